@@ -1,0 +1,1 @@
+"""The Slurm power-save plugin for Google Cloud TPUs."""

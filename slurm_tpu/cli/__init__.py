@@ -1,0 +1,1 @@
+"""Entry points and admin commands: parse, wire up, print."""

@@ -1,0 +1,64 @@
+"""Printing: tables and colour on a terminal, plain text in a pipe, JSON on request."""
+
+import argparse
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+import msgspec
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from slurm_tpu.core.text import printable
+from slurm_tpu.errors import UsageError
+
+Cell = str | Text
+
+
+def add_json_option(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--json", action="store_true", help="print JSON")
+
+
+def print_json(value: object) -> None:
+    print(msgspec.json.format(msgspec.json.encode(value)).decode())
+
+
+def print_table(headers: Sequence[str], rows: Sequence[Sequence[Cell]]) -> None:
+    """Cells are text, never markup. Pass a rich Text for colour."""
+    if sys.stdout.isatty():
+        Console().print(table(headers, rows))
+        return
+    lines = [[printable(str(cell)) or "-" for cell in row] for row in (headers, *rows)]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    for line in lines:
+        print("  ".join(map(str.ljust, line, widths)).rstrip())
+
+
+def table(headers: Sequence[str], rows: Sequence[Sequence[Cell]]) -> Table:
+    result = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
+    for header in headers:
+        result.add_column(header, overflow="fold")
+    for row in rows:
+        result.add_row(*(cell if isinstance(cell, Text) else Text(printable(cell)) for cell in row))
+    return result
+
+
+def warn(message: str) -> None:
+    print(f"slurm-tpu: {message}", file=sys.stderr)
+
+
+@contextmanager
+def progress(message: str) -> Iterator[None]:
+    """A spinner on a terminal, and nothing in a pipe."""
+    with Console(stderr=True, quiet=not sys.stderr.isatty()).status(Text(message)):
+        yield
+
+
+def confirm(question: str) -> bool:
+    print(f"{question} [y/N] ", end="", file=sys.stderr, flush=True)
+    answer = sys.stdin.readline()
+    if not answer:
+        raise UsageError("no answer on standard input; pass --yes to go ahead without asking")
+    return answer.strip().lower() in ("y", "yes")

@@ -1,0 +1,210 @@
+"""The resolved configuration: every default filled in, every name a full path, all of it valid."""
+
+from enum import Enum
+
+from msgspec import Struct
+
+
+class Value(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """Defaults are left out when encoded, so a new field changes no TPU's spec hash."""
+
+
+class Accelerator(Value, kw_only=True):
+    name: str  # as the API spells it: v6e-16, v5litepod-4
+    generation: str  # v2, v3, v4, v5litepod, v5p, v6e, or the prefix of a type we do not know
+    topology: str  # empty when unknown
+    hosts: int
+    chips_per_host: int
+    cpus: int  # what a host declares to Slurm
+    memory_mb: int
+    by_topology: bool = False  # ask the API by accelerator_config, not by name
+
+    @property
+    def chips(self) -> int:
+        return self.hosts * self.chips_per_host
+
+
+class Tier(str, Enum):
+    RESERVATION = "reservation"
+    SPOT = "spot"
+    PREEMPTIBLE = "preemptible"
+    ON_DEMAND = "on_demand"
+    FLEX_START = "flex_start"
+
+
+class Reservation(Value, kw_only=True):
+    project: str  # the owner's
+    name: str
+
+
+class Rung(Value, kw_only=True):
+    """One way to get capacity. A nodeset tries its rungs in order, and each rung's zones."""
+
+    kind: Tier
+    zones: tuple[str, ...]
+    max_slices: int | None = None
+    reservation: Reservation | None = None  # None on a reservation rung: any that matches
+    queued: bool = False  # goes through a queued resource, by choice or because the API needs it
+    max_wait: int = 0  # seconds in the queue; positive whenever queued
+    max_run_duration: int = 0  # seconds; flex_start only
+
+
+class Timeouts(Value, kw_only=True):
+    """In seconds."""
+
+    suspend_time: int = 300
+    resume_timeout: int = 1200
+    suspend_timeout: int = 300
+    cooldown: int = 600
+    orphan_grace: int = 300
+    repair_limit: int = 1800
+
+
+class ServiceAccount(Value, kw_only=True):
+    email: str = ""  # empty: the project's default account
+    scopes: tuple[str, ...] = ()
+
+
+class DataDisk(Value, kw_only=True):
+    source: str  # projects/P/zones/Z/disks/D
+    read_only: bool
+    mount: str  # on the host and in the containers; empty: attach only
+    fs_type: str = "ext4"
+    format: bool = False  # make a file system if the disk has none
+
+
+class NetworkStorage(Value, kw_only=True):
+    server_ip: str = ""
+    remote_mount: str
+    local_mount: str
+    fs_type: str
+    mount_options: str = ""
+
+
+class Mount(Value, kw_only=True):
+    source: str
+    target: str
+    read_only: bool = False
+
+
+class Container(Value, kw_only=True):
+    privileged: bool = True
+    shm_size: str = "32g"
+    ulimits: dict[str, str] = {}  # over the worker's defaults; "N" or "SOFT:HARD"
+    env: dict[str, str] = {}
+    mounts: tuple[Mount, ...] = ()
+
+
+class Probe(Value, kw_only=True):
+    """Exactly one of http, tcp and command is set."""
+
+    http: str = ""  # a URL that answers 2xx when ready
+    tcp: int = 0  # a local port that accepts when ready
+    command: tuple[str, ...] = ()  # run inside the service's container
+    timeout: int = 600
+
+
+class Service(Value, kw_only=True):
+    name: str
+    image: str
+    command: tuple[str, ...] = ()
+    env: dict[str, str] = {}
+    mounts: tuple[Mount, ...] = ()
+    tpu: bool = False
+    workers: str = "all"  # or "first"
+    readiness: Probe | None = None
+
+
+class Nodeset(Value, kw_only=True):
+    name: str
+    project_id: str
+    zone: str
+    accelerator: Accelerator
+    runtime_version: str
+    docker_image: str
+    capacity: tuple[Rung, ...]
+    tf_version: str = ""
+    node_count_static: int = 0
+    node_count_dynamic_max: int = 0
+    preserve_tpu: bool = True
+    data_disks: tuple[DataDisk, ...] = ()
+    network: str = ""  # projects/P/global/networks/N; empty: the API's default
+    subnetwork: str = ""  # projects/P/regions/R/subnetworks/S; empty: the API's default
+    enable_public_ip: bool = False
+    service_account: ServiceAccount = ServiceAccount()
+    labels: dict[str, str] = {}
+    tags: tuple[str, ...] = ()
+    metadata: dict[str, str] = {}
+    node_conf: dict[str, str] = {}
+    partition_conf: dict[str, str] = {}
+    container: Container = Container()
+    services: tuple[Service, ...] = ()
+    network_storage: tuple[NetworkStorage, ...] = ()
+    preemption_signal: str = ""  # without SIG: USR1, TERM
+    timeouts: Timeouts = Timeouts()
+
+    @property
+    def node_count(self) -> int:
+        return self.node_count_static + self.node_count_dynamic_max
+
+    @property
+    def zones(self) -> tuple[str, ...]:
+        """Every zone on the ladder, in the order first tried."""
+        return tuple(dict.fromkeys(zone for rung in self.capacity for zone in rung.zones))
+
+    @property
+    def tpu_service(self) -> Service | None:
+        """The service that takes the devices from the main container."""
+        return next((service for service in self.services if service.tpu), None)
+
+
+class SlurmSettings(Value, kw_only=True):
+    controller: tuple[str, ...]  # HOST:PORT, the primary first
+    bin_dir: str = "/usr/bin"
+    placeholder_address: str = "192.0.2.1"
+
+
+class Auth(Value, kw_only=True):
+    """Exactly one is set."""
+
+    munge_key_secret: str = ""  # projects/P/secrets/S/versions/V
+    munge_key_file: str = ""
+
+
+class Endpoints(Value, kw_only=True):
+    tpu_grpc: str = "tpu.googleapis.com:443"
+    tpu_rest: str = "https://tpu.googleapis.com"
+    compute: str = "https://compute.googleapis.com"
+    secret_manager: str = "https://secretmanager.googleapis.com"  # as workers reach it
+    insecure: bool = False
+
+
+class Limits(Value, kw_only=True):
+    boot_failures: int = 3  # in a row, before a nodeset's breaker opens
+    deletions_floor: int = 3  # inferred deletions a pass may always make
+    deletions_percent: int = 20  # of our TPUs, where that is more than the floor
+
+
+DEFAULT_STATE_DIR = "/var/spool/slurm-tpu"
+DEFAULT_LOG_DIR = "/var/log/slurm-tpu"
+
+
+class Config(Value, kw_only=True):
+    cluster_name: str
+    slurm: SlurmSettings
+    auth: Auth
+    nodesets: tuple[Nodeset, ...]
+    project_id: str = ""
+    tpu: bool = False
+    state_dir: str = DEFAULT_STATE_DIR
+    log_dir: str = DEFAULT_LOG_DIR
+    metrics_file: str = ""  # empty: slurm-tpu.prom in log_dir
+    endpoints: Endpoints = Endpoints()
+    timeouts: Timeouts = Timeouts()
+    limits: Limits = Limits()
+    prices: dict[str, dict[str, float]] = {}  # generation -> tier -> USD a chip-hour
+
+    @property
+    def projects(self) -> tuple[str, ...]:
+        named = (self.project_id, *(nodeset.project_id for nodeset in self.nodesets))
+        return tuple(dict.fromkeys(filter(None, named)))

@@ -1,0 +1,31 @@
+"""Who the running controller is, and what its workers need from it."""
+
+import hashlib
+
+from msgspec import Struct
+
+
+class Hook(Struct, frozen=True):
+    """A script that Slurm runs on compute nodes."""
+
+    key: str  # Prolog, Epilog or TaskProlog
+    path: str  # as slurm.conf names it, with any glob expanded
+    content: bytes | None  # None: not on the controller, so the image must bring it
+
+
+class Site(Struct, frozen=True):
+    cluster_name: str  # Slurm's ClusterName
+    primary: str  # the first SlurmctldHost, without its address
+    slurm_user: str
+    slurm_uid: int
+    version: tuple[int, int]  # (22, 5)
+    hooks: tuple[Hook, ...] = ()
+
+    @property
+    def owner(self) -> str:
+        return owner_hash(self.cluster_name, self.primary)
+
+
+def owner_hash(cluster_name: str, primary: str) -> str:
+    """Tells our TPUs from those of a same-named cluster or a test controller."""
+    return hashlib.sha256(f"{cluster_name}\0{primary}".lower().encode()).hexdigest()[:16]

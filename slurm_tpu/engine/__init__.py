@@ -1,0 +1,1 @@
+"""The observe, plan, apply loop that resume, suspend and reconcile share."""

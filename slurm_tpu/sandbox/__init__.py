@@ -1,0 +1,1 @@
+"""The Cloud TPU API emulator and the one-machine cluster."""

@@ -1,0 +1,1 @@
+"""Talking to Slurm, and writing its configuration."""

@@ -1,0 +1,1 @@
+"""What is kept on disk: the cache, the claims and the event ledger."""

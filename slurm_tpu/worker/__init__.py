@@ -1,0 +1,1 @@
+"""What runs on a TPU VM. Standard library only, Python 3.8."""

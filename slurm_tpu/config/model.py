@@ -9,7 +9,7 @@ class Value(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """Defaults are left out when encoded, so a new field changes no TPU's spec hash."""
 
 
-class Accelerator(Value, kw_only=True):
+class Accelerator(Value, frozen=True, kw_only=True):
     name: str  # as the API spells it: v6e-16, v5litepod-4
     generation: str  # v2, v3, v4, v5litepod, v5p, v6e, or the prefix of a type we do not know
     topology: str  # empty when unknown
@@ -32,12 +32,12 @@ class Tier(str, Enum):
     FLEX_START = "flex_start"
 
 
-class Reservation(Value, kw_only=True):
+class Reservation(Value, frozen=True, kw_only=True):
     project: str  # the owner's
     name: str
 
 
-class Rung(Value, kw_only=True):
+class Rung(Value, frozen=True, kw_only=True):
     """One way to get capacity. A nodeset tries its rungs in order, and each rung's zones."""
 
     kind: Tier
@@ -49,7 +49,7 @@ class Rung(Value, kw_only=True):
     max_run_duration: int = 0  # seconds; flex_start only
 
 
-class Timeouts(Value, kw_only=True):
+class Timeouts(Value, frozen=True, kw_only=True):
     """In seconds."""
 
     suspend_time: int = 300
@@ -60,12 +60,12 @@ class Timeouts(Value, kw_only=True):
     repair_limit: int = 1800
 
 
-class ServiceAccount(Value, kw_only=True):
+class ServiceAccount(Value, frozen=True, kw_only=True):
     email: str = ""  # empty: the project's default account
     scopes: tuple[str, ...] = ()
 
 
-class DataDisk(Value, kw_only=True):
+class DataDisk(Value, frozen=True, kw_only=True):
     source: str  # projects/P/zones/Z/disks/D
     read_only: bool
     mount: str  # on the host and in the containers; empty: attach only
@@ -73,7 +73,7 @@ class DataDisk(Value, kw_only=True):
     format: bool = False  # make a file system if the disk has none
 
 
-class NetworkStorage(Value, kw_only=True):
+class NetworkStorage(Value, frozen=True, kw_only=True):
     server_ip: str = ""
     remote_mount: str
     local_mount: str
@@ -81,13 +81,13 @@ class NetworkStorage(Value, kw_only=True):
     mount_options: str = ""
 
 
-class Mount(Value, kw_only=True):
+class Mount(Value, frozen=True, kw_only=True):
     source: str
     target: str
     read_only: bool = False
 
 
-class Container(Value, kw_only=True):
+class Container(Value, frozen=True, kw_only=True):
     privileged: bool = True
     shm_size: str = "32g"
     ulimits: dict[str, str] = {}  # over the worker's defaults; "N" or "SOFT:HARD"
@@ -95,7 +95,7 @@ class Container(Value, kw_only=True):
     mounts: tuple[Mount, ...] = ()
 
 
-class Probe(Value, kw_only=True):
+class Probe(Value, frozen=True, kw_only=True):
     """Exactly one of http, tcp and command is set."""
 
     http: str = ""  # a URL that answers 2xx when ready
@@ -104,7 +104,7 @@ class Probe(Value, kw_only=True):
     timeout: int = 600
 
 
-class Service(Value, kw_only=True):
+class Service(Value, frozen=True, kw_only=True):
     name: str
     image: str
     command: tuple[str, ...] = ()
@@ -115,7 +115,7 @@ class Service(Value, kw_only=True):
     readiness: Probe | None = None
 
 
-class Nodeset(Value, kw_only=True):
+class Nodeset(Value, frozen=True, kw_only=True):
     name: str
     project_id: str
     zone: str
@@ -158,20 +158,20 @@ class Nodeset(Value, kw_only=True):
         return next((service for service in self.services if service.tpu), None)
 
 
-class SlurmSettings(Value, kw_only=True):
+class SlurmSettings(Value, frozen=True, kw_only=True):
     controller: tuple[str, ...]  # HOST:PORT, the primary first
     bin_dir: str = "/usr/bin"
     placeholder_address: str = "192.0.2.1"
 
 
-class Auth(Value, kw_only=True):
+class Auth(Value, frozen=True, kw_only=True):
     """Exactly one is set."""
 
     munge_key_secret: str = ""  # projects/P/secrets/S/versions/V
     munge_key_file: str = ""
 
 
-class Endpoints(Value, kw_only=True):
+class Endpoints(Value, frozen=True, kw_only=True):
     tpu_grpc: str = "tpu.googleapis.com:443"
     tpu_rest: str = "https://tpu.googleapis.com"
     compute: str = "https://compute.googleapis.com"
@@ -179,7 +179,7 @@ class Endpoints(Value, kw_only=True):
     insecure: bool = False
 
 
-class Limits(Value, kw_only=True):
+class Limits(Value, frozen=True, kw_only=True):
     boot_failures: int = 3  # in a row, before a nodeset's breaker opens
     deletions_floor: int = 3  # inferred deletions a pass may always make
     deletions_percent: int = 20  # of our TPUs, where that is more than the floor
@@ -189,7 +189,7 @@ DEFAULT_STATE_DIR = "/var/spool/slurm-tpu"
 DEFAULT_LOG_DIR = "/var/log/slurm-tpu"
 
 
-class Config(Value, kw_only=True):
+class Config(Value, frozen=True, kw_only=True):
     cluster_name: str
     slurm: SlurmSettings
     auth: Auth

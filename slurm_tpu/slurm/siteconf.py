@@ -1,0 +1,55 @@
+"""The site's own slurm.conf: what it would say without us."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+from slurm_tpu.slurm.conffile import Line, read_lines
+from slurm_tpu.slurm.rendered import CONF_FILE
+
+DEFAULT_SLURM_CONF = Path("/etc/slurm/slurm.conf")
+
+# The other keys on such a line belong to the node or partition, not to the cluster.
+_RECORDS = frozenset({"nodename", "partitionname", "nodeset", "downnodes", "frontendname"})
+
+
+@dataclass(frozen=True)
+class SiteConf:
+    path: Path
+    lines: tuple[Line, ...] = ()
+
+    def get(self, key: str) -> str | None:
+        """The value that Slurm keeps, which is the last."""
+        return next(reversed(self.get_all(key)), None)
+
+    def get_all(self, key: str) -> list[str]:
+        """Every value of a cluster-wide key, or the names that NodeName and its like declare."""
+        return [line.get(key) or "" for line in self.find(key)]
+
+    def find(self, key: str) -> list[Line]:
+        key = key.lower()
+        return [
+            line
+            for line in self.lines
+            if line.key == key or (line.key not in _RECORDS and line.get(key) is not None)
+        ]
+
+    @property
+    def our_include(self) -> Line | None:
+        return next(iter(self.find("include")), None)
+
+    @property
+    def after_our_include(self) -> "SiteConf":
+        """The lines that Slurm reads after ours, and so prefers."""
+        include = self.our_include
+        return SiteConf(self.path, self.lines[self.lines.index(include) + 1 :] if include else ())
+
+
+def find_slurm_conf() -> Path:
+    """Where Slurm's own commands look. The file may not exist."""
+    return Path(os.environ.get("SLURM_CONF") or DEFAULT_SLURM_CONF)
+
+
+def read_site_conf(path: Path) -> SiteConf:
+    """Follows each Include but ours. Raises UsageError, naming the file and line."""
+    return SiteConf(path, tuple(read_lines(path, skip=CONF_FILE)))

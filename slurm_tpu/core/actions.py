@@ -1,0 +1,70 @@
+"""What the planner can ask for, as values."""
+
+from enum import Enum
+
+from msgspec import Struct
+
+from slurm_tpu.config.model import Rung
+from slurm_tpu.core.cloud import Ref
+from slurm_tpu.core.memory import Verb
+
+
+class NodeChange(Enum):
+    """In the order they are applied: Slurm needs `down` before `power_down`, for one."""
+
+    REASON = "reason"  # no change of state
+    UNDRAIN = "undrain"
+    RESUME = "resume"
+    DRAIN = "drain"
+    DOWN = "down"
+    POWER_DOWN = "power_down"
+    POWER_DOWN_ASAP = "power_down_asap"
+    POWER_UP = "power_up"
+
+
+class JobChange(Enum):
+    """In the order they are applied, all before any node changes."""
+
+    NOTIFY = "notify"
+    COMMENT = "comment"
+    REQUEUE = "requeue"
+    CANCEL = "cancel"
+
+
+class SetAddresses(Struct, frozen=True):
+    hosts: tuple[str, ...]
+    addresses: tuple[str, ...]
+
+
+class ChangeNodes(Struct, frozen=True):
+    change: NodeChange
+    hosts: tuple[str, ...]
+    reason: str | None = None  # None leaves it as it is
+
+
+class ChangeJob(Struct, frozen=True):
+    change: JobChange
+    job: int
+    text: str = ""
+
+
+class CallCloud(Struct, frozen=True):
+    verb: Verb
+    ref: Ref
+    rung: Rung | None = None  # for a create
+    expires_in: int = 0
+
+
+SlurmAction = SetAddresses | ChangeNodes | ChangeJob
+Action = SlurmAction | CallCloud
+
+
+def describe(action: Action) -> tuple[str, str]:
+    """The action's name and its object, for a log or a dry run."""
+    if isinstance(action, CallCloud):
+        tier = f" ({action.rung.kind.value})" if action.rung else ""
+        return action.verb.value, f"{action.ref.name} in {action.ref.zone}{tier}"
+    if isinstance(action, ChangeJob):
+        return action.change.value, f"job {action.job}"
+    name = "set_addresses" if isinstance(action, SetAddresses) else action.change.value
+    return name, ",".join(action.hosts)

@@ -1,0 +1,74 @@
+"""What became of a call to the cloud, and when it may be repeated."""
+
+from slurm_tpu.core.cloud import Fault, FaultKind, TpuState
+from slurm_tpu.core.memory import Call, Verb
+from slurm_tpu.core.snapshot import CloudView
+from slurm_tpu.core.view import Holding, View
+
+# How long after an unanswered call its TPU may still appear.
+DOUBT = 20
+# An operation that shows no effect for this long is given up on.
+OPERATION_LIMIT = 600
+MAX_TRIES = 4
+_MAX_BACKOFF = 30
+
+NO_CAPACITY = (FaultKind.STOCKOUT, FaultKind.QUOTA, FaultKind.RESERVATION)
+PERMANENT = (FaultKind.PERMISSION, FaultKind.INVALID)
+_UNANSWERED = Fault(FaultKind.TRANSIENT, "the call was never answered")
+_NO_EFFECT = Fault(FaultKind.TRANSIENT, "the call ended, but the TPU does not show it")
+
+_SHOWN_BY = {
+    Verb.START: (TpuState.STARTING, TpuState.READY),
+    Verb.STOP: (TpuState.STOPPING, TpuState.STOPPED),
+    Verb.DELETE: (TpuState.DELETING,),
+    Verb.WITHDRAW: (TpuState.DELETING,),
+}
+
+
+def shows(call: Call, holding: Holding | None) -> bool:
+    """The TPU's own state says that the call took effect, which outranks its operation."""
+    if holding is None:
+        return not call.verb.acquires
+    return call.verb is Verb.CREATE or holding.state in _SHOWN_BY[call.verb]
+
+
+def setback(call: Call, cloud: CloudView, now: float) -> Fault | None:
+    """Why a call shows no effect, or None while it is under way."""
+    if call.fault:
+        return call.fault
+    if not call.operation:
+        return _UNANSWERED
+    operation = cloud.operations.get(call.operation)
+    if operation and operation.done:
+        return operation.fault or _NO_EFFECT
+    return _NO_EFFECT if now > call.at + OPERATION_LIMIT else None
+
+
+def doubt_until(view: View) -> float:
+    """Until when a create or start that we cannot see may still take effect."""
+    call, earlier = view.record.call, view.record.doubt_until
+    if call is None or not call.verb.acquires:
+        return earlier
+    fault = setback(call, view.snapshot.cloud, view.now)
+    if fault is None:
+        return call.at + OPERATION_LIMIT
+    unsure = fault is not _NO_EFFECT and fault.kind in (FaultKind.TRANSIENT, FaultKind.CONFLICT)
+    return max(earlier, call.at + DOUBT) if unsure else earlier
+
+
+def in_doubt(view: View) -> bool:
+    return view.now < doubt_until(view)
+
+
+def may_repeat(call: Call, fault: Fault, now: float) -> bool:
+    """A rate limit has its own, shared, pace."""
+    if fault.kind is FaultKind.RATE_LIMIT:
+        return True
+    return now >= call.at + min(1 << min(call.tries - 1, 8), _MAX_BACKOFF)
+
+
+def next_call(verb: Verb, last: Call | None, now: float) -> Call:
+    if last is None or last.verb is not verb:
+        return Call(verb, now)
+    limited = last.fault is not None and last.fault.kind is FaultKind.RATE_LIMIT
+    return Call(verb, now, tries=last.tries if limited else last.tries + 1)

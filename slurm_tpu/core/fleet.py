@@ -1,0 +1,263 @@
+"""What slices share within one plan: capacity, cool-downs, breakers and the rate limit."""
+
+from collections import Counter, defaultdict
+from functools import cached_property
+
+from msgspec import Struct, structs
+
+from slurm_tpu.config.model import Nodeset, Rung
+from slurm_tpu.core import labels, throttle
+from slurm_tpu.core.actions import CallCloud
+from slurm_tpu.core.cloud import EVERY_ZONE, TpuState
+from slurm_tpu.core.hosts import Job
+from slurm_tpu.core.memory import Breaker, Memory, Record, Refusal, Verb
+from slurm_tpu.core.slices import Slice
+from slurm_tpu.core.snapshot import Snapshot
+from slurm_tpu.core.step import Booted, BootFailed, Lesson, Step
+from slurm_tpu.core.view import Inventory, View
+
+# How long a listing may lag, and a live process take to write its records back to a lost cache.
+SETTLE = 5
+_THROTTLE_LIFE = 120
+
+
+class Place(Struct, frozen=True):
+    """One zone of one rung."""
+
+    rung: Rung
+    zone: str
+    label: str
+    key: str  # shared by nodesets that compete for the same capacity
+
+
+def ladder(nodeset: Nodeset) -> list[Place]:
+    places = []
+    for rung in nodeset.capacity:
+        label = labels.rung_label(rung)
+        for zone in rung.zones:
+            how = f"{label}/queued" if rung.queued else label
+            key = f"{nodeset.project_id}/{zone}/{nodeset.accelerator.name}/{how}"
+            places.append(Place(rung, zone, label, key))
+    return places
+
+
+class Fleet:
+    """The plan's scratch pad. Each accepted step is folded in before the next slice is decided."""
+
+    def __init__(self, snapshot: Snapshot, inventory: Inventory) -> None:
+        memory, now = snapshot.memory, snapshot.now
+        self._snapshot = snapshot
+        self._inventory = inventory
+        self.records = dict(memory.records)
+        self._requests = dict(memory.requests)
+        self._cooldowns = {k: c for k, c in memory.cooldowns.items() if c.until > now}
+        self._benches = dict(memory.benches)
+        self._breakers = dict(memory.breakers)
+        self._projects = set(memory.projects)
+        self._sent: Counter[str] = Counter()
+        self._ladders: dict[str, list[Place]] = {}
+        self._specs: dict[str, str] = {}
+        self._held: dict[str, dict[str, set[tuple[str, str]]]] = {}
+
+    def ladder(self, nodeset: Nodeset) -> list[Place]:
+        if nodeset.name not in self._ladders:
+            self._ladders[nodeset.name] = ladder(nodeset)
+        return self._ladders[nodeset.name]
+
+    def spec(self, nodeset: Nodeset) -> str:
+        if nodeset.name not in self._specs:
+            self._specs[nodeset.name] = labels.spec_hash(self._snapshot.config, nodeset)
+        return self._specs[nodeset.name]
+
+    def cooldown(self, place: Place) -> Refusal | None:
+        return self._cooldowns.get(place.key)
+
+    def room(self, nodeset: Nodeset, place: Place, name: str = "") -> int | None:
+        """How many more slices the rung may hold, leaving this one out. None: no limit."""
+        if place.rung.max_slices is None:
+            return None
+        # A TPU in a zone that has left the ladder still counts against its kind of rung.
+        elsewhere = {p.zone for p in self.ladder(nodeset) if p.label == place.label}
+        elsewhere -= set(place.rung.zones)
+        used = sum(
+            label == place.label and zone not in elsewhere
+            for other, held in self._holders(nodeset).items()
+            if other != name
+            for label, zone in held
+        )
+        return place.rung.max_slices - used
+
+    def open_places(self, nodeset: Nodeset, name: str = "") -> list[Place]:
+        return [
+            place
+            for place in self.ladder(nodeset)
+            if not self.cooldown(place)
+            and ((room := self.room(nodeset, place, name)) is None or room > 0)
+        ]
+
+    def unaccounted(self, nodeset: Nodeset) -> int:
+        """Slices that may hold a TPU of which a young cache and a lagging listing know nothing."""
+        snapshot = self._snapshot
+        if snapshot.now >= snapshot.memory.born_at + SETTLE:
+            return 0
+        hosts, held = snapshot.slurm.hosts, self._holders(nodeset)
+        return sum(
+            name not in held
+            and name not in snapshot.cloud.confirmed
+            and (name not in hosts or not hosts[name].asleep)
+            for name, slice_ in snapshot.slices.items()
+            if slice_.nodeset.name == nodeset.name
+        )
+
+    def may_send(self, verb: Verb) -> bool:
+        pace = self._snapshot.memory.throttles.get(verb.value)
+        return not pace or self._sent[verb.value] < throttle.allowance(pace, self._snapshot.now)
+
+    def why_not_create(self, nodeset: Nodeset) -> str:
+        if self._snapshot.policy.no_creating:
+            return self._snapshot.policy.no_creating
+        if not self._snapshot.config.tpu:
+            return "TPUs are switched off; set `tpu: true` in the config"
+        return self.breaker_cause(nodeset)
+
+    def breaker_cause(self, nodeset: Nodeset) -> str:
+        breaker = self._breaker(nodeset)
+        if not breaker or breaker.failures < self._snapshot.config.limits.boot_failures:
+            return ""
+        return (
+            f"{breaker.failures} boots failed in a row; change the config or run"
+            f" `slurm-tpu reset {nodeset.name}`. The last: {breaker.cause}"
+        )
+
+    def bench_cause(self, nodeset: Nodeset) -> str:
+        """Why the nodeset's sleeping slices should get no jobs for now."""
+        exhausted = nodeset.name in self._benches and not self.open_places(nodeset)
+        return self.breaker_cause(nodeset) or (self._benches[nodeset.name] if exhausted else "")
+
+    def mates(self, job: Job) -> list[Slice]:
+        """Every slice that the job holds, in all its components."""
+        names = {
+            self._slice_of[host]
+            for part in self.components(job.group)
+            for host in part.hosts
+            if host in self._slice_of
+        }
+        return [self._snapshot.slices[name] for name in sorted(names)]
+
+    def components(self, group: int) -> list[Job]:
+        return self._groups.get(group, [])
+
+    def reserve(self, step: Step) -> None:
+        """Counts a step's calls against the rate limit, whether or not it is then taken."""
+        self._sent.update(a.verb.value for a in step.actions if isinstance(a, CallCloud))
+
+    def accept(self, view: View, step: Step) -> None:
+        self.records[view.name] = step.record
+        request = self._requests.get(view.name)
+        if request and request.at <= step.record.heard:
+            del self._requests[view.name]
+        if step.record.ref:
+            self._projects.add(step.record.ref.project)
+        if view.slice:
+            if view.nodeset.name in self._held:
+                self._held[view.nodeset.name][view.name] = self._holds(view.name)
+            for lesson in step.lessons:
+                self.learn(view.nodeset, lesson)
+        elif not step.record.ref:
+            del self.records[view.name]
+
+    def learn(self, nodeset: Nodeset, lesson: Lesson) -> None:
+        if isinstance(lesson, Refusal):
+            self._cooldowns[lesson.place] = lesson
+        elif isinstance(lesson, Booted):
+            self._breakers.pop(nodeset.name, None)
+        elif isinstance(lesson, BootFailed):
+            last = self._breaker(nodeset)
+            config = labels.fingerprint(self._snapshot.config, nodeset)
+            failures = last.failures + 1 if last else 1
+            self._breakers[nodeset.name] = Breaker(failures, config, lesson.cause)
+        else:
+            self._benches[nodeset.name] = lesson.cause
+
+    def memory(self) -> Memory:
+        """The cache as the accepted steps leave it."""
+        snapshot = self._snapshot
+        nodesets = {nodeset.name: nodeset for nodeset in snapshot.config.nodesets}
+        paces = {
+            verb: throttle.spent(pace, self._sent[verb], snapshot.now) if self._sent[verb] else pace
+            for verb, pace in snapshot.memory.throttles.items()
+            if snapshot.now < pace.next_at + _THROTTLE_LIFE
+        }
+        return structs.replace(
+            snapshot.memory,
+            requests=self._requests,
+            records={name: kept for name, kept in self.records.items() if kept != _BLANK},
+            cooldowns=self._cooldowns,
+            benches={
+                name: cause
+                for name, cause in self._benches.items()
+                if name in nodesets and not self.open_places(nodesets[name])
+            },
+            breakers={
+                name: breaker
+                for name, breaker in self._breakers.items()
+                if name in nodesets and self._breaker(nodesets[name])
+            },
+            throttles={verb: pace for verb, pace in paces.items() if pace},
+            projects=frozenset(self._projects - self._emptied_projects()),
+        )
+
+    def _emptied_projects(self) -> set[str]:
+        """Projects that have left the config, and in which we have seen nothing remain."""
+        snapshot = self._snapshot
+        left = self._projects.difference(snapshot.config.projects)
+        if not left:
+            return left
+        blind = {project for project, _ in snapshot.cloud.blind}
+        used = {h.ref.project for found in self._inventory.ours.values() for h in found}
+        used |= {record.ref.project for record in self.records.values() if record.ref}
+        return {p for p in left - blind - used if (p, EVERY_ZONE) in snapshot.cloud.listed}
+
+    def _breaker(self, nodeset: Nodeset) -> Breaker | None:
+        breaker = self._breakers.get(nodeset.name)
+        current = breaker and breaker.config == labels.fingerprint(self._snapshot.config, nodeset)
+        return breaker if current else None
+
+    def _holders(self, nodeset: Nodeset) -> dict[str, set[tuple[str, str]]]:
+        if nodeset.name not in self._held:
+            prefix = f"{self._snapshot.config.cluster_name}-{nodeset.name}"
+            names = self.records.keys() | self._inventory.ours.keys()
+            self._held[nodeset.name] = {
+                name: held
+                for name in names
+                if name.rpartition("-")[0] == prefix and (held := self._holds(name))
+            }
+        return self._held[nodeset.name]
+
+    def _holds(self, name: str) -> set[tuple[str, str]]:
+        """The rungs and zones in which a slice has capacity, or has asked for it."""
+        held = {
+            (holding.rung, holding.ref.zone)
+            for holding in self._inventory.ours.get(name, ())
+            if holding.state is not TpuState.STOPPED
+        }
+        record = self.records.get(name, _BLANK)
+        starting = record.call is not None and record.call.verb is Verb.START
+        if record.ref and (starting or record.seen is not TpuState.STOPPED):
+            held.add((record.rung, record.ref.zone))
+        return held
+
+    @cached_property
+    def _slice_of(self) -> dict[str, str]:
+        return {host: s.name for s in self._snapshot.slices.values() for host in s.hosts}
+
+    @cached_property
+    def _groups(self) -> dict[int, list[Job]]:
+        groups = defaultdict(list)
+        for job in self._snapshot.slurm.jobs:
+            if not job.finished:
+                groups[job.group].append(job)
+        return groups
+
+
+_BLANK = Record()

@@ -1,0 +1,147 @@
+"""Nodes and jobs as Slurm shows them, with names for the flag combinations that matter."""
+
+import re
+
+from msgspec import Struct
+
+from slurm_tpu.core.text import printable
+
+PREFIX = "slurm-tpu:"
+# An orderly release. Under any other Reason, POWERING_DOWN runs its full time as a cool-down.
+RELEASING = f"{PREFIX} releasing:"
+_REASON_LIMIT = 400
+
+# Slurm records no author that tells these from an admin's, who may be SlurmUser too.
+_WRITTEN_BY_SLURM = re.compile(
+    r"Not responding|ResumeTimeout reached|Node unexpectedly rebooted( .*)?|[Rr]eboot timed out"
+    r"|Low (RealMemory|CPUs|TmpDisk|socket\S*)([ ,].*)?|gres/\S+ count .*"
+    r"|Kill task failed( .*)?|(Prolog|Epilog) (error|not responding)( .*)?|Duplicate jobid"
+    r"|batch job complete failure|SlurmdSpoolDir is full|POWER_DOWN_ASAP"
+)
+_NUMERIC_ADDRESS = re.compile(r"\d+(\.\d+){3}|.*:.*")
+
+
+def our_reason(text: str) -> str:
+    """scontrol strips quotes from the ends of a value, so we send none."""
+    return printable(f"{PREFIX} {text}", _REASON_LIMIT).replace('"', "'")
+
+
+class Host(Struct, frozen=True):
+    name: str
+    flags: frozenset[str]  # the base state too, in lower case
+    address: str
+    reason: str = ""
+
+    @property
+    def down(self) -> bool:
+        return "down" in self.flags
+
+    @property
+    def drained(self) -> bool:
+        return "drain" in self.flags or "fail" in self.flags
+
+    @property
+    def allocated(self) -> bool:
+        return not self.flags.isdisjoint(("allocated", "mixed", "completing"))
+
+    @property
+    def powering_down(self) -> bool:
+        return "powering_down" in self.flags
+
+    @property
+    def power_down_pending(self) -> bool:
+        return "power_down" in self.flags
+
+    @property
+    def waking(self) -> bool:
+        """Slurm waits for its slurmd, or will as soon as it has called resume."""
+        flags = self.flags
+        if "down" in flags or "powering_down" in flags:
+            return False
+        if self.allocated:
+            return "powering_up" in flags or "powered_down" in flags
+        return ("powering_up" in flags or "power_up" in flags) and "power_down" not in flags
+
+    @property
+    def closing(self) -> bool:
+        """On its way to POWERED_DOWN, or left halfway by a take-down that was cut short."""
+        if self.powering_down or self.power_down_pending:
+            return not self.waking
+        if not self.down or "powered_down" in self.flags:
+            return False
+        return self.marked_by_us or ("powering_up" in self.flags and not self.broken)
+
+    @property
+    def asleep(self) -> bool:
+        return "powered_down" in self.flags and not self.waking and not self.closing
+
+    @property
+    def registered(self) -> bool:
+        """Slurm has heard from its slurmd since it last powered up."""
+        return self.flags.isdisjoint(("powered_down", "powering_down", "powering_up", "down"))
+
+    @property
+    def open(self) -> bool:
+        """A job could start on it at any moment."""
+        return self.registered and not self.drained
+
+    @property
+    def has_address(self) -> bool:
+        """Power-down resets the address to the node's name."""
+        return _NUMERIC_ADDRESS.fullmatch(self.address) is not None
+
+    @property
+    def marked_by_us(self) -> bool:
+        return self.reason.startswith(PREFIX)
+
+    @property
+    def marked_by_slurm(self) -> bool:
+        return bool(self.reason) and _WRITTEN_BY_SLURM.fullmatch(self.reason) is not None
+
+    @property
+    def marked_by_admin(self) -> bool:
+        return bool(self.reason) and not self.marked_by_us and not self.marked_by_slurm
+
+    @property
+    def broken(self) -> bool:
+        """Slurm itself took it out of service. Merely not responding is not enough."""
+        return self.marked_by_slurm and (self.down or self.drained) and not self.power_down_pending
+
+
+class Job(Struct, frozen=True):
+    id: int
+    state: str  # as squeue spells it
+    user: str
+    account: str
+    hosts: tuple[str, ...]
+    started_at: float
+    ended_at: float = 0  # its time limit, while it runs
+    het_leader: int = 0
+    het_size: int = 0
+    requeueable: bool = True
+    comment: str = ""  # AdminComment
+
+    @property
+    def group(self) -> int:
+        """The same for all components of a heterogeneous job."""
+        return self.het_leader or self.id
+
+    @property
+    def waiting(self) -> bool:
+        """It has its nodes, and waits for them to boot."""
+        return self.state == "CONFIGURING"
+
+    @property
+    def finished(self) -> bool:
+        return self.state in _FINISHED
+
+    @property
+    def running(self) -> bool:
+        """Any state that we do not know counts, to be safe."""
+        return not self.waiting and not self.finished
+
+
+_FINISHED = frozenset(
+    "BOOT_FAIL CANCELLED COMPLETED DEADLINE FAILED NODE_FAIL OUT_OF_MEMORY PREEMPTED TIMEOUT"  # noqa: SIM905
+    " PENDING REQUEUED REQUEUE_HOLD REQUEUE_FED SPECIAL_EXIT REVOKED RESV_DEL_HOLD".split()
+)

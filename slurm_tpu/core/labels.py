@@ -1,0 +1,92 @@
+"""The labels that make a TPU ours, and from which a lost cache is rebuilt."""
+
+import hashlib
+import re
+
+import msgspec
+
+from slurm_tpu.config.model import Config, Nodeset, Rung, Timeouts
+from slurm_tpu.core.site import Site
+
+CLUSTER = "slurm_tpu_cluster"
+NODESET = "slurm_tpu_nodeset"
+OWNER = "slurm_tpu_owner"
+HOSTS = "slurm_tpu_hosts"
+RUNG = "slurm_tpu_rung"
+SPEC = "slurm_tpu_spec"
+SITE = "slurm_tpu_site"
+
+_NODE_NAME = re.compile(r".+-\d+")
+_HOST_COUNT = re.compile(r"[1-9]\d{0,3}")
+
+
+def for_tpu(config: Config, nodeset: Nodeset, rung: Rung, site: Site) -> dict[str, str]:
+    return {
+        **nodeset.labels,
+        CLUSTER: config.cluster_name,
+        NODESET: nodeset.name,
+        OWNER: site.owner,
+        HOSTS: str(nodeset.accelerator.hosts),
+        RUNG: rung_label(rung),
+        SPEC: spec_hash(config, nodeset),
+        SITE: site_hash(site),
+    }
+
+
+def is_ours(name: str, labels: dict[str, str], cluster_name: str, owner: str) -> bool:
+    """A copy of one of our TPUs under a name that no node could have is not ours."""
+    return (
+        labels.get(OWNER) == owner
+        and labels.get(CLUSTER) == cluster_name
+        and _NODE_NAME.fullmatch(name) is not None
+    )
+
+
+def host_count(labels: dict[str, str]) -> int | None:
+    text = labels.get(HOSTS, "")
+    return int(text) if _HOST_COUNT.fullmatch(text) else None
+
+
+def rung_label(rung: Rung) -> str:
+    """Says what is being paid for, so it outlasts a reordered ladder."""
+    if rung.reservation is None:
+        return rung.kind.value
+    return f"{rung.kind.value}-{_digest(rung.reservation)[:8]}"
+
+
+def tier_of(rung: str) -> str:
+    return rung.partition("-")[0]
+
+
+def spec_hash(config: Config, nodeset: Nodeset) -> str:
+    """Changes when a TPU has to be replaced, and not for what only Slurm or the ladder reads."""
+    accelerator = msgspec.structs.replace(
+        nodeset.accelerator, chips_per_host=0, cpus=0, memory_mb=0, by_topology=False
+    )
+    built = msgspec.structs.replace(
+        nodeset,
+        accelerator=accelerator,
+        zone="",
+        capacity=(),
+        node_count_static=0,
+        node_count_dynamic_max=0,
+        preserve_tpu=True,
+        node_conf={},
+        partition_conf={},
+        timeouts=Timeouts(),
+    )
+    return _digest((built, config.auth, config.slurm.controller))
+
+
+def site_hash(site: Site) -> str:
+    """A stopped TPU keeps the uid and hook scripts that it was created with."""
+    return _digest((site.slurm_user, site.slurm_uid, site.hooks))
+
+
+def fingerprint(config: Config, nodeset: Nodeset) -> str:
+    """Changes with any edit that could mend a nodeset's boots."""
+    return _digest((nodeset, config.auth, config.slurm, config.endpoints))
+
+
+def _digest(value: object) -> str:
+    return hashlib.sha256(msgspec.json.encode(value, order="sorted")).hexdigest()[:16]

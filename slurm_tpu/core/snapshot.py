@@ -1,0 +1,57 @@
+"""Everything that the planner may know, at one moment."""
+
+from msgspec import Struct
+
+from slurm_tpu.config.model import Config
+from slurm_tpu.core.cloud import EVERY_ZONE, BootReport, Fault, Operation, Queued, Ref, Tpu
+from slurm_tpu.core.hosts import Host, Job
+from slurm_tpu.core.memory import Memory
+from slurm_tpu.core.site import Site
+from slurm_tpu.core.slices import Slice
+
+Location = tuple[str, str]  # project, zone
+
+
+class CloudView(Struct, frozen=True):
+    tpus: dict[Ref, Tpu] = {}
+    queues: dict[Ref, Queued] = {}
+    listed: frozenset[Location] = frozenset()
+    blind: dict[Location, Fault] = {}  # asked, and no whole answer came
+    operations: dict[str, Operation] = {}
+    reports: dict[str, tuple[BootReport, ...]] = {}  # by slice
+    confirmed: frozenset[str] = frozenset()  # slices looked at again, by name
+
+    def knows(self, project: str, zone: str) -> bool:
+        """Whether something missing here is absent, rather than unknown."""
+        asked = (project, zone) in self.listed or (project, EVERY_ZONE) in self.listed
+        return asked and (project, zone) not in self.blind
+
+    def fault_at(self, project: str, zone: str) -> Fault | None:
+        return self.blind.get((project, zone)) or self.blind.get((project, EVERY_ZONE))
+
+
+class SlurmView(Struct, frozen=True):
+    hosts: dict[str, Host]
+    jobs: tuple[Job, ...] = ()
+
+
+class Policy(Struct, frozen=True):
+    """What the caller allows this plan."""
+
+    slices: frozenset[str] | None = None  # None: all, and any TPU of ours outside the config
+    claimed: frozenset[str] | None = None  # those it may act on; None in a draft
+    no_creating: str = ""  # why not, where that is not the config's doing
+    inferred_so_far: int = 0  # in this pass
+    uncapped: bool = False
+
+
+class Snapshot(Struct, frozen=True):
+    now: float
+    utc_offset: int  # seconds, for times shown to people
+    config: Config
+    slices: dict[str, Slice]
+    site: Site
+    slurm: SlurmView
+    cloud: CloudView
+    memory: Memory
+    policy: Policy = Policy()

@@ -71,6 +71,7 @@ class DataDisk(Value, frozen=True, kw_only=True):
     mount: str  # on the host and in the containers; empty: attach only
     fs_type: str = "ext4"
     format: bool = False  # make a file system if the disk has none
+    may_be_blank: bool = False  # no mount was asked for: with no file system, it is only attached
 
 
 class NetworkStorage(Value, frozen=True, kw_only=True):

@@ -1,0 +1,119 @@
+"""A nodeset's capacity ladder, from its rungs or from the flags that stand for one."""
+
+from msgspec import Struct
+
+from slurm_tpu.config import resources
+from slurm_tpu.config.model import Reservation, Rung, Tier
+from slurm_tpu.config.scalars import duration_text
+from slurm_tpu.config.shapes import Section
+
+# A named reservation is reached through the queue, but has room now or is full.
+RESERVATION_WAIT = 60
+
+_FLAGS = {"spot": Tier.SPOT, "preemptible": Tier.PREEMPTIBLE, "reserved": Tier.RESERVATION}
+_ONLY_FOR = {"reservation": Tier.RESERVATION, "max_run_duration": Tier.FLEX_START}
+
+
+class Home(Struct, frozen=True):
+    """What the rest of a nodeset means for its ladder."""
+
+    project: str
+    zone: str  # empty if it was invalid
+    has_disks: bool
+    has_subnetwork: bool
+    resume_timeout: int
+
+    @property
+    def zones(self) -> tuple[str, ...]:
+        return (self.zone,) if self.zone else ()
+
+
+def ladder(nodeset: Section, home: Home) -> tuple[Rung, ...]:
+    flags = [flag for flag in (*_FLAGS, "reservation") if nodeset.get(flag)]
+    if nodeset.written("capacity"):
+        for flag in flags:
+            nodeset.refuse(flag, "cannot stand beside a capacity ladder", "make it a rung")
+        rungs: tuple[Section, ...] = nodeset.get("capacity", ())
+        return tuple(_rung(rung, home) for rung in rungs if rung.get("kind"))
+    kinds = [_FLAGS.get(flag, Tier.RESERVATION) for flag in flags] or [Tier.ON_DEMAND]
+    if len(set(kinds)) > 1:
+        fix = "keep one, or list them in order under capacity"
+        nodeset.refuse(flags[-1], f"{' and '.join(flags)} cannot be set together", fix)
+    if nodeset.get("reservation") and nodeset.get("reserved") is False:
+        nodeset.refuse("reserved", "is false, but a reservation is named", "remove one")
+    reservation = _reservation(nodeset, home.project, home.zones)
+    return (
+        Rung(
+            kind=kinds[0],
+            zones=home.zones,
+            reservation=reservation,
+            queued=reservation is not None,
+            max_wait=_default_wait(home, asked_to_queue=False) if reservation else 0,
+        ),
+    )
+
+
+def _rung(section: Section, home: Home) -> Rung:
+    kind = Tier(section.get("kind"))
+    for key, owner in _ONLY_FOR.items():
+        if section.written(key) and kind is not owner:
+            section.refuse(key, f"applies only to kind {owner.value}", "remove it or change kind")
+    if kind is Tier.FLEX_START and not section.written("max_run_duration"):
+        section.refuse("max_run_duration", "is required for flex_start", "set it, to 7d at most")
+    zones = _zones(section, home)
+    reservation = _reservation(section, home.project, zones)
+    max_wait = _max_wait(section, kind, home)
+    return Rung(
+        kind=kind,
+        zones=zones,
+        reservation=reservation,
+        queued=max_wait > 0,
+        max_wait=max_wait,
+        **section.pick("max_slices", "max_run_duration"),
+    )
+
+
+def _reservation(section: Section, project: str, zones: tuple[str, ...]) -> Reservation | None:
+    return section.resolve("reservation", resources.reservation, project, zones)
+
+
+def _zones(section: Section, home: Home) -> tuple[str, ...]:
+    zones: tuple[str, ...] = tuple(dict.fromkeys(section.get("zones") or home.zones))
+    region = resources.region_of(home.zone)
+    for zone in zones if home.zone else ():
+        if home.has_disks and zone != home.zone:
+            cause = f"{zone} cannot attach data_disks that are in {home.zone}"
+            section.refuse("zones", cause, "remove the zone, or use network_storage")
+        elif home.has_subnetwork and resources.region_of(zone) != region:
+            cause = f"{zone} is outside {region}, the region of the subnetwork"
+            section.refuse("zones", cause, "remove the zone, or give it a nodeset of its own")
+    return zones
+
+
+def _max_wait(section: Section, kind: Tier, home: Home) -> int:
+    """Seconds in the queue, or 0 for a rung that does not queue."""
+    queued = section.get("queued")
+    must_queue = kind is Tier.FLEX_START or section.written("reservation")
+    if queued and kind is Tier.PREEMPTIBLE:
+        section.refuse("queued", "the API cannot queue for preemptible TPUs", "use kind: spot")
+    if queued is False and must_queue:
+        cause = "the API serves flex_start and named reservations only through its queue"
+        section.refuse("queued", cause, "remove it")
+    if not (queued or must_queue):
+        if section.written("max_wait"):
+            section.refuse("max_wait", "has no effect unless the rung queues", "add queued: true")
+        return 0
+    default = _default_wait(home, asked_to_queue=bool(queued) or kind is Tier.FLEX_START)
+    max_wait: int = section.get("max_wait", default)
+    if section.written("max_wait") and max_wait >= home.resume_timeout:
+        cause = (
+            f"{duration_text(max_wait)} leaves no time to boot within the resume_timeout of "
+            f"{duration_text(home.resume_timeout)}"
+        )
+        section.refuse("max_wait", cause, "shorten it, or raise timeouts.resume_timeout")
+    return max_wait
+
+
+def _default_wait(home: Home, *, asked_to_queue: bool) -> int:
+    half = max(1, home.resume_timeout // 2)
+    return half if asked_to_queue else min(half, RESERVATION_WAIT)

@@ -1,0 +1,185 @@
+"""YAML as a tree of raw text with line numbers.
+
+No scalar is given a type here, so `2.10` never becomes 2.1, nor `010` 8, nor `no` false. The tree
+is built from the parser's events, which lets us stop at a limit before any work is spent past it.
+"""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import yaml
+from msgspec import Struct
+
+from slurm_tpu.config.problems import ConfigError, Report, key_path, quoted
+
+MAX_BYTES = 1024 * 1024
+MAX_VALUES = 100_000  # once aliases are expanded; long text counts once for each 100 characters
+MAX_DEPTH = 32
+
+_LOADER = yaml.CSafeLoader if yaml.__with_libyaml__ else yaml.SafeLoader
+_NULLS = ("", "~", "null", "Null", "NULL")
+_TAGS = {
+    f"tag:yaml.org,2002:{name}" for name in ("str", "int", "float", "bool", "null", "seq", "map")
+}
+
+
+class Node(Struct):
+    line: int  # in a mapping, the line of its key
+    value: "str | list[Node] | dict[str, Node] | None"
+    reused: bool = False  # an alias refers to it, or to something inside it
+
+    @property
+    def unset(self) -> bool:
+        return self.value is None or (isinstance(self.value, str) and not self.value.strip())
+
+    def plain(self) -> Any:
+        """As lists, dicts, text and None."""
+        if isinstance(self.value, dict):
+            return {key: node.plain() for key, node in self.value.items()}
+        if isinstance(self.value, list):
+            return [node.plain() for node in self.value]
+        return self.value
+
+
+def read_file(path: Path) -> bytes:
+    report = Report(str(path))
+    try:
+        with path.open("rb") as file:
+            return _within_limit(file.read(MAX_BYTES + 1), report)
+    except OSError as error:
+        raise report.fatal(0, f"cannot read it: {error.strerror}") from None
+
+
+def parse_document(data: str | bytes, report: Report) -> Node:
+    """Given bytes, the parser itself tells UTF-8 from UTF-16."""
+    raw = _within_limit(data.encode(errors="replace") if isinstance(data, str) else data, report)
+    try:
+        return _Composer(yaml.parse(raw, Loader=_LOADER), report).document()
+    except yaml.reader.ReaderError as error:
+        line = raw.count(b"\n", 0, error.position) + 1
+        raise report.fatal(line, f"not text: {error.reason}", "save the file as UTF-8") from None
+    except yaml.MarkedYAMLError as error:
+        raise _syntax_error(error, raw, report) from None
+
+
+def _within_limit(data: bytes, report: Report) -> bytes:
+    if len(data) > MAX_BYTES:
+        raise report.fatal(0, "larger than the limit of 1 MiB", "is this the right file?")
+    return data
+
+
+def _syntax_error(error: yaml.MarkedYAMLError, raw: bytes, report: Report) -> ConfigError:
+    index = error.problem_mark.line if error.problem_mark else 0
+    line = b"".join(raw.split(b"\n")[index : index + 1])
+    if b"\t" in line:
+        key = line.partition(b":")[0].decode(errors="ignore").replace("\0", "").strip("- \t\r")
+        cause = "YAML does not allow a tab here"
+        report.add(index + 1, key_path("", key) if key else "", cause, "indent with spaces")
+        return ConfigError(*report.problems)
+    cause = f"not valid YAML: {error.problem}"
+    if error.context and error.context_mark and error.context_mark.line != index:
+        cause += f" ({error.context} from line {error.context_mark.line + 1})"
+    return report.fatal(index + 1, cause, "check the indentation, quotes and brackets")
+
+
+class _Anchor(Struct):
+    node: Node
+    weight: int
+    ancestors: tuple[Node, ...]
+
+
+class _Composer:
+    def __init__(self, events: Iterator[Any], report: Report) -> None:
+        self._events = events
+        self._report = report
+        self._anchors: dict[str, _Anchor] = {}
+        self._open: list[Node] = []
+        self._weight = 0
+
+    def document(self) -> Node:
+        nodes = (self._node(event, "") for event in self._events if hasattr(event, "anchor"))
+        documents = [node for node in nodes if not node.unset]
+        if len(documents) > 1:
+            raise self._report.fatal(
+                documents[1].line, "a second YAML document begins", "remove the --- above it"
+            )
+        return documents[0] if documents else Node(0, None)
+
+    def _node(self, event: Any, path: str) -> Node:
+        line = event.start_mark.line + 1
+        if isinstance(event, yaml.AliasEvent):
+            return self._alias(event.anchor, line)
+        if event.tag and event.tag not in _TAGS:
+            self._report.add(line, path, f"unknown YAML tag {quoted(event.tag)}", "remove it")
+        before = self._weight
+        node = Node(line, None)
+        if isinstance(event, yaml.ScalarEvent):
+            self._spend(1 + len(event.value) // 100, line)
+            node.value = None if not event.style and event.value in _NULLS else event.value
+        else:
+            self._fill(node, event, path)
+        if event.anchor:
+            self._anchors[event.anchor] = _Anchor(node, self._weight - before, tuple(self._open))
+        return node
+
+    def _fill(self, node: Node, event: Any, path: str) -> None:
+        self._spend(1, node.line)
+        if len(self._open) >= MAX_DEPTH:
+            raise self._report.fatal(node.line, f"nested deeper than the limit of {MAX_DEPTH}")
+        self._open.append(node)
+        if isinstance(event, yaml.MappingStartEvent):
+            node.value = self._mapping(path)
+        else:
+            node.value = [self._node(item, f"{path}[{i}]") for i, item in enumerate(self._items())]
+        self._open.pop()
+
+    def _items(self) -> Iterator[Any]:
+        for event in self._events:
+            if isinstance(event, yaml.CollectionEndEvent):
+                return
+            yield event
+
+    def _mapping(self, path: str) -> dict[str, Node]:
+        own: dict[str, Node] = {}
+        merged: dict[str, Node] = {}
+        for event in self._items():
+            key = self._node(event, path)
+            name = key.value if isinstance(key.value, str) else getattr(event, "value", None)
+            node = self._node(next(self._events), key_path(path, name or ""))
+            node.line = key.line
+            if name is None:
+                self._report.add(key.line, path, "a key must be text", "quote the value")
+            elif name == "<<":
+                merged = self._merge(node, path) | merged
+            elif name in own:
+                cause = f"duplicate key, first set on line {own[name].line}"
+                self._report.add(key.line, key_path(path, name), cause, "keep one")
+            else:
+                own[name] = node
+        return merged | own
+
+    def _merge(self, node: Node, path: str) -> dict[str, Node]:
+        merged: dict[str, Node] = {}
+        for source in node.value if isinstance(node.value, list) else [node]:
+            if isinstance(source.value, dict):
+                merged = source.value | merged
+            else:
+                self._report.add(node.line, key_path(path, "<<"), "only mappings can be merged")
+        return merged
+
+    def _alias(self, name: str, line: int) -> Node:
+        anchor = self._anchors.get(name)
+        if anchor is None:
+            cause = f"the alias {quoted('*' + name)} has no complete anchor above it"
+            raise self._report.fatal(line, cause, "define it first, or quote the text")
+        self._spend(anchor.weight, line)
+        for node in (anchor.node, *anchor.ancestors):
+            node.reused = True
+        return Node(line, anchor.node.value)
+
+    def _spend(self, weight: int, line: int) -> None:
+        self._weight += weight
+        if self._weight > MAX_VALUES:
+            cause = f"more than the limit of {MAX_VALUES:,} values, counting each use of an alias"
+            raise self._report.fatal(line, cause)

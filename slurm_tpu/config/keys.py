@@ -1,0 +1,299 @@
+"""Every key of the config. The loader and the JSON Schema are both made from this."""
+
+from slurm_tpu.config import accelerators, model, names, slurm_options
+from slurm_tpu.config.problems import Invalid, quoted
+from slurm_tpu.config.scalars import (
+    FLAG,
+    MOUNT_PATH,
+    PATH,
+    PRICE,
+    TEXT,
+    VERBATIM,
+    choice,
+    commas,
+    count,
+    duration,
+    matching,
+    words,
+)
+from slurm_tpu.config.shapes import Key, ListOf, MapOf, Record, Scalar
+
+MAX_NODES = 65_536
+_SLURM_TIMEOUT = duration(most=65_533)  # Slurm keeps these in 16 bits
+_SIGNALS = ("USR1", "USR2", "TERM", "INT", "HUP", "QUIT", "URG")
+_ULIMITS = """core cpu data fsize locks memlock msgqueue nice nofile nproc rss rtprio rttime
+    sigpending stack"""
+
+
+def _mount_shorthand(text: str) -> dict[str, str]:
+    source, *rest = text.split(":")
+    mode = rest.pop() if rest and rest[-1] in ("ro", "rw") else "rw"
+    if len(rest) > 1:
+        raise Invalid(f"{quoted(text)} is not a mount", "write SOURCE[:TARGET][:ro]")
+    return {"source": source, "target": "".join(rest), "read_only": str(mode == "ro")}
+
+
+def _disk_mount(text: str) -> str:
+    return "" if text.lower() in ("none", "false") else MOUNT_PATH.parse(text)
+
+
+_KIND = choice(*(tier.value for tier in model.Tier), also={"reserved": "reservation"})
+_ENV = MapOf(names.env_key, VERBATIM)
+_COMMAND = ListOf(VERBATIM, split=words)
+_SCOPES = ListOf(names.SCOPE, split=commas)
+_SLURM_VALUE = Scalar(slurm_options.value, VERBATIM.json)
+_RESERVATION = Key(TEXT, "A reservation's name, path or self link", also=("reservation_name",))
+
+TIMEOUTS = Record(
+    {
+        "suspend_time": Key(duration(), "How long a slice idles before it is released"),
+        "resume_timeout": Key(_SLURM_TIMEOUT, "How long a slice has to queue, be created and boot"),
+        "suspend_timeout": Key(_SLURM_TIMEOUT, "How long a release may take"),
+        "cooldown": Key(duration(least=0), "How long a zone and rung are skipped after a stockout"),
+        "orphan_grace": Key(duration(least=0), "How old an unwanted TPU must be to be deleted"),
+        "repair_limit": Key(duration(), "How long Google may repair a TPU before it is replaced"),
+    },
+    model.Timeouts,
+)
+
+RUNG = Record(
+    {
+        "kind": Key(
+            _KIND, "Reservation, spot, preemptible, on_demand or flex_start", required=True
+        ),
+        "zones": Key(ListOf(names.ZONE, commas), "Zones to try, in order", also=("zone",)),
+        "max_slices": Key(count(), "The most slices held on this rung; 0 turns it off"),
+        "reservation": _RESERVATION,
+        "queued": Key(FLAG, "Wait in Google's queue instead of failing at once"),
+        "max_wait": Key(duration(), "How long to wait in the queue"),
+        "max_run_duration": Key(duration(60, 7 * 86400), "How long a flex_start slice lives"),
+    },
+    shorthand=lambda text: {"kind": text},
+)
+
+MOUNT = Record(
+    {
+        "source": Key(MOUNT_PATH, "A path on the host", required=True),
+        "target": Key(MOUNT_PATH, "Its path in the container; the same by default"),
+        "read_only": Key(FLAG, "Mount it read-only"),
+    },
+    model.Mount,
+    _mount_shorthand,
+)
+
+CONTAINER = Record(
+    {
+        "privileged": Key(FLAG, "Run the job container privileged"),
+        "shm_size": Key(
+            matching(
+                r"[1-9][0-9]{0,14}([kmgt]i?)?b?", "a size", "write one such as 32g", lower=True
+            ),
+            "The size of /dev/shm",
+        ),
+        "ulimits": Key(
+            MapOf(
+                choice(*_ULIMITS.split()).parse,
+                matching(r"(-1|unlimited|[0-9]+)(:(-1|unlimited|[0-9]+))?", "N or SOFT:HARD"),
+            ),
+            "Limits by name, as N or SOFT:HARD",
+        ),
+        "env": Key(_ENV, "Environment variables"),
+        "mounts": Key(ListOf(MOUNT), "Host paths to show in the container"),
+    },
+    model.Container,
+)
+
+PROBE = Record(
+    {
+        "http": Key(names.URL, "A URL that answers 2xx when the service is ready"),
+        "tcp": Key(count(1, 65_535), "A local port that accepts when it is ready"),
+        "command": Key(_COMMAND, "A command that succeeds in its container when it is ready"),
+        "timeout": Key(duration(), "How long to wait before failing the boot"),
+    },
+)
+
+SERVICE = Record(
+    {
+        "name": Key(names.SERVICE, "The service's name", required=True),
+        "image": Key(names.IMAGE, "Its Docker image", required=True),
+        "command": Key(_COMMAND, "Its command, as a list of words"),
+        "env": Key(_ENV, "Environment variables"),
+        "mounts": Key(ListOf(MOUNT), "Host paths to show in the container"),
+        "tpu": Key(FLAG, "Give it the TPU devices, which the job container then loses"),
+        "workers": Key(choice("all", "first"), "Run on all hosts, or on the first only"),
+        "readiness": Key(PROBE, "What slurmd waits for"),
+    },
+    model.Service,
+)
+
+DATA_DISK = Record(
+    {
+        "name": Key(TEXT, "The disk's name, path or self link", required=True, also=("source",)),
+        "mount": Key(Scalar(_disk_mount, VERBATIM.json), "Where to mount it, or none"),
+        "read_only": Key(FLAG, "Attach it read-only; always so when VMs share it"),
+        "format": Key(FLAG, "Make a file system if the disk has none"),
+        "fs_type": Key(choice("ext4", "xfs"), "The file system that format makes"),
+    },
+    model.DataDisk,
+    shorthand=lambda text: {"name": text},
+)
+
+NETWORK_STORAGE = ListOf(
+    Record(
+        {
+            "server_ip": Key(names.SERVER, "The NFS server, or $controller"),
+            "remote_mount": Key(TEXT, "The export's path or the bucket's name", required=True),
+            "local_mount": Key(MOUNT_PATH, "Its path on hosts and in containers", required=True),
+            "fs_type": Key(
+                choice("nfs", "nfs4", "gcsfuse", also={"filestore": "nfs"}), "How to mount it"
+            ),
+            "mount_options": Key(
+                matching(r"[!-~]+", "a list of options", "separate them by commas, with no spaces"),
+                "Options for mount -o",
+            ),
+        }
+    )
+)
+
+ACCELERATOR_CONFIG = Record(
+    {
+        "version": Key(
+            Scalar(choice(*accelerators.GENERATIONS, also={"v5e": "v5litepod"}).parse),
+            "The generation, such as V4 or V6E",
+        ),
+        "topology": Key(
+            matching(r"[1-9][0-9]{0,3}(x[1-9][0-9]{0,3}){1,2}", "AxB or AxBxC", lower=True),
+            "The chips' layout, such as 2x2x4",
+        ),
+    }
+)
+
+SERVICE_ACCOUNT = Record(
+    {
+        "email": Key(names.EMAIL, "The account; the project's default one if unset"),
+        "scopes": Key(_SCOPES, "Its OAuth scopes; all Cloud APIs if unset"),
+    },
+    shorthand=lambda text: {"email": text},
+)
+
+NODESET = Record(
+    {
+        "nodeset_name": Key(
+            names.NODESET, "The name of the nodeset and its partition", True, also=("name",)
+        ),
+        "project_id": Key(names.PROJECT, "The project, if not the one at the top"),
+        "zone": Key(names.ZONE, "The zone, such as us-east5-b", required=True),
+        "node_type": Key(
+            matching(r"[a-z][\w-]{0,62}", "a TPU type", "write one such as v6e-16", lower=True),
+            "The TPU type, such as v6e-16",
+            also=("accelerator_type",),
+        ),
+        "accelerator_config": Key(ACCELERATOR_CONFIG, "The TPU by generation and topology"),
+        "hosts_per_slice": Key(count(1, MAX_NODES), "The hosts of a type that is not known yet"),
+        "runtime_version": Key(names.VERSION, "The TPU VM image; by default, the generation's"),
+        "tf_version": Key(names.VERSION, "Picks a TensorFlow runtime and SchedMD's image"),
+        "docker_image": Key(names.IMAGE, "The image that slurmd and jobs run in"),
+        "node_count_static": Key(count(0, MAX_NODES), "Hosts that are always up"),
+        "node_count_dynamic_max": Key(count(0, MAX_NODES), "Hosts that wake for jobs"),
+        "preserve_tpu": Key(FLAG, "Stop an idle TPU instead of deleting it, where Google allows"),
+        "capacity": Key(
+            ListOf(RUNG, commas, may_be_empty=False), "Ways to get a TPU, tried in order"
+        ),
+        "spot": Key(FLAG, "A ladder of one spot rung"),
+        "preemptible": Key(FLAG, "A ladder of one preemptible rung"),
+        "reserved": Key(FLAG, "A ladder of one rung on any matching reservation"),
+        "reservation": _RESERVATION,
+        "network": Key(TEXT, "The network's name, path or self link", also=("network_self_link",)),
+        "subnetwork": Key(
+            TEXT, "The subnetwork's name, path or self link", also=("subnetwork_self_link",)
+        ),
+        "enable_public_ip": Key(FLAG, "Give each host a public IP", also=("enable_public_ips",)),
+        "disable_public_ips": Key(FLAG, "The opposite of enable_public_ip"),
+        "service_account": Key(SERVICE_ACCOUNT, "Who the hosts act as"),
+        "service_account_email": Key(names.EMAIL, "The same as service_account.email"),
+        "service_account_scopes": Key(_SCOPES, "The same as service_account.scopes"),
+        "labels": Key(MapOf(names.label_key, names.LABEL_VALUE), "Labels for each TPU"),
+        "tags": Key(ListOf(names.TAG, commas), "Network tags for each TPU"),
+        "metadata": Key(MapOf(names.metadata_key, VERBATIM), "Metadata for each TPU"),
+        "node_conf": Key(MapOf(slurm_options.node_key, _SLURM_VALUE), "Slurm node settings"),
+        "partition_conf": Key(
+            MapOf(slurm_options.partition_key, _SLURM_VALUE), "Slurm partition settings"
+        ),
+        "data_disks": Key(ListOf(DATA_DISK, commas), "Existing disks to attach and mount"),
+        "network_storage": Key(NETWORK_STORAGE, "Shares to mount, besides those at the top"),
+        "container": Key(CONTAINER, "How the job container runs"),
+        "services": Key(ListOf(SERVICE, named_by="name"), "Containers that run beside it"),
+        "preemption_signal": Key(
+            choice(*_SIGNALS, also={f"SIG{name}": name for name in _SIGNALS}),
+            "The signal that a job gets on a preemption notice",
+        ),
+        "timeouts": Key(TIMEOUTS, "Overrides the timeouts at the top"),
+    },
+    model.Nodeset,
+)
+
+SLURM = Record(
+    {
+        "controller": Key(
+            ListOf(names.CONTROLLER, commas, may_be_empty=False),
+            "The HOST[:PORT] at which workers reach slurmctld, then any backups",
+            required=True,
+        ),
+        "bin_dir": Key(PATH, "Where sinfo and scontrol are"),
+        "placeholder_address": Key(names.ADDRESS, "An unanswered address for booting nodes"),
+    },
+    model.SlurmSettings,
+)
+
+AUTH = Record(
+    {
+        "munge_key_secret": Key(TEXT, "The Secret Manager secret that holds the munge key"),
+        "munge_key_file": Key(PATH, "A root-only file on the worker that holds it"),
+    }
+)
+
+ENDPOINTS = Record(
+    {
+        "tpu_grpc": Key(names.GRPC_TARGET, "The Cloud TPU API over gRPC"),
+        "tpu_rest": Key(names.URL, "The Cloud TPU API over REST"),
+        "compute": Key(names.URL, "The Compute Engine API"),
+        "secret_manager": Key(names.URL, "Secret Manager, as workers reach it"),
+        "insecure": Key(FLAG, "Use plain text and no credentials, for an emulator"),
+    },
+    model.Endpoints,
+)
+
+LIMITS = Record(
+    {
+        "boot_failures": Key(count(1), "Failed boots in a row that open a nodeset's breaker"),
+        "deletions_floor": Key(count(1), "Inferred deletions that one pass may always make"),
+        "deletions_percent": Key(count(0, 100), "The share of TPUs it may delete, if that is more"),
+    },
+    model.Limits,
+)
+
+CONFIG = Record(
+    {
+        "cluster_name": Key(names.CLUSTER, "The prefix of every node's name", required=True),
+        "project_id": Key(names.PROJECT, "The project of every nodeset that names none"),
+        "tpu": Key(FLAG, "The opt-in: nothing is created without it"),
+        "state_dir": Key(PATH, "Where the cache and the ledger are kept"),
+        "log_dir": Key(PATH, "Where the logs are kept"),
+        "metrics_file": Key(PATH, "The Prometheus textfile; slurm-tpu.prom in log_dir by default"),
+        "slurm": Key(SLURM, "A mapping with controller: HOST", required=True),
+        "auth": Key(AUTH, "A mapping with munge_key_secret or munge_key_file", required=True),
+        "endpoints": Key(ENDPOINTS, "Where the APIs are; Google's by default"),
+        "timeouts": Key(TIMEOUTS, "Timeouts for every nodeset"),
+        "limits": Key(LIMITS, "Brakes on automatic repair"),
+        "prices": Key(
+            MapOf(accelerators.generation_name, MapOf(_KIND.parse, PRICE)),
+            "US dollars a chip-hour, by generation and kind of capacity",
+        ),
+        "network_storage": Key(NETWORK_STORAGE, "Shares to mount on every nodeset"),
+        "nodesets": Key(
+            ListOf(NODESET, named_by="nodeset_name"), "The TPUs", also=("nodeset_tpu",)
+        ),
+    },
+    model.Config,
+    holds_anchors=True,
+)

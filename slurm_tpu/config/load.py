@@ -1,0 +1,110 @@
+"""From a file to a Config, or to an error that lists everything wrong with it."""
+
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from slurm_tpu.config import keys, resources, storage
+from slurm_tpu.config.document import parse_document, read_file
+from slurm_tpu.config.model import Auth, Config, Endpoints, Limits, Nodeset, SlurmSettings, Timeouts
+from slurm_tpu.config.nodeset import Inherited, resolve_nodeset
+from slurm_tpu.config.problems import Report
+from slurm_tpu.config.shapes import Place, Section
+
+MAX_TPU_ID = 63
+
+
+def load_config(path: Path) -> Config:
+    return parse_config(read_file(path), str(path))
+
+
+def parse_config(text: str | bytes, source: str = "config") -> Config:
+    report = Report(source)
+    root = parse_document(text, report)
+    if not isinstance(root.value, dict):
+        cause = "the file is empty" if root.unset else "expected 'key: value' lines"
+        raise report.fatal(root.line, cause, "slurm-tpu init writes a first config")
+    config = _config(keys.CONFIG.read(root, Place(report, root.line, "")))
+    report.raise_if_any()
+    return config
+
+
+def _config(top: Section) -> Config:
+    slurm = _slurm(top.section("slurm"))
+    timeouts = Timeouts(**top.section("timeouts").values)
+    controller = "".join(slurm.controller[:1]).rpartition(":")[0]
+    shares = storage.shares(top, controller)
+    storage.refuse_collisions(shares, {})
+    project = top.get("project_id", "") if top.written("project_id") else None
+    prices = top.section("prices").values
+    return Config(
+        cluster_name=top.get("cluster_name", ""),
+        slurm=slurm,
+        auth=_auth(top),
+        nodesets=_nodesets(top, Inherited(project, timeouts, controller, tuple(shares.values()))),
+        endpoints=_endpoints(top.section("endpoints")),
+        timeouts=timeouts,
+        limits=Limits(**top.section("limits").values),
+        prices={generation: tiers.values for generation, tiers in prices.items()},
+        **top.pick("project_id", "tpu", "state_dir", "log_dir", "metrics_file"),
+    )
+
+
+def _slurm(section: Section) -> SlurmSettings:
+    return SlurmSettings(
+        controller=section.get("controller", ()), **section.pick("bin_dir", "placeholder_address")
+    )
+
+
+def _auth(top: Section) -> Auth:
+    section = top.section("auth")
+    if top.get("auth") and len(section.places) != 1:
+        top.refuse("auth", "needs exactly one of munge_key_secret and munge_key_file")
+    secret = section.resolve("munge_key_secret", resources.secret, top.get("project_id", ""))
+    return Auth(munge_key_secret=secret or "", **section.pick("munge_key_file"))
+
+
+def _endpoints(section: Section) -> Endpoints:
+    if section.get("insecure") and not section.written("tpu_grpc"):
+        section.refuse("insecure", "Google's API needs TLS and credentials", "set tpu_grpc too")
+    urls = {
+        key: url.rstrip("/")
+        for key, url in section.pick("tpu_rest", "compute", "secret_manager").items()
+    }
+    for key, url in urls.items():
+        if url.startswith("http:") and not section.get("insecure"):
+            fix = "use https, or set insecure: true for an emulator"
+            section.refuse(key, "http would send credentials in plain text", fix)
+    return Endpoints(**section.values | urls)
+
+
+def _nodesets(top: Section, inherited: Inherited) -> tuple[Nodeset, ...]:
+    sections: tuple[Section, ...] = top.get("nodesets", ())
+    resolved = [resolve_nodeset(section, inherited) for section in sections]
+    nodesets = [nodeset for nodeset, _ in resolved]
+    _check_names(top.get("cluster_name", ""), dict(zip(sections, nodesets, strict=True)))
+    total = sum(nodeset.node_count for nodeset in nodesets)
+    if total > keys.MAX_NODES:
+        top.refuse("nodesets", f"{total:,} nodes are over the limit of {keys.MAX_NODES:,}")
+    vms = storage.attachments(nodesets)
+    return tuple(
+        replace(nodeset, data_disks=storage.share_disks(disks, nodeset.accelerator.hosts, vms))
+        for nodeset, disks in resolved
+    )
+
+
+def _check_names(cluster_name: str, nodesets: dict[Section, Nodeset]) -> None:
+    """The index follows the last hyphen, so distinct nodesets never share a node's name."""
+    first: dict[str, Section] = {}
+    for section, nodeset in nodesets.items():
+        if nodeset.name and first.setdefault(nodeset.name, section) is not section:
+            cause = (
+                f"{nodeset.name} also names the nodeset on line {first[nodeset.name].place.line}"
+            )
+            section.refuse("nodeset_name", cause, "rename one")
+        longest = len(f"{cluster_name}-{nodeset.name}-{max(nodeset.node_count - 1, 0)}")
+        if longest > MAX_TPU_ID:
+            cause = (
+                f"node names would reach {longest} characters, and a TPU's id takes {MAX_TPU_ID}"
+            )
+            section.refuse("nodeset_name", cause, "shorten it or cluster_name")

@@ -1,0 +1,104 @@
+"""Names and addresses, as Google, Slurm and Docker will take them."""
+
+import ipaddress
+import re
+
+from slurm_tpu.config import resources
+from slurm_tpu.config.problems import Invalid, quoted
+from slurm_tpu.config.scalars import matching
+from slurm_tpu.config.shapes import Scalar
+
+SLURMCTLD_PORT = 6817
+_HOST = r"(?:[A-Za-z0-9_][A-Za-z0-9_.-]{0,252}|\[[0-9A-Fa-f:.]+\])"
+_SCOPE_PREFIX = "https://www.googleapis.com/auth/"
+_OUR_PREFIXES = ("slurm_tpu_", "slurm-tpu-")
+_OUR_METADATA = ("startup-script", "startup-script-url", "slurm_docker_image")
+_GOOGLES_METADATA = (
+    *("accelerator-type", "agent-worker-number", "instance-id", "tpu-env"),
+    "worker-network-endpoints",
+)
+
+
+def _name(text: str) -> str:
+    """It becomes part of a TPU's id, a label's value and a host's name."""
+    if not re.fullmatch(r"[a-z][a-z0-9]*(-[a-z0-9]+)*", text):
+        fix = "use lower-case letters, digits and single hyphens, beginning with a letter"
+        raise Invalid(f"{quoted(text)} cannot be part of a TPU's id", fix)
+    return text
+
+
+def _nodeset_name(text: str) -> str:
+    if text in ("default", "all"):
+        raise Invalid(f"Slurm gives the name {text} a meaning of its own", "choose another")
+    return _name(text)
+
+
+def _host_and_port(text: str, default_port: int) -> str:
+    match = re.fullmatch(rf"({_HOST})(?::([0-9]{{1,5}}))?", text)
+    if not match or not 0 < int(match[2] or default_port) < 65536:
+        raise Invalid(f"{quoted(text)} is not HOST or HOST:PORT")
+    return f"{match[1]}:{match[2] or default_port}"
+
+
+def _address(text: str) -> str:
+    try:
+        return str(ipaddress.ip_address(text))
+    except ValueError:
+        raise Invalid(f"{quoted(text)} is not a numeric IP address") from None
+
+
+def _scope(text: str) -> str:
+    if not re.fullmatch(r"(https://[\w./-]+|[\w.-]+)", text, re.ASCII):
+        raise Invalid(f"{quoted(text)} is not an OAuth scope", "cloud-platform is the usual one")
+    return text if text.startswith("https://") else _SCOPE_PREFIX + text
+
+
+def _label_value(text: str) -> str:
+    if not re.fullmatch(r"[a-z0-9_-]{0,63}", text):
+        fix = "use up to 63 lower-case letters, digits, _ and -"
+        raise Invalid(f"{quoted(text)} is not a label's value", fix)
+    return text
+
+
+def label_key(text: str) -> str:
+    if text.startswith("slurm_tpu_"):
+        raise Invalid("labels that begin slurm_tpu_ are set by slurm-tpu", "rename it")
+    if not re.fullmatch(r"[a-z][a-z0-9_-]{0,62}", text):
+        fix = "use up to 63 lower-case letters, digits, _ and -, beginning with a letter"
+        raise Invalid("not a label's key", fix)
+    return text
+
+
+def metadata_key(text: str) -> str:
+    if text in _OUR_METADATA or text.startswith(_OUR_PREFIXES):
+        fix = "remove it; put set-up work in the image or a service"
+        raise Invalid("slurm-tpu boots its workers with this key", fix)
+    if text in _GOOGLES_METADATA:
+        raise Invalid("Google sets this key on each worker", "remove it")
+    if not re.fullmatch(r"[\w-]{1,128}", text, re.ASCII):
+        raise Invalid("not a metadata key", "use up to 128 letters, digits, _ and -")
+    return text
+
+
+def env_key(text: str) -> str:
+    if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", text):
+        raise Invalid("not a variable's name", "use letters, digits and _")
+    return text
+
+
+CLUSTER = Scalar(_name)
+NODESET = Scalar(_nodeset_name)
+CONTROLLER = Scalar(lambda text: _host_and_port(text, SLURMCTLD_PORT))
+GRPC_TARGET = Scalar(lambda text: _host_and_port(text, 443))
+ADDRESS = Scalar(_address)
+SCOPE = Scalar(_scope)
+LABEL_VALUE = Scalar(_label_value, {"type": ["string", "number", "boolean"]}, verbatim=True)
+PROJECT = matching(resources.PROJECT, "a project id", "use its id, not its display name")
+ZONE = matching(resources.ZONE, "a zone", "write one such as us-east5-b", lower=True)
+TAG = matching(resources.NAME, "a network tag", "use up to 63 lower-case letters, digits and -")
+SERVICE = matching(r"[A-Za-z0-9][\w.-]{0,62}", "a container's name", "use letters, digits and -")
+IMAGE = matching(r"[A-Za-z0-9][\w.:@-]*(/[\w.:@-]+)*", "an image", "write REGISTRY/NAME:TAG")
+EMAIL = matching(r"default|[\w.+-]+@[\w.-]+", "a service account's email")
+URL = matching(rf"https?://{_HOST}(:[0-9]{{1,5}})?([/?][!-~]*)?", "an http or https URL")
+SERVER = matching(rf"\$controller|{_HOST}", "a host's name or address")
+VERSION = matching(r"[A-Za-z0-9][\w.-]{0,99}", "a version", "use letters, digits, . and -")

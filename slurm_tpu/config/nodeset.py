@@ -1,0 +1,209 @@
+"""One nodeset, from its section.
+
+A value that was refused gives way to a stand-in, so that the rest is still checked. No stand-in is
+ever used, because the loader raises if anything was refused.
+"""
+
+from typing import Any
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from slurm_tpu.config import accelerators, capacity, containers, resources, slurm_options, storage
+from slurm_tpu.config.model import (
+    Accelerator,
+    DataDisk,
+    NetworkStorage,
+    Nodeset,
+    ServiceAccount,
+    Timeouts,
+)
+from slurm_tpu.config.shapes import Section
+
+TF_IMAGE = "gcr.io/schedmd-slurm-public/tpu:slurm-gcp-6-2-tf-{}"
+MAX_LABELS = 64 - 8  # Google's limit, less ours
+MAX_METADATA_BYTES = 256 * 1024  # half of Google's limit; the startup script needs the rest
+
+_STAND_IN = accelerators.unlisted("", hosts=1)
+
+
+class Inherited(Struct, frozen=True):
+    """What the top of the file gives every nodeset."""
+
+    project_id: str | None  # None: not written
+    timeouts: Timeouts
+    controller: str
+    shares: tuple[NetworkStorage, ...]
+
+
+def resolve_nodeset(section: Section, top: Inherited) -> tuple[Nodeset, dict[Section, DataDisk]]:
+    """The nodeset, and its disks by where they were written."""
+    project, zone = _project(section, top), section.get("zone", "")
+    accelerator = _accelerator(section) or _STAND_IN
+    _check_counts(section, accelerator)
+    timeouts = replace(top.timeouts, **section.section("timeouts").values)
+    disks = storage.data_disks(section, project, zone)
+    home = capacity.Home(
+        project, zone, bool(disks), section.written("subnetwork"), timeouts.resume_timeout
+    )
+    ladder = capacity.ladder(section, home)
+    runs = [rung.max_run_duration for rung in ladder if rung.max_slices != 0]
+    services = containers.services(section)
+    nodeset = Nodeset(
+        name=section.get("nodeset_name", ""),
+        project_id=project,
+        zone=zone,
+        accelerator=accelerator,
+        capacity=ladder,
+        data_disks=tuple(disks.values()),
+        network_storage=_shares(section, top, disks),
+        service_account=_service_account(section),
+        node_conf=slurm_options.node_conf(section.section("node_conf")),
+        partition_conf=slurm_options.partition_conf(
+            section.section("partition_conf"), accelerator.hosts, min(filter(None, runs), default=0)
+        ),
+        container=containers.container(
+            section.section("container"), has_tpu=not any(service.tpu for service in services)
+        ),
+        services=services,
+        timeouts=timeouts,
+        **_software(section, accelerator),
+        **_networking(section, project, zone),
+        **_annotations(section),
+        **section.pick("node_count_static", "node_count_dynamic_max"),
+        **section.pick("preserve_tpu", "preemption_signal"),
+    )
+    return nodeset, disks
+
+
+def _project(section: Section, top: Inherited) -> str:
+    if not section.written("project_id") and top.project_id is None:
+        section.refuse("project_id", "is required", "set it here, or once at the top")
+    return str(section.get("project_id", top.project_id or ""))
+
+
+def _accelerator(section: Section) -> Accelerator | None:
+    shape = section.section("accelerator_config")
+    if not section.written("node_type") and not shape.places:
+        fix = "set it to a type such as v6e-16"
+        section.refuse("node_type", "node_type or accelerator_config is required", fix)
+    by_name = section.resolve("node_type", _by_name, section.get("hosts_per_slice"))
+    by_shape = _by_shape(shape)
+    if by_name and by_shape and by_name.name != by_shape.name:
+        cause = f"describes a {by_shape.name}, but node_type is {by_name.name}"
+        section.refuse("accelerator_config", cause, "keep one")
+        return None
+    same_layout = by_name and by_shape and by_name.topology == by_shape.topology
+    found = by_name if same_layout else by_shape or by_name
+    if found and section.get("hosts_per_slice", found.hosts) != found.hosts:
+        section.refuse("hosts_per_slice", f"a {found.name} has {found.hosts}", "remove it")
+    return found
+
+
+def _by_name(text: str, hosts: int | None) -> Accelerator:
+    name = accelerators.type_name(text)
+    found = accelerators.find(name) or (accelerators.unlisted(name, hosts) if hosts else None)
+    if found is None:
+        raise accelerators.unknown_type(name)
+    return found
+
+
+def _by_shape(shape: Section) -> Accelerator | None:
+    for key, other in (("version", "topology"), ("topology", "version")):
+        if shape.written(other) and not shape.written(key):
+            shape.refuse(key, f"is required beside {other}", "set both, or use node_type alone")
+    version = shape.get("version")
+    if version is None:
+        return None
+    return shape.resolve("topology", lambda text: accelerators.from_topology(version, text))
+
+
+def _check_counts(section: Section, accelerator: Accelerator) -> None:
+    hosts = accelerator.hosts
+    for key in ("node_count_static", "node_count_dynamic_max"):
+        count = section.get(key, 0)
+        if count % hosts:
+            below = count - count % hosts
+            cause = (
+                f"{count} is not a multiple of {hosts}: it counts hosts, "
+                f"and a {accelerator.name} slice has {hosts}"
+            )
+            section.refuse(key, cause, f"the nearest valid counts are {below} and {below + hosts}")
+
+
+def _software(section: Section, accelerator: Accelerator) -> dict[str, Any]:
+    tf_version = section.get("tf_version", "")
+    generation = accelerators.GENERATIONS.get(accelerator.generation)
+    if not section.written("tf_version"):
+        if not section.written("docker_image"):
+            fix = "name an image that has slurmd and munged"
+            section.refuse("docker_image", "is required when there is no tf_version", fix)
+        if accelerator.name and not generation and not section.written("runtime_version"):
+            fix = "gcloud compute tpus tpu-vm versions list shows them"
+            section.refuse("runtime_version", f"has no default for {accelerator.name}", fix)
+    usual_runtime = generation.runtime if generation else ""
+    runtime = f"tpu-vm-tf-{tf_version}" if tf_version else usual_runtime
+    return {
+        "tf_version": tf_version,
+        "runtime_version": section.get("runtime_version", runtime),
+        "docker_image": section.get("docker_image", TF_IMAGE.format(tf_version)),
+    }
+
+
+def _networking(section: Section, project: str, zone: str) -> dict[str, Any]:
+    subnetwork = section.resolve("subnetwork", resources.subnetwork, project, zone) or ""
+    # Under Shared VPC, the network and its subnetwork are both in the host project.
+    host = subnetwork.split("/")[1] if subnetwork else project
+    network = section.resolve("network", resources.network, host) or ""
+    if network and subnetwork and network.split("/")[1] != host:
+        if "projects/" in section.get("subnetwork"):
+            cause = f"is in project {network.split('/')[1]}, but the subnetwork is in {host}"
+            section.refuse("network", cause, "name the subnetwork's own network")
+        subnetwork = resources.subnetwork(section.get("subnetwork"), network.split("/")[1], zone)
+    public, private = section.get("enable_public_ip"), section.get("disable_public_ips")
+    if public is not None and public == private:
+        section.refuse("disable_public_ips", "contradicts enable_public_ip", "keep one")
+    return {
+        "network": network,
+        "subnetwork": subnetwork,
+        "enable_public_ip": bool(public) or private is False,
+    }
+
+
+def _service_account(section: Section) -> ServiceAccount:
+    account = section.section("service_account")
+    for key in ("email", "scopes"):
+        nested, flat = account.get(key), section.get(f"service_account_{key}")
+        if nested and flat and nested != flat:
+            cause = f"contradicts service_account.{key}"
+            section.refuse(f"service_account_{key}", cause, "keep one")
+    email = account.get("email") or section.get("service_account_email", "")
+    return ServiceAccount(
+        email="" if email == "default" else email,
+        scopes=account.get("scopes") or section.get("service_account_scopes", ()),
+    )
+
+
+def _annotations(section: Section) -> dict[str, Any]:
+    labels, metadata = section.section("labels").values, section.section("metadata").values
+    if len(labels) > MAX_LABELS:
+        cause = f"{len(labels)} labels leave no room for slurm-tpu's own"
+        section.refuse("labels", cause, f"the limit is {MAX_LABELS}")
+    if sum(len(f"{key}{text}".encode()) for key, text in metadata.items()) > MAX_METADATA_BYTES:
+        section.refuse("metadata", "is over the limit of 256 KiB", "put large files in the image")
+    tags = tuple(dict.fromkeys(section.get("tags", ())))
+    return {"labels": labels, "metadata": metadata, "tags": tags}
+
+
+def _shares(
+    section: Section, top: Inherited, disks: dict[Section, DataDisk]
+) -> tuple[NetworkStorage, ...]:
+    """The nodeset's own share replaces the top's at the same mount point."""
+    own = storage.shares(section, top.controller)
+    storage.refuse_collisions(own, disks)
+    by_point = {share.local_mount: share for share in (*top.shares, *own.values())}
+    for written, disk in disks.items():
+        if disk.mount and any(share.local_mount == disk.mount for share in top.shares):
+            cause = f"{disk.mount} is already taken by network_storage"
+            written.refuse("mount", cause, "choose another folder")
+    return tuple(by_point.values())

@@ -1,0 +1,81 @@
+"""What is wrong with a config, gathered so that one run reports all of it."""
+
+from collections.abc import Iterable
+
+from msgspec import Struct
+
+from slurm_tpu.errors import UsageError
+
+MAX_PROBLEMS = 100
+
+
+class Problem(Struct, frozen=True):
+    file: str
+    line: int  # 0: the file as a whole
+    key: str
+    cause: str
+    fix: str = ""
+
+    @property
+    def where(self) -> str:
+        place = f"{self.file}:{self.line}" if self.line else self.file
+        return f"{place}: {self.key}" if self.key else place
+
+    def __str__(self) -> str:
+        return f"{self.where}: {self.cause}" + (f"; {self.fix}" if self.fix else "")
+
+
+class ConfigError(UsageError):
+    """One line a problem, in the file's order."""
+
+    def __init__(self, *problems: Problem) -> None:
+        self.problems = tuple(sorted(problems, key=lambda problem: problem.line))
+        super().__init__("\n".join(map(str, self.problems)))
+
+
+class Invalid(Exception):
+    """A value is wrong. Whoever catches this knows where it was written."""
+
+    def __init__(self, cause: str, fix: str = "") -> None:
+        super().__init__(cause)
+        self.cause, self.fix = cause, fix
+
+
+class Report:
+    """The problems found so far in one file."""
+
+    def __init__(self, file: str) -> None:
+        self.file = file
+        self.problems: list[Problem] = []
+
+    def add(self, line: int, key: str, cause: str, fix: str = "") -> None:
+        self.problems.append(Problem(self.file, line, key, cause, fix))
+        if len(self.problems) >= MAX_PROBLEMS:
+            raise self.fatal(0, f"stopped after {MAX_PROBLEMS} problems", "mend these first")
+
+    def fatal(self, line: int, cause: str, fix: str = "") -> ConfigError:
+        """The error to raise when reading cannot go on."""
+        return ConfigError(*self.problems, Problem(self.file, line, "", cause, fix))
+
+    def raise_if_any(self) -> None:
+        if self.problems:
+            raise ConfigError(*self.problems)
+
+
+def quoted(text: str) -> str:
+    """A user's text, short and with its invisible characters shown."""
+    return repr(text if len(text) <= 120 else text[:117] + "...")
+
+
+def key_path(parent: str, key: str) -> str:
+    shown = key if key.isprintable() and 0 < len(key) <= 120 else quoted(key)
+    return f"{parent}.{shown}" if parent else shown
+
+
+def did_you_mean(word: str, known: Iterable[str]) -> str:
+    """The question, or nothing when no known word is close."""
+    import difflib  # only a broken config pays for it
+
+    by_lower = {name.lower(): name for name in known}
+    close = difflib.get_close_matches(word[:120].lower(), by_lower, n=1, cutoff=0.7)
+    return f"did you mean {by_lower[close[0]]}?" if close else ""

@@ -1,0 +1,266 @@
+"""The forms a value can take. Each reads a YAML node, and describes itself as JSON Schema."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, Protocol, TypeVar
+
+from msgspec import Struct, field
+from msgspec.structs import fields
+
+from slurm_tpu.config.document import Node
+from slurm_tpu.config.problems import Invalid, Report, did_you_mean, key_path
+
+T = TypeVar("T")
+Schema = dict[str, Any]
+
+
+class Place(Struct, frozen=True):
+    """Where a value was written."""
+
+    report: Report
+    line: int
+    path: str
+
+    def child(self, key: str, line: int) -> "Place":
+        return Place(self.report, line, key_path(self.path, key))
+
+    def refuse(self, cause: str, fix: str = "") -> None:
+        self.report.add(self.line, self.path, cause, fix)
+
+
+class Section:
+    """One mapping's valid values. It remembers where each key stood, to refuse it later."""
+
+    def __init__(self, place: Place) -> None:
+        self.place = place
+        self.values: dict[str, Any] = {}
+        self.places: dict[str, Place] = {}  # of invalid values too
+
+    def get(self, key: str, default: Any = None) -> Any:
+        return self.values.get(key, default)
+
+    def pick(self, *keys: str) -> dict[str, Any]:
+        """Those that are set, so that the model's defaults serve for the rest."""
+        return {key: self.values[key] for key in keys if key in self.values}
+
+    def written(self, key: str) -> bool:
+        """True of an invalid value too, so that it is not also reported as missing."""
+        return key in self.places
+
+    def section(self, key: str) -> "Section":
+        """A nested mapping, empty if it was not given."""
+        found: Section = self.values.get(key) or Section(self._place_of(key))
+        return found
+
+    def refuse(self, key: str, cause: str, fix: str = "") -> None:
+        self._place_of(key).refuse(cause, fix)
+
+    def resolve(self, key: str, resolver: Callable[..., T], *context: Any) -> T | None:
+        """The resolver's result for this key's value, or None if it is unset or invalid."""
+        if key not in self.values:
+            return None
+        try:
+            return resolver(self.values[key], *context)
+        except Invalid as error:
+            self.refuse(key, error.cause, error.fix)
+            return None
+
+    def _place_of(self, key: str) -> Place:
+        return self.places.get(key) or self.place.child(key, self.place.line)
+
+
+class Shape(Protocol):
+    def read(self, node: Node, place: Place) -> Any:
+        """The value. Raises Invalid for the node itself, and reports faults further in."""
+
+    def schema(self) -> Schema: ...
+
+
+def read(shape: Shape, node: Node, place: Place) -> Any:
+    """The value, or None once its fault is reported."""
+    try:
+        return shape.read(node, place)
+    except Invalid as error:
+        place.refuse(error.cause, error.fix)
+        return None
+
+
+class Scalar(Struct, frozen=True):
+    parse: Callable[[str], Any]
+    json: Schema = field(default_factory=lambda: {"type": "string"})
+    verbatim: bool = False  # spaces and emptiness are part of the value
+
+    def read(self, node: Node, place: Place) -> Any:
+        if isinstance(node.value, list | dict):
+            raise Invalid(f"expected one value, found {_kind(node)}")
+        text = node.value or ""
+        return self.parse(text if self.verbatim else text.strip())
+
+    def schema(self) -> Schema:
+        return self.json
+
+
+class ListOf(Struct, frozen=True):
+    item: Shape
+    split: Callable[[str], list[str]] = lambda text: [text]  # reads text given in place of a list
+    named_by: str = ""  # a mapping may stand for the list: its keys are this key of the items
+    may_be_empty: bool = True
+
+    def read(self, node: Node, place: Place) -> tuple[Any, ...]:
+        verbatim = isinstance(self.item, Scalar) and self.item.verbatim
+        items = [
+            (path, item) for path, item in self._items(node, place) if verbatim or not item.unset
+        ]
+        if not items and not self.may_be_empty:
+            raise Invalid("the list is empty", "add an item")
+        values = (
+            read(self.item, item, Place(place.report, item.line, path)) for path, item in items
+        )
+        return tuple(value for value in values if value is not None)
+
+    def _items(self, node: Node, place: Place) -> list[tuple[str, Node]]:
+        if isinstance(node.value, dict):
+            if not self.named_by or self.named_by in node.value:
+                raise Invalid("expected a list, found a mapping", "begin each item with '- '")
+            return [
+                (key_path(place.path, name), self._named(name, item, place))
+                for name, item in node.value.items()
+            ]
+        if isinstance(node.value, str):
+            return [(place.path, Node(node.line, part)) for part in self.split(node.value)]
+        return [(f"{place.path}[{index}]", item) for index, item in enumerate(node.value or ())]
+
+    def _named(self, name: str, item: Node, place: Place) -> Node:
+        if not isinstance(item.value, dict):
+            return Node(item.line, {self.named_by: Node(item.line, name)}) if item.unset else item
+        inner = item.value.get(self.named_by)
+        if inner and not inner.unset and inner.value != name:
+            inside = place.child(name, item.line).child(self.named_by, inner.line)
+            inside.refuse("differs from the key that it stands under", "remove it")
+        return Node(item.line, item.value | {self.named_by: Node(item.line, name)})
+
+    def schema(self) -> Schema:
+        item = self.item.schema()
+        forms = [{"type": "array", "items": item}]
+        if self.named_by:
+            required = [key for key in item.get("required", ()) if key != self.named_by]
+            unnamed = item | {"required": required}
+            return {"anyOf": [*forms, {"type": "object", "additionalProperties": unnamed}]}
+        return {"anyOf": [*forms, {"type": "string"}]}
+
+
+class MapOf(Struct, frozen=True):
+    """A mapping whose keys are the user's own."""
+
+    key: Callable[[str], str]
+    item: Shape
+
+    def read(self, node: Node, place: Place) -> Section:
+        section = Section(place)
+        keeps_empty = isinstance(self.item, Scalar) and self.item.verbatim
+        for name, item in _entries(node).items():
+            if item.value is None or (item.unset and not keeps_empty):
+                continue
+            inside = place.child(name, item.line)
+            key = read(Scalar(self.key), Node(item.line, name), inside)
+            if key is not None:
+                _store(section, key, read(self.item, item, inside), inside)
+        return section
+
+    def schema(self) -> Schema:
+        return {"type": "object", "additionalProperties": _or_unset(self.item.schema())}
+
+
+class Key(Struct, frozen=True):
+    shape: Shape
+    help: str
+    required: bool = False
+    also: tuple[str, ...] = ()  # other spellings
+
+
+class Record(Struct, frozen=True):
+    """A mapping whose keys are ours."""
+
+    keys: Mapping[str, Key]
+    model: type[Struct] | None = None  # holds the defaults
+    shorthand: Callable[[str], dict[str, str]] | None = None  # reads text given in its place
+    holds_anchors: bool = False
+
+    def read(self, node: Node, place: Place) -> Section:
+        if isinstance(node.value, str) and self.shorthand:
+            parts = self.shorthand(node.value.strip())
+            node = Node(node.line, {key: Node(node.line, text) for key, text in parts.items()})
+        section = Section(place)
+        spellings = {also: name for name, key in self.keys.items() for also in (name, *key.also)}
+        for spelling, item in _entries(node).items():
+            inside = place.child(spelling, item.line)
+            name = spellings.get(spelling)
+            if name is None:
+                self._unknown(spelling, item, inside, spellings, section)
+            elif not item.unset:
+                _store(section, name, read(self.keys[name].shape, item, inside), inside)
+        for name, key in self.keys.items():
+            if key.required and not section.written(name):
+                section.refuse(
+                    name, "is required", f"set it to {key.help[0].lower()}{key.help[1:]}"
+                )
+        return section
+
+    def _unknown(
+        self, spelling: str, item: Node, place: Place, known: dict[str, str], section: Section
+    ) -> None:
+        if self.holds_anchors and spelling.startswith("x-"):
+            return
+        question = did_you_mean(spelling, known)
+        if question:
+            # The key that was meant is not also missing.
+            section.places.setdefault(known[question.split()[-1].rstrip("?")], place)
+        elif self.holds_anchors and item.reused:
+            return
+        place.refuse("unknown key", question or f"the keys here are {', '.join(self.keys)}")
+
+    def schema(self) -> Schema:
+        properties = {}
+        for name, key in self.keys.items():
+            shape = key.shape.schema() if key.required else _or_unset(key.shape.schema())
+            properties[name] = {"description": key.help, **self._default(name), **shape}
+            for also in key.also:
+                properties[also] = {"description": f"Another spelling of {name}", **shape}
+        schema: Schema = {
+            "type": ["object", "string"] if self.shorthand else "object",
+            "properties": properties,
+            "required": [name for name, key in self.keys.items() if key.required and not key.also],
+            "additionalProperties": False,
+        }
+        return schema | {"patternProperties": {"^x-": {}}} if self.holds_anchors else schema
+
+    def _default(self, name: str) -> Schema:
+        defaults = {each.name: each.default for each in fields(self.model)} if self.model else {}
+        default = defaults.get(name)
+        return {"default": default} if isinstance(default, int | str) and default != "" else {}
+
+
+def _store(section: Section, name: str, value: Any, place: Place) -> None:
+    """Two spellings of one key may both stand, if they agree."""
+    if value is not None and name in section.values and section.values[name] != value:
+        earlier = section.places[name]
+        place.refuse(f"contradicts {earlier.path} on line {earlier.line}", "keep one")
+        return
+    section.places[name] = place
+    if value is not None:
+        section.values[name] = value
+
+
+def _entries(node: Node) -> dict[str, Node]:
+    if isinstance(node.value, dict):
+        return node.value
+    if node.value == []:
+        return {}
+    raise Invalid(f"expected a mapping, found {_kind(node)}", "write it as 'key: value' lines")
+
+
+def _kind(node: Node) -> str:
+    return {list: "a list", dict: "a mapping", str: "text"}.get(type(node.value), "nothing")
+
+
+def _or_unset(schema: Schema) -> Schema:
+    return {"anyOf": [*schema.get("anyOf", [schema]), {"enum": [None, ""]}]}

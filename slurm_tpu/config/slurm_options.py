@@ -1,0 +1,107 @@
+"""What `node_conf` and `partition_conf` may put in slurm.conf.
+
+slurmctld will not start with a key that it does not know, so a misspelling is caught here.
+"""
+
+import re
+
+from slurm_tpu.config.problems import Invalid, did_you_mean, quoted
+from slurm_tpu.config.shapes import Section
+
+_NODE_NUMBERS = (
+    "Boards CoreSpecCount CoresPerSocket CPUs MemSpecLimit Port RealMemory RestrictedCoresPerGPU"
+    " Sockets SocketsPerBoard ThreadsPerCore TmpDisk"
+)
+_NODE_KEYS = _NODE_NUMBERS + " CpuBind CpuSpecList Features Gres Parameters Weight"
+_PARTITION_KEYS = (
+    "AllocNodes AllowAccounts AllowGroups AllowQos Alternate CpuBind Default DefaultTime"
+    " DefCpuPerGPU DefMemPerCPU DefMemPerGPU DefMemPerNode DenyAccounts DenyQos DisableRootJobs"
+    " ExclusiveUser GraceTime Hidden LLN MaxCPUsPerNode MaxCPUsPerSocket MaxMemPerCPU"
+    " MaxMemPerNode MaxNodes MaxTime OverSubscribe OverTimeLimit PowerDownOnIdle PreemptMode"
+    " Priority PriorityJobFactor PriorityTier QOS ReqResv RootOnly SelectTypeParameters State"
+    " TRESBillingWeights"
+)
+
+_SPLITS = "would let jobs split or share a slice"
+_OURS_ON_A_NODE = ("NodeName", "NodeAddr", "NodeHostname", "BcastAddr", "State", "Reason")
+_OURS_ON_A_PARTITION = ("PartitionName", "Nodes", "MinNodes", "Shared", "Exclusive", "Topology")
+TIMEOUT_KEYS = {
+    "SuspendTime": "suspend_time",
+    "ResumeTimeout": "resume_timeout",
+    "SuspendTimeout": "suspend_timeout",
+}
+
+
+def node_key(text: str) -> str:
+    spelled = {"feature": "Features", "procs": "CPUs"}.get(text.lower(), text)
+    key = _spelling(spelled, (*_NODE_KEYS.split(), *_OURS_ON_A_NODE, "Topology"), "node")
+    if key not in _NODE_KEYS.split():
+        raise Invalid(f"slurm-tpu manages each node's {key}", "remove it")
+    return key
+
+
+def partition_key(text: str) -> str:
+    key = _spelling(
+        text, (*_PARTITION_KEYS.split(), *_OURS_ON_A_PARTITION, *TIMEOUT_KEYS), "partition"
+    )
+    if key in TIMEOUT_KEYS:
+        raise Invalid("slurm-tpu needs to know this too", f"set timeouts.{TIMEOUT_KEYS[key]}")
+    if key in _OURS_ON_A_PARTITION:
+        raise Invalid(f"slurm-tpu sets {key}, to keep slices whole", "remove it")
+    return key
+
+
+def value(text: str) -> str:
+    if not re.fullmatch(r"[\w.,:=/+@\[\]-]{1,4096}", text, re.ASCII):
+        cause = f"{quoted(text)} is not safe in slurm.conf"
+        raise Invalid(cause, "use letters, digits and _ . , : = / + @ [ ] -")
+    return text
+
+
+def node_conf(section: Section) -> dict[str, str]:
+    for key, text in section.values.items():
+        if key in _NODE_NUMBERS.split() and not text.isdigit():
+            section.refuse(
+                key, f"{quoted(text)} is not a whole number", "memory and disk are in MB"
+            )
+    return section.values
+
+
+def partition_conf(section: Section, hosts: int, max_run: int) -> dict[str, str]:
+    """`max_run` is how long the shortest-lived slice lasts, in seconds, or 0 for no limit."""
+    splitting = {
+        "OverSubscribe": section.get("OverSubscribe", "EXCLUSIVE").upper() != "EXCLUSIVE",
+        "LLN": section.get("LLN", "no").lower() not in ("no", "false", "0"),
+        "SelectTypeParameters": "LLN" in section.get("SelectTypeParameters", "").upper(),
+        "MaxNodes": hosts > 1 and section.get("MaxNodes", str(hosts)) != str(hosts),
+    }
+    for key in (key for key, splits in splitting.items() if splits):
+        section.refuse(key, f"{key}={section.get(key)} {_SPLITS}", "remove it")
+    for key in ("MaxTime", "DefaultTime"):
+        seconds = section.resolve(key, time_limit)
+        if seconds and max_run and seconds > max_run:
+            cause = "is longer than max_run_duration, when Google takes the slice back"
+            section.refuse(key, cause, "shorten it or remove it")
+    return section.values
+
+
+def time_limit(text: str) -> float:
+    """One of Slurm's time formats, in seconds."""
+    if text.upper() in ("INFINITE", "UNLIMITED"):
+        return float("inf")
+    match = re.fullmatch(r"(?:([0-9]{1,6})-)?([0-9]{1,9}(?::[0-9]{1,9}){0,2})", text)
+    if not match:
+        fix = "write MINUTES, HH:MM:SS, DAYS-HH:MM:SS or INFINITE"
+        raise Invalid(f"{quoted(text)} is not a Slurm time limit", fix)
+    parts = [int(part) for part in match[2].split(":")]
+    units = (3600, 60, 1) if match[1] or len(parts) == 3 else (60, 1)
+    clock = sum(part * unit for part, unit in zip(parts, units, strict=False))
+    return int(match[1] or 0) * 86400 + clock
+
+
+def _spelling(text: str, known: tuple[str, ...], what: str) -> str:
+    key = next((key for key in known if key.lower() == text.lower()), None)
+    if key is None:
+        fix = did_you_mean(text, known) or "see slurm.conf(5)"
+        raise Invalid(f"Slurm has no such {what} setting", fix)
+    return key

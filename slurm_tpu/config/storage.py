@@ -1,0 +1,116 @@
+"""Data disks and network shares."""
+
+import re
+from collections import Counter
+from collections.abc import Sequence
+
+from msgspec.structs import replace
+
+from slurm_tpu.config import resources
+from slurm_tpu.config.model import DataDisk, NetworkStorage, Nodeset
+from slurm_tpu.config.problems import Invalid, quoted
+from slurm_tpu.config.shapes import Section
+
+DISKS_DIR = "/mnt/disks"
+
+
+def data_disks(nodeset: Section, project: str, zone: str) -> dict[Section, DataDisk]:
+    """Each disk, under the section that asked for it. `share_disks` has the last word on modes."""
+    disks: dict[Section, DataDisk] = {}
+    for section in nodeset.get("data_disks", ()):
+        source = section.resolve("name", resources.disk, project, zone)
+        if source is None:
+            continue
+        if any(disk.source == source for disk in disks.values()):
+            section.refuse("name", "this disk is listed twice", "keep one")
+            continue
+        if section.get("format") and section.get("read_only"):
+            section.refuse("format", "a read-only disk cannot be formatted", "remove one of them")
+        if section.get("format") and section.get("mount") == "":
+            section.refuse("format", "only a disk that is mounted is formatted", "set mount")
+        disks[section] = DataDisk(
+            source=source,
+            read_only=section.get("read_only", False),
+            mount=section.get("mount", f"{DISKS_DIR}/{source.rpartition('/')[2]}"),
+            may_be_blank=not section.written("mount") and not section.get("format"),
+            **section.pick("fs_type", "format"),
+        )
+    return disks
+
+
+def attachments(nodesets: Sequence[Nodeset]) -> Counter[str]:
+    """How many VMs could attach each disk at once."""
+    vms: Counter[str] = Counter()
+    for nodeset in nodesets:
+        vms.update({disk.source: nodeset.node_count for disk in nodeset.data_disks})
+    return vms
+
+
+def share_disks(
+    disks: dict[Section, DataDisk], hosts: int, vms: Counter[str]
+) -> tuple[DataDisk, ...]:
+    """Google attaches a disk to several VMs only if all of them take it read-only."""
+    shared = []
+    for section, disk in disks.items():
+        count = max(hosts, vms[disk.source])
+        cause = f"{count} VMs would attach this disk, so it must be read-only"
+        if count > 1 and section.get("format") and not disk.read_only:
+            section.refuse("format", cause, "format and fill it from one VM first")
+        if count > 1 and section.get("read_only") is False:
+            section.refuse("read_only", cause, "for shared writing, use network_storage")
+        shared.append(replace(disk, read_only=disk.read_only or count > 1))
+    return tuple(shared)
+
+
+def shares(parent: Section, controller: str) -> dict[Section, NetworkStorage]:
+    sections = parent.get("network_storage", ())
+    return {section: _share(section, controller) for section in sections}
+
+
+def refuse_collisions(
+    shares: dict[Section, NetworkStorage], disks: dict[Section, DataDisk]
+) -> None:
+    points = [(section, "local_mount", share.local_mount) for section, share in shares.items()]
+    points += [(section, "mount", disk.mount) for section, disk in disks.items()]
+    taken: dict[str, Section] = {}
+    for section, key, point in points:
+        if point == "/":
+            section.refuse(key, "nothing can be mounted over /", "choose a folder")
+        elif point and taken.setdefault(point, section) is not section:
+            cause = f"{point} is already taken by {taken[point].place.path}"
+            section.refuse(key, cause, "choose another folder")
+
+
+def _share(section: Section, controller: str) -> NetworkStorage:
+    is_bucket = section.get("remote_mount", "").startswith("gs://")
+    fs_type = section.get("fs_type", "gcsfuse" if is_bucket else "nfs")
+    server = section.get("server_ip", "").replace("$controller", controller)
+    if section.written("fs_type") and not section.get("fs_type"):
+        remote = None  # we cannot tell what it should look like
+    elif fs_type == "gcsfuse":
+        remote, server = section.resolve("remote_mount", _bucket), ""
+    else:
+        remote = section.resolve("remote_mount", _export)
+        if not section.written("server_ip"):
+            section.refuse("server_ip", "is required for NFS", "set the server's address")
+    return NetworkStorage(
+        server_ip=server,
+        remote_mount=remote or "",
+        local_mount=section.get("local_mount", ""),
+        fs_type=fs_type,
+        **section.pick("mount_options"),
+    )
+
+
+def _bucket(text: str) -> str:
+    name = text.removeprefix("gs://").rstrip("/")
+    if not re.fullmatch(r"[a-z0-9][a-z0-9._-]*", name):
+        fix = "for a folder inside one, add only_dir=FOLDER to mount_options"
+        raise Invalid(f"{quoted(text)} is not a bucket's name", fix)
+    return name
+
+
+def _export(text: str) -> str:
+    if ":" in text or not text.isprintable():
+        raise Invalid(f"{quoted(text)} is not an export's path", "put the server in server_ip")
+    return "/" + text.lstrip("/")

@@ -1,0 +1,178 @@
+"""One boot, from the startup script to a running slurmd. Safe to run again at any time."""
+
+from __future__ import annotations
+
+import fcntl
+import logging
+import os
+import subprocess
+import sys
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, as_completed, wait
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+from slurm_tpu.worker import containers, docker, kit, metadata, preemption, readiness, storage
+from slurm_tpu.worker.host import Host, discover
+from slurm_tpu.worker.report import Reporter
+from slurm_tpu.worker.settings import SETTINGS_KEY, Settings, parse
+from slurm_tpu.worker.system import LIB_DIR, RUN_DIR, BootError, write
+
+log = logging.getLogger(__name__)
+
+PRIVATE_DIR = RUN_DIR / "private"
+STARTED = PRIVATE_DIR / "started"  # slurmd has been up in this boot, so -b must not be used again
+MIN_KEY_BYTES = 32  # munged's own minimum
+
+
+def main() -> int:
+    logging.basicConfig(level=logging.INFO, format="%(asctime)s slurm-tpu: %(message)s")
+    os.umask(0o022)
+    RUN_DIR.mkdir(mode=0o700, exist_ok=True)
+    PRIVATE_DIR.mkdir(mode=0o700, exist_ok=True)
+    try:
+        return watch() if sys.argv[1:] == ["watch"] else boot()
+    except BootError as error:
+        log.error("%s", error)
+        return 1
+
+
+def boot() -> int:
+    with open(RUN_DIR / "boot.lock", "w") as lock, ThreadPoolExecutor(max_workers=16) as pool:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        worker = int(metadata.attribute("agent-worker-number"))
+        this = Boot(worker, Reporter(worker), pool)
+        try:
+            this.run()
+        except Exception as error:
+            expected = isinstance(error, BootError)
+            message = str(error) if expected else repr(error)
+            log.error("stage %s failed: %s", this.stage, message, exc_info=not expected)
+            this.reporter.finish(this.stage, message)
+            return 1
+        this.reporter.finish("done")
+        return 0
+
+
+def watch() -> int:
+    with open(RUN_DIR / "watch.lock", "w") as lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return 0  # an earlier run of the startup script left a watcher
+        signal_name = parse(metadata.attribute(SETTINGS_KEY)).preemption_signal
+        preemption.await_notice()
+        preemption.signal_jobs(docker.state(containers.SLURMD).pid, signal_name)
+        return 0
+
+
+@dataclass
+class Boot:
+    worker: int
+    reporter: Reporter
+    pool: ThreadPoolExecutor
+    stage: str = "key"  # the one to blame for a failure
+
+    def run(self) -> None:
+        settings = parse(metadata.attribute(SETTINGS_KEY))
+        host = discover(settings.tpu, self.worker, metadata.attribute("worker-network-endpoints"))
+        log.info("worker %d of %s is Slurm node %s", host.worker, settings.tpu.name, host.name)
+        if settings.preemption_signal:
+            _leave_watcher()
+        if _slurmd_is_up():
+            log.info("slurmd is already running: leaving it alone")
+            return
+        self._prepare(settings, host)
+        self._start_services(settings, host)
+        self._start_slurmd(settings, host)
+
+    def _enter(self, stage: str) -> None:
+        self.stage = stage
+        self.reporter.progress(stage)
+
+    def _prepare(self, settings: Settings, host: Host) -> None:
+        """Mounts, key and images side by side. The first failure ends the wait."""
+        mounts = self.pool.submit(storage.mount_all, settings, RUN_DIR)
+        key = self.pool.submit(_fetch_key, settings, mounts)
+        images = {settings.image, *(s.image for s in containers.services_here(settings, host))}
+        pulls = self.pool.submit(self._pull, images)
+        pending = {"mounts": mounts, "key": key, "pull": pulls}
+        while pending:
+            stage = next(iter(pending))
+            self._enter(stage)
+            while stage in pending:
+                wait(pending.values(), return_when=FIRST_COMPLETED)
+                for finished in [name for name, task in pending.items() if task.done()]:
+                    self.stage = finished
+                    pending.pop(finished).result()
+
+    def _pull(self, images: set[str]) -> None:
+        # Containers of an earlier boot have its addresses and mounts.
+        docker.remove(docker.our_containers())
+        pulls = [self.pool.submit(docker.pull, image, RUN_DIR) for image in images]
+        for pull in as_completed(pulls):
+            pull.result()
+
+    def _start_services(self, settings: Settings, host: Host) -> None:
+        services = containers.services_here(settings, host)
+        if services:
+            self._enter("services")
+        for service in services:
+            docker.start(containers.service(settings, host, service, PRIVATE_DIR))
+        for service in services:
+            if service.probe:
+                readiness.await_service(containers.service_name(service), service.probe)
+
+    def _start_slurmd(self, settings: Settings, host: Host) -> None:
+        self._enter("slurmd")
+        if settings.tpu_service:
+            log.info(
+                "TPU devices and privileged mode removed from the slurmd container, for service %s",
+                settings.tpu_service.name,
+            )
+        if not host.devices:
+            log.warning("this host has no /dev/accel* or /dev/vfio/* device")
+        folder = LIB_DIR / "kit"
+        kit.build(folder, settings, host, docker.image_env(settings.image))
+        binds = containers.visible(settings, settings.binds, PRIVATE_DIR)
+        hooks = kit.place_hooks(
+            folder, settings.hooks, partial(docker.read_file, settings.image, binds)
+        )
+        docker.start(containers.slurmd(settings, host, folder, PRIVATE_DIR, hooks))
+        readiness.await_slurmd(containers.SLURMD)
+        STARTED.touch()
+
+
+def _slurmd_is_up() -> bool:
+    return (
+        STARTED.exists()
+        and containers.SLURMD in docker.our_containers()
+        and docker.state(containers.SLURMD).running
+    )
+
+
+def _fetch_key(settings: Settings, mounts: Future[None]) -> None:
+    if settings.key_file:
+        mounts.result()
+        try:
+            key = Path(settings.key_file).read_bytes()
+        except OSError as error:
+            raise BootError(f"cannot read {settings.key_file}: {error.strerror}") from error
+    else:
+        key = metadata.secret(settings.key_url)
+    if len(key) < MIN_KEY_BYTES:
+        raise BootError(f"the munge key has {len(key)} bytes; munged needs {MIN_KEY_BYTES}")
+    write(PRIVATE_DIR / "munge.key", key, 0o400)
+    write(PRIVATE_DIR / "cover", b"", 0o400)
+
+
+def _leave_watcher() -> None:
+    """In its own session, as the startup script has to end."""
+    with open(RUN_DIR / "watch.log", "ab") as output:
+        subprocess.Popen(
+            [sys.executable, "-I", sys.argv[0], "watch"],
+            stdin=subprocess.DEVNULL,
+            stdout=output,
+            stderr=output,
+            start_new_session=True,
+        )

@@ -1,0 +1,105 @@
+"""What each container gets, and who owns the TPU."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+from slurm_tpu.worker.docker import Container
+from slurm_tpu.worker.environment import framework_defaults, tpu_facts
+from slurm_tpu.worker.host import Host
+from slurm_tpu.worker.settings import Bind, Service, Settings
+
+SLURMD = "slurmd"
+KIT = "/opt/slurm-tpu"  # in the container: our scripts and their data
+PRIVATE = "/run/slurm-tpu"  # in the container: root's alone
+ULIMITS = {"memlock": "-1", "nofile": "100000", "core": "0"}
+
+
+def slurmd(
+    settings: Settings, host: Host, kit: Path, private: Path, hooks: list[Bind]
+) -> Container:
+    owns_tpu = settings.tpu_service is None
+    options = [f"--hostname={host.name}", "--user=0:0", "--no-healthcheck"]
+    options += _common_options(settings, host, owns_tpu)
+    if host.cgroup_v2:
+        options.append("--cgroupns=private")
+        if not (owns_tpu and settings.privileged):
+            # Enough to make its own cgroup tree writable. The device filter stays on.
+            options += ["--cap-add=SYS_ADMIN", "--security-opt=apparmor=unconfined"]
+    slurm = settings.slurm
+    return Container(
+        name=SLURMD,
+        image=settings.image,
+        command=["/bin/sh", f"{KIT}/entrypoint.sh"],
+        env={
+            **settings.env,
+            "SLURM_TPU_NODE": host.name,
+            "SLURM_TPU_CONTROLLERS": ",".join(slurm.controllers),
+            "SLURM_TPU_USER": slurm.user,
+            "SLURM_TPU_UID": str(slurm.uid),
+            "SLURM_TPU_SPOOL": slurm.spool_dir.replace("%n", host.name).replace("%h", host.name),
+            "SLURM_TPU_MUNGE_SOCKET": slurm.munge_socket,
+        },
+        binds=[
+            *visible(settings, settings.binds, private),
+            Bind(str(kit), KIT, read_only=True),
+            Bind(str(private), PRIVATE),
+            *hooks,
+        ],
+        options=options,
+    )
+
+
+def service(settings: Settings, host: Host, spec: Service, private: Path) -> Container:
+    defaults = framework_defaults(settings.tpu) if spec.tpu else {}
+    return Container(
+        name=service_name(spec),
+        image=spec.image,
+        command=spec.command,
+        env={**tpu_facts(settings.tpu, host), **defaults, **spec.env},
+        binds=visible(settings, spec.binds, private),
+        options=_common_options(settings, host, spec.tpu),
+    )
+
+
+def service_name(spec: Service) -> str:
+    return f"slurm-tpu-{spec.name}"
+
+
+def services_here(settings: Settings, host: Host) -> list[Service]:
+    return [spec for spec in settings.services if host.worker == 0 or not spec.first_only]
+
+
+def visible(settings: Settings, own: list[Bind], private: Path) -> list[Bind]:
+    """The storage and a container's own mounts, with the key file covered wherever it shows."""
+    binds = [
+        *(Bind(share.path, share.path) for share in settings.shares),
+        *(Bind(disk.path, disk.path, disk.read_only) for disk in settings.disks),
+        *own,
+    ]
+    covers = _covers(Path(settings.key_file), binds, private / "cover") if settings.key_file else []
+    # Docker refuses two mounts on one target, so the last wins.
+    return list({bind.target: bind for bind in binds + covers}.values())
+
+
+def _covers(secret: Path, binds: list[Bind], cover: Path) -> list[Bind]:
+    secret = secret.resolve()
+    sources = ((Path(bind.source).resolve(), bind.target) for bind in binds)
+    return [
+        Bind(str(cover), str(target / secret.relative_to(source)), read_only=True)
+        for source, target in sources
+        if source in (secret, *secret.parents)
+    ]
+
+
+def _common_options(settings: Settings, host: Host, owns_tpu: bool) -> list[str]:
+    options = [
+        f"--shm-size={settings.shm_size}",
+        *(f"--ulimit={name}={limit}" for name, limit in {**ULIMITS, **settings.ulimits}.items()),
+        *(f"--add-host={name}:{address}" for name, address in host.peers.items()),
+    ]
+    if not owns_tpu:
+        return options
+    if settings.privileged:
+        return [*options, "--privileged"]
+    return [*options, "--cap-add=IPC_LOCK", *(f"--device={device}" for device in host.devices)]

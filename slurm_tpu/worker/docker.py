@@ -1,0 +1,177 @@
+"""Docker, through its command line. The daemon is shared with Google's own containers."""
+
+from __future__ import annotations
+
+import base64
+import csv
+import io
+import json
+import logging
+import re
+import tempfile
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from slurm_tpu.worker import metadata
+from slurm_tpu.worker.settings import Bind
+from slurm_tpu.worker.system import BootError, TransientError, last_lines, retry, run
+
+log = logging.getLogger(__name__)
+
+LABEL = "slurm-tpu"
+PULL_TIMEOUT = 3600
+GOOGLE_REGISTRY = re.compile(r"([a-z]+\.)?gcr\.io|([a-z0-9-]+-)?docker\.pkg\.dev")
+HOPELESS_PULL = re.compile(
+    "not found|manifest unknown|name unknown|does not exist|invalid reference|no matching manifest"
+    "|name invalid|denied|unauthorized|forbidden|no basic auth|no such host|no space left",
+    re.IGNORECASE,
+)
+
+
+@dataclass(frozen=True)
+class Container:
+    name: str
+    image: str
+    command: list[str]  # replaces the image's entrypoint, unless empty
+    env: dict[str, str]
+    binds: list[Bind]
+    options: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class State:
+    running: bool
+    exited: bool  # for good: Docker will not restart it
+    restarts: int
+    pid: int
+
+
+def our_containers() -> list[str]:
+    """Their names. Starts the daemon if need be, as some TPU runtimes leave it stopped."""
+
+    def listing() -> list[str]:
+        try:
+            return run(
+                "docker", "ps", "-a", f"--filter=label={LABEL}", "--format={{.Names}}"
+            ).split()
+        except BootError as error:
+            with suppress(BootError):
+                run("systemctl", "start", "docker")
+            raise TransientError(f"Docker does not answer: {error}") from error
+
+    return retry(listing)
+
+
+def remove(names: list[str]) -> None:
+    if names:
+        run("docker", "rm", "--force", "--volumes", *names)
+
+
+def start(container: Container) -> None:
+    try:
+        run("docker", "run", *run_arguments(container))
+    except BootError as error:
+        raise BootError(f"cannot start container {container.name}: {error}") from error
+
+
+def run_arguments(container: Container) -> list[str]:
+    return [
+        "--detach",
+        f"--name={container.name}",
+        f"--label={LABEL}",
+        "--network=host",
+        "--restart=on-failure",
+        "--log-driver=json-file",
+        "--log-opt=max-size=20m",
+        "--log-opt=max-file=3",
+        *container.options,
+        *(f"--env={name}={value}" for name, value in container.env.items()),
+        *map(_mount_option, container.binds),
+        *(f"--entrypoint={program}" for program in container.command[:1]),
+        "--",
+        container.image,
+        *container.command[1:],
+    ]
+
+
+def _mount_option(bind: Bind) -> str:
+    # Docker reads this as CSV. Unlike --volume, it refuses a source that is missing.
+    fields = ["type=bind", f"source={bind.source}", f"target={bind.target}"]
+    row = io.StringIO()
+    csv.writer(row).writerow([*fields, "readonly"] if bind.read_only else fields)
+    return "--mount=" + row.getvalue().rstrip("\r\n")
+
+
+def state(name: str) -> State:
+    form = "--format={{.State.Status}} {{.RestartCount}} {{.State.Pid}}"
+    status, restarts, pid = run("docker", "container", "inspect", form, name).split()[-3:]
+    return State(status == "running", status in ("exited", "dead"), int(restarts), int(pid))
+
+
+def last_output(name: str) -> str:
+    return last_lines(run("docker", "logs", "--tail=20", name))
+
+
+def read_file(image: str, binds: list[Bind], path: str) -> bytes:
+    """A file as a container would see it."""
+    with tempfile.TemporaryDirectory() as folder:
+        mounts = map(_mount_option, binds)
+        created = run("docker", "create", f"--label={LABEL}", *mounts, "--", image, path).split()[
+            -1
+        ]
+        try:
+            run("docker", "cp", "--follow-link", f"{created}:{path}", f"{folder}/file")
+        finally:
+            remove([created])
+        return Path(folder, "file").read_bytes()
+
+
+def image_env(image: str) -> dict[str, str]:
+    output = run("docker", "image", "inspect", "--format={{json .Config.Env}}", "--", image)
+    pairs = (entry.partition("=") for entry in json.loads(last_lines(output, 1)) or ())
+    return {name: value for name, _, value in pairs}
+
+
+def pull(image: str, scratch: Path) -> None:
+    """Pulls even an image that is here, as its tag may have moved since the TPU was stopped."""
+
+    def attempt() -> None:
+        try:
+            _pull_once(image, scratch)
+        except BootError as error:
+            if _is_here(image):
+                log.warning("using this host's copy of %s: %s", image, error)
+                return
+            kind = BootError if HOPELESS_PULL.search(str(error)) else TransientError
+            raise kind(f"cannot pull {image}: {error}") from error
+
+    retry(attempt)
+
+
+def _pull_once(image: str, scratch: Path) -> None:
+    with tempfile.TemporaryDirectory(dir=scratch) as folder:
+        login = _login(image.partition("/")[0], Path(folder)) if "/" in image else []
+        run("docker", *login, "pull", "--quiet", "--", image, timeout=PULL_TIMEOUT)
+
+
+def _login(registry: str, folder: Path) -> list[str]:
+    """Options that give Docker the VM's token, in a private file, for Google's registries only."""
+    if not GOOGLE_REGISTRY.fullmatch(registry):
+        return []
+    try:
+        token = metadata.access_token()
+    except BootError as error:
+        log.warning("pulling from %s without logging in: %s", registry, error)
+        return []
+    auth = base64.b64encode(f"oauth2accesstoken:{token}".encode()).decode()
+    (folder / "config.json").write_text(json.dumps({"auths": {registry: {"auth": auth}}}))
+    return [f"--config={folder}"]
+
+
+def _is_here(image: str) -> bool:
+    try:
+        run("docker", "image", "inspect", "--format={{.Id}}", "--", image)
+    except BootError:
+        return False
+    return True

@@ -1,0 +1,49 @@
+"""The variables that jobs and services are given."""
+
+from __future__ import annotations
+
+import re
+
+from slurm_tpu.worker.host import Host
+from slurm_tpu.worker.settings import Settings, Tpu
+
+NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
+
+
+def tpu_facts(tpu: Tpu, host: Host) -> dict[str, str]:
+    return {
+        "SLURM_TPU_NAME": tpu.name,
+        "SLURM_TPU_ZONE": tpu.zone,
+        "SLURM_TPU_TIER": tpu.tier,
+        "SLURM_TPU_TYPE": tpu.accelerator_type,
+        "SLURM_TPU_TOPOLOGY": tpu.topology,
+        "SLURM_TPU_WORKER_ID": str(host.worker),
+        "SLURM_TPU_HOSTS": host.slice_hostlist,
+    }
+
+
+def framework_defaults(tpu: Tpu) -> dict[str, str]:
+    """JAX needs none. It and PyTorch/XLA read the slice's shape from the metadata server."""
+    defaults = {"PJRT_DEVICE": "TPU", "TPU_NAME": "local" if tpu.hosts == 1 else tpu.name}
+    if runtime_holds_devices(tpu):
+        defaults["TPU_LOAD_LIBRARY"] = "0"
+    return defaults
+
+
+def runtime_holds_devices(tpu: Tpu) -> bool:
+    """On a TensorFlow pod, Google's own server drives the chips and the job is its client."""
+    return tpu.hosts > 1 and tpu.runtime_version.startswith("tpu-vm-tf-")
+
+
+def job_defaults(settings: Settings, host: Host, image_env: dict[str, str]) -> dict[str, str]:
+    """What a task gets where it has no value of its own.
+
+    A task's environment comes from where the job was submitted, so the container's own would
+    otherwise never reach it.
+    """
+    frameworks = {} if settings.tpu_service else framework_defaults(settings.tpu)
+    merged = {**tpu_facts(settings.tpu, host), **frameworks, **image_env, **settings.env}
+    # TaskProlog speaks in lines, and the hook looks each name up as a shell variable.
+    return {
+        name: text for name, text in merged.items() if NAME.fullmatch(name) and "\n" not in text
+    }

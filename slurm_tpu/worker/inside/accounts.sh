@@ -1,0 +1,30 @@
+# shellcheck shell=sh
+# Accounts for users that the image does not know, or knows by another number.
+
+# put_first FILE NAME ENTRY: ENTRY replaces NAME's line, and wins look-ups by number too.
+put_first() {
+    others=
+    while IFS= read -r line || [ -n "$line" ]; do
+        case $line in
+            "$2":*) ;;
+            *) others="$others$line
+" ;;
+        esac
+    done <"$1"
+    printf '%s\n%s' "$3" "$others" >"$1"
+}
+
+# has_number FILE NAME NUMBER: an empty NAME matches any.
+has_number() {
+    while IFS=: read -r name _ number _; do
+        [ "${2:-$name}" = "$name" ] && [ "$number" = "$3" ] && return 0
+    done <"$1"
+    return 1
+}
+
+# add_account NAME UID GID HOME
+add_account() {
+    for file in /etc/passwd /etc/group; do : >>$file; done
+    has_number /etc/passwd "$1" "$2" || put_first /etc/passwd "$1" "$1:x:$2:$3::$4:/bin/sh"
+    has_number /etc/group "" "$3" || put_first /etc/group "$1" "$1:x:$3:"
+}

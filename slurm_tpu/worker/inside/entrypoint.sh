@@ -1,0 +1,92 @@
+#!/bin/sh
+# Process 1 of the slurmd container: munged and a configless slurmd, with no systemd.
+set -eu
+
+kit=/opt/slurm-tpu
+private=/run/slurm-tpu
+cgroups=/sys/fs/cgroup
+PATH=${PATH:+$PATH:}/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin
+export PATH
+# shellcheck source=slurm_tpu/worker/inside/accounts.sh
+. $kit/accounts.sh
+
+check_image() {
+    for program in munged slurmd; do
+        command -v $program >/dev/null && continue
+        echo "the image has no $program: build it with slurm-tpu's etc/Dockerfile" >&2
+        exit 1
+    done
+}
+
+prepare_files() {
+    add_account "$SLURM_TPU_USER" "$SLURM_TPU_UID" "$SLURM_TPU_UID" /nonexistent
+    mkdir -p "$SLURM_TPU_SPOOL" /run/slurm /run/munge /var/run/munge /var/log /tmp/tpu_logs
+    rm -f /run/slurm/conf /run/munge/munge.socket.2
+    chmod 755 /run/munge
+    chmod 1777 /tmp/tpu_logs # libtpu would make it the first user's alone
+    if [ -n "$SLURM_TPU_MUNGE_SOCKET" ]; then
+        # slurmd uses the usual socket until it has the site's configuration.
+        mkdir -p "${SLURM_TPU_MUNGE_SOCKET%/*}/"
+        [ "${SLURM_TPU_MUNGE_SOCKET#/var}" = /run/munge/munge.socket.2 ] ||
+            ln -sf /run/munge/munge.socket.2 "$SLURM_TPU_MUNGE_SOCKET"
+    fi
+    while read -r device; do chmod a+rw "$device"; done <$kit/devices
+    printf '%s\n' "$PATH" >/run/slurm/path # Slurm gives its hooks none
+    # Not a mount, which would follow a link and cover the whole of busybox.
+    ln -sf $kit/hook.sh /bin/true
+}
+
+# Lays out what systemd would have. slurmd asks systemd for a scope only when it finds none, so
+# this works whatever the site's cgroup.conf says. Builds for several slurmd put the node's name
+# in the scope's.
+prepare_cgroups() {
+    [ -w $cgroups/cgroup.procs ] || mount -o remount,bind,rw $cgroups
+    slice=$cgroups/system.slice
+    mkdir -p $cgroups/init.scope $slice/slurmd.service $slice/slurmstepd.scope \
+        "$slice/${SLURM_TPU_NODE}_slurmstepd.scope"
+    echo 0 >$cgroups/init.scope/cgroup.procs # a cgroup with processes cannot hand controllers down
+    read -r controllers <$cgroups/cgroup.controllers
+    for controller in $controllers; do
+        echo "+$controller" >$cgroups/cgroup.subtree_control
+        echo "+$controller" >$slice/cgroup.subtree_control
+    done
+}
+
+keep_munged() {
+    while :; do
+        munged --foreground --force --key-file=$private/munge.key --num-threads=4 \
+            --pid-file=$private/munged.pid --seed-file=$private/munged.seed || :
+        [ -e $private/started ] || exit 1
+        sleep 1
+    done
+}
+
+await_munged() {
+    until [ -S /run/munge/munge.socket.2 ] || [ -S /var/run/munge/munge.socket.2 ]; do
+        kill -0 "$1" 2>/dev/null || exit 1
+        sleep 0.02
+    done
+}
+
+# -b makes the controller believe that the node has booted. Under a job, that would requeue it.
+run_slurmd() {
+    [ ! -e $cgroups/cgroup.controllers ] || echo 0 >$cgroups/system.slice/slurmd.service/cgroup.procs
+    [ -e $private/started ] || set -- -b
+    exec slurmd -D -N "$SLURM_TPU_NODE" --conf-server "$SLURM_TPU_CONTROLLERS" \
+        -L /var/log/slurmd.log "$@"
+}
+
+trap 'exit 0' TERM INT
+check_image
+[ ! -e $cgroups/cgroup.controllers ] || prepare_cgroups
+prepare_files
+keep_munged &
+await_munged $!
+
+# Restarting only slurmd keeps the jobs alive. A first start that fails is the agent's to report.
+while :; do
+    run_slurmd &
+    wait $! || :
+    [ -e $private/started ] || exit 1
+    sleep 1
+done

@@ -1,0 +1,74 @@
+#!/bin/sh
+# As root, after a job: leaves the host as the next job expects it. Failing drains the node, and
+# the slice is then replaced.
+set -u
+
+patience=20 # half seconds
+read -r PATH </run/slurm/path
+export PATH
+
+# Only where an admin lets jobs share a host. slurmstepd's title is "slurmstepd: [JOB.STEP]".
+another_job_is_running() {
+    for process in /proc/[0-9]*; do
+        title=
+        read -r title 2>/dev/null <"$process/cmdline"
+        case $title in
+            "slurmstepd: [$SLURM_JOB_ID."*) ;;
+            "slurmstepd: ["[0-9]*) is_live "$process" 0 && return 0 ;;
+        esac
+    done
+    return 1
+}
+
+# is_live /proc/PID UID
+is_live() {
+    while read -r key value _; do
+        case $key$value in
+            State:Z) return 1 ;;
+            "Uid:$2") return 0 ;;
+            Uid:*) return 1 ;;
+        esac
+    done 2>/dev/null <"$1/status"
+    return 1
+}
+
+# The daemons are root's too, so a root job's processes are told by what their task was given.
+is_the_jobs() {
+    is_live "$1" "$SLURM_JOB_UID" || return 1
+    [ "$SLURM_JOB_UID" != 0 ] || grep -qs SLURM_TPU_DEFAULTS= "$1/environ"
+}
+
+# Fails while there was something to kill.
+kill_leftovers() {
+    found=0
+    for process in /proc/[0-9]*; do
+        is_the_jobs "$process" || continue
+        kill -s KILL "${process#/proc/}" 2>/dev/null
+        found=1 trouble="process ${process#/proc/} of the job will not die"
+    done
+    return $found
+}
+
+devices_are_free() {
+    while read -r device; do
+        trouble="$device is still busy"
+        for file in /proc/[0-9]*/fd/*; do
+            # shellcheck disable=SC3013 # every sh has -ef, and POSIX since 2024
+            [ ! "$file" -ef "$device" ] || return 1
+        done
+        # A VFIO group opens only once, which also shows a holder outside this container.
+        case $device in /dev/vfio/[0-9]*) (: <"$device") 2>/dev/null || return 1 ;; esac
+    done </opt/slurm-tpu/devices
+}
+
+rm -f "/run/slurm/job-$SLURM_JOB_ID"
+another_job_is_running && exit 0
+until kill_leftovers && devices_are_free; do
+    patience=$((patience - 1))
+    if [ $patience -eq 0 ]; then
+        echo "slurm-tpu: after job $SLURM_JOB_ID, $trouble" >/proc/1/fd/2
+        exit 1
+    fi
+    sleep 0.5
+done
+rm -rf /tmp/libtpu_lockfile /dev/shm/* || :

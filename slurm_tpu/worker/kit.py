@@ -1,0 +1,65 @@
+"""The folder that the slurmd container gets: our scripts, their data and the site's hooks."""
+
+from __future__ import annotations
+
+import base64
+import pkgutil
+import shutil
+import zlib
+from pathlib import Path
+from typing import Callable, Iterable
+
+from slurm_tpu.worker.environment import job_defaults, runtime_holds_devices
+from slurm_tpu.worker.host import Host
+from slurm_tpu.worker.settings import Bind, Hook, Settings
+from slurm_tpu.worker.system import BootError, write
+
+SCRIPTS = ("entrypoint.sh", "hook.sh", "accounts.sh", "prolog.sh", "task_prolog.sh", "epilog.sh")
+NO_HOOK = "/bin/true"  # what slurm.conf names where the site has no script
+
+
+def build(folder: Path, settings: Settings, host: Host, image_env: dict[str, str]) -> None:
+    if folder.exists():
+        shutil.rmtree(folder)
+    for name in SCRIPTS:
+        write(folder / name, pkgutil.get_data("slurm_tpu.worker", f"inside/{name}") or b"", 0o755)
+    defaults = job_defaults(settings, host, image_env)
+    ours = settings.tpu_service is None and not runtime_holds_devices(settings.tpu)
+    _write_lines(folder / "defaults", (f"{name}={value}" for name, value in defaults.items()))
+    _write_lines(folder / "devices", host.devices if ours else ())
+    _write_lines(folder / "slice", [host.slice_hostlist])
+
+
+def place_hooks(folder: Path, hooks: list[Hook], read: Callable[[str], bytes]) -> list[Bind]:
+    """Mounts that put the site's hooks where slurm.conf names them.
+
+    The first of each kind is covered by hook.sh, which does our part and then runs the site's
+    copy. `read` fetches a script that only the image, or one of its mounts, has.
+    """
+    # Slurm itself ships a hook that has a bare name.
+    hooks = [hook for hook in hooks if hook.path.startswith("/")]
+    wrapped = {hook.key: hook.path for hook in reversed(hooks)}.values()
+    binds = {}
+    for hook in hooks:
+        if hook.path == NO_HOOK or (hook.packed is None and hook.path not in wrapped):
+            continue
+        copy = folder / "site" / hook.path.lstrip("/")
+        write(copy, _content(hook, read), 0o755)
+        source = folder / "hook.sh" if hook.path in wrapped else copy
+        binds[hook.path] = Bind(str(source), hook.path, read_only=True)
+    return list(binds.values())
+
+
+def _content(hook: Hook, read: Callable[[str], bytes]) -> bytes:
+    if hook.packed is not None:
+        return zlib.decompress(base64.b64decode(hook.packed))
+    try:
+        return read(hook.path)
+    except BootError as error:
+        raise BootError(
+            f"{hook.key}={hook.path} is neither on the controller nor in the image: {error}"
+        ) from error
+
+
+def _write_lines(path: Path, lines: Iterable[str]) -> None:
+    write(path, "".join(f"{line}\n" for line in lines).encode(), 0o644)

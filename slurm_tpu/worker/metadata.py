@@ -1,0 +1,58 @@
+"""The metadata server, and the one Google API that a worker calls."""
+
+from __future__ import annotations
+
+import base64
+import json
+import os
+from http.client import HTTPException
+from urllib.error import HTTPError
+from urllib.request import ProxyHandler, Request, build_opener
+
+from slurm_tpu.worker.system import BootError, TransientError, retry
+
+direct = build_opener(ProxyHandler({}))
+
+
+def get(path: str, timeout: float = 10) -> str:
+    return retry(lambda: _send(_request(path), timeout)).decode()
+
+
+def attribute(name: str) -> str:
+    return get(f"attributes/{name}")
+
+
+def put_guest_attribute(name: str, value: str) -> None:
+    """One try only, as each counts against the rate limit."""
+    request = _request(f"guest-attributes/{name}")
+    request.method, request.data = "PUT", value.encode()
+    _send(request, timeout=5)
+
+
+def access_token() -> str:
+    return str(json.loads(get("service-accounts/default/token"))["access_token"])
+
+
+def secret(url: str) -> bytes:
+    request = Request(url)
+    request.add_unredirected_header("Authorization", f"Bearer {access_token()}")
+    reply = json.loads(retry(lambda: _send(request, timeout=10)))
+    return base64.b64decode(reply["payload"]["data"])
+
+
+def _request(path: str) -> Request:
+    host = os.environ.get("GCE_METADATA_HOST") or "metadata.google.internal"
+    url = f"http://{host}/computeMetadata/v1/instance/{path}"
+    return Request(url, headers={"Metadata-Flavor": "Google"})
+
+
+def _send(request: Request, timeout: float) -> bytes:
+    try:
+        with direct.open(request, timeout=timeout) as reply:
+            return bytes(reply.read())
+    except HTTPError as error:
+        kind = TransientError if error.code == 429 or error.code >= 500 else BootError
+        body = " ".join(error.read(1000).decode(errors="replace").split())
+        raise kind(f"HTTP {error.code} from {request.full_url}: {body}") from error
+    except (OSError, HTTPException) as error:
+        raise TransientError(f"no answer from {request.full_url}: {error}") from error

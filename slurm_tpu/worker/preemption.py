@@ -1,0 +1,81 @@
+"""Passing Google's preemption notice on to the running job."""
+
+from __future__ import annotations
+
+import logging
+import os
+import signal
+import time
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from slurm_tpu.worker import metadata
+from slurm_tpu.worker.system import BootError
+
+log = logging.getLogger(__name__)
+
+# A notice that comes between two requests is seen only when the second one times out.
+WAIT = 5
+
+
+@dataclass(frozen=True)
+class Process:
+    name: str
+    parent: int
+    caught: int  # a bit for each signal that it has a handler for
+
+
+def await_notice() -> None:
+    while True:
+        try:
+            path = f"preempted?wait_for_change=true&timeout_sec={WAIT}"
+            if metadata.get(path, timeout=WAIT + 10).strip() == "TRUE":
+                return
+        except BootError as error:
+            log.warning("cannot watch for preemption: %s", error)
+            time.sleep(WAIT)
+
+
+def signal_jobs(container_pid: int, name: str) -> None:
+    number = signal.Signals[f"SIG{name}"]
+    pids = listeners(processes(), container_pid, number)
+    for pid in pids:
+        with suppress(ProcessLookupError):
+            os.kill(pid, number)
+    log.info("preempted: sent SIG%s to %d processes", name, len(pids))
+
+
+def listeners(table: dict[int, Process], container_pid: int, number: int) -> list[int]:
+    """The job's processes that handle the signal.
+
+    Any other would die of it, and the job would end as failed instead of being requeued. srun is
+    left out too: each host signals its own tasks, and srun answers TERM by killing them all.
+    """
+
+    def in_job(pid: int) -> bool:
+        under_step = False
+        while pid in table and pid != container_pid:
+            pid = table[pid].parent
+            under_step |= pid in table and table[pid].name.startswith("slurmstepd")
+        return under_step and pid == container_pid
+
+    return [
+        pid
+        for pid, process in table.items()
+        if process.caught >> (number - 1) & 1
+        and not process.name.startswith(("srun", "slurmstepd"))
+        and in_job(pid)
+    ]
+
+
+def processes() -> dict[int, Process]:
+    table = {}
+    for path in Path("/proc").glob("[0-9]*"):
+        with suppress(OSError):  # it has just exited
+            lines = (path / "status").read_bytes().decode(errors="replace").split("\n")
+            status = {key: value.strip() for key, _, value in (x.partition(":") for x in lines)}
+            table[int(path.name)] = Process(
+                status["Name"], int(status["PPid"]), int(status["SigCgt"], 16)
+            )
+    return table

@@ -1,0 +1,126 @@
+"""What the controller tells a worker, as JSON in one metadata key."""
+
+from __future__ import annotations
+
+import json
+from dataclasses import dataclass
+from typing import Any
+
+SETTINGS_KEY = "slurm_tpu_settings"
+
+
+@dataclass(frozen=True)
+class Bind:
+    source: str
+    target: str
+    read_only: bool = False
+
+
+@dataclass(frozen=True)
+class Share:
+    source: str  # as mount takes it
+    path: str
+    fs_type: str
+    options: str
+
+
+@dataclass(frozen=True)
+class Disk:
+    number: int  # from 1, in the order attached
+    path: str
+    fs_type: str
+    read_only: bool
+    format: bool
+    may_be_blank: bool
+
+
+@dataclass(frozen=True)
+class Probe:
+    http: str
+    tcp: int
+    command: list[str]
+    timeout: int
+
+
+@dataclass(frozen=True)
+class Service:
+    name: str
+    image: str
+    command: list[str]
+    env: dict[str, str]
+    binds: list[Bind]
+    tpu: bool
+    first_only: bool
+    probe: Probe | None
+
+
+@dataclass(frozen=True)
+class Hook:
+    key: str  # Prolog, Epilog or TaskProlog
+    path: str
+    packed: str | None  # zlib, then base64; None when the controller has no such file
+
+
+@dataclass(frozen=True)
+class Tpu:
+    name: str  # also the Slurm name of worker 0
+    hosts: int
+    zone: str
+    tier: str
+    accelerator_type: str
+    topology: str
+    runtime_version: str
+
+
+@dataclass(frozen=True)
+class Slurm:
+    controllers: list[str]
+    user: str
+    uid: int
+    spool_dir: str
+    munge_socket: str
+
+
+@dataclass(frozen=True)
+class Settings:
+    tpu: Tpu
+    slurm: Slurm
+    key_url: str  # this or key_file
+    key_file: str
+    image: str
+    privileged: bool
+    shm_size: str
+    ulimits: dict[str, str]
+    env: dict[str, str]
+    binds: list[Bind]
+    shares: list[Share]
+    disks: list[Disk]
+    services: list[Service]
+    hooks: list[Hook]
+    preemption_signal: str
+
+    @property
+    def tpu_service(self) -> Service | None:
+        return next((service for service in self.services if service.tpu), None)
+
+
+def parse(text: str) -> Settings:
+    fields = json.loads(text)
+    fields.update(
+        tpu=Tpu(**fields["tpu"]),
+        slurm=Slurm(**fields["slurm"]),
+        binds=[Bind(**bind) for bind in fields["binds"]],
+        shares=[Share(**share) for share in fields["shares"]],
+        disks=[Disk(**disk) for disk in fields["disks"]],
+        services=[_service(service) for service in fields["services"]],
+        hooks=[Hook(**hook) for hook in fields["hooks"]],
+    )
+    return Settings(**fields)
+
+
+def _service(fields: dict[str, Any]) -> Service:
+    fields.update(
+        binds=[Bind(**bind) for bind in fields["binds"]],
+        probe=fields["probe"] and Probe(**fields["probe"]),
+    )
+    return Service(**fields)

@@ -1,0 +1,86 @@
+"""Mounting network storage and data disks on the host."""
+
+from __future__ import annotations
+
+import logging
+import os
+import shutil
+from contextlib import suppress
+from pathlib import Path
+from urllib.parse import quote
+
+from slurm_tpu.worker.settings import Disk, Settings, Share
+from slurm_tpu.worker.system import BootError, TransientError, retry, run, write
+
+log = logging.getLogger(__name__)
+
+DISKS = Path("/dev/disk/by-id")
+PACKAGES = {"nfs": "nfs-common", "nfs4": "nfs-common", "gcsfuse": "gcsfuse"}
+# A journal cannot be replayed on a disk that is attached read-only.
+READ_ONLY = {"ext3": "ro,noload", "ext4": "ro,noload", "xfs": "ro,norecovery"}
+
+
+def mount_all(settings: Settings, run_dir: Path) -> None:
+    """Mounts whatever this boot has not yet mounted, parents first."""
+    volumes: list[Disk | Share] = [*settings.disks, *settings.shares]
+    for volume in sorted(volumes, key=lambda volume: volume.path):
+        mounted = run_dir / "mounted" / quote(volume.path, safe="")
+        if mounted.exists():
+            continue
+        try:
+            os.makedirs(volume.path, exist_ok=True)
+            if isinstance(volume, Disk):
+                _mount_disk(volume)
+            else:
+                _mount_share(volume)
+        except (BootError, OSError) as error:
+            raise BootError(f"cannot mount {volume.path}: {error}") from error
+        write(mounted, b"", 0o600)
+
+
+def _mount_share(share: Share) -> None:
+    if share.fs_type in PACKAGES and not shutil.which(f"mount.{share.fs_type}"):
+        _install(PACKAGES[share.fs_type])
+    _mount(share.source, share.path, share.fs_type, share.options)
+
+
+def _install(package: str) -> None:
+    # Unattended upgrades often hold the lock just after boot.
+    apt = ("env", "DEBIAN_FRONTEND=noninteractive", "apt-get", "-qy", "-oDPkg::Lock::Timeout=240")
+    with suppress(BootError):  # one dead source fails the update, but need not fail the install
+        run(*apt, "update")
+    try:
+        run(*apt, "install", "--no-install-recommends", package, timeout=360)
+    except BootError as error:
+        raise BootError(f"the TPU runtime lacks {package}, and apt failed: {error}") from error
+
+
+def _mount_disk(disk: Disk) -> None:
+    device = retry(lambda: _device(disk))
+    # wipefs only lists here. Unlike blkid, it tells a blank disk from one that it cannot read.
+    found = run("wipefs", "--no-act", "--noheadings", "--output=TYPE", device).split()
+    if found:
+        options = READ_ONLY.get(found[0], "ro") if disk.read_only else ""
+        _mount(device, disk.path, "auto", options)
+    elif disk.format:
+        log.info("formatting %s as %s", device, disk.fs_type)
+        run("mkfs", "-t", disk.fs_type, device, timeout=900)
+        _mount(device, disk.path, disk.fs_type, "")
+        os.chmod(disk.path, 0o1777)  # or no job could write to it
+    elif disk.may_be_blank:
+        log.warning("%s has no file system, so %s stays empty", device, disk.path)
+    else:
+        raise BootError(f"data disk {disk.number} has no file system: `format: true` makes one")
+
+
+def _device(disk: Disk) -> str:
+    device = DISKS / f"google-persistent-disk-{disk.number}"
+    if not device.exists():
+        raise TransientError(f"data disk {disk.number} is not attached: there is no {device}")
+    return str(device)
+
+
+def _mount(source: str, path: str, fs_type: str, options: str) -> None:
+    # mount.nfs keeps trying for two minutes, and then names the cause.
+    run("mount", "-t", fs_type, "-o", options or "defaults", "--", source, path, timeout=240)
+    log.info("mounted %s on %s", source, path)

@@ -1,0 +1,13 @@
+"""An emulator of the Cloud TPU API, and of the other Google services that a TPU VM meets.
+
+The model is plain Python on an injected clock, with no threads, protobuf or I/O:
+
+    api         the calls, as `Api`; start here
+    controls    what only Google or bad luck can do, and the logs
+    nodes       a TPU's life;  queues: a queued resource's;  machines: its VMs
+    capacity    quotas, stock and reservations
+
+`server.Emulator` serves it over gRPC and REST, with a metadata server for its hosts, and
+`python -m slurm_tpu.sandbox.emulator` runs that as a process. `client.Control` works the controls
+from outside. Give it a `hosts.Hosts` to put real machines behind the addresses.
+"""

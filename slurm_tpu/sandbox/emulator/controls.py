@@ -1,0 +1,212 @@
+"""What only Google or bad luck can do, and a view of everything that has happened."""
+
+import copy
+from collections.abc import Sequence
+from typing import Annotated, Literal, TypeVar
+
+import msgspec
+from msgspec import Meta
+
+from slurm_tpu.sandbox.emulator import catalog, specs, status
+from slurm_tpu.sandbox.emulator.api import Api
+from slurm_tpu.sandbox.emulator.faults import Fault, Method, Rule
+from slurm_tpu.sandbox.emulator.resources import Key, Node, Reservation
+from slurm_tpu.sandbox.emulator.specs import Json
+from slurm_tpu.sandbox.emulator.status import ApiError, Code
+from slurm_tpu.sandbox.emulator.timeline import Latency, Seconds
+
+K = TypeVar("K")
+Count = Annotated[int, Meta(ge=0)]
+Positive = Annotated[int, Meta(ge=1)]
+TierName = Literal["on_demand", "spot", "preemptible", "flex_start"]
+
+
+class Controls:
+    """`tpu` is an id: every TPU that has it is meant. A limit of None lifts the limit."""
+
+    def __init__(self, api: Api) -> None:
+        self._model = api
+
+    @property
+    def _api(self) -> Api:
+        """The cloud as it is now."""
+        self._model.timeline.catch_up()
+        return self._model
+
+    def set_latency(self, **seconds: float) -> None:
+        """Change some of `timeline.Latency`, for what begins from now on."""
+        timeline = self._api.timeline
+        timeline.latency = specs.parse(msgspec.structs.asdict(timeline.latency) | seconds, Latency)
+
+    def set_capacity(self, zone: str, chips: Count | None, tier: TierName | None = None) -> None:
+        """0 is a stockout. What already runs keeps running."""
+        _set_limit(self._api.capacity.stock, (zone, tier), chips)
+        self._api.queues.serve()
+
+    def set_quota(self, project: str, zone: str, chips: Count | None, spot: bool = False) -> None:
+        """The spot quota covers preemptible and flex-start TPUs too."""
+        _set_limit(self._api.capacity.quotas, (project, zone, spot), chips)
+
+    def add_reservation(
+        self,
+        owner: str,
+        zone: str,
+        name: str,
+        chips: Count,
+        consumers: Sequence[str] = (),
+        specific: bool = False,
+        queues: bool = False,
+    ) -> None:
+        """Make a reservation, or change one. See `resources.Reservation`."""
+        key = Key(owner, zone, name)
+        reservation = self._api.capacity.reservations.setdefault(key, Reservation(key, chips))
+        reservation.chips, reservation.consumers = chips, tuple(consumers)
+        reservation.specific, reservation.queues = specific, queues
+        self._api.queues.serve()
+
+    def set_create_rate(self, per_minute: Count | None) -> None:
+        """For each project, over any 60 seconds. Refused calls do not count."""
+        self._api.creates_a_minute = per_minute
+
+    def set_page_limit(self, items: Positive) -> None:
+        self._api.page_limit = items
+
+    def set_offers(self, zone: str, types: Sequence[str]) -> None:
+        if unknown := sorted(set(types).difference(catalog.by_name())):
+            raise status.bad_request(f"Unknown accelerator types: {', '.join(unknown)}")
+        self._api.offers[zone] = tuple(types)
+
+    def add_secret(self, name: str, data: bytes) -> None:
+        """Add a version to projects/P/secrets/S."""
+        self._api.secrets.setdefault(name, []).append(data)
+
+    def set_outage(self, down: bool) -> None:
+        """The API answers nothing. TPUs keep running."""
+        self._api.faults.outage = down
+
+    def set_unreachable(self, zones: Sequence[str]) -> None:
+        """Calls to these zones fail, and a listing of every zone leaves them out and says so."""
+        self._api.faults.unreachable = tuple(zones)
+
+    def inject(
+        self, fault: Fault, method: Method = "", name: str = "", times: Positive | None = 1
+    ) -> None:
+        """Strike the next calls that match. A failing stop is ("internal", "StopNode")."""
+        api = self._api
+        rule = Rule(fault, method, name, times)
+        if fault == "stale":
+            rule.nodes = {key: _snapshot(node) for key, node in api.nodes.by_key.items()}
+            rule.queued = {key: copy.copy(queued) for key, queued in api.queues.by_key.items()}
+        api.faults.rules.append(rule)
+
+    def clear_faults(self) -> None:
+        """End injected faults, the outage and unreachable zones. Limits stay."""
+        faults = self._api.faults
+        faults.rules, faults.outage, faults.unreachable = [], False, ()
+
+    def preempt(self, tpu: str, notice: Seconds = 0) -> None:
+        """The metadata server tells the hosts at once; they go after `notice` seconds."""
+        api, nodes = self._api, self._named(tpu)
+        for vm in (vm for node in nodes for vm in node.vms):
+            vm.preempted = True
+
+        def strike() -> None:
+            for node in nodes:
+                api.nodes.lose(node, "PREEMPTED")
+
+        api.timeline.after(notice, strike)
+        api.timeline.catch_up()
+
+    def terminate(self, tpu: str) -> None:
+        for node in self._named(tpu):
+            self._api.nodes.lose(node, "TERMINATED")
+
+    def repair(
+        self, tpu: str, seconds: Seconds = 5, heals: bool = True, keeps_disk: bool = False
+    ) -> None:
+        """A READY TPU is REPAIRING for a while, then READY at new addresses, or UNKNOWN."""
+        for node in self._named(tpu):
+            self._api.nodes.repair(node, seconds, heals, keeps_disk)
+
+    def vanish(self, tpu: str) -> None:
+        """Someone else has deleted it."""
+        for node in self._named(tpu):
+            self._model.nodes.interrupt(node)
+            self._model.nodes.remove(node)
+
+    def plant(
+        self,
+        project: str,
+        zone: str,
+        tpu: str,
+        accelerator_type: str,
+        labels: dict[str, str] | None = None,
+    ) -> None:
+        """Someone else's TPU, READY at once. No real host boots for it."""
+        body = {
+            "acceleratorType": accelerator_type,
+            "runtimeVersion": catalog.RUNTIME_VERSIONS[0],
+            "labels": labels or {},
+        }
+        node = self._api.new_node(Key(project, zone, tpu), body)
+        node.planted = True
+        self._api.nodes.plant(node)
+
+    def write_guest_attribute(self, tpu: str, worker: Count, path: str, value: str) -> None:
+        """Write as the worker would, where no real host stands behind it."""
+        vms = [vm for node in self._named(tpu) for vm in node.vms if vm.worker == worker]
+        if not vms:
+            raise ApiError(Code.NOT_FOUND, f"{tpu} has no worker {worker}")
+        for vm in vms:
+            self._model.machines.write_guest_attribute(vm, path, value)
+
+    def tpus(self) -> list[Json]:
+        return [
+            {
+                **node.key._asdict(),
+                "state": node.state,
+                "accelerator_type": node.shape.name,
+                "tier": node.demand.tier,
+                "labels": node.spec.labels,
+                "addresses": [vm.addresses[0] for vm in node.vms],
+            }
+            for node in self._api.nodes.by_key.values()
+        ]
+
+    def queued(self) -> list[Json]:
+        return [
+            {
+                **queued.key._asdict(),
+                "state": queued.state,
+                "accelerator_type": queued.shape.name,
+                "tier": queued.demand.tier,
+                "labels": queued.spec.tpu.node_spec[0].node.labels,
+            }
+            for queued in self._api.queues.by_key.values()
+        ]
+
+    def calls(self, since: float = 0) -> list[Json]:
+        """Each `resources.Call`, oldest first."""
+        return [call._asdict() for call in self._api.timeline.calls if call.at >= since]
+
+    def transitions(self, since: float = 0) -> list[Json]:
+        """Each `resources.Transition`, oldest first. The last state of all is GONE."""
+        return [each._asdict() for each in self._api.timeline.transitions if each.at >= since]
+
+    def _named(self, tpu: str) -> list[Node]:
+        if not (nodes := self._api.nodes.by_name.get(tpu)):
+            raise ApiError(Code.NOT_FOUND, f"There is no TPU named {tpu}")
+        return list(nodes)
+
+
+def _set_limit(limits: dict[K, int], key: K, limit: int | None) -> None:
+    if limit is None:
+        limits.pop(key, None)
+    else:
+        limits[key] = limit
+
+
+def _snapshot(node: Node) -> Node:
+    frozen = copy.copy(node)
+    frozen.vms = tuple(map(copy.copy, node.vms))
+    return frozen

@@ -1,0 +1,120 @@
+"""Faults that wait for a call to strike."""
+
+import re
+from dataclasses import dataclass, field
+from typing import Literal
+
+from slurm_tpu.sandbox.emulator import status
+from slurm_tpu.sandbox.emulator.resources import Key, Node, QueuedResource
+from slurm_tpu.sandbox.emulator.status import ApiError, Code
+
+Fault = Literal[
+    "unavailable",  # the call is refused, like the next two
+    "denied",
+    "rate_limit",
+    "lost_reply",  # the call takes effect, and its caller gets an error
+    "internal",  # code 13: a read is refused; a change is accepted, then fails with no effect
+    "internal_created",  # a change takes effect, and its operation ends in code 13 all the same
+    "stockout",  # a create or a start fails for want of capacity
+    "empty",  # a listing has nothing in it
+    "stale",  # a listing shows the cloud as it was when this was injected
+]
+Method = Literal[
+    "",  # any
+    "CreateNode",
+    "GetNode",
+    "ListNodes",
+    "StartNode",
+    "StopNode",
+    "UpdateNode",
+    "DeleteNode",
+    "GetGuestAttributes",
+    "CreateQueuedResource",
+    "GetQueuedResource",
+    "ListQueuedResources",
+    "DeleteQueuedResource",
+    "GetOperation",
+    "GetAcceleratorType",
+    "ListAcceleratorTypes",
+    "ListRuntimeVersions",
+    "GetReservation",
+    "AccessSecretVersion",
+]
+
+_CHANGES = ("Create", "Start", "Stop", "Update", "Delete")
+_LISTINGS = ("ListNodes", "ListQueuedResources")
+_APPLIES_TO: dict[str, tuple[str, ...]] = {
+    "internal_created": _CHANGES,
+    "stockout": ("Create", "Start"),
+    "empty": _LISTINGS,
+    "stale": _LISTINGS,
+}
+
+
+@dataclass(slots=True, eq=False)
+class Rule:
+    fault: Fault
+    method: Method
+    name: str  # of the resource; empty for any
+    times: int | None  # None for ever
+    nodes: dict[Key, Node] = field(default_factory=dict)  # what a false listing shows
+    queued: dict[Key, QueuedResource] = field(default_factory=dict)
+
+    @property
+    def falsifies(self) -> bool:
+        return self.fault in ("empty", "stale")
+
+    def matches(self, method: str, name: str) -> bool:
+        return (
+            self.method in ("", method)
+            and self.name in ("", name)
+            and method.startswith(_APPLIES_TO.get(self.fault, ""))
+        )
+
+    def refusal(self, method: str, key: Key) -> ApiError | None:
+        """The error that the call itself ends in, before it has any effect."""
+        if self.fault == "unavailable":
+            return status.unavailable()
+        if self.fault == "rate_limit":
+            return status.rate_limited(method)
+        if self.fault == "denied":
+            verb, *_ = re.findall("[A-Z][a-z]+", method)
+            return ApiError(
+                Code.PERMISSION_DENIED,
+                f"Permission 'tpu.nodes.{verb.lower()}' denied on 'projects/{key.project}'",
+            )
+        if self.fault == "internal" and not method.startswith(_CHANGES):
+            return status.internal()
+        return None
+
+    def doom(self, key: Key) -> ApiError | None:
+        """The error that a change ends in later, having had no effect."""
+        if self.fault == "stockout":
+            return status.stockout(key.zone)
+        return status.internal() if self.fault == "internal" else None
+
+
+class Faults:
+    def __init__(self) -> None:
+        self.rules: list[Rule] = []
+        self.outage = False
+        self.unreachable: tuple[str, ...] = ()
+
+    def strike(self, method: str, key: Key) -> Rule | None:
+        """Raise the fault that refuses this call, or return the one that is to bend it."""
+        down = self.outage or key.zone in self.unreachable
+        if down and method != "AccessSecretVersion":
+            raise status.unavailable()
+        for rule in self.rules:
+            if rule.matches(method, key.name):
+                self._spend(rule)
+                if refusal := rule.refusal(method, key):
+                    raise refusal
+                return rule
+        return None
+
+    def _spend(self, rule: Rule) -> None:
+        if rule.times is not None:
+            rule.times -= 1
+            if not rule.times:
+                self.rules.remove(rule)

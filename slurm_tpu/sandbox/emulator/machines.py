@@ -1,0 +1,111 @@
+"""The VMs behind each TPU: their addresses, disks and guest attributes."""
+
+import ipaddress
+from functools import cache
+
+from slurm_tpu.sandbox.emulator.hosts import Host, Hosts
+from slurm_tpu.sandbox.emulator.resources import Node, Vm
+from slurm_tpu.sandbox.emulator.status import ApiError, Code, bad_request
+from slurm_tpu.sandbox.emulator.timeline import Timeline
+
+# Set aside for benchmarks (RFC 2544), so that no real host has one of these.
+DEFAULT_ADDRESSES = "198.18.0.0/16"
+
+_MAX_GUEST_KEY = 128
+_MAX_GUEST_VALUE = 256 * 1024
+_GUEST_QUERIES_A_MINUTE = 10
+_GUEST_QUERIES_A_SECOND = 3
+
+
+@cache
+def _usable(addresses: str) -> range:
+    network = ipaddress.IPv4Network(addresses)
+    return range(int(network.network_address) + 1, int(network.broadcast_address))
+
+
+class Machines:
+    def __init__(self, timeline: Timeline, addresses: str, hosts: Hosts | None) -> None:
+        self._timeline = timeline
+        self._range = _usable(addresses)
+        self._issued = 0
+        self._hosts = hosts
+        self.by_address: dict[str, Vm] = {}
+
+    def boot(self, node: Node) -> None:
+        """Power every VM on, at new addresses."""
+        nics = len(node.spec.network_configs) or 1
+        if len(self.by_address) + nics * node.shape.hosts > len(self._range):
+            raise ApiError(Code.RESOURCE_EXHAUSTED, "You have reached INTERNAL_ADDRESSES limit.")
+        node.vms = node.vms or tuple(
+            Vm(node, worker, next(self._timeline.serials)) for worker in range(node.shape.hosts)
+        )
+        for vm in node.vms:
+            vm.addresses = tuple(self._lease(vm) for _ in range(nics))
+            vm.running, vm.preempted = True, False
+            if self._hosts and not node.planted:
+                self._hosts.boot(_host(vm))
+
+    def halt(self, node: Node) -> None:
+        for vm in node.vms:
+            if not vm.running:
+                continue
+            vm.running = False
+            for address in vm.addresses:
+                del self.by_address[address]
+            if self._hosts and not node.planted:
+                self._hosts.halt(_host(vm))
+
+    def discard(self, node: Node) -> None:
+        self.halt(node)
+        if self._hosts and not node.planted:
+            for vm in node.vms:
+                self._hosts.discard(_host(vm))
+        node.vms = ()
+
+    def read_guest_attribute(self, vm: Vm, path: str) -> str | None:
+        self._count_guest_query(vm)
+        return vm.guest_attributes.get(path)
+
+    def write_guest_attribute(self, vm: Vm, path: str, value: str) -> None:
+        namespace, _, key = path.partition("/")
+        if not namespace or not key or len(key.encode()) > _MAX_GUEST_KEY:
+            raise bad_request("A guest attribute is named NAMESPACE/KEY, in at most 128 bytes")
+        if len(value.encode()) > _MAX_GUEST_VALUE:
+            raise bad_request("A guest attribute holds at most 256 KiB")
+        self._count_guest_query(vm)
+        vm.guest_attributes[path] = value
+
+    def _count_guest_query(self, vm: Vm) -> None:
+        now = self._timeline.now
+        recent = [at for at in vm.guest_queries if now - at < 60]
+        burst = sum(now - at < 1 for at in recent)
+        if len(recent) >= _GUEST_QUERIES_A_MINUTE or burst >= _GUEST_QUERIES_A_SECOND:
+            raise ApiError(Code.RESOURCE_EXHAUSTED, "Too many guest attribute queries")
+        vm.guest_queries = [*recent, now]
+
+    def _lease(self, vm: Vm) -> str:
+        """The next free address, so that one comes round again as late as it can."""
+        while True:
+            number = self._range[self._issued % len(self._range)]
+            self._issued += 1
+            address = str(ipaddress.IPv4Address(number))
+            if self.by_address.get(address) is None:
+                self.by_address[address] = vm
+                return address
+
+
+def _host(vm: Vm) -> Host:
+    node = vm.node
+    return Host(
+        id=f"vm{vm.disk}",
+        hostname=vm.hostname,
+        address=vm.addresses[0],
+        project=node.key.project,
+        zone=node.key.zone,
+        tpu=node.key.name,
+        worker=vm.worker,
+        accelerator_type=node.shape.name,
+        chips=node.shape.chips // node.shape.hosts,
+        metadata=node.spec.metadata,
+        disks=tuple(disk.source_disk for disk in node.spec.data_disks),
+    )

@@ -1,0 +1,151 @@
+"""The metadata server. It knows each host by the address that its request comes from."""
+
+import zlib
+
+import msgspec
+
+from slurm_tpu.sandbox.emulator import specs, status
+from slurm_tpu.sandbox.emulator.api import Api
+from slurm_tpu.sandbox.emulator.resources import Vm, project_number
+from slurm_tpu.sandbox.emulator.runtime import Runtime
+from slurm_tpu.sandbox.emulator.specs import Json
+from slurm_tpu.sandbox.emulator.status import ApiError, Code
+from slurm_tpu.sandbox.emulator.timeline import Seconds
+from slurm_tpu.sandbox.emulator.web import HTTP_STATUS, Request, Response
+
+ACCESS_TOKEN = "emulated-access-token"
+
+_ROOT = "/computeMetadata/v1/"
+_GUEST = f"{_ROOT}instance/guest-attributes/"
+_FLAVOR = {"Metadata-Flavor": "Google"}
+
+
+class _Query(msgspec.Struct):
+    recursive: bool = False
+    wait_for_change: bool = False
+    timeout_sec: Seconds | None = None
+    last_etag: str | None = None
+
+
+def answer_metadata(runtime: Runtime, request: Request) -> Response:
+    try:
+        if request.headers.get("Metadata-Flavor") != "Google":
+            raise ApiError(Code.PERMISSION_DENIED, "Missing Metadata-Flavor:Google header.")
+        with runtime.api() as api:
+            if not (vm := api.machines.by_address.get(request.source)):
+                raise ApiError(Code.PERMISSION_DENIED, f"No VM has the address {request.source}.")
+            if request.path.startswith(_GUEST):
+                text = _guest_attribute(api, vm, request)
+            else:
+                text = _watch(runtime, vm, request)
+    except ApiError as error:
+        return Response(HTTP_STATUS[error.code], error.message.encode(), "text/plain", _FLAVOR)
+    is_json = request.path.endswith("/token") or "recursive" in request.query
+    content_type = "application/json" if is_json else "application/text"
+    return Response(200, text.encode(), content_type, _FLAVOR | {"ETag": _etag(text)})
+
+
+def _guest_attribute(api: Api, vm: Vm, request: Request) -> str:
+    path = request.path.removeprefix(_GUEST)
+    if request.method == "PUT":
+        api.machines.write_guest_attribute(vm, path, request.body.decode(errors="replace"))
+        return ""
+    value = api.machines.read_guest_attribute(vm, path)
+    if value is None or request.method != "GET":
+        raise status.not_found(request.path)
+    return value
+
+
+def _watch(runtime: Runtime, vm: Vm, request: Request) -> str:
+    if request.method != "GET":
+        raise status.not_found(request.path)
+    query = specs.parse(request.query, _Query, strict=False)
+
+    def read() -> str:
+        return _read(vm, request.path, query.recursive)
+
+    if query.wait_for_change:
+        seen = query.last_etag or _etag(read())
+        runtime.wait_until(lambda: not vm.running or _etag(read()) != seen, query.timeout_sec)
+    return read()
+
+
+def _read(vm: Vm, path: str, recursive: bool) -> str:
+    entry: Json | str = _tree(vm)
+    for name in path.removeprefix(_ROOT).rstrip("/").split("/"):
+        if isinstance(entry, str) or name not in entry:
+            raise status.not_found(path)
+        entry = entry[name]
+    if isinstance(entry, str):
+        return entry
+    if recursive:
+        return msgspec.json.encode(entry).decode()
+    return "".join(f"{name}{'' if isinstance(v, str) else '/'}\n" for name, v in entry.items())
+
+
+def _tree(vm: Vm) -> Json:
+    node = vm.node
+    project, zone, _ = node.key
+    number = project_number(project)
+    token = {"access_token": ACCESS_TOKEN, "expires_in": 3599, "token_type": "Bearer"}
+    email = node.spec.service_account.email or f"{number}-compute@developer.gserviceaccount.com"
+    account = {"email": email, "token": msgspec.json.encode(token).decode()}
+    return {
+        "project": {"project-id": project, "numeric-project-id": number},
+        "instance": {
+            "attributes": node.spec.metadata | _tpu_attributes(vm),
+            "hostname": f"{vm.hostname}.{zone}.c.{project}.internal",
+            "id": str(vm.disk),
+            "maintenance-event": "NONE",
+            "name": vm.hostname,
+            "network-interfaces": {str(n): {"ip": ip} for n, ip in enumerate(vm.addresses)},
+            "preempted": _flag(vm.preempted),
+            "scheduling": {"preemptible": _flag(_preemptible(vm))},
+            "service-accounts": {"default": account},
+            "zone": f"projects/{number}/zones/{zone}",
+        },
+    }
+
+
+def _tpu_attributes(vm: Vm) -> dict[str, str]:
+    node = vm.node
+    env = {
+        "ACCELERATOR_TYPE": node.shape.name,
+        "CONSUMER_PROJECT_ID": node.key.project,
+        "NODE_ID": node.key.name,
+        "PREEMPTIBLE": str(_preemptible(vm)).lower(),
+        "TOPOLOGY": node.shape.topology,
+        "TYPE": node.shape.family,
+        "WORKER_ID": vm.worker,
+        "ZONE": node.key.zone,
+        **_bounds(node.shape.topology, node.shape.hosts),
+    }
+    peers = (f"{peer.hostname}:{peer.disk}:{peer.addresses[0]}" for peer in node.vms)
+    return {
+        "accelerator-type": node.shape.name,
+        "agent-worker-number": str(vm.worker),
+        "instance-id": node.key.name,
+        "tpu-env": "".join(f"{key}: '{value}'\n" for key, value in env.items()),
+        "worker-network-endpoints": ",".join(peers),
+    }
+
+
+def _bounds(topology: str, hosts: int) -> dict[str, str]:
+    chips = [*map(int, topology.split("x")), 1][:3]
+    per_host = chips if hosts == 1 else [2, 2, 1]
+    return {
+        "CHIPS_PER_HOST_BOUNDS": ",".join(map(str, per_host)),
+        "HOST_BOUNDS": ",".join(str(n // each) for n, each in zip(chips, per_host, strict=True)),
+    }
+
+
+def _preemptible(vm: Vm) -> bool:
+    return vm.node.demand.tier in ("spot", "preemptible")
+
+
+def _flag(value: bool) -> str:
+    return "TRUE" if value else "FALSE"
+
+
+def _etag(text: str) -> str:
+    return f"{zlib.crc32(text.encode()):08x}"

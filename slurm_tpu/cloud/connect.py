@@ -1,0 +1,11 @@
+"""The way in. Google's client takes most of a second to import, so it waits until it is needed."""
+
+from slurm_tpu.cloud.backend import Backend
+from slurm_tpu.config.model import Endpoints
+
+
+def connect(endpoints: Endpoints) -> Backend:
+    """Never fails: trouble with credentials or the network shows as each call's CloudError."""
+    from slurm_tpu.cloud.tpu_api import TpuApi
+
+    return TpuApi(endpoints)

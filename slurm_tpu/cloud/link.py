@@ -1,0 +1,91 @@
+"""Credentials and connections. Every failure leaves here as a CloudError."""
+
+import threading
+import time
+from typing import Any
+
+import google.auth
+import grpc
+from google.api_core.gapic_v1 import routing_header
+from google.auth import exceptions as auth_errors
+from google.auth.credentials import AnonymousCredentials, Credentials
+from google.cloud.tpu_v2.services.tpu.transports import TpuGrpcTransport
+
+from slurm_tpu.cloud.backend import CloudError
+from slurm_tpu.cloud.faults import Place, sort_fault
+from slurm_tpu.config.model import Endpoints
+from slurm_tpu.core.cloud import Fault, FaultKind
+from slurm_tpu.core.text import printable
+
+_SCOPES = ("https://www.googleapis.com/auth/cloud-platform",)
+_CHANNEL_OPTIONS = (
+    ("grpc.max_receive_message_length", -1),
+    # gRPC's own limit is two minutes, which we would sit out after every outage.
+    ("grpc.max_reconnect_backoff_ms", 2000),
+)
+# A search for credentials that fails takes seconds. A batch of calls shares one.
+_SEARCH_AGAIN_AFTER = 30.0
+
+
+class Link:
+    """Connects on first use."""
+
+    def __init__(self, endpoints: Endpoints) -> None:
+        self._endpoints = endpoints
+        self._lock = threading.RLock()
+        self._credentials: Credentials | None = None
+        self._failed_search: tuple[float, Fault] | None = None
+        self._transport: TpuGrpcTransport | None = None
+
+    def credentials(self) -> Credentials:
+        with self._lock:
+            if self._credentials is None:
+                insecure = self._endpoints.insecure
+                self._credentials = AnonymousCredentials() if insecure else self._search()
+            return self._credentials
+
+    def call(
+        self, method: str, request: Any, route: tuple[str, str], timeout: float, fields: str = ""
+    ) -> Any:
+        """Send one request through the client's transport.
+
+        TpuClient would wrap an operation in a future, which unpacks a finished one at once and
+        raises TypeError when Google answers with a type that it did not expect.
+        """
+        metadata = [routing_header.to_grpc_metadata([route])]
+        if fields:
+            metadata.append(("x-goog-fieldmask", fields))
+        try:
+            return getattr(self._connect(), method)(request, timeout=timeout, metadata=metadata)
+        except grpc.RpcError as error:
+            code, _ = error.code().value
+            raise CloudError(sort_fault(code, Place.CALL, error.details() or "")) from error
+
+    def _connect(self) -> TpuGrpcTransport:
+        with self._lock:
+            if self._transport is None:
+                self._transport = TpuGrpcTransport(channel=self._open_channel())
+            return self._transport
+
+    def _open_channel(self) -> grpc.Channel:
+        target = self._endpoints.tpu_grpc
+        if self._endpoints.insecure:
+            return grpc.insecure_channel(target, (*_CHANNEL_OPTIONS, ("grpc.enable_http_proxy", 0)))
+        return TpuGrpcTransport.create_channel(
+            target, credentials=self.credentials(), options=_CHANNEL_OPTIONS
+        )
+
+    def _search(self) -> Credentials:
+        if self._failed_search and time.monotonic() < self._failed_search[0]:
+            raise CloudError(self._failed_search[1])
+        try:
+            credentials, _ = google.auth.default(scopes=_SCOPES)
+        except (auth_errors.GoogleAuthError, OSError) as error:
+            fault = Fault(
+                FaultKind.PERMISSION,
+                "no Google credentials: attach a service account to this machine, or set "
+                f"GOOGLE_APPLICATION_CREDENTIALS ({printable(str(error), 300)})",
+            )
+            self._failed_search = (time.monotonic() + _SEARCH_AGAIN_AFTER, fault)
+            raise CloudError(fault) from error
+        return credentials

@@ -1,0 +1,208 @@
+"""The Backend on the Cloud TPU API."""
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+import tenacity
+from google.cloud import tpu_v2
+from google.longrunning import operations_pb2
+from google.protobuf import json_format
+
+from slurm_tpu.cloud import orders, replies, reports
+from slurm_tpu.cloud.backend import CloudError
+from slurm_tpu.cloud.link import Link
+from slurm_tpu.cloud.orders import location, node_path, queued_path
+from slurm_tpu.cloud.replies import Message
+from slurm_tpu.config.model import Endpoints
+from slurm_tpu.core.cloud import (
+    BootReport,
+    Fault,
+    FaultKind,
+    Listing,
+    Operation,
+    Order,
+    Queued,
+    Ref,
+    ReservationInfo,
+    Tpu,
+)
+
+if TYPE_CHECKING:
+    from slurm_tpu.cloud.rest import Rest
+
+# Deadlines, in seconds. A change waits longest, as giving up leaves its outcome unknown.
+_CHANGE = 30.0
+_PAGE = 20.0
+_GET = 10.0
+_GLANCE = 3.0
+# No new try begins later than this. The engine will ask again on its next turn.
+_RETRY_FOR = 5.0
+_PAGE_SIZE = 1000
+
+
+def _is_transient(error: BaseException) -> bool:
+    return isinstance(error, CloudError) and error.fault.kind is FaultKind.TRANSIENT
+
+
+_retried = tenacity.retry(
+    retry=tenacity.retry_if_exception(_is_transient),
+    wait=tenacity.wait_exponential(multiplier=0.1, max=1.5) + tenacity.wait_random(0, 0.2),
+    stop=tenacity.stop_before_delay(_RETRY_FOR),
+    reraise=True,
+)
+
+
+class TpuApi:
+    """See `Backend` for what each method promises."""
+
+    def __init__(self, endpoints: Endpoints) -> None:
+        self._endpoints = endpoints
+        self._link = Link(endpoints)
+
+    def list_tpus(self, project: str, zone: str) -> Listing[Tpu]:
+        request = tpu_v2.ListNodesRequest(parent=location(project, zone))
+        nodes = self._list("nodes", request, replies.NODE_FIELDS)
+        return Listing(tuple(replies.to_tpu(project, n) for n in nodes.items), nodes.unreachable)
+
+    def list_queued(self, project: str, zone: str) -> Listing[Queued]:
+        request = tpu_v2.ListQueuedResourcesRequest(parent=location(project, zone))
+        found = self._list("queued_resources", request, replies.QUEUED_FIELDS)
+        return Listing(tuple(replies.to_queued(project, q) for q in found.items), found.unreachable)
+
+    def get_tpu(self, ref: Ref) -> Tpu | None:
+        request = tpu_v2.GetNodeRequest(name=node_path(ref))
+        node = self._get("get_node", request, replies.NODE_FIELDS)
+        return None if node is None else replies.to_tpu(ref.project, node)
+
+    def get_queued(self, ref: Ref) -> Queued | None:
+        request = tpu_v2.GetQueuedResourceRequest(name=queued_path(ref))
+        queued = self._get("get_queued_resource", request, replies.QUEUED_FIELDS)
+        return None if queued is None else replies.to_queued(ref.project, queued)
+
+    def get_operation(self, name: str) -> Operation:
+        request = operations_pb2.GetOperationRequest(name=name)
+        reply = self._read("get_operation", request, ("name", name), _GET, "done,error")
+        return replies.to_operation(reply)
+
+    def create(self, order: Order) -> str:
+        parent, name = location(order.ref.project, order.ref.zone), order.ref.name
+        if not order.rung.queued:
+            body = {"parent": parent, "nodeId": name, "node": orders.node_body(order)}
+            request = _from_json(tpu_v2.CreateNodeRequest, body)
+            return self._change("create_node", request, ("parent", parent))
+        if orders.api_version(order) != "v2":
+            return self._rest().create_queued(order, _CHANGE)
+        queued = orders.queued_body(order)
+        body = {"parent": parent, "queuedResourceId": name, "queuedResource": queued}
+        request = _from_json(tpu_v2.CreateQueuedResourceRequest, body)
+        return self._change("create_queued_resource", request, ("parent", parent))
+
+    def start(self, ref: Ref) -> str:
+        request = tpu_v2.StartNodeRequest(name=node_path(ref))
+        return self._change("start_node", request, ("name", request.name))
+
+    def stop(self, ref: Ref) -> str:
+        request = tpu_v2.StopNodeRequest(name=node_path(ref))
+        return self._change("stop_node", request, ("name", request.name))
+
+    def delete(self, ref: Ref) -> str:
+        request = tpu_v2.DeleteNodeRequest(name=node_path(ref))
+        return self._change("delete_node", request, ("name", request.name))
+
+    def withdraw(self, ref: Ref) -> str:
+        request = tpu_v2.DeleteQueuedResourceRequest(name=queued_path(ref), force=True)
+        return self._change("delete_queued_resource", request, ("name", request.name))
+
+    def relabel(self, ref: Ref, labels: dict[str, str]) -> str:
+        body = {"node": {"name": node_path(ref), "labels": labels}, "updateMask": "labels"}
+        request = _from_json(tpu_v2.UpdateNodeRequest, body)
+        return self._change("update_node", request, ("node.name", node_path(ref)))
+
+    def boot_reports(self, ref: Ref) -> tuple[BootReport, ...]:
+        request = tpu_v2.GetGuestAttributesRequest(
+            name=node_path(ref), query_path=f"{reports.NAMESPACE}/{reports.KEY}"
+        )
+        try:
+            reply = self._link.call(
+                "get_guest_attributes", request, ("name", request.name), _GLANCE
+            )
+        except CloudError as error:
+            if error.fault.kind is FaultKind.INVALID:  # how the API says that none is written yet
+                return ()
+            raise
+        entries = (entry.query_value.items for entry in _raw(reply).guest_attributes)
+        return reports.parse_reports([items[0].value if items else "" for items in entries])
+
+    def accelerator_types(self, project: str, zone: str) -> tuple[str, ...]:
+        request = tpu_v2.ListAcceleratorTypesRequest(parent=location(project, zone))
+        return self._list_ids("accelerator_types", request)
+
+    def runtime_versions(self, project: str, zone: str) -> tuple[str, ...]:
+        request = tpu_v2.ListRuntimeVersionsRequest(parent=location(project, zone))
+        return self._list_ids("runtime_versions", request)
+
+    @_retried
+    def reservation(self, owner: str, zone: str, name: str) -> ReservationInfo:
+        return self._rest().reservation(owner, zone, name, _GET)
+
+    def _rest(self) -> "Rest":
+        from slurm_tpu.cloud.rest import Rest
+
+        return Rest(self._endpoints, self._link)
+
+    def _change(self, method: str, request: Any, route: tuple[str, str]) -> str:
+        return str(self._link.call(method, request, route, _CHANGE).name)
+
+    @_retried
+    def _read(
+        self, method: str, request: Any, route: tuple[str, str], timeout: float, fields: str
+    ) -> Any:
+        return self._link.call(method, request, route, timeout, fields)
+
+    def _get(self, method: str, request: Any, fields: tuple[str, ...]) -> Message | None:
+        try:
+            return _raw(self._read(method, request, ("name", request.name), _GET, ",".join(fields)))
+        except CloudError as error:
+            if error.fault.kind is FaultKind.NOT_FOUND:
+                return None
+            raise
+
+    def _list(self, collection: str, request: Any, fields: tuple[str, ...]) -> Listing[Message]:
+        items: list[Message] = []
+        unreachable: dict[str, None] = {}
+        for page in self._pages(collection, request, fields):
+            items.extend(getattr(page, collection))
+            # A location comes as a bare zone or as a path.
+            unreachable |= dict.fromkeys(each.rpartition("/")[2] for each in page.unreachable)
+        return Listing(tuple(items), tuple(unreachable))
+
+    def _list_ids(self, collection: str, request: Any) -> tuple[str, ...]:
+        listing = self._list(collection, request, ("name",))
+        if listing.unreachable:
+            zones = ", ".join(listing.unreachable)
+            raise CloudError(Fault(FaultKind.TRANSIENT, f"no answer from {zones}"))
+        return tuple(item.name.rpartition("/")[2] for item in listing.items)
+
+    def _pages(self, collection: str, request: Any, fields: tuple[str, ...]) -> Iterator[Message]:
+        mask = ",".join(("next_page_token", "unreachable", *(f"{collection}.{f}" for f in fields)))
+        route = ("parent", request.parent)
+        request.page_size = _PAGE_SIZE
+        while True:
+            page = _raw(self._read(f"list_{collection}", request, route, _PAGE, mask))
+            yield page
+            if not page.next_page_token:
+                return
+            request.page_token = page.next_page_token
+
+
+def _raw(message: Any) -> Message:
+    return type(message).pb(message)
+
+
+def _from_json(kind: Any, body: orders.Json) -> Any:
+    try:
+        return kind.wrap(json_format.ParseDict(body, kind.pb()()))
+    except json_format.ParseError as error:
+        raise CloudError(
+            Fault(FaultKind.INVALID, f"the TPU API has no such value: {error}")
+        ) from error

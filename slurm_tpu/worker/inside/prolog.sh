@@ -3,7 +3,7 @@
 set -u
 
 kit=/opt/slurm-tpu
-job=/run/slurm/job-$SLURM_JOB_ID # what task_prolog.sh needs to know
+job=/run/slurm/job # what task_prolog.sh needs to know of the other slices
 read -r PATH </run/slurm/path
 export PATH
 # shellcheck source=slurm_tpu/worker/inside/accounts.sh
@@ -50,12 +50,14 @@ publish_names() {
 }
 
 learn_other_slices() {
-    all='' slices=0 this='' coordinator=''
+    all='' leaders='' slices=0 this='' coordinator=''
     set -f
     for hostlist in $(components); do
         nodes=$(booted_nodes "$hostlist")
         all="$all$nodes
 "
+        field NodeName "$nodes"
+        leaders="$leaders $value"
         field Gres "$nodes"
         case ,$value in *,tpu:*) ;; *) continue ;; esac
         [ "$hostlist" != "$own" ] || this=$slices
@@ -65,16 +67,19 @@ learn_other_slices() {
     done
     [ -n "$all" ] || return 1
     publish_names "$all"
-    [ "$slices" -lt 2 ] || [ -z "$this" ] || echo "multislice $slices $this $coordinator" >"$job"
+    if [ -n "${SLURM_HET_JOB_ID-}" ] && [ -n "$this" ]; then
+        echo "heterogeneous $slices $this $coordinator $leaders" >$job
+    fi
 }
 
 umask 022
 : >/run/slurm-tpu/started
+: >$job
 add_account "$SLURM_JOB_USER" "$SLURM_JOB_UID" "${SLURM_JOB_GID:-$SLURM_JOB_UID}" \
     "/home/$SLURM_JOB_USER"
 
 read -r own <$kit/slice
-if [ -n "${SLURM_HET_JOB_ID-}" ] || [ "${SLURM_JOB_NODELIST-}" != "$own" ]; then
+if [ -n "${SLURM_HET_JOB_ID-}" ] || [ "${SLURM_JOB_NODELIST:-${SLURM_NODELIST-}}" != "$own" ]; then
     # Failing would drain a healthy slice, and many jobs never look a name up.
-    learn_other_slices || echo unknown >"$job"
+    learn_other_slices || echo unknown >$job
 fi

@@ -32,6 +32,44 @@ extend_path() {
     printf 'export PATH=%s\n' "$_path"
 }
 
+multislice_defaults() {
+    default MEGASCALE_NUM_SLICES "$_slices"
+    default MEGASCALE_SLICE_ID "$_this"
+    default MEGASCALE_COORDINATOR_ADDRESS "$_coordinator"
+    default MEGASCALE_PORT 8081
+}
+
+# JAX dials the step's first node by name, but rank 0 is on its first component.
+jax_coordinator_default() {
+    read -r _path </run/slurm/path
+    _nodes=$(PATH=$_path scontrol show hostnames "$SLURM_STEP_NODELIST")
+    _port=${JAX_COORDINATOR_PORT:-$((61440 + SLURM_JOB_ID % 4096))}
+    for _leader in $_leaders; do
+        for _node in $_nodes; do
+            [ "$_node" = "$_leader" ] && default JAX_COORDINATOR_ADDRESS "$_node:$_port" && return
+        done
+    done
+}
+
+# Slurm would hand on the submitting host's limit, which is seldom enough for a TPU. It marks
+# with a U what the user asked for with --propagate.
+keep_container_limit() {
+    case $2 in U*) ;; *) echo "unset SLURM_RLIMIT_$1" ;; esac
+}
+
+# Slurm leaves SLURM_SCRIPT_CONTEXT set, so a task that runs /bin/true comes here too.
+_step=${SLURM_JOB_ID-}.${SLURM_STEP_ID-}
+[ "${SLURM_TPU_STEP-}" != "$_step" ] || exit 0
+echo "export SLURM_TPU_STEP=$_step"
+
+# Where a job was submitted, slurm.conf may be somewhere else.
+[ -r "${SLURM_CONF-}" ] || export SLURM_CONF=/run/slurm/conf/slurm.conf
+printf 'export SLURM_CONF=%s\n' "$SLURM_CONF"
+
+for _name in MEGASCALE_NUM_SLICES MEGASCALE_SLICE_ID MEGASCALE_COORDINATOR_ADDRESS MEGASCALE_PORT \
+    JAX_COORDINATOR_ADDRESS; do
+    is_users $_name || [ -z "$_is_set" ] || echo "unset $_name"
+done
 while IFS= read -r _line; do
     case $_line in
         PATH=*) extend_path "${_line#*=}" ;;
@@ -40,22 +78,14 @@ while IFS= read -r _line; do
 done </opt/slurm-tpu/defaults
 
 _kind=
-_job=/run/slurm/job-$SLURM_JOB_ID
-[ ! -e "$_job" ] || read -r _kind _slices _this _coordinator <"$_job"
-if [ "$_kind" = multislice ]; then
-    default MEGASCALE_NUM_SLICES "$_slices"
-    default MEGASCALE_SLICE_ID "$_this"
-    default MEGASCALE_COORDINATOR_ADDRESS "$_coordinator"
-    default MEGASCALE_PORT 8081
-else
-    for _name in NUM_SLICES SLICE_ID COORDINATOR_ADDRESS PORT; do
-        is_users MEGASCALE_$_name || echo "unset MEGASCALE_$_name"
-    done
-fi
-if [ "$_kind" = unknown ] && [ "${SLURM_PROCID-}" = 0 ]; then
-    echo "print slurm-tpu: other slices' names will not resolve: scontrol failed or is not in the image"
+read -r _kind _slices _this _coordinator _leaders 2>/dev/null </run/slurm/job
+if [ "$_kind" = heterogeneous ]; then
+    [ "$_slices" -lt 2 ] || multislice_defaults
+    [ -z "${SLURM_STEP_NODELIST-}" ] || jax_coordinator_default
+elif [ "$_kind" = unknown ] && [ "${SLURM_PROCID-}" = 0 ]; then
+    echo "print slurm-tpu: other slices cannot be found: scontrol failed or is not in the image"
 fi
 printf 'export SLURM_TPU_DEFAULTS=%s\n' "$_given"
 
-# The submitting host's slurm.conf is not here.
-[ -r "${SLURM_CONF-}" ] || echo "export SLURM_CONF=/run/slurm/conf/slurm.conf"
+keep_container_limit MEMLOCK "${SLURM_RLIMIT_MEMLOCK-}"
+keep_container_limit NOFILE "${SLURM_RLIMIT_NOFILE-}"

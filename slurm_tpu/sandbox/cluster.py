@@ -1,0 +1,237 @@
+"""A real slurmctld and munged on a machine of their own, with bare slurmd processes as nodes."""
+
+import os
+import re
+import secrets
+import shlex
+import shutil
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterable
+from functools import cached_property
+from pathlib import Path
+
+from slurm_tpu.sandbox import access, network, suites
+from slurm_tpu.sandbox.namespace import (
+    SYSTEM_PATH,
+    Namespace,
+    Place,
+    SandboxError,
+    Word,
+    await_daemon,
+    require_root,
+    write_file,
+)
+
+USER = "ada"  # an ordinary user, who has an account on the controller only
+UIDS = {"slurm": 64030, USER: 4242}
+SLURM_CONF = "/etc/slurm/slurm.conf"
+CONTROLLER = f"{network.CONTROLLER_NAME}:6817"
+
+# What any Slurm needs to run here. It says nothing of nodes, scheduling or power saving.
+BASE_CONF = f"""\
+ClusterName=lab
+SlurmctldHost={network.CONTROLLER_NAME}({network.CONTROLLER_ADDRESS})
+SlurmUser=slurm
+StateSaveLocation=/var/spool/slurmctld
+SlurmctldPidFile=/var/spool/slurmctld/pid
+SlurmdSpoolDir=/var/spool/slurmd-%n
+SlurmdPidFile=/run/slurmd-%n.pid
+ProctrackType=proctrack/pgid
+TaskPlugin=task/none
+MpiDefault=none
+MailProg=/bin/true
+"""
+
+_CLIENTS = ("sinfo", "squeue", "scontrol", "scancel", "sbatch", "srun", "salloc", "sdiag")
+_TOOLS = {"tini": "tini", "ip": "iproute2", "unshare": "util-linux", "hostname": "hostname"}
+_SLURM = {"slurmctld": "slurmctld", "slurmd": "slurmd", "sinfo": "slurm-client", "munged": "munge"}
+
+# Runs outside the namespace, in a session of its own, so it outlives even a kill -9 of its maker.
+_SWEEPER = """
+folder=$1; shift; "$@"
+exec >/dev/null 2>&1
+rm -rf --one-file-system "$folder"
+find /sys/fs/cgroup -maxdepth 2 -name "${folder##*/}" -exec find {} -type d -delete ';' -prune
+"""
+
+
+class Cluster:
+    """Use it in a `with` block. It starts with munged; write slurm.conf, then start_slurmctld().
+
+    `folder` has the same path inside and outside, and every user may read it. Four of its
+    folders are also mounted inside: `etc` at /etc/slurm, `log` at /var/log, `spool` at
+    /var/spool and `home` at /home.
+    """
+
+    def __init__(self, suite: str = suites.SYSTEM, expose: Iterable[Path] = ()) -> None:
+        """`expose` names folders that all users inside must be able to read, besides Python's."""
+        require_root()
+        require_programs(_TOOLS | (_SLURM if suite == suites.SYSTEM else {}))
+        if not suites.is_fetched(suite):
+            require_programs({"debootstrap": "debootstrap debian-archive-keyring"})
+            suites.fetch(suite)
+        self.folder = Path(tempfile.mkdtemp(prefix="slurm-tpu-", dir="/var/tmp"))
+        self.etc, self.log = self.folder / "etc", self.folder / "log"
+        self.spool, self.home = self.folder / "spool", self.folder / "home"
+        self.munge_key = self.folder / "munge.key"
+        self._addresses: dict[str, str] = {}
+        self._nodes: dict[str, Namespace] = {}
+        self._slurmctld: subprocess.Popen[bytes] | None = None
+        path = f"{SYSTEM_PATH}:{Path(sys.executable).parent}"
+        outside = Place(env={"PATH": path, "SLURM_CONF": SLURM_CONF, "NO_GCE_CHECK": "true"})
+        sweeper: list[Word] = ["sh", "-c", _SWEEPER, "sh", self.folder]
+        self.controller = Namespace(outside, network.CONTROLLER_NAME, sweeper)
+        try:
+            self._lay_out()
+            self._mount(suite, expose)
+            network.make_bridge(self.controller)
+            self._start_munged()
+        except BaseException:
+            self.close()
+            raise
+
+    def __enter__(self) -> "Cluster":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self.controller.close()
+        for node in self._nodes.values():
+            node.close()
+
+    def run(
+        self,
+        *command: Word,
+        user: str = "root",
+        env: dict[str, str] | None = None,
+        stdin: str = "",
+        check: bool = True,
+        timeout: float = 120,
+    ) -> subprocess.CompletedProcess[str]:
+        """Run a command on the controller, as root, `slurm` or USER, and wait for it."""
+        home = home_of(user)
+        env = {"HOME": home, **(env or {})}
+        return self.controller.run(
+            *command, user=user, env=env, cwd=home, stdin=stdin, check=check, timeout=timeout
+        )
+
+    def argv(self, *command: Word, user: str = "root") -> list[str]:
+        """The command line behind `run`, for a caller that wants its own Popen."""
+        home = home_of(user)
+        return self.controller.argv(*command, user=user, env={"HOME": home}, cwd=home)
+
+    def write(self, name: str, content: str, mode: int = 0o644) -> Path:
+        """Put a file beside slurm.conf."""
+        return write_file(self.etc / name, content, mode)
+
+    @cached_property
+    def version(self) -> tuple[int, int]:
+        year, month = re.findall(r"\d+", self.run("slurmctld", "-V").stdout)[:2]
+        return int(year), int(month)
+
+    @cached_property
+    def bin_dir(self) -> Path:
+        """Slurm's commands for use from outside: each steps in, and keeps its environment."""
+        for name in (*_CLIENTS, "slurmctld"):
+            enter = shlex.join((*self.controller.door, name))
+            script = f'#!/bin/sh\nPATH={SYSTEM_PATH} SLURM_CONF={SLURM_CONF} exec {enter} "$@"\n'
+            write_file(self.folder / "bin" / name, script, 0o755)
+        return self.folder / "bin"
+
+    def start_slurmctld(self) -> None:
+        log = self.log / "slurmctld.log"
+        self._slurmctld = self.controller.spawn("slurmctld", "-D", user="slurm", log=log)
+        await_daemon(self._slurmctld, lambda: self.listens(6817), log)
+        await_daemon(self._slurmctld, lambda: not self.run("squeue", check=False).returncode, log)
+
+    def stop_slurmctld(self, signal: str = "TERM") -> None:
+        assert self._slurmctld
+        pid = (self.spool / "slurmctld/pid").read_text().strip()
+        self.run("sh", "-c", 'kill -s "$1" "$2"', "sh", signal, pid)
+        self._slurmctld.wait()
+
+    def listens(self, port: int) -> bool:
+        return bool(self.run("ss", "-Hltn", f"sport = :{port}").stdout)
+
+    def address(self, node: str) -> str:
+        """Where that node's slurmd listens, or will. No node's name resolves."""
+        fresh = network.FIRST_NODE_ADDRESS + len(self._addresses)
+        return self._addresses.setdefault(node, str(fresh))
+
+    def start_slurmd(self, node: str, *options: str, address: str = "") -> None:
+        """Boot a machine that runs only slurmd. A node being powered up needs the option `-b`."""
+        self.stop_slurmd(node)
+        machine = self._nodes[node] = Namespace(self.controller, node)
+        network.plug_in(self.controller, machine, address or self.address(node))
+        machine.spawn("slurmd", "-D", "-N", node, *options, log=self.log / f"slurmd-{node}.log")
+
+    def stop_slurmd(self, node: str) -> None:
+        """Cut that node's power, jobs and all."""
+        if machine := self._nodes.pop(node, None):
+            machine.close()
+
+    def make_folder(self, path: Path, owner: str) -> Path:
+        path.mkdir(parents=True, exist_ok=True)
+        os.chown(path, UIDS[owner], UIDS[owner])
+        return path
+
+    def _lay_out(self) -> None:
+        self.folder.chmod(0o755)
+        self.log.mkdir()
+        self.make_folder(self.spool / "slurmctld", "slurm")
+        self.make_folder(self.home / USER, USER)
+        self.write("cgroup.conf", "")
+        write_file(self.munge_key, secrets.token_bytes(128), 0o400)
+        for name, content in (network.resolver_files({}) | _account_files()).items():
+            write_file(self.folder / "system" / name, content)
+        (self.folder / "system/slurm").mkdir()
+
+    def _mount(self, suite: str, expose: Iterable[Path]) -> None:
+        self.controller.overlay("/etc", Path("/etc"), upper=self.folder / "system")
+        suites.mount(suite, self.controller)
+        self.controller.run("mount", "-t", "tmpfs", "-o", "mode=755", "tmpfs", "/run")
+        covers = {
+            Path("/etc/slurm"): self.etc,
+            Path("/var/log"): self.log,
+            Path("/var/spool"): self.spool,
+            Path("/home"): self.home,
+        }
+        folders = (*access.python_folders(), *expose)
+        access.expose(self.controller, folders, covers, self.folder / "exposed")
+        if self.version >= (23, 11):
+            self.write("cgroup.conf", "CgroupPlugin=disabled\n")
+
+    def _start_munged(self) -> None:
+        log = self.log / "munged.log"
+        self.run("mkdir", "/run/munge")
+        munged = self.controller.spawn(
+            *("munged", "--foreground", "--force", f"--key-file={self.munge_key}"),
+            *("--seed-file=/run/munge/seed", "--pid-file=/run/munge/pid"),
+            log=log,
+        )
+        await_daemon(munged, lambda: not self.run("munge", "-n", check=False).returncode, log)
+
+
+def home_of(user: str) -> str:
+    return f"/home/{user}" if user == USER else "/"
+
+
+def require_programs(packages: dict[str, str]) -> None:
+    """`packages` maps each program to the Debian package that has it."""
+    missing = [packages[name] for name in packages if not shutil.which(name, path=SYSTEM_PATH)]
+    if missing:
+        raise SandboxError(f"the sandbox needs more packages: apt-get install {' '.join(missing)}")
+
+
+def _account_files() -> dict[str, str]:
+    accounts = {"root": 0, **UIDS, "nobody": 65534}
+    return {
+        "passwd": "".join(
+            f"{name}:x:{uid}:{uid}::{home_of(name)}:/bin/bash\n" for name, uid in accounts.items()
+        ),
+        "group": "".join(f"{name}:x:{uid}:\n" for name, uid in accounts.items()),
+    }

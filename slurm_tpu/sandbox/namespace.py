@@ -1,0 +1,183 @@
+"""Linux namespaces that live exactly as long as the process that made them."""
+
+import contextlib
+import os
+import shlex
+import subprocess
+import time
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import TypeVar
+
+from slurm_tpu.errors import Error
+
+T = TypeVar("T")
+Word = str | Path
+
+SYSTEM_PATH = "/usr/sbin:/usr/bin:/sbin:/bin"
+
+# Process 1 reaps orphans until its one child has read the end of a pipe that the maker holds.
+# However the maker dies, the pipe closes, and the kernel then ends all that runs inside.
+_FIRST_PROCESS = "read -r pid _ </proc/self/stat && mount -t proc proc /proc && echo $pid && read _"
+UNSHARE = (
+    *("unshare", "--fork", "--kill-child", "--pid", "--net", "--mount", "--uts", "--ipc"),
+    *("tini", "--", "sh", "-c", _FIRST_PROCESS),
+)
+
+
+class SandboxError(Error):
+    """A part of the sandbox could not be set up."""
+
+
+class Place:
+    """Somewhere to run commands: this process's own namespaces, or those that `door` enters."""
+
+    def __init__(self, door: Sequence[str] = (), env: Mapping[str, str] | None = None) -> None:
+        self.door = tuple(door)
+        self.env = {"PATH": SYSTEM_PATH, "LANG": "C.UTF-8", **(env or {})}
+
+    def within(self, pid: int) -> "Place":
+        """The namespaces of a process that is visible from here."""
+        enter = ("nsenter", f"--target={pid}", "--pid", "--net", "--mount", "--uts", "--ipc")
+        return Place((*self.door, *enter), self.env)
+
+    def argv(
+        self,
+        *command: Word,
+        user: str = "root",
+        env: Mapping[str, str] | None = None,
+        cwd: Word = "/",
+    ) -> list[str]:
+        """A command line that runs `command` here, with none of the caller's environment."""
+        become = ("setpriv", f"--reuid={user}", f"--regid={user}", "--init-groups")
+        variables = {**self.env, "USER": user, "LOGNAME": user, **(env or {})}
+        return [
+            *self.door,
+            *(become if user != "root" else ()),
+            *("env", "--ignore-environment", f"--chdir={cwd}"),
+            *(f"{name}={value}" for name, value in variables.items()),
+            *map(str, command),
+        ]
+
+    def run(
+        self,
+        *command: Word,
+        user: str = "root",
+        env: Mapping[str, str] | None = None,
+        cwd: Word = "/",
+        stdin: str = "",
+        check: bool = True,
+        timeout: float = 120,
+    ) -> subprocess.CompletedProcess[str]:
+        result = subprocess.run(
+            self.argv(*command, user=user, env=env, cwd=cwd),
+            input=stdin,
+            capture_output=True,
+            encoding="utf-8",
+            errors="replace",
+            timeout=timeout,
+            env={"PATH": SYSTEM_PATH},
+        )
+        if check and result.returncode:
+            said = (result.stderr + result.stdout).strip()
+            raise SandboxError(
+                f"{shlex.join(map(str, command))} exited {result.returncode}: {said}"
+            )
+        return result
+
+    def spawn(
+        self, *command: Word, log: Path, user: str = "root", env: Mapping[str, str] | None = None
+    ) -> subprocess.Popen[bytes]:
+        """Start a daemon, out of reach of the terminal's Ctrl-C."""
+        with log.open("ab") as output:
+            return subprocess.Popen(
+                self.argv(*command, user=user, env=env),
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=output,
+                start_new_session=True,
+                env={"PATH": SYSTEM_PATH},
+            )
+
+    def bind(self, source: Word, target: Word) -> None:
+        self.run("mount", "--rbind", source, target)
+
+    def overlay(self, target: Word, *layers: Path, upper: Path | None = None) -> None:
+        """Show `layers` at `target`, the first on top. Writes go to `upper`, or are refused."""
+        options = "lowerdir=" + ":".join(map(str, layers))
+        if upper:
+            work = upper.with_name(upper.name + ".work")
+            for folder in (upper, work):
+                folder.mkdir(parents=True, exist_ok=True)
+            options += f",upperdir={upper},workdir={work}"
+        self.run("mount", "-t", "overlay", "-o", options, "overlay", target)
+
+
+class Namespace(Place):
+    """A machine of its own: processes, network, mounts and host name."""
+
+    def __init__(self, parent: Place, hostname: str, launcher: Sequence[Word] = ()) -> None:
+        self._holder = subprocess.Popen(
+            parent.argv(*launcher, *UNSHARE),
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+            start_new_session=True,
+            env={"PATH": SYSTEM_PATH},
+        )
+        self._daemons: list[subprocess.Popen[bytes]] = []
+        assert self._holder.stdout
+        answer = self._holder.stdout.readline().strip()
+        if not answer.isdigit():
+            self.close()
+            raise SandboxError(f"cannot make a namespace on this machine: {answer}")
+        self.pid = int(answer)  # as the parent sees it
+        super().__init__(parent.within(self.pid).door, parent.env)
+        self.run("hostname", hostname)
+
+    def spawn(
+        self, *command: Word, log: Path, user: str = "root", env: Mapping[str, str] | None = None
+    ) -> subprocess.Popen[bytes]:
+        self._daemons.append(super().spawn(*command, log=log, user=user, env=env))
+        return self._daemons[-1]
+
+    def close(self) -> None:
+        """Pull the plug: everything inside dies at once."""
+        if self._holder.returncode is None:
+            with contextlib.suppress(BrokenPipeError):
+                self._holder.communicate("\n")
+        for process in (self._holder, *self._daemons):
+            process.wait()
+
+
+def wait_for(probe: Callable[[], T | None], what: str, timeout: float = 60) -> T:
+    """Poll until `probe` returns something true, and return that."""
+    deadline = time.monotonic() + timeout
+    pause = 0.02
+    while not (found := probe()):
+        if time.monotonic() > deadline:
+            raise SandboxError(f"waited {timeout:.0f} s for {what}")
+        time.sleep(pause)
+        pause = min(pause * 1.5, 0.5)
+    return found
+
+
+def await_daemon(daemon: subprocess.Popen[bytes], ready: Callable[[], bool], log: Path) -> None:
+    """Wait until a daemon serves. If it dies first, its last words are the error."""
+    wait_for(lambda: daemon.poll() is not None or ready(), f"{log.stem} to start")
+    if daemon.returncode is not None:
+        last_words = log.read_text(errors="replace").splitlines()[-10:]
+        raise SandboxError("\n".join((f"{log.stem} did not start:", *last_words)))
+
+
+def write_file(path: Path, content: str | bytes, mode: int = 0o644) -> Path:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes(content.encode() if isinstance(content, str) else content)
+    path.chmod(mode)
+    return path
+
+
+def require_root() -> None:
+    if os.geteuid():
+        raise SandboxError("the sandbox makes namespaces and mounts, so it needs root: use sudo")

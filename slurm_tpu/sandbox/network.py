@@ -1,0 +1,57 @@
+"""The sandbox's one network: a bridge on the controller, with no route out."""
+
+import ipaddress
+import secrets
+
+from slurm_tpu.sandbox.namespace import Namespace, Place
+
+CONTROLLER_NAME = "ctl"
+CONTROLLER_ADDRESS = "10.0.0.1"
+PLACEHOLDER_ADDRESS = "10.0.0.254"  # on the bridge, and nobody's
+FIRST_NODE_ADDRESS = ipaddress.IPv4Address("10.0.1.1")
+_PREFIX_LENGTH = 8
+_BRIDGE = "sandbox0"
+
+
+def make_bridge(controller: Place) -> None:
+    _ip(
+        controller,
+        "link set lo up",
+        f"link add {_BRIDGE} address {_mac(CONTROLLER_ADDRESS)} type bridge",
+        f"address add {CONTROLLER_ADDRESS}/{_PREFIX_LENGTH} dev {_BRIDGE}",
+        f"link set {_BRIDGE} up",
+    )
+
+
+def plug_in(controller: Place, machine: Namespace, address: str) -> None:
+    port = f"port{secrets.token_hex(4)}"
+    _ip(
+        controller,
+        f"link add {port} type veth peer name eth0 address {_mac(address)} netns {machine.pid}",
+        f"link set {port} master {_BRIDGE} up",
+    )
+    _ip(
+        machine,
+        "link set lo up",
+        f"address add {address}/{_PREFIX_LENGTH} dev eth0",
+        "link set eth0 up",
+    )
+
+
+def resolver_files(hosts: dict[str, str]) -> dict[str, str]:
+    """Files for /etc under which `hosts` (name to address) resolve, and the rest fail at once."""
+    known = {"localhost": "127.0.0.1", CONTROLLER_NAME: CONTROLLER_ADDRESS, **hosts}
+    return {
+        "hosts": "".join(f"{address} {name}\n" for name, address in known.items()),
+        "resolv.conf": "nameserver 127.0.0.1\n",
+        "nsswitch.conf": "passwd: files\ngroup: files\nhosts: files\n",
+    }
+
+
+def _mac(address: str) -> str:
+    """Follows from the address, so that no neighbour's ARP entry goes stale over a reboot."""
+    return "42:01:" + ipaddress.IPv4Address(address).packed.hex(":")
+
+
+def _ip(place: Place, *commands: str) -> None:
+    place.run("ip", "-batch", "-", stdin="\n".join(commands) + "\n")

@@ -74,10 +74,10 @@ def find(name: str) -> Accelerator | None:
 
 def from_topology(version: str, topology: str) -> Accelerator:
     generation = GENERATIONS[version]
-    sides = [int(side) for side in topology.split("x")]
+    sides = _sides(topology)
     whole_cubes = len(sides) == 3 and not any(side % 4 for side in sides)
     fits = whole_cubes and _chips(topology) <= generation.max_chips
-    if topology not in generation.topologies and not fits:
+    if sides not in map(_sides, generation.topologies) and not fits:
         shapes = ", ".join(generation.topologies)
         raise Invalid(f"{version} has no topology {topology}", f"choose from {shapes}")
     return replace(_slice_of(version, _chips(topology), topology), by_topology=True)
@@ -124,4 +124,9 @@ def _built(name: str, topology: str, hosts: int, host: Host) -> Accelerator:
 
 
 def _chips(topology: str) -> int:
-    return math.prod(int(side) for side in topology.split("x"))
+    return math.prod(_sides(topology))
+
+
+def _sides(topology: str) -> list[int]:
+    """Sorted, as a slice turned on its side has the same hosts."""
+    return sorted(int(side) for side in topology.split("x"))

@@ -109,7 +109,7 @@ class _Composer:
     def _node(self, event: Any, path: str) -> Node:
         line = event.start_mark.line + 1
         if isinstance(event, yaml.AliasEvent):
-            return self._alias(event.anchor, line)
+            return self._alias(str(event.anchor), line)
         if event.tag and event.tag not in _TAGS:
             self._report.add(line, path, f"unknown YAML tag {quoted(event.tag)}", "remove it")
         before = self._weight

@@ -5,6 +5,7 @@ from slurm_tpu.config.problems import Invalid, quoted
 from slurm_tpu.config.scalars import (
     FLAG,
     MOUNT_PATH,
+    ONE_LINE,
     PATH,
     PRICE,
     TEXT,
@@ -38,7 +39,7 @@ def _disk_mount(text: str) -> str:
 
 
 _KIND = choice(*(tier.value for tier in model.Tier), also={"reserved": "reservation"})
-_ENV = MapOf(names.env_key, VERBATIM)
+_ENV = MapOf(names.env_key, ONE_LINE)
 _COMMAND = ListOf(VERBATIM, split=words)
 _SCOPES = ListOf(names.SCOPE, split=commas)
 _SLURM_VALUE = Scalar(slurm_options.value, VERBATIM.json)
@@ -59,7 +60,7 @@ TIMEOUTS = Record(
 RUNG = Record(
     {
         "kind": Key(
-            _KIND, "Reservation, spot, preemptible, on_demand or flex_start", required=True
+            _KIND, "One of reservation, spot, preemptible, on_demand and flex_start", required=True
         ),
         "zones": Key(ListOf(names.ZONE, commas), "Zones to try, in order", also=("zone",)),
         "max_slices": Key(count(), "The most slices held on this rung; 0 turns it off"),
@@ -144,9 +145,7 @@ NETWORK_STORAGE = ListOf(
             "server_ip": Key(names.SERVER, "The NFS server, or $controller"),
             "remote_mount": Key(TEXT, "The export's path or the bucket's name", required=True),
             "local_mount": Key(MOUNT_PATH, "Its path on hosts and in containers", required=True),
-            "fs_type": Key(
-                choice("nfs", "nfs4", "gcsfuse", also={"filestore": "nfs"}), "How to mount it"
-            ),
+            "fs_type": Key(names.FS_TYPE, "The type: nfs, gcsfuse, or another that the host has"),
             "mount_options": Key(
                 matching(r"[!-~]+", "a list of options", "separate them by commas, with no spaces"),
                 "Options for mount -o",

@@ -12,7 +12,12 @@ SLURMCTLD_PORT = 6817
 _HOST = r"(?:[A-Za-z0-9_][A-Za-z0-9_.-]{0,252}|\[[0-9A-Fa-f:.]+\])"
 _SCOPE_PREFIX = "https://www.googleapis.com/auth/"
 _OUR_PREFIXES = ("slurm_tpu_", "slurm-tpu-")
-_OUR_METADATA = ("startup-script", "startup-script-url", "slurm_docker_image")
+_OUR_METADATA = (
+    "startup-script",
+    "startup-script-url",
+    "slurm_docker_image",
+    "enable-guest-attributes",
+)
 _GOOGLES_METADATA = (
     *("accelerator-type", "agent-worker-number", "instance-id", "tpu-env"),
     "worker-network-endpoints",
@@ -96,7 +101,8 @@ LABEL_VALUE = Scalar(_label_value, {"type": ["string", "number", "boolean"]}, ve
 PROJECT = matching(resources.PROJECT, "a project id", "use its id, not its display name")
 ZONE = matching(resources.ZONE, "a zone", "write one such as us-east5-b", lower=True)
 TAG = matching(resources.NAME, "a network tag", "use up to 63 lower-case letters, digits and -")
-SERVICE = matching(r"[A-Za-z0-9][\w.-]{0,62}", "a container's name", "use letters, digits and -")
+SERVICE = matching(r"[a-z0-9][a-z0-9_.-]{0,62}", "a service's name", "use a-z, 0-9, _ . and -")
+FS_TYPE = matching(r"[a-z][a-z0-9_.-]{0,31}", "a file system", "write nfs or gcsfuse", lower=True)
 IMAGE = matching(r"[A-Za-z0-9][\w.:@-]*(/[\w.:@-]+)*", "an image", "write REGISTRY/NAME:TAG")
 EMAIL = matching(r"default|[\w.+-]+@[\w.-]+", "a service account's email")
 URL = matching(rf"https?://{_HOST}(:[0-9]{{1,5}})?([/?][!-~]*)?", "an http or https URL")

@@ -72,10 +72,15 @@ def key_path(parent: str, key: str) -> str:
     return f"{parent}.{shown}" if parent else shown
 
 
-def did_you_mean(word: str, known: Iterable[str]) -> str:
-    """The question, or nothing when no known word is close."""
+def closest(word: str, known: Iterable[str]) -> str | None:
     import difflib  # only a broken config pays for it
 
     by_lower = {name.lower(): name for name in known}
-    close = difflib.get_close_matches(word[:120].lower(), by_lower, n=1, cutoff=0.7)
-    return f"did you mean {by_lower[close[0]]}?" if close else ""
+    close = difflib.get_close_matches(word[:120].lower(), by_lower, n=1, cutoff=0.75)
+    return by_lower[close[0]] if close else None
+
+
+def did_you_mean(word: str, known: Iterable[str]) -> str:
+    """The question, or nothing when no known word is close."""
+    meant = closest(word, known)
+    return f"did you mean {meant}?" if meant else ""

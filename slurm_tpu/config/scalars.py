@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from posixpath import normpath
 
 from slurm_tpu.config.problems import Invalid, did_you_mean, quoted
-from slurm_tpu.config.shapes import Scalar
+from slurm_tpu.config.shapes import Scalar, Schema
 
 _FLAGS = dict.fromkeys(("true", "yes", "on"), True) | dict.fromkeys(("false", "no", "off"), False)
 _SECONDS = {"d": 86400, "h": 3600, "m": 60, "s": 1}
@@ -48,8 +48,7 @@ def count(least: int = 0, most: int = 1_000_000) -> Scalar:
             raise Invalid(f"{text} is out of range", f"the limits are {least} and {most:,}")
         return int(match[1])
 
-    number = {"type": "integer", "minimum": least, "maximum": most}
-    return Scalar(parse, {"anyOf": [number, {"type": "string", "pattern": "^[0-9]+$"}]})
+    return Scalar(parse, _number(least, most, "^[0-9]*$"))
 
 
 def duration(least: int = 1, most: int = YEAR) -> Scalar:
@@ -60,8 +59,7 @@ def duration(least: int = 1, most: int = YEAR) -> Scalar:
             raise Invalid(f"{text} is out of range", limits)
         return seconds
 
-    number = {"type": "integer", "minimum": least, "maximum": most}
-    return Scalar(parse, {"anyOf": [number, {"type": "string", "pattern": "^[0-9][0-9. dhms]*$"}]})
+    return Scalar(parse, _number(least, most, "^[0-9. dhms]*$"))
 
 
 def duration_text(seconds: int) -> str:
@@ -77,6 +75,10 @@ def _seconds(text: str) -> int:
     if not re.fullmatch(f"(?:{part}){{1,4}}", text):
         raise Invalid(f"{quoted(text)} is not a duration", "write seconds, or 90s, 10m, 1h30m, 7d")
     return round(sum(float(number) * _SECONDS[unit] for number, unit in re.findall(part, text)))
+
+
+def _number(least: int, most: int, as_text: str) -> Schema:
+    return {"type": ["integer", "string"], "minimum": least, "maximum": most, "pattern": as_text}
 
 
 def _folded(word: str) -> str:
@@ -113,6 +115,13 @@ def _verbatim(text: str) -> str:
     return text
 
 
+def _one_line(text: str) -> str:
+    line = _verbatim(text).rstrip("\r\n")
+    if "\n" in line or "\r" in line:
+        raise Invalid("holds a line break", "put long text in a file, and mount it")
+    return line
+
+
 def commas(text: str) -> list[str]:
     return text.split(",")
 
@@ -127,7 +136,8 @@ def words(text: str) -> list[str]:
 
 TEXT = Scalar(str)
 VERBATIM = Scalar(_verbatim, _ANY_SCALAR, verbatim=True)
-FLAG = Scalar(_flag, {"anyOf": [{"type": "boolean"}, {"enum": list(_FLAGS)}]})
+ONE_LINE = Scalar(_one_line, _ANY_SCALAR, verbatim=True)
+FLAG = Scalar(_flag, {"enum": [True, False, "true", "false"]})
 PRICE = Scalar(_price, {"type": ["number", "string"], "minimum": 0})
-PATH = Scalar(_path, {"type": "string", "pattern": "^/"})
+PATH = Scalar(_path, {"type": "string", "pattern": "^(/|$)"})
 MOUNT_PATH = Scalar(_mount_path, PATH.json)

@@ -7,7 +7,7 @@ from msgspec import Struct, field
 from msgspec.structs import fields
 
 from slurm_tpu.config.document import Node
-from slurm_tpu.config.problems import Invalid, Report, did_you_mean, key_path
+from slurm_tpu.config.problems import Invalid, Report, closest, key_path
 
 T = TypeVar("T")
 Schema = dict[str, Any]
@@ -140,12 +140,11 @@ class ListOf(Struct, frozen=True):
 
     def schema(self) -> Schema:
         item = self.item.schema()
-        forms = [{"type": "array", "items": item}]
-        if self.named_by:
-            required = [key for key in item.get("required", ()) if key != self.named_by]
-            unnamed = item | {"required": required}
-            return {"anyOf": [*forms, {"type": "object", "additionalProperties": unnamed}]}
-        return {"anyOf": [*forms, {"type": "string"}]}
+        if not self.named_by:
+            return {"type": ["array", "string"], "items": item}
+        required = [key for key in item["required"] if key != self.named_by]
+        unnamed = item | {"required": required}
+        return {"type": ["array", "object"], "items": item, "additionalProperties": unnamed}
 
 
 class MapOf(Struct, frozen=True):
@@ -190,7 +189,7 @@ class Record(Struct, frozen=True):
             parts = self.shorthand(node.value.strip())
             node = Node(node.line, {key: Node(node.line, text) for key, text in parts.items()})
         section = Section(place)
-        spellings = {also: name for name, key in self.keys.items() for also in (name, *key.also)}
+        spellings = self.spellings()
         for spelling, item in _entries(node).items():
             inside = place.child(spelling, item.line)
             name = spellings.get(spelling)
@@ -205,18 +204,20 @@ class Record(Struct, frozen=True):
                 )
         return section
 
+    def spellings(self) -> dict[str, str]:
+        return {also: name for name, key in self.keys.items() for also in (name, *key.also)}
+
     def _unknown(
         self, spelling: str, item: Node, place: Place, known: dict[str, str], section: Section
     ) -> None:
-        if self.holds_anchors and spelling.startswith("x-"):
+        if self.holds_anchors and spelling.startswith(("x-", "$schema")):
             return
-        question = did_you_mean(spelling, known)
-        if question:
-            # The key that was meant is not also missing.
-            section.places.setdefault(known[question.split()[-1].rstrip("?")], place)
-        elif self.holds_anchors and item.reused:
-            return
-        place.refuse("unknown key", question or f"the keys here are {', '.join(self.keys)}")
+        meant = closest(spelling, known)
+        if meant:
+            section.places.setdefault(known[meant], place)  # so that it is not also missing
+            place.refuse("unknown key", f"did you mean {meant}?")
+        elif not (self.holds_anchors and item.reused):
+            place.refuse("unknown key", f"the keys here are {', '.join(self.keys)}")
 
     def schema(self) -> Schema:
         properties = {}
@@ -231,7 +232,11 @@ class Record(Struct, frozen=True):
             "required": [name for name, key in self.keys.items() if key.required and not key.also],
             "additionalProperties": False,
         }
-        return schema | {"patternProperties": {"^x-": {}}} if self.holds_anchors else schema
+        return (
+            schema | {"patternProperties": {"^(x-|[$]schema)": {}}}
+            if self.holds_anchors
+            else schema
+        )
 
     def _default(self, name: str) -> Schema:
         defaults = {each.name: each.default for each in fields(self.model)} if self.model else {}
@@ -259,8 +264,13 @@ def _entries(node: Node) -> dict[str, Node]:
 
 
 def _kind(node: Node) -> str:
-    return {list: "a list", dict: "a mapping", str: "text"}.get(type(node.value), "nothing")
+    if isinstance(node.value, list):
+        return "a list"
+    return "a mapping" if isinstance(node.value, dict) else "text"
 
 
 def _or_unset(schema: Schema) -> Schema:
-    return {"anyOf": [*schema.get("anyOf", [schema]), {"enum": [None, ""]}]}
+    if "enum" in schema:
+        return schema | {"enum": [*schema["enum"], "", None]}
+    types = schema["type"]
+    return schema | {"type": [*([types] if isinstance(types, str) else types), "null"]}

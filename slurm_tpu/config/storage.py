@@ -84,11 +84,14 @@ def refuse_collisions(
 def _share(section: Section, controller: str) -> NetworkStorage:
     is_bucket = section.get("remote_mount", "").startswith("gs://")
     fs_type = section.get("fs_type", "gcsfuse" if is_bucket else "nfs")
+    fs_type = "nfs" if fs_type == "filestore" else fs_type
     server = section.get("server_ip", "").replace("$controller", controller)
     if section.written("fs_type") and not section.get("fs_type"):
         remote = None  # we cannot tell what it should look like
     elif fs_type == "gcsfuse":
         remote, server = section.resolve("remote_mount", _bucket), ""
+    elif not fs_type.startswith("nfs"):
+        remote = section.resolve("remote_mount", _device)
     else:
         remote = section.resolve("remote_mount", _export)
         if not section.written("server_ip"):
@@ -108,6 +111,12 @@ def _bucket(text: str) -> str:
         fix = "for a folder inside one, add only_dir=FOLDER to mount_options"
         raise Invalid(f"{quoted(text)} is not a bucket's name", fix)
     return name
+
+
+def _device(text: str) -> str:
+    if text.startswith("-") or not text.isprintable():
+        raise Invalid(f"{quoted(text)} is not something that mount can take")
+    return text
 
 
 def _export(text: str) -> str:

@@ -1,0 +1,129 @@
+"""What is worth saying about a valid config, from the config alone."""
+
+from collections.abc import Iterator
+
+from slurm_tpu.cli.checks.findings import Finding, note, warning
+from slurm_tpu.config import accelerators, resources
+from slurm_tpu.config.model import Config, Nodeset, Rung, Tier
+from slurm_tpu.config.scalars import duration_text
+
+_STOPPABLE_TIERS = (Tier.ON_DEMAND, Tier.RESERVATION)
+_FLEX_GENERATIONS = ("v5litepod", "v5p", "v6e")
+_USUAL_FILE_SYSTEMS = ("nfs", "nfs4", "gcsfuse")
+
+
+def check_config(config: Config) -> Iterator[Finding]:
+    if not config.tpu:
+        yield note("tpu", "TPUs are off, so no job can create one", "set tpu: true")
+    if not config.nodesets:
+        yield note("nodesets", "there are none, so every TPU of this cluster will be released")
+    if config.auth.munge_key_secret:
+        yield note(
+            "auth",
+            "any job can use the VM's service account, and so read the munge key in Secret Manager",
+            "use munge_key_file unless all users are trusted",
+        )
+    if config.endpoints.insecure:
+        yield note("endpoints", "insecure: true sends plain text and no credentials")
+    for nodeset in config.nodesets:
+        for check in (_size, _preservation, _software, _ladder, _storage, _services):
+            yield from check(nodeset)
+
+
+def _size(nodeset: Nodeset) -> Iterator[Finding]:
+    accelerator = nodeset.accelerator
+    if not nodeset.node_count:
+        fix = f"set node_count_dynamic_max to a multiple of {accelerator.hosts}"
+        yield warning(nodeset.name, "it has no nodes", fix)
+    if nodeset.node_count_static:
+        yield note(nodeset.name, "its static nodes are kept up, and billed, with or without jobs")
+    if accelerator.generation not in accelerators.GENERATIONS and "CPUs" not in nodeset.node_conf:
+        yield note(
+            nodeset.name,
+            f"{accelerator.name} is not a known type, so a host declares only {accelerator.cpus} "
+            f"CPUs, {accelerator.memory_mb} MB and {accelerator.chips_per_host} chips",
+            "set CPUs and RealMemory in node_conf",
+        )
+
+
+def _preservation(nodeset: Nodeset) -> Iterator[Finding]:
+    if not nodeset.preserve_tpu:
+        return
+    fleeting = [_rung_name(rung) for rung in _active(nodeset) if not _can_stop(rung)]
+    if nodeset.accelerator.hosts > 1:
+        yield note(nodeset.name, "preserve_tpu cannot apply to a pod: an idle slice is deleted")
+    elif fleeting:
+        kinds = " or ".join(dict.fromkeys(fleeting))
+        yield note(nodeset.name, f"preserve_tpu cannot apply to {kinds} TPUs: they are deleted")
+
+
+def _software(nodeset: Nodeset) -> Iterator[Finding]:
+    if "schedmd-slurm-public" in nodeset.docker_image:
+        yield note(
+            nodeset.name,
+            "the default image is old: its Slurm may not talk to your controller, "
+            "and it has no JAX or PyTorch",
+            "build one from etc/Dockerfile and set docker_image",
+        )
+    if nodeset.accelerator.generation == "v6e" and not nodeset.runtime_version.startswith("v2-"):
+        yield warning(
+            nodeset.name,
+            f"runtime {nodeset.runtime_version} may not support v6e",
+            f"set runtime_version: {accelerators.GENERATIONS['v6e'].runtime}",
+        )
+
+
+def _ladder(nodeset: Nodeset) -> Iterator[Finding]:
+    rungs = _active(nodeset)
+    slices = nodeset.node_count // nodeset.accelerator.hosts
+    room = sum(slices if rung.max_slices is None else rung.max_slices for rung in rungs)
+    if room < slices:
+        message = f"its ladder allows {room} slices, but it has nodes for {slices}"
+        yield warning(nodeset.name, message, "raise max_slices, or lower the node counts")
+    waits = sum(rung.max_wait * len(rung.zones) for rung in rungs)
+    if waits >= nodeset.timeouts.resume_timeout:
+        yield warning(
+            nodeset.name,
+            f"its queues may wait {duration_text(waits)} in all, leaving no time for the last rung",
+            "shorten max_wait, or raise timeouts.resume_timeout",
+        )
+    flex = any(rung.kind is Tier.FLEX_START for rung in rungs)
+    if flex and nodeset.accelerator.generation not in _FLEX_GENERATIONS:
+        yield warning(nodeset.name, "Google documents flex_start only for v5e, v5p and v6e")
+    if len({resources.region_of(zone) for zone in nodeset.zones}) > 1:
+        yield note(nodeset.name, "its zones span regions, and traffic between regions is billed")
+
+
+def _storage(nodeset: Nodeset) -> Iterator[Finding]:
+    for disk in nodeset.data_disks:
+        name = disk.source.rpartition("/")[2]
+        if disk.read_only:
+            yield note(nodeset.name, f"disk {name} is attached read-only")
+        elif disk.may_be_blank:
+            message = f"disk {name} is mounted at {disk.mount} only if it has a file system"
+            yield note(nodeset.name, message, "format: true makes one on a blank disk")
+    for share in nodeset.network_storage:
+        if share.fs_type not in _USUAL_FILE_SYSTEMS:
+            message = f"{share.local_mount} needs the TPU VM to have a {share.fs_type} client"
+            yield note(nodeset.name, message)
+
+
+def _services(nodeset: Nodeset) -> Iterator[Finding]:
+    if nodeset.tpu_service:
+        yield note(
+            nodeset.name,
+            f"service {nodeset.tpu_service.name} owns the TPU, so jobs get no devices, "
+            "no privileged mode and no tpu gres",
+        )
+
+
+def _active(nodeset: Nodeset) -> list[Rung]:
+    return [rung for rung in nodeset.capacity if rung.max_slices != 0]
+
+
+def _can_stop(rung: Rung) -> bool:
+    return rung.kind in _STOPPABLE_TIERS and not rung.queued
+
+
+def _rung_name(rung: Rung) -> str:
+    return "queued" if rung.queued else rung.kind.value

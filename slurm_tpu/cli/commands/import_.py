@@ -1,0 +1,84 @@
+"""Convert a Cluster Toolkit blueprint, a .tfvars file or a generated config.yaml.
+
+Node names and the source's own defaults are kept. The config goes to standard output. What was
+not carried over, and what will behave differently, goes to standard error.
+
+examples:
+  slurm-tpu import hpc-slurm6-tpu.yaml --project my-project > slurm-tpu.yaml
+  slurm-tpu import cluster.tfvars --out /etc/slurm/slurm-tpu.yaml
+  slurm-tpu import /slurm/scripts/config.yaml --json
+"""
+
+import argparse
+import sys
+from pathlib import Path
+
+from slurm_tpu.cli import output
+from slurm_tpu.cli.new_config import add_output_options, write_config
+from slurm_tpu.config.importers.read import read_cluster
+from slurm_tpu.config.importers.translate import Translation, translate
+from slurm_tpu.config.load import parse_config
+from slurm_tpu.config.problems import ConfigError, Problem
+from slurm_tpu.core.text import printable
+from slurm_tpu.errors import UsageError
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("file", type=Path, metavar="FILE", help="the file to convert")
+    parser.add_argument("--project", metavar="ID", help="the project, over the file's")
+    parser.add_argument("--cluster-name", metavar="NAME", help="the cluster, over the file's")
+    parser.add_argument("--controller", metavar="HOST[:PORT]", help="where workers reach slurmctld")
+    parser.add_argument(
+        "--var", action="append", default=[], metavar="NAME=VALUE", help="set a variable"
+    )
+    add_output_options(parser)
+    output.add_json_option(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    cluster = read_cluster(args.file, _variables(args))
+    cluster.name = args.cluster_name or cluster.name
+    cluster.controller = args.controller or cluster.controller
+    if not cluster.name:
+        raise UsageError(f"{args.file} does not name its cluster; pass --cluster-name")
+    if not cluster.project_id and not all("project_id" in each for each in cluster.nodesets):
+        raise UsageError(f"{args.file} does not name its project; pass --project")
+    result = translate(cluster)
+    problems = _problems(result.config, str(args.out or "the new config"))
+    if args.out or not args.json:
+        write_config(result.config, args)
+    if args.json:
+        notes = {"not_carried": result.not_carried, "changed": result.changed}
+        output.print_json({"config": result.config, **notes, "problems": problems})
+    else:
+        _print_notes(result, problems)
+    return ConfigError.exit_status if problems else 0
+
+
+def _variables(args: argparse.Namespace) -> dict[str, str]:
+    variables = {}
+    for assignment in args.var:
+        name, _, value = assignment.partition("=")
+        if not (name and value):
+            raise UsageError(f"--var takes NAME=VALUE, not {assignment!r}")
+        variables[name] = value
+    return variables | ({"project_id": args.project} if args.project else {})
+
+
+def _problems(text: str, source: str) -> tuple[Problem, ...]:
+    try:
+        parse_config(text, source)
+    except ConfigError as error:
+        return error.problems
+    return ()
+
+
+def _print_notes(result: Translation, problems: tuple[Problem, ...]) -> None:
+    sections = {
+        "Not carried over": result.not_carried,
+        "Will behave differently": result.changed,
+        "Mend these before using it": [str(problem) for problem in problems],
+    }
+    for title, lines in sections.items():
+        if lines:
+            print(f"\n{title}:", *map(printable, lines), sep="\n  - ", file=sys.stderr)

@@ -1,0 +1,26 @@
+"""Where `init` and `import` put the config that they write."""
+
+import argparse
+from pathlib import Path
+
+from slurm_tpu.cli import output
+from slurm_tpu.errors import Error, UsageError
+
+
+def add_output_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--out", "-o", type=Path, metavar="FILE", help="default: standard output")
+    parser.add_argument("--force", action="store_true", help="overwrite FILE if it exists")
+
+
+def write_config(text: str, args: argparse.Namespace) -> None:
+    if args.out is None:
+        print(text, end="")
+        return
+    try:
+        with args.out.open("w" if args.force else "x", encoding="utf-8") as file:
+            file.write(text)
+    except FileExistsError:
+        raise UsageError(f"{args.out} exists; pass --force to overwrite it") from None
+    except OSError as error:
+        raise Error(f"cannot write {args.out}: {error.strerror}") from None
+    output.warn(f"wrote {args.out}; next: slurm-tpu check --offline --config {args.out}")

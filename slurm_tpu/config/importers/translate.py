@@ -1,0 +1,160 @@
+"""A toolkit cluster in our keys, with what was left behind and what will change."""
+
+import re
+from typing import Any
+
+import yaml
+from msgspec import Struct
+
+from slurm_tpu.config import keys, slurm_options
+from slurm_tpu.config.importers.cluster import Cluster, Partition, Settings, is_true, pruned
+from slurm_tpu.config.problems import Invalid
+
+_TOOLKIT_PORT = 6820
+_TOOLKIT_BIN_DIR = "/usr/local/bin"
+_TOOLKIT_TIMEOUTS = {"resume_timeout": "600", "suspend_timeout": "240"}
+_TOOLKIT_MOUNTS = ("/home", "/opt/apps")
+_FULLY_SERVED = ("v2-8", "v3-8", "v4-8")  # the toolkit drops two settings on any other type
+_SHARE_KEYS = ("server_ip", "remote_mount", "local_mount", "fs_type", "mount_options")
+_ALWAYS_CHANGED = (
+    "tpu is false, so nothing is created until you have read this list and set it to true",
+    "workers no longer copy the munge key over NFS: store it in the secret that auth names",
+    "an idle slice is released after timeouts.suspend_time, not after each job",
+    "TPUs that the toolkit made lack our labels and will be refused: delete them first",
+)
+
+
+class Translation(Struct, frozen=True):
+    config: str
+    not_carried: list[str]
+    changed: list[str]
+
+
+def translate(cluster: Cluster) -> Translation:
+    return _Translator(cluster).translation()
+
+
+class _Translator:
+    def __init__(self, cluster: Cluster) -> None:
+        self._cluster = cluster
+        self._not_carried = list(cluster.left_behind)
+        self._changed = [*_ALWAYS_CHANGED, *cluster.assumed]
+
+    def translation(self) -> Translation:
+        cluster = self._cluster
+        controller = cluster.controller or f"{cluster.name}-controller:{_TOOLKIT_PORT}"
+        if not cluster.controller:
+            self._changed.append(f"slurm.controller is taken to be {controller}: check it")
+        nodesets = [self._nodeset(nodeset) for nodeset in cluster.nodesets]
+        project = cluster.project_id or next(iter(nodesets), {}).get("project_id")
+        for nodeset in nodesets:
+            if nodeset.get("project_id") == project:
+                nodeset.pop("project_id", None)
+        settings = {
+            "cluster_name": cluster.name,
+            "project_id": project,
+            "tpu": "false",
+            "slurm": {"controller": controller, "bin_dir": cluster.bin_dir or _TOOLKIT_BIN_DIR},
+            "auth": {"munge_key_secret": f"{cluster.name}-munge-key"},
+            "network_storage": self._shares([*self._default_shares(), *cluster.shares]),
+            "nodesets": nodesets,
+        }
+        text = yaml.safe_dump(_typed(pruned(settings)), sort_keys=False, width=200)
+        return Translation(text, list(dict.fromkeys(self._not_carried)), self._changed)
+
+    def _nodeset(self, source: Settings) -> Settings:
+        name = source.get("nodeset_name", source.get("name"))
+        nodeset = _in_our_spelling(source)
+        known = keys.NODESET.spellings()
+        self._not_carried += [f"{name}: {key}" for key in source if key not in known]
+        self._note_honoured(f"{name}", nodeset)
+        # The toolkit's firewall rules look for this tag.
+        nodeset.setdefault("tags", [self._cluster.name])
+        partitions = [p for p in self._cluster.partitions if name in p.partition_nodeset_tpu]
+        for partition in partitions:
+            if partition.partition_name != name:
+                self._changed.append(
+                    f"{name}: jobs ask for -p {name}, no longer -p {partition.partition_name}"
+                )
+        self._not_carried += [f"settings of partition {p.partition_name}" for p in partitions[1:]]
+        partition = partitions[0] if partitions else Partition()
+        shares = nodeset.get("network_storage", [])
+        if isinstance(shares, list):
+            nodeset["network_storage"] = self._shares([*partition.network_storage, *shares])
+        return nodeset | self._partition(partition)
+
+    def _note_honoured(self, name: str, nodeset: Settings) -> None:
+        dropped = ["reserved"]
+        if nodeset.get("node_type") not in _FULLY_SERVED:
+            dropped += ["preemptible", "preserve_tpu"]
+        honoured = [key for key in dropped if is_true(nodeset.get(key))]
+        honoured += [key for key in ("network_storage",) if key in nodeset]
+        for key in honoured:
+            where = ", wherever Google can stop the TPU" if key == "preserve_tpu" else ""
+            self._changed.append(f"{name}: the toolkit ignored {key}; it now takes effect{where}")
+        if "data_disks" in nodeset:
+            self._changed.append(f"{name}: data_disks are now mounted too, under /mnt/disks")
+        if "schedmd-slurm-public" in str(nodeset.get("docker_image", "schedmd-slurm-public")):
+            self._changed.append(
+                f"{name}: SchedMD's image now starts without systemd or its own set-up; "
+                "one built from etc/Dockerfile is the safer choice"
+            )
+
+    def _partition(self, partition: Partition) -> Settings:
+        written = {name: getattr(partition, name) for name in slurm_options.TIMEOUT_KEYS.values()}
+        timeouts = _TOOLKIT_TIMEOUTS | pruned(written)
+        conf = {"Default": "YES"} if is_true(partition.default) else {}
+        timeout_keys = {key.lower(): name for key, name in slurm_options.TIMEOUT_KEYS.items()}
+        for key, text in partition.partition_conf.items():
+            if key.lower() in timeout_keys:
+                timeouts[timeout_keys[key.lower()]] = text
+                continue
+            try:
+                conf[slurm_options.partition_key(key)] = slurm_options.value(text)
+            except Invalid as error:
+                self._not_carried.append(f"partition {partition.partition_name}: {key}: {error}")
+        if timeouts.get("suspend_time") in ("-1", "INFINITE"):
+            del timeouts["suspend_time"]
+            self._not_carried.append(
+                f"partition {partition.partition_name}: never suspending; use node_count_static"
+            )
+        return {"partition_conf": conf, "timeouts": timeouts}
+
+    def _default_shares(self) -> list[Settings]:
+        taken = [share.get("local_mount") for share in self._cluster.shares]
+        return [
+            {"server_ip": "$controller", "remote_mount": path, "local_mount": path}
+            for path in (_TOOLKIT_MOUNTS if self._cluster.default_mounts else ())
+            if path not in taken
+        ]
+
+    def _shares(self, shares: list[Any]) -> list[Settings]:
+        carried = []
+        for share in (share if isinstance(share, dict) else {} for share in shares):
+            what = f"the share at {share.get('local_mount')}"
+            if "remote_mount" not in share:
+                self._not_carried.append(f"{what}: add its address to network_storage")
+            else:
+                carried.append({key: share[key] for key in _SHARE_KEYS if key in share})
+                self._not_carried += [f"{what}: {key}" for key in share if key not in _SHARE_KEYS]
+        return carried
+
+
+def _in_our_spelling(source: Settings) -> Settings:
+    """Two spellings that disagree both stay, for the loader to refuse."""
+    nodeset: Settings = {}
+    for spelling, key in keys.NODESET.spellings().items():
+        if spelling in source and nodeset.setdefault(key, source[spelling]) != source[spelling]:
+            nodeset[spelling] = source[spelling]
+    return nodeset
+
+
+def _typed(value: Any) -> Any:
+    """Booleans and whole numbers lose their quotes. A version such as 2.10 keeps them."""
+    if isinstance(value, dict):
+        return {key: _typed(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_typed(item) for item in value]
+    if re.fullmatch("0|[1-9][0-9]{0,17}", value):
+        return int(value)
+    return {"true": True, "false": False}.get(value, value)

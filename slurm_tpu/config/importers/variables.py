@@ -1,0 +1,94 @@
+"""Terraform's variables, and the config.yaml that Terraform generates from them.
+
+The two have nearly the same keys. Only the variables leave anything to a default.
+"""
+
+from msgspec import Struct
+
+from slurm_tpu.config.importers.cluster import (
+    TOOLKIT_IMAGE,
+    Cluster,
+    Partition,
+    Settings,
+    cluster_name_from,
+    is_true,
+    shaped,
+)
+
+# The modules that take these variables disagree on what an unset one means.
+_DEFAULTS = {
+    "Cluster Toolkit's controller": {"preserve_tpu": "false", "node_count_dynamic_max": "5"},
+    "slurm-gcp": {"preserve_tpu": "true", "node_count_dynamic_max": "1"},
+    "the nodeset module": {"preserve_tpu": "true", "node_count_dynamic_max": "0"},
+}
+
+
+class _Variables(Struct, kw_only=True):
+    slurm_cluster_name: str = ""
+    deployment_name: str = ""
+    project_id: str = ""
+    project: str = ""
+    slurm_control_addr: str = ""
+    slurm_control_host: str = ""
+    slurm_control_host_port: str = ""
+    slurm_bin_dir: str = ""
+    nodeset_tpu: list[Settings] | dict[str, Settings] = []
+    partitions: list[Partition] | dict[str, Partition] = []
+    network_storage: list[Settings] = []
+    disable_default_mounts: str = "false"
+    enable_default_mounts: str = "true"
+
+
+def from_generated(settings: Settings, source: str) -> Cluster:
+    """A whole cluster's settings, or one nodeset's."""
+    if "nodeset_name" in settings:
+        nodeset = dict(settings)
+        name = nodeset.pop("slurm_cluster_name", "")
+        settings = {"nodeset_tpu": [nodeset], "slurm_cluster_name": name}
+    found = shaped(settings, _Variables, source)
+    host = found.slurm_control_addr or found.slurm_control_host
+    first_port = found.slurm_control_host_port.partition("-")[0]
+    others = sorted(settings.keys() - set(found.__struct_fields__))
+    return Cluster(
+        name=found.slurm_cluster_name or cluster_name_from(found.deployment_name),
+        project_id=found.project_id or found.project,
+        controller=f"{host}:{first_port}" if host and first_port else host,
+        bin_dir=found.slurm_bin_dir,
+        nodesets=_nodesets(found.nodeset_tpu),
+        partitions=_partitions(found.partitions),
+        shares=found.network_storage,
+        default_mounts=is_true(found.enable_default_mounts)
+        and not is_true(found.disable_default_mounts),
+        left_behind=[f"settings of the rest of the cluster: {', '.join(others)}"] if others else [],
+    )
+
+
+def from_variables(settings: Settings, source: str) -> Cluster:
+    cluster = from_generated(settings, source)
+    from_toolkit = "deployment_name" in settings
+    module = "Cluster Toolkit's controller" if from_toolkit else "slurm-gcp"
+    if "nodeset_name" in settings:
+        module = "the nodeset module"
+    for nodeset in cluster.nodesets:
+        for key, default in _DEFAULTS[module].items():
+            if key not in nodeset:
+                nodeset[key] = default
+                name = nodeset.get("nodeset_name")
+                cluster.assumed.append(f"{name}: {key} is {default}, the default of {module}")
+        if from_toolkit and "tf_version" in nodeset:
+            nodeset.setdefault("docker_image", TOOLKIT_IMAGE.format(nodeset["tf_version"]))
+    return cluster
+
+
+def _nodesets(found: list[Settings] | dict[str, Settings]) -> list[Settings]:
+    if isinstance(found, list):
+        return found
+    return [{"nodeset_name": name} | nodeset for name, nodeset in found.items()]
+
+
+def _partitions(found: list[Partition] | dict[str, Partition]) -> list[Partition]:
+    if isinstance(found, list):
+        return found
+    for name, partition in found.items():
+        partition.partition_name = partition.partition_name or name
+    return list(found.values())

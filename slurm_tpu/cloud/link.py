@@ -1,5 +1,7 @@
 """Credentials and connections. Every failure leaves here as a CloudError."""
 
+# mypy: allow-untyped-calls
+
 import threading
 import time
 from typing import Any

@@ -32,9 +32,9 @@ QUEUED_FIELDS = (
     "tpu.node_spec.node.labels",
 )
 
-_TPU_STATES = {tpu_v2.Node.State[name].value: state for name, state in TPU_STATES.items()}
+_TPU_STATES = {getattr(tpu_v2.Node.State, name): state for name, state in TPU_STATES.items()}
 _QUEUE_STATES = {
-    tpu_v2.QueuedResourceState.State[name].value: state for name, state in QUEUE_STATES.items()
+    getattr(tpu_v2.QueuedResourceState.State, name): state for name, state in QUEUE_STATES.items()
 }
 # The prefix of a family's names, and what its suffix counts for each chip.
 _FAMILIES = {

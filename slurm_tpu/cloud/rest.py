@@ -1,5 +1,7 @@
 """Plain REST, for the two things that the TPU client lacks: flex-start and reservations."""
 
+# mypy: allow-untyped-calls
+
 from typing import Any, TypeVar
 
 import msgspec

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 import tenacity
 from google.cloud import tpu_v2
-from google.longrunning import operations_pb2
+from google.longrunning import operations_pb2  # type: ignore[import-untyped]
 from google.protobuf import json_format
 
 from slurm_tpu.cloud import orders, replies, reports

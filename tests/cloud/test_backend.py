@@ -220,6 +220,14 @@ def test_a_create_whose_reply_is_lost_is_not_sent_again(world, rung):
     assert world.state() is TpuState.READY
 
 
+def test_operations_are_read_whatever_types_they_pack(world):
+    world.control.inject("odd_types", times=None)
+    assert world.create(**QUEUED) is None
+    assert world.outcome(world.backend.withdraw(ref())) is None
+    assert world.create(kind=Tier.FLEX_START, **QUEUED) is None
+    assert world.state() is TpuState.READY
+
+
 def test_a_type_that_the_zone_lacks_is_invalid(world):
     world.control.set_offers(ZONE, ["v4-8", "v6e-4"])
     assert refusal(world.create).kind is FaultKind.INVALID

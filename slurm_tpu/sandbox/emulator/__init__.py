@@ -10,4 +10,7 @@ The model is plain Python on an injected clock, with no threads, protobuf or I/O
 `server.Emulator` serves it over gRPC and REST, with a metadata server for its hosts, and
 `python -m slurm_tpu.sandbox.emulator` runs that as a process. `client.Control` works the controls
 from outside. Give it a `hosts.Hosts` to put real machines behind the addresses.
+
+Not emulated: multislice queued resources, start times in the queue, request ids, resetting a
+queued resource, and listing or cancelling operations.
 """

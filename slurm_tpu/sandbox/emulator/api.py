@@ -22,6 +22,7 @@ from slurm_tpu.sandbox.emulator.resources import (
     Operation,
     QueuedResource,
     Reservation,
+    project_number,
 )
 from slurm_tpu.sandbox.emulator.specs import Json, NodeSpec, QueuedSpec
 from slurm_tpu.sandbox.emulator.status import ApiError, Code
@@ -58,6 +59,7 @@ class Api:
         self.faults = Faults()
         self.offers: dict[str, tuple[str, ...]] = {}  # by zone; every type where unset
         self.secrets: dict[str, list[bytes]] = {}
+        self.project_ids: dict[str, str] = {}  # by number
         self.page_limit = 1000
         self.creates_a_minute: int | None = None
         self._creates: dict[str, deque[float]] = {}
@@ -225,11 +227,13 @@ class Api:
             operation = act(rule.doom(key) if rule else None)
             if rule and rule.fault == "internal_created":
                 operation.error = status.internal()
+            operation.odd_types = rule is not None and rule.fault == "odd_types"
             return operation
 
         return self._call(method, key, change)
 
     def _check(self, key: Key, spec: NodeSpec) -> catalog.Shape:
+        self.project_ids[project_number(key.project)] = key.project
         specs.check_id(key.name)
         shape = specs.check_node(spec, key.zone)
         if key.zone == "-" or shape.name not in self.offers.get(key.zone, (shape.name,)):

@@ -33,7 +33,7 @@ class Controls:
         self._model.timeline.catch_up()
         return self._model
 
-    def set_latency(self, **seconds: float) -> None:
+    def set_latency(self, /, **seconds: float) -> None:
         """Change some of `timeline.Latency`, for what begins from now on."""
         timeline = self._api.timeline
         timeline.latency = specs.parse(msgspec.structs.asdict(timeline.latency) | seconds, Latency)

@@ -15,6 +15,7 @@ Fault = Literal[
     "lost_reply",  # the call takes effect, and its caller gets an error
     "internal",  # code 13: a read is refused; a change is accepted, then fails with no effect
     "internal_created",  # a change takes effect, and its operation ends in code 13 all the same
+    "odd_types",  # an operation's metadata and response have types that the client does not expect
     "stockout",  # a create or a start fails for want of capacity
     "empty",  # a listing has nothing in it
     "stale",  # a listing shows the cloud as it was when this was injected
@@ -45,6 +46,7 @@ _CHANGES = ("Create", "Start", "Stop", "Update", "Delete")
 _LISTINGS = ("ListNodes", "ListQueuedResources")
 _APPLIES_TO: dict[str, tuple[str, ...]] = {
     "internal_created": _CHANGES,
+    "odd_types": _CHANGES,
     "stockout": ("Create", "Start"),
     "empty": _LISTINGS,
     "stale": _LISTINGS,

@@ -6,7 +6,7 @@ from typing import Any
 
 import grpc
 from google.cloud import tpu_v2
-from google.longrunning import operations_pb2
+from google.longrunning import operations_pb2  # type: ignore[import-untyped]
 from google.protobuf import empty_pb2, json_format  # noqa: F401  (a delete's response is Empty)
 
 from slurm_tpu.sandbox.emulator import service, specs, status, wire
@@ -58,7 +58,10 @@ def _handle(runtime: Runtime, method: str, data: bytes, context: grpc.ServicerCo
             reply = service.answer(api, method, fields, "v2")
     except ApiError as error:
         context.abort(grpc.StatusCode[error.code.name], error.message)
-    return _encode(wire.masked(reply, mask), reply_type)
+    reply = wire.masked(reply, mask)
+    if reply_type is operations_pb2.Operation:
+        return _encode_operation(reply)
+    return _encode(reply, reply_type)
 
 
 def _types(method: str) -> tuple[Message, Message]:
@@ -94,6 +97,15 @@ def _encode(reply: Json, kind: Message) -> bytes:
     # What only v2alpha1 knows is invisible to a v2 caller.
     message = json_format.ParseDict(reply, kind(), ignore_unknown_fields=True)
     return bytes(message.SerializeToString())
+
+
+def _encode_operation(reply: Json) -> bytes:
+    """Its metadata may claim another package's type, which has the same fields."""
+    packed = operations_pb2.Operation()
+    if metadata := reply.pop("metadata", None):
+        packed.metadata.type_url = metadata.pop("@type", "")
+        packed.metadata.value = _encode(metadata, tpu_v2.OperationMetadata.pb())
+    return _encode(reply, operations_pb2.Operation) + bytes(packed.SerializeToString())
 
 
 def _check_mask(mask: wire.Mask, descriptor: Any) -> None:

@@ -22,7 +22,7 @@ class Host:
 
 
 class Hosts(Protocol):
-    """The server calls these on pool threads, so they may block.
+    """The server calls these on threads of their own, so they may block.
 
     Calls for one worker of one TPU name come in order; all others come side by side.
     """

@@ -62,6 +62,7 @@ class Operation:
     created_at: float
     ended_at: float | None = None
     error: ApiError | None = None  # shown only once it has ended
+    odd_types: bool = False
 
 
 @dataclass(slots=True, eq=False)

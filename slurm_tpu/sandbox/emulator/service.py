@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from slurm_tpu.sandbox.emulator import specs, status, wire
 from slurm_tpu.sandbox.emulator.api import Api, Page
@@ -34,7 +35,7 @@ class Request(Struct, rename="camel", frozen=True):
 
     @property
     def key(self) -> Key:
-        path = self.name or self.parent or str(self.node.get("name"))
+        path = self.name or self.parent
         if not (match := _PATH.fullmatch(path)):
             raise status.bad_request(f'Malformed name "{path}"')
         return Key(match[1], match[2], match[3] or self.node_id or self.queued_resource_id)
@@ -58,20 +59,20 @@ _OPERATIONS: dict[str, Callable[[Api, Request, str], Operation]] = {
 }
 _READS: dict[str, Callable[[Api, Request, str], Json]] = {
     "GetNode": lambda api, r, _: wire.node_json(api.get_node(r.key)),
-    "ListNodes": lambda api, r, _: page_json("nodes", api.list_nodes(*r.page), wire.node_json),
+    "ListNodes": lambda api, r, _: _page_json("nodes", api.list_nodes(*r.page), wire.node_json),
     "GetQueuedResource": lambda api, r, v: wire.queued_json(api.get_queued(r.key), v),
-    "ListQueuedResources": lambda api, r, v: page_json(
+    "ListQueuedResources": lambda api, r, v: _page_json(
         "queuedResources", api.list_queued(*r.page), lambda queued: wire.queued_json(queued, v)
     ),
     "GetAcceleratorType": lambda api, r, _: wire.accelerator_type_json(
         r.name.rsplit("/", 2)[0], api.get_accelerator_type(r.key)
     ),
-    "ListAcceleratorTypes": lambda api, r, _: page_json(
+    "ListAcceleratorTypes": lambda api, r, _: _page_json(
         "acceleratorTypes",
         api.list_accelerator_types(*r.page),
         lambda shape: wire.accelerator_type_json(r.parent, shape),
     ),
-    "ListRuntimeVersions": lambda api, r, _: page_json(
+    "ListRuntimeVersions": lambda api, r, _: _page_json(
         "runtimeVersions",
         api.list_runtime_versions(*r.page),
         lambda version: wire.runtime_version_json(r.parent, version),
@@ -88,12 +89,23 @@ METHODS = (*_OPERATIONS, *_READS)
 
 def answer(api: Api, method: str, fields: Json, version: str) -> Json:
     request = specs.parse(fields, Request, strict=False)  # a query string has only text
+    request = _with_project_id(api, request)
     if method in _OPERATIONS:
         return wire.operation_json(_OPERATIONS[method](api, request, version), version)
     return _READS[method](api, request, version)
 
 
-def page_json(collection: str, page: Page[T], render: Callable[[T], object]) -> Json:
+def _with_project_id(api: Api, request: Request) -> Request:
+    """Replies name a project by its number, and callers send those names back."""
+
+    def translate(path: str) -> str:
+        return re.sub(r"(?<=^projects/)\d+(?=/)", lambda n: api.project_ids.get(n[0], n[0]), path)
+
+    name = request.name or str(request.node.get("name", "") if request.update_mask else "")
+    return replace(request, name=translate(name), parent=translate(request.parent))
+
+
+def _page_json(collection: str, page: Page[T], render: Callable[[T], object]) -> Json:
     reply = {
         collection: [render(item) for item in page.items],
         "nextPageToken": page.next_token,

@@ -73,6 +73,7 @@ class NodeSpec(Message, frozen=True):
     service_account: Account = Account()
     shielded_instance_config: Json | None = None
     cidr_block: str = ""
+    autocheckpoint_enabled: bool = False
 
     @property
     def tier(self) -> str:

@@ -60,8 +60,9 @@ def queued_json(queued: QueuedResource, version: str) -> Json:
 
 def operation_json(operation: Operation, version: str) -> Json:
     target = operation.target
+    package = "common" if operation.odd_types else f"tpu.{version}"
     metadata = {
-        "@type": f"{_TYPE}.cloud.tpu.{version}.OperationMetadata",
+        "@type": f"{_TYPE}.cloud.{package}.OperationMetadata",
         "createTime": _timestamp(operation.created_at),
         "target": target.key.path("nodes" if isinstance(target, Node) else "queuedResources"),
         "verb": operation.verb,
@@ -138,7 +139,7 @@ def masked(value: Any, mask: Mask) -> Any:
 
 def _response(operation: Operation, version: str) -> Json:
     target = operation.target
-    if operation.verb == "delete":
+    if operation.verb == "delete" and not operation.odd_types:
         return {"@type": f"{_TYPE}.protobuf.Empty"}
     if isinstance(target, Node):
         kind, body = "Node", node_json(target)

@@ -1,6 +1,6 @@
 """The syntax that slurm.conf and topology.conf share: Key=Value lines, with Includes."""
 
-import glob
+import os
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -9,12 +9,11 @@ from pathlib import Path
 from slurm_tpu.errors import UsageError
 
 MAX_BYTES = 64 * 1024 * 1024  # of one file
-MAX_FILES = 1000  # read through Includes
+MAX_FILES = 500  # read through Includes
 
 _UNCOMMENTED = re.compile(r"(?:[^\\#]+|\\.?)*")
 _INCLUDE = re.compile(r"include\s+(\S+)", re.IGNORECASE)
 _PAIR = re.compile(r'\s*([\w.]+)\s*[-*+/]?=\s*(?:"([^"]*)"|(\S*))')
-_CLUSTER_NAME = "clustername"
 
 
 @dataclass(frozen=True)
@@ -57,7 +56,7 @@ def read_text(path: Path) -> str:
 
 def read_lines(path: Path, skip: str = "") -> list[Line]:
     """Every line in the order Slurm reads it, through each Include but those of a file `skip`."""
-    reader = _Reader(skip)
+    reader = _Reader(path.parent, skip)
     reader.read(path, parents=())
     return reader.lines
 
@@ -71,36 +70,32 @@ def parse_lines(text: str, path: Path) -> Iterator[Line]:
 
 
 class _Reader:
-    def __init__(self, skip: str) -> None:
+    def __init__(self, folder: Path, skip: str) -> None:
         self.lines: list[Line] = []
+        self._folder = folder
         self._skip = skip
         self._files = 0
         self._cluster_name = ""
 
-    def read(self, path: Path, parents: tuple[Path, ...]) -> None:
+    def read(self, path: Path, parents: tuple[str, ...]) -> None:
         self._files += 1
         for line in parse_lines(read_text(path), path):
             if line.key == "include" and Path(line.value).name != self._skip:
-                self._include(line, (*parents, path.resolve()))
+                self._include(line, (*parents, os.path.realpath(path)))
             else:
                 self.lines.append(line)
-                self._cluster_name = line.get(_CLUSTER_NAME) or self._cluster_name
+                self._cluster_name = line.get("ClusterName") or self._cluster_name
 
-    def _include(self, line: Line, parents: tuple[Path, ...]) -> None:
-        name = line.value.replace("%c", self._cluster_name.lower())
-        pattern = Path(glob.escape(str(line.path.parent))) / name
-        paths = sorted(glob.glob(str(pattern))) if "*" in name else [line.path.parent / name]
-        for path in map(Path, paths):
-            if path.name == self._skip:
-                self.lines.append(Line(line.path, line.number, (("include", str(path)),)))
-            elif path.resolve() in parents:
-                raise UsageError(f"{line.where}: {path} includes itself")
-            elif self._files >= MAX_FILES:
-                raise UsageError(f"{line.where}: more than {MAX_FILES} files are included")
-            elif not path.exists():
-                raise UsageError(f"{line.where}: the included file {path} does not exist")
-            else:
-                self.read(path, parents)
+    def _include(self, line: Line, parents: tuple[str, ...]) -> None:
+        """Slurm looks beside the top file, however deep the Include lies."""
+        path = self._folder / line.value.replace("%c", self._cluster_name.lower())
+        if os.path.realpath(path) in parents:
+            raise UsageError(f"{line.where}: {path} includes itself")
+        if self._files >= MAX_FILES:
+            raise UsageError(f"{line.where}: more than {MAX_FILES} files are included")
+        if not os.path.exists(path):
+            raise UsageError(f"{line.where}: cannot find the included file {path}")
+        self.read(path, parents)
 
 
 def _logical_lines(text: str) -> Iterator[tuple[int, str]]:
@@ -127,3 +122,15 @@ def _pairs(content: str, where: str) -> tuple[tuple[str, str], ...]:
         pairs.append((pair[1].lower(), pair[2] or pair[3] or ""))
         position = pair.end()
     return tuple(pairs)
+
+
+def quote(value: str) -> str:
+    """`value` as Slurm must see it to read it back unchanged."""
+    if '"' in value or not value.isprintable():
+        raise UsageError(f"slurm.conf has no way to hold {value!r}")
+    escaped = re.sub(r"[\\#]", r"\\\g<0>", value)
+    return escaped if value and " " not in value else f'"{escaped}"'
+
+
+def format_line(pairs: dict[str, str]) -> str:
+    return " ".join(f"{key}={quote(value)}" for key, value in pairs.items())

@@ -34,6 +34,22 @@ class SiteConf:
             if line.key == key or (line.key not in _RECORDS and line.get(key) is not None)
         ]
 
+    def words(self, key: str) -> list[str]:
+        """The items of a comma-separated value."""
+        return [word for word in (self.get(key) or "").split(",") if word]
+
+    def has(self, key: str, word: str) -> bool:
+        return word.lower() in map(str.lower, self.words(key))
+
+    def records(self, key: str) -> list[Line]:
+        """The NodeName or PartitionName lines, but for those that only set defaults."""
+        return [line for line in self.find(key) if line.value.upper() != "DEFAULT"]
+
+    def defaults(self, key: str) -> dict[str, str]:
+        """What `key=DEFAULT` lines hand down to the lines after them, ours included."""
+        lines = (line for line in self.find(key) if line.value.upper() == "DEFAULT")
+        return {name: value for line in lines for name, value in line.pairs[1:]}
+
     @property
     def our_include(self) -> Line | None:
         return next(iter(self.find("include")), None)

@@ -1,0 +1,138 @@
+"""Write the Slurm side of the configuration, and say which lines to add to your own files.
+
+Reads slurm.conf, so that each cluster-wide setting keeps your values. Never changes a file of
+yours, and needs neither the cloud nor a running Slurm. Run it again after each change to the
+config or to slurm.conf, and after upgrading Slurm.
+
+examples:
+  slurm-tpu render                                   write beside slurm.conf
+  slurm-tpu render --out /tmp/try                    look first
+  slurm-tpu render --out pkg --install-dir /etc/slurm --slurm-version 24.11
+"""
+
+import argparse
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from slurm_tpu.cli import output
+from slurm_tpu.config import locate
+from slurm_tpu.config.load import load_config
+from slurm_tpu.core.text import printable
+from slurm_tpu.errors import UsageError
+from slurm_tpu.slurm import hazards, install, siteconf, steps, version
+from slurm_tpu.slurm.hazards import Finding
+from slurm_tpu.slurm.render import render
+from slurm_tpu.slurm.target import Target
+
+
+@dataclass(frozen=True)
+class Report:
+    slurm_version: str
+    slurm_conf: str
+    written: list[str]
+    unchanged: list[str]
+    changes: list[steps.Change]
+    steps: list[steps.Step]
+    warnings: list[Finding]
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--out", metavar="DIR", help="where to write; default: beside slurm.conf")
+    add("--slurm-conf", metavar="FILE", help="default: $SLURM_CONF, or /etc/slurm/slurm.conf")
+    add("--slurm-version", metavar="YY.MM", help="default: what `slurmctld -V` says")
+    add(
+        "--programs",
+        metavar="DIR",
+        help="holds slurm-tpu-resume and its siblings, or resume.py and its; default: as installed",
+    )
+    add("--install-dir", metavar="DIR", help="where the files will end up; default: --out")
+    output.add_json_option(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    config_path = locate.find_config(args.config)
+    config = load_config(config_path)
+    slurm_conf = _absolute(args.slurm_conf or siteconf.find_slurm_conf())
+    if args.slurm_conf and not slurm_conf.exists():
+        raise UsageError(f"--slurm-conf: there is no file {slurm_conf}")
+    if args.slurm_version is None:
+        slurm = version.detect_version(config.slurm.bin_dir)
+    else:
+        slurm = version.parse_version(args.slurm_version)
+    out = _absolute(args.out or slurm_conf.parent)
+    target = Target(
+        config=config,
+        files=install.read_site_files(slurm_conf),
+        version=slurm or version.OLDEST,
+        programs=install.find_programs(args.programs),
+        folder=_absolute(args.install_dir or out),
+    )
+    files = render(target)
+    warnings = [
+        *_doubts(target, config_path, version_known=slurm is not None),
+        *hazards.setting_hazards(target.site),
+        *hazards.site_hazards(target),
+    ]
+    written = install.write_files(out, files)
+    report = Report(
+        slurm_version=version.spell(target.version),
+        slurm_conf=str(slurm_conf),
+        written=[str(out / name) for name in written],
+        unchanged=[str(out / name) for name in files if name not in written],
+        changes=steps.changes(target),
+        steps=steps.steps(target),
+        warnings=warnings,
+    )
+    if args.json:
+        output.print_json(report)
+    else:
+        _print(report)
+    return 0
+
+
+def _absolute(path: str | Path) -> Path:
+    return Path(os.path.abspath(path))
+
+
+def _doubts(target: Target, config_path: Path, version_known: bool) -> Iterator[Finding]:
+    slurm_conf = target.site.path
+    if not version_known:
+        message = f"no slurmctld answered, so this is for Slurm {version.spell(target.version)}"
+        yield Finding("warning", message, "pass --slurm-version")
+    if not slurm_conf.exists():
+        message = (
+            f"there is no {slurm_conf}, so none of your settings is merged "
+            "and none of your nodes has a switch"
+        )
+        yield Finding("warning", message, "pass --slurm-conf before using these files")
+    if os.path.realpath(target.folder) != os.path.realpath(slurm_conf.parent):
+        message = f"Slurm looks for included files in {slurm_conf.parent}"
+        yield Finding("warning", message, f"render with --out {slurm_conf.parent} to install them")
+    beside = slurm_conf.with_name(locate.FILE_NAME)
+    found = beside if beside.exists() else locate.DEFAULT_PATH
+    if os.path.realpath(found) != os.path.realpath(config_path):
+        message = f"slurmctld's programs will not find the config at {config_path}"
+        yield Finding("warning", message, f"move it to {beside}, or link it there")
+
+
+def _print(report: Report) -> None:
+    print(f"Rendered for Slurm {report.slurm_version}:")
+    for label, paths in (("wrote    ", report.written), ("unchanged", report.unchanged)):
+        for path in paths:
+            print(f"  {label} {path}")
+    if report.changes:
+        print("\nThese override your settings:")
+    for change in report.changes:
+        print(f"  {change.key}={printable(change.new)} (was {printable(change.old)})")
+        print(f"      {change.why}")
+    for step in report.steps:
+        print(f"\nTo do: {step.lack}.\nIn {step.file}, {step.action}:\n  {step.line}")
+    if report.steps or report.written:
+        print("\nThen restart slurmctld, and the slurmd of your own nodes.")
+    else:
+        print("\nEverything is in place.")
+    for warning in report.warnings:
+        output.warn(printable(f"warning: {warning.message}; {warning.fix}"))

@@ -1,0 +1,149 @@
+"""Is Slurm set up as our config needs? Compares a fresh render, the files and the controller."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from slurm_tpu.config.model import Config
+from slurm_tpu.errors import UsageError
+from slurm_tpu.slurm import hazards, hostlist, install, records, rendered, steps, topology, version
+from slurm_tpu.slurm.conffile import parse_lines
+from slurm_tpu.slurm.hazards import Finding
+from slurm_tpu.slurm.live import Live, parse_records
+from slurm_tpu.slurm.render import render
+from slurm_tpu.slurm.settings import Setting, cluster_settings
+from slurm_tpu.slurm.siteconf import SiteConf
+from slurm_tpu.slurm.target import Programs, SiteFiles, Target
+
+__all__ = ["Finding", "Installation", "audit", "read_installation"]
+
+_RENDER = "run `slurm-tpu render`, then restart slurmctld"
+_RESTART = "restart slurmctld"
+_PROGRAM_KEYS = ("ResumeProgram", "SuspendProgram", "ResumeFailProgram")
+_PARTITION_KEYS = ("Nodes", "MinNodes", "MaxNodes", "OverSubscribe")
+
+
+@dataclass(frozen=True)
+class Installation:
+    files: SiteFiles
+    ours: dict[str, str]  # the text of each rendered file that is there, by name
+
+
+def read_installation(slurm_conf: Path) -> Installation:
+    """Raises UsageError for a file that cannot be read."""
+    files = install.read_site_files(slurm_conf)
+    included = (rendered.CONF_FILE, rendered.TOPOLOGY_FILE)
+    texts = {name: install.text_if_any(slurm_conf.with_name(name)) for name in included}
+    folder = Path(_notes(texts[rendered.CONF_FILE] or "").get("folder", slurm_conf.parent))
+    for name in (rendered.GUARD_FILE, rendered.PROLOG_FILE, rendered.TOPOLOGY_YAML_FILE):
+        texts[name] = install.text_if_any(folder / name)
+    return Installation(files, {name: text for name, text in texts.items() if text is not None})
+
+
+def audit(config: Config, installation: Installation, live: Live | None) -> list[Finding]:
+    """Every finding, each with its fix. With no `live`, only the files are judged."""
+    site = installation.files.conf
+    settings = list(hazards.setting_hazards(live.settings if live else site))
+    try:
+        target = _target(config, installation, live)
+        if target is None:
+            path = site.path.with_name(rendered.CONF_FILE)
+            return [Finding("error", f"{path} is missing or damaged", _RENDER), *settings]
+        found = [*_stale(target, installation.ours), *_missing_lines(target)]
+        # Until the files are right, the controller cannot be.
+        if live and not found:
+            found += _not_in_force(target, live)
+        return [*found, *settings, *hazards.site_hazards(target)]
+    except UsageError as error:
+        return [Finding("error", str(error), f"mend that, {_RENDER}"), *settings]
+
+
+def _notes(text: str) -> dict[str, str]:
+    try:
+        return rendered.read_notes(text)
+    except ValueError:
+        return {}
+
+
+def _target(config: Config, installation: Installation, live: Live | None) -> Target | None:
+    """Today's config and site, with the options of the last render."""
+    text = installation.ours.get(rendered.CONF_FILE, "")
+    notes, path = _notes(text), installation.files.conf.path.with_name(rendered.CONF_FILE)
+    if not {"folder", "slurm_version"} <= notes.keys():
+        return None
+    ours = SiteConf(path, tuple(parse_lines(text, path)))
+    running = live.settings.get("SLURM_VERSION") if live else None
+    return Target(
+        config=config,
+        files=installation.files,
+        version=version.parse_version(running or notes["slurm_version"]),
+        programs=Programs(*(ours.get(key) or "" for key in _PROGRAM_KEYS)),
+        folder=Path(notes["folder"]),
+    )
+
+
+def _stale(target: Target, installed: dict[str, str]) -> Iterator[Finding]:
+    fresh = render(target)
+    if missing := [name for name in fresh if name not in installed]:
+        yield Finding("error", f"missing from {target.folder}: {', '.join(missing)}", _RENDER)
+    if stale := [name for name, text in fresh.items() if installed.get(name, text) != text]:
+        message = (
+            f"stale render: the config, slurm.conf or Slurm has changed since {', '.join(stale)}"
+        )
+        yield Finding("error", message, _RENDER)
+
+
+def _missing_lines(target: Target) -> Iterator[Finding]:
+    for step in steps.steps(target):
+        yield Finding("error", step.lack, f"in {step.file}, {step.action}: {step.line}")
+
+
+def _not_in_force(target: Target, live: Live) -> Iterator[Finding]:
+    running = live.settings
+    differences = [
+        f"{setting.key}={running.get(setting.key) or ''}, not {setting.value}"
+        for setting in cluster_settings(target)
+        if not _holds(running, setting)
+    ]
+    differences += _partition_differences(target, live)
+    if not target.uses_topology_yaml:
+        differences += _switch_differences(target, live)
+    if differences:
+        more = f", and {len(differences) - 5} more" if len(differences) > 5 else ""
+        message = f"the running slurmctld has {'; '.join(differences[:5])}{more}"
+        yield Finding("error", message, _RESTART)
+
+
+def _holds(running: SiteConf, setting: Setting) -> bool:
+    """scontrol respells three of them, so those are judged by what we need from them."""
+    if setting.key == "SuspendTime":
+        return not (running.get(setting.key) or "").isdecimal()
+    if setting.key == "SuspendExcNodes":
+        return running.get(setting.key) is not None
+    have = {word.lower() for value in running.get_all(setting.key) for word in value.split(",")}
+    wanted = ["cloud"] if setting.key == "PrivateData" else setting.value.lower().split(",")
+    return have.issuperset(wanted)
+
+
+def _partition_differences(target: Target, live: Live) -> Iterator[str]:
+    partitions = parse_records(live.partitions, "PartitionName")
+    for nodeset in target.nodesets:
+        running = partitions.get(nodeset.name)
+        if running is None:
+            yield f"no partition {nodeset.name}"
+            continue
+        wanted = {**records.partition_record(target, nodeset), "LLN": "NO"}
+        for key in (*_PARTITION_KEYS, "LLN"):
+            if key in wanted and key in running and running[key].lower() != wanted[key].lower():
+                yield f"{key}={running[key]} on {nodeset.name}, not {wanted[key]}"
+
+
+def _switch_differences(target: Target, live: Live) -> Iterator[str]:
+    running = parse_records(live.topology, "SwitchName")
+    wrong = [
+        name
+        for name, nodes in topology.switches(target).items()
+        if running.get(name, {}).get("Nodes") != nodes
+    ]
+    if wrong:
+        yield f"no switch, or another one, for the slices {hostlist.fold(wrong)}"

@@ -1,0 +1,48 @@
+"""The waiting PrologSlurmctld: templates/prolog.sh, with this site's values."""
+
+import shlex
+from importlib import resources
+from pathlib import PurePath
+
+from slurm_tpu.slurm.rendered import PROLOG_FILE
+from slurm_tpu.slurm.siteconf import SiteConf
+from slurm_tpu.slurm.target import Target
+from slurm_tpu.slurm.version import HOOKS_ACCUMULATE
+
+# Seconds that one round of the script's questions to Slurm can take, with some to spare.
+_ROUND = 20
+
+
+def prolog_script(target: Target) -> str:
+    scripts = site_scripts(target.site)
+    values = {
+        "site_prolog": scripts[-1] if scripts and is_slurms_prolog(target) else "",
+        "bin_dir": target.config.slurm.bin_dir,
+        "room": f"{target.config.state_dir}/waiting",
+        "patience": str(patience(target)),
+    }
+    lines = [f"{name}={shlex.quote(value)}" for name, value in values.items()]
+    prefixes = " ".join(shlex.quote(target.prefix(nodeset)) for nodeset in target.nodesets)
+    template = resources.files(__package__).joinpath("templates/prolog.sh").read_text("utf-8")
+    return "\n".join([*lines, f"prefixes=({prefixes})", "", template])
+
+
+def site_scripts(site: SiteConf) -> list[str]:
+    paths = site.get_all("PrologSlurmctld")
+    return [path for path in paths if path and PurePath(path).name != PROLOG_FILE]
+
+
+def is_slurms_prolog(target: Target) -> bool:
+    """Whether slurmctld itself should run our script.
+
+    Where a second line adds a script, Slurm starts the job when the first of the two ends. Ours
+    ends at once for most jobs, which would then no longer wait for the site's.
+    """
+    return target.version < HOOKS_ACCUMULATE or not target.site.get("PrologSlurmctld")
+
+
+def patience(target: Target) -> int:
+    """Seconds to wait at most. A prolog that runs into the site's time limit fails its job."""
+    longest = max((nodeset.timeouts.resume_timeout for nodeset in target.nodesets), default=0)
+    limit = target.site.get("PrologTimeout") or target.site.get("PrologEpilogTimeout") or ""
+    return min(longest, max(0, int(limit) - _ROUND)) if limit.isdecimal() else longest

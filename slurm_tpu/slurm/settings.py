@@ -1,0 +1,109 @@
+"""The cluster-wide keys that we need, each merged with the site's value.
+
+Slurm keeps only the last of a repeated key, so ours must carry the site's part too.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from slurm_tpu.slurm import hostlist, prolog, version
+from slurm_tpu.slurm.rendered import PROLOG_FILE
+from slurm_tpu.slurm.siteconf import SiteConf
+from slurm_tpu.slurm.target import Target
+
+NODE_HOOKS = ("Prolog", "Epilog", "TaskProlog")
+NO_OP = "/bin/true"
+
+# Slurm's default is the credential lifetime, 120 s, which is the site's to choose.
+_REQUEUE_DELAY = 5
+
+
+@dataclass(frozen=True)
+class Setting:
+    key: str
+    value: str
+    why: str
+    default: str | None = None  # Slurm's own, where leaving it changes things for the site's nodes
+
+
+def cluster_settings(target: Target) -> list[Setting]:
+    return [*_programs(target), *_power(target), *_scheduling(target), *_hooks(target)]
+
+
+def accumulates(key: str, slurm: version.Version) -> bool:
+    """Whether a second line adds to the first."""
+    return slurm >= version.HOOKS_ACCUMULATE and key in ("Prolog", "Epilog", "PrologSlurmctld")
+
+
+def _programs(target: Target) -> Iterator[Setting]:
+    why = "slurm-tpu takes its own nodes, and hands any others to the site's program"
+    yield Setting("ResumeProgram", target.programs.resume, why)
+    yield Setting("SuspendProgram", target.programs.suspend, why)
+    yield Setting("ResumeFailProgram", target.programs.resume_fail, why)
+
+
+def _power(target: Target) -> Iterator[Setting]:
+    site = target.site
+    yield Setting("ResumeRate", "0", "any limit splits a slice over several calls")
+    yield Setting("SuspendRate", "0", "any limit splits a slice over several calls")
+    yield Setting(
+        "ReturnToService",
+        "2",
+        "a host that registers after a boot must not stay DOWN; this holds for every node",
+        default="0",
+    )
+    yield Setting("TreeWidth", "65533", "cloud nodes cannot pass messages on to one another")
+    wanted = ["enable_configless", "idle_on_node_suspend", "power_save_interval=1"]
+    if target.version < version.LEARNS_ADDRESSES:
+        wanted.append("cloud_reg_addrs")
+    why = "workers fetch slurm.conf; a failed slice is idle again once off; no wait to power down"
+    yield _merged(site, "SlurmctldParameters", wanted, why)
+    if target.version < version.LISTS_SLEEPING_NODES:
+        yield _merged(site, "PrivateData", ["cloud"], "sinfo would hide sleeping nodes")
+    static = [n for each in target.nodesets for n in target.names(each, each.node_count_static)]
+    if static:
+        value = ",".join(filter(None, [site.get("SuspendExcNodes"), hostlist.fold(static)]))
+        yield Setting("SuspendExcNodes", value, "static nodes stay up")
+    if _has_dormant_suspend_time(site):
+        why = "with no SuspendProgram it did nothing; with ours it would power down your own nodes"
+        yield Setting("SuspendTime", "INFINITE", why)
+
+
+def _has_dormant_suspend_time(site: SiteConf) -> bool:
+    timer = site.get("SuspendTime") or ""
+    return timer.isdigit() and not site.get("SuspendProgram")
+
+
+def _scheduling(target: Target) -> Iterator[Setting]:
+    site = target.site
+    if not target.uses_topology_yaml:
+        why = "a job stays within one slice's switch"
+        yield Setting("TopologyPlugin", "topology/tree", why, default="none")
+    has_lua = site.has("JobSubmitPlugins", "job_submit/lua")
+    yield _merged(site, "JobSubmitPlugins", [] if has_lua else ["lua"], "runs the slice guard")
+    yield _merged(site, "GresTypes", ["tpu"], "a host's chips")
+    if target.version >= version.REQUEUE_DELAY:
+        chosen = any(_name(word) == "requeue_delay" for word in site.words("SchedulerParameters"))
+        wanted = [] if chosen else [f"requeue_delay={_REQUEUE_DELAY}"]
+        yield _merged(site, "SchedulerParameters", wanted, "a requeued job may start again soon")
+
+
+def _hooks(target: Target) -> Iterator[Setting]:
+    for key in NODE_HOOKS:
+        paths = [path for path in target.site.get_all(key) if path]
+        absolute = any(path.startswith("/") for path in paths)
+        if not paths or (accumulates(key, target.version) and not absolute):
+            yield Setting(key, NO_OP, "does nothing, but in TPU containers, where it is our hook")
+    if prolog.is_slurms_prolog(target):
+        why = "starts a job as soon as its slice is up, after running the site's own script"
+        yield Setting("PrologSlurmctld", str(target.folder / PROLOG_FILE), why)
+
+
+def _merged(site: SiteConf, key: str, wanted: list[str], why: str) -> Setting:
+    """The site's items in its order, then ours. Where both give `name=value`, ours stands."""
+    items = {_name(word): word for word in [*site.words(key), *wanted]}
+    return Setting(key, ",".join(items.values()), why)
+
+
+def _name(word: str) -> str:
+    return word.partition("=")[0].lower()

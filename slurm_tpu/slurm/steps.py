@@ -1,0 +1,116 @@
+"""What a render changes for the site, and the lines that the site must add to its own files."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import yaml
+
+from slurm_tpu.slurm import rendered, topology
+from slurm_tpu.slurm.guard import lua_string
+from slurm_tpu.slurm.settings import Setting, accumulates, cluster_settings
+from slurm_tpu.slurm.target import Target
+
+_LUA_COMMENT = re.compile(r"--\[(=*)\[.*?\]\1\]|--[^\n]*", re.DOTALL)
+_LUA_ENTRY = re.compile(r"function\s+slurm_job_(submit|modify)\b|slurm_job_(submit|modify)\s*=")
+_LUA_LAST_RETURN = re.compile(r"^[ \t]*return\b(?:(?!\bend\b).)*\Z", re.DOTALL | re.MULTILINE)
+
+
+@dataclass(frozen=True)
+class Step:
+    file: str
+    action: str
+    line: str
+    lack: str  # what is wrong until it is taken
+
+
+@dataclass(frozen=True)
+class Change:
+    key: str
+    old: str
+    new: str
+    why: str
+
+
+def changes(target: Target) -> list[Change]:
+    """Each of the site's settings that is different with our Include than without."""
+    found = []
+    for setting in cluster_settings(target):
+        old = target.site.get(setting.key) or (setting.default if target.site.lines else None)
+        if old and old.lower() != setting.value.lower() and _replaces(setting, target):
+            found.append(Change(setting.key, old, setting.value, setting.why))
+    return found
+
+
+def steps(target: Target) -> list[Step]:
+    """Those still to be taken."""
+    return [*_slurm_conf(target), *_topology(target), *_job_submit(target)]
+
+
+def _replaces(setting: Setting, target: Target) -> bool:
+    return not accumulates(setting.key, target.version)
+
+
+def _slurm_conf(target: Target) -> Iterator[Step]:
+    site, line = target.site, f"Include {rendered.CONF_FILE}"
+    include, later = site.our_include, site.after_our_include
+    if include is None:
+        yield Step(str(site.path), "add as the last line", line, "slurm.conf does not include ours")
+        return
+    overridden = [
+        setting.key
+        for setting in cluster_settings(target)
+        if later.get(setting.key) not in (None, setting.value) and _replaces(setting, target)
+    ]
+    if include.value != rendered.CONF_FILE:
+        lack = "workers are not sent a file that is included by its path"
+        yield Step(str(include.path), f"replace line {include.number} with", line, lack)
+    if overridden:
+        lack = f"lines after {include.where} undo our {', '.join(overridden)}"
+        yield Step(str(site.path), "move this to the end", line, lack)
+
+
+def _topology(target: Target) -> Iterator[Step]:
+    if target.uses_topology_yaml:
+        if not _holds_our_entry(target):
+            path = target.site.path.with_name("topology.yaml")
+            action = "drop any slurm-tpu entry, and end the list with the contents of"
+            ours = str(target.folder / rendered.TOPOLOGY_YAML_FILE)
+            yield Step(str(path), action, ours, "topology.yaml lacks today's slices")
+    elif not any(line.key == "include" for line in target.files.topology or ()):
+        action = _adding(target.files.topology is not None)
+        path = target.site.path.with_name("topology.conf")
+        yield Step(
+            str(path), action, f"Include {rendered.TOPOLOGY_FILE}", "slices have no switches"
+        )
+
+
+def _holds_our_entry(target: Target) -> bool:
+    (ours,) = yaml.safe_load("\n".join(topology.topology_yaml(target)))
+    try:
+        entries = yaml.safe_load(target.files.topology_yaml or "")
+    except yaml.YAMLError:
+        return False
+    return isinstance(entries, list) and ours in entries
+
+
+def _job_submit(target: Target) -> Iterator[Step]:
+    path = str(target.site.path.with_name("job_submit.lua"))
+    line = f"dofile({lua_string(str(target.folder / rendered.GUARD_FILE))})"
+    text = target.files.job_submit
+    code = _LUA_COMMENT.sub(lambda comment: "\n" * comment[0].count("\n"), text or "")
+    action = _adding(text is not None)
+    # Lua allows nothing after a `return`, and Slurm's own example ends with one.
+    if last := _LUA_LAST_RETURN.search(code):
+        number = code.count("\n", 0, last.start()) + 1
+        action = f"add just before the `return` on line {number}"
+    lack = "the submit guard is not loaded, so a job could split a slice"
+    loaded = code.rfind(rendered.GUARD_FILE)
+    if loaded < 0:
+        yield Step(path, action, line, lack)
+    elif _LUA_ENTRY.search(code, loaded) or (last and last.start() < code.rfind("\n", 0, loaded)):
+        yield Step(path, f"remove the misplaced dofile, and {action}", line, lack)
+
+
+def _adding(exists: bool) -> str:
+    return "add as the last line" if exists else "a new file, write"

@@ -1,0 +1,94 @@
+# slurmctld looks for jobs whose nodes have booted only every 30 s, and when a PrologSlurmctld
+# ends. So this one ends when they have. Giving up early is always safe: it costs those 30 s.
+#
+# Each waiting job leaves a ticket in $room. One of them, the leader, asks Slurm on behalf of all
+# and removes the tickets of those that may go. The others start no process while they wait.
+
+if [[ -n $site_prolog ]]; then
+  "$site_prolog" "$@" || exit
+fi
+
+on_a_tpu() {
+  local prefix
+  for prefix in "${prefixes[@]}"; do
+    [[ ,${SLURM_JOB_NODELIST-} == *,"$prefix"[0-9\[]* ]] && return 0
+  done
+  return 1
+}
+
+ask() {
+  timeout -s KILL 4 "$bin_dir/$1" "${@:2}" 9>&-
+}
+
+# Prints "JOB NODELIST" for each job that is configuring, then the name of each node that is
+# allocated but not yet up.
+still_waiting() {
+  local states nodes state booting=
+  ask squeue --all --noheader --states=configuring --format='%A %N' || return
+  states=$(ask sinfo --all --noheader --states=allocated,mixed \
+    --Format='NodeList:|,StateComplete:') || return
+  while IFS='|' read -r nodes state; do
+    [[ $state == *powering_up* || $state == *powered_down* ]] && booting+=${booting:+,}$nodes
+  done <<<"$states"
+  [[ -z $booting ]] || ask scontrol show hostnames "$booting"
+}
+
+# Tickets are listed first, so that none is judged by an answer older than itself.
+release_the_ready() {
+  local tickets=("$room"/job.*) answer line each node
+  local -a fields
+  local -A waiting=()
+  answer=$(still_waiting) || answer=
+  while read -r line; do
+    [[ -n $line ]] && waiting[$line]=1
+  done <<<"$answer"
+  local -a ready=()
+  for each in "${tickets[@]}"; do
+    read -r -a fields <"$each" || continue
+    if [[ -n ${waiting["${fields[0]} ${fields[1]}"]-} ]]; then
+      for node in "${fields[@]:2}"; do
+        [[ -n ${waiting[$node]-} ]] && continue 2
+      done
+    fi
+    ready+=("$each")
+  done
+  ((${#ready[@]} == 0)) || rm -f -- "${ready[@]}"
+}
+
+# The leader writes the time once a round. When it falls silent, the lock is worth a try.
+take_the_lead() {
+  local now heard=0
+  printf -v now '%(%s)T' -1
+  read -r heard <"$room/heartbeat"
+  ((now - 10#0${heard//[^0-9]/} > 2 && now > tried)) || return
+  tried=$now
+  flock --nonblock 9
+}
+
+wait_for_the_slice() {
+  local ticket=$room/job.$SLURM_JOB_ID.$$ leading='' tried=0 nodes
+  nodes=$(ask scontrol show hostnames "$SLURM_JOB_NODELIST") || return
+  mkdir -p -- "$room" || return
+  [[ -p $room/silence ]] || mkfifo -- "$room/silence"
+  [[ -p $room/silence ]] || return
+  exec 8<>"$room/silence" 9>>"$room/lock" || return
+  printf '%s %s %s\n' "$SLURM_JOB_ID" "$SLURM_JOB_NODELIST" "${nodes//$'\n'/ }" >"$ticket" || return
+  while [[ -e $ticket ]] && ((SECONDS < patience)); do
+    if [[ -n $leading ]] || take_the_lead; then
+      leading=yes
+      printf '%(%s)T\n' -1 1<>"$room/heartbeat"
+      release_the_ready
+      [[ -e $ticket ]] && read -r -t 0.5 -u 8
+    else
+      read -r -t 0.2 -u 8
+    fi
+  done
+  [[ -z $leading ]] || printf '%010d\n' 0 1<>"$room/heartbeat"
+  [[ ! -e $ticket ]] || rm -f -- "$ticket"
+}
+
+# In a subshell, so that no error of ours, even a fatal one, can fail the job.
+if on_a_tpu; then
+  (PATH=/usr/bin:/bin wait_for_the_slice) </dev/null >/dev/null 2>&1
+fi
+exit 0

@@ -1,0 +1,163 @@
+-- Slurm admits a job when this script raises an error, so nothing below may raise one.
+
+local function given(value, unset)
+  return value ~= nil and value ~= unset and value or nil
+end
+
+local function words(text)
+  local list = {}
+  for word in (text or ""):gmatch("[^,]+") do list[#list + 1] = word end
+  return list
+end
+
+-- Where Slurm puts a job that names no partition.
+local function implied_partition(job, partitions)
+  for _, name in ipairs(words(job.reservation)) do
+    local reservation = (slurm.reservations or {})[name]
+    if reservation and given(reservation.partition, "") then return reservation.partition end
+  end
+  for name, partition in pairs(partitions) do
+    if partition.flag_default == 1 then return name end
+  end
+end
+
+-- The slice size that a list of partitions shares, or nil and why it shares none.
+local function slice_size(list)
+  local names = words(list)
+  local first = names[1]
+  for _, name in ipairs(names) do
+    for _, other in ipairs(SLICE[name] and names or {}) do
+      if (SLICE[other] or 1) ~= SLICE[name] then
+        return nil, string.format(
+          "%s and %s hand out different numbers of hosts (%d and %d), so one job cannot list "
+            .. "both. List only partitions whose slices are the same size.",
+          name, other, SLICE[name], SLICE[other] or 1)
+      elseif MIXED[other] then
+        return nil, string.format(
+          "%s mixes TPU nodes with others, so it cannot be listed with %s.", other, name)
+      end
+    end
+  end
+  return SLICE[first or ""] or 1
+end
+
+-- Whether a hostlist names hosts of more than one slice.
+local function spans_slices(hostlist)
+  local seen
+  local bracketed = hostlist:gsub("%b[]", function(ranges) return (ranges:gsub(",", ";")) end)
+  for _, item in ipairs(words(bracketed)) do
+    local prefix, numbers = item:match("^(.*%-)([%d%[][%d%[%];%-]*)$")
+    if item:find("[", 1, true) then prefix, numbers = item:match("^([^%[]*)(.*)$") end
+    for index in (NODES[prefix or ""] and numbers or ""):gmatch("%d+") do
+      local slice = prefix .. math.floor(tonumber(index) / NODES[prefix])
+      if seen and seen ~= slice then return true end
+      seen = slice
+    end
+  end
+  return false
+end
+
+local function spreads(job)
+  return math.floor((job.bitflags or 0) / slurm.SPREAD_JOB) % 2 == 1
+end
+
+-- What in a request would take less or more than one slice, and what to do instead.
+local function objection(job, size, partition)
+  local least, most = given(job.min_nodes, slurm.NO_VAL), given(job.max_nodes, slurm.NO_VAL)
+  local tasks = given(job.num_tasks, slurm.NO_VAL)
+  local per_host = given(given(job.ntasks_per_node, slurm.NO_VAL16), 0)
+  if least and least > size then
+    return string.format(
+      "For several slices, give each its own component: srun -p %s : -p %s COMMAND "
+        .. "(in a batch script, part them with #SBATCH hetjob).", partition, partition)
+  elseif least == 0 or (most and most ~= 0 and most < size) then
+    return string.format("Leave out -N, or use -N%d.", size)
+  elseif tasks and tasks < size then
+    return string.format(
+      "Each host needs a task: leave out -n, or use -N%d with at least -n%d.", size, size)
+  elseif tasks and per_host and tasks > per_host * size then
+    return string.format(
+      "With --ntasks-per-node=%d it runs at most -n%d.", per_host, per_host * size)
+  elseif job.contiguous == 1 then
+    return "Leave out --contiguous, which would split it."
+  elseif spreads(job) then
+    return "Leave out --spread-job, which would split it."
+  elseif ((job.features or "") .. (job.prefer or "")):find("*", 1, true) then
+    return "Leave out node counts (FEATURE*N) in constraints, which would split it."
+  elseif spans_slices(job.req_nodes or "") then
+    return "Name the hosts of one slice with -w, or leave it out."
+  end
+end
+
+local function refuse(message)
+  slurm.log_user("slurm-tpu: %s", message)
+  return slurm.ESLURM_INVALID_NODE_COUNT
+end
+
+local function refuse_split(partition, size, advice)
+  return refuse(string.format(
+    "A job on %s gets one whole TPU slice of %d hosts. %s", partition, size, advice))
+end
+
+-- A job that asked for ordinary nodes must never wake a TPU.
+local function keep_off_tpus(job, partition)
+  for _, name in ipairs(words(partition)) do
+    if MIXED[name] then
+      local excluded = given(job.exc_nodes, "")
+      job.exc_nodes = excluded and excluded .. "," .. TPU_NODES or TPU_NODES
+      return
+    end
+  end
+end
+
+local function guard_submit(job, partitions)
+  local partition = given(job.partition, "") or implied_partition(job, partitions)
+  local size, conflict = slice_size(partition)
+  if not size then return refuse(conflict) end
+  keep_off_tpus(job, partition)
+  if size == 1 then return slurm.SUCCESS end
+  local advice = objection(job, size, partition)
+  if advice then return refuse_split(partition, size, advice) end
+  job.min_nodes, job.max_nodes = size, size
+  return slurm.SUCCESS
+end
+
+local function guard_modify(job, record, partitions)
+  local partition = job.partition or record.partition
+  if partition == "" then partition = implied_partition(job, partitions) end
+  local size, conflict = slice_size(partition)
+  if job.partition and not size then return refuse(conflict) end
+  if job.partition or job.exc_nodes then keep_off_tpus(job, partition) end
+  if not size or size == 1 then return slurm.SUCCESS end
+  local least, advice = given(job.min_nodes, slurm.NO_VAL), nil
+  if job.partition and slice_size(record.partition) ~= size then
+    -- Slurm does not show us the task count or the flags that the job came with.
+    advice = "Cancel this job and submit it there."
+  elseif (least and least ~= size) or (given(job.req_nodes, "") and given(record.nodes, "")) then
+    advice = "Its size cannot change."
+  else
+    advice = objection(job, size, partition)
+  end
+  if advice then return refuse_split(partition, size, advice) end
+  if least then job.max_nodes = size end
+  return slurm.SUCCESS
+end
+
+-- The site's function goes first, as it may choose the partition. When it fails, Slurm logs the
+-- error and admits the job; so do we, but not past the guard.
+local function after(site_function, guard)
+  return function(...)
+    if site_function then
+      local ran, result = pcall(site_function, ...)
+      if not ran then
+        slurm.log_error("job_submit.lua: %s", tostring(result))
+      elseif (tonumber(result) or slurm.SUCCESS) ~= slurm.SUCCESS then
+        return result
+      end
+    end
+    return guard(...)
+  end
+end
+
+slurm_job_submit = after(slurm_job_submit, guard_submit)
+slurm_job_modify = after(slurm_job_modify, guard_modify)

@@ -1,0 +1,49 @@
+"""Slurm's releases, and what changed in each that matters to us."""
+
+import os
+import re
+import shutil
+import subprocess
+
+from slurm_tpu.config.model import SlurmSettings
+from slurm_tpu.errors import UsageError
+
+Version = tuple[int, int]
+
+OLDEST = (22, 5)
+LISTS_SLEEPING_NODES = (23, 2)  # before: only with PrivateData=cloud
+LEARNS_ADDRESSES = (23, 11)  # before: only with cloud_reg_addrs
+HOOKS_ACCUMULATE = (24, 5)  # a second Prolog line adds a script; before, it replaced the first
+TOPOLOGY_PER_PARTITION = (25, 5)  # through topology.yaml
+REQUEUE_DELAY = (25, 11)
+
+
+def parse_version(text: str) -> Version:
+    """Reads `24.11`, `24.11.5` and `slurm-wlm 24.11.5` alike."""
+    match = re.search(r"(?<![0-9.])([0-9]{2})\.([0-9]{1,2})(?![0-9])", text)
+    if not match:
+        raise UsageError(f"{text[:40]!r} is not a Slurm version such as 24.11")
+    version = int(match[1]), int(match[2])
+    if version < OLDEST:
+        raise UsageError(f"Slurm {spell(version)} is too old: slurm-tpu needs {spell(OLDEST)}")
+    return version
+
+
+def spell(version: Version) -> str:
+    return f"{version[0]}.{version[1]:02}"
+
+
+def detect_version(bin_dir: str) -> Version | None:
+    """Asks slurmctld: with no slurm.conf, the other commands hang for a minute."""
+    beside = [bin_dir, os.path.join(os.path.dirname(bin_dir.rstrip("/")), "sbin")]
+    path = os.get_exec_path()
+    chosen = bin_dir != SlurmSettings(controller=()).bin_dir
+    folders = [*beside, *path] if chosen else [*path, *beside]
+    program = shutil.which("slurmctld", path=os.pathsep.join(folders))
+    if program is None:
+        return None
+    try:
+        answer = subprocess.run([program, "-V"], capture_output=True, timeout=10, check=True)
+    except (OSError, subprocess.SubprocessError):
+        return None
+    return parse_version(answer.stdout.decode(errors="replace"))

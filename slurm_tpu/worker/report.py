@@ -42,7 +42,8 @@ class Reporter:
     def finish(self, stage: str, error: str = "") -> None:
         """Writes the last report, and waits for it."""
         if len(error) > ERROR_LIMIT:
-            error = f"{error[: ERROR_LIMIT // 2]} ... {error[-ERROR_LIMIT // 2 :]}"
+            part = (ERROR_LIMIT - len(" ... ")) // 2
+            error = f"{error[:part]} ... {error[-part:]}"
         with self._news:
             self._latest, self._finished = (stage, error), True
             self._news.notify()

@@ -42,8 +42,7 @@ prepare_files() {
 prepare_cgroups() {
     [ -w $cgroups/cgroup.procs ] || mount -o remount,bind,rw $cgroups
     slice=$cgroups/system.slice
-    mkdir -p $cgroups/init.scope $slice/slurmd.service $slice/slurmstepd.scope \
-        "$slice/${SLURM_TPU_NODE}_slurmstepd.scope"
+    mkdir -p $cgroups/init.scope $slice/slurmstepd.scope "$slice/${SLURM_TPU_NODE}_slurmstepd.scope"
     echo 0 >$cgroups/init.scope/cgroup.procs # a cgroup with processes cannot hand controllers down
     read -r controllers <$cgroups/cgroup.controllers
     for controller in $controllers; do
@@ -70,7 +69,6 @@ await_munged() {
 
 # -b makes the controller believe that the node has booted. Under a job, that would requeue it.
 run_slurmd() {
-    [ ! -e $cgroups/cgroup.controllers ] || echo 0 >$cgroups/system.slice/slurmd.service/cgroup.procs
     [ -e $private/started ] || set -- -b
     exec slurmd -D -N "$SLURM_TPU_NODE" --conf-server "$SLURM_TPU_CONTROLLERS" \
         -L /var/log/slurmd.log "$@"

@@ -1,0 +1,35 @@
+# A worker image: yours, plus munge and Slurm. The base must be Debian 12, Ubuntu 22.04 or newer.
+#
+#   docker build -t us-docker.pkg.dev/PROJECT/slurm/worker:1 \
+#       --build-arg BASE_IMAGE=my-training-image --build-arg SLURM_VERSION=24.11.5 - <etc/Dockerfile
+#
+# Use the controller's version (`slurmctld -V`): slurmd must never be the newer of the two.
+
+ARG BASE_IMAGE=python:3.12-slim
+
+FROM ${BASE_IMAGE} AS build
+USER root
+ARG SLURM_VERSION
+ARG SLURM_SOURCE=https://download.schedmd.com/slurm/slurm-${SLURM_VERSION}.tar.bz2
+RUN : "${SLURM_VERSION:?pass --build-arg SLURM_VERSION with the version that slurmctld -V prints}"
+# Without D-Bus's headers, configure silently leaves out cgroup v2, which TPU VMs use.
+RUN apt-get update && DEBIAN_FRONTEND=noninteractive apt-get install -y --no-install-recommends \
+    bzip2 ca-certificates curl gcc libc6-dev libdbus-1-dev libhwloc-dev libjson-c-dev \
+    libmunge-dev libnuma-dev libyaml-dev make perl pkg-config python3
+WORKDIR /tmp/slurm
+RUN curl -fsSL -o ../slurm.tar "${SLURM_SOURCE}" && tar -xf ../slurm.tar --strip-components=1
+RUN ./configure --prefix=/usr/local --sysconfdir=/etc/slurm --disable-slurmrestd --disable-static \
+    && make -j"$(nproc)" \
+    && make install-strip DESTDIR=/staged \
+    && test -e /staged/usr/local/lib/slurm/cgroup_v2.so
+
+FROM ${BASE_IMAGE}
+USER root
+# The package makes a key of its own. The cluster's arrives at boot.
+RUN apt-get update && DEBIAN_FRONTEND=noninteractive apt-get install -y --no-install-recommends \
+    libdbus-1-3 libhwloc15 libjson-c5 libnuma1 libyaml-0-2 munge \
+    && rm -rf /var/lib/apt/lists/* /etc/munge/munge.key
+COPY --from=build /staged/usr/local/bin /usr/local/bin
+COPY --from=build /staged/usr/local/lib /usr/local/lib
+COPY --from=build /staged/usr/local/sbin/slurmd /staged/usr/local/sbin/slurmstepd /usr/local/sbin/
+RUN ldconfig && /usr/local/sbin/slurmd -V

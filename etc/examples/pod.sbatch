@@ -1,0 +1,5 @@
+#!/bin/sh
+# One whole slice, one task a host:  sbatch pod.sbatch
+#SBATCH --partition=pod
+
+srun python3 jax_sum.py

@@ -1,0 +1,32 @@
+from dataclasses import replace
+
+import pytest
+
+from slurm_tpu.worker.host import slice_peers
+from slurm_tpu.worker.system import BootError
+
+
+@pytest.mark.parametrize("form", ["t1v-n-1-w-{n}:123:127.0.0.{n}", " 127.0.0.{n}\n"])
+def test_names_follow_worker_order(make_settings, form):
+    endpoints = ",".join(form.format(n=n) for n in (9, 2, 7, 3))
+    assert list(slice_peers(make_settings().tpu, endpoints).items()) == [
+        ("lab-pod-4", "127.0.0.9"),
+        ("lab-pod-5", "127.0.0.2"),
+        ("lab-pod-6", "127.0.0.7"),
+        ("lab-pod-7", "127.0.0.3"),
+    ]
+
+
+def test_a_bare_host_name_is_resolved(make_settings):
+    tpu = make_settings(node_type="v6e-8").tpu
+    assert slice_peers(tpu, "localhost") == {"lab-pod-1": "127.0.0.1"}
+
+
+def test_a_slice_of_another_size_names_the_setting(make_settings):
+    with pytest.raises(BootError, match=r"has 2 hosts, not 4.*hosts_per_slice"):
+        slice_peers(make_settings().tpu, "a:1:127.0.0.1,b:2:127.0.0.2")
+
+
+def test_the_slice_is_written_as_slurm_writes_it(host):
+    assert (host.name, host.slice_hostlist) == ("lab-pod-5", "lab-pod-[4-7]")
+    assert replace(host, peers={"lab-one-3": "10.0.0.1"}).slice_hostlist == "lab-one-3"

@@ -1,0 +1,77 @@
+import base64
+import json
+
+import pytest
+
+from slurm_tpu.worker import metadata, preemption
+from slurm_tpu.worker.preemption import Process
+from slurm_tpu.worker.report import ERROR_LIMIT, Reporter
+from slurm_tpu.worker.system import BootError
+
+USR1 = 10
+HANDLED = 1 << (USR1 - 1)
+
+
+def test_a_secret_is_fetched_with_the_vms_token(server, pauses):
+    key = bytes(range(256))
+    payload = json.dumps({"payload": {"data": base64.b64encode(key).decode()}})
+    server.replies["latest:access"] = [(503, "busy"), (200, payload)]
+    assert metadata.secret(f"http://{server.address}/v1/latest:access") == key
+    assert server.requests[-1][1]["Authorization"] == "Bearer t0ken"
+
+
+def test_a_denied_secret_fails_at_once_with_googles_words(server, pauses):
+    server.replies["latest:access"] = [(403, "Permission 'secretmanager.versions.access' denied")]
+    with pytest.raises(BootError, match=r"HTTP 403 .*secretmanager\.versions\.access"):
+        metadata.secret(f"http://{server.address}/v1/latest:access")
+    assert pauses == []
+
+
+def test_an_error_outlasts_the_rate_limit(server, pauses):
+    server.replies["boot"] = [(429, "")] * 6 + [(200, "")]
+    Reporter(3).finish("pull", "denied")
+    (report,) = server.reports
+    assert (report["worker"], report["stage"], report["error"]) == (3, "pull", "denied")
+    assert sum(pauses) > 60
+
+
+def test_quick_stages_are_merged_and_the_error_comes_last(server):
+    reporter = Reporter(0)
+    for number in range(100):
+        reporter.progress(f"stage {number}")
+    reporter.finish("slurmd", "first words " + "x" * 10_000 + " last words")
+    assert len(server.requests) < 10
+    error = server.reports[-1]["error"]
+    assert error.startswith("first words")
+    assert error.endswith("last words")
+    assert len(error) <= ERROR_LIMIT
+
+
+def test_a_refused_progress_report_is_dropped(server, pauses):
+    server.replies["boot"] = [(429, "")]
+    Reporter(0).finish("done")
+    assert (len(server.requests), pauses) == (1, [])
+
+
+def test_the_watcher_waits_until_the_notice(server, pauses):
+    server.replies["preempted"] = [(200, "FALSE"), (503, ""), (200, "FALSE"), (200, "TRUE")]
+    preemption.await_notice()
+    assert len(server.requests) == 4
+
+
+def test_the_notice_goes_to_the_jobs_processes_that_handle_it():
+    table = {
+        1: Process("systemd", 0, HANDLED),
+        2: Process("slurmstepd", 1, HANDLED),  # not in our container
+        3: Process("python", 2, HANDLED),
+        10: Process("sh", 1, HANDLED),
+        11: Process("slurmd", 10, HANDLED),
+        20: Process("slurmstepd", 10, HANDLED),
+        21: Process("slurm_script", 20, HANDLED),
+        22: Process("srun", 21, HANDLED),
+        30: Process("slurmstepd", 10, HANDLED),
+        31: Process("bash", 30, 0),
+        32: Process("python", 31, HANDLED),
+        33: Process("loader", 32, HANDLED << 1),
+    }
+    assert preemption.listeners(table, 10, USR1) == [21, 32]

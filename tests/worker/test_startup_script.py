@@ -1,0 +1,57 @@
+import ast
+import random
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+import pytest
+
+from slurm_tpu import worker
+from slurm_tpu.core.site import Hook
+from slurm_tpu.engine.boot import startup_script
+from slurm_tpu.errors import Error
+from slurm_tpu.worker import kit
+
+HOSTILE = "$(reboot) `reboot` '\"; END"
+
+
+def test_no_setting_reaches_the_script(make_metadata, make_settings):
+    keys = {"services": [{"name": "a", "image": "a", "command": [HOSTILE], "env": {"A": HOSTILE}}]}
+    assert make_metadata(**keys)["startup-script"] == make_metadata()["startup-script"]
+    (service,) = make_settings(**keys).services
+    assert (service.command, service.env) == ([HOSTILE], {"A": HOSTILE})
+
+
+def test_metadata_names_the_image_and_stays_small(make_metadata):
+    metadata = make_metadata()
+    assert metadata["slurm_docker_image"] == "example.test/worker:1"
+    assert sum(map(len, metadata.values())) < 32 * 1024
+
+
+def test_hooks_too_big_for_metadata_are_named(make_metadata):
+    hook = Hook("Epilog", "/etc/slurm/epilog", random.Random(0).randbytes(300_000))
+    with pytest.raises(Error, match=r"/etc/slurm/epilog.*TPU metadata holds 262144"):
+        make_metadata(hooks=[hook])
+
+
+def test_the_script_unpacks_an_agent_that_needs_only_the_standard_library(tmp_path, program):
+    started = program("python3")
+    script = startup_script().replace("/var/lib/slurm-tpu", str(tmp_path))
+    subprocess.run(["sh"], input=script, text=True, check=True)
+
+    ((*_, agent),) = started()
+    load = "import sys; sys.path.insert(0, sys.argv[1]); import slurm_tpu.worker.agent as a; "
+    found = subprocess.check_output(
+        [sys.executable, "-IS", "-c", load + "print(a.__file__)", agent], text=True
+    )
+    assert found.startswith(agent)
+    with zipfile.ZipFile(agent) as archive:
+        assert {f"slurm_tpu/worker/inside/{name}" for name in kit.SCRIPTS} < {*archive.namelist()}
+
+
+def test_the_agents_syntax_is_python_3_8():
+    paths = list(Path(worker.__file__).parent.glob("*.py"))
+    assert paths
+    for path in paths:
+        ast.parse(path.read_text(), path.name, feature_version=(3, 8))

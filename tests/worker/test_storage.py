@@ -1,0 +1,106 @@
+import subprocess
+
+import pytest
+
+from slurm_tpu.worker import storage
+from slurm_tpu.worker.system import BootError
+
+
+@pytest.fixture
+def mounts(program):
+    program("mount.nfs")
+    program("mount.gcsfuse")
+    return program("mount")
+
+
+@pytest.fixture
+def disk(tmp_path, monkeypatch):
+    """A blank disk, as a file that the real wipefs and mkfs work on."""
+    monkeypatch.setattr(storage, "DISKS", tmp_path)
+    device = tmp_path / "google-persistent-disk-1"
+    device.write_bytes(bytes(4 << 20))
+    return device
+
+
+@pytest.fixture
+def mount_disk(make_settings, tmp_path):
+    def mount(node_type="v6e-8", **keys):
+        entry = {"name": "data", "mount": f"{tmp_path}/data", **keys}
+        storage.mount_all(make_settings(node_type=node_type, data_disks=[entry]), tmp_path)
+
+    return mount
+
+
+def nfs(path):
+    return {"server_ip": "10.0.0.9", "remote_mount": "/x", "local_mount": path, "fs_type": "nfs"}
+
+
+def test_shares_are_mounted_parents_first_and_once_a_boot(make_settings, mounts, tmp_path):
+    bucket = {"remote_mount": "bucket", "local_mount": f"{tmp_path}/a/b", "fs_type": "gcsfuse"}
+    settings = make_settings(
+        network_storage=[bucket | {"mount_options": "ro"}, nfs(f"{tmp_path}/a")]
+    )
+    storage.mount_all(settings, tmp_path)
+    storage.mount_all(settings, tmp_path)
+    assert mounts() == [
+        ["-t", "nfs", "-o", "defaults", "--", "10.0.0.9:/x", f"{tmp_path}/a"],
+        ["-t", "gcsfuse", "-o", "ro,allow_other", "--", "bucket", f"{tmp_path}/a/b"],
+    ]
+
+
+def test_a_failed_mount_gives_its_cause_and_is_tried_next_time(
+    make_settings, mounts, program, tmp_path
+):
+    program("mount", "sys.exit('mount.nfs: access denied by server' if len(calls) == 1 else 0)")
+    settings = make_settings(network_storage=[nfs(f"{tmp_path}/a")])
+    with pytest.raises(BootError, match=f"cannot mount {tmp_path}/a: mount.nfs: access denied"):
+        storage.mount_all(settings, tmp_path)
+    storage.mount_all(settings, tmp_path)
+    assert len(mounts()) == 2
+
+
+def test_a_missing_client_is_installed(make_settings, program, mocker, tmp_path):
+    mocker.patch("shutil.which", return_value=None)
+    apt, mounted = program("apt-get", "sys.exit('update' in args)"), program("mount")
+    storage.mount_all(make_settings(network_storage=[nfs(f"{tmp_path}/a")]), tmp_path)
+    assert apt()[-1][-1] == "nfs-common"
+    assert len(mounted()) == 1
+
+
+def test_a_blank_disk_is_not_formatted_unasked(mount_disk, disk, mounts):
+    with pytest.raises(BootError, match="data disk 1 has no file system"):
+        mount_disk()
+    assert (any(disk.read_bytes()), mounts()) == (False, [])
+
+
+def test_a_blank_disk_is_formatted_when_asked(mount_disk, disk, mounts, tmp_path):
+    mount_disk(format=True)
+    assert b"ext4" in subprocess.check_output(["wipefs", "--no-act", disk])
+    assert mounts()[0][-2:] == [str(disk), f"{tmp_path}/data"]
+
+
+def test_a_disk_with_a_file_system_is_never_formatted(mount_disk, disk, mounts):
+    subprocess.run(["mkfs.ext2", "-q", disk], check=True)
+    before = disk.read_bytes()
+    mount_disk(format=True)
+    assert disk.read_bytes() == before
+    assert len(mounts()) == 1
+
+
+def test_a_disk_that_cannot_be_read_is_not_taken_for_blank(mount_disk, disk, mounts, program):
+    program("wipefs", "sys.exit('wipefs: error: probing initialization failed')")
+    with pytest.raises(BootError, match="probing initialization failed"):
+        mount_disk(format=True)
+    assert not any(disk.read_bytes())
+
+
+def test_a_pods_disk_is_mounted_without_its_journal(mount_disk, disk, mounts):
+    subprocess.run(["mkfs.ext4", "-q", disk], check=True)
+    mount_disk("v6e-16")
+    assert mounts()[0][:4] == ["-t", "auto", "-o", "ro,noload"]
+
+
+def test_a_disk_that_never_appears_is_named(mount_disk, disk, pauses):
+    disk.unlink()
+    with pytest.raises(BootError, match="data disk 1 is not attached"):
+        mount_disk()

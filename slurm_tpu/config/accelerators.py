@@ -77,10 +77,12 @@ def from_topology(version: str, topology: str) -> Accelerator:
     sides = _sides(topology)
     whole_cubes = len(sides) == 3 and not any(side % 4 for side in sides)
     fits = whole_cubes and _chips(topology) <= generation.max_chips
-    if sides not in map(_sides, generation.topologies) and not fits:
+    listed = next((shape for shape in generation.topologies if _sides(shape) == sides), None)
+    if not listed and not fits:
         shapes = ", ".join(generation.topologies)
         raise Invalid(f"{version} has no topology {topology}", f"choose from {shapes}")
-    return replace(_slice_of(version, _chips(topology), topology), by_topology=True)
+    upright = listed or "x".join(map(str, sides))
+    return replace(_slice_of(version, _chips(topology), upright), by_topology=True)
 
 
 def unlisted(name: str, hosts: int) -> Accelerator:
@@ -128,5 +130,5 @@ def _chips(topology: str) -> int:
 
 
 def _sides(topology: str) -> list[int]:
-    """Sorted, as a slice turned on its side has the same hosts."""
+    """Sorted, as a slice turned on its side is the same slice."""
     return sorted(int(side) for side in topology.split("x"))

@@ -1,0 +1,114 @@
+"""The commands that need neither the cloud nor Slurm."""
+
+import json
+
+import pytest
+
+from slurm_tpu.config.load import load_config, parse_config
+from slurm_tpu.config.model import Tier
+from tests.config.builders import ONE_VM, text_of
+
+INIT = ("init", "--project", "p", "--zone", "us-east5-b", "--type", "V5E-16", "--image", "w:1")
+
+
+def test_init_writes_a_valid_config_that_is_not_yet_opted_in(cli):
+    config = parse_config(cli(*INIT, "--slices", 3, "--capacity", "spot,on-demand").out)
+    (nodeset,) = config.nodesets
+    assert not config.tpu
+    assert (nodeset.accelerator.name, nodeset.node_count) == ("v5litepod-16", 12)
+    assert [rung.kind for rung in nodeset.capacity] == [Tier.SPOT, Tier.ON_DEMAND]
+
+
+def test_init_keeps_a_users_text_as_text(cli):
+    config = parse_config(cli(*INIT, "--munge-key-file", '/a #b"', "--controller", "[::1]:7").out)
+    assert (config.auth.munge_key_file, config.slurm.controller) == ('/a #b"', ("[::1]:7",))
+
+
+def test_init_overwrites_only_when_forced(cli, saved):
+    path = saved("mine")
+    assert cli(*INIT, "--out", path).status == 2
+    assert path.read_text() == "mine"
+    assert cli(*INIT, "--out", path, "--force", "--enable").status == 0
+    assert load_config(path).tpu
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (("init", "--zone", "z"), "init needs --project, --type, --image"),
+        ((*INIT, "--zone", "us-east5"), "--zone: 'us-east5' is not a zone"),
+        ((*INIT, "--nodeset", "a\ntpu: true"), "--nodeset: 'a\\ntpu: true' cannot be"),
+        ((*INIT, "--type", "v6e-3"), "--type: 'v6e-3' is not a known TPU type"),
+    ],
+)
+def test_init_names_the_flag_at_fault(cli, words, message):
+    result = cli(*words)
+    assert (result.status, result.out) == (2, "")
+    assert message in result.err
+
+
+def test_nodesets_gives_the_modules_outputs(cli, saved):
+    path = saved(text_of(preemptible=True, service_account="a@b.c", node_conf={"CPUs": 2}))
+    (outputs,) = json.loads(cli("nodesets", "--json", "--config", path).out)
+    assert outputs["nodeset_name"] == "pod"
+    assert outputs["service_account"] == {"email": "a@b.c", "scopes": []}
+    assert (outputs["nodes"], outputs["hosts_per_slice"], outputs["cpus"]) == (
+        "lab-pod-[0-7]",
+        4,
+        2,
+    )
+    expected = {
+        "node_type": "v6e-16",
+        "accelerator_config": {"version": "V6E", "topology": "4x4"},
+        "project_id": "mine",
+        "preemptible": True,
+        "reserved": False,
+        "preserve_tpu": True,
+        "node_count_static": 0,
+        "enable_public_ip": False,
+    }
+    assert {key: outputs["nodeset"][key] for key in expected} == expected
+    row = cli("nodesets", "--config", path).out.splitlines()[1]
+    assert row.split()[:4] == ["pod", "v6e-16", "us-east5-b", "preemptible"]
+
+
+@pytest.mark.parametrize(
+    ("text", "remark"),
+    [
+        (text_of(), "preserve_tpu cannot apply to a pod"),
+        (text_of(**ONE_VM, spot=True), "preserve_tpu cannot apply to spot"),
+        (text_of({"tpu": False}), "set tpu: true"),
+        (text_of(docker_image="", tf_version="2.14.0"), "the default image is old"),
+        (text_of({"auth": {"munge_key_secret": "k"}}), "read the munge key in Secret Manager"),
+        (text_of(node_count_dynamic_max=0), "it has no nodes"),
+        (text_of(capacity=[{"kind": "spot", "max_slices": 1}]), "allows 1 slices"),
+        (text_of(capacity=[{"kind": "spot", "queued": True}] * 2), "may wait 20m in all"),
+        (text_of(data_disks=["data"]), "disk data is attached read-only"),
+    ],
+    ids=lambda value: "" if "\n" in value else value,
+)
+def test_offline_remarks_do_not_fail_the_check(cli, saved, text, remark):
+    result = cli("check", "--offline", "--config", saved(text))
+    assert result.status == 0
+    assert remark in result.out
+
+
+def test_a_plain_config_draws_no_remark(cli, saved):
+    path = saved(text_of({"tpu": True}, **ONE_VM))
+    report = json.loads(cli("check", "--offline", "--json", "--config", path).out)
+    assert report["ok"]
+    assert [finding["level"] for finding in report["findings"]] == ["ok"]
+
+
+def test_a_broken_config_fails_the_check_with_every_problem(cli, saved):
+    path = saved(text_of(zone="here", node_count_dynamic_max=6))
+    result = cli("check", "--offline", "--json", "--config", path)
+    report = json.loads(result.out)
+    assert (result.status, report["ok"], len(report["findings"])) == (2, False, 2)
+    assert f"{path}:9: nodesets[0].zone" in result.err
+
+
+def test_offers_lists_nothing_without_the_opt_in(cli, saved):
+    result = cli("offers", "--json", "--config", saved(text_of()))
+    assert (result.status, json.loads(result.out)) == (0, [])
+    assert "tpu: true" in result.err

@@ -1,0 +1,124 @@
+import json
+
+import pytest
+
+from slurm_tpu.config.load import load_config, parse_config
+from slurm_tpu.config.model import Tier
+from slurm_tpu.core.slices import all_slices
+from tests.config.builders import SAMPLES
+
+BLUEPRINT = (SAMPLES / "blueprint.yaml").read_text()
+TFVARS = (SAMPLES / "cluster.tfvars").read_text()
+GENERATED = (SAMPLES / "generated.yaml").read_text()
+ONE = "nodeset_name: one\nzone: us-central2-b\nnode_type: v4-8\ntf_version: 2.14.0\n"
+
+
+@pytest.fixture
+def imported(cli, saved):
+    def run(text, name, *flags):
+        result = cli("import", saved(text, name), *flags)
+        assert result.status == 0, result.err
+        return parse_config(result.out), result.err
+
+    return run
+
+
+def test_a_blueprint_keeps_its_names_and_defaults(imported):
+    config, _ = imported(BLUEPRINT, "b.yaml")
+    small, pod = config.nodesets
+    assert list(all_slices(config)) == [
+        "researchla-smalltpunodese-0",
+        "researchla-pod-0",
+        "researchla-pod-4",
+    ]
+    assert not config.tpu
+    assert (small.preserve_tpu, small.node_count_dynamic_max) == (False, 0)
+    assert small.docker_image.endswith("/slurm-gcp-6-9:tf-2.14.0")
+    assert (small.enable_public_ip, pod.enable_public_ip) == (True, False)
+    assert pod.subnetwork == "projects/my-project/regions/us-central2/subnetworks/lab-tpus"
+    assert (pod.tf_version, pod.capacity[0].kind) == ("2.10", Tier.PREEMPTIBLE)
+    assert (pod.timeouts.resume_timeout, pod.timeouts.suspend_time) == (900, 60)
+    assert pod.partition_conf == {"Default": "YES", "MaxTime": "12:00:00"}
+    assert [share.local_mount for share in pod.network_storage] == ["/opt/apps", "/data"]
+
+
+def test_a_blueprint_lists_what_is_left_and_what_changes(imported):
+    _, notes = imported(BLUEPRINT + "    settings: {prolog_scripts: [a]}\n", "b.yaml")
+    left, changed = notes.split("Will behave differently")
+    for thing in ("service_account_email", "login", "MinNodes", "share at /home", "prolog_scripts"):
+        assert thing in left
+    assert "pod: the toolkit ignored preemptible; it now takes effect" in changed
+    assert "jobs ask for -p pod, no longer -p train" in changed
+
+
+def test_flags_supply_what_a_blueprint_leaves_blank(imported, cli, saved):
+    blank = BLUEPRINT.replace("my-project", "# set me")
+    assert "pass --project" in cli("import", saved(blank)).err
+    config, _ = imported(blank, "b.yaml", "--project", "theirs", "--var", "region=us-east1")
+    assert (config.project_id, config.nodesets[0].zone) == ("theirs", "us-east1-b")
+
+
+def test_tfvars_take_the_defaults_of_the_module_that_they_feed(imported):
+    config, notes = imported(TFVARS, "c.tfvars")
+    dev, pod = config.nodesets
+    assert (dev.preserve_tpu, dev.node_count_dynamic_max, dev.tf_version) == (True, 1, "2.10")
+    assert (pod.accelerator.name, pod.timeouts.suspend_time) == ("v3-32", 120)
+    assert "dev: node_count_dynamic_max is 1, the default of slurm-gcp" in notes
+    assert "pod: the toolkit ignored reserved" in notes
+
+    dev, _ = imported(TFVARS + 'deployment_name = "x"\n', "c.tfvars")[0].nodesets
+    assert (dev.preserve_tpu, dev.node_count_dynamic_max) == (False, 5)
+
+
+def test_a_generated_config(imported):
+    config, notes = imported(GENERATED, "config.yaml")
+    (nodeset,) = config.nodesets
+    assert list(all_slices(config)) == ["lab-v4x8-0", "lab-v4x8-1", "lab-v4x8-2"]
+    assert config.slurm.controller == ("head:6820",)
+    assert (nodeset.capacity[0].kind, nodeset.timeouts.resume_timeout) == (Tier.PREEMPTIBLE, 700)
+    assert [share.remote_mount for share in nodeset.network_storage] == ["/homes"]
+    assert "cloudsql_secret" in notes
+    assert "not-to-be-shown" not in notes
+
+
+def test_nodesets_in_files_of_their_own(imported, saved):
+    saved(ONE, "nodeset_tpu_configs/one.yaml")
+    beside, _ = imported("project: p\nslurm_cluster_name: lab\n", "config.yaml")
+    alone, _ = imported(ONE, "one.yaml", "--project", "p", "--cluster-name", "lab")
+    assert beside == alone
+    assert alone.nodesets[0].accelerator.name == "v4-8"
+
+
+@pytest.mark.parametrize(
+    ("text", "name"),
+    [(BLUEPRINT, "b.yaml"), (TFVARS, "c.tfvars"), (GENERATED, "config.yaml")],
+    ids=lambda _: "",
+)
+def test_a_file_saved_on_windows_reads_the_same(imported, text, name):
+    assert imported(text.replace("\n", "\r\n").encode("utf-8-sig"), name) == imported(text, name)
+
+
+@pytest.mark.parametrize(
+    ("text", "name", "message"),
+    [
+        (TFVARS.replace('"2.10"', "2.10"), "c.tfvars", "put the version in quotes"),
+        (TFVARS.replace('"dev"', '"dev" ]'), "c.tfvars", "c.tfvars:8: not valid HCL"),
+        ("a = " + "[" * 5000 + "]" * 5000, "c.tfvars", "c.tfvars"),
+        ("deployment_groups: [{modules: yes}]", "b.yaml", "not in the expected form"),
+        ("project: p\n", "config.yaml", "no TPU nodeset found"),
+        (BLUEPRINT.replace("us-central2", "$(vars.zone)"), "b.yaml", "refers to itself"),
+        (BLUEPRINT.replace("hosts: 8", "hosts: 6"), "b.yaml", "nearest valid counts are 4 and 8"),
+    ],
+    ids=lambda _: "",
+)
+def test_what_cannot_be_converted_says_why(cli, saved, text, name, message):
+    result = cli("import", saved(text, name))
+    assert result.status == 2
+    assert message in result.err
+
+
+def test_json_and_a_file(cli, tmp_path):
+    out = tmp_path / "new.yaml"
+    report = json.loads(cli("import", SAMPLES / "generated.yaml", "--json", "--out", out).out)
+    assert parse_config(report["config"]) == load_config(out)
+    assert "v4x8: jobs ask for -p v4x8, no longer -p tpu" in report["changed"]

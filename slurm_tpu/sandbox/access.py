@@ -6,6 +6,7 @@ only the wanted folders are put back, at the paths that their scripts know them 
 
 import stat
 import sys
+import sysconfig
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -16,10 +17,8 @@ from slurm_tpu.sandbox.namespace import Place
 def python_folders() -> list[Path]:
     """The interpreter, its libraries and this package."""
     libraries = (path for path in sys.path if path.endswith(("site-packages", "dist-packages")))
-    interpreter = Path(sys.executable).parent
-    return list(
-        map(Path, (sys.prefix, sys.base_prefix, interpreter, *libraries, *slurm_tpu.__path__))
-    )
+    installed = (sys.prefix, sys.base_prefix, sysconfig.get_path("scripts"))
+    return [Path(path) for path in (*installed, *libraries, *slurm_tpu.__path__)]
 
 
 def expose(place: Place, folders: Iterable[Path], covers: dict[Path, Path], scratch: Path) -> None:

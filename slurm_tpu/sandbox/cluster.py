@@ -6,7 +6,7 @@ import secrets
 import shlex
 import shutil
 import subprocess
-import sys
+import sysconfig
 import tempfile
 from collections.abc import Iterable
 from functools import cached_property
@@ -27,7 +27,7 @@ from slurm_tpu.sandbox.namespace import (
 USER = "ada"  # an ordinary user, who has an account on the controller only
 UIDS = {"slurm": 64030, USER: 4242}
 SLURM_CONF = "/etc/slurm/slurm.conf"
-CONTROLLER = f"{network.CONTROLLER_NAME}:6817"
+CONTROLLER = f"{network.CONTROLLER_ADDRESS}:6817"
 
 # What any Slurm needs to run here. It says nothing of nodes, scheduling or power saving.
 BASE_CONF = f"""\
@@ -79,7 +79,7 @@ class Cluster:
         self._addresses: dict[str, str] = {}
         self._nodes: dict[str, Namespace] = {}
         self._slurmctld: subprocess.Popen[bytes] | None = None
-        path = f"{SYSTEM_PATH}:{Path(sys.executable).parent}"
+        path = f"{SYSTEM_PATH}:{sysconfig.get_path('scripts')}"
         outside = Place(env={"PATH": path, "SLURM_CONF": SLURM_CONF, "NO_GCE_CHECK": "true"})
         sweeper: list[Word] = ["sh", "-c", _SWEEPER, "sh", self.folder]
         self.controller = Namespace(outside, network.CONTROLLER_NAME, sweeper)
@@ -186,7 +186,7 @@ class Cluster:
         self.make_folder(self.home / USER, USER)
         self.write("cgroup.conf", "")
         write_file(self.munge_key, secrets.token_bytes(128), 0o400)
-        for name, content in (network.resolver_files({}) | _account_files()).items():
+        for name, content in (network.resolver_files({}) | account_files(UIDS)).items():
             write_file(self.folder / "system" / name, content)
         (self.folder / "system/slurm").mkdir()
 
@@ -227,8 +227,9 @@ def require_programs(packages: dict[str, str]) -> None:
         raise SandboxError(f"the sandbox needs more packages: apt-get install {' '.join(missing)}")
 
 
-def _account_files() -> dict[str, str]:
-    accounts = {"root": 0, **UIDS, "nobody": 65534}
+def account_files(uids: dict[str, int]) -> dict[str, str]:
+    """Files for /etc that know these users, root and nobody."""
+    accounts = {"root": 0, **uids, "nobody": 65534}
     return {
         "passwd": "".join(
             f"{name}:x:{uid}:{uid}::{home_of(name)}:/bin/bash\n" for name, uid in accounts.items()

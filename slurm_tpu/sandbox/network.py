@@ -1,9 +1,16 @@
 """The sandbox's one network: a bridge on the controller, with no route out."""
 
+import ctypes
 import ipaddress
+import os
 import secrets
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
 
-from slurm_tpu.sandbox.namespace import Namespace, Place
+from slurm_tpu.sandbox.namespace import Namespace, Place, SandboxError
+
+T = TypeVar("T")
 
 CONTROLLER_NAME = "ctl"
 CONTROLLER_ADDRESS = "10.0.0.1"
@@ -11,6 +18,7 @@ PLACEHOLDER_ADDRESS = "10.0.0.254"  # on the bridge, and nobody's
 FIRST_NODE_ADDRESS = ipaddress.IPv4Address("10.0.1.1")
 _PREFIX_LENGTH = 8
 _BRIDGE = "sandbox0"
+_CLONE_NEWNET = 0x40000000
 
 
 def make_bridge(controller: Place) -> None:
@@ -36,6 +44,19 @@ def plug_in(controller: Place, machine: Namespace, address: str) -> None:
         f"address add {address}/{_PREFIX_LENGTH} dev eth0",
         "link set eth0 up",
     )
+
+
+def call_inside(controller: Namespace, function: Callable[[], T]) -> T:
+    """Call `function` on a thread that has joined the network, and ends with the call."""
+
+    def join_and_call() -> T:
+        with open(f"/proc/{controller.pid}/ns/net") as namespace:
+            if ctypes.CDLL(None, use_errno=True).setns(namespace.fileno(), _CLONE_NEWNET):
+                raise SandboxError(f"cannot join the network: {os.strerror(ctypes.get_errno())}")
+        return function()
+
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(join_and_call).result()
 
 
 def resolver_files(hosts: dict[str, str]) -> dict[str, str]:

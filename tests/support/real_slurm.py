@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from slurm_tpu.sandbox.cluster import Cluster
+from slurm_tpu.sandbox.sandbox import Sandbox
 
 CHECKOUT = Path(__file__).resolve().parents[2]
 SCRIPTS = CHECKOUT / "scripts"
@@ -33,6 +34,15 @@ def pytest_generate_tests(metafunc):
         metafunc.parametrize("slurm_suite", suites, indirect=True, scope="session")
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Under `--dist loadgroup`, tests that may share a cluster run in one process."""
+    for item in items:
+        if item.get_closest_marker("slurm") and "cluster" not in item.fixturenames:
+            suite = item.callspec.params["slurm_suite"]
+            item.add_marker(pytest.mark.xdist_group(f"{item.path.stem}-{suite}"))
+
+
 @pytest.fixture(scope="session")
 def slurm_suite(request):
     return request.param
@@ -42,6 +52,12 @@ def slurm_suite(request):
 def new_cluster(slurm_suite):
     """`with new_cluster() as cluster:` serves fixtures of any scope."""
     return partial(Cluster, slurm_suite, expose=[SCRIPTS])
+
+
+@pytest.fixture(scope="session")
+def new_sandbox(slurm_suite):
+    """`with new_sandbox(config, **options) as sandbox:` takes Sandbox's keyword options."""
+    return partial(Sandbox, suite=slurm_suite)
 
 
 @pytest.fixture

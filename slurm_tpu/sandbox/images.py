@@ -1,0 +1,141 @@
+"""A real Docker registry, and small images made of the programs installed on the controller."""
+
+import hashlib
+import json
+import re
+import shutil
+import tempfile
+import urllib.request
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from slurm_tpu.sandbox import network, suites
+from slurm_tpu.sandbox.cluster import Cluster, account_files
+from slurm_tpu.sandbox.namespace import SYSTEM_PATH, await_daemon, write_file
+
+REGISTRY_HOST, _PORT = "registry.internal", 5000
+REGISTRY = f"{REGISTRY_HOST}:{_PORT}"
+WORKER_IMAGE = f"{REGISTRY}/worker"
+IMAGE_SLURM_UID = 981  # not the controller's, as in an image that was built elsewhere
+
+_TOOLS = """sh bash basename cat chmod chown cp cut date df dirname echo env false getent grep head
+    hostname id ln ls mkdir mount mv printenv readlink rm sed seq setsid sleep sort stat tail tee
+    test timeout touch tr true uname wc"""
+_SLURM = "munged slurmd slurmstepd scontrol srun sbatch squeue scancel"
+_OCI = "application/vnd.oci.image"
+_UNAME_TO_OCI = {"x86_64": "amd64", "aarch64": "arm64"}
+
+Descriptor = dict[str, object]
+
+
+class Registry:
+    def __init__(self, cluster: Cluster) -> None:
+        self._cluster = cluster
+        self._folder = cluster.folder / "registry"
+        self._url = f"http://{network.CONTROLLER_ADDRESS}:{_PORT}/v2"
+        settings = {
+            "version": "0.1",
+            "log": {"level": "warn", "accesslog": {"disabled": True}},
+            "storage": {"filesystem": {"rootdirectory": str(self._folder / "storage")}},
+            "http": {"addr": f"{network.CONTROLLER_ADDRESS}:{_PORT}"},
+        }
+        path = write_file(self._folder / "config.yml", json.dumps(settings))
+        log = cluster.log / "registry.log"
+        daemon = cluster.controller.spawn("docker-registry", "serve", path, log=log)
+        await_daemon(daemon, lambda: cluster.listens(_PORT), log)
+
+    def add_image(
+        self,
+        name: str,
+        *,
+        slurm: bool = True,
+        programs: Sequence[str] = (),
+        trees: Mapping[str, Path] = {},
+        env: Mapping[str, str] = {},
+    ) -> str:
+        """Publish an image with a shell and common tools, and return its full name.
+
+        `programs` are more of the controller's, by name. `trees` maps a path in the image to the
+        file or folder to put there. Both bring the libraries that they need.
+        """
+        root = Path(tempfile.mkdtemp(dir=self._folder))
+        _lay_out(root)
+        for target, source in trees.items():
+            copy = root / target.lstrip("/")
+            copy.parent.mkdir(parents=True, exist_ok=True)
+            (shutil.copytree if source.is_dir() else shutil.copy)(source, copy)
+        self._install(root, [*_TOOLS.split(), *programs, *(_SLURM.split() if slurm else ())], slurm)
+        layer = root.with_suffix(".tar")
+        self._cluster.run("tar", "--create", "--file", layer, "--directory", root, ".")
+        self._publish(name, layer.read_bytes(), {"PATH": SYSTEM_PATH, **env})
+        shutil.rmtree(root)
+        layer.unlink()
+        return f"{REGISTRY}/{name}"
+
+    def _install(self, root: Path, programs: list[str], slurm: bool) -> None:
+        run = self._cluster.run
+        files = run("bash", "-c", 'type -P "$@"', "bash", *programs).stdout.split()
+        files.append(f"/{suites.LIBRARIES}/libgcc_s.so.1")  # glibc loads it to cancel a thread
+        if slurm:
+            plugins = run("find", "/" / suites.PLUGINS, "-name", "*.so*", "!", "-name", "*pmix*")
+            files += plugins.stdout.split()
+        linked = run("ldd", *files, *root.rglob("*.so"), check=False).stdout
+        libraries = re.findall(r"\s((?:/usr)?/lib\S+) \(0x", linked)
+        run("cp", "--parents", "--dereference", "--update", *{*files, *libraries}, root)
+
+    def _publish(self, name: str, layer: bytes, env: dict[str, str]) -> None:
+        """The layer stays uncompressed: on one machine, that is the quickest to pull."""
+        repository, _, tag = name.partition(":")
+        packed = self._upload(repository, layer, "layer.v1.tar")
+        machine = self._cluster.run("uname", "-m").stdout.strip()
+        config = {
+            "os": "linux",
+            "architecture": _UNAME_TO_OCI.get(machine, machine),
+            "config": {"Env": [f"{key}={value}" for key, value in env.items()]},
+            "rootfs": {"type": "layers", "diff_ids": [packed["digest"]]},
+        }
+        manifest = {
+            "schemaVersion": 2,
+            "mediaType": f"{_OCI}.manifest.v1+json",
+            "config": self._upload(repository, json.dumps(config).encode(), "config.v1+json"),
+            "layers": [packed],
+        }
+        url = f"{self._url}/{repository}/manifests/{tag or 'latest'}"
+        self._send("PUT", url, json.dumps(manifest).encode(), f"{_OCI}.manifest.v1+json")
+
+    def _upload(self, repository: str, blob: bytes, kind: str) -> Descriptor:
+        digest = f"sha256:{hashlib.sha256(blob).hexdigest()}"
+        location = self._send("POST", f"{self._url}/{repository}/blobs/uploads/", b"")
+        self._send("PUT", f"{location}&digest={digest}", blob)
+        return {"mediaType": f"{_OCI}.{kind}", "digest": digest, "size": len(blob)}
+
+    def _send(
+        self, method: str, url: str, body: bytes, kind: str = "application/octet-stream"
+    ) -> str:
+        """Returns the reply's Location."""
+
+        def send() -> str:
+            opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+            request = urllib.request.Request(url, body, {"Content-Type": kind}, method=method)
+            with opener.open(request, timeout=300) as reply:
+                return str(reply.headers["Location"])
+
+        return network.call_inside(self._cluster.controller, send)
+
+
+def make_root(root: Path, *folders: str) -> None:
+    """The bones of a file system with a merged /usr."""
+    for name in ("etc", "root", "run", "tmp", "var/tmp", "var/log", *folders):
+        (root / name).mkdir(parents=True)
+    for name in ("bin", "sbin", "lib", "lib64"):
+        (root / "usr" / name).mkdir(parents=True)
+        (root / name).symlink_to(f"usr/{name}")
+    (root / "var/run").symlink_to("../run")
+    for name, mode in {".": 0o755, "tmp": 0o1777, "var/tmp": 0o1777}.items():
+        (root / name).chmod(mode)
+
+
+def _lay_out(root: Path) -> None:
+    make_root(root)
+    for name, content in account_files({"slurm": IMAGE_SLURM_UID}).items():
+        write_file(root / "etc" / name, content)

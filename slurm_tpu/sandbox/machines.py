@@ -1,0 +1,129 @@
+"""The machines behind the emulator's TPUs. This runs inside the sandbox, in the emulator.
+
+Each host has its own namespaces, boot disk and dockerd, and runs the startup script it was given.
+"""
+
+import os
+import shutil
+import stat
+from pathlib import Path
+
+from slurm_tpu.sandbox import images, network
+from slurm_tpu.sandbox.cluster import account_files
+from slurm_tpu.sandbox.emulator.hosts import Host
+from slurm_tpu.sandbox.namespace import Namespace, Place, write_file
+
+METADATA_PORT = 9002
+
+_CHARACTER_DEVICES = {"null": (1, 3), "zero": (1, 5), "random": (1, 8), "urandom": (1, 9)}
+
+# Stands in for the mount helpers of NFS and Cloud Storage: a share is a folder under /exports.
+_MOUNT_SHARE = """\
+#!/bin/sh
+share=/exports/${1#*:}
+mkdir -p "$share" && exec mount --bind "$share" "$2"
+"""
+
+_ENTER_DISK = """
+cd "$1"
+mount -t overlay -o "lowerdir=$2/firmware:/usr" overlay usr
+mount -t tmpfs tmpfs usr/local
+mount -t tmpfs -o mode=755 tmpfs run
+mount -t tmpfs tmpfs dev/shm
+mount -t devpts -o ptmxmode=666 devpts dev/pts
+mount -t proc proc proc
+mount -t sysfs sysfs sys
+mount --rbind /sys/fs/cgroup sys/fs/cgroup
+mount --bind "$2/exports" exports
+mount --bind /home exports/home
+pivot_root . mnt
+umount --lazy /mnt
+"""
+
+_INIT = """
+dockerd --log-level=error --bridge=none --iptables=false --ip-masq=false --ip-forward=false \\
+    --exec-opt=native.cgroupdriver=cgroupfs --cgroup-parent="$1" --insecure-registry="$2" \\
+    >/var/log/dockerd.log 2>&1 &
+until [ -S /run/docker.sock ]; do
+    kill -0 $! 2>/dev/null || exec cat /var/log/dockerd.log
+    sleep 0.05
+done
+/var/startup-script
+echo "the startup script exited $?"
+exec docker logs --follow slurmd
+"""
+
+
+class Machines:
+    """In the sandbox's folder, `skeleton` is copied onto each new disk."""
+
+    def __init__(self, folder: str) -> None:
+        self._folder = Path(folder)
+        self._running: dict[str, Namespace] = {}
+        for name in ("skeleton", "exports/home", "log/hosts"):
+            (self._folder / name).mkdir(parents=True, exist_ok=True)
+        for kind in ("nfs", "nfs4", "gcsfuse"):
+            write_file(self._folder / f"firmware/sbin/mount.{kind}", _MOUNT_SHARE, 0o755)
+
+    def boot(self, host: Host) -> None:
+        disk, node = self._disk(host), _node_name(host)
+        if not disk.exists():
+            self._format(disk, host)
+        known = {host.hostname: host.address, images.REGISTRY_HOST: network.CONTROLLER_ADDRESS}
+        for name, content in network.resolver_files(known).items():
+            write_file(disk / "etc" / name, content)
+        write_file(disk / "var/startup-script", host.metadata.get("startup-script", ""), 0o700)
+        env = {
+            "HOME": "/root",
+            "GCE_METADATA_HOST": f"{network.CONTROLLER_ADDRESS}:{METADATA_PORT}",
+        }
+        machine = self._running[host.id] = Namespace(Place(env=env), host.hostname)
+        network.plug_in(Place(), machine, host.address)
+        machine.bind(disk, disk)
+        machine.run("sh", "-ec", _ENTER_DISK, "sh", disk, self._folder)
+        write_file(pid_file(self._folder, node), str(machine.pid))
+        log = self._folder / f"log/hosts/{node}.log"
+        machine.spawn("sh", "-c", _INIT, "sh", f"/{self._folder.name}", images.REGISTRY, log=log)
+
+    def halt(self, host: Host) -> None:
+        pid_file(self._folder, _node_name(host)).unlink(missing_ok=True)
+        if machine := self._running.pop(host.id, None):
+            machine.close()
+
+    def discard(self, host: Host) -> None:
+        shutil.rmtree(self._disk(host), ignore_errors=True)
+
+    def _disk(self, host: Host) -> Path:
+        return self._folder / "disks" / host.id
+
+    def _format(self, disk: Path, host: Host) -> None:
+        images.make_root(disk, "dev/pts", "dev/shm", "exports", "home", "mnt", "proc", "sys")
+        for name, content in account_files({}).items():
+            write_file(disk / "etc" / name, content)
+        shutil.copytree(self._folder / "skeleton", disk, dirs_exist_ok=True)
+        stand_ins = dict.fromkeys(_tpu_devices(host), _CHARACTER_DEVICES["null"])
+        for name, numbers in (_CHARACTER_DEVICES | stand_ins).items():
+            device = disk / "dev" / name
+            device.parent.mkdir(exist_ok=True)
+            os.mknod(device, stat.S_IFCHR, os.makedev(*numbers))
+            device.chmod(0o600 if name in stand_ins else 0o666)
+        (disk / "dev/ptmx").symlink_to("pts/ptmx")
+        (disk / "dev/fd").symlink_to("/proc/self/fd")
+
+
+def pid_file(folder: Path, node: str) -> Path:
+    """Names process 1 of the host behind a Slurm node, while that host is up."""
+    return folder / "running" / node
+
+
+def _node_name(host: Host) -> str:
+    prefix, _, first = host.tpu.rpartition("-")
+    if not first.isdigit():
+        return f"{host.tpu}-w-{host.worker}"
+    return f"{prefix}-{int(first) + host.worker}"
+
+
+def _tpu_devices(host: Host) -> list[str]:
+    if host.accelerator_type.startswith(("v2", "v3", "v4")):
+        return [f"accel{chip}" for chip in range(host.chips)]
+    return ["vfio/vfio", *(f"vfio/{chip}" for chip in range(host.chips))]

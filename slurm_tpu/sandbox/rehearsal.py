@@ -1,0 +1,106 @@
+"""Turns a config into one that can run in the sandbox, and says what that took."""
+
+import copy
+import json
+import resource
+from collections.abc import Iterator
+from typing import Any
+
+from slurm_tpu.config.load import parse_config
+from slurm_tpu.config.model import Nodeset
+from slurm_tpu.sandbox import network
+from slurm_tpu.sandbox.cluster import CONTROLLER
+from slurm_tpu.sandbox.images import REGISTRY, WORKER_IMAGE
+
+Document = dict[str, Any]
+
+GRPC_PORT, REST_PORT = 9000, 9001
+REST_URL = f"http://{network.CONTROLLER_ADDRESS}:{REST_PORT}"
+
+DEFAULT: Document = {
+    "cluster_name": "lab",
+    "project_id": "sandbox",
+    "tpu": True,
+    "auth": {"munge_key_secret": "projects/sandbox/secrets/munge"},
+    "timeouts": {"suspend_time": 30, "resume_timeout": 300, "cooldown": 60, "orphan_grace": 30},
+    "nodesets": [
+        {
+            "nodeset_name": "pod",
+            "zone": "us-east5-b",
+            "node_type": "v6e-16",
+            "node_count_dynamic_max": 8,
+            "docker_image": WORKER_IMAGE,
+            "capacity": [
+                {"kind": "spot", "zones": ["us-east5-b", "us-east5-a"]},
+                {"kind": "on_demand", "max_slices": 1},
+            ],
+        },
+        {
+            "nodeset_name": "solo",
+            "zone": "us-east5-b",
+            "node_type": "v6e-8",
+            "node_count_dynamic_max": 2,
+            "docker_image": WORKER_IMAGE,
+        },
+    ],
+}
+
+_SURROUNDINGS: Document = {
+    "state_dir": "/var/spool/slurm-tpu",
+    "log_dir": "/var/log/slurm-tpu",
+    "slurm": {"controller": CONTROLLER, "placeholder_address": network.PLACEHOLDER_ADDRESS},
+    "endpoints": {
+        "tpu_grpc": f"{network.CONTROLLER_ADDRESS}:{GRPC_PORT}",
+        **dict.fromkeys(("tpu_rest", "compute", "secret_manager"), REST_URL),
+        "insecure": True,
+    },
+}
+_HOME = {"server_ip": "$controller", "remote_mount": "/home", "local_mount": "/home"}
+
+
+def adapt(original: Document) -> tuple[Document, list[str]]:
+    """The config to run, and a note on each of its nodesets' settings that cannot be rehearsed."""
+    document = copy.deepcopy(original) | _SURROUNDINGS
+    document.pop("metrics_file", None)
+    resolved = parse_config(json.dumps(document), "the sandbox's config").nodesets
+    written = document.get("nodesets") or document.get("nodeset_tpu") or []
+    notes = []
+    for entry, nodeset in zip(_items(written), resolved, strict=True):
+        _fit_container(entry)
+        if all(share.local_mount != "/home" for share in nodeset.network_storage):
+            entry["network_storage"] = [*_items(entry.get("network_storage")), _HOME]
+        notes += [f"{nodeset.name}: {note}" for note in _leave_out(entry, nodeset)]
+    return document, notes
+
+
+def _fit_container(entry: Document) -> None:
+    """A privileged container would have this machine's devices, and limits cannot be raised."""
+    container = entry["container"] = dict(entry.get("container") or {})
+    ceilings = {"memlock": resource.RLIMIT_MEMLOCK, "nofile": resource.RLIMIT_NOFILE}
+    limits = {name: resource.getrlimit(number)[1] for name, number in ceilings.items()}
+    limits["nofile"] = min(limits["nofile"], 16384)
+    container |= {"privileged": False, "ulimits": (container.get("ulimits") or {}) | limits}
+
+
+def _leave_out(entry: Document, nodeset: Nodeset) -> Iterator[str]:
+    if not _is_local(nodeset.docker_image):
+        entry["docker_image"] = WORKER_IMAGE
+        yield f"the sandbox's image stands in for {nodeset.docker_image}"
+    if foreign := [each.name for each in nodeset.services if not _is_local(each.image)]:
+        del entry["services"]
+        yield f"no service runs, as the image of {', '.join(foreign)} cannot be pulled"
+    if any(disk.mount for disk in nodeset.data_disks):
+        entry["data_disks"] = [
+            {"name": disk.source, "read_only": disk.read_only, "mount": "none"}
+            for disk in nodeset.data_disks
+        ]
+        yield "data disks are attached but not mounted"
+
+
+def _is_local(image: str) -> bool:
+    return image.startswith(f"{REGISTRY}/")
+
+
+def _items(written: Any) -> list[Document]:
+    """The entries of a list, which a config may also write as a map."""
+    return list(written.values() if isinstance(written, dict) else written or [])

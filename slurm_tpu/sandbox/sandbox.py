@@ -1,0 +1,157 @@
+"""The whole cluster: a site, slurm-tpu installed on it, and an emulated cloud with real hosts."""
+
+import json
+import subprocess
+import sys
+from collections.abc import Iterable, Mapping
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from slurm_tpu.config.load import load_config
+from slurm_tpu.config.model import Config
+from slurm_tpu.sandbox import machines, network, rehearsal, site, suites
+from slurm_tpu.sandbox.cluster import Cluster, require_programs
+from slurm_tpu.sandbox.emulator.client import Control
+from slurm_tpu.sandbox.images import Registry
+from slurm_tpu.sandbox.namespace import Namespace, Place, SandboxError, await_daemon, write_file
+
+# Slurm 22.05 ignores a slurmd that starts within a second of its node's resume.
+LATENCY = {"create": 2.0, "start": 2.0}
+
+_HOST_ADDRESSES = "10.128.0.0/16"
+_PROGRAMS = {
+    "dockerd": "docker.io",
+    "docker": "docker-cli",
+    "docker-registry": "docker-registry",
+    "python3": "python3",
+}
+
+
+class Sandbox(Cluster):
+    """Running once it is made. `cloud` steers the emulator, and `registry` takes more images."""
+
+    config: Config
+    notes: list[str]  # what the config asks for that cannot be rehearsed
+
+    def __init__(
+        self,
+        config: rehearsal.Document = rehearsal.DEFAULT,
+        suite: str = suites.SYSTEM,
+        *,
+        slurm_conf: str = "",
+        files: Mapping[str, str] = {},
+        programs: Path | None = None,
+        reconciler: bool = True,
+        expose: Iterable[Path] = (),
+    ) -> None:
+        """`slurm_conf` adds to the site's slurm.conf, and `files` go beside it.
+
+        `programs` is a folder with resume.py and its siblings, to use for the installed programs.
+        """
+        require_programs(_PROGRAMS)
+        super().__init__(suite, [*expose, *filter(None, [programs])])
+        self.cloud = _Control(self.controller)
+        try:
+            emulator = self._spawn_emulator()
+            self._configure(config)
+            for name, text in {
+                **site.site_files(self.config.cluster_name, slurm_conf),
+                **files,
+            }.items():
+                self.write(name, text, 0o755 if text.startswith("#!") else 0o644)
+            self.registry = Registry(self)
+            self.registry.add_image("worker")
+            self._render(programs)
+            await_daemon(emulator, self._emulator_is_up, self.log / "emulator.log")
+            self._stock_the_cloud()
+            self.start_slurmctld()
+            self.start_slurmd(site.CPU_NODE, address=site.CPU_ADDRESS)
+            if reconciler:
+                self.start_reconciler()
+        except BaseException:
+            self.close()
+            raise
+
+    def __enter__(self) -> "Sandbox":
+        return self
+
+    def host(self, node: str) -> Place:
+        """The VM behind a Slurm node, outside its containers."""
+        try:
+            pid = int(machines.pid_file(self.folder, node).read_text())
+        except FileNotFoundError:
+            raise SandboxError(f"no host is up behind {node}") from None
+        return Place(self.controller.door).within(pid)
+
+    def start_reconciler(self) -> None:
+        log = self.log / "reconciler.log"
+        self.controller.spawn("slurm-tpu", "reconcile", "--watch", user="slurm", log=log)
+
+    def _spawn_emulator(self) -> subprocess.Popen[bytes]:
+        return self.controller.spawn(
+            *(sys.executable, "-m", "slurm_tpu.sandbox.emulator"),
+            f"--bind={network.CONTROLLER_ADDRESS}",
+            f"--grpc-port={rehearsal.GRPC_PORT}",
+            f"--rest-port={rehearsal.REST_PORT}",
+            f"--metadata-port={machines.METADATA_PORT}",
+            f"--addresses={_HOST_ADDRESSES}",
+            f"--hosts={machines.__name__}:Machines",
+            f"--hosts-arg={self.folder}",
+            log=self.log / "emulator.log",
+        )
+
+    def _emulator_is_up(self) -> bool:
+        return rehearsal.REST_URL in (self.log / "emulator.log").read_text()
+
+    def _configure(self, config: rehearsal.Document) -> None:
+        document, self.notes = rehearsal.adapt(config)
+        unshared = json.loads(json.dumps(document))  # or the YAML would be full of anchors
+        path = self.write("slurm-tpu.yaml", yaml.safe_dump(unshared, sort_keys=False))
+        self.config = load_config(path)
+        for folder in (self.spool / "slurm-tpu", self.log / "slurm-tpu", self.log / "site"):
+            self.make_folder(folder, "slurm")
+
+    def _render(self, programs: Path | None) -> None:
+        """Run `render`, and do as it says."""
+        options = [f"--programs={programs}"] if programs else []
+        report = json.loads(self.run("slurm-tpu", "render", "--json", *options).stdout)
+        for step in report["steps"]:
+            with (self.etc / Path(step["file"]).name).open("a") as file:
+                print(step["line"], file=file)
+
+    def _stock_the_cloud(self) -> None:
+        """Make what the config takes for granted: the key, and the folders that it mounts."""
+        self.cloud.set_latency(**LATENCY)
+        key, auth = self.munge_key.read_bytes(), self.config.auth
+        if auth.munge_key_secret:
+            self.cloud.add_secret(auth.munge_key_secret.partition("/versions/")[0], key)
+        for nodeset in self.config.nodesets:
+            shares = {each.local_mount: each.remote_mount for each in nodeset.network_storage}
+            if auth.munge_key_file:
+                write_file(self._on_hosts(auth.munge_key_file, shares), key, 0o400)
+            for mount in nodeset.container.mounts:
+                if not (source := self._on_hosts(mount.source, shares)).exists():
+                    source.mkdir(parents=True)
+
+    def _on_hosts(self, path: str, shares: dict[str, str]) -> Path:
+        """Where to put a file so that hosts find it at `path`."""
+        for local in sorted(shares, reverse=True):
+            if Path(path).is_relative_to(local):
+                export = Path(shares[local].removeprefix("gs://").lstrip("/"))
+                top = self.folder if export.parts[:1] == ("home",) else self.folder / "exports"
+                return top / export / Path(path).relative_to(local)
+        return self.folder / "skeleton" / path.lstrip("/")
+
+
+class _Control(Control):
+    """The emulator's controls, from outside its network."""
+
+    def __init__(self, controller: Namespace) -> None:
+        super().__init__(rehearsal.REST_URL)
+        self._controller = controller
+
+    def post(self, name: str, arguments: dict[str, object]) -> Any:
+        return network.call_inside(self._controller, partial(super().post, name, arguments))

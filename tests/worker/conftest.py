@@ -86,7 +86,7 @@ def program(tmp_path, monkeypatch):
 
 @pytest.fixture
 def make_metadata():
-    """For the second slice of a nodeset, which is four hosts unless the keys say otherwise."""
+    """For the last slice of a nodeset, which is four hosts unless the keys say otherwise."""
 
     def make(hooks=(), top=None, **keys):
         nodeset = {
@@ -105,8 +105,8 @@ def make_metadata():
         }
         config = parse_config(json.dumps(document | (top or {})))
         site = Site("lab", "ctl", "slurm", 64030, (24, 11), tuple(hooks))
-        second = list(all_slices(config).values())[1]
-        return worker_metadata(config, second, "us-east5-a", Tier.SPOT, site)
+        *_, last = all_slices(config).values()
+        return worker_metadata(config, last, "us-east5-a", Tier.SPOT, site)
 
     return make
 

@@ -19,7 +19,7 @@ def test_names_follow_worker_order(make_settings, form):
 
 def test_a_bare_host_name_is_resolved(make_settings):
     tpu = make_settings(node_type="v6e-8").tpu
-    assert slice_peers(tpu, "localhost") == {"lab-pod-1": "127.0.0.1"}
+    assert slice_peers(tpu, "localhost") == {"lab-pod-7": "127.0.0.1"}
 
 
 def test_a_slice_of_another_size_names_the_setting(make_settings):

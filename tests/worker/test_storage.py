@@ -24,9 +24,12 @@ def disk(tmp_path, monkeypatch):
 
 @pytest.fixture
 def mount_disk(make_settings, tmp_path):
-    def mount(node_type="v6e-8", **keys):
+    def mount(node_type="v6e-8", hosts=1, **keys):
         entry = {"name": "data", "mount": f"{tmp_path}/data", **keys}
-        storage.mount_all(make_settings(node_type=node_type, data_disks=[entry]), tmp_path)
+        settings = make_settings(
+            node_type=node_type, node_count_dynamic_max=hosts, data_disks=[entry]
+        )
+        storage.mount_all(settings, tmp_path)
 
     return mount
 
@@ -96,7 +99,7 @@ def test_a_disk_that_cannot_be_read_is_not_taken_for_blank(mount_disk, disk, mou
 
 def test_a_pods_disk_is_mounted_without_its_journal(mount_disk, disk, mounts):
     subprocess.run(["mkfs.ext4", "-q", disk], check=True)
-    mount_disk("v6e-16")
+    mount_disk("v6e-16", hosts=4)
     assert mounts()[0][:4] == ["-t", "auto", "-o", "ro,noload"]
 
 

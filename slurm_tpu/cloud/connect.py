@@ -1,11 +1,15 @@
 """The way in. Google's client takes most of a second to import, so it waits until it is needed."""
 
+import os
+
 from slurm_tpu.cloud.backend import Backend
 from slurm_tpu.config.model import Endpoints
 
 
 def connect(endpoints: Endpoints) -> Backend:
     """Never fails: trouble with credentials or the network shows as each call's CloudError."""
+    # gRPC reads this as it loads. Left alone, it chats on stderr whenever a connection drops.
+    os.environ.setdefault("GRPC_VERBOSITY", "ERROR")
     from slurm_tpu.cloud.tpu_api import TpuApi
 
     return TpuApi(endpoints)

@@ -1,18 +1,20 @@
 """The Backend on the Cloud TPU API."""
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import tenacity
 from google.cloud import tpu_v2
 from google.longrunning import operations_pb2  # type: ignore[import-untyped]
 from google.protobuf import json_format
+from msgspec.structs import replace
 
 from slurm_tpu.cloud import orders, replies, reports
 from slurm_tpu.cloud.backend import CloudError
 from slurm_tpu.cloud.link import Link
 from slurm_tpu.cloud.orders import location, node_path, queued_path
 from slurm_tpu.cloud.replies import Message
+from slurm_tpu.cloud.rest import Rest
 from slurm_tpu.config.model import Endpoints
 from slurm_tpu.core.cloud import (
     BootReport,
@@ -26,9 +28,6 @@ from slurm_tpu.core.cloud import (
     ReservationInfo,
     Tpu,
 )
-
-if TYPE_CHECKING:
-    from slurm_tpu.cloud.rest import Rest
 
 # Deadlines, in seconds. A change waits longest, as giving up leaves its outcome unknown.
 _CHANGE = 30.0
@@ -56,8 +55,8 @@ class TpuApi:
     """See `Backend` for what each method promises."""
 
     def __init__(self, endpoints: Endpoints) -> None:
-        self._endpoints = endpoints
         self._link = Link(endpoints)
+        self._rest = Rest(endpoints, self._link)
 
     def list_tpus(self, project: str, zone: str) -> Listing[Tpu]:
         request = tpu_v2.ListNodesRequest(parent=location(project, zone))
@@ -85,17 +84,15 @@ class TpuApi:
         return replies.to_operation(reply)
 
     def create(self, order: Order) -> str:
-        parent, name = location(order.ref.project, order.ref.zone), order.ref.name
-        if not order.rung.queued:
-            body = {"parent": parent, "nodeId": name, "node": orders.node_body(order)}
-            request = _from_json(tpu_v2.CreateNodeRequest, body)
-            return self._change("create_node", request, ("parent", parent))
-        if orders.api_version(order) != "v2":
-            return self._rest().create_queued(order, _CHANGE)
-        queued = orders.queued_body(order)
-        body = {"parent": parent, "queuedResourceId": name, "queuedResource": queued}
-        request = _from_json(tpu_v2.CreateQueuedResourceRequest, body)
-        return self._change("create_queued_resource", request, ("parent", parent))
+        if order.rung.queued and orders.api_version(order) != "v2":
+            return self._rest.create_queued(order, _CHANGE)
+        method = "create_queued_resource" if order.rung.queued else "create_node"
+        try:
+            request = _create_request(order)
+        except (json_format.ParseError, UnicodeError) as error:
+            fault = Fault(FaultKind.INVALID, f"the TPU API cannot take this request: {error}")
+            raise CloudError(fault) from error
+        return self._change(method, request, ("parent", request.parent))
 
     def start(self, ref: Ref) -> str:
         request = tpu_v2.StartNodeRequest(name=node_path(ref))
@@ -114,9 +111,9 @@ class TpuApi:
         return self._change("delete_queued_resource", request, ("name", request.name))
 
     def relabel(self, ref: Ref, labels: dict[str, str]) -> str:
-        body = {"node": {"name": node_path(ref), "labels": labels}, "updateMask": "labels"}
-        request = _from_json(tpu_v2.UpdateNodeRequest, body)
-        return self._change("update_node", request, ("node.name", node_path(ref)))
+        node = tpu_v2.Node(name=node_path(ref), labels=labels)
+        request = tpu_v2.UpdateNodeRequest(node=node, update_mask={"paths": ["labels"]})
+        return self._change("update_node", request, ("node.name", node.name))
 
     def boot_reports(self, ref: Ref) -> tuple[BootReport, ...]:
         request = tpu_v2.GetGuestAttributesRequest(
@@ -143,12 +140,7 @@ class TpuApi:
 
     @_retried
     def reservation(self, owner: str, zone: str, name: str) -> ReservationInfo:
-        return self._rest().reservation(owner, zone, name, _GET)
-
-    def _rest(self) -> "Rest":
-        from slurm_tpu.cloud.rest import Rest
-
-        return Rest(self._endpoints, self._link)
+        return self._rest.reservation(owner, zone, name, _GET)
 
     def _change(self, method: str, request: Any, route: tuple[str, str]) -> str:
         return str(self._link.call(method, request, route, _CHANGE).name)
@@ -199,10 +191,17 @@ def _raw(message: Any) -> Message:
     return type(message).pb(message)
 
 
-def _from_json(kind: Any, body: orders.Json) -> Any:
-    try:
-        return kind.wrap(json_format.ParseDict(body, kind.pb()()))
-    except json_format.ParseError as error:
-        raise CloudError(
-            Fault(FaultKind.INVALID, f"the TPU API has no such value: {error}")
-        ) from error
+def _create_request(order: Order) -> Any:
+    parent, name = location(order.ref.project, order.ref.zone), order.ref.name
+    # The JSON parser inspects every character, so the startup script goes around it.
+    bare = replace(order, metadata={})
+    request: Any
+    if order.rung.queued:
+        request = tpu_v2.CreateQueuedResourceRequest(parent=parent, queued_resource_id=name)
+        queued = json_format.ParseDict(orders.queued_body(bare), _raw(request).queued_resource)
+        node = queued.tpu.node_spec[0].node
+    else:
+        request = tpu_v2.CreateNodeRequest(parent=parent, node_id=name)
+        node = json_format.ParseDict(orders.node_body(bare), _raw(request).node)
+    node.metadata.update(order.metadata)
+    return request

@@ -7,6 +7,7 @@ import sys
 from contextlib import closing
 
 import pytest
+import requests
 from google.auth.credentials import Credentials
 from google.auth.exceptions import DefaultCredentialsError, RefreshError, TransportError
 from google.cloud import tpu_v2
@@ -22,7 +23,8 @@ from slurm_tpu.sandbox.emulator.server import Emulator
 from slurm_tpu.sandbox.emulator.web import Response, WebServer
 from tests.support.orders import PROJECT, ZONE, order, ref
 
-FLEX_START = order(kind=Tier.FLEX_START, queued=True, max_wait=60)
+QUEUED = {"queued": True, "max_wait": 60}
+FLEX_START = order(kind=Tier.FLEX_START, **QUEUED)
 NODE_NAME = f"projects/123/locations/{ZONE}/nodes/lab-pod-0"
 
 
@@ -165,6 +167,20 @@ def test_a_token_that_cannot_be_renewed_is_sorted(emulator, search, failure, kin
     search.side_effect = lambda scopes: (Token(failure), PROJECT)
     backend = connect(endpoints(emulator.grpc, emulator.rest, insecure=False))
     assert refusal(backend.create, FLEX_START).kind is kind
+
+
+@pytest.mark.parametrize("rung", [{}, QUEUED, {"kind": Tier.FLEX_START, **QUEUED}])
+def test_the_metadata_arrives_whole(backend, emulator, control, rung):
+    control.set_latency(queue=0)
+    metadata = {"startup-script": "echo 'héllo \U0001f600'\n" * 1000, "empty": ""}
+    backend.create(replace(order(**rung), metadata=metadata))
+    url = f"{emulator.rest}/v2/projects/{PROJECT}/locations/{ZONE}/nodes/lab-pod-0"
+    assert requests.get(url, timeout=30).json()["metadata"] == metadata
+
+
+def test_metadata_that_is_not_unicode_is_invalid(backend):
+    wanted = replace(order(), metadata={"startup-script": "\udcff"})
+    assert refusal(backend.create, wanted).kind is FaultKind.INVALID
 
 
 def test_a_family_that_the_client_does_not_know_is_invalid(backend):

@@ -36,7 +36,7 @@ class Emulator:
             metadata = WebServer(bind, metadata_port, partial(answer_metadata, runtime))
             stack.callback(metadata.close)
             server, grpc_port = serve_grpc(runtime, bind, grpc_port)
-            stack.callback(lambda: server.stop(None).wait())
+            stack.callback(lambda: server.stop(grace=1).wait())
             self._stack = stack.pop_all()
         self.grpc = f"{bind}:{grpc_port}"
         self.rest = f"http://{bind}:{rest.port}"

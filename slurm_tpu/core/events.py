@@ -49,7 +49,7 @@ class Event(Struct, frozen=True, omit_defaults=True):
     slice: str
     event: Kind
     cause: str = ""
-    failure: str = ""  # its class: a FaultKind, or boot, host, lost, capacity, config or stranger
+    failure: str = ""  # a FaultKind, or boot, capacity, config, host, lost, preempted, repair
     job: int = 0
     user: str = ""
     account: str = ""

@@ -95,14 +95,15 @@ class Fleet:
             and ((room := self.room(nodeset, place, name)) is None or room > 0)
         ]
 
-    def unaccounted(self, nodeset: Nodeset) -> int:
+    def unaccounted(self, nodeset: Nodeset, beside: str) -> int:
         """Slices that may hold a TPU of which a young cache and a lagging listing know nothing."""
         snapshot = self._snapshot
         if snapshot.now >= snapshot.memory.born_at + SETTLE:
             return 0
         hosts, held = snapshot.slurm.hosts, self._holders(nodeset)
         return sum(
-            name not in held
+            name != beside
+            and not held.get(name)
             and name not in snapshot.cloud.confirmed
             and (name not in hosts or not hosts[name].asleep)
             for name, slice_ in snapshot.slices.items()

@@ -79,8 +79,8 @@ def spec_hash(config: Config, nodeset: Nodeset) -> str:
 
 
 def site_hash(site: Site) -> str:
-    """A stopped TPU keeps the uid and hook scripts that it was created with."""
-    return _digest((site.slurm_user, site.slurm_uid, site.hooks))
+    """A stopped TPU keeps the uid, paths and hook scripts that it was created with."""
+    return _digest((site.slurm_user, site.slurm_uid, site.hooks, site.spool_dir, site.munge_socket))
 
 
 def fingerprint(config: Config, nodeset: Nodeset) -> str:

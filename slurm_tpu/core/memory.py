@@ -86,7 +86,7 @@ class Record(Stored, frozen=True):
     suspect_since: float = 0  # orphaned, or in repair
 
     # This wake.
-    asked_at: float = 0  # 0: unknown, as the cache was lost
+    asked_at: float = 0
     woken_for: int = 0  # a job's group
     booted: bool = False  # the TPU boots for this wake, so Slurm will accept its slurmd
     ready_at: float = 0

@@ -20,6 +20,8 @@ class Site(Struct, frozen=True):
     slurm_uid: int
     version: tuple[int, int]  # (22, 5)
     hooks: tuple[Hook, ...] = ()
+    spool_dir: str = "/var/spool/slurmd"  # SlurmdSpoolDir as written, %n and all
+    munge_socket: str = ""  # from AuthInfo; empty: munge's default
 
     @property
     def owner(self) -> str:

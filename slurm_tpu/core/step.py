@@ -55,9 +55,12 @@ def after(view: View, step: Step) -> View:
     return structs.replace(view, record=step.record)
 
 
+def wait(view: View, stage: str, parked: bool = False) -> Step:
+    return Step(structs.replace(view.record, stage=stage, parked=parked))
+
+
 def inferred(step: Step) -> Step:
-    """Marks a step that acts on our own reading of things, where it acts at all."""
-    return structs.replace(step, confirm=True, inferred=True) if step.actions else step
+    return structs.replace(step, confirm=True, inferred=True)
 
 
 def confirmed(step: Step) -> Step:

@@ -2,6 +2,7 @@
 
 from slurm_tpu.core.memory import Throttle
 
+RATE_LIMITED = "slowed by Google's rate limit"
 PAUSE = 3.0
 _BURST_GAP = 0.2
 _FULL_SPEED = 512

@@ -38,11 +38,14 @@ class Holding(Struct, frozen=True):
         return self.tpu is not None and self.tpu.state not in _OFF
 
     @property
+    def queue_over(self) -> bool:
+        """Google takes a queued TPU back by deleting it, and says so only on the queue."""
+        return self.queue is not None and self.queue.state in _QUEUE_OVER
+
+    @property
     def dead(self) -> bool:
         """It will never run again, yet holds quota."""
-        if self.tpu:
-            return self.tpu.state in _DEAD
-        return self.queue is not None and self.queue.state in _QUEUE_OVER
+        return self.state in _DEAD or (self.queue_over and not self.live)
 
     @property
     def rung(self) -> str:
@@ -133,16 +136,16 @@ class Inventory(Struct, frozen=True):
 
 
 def take_inventory(cloud: CloudView, config: Config, owner: str) -> Inventory:
-    ours, strangers = defaultdict(list), defaultdict(list)
+    ours: dict[str, list[Holding]] = defaultdict(list)
+    strangers: dict[str, list[Holding]] = defaultdict(list)
     for ref in {**cloud.tpus, **cloud.queues}:
         tpu, queue = cloud.tpus.get(ref), cloud.queues.get(ref)
-        parts = [part for part in (tpu, queue) if part]
-        # Withdrawing a queued resource deletes the TPU of that name, so both must be ours.
-        mine = all(labels.is_ours(ref.name, p.labels, config.cluster_name, owner) for p in parts)
-        # A queued resource's labels cannot be changed, so an adopted TPU vouches for its own.
-        if tpu and tpu.queued:
-            mine = labels.is_ours(ref.name, tpu.labels, config.cluster_name, owner)
-        holding = Holding(ref, parts[0].labels, parts[0].accelerator_type, tpu, queue)
+        # The TPU's labels decide, as `adopt` cannot change those of its queued resource.
+        main = tpu or cloud.queues[ref]
+        if tpu and queue and not tpu.queued and queue.labels.get(labels.OWNER) != owner:
+            queue = None  # someone else's, which only shares the name
+        holding = Holding(ref, main.labels, main.accelerator_type, tpu, queue)
+        mine = labels.is_ours(ref.name, main.labels, config.cluster_name, owner)
         (ours if mine else strangers)[ref.name].append(holding)
     return Inventory(dict(ours), dict(strangers))
 

@@ -1,0 +1,69 @@
+"""Take over the TPUs that this cluster made before its controller or ClusterName was renamed.
+
+A TPU's owner label is a hash of those two names. Make sure that the old controller is really
+gone: once adopted, a TPU is released as soon as this Slurm has no use for it.
+
+examples:
+  slurm-tpu adopt --dry-run          list what another owner has under our cluster_name
+  slurm-tpu adopt --from old-ctl     adopt those of the controller that was called old-ctl
+"""
+
+import argparse
+
+from slurm_tpu.cli import output
+from slurm_tpu.cli.wiring import real_ports
+from slurm_tpu.config.load import load_config
+from slurm_tpu.config.locate import find_config
+from slurm_tpu.core import labels
+from slurm_tpu.core.site import Site, owner_hash
+from slurm_tpu.core.view import Holding
+from slurm_tpu.engine import adoption
+from slurm_tpu.errors import UsageError
+from slurm_tpu.slurm.client import SlurmClient
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--from",
+        dest="old",
+        metavar="OWNER",
+        help="the old SlurmctldHost, or the owner as listed; needed if there are several",
+    )
+    parser.add_argument("--dry-run", action="store_true", help="only list them")
+    parser.add_argument("--yes", "-y", action="store_true", help="do not ask")
+    output.add_json_option(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    config = load_config(find_config(args.config))
+    ports, site = real_ports(config), SlurmClient(config.slurm.bin_dir).site()
+    found = _of_owner(adoption.candidates(config, site, ports), args.old, site)
+    rows = [[h.ref.name, h.ref.zone, h.labels[labels.OWNER]] for h in found]
+    if not args.json and found:
+        output.print_table(["TPU", "ZONE", "OWNER"], rows)
+    elif not args.json:
+        print("nothing to adopt")
+    adopted, errors = [], {}
+    if found and not args.dry_run:
+        if len({owner for *_, owner in rows}) > 1:
+            raise UsageError("these have several owners; name one with --from")
+        if not args.yes and not output.confirm(f"Adopt {len(found)} TPUs? Is their owner gone?"):
+            return 1
+        with output.progress("relabelling"):
+            errors = adoption.adopt(found, site, ports)
+        adopted = [holding.ref.name for holding in found if holding.ref.name not in errors]
+    if args.json:
+        listed = [dict(zip(("name", "zone", "owner"), row, strict=True)) for row in rows]
+        output.print_json({"found": listed, "adopted": adopted, "errors": errors})
+    elif adopted:
+        print(f"adopted {len(adopted)} of {len(found)}")
+    for name, error in errors.items():
+        output.warn(f"{name}: {error}")
+    return int(bool(errors))
+
+
+def _of_owner(found: list[Holding], old: str | None, site: Site) -> list[Holding]:
+    if old is None:
+        return found
+    owners = (old, owner_hash(site.cluster_name, old))
+    return [holding for holding in found if holding.labels[labels.OWNER] in owners]

@@ -1,0 +1,33 @@
+"""Loading the config, or failing that the last valid one."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from slurm_tpu.cli.folders import shared_folder
+from slurm_tpu.config.document import read_file
+from slurm_tpu.config.load import parse_config
+from slurm_tpu.config.model import Config
+from slurm_tpu.config.problems import ConfigError
+from slurm_tpu.state import lastconfig
+
+
+@dataclass(frozen=True)
+class Loaded:
+    config: Config | None
+    broken: str = ""  # if so, the config is an earlier one: good for releasing, not for creating
+
+
+def load_or_recall(path: Path, state_dir: str) -> Loaded:
+    try:
+        return Loaded(load_and_remember(path))
+    except ConfigError as error:
+        first = str(error).splitlines()[0]
+        broken = f"the config is broken: {first}; run `slurm-tpu check --offline`"
+        return Loaded(lastconfig.recall(Path(state_dir)), broken)
+
+
+def load_and_remember(path: Path) -> Config:
+    content = read_file(path)
+    config = parse_config(content, str(path))
+    lastconfig.remember(shared_folder(config.state_dir), content)
+    return config

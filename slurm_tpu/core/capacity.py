@@ -1,0 +1,117 @@
+"""The capacity ladder: where to ask next, and what to say when nowhere is left."""
+
+from datetime import datetime, timedelta, timezone
+from itertools import groupby, pairwise
+
+from slurm_tpu.core.cloud import FaultKind, TpuState
+from slurm_tpu.core.fleet import Fleet, Place
+from slurm_tpu.core.memory import Phase, Record, Refusal
+from slurm_tpu.core.slices import Slice
+from slurm_tpu.core.view import View
+
+
+def queue_time(view: View, place: Place) -> int:
+    """A request must not be granted after Slurm has given up on the nodes."""
+    left = view.record.asked_at + view.timeouts.resume_timeout - view.now
+    return min(place.rung.max_wait, int(left))
+
+
+def own_places(view: View, fleet: Fleet) -> list[Place]:
+    """In the admin's order, those that this slice could ask now."""
+    refused = {refusal.place for refusal in view.record.refusals}
+    return [
+        place
+        for place in fleet.open_places(view.nodeset, view.name)
+        if place.key not in refused and (not place.rung.queued or queue_time(view, place) > 0)
+    ]
+
+
+def job_zones(view: View, fleet: Fleet) -> list[str] | None:
+    """The zones that can hold all of its job's slices, best first. None: any will do."""
+    job = next((job for job in view.jobs if job.waiting), None)
+    if job is None or len(view.nodeset.zones) == 1:
+        return None
+    members = fleet.mates(job)
+    common = [
+        zone
+        for zone in members[0].nodeset.zones
+        if all(zone in member.nodeset.zones for member in members)
+    ]
+    if len(members) == 1 or not common:
+        return None
+    records = {m.name: fleet.records.get(m.name, Record()) for m in members}
+    records[view.name] = view.record
+    options = [_zones_for(member, records[member.name], job.group, fleet) for member in members]
+    held = [_zone_held(member, records[member.name], fleet) for member in members]
+    # Every slice must reach the same answer, so ties go by the first one's ladder.
+    viable = [zone for zone in options[0] if zone in common and all(zone in o for o in options)]
+    return sorted(viable, key=lambda zone: -held.count(zone))
+
+
+def _zones_for(member: Slice, record: Record, group: int, fleet: Fleet) -> list[str]:
+    held = _zone_held(member, record, fleet)
+    if record.phase is Phase.RUNNING:
+        # One that was up before the job came binds nobody. One made for it can no longer move.
+        return [held] if held and record.woken_for == group else list(member.nodeset.zones)
+    refused = {r.place for r in record.refusals} if record.phase is Phase.WAKING else set()
+    places = fleet.open_places(member.nodeset, member.name)
+    zones = [place.zone for place in places if place.key not in refused]
+    return list(dict.fromkeys([*zones, held] if held else zones))
+
+
+def _zone_held(member: Slice, record: Record, fleet: Fleet) -> str | None:
+    """A create that is still under way where others have just been refused counts for nothing."""
+    if record.ref is None:
+        return None
+    doomed = record.seen is not TpuState.READY and any(
+        fleet.cooldown(place)
+        for place in fleet.ladder(member.nodeset)
+        if (place.label, place.zone) == (record.rung, record.ref.zone)
+    )
+    return None if doomed else record.ref.zone
+
+
+def exhausted(view: View, fleet: Fleet) -> str:
+    """For example: no v6e-16 spot in us-east5-a or -b; next try 14:10."""
+    own = {refusal.place: refusal for refusal in view.record.refusals}
+    places = fleet.ladder(view.nodeset)
+    refusals = {p.key: found for p in places if (found := own.get(p.key) or fleet.cooldown(p))}
+    parts = [
+        _describe_rung(list(rung_places), refusals)
+        for rung, rung_places in groupby(places, key=lambda place: place.rung)
+        if rung.max_slices != 0
+    ]
+    name = view.nodeset.accelerator.name
+    if not parts:
+        return f"no {name}: every rung has max_slices: 0"
+    if refusals:
+        until = max(view.now, min(refusal.until for refusal in refusals.values()))
+        zone = timezone(timedelta(seconds=view.snapshot.utc_offset))
+        outlook = f"next try {datetime.fromtimestamp(until, zone):%H:%M}"
+    else:
+        outlook = "next try when a slice is released"
+    details = dict.fromkeys(
+        refusal.fault.message
+        for refusal in refusals.values()
+        if refusal.fault.kind in (FaultKind.QUOTA, FaultKind.TRANSIENT)
+    )
+    return "; ".join([f"no {name} {', '.join(parts)}", outlook, *details])
+
+
+def _describe_rung(places: list[Place], refusals: dict[str, Refusal]) -> str:
+    rung = places[0].rung
+    tier = f"reservation {rung.reservation.name}" if rung.reservation else rung.kind.value
+    zones = sorted(place.zone for place in places if place.key in refusals)
+    if zones:
+        return f"{tier} in {_either(zones)}"
+    if rung.max_slices is None:
+        return f"{tier} (no time left to queue)"
+    return f"{tier} (max_slices {rung.max_slices} in use)"
+
+
+def _either(zones: list[str]) -> str:
+    words = [zones[0]]
+    for before, zone in pairwise(zones):
+        region, dash, letter = zone.rpartition("-")
+        words.append(dash + letter if before.startswith(region + dash) else zone)
+    return " or ".join(words)

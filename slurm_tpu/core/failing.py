@@ -1,0 +1,102 @@
+"""Giving a slice up: tell its job why, get the job off it, and hand it to suspend."""
+
+from slurm_tpu.core import nodes
+from slurm_tpu.core.actions import ChangeJob, JobChange
+from slurm_tpu.core.cloud import TpuState
+from slurm_tpu.core.events import Kind
+from slurm_tpu.core.fleet import Fleet
+from slurm_tpu.core.hosts import RELEASING, Host, our_reason
+from slurm_tpu.core.memory import Phase
+from slurm_tpu.core.step import Step, confirmed, event, inferred
+from slurm_tpu.core.view import View
+
+_LOSSES = {
+    TpuState.PREEMPTED: "was preempted",
+    TpuState.TERMINATED: "was terminated by Google",
+    TpuState.BROKEN: "could not be repaired",
+    TpuState.DELETING: "is being deleted from outside",
+    TpuState.STOPPING: "is being stopped from outside",
+    TpuState.STOPPED: "was stopped from outside",
+}
+
+
+def fail(view: View, fleet: Fleet, cause: str, failure: str) -> Step:
+    """A job that is running on a working TPU is left to finish."""
+    reason = our_reason(cause)
+    if view.running_job and view.live and view.state is not TpuState.REPAIRING:
+        actions = nodes.retire(view.hosts, reason)
+    else:
+        placeholder = view.snapshot.config.slurm.placeholder_address
+        hosts = [host for host in view.hosts if not (host.asleep and host.marked_by_admin)]
+        actions = (
+            *nodes.tell(view.active_jobs, cause),
+            *_give_up_whole_job(view, fleet),
+            *nodes.take_down(hosts, reason, placeholder),
+        )
+    view = view.noting(
+        phase=Phase.RELEASING, since=view.now, failure=cause, stage="", suspect_since=0
+    )
+    return Step(view.record, cause, actions, (event(view, Kind.FAILED, cause, failure),))
+
+
+def fail_if_lost(view: View, fleet: Fleet) -> Step | None:
+    """For hosts that Slurm takes to be up."""
+    if not view.known or view.live:
+        return None
+    holding, record = view.holding, view.record
+    if holding is None and (view.strangers or _may_be_out_of_sight(view)):
+        return None
+    if holding is None:
+        loss = "is gone from the cloud"
+    elif holding.tpu is None or holding.queue_over:
+        loss = "was taken back by Google"
+    else:
+        loss = _LOSSES[holding.tpu.state]
+    where = f" in {record.ref.zone}" if record.ref else ""
+    cause = f"TPU {view.name}{where} {loss}; a batch job will run again"
+    step = fail(view, fleet, cause, "preempted" if holding and holding.dead else "lost")
+    return confirmed(step) if holding else inferred(step)
+
+
+def host_trouble(view: View) -> str:
+    """What Slurm holds against the slice's hosts, naming them."""
+    broken = [host for host in view.hosts if host.broken and not host.powering_down]
+    if not broken:
+        return ""
+    names = _names(broken)
+    if "powered_down" in broken[0].flags:
+        return f"{names} never registered within resume_timeout"
+    return f"Slurm took {names} out of service: {broken[0].reason}"
+
+
+def _names(hosts: list[Host]) -> str:
+    shown = ", ".join(host.name for host in hosts[:4])
+    return shown if len(hosts) <= 4 else f"{shown} and {len(hosts) - 4} more"
+
+
+def _may_be_out_of_sight(view: View) -> bool:
+    """With no record, a TPU could be in a project that has left the config. Its hosts answer."""
+    silent = any(host.down or "not_responding" in host.flags for host in view.hosts)
+    return view.record.ref is None and view.occupied and not silent
+
+
+def _give_up_whole_job(view: View, fleet: Fleet) -> nodes.Actions:
+    """Slurm would requeue only this slice's component, and leave the others waiting on the bill."""
+    here = view.active_jobs
+    parts = fleet.components(here[0].group if here else view.record.woken_for)
+    if not parts or not parts[0].het_leader:
+        return ()
+    if not here and len(parts) >= parts[0].het_size:
+        return ()  # it has started afresh, elsewhere
+    job = parts[0]
+    how = JobChange.REQUEUE if job.requeueable else JobChange.CANCEL
+    known = view.snapshot.slurm.hosts
+    others = [
+        known[name]
+        for mate in fleet.mates(job)
+        if mate.name != view.name and not mate.static
+        for name in mate.hosts
+        if name in known
+    ]
+    reason = f"{RELEASING} job {job.group} lost another of its slices"
+    return (ChangeJob(how, job.group), *nodes.retire(others, reason))

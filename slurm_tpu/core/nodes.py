@@ -1,0 +1,101 @@
+"""The measured ways to move nodes between states. An admin's Reason survives them all."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+
+from slurm_tpu.core.actions import (
+    ChangeJob,
+    ChangeNodes,
+    JobChange,
+    NodeChange,
+    SetAddresses,
+    SlurmAction,
+)
+from slurm_tpu.core.hosts import PREFIX, Host, Job, our_reason
+from slurm_tpu.core.view import View
+
+Actions = tuple[SlurmAction, ...]
+
+
+def change(how: NodeChange, hosts: Iterable[Host], reason: str | None = None) -> Actions:
+    names = tuple(host.name for host in hosts)
+    return (ChangeNodes(how, names, reason),) if names else ()
+
+
+def mark(how: NodeChange, hosts: Iterable[Host], reason: str) -> Actions:
+    """Slurm demands a Reason with some changes, so a host with an admin's gets that again."""
+    by_reason = defaultdict(list)
+    for host in hosts:
+        by_reason[host.reason if host.marked_by_admin else reason].append(host.name)
+    return tuple(ChangeNodes(how, tuple(names), text) for text, names in by_reason.items())
+
+
+def take_down(hosts: Sequence[Host], reason: str, placeholder_address: str) -> Actions:
+    """Requeues or fails their job at once, and has Slurm call suspend."""
+    going = [host for host in hosts if host.powering_down and not host.marked_by_admin]
+    rest = [host for host in hosts if not host.powering_down]
+    return (
+        *placeholders(rest, placeholder_address),
+        *change(NodeChange.REASON, going, reason),
+        *mark(NodeChange.DOWN, rest, reason),
+        *change(NodeChange.POWER_DOWN, rest),
+    )
+
+
+def retire(hosts: Iterable[Host], reason: str) -> Actions:
+    """Lets no new job start, and powers the hosts down once the present one has ended."""
+    due = [h for h in hosts if not (h.power_down_pending and (h.drained or h.down))]
+    due = [h for h in due if not h.powering_down and not h.asleep]
+    return mark(NodeChange.POWER_DOWN_ASAP, due, reason)
+
+
+def unmark(hosts: Iterable[Host]) -> Actions:
+    """Undoes our own drains and Reasons."""
+    ours = [host for host in hosts if host.marked_by_us and not host.down and not host.closing]
+    return (
+        *change(NodeChange.UNDRAIN, (host for host in ours if host.drained)),
+        *change(NodeChange.REASON, (host for host in ours if not host.drained), ""),
+    )
+
+
+def placeholders(hosts: Iterable[Host], address: str) -> Actions:
+    """Some builds of slurmctld freeze for 10 s on each failed node whose name does not resolve."""
+    names = tuple(host.name for host in hosts if not host.has_address)
+    return (SetAddresses(names, (address,) * len(names)),) if names else ()
+
+
+def correct_addresses(view: View) -> Actions:
+    tpu = view.holding.tpu if view.holding else None
+    if tpu is None or len(tpu.addresses) != len(view.host_names):
+        return ()
+    wanted = dict(zip(view.host_names, tpu.addresses, strict=True))
+    wrong = tuple(host.name for host in view.hosts if host.address != wanted[host.name])
+    return (SetAddresses(wrong, tuple(wanted[name] for name in wrong)),) if wrong else ()
+
+
+def tell(jobs: Sequence[Job], cause: str) -> Actions:
+    """A waiting srun prints the notice at once, and the comment stays on a batch job."""
+    notices = (ChangeJob(JobChange.NOTIFY, job.id, our_reason(cause)) for job in jobs)
+    return (*notices, *comment(jobs, cause))
+
+
+def turn_away(hosts: Sequence[Host], jobs: Iterable[Job], cause: str, address: str) -> Actions:
+    """For nodes that we have no slice for: fails their wake, or else leaves word on them."""
+    failed = [host for host in hosts if host.waking or (host.asleep and host.broken)]
+    names = {host.name for host in failed}
+    others = [h for h in hosts if h.name not in names and not h.marked_by_admin]
+    return (
+        *tell([job for job in jobs if job.waiting and names.intersection(job.hosts)], cause),
+        *take_down(failed, our_reason(cause), address),
+        *change(NodeChange.REASON, others, our_reason(cause)),
+    )
+
+
+def comment(jobs: Iterable[Job], text: str) -> Actions:
+    """Shown by `squeue -O JobID,Admin_Comment`. A site's own comment stays."""
+    said = our_reason(text)
+    return tuple(
+        ChangeJob(JobChange.COMMENT, job.id, said)
+        for job in jobs
+        if job.comment != said and (not job.comment or job.comment.startswith(PREFIX))
+    )

@@ -1,0 +1,82 @@
+"""While Slurm has no use for a slice."""
+
+from slurm_tpu.core import nodes, removal
+from slurm_tpu.core.actions import NodeChange
+from slurm_tpu.core.cloud import TpuState
+from slurm_tpu.core.events import Kind
+from slurm_tpu.core.failing import fail_if_lost
+from slurm_tpu.core.fleet import Fleet
+from slurm_tpu.core.hosts import our_reason
+from slurm_tpu.core.memory import Phase
+from slurm_tpu.core.phases import releasing
+from slurm_tpu.core.step import Step, after, event, inferred
+from slurm_tpu.core.view import View
+
+
+def decide(view: View, fleet: Fleet) -> Step:
+    """At least one host is powered down, and none is on its way up or down."""
+    if any(host.registered for host in view.hosts) and (lost := fail_if_lost(view, fleet)):
+        return lost
+    step = _see_to_tpu(view, fleet) if view.known else Step(view.record)
+    if step.actions or step.record.phase is Phase.RELEASING:
+        return step
+    view = after(view, step)
+    return step.then(tend_hosts(view, fleet)).then(_wake_static(view, fleet))
+
+
+def tend_hosts(view: View, fleet: Fleet) -> Step:
+    """Benches the hosts or brings them back, and restores the drains that power-down cleared."""
+    off = [host for host in view.hosts if host.asleep or host.powering_down]
+    restored = [h for h in off if h.marked_by_admin and not h.drained and not h.down]
+    why = "restoring an admin's drain" if restored else ""
+    step = Step(view.record, why, nodes.mark(NodeChange.DRAIN, restored, ""))
+    free = [host for host in off if not host.marked_by_admin]
+    if cause := fleet.bench_cause(view.nodeset):
+        reason = our_reason(cause)
+        due = [host for host in free if not host.drained or host.reason != reason]
+        actions, kind = nodes.change(NodeChange.DRAIN, due, reason), Kind.BENCHED
+    else:
+        cause = "it may take jobs again"
+        ours = [host for host in free if host.marked_by_us]
+        actions, kind = (
+            (
+                *nodes.change(NodeChange.UNDRAIN, (h for h in ours if h.drained and not h.down)),
+                *nodes.change(NodeChange.RESUME, (h for h in ours if h.down and h.asleep)),
+            ),
+            Kind.RETURNED,
+        )
+    if not actions:
+        return step
+    return step.then(Step(view.record, cause, actions, (event(view, kind, cause),)))
+
+
+def _see_to_tpu(view: View, fleet: Fleet) -> Step:
+    holding, record = view.holding, view.record
+    if holding is None:
+        if view.occupied or (record.phase is Phase.ASLEEP and record.ref is None):
+            return Step(record)
+        return releasing.decide(view, fleet, "its TPU is gone")
+    if holding.tpu is None or holding.dead or holding.state is TpuState.DELETING:
+        return releasing.decide(view, fleet, "what is left of it holds quota")
+    if holding.live:
+        return releasing.orphan(view, fleet, "its TPU runs behind powered-down nodes")
+    if removal.preservable(view, fleet):
+        if record.phase is Phase.ASLEEP:
+            return Step(view.noting(suspect_since=0).record)
+        return releasing.decide(view, fleet, "its TPU is stopped")
+    if removal.place_of(view, fleet) and removal.outdated(view, fleet):
+        return inferred(releasing.decide(view, fleet, "its image or spec has changed"))
+    return releasing.orphan(view, fleet, "the config no longer preserves its stopped TPU")
+
+
+def _wake_static(view: View, fleet: Fleet) -> Step:
+    """Nothing in Slurm powers static nodes up but a job."""
+    assert view.slice
+    ready = view.slice.static and view.known and not view.strangers and not view.occupied
+    if not ready or not all(h.asleep and not h.drained and not h.down for h in view.hosts):
+        return Step(view.record)
+    if any(host.marked_by_admin for host in view.hosts) or fleet.bench_cause(view.nodeset):
+        return Step(view.record)
+    if cause := fleet.why_not_create(view.nodeset):
+        return Step(view.record, note=f"this static slice stays down: {cause}")
+    return Step(view.record, "it is static", nodes.change(NodeChange.POWER_UP, view.hosts))

@@ -1,0 +1,113 @@
+"""Carrying out a plan's actions, in batches, and writing down how the calls went."""
+
+import logging
+import threading
+from functools import partial
+
+from msgspec import structs
+
+from slurm_tpu.cloud.backend import Backend, CloudError
+from slurm_tpu.core import labels, throttle
+from slurm_tpu.core.actions import CallCloud, SlurmAction, describe
+from slurm_tpu.core.cloud import Fault, FaultKind, Order
+from slurm_tpu.core.memory import Memory, Verb
+from slurm_tpu.core.snapshot import Snapshot
+from slurm_tpu.core.step import Step
+from slurm_tpu.engine.boot import worker_metadata
+from slurm_tpu.engine.journal import Journal
+from slurm_tpu.engine.ports import Ports
+from slurm_tpu.errors import Error
+
+log = logging.getLogger(__name__)
+
+_HELD_BACK = Fault(FaultKind.RATE_LIMIT, "not sent, as another call met the rate limit")
+
+Answer = str | Fault  # an operation's name, or why there is none
+
+
+def apply(snapshot: Snapshot, steps: dict[str, Step], ports: Ports, journal: Journal) -> list[str]:
+    """Returns what went wrong. The next plan takes that up, so nothing is retried here."""
+    calls: list[CallCloud] = []
+    changes: list[SlurmAction] = []
+    for name, step in steps.items():
+        for action in step.actions:
+            log.info("%s: %s %s: %s", name, *describe(action), step.why)
+            if isinstance(action, CallCloud):
+                calls.append(action)
+            else:
+                changes.append(action)
+    refusals: list[str] = []
+    answers: dict[CallCloud, Answer] = {}
+    limited = {verb: threading.Event() for verb in Verb}
+
+    def send(call: CallCloud) -> None:
+        answers[call] = _send(ports.cloud, snapshot, call, limited[call.verb])
+
+    def tell_slurm() -> None:
+        refusals.extend(ports.slurm.apply(changes))
+
+    ports.runtime.gather([*([tell_slurm] if changes else ()), *(partial(send, c) for c in calls)])
+    if answers:
+        now = ports.runtime.now()
+        journal.update(lambda memory: _note(memory, answers, now), claimed=steps)
+    return refusals + [
+        f"{call.ref.name}: {call.verb.value} failed: {answer.message}"
+        for call, answer in answers.items()
+        if isinstance(answer, Fault) and answer.kind is not FaultKind.RATE_LIMIT
+    ]
+
+
+def _send(cloud: Backend, snapshot: Snapshot, call: CallCloud, limited: threading.Event) -> Answer:
+    if limited.is_set():
+        return _HELD_BACK
+    try:
+        return _call(cloud, snapshot, call)
+    except CloudError as error:
+        if error.fault.kind is FaultKind.RATE_LIMIT:
+            limited.set()
+        return error.fault
+    except Error as error:
+        return Fault(FaultKind.INVALID, str(error))
+    except Exception as error:
+        # One slice's trouble stays its own. For all we know, the call went out.
+        log.exception("%s: %s", call.ref.name, call.verb.value)
+        return Fault(FaultKind.TRANSIENT, repr(error))
+
+
+def _call(cloud: Backend, snapshot: Snapshot, call: CallCloud) -> str:
+    if call.verb is Verb.CREATE:
+        return cloud.create(_order(snapshot, call))
+    methods = {
+        Verb.START: cloud.start,
+        Verb.STOP: cloud.stop,
+        Verb.DELETE: cloud.delete,
+        Verb.WITHDRAW: cloud.withdraw,
+    }
+    return methods[call.verb](call.ref)
+
+
+def _order(snapshot: Snapshot, call: CallCloud) -> Order:
+    assert call.rung
+    config, site, slice_ = snapshot.config, snapshot.site, snapshot.slices[call.ref.name]
+    ours = worker_metadata(config, slice_, call.ref.zone, call.rung.kind, site)
+    return Order(
+        ref=call.ref,
+        nodeset=slice_.nodeset,
+        rung=call.rung,
+        labels=labels.for_tpu(config, slice_.nodeset, call.rung, site),
+        metadata=slice_.nodeset.metadata | ours,
+        expires_in=call.expires_in,
+    )
+
+
+def _note(memory: Memory, answers: dict[CallCloud, Answer], now: float) -> Memory:
+    records, throttles = dict(memory.records), dict(memory.throttles)
+    for sent, answer in answers.items():
+        if isinstance(answer, Fault) and answer.kind is FaultKind.RATE_LIMIT:
+            throttles[sent.verb.value] = throttle.tripped(now)
+        record = records.get(sent.ref.name)
+        if record and record.call and (record.ref, record.call.verb) == (sent.ref, sent.verb):
+            outcome = {"fault" if isinstance(answer, Fault) else "operation": answer}
+            call = structs.replace(record.call, **outcome)
+            records[sent.ref.name] = structs.replace(record, call=call)
+    return structs.replace(memory, records=records, throttles=throttles)

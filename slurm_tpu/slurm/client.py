@@ -1,0 +1,152 @@
+"""Asking and telling slurmctld, through its own commands. No shell is involved."""
+
+import os
+import secrets
+import subprocess
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator
+from pathlib import Path
+from typing import Protocol
+
+from slurm_tpu.core.actions import (
+    ChangeJob,
+    ChangeNodes,
+    JobChange,
+    NodeChange,
+    SetAddresses,
+    SlurmAction,
+)
+from slurm_tpu.core.hosts import Host, Job
+from slurm_tpu.core.site import Site
+from slurm_tpu.core.text import printable
+from slurm_tpu.slurm import answers, hostlist
+from slurm_tpu.slurm.answers import SlurmError
+from slurm_tpu.slurm.identity import site_from
+
+_TIMEOUT = 60
+# Linux allows 128 KiB an argument.
+_CHUNK = 1000
+# An admin's own defaults must not hide nodes or jobs from us.
+_DISTRACTIONS = ("SINFO_", "SQUEUE_", "SCONTROL_", "SCANCEL_", "SLURM_CLUSTERS")
+
+
+class Slurm(Protocol):
+    """Reads raise SlurmError."""
+
+    def hosts(self, names: Collection[str] | None = None) -> dict[str, Host]:
+        """At least those of the named nodes that Slurm has."""
+
+    def jobs(self) -> tuple[Job, ...]: ...
+
+    def apply(self, actions: Iterable[SlurmAction]) -> list[str]:
+        """Goes on after a refusal, and returns them all."""
+
+
+class SlurmClient:
+    def __init__(self, bin_dir: str) -> None:
+        self._bin_dir = Path(bin_dir)
+        self._mark = f"|{secrets.token_hex(4)}|"
+        kept = {key: text for key, text in os.environ.items() if not key.startswith(_DISTRACTIONS)}
+        self._environment = {**kept, "SLURM_TIME_FORMAT": "%s"}
+
+    def site(self) -> Site:
+        return site_from(answers.parse_settings(self.run("scontrol", "show", "config")))
+
+    def hosts(self, names: Collection[str] | None = None) -> dict[str, Host]:
+        only = [f"--nodes={hostlist.fold(names)}"] if names and len(names) <= _CHUNK else []
+        shape = answers.output_format(answers.HOST_FIELDS, self._mark)
+        text = self.run("sinfo", "--all", "--noheader", "--Node", f"--Format={shape}", *only)
+        found = answers.parse_hosts(text, self._mark)
+        if found:
+            return found
+        if only:
+            return self.hosts()
+        raise SlurmError("sinfo lists no nodes at all; on Slurm 22.05, is PrivateData=cloud set?")
+
+    def jobs(self) -> tuple[Job, ...]:
+        shape = answers.output_format(answers.JOB_FIELDS, self._mark)
+        text = self.run("squeue", "--all", "--noheader", "--states=all", f"--Format={shape}")
+        return answers.parse_jobs(text, self._mark)
+
+    def apply(self, actions: Iterable[SlurmAction]) -> list[str]:
+        refusals = []
+        for command in commands(actions):
+            try:
+                self.run(*command)
+            except SlurmError as error:
+                refusals.append(printable(f"{error} (for {' '.join(command[1:])})", 300))
+        return refusals
+
+    def run(self, program: str, *arguments: str) -> str:
+        path = self._bin_dir / program
+        try:
+            done = subprocess.run(
+                [path, *arguments],
+                stdin=subprocess.DEVNULL,
+                capture_output=True,
+                encoding="utf-8",
+                errors="replace",
+                env=self._environment,
+                timeout=_TIMEOUT,
+            )
+        except subprocess.TimeoutExpired:
+            raise SlurmError(f"{program} gave no answer in {_TIMEOUT} s") from None
+        except OSError as error:
+            raise SlurmError(f"cannot run {path}: {error.strerror}; set slurm.bin_dir") from error
+        if done.returncode:
+            raise SlurmError(f"{program} failed: {printable(done.stderr or done.stdout, 200)}")
+        return done.stdout
+
+
+def batches(actions: Iterable[SlurmAction]) -> list[SlurmAction]:
+    """Merges like changes to nodes, and puts everything in the order that Slurm needs."""
+    addresses: dict[str, str] = {}
+    nodes: dict[tuple[NodeChange, str | None], dict[str, None]] = defaultdict(dict)
+    jobs: dict[ChangeJob, None] = {}
+    for action in actions:
+        if isinstance(action, SetAddresses):
+            addresses.update(zip(action.hosts, action.addresses, strict=True))
+        elif isinstance(action, ChangeNodes):
+            nodes[action.change, action.reason].update(dict.fromkeys(action.hosts))
+        else:
+            jobs[action] = None
+    return [
+        *([SetAddresses(tuple(addresses), tuple(addresses.values()))] if addresses else ()),
+        *(job for change in JobChange for job in jobs if job.change is change),
+        *(
+            ChangeNodes(change, tuple(hosts), reason)
+            for change in NodeChange
+            for (how, reason), hosts in nodes.items()
+            if how is change
+        ),
+    ]
+
+
+def commands(actions: Iterable[SlurmAction]) -> Iterator[list[str]]:
+    comments: dict[str, list[str]] = defaultdict(list)
+    for action in batches(actions):
+        if not isinstance(action, ChangeJob):
+            yield from _node_commands(action)
+        elif action.change is JobChange.COMMENT:
+            comments[action.text].append(str(action.job))
+        elif action.change is JobChange.NOTIFY:
+            yield ["scontrol", "notify", str(action.job), action.text]
+        elif action.change is JobChange.REQUEUE:
+            yield ["scontrol", "requeue", str(action.job)]
+        else:
+            yield ["scancel", str(action.job)]
+    for text, numbers in comments.items():
+        for start in range(0, len(numbers), _CHUNK):
+            chunk = ",".join(numbers[start : start + _CHUNK])
+            yield ["scontrol", "update", f"jobid={chunk}", f"admincomment={text}"]
+
+
+def _node_commands(action: SetAddresses | ChangeNodes) -> Iterator[list[str]]:
+    for start in range(0, len(action.hosts), _CHUNK):
+        chunk = slice(start, start + _CHUNK)
+        update = ["scontrol", "update", f"nodename={hostlist.fold(action.hosts[chunk])}"]
+        if isinstance(action, SetAddresses):
+            yield [*update, f"nodeaddr={','.join(action.addresses[chunk])}"]
+            continue
+        state = [] if action.change is NodeChange.REASON else [f"state={action.change.value}"]
+        yield [*update, *state, *([] if action.reason is None else [f"reason={action.reason}"])]

@@ -1,0 +1,58 @@
+"""The running controller's identity and hooks, from its live configuration."""
+
+import glob
+import re
+from pathlib import Path
+
+from slurm_tpu.core.site import Hook, Site
+from slurm_tpu.slurm.answers import SlurmError
+
+_HOOK_KEYS = ("Prolog", "Epilog", "TaskProlog")
+_NAME_AND_DETAIL = re.compile(r"([^(]+)(?:\((.*)\))?")
+
+
+def site_from(settings: dict[str, list[str]]) -> Site:
+    try:
+        user, uid = _split(settings["slurmuser"][0])
+        major, minor = settings["slurm_version"][0].split(".")[:2]
+        socket = re.search(r"socket=([^,]+)", "".join(settings.get("authinfo", ())))
+        return Site(
+            cluster_name=settings["clustername"][0],
+            primary=_split(settings["slurmctldhost"][0])[0],
+            slurm_user=user,
+            slurm_uid=int(uid),
+            version=(int(major), int(minor)),
+            hooks=tuple(_hooks(settings)),
+            spool_dir=settings["slurmdspooldir"][0],
+            munge_socket=socket[1] if socket else "",
+        )
+    except (KeyError, ValueError) as error:
+        raise SlurmError(f"cannot read `scontrol show config`: no usable {error}") from error
+
+
+def _split(value: str) -> tuple[str, str]:
+    """ctl(10.0.0.1), or slurm(64030)."""
+    match = _NAME_AND_DETAIL.fullmatch(value)
+    if not match:
+        raise ValueError(value)
+    return match[1], match[2] or ""
+
+
+def _hooks(settings: dict[str, list[str]]) -> list[Hook]:
+    beside = Path(settings.get("slurm_conf", ["/etc/slurm/slurm.conf"])[0]).parent
+    return [
+        Hook(key, path, _script(beside / path))
+        for key in _HOOK_KEYS
+        for pattern in settings.get(key.lower(), ())
+        for path in sorted(glob.glob(pattern, root_dir=beside)) or [pattern]
+    ]
+
+
+def _script(path: Path) -> bytes | None:
+    """A compiled program would not run in someone else's image."""
+    try:
+        with path.open("rb") as file:
+            start = file.read(4)
+            return None if start == b"\x7fELF" else start + file.read()
+    except OSError:
+        return None

@@ -1,0 +1,50 @@
+"""A file of lines that many processes append to, and any of them may rotate."""
+
+import os
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from slurm_tpu.state.folder import PRIVATE, PUBLIC, Folder
+
+
+@dataclass(frozen=True)
+class RotatingFile:
+    folder: Folder
+    name: str
+    max_bytes: int
+    keep: int  # older files, NAME.1 being the newest
+
+    def append(self, lines: bytes) -> None:
+        """One write to a file opened for appending, so processes need no lock. Raises OSError."""
+        descriptor = self.folder.open(self.name, os.O_RDWR | os.O_APPEND, PUBLIC)
+        with open(descriptor, "ab") as file:
+            size = os.fstat(descriptor).st_size
+            # A full disk may have cut the last line short. It must not spoil the next one.
+            torn = size and os.pread(descriptor, 1, size - 1) != b"\n"
+            file.write(b"\n" + lines if torn else lines)
+        if size + len(lines) > self.max_bytes:
+            self._rotate()
+
+    def paths(self) -> list[Path]:
+        """Those that exist, oldest first."""
+        return [path for path in map(self._path, range(self.keep, -1, -1)) if path.exists()]
+
+    def _rotate(self) -> None:
+        self.folder.ensure(f"{self.name}.lock", PRIVATE)
+        # Either error means that another process is at it, or has just done it.
+        with suppress(Timeout, FileNotFoundError), self._lock.acquire(timeout=0):
+            if self._path(0).stat().st_size > self.max_bytes:
+                for age in range(self.keep - 1, -1, -1):
+                    with suppress(FileNotFoundError):
+                        self._path(age).replace(self._path(age + 1))
+
+    def _path(self, age: int) -> Path:
+        return self.folder.path / (f"{self.name}.{age}" if age else self.name)
+
+    @cached_property
+    def _lock(self) -> FileLock:
+        return FileLock(self.folder.path / f"{self.name}.lock", mode=PRIVATE)

@@ -5,7 +5,7 @@ import signal
 
 
 def make_ordinary() -> None:
-    """Slurm 22.05 closes descriptors 0 to 2, so our first files would take them, and blocks signals."""
+    """Slurm 22.05 blocks signals and closes descriptors 0 to 2, which our files would then take."""
     while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
         os.set_inheritable(descriptor, True)
     os.close(descriptor)

@@ -48,6 +48,7 @@ class Engine:
         self.slices = self._observer.slices
         self._no_creating = no_creating
         self._held: frozenset[str] = frozenset()
+        self._unclaimed = ""  # why claims cannot be had
 
     def hold(self, names: Iterable[str]) -> frozenset[str]:
         """Keeps those of the slices that no other process has, and lets all others go."""
@@ -91,7 +92,7 @@ class Engine:
         def decide(memory: Memory) -> Memory:
             # What we observed may be older than what another process has since written.
             steady = {n for n in claimed if _entries(memory, n) == _entries(snapshot.memory, n)}
-            trouble = self.journal.trouble
+            trouble = self._unclaimed or self.journal.trouble
             policy = structs.replace(
                 snapshot.policy,
                 claimed=frozenset(steady),
@@ -117,10 +118,12 @@ class Engine:
 
     def _claim(self, names: Iterable[str]) -> frozenset[str]:
         names = frozenset(names)
+        self._unclaimed = ""
         try:
             return self.ports.claims.take(names)
-        except StateError:
-            # Then the cache cannot be written either, so nothing is created. Releasing twice is safe.
+        except StateError as error:
+            # Nothing is created without a claim, but releasing twice is safe.
+            self._unclaimed = str(error)
             return names
 
     def _release(self, names: frozenset[str]) -> None:

@@ -83,6 +83,7 @@ class Boot:
             log.info("slurmd is already running: leaving it alone")
             return
         self._prepare(settings, host)
+        containers.write_shared_files(host, PRIVATE_DIR)
         self._start_services(settings, host)
         self._start_slurmd(settings, host)
 
@@ -163,7 +164,6 @@ def _fetch_key(settings: Settings, mounts: Future[None]) -> None:
     if len(key) < MIN_KEY_BYTES:
         raise BootError(f"the munge key has {len(key)} bytes; munged needs {MIN_KEY_BYTES}")
     write(PRIVATE_DIR / "munge.key", key, 0o400)
-    write(PRIVATE_DIR / "cover", b"", 0o400)
 
 
 def _leave_watcher() -> None:

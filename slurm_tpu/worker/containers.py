@@ -8,6 +8,7 @@ from slurm_tpu.worker.docker import Container
 from slurm_tpu.worker.environment import framework_defaults, tpu_facts
 from slurm_tpu.worker.host import Host
 from slurm_tpu.worker.settings import Bind, Service, Settings
+from slurm_tpu.worker.system import write
 
 SLURMD = "slurmd"
 KIT = "/opt/slurm-tpu"  # in the container: our scripts and their data
@@ -44,6 +45,7 @@ def slurmd(
             *visible(settings, settings.binds, private),
             Bind(str(kit), KIT, read_only=True),
             Bind(str(private), PRIVATE),
+            Bind(str(private / "hosts"), "/etc/hosts"),
             *hooks,
         ],
         options=options,
@@ -57,9 +59,19 @@ def service(settings: Settings, host: Host, spec: Service, private: Path) -> Con
         image=spec.image,
         command=spec.command,
         env={**tpu_facts(settings.tpu, host), **defaults, **spec.env},
-        binds=visible(settings, spec.binds, private),
+        binds=[
+            *visible(settings, spec.binds, private),
+            Bind(str(private / "hosts"), "/etc/hosts", read_only=True),
+        ],
         options=_common_options(settings, host, spec.tpu),
     )
+
+
+def write_shared_files(host: Host, private: Path) -> None:
+    # Docker's --add-host would drop the VM's own lines, the metadata server's among them.
+    names = "".join(f"{address} {name}\n" for name, address in host.peers.items())
+    write(private / "hosts", names.encode() + Path("/etc/hosts").read_bytes(), 0o644)
+    write(private / "cover", b"", 0o400)
 
 
 def service_name(spec: Service) -> str:
@@ -96,7 +108,6 @@ def _common_options(settings: Settings, host: Host, owns_tpu: bool) -> list[str]
     options = [
         f"--shm-size={settings.shm_size}",
         *(f"--ulimit={name}={limit}" for name, limit in {**ULIMITS, **settings.ulimits}.items()),
-        *(f"--add-host={name}:{address}" for name, address in host.peers.items()),
     ]
     if not owns_tpu:
         return options

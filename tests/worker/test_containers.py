@@ -39,8 +39,14 @@ def test_the_defaults_are_what_a_tpu_needs(make_settings, host):
         "--ulimit=core=0",
         "--log-opt=max-size=20m",
         "--cgroupns=private",
-        "--add-host=lab-pod-4:10.0.0.4",
     }
+
+
+def test_the_slices_names_are_added_to_the_vms_own(host, tmp_path):
+    containers.write_shared_files(host, tmp_path)
+    hosts = (tmp_path / "hosts").read_text()
+    assert hosts.startswith("10.0.0.4 lab-pod-4\n10.0.0.5 lab-pod-5\n")
+    assert hosts.endswith(Path("/etc/hosts").read_text())
 
 
 def test_container_settings_take_effect(make_settings, host):

@@ -77,7 +77,8 @@ class Registry:
         files = run("bash", "-c", 'type -P "$@"', "bash", *programs).stdout.split()
         files.append(f"/{suites.LIBRARIES}/libgcc_s.so.1")  # glibc loads it to cancel a thread
         if slurm:
-            plugins = run("find", "/" / suites.PLUGINS, "-name", "*.so*", "!", "-name", "*pmix*")
+            (folder,) = re.findall(r"(/\S+)/libslurmfull", run("ldd", "/usr/sbin/slurmd").stdout)
+            plugins = run("find", folder, "-name", "*.so*", "!", "-name", "*pmix*")
             files += plugins.stdout.split()
         linked = run("ldd", *files, *root.rglob("*.so"), check=False).stdout
         libraries = re.findall(r"\s((?:/usr)?/lib\S+) \(0x", linked)

@@ -1,6 +1,5 @@
 """Linux namespaces that live exactly as long as the process that made them."""
 
-import contextlib
 import os
 import shlex
 import subprocess
@@ -145,10 +144,9 @@ class Namespace(Place):
     def close(self) -> None:
         """Pull the plug: everything inside dies at once."""
         if self._holder.returncode is None:
-            with contextlib.suppress(BrokenPipeError):
-                self._holder.communicate("\n")
-        for process in (self._holder, *self._daemons):
-            process.wait()
+            self._holder.communicate("\n")
+        for daemon in self._daemons:
+            daemon.wait()
 
 
 def wait_for(probe: Callable[[], T | None], what: str, timeout: float = 60) -> T:

@@ -23,7 +23,7 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
-    config.addinivalue_line("markers", "slurm: runs a real Slurm, so needs root (set by fixtures)")
+    config.addinivalue_line("markers", "slurm: runs a real Slurm, so needs root")
     os.umask(0o022)  # other users read what the tests write
 
 
@@ -38,7 +38,7 @@ def pytest_generate_tests(metafunc):
 def pytest_collection_modifyitems(items):
     """Under `--dist loadgroup`, tests that may share a cluster run in one process."""
     for item in items:
-        if item.get_closest_marker("slurm") and "cluster" not in item.fixturenames:
+        if "slurm_suite" in item.fixturenames and "cluster" not in item.fixturenames:
             suite = item.callspec.params["slurm_suite"]
             item.add_marker(pytest.mark.xdist_group(f"{item.path.stem}-{suite}"))
 

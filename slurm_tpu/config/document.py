@@ -42,13 +42,14 @@ class Node(Struct):
         return self.value
 
 
-def read_file(path: Path) -> bytes:
+def read_file(path: Path, if_missing: str = "") -> bytes:
     report = Report(str(path))
     try:
         with path.open("rb") as file:
             return _within_limit(file.read(MAX_BYTES + 1), report)
     except OSError as error:
-        raise report.fatal(0, f"cannot read it: {error.strerror}") from None
+        fix = if_missing if isinstance(error, FileNotFoundError) else ""
+        raise report.fatal(0, f"cannot read it: {error.strerror}", fix) from None
 
 
 def parse_document(data: str | bytes, report: Report) -> Node:
@@ -71,12 +72,20 @@ def _within_limit(data: bytes, report: Report) -> bytes:
 
 def _syntax_error(error: yaml.MarkedYAMLError, raw: bytes, report: Report) -> ConfigError:
     index = error.problem_mark.line if error.problem_mark else 0
-    line = b"".join(raw.split(b"\n")[index : index + 1])
+    lines = raw.split(b"\n")
+    line = b"".join(lines[index : index + 1])
     if b"\t" in line:
         key = line.partition(b":")[0].decode(errors="ignore").replace("\0", "").strip("- \t\r")
         cause = "YAML does not allow a tab here"
         report.add(index + 1, key_path("", key) if key else "", cause, "indent with spaces")
         return ConfigError(*report.problems)
+    if line.startswith(b"```"):
+        return report.fatal(index + 1, "a Markdown fence is not YAML", "remove the ``` lines")
+    # The parser notices a colon without its space only on the next line.
+    for near in (index, max(index - 1, 0)):
+        if "\N{NO-BREAK SPACE}".encode() in b"".join(lines[near : near + 1]):
+            cause = "a no-break space, as pasted from a web page, stands where YAML needs a space"
+            return report.fatal(near + 1, cause, "type the line's spaces again")
     cause = f"not valid YAML: {error.problem}"
     if error.context and error.context_mark and error.context_mark.line != index:
         cause += f" ({error.context} from line {error.context_mark.line + 1})"

@@ -15,7 +15,8 @@ MAX_TPU_ID = 63
 
 
 def load_config(path: Path) -> Config:
-    return parse_config(read_file(path), str(path))
+    data = read_file(path, if_missing="write one with slurm-tpu init, or pass --config")
+    return parse_config(data, str(path))
 
 
 def parse_config(text: str | bytes, source: str = "config") -> Config:

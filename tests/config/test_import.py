@@ -51,6 +51,11 @@ def test_a_blueprint_lists_what_is_left_and_what_changes(imported):
     assert "jobs ask for -p pod, no longer -p train" in changed
 
 
+def test_any_spelling_of_a_boolean_gives_the_same_file(cli, saved):
+    shouted = BLUEPRINT.replace("false", "FALSE").replace("true", "Yes")
+    assert cli("import", saved(shouted)).out == cli("import", saved(BLUEPRINT)).out
+
+
 def test_flags_supply_what_a_blueprint_leaves_blank(imported, cli, saved):
     blank = BLUEPRINT.replace("my-project", "# set me")
     assert "pass --project" in cli("import", saved(blank)).err

@@ -106,6 +106,8 @@ def test_durations(written, seconds):
         (CLEAN.replace("mine", "'mine"), "not valid YAML"),
         (f"{CLEAN}---\n{CLEAN}", "tpu.yaml:15: a second YAML document"),
         (f"{CLEAN}# caf\u00e9 noir\n".encode("latin-1"), "tpu.yaml:14: not text"),
+        (CLEAN.replace(" lab", "\xa0lab"), "tpu.yaml:1: a no-break space"),
+        (f"```yaml\n{CLEAN}```\n", "tpu.yaml:1: a Markdown fence"),
         ("# nothing yet\n", "tpu.yaml: the file is empty"),
         ("- a\n", "tpu.yaml:1: expected 'key: value' lines"),
     ],

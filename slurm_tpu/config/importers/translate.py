@@ -1,6 +1,7 @@
 """A toolkit cluster in our keys, with what was left behind and what will change."""
 
 import re
+from contextlib import suppress
 from typing import Any
 
 import yaml
@@ -9,6 +10,7 @@ from msgspec import Struct
 from slurm_tpu.config import keys, slurm_options
 from slurm_tpu.config.importers.cluster import Cluster, Partition, Settings, is_true, pruned
 from slurm_tpu.config.problems import Invalid
+from slurm_tpu.config.scalars import FLAG
 
 _TOOLKIT_PORT = 6820
 _TOOLKIT_BIN_DIR = "/usr/local/bin"
@@ -146,6 +148,10 @@ def _in_our_spelling(source: Settings) -> Settings:
     for spelling, key in keys.NODESET.spellings().items():
         if spelling in source and nodeset.setdefault(key, source[spelling]) != source[spelling]:
             nodeset[spelling] = source[spelling]
+    for key, text in nodeset.items():
+        if key in keys.NODESET.keys and keys.NODESET.keys[key].shape is FLAG:
+            with suppress(Invalid):
+                nodeset[key] = str(FLAG.parse(str(text))).lower()
     return nodeset
 
 

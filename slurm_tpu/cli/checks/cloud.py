@@ -1,0 +1,128 @@
+"""Will Google serve this config? Only reads, so the right to create is for `--live` to prove."""
+
+from collections.abc import Generator, Iterator
+
+from slurm_tpu.cli.checks.findings import Finding, error, note, ok, warning
+from slurm_tpu.cloud.backend import Backend, CloudError
+from slurm_tpu.config.model import Config, Nodeset, Reservation
+from slurm_tpu.config.resources import ANY_RESERVATION
+from slurm_tpu.core import labels
+from slurm_tpu.core.cloud import EVERY_ZONE, FaultKind, Tpu
+from slurm_tpu.core.site import Site
+from slurm_tpu.core.slices import all_slices
+from slurm_tpu.slurm.hostlist import fold
+
+_GRANT = (
+    "give the controller's account roles/tpu.admin in {project}, "
+    "and enable tpu.googleapis.com there"
+)
+
+
+def check_cloud(config: Config, backend: Backend, site: Site | None) -> Iterator[Finding]:
+    for project in config.projects:
+        reachable = yield from _access(config, backend, project, site)
+        nodesets = [each for each in config.nodesets if each.project_id == project and reachable]
+        for zone in dict.fromkeys(zone for nodeset in nodesets for zone in nodeset.zones):
+            yield from _zone(backend, project, zone, [n for n in nodesets if zone in n.zones])
+        for nodeset in nodesets:
+            yield from _reservations(backend, nodeset)
+
+
+def _access(
+    config: Config, backend: Backend, project: str, site: Site | None
+) -> Generator[Finding, None, bool]:
+    """Returns whether the project is worth asking more."""
+    subject = f"project {project}"
+    try:
+        tpus = backend.list_tpus(project, EVERY_ZONE).items
+    except CloudError as failure:
+        yield error(subject, f"cannot list TPUs: {failure}", _fix(failure, project))
+        return False
+    try:
+        backend.list_queued(project, EVERY_ZONE)
+    except CloudError as failure:
+        yield error(subject, f"cannot list queued resources: {failure}", _fix(failure, project))
+    else:
+        yield ok(subject, "the credentials can list TPUs and queued resources")
+    if site and (taken := _strangers(config, tpus, site)):
+        yield error(
+            subject,
+            f"TPUs that are not this cluster's have the names of its slices: {fold(taken)}",
+            "delete them or change cluster_name; after renaming a controller, use slurm-tpu adopt",
+        )
+    return True
+
+
+def _fix(failure: CloudError, project: str) -> str:
+    if "no Google credentials" in failure.fault.message:
+        return "attach a service account to the controller, or see docs/setup.md for other ways"
+    if failure.fault.kind is FaultKind.PERMISSION:
+        return _GRANT.format(project=project)
+    if failure.fault.kind in (FaultKind.INVALID, FaultKind.NOT_FOUND):
+        return "check project_id and the zone"
+    return "check the controller's network and `endpoints`, then try again"
+
+
+def _strangers(config: Config, tpus: tuple[Tpu, ...], site: Site) -> list[str]:
+    slices = all_slices(config)
+    return [
+        tpu.ref.name
+        for tpu in tpus
+        if (slice_ := slices.get(tpu.ref.name))
+        and tpu.ref.project == slice_.nodeset.project_id
+        and tpu.ref.zone in slice_.nodeset.zones
+        and not labels.is_ours(tpu.ref.name, tpu.labels, config.cluster_name, site.owner)
+    ]
+
+
+def _zone(backend: Backend, project: str, zone: str, nodesets: list[Nodeset]) -> Iterator[Finding]:
+    try:
+        types = backend.accelerator_types(project, zone)
+        runtimes = backend.runtime_versions(project, zone)
+    except CloudError as failure:
+        yield error(zone, f"cannot list what it offers: {failure}", _fix(failure, project))
+        return
+    for nodeset in nodesets:
+        name, runtime = nodeset.accelerator.name, nodeset.runtime_version
+        if name not in types:
+            fix = f"slurm-tpu offers --zone {zone} lists what it does"
+            yield error(nodeset.name, f"{zone} does not offer {name}", fix)
+        if runtime not in runtimes:
+            fix = f"gcloud compute tpus tpu-vm versions list --zone {zone} shows the choices"
+            yield error(nodeset.name, f"{zone} has no runtime {runtime}", fix)
+        if name in types and runtime in runtimes:
+            yield ok(nodeset.name, f"{zone} offers {name} and {runtime}")
+
+
+def _reservations(backend: Backend, nodeset: Nodeset) -> Iterator[Finding]:
+    for rung in nodeset.capacity:
+        if rung.reservation and rung.reservation.name != ANY_RESERVATION and rung.max_slices != 0:
+            yield from (_reservation(backend, nodeset, rung.reservation, z) for z in rung.zones)
+
+
+def _reservation(backend: Backend, nodeset: Nodeset, wanted: Reservation, zone: str) -> Finding:
+    """Never an error: a consumer may use a reservation that it may not read."""
+    what = f"reservation {wanted.name} in {wanted.project}, {zone}"
+    try:
+        found = backend.reservation(wanted.project, zone, wanted.name)
+    except CloudError as failure:
+        fix = "check its name and zone; reading it needs compute.reservations.get in that project"
+        return warning(nodeset.name, f"cannot look up {what}: {failure}", fix)
+    chips = nodeset.accelerator.chips
+    if found.status != "READY":
+        return warning(nodeset.name, f"{what} is {found.status}, not READY")
+    if wanted.project != nodeset.project_id and not _may_be_shared(found.shared_with, nodeset):
+        message = f"{what} does not list {nodeset.project_id} among its consumers"
+        return warning(nodeset.name, message, "ask its owner to share it")
+    if found.chips is None:
+        return ok(nodeset.name, f"{what} is ready")
+    if found.chips < chips:
+        return warning(nodeset.name, f"{what} has {found.chips} chips, and a slice needs {chips}")
+    free = found.chips - (found.chips_in_use or 0)
+    level = ok if free >= chips else note
+    return level(nodeset.name, f"{what} has {free} of {found.chips} chips free")
+
+
+def _may_be_shared(consumers: tuple[str, ...], nodeset: Nodeset) -> bool:
+    """We cannot tell which project a number stands for."""
+    return any(each == nodeset.project_id or each.isdigit() for each in consumers)

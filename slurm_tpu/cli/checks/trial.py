@@ -1,0 +1,122 @@
+"""One real job on one sleeping slice, followed until its TPU is released."""
+
+import secrets
+import subprocess
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+from slurm_tpu.cli import output
+from slurm_tpu.cli.checks.findings import Finding, error, ok
+from slurm_tpu.cloud.backend import Backend
+from slurm_tpu.config.model import Config, Nodeset
+from slurm_tpu.config.prices import hourly_price
+from slurm_tpu.core.actions import ChangeNodes, NodeChange
+from slurm_tpu.core.cloud import Ref, TpuState
+from slurm_tpu.core.slices import Slice, nodeset_slices
+from slurm_tpu.errors import Error
+from slurm_tpu.slurm.client import SlurmClient
+from slurm_tpu.slurm.hostlist import fold
+
+_POLL = 2
+_JOB_TIME = 120  # for Slurm to notice the boot, and for the job itself
+
+
+def sleeping_slice(config: Config, nodeset: Nodeset, slurm: SlurmClient) -> Slice | None:
+    """One that is up would not test creating, and is not ours to release."""
+    hosts = slurm.hosts()
+    usable = {
+        name
+        for name, host in hosts.items()
+        if host.asleep and not (host.down or host.drained or host.marked_by_admin)
+    }
+    slices = nodeset_slices(config.cluster_name, nodeset)
+    return next((s for s in slices if not s.static and usable.issuperset(s.hosts)), None)
+
+
+def question(config: Config, nodeset: Nodeset) -> str:
+    accelerator = nodeset.accelerator
+    kinds = [rung.kind for rung in nodeset.capacity if rung.max_slices != 0]
+    prices = [hourly_price(config, accelerator.name, kind, accelerator.chips) for kind in kinds]
+    dearest = max(filter(None, prices), default=None)
+    cost = f", at a list price of up to ${dearest:.2f} an hour" if dearest and all(prices) else ""
+    return f"Run one job on a real {accelerator.name}, and pay for it{cost}?"
+
+
+def run_trial(
+    config: Config, slice_: Slice, slurm: SlurmClient, backend: Backend
+) -> Iterator[Finding]:
+    job_name = f"slurm-tpu-check-{secrets.token_hex(4)}"
+    try:
+        with output.progress(f"waking {slice_.name} and running a job on it"):
+            outcome = _run_job(config, slice_, job_name)
+    finally:
+        refusals = _give_back(slice_, job_name, slurm)
+    yield outcome
+    yield from (error("live", f"cannot power {slice_.name} down: {each}") for each in refusals)
+    with output.progress(f"waiting for {slice_.name} to be released"):
+        released = _await_release(slice_, slurm, backend)
+    yield released
+
+
+def _run_job(config: Config, slice_: Slice, job_name: str) -> Finding:
+    count, limit = len(slice_.hosts), slice_.nodeset.timeouts.resume_timeout + _JOB_TIME
+    command = [
+        str(Path(config.slurm.bin_dir) / "srun"),
+        *(f"--partition={slice_.nodeset.name}", f"--nodelist={fold(slice_.hosts)}"),
+        *(f"--nodes={count}", f"--ntasks={count}", f"--job-name={job_name}", "--chdir=/"),
+        *("/bin/sh", "-c", 'echo "$SLURMD_NODENAME"'),
+    ]
+    fix, began = f"slurm-tpu explain {slice_.name}", time.monotonic()
+    try:
+        done = subprocess.run(
+            command, stdin=subprocess.DEVNULL, capture_output=True, errors="replace", timeout=limit
+        )
+    except (OSError, subprocess.TimeoutExpired) as failure:
+        cause = failure.strerror if isinstance(failure, OSError) else f"no result in {limit} s"
+        return error("live", f"srun failed: {cause}", fix)
+    if done.returncode:
+        return error("live", f"the job failed: {done.stderr[-1000:]}", fix)
+    if silent := [host for host in slice_.hosts if host not in done.stdout.split()]:
+        return error("live", f"the job did not run on {fold(silent)}", fix)
+    return ok("live", f"a job ran on {fold(slice_.hosts)} after {time.monotonic() - began:.0f} s")
+
+
+def _give_back(slice_: Slice, job_name: str, slurm: SlurmClient) -> list[str]:
+    """`power_down` waits for any other job that has taken the slice since."""
+    try:
+        slurm.run("scancel", f"--name={job_name}")
+        hosts = slurm.hosts(slice_.hosts)
+    except Error as failure:
+        return [str(failure)]
+    up = tuple(name for name in slice_.hosts if not (hosts[name].asleep or hosts[name].closing))
+    return slurm.apply([ChangeNodes(NodeChange.POWER_DOWN, up)] if up else [])
+
+
+def _await_release(slice_: Slice, slurm: SlurmClient, backend: Backend) -> Finding:
+    limit = slice_.nodeset.timeouts.suspend_timeout + _JOB_TIME
+    deadline = time.monotonic() + limit
+    while time.monotonic() < deadline:
+        # A failed read proves nothing either way.
+        with suppress(Error):
+            if fate := _fate(slice_, slurm, backend):
+                return ok("live", f"{slice_.name} is {fate}")
+        time.sleep(_POLL)
+    message = f"{slice_.name} was not seen released in {limit} s, and may still be billed"
+    return error("live", message, "slurm-tpu status shows what holds it")
+
+
+def _fate(slice_: Slice, slurm: SlurmClient, backend: Backend) -> str | None:
+    """Slurm is asked first: while it wants the nodes, a TPU could yet appear."""
+    hosts = slurm.hosts(slice_.hosts)
+    if not all(hosts[name].asleep or hosts[name].powering_down for name in slice_.hosts):
+        return None
+    nodeset = slice_.nodeset
+    refs = [Ref(nodeset.project_id, zone, slice_.name) for zone in nodeset.zones]
+    if any(backend.get_queued(ref) for ref in refs):
+        return None
+    states = [tpu.state for ref in refs if (tpu := backend.get_tpu(ref))]
+    if states == [TpuState.STOPPED] and nodeset.preserve_tpu:
+        return "stopped, as preserve_tpu asks"
+    return None if states else "gone"

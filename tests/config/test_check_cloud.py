@@ -1,0 +1,101 @@
+"""`check` and `offers` against the emulated cloud."""
+
+import json
+
+import pytest
+
+from slurm_tpu.cli.checks.cloud import check_cloud
+from slurm_tpu.config.load import parse_config
+from slurm_tpu.core import labels
+from slurm_tpu.core.site import Site
+from slurm_tpu.sandbox.emulator.client import Control
+from slurm_tpu.sandbox.emulator.server import Emulator
+from tests.config.builders import text_of
+from tests.support.direct_backend import DirectBackend, FakeClock
+
+SITE = Site("lab", "ctl", "slurm", 64030, (24, 11))
+ZONE = "us-east5-b"
+SHARED = "projects/owner/reservations/big"
+TWO_ZONES = [{"kind": "spot", "zones": [ZONE, "us-east5-a"]}]
+
+
+@pytest.fixture
+def cloud():
+    return DirectBackend(FakeClock())
+
+
+def remarks(cloud, **pod):
+    findings = check_cloud(parse_config(text_of(**pod)), cloud, SITE)
+    return [f"{each.level.value}: {each.message}" for each in findings if each.level != "ok"]
+
+
+def test_a_sound_config_passes_and_changes_nothing(cloud):
+    cloud.control.add_reservation("owner", ZONE, "big", 32, consumers=["mine"])
+    assert remarks(cloud, reservation=SHARED) == []
+    assert all(call["method"].startswith(("List", "Get")) for call in cloud.control.calls())
+
+
+def test_each_zone_is_asked_for_the_type_and_the_runtime(cloud):
+    cloud.control.set_offers("us-east5-a", ["v6e-8"])
+    assert remarks(cloud, capacity=TWO_ZONES, runtime_version="old") == [
+        "error: us-east5-b has no runtime old",
+        "error: us-east5-a does not offer v6e-16",
+        "error: us-east5-a has no runtime old",
+    ]
+
+
+def test_a_missing_permission_is_one_error_with_the_role_to_grant(cloud):
+    cloud.control.inject("denied", times=None)
+    (finding,) = check_cloud(parse_config(text_of()), cloud, SITE)
+    assert finding.level == "error"
+    assert "roles/tpu.admin in mine" in finding.fix
+
+
+@pytest.mark.parametrize(
+    ("reservation", "remark"),
+    [
+        ({"owner": "mine", "chips": 32}, "cannot look up reservation big in owner"),
+        ({"owner": "owner", "chips": 32}, "does not list mine among its consumers"),
+        (
+            {"owner": "owner", "chips": 8, "consumers": ["mine"]},
+            "has 8 chips, and a slice needs 16",
+        ),
+    ],
+)
+def test_trouble_with_a_reservation_only_warns(cloud, reservation, remark):
+    cloud.control.add_reservation(zone=ZONE, name="big", **reservation)
+    (found,) = remarks(cloud, reservation=SHARED)
+    assert found.startswith("warning")
+    assert remark in found
+
+
+def test_a_strangers_tpu_with_a_slices_name_is_an_error(cloud):
+    ours = {labels.CLUSTER: "lab", labels.OWNER: SITE.owner}
+    cloud.control.plant("mine", ZONE, "lab-pod-0", "v6e-16", ours)
+    cloud.control.plant("mine", ZONE, "lab-pod-4", "v6e-16")
+    cloud.control.plant("mine", ZONE, "unrelated-0", "v6e-16")
+    (found,) = remarks(cloud)
+    assert found.startswith("error")
+    assert found.endswith("its slices: lab-pod-4")
+
+
+def test_offers_lists_each_zone_that_answers_with_sizes_and_prices(cli, saved):
+    with Emulator() as emulator:
+        control = Control(emulator.rest)
+        control.set_offers(ZONE, ["v6e-16", "v6e-8"])
+        control.set_offers("europe-west4-b", ["v5p-8"])
+        endpoints = {"tpu_grpc": emulator.grpc, "insecure": True}
+        path = saved(text_of({"tpu": True, "endpoints": endpoints}, capacity=TWO_ZONES))
+        elsewhere = cli("offers", "--config", path, "--zone", "europe-west4-b", "--json")
+        control.inject("denied", "ListAcceleratorTypes")
+        partial = cli("offers", "--config", path, "--zone", "us-east5-a", "--zone", ZONE)
+
+    (offer,) = json.loads(elsewhere.out)
+    assert (offer["accelerator_type"], offer["hosts"], offer["chips"]) == ("v5p-8", 1, 4)
+    assert offer["usd_per_hour"]["on_demand"] == 16.8
+    assert partial.status == 1
+    assert "cannot list us-east5-a" in partial.err
+    assert [line.split() for line in partial.out.splitlines()[1:]] == [
+        [ZONE, "v6e-8", "1", "8", "21.60", "unknown", "10.80"],
+        [ZONE, "v6e-16", "4", "16", "43.20", "unknown", "21.60"],
+    ]

@@ -20,7 +20,7 @@ __all__ = ["Finding", "Installation", "audit", "read_installation"]
 _RENDER = "run `slurm-tpu render`, then restart slurmctld"
 _RESTART = "restart slurmctld"
 _PROGRAM_KEYS = ("ResumeProgram", "SuspendProgram", "ResumeFailProgram")
-_PARTITION_KEYS = ("Nodes", "MinNodes", "MaxNodes", "OverSubscribe")
+_PARTITION_KEYS = ("Nodes", "MinNodes", "MaxNodes", "OverSubscribe", "LLN")
 
 
 @dataclass(frozen=True)
@@ -132,8 +132,10 @@ def _partition_differences(target: Target, live: Live) -> Iterator[str]:
         if running is None:
             yield f"no partition {nodeset.name}"
             continue
+        if running.get("Exclusive") == "NODE":  # how the newest releases show it
+            running["OverSubscribe"] = "EXCLUSIVE"
         wanted = {**records.partition_record(target, nodeset), "LLN": "NO"}
-        for key in (*_PARTITION_KEYS, "LLN"):
+        for key in _PARTITION_KEYS:
             if key in wanted and key in running and running[key].lower() != wanted[key].lower():
                 yield f"{key}={running[key]} on {nodeset.name}, not {wanted[key]}"
 

@@ -12,8 +12,6 @@ def guard_script(target: Target) -> str:
     lines = [
         "-- Hosts in a slice, by partition.",
         *_table("SLICE", sizes),
-        "-- Hosts in a slice, by the name of a node less its index.",
-        *_table("NODES", {target.prefix(n): n.accelerator.hosts for n in target.nodesets}),
         "-- The site's partitions that take in TPU nodes among others, as Nodes=ALL does.",
         *_table("MIXED", {line.value: 1 for line in mixed_partitions(target)}),
         f"local TPU_NODES = {lua_string(hostlist.fold(target.nodes))}",

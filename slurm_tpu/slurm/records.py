@@ -55,7 +55,7 @@ def partition_record(target: Target, nodeset: Nodeset) -> dict[str, str]:
         "OverSubscribe": "EXCLUSIVE",
         **_resets(_PARTITION_RESETS, inherited),
         **({"MinNodes": str(size), "MaxNodes": str(size)} if size > 1 else {}),
-        **_memory(target, nodeset, int(node["RealMemory"]) - int(node.get("MemSpecLimit", 0))),
+        **_memory(target, nodeset, node),
         **_max_time(nodeset, inherited.get("maxtime", "INFINITE")),
         "SuspendTime": str(timeouts.suspend_time),
         "ResumeTimeout": str(timeouts.resume_timeout),
@@ -93,18 +93,25 @@ def _gres(nodeset: Nodeset) -> str:
     return ",".join([*(chips or [f"tpu:{nodeset.accelerator.chips_per_host}"]), *others])
 
 
-def _memory(target: Target, nodeset: Nodeset, megabytes: int) -> dict[str, str]:
-    """The whole host, even under a cap that the site meant for its smaller nodes."""
-    conf, inherited = nodeset.partition_conf, target.site.defaults("PartitionName")
-    caps = ("MaxMemPerCPU", "MaxMemPerNode")
+def _memory(target: Target, nodeset: Nodeset, node: dict[str, str]) -> dict[str, str]:
+    """The whole host, even under a cap that the site meant for its smaller nodes.
+
+    Where a DEFAULT line counts by CPU so must we, or every Slurm command prints an error.
+    """
+    megabytes = int(node["RealMemory"]) - int(node.get("MemSpecLimit", 0))
+    inherited = target.site.defaults("PartitionName")
+    chosen = {key[:6] for key in nodeset.partition_conf if key.endswith(("PerCPU", "PerNode"))}
     memory = {}
-    if "DefMemPerCPU" not in conf and not any(cap in conf for cap in caps):
-        memory["DefMemPerNode"] = str(megabytes)
-    if "MaxMemPerCPU" not in conf and any(
-        target.site.get(cap) or cap.lower() in inherited for cap in caps
-    ):
-        memory["MaxMemPerNode"] = str(megabytes)
-    return memory
+    if not chosen and "defmempercpu" in inherited:
+        memory["DefMemPerCPU"] = megabytes // max(1, int(node["CPUs"]))
+    elif not chosen:
+        memory["DefMemPerNode"] = megabytes
+    capped = target.site.get("MaxMemPerCPU") or target.site.get("MaxMemPerNode")
+    if "MaxMem" not in chosen and "maxmempercpu" in inherited:
+        memory["MaxMemPerCPU"] = megabytes
+    elif "MaxMem" not in chosen and (capped or "maxmempernode" in inherited):
+        memory["MaxMemPerNode"] = megabytes
+    return {key: str(value) for key, value in memory.items()}
 
 
 def _max_time(nodeset: Nodeset, inherited: str) -> dict[str, str]:

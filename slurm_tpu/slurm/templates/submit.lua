@@ -24,7 +24,6 @@ end
 -- The slice size that a list of partitions shares, or nil and why it shares none.
 local function slice_size(list)
   local names = words(list)
-  local first = names[1]
   for _, name in ipairs(names) do
     for _, other in ipairs(SLICE[name] and names or {}) do
       if (SLICE[other] or 1) ~= SLICE[name] then
@@ -38,43 +37,43 @@ local function slice_size(list)
       end
     end
   end
-  return SLICE[first or ""] or 1
+  return SLICE[names[1] or ""] or 1
 end
 
--- Whether a hostlist names hosts of more than one slice.
-local function spans_slices(hostlist)
-  local seen
-  local bracketed = hostlist:gsub("%b[]", function(ranges) return (ranges:gsub(",", ";")) end)
-  for _, item in ipairs(words(bracketed)) do
-    local prefix, numbers = item:match("^(.*%-)([%d%[][%d%[%];%-]*)$")
-    if item:find("[", 1, true) then prefix, numbers = item:match("^([^%[]*)(.*)$") end
-    for index in (NODES[prefix or ""] and numbers or ""):gmatch("%d+") do
-      local slice = prefix .. math.floor(tonumber(index) / NODES[prefix])
-      if seen and seen ~= slice then return true end
-      seen = slice
-    end
-  end
-  return false
+-- Slurm's commands sort and fold the hosts of -w, so a slice arrives as one range.
+local function is_one_slice(hostlist, size)
+  local first, last = hostlist:match("^[^%[,]+%[(%d+)%-(%d+)%]$")
+  return first ~= nil and tonumber(first) % size == 0 and last - first + 1 == size
 end
 
 local function spreads(job)
   return math.floor((job.bitflags or 0) / slurm.SPREAD_JOB) % 2 == 1
 end
 
+local function host_count(job)
+  return given(job.min_nodes, slurm.NO_VAL), given(given(job.max_nodes, slurm.NO_VAL), 0)
+end
+
+local function task_count(job)
+  return given(job.num_tasks, slurm.NO_VAL), given(given(job.ntasks_per_node, slurm.NO_VAL16), 0)
+end
+
 -- What in a request would take less or more than one slice, and what to do instead.
 local function objection(job, size, partition)
-  local least, most = given(job.min_nodes, slurm.NO_VAL), given(job.max_nodes, slurm.NO_VAL)
-  local tasks = given(job.num_tasks, slurm.NO_VAL)
-  local per_host = given(given(job.ntasks_per_node, slurm.NO_VAL16), 0)
-  if least and least > size then
+  local least, most = host_count(job)
+  local tasks, per_host = task_count(job)
+  if given(job.req_nodes, "") and not is_one_slice(job.req_nodes, size) then
+    return "With -w, name all the hosts of one slice and no others."
+  elseif least and least > size then
     return string.format(
       "For several slices, give each its own component: srun -p %s : -p %s COMMAND "
-        .. "(in a batch script, part them with #SBATCH hetjob).", partition, partition)
-  elseif least == 0 or (most and most ~= 0 and most < size) then
+        .. "(in a batch script, put #SBATCH hetjob between them).", partition, partition)
+  elseif least == 0 or (most and most < size) then
     return string.format("Leave out -N, or use -N%d.", size)
+  elseif tasks and per_host and not most and tasks <= per_host * (size - 1) then
+    return string.format("Use -N%d --ntasks-per-node=%d, with no -n.", size, per_host)
   elseif tasks and tasks < size then
-    return string.format(
-      "Each host needs a task: leave out -n, or use -N%d with at least -n%d.", size, size)
+    return string.format("Each host needs a task: leave out -n, or use at least -n%d.", size)
   elseif tasks and per_host and tasks > per_host * size then
     return string.format(
       "With --ntasks-per-node=%d it runs at most -n%d.", per_host, per_host * size)
@@ -84,8 +83,19 @@ local function objection(job, size, partition)
     return "Leave out --spread-job, which would split it."
   elseif ((job.features or "") .. (job.prefer or "")):find("*", 1, true) then
     return "Leave out node counts (FEATURE*N) in constraints, which would split it."
-  elseif spans_slices(job.req_nodes or "") then
-    return "Name the hosts of one slice with -w, or leave it out."
+  end
+end
+
+-- Given --ntasks-per-node and no -N, Slurm's commands count the tasks of a single host. A batch
+-- job takes our count instead; srun and salloc would keep their own.
+local function count_tasks_on_every_host(job, size)
+  local _, most = host_count(job)
+  local tasks, per_host = task_count(job)
+  if job.script and per_host and tasks == per_host and not most then
+    job.num_tasks = per_host * size
+    for _, name in ipairs({ "SLURM_NTASKS", "SLURM_NPROCS" }) do
+      if job.environment[name] then job.environment[name] = string.format("%d", per_host * size) end
+    end
   end
 end
 
@@ -116,6 +126,7 @@ local function guard_submit(job, partitions)
   if not size then return refuse(conflict) end
   keep_off_tpus(job, partition)
   if size == 1 then return slurm.SUCCESS end
+  count_tasks_on_every_host(job, size)
   local advice = objection(job, size, partition)
   if advice then return refuse_split(partition, size, advice) end
   job.min_nodes, job.max_nodes = size, size
@@ -129,7 +140,8 @@ local function guard_modify(job, record, partitions)
   if job.partition and not size then return refuse(conflict) end
   if job.partition or job.exc_nodes then keep_off_tpus(job, partition) end
   if not size or size == 1 then return slurm.SUCCESS end
-  local least, advice = given(job.min_nodes, slurm.NO_VAL), nil
+  local least = host_count(job)
+  local advice
   if job.partition and slice_size(record.partition) ~= size then
     -- Slurm does not show us the task count or the flags that the job came with.
     advice = "Cancel this job and submit it there."

@@ -1,0 +1,144 @@
+"""The waiting prolog, with stand-ins for Slurm's commands that answer from files."""
+
+import os
+import signal
+import subprocess
+import time
+
+import pytest
+
+from slurm_tpu.sandbox.namespace import wait_for, write_file
+from slurm_tpu.slurm import install
+from slurm_tpu.slurm.render import render
+from tests.slurm.sites import make_target, nodeset
+
+ANSWER = '#!/bin/sh\necho "$PPID" >> "$0.calls"\nexec /bin/cat "$0.answer"\n'
+HOSTNAMES = '#!/bin/sh\necho "$3" | /usr/bin/tr , "\\n"\n'
+
+
+class Prologs:
+    """Job N has the one node lab-one-N."""
+
+    def __init__(self, folder):
+        self.folder, self.processes = folder, []
+        for name, text in {"squeue": ANSWER, "sinfo": ANSWER, "scontrol": HOSTNAMES}.items():
+            write_file(folder / name, text, 0o755)
+
+    def install(self, site="", state_dir=None):
+        target = make_target(
+            self.folder,
+            site,
+            nodeset("one", "v6e-8", hosts=64),
+            version=(22, 5),
+            slurm={"controller": "ctl:6817", "bin_dir": str(self.folder)},
+            state_dir=state_dir or str(self.folder / "state"),
+        )
+        install.write_files(self.folder, render(target))
+
+    def answer(self, configuring, booting):
+        nodes = ",".join(f"lab-one-{job}" for job in booting)
+        answers = {
+            "squeue": "".join(f"{job} lab-one-{job}\n" for job in configuring),
+            "sinfo": f"{nodes}|allocated+cloud+powering_up\nlab-one-63|allocated+cloud\n",
+        }
+        for name, text in answers.items():
+            write_file(self.folder / "next", text).replace(self.folder / f"{name}.answer")
+
+    def start(self, job, nodes=None):
+        """As Slurm 22.05 does: no PATH, and the first three descriptors closed."""
+        process = subprocess.Popen(
+            ["/bin/sh", "-c", 'exec "$0" <&- >&- 2>&-', self.folder / "slurm-tpu-prolog.sh"],
+            env={"SLURM_JOB_ID": str(job), "SLURM_JOB_NODELIST": nodes or f"lab-one-{job}"},
+            start_new_session=True,
+        )
+        self.processes.append(process)
+        return process
+
+    def waiting(self):
+        return {int(path.name.split(".")[1]) for path in self.folder.glob("state/waiting/job.*")}
+
+    def questions(self):
+        calls = self.folder / "squeue.calls"
+        return len(calls.read_text().split()) if calls.exists() else 0
+
+    def await_rounds(self, count):
+        goal = self.questions() + count
+        wait_for(lambda: self.questions() >= goal, "questions to Slurm")
+
+
+@pytest.fixture
+def prologs(tmp_path):
+    made = Prologs(tmp_path)
+    made.install()
+    yield made
+    for process in made.processes:
+        if process.poll() is None:
+            os.killpg(process.pid, signal.SIGKILL)
+        process.wait()
+
+
+@pytest.mark.parametrize("nodes", ["cpu1", "lab-one-login1", "xlab-one-1"])
+def test_another_job_asks_slurm_nothing(prologs, nodes):
+    assert prologs.start(1, nodes).wait(60) == 0
+    assert prologs.questions() == 0
+
+
+def test_one_job_asks_for_all_and_each_leaves_in_its_own_time(prologs):
+    jobs = range(24)
+    prologs.answer(configuring=jobs, booting=jobs)
+    processes = [prologs.start(job) for job in jobs]
+    wait_for(lambda: prologs.waiting() == set(jobs), "every ticket")
+    for process in processes[1:]:
+        assert process.poll() is None
+    began, asked = time.monotonic(), prologs.questions()
+    prologs.await_rounds(3)
+    assert prologs.questions() - asked <= 2 * (time.monotonic() - began) + 2
+
+    prologs.answer(configuring=jobs[4:], booting=[*jobs[:4], *jobs[20:]])
+    assert [process.wait(60) for process in processes[:20]] == [0] * 20
+    assert prologs.waiting() == set(jobs[20:])
+
+    prologs.answer(configuring=[], booting=[])
+    assert [process.wait(60) for process in processes[20:]] == [0] * 4
+
+
+def test_another_takes_over_from_a_leader_that_was_killed(prologs):
+    prologs.answer(configuring=[1, 2], booting=[1, 2])
+    leader = prologs.start(1)
+    prologs.await_rounds(1)
+    follower = prologs.start(2)
+    wait_for(lambda: prologs.waiting() == {1, 2}, "both tickets")
+    os.killpg(leader.pid, signal.SIGKILL)
+    prologs.answer(configuring=[], booting=[])
+    assert follower.wait(60) == 0
+    assert prologs.waiting() == set()
+
+
+def test_a_job_that_has_moved_to_other_nodes_is_not_held_for_its_old_ones(prologs):
+    prologs.answer(configuring=[1], booting=[1, 2])
+    assert prologs.start(1, "lab-one-2").wait(60) == 0
+
+
+def test_it_lets_the_job_go_when_slurm_does_not_answer(prologs):
+    assert prologs.start(1).wait(60) == 0
+    assert prologs.questions() == 1
+
+
+@pytest.mark.parametrize(
+    "trouble", [{"state_dir": "/dev/null/state"}, {"site": "PrologEpilogTimeout=21"}]
+)
+def test_it_gives_up_rather_than_fail_the_job(prologs, trouble):
+    prologs.install(**trouble)
+    prologs.answer(configuring=[1], booting=[1])
+    assert prologs.start(1).wait(20) == 0
+
+
+def test_the_sites_prolog_runs_first_and_its_failure_stands(prologs, tmp_path):
+    own = write_file(tmp_path / "own", '#!/bin/sh\nexit "$SLURM_JOB_ID"\n', 0o755)
+    prologs.install(f"PrologSlurmctld={own}")
+    assert [prologs.start(job, "cpu1").wait(60) for job in (0, 7)] == [0, 7]
+
+
+def test_the_script_passes_shellcheck(prologs, tmp_path):
+    checked = subprocess.run(["shellcheck", tmp_path / "slurm-tpu-prolog.sh"], capture_output=True)
+    assert (checked.stdout, checked.returncode) == (b"", 0)

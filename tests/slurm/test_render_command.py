@@ -1,0 +1,168 @@
+import json
+import os
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from slurm_tpu.cli.main import main
+from tests.slurm.sites import config_text
+
+SITE = "ClusterName=lab\nGresTypes=gpu\nNodeName=cpu1\n"
+
+
+@pytest.fixture
+def etc(tmp_path, monkeypatch):
+    folder = tmp_path / "etc"
+    folder.mkdir()
+    (folder / "slurm.conf").write_text(SITE)
+    (folder / "slurm-tpu.yaml").write_text(config_text())
+    monkeypatch.setenv("SLURM_CONF", str(folder / "slurm.conf"))
+    monkeypatch.delenv("SLURM_TPU_CONFIG", raising=False)
+    return folder
+
+
+@pytest.fixture
+def report(capsys):
+    def report(*options, version=("--slurm-version", "24.11")):
+        assert main(["render", "--json", *version, *map(str, options)]) == 0
+        return json.loads(capsys.readouterr().out)
+
+    return report
+
+
+def contents(folder):
+    return {path.name: path.read_bytes() for path in folder.iterdir()}
+
+
+def executable(path, text="#!/bin/sh\n"):
+    path.parent.mkdir(exist_ok=True)
+    path.write_text(text)
+    path.chmod(0o755)
+
+
+def test_once_its_steps_are_taken_a_second_render_changes_nothing(etc, report):
+    first = report()
+    assert (etc / "slurm.conf").read_text() == SITE
+    assert (len(first["written"]), len(first["steps"]), first["warnings"]) == (4, 3, [])
+    for step in first["steps"]:
+        with open(step["file"], "a") as file:
+            print(step["line"], file=file)
+    before = contents(etc)
+
+    second = report()
+
+    assert (second["written"], second["steps"], second["changes"]) == ([], [], first["changes"])
+    assert contents(etc) == before
+
+
+def test_it_tells_a_person_the_changes_and_the_lines(etc, capsys):
+    assert main(["render", "--slurm-version", "22.05.8"]) == 0
+    said = capsys.readouterr().out
+    assert "GresTypes=gpu,tpu (was gpu)" in said
+    assert f"In {etc}/slurm.conf, add as the last line:\n  Include slurm-tpu.conf\n" in said
+    assert f'dofile("{etc}/slurm-tpu-submit.lua")' in said
+
+
+def test_a_file_of_the_sites_stops_every_write(etc, capsys):
+    (etc / "slurm-tpu-topology.conf").write_text("SwitchName=mine Nodes=cpu1\n")
+    before = contents(etc)
+    assert main(["render", "--slurm-version", "24.11"]) == 2
+    assert "slurm-tpu-topology.conf was not written by slurm-tpu" in capsys.readouterr().err
+    assert contents(etc) == before
+
+
+def test_a_full_disk_leaves_the_last_render_whole(etc, report, mocker, capsys):
+    report()
+    (etc / "slurm-tpu.yaml").write_text(config_text(cluster_name="other"))
+    before = contents(etc)
+    mocker.patch("os.fsync", side_effect=[None, OSError(28, "No space left on device")])
+    assert main(["render", "--slurm-version", "24.11"]) == 1
+    assert "No space left" in capsys.readouterr().err
+    assert contents(etc) == before
+
+
+def test_everyone_can_read_the_files_whatever_the_umask(etc, report):
+    previous = os.umask(0o077)
+    try:
+        report("--out", etc / "new/deeper")
+    finally:
+        os.umask(previous)
+    modes = {path.name: path.stat().st_mode & 0o777 for path in (etc / "new/deeper").iterdir()}
+    assert (modes["slurm-tpu.conf"], modes["slurm-tpu-prolog.sh"]) == (0o644, 0o755)
+
+
+def test_it_needs_no_slurm_and_says_what_it_assumed(etc, tmp_path, report, mocker):
+    (etc / "slurm.conf").unlink()
+    config = (etc / "slurm-tpu.yaml").rename(tmp_path / "elsewhere.yaml")
+    mocker.patch.object(shutil, "which", return_value=None)
+    made = report("--config", config, "--out", tmp_path / "out", version=())
+    fixes = " ".join(warning["fix"] for warning in made["warnings"])
+    assert made["slurm_version"] == "22.05"
+    for fix in ("--slurm-version", "--slurm-conf", f"--out {etc}", f"{etc}/slurm-tpu.yaml"):
+        assert fix in fixes
+
+
+def test_the_version_comes_from_the_slurmctld_beside_bin_dir(etc, tmp_path, report):
+    executable(tmp_path / "sbin/slurmctld", '#!/bin/sh\n[ "$1" = -V ] && echo slurm 25.11.3\n')
+    slurm = {"controller": "ctl:6817", "bin_dir": str(tmp_path / "bin")}
+    (etc / "slurm-tpu.yaml").write_text(config_text(slurm=slurm))
+    assert report(version=())["slurm_version"] == "25.11"
+
+
+def test_the_programs_are_the_installed_ones_or_those_named(etc, tmp_path, report):
+    def resume_program():
+        return (etc / "slurm-tpu.conf").read_text().split("\nResumeProgram=")[1].split("\n")[0]
+
+    report()
+    assert Path(resume_program()).name == "slurm-tpu-resume"
+    assert os.access(resume_program(), os.X_OK)
+    for name in ("resume.py", "suspend.py", "resume_fail.py"):
+        executable(tmp_path / "my scripts" / name)
+    report("--programs", tmp_path / "my scripts")
+    assert resume_program() == f'"{tmp_path}/my scripts/resume.py"'
+
+
+def test_staged_files_name_their_final_folder(etc, tmp_path, report):
+    assert report("--out", tmp_path / "stage", "--install-dir", etc)["warnings"] == []
+    assert f"={etc}/slurm-tpu-prolog.sh\n" in (tmp_path / "stage/slurm-tpu.conf").read_text()
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        (["--slurm-version", "latest"], "not a Slurm version"),
+        (["--slurm-version", "21.08"], "too old"),
+        (["--slurm-conf", "/no/such/slurm.conf"], "no file /no/such/slurm.conf"),
+        (["--programs", "/no/such"], "/no/such lacks the executable programs"),
+    ],
+)
+def test_bad_usage(etc, capsys, options, message):
+    assert main(["render", *options]) == 2
+    assert message in capsys.readouterr().err
+
+
+def test_the_dofile_goes_before_a_final_return(etc, report):
+    lines = ["function slurm_job_submit()", "  return 0", "end", "return 0 -- the end"]
+    (etc / "job_submit.lua").write_text("\n".join(lines))
+    step = report()["steps"][-1]
+    assert step["action"] == "add just before the `return` on line 4"
+    (etc / "job_submit.lua").write_text("\n".join([*lines[:3], step["line"], lines[3]]))
+    assert "job_submit.lua" not in report()["steps"][-1]["file"]
+
+
+def test_odd_names_stay_text_in_both_scripts(etc, tmp_path, report):
+    odd = "x]]\\\\'$(touch${IFS}pwned)`id`%s\u00e9"
+    site = f"NodeName=n1\nPartitionName={odd} Nodes=ALL\nPrologSlurmctld=/{odd}\n"
+    (etc / "slurm.conf").write_text(site)
+    report(version=("--slurm-version", "22.05"))
+    name = odd.replace("\\\\", "\\")
+    probe = """slurm = {SUCCESS = 0}; dofile("slurm-tpu-submit.lua")
+        local job = {partition = os.getenv("NAME")}
+        slurm_job_submit(job, {}); print(job.exc_nodes)"""
+    run = {"cwd": etc, "capture_output": True, "text": True, "env": {**os.environ, "NAME": name}}
+
+    assert subprocess.run(["lua5.1", "-e", probe], **run).stdout == "lab-pod-[0-7]\n"
+    assert "No such file" in subprocess.run([etc / "slurm-tpu-prolog.sh"], **run).stderr
+    assert not (etc / "pwned").exists()

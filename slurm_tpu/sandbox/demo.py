@@ -33,10 +33,10 @@ class Tour:
         self._say("A job wakes a whole four-host slice, and runs in a container on each host.")
         self._show("srun", "-p", "pod", "hostname")
         self._say(f"After {IDLE_SECONDS} idle seconds the slice is deleted.")
-        self._await_rest({})
+        self._await_rest([])
         self._say("A single-host TPU is stopped instead, and keeps its disk and image.")
         self._show("srun", "-p", "solo", "hostname")
-        self._await_rest({"lab-solo-0": "STOPPED"})
+        self._await_rest(["STOPPED"])
         self._say("The next job starts it again.")
         self._show("srun", "-p", "solo", "hostname")
         self._say("That is all. For a shell in this cluster: sudo .venv/bin/slurm-tpu sandbox")
@@ -52,9 +52,9 @@ class Tour:
         self._watch(running.done, command[0])
         self._console.print(running.result().stdout, end="")
 
-    def _await_rest(self, tpus: dict[str, str]) -> None:
+    def _await_rest(self, tpus: list[str]) -> None:
         def at_rest() -> bool:
-            states = {tpu["name"]: tpu["state"] for tpu in self._sandbox.cloud.tpus()}
+            states = [tpu["state"] for tpu in self._sandbox.cloud.tpus()]
             return states == tpus and all(line.endswith("asleep") for line in self._nodes())
 
         self._watch(at_rest, "the TPU to be released")

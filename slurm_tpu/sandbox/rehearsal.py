@@ -3,11 +3,12 @@
 import copy
 import json
 import resource
+from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
 from slurm_tpu.config.load import parse_config
-from slurm_tpu.config.model import Nodeset
+from slurm_tpu.config.model import Config, Nodeset, Reservation, Tier
 from slurm_tpu.sandbox import network
 from slurm_tpu.sandbox.cluster import CONTROLLER
 from slurm_tpu.sandbox.images import REGISTRY, WORKER_IMAGE
@@ -71,6 +72,17 @@ def adapt(original: Document) -> tuple[Document, list[str]]:
             entry["network_storage"] = [*_items(entry.get("network_storage")), _HOME]
         notes += [f"{nodeset.name}: {note}" for note in _leave_out(entry, nodeset)]
     return document, notes
+
+
+def reservations(config: Config) -> Counter[tuple[str, str, str]]:
+    """The chips that would hold all its nodesets, for each reservation's owner, zone and name."""
+    chips: Counter[tuple[str, str, str]] = Counter()
+    for nodeset in config.nodesets:
+        needed = nodeset.node_count * nodeset.accelerator.chips_per_host
+        for rung in (rung for rung in nodeset.capacity if rung.kind is Tier.RESERVATION):
+            named = rung.reservation or Reservation(project=nodeset.project_id, name="any")
+            chips.update({(named.project, zone, named.name): needed for zone in rung.zones})
+    return chips
 
 
 def _fit_container(entry: Document) -> None:

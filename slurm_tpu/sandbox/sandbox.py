@@ -16,7 +16,14 @@ from slurm_tpu.sandbox import machines, network, rehearsal, site, suites
 from slurm_tpu.sandbox.cluster import Cluster, require_programs
 from slurm_tpu.sandbox.emulator.client import Control
 from slurm_tpu.sandbox.images import Registry
-from slurm_tpu.sandbox.namespace import Namespace, Place, SandboxError, await_daemon, write_file
+from slurm_tpu.sandbox.namespace import (
+    Namespace,
+    Place,
+    SandboxError,
+    await_daemon,
+    wait_for,
+    write_file,
+)
 
 # Slurm 22.05 ignores a slurmd that starts within a second of its node's resume.
 LATENCY = {"create": 2.0, "start": 2.0}
@@ -67,10 +74,12 @@ class Sandbox(Cluster):
             self._render(programs)
             await_daemon(emulator, self._emulator_is_up, self.log / "emulator.log")
             self._stock_the_cloud()
+            self._stock_the_hosts()
             self.start_slurmctld()
             self.start_slurmd(site.CPU_NODE, address=site.CPU_ADDRESS)
             if reconciler:
                 self.start_reconciler()
+            wait_for(self._cpu_node_is_up, f"{site.CPU_NODE} to register")
         except BaseException:
             self.close()
             raise
@@ -106,6 +115,12 @@ class Sandbox(Cluster):
     def _emulator_is_up(self) -> bool:
         return rehearsal.REST_URL in (self.log / "emulator.log").read_text()
 
+    def _cpu_node_is_up(self) -> bool:
+        return (
+            self.run("sinfo", "-h", f"--nodes={site.CPU_NODE}", "-p", "cpu", "-o%t").stdout
+            == "idle\n"
+        )
+
     def _configure(self, config: rehearsal.Document) -> None:
         document, self.notes = rehearsal.adapt(config)
         unshared = json.loads(json.dumps(document))  # or the YAML would be full of anchors
@@ -123,11 +138,16 @@ class Sandbox(Cluster):
                 print(step["line"], file=file)
 
     def _stock_the_cloud(self) -> None:
-        """Make what the config takes for granted: the key, and the folders that it mounts."""
+        """Make the secret and the reservations that the config takes for granted."""
         self.cloud.set_latency(**LATENCY)
+        if secret := self.config.auth.munge_key_secret:
+            self.cloud.add_secret(secret.partition("/versions/")[0], self.munge_key.read_bytes())
+        for (owner, zone, name), chips in rehearsal.reservations(self.config).items():
+            self.cloud.add_reservation(owner, zone, name, chips, consumers=self.config.projects)
+
+    def _stock_the_hosts(self) -> None:
+        """Make the key file, and the folders that containers mount."""
         key, auth = self.munge_key.read_bytes(), self.config.auth
-        if auth.munge_key_secret:
-            self.cloud.add_secret(auth.munge_key_secret.partition("/versions/")[0], key)
         for nodeset in self.config.nodesets:
             shares = {each.local_mount: each.remote_mount for each in nodeset.network_storage}
             if auth.munge_key_file:

@@ -87,7 +87,7 @@ CONTAINER = Record(
         "privileged": Key(FLAG, "Run the job container privileged"),
         "shm_size": Key(
             matching(
-                r"[1-9][0-9]{0,14}([kmgt]i?)?b?", "a size", "write one such as 32g", lower=True
+                r"[1-9][0-9]{0,14}([kmgt](i?b)?|b)?", "a size", "write one such as 32g", lower=True
             ),
             "The size of /dev/shm",
         ),
@@ -188,7 +188,7 @@ NODESET = Record(
             also=("accelerator_type",),
         ),
         "accelerator_config": Key(ACCELERATOR_CONFIG, "The TPU by generation and topology"),
-        "hosts_per_slice": Key(count(1, MAX_NODES), "The hosts of a type that is not known yet"),
+        "hosts_per_slice": Key(count(1, 4096), "The hosts of a type that is not known yet"),
         "runtime_version": Key(names.VERSION, "The TPU VM image; by default, the generation's"),
         "tf_version": Key(names.VERSION, "Picks a TensorFlow runtime and SchedMD's image"),
         "docker_image": Key(names.IMAGE, "The image that slurmd and jobs run in"),

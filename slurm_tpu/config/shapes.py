@@ -92,8 +92,9 @@ class Scalar(Struct, frozen=True):
     def read(self, node: Node, place: Place) -> Any:
         if isinstance(node.value, list | dict):
             raise Invalid(f"expected one value, found {_kind(node)}")
-        text = node.value or ""
-        return self.parse(text if self.verbatim else text.strip())
+        if node.value is None:
+            raise Invalid("YAML reads this as null", "put it in quotes")
+        return self.parse(node.value if self.verbatim else node.value.strip())
 
     def schema(self) -> Schema:
         return self.json

@@ -186,6 +186,7 @@ def test_containers():
         ({"timeouts": {"resume_timeout": "1d"}}, "out of range"),
         ({"preemption_signal": "KILL"}, "is not one of USR1"),
         ({"container": {"env": {"A": "a\nB=b"}}}, "holds a line break"),
+        ({"services": [SERVE | {"command": ["ls", None]}]}, "put it in quotes"),
         ({"services": [SERVE, SERVE]}, "two services are named serve"),
         (
             {"services": [SERVE | {"tpu": True}, SERVE | {"name": "other", "tpu": True}]},

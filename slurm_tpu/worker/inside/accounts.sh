@@ -24,7 +24,7 @@ has_number() {
 
 # add_account NAME UID GID HOME
 add_account() {
-    for file in /etc/passwd /etc/group; do : >>$file; done
+    for file in /etc/passwd /etc/group; do [ -e $file ] || : >$file; done
     has_number /etc/passwd "$1" "$2" || put_first /etc/passwd "$1" "$1:x:$2:$3::$4:/bin/sh"
     has_number /etc/group "" "$3" || put_first /etc/group "$1" "$1:x:$3:"
 }

@@ -12,9 +12,9 @@ from slurm_tpu.core.memory import Verb
 class NodeChange(Enum):
     """In the order they are applied: Slurm needs `down` before `power_down`, for one."""
 
-    REASON = "reason"  # no change of state
     UNDRAIN = "undrain"
     RESUME = "resume"
+    CLEAR_REASON = "clear_reason"
     DRAIN = "drain"
     DOWN = "down"
     POWER_DOWN = "power_down"

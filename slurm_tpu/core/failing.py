@@ -66,7 +66,7 @@ def host_trouble(view: View) -> str:
     names = _names(broken)
     if "powered_down" in broken[0].flags:
         return f"{names} never registered within resume_timeout"
-    return f"Slurm took {names} out of service: {broken[0].reason}"
+    return f"Slurm took {names} out of service: {broken[0].verdict}"
 
 
 def _names(hosts: list[Host]) -> str:

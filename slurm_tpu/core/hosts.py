@@ -9,7 +9,10 @@ from slurm_tpu.core.text import printable
 PREFIX = "slurm-tpu:"
 # An orderly release. Under any other Reason, POWERING_DOWN runs its full time as a cool-down.
 RELEASING = f"{PREFIX} releasing:"
+# What sinfo shows for none. Slurm 24.11 cannot erase a Reason, but it can be set to this.
+NO_REASON = "none"
 _REASON_LIMIT = 400
+_JOINT = " : "
 
 # Slurm records no author that tells these from an admin's, who may be SlurmUser too.
 _WRITTEN_BY_SLURM = re.compile(
@@ -23,14 +26,25 @@ _NUMERIC_ADDRESS = re.compile(r"\d+(\.\d+){3}|.*:.*")
 
 def our_reason(text: str) -> str:
     """scontrol strips quotes from the ends of a value, so we send none."""
-    return printable(f"{PREFIX} {text}", _REASON_LIMIT).replace('"', "'")
+    return printable(f"{PREFIX} {text}", _REASON_LIMIT).replace('"', "'").replace(_JOINT, ": ")
+
+
+def split_reason(text: str) -> tuple[str, str]:
+    """What a person or we wrote, and the last thing that Slurm added to it."""
+    parts, verdict = text.split(_JOINT), ""
+    while parts and _WRITTEN_BY_SLURM.fullmatch(parts[-1]):
+        last = parts.pop()
+        verdict = verdict or last
+    reason = _JOINT.join(parts)
+    return "" if reason == NO_REASON else reason, verdict
 
 
 class Host(Struct, frozen=True):
     name: str
     flags: frozenset[str]  # the base state too, in lower case
     address: str
-    reason: str = ""
+    reason: str = ""  # an admin's or ours
+    verdict: str = ""  # Slurm's own part of the Reason
 
     @property
     def down(self) -> bool:
@@ -69,7 +83,7 @@ class Host(Struct, frozen=True):
             return not self.waking
         if not self.down or "powered_down" in self.flags:
             return False
-        return self.marked_by_us or ("powering_up" in self.flags and not self.broken)
+        return not self.broken and (self.marked_by_us or "powering_up" in self.flags)
 
     @property
     def asleep(self) -> bool:
@@ -95,17 +109,25 @@ class Host(Struct, frozen=True):
         return self.reason.startswith(PREFIX)
 
     @property
-    def marked_by_slurm(self) -> bool:
-        return bool(self.reason) and _WRITTEN_BY_SLURM.fullmatch(self.reason) is not None
+    def marked_by_admin(self) -> bool:
+        return bool(self.reason) and not self.marked_by_us and not self.reason_is_spent
 
     @property
-    def marked_by_admin(self) -> bool:
-        return bool(self.reason) and not self.marked_by_us and not self.marked_by_slurm
+    def reason_is_spent(self) -> bool:
+        """Slurm 24.11 keeps a Reason after `state=resume`, and it must not pass for a drain.
+
+        Resuming a node that is off marks it not responding, which a power-down never does.
+        """
+        if not self.reason or self.down or self.drained or self.power_down_pending:
+            return False
+        off = self.powering_down or self.asleep
+        return not off or "not_responding" in self.flags
 
     @property
     def broken(self) -> bool:
         """Slurm itself took it out of service. Merely not responding is not enough."""
-        return self.marked_by_slurm and (self.down or self.drained) and not self.power_down_pending
+        by_slurm = (self.down or self.drained) and bool(self.verdict)
+        return by_slurm and not self.power_down_pending
 
 
 class Job(Struct, frozen=True):

@@ -32,11 +32,9 @@ def mark(how: NodeChange, hosts: Iterable[Host], reason: str) -> Actions:
 
 def take_down(hosts: Sequence[Host], reason: str, placeholder_address: str) -> Actions:
     """Requeues or fails their job at once, and has Slurm call suspend."""
-    going = [host for host in hosts if host.powering_down and not host.marked_by_admin]
     rest = [host for host in hosts if not host.powering_down]
     return (
         *placeholders(rest, placeholder_address),
-        *change(NodeChange.REASON, going, reason),
         *mark(NodeChange.DOWN, rest, reason),
         *change(NodeChange.POWER_DOWN, rest),
     )
@@ -49,13 +47,17 @@ def retire(hosts: Iterable[Host], reason: str) -> Actions:
     return mark(NodeChange.POWER_DOWN_ASAP, due, reason)
 
 
-def unmark(hosts: Iterable[Host]) -> Actions:
-    """Undoes our own drains and Reasons."""
-    ours = [host for host in hosts if host.marked_by_us and not host.down and not host.closing]
-    return (
-        *change(NodeChange.UNDRAIN, (host for host in ours if host.drained)),
-        *change(NodeChange.REASON, (host for host in ours if not host.drained), ""),
-    )
+def unmark(hosts: Sequence[Host]) -> Actions:
+    """Undoes our own drains."""
+    ours = [h for h in hosts if h.marked_by_us and h.drained and not h.down and not h.broken]
+    ours = [host for host in ours if not host.power_down_pending]
+    return (*change(NodeChange.UNDRAIN, ours), *tidy(hosts, ours))
+
+
+def tidy(hosts: Iterable[Host], returning: Sequence[Host] = ()) -> Actions:
+    """Clears the Reasons that no longer hold, as most versions of Slurm do by themselves."""
+    spent = (h for h in hosts if h.reason_is_spent or (h.reason and h in returning))
+    return change(NodeChange.CLEAR_REASON, spent)
 
 
 def placeholders(hosts: Iterable[Host], address: str) -> Actions:
@@ -80,14 +82,14 @@ def tell(jobs: Sequence[Job], cause: str) -> Actions:
 
 
 def turn_away(hosts: Sequence[Host], jobs: Iterable[Job], cause: str, address: str) -> Actions:
-    """For nodes that we have no slice for: fails their wake, or else leaves word on them."""
+    """For nodes that we have no slice for: fails their wake, or else drains them with the cause."""
     failed = [host for host in hosts if host.waking or (host.asleep and host.broken)]
     names = {host.name for host in failed}
     others = [h for h in hosts if h.name not in names and not h.marked_by_admin]
     return (
         *tell([job for job in jobs if job.waiting and names.intersection(job.hosts)], cause),
         *take_down(failed, our_reason(cause), address),
-        *change(NodeChange.REASON, others, our_reason(cause)),
+        *change(NodeChange.DRAIN, others, our_reason(cause)),
     )
 
 

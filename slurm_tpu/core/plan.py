@@ -5,6 +5,7 @@ from msgspec import Struct, structs
 from slurm_tpu.core import calls, removal, tracking
 from slurm_tpu.core.cloud import Ref
 from slurm_tpu.core.fleet import Fleet
+from slurm_tpu.core.hosts import Host
 from slurm_tpu.core.memory import Memory, Phase, Program
 from slurm_tpu.core.phases import releasing, resting, running, stray, waking
 from slurm_tpu.core.snapshot import Snapshot
@@ -122,8 +123,12 @@ def _asked_phase(view: View) -> Phase | None:
         return None
     if any(host.waking for host in hosts) and not any(host.power_down_pending for host in hosts):
         return Phase.WAKING
-    by_hand = view.now - request.at < _FRESH and all(h.asleep and not h.down for h in hosts)
+    by_hand = view.now - request.at < _FRESH and all(map(_free_to_wake, hosts))
     return Phase.WAKING if by_hand else None
+
+
+def _free_to_wake(host: Host) -> bool:
+    return host.asleep and not host.down and not host.marked_by_admin
 
 
 def _shown_phase(view: View) -> Phase:

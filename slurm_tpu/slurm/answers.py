@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 
-from slurm_tpu.core.hosts import Host, Job
+from slurm_tpu.core.hosts import Host, Job, split_reason
 from slurm_tpu.errors import Error
 from slurm_tpu.slurm import hostlist
 
@@ -22,7 +22,7 @@ JOB_FIELDS = (
     "Requeue",
     "admin_comment",
 )
-_UNSET = ("none", "(null)", "N/A")
+_UNSET = ("(null)", "N/A")
 _SETTING = re.compile(r"^(\w+)(?:\[\d+\])?\s+= ?(.*)$", re.MULTILINE)
 
 
@@ -42,7 +42,7 @@ def parse_hosts(text: str, mark: str) -> dict[str, Host]:
     for name, state, address, reason in _rows(text, mark, len(HOST_FIELDS), "sinfo"):
         if state not in flags:
             flags[state] = frozenset(word.rstrip("*~#%!$@^-") for word in state.lower().split("+"))
-        hosts[name] = Host(name, flags[state], address, _text(reason))
+        hosts[name] = Host(name, flags[state], address, *split_reason(reason))
     return hosts
 
 

@@ -5,6 +5,7 @@ import secrets
 import subprocess
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator
+from itertools import groupby
 from pathlib import Path
 from typing import Protocol
 
@@ -16,7 +17,7 @@ from slurm_tpu.core.actions import (
     SetAddresses,
     SlurmAction,
 )
-from slurm_tpu.core.hosts import Host, Job
+from slurm_tpu.core.hosts import NO_REASON, Host, Job
 from slurm_tpu.core.site import Site
 from slurm_tpu.core.text import printable
 from slurm_tpu.slurm import answers, hostlist
@@ -123,22 +124,34 @@ def batches(actions: Iterable[SlurmAction]) -> list[SlurmAction]:
 
 
 def commands(actions: Iterable[SlurmAction]) -> Iterator[list[str]]:
-    comments: dict[str, list[str]] = defaultdict(list)
-    for action in batches(actions):
-        if not isinstance(action, ChangeJob):
-            yield from _node_commands(action)
-        elif action.change is JobChange.COMMENT:
-            comments[action.text].append(str(action.job))
-        elif action.change is JobChange.NOTIFY:
+    for change, group in groupby(batches(actions), key=_job_change):
+        if change is None:
+            for action in group:
+                assert not isinstance(action, ChangeJob)
+                yield from _node_commands(action)
+        else:
+            yield from _job_commands(change, [a for a in group if isinstance(a, ChangeJob)])
+
+
+def _job_change(action: SlurmAction) -> JobChange | None:
+    return action.change if isinstance(action, ChangeJob) else None
+
+
+def _job_commands(change: JobChange, actions: list[ChangeJob]) -> Iterator[list[str]]:
+    if change is JobChange.COMMENT:
+        by_text = defaultdict(list)
+        for action in actions:
+            by_text[action.text].append(str(action.job))
+        for text, numbers in by_text.items():
+            yield ["scontrol", "update", f"jobid={','.join(numbers)}", f"admincomment={text}"]
+        return
+    for action in actions:
+        if change is JobChange.NOTIFY:
             yield ["scontrol", "notify", str(action.job), action.text]
-        elif action.change is JobChange.REQUEUE:
+        elif change is JobChange.REQUEUE:
             yield ["scontrol", "requeue", str(action.job)]
         else:
             yield ["scancel", str(action.job)]
-    for text, numbers in comments.items():
-        for start in range(0, len(numbers), _CHUNK):
-            chunk = ",".join(numbers[start : start + _CHUNK])
-            yield ["scontrol", "update", f"jobid={chunk}", f"admincomment={text}"]
 
 
 def _node_commands(action: SetAddresses | ChangeNodes) -> Iterator[list[str]]:
@@ -148,5 +161,8 @@ def _node_commands(action: SetAddresses | ChangeNodes) -> Iterator[list[str]]:
         if isinstance(action, SetAddresses):
             yield [*update, f"nodeaddr={','.join(action.addresses[chunk])}"]
             continue
-        state = [] if action.change is NodeChange.REASON else [f"state={action.change.value}"]
-        yield [*update, *state, *([] if action.reason is None else [f"reason={action.reason}"])]
+        if action.change is NodeChange.CLEAR_REASON:
+            yield [*update, f"reason={NO_REASON}"]
+            continue
+        reason = [] if action.reason is None else [f"reason={action.reason}"]
+        yield [*update, f"state={action.change.value}", *reason]

@@ -4,10 +4,10 @@ import logging
 from collections.abc import Callable
 
 import msgspec
-from filelock import FileLock, Timeout
+from filelock import Timeout
 
 from slurm_tpu.core.memory import Memory
-from slurm_tpu.state.folder import PRIVATE, Folder, StateError
+from slurm_tpu.state.folder import Folder, StateError
 
 FILE = "cache.json"
 LOCK = "cache.lock"
@@ -34,7 +34,6 @@ class Cache:
         self._folder = folder
         self._path = folder.path / FILE
         self._patience = patience
-        self._lock = FileLock(folder.path / LOCK, mode=PRIVATE)
 
     def read(self, now: float) -> Memory:
         """Takes no lock, as writes are atomic. A missing or damaged cache reads as a new one."""
@@ -52,8 +51,7 @@ class Cache:
     def update(self, now: float, change: Callable[[Memory], Memory]) -> Memory:
         """`change` runs under the lock, so it must not touch the network."""
         try:
-            self._folder.ensure(LOCK, PRIVATE)
-            with self._lock.acquire(timeout=self._patience, poll_interval=0.01):
+            with self._folder.lock(LOCK).acquire(timeout=self._patience, poll_interval=0.01):
                 return self._update(now, change)
         except Timeout:
             lock = self._folder.path / LOCK

@@ -7,6 +7,8 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from filelock import BaseFileLock, FileLock
+
 from slurm_tpu.errors import Error
 
 Owner = tuple[int, int]  # uid, gid
@@ -35,6 +37,10 @@ class Folder:
             with self._draft(name, b"", mode) as draft, suppress(FileExistsError):
                 os.link(draft, path)
         return path
+
+    def lock(self, name: str) -> BaseFileLock:
+        """A new one each time, as a FileLock must not cross a fork."""
+        return FileLock(self.ensure(name, PRIVATE), mode=PRIVATE)
 
     def replace(self, name: str, data: bytes, mode: int = PUBLIC) -> None:
         """Readers, and a crash, see the old contents or the new."""

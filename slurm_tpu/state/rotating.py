@@ -3,12 +3,11 @@
 import os
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cached_property
 from pathlib import Path
 
-from filelock import FileLock, Timeout
+from filelock import Timeout
 
-from slurm_tpu.state.folder import PRIVATE, PUBLIC, Folder
+from slurm_tpu.state.folder import PUBLIC, Folder
 
 
 @dataclass(frozen=True)
@@ -34,9 +33,9 @@ class RotatingFile:
         return [path for path in map(self._path, range(self.keep, -1, -1)) if path.exists()]
 
     def _rotate(self) -> None:
-        self.folder.ensure(f"{self.name}.lock", PRIVATE)
+        lock = self.folder.lock(f"{self.name}.lock")
         # Either error means that another process is at it, or has just done it.
-        with suppress(Timeout, FileNotFoundError), self._lock.acquire(timeout=0):
+        with suppress(Timeout, FileNotFoundError), lock.acquire(timeout=0):
             if self._path(0).stat().st_size > self.max_bytes:
                 for age in range(self.keep - 1, -1, -1):
                     with suppress(FileNotFoundError):
@@ -44,7 +43,3 @@ class RotatingFile:
 
     def _path(self, age: int) -> Path:
         return self.folder.path / (f"{self.name}.{age}" if age else self.name)
-
-    @cached_property
-    def _lock(self) -> FileLock:
-        return FileLock(self.folder.path / f"{self.name}.lock", mode=PRIVATE)

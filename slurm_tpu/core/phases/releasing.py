@@ -103,7 +103,7 @@ def _needs_take_down(host: Host) -> bool:
 def _report(view: View, problem: str) -> Step:
     reason = our_reason(f"{problem}; it is still billed")
     hosts = [h for h in view.hosts if problem and not h.marked_by_admin and h.reason != reason]
-    return Step(view.record, actions=nodes.change(NodeChange.REASON, hosts, reason))
+    return Step(view.record, actions=nodes.change(NodeChange.DRAIN, hosts, reason))
 
 
 def _finish(view: View) -> Step:
@@ -121,10 +121,11 @@ def _finish(view: View) -> Step:
     if not free:
         return step
     why = "its TPU is stopped" if view.holding else "its TPU is gone"
-    return confirmed(step.then(Step(step.record, why, nodes.change(NodeChange.RESUME, free))))
+    actions = (*nodes.change(NodeChange.RESUME, free), *nodes.tidy(free, free))
+    return confirmed(step.then(Step(step.record, why, actions)))
 
 
 def _may_hurry(host: Host) -> bool:
-    """After a failure the wait sends the retry elsewhere, and hurrying erases an admin's Reason."""
-    orderly = not host.reason or host.reason.startswith(RELEASING) or host.marked_by_slurm
+    """After a failure the wait sends the retry elsewhere, and hurrying erases an admin's drain."""
+    orderly = not host.reason or host.reason.startswith(RELEASING)
     return host.powering_down and orderly

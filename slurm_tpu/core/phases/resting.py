@@ -31,23 +31,23 @@ def tend_hosts(view: View, fleet: Fleet) -> Step:
     why = "restoring an admin's drain" if restored else ""
     step = Step(view.record, why, nodes.mark(NodeChange.DRAIN, restored, ""))
     free = [host for host in off if not host.marked_by_admin]
+    released = view.record.phase is Phase.ASLEEP
     if cause := fleet.bench_cause(view.nodeset):
         reason = our_reason(cause)
-        due = [host for host in free if not host.drained or host.reason != reason]
-        actions, kind = nodes.change(NodeChange.DRAIN, due, reason), Kind.BENCHED
-    else:
-        cause = "it may take jobs again"
-        ours = [host for host in free if host.marked_by_us]
-        actions, kind = (
-            (
-                *nodes.change(NodeChange.UNDRAIN, (h for h in ours if h.drained and not h.down)),
-                *nodes.change(NodeChange.RESUME, (h for h in ours if h.down and h.asleep)),
-            ),
-            Kind.RETURNED,
+        due = [host for host in free if not host.drained or (released and host.reason != reason)]
+        return step.then(
+            _told(view, Kind.BENCHED, cause, nodes.change(NodeChange.DRAIN, due, reason))
         )
-    if not actions:
+    if not released:
         return step
-    return step.then(Step(view.record, cause, actions, (event(view, kind, cause),)))
+    downed = [host for host in free if host.marked_by_us and host.down and host.asleep]
+    actions = (*nodes.change(NodeChange.RESUME, downed), *nodes.unmark(free))
+    return step.then(_told(view, Kind.RETURNED, "it may take jobs again", actions))
+
+
+def _told(view: View, kind: Kind, cause: str, actions: nodes.Actions) -> Step:
+    events = (event(view, kind, cause),)
+    return Step(view.record, cause, actions, events) if actions else Step(view.record)
 
 
 def _see_to_tpu(view: View, fleet: Fleet) -> Step:

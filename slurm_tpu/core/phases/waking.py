@@ -94,14 +94,14 @@ def _begin(view: View) -> Step:
 
 def _prepare_hosts(view: View) -> Step:
     """Slurm may ask for part of a slice, and the rest must be waited for too."""
-    sleepers = [host for host in view.hosts if host.asleep or host.powering_down]
-    # Resuming a host erases its Reason, so one with an admin's finishes by itself.
-    hurried = [host for host in sleepers if host.powering_down and not host.marked_by_admin]
+    # Either change would erase an admin's Reason. Such a host comes up when its slurmd calls.
+    sleepers = [h for h in view.hosts if (h.asleep or h.powering_down) and not h.marked_by_admin]
+    unmarked = [host for host in view.hosts if host.drained or not host.marked_by_admin]
     actions = (
-        *nodes.placeholders(view.hosts, view.snapshot.config.slurm.placeholder_address),
+        *nodes.placeholders(unmarked, view.snapshot.config.slurm.placeholder_address),
         *nodes.unmark(view.hosts),
-        *nodes.change(NodeChange.RESUME, hurried),
-        *nodes.change(NodeChange.POWER_UP, [h for h in sleepers if h.asleep] + hurried),
+        *nodes.change(NodeChange.RESUME, (host for host in sleepers if host.powering_down)),
+        *nodes.change(NodeChange.POWER_UP, sleepers),
     )
     return Step(view.record, "the whole slice is waking" if actions else "", actions)
 

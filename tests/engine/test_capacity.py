@@ -1,0 +1,232 @@
+import pytest
+
+from slurm_tpu.core.memory import Program
+from slurm_tpu.engine.standin import stand_in
+from slurm_tpu.state.heartbeat import Heartbeat
+from tests.support.world import OTHER_ZONE, PROJECT, ZONE, nodeset
+
+SPOT = {"kind": "spot", "zones": [ZONE, OTHER_ZONE]}
+SHARED = {"kind": "reservation", "reservation": "projects/owner-project/reservations/big"}
+ON_DEMAND = {"kind": "on_demand"}
+QUEUED = {"kind": "spot", "queued": True, "max_wait": 100}
+
+
+def laddered(*rungs, slices=2):
+    return nodeset(hosts=4 * slices, capacity=list(rungs))
+
+
+def placed(world):
+    return [(tpu["tier"], tpu["zone"]) for tpu in world.control.tpus()]
+
+
+def run_out_of_spot(world, *zones):
+    for zone in zones or (ZONE, OTHER_ZONE):
+        world.control.set_capacity(zone, 0, "spot")
+
+
+def test_one_srun_lives_through_a_full_reservation_and_a_spot_stockout(new_world):
+    world = new_world(laddered(SHARED, SPOT, ON_DEMAND))
+    world.control.add_reservation("owner-project", ZONE, "big", 0, [PROJECT])
+    run_out_of_spot(world)
+    world.start_job(batch=False)
+    assert placed(world) == [("on_demand", ZONE)]
+    assert not world.control.queued()
+    refusals = [(e.tier, e.zone, e.failure) for e in world.events() if e.event.value == "refused"]
+    assert refusals == [
+        ("reservation", ZONE, "reservation"),
+        ("spot", ZONE, "stockout"),
+        ("spot", OTHER_ZONE, "stockout"),
+    ]
+
+
+def test_the_next_zone_is_asked_as_soon_as_the_first_is_known_to_have_left_nothing(new_world):
+    world = new_world(laddered(SPOT))
+    run_out_of_spot(world, ZONE)
+    world.start_job()
+    gone = next(each["at"] for each in world.control.transitions() if each["state"] == "GONE")
+    assert 0 <= world.calls("CreateNode")[1]["at"] - gone <= 1.1
+
+
+def test_later_resumes_skip_a_place_until_its_cool_down_ends(new_world):
+    world = new_world(laddered(SPOT, slices=3))
+    run_out_of_spot(world, ZONE)
+    world.start_job()
+    world.control.set_capacity(ZONE, None, "spot")
+    world.start_job()
+    world.advance(100)
+    world.start_job()
+    assert [zone for _, zone in placed(world)] == [OTHER_ZONE, OTHER_ZONE, ZONE]
+    assert len(world.calls("CreateNode")) == 4
+
+
+@pytest.mark.parametrize("lose_cache", [False, True])
+def test_max_slices_holds_across_processes_and_a_lost_cache(new_world, lose_cache):
+    world = new_world(laddered({"kind": "spot", "max_slices": 2}, ON_DEMAND, slices=5))
+    for index in range(5):
+        process = world.call(Program.RESUME, [f"lab-pod-{4 * index}"])
+        world.run(process)
+        if lose_cache:
+            world.lose_cache()
+    world.until(lambda: len(world.tpus()) == 5)
+    assert sorted(tier for tier, _ in placed(world)) == ["on_demand"] * 3 + ["spot"] * 2
+    assert len(world.calls("CreateNode")) == 5
+
+
+def test_max_slices_holds_when_the_cache_is_lost_and_the_listing_lags(new_world):
+    world = new_world(laddered({"kind": "spot", "max_slices": 1}, ON_DEMAND))
+    world.control.inject("stale", "ListNodes", times=None)
+    world.run(world.call(Program.RESUME, ["lab-pod-0"]))
+    world.advance(6)
+    world.kill_all()
+    world.lose_cache()
+    world.call(Program.RESUME, ["lab-pod-4"])
+    world.advance(3)
+    world.control.clear_faults()
+    world.until(lambda: len(world.tpus()) == 2)
+    assert [tier for tier, _ in placed(world)] == ["spot", "on_demand"]
+
+
+def test_a_rung_with_max_slices_0_is_never_asked(new_world):
+    world = new_world(laddered(SPOT | {"max_slices": 0}, ON_DEMAND))
+    world.start_job()
+    assert placed(world) == [("on_demand", ZONE)]
+    assert len(world.calls("CreateNode")) == 1
+
+
+def test_a_permission_error_does_not_move_on_to_a_dearer_rung(new_world):
+    world = new_world(laddered(SPOT, ON_DEMAND))
+    world.control.inject("denied", "CreateNode")
+    job = world.slurm.submit("pod", 10, batch=False)
+    world.advance(30)
+    assert "Permission" in job.notices[0]
+    assert len(world.calls("CreateNode")) == 1
+
+
+def test_a_missing_reservation_does_not_move_on_either(new_world):
+    world = new_world(laddered(SHARED, ON_DEMAND))
+    job = world.slurm.submit("pod", 10, batch=False)
+    world.advance(30)
+    assert "eservation" in job.notices[0]
+    assert not world.calls("CreateNode")
+    assert not world.control.queued()
+
+
+def test_an_exhausted_ladder_tells_the_job_and_benches_the_nodeset_for_the_cool_down(new_world):
+    world = new_world(laddered(SPOT, slices=3))
+    run_out_of_spot(world)
+    job = world.slurm.submit("pod", 10)
+    assert world.until(lambda: job.notices) <= 6
+    assert job.notices == ["slurm-tpu: no v6e-16 spot in us-east5-a or -b; next try 08:01"]
+    world.advance(2)
+    assert all(h.drained and h.reason == job.notices[0] for h in world.slurm.hosts().values())
+
+    world.control.set_capacity(ZONE, None, "spot")
+    world.reconciles = True
+    assert 90 <= world.until(lambda: job.state == "CONFIGURING") <= 120
+    assert job.restarts == 1
+    assert not any(host.drained for host in world.slurm.hosts().values())
+
+
+def test_with_no_reconciler_a_program_stays_to_end_the_bench(new_world):
+    world = new_world(laddered(SPOT))
+    run_out_of_spot(world)
+    world.slurm.submit("pod", 10, batch=False)
+    world.advance(10)
+    assert world.host("lab-pod-4").drained
+    stand_in(world.engine(), Heartbeat(world.folder), patient=True)
+    assert not world.host("lab-pod-4").drained
+
+
+def test_a_quota_error_keeps_the_quotas_name_and_limit(world):
+    world.control.set_quota(PROJECT, ZONE, 8)
+    job = world.slurm.submit("pod", 10)
+    world.until(lambda: job.notices)
+    assert "TPUV6EPerProjectPerZoneForTPUAPI" in job.notices[0]
+    assert "Limit: 8" in job.notices[0]
+
+
+def test_a_bench_for_a_limit_ends_when_a_slice_is_released(new_world):
+    world = new_world(laddered(ON_DEMAND | {"max_slices": 1}, slices=3))
+    world.start_job(seconds=100)
+    second = world.slurm.submit("pod", 10, batch=False)
+    world.advance(3)
+    assert "max_slices 1 in use" in second.notices[0]
+    assert world.host("lab-pod-8").drained
+    assert len(world.calls("CreateNode")) == 1
+    world.until(lambda: not world.tpus() and not world.processes)
+    assert not world.host("lab-pod-8").drained
+
+
+def test_a_queued_request_is_granted_when_capacity_comes(new_world):
+    world = new_world(laddered(QUEUED))
+    run_out_of_spot(world)
+    job = world.slurm.submit("pod", 10)
+    world.advance(50)
+    assert job.comment == f"slurm-tpu: queued at Google for v6e-16 spot in {ZONE}"
+    world.control.set_capacity(ZONE, None, "spot")
+    world.until(lambda: job.state == "COMPLETED")
+    assert job.restarts == 0
+    world.until(lambda: not world.control.queued())
+
+
+def test_a_request_expires_on_the_server_before_slurm_gives_up(new_world):
+    world = new_world(laddered(QUEUED | {"max_wait": 150, "zones": [ZONE, OTHER_ZONE]}))
+    run_out_of_spot(world)
+    world.slurm.submit("pod", 10, batch=False)
+    start = world.clock()
+    world.until(lambda: len(world.calls("CreateQueuedResource")) == 2)
+    world.kill_all()
+    world.slurm.on_call = lambda *_: None
+    world.until(lambda: world.control.queued()[0]["state"] == "FAILED")
+    assert world.clock() - start <= 202
+    world.reconciles = True
+    world.until(lambda: not world.control.queued())
+
+
+def test_a_queued_request_is_withdrawn_when_its_job_is_cancelled(new_world):
+    world = new_world(laddered(QUEUED))
+    run_out_of_spot(world)
+    job = world.slurm.submit("pod", 10)
+    world.advance(10)
+    world.slurm.cancel(job.id)
+    assert world.until(lambda: not world.control.queued()) < 15
+    world.until(lambda: world.host("lab-pod-0").asleep, limit=5)
+
+
+def test_a_request_that_is_provisioning_is_deleted_later(new_world):
+    world = new_world(laddered(QUEUED))
+    world.control.set_latency(create=500)
+    world.slurm.submit("pod", 10, batch=False)
+    world.advance(400)
+    assert [each["state"] for each in world.control.queued()] == ["PROVISIONING"]
+    assert not world.processes
+    world.reconciles = True
+    assert world.until(lambda: not world.control.queued() and not world.tpus()) < 180
+
+
+def test_a_preempted_queued_tpu_requeues_its_job_and_leaves_nothing(new_world):
+    world = new_world(laddered(QUEUED))
+    job = world.start_job()
+    world.control.preempt("lab-pod-0")
+    world.reconcile()
+    assert "taken back by Google" in job.notices[0]
+    world.until(lambda: job.state == "RUNNING")
+    world.until(lambda: [each["name"] for each in world.control.queued()] == ["lab-pod-4"])
+
+
+def test_slices_created_for_one_job_land_in_one_zone(new_world):
+    world = new_world(laddered(SPOT))
+    world.control.set_capacity(ZONE, 16, "spot")
+    job = world.start_job(components=2)
+    assert job.restarts == 0
+    assert placed(world) == [("spot", OTHER_ZONE)] * 2
+
+
+@pytest.mark.parametrize(("batch", "state"), [(True, "PENDING"), (False, "CANCELLED")])
+def test_losing_one_slice_ends_the_whole_job_and_releases_the_others(new_world, batch, state):
+    world = new_world(laddered(SPOT))
+    world.start_job(components=2, batch=batch)
+    world.control.preempt("lab-pod-4")
+    world.reconcile()
+    assert [job.state for job in world.slurm.all_jobs.values()] == [state] * 2
+    assert world.until(lambda: not world.tpus()) < 15

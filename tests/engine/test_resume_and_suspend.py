@@ -1,0 +1,295 @@
+import pytest
+
+from slurm_tpu.core.memory import Program
+from tests.support.world import BROKEN_IMAGE, PROJECT, ZONE, make_config, nodeset
+
+FIRST = [f"lab-pod-{index}" for index in range(4)]
+SINGLE = nodeset("one", "v6e-8", 2)
+
+
+def test_a_job_wakes_one_slice_which_is_deleted_when_idle(world):
+    job = world.start_job(seconds=20)
+    (tpu,) = world.control.tpus()
+    assert tpu["name"] == "lab-pod-0"
+    assert [world.host(name).address for name in FIRST] == tpu["addresses"]
+    assert tpu["labels"]["slurm_tpu_cluster"] == "lab"
+    assert tpu["labels"]["slurm_tpu_nodeset"] == "pod"
+
+    world.until(lambda: not world.tpus())
+    assert job.state == "COMPLETED"
+    assert world.until(lambda: all(world.host(name).asleep for name in FIRST)) <= 1
+    assert not world.processes
+
+
+def test_the_ledger_tells_the_slices_whole_story(world):
+    world.start_job(seconds=20)
+    world.until(lambda: not world.tpus() and not world.processes)
+    story = [event.event.value for event in world.events() if event.event.value != "stage"]
+    assert story == [
+        *("requested", "create", "creating", "ready", "registered", "job_started", "job_ended"),
+        *("releasing", "delete", "deleting", "gone", "released"),
+    ]
+    started, ended = (e for e in world.events() if e.event.value.startswith("job_"))
+    assert ended.time - started.time == pytest.approx(20, abs=1)
+    assert (ended.job, ended.user, ended.zone, ended.tier) == (1, "ada", ZONE, "on_demand")
+
+
+def test_all_slices_of_one_call_are_created_at_once(world):
+    world.slurm.submit("pod", 100)
+    world.slurm.submit("pod", 100)
+    world.step()
+    assert world.tpus() == {"lab-pod-0": "CREATING", "lab-pod-4": "CREATING"}
+
+
+def test_slurm_gets_addresses_before_any_slurmd_registers(world):
+    world.mute.update(FIRST)
+    job = world.slurm.submit("pod", 100)
+    world.step()
+    assert {world.host(name).address for name in FIRST} == {"192.0.2.1"}
+    assert job.comment == f"slurm-tpu: creating v6e-16 on_demand in {ZONE}"
+    world.until(lambda: world.tpus() == {"lab-pod-0": "READY"})
+    assert [world.host(name).address for name in FIRST] == world.control.tpus()[0]["addresses"]
+
+
+def test_a_single_host_is_stopped_and_started_again_at_its_new_address(new_world):
+    world = new_world(SINGLE)
+    world.start_job("one", 5)
+    before = world.host("lab-one-0").address
+    world.until(lambda: world.host("lab-one-0").asleep)
+    assert world.tpus() == {"lab-one-0": "STOPPED"}
+
+    world.start_job("one")
+    assert len(world.calls("CreateNode")) == 1
+    assert before != world.host("lab-one-0").address == world.control.tpus()[0]["addresses"][0]
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"preserve_tpu": False},
+        {"spot": True},
+        {"preemptible": True},
+        {"capacity": [{"kind": "on_demand", "queued": True, "max_wait": 60}]},
+    ],
+)
+def test_what_cannot_or_need_not_be_stopped_is_deleted(new_world, settings):
+    world = new_world(SINGLE | settings)
+    world.start_job("one", 5)
+    world.until(lambda: world.host("lab-one-0").asleep)
+    assert not world.tpus()
+    assert not world.control.queued()
+    assert not world.calls("StopNode")
+
+
+@pytest.mark.parametrize("fault", ["internal", "denied"])
+def test_a_tpu_that_will_not_stop_is_deleted(new_world, fault):
+    world = new_world(SINGLE)
+    world.control.inject(fault, "StopNode", times=None)
+    world.start_job("one", 5)
+    world.until(lambda: world.host("lab-one-0").asleep)
+    assert not world.tpus()
+
+
+def test_a_stopped_tpu_with_an_old_image_is_replaced_not_started(new_world):
+    world = new_world(SINGLE)
+    world.start_job("one", 5)
+    world.until(lambda: world.host("lab-one-0").asleep)
+    world.edit(make_config(SINGLE | {"docker_image": "registry.example/worker:2"}))
+    world.start_job("one")
+    assert not world.calls("StartNode")
+    assert world.serving["lab-one-0"].metadata["slurm_docker_image"].endswith(":2")
+
+
+def test_asking_for_one_host_wakes_its_whole_slice(world):
+    world.scontrol("power_up", "lab-pod-6")
+    world.until(lambda: all(world.host(f"lab-pod-{index}").open for index in range(4, 8)))
+    assert world.tpus() == {"lab-pod-4": "READY"}
+    assert len(world.calls("CreateNode")) == 1
+
+
+def test_powering_down_one_host_releases_its_whole_slice(world):
+    world.start_job(seconds=1)
+    world.advance(2)
+    world.scontrol("power_down", "lab-pod-2")
+    assert world.until(lambda: all(world.host(name).asleep for name in FIRST)) < 15
+    assert not world.tpus()
+
+
+@pytest.mark.parametrize("program", [Program.SUSPEND, Program.RESUME_FAIL, Program.RESUME])
+def test_no_call_takes_a_slice_from_under_a_running_job(world, program):
+    job = world.start_job()
+    world.call(program, FIRST)
+    world.advance(100)
+    assert (job.state, job.restarts) == ("RUNNING", 0)
+    assert not world.calls("DeleteNode")
+    assert not world.processes
+
+
+def test_resume_and_suspend_can_be_run_by_hand(world):
+    world.mute.update(FIRST)
+    resume = world.call(Program.RESUME, FIRST, patient=False)
+    world.until(lambda: resume not in world.processes)
+    assert world.tpus() == {"lab-pod-0": "READY"}
+    assert not resume.follower.failures
+
+    suspend = world.call(Program.SUSPEND, FIRST, patient=False)
+    world.until(lambda: suspend not in world.processes)
+    assert not world.tpus()
+    assert all(world.host(name).asleep for name in FIRST)
+
+
+def test_a_suspend_during_a_create_leaves_nothing(world):
+    job = world.slurm.submit("pod", 100)
+    world.advance(2)
+    world.slurm.cancel(job.id)
+    world.scontrol("down", *FIRST, reason="slurm-tpu: test")
+    world.scontrol("power_down", *FIRST)
+    world.until(lambda: not world.processes)
+    assert not world.tpus()
+
+
+def test_a_tpu_that_booted_for_this_request_is_adopted(world):
+    world.mute.add("lab-pod-3")
+    world.slurm.submit("pod", 100)
+    world.advance(15)
+    world.kill_all()
+    world.lose_cache()
+    world.call(Program.RESUME, FIRST)
+    world.advance(30)
+    assert (len(world.calls("CreateNode")), len(world.calls("DeleteNode"))) == (1, 0)
+
+
+@pytest.mark.parametrize(("each", "method"), [(nodeset(), "CreateNode"), (SINGLE, "StartNode")])
+def test_an_older_idle_tpu_is_booted_again_as_slurm_would_ignore_it(new_world, each, method):
+    world = new_world(each)
+    name = each["nodeset_name"]
+    world.start_job(name, 1)
+    call, world.slurm.on_call = world.slurm.on_call, lambda *_: None  # suspend never runs
+    world.until(lambda: world.host(f"lab-{name}-0").asleep)
+    world.slurm.on_call, before = call, len(world.calls(method))
+    job = world.start_job(name)
+    assert job.restarts == 0
+    assert len(world.calls(method)) == before + 1
+
+
+def test_a_strangers_tpu_of_the_same_name_is_refused_and_left_alone(world):
+    world.control.plant(PROJECT, ZONE, "lab-pod-0", "v6e-16", {"slurm_tpu_cluster": "lab"})
+    job = world.start_job()
+    assert "lab-pod-0 in us-east5-a is not this cluster's" in job.notices[0]
+    assert job.hosts[0] == "lab-pod-4"
+    assert world.tpus()["lab-pod-0"] == "READY"
+    assert not world.calls("DeleteNode")
+
+
+def test_without_the_opt_in_nothing_is_created_and_the_reason_names_it(new_world):
+    world = new_world(tpu=False)
+    job = world.slurm.submit("pod", 10, batch=False)
+    world.advance(3)
+    assert job.state == "NODE_FAIL"
+    assert "`tpu: true`" in world.host("lab-pod-3").reason
+    assert not world.calls("CreateNode")
+
+
+def test_without_the_opt_in_suspend_still_releases(world):
+    world.start_job(seconds=5)
+    world.edit(make_config(tpu=False))
+    world.until(lambda: not world.tpus())
+    assert len(world.calls("DeleteNode")) == 1
+
+
+def test_a_failed_resume_tells_the_job_requeues_it_and_cools_down(world):
+    world.control.inject("denied", "CreateNode")
+    job = world.slurm.submit("pod", 100)
+    world.advance(3)
+    assert "Permission" in job.notices[0]
+    assert job.comment == job.notices[0] == world.host("lab-pod-1").reason
+    assert (job.state, job.restarts) == ("PENDING", 1)
+    world.until(lambda: job.state == "RUNNING")
+    assert job.hosts[0] == "lab-pod-4"
+    assert world.host("lab-pod-0").powering_down
+
+
+def test_one_slices_failure_does_not_stop_its_batch(world):
+    world.control.inject("denied", "CreateNode", "lab-pod-0", times=None)
+    world.slurm.submit("pod", 100)
+    second = world.slurm.submit("pod", 100)
+    assert world.until(lambda: second.state == "RUNNING") < 20
+
+
+@pytest.mark.parametrize("fault", ["lost_reply", "internal_created", "internal", "unavailable"])
+def test_an_unclear_answer_to_a_create_gives_one_tpu_and_no_failure(world, fault):
+    world.control.inject(fault, "CreateNode")
+    job = world.start_job()
+    assert job.restarts == 0
+    assert world.tpus() == {"lab-pod-0": "READY"}
+
+
+def test_a_wrong_image_fails_within_seconds_with_host_stage_and_error(new_world):
+    world = new_world(nodeset(docker_image=BROKEN_IMAGE))
+    job = world.slurm.submit("pod", 10, batch=False)
+    assert world.until(lambda: job.state == "NODE_FAIL") < 20
+    assert "lab-pod-0 failed at pull: manifest unknown" in world.host("lab-pod-2").reason
+    world.until(lambda: not world.processes)
+    assert not world.tpus()
+    assert any("manifest unknown" in event.cause for event in world.events())
+
+
+def test_what_a_worker_writes_reaches_slurm_as_one_short_line(world):
+    world.mute.update(FIRST)
+    world.slurm.submit("pod", 10)
+    world.until(lambda: world.tpus() == {"lab-pod-0": "READY"})
+    report = '{"worker": 1, "at": 1, "stage": "key", "error": "a\\n\\u001b[2J\\"b\\" %s"}' % (
+        "x" * 900
+    )
+    world.control.write_guest_attribute("lab-pod-0", 1, "slurm-tpu/boot", report)
+    world.advance(5)
+    reason = world.host("lab-pod-0").reason
+    assert reason.startswith("slurm-tpu: lab-pod-1 failed at key: ")
+    assert reason.isprintable()
+    assert len(reason) <= 400
+
+
+def test_a_host_that_never_registers_is_named_and_its_slice_released(world):
+    world.mute.add("lab-pod-2")
+    job = world.slurm.submit("pod", 10, batch=False)
+    world.until(lambda: job.state == "NODE_FAIL")
+    world.until(lambda: not world.tpus())
+    assert "lab-pod-2 never registered" in world.host("lab-pod-0").reason
+
+
+def test_a_delete_that_is_denied_is_reported_and_tried_again(world):
+    world.start_job(seconds=1)
+    world.control.inject("denied", "DeleteNode", times=None)
+    world.advance(2)
+    suspend = world.call(Program.SUSPEND, FIRST)
+    world.until(lambda: not world.processes)
+    assert "cannot delete its TPU" in suspend.follower.failures["lab-pod-0"]
+    assert "it is still billed" in world.host("lab-pod-0").reason
+    assert "cannot delete" in world.reconcile().errors[-1]
+
+    world.control.clear_faults()
+    world.reconciles = True
+    world.until(lambda: not world.tpus() and not world.host("lab-pod-0").drained)
+    assert world.start_job().restarts == 0
+
+
+def test_polling_does_not_grow_with_slices(new_world):
+    counts = []
+    for slices in (1, 40):
+        world = new_world(nodeset(hosts=4 * slices))
+        world.call(Program.RESUME, [f"lab-pod-{4 * index}" for index in range(slices)])
+        world.advance(9)
+        counts.append(len(world.control.calls()) - slices)
+    assert counts[0] == counts[1]
+
+
+def test_a_rate_limit_slows_every_process_and_fails_nothing(new_world):
+    world = new_world(nodeset("one", "v6e-8", 30))
+    world.control.set_create_rate(12)
+    jobs = []
+    for _ in range(3):
+        jobs += [world.slurm.submit("one", 1000) for _ in range(10)]
+        world.step()
+    assert world.until(lambda: all(job.state == "RUNNING" for job in jobs)) < 150
+    assert not any(job.restarts for job in jobs)
+    assert len(world.calls("CreateNode")) < 30 + 150 / 3

@@ -1,0 +1,339 @@
+"""A model of slurmctld's power saving and scheduling, on any clock.
+
+tests/slurm/test_contract.py holds it to the behaviour of real Slurm.
+"""
+
+from dataclasses import dataclass, field
+
+from slurm_tpu.core.actions import ChangeJob, JobChange, NodeChange, SetAddresses
+from slurm_tpu.core.hosts import NO_REASON, Host, Job, split_reason
+from slurm_tpu.core.memory import Program
+from slurm_tpu.slurm.answers import SlurmError
+from slurm_tpu.slurm.client import batches
+
+ACTIVE = ("CONFIGURING", "RUNNING")
+MIN_JOB_AGE = 300
+
+
+@dataclass
+class Partition:
+    slices: list  # of tuples of host names
+    static: frozenset = frozenset()
+    suspend_time: float = 300
+    resume_timeout: float = 1200
+    suspend_timeout: float = 300
+
+
+@dataclass
+class Node:
+    name: str
+    partition: str
+    address: str
+    down: bool = False
+    flags: set = field(default_factory=lambda: {"cloud", "powered_down"})
+    reason: str = ""
+    job: "ModelJob | None" = None
+    changed_at: float = 0  # when it began to power up or down, or fell idle
+    silent_since: float | None = None
+
+
+@dataclass
+class ModelJob:
+    id: int
+    partition: str
+    seconds: float
+    batch: bool = True
+    het: tuple = ()  # the ids of all components
+    state: str = "PENDING"
+    hosts: tuple = ()
+    started_at: float = 0
+    ended_at: float = 0
+    eligible_at: float = 0
+    restarts: int = 0
+    comment: str = ""
+    notices: list = field(default_factory=list)
+
+
+class SlurmModel:
+    """`on_call(program, hosts)` stands for starting a power-save program.
+
+    `keeps_reasons` is Slurm 24.11's way: a node that returns to service keeps its Reason.
+    """
+
+    def __init__(self, clock, partitions, on_call, keeps_reasons=False, slurmd_timeout=300):
+        self.clock = clock
+        self.on_call = on_call
+        self.keeps_reasons = keeps_reasons
+        self.slurmd_timeout = slurmd_timeout
+        self.partitions = partitions
+        self.nodes = {
+            host: Node(host, name, host)
+            for name, partition in partitions.items()
+            for hosts in partition.slices
+            for host in hosts
+        }
+        self.all_jobs = {}
+
+    # What the engine uses.
+
+    def hosts(self, names=None):
+        chosen = self.nodes if not names else [name for name in names if name in self.nodes]
+        return {name: self._host(self.nodes[name]) for name in chosen}
+
+    def jobs(self):
+        oldest = self.clock() - MIN_JOB_AGE
+        return tuple(
+            _job(job)
+            for job in self.all_jobs.values()
+            if job.hosts and (job.state in ACTIVE or job.ended_at > oldest)
+        )
+
+    def apply(self, actions):
+        refusals = []
+        for action in batches(actions):
+            try:
+                self.do(action)
+            except SlurmError as error:
+                refusals.append(str(error))
+        return refusals
+
+    def do(self, action):
+        if isinstance(action, ChangeJob):
+            self._change_job(action)
+        elif isinstance(action, SetAddresses):
+            for name, address in zip(action.hosts, action.addresses, strict=True):
+                self.nodes[name].address = address
+                self._forget_reason(self.nodes[name])
+        else:
+            done = [self._change(self.nodes[n], action.change, action.reason) for n in action.hosts]
+            if not all(done):
+                raise SlurmError("scontrol failed: Invalid node state specified")
+
+    # What users and workers do.
+
+    def submit(self, partition, seconds, batch=True, components=1):
+        ids = tuple(range(len(self.all_jobs) + 1, len(self.all_jobs) + 1 + components))
+        for number in ids:
+            het = ids if components > 1 else ()
+            self.all_jobs[number] = ModelJob(number, partition, seconds, batch, het)
+        return self.all_jobs[ids[0]]
+
+    def cancel(self, number):
+        for job in self._components(self.all_jobs[number]):
+            if job.state in (*ACTIVE, "PENDING"):
+                self._end(job, "CANCELLED")
+
+    def register(self, name, address, booted_at):
+        """A slurmd calls. Returns whether Slurm took any notice."""
+        node = self.nodes[name]
+        too_old = "powering_up" in node.flags and booted_at < node.changed_at
+        if too_old or "powering_down" in node.flags:
+            return False
+        if "powering_up" not in node.flags and "powered_down" not in node.flags and node.job:
+            self._fail(node.job)  # it has rebooted under the job
+        node.flags -= {"powering_up", "powered_down", "power_up", "not_responding"}
+        node.address, node.silent_since, node.changed_at = address, None, self.clock()
+        if node.down:
+            node.down = False
+            self._forget_reason(node)
+        return True
+
+    def fall_silent(self, name):
+        if self.nodes[name].silent_since is None:
+            self.nodes[name].silent_since = self.clock()
+
+    def set_down(self, name, verdict):
+        """Slurm's own doing. It adds its words to any Reason that is there."""
+        node = self.nodes[name]
+        node.reason = f"{node.reason} : {verdict}" if node.reason else verdict
+        node.down = True
+        if node.job:
+            self._fail(node.job)
+
+    def tick(self):
+        self._run_jobs()
+        self._schedule()
+        calls = {program: [] for program in Program}
+        for node in self.nodes.values():
+            if program := self._save_power(node):
+                calls[program].append(node.name)
+        for program, hosts in calls.items():
+            if hosts:
+                self.on_call(program, hosts)
+
+    def _host(self, node):
+        base = "down" if node.down else "allocated" if node.job else "idle"
+        flags = frozenset((base, *node.flags))
+        if not node.reason:
+            return Host(node.name, flags, node.address)
+        return Host(node.name, flags, node.address, *split_reason(node.reason))
+
+    def _change(self, node, change, reason):
+        flags = node.flags
+        if reason is not None:
+            node.reason = reason
+        if change is NodeChange.CLEAR_REASON:
+            node.reason = NO_REASON
+        elif change in (NodeChange.UNDRAIN, NodeChange.RESUME):
+            return self._return_to_service(node, change)
+        elif change is NodeChange.DRAIN:
+            flags.add("drain")
+        elif change is NodeChange.DOWN:
+            node.down = True
+            if node.job:
+                self._fail(node.job)
+        elif change is NodeChange.POWER_UP:
+            if "powered_down" in flags:
+                flags.add("power_up")
+        elif "powering_down" not in flags:
+            self._ask_power_down(node, asap=change is NodeChange.POWER_DOWN_ASAP)
+        self._forget_reason(node)
+        return True
+
+    def _ask_power_down(self, node, asap):
+        node.flags.add("power_down")
+        if asap:
+            node.flags.add("drain")
+            node.reason = node.reason or "POWER_DOWN_ASAP"
+        if node.down:
+            node.flags -= {"powering_up", "power_up"}
+
+    def _return_to_service(self, node, change):
+        if change is NodeChange.RESUME:
+            if not node.down and node.flags.isdisjoint(("drain", "powering_down")):
+                return False
+            if "powering_down" in node.flags:
+                self._powered_down(node)
+            node.down = False
+        node.flags.discard("drain")
+        if not node.flags.isdisjoint(("powered_down", "powering_down")):
+            node.flags.add("not_responding")
+        self._forget_reason(node)
+        return True
+
+    def _forget_reason(self, node):
+        if not (self.keeps_reasons or node.down or "drain" in node.flags):
+            node.reason = ""
+
+    def _save_power(self, node):
+        flags, partition = node.flags, self.partitions[node.partition]
+        age = self.clock() - node.changed_at
+        if "powering_down" in flags:
+            if age >= partition.suspend_timeout:
+                self._powered_down(node)
+        elif "powering_up" in flags:
+            if age >= partition.resume_timeout:
+                flags -= {"powering_up", "power_down", "drain"}
+                flags.add("powered_down")
+                self.set_down(node.name, "ResumeTimeout reached")
+                return Program.RESUME_FAIL
+        elif "powered_down" in flags and (node.job or "power_up" in flags):
+            flags -= {"powered_down", "power_up"}
+            flags |= {"powering_up", "not_responding"}
+            node.changed_at, node.silent_since = self.clock(), None
+            return Program.RESUME
+        elif not node.job and ("power_down" in flags or self._idle_too_long(node, age)):
+            flags -= {"power_down", "powered_down", "drain", "not_responding"}
+            flags.add("powering_down")
+            node.down, node.changed_at, node.silent_since = False, self.clock(), None
+            return Program.SUSPEND
+        elif node.silent_since is not None and "powered_down" not in flags:
+            self._miss_pings(node)
+        return None
+
+    def _idle_too_long(self, node, age):
+        partition = self.partitions[node.partition]
+        timed = "powered_down" not in node.flags and node.name not in partition.static
+        return timed and age >= partition.suspend_time
+
+    def _miss_pings(self, node):
+        silence = self.clock() - node.silent_since
+        if silence >= self.slurmd_timeout / 3:
+            node.flags.add("not_responding")
+        if silence >= self.slurmd_timeout and not node.down:
+            self.set_down(node.name, "Not responding")
+
+    def _powered_down(self, node):
+        node.flags.discard("powering_down")
+        node.flags.add("powered_down")
+        node.address = node.name
+
+    def _run_jobs(self):
+        now = self.clock()
+        for job in self.all_jobs.values():
+            if job.state == "CONFIGURING" and all(map(self._booted, self._components(job))):
+                job.state, job.started_at = "RUNNING", now
+            elif job.state == "RUNNING" and now >= job.started_at + job.seconds:
+                if all(self.nodes[host].silent_since is None for host in job.hosts):
+                    self._end(job, "COMPLETED")
+
+    def _booted(self, job):
+        off = ("powering_up", "powered_down")
+        return job.state in ACTIVE and all(self.nodes[h].flags.isdisjoint(off) for h in job.hosts)
+
+    def _schedule(self):
+        for job in self.all_jobs.values():
+            if job.state != "PENDING" or job.eligible_at > self.clock():
+                continue
+            parts = [part for part in self._components(job) if part.state == "PENDING"]
+            free = [hosts for hosts in self.partitions[job.partition].slices if self._free(hosts)]
+            free.sort(key=lambda hosts: "powered_down" in self.nodes[hosts[0]].flags)
+            if len(free) >= len(parts):
+                for part, hosts in zip(parts, free, strict=False):
+                    part.state, part.hosts, part.started_at = "CONFIGURING", hosts, self.clock()
+                    for host in hosts:
+                        self.nodes[host].job = part
+
+    def _free(self, hosts):
+        for node in map(self.nodes.get, hosts):
+            if node.job or node.down or not node.flags.isdisjoint(("drain", "powering_down")):
+                return False
+            asleep = not node.flags.isdisjoint(("powered_down", "powering_up"))
+            if "not_responding" in node.flags and not asleep:
+                return False
+        return True
+
+    def _change_job(self, action):
+        job = self.all_jobs[action.job]
+        if action.change is JobChange.NOTIFY:
+            job.notices.append(action.text)
+        elif action.change is JobChange.COMMENT:
+            job.comment = action.text
+        elif action.change is JobChange.CANCEL:
+            self.cancel(job.id)
+        else:
+            for part in self._components(job):
+                if part.state in ACTIVE:
+                    self._fail(part)
+
+    def _components(self, job):
+        return [self.all_jobs[number] for number in job.het] or [job]
+
+    def _fail(self, job):
+        self._end(job, "NODE_FAIL")
+        if job.batch:
+            job.state, job.hosts, job.eligible_at = "PENDING", (), self.clock() + 10
+            job.restarts += 1
+
+    def _end(self, job, state):
+        job.state, job.ended_at = state, self.clock()
+        for node in map(self.nodes.get, job.hosts):
+            node.job = None
+            if "powering_up" not in node.flags:
+                node.changed_at = self.clock()
+
+
+def _job(job):
+    return Job(
+        id=job.id,
+        state=job.state,
+        user="ada",
+        account="research",
+        hosts=job.hosts,
+        started_at=job.started_at,
+        ended_at=job.ended_at,
+        het_leader=job.het[0] if job.het else 0,
+        het_size=len(job.het),
+        requeueable=job.batch,
+        comment=job.comment,
+    )

@@ -1,0 +1,286 @@
+"""The real planner, engine and cache, between a model of Slurm and the emulator's cloud.
+
+Time moves only when told to, so a test can play out an hour in milliseconds.
+"""
+
+import json
+from functools import cache
+
+from msgspec import structs
+
+from slurm_tpu.config.load import parse_config
+from slurm_tpu.core.actions import ChangeNodes, NodeChange
+from slurm_tpu.core.memory import Request
+from slurm_tpu.core.site import Site
+from slurm_tpu.core.slices import all_slices, host_run, nodeset_slices
+from slurm_tpu.engine.follow import Follower
+from slurm_tpu.engine.journal import Journal
+from slurm_tpu.engine.loop import Engine
+from slurm_tpu.engine.ports import Ports
+from slurm_tpu.engine.sweep import sweep_alone
+from slurm_tpu.state.cache import Cache
+from slurm_tpu.state.claims import Claims
+from slurm_tpu.state.folder import Folder
+from slurm_tpu.state.ledger import Ledger
+from tests.support.direct_backend import DirectBackend, FakeClock
+from tests.support.slurm_model import Partition, SlurmModel
+
+PROJECT = "lab-project"
+ZONE, OTHER_ZONE = "us-east5-a", "us-east5-b"
+SITE = Site("lab", "ctl", "slurm", 64030, (24, 11))
+BROKEN_IMAGE = "registry.example/broken:1"  # its workers report a failed pull
+BOOT_SECONDS = 2
+TIMEOUTS = {
+    "suspend_time": 60,
+    "resume_timeout": 200,
+    "suspend_timeout": 60,
+    "cooldown": 100,
+    "orphan_grace": 50,
+    "repair_limit": 100,
+}
+
+
+def nodeset(name="pod", node_type="v6e-16", hosts=8, **more):
+    return {
+        "nodeset_name": name,
+        "zone": ZONE,
+        "node_type": node_type,
+        "node_count_dynamic_max": hosts,
+        "docker_image": "registry.example/worker:1",
+        **more,
+    }
+
+
+def make_config(*nodesets, **top):
+    document = {
+        "cluster_name": "lab",
+        "project_id": PROJECT,
+        "tpu": True,
+        "slurm": {"controller": "ctl:6817"},
+        "auth": {"munge_key_file": "/etc/munge.key"},
+        "timeouts": TIMEOUTS,
+        "nodesets": nodesets or [nodeset()],
+        **top,
+    }
+    return _parsed(json.dumps(document))
+
+
+_parsed = cache(parse_config)
+
+
+def partitions_of(config):
+    return {
+        each.name: Partition(
+            [slice_.hosts for slice_ in slices],
+            frozenset(host for slice_ in slices if slice_.static for host in slice_.hosts),
+            each.timeouts.suspend_time,
+            each.timeouts.resume_timeout,
+            each.timeouts.suspend_timeout,
+        )
+        for each in config.nodesets
+        for slices in [nodeset_slices(config.cluster_name, each)]
+    }
+
+
+class FakeRuntime:
+    def __init__(self, clock):
+        self.now = clock
+        self.sleep = clock.advance
+
+    def utc_offset(self):
+        return 0
+
+    def gather(self, tasks):
+        return [task() for task in tasks]
+
+
+class Process:
+    """A resume, suspend or resume-fail that has recorded its intent."""
+
+    def __init__(self, world, program, hosts, patient=True):
+        self.ports = world.ports()
+        slices = all_slices(world.config).values()
+        named = [slice_.name for slice_ in slices if set(slice_.hosts) & set(hosts)]
+        world.clock.advance(0.001)  # no two calls share an instant
+        self._requests = dict.fromkeys(named, Request(program, world.clock()))
+        self._journal = Journal(self.ports.cache, self.ports.runtime)
+        engine = Engine(world.config, world.site, self.ports, self._journal)
+        self.follower = Follower(engine, self._requests, patient)
+        self.config = world.config
+
+    def post(self):
+        self._journal.post(self._requests)
+
+    def tick(self):
+        """False once it has ended. It goes on at once after acting, as the real one does."""
+        for _ in range(8):
+            pause = self.follower.tick()
+            if pause is None or pause >= 0.5:
+                return pause is not None
+        return True
+
+    def end(self):
+        self.ports.claims.close()
+
+
+class World:
+    def __init__(self, state_dir, config=None, keeps_reasons=False):
+        self.clock = FakeClock()
+        self.folder = Folder(state_dir)
+        self.config = structs.replace(config or make_config(), state_dir=str(state_dir))
+        self.site = SITE
+        self.cloud = DirectBackend(self.clock, hosts=self)
+        self.control = self.cloud.control
+        self.control.set_latency(create=10, start=5, stop=5, delete=5, refuse=2, update=1, queue=1)
+        self.slurm = SlurmModel(
+            self.clock, partitions_of(self.config), self.call, keeps_reasons, slurmd_timeout=60
+        )
+        self.processes = []
+        self.mute = set()  # hosts whose slurmd never starts
+        self.reconciles = False  # a pass every 15 s
+        self.serving = {}  # node -> the Host whose slurmd Slurm last accepted
+        self._booting = {}
+        self._reconciled_at = 0
+
+    def ports(self):
+        runtime = FakeRuntime(self.clock)
+        folder = self.folder
+        return Ports(self.cloud, self.slurm, Cache(folder), Claims(folder), Ledger(folder), runtime)
+
+    def close(self):
+        self.kill_all()
+
+    # Processes.
+
+    def call(self, program, hosts, patient=True):
+        process = Process(self, program, hosts, patient)
+        self.processes.append(process)
+        process.post()
+        return process
+
+    def run(self, process):
+        if not process.tick():
+            self.kill(process)
+
+    def kill(self, process):
+        process.end()
+        self.processes.remove(process)
+
+    def kill_all(self):
+        for process in list(self.processes):
+            self.kill(process)
+
+    def engine(self, ports=None):
+        ports = ports or self.ports()
+        return Engine(self.config, self.site, ports, Journal(ports.cache, ports.runtime))
+
+    def reconcile(self, uncapped=False):
+        engine = self.engine()
+        try:
+            return sweep_alone(engine, uncapped)
+        finally:
+            engine.ports.claims.close()
+
+    # Time.
+
+    def step(self, seconds=1):
+        self.clock.advance(seconds)
+        self.cloud.api.timeline.catch_up()
+        self._start_slurmds()
+        self.slurm.tick()
+        for process in list(self.processes):
+            if process in self.processes:
+                self.run(process)
+        if self.reconciles and self.clock() >= self._reconciled_at + 15:
+            self._reconciled_at = self.clock()
+            self.reconcile()
+
+    def advance(self, seconds):
+        for _ in range(seconds):
+            self.step()
+
+    def until(self, condition, limit=1000):
+        """Returns how many seconds it took."""
+        for waited in range(limit):
+            if condition():
+                return waited
+            self.step()
+        raise AssertionError(f"still not so after {limit} s:\n{self.describe()}")
+
+    def start_job(self, partition="pod", seconds=10_000, **options):
+        job = self.slurm.submit(partition, seconds, **options)
+        self.until(lambda: job.state == "RUNNING" and not self.processes)
+        return job
+
+    # What admins do.
+
+    def edit(self, config):
+        """Slurm's side stays as it was rendered."""
+        self.config = structs.replace(config, state_dir=self.config.state_dir)
+
+    def scontrol(self, change, *hosts, reason=None):
+        self.slurm.do(ChangeNodes(NodeChange(change), hosts, reason))
+
+    def lose_cache(self):
+        (self.folder.path / "cache.json").unlink(missing_ok=True)
+
+    # What there is to see.
+
+    def tpus(self):
+        """State by name."""
+        return {tpu["name"]: tpu["state"] for tpu in self.control.tpus()}
+
+    def calls(self, method):
+        return [call for call in self.control.calls() if call["method"] == method]
+
+    def host(self, name):
+        return self.slurm.hosts([name])[name]
+
+    def events(self):
+        return list(Ledger(self.folder).read())
+
+    def describe(self):
+        parts = (
+            *self.slurm.hosts().values(),
+            *self.slurm.all_jobs.values(),
+            *self.control.tpus(),
+            *self.control.queued(),
+            *Cache(self.folder).read(self.clock()).records.items(),
+            *(
+                (round(e.time % 10_000), e.slice, e.event.value, e.cause)
+                for e in self.events()[-40:]
+            ),
+        )
+        return "\n".join(map(str, parts))
+
+    # The emulator's hook for hosts.
+
+    def boot(self, host):
+        self._booting[host.id] = (host, self.clock())
+
+    def halt(self, host):
+        self._booting.pop(host.id, None)
+        node = _node_name(host)
+        if self.serving.get(node) == host:
+            del self.serving[node]
+            self.slurm.fall_silent(node)
+
+    def discard(self, host):
+        pass
+
+    def _start_slurmds(self):
+        for host, since in list(self._booting.values()):
+            if self.clock() < since + BOOT_SECONDS:
+                continue
+            del self._booting[host.id]
+            node = _node_name(host)
+            if host.metadata["slurm_docker_image"] == BROKEN_IMAGE:
+                report = {"worker": host.worker, "at": self.clock(), "stage": "pull"}
+                text = json.dumps(report | {"error": "manifest unknown"})
+                self.control.write_guest_attribute(host.tpu, host.worker, "slurm-tpu/boot", text)
+            elif node not in self.mute and self.slurm.register(node, host.address, since):
+                self.serving[node] = host
+
+
+def _node_name(host):
+    return host_run(host.tpu, host.worker + 1)[-1]

@@ -1,7 +1,8 @@
 """Is Slurm set up as our config needs? Compares a fresh render, the files and the controller."""
 
+import os
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from pathlib import Path
 
 from slurm_tpu.config.model import Config
@@ -27,6 +28,7 @@ _PARTITION_KEYS = ("Nodes", "MinNodes", "MaxNodes", "OverSubscribe", "LLN")
 class Installation:
     files: SiteFiles
     ours: dict[str, str]  # the text of each rendered file that is there, by name
+    lost_programs: tuple[str, ...] = ()  # named in slurm-tpu.conf, but not executable
 
 
 def read_installation(slurm_conf: Path) -> Installation:
@@ -37,7 +39,10 @@ def read_installation(slurm_conf: Path) -> Installation:
     folder = Path(_notes(texts[rendered.CONF_FILE] or "").get("folder", slurm_conf.parent))
     for name in (rendered.GUARD_FILE, rendered.PROLOG_FILE, rendered.TOPOLOGY_YAML_FILE):
         texts[name] = install.text_if_any(folder / name)
-    return Installation(files, {name: text for name, text in texts.items() if text is not None})
+    ours = {name: text for name, text in texts.items() if text is not None}
+    programs = astuple(_programs(ours.get(rendered.CONF_FILE, "")))
+    lost = tuple(path for path in programs if path and not os.access(path, os.X_OK))
+    return Installation(files, ours, lost)
 
 
 def audit(config: Config, installation: Installation, live: Live | None) -> list[Finding]:
@@ -49,7 +54,7 @@ def audit(config: Config, installation: Installation, live: Live | None) -> list
         if target is None:
             path = site.path.with_name(rendered.CONF_FILE)
             return [Finding("error", f"{path} is missing or damaged", _RENDER), *settings]
-        found = [*_stale(target, installation.ours), *_missing_lines(target)]
+        found = [*_stale(target, installation), *_missing_lines(target)]
         # Until the files are right, the controller cannot be.
         if live and not found:
             found += _not_in_force(target, live)
@@ -65,25 +70,32 @@ def _notes(text: str) -> dict[str, str]:
         return {}
 
 
+def _programs(text: str) -> Programs:
+    path = Path(rendered.CONF_FILE)
+    ours = SiteConf(path, tuple(parse_lines(text, path)))
+    return Programs(*(ours.get(key) or "" for key in _PROGRAM_KEYS))
+
+
 def _target(config: Config, installation: Installation, live: Live | None) -> Target | None:
     """Today's config and site, with the options of the last render."""
     text = installation.ours.get(rendered.CONF_FILE, "")
-    notes, path = _notes(text), installation.files.conf.path.with_name(rendered.CONF_FILE)
+    notes = _notes(text)
     if not {"folder", "slurm_version"} <= notes.keys():
         return None
-    ours = SiteConf(path, tuple(parse_lines(text, path)))
     running = live.settings.get("SLURM_VERSION") if live else None
     return Target(
         config=config,
         files=installation.files,
         version=version.parse_version(running or notes["slurm_version"]),
-        programs=Programs(*(ours.get(key) or "" for key in _PROGRAM_KEYS)),
+        programs=_programs(text),
         folder=Path(notes["folder"]),
     )
 
 
-def _stale(target: Target, installed: dict[str, str]) -> Iterator[Finding]:
-    fresh = render(target)
+def _stale(target: Target, installation: Installation) -> Iterator[Finding]:
+    fresh, installed = render(target), installation.ours
+    if lost := installation.lost_programs:
+        yield Finding("error", f"slurmctld cannot run {', '.join(lost)}", _RENDER)
     if missing := [name for name in fresh if name not in installed]:
         yield Finding("error", f"missing from {target.folder}: {', '.join(missing)}", _RENDER)
     if stale := [name for name, text in fresh.items() if installed.get(name, text) != text]:

@@ -1,6 +1,7 @@
 """The disk side of rendering: reading the site's files, finding the programs, writing ours."""
 
 import os
+import pwd
 import sys
 import sysconfig
 import tempfile
@@ -55,6 +56,22 @@ def find_programs(folder: str | None) -> Programs:
         f"{folder or installed[0]} lacks the executable programs ({choices}); "
         "name their folder with --programs"
     )
+
+
+def barrier(path: Path, user: str) -> Path | None:
+    """The first step of `path` whose mode keeps `user` out, if that user exists here."""
+    try:
+        account = pwd.getpwnam(user)
+    except KeyError:
+        return None
+    groups = os.getgrouplist(user, account.pw_gid)
+    real = Path(os.path.realpath(path))
+    for step in filter(os.path.exists, [*reversed(real.parents), real]):
+        status = step.stat()
+        shift = 6 if status.st_uid == account.pw_uid else 3 if status.st_gid in groups else 0
+        if account.pw_uid != 0 and not status.st_mode >> shift & 1:
+            return step
+    return None
 
 
 def write_files(folder: Path, files: dict[str, str]) -> list[str]:

@@ -31,7 +31,7 @@ def topology_yaml(target: Target) -> list[str]:
 
 def switches(target: Target) -> dict[str, str]:
     """Single hosts share one switch, so that a job may take several."""
-    result = {}
+    result: dict[str, str] = {}
     for nodeset in target.nodesets:
         if nodeset.accelerator.hosts == 1:
             groups = [target.names(nodeset, nodeset.node_count)]

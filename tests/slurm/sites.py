@@ -14,7 +14,7 @@ from slurm_tpu.slurm.render import render
 from slurm_tpu.slurm.siteconf import SiteConf
 from slurm_tpu.slurm.target import Programs, Target
 
-PROGRAMS = Programs("/opt/bin/resume", "/opt/bin/suspend", "/opt/bin/resume-fail")
+PROGRAMS = Programs("/bin/true", "/bin/true", "/bin/true")
 SMALL = {"CPUs": 1, "RealMemory": 100}  # what a bare slurmd here can live up to
 
 
@@ -57,7 +57,7 @@ def our_conf(target):
 
 
 class LiveSite:
-    """A real slurmctld on rendered files. Its power programs only hand out an address."""
+    """A real slurmctld on rendered files. Its power programs do nothing."""
 
     def __init__(self, cluster, site, *nodesets, topology="", lua="", files=None):
         self.cluster = cluster
@@ -68,9 +68,8 @@ class LiveSite:
         cluster.write("job_submit.lua", f'{lua}\ndofile("{cluster.etc}/slurm-tpu-submit.lua")\n')
         for name, text in (files or {}).items():
             cluster.write(name, text, 0o755)
-        programs = Programs("/bin/true", "/bin/true", "/bin/true")
         site_files = install.read_site_files(cluster.etc / "slurm.conf")
-        self.target = Target(self.config, site_files, cluster.version, programs, cluster.etc)
+        self.target = Target(self.config, site_files, cluster.version, PROGRAMS, cluster.etc)
         install.write_files(cluster.etc, render(self.target))
 
     def start(self):

@@ -63,6 +63,13 @@ def test_a_damaged_installation_is_an_error_with_its_fix(installed, name, text, 
     assert finding in found
 
 
+def test_a_program_that_has_moved_is_found(installed, tmp_path):
+    installed()
+    text = (tmp_path / "slurm-tpu.conf").read_text()
+    moved = text.replace("SuspendProgram=/bin/true", "SuspendProgram=/gone")
+    assert "slurmctld cannot run /gone" in installed(then={"slurm-tpu.conf": moved})
+
+
 def test_a_changed_config_makes_the_render_stale(installed):
     assert "stale render" in installed(config=parse_config(config_text(nodeset(hosts=12))))
 
@@ -91,7 +98,7 @@ def test_a_setting_that_would_hurt_tpu_jobs_is_found(installed, site, finding):
 def test_a_controller_that_has_not_restarted_is_found(installed):
     config = "SLURM_VERSION = 24.11.5\nResumeProgram = (null)\nTopologyParam = TopoOptional\n"
     found = installed(live=Live(config, partitions="", topology=""))
-    assert "ResumeProgram=, not /opt/bin/resume" in found
+    assert "ResumeProgram=, not /bin/true" in found
     assert "more -> restart slurmctld" in found
     assert "remove TopoOptional" in found
 

@@ -124,6 +124,13 @@ def test_the_programs_are_the_installed_ones_or_those_named(etc, tmp_path, repor
     assert resume_program() == f'"{tmp_path}/my scripts/resume.py"'
 
 
+def test_a_folder_that_the_slurm_user_cannot_enter_is_named(etc, report):
+    (etc / "slurm.conf").write_text("SlurmUser=nobody\n")
+    etc.chmod(0o700)
+    messages = [warning["message"] for warning in report()["warnings"]]
+    assert any(text.endswith(f"SlurmUser nobody, who needs {etc}") for text in messages)
+
+
 def test_staged_files_name_their_final_folder(etc, tmp_path, report):
     assert report("--out", tmp_path / "stage", "--install-dir", etc)["warnings"] == []
     assert f"={etc}/slurm-tpu-prolog.sh\n" in (tmp_path / "stage/slurm-tpu.conf").read_text()

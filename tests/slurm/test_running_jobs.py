@@ -61,6 +61,15 @@ def first_job(site):
     return job
 
 
+@pytest.fixture
+def warm_slice(site, first_job):
+    def free():
+        states = site.states("lab-pod-[2-3]")
+        return all("idle" in state and "completing" not in state for state in states)
+
+    wait_for(free, "the last job to leave")
+
+
 def test_the_prolog_starts_a_batch_job_when_its_last_host_is_up(site, first_job):
     log = (site.cluster.log / "slurmctld.log").read_text()
     by_prolog = f"prolog_running_decr: Configuration for JobId={first_job} is complete"
@@ -68,12 +77,12 @@ def test_the_prolog_starts_a_batch_job_when_its_last_host_is_up(site, first_job)
     assert first_job in (site.cluster.spool / "slurmctld/site-prolog.log").read_text().split()
 
 
-def test_srun_gets_the_warm_slice_and_one_task_a_host(site, first_job):
+def test_srun_gets_the_warm_slice_and_one_task_a_host(site, warm_slice):
     done = site.user("srun", "-p", "pod", "hostname")
     assert sorted(done.stdout.split()) == ["lab-pod-2", "lab-pod-3"]
 
 
-def test_a_batch_job_counts_tasks_on_every_host_and_has_all_their_memory(site, first_job):
+def test_a_batch_job_counts_tasks_on_every_host_and_has_all_their_memory(site, warm_slice):
     script = "srun hostname; echo $SLURM_MEM_PER_NODE"
     job = site.submit("-p", "pod", "--ntasks-per-node=2", script=script)
     assert output(site, job) == ["100", "lab-pod-2", "lab-pod-2", "lab-pod-3", "lab-pod-3"]

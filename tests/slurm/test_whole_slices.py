@@ -173,6 +173,7 @@ def test_our_nodes_take_nothing_from_the_sites_default_line(site):
         ("pod", "partition=pod,cpu", False),
         ("cpu", "partition=pod", False),
         ("cpu", "partition=one", True),
+        ("everything", "partition=one", False),
     ],
 )
 def test_a_waiting_job_cannot_be_changed_into_a_split(site, submitted, update, allowed):

@@ -73,6 +73,7 @@ def run(args: argparse.Namespace) -> int:
     files = render(target)
     warnings = [
         *_doubts(target, config_path, version_known=slurm is not None),
+        *_barriers(target),
         *hazards.setting_hazards(target.site),
         *hazards.site_hazards(target),
     ]
@@ -116,6 +117,15 @@ def _doubts(target: Target, config_path: Path, version_known: bool) -> Iterator[
     if os.path.realpath(found) != os.path.realpath(config_path):
         message = f"slurmctld's programs will not find the config at {config_path}"
         yield Finding("warning", message, f"move it to {beside}, or link it there")
+
+
+def _barriers(target: Target) -> Iterator[Finding]:
+    """slurmctld answers a program that it cannot run by turning power saving off."""
+    user = target.site.get("SlurmUser") or "root"
+    for path in (Path(target.programs.resume), target.folder):
+        if closed := install.barrier(path, user):
+            message = f"{closed} is closed to the SlurmUser {user}, who needs {path}"
+            yield Finding("warning", message, "install it where that user can reach it")
 
 
 def _print(report: Report) -> None:

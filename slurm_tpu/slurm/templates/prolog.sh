@@ -1,3 +1,4 @@
+# shellcheck shell=bash disable=SC2154 # render puts the site's values above
 # slurmctld looks for jobs whose nodes have booted only every 30 s, and when a PrologSlurmctld
 # ends. So this one ends when they have. Giving up early is always safe: it costs those 30 s.
 #
@@ -57,16 +58,16 @@ release_the_ready() {
 
 # The leader writes the time once a round. When it falls silent, the lock is worth a try.
 take_the_lead() {
+  ((SECONDS > listened)) || return
+  listened=$SECONDS
   local now heard=0
   printf -v now '%(%s)T' -1
   read -r heard <"$room/heartbeat"
-  ((now - 10#0${heard//[^0-9]/} > 2 && now > tried)) || return
-  tried=$now
-  flock --nonblock 9
+  ((now - 10#0${heard//[^0-9]/} > 2)) && flock --nonblock 9
 }
 
 wait_for_the_slice() {
-  local ticket=$room/job.$SLURM_JOB_ID.$$ leading='' tried=0 nodes
+  local ticket=$room/job.$SLURM_JOB_ID.$$ leading='' listened=-1 nodes
   nodes=$(ask scontrol show hostnames "$SLURM_JOB_NODELIST") || return
   mkdir -p -- "$room" || return
   [[ -p $room/silence ]] || mkfifo -- "$room/silence"
@@ -80,7 +81,7 @@ wait_for_the_slice() {
       release_the_ready
       [[ -e $ticket ]] && read -r -t 0.5 -u 8
     else
-      read -r -t 0.2 -u 8
+      read -r -t 0.25 -u 8
     fi
   done
   [[ -z $leading ]] || printf '%010d\n' 0 1<>"$room/heartbeat"

@@ -69,7 +69,7 @@ local function objection(job, size, partition)
       "For several slices, give each its own component: srun -p %s : -p %s COMMAND "
         .. "(in a batch script, put #SBATCH hetjob between them).", partition, partition)
   elseif least == 0 or (most and most < size) then
-    return string.format("Leave out -N, or use -N%d.", size)
+    return string.format("Leave out -N, or use -N%d with at least %d tasks.", size, size)
   elseif tasks and per_host and not most and tasks <= per_host * (size - 1) then
     return string.format("Use -N%d --ntasks-per-node=%d, with no -n.", size, per_host)
   elseif tasks and tasks < size then
@@ -109,14 +109,18 @@ local function refuse_split(partition, size, advice)
     "A job on %s gets one whole TPU slice of %d hosts. %s", partition, size, advice))
 end
 
+local function lists_any(list, partitions)
+  for _, name in ipairs(words(list)) do
+    if partitions[name] then return true end
+  end
+  return false
+end
+
 -- A job that asked for ordinary nodes must never wake a TPU.
 local function keep_off_tpus(job, partition)
-  for _, name in ipairs(words(partition)) do
-    if MIXED[name] then
-      local excluded = given(job.exc_nodes, "")
-      job.exc_nodes = excluded and excluded .. "," .. TPU_NODES or TPU_NODES
-      return
-    end
+  if lists_any(partition, MIXED) then
+    local excluded = given(job.exc_nodes, "")
+    job.exc_nodes = excluded and excluded .. "," .. TPU_NODES or TPU_NODES
   end
 end
 
@@ -138,6 +142,9 @@ local function guard_modify(job, record, partitions)
   if partition == "" then partition = implied_partition(job, partitions) end
   local size, conflict = slice_size(partition)
   if job.partition and not size then return refuse(conflict) end
+  if lists_any(job.partition, SLICE) and lists_any(record.partition, MIXED) then
+    return refuse("This job is kept off TPU nodes. Cancel it and submit it there.")
+  end
   if job.partition or job.exc_nodes then keep_off_tpus(job, partition) end
   if not size or size == 1 then return slurm.SUCCESS end
   local least = host_count(job)

@@ -22,6 +22,7 @@ log = logging.getLogger(__name__)
 LABEL = "slurm-tpu"
 PULL_TIMEOUT = 3600
 GOOGLE_REGISTRY = re.compile(r"([a-z]+\.)?gcr\.io|([a-z0-9-]+-)?docker\.pkg\.dev")
+ERROR_LINE = re.compile("error|fatal", re.IGNORECASE)
 HOPELESS_PULL = re.compile(
     "not found|manifest unknown|name unknown|does not exist|invalid reference|no matching manifest"
     "|name invalid|denied|unauthorized|forbidden|no basic auth|no such host|no space left",
@@ -110,7 +111,10 @@ def state(name: str) -> State:
 
 
 def last_output(name: str) -> str:
-    return last_lines(run("docker", "logs", "--tail=20", name))
+    """Its last errors, or else its last lines. Each restart repeats them, so they come once."""
+    lines = list(dict.fromkeys(run("docker", "logs", "--tail=40", name).splitlines()))
+    errors = [line for line in lines if ERROR_LINE.search(line)]
+    return last_lines("\n".join(errors or lines))
 
 
 def read_file(image: str, binds: list[Bind], path: str) -> bytes:

@@ -19,6 +19,10 @@ SERVICE_RESTARTS = 10  # with Docker's back-off, about two minutes of failing at
 SLURMD_RESTARTS = 2
 SLURMD_TIMEOUT = 300
 SLURMD_SETTLE = 2  # a slurmd that dislikes its configuration exits well within this
+NO_CONFIGURATION = (
+    "the controller gave no configuration: check the munge key, slurm.controller, the firewall "
+    "and the image's Slurm version"
+)
 
 
 def await_service(name: str, probe: Probe) -> None:
@@ -35,7 +39,12 @@ def await_slurmd(name: str) -> None:
         time.sleep(SLURMD_SETTLE)
         return docker.state(name) == state
 
-    _await(name, settled, SLURMD_TIMEOUT, SLURMD_RESTARTS)
+    try:
+        _await(name, settled, SLURMD_TIMEOUT, SLURMD_RESTARTS)
+    except BootError as error:
+        if "failed to load configs" in str(error):
+            raise BootError(f"{NO_CONFIGURATION}. {error}") from error
+        raise
 
 
 def passes(name: str, probe: Probe) -> bool:

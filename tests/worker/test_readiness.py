@@ -42,3 +42,12 @@ def test_a_service_that_fails_gives_its_last_words(server, program, state, timeo
     program("docker", DOCKER.format(state=state))
     with pytest.raises(BootError, match=message):
         readiness.await_service("serve", probe(f"http://{server.address}/no", timeout=timeout))
+
+
+def test_a_slurmd_that_is_turned_away_says_what_to_check(program):
+    log = "munged: Info: Created socket\nslurmd: error: failed to load configs\n" * 3
+    program("docker", f"print({log!r} if 'logs' in args else 'restarting 3 0')")
+    with pytest.raises(BootError) as failure:
+        readiness.await_slurmd("slurmd")
+    assert "check the munge key" in str(failure.value)
+    assert str(failure.value).endswith("exited: slurmd: error: failed to load configs")

@@ -13,7 +13,7 @@ export PATH
 check_image() {
     for program in munged slurmd; do
         command -v $program >/dev/null && continue
-        echo "the image has no $program: build it with slurm-tpu's etc/Dockerfile" >&2
+        echo "error: the image has no $program: build it with slurm-tpu's etc/Dockerfile" >&2
         exit 1
     done
 }

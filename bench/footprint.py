@@ -1,0 +1,72 @@
+"""What the resume processes use, by the kernel's account."""
+
+import os
+import re
+import threading
+from contextlib import suppress
+from pathlib import Path
+
+from bench.table import Sample
+from slurm_tpu.sandbox.cluster import Cluster
+
+_EVERY = 0.2
+_PROGRAM = re.compile(rb"slurm-tpu-resume|usual_way\.py")
+
+
+class Footprint:
+    """Watches for the length of a `with` block. The kernel keeps the peak of memory itself."""
+
+    def __init__(self, cluster: Cluster) -> None:
+        self._cluster = cluster
+        self._peaks: Sample = {}
+        self._done = threading.Event()
+        self._thread = threading.Thread(target=self._watch)
+
+    def __enter__(self) -> "Footprint":
+        self._thread.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._done.set()
+        self._thread.join()
+
+    def peaks(self) -> Sample:
+        """Each is the highest of any one process."""
+        return dict(self._peaks)
+
+    def _watch(self) -> None:
+        while not self._done.wait(_EVERY):
+            self._look()
+        self._look()
+
+    def _look(self) -> None:
+        for process in resume_processes(self._cluster):
+            with suppress(OSError):  # it has just ended
+                for key, value in _usage(process).items():
+                    self._peaks[key] = max(value, self._peaks.get(key, 0))
+
+
+def resume_processes(cluster: Cluster) -> list[Path]:
+    """Their folders in the cluster's own /proc."""
+    found = []
+    for process in Path(f"/proc/{cluster.controller.pid}/root/proc").iterdir():
+        with suppress(OSError):  # it has just ended, or is no process
+            if _PROGRAM.search((process / "cmdline").read_bytes()):
+                found.append(process)
+    return found
+
+
+def _usage(process: Path) -> Sample:
+    peak = re.search(r"VmHWM:\s+(\d+)", (process / "status").read_text())
+    limit = re.search(r"Max open files\s+\d+\s+(\d+)", (process / "limits").read_text())
+    if not peak or not limit:
+        return {}
+    ticks = (process / "stat").read_text().rpartition(")")[2].split()[11:15]
+    user, system, *children = (int(each) / os.sysconf("SC_CLK_TCK") for each in ticks)
+    return {
+        "megabytes": int(peak[1]) * 1024 / 1e6,
+        "open_files": len(os.listdir(process / "fd")),
+        "open_files_limit": int(limit[1]),
+        "cpu_seconds": user + system,
+        "commands_cpu_seconds": sum(children),
+    }

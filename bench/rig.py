@@ -1,0 +1,160 @@
+"""A real slurmctld with slurm-tpu installed, and the emulator. No host boots unless it is asked."""
+
+import json
+import re
+import shlex
+import sys
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from bench.clocks import LOG_SETTINGS, SlurmLog
+from slurm_tpu.sandbox import network, rehearsal, site
+from slurm_tpu.sandbox.cluster import USER, Cluster
+from slurm_tpu.sandbox.emulator.client import Control
+from slurm_tpu.sandbox.images import WORKER_IMAGE
+from slurm_tpu.sandbox.namespace import Namespace, await_daemon
+from slurm_tpu.sandbox.sandbox import LATENCY
+from slurm_tpu.slurm.rendered import CONF_FILE
+
+HOSTS = 4  # a slice
+OPEN_FILES = 1024
+ZONE = "us-east5-b"
+_PATIENCE = 3600  # no timer of Slurm's may fire during a row
+
+# Nothing answers for a host that never boots, and the kernel's ARP table is the whole machine's.
+_UNROUTED, _ON_THE_BRIDGE = "172.16.0.0/16", "10.128.0.0/16"
+
+
+def config(slices: int, node_type: str = "v6e-16", hosts: int = HOSTS) -> rehearsal.Document:
+    nodeset = {
+        "nodeset_name": "pod",
+        "zone": ZONE,
+        "node_type": node_type,
+        "node_count_dynamic_max": slices * hosts,
+        "docker_image": WORKER_IMAGE,
+    }
+    timeouts = {"suspend_time": _PATIENCE, "resume_timeout": _PATIENCE}
+    return rehearsal.DEFAULT | {"nodesets": [nodeset], "timeouts": timeouts}
+
+
+def node(index: int) -> str:
+    return f"lab-pod-{index}"
+
+
+def nodes(slices: range) -> str:
+    return f"lab-pod-[{slices.start * HOSTS}-{slices.stop * HOSTS - 1}]"
+
+
+class Rig(Cluster):
+    """Running once it is made, with `slices` asleep in the partition `pod`."""
+
+    def __init__(
+        self,
+        suite: str,
+        slices: int,
+        *,
+        reachable: bool = False,
+        usual_way: bool = False,
+        prolog: bool = True,
+        slurm_conf: str = "",
+    ) -> None:
+        """`usual_way` makes the baseline the ResumeProgram. `reachable` hosts can run a slurmd."""
+        super().__init__(suite)
+        self.slices = range(slices)
+        self.cloud = _Control(self.controller)
+        self.slurm_log = SlurmLog(self)
+        try:
+            self._start_emulator(_ON_THE_BRIDGE if reachable else _UNROUTED)
+            self.cloud.set_latency(**LATENCY)
+            self._install(slurm_conf)
+            self._install_usual_way()
+            if usual_way:
+                self._override("ResumeProgram", "ResumeProgram=/etc/slurm/usual-resume")
+            if not prolog:
+                self._override("PrologSlurmctld", "")
+            self._start_limited_slurmctld()
+        except BaseException:
+            self.close()
+            raise
+
+    def __enter__(self) -> "Rig":
+        return self
+
+    def power(self, state: str, slices: range) -> None:
+        self.run("scontrol", "update", f"nodename={nodes(slices)}", f"state=power_{state}")
+
+    def sbatch(self, partition: str, script: str) -> str:
+        text = f"#!/bin/bash\n{script}\n"
+        return self.run(
+            "sbatch", "--parsable", "-p", partition, user=USER, stdin=text
+        ).stdout.strip()
+
+    def planned_addresses(self) -> dict[str, str]:
+        """Each node's address, as the cloud has it."""
+        return {
+            node(int(tpu["name"].rpartition("-")[2]) + worker): address
+            for tpu in self.cloud.tpus()
+            for worker, address in enumerate(tpu["addresses"])
+        }
+
+    def node_field(self, field: str) -> dict[str, str]:
+        """From scontrol, which takes a fraction of sinfo's time on a large cluster."""
+        listing = self.run("scontrol", "--oneliner", "show", "node", nodes(self.slices)).stdout
+        return dict(re.findall(rf"^NodeName=(\S+) .*?\b{field}=(\S+)", listing, re.MULTILINE))
+
+    def _start_emulator(self, addresses: str) -> None:
+        log = self.log / "emulator.log"
+        emulator = self.controller.spawn(
+            *(sys.executable, "-m", "slurm_tpu.sandbox.emulator"),
+            f"--bind={network.CONTROLLER_ADDRESS}",
+            f"--grpc-port={rehearsal.GRPC_PORT}",
+            f"--rest-port={rehearsal.REST_PORT}",
+            f"--addresses={addresses}",
+            log=log,
+        )
+        await_daemon(emulator, lambda: rehearsal.REST_URL in log.read_text(), log)
+
+    def _install(self, slurm_conf: str) -> None:
+        document, _ = rehearsal.adapt(config(len(self.slices)))
+        self.write("slurm-tpu.yaml", json.dumps(document))
+        for name, text in site.site_files("lab", LOG_SETTINGS + slurm_conf).items():
+            self.write(name, text)
+        for folder in (self.spool / "slurm-tpu", self.log / "slurm-tpu"):
+            self.make_folder(folder, "slurm")
+        for step in json.loads(self.run("slurm-tpu", "render", "--json").stdout)["steps"]:
+            with (self.etc / Path(step["file"]).name).open("a") as file:
+                print(step["line"], file=file)
+
+    def _install_usual_way(self) -> None:
+        script = self.write("usual_way.py", Path(__file__).with_name("usual_way.py").read_text())
+        endpoint = f"{network.CONTROLLER_ADDRESS}:{rehearsal.GRPC_PORT}"
+        parent = f"projects/{rehearsal.DEFAULT['project_id']}/locations/{ZONE}"
+        for verb in ("resume", "reconcile"):
+            command = shlex.join((sys.executable, str(script), endpoint, parent, verb))
+            redirects = "</dev/null >>/var/log/slurm-tpu/usual-way.log 2>&1"
+            text = f'#!/bin/sh\nPATH=/usr/bin exec {command} "$1" {redirects}\n'
+            self.write(f"usual-{verb}", text, 0o755)
+
+    def _override(self, key: str, line: str) -> None:
+        text = (self.etc / CONF_FILE).read_text()
+        text, found = re.subn(rf"^{key}=.*", line, text, flags=re.MULTILINE)
+        assert found == 1, f"{CONF_FILE} sets {key} {found} times"
+        self.write(CONF_FILE, text)
+
+    def _start_limited_slurmctld(self) -> None:
+        """Its programs inherit the limit, and cannot raise it."""
+        log = self.log / "slurmctld.log"
+        limit = ("prlimit", f"--nofile={OPEN_FILES}:{OPEN_FILES}")
+        daemon = self.controller.spawn(*limit, "slurmctld", "-D", user="slurm", log=log)
+        await_daemon(daemon, lambda: self.listens(6817), log)
+        await_daemon(daemon, lambda: not self.run("squeue", check=False).returncode, log)
+
+
+class _Control(Control):
+    def __init__(self, controller: Namespace) -> None:
+        super().__init__(rehearsal.REST_URL)
+        self._controller = controller
+
+    def post(self, name: str, arguments: dict[str, object]) -> Any:
+        return network.call_inside(self._controller, partial(super().post, name, arguments))

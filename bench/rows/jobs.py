@@ -1,0 +1,90 @@
+"""What the waiting PrologSlurmctld gains for TPU jobs, and what it costs the others."""
+
+import statistics
+import time
+from collections.abc import Iterator
+from functools import partial
+
+from bench import steps
+from bench.rig import Rig
+from bench.table import Line, Pace, Result, Row, Sample, Scale, Setting, Trial
+from slurm_tpu.sandbox import site
+from slurm_tpu.sandbox.cluster import USER
+from slurm_tpu.sandbox.namespace import wait_for
+
+_SLURMS_TICK = 30  # seconds between its looks for jobs whose nodes have booted
+_SAY_WHEN = "echo $EPOCHREALTIME"
+
+
+def _started(rig: Rig, job: str) -> float:
+    output = rig.home / USER / f"slurm-{job}.out"
+    return float(wait_for(lambda: output.read_text() if output.exists() else "", f"job {job}"))
+
+
+def _measure_start(setting: Setting, runs: range, prolog: bool) -> Iterator[Sample]:
+    for run in runs:
+        with Rig(setting.suite, 1, reachable=True, prolog=prolog) as rig:
+            job = rig.sbatch("pod", _SAY_WHEN)
+            registered = steps.boot(rig, after=setting.spread(run, _SLURMS_TICK))
+            yield {"seconds": _started(rig, job) - registered}
+
+
+def _measure_others(setting: Setting, runs: range) -> Iterator[Sample]:
+    """The two clusters take turns, so that a change in the machine's speed falls on both."""
+    with Rig(setting.suite, 1) as ours, Rig(setting.suite, 1, prolog=False) as plain:
+        for rig in (ours, plain):
+            rig.start_slurmd(site.CPU_NODE, address=site.CPU_ADDRESS)
+            _time_srun(rig)
+        for _ in runs:
+            sample = {}
+            for kind, timer in (("sbatch", _time_sbatch), ("srun", _time_srun)):
+                pairs = [(timer(ours), timer(plain)) for _ in range(setting.scale.small_jobs)]
+                sample[kind] = statistics.median(first for first, _ in pairs)
+                sample[f"plain_{kind}"] = statistics.median(second for _, second in pairs)
+            yield sample
+
+
+def _time_sbatch(rig: Rig) -> float:
+    """From the allocation, as the wait for the scheduler's next turn would drown the rest."""
+    job = rig.sbatch("cpu", _SAY_WHEN)
+    return _started(rig, job) - rig.slurm_log.catch_up().allocated[job]
+
+
+def _time_srun(rig: Rig) -> float:
+    time.sleep(0.05)  # for the last job to give its CPU back
+    script = f"{_SAY_WHEN}; srun -p cpu bash -c '{_SAY_WHEN}'"
+    submitted, started = rig.run("bash", "-c", script, user=USER).stdout.split()
+    return float(started) - float(submitted)
+
+
+def _start_lines(_: Scale, ours: Result, plain: Result) -> Iterator[Line]:
+    yield Line(
+        "Last slurmd registered until the batch job starts",
+        ours.seconds(),
+        f"plain Slurm {plain.seconds()}",
+        "under 2 s",
+        ours.median("seconds") < 2,
+    )
+
+
+def _others_lines(_: Scale, result: Result) -> Iterator[Line]:
+    for kind in ("sbatch", "srun"):
+        ours, plain = 1000 * result.median(kind), 1000 * result.median(f"plain_{kind}")
+        yield Line(
+            f"Cost of that to the start of a CPU job, by {kind}",
+            f"{ours - plain:+.0f} ms, to {ours:.0f} ms",
+            f"plain Slurm {plain:.0f} ms",
+            "under 20 ms more",
+            ours - plain < 20,
+        )
+
+
+JOB_START = Row(
+    "job-start",
+    (
+        Trial("job-start", Pace.IN_TURN, partial(_measure_start, prolog=True)),
+        Trial("job-start, plain Slurm", Pace.IN_TURN, partial(_measure_start, prolog=False)),
+    ),
+    _start_lines,
+)
+OTHER_JOBS = Row("other-jobs", (Trial("other-jobs", Pace.ALONE, _measure_others),), _others_lines)

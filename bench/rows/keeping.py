@@ -1,0 +1,136 @@
+"""The reconciler: a pass that finds nothing to do, and one that finds a preemption."""
+
+import json
+import time
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+
+from bench import clocks, steps
+from bench.footprint import resume_processes
+from bench.rig import HOSTS, Rig, node, nodes
+from bench.table import Line, Pace, Result, Row, Sample, Scale, Setting, Trial
+from slurm_tpu.errors import Error
+from slurm_tpu.sandbox import network
+from slurm_tpu.sandbox.namespace import Namespace, wait_for
+from slurm_tpu.state import heartbeat
+
+_MACHINES = 4
+# Each slurmd runs until slurmctld has answered its registration.
+_REGISTER = """
+for name; do
+    exec 3< <(exec slurmd -D -vv -b -N "$name" 2>&1)
+    grep -qm1 _handle_node_reg_resp <&3 || exit
+    kill -KILL $!
+    wait $!
+done
+true
+"""
+
+
+def _measure_pass(setting: Setting, runs: range) -> Iterator[Sample]:
+    never_ping = "SlurmdTimeout=0\n"
+    with Rig(setting.suite, setting.scale.slices, slurm_conf=never_ping) as rig:
+        steps.call_resume(rig, rig.slices)
+        steps.await_addresses(rig, steps.await_ready(rig, 0))
+        _register_all(rig)
+        _await_end_of_resume(rig)
+        wait_for(partial(_is_quiet, rig), "a pass with nothing to do")
+        for _ in runs:
+            seconds, calls = _time_and_count(rig, "slurm-tpu", "reconcile")
+            usual = _time_and_count(rig, "/etc/slurm/usual-reconcile", nodes(rig.slices))
+            yield {
+                "seconds": seconds,
+                "api_calls": calls,
+                "usual_seconds": usual[0],
+                "usual_api_calls": usual[1],
+            }
+
+
+def _register_all(rig: Rig) -> None:
+    """A bridge takes too few machines, so a few register every host, one after another."""
+    names = list(rig.planned_addresses())
+
+    def register(number: int) -> None:
+        machine = Namespace(rig.controller, f"registrar{number}")
+        try:
+            network.plug_in(rig.controller, machine, str(network.FIRST_NODE_ADDRESS + number))
+            share = names[number::_MACHINES]
+            machine.run("bash", "-c", _REGISTER, "bash", *share, timeout=steps.PATIENCE)
+        finally:
+            machine.close()
+
+    with ThreadPoolExecutor(_MACHINES) as pool:
+        list(pool.map(register, range(_MACHINES)))
+    if (states := set(rig.node_field("State").values())) != {"IDLE+CLOUD"}:
+        raise Error(f"not every host is up: {', '.join(sorted(states))}")
+
+
+def _await_end_of_resume(rig: Rig) -> None:
+    wait_for(lambda: not resume_processes(rig), "the resume process to end")
+
+
+def _is_quiet(rig: Rig) -> bool:
+    report = json.loads(rig.run("slurm-tpu", "reconcile", "--json", user="slurm").stdout)
+    return not report["actions"] and not report["notes"]
+
+
+def _time_and_count(rig: Rig, *command: str) -> tuple[float, int]:
+    began = time.time()
+    return steps.time_command(rig, *command), len(rig.cloud.calls(began))
+
+
+def _measure_preemption(setting: Setting, runs: range) -> Iterator[Sample]:
+    for _ in runs:
+        with Rig(setting.suite, 1, reachable=True) as rig:
+            job = rig.sbatch("pod", "sleep infinity")
+            steps.boot(rig)
+            wait_for(partial(_job_is, rig, job, "RUNNING"), "the job to start")
+            _await_end_of_resume(rig)
+            interval = _watch_for_two_passes(rig)
+            rig.cloud.preempt(node(0))
+            for worker in range(HOSTS):
+                rig.stop_slurmd(node(worker))
+            wait_for(partial(_job_is, rig, job, "PENDING"), "the requeue", steps.PATIENCE)
+            seconds = time.time() - clocks.entered(rig.cloud, "PREEMPTED")[node(0)]
+            yield {"seconds": seconds, "interval": interval}
+
+
+def _watch_for_two_passes(rig: Rig) -> float:
+    """Returns just after a pass, the worst moment to lose a TPU, with the time between passes."""
+    log, beat = rig.log / "reconciler.log", rig.spool / "slurm-tpu" / heartbeat.FILE
+    rig.controller.spawn("slurm-tpu", "reconcile", "--watch", user="slurm", log=log)
+    first = wait_for(lambda: beat.stat().st_mtime if beat.exists() else 0, "a pass")
+    return wait_for(lambda: beat.stat().st_mtime - first, "a second pass")
+
+
+def _job_is(rig: Rig, job: str, state: str) -> bool:
+    return rig.run("squeue", "-h", f"-j{job}", "-o%T").stdout.strip() == state
+
+
+def _pass_lines(scale: Scale, result: Result) -> Iterator[Line]:
+    calls = result.median("api_calls")
+    yield Line(
+        f"A quiet reconcile pass over {scale.slices * HOSTS:,} hosts, as a new process",
+        f"{result.seconds()}; {calls:.0f} API calls",
+        f"usual way {result.seconds('usual_seconds')}; "
+        f"{result.median('usual_api_calls'):,.0f} API calls",
+        "at most 2 s and 10 calls",
+        result.median("seconds") <= 2 and calls <= 10,
+    )
+
+
+def _preemption_lines(_: Scale, result: Result) -> Iterator[Line]:
+    yield Line(
+        "Preemption just after a pass of `reconcile --watch`, until the job is requeued",
+        result.seconds(),
+        f"a pass every {result.median('interval'):.0f} s",
+        "under 20 s",
+        result.median("seconds") < 20,
+    )
+
+
+RECONCILE = Row("reconcile", (Trial("reconcile", Pace.ALONE, _measure_pass),), _pass_lines)
+PREEMPTION = Row(
+    "preemption", (Trial("preemption", Pace.IN_TURN, _measure_preemption),), _preemption_lines
+)

@@ -1,0 +1,57 @@
+# Prometheus alert rules for the textfile that `slurm-tpu reconcile` writes.
+groups:
+  - name: slurm-tpu
+    rules:
+      - alert: SlurmTpuReconcilerStopped
+        expr: time() - slurm_tpu_heartbeat_timestamp_seconds > 300
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.cluster }} has finished no reconcile pass for five minutes"
+          description: "TPUs can leak. Run `slurm-tpu reconcile` by hand: it prints what is wrong."
+
+      - alert: SlurmTpuMetricsMissing
+        expr: absent(slurm_tpu_heartbeat_timestamp_seconds)
+        for: 10m
+        labels: {severity: critical}
+        annotations:
+          summary: "No slurm-tpu metrics arrive"
+          description: "Check that metrics_file is in node_exporter's textfile directory."
+
+      - alert: SlurmTpuReconcileFailing
+        expr: slurm_tpu_reconcile_errors > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "Every reconcile pass of {{ $labels.cluster }} ends with errors"
+          description: "`slurm-tpu reconcile --dry-run` and `slurm-tpu check` show them."
+
+      # Longer than orphan_grace, after which reconcile should have removed it.
+      - alert: SlurmTpuLeak
+        expr: slurm_tpu_leaked_tpus > 0
+        for: 15m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.nodeset }} is paying for TPUs that Slurm has no use for"
+          description: "`slurm-tpu status --active` names them, and `slurm-tpu explain NODE` says why."
+
+      - alert: SlurmTpuBreakerOpen
+        expr: slurm_tpu_breaker_open == 1
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.nodeset }} takes no jobs, as its boots keep failing"
+          description: "Mend the cause, then run `slurm-tpu reset {{ $labels.nodeset }}`."
+
+      - alert: SlurmTpuRequestsRejected
+        expr: increase(slurm_tpu_failures_total{class=~"permission|invalid|config|conflict|not_found"}[30m]) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.nodeset }} cannot get TPUs ({{ $labels.class }})"
+          description: "Waiting will not help. Run `slurm-tpu check`."
+
+      - alert: SlurmTpuNoCapacity
+        expr: increase(slurm_tpu_failures_total{class="capacity"}[30m]) > 0
+        for: 1h
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.nodeset }} has been short of capacity for an hour"
+          description: "Add zones or rungs to its capacity. `slurm-tpu usage --zones` shows refusals."

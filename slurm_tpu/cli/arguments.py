@@ -1,0 +1,27 @@
+"""Lengths and points of time, as commands take them."""
+
+import argparse
+import time
+from datetime import datetime
+
+from slurm_tpu.config import scalars
+from slurm_tpu.config.problems import Invalid
+
+_AGO = scalars.duration(0, 100 * scalars.YEAR)
+
+
+def seconds(text: str) -> float:
+    if not 0 < (number := float(text)) < 86400:
+        raise argparse.ArgumentTypeError("must be more than 0 and less than a day")
+    return number
+
+
+def moment(text: str) -> float:
+    """A date, in local time unless it says otherwise, or a time ago. A bare number is neither."""
+    try:
+        if text.endswith(("d", "h", "m", "s")):
+            return time.time() - int(_AGO.parse(text))
+        return datetime.fromisoformat(text.replace("Z", "+00:00")).timestamp()
+    except (Invalid, ValueError, OverflowError):
+        advice = "write 2026-03-01, 2026-03-01T09:30, or a time ago such as 12h or 7d"
+        raise argparse.ArgumentTypeError(f"{text!r} is not a time; {advice}") from None

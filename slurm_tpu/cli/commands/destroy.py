@@ -1,0 +1,182 @@
+"""Drain the nodes, then remove every TPU and queued resource of this cluster, or of one nodeset.
+
+It shows the plan and asks first, never touches what another cluster or a person made, and ends
+by looking again: exit status 0 means that nothing is left. The nodes stay drained.
+
+examples:
+  slurm-tpu destroy --dry-run           only the plan
+  slurm-tpu destroy pod                 one nodeset, even one that has left the config
+  slurm-tpu destroy --force --yes       everything, with the jobs on it, without asking
+"""
+
+import argparse
+import sys
+
+from msgspec import Struct
+from rich.console import Console
+
+from slurm_tpu.cli import looking, output
+from slurm_tpu.cli.arguments import seconds
+from slurm_tpu.cli.folders import shared_folder
+from slurm_tpu.config.load import load_config
+from slurm_tpu.config.locate import find_config
+from slurm_tpu.config.model import Config
+from slurm_tpu.core import labels
+from slurm_tpu.core.teardown import Scope
+from slurm_tpu.core.text import printable
+from slurm_tpu.engine.destroy import Destroyer, Outcome, Survey
+from slurm_tpu.errors import Error, UsageError
+from slurm_tpu.reports import status, words
+from slurm_tpu.reports.sight import CLOUD, SLURM
+from slurm_tpu.slurm.hostlist import fold
+from slurm_tpu.state.logs import start_logging
+
+
+class Target(Struct, frozen=True):
+    name: str
+    project: str
+    zone: str
+    type: str
+    state: str
+    jobs: list[int]
+
+
+class Plan(Struct, frozen=True):
+    remove: list[Target]
+    drain: list[str]
+    busy: list[str]
+    not_ours: list[str]  # another controller's, under our cluster_name
+    missing: dict[str, str]
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("nodeset", nargs="?", metavar="NODESET", help="its exact name; default: all")
+    add("--dry-run", action="store_true", help="show the plan, and change nothing")
+    add("--yes", "-y", action="store_true", help="do not ask")
+    add("--force", action="store_true", help="busy slices too, and even if Slurm is down")
+    add("--timeout", type=seconds, default=900, metavar="SECONDS", help="default 900")
+    output.add_json_option(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    config = load_config(find_config(args.config))
+    with output.progress("looking in every zone"):
+        destroyer = Destroyer(looking.real_lookout(config), Scope(args.nodeset), args.force)
+        found = destroyer.plan()
+    _check_nodeset(args.nodeset, config, found)
+    plan, outcome = _plan(found), None
+    if not args.json:
+        _print_plan(plan)
+    looking.complain(plan.missing)
+    try:
+        _refuse_unless_safe(found, args.force)
+        if args.dry_run:
+            return int(bool(plan.missing.keys() - {SLURM}))
+        if not args.yes and not _agreed(plan, args.json):
+            raise Error("nothing was changed")
+        outcome = _carry_out(destroyer, found, args.timeout)
+    finally:
+        if args.json:
+            proven = outcome is not None and outcome.proven
+            output.print_json({"plan": plan, "outcome": outcome, "nothing_left": proven})
+    if not args.json:
+        _print_outcome(outcome, args.nodeset or config.cluster_name)
+    _warn_of(outcome)
+    return int(not outcome.proven)
+
+
+def _check_nodeset(name: str | None, config: Config, found: Survey) -> None:
+    """A misspelt name must not pass for a nodeset of which nothing is left."""
+    known = [nodeset.name for nodeset in config.nodesets]
+    if name not in (None, *known) and not found.views and CLOUD not in found.sight.missing:
+        raise UsageError(
+            f"there is no nodeset {name!r}, and no TPU of ours has that label;"
+            f" the config has: {', '.join(known)}"
+        )
+
+
+def _plan(found: Survey) -> Plan:
+    snapshot = found.sight.snapshot
+    strangers = (each for group in found.sight.inventory.strangers.values() for each in group)
+    return Plan(
+        remove=[
+            Target(
+                holding.ref.name,
+                holding.ref.project,
+                holding.ref.zone,
+                holding.accelerator_type,
+                status.cloud_word(holding),
+                [job.id for job in view.active_jobs],
+            )
+            for view, holding in found.targets
+        ],
+        drain=[host.name for host in found.hosts],
+        busy=[view.name for view in found.busy],
+        not_ours=[
+            each.ref.name
+            for each in strangers
+            if each.labels.get(labels.CLUSTER) == snapshot.config.cluster_name
+        ],
+        missing=found.sight.missing,
+    )
+
+
+def _refuse_unless_safe(found: Survey, force: bool) -> None:
+    if SLURM in found.sight.missing and not found.sight.snapshot.site.cluster_name:
+        raise Error("with neither Slurm nor its slurm.conf, nothing tells which TPUs are ours")
+    if SLURM in found.sight.missing and not force:
+        raise Error("without Slurm, no node can be drained or seen to be idle; --force goes on")
+    if found.busy and not force:
+        names = fold([view.name for view in found.busy])
+        raise Error(f"a job is on {names}, so nothing was changed; wait for it, or use --force")
+
+
+def _agreed(plan: Plan, unseen: bool) -> bool:
+    sys.stdout.flush()
+    which = f" ({fold([each.name for each in plan.remove])})" if unseen and plan.remove else ""
+    jobs = f", ending the jobs on {words.count(len(plan.busy), 'slice')}" if plan.busy else ""
+    nodes, tpus = words.count(len(plan.drain), "node"), words.count(len(plan.remove), "TPU")
+    return output.confirm(f"Drain {nodes} and remove {tpus}{which}{jobs}?")
+
+
+def _carry_out(destroyer: Destroyer, found: Survey, timeout: float) -> Outcome:
+    start_logging(shared_folder(found.sight.snapshot.config.log_dir), "destroy")
+    with Console(stderr=True, quiet=not sys.stderr.isatty()).status("draining") as spinner:
+        return destroyer.run(
+            found, timeout, lambda left: spinner.update(f"{words.count(left, 'slice')} to go")
+        )
+
+
+def _print_plan(plan: Plan) -> None:
+    rows = [
+        [each.name, each.project, each.zone, each.type, each.state, ",".join(map(str, each.jobs))]
+        for each in plan.remove
+    ]
+    if rows:
+        output.print_table(["REMOVE", "PROJECT", "ZONE", "TYPE", "STATE", "JOB"], rows)
+    else:
+        print("no TPU in sight" if CLOUD in plan.missing else "no TPU to remove")
+    if plan.drain:
+        print(f"drain: {fold(plan.drain)}")
+    if plan.not_ours:
+        print(f"leave: {', '.join(plan.not_ours)} (not this controller's; see `slurm-tpu adopt`)")
+
+
+def _print_outcome(outcome: Outcome, whose: str) -> None:
+    removed = f"removed {words.count(len(outcome.removed), 'TPU')}"
+    print(f"{removed}; nothing of {whose} is left in any zone" if outcome.proven else removed)
+    if outcome.drained:
+        print("to bring the nodes back:")
+        print(f"  scontrol update nodename='{fold(outcome.drained)}' state=resume")
+
+
+def _warn_of(outcome: Outcome) -> None:
+    for warning in outcome.warnings:
+        output.warn(warning)
+    for name, why in outcome.left.items():
+        output.warn(printable(f"{name} is not done: {why}"))
+    for complaint in looking.complaints({s: w for s, w in outcome.unknown.items() if s != SLURM}):
+        output.warn(f"{complaint}; so something may be left")
+    if SLURM in outcome.unknown:
+        output.warn("the nodes may not be drained: when Slurm is back, it can wake them again")

@@ -1,0 +1,110 @@
+"""Tell what happened to a node or a job, how long each step took, and what happens next.
+
+Any node of a slice stands for the whole slice. It writes nothing.
+
+examples:
+  slurm-tpu explain 4711              why is this job waiting?
+  slurm-tpu explain lab-pod-2         the slice's last wake
+  slurm-tpu explain lab-pod-2 --all   all that the ledger has of it
+"""
+
+import argparse
+import re
+
+from msgspec import Struct
+from rich.text import Text
+
+from slurm_tpu.cli import looking, output
+from slurm_tpu.config.load import load_config
+from slurm_tpu.config.locate import find_config
+from slurm_tpu.core.events import Kind
+from slurm_tpu.core.text import printable
+from slurm_tpu.engine.look import Lookout
+from slurm_tpu.errors import UsageError
+from slurm_tpu.reports import story, words
+from slurm_tpu.reports.sight import SLURM, Sight
+from slurm_tpu.reports.story import Story
+from slurm_tpu.reports.timeline import Entry
+from slurm_tpu.slurm.client import SlurmClient
+from slurm_tpu.slurm.queue import QueuedJob, find_job
+
+_JOB = re.compile(r"([1-9][0-9]{0,9})(?:\+([0-9]{1,3})|(_[0-9]{1,9}))?")
+_STYLES = {
+    **dict.fromkeys((Kind.FAILED, Kind.PREEMPTED, Kind.TERMINATED, Kind.BROKEN), "red"),
+    **dict.fromkeys((Kind.REFUSED, Kind.ERROR, Kind.ORPHANED, Kind.BENCHED), "yellow"),
+    **dict.fromkeys((Kind.REGISTERED, Kind.JOB_STARTED), "green"),
+}
+
+
+class Report(Struct, frozen=True):
+    subject: str
+    jobs: list[QueuedJob]
+    story: Story
+    missing: dict[str, str]
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("subject", metavar="NODE|JOB", help="a node's name, or 17, 17+1 or 17_3")
+    parser.add_argument("--all", action="store_true", help="of a node, earlier wakes too")
+    output.add_json_option(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    config = load_config(find_config(args.config))
+    with output.progress("reading the ledger"):
+        lookout = looking.real_lookout(config)
+        sight = lookout.look()
+        if job := _JOB.fullmatch(args.subject):
+            report = _of_job(job, lookout, sight)
+        else:
+            told = story.of_node(args.subject, lookout.ports.ledger.read(), sight, args.all)
+            report = Report(args.subject, [], told, sight.missing)
+    looking.complain(report.missing)
+    if not (report.jobs or report.story.timeline or report.story.slices):
+        what = "job" if job else "TPU node"
+        raise UsageError(f"nothing is known of a {what} {args.subject!r}; see `slurm-tpu status`")
+    if args.json:
+        output.print_json(report)
+    else:
+        _print(report)
+    return 0
+
+
+def _of_job(name: re.Match[str], lookout: Lookout, sight: Sight) -> Report:
+    """Components have consecutive ids, but only Slurm knows that of an array's task."""
+    number = int(name[1]) + int(name[2] or 0)
+    client = SlurmClient(lookout.config.slurm.bin_dir)
+    jobs = [] if SLURM in sight.missing else find_job(client, name[0])
+    ids = {job.id for job in jobs} or (set() if name[3] else {number})
+    awaited = {each for job in jobs if job.state == "PENDING" for each in job.partitions}
+    told = story.of_jobs(ids, awaited, lookout.ports.ledger.read, sight)
+    return Report(name[0], jobs, told, sight.missing)
+
+
+def _print(report: Report) -> None:
+    told = report.story
+    for job in report.jobs:
+        why = f" ({job.reason})" if job.reason != "None" else ""
+        print(printable(f"job {job.id} is {job.state} in {','.join(job.partitions)}{why}"))
+    if told.timeline:
+        several = len({entry.slice for entry in told.timeline}) > 1
+        headers = ["TIME", *["SLICE"] * several, "TOOK", "WHAT"]
+        output.print_table(headers, [_cells(entry, several) for entry in told.timeline])
+    else:
+        print("the ledger has nothing on it")
+    if told.earlier:
+        print(f"--all shows {words.count(told.earlier, 'earlier event')}")
+    for each in told.slices:
+        row = each.status
+        more = f" (as are {each.alike} more)" if each.alike else ""
+        state = f"{row.slice} is {row.state.value}{more}"
+        print("\nnow: ", printable(f"{state}: {row.detail}" if row.detail else state))
+        for text in row.disagreements:
+            print(f"but:  {text}")
+        print("next:", printable(each.next))
+
+
+def _cells(entry: Entry, with_slice: bool) -> list[output.Cell]:
+    took = "" if entry.seconds is None else words.duration(entry.seconds) + "+" * entry.ongoing
+    what = Text(entry.text, _STYLES.get(entry.event, ""))
+    return [looking.local_time(entry.time), *[entry.slice] * with_slice, took, what]

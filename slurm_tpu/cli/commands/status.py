@@ -1,0 +1,165 @@
+"""Show each slice as Slurm, the cache and the cloud see it, and where they disagree.
+
+It writes nothing. If one of the three cannot be read, it shows what the others know, says which
+is missing, and exits with 1.
+
+examples:
+  slurm-tpu status
+  slurm-tpu status pod --active     one nodeset, without its sleeping slices
+  slurm-tpu status --watch
+  slurm-tpu status --json | jq '.slices[] | select(.disagreements != [])'
+"""
+
+import argparse
+import sys
+from collections import Counter
+from collections.abc import Iterator
+
+import msgspec
+from rich.console import Group
+from rich.live import Live
+from rich.text import Text
+
+from slurm_tpu.cli import looking, output
+from slurm_tpu.cli.arguments import seconds
+from slurm_tpu.config.load import load_config
+from slurm_tpu.config.locate import find_config
+from slurm_tpu.core.text import printable
+from slurm_tpu.errors import UsageError
+from slurm_tpu.reports import status, words
+from slurm_tpu.reports.sight import CLOUD, Sight
+from slurm_tpu.reports.status import Row, State
+
+HEADERS = ("SLICE", "STATE", "JOB", "USER", "ZONE", "TIER", "AGE", "COST/H")
+SOURCE_HEADERS = ("SLURM", "CACHE", "CLOUD")
+_STYLES = {
+    State.RUNNING: "green",
+    **dict.fromkeys((State.ASLEEP, State.STOPPED), "dim"),
+    **dict.fromkeys((State.QUEUED, State.BOOTING, State.RELEASING), "cyan"),
+    **dict.fromkeys((State.IDLE, State.REPAIRING, State.BENCHED, State.DRAINED), "yellow"),
+    **dict.fromkeys((State.LOST, State.LEAKED, State.STRAY, State.UNKNOWN), "bold red"),
+}
+
+
+class Report(msgspec.Struct, frozen=True):
+    time: float
+    missing: dict[str, str]
+    slices: list[Row]
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("nodeset", nargs="?", metavar="NODESET", help="default: all")
+    add("--active", action="store_true", help="leave out the slices that are simply asleep")
+    add("--wide", action="store_true", help="add what each of the three says")
+    add("--watch", action="store_true", help="keep it up to date")
+    add("--interval", type=seconds, default=5, metavar="SECONDS", help="for --watch (default 5)")
+    output.add_json_option(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    config = load_config(find_config(args.config))
+    with output.progress("asking Slurm and the cloud"):
+        lookout = looking.real_lookout(config)
+        report = _report(lookout.look(), args)
+
+    def reports() -> Iterator[Report]:
+        yield report
+        while True:
+            lookout.ports.runtime.sleep(args.interval)
+            yield _report(looking.real_lookout(config, lookout.ports).look(), args)
+
+    known = {*(each.name for each in config.nodesets), *(row.nodeset for row in report.slices)}
+    if args.nodeset and args.nodeset not in known and CLOUD not in report.missing:
+        raise UsageError(
+            f"there is no nodeset {args.nodeset!r}; choose from {', '.join(sorted(known))}"
+        )
+    if args.watch:
+        _watch(reports(), args)
+    elif args.json:
+        output.print_json(report)
+    else:
+        _print(report, args.wide)
+    looking.complain(report.missing)
+    return int(bool(report.missing))
+
+
+def _report(sight: Sight, args: argparse.Namespace) -> Report:
+    rows = [row for row in status.rows(sight) if args.nodeset in (None, row.nodeset)]
+    if args.active:
+        rows = [row for row in rows if row.state is not State.ASLEEP or row.disagreements]
+    return Report(sight.snapshot.now, sight.missing, rows)
+
+
+def _watch(reports: Iterator[Report], args: argparse.Namespace) -> None:
+    if sys.stdout.isatty() and not args.json:
+        with Live(auto_refresh=False, screen=True) as live:
+            for report in reports:
+                live.update(_screen(report, args.wide), refresh=True)
+    for report in reports:
+        if args.json:
+            print(msgspec.json.encode(report).decode())
+        else:
+            print(looking.local_time(report.time))
+            _print(report, args.wide)
+            print()
+        sys.stdout.flush()
+        looking.complain(report.missing)
+
+
+def _screen(report: Report, wide: bool) -> Group:
+    """What matters most comes first, as the screen cuts off the rest."""
+    rows = sorted(report.slices, key=lambda row: (not row.disagreements, row.state is State.ASLEEP))
+    return Group(
+        Text(f"{looking.local_time(report.time)}  {_summary(report.slices)}", "bold"),
+        *(Text(complaint, "bold red") for complaint in looking.complaints(report.missing)),
+        output.table(*_table(rows, wide)),
+        *_remarks(rows),
+    )
+
+
+def _print(report: Report, wide: bool) -> None:
+    output.print_table(*_table(report.slices, wide))
+    print(f"\n{_summary(report.slices)}")
+    for remark in _remarks(report.slices):
+        looking.print_line(remark)
+
+
+def _table(rows: list[Row], wide: bool) -> tuple[tuple[str, ...], list[list[output.Cell]]]:
+    return HEADERS + SOURCE_HEADERS * wide, [_cells(row, wide) for row in rows]
+
+
+def _cells(row: Row, wide: bool) -> list[output.Cell]:
+    return [
+        row.slice,
+        Text(row.state.value + "!" * bool(row.disagreements), _STYLES[row.state]),
+        str(row.job or ""),
+        row.user,
+        row.zone,
+        row.tier,
+        "" if row.age is None else words.duration(row.age),
+        "" if row.hourly_cost == 0 else words.dollars(row.hourly_cost),
+        *((row.slurm, row.cache, row.cloud) if wide else ()),
+    ]
+
+
+def _summary(rows: list[Row]) -> str:
+    counts = Counter(row.state for row in rows)
+    states = ", ".join(f"{counts[state]} {state.value}" for state in State if counts[state])
+    cost = f"{words.dollars(sum(row.hourly_cost or 0 for row in rows))} an hour"
+    if unknown := sum(row.hourly_cost is None for row in rows):
+        cost += f", and {words.count(unknown, 'slice')} of unknown cost"
+    return f"{states or 'no slices'}; {cost}"
+
+
+def _remarks(rows: list[Row]) -> Iterator[Text]:
+    """A remark that many slices share is made once."""
+    slices: dict[tuple[str, str], list[str]] = {}
+    for row in rows:
+        for text in row.disagreements:
+            slices.setdefault(("! ", text), []).append(row.slice)
+        if row.detail:
+            slices.setdefault(("", row.detail), []).append(row.slice)
+    for (mark, text), names in sorted(slices.items(), key=lambda item: not item[0][0]):
+        who = names[0] if len(names) == 1 else f"{names[0]} and {len(names) - 1} more"
+        yield Text(printable(f"{mark}{who}: {text}"), "red" if mark else "")

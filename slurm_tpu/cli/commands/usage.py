@@ -1,0 +1,172 @@
+"""Report chip-hours and list-price cost from the ledger, and how each zone has served.
+
+Time is split into booting, running, idle and leaked. It needs neither Slurm nor the cloud, and
+writes nothing. A cost with no known price shows as ?; `prices` in the config supplies one.
+
+examples:
+  slurm-tpu usage                               by user, for all that the ledger has
+  slurm-tpu usage --by account --since 7d
+  slurm-tpu usage --since 2026-03-01 --until 2026-04-01 --csv > march.csv
+  slurm-tpu usage --zones --csv                 preemptions and time to ready
+"""
+
+import argparse
+import csv
+import sys
+import time
+from collections.abc import Iterable, Sequence
+from itertools import accumulate
+from math import inf
+
+from msgspec import structs
+from rich.text import Text
+
+from slurm_tpu.cli import looking, output
+from slurm_tpu.cli.arguments import moment
+from slurm_tpu.cli.folders import shared_folder
+from slurm_tpu.config.load import load_config
+from slurm_tpu.config.locate import find_config
+from slurm_tpu.core.text import printable
+from slurm_tpu.errors import UsageError
+from slurm_tpu.reports import words
+from slurm_tpu.reports.meter import Activity
+from slurm_tpu.reports.usage import GROUPINGS, TOTAL, Line, Usage, Window, Zone, usage
+from slurm_tpu.state.cache import Cache
+from slurm_tpu.state.folder import StateError
+from slurm_tpu.state.ledger import Ledger
+
+_PARTS = (*(activity.value for activity in Activity), TOTAL)
+# They differ in shade as well, for those who see no colour.
+_BARS = {
+    Activity.BOOTING: ("▒", "cyan"),
+    Activity.RUNNING: ("█", "green"),
+    Activity.IDLE: ("░", "yellow"),
+    Activity.LEAKED: ("▓", "red"),
+}
+_BAR_WIDTH = 16
+_ZONE_HEADERS = ("ZONE", "TIER", "STARTS", "REFUSED", "PREEMPTED", "PER_100H", "READY", "P90")
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--by", choices=GROUPINGS, default="user", help="default: user")
+    add("--since", type=moment, default=0, metavar="TIME", help="a local date or time, or 7d")
+    add("--until", type=moment, default=inf, metavar="TIME", help="up to, not including")
+    add("--zones", action="store_true", help="only the table of zones")
+    form = parser.add_mutually_exclusive_group()
+    form.add_argument("--csv", action="store_true", help="print CSV")
+    form.add_argument("--json", action="store_true", help="print JSON")
+
+
+def run(args: argparse.Namespace) -> int:
+    if args.since >= args.until:
+        raise UsageError("--since must be before --until")
+    config = load_config(find_config(args.config))
+    folder, now = shared_folder(config.state_dir), time.time()
+    with output.progress("reading the ledger"):
+        window, existing = Window(args.since, args.until), _with_tpus(Cache(folder), now)
+        report = usage(Ledger(folder).read(), config, args.by, window, now, existing)
+    if args.json:
+        output.print_json(report)
+    elif args.csv and args.zones:
+        _write_csv(Zone.__struct_fields__, map(structs.astuple, report.zones))
+    elif args.csv:
+        _write_lines(report)
+    else:
+        _print(report, args.zones)
+    if report.ends_missing:
+        tpus = words.count(report.ends_missing, "TPU")
+        output.warn(f"the ledger lacks the end of {tpus}; each is charged up to its last event")
+    return 0
+
+
+def _with_tpus(cache: Cache, now: float) -> set[str] | None:
+    """None where the cache cannot tell."""
+    try:
+        memory = cache.read(now)
+    except StateError:
+        return None
+    if memory.born_at == now:
+        return None
+    return {name for name, record in memory.records.items() if record.ref}
+
+
+def _print(report: Usage, only_zones: bool) -> None:
+    if not report.lines and not report.zones:
+        print("no TPU was used in that time")
+        return
+    print(f"{looking.local_time(report.since)} to {looking.local_time(report.until)}\n")
+    if report.lines and not only_zones:
+        _print_lines(report)
+        print()
+    output.print_table(_ZONE_HEADERS, [_zone_cells(zone) for zone in report.zones])
+
+
+def _print_lines(report: Usage) -> None:
+    total, bars = report.total, sys.stdout.isatty()
+    scale = _BAR_WIDTH / (report.lines[0].chip_hours[TOTAL] or 1)
+    rows: list[list[output.Cell]] = [[*_line_cells(n), _bar(n, scale)] for n in report.lines]
+    rows.append([*_line_cells(total), ""])
+    rows.append(["cost", *(words.dollars(total.cost[part]) for part in _PARTS[:-1]), "", "", ""])
+    headers = [report.by.upper(), *(part.upper() for part in _PARTS[:-1]), "CHIP-H", "COST", ""]
+    width = len(headers) if bars else -1
+    output.print_table(headers[:width], [row[:width] for row in rows])
+    if bars:
+        keys = (Text(f"{mark} {part.value}", style) for part, (mark, style) in _BARS.items())
+        looking.print_line(Text("  ").join(keys))
+    if report.still_running:
+        print(f"{words.count(report.still_running, 'TPU')} still up, and counted until now")
+    if total.unpriced_chip_hours:
+        print(f"? {total.unpriced_chip_hours:,.2f} chip-hours have no price; set `prices`")
+
+
+def _line_cells(line: Line) -> list[str]:
+    cost = words.dollars(line.cost[TOTAL])
+    if line.cost[TOTAL] is None and line.known_cost:
+        cost = f"{words.dollars(line.known_cost)}+?"
+    return [line.name or "(none)", *(f"{line.chip_hours[part]:,.2f}" for part in _PARTS), cost]
+
+
+def _bar(line: Line, scale: float) -> Text:
+    bar = Text()
+    ends = accumulate(line.chip_hours[activity.value] * scale for activity in _BARS)
+    for (mark, style), end in zip(_BARS.values(), ends, strict=True):
+        bar.append(mark * (round(end) - len(bar)), style)
+    return bar
+
+
+def _zone_cells(zone: Zone) -> list[str]:
+    rate = zone.preemptions_per_100_hours
+    return [
+        zone.zone,
+        zone.tier,
+        *map(str, (zone.starts, zone.refusals, zone.preemptions)),
+        "" if rate is None else f"{rate:,.1f}",
+        *("" if s is None else words.duration(s) for s in (zone.ready_median, zone.ready_p90)),
+    ]
+
+
+def _write_lines(report: Usage) -> None:
+    headers = [
+        report.by,
+        *(f"{part}_chip_hours" for part in _PARTS),
+        *(f"{part}_cost" for part in _PARTS),
+        *("known_cost", "unpriced_chip_hours"),
+    ]
+    rows = (
+        (n.name, *n.chip_hours.values(), *n.cost.values(), n.known_cost, n.unpriced_chip_hours)
+        for n in report.lines
+    )
+    _write_csv(headers, rows)
+
+
+def _write_csv(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    writer = csv.writer(sys.stdout, lineterminator="\n")
+    writer.writerow(headers)
+    writer.writerows([_inert(c) if isinstance(c, str) else c for c in row] for row in rows)
+
+
+def _inert(text: str) -> str:
+    """A spreadsheet runs a cell that begins like a formula."""
+    text = printable(text)
+    return f"'{text}" if text.startswith(("=", "+", "-", "@")) else text

@@ -1,0 +1,156 @@
+"""The Prometheus textfile that each reconcile pass leaves behind."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import Any
+
+import msgspec
+from prometheus_client import generate_latest
+from prometheus_client.core import (
+    CounterMetricFamily,
+    GaugeMetricFamily,
+    HistogramMetricFamily,
+    Metric,
+)
+
+from slurm_tpu.core.cloud import FaultKind
+from slurm_tpu.core.events import Kind
+from slurm_tpu.reports import status
+from slurm_tpu.reports.sight import Sight
+from slurm_tpu.reports.tally import READY_BOUNDS, Tally, Waits
+from slurm_tpu.state import tail
+from slurm_tpu.state.folder import Folder, StateError
+
+DEFAULT_FILE = "slurm-tpu.prom"
+TALLY_FILE = "tally.json"
+
+# Prometheus cannot see the first increase of a series that was not there before.
+_CLASSES = {
+    Kind.FAILED: (
+        *("boot", "capacity", "config", "host", "lost", "preempted", "repair"),
+        *("permission", "invalid", "conflict", "not_found"),
+    ),
+    Kind.REFUSED: ("stockout", "quota", "reservation", "transient"),
+    Kind.ERROR: tuple(kind.value for kind in FaultKind),
+}
+_COUNTERS = {
+    Kind.FAILED: ("failures", "Slices given up."),
+    Kind.REFUSED: ("refusals", "Zones and tiers that had no capacity when asked."),
+    Kind.ERROR: ("call_errors", "Calls to the TPU API that were sent again."),
+}
+
+
+class _Saved(msgspec.Struct):
+    bookmark: tail.Bookmark = tail.Bookmark()
+    tally: Tally = msgspec.field(default_factory=Tally)
+
+
+@dataclass(frozen=True)
+class Textfile:
+    folder: Folder
+    name: str
+    state: Folder
+
+    def publish(self, sight: Sight, errors: int) -> None:
+        """Raises StateError. The gauges are written even if the counters cannot be kept."""
+        tally, trouble = self._count()
+        text = generate_latest(_Collector(sight, tally, errors))
+        try:
+            self.folder.replace(self.name, text)
+        except OSError as error:
+            raise self.folder.error(self.name, error) from error
+        if trouble:
+            raise trouble
+
+    def _count(self) -> tuple[Tally, StateError | None]:
+        """The counts are saved with the place in the ledger that they have reached."""
+        try:
+            saved = msgspec.json.decode((self.state.path / TALLY_FILE).read_bytes(), type=_Saved)
+        except (OSError, msgspec.DecodeError, UnicodeDecodeError):
+            saved = _Saved()
+        try:
+            events, bookmark = tail.read_on(self.state.path, saved.bookmark)
+            saved.tally.add(events)
+            if bookmark != saved.bookmark:
+                self.state.replace(TALLY_FILE, msgspec.json.encode(_Saved(bookmark, saved.tally)))
+        except OSError as error:
+            return saved.tally, self.state.error(TALLY_FILE, error)
+        return saved.tally, None
+
+
+class _Collector:
+    def __init__(self, sight: Sight, tally: Tally, errors: int) -> None:
+        self._sight = sight
+        self._tally = tally
+        self._errors = errors
+        self._config = sight.snapshot.config
+        self._rows = status.rows(sight)
+        names = [nodeset.name for nodeset in self._config.nodesets]
+        self._nodesets = list(dict.fromkeys([*names, *(row.nodeset for row in self._rows)]))
+
+    def collect(self) -> Iterator[Metric]:
+        now = self._sight.snapshot.now
+        yield self._gauge("heartbeat_timestamp_seconds", "When the last pass ended.", {(): now})
+        yield self._gauge("reconcile_errors", "Errors in the last pass.", {(): self._errors})
+        yield from self._slices()
+        yield from self._counters()
+        yield self._time_to_ready()
+
+    def _slices(self) -> Iterator[Metric]:
+        states = Counter({(n, state.value): 0 for n in self._nodesets for state in status.State})
+        leaks = {(name,): 0 for name in self._nodesets}
+        costs = {(name,): 0.0 for name in self._nodesets}
+        for row in self._rows:
+            states[row.nodeset, row.state.value] += 1
+            leaks[row.nodeset,] += row.leaked_tpus
+            costs[row.nodeset,] += row.hourly_cost or 0
+        fleet = self._sight.fleet
+        breakers = {(n.name,): bool(fleet.breaker_cause(n)) for n in self._config.nodesets}
+        yield self._gauge("slices", "Slices, by state.", states, "nodeset", "state")
+        yield self._gauge("leaked_tpus", "Live TPUs that Slurm has no use for.", leaks, "nodeset")
+        yield self._gauge("dollars_per_hour", "Known list price of READY TPUs.", costs, "nodeset")
+        yield self._gauge("breaker_open", "1 after too many failed boots.", breakers, "nodeset")
+
+    def _counters(self) -> Iterator[Metric]:
+        for kind, (name, meaning) in _COUNTERS.items():
+            family = CounterMetricFamily(
+                f"slurm_tpu_{name}", meaning, labels=_keys("nodeset", "class")
+            )
+            for nodeset in self._nodesets:
+                counted = self._tally.troubles.get(kind, {}).get(nodeset, {})
+                for class_, number in (dict.fromkeys(_CLASSES[kind], 0) | counted).items():
+                    family.add_metric(self._values(nodeset, class_), number)
+            yield family
+        meaning = "TPUs found running with nobody to want them."
+        family = CounterMetricFamily("slurm_tpu_orphans", meaning, labels=_keys("nodeset"))
+        for nodeset, number in (dict.fromkeys(self._nodesets, 0) | self._tally.orphans).items():
+            family.add_metric(self._values(nodeset), number)
+        yield family
+
+    def _time_to_ready(self) -> Metric:
+        family = HistogramMetricFamily(
+            "slurm_tpu_time_to_ready_seconds",
+            "From Slurm's request until every host had registered.",
+            labels=_keys("nodeset"),
+        )
+        bounds = [*(str(float(bound)) for bound in READY_BOUNDS), "+Inf"]
+        for nodeset in self._nodesets:
+            waits = self._tally.waits.get(nodeset, Waits())
+            buckets = list(zip(bounds, accumulate(waits.counts), strict=True))
+            family.add_metric(self._values(nodeset), buckets, waits.seconds)
+        return family
+
+    def _gauge(self, name: str, meaning: str, samples: Mapping[Any, float], *keys: str) -> Metric:
+        family = GaugeMetricFamily(f"slurm_tpu_{name}", meaning, labels=_keys(*keys))
+        for values, number in samples.items():
+            family.add_metric(self._values(*values), number)
+        return family
+
+    def _values(self, *values: str) -> Sequence[str]:
+        return self._config.cluster_name, *values
+
+
+def _keys(*keys: str) -> Sequence[str]:
+    return "cluster", *keys

@@ -1,0 +1,194 @@
+"""Chip-hours and list-price cost, and how each zone has served us."""
+
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from math import ceil
+
+from msgspec import Struct
+
+from slurm_tpu.config.model import Config
+from slurm_tpu.core.events import Event, Kind
+from slurm_tpu.reports import history, meter
+from slurm_tpu.reports.meter import Activity, Life, Span
+from slurm_tpu.reports.rates import Rates
+
+GROUPINGS = ("user", "account", "nodeset", "tier")
+TOTAL = "total"
+_HOUR = 3600
+
+
+class Window(Struct, frozen=True):
+    since: float
+    until: float
+
+    def __contains__(self, time: float) -> bool:
+        return self.since <= time < self.until
+
+    def hours_of(self, span: Span) -> float:
+        return max(0, min(span.end, self.until) - max(span.start, self.since)) / _HOUR
+
+
+class Line(Struct, frozen=True):
+    """Both mappings have each activity, and the total."""
+
+    name: str
+    chip_hours: dict[str, float]
+    cost: dict[str, float | None]  # None wherever some of the chip-hours have no price
+    known_cost: float
+    unpriced_chip_hours: float
+
+
+class Zone(Struct, frozen=True):
+    zone: str
+    tier: str
+    starts: int
+    refusals: int
+    preemptions: int
+    slice_hours: float
+    preemptions_per_100_hours: float | None
+    ready_median: float | None  # seconds from Slurm's request until every host had registered
+    ready_p90: float | None
+
+
+class Usage(Struct, frozen=True):
+    by: str
+    since: float
+    until: float
+    lines: list[Line]
+    total: Line
+    zones: list[Zone]
+    still_running: int  # TPUs, charged up to now
+    ends_missing: int  # TPUs, charged up to their last event
+
+
+def usage(
+    events: Iterable[Event],
+    config: Config,
+    by: str,
+    window: Window,
+    now: float,
+    existing: Collection[str] | None = None,
+) -> Usage:
+    """`existing` names the slices that have a TPU now, if that is known."""
+    stories = history.by_slice(events)
+    lives = [
+        life
+        for name, story in stories.items()
+        for life in meter.lives(story, now, existing is None or name in existing)
+    ]
+    groups, total = _add_up(lives, Rates(config), by, window)
+    lines = [sums.line(name) for name, sums in groups.items()]
+    counted = [life for life in lives if life.first.time in window or _hours(life, window)]
+    first = min((story[0].time for story in stories.values()), default=now)
+    until = min(window.until, now)
+    return Usage(
+        by=by,
+        since=min(max(window.since, first), until),
+        until=until,
+        lines=sorted(lines, key=lambda line: (-line.chip_hours[TOTAL], line.name)),
+        total=total.line(TOTAL),
+        zones=_zones(stories.values(), lives, window),
+        still_running=sum(life.ongoing for life in counted),
+        ends_missing=sum(life.end_missing for life in counted),
+    )
+
+
+def times_to_ready(
+    events: Iterable[Event], asked: dict[str, float]
+) -> Iterator[tuple[Event, float]]:
+    """Each registration, with its wait. `asked` holds the wakes under way, and is kept current."""
+    for event in events:
+        if event.event is Kind.REQUESTED:
+            asked[event.slice] = event.time
+        elif event.event in (Kind.FAILED, Kind.RELEASING, Kind.RELEASED):
+            asked.pop(event.slice, None)
+        elif event.event is Kind.REGISTERED and event.slice in asked:
+            yield event, event.time - asked.pop(event.slice)
+
+
+class _Sums:
+    def __init__(self) -> None:
+        keys = [*(activity.value for activity in Activity), TOTAL]
+        self._hours = dict.fromkeys(keys, 0.0)
+        self._cost = dict.fromkeys(keys, 0.0)
+        self._unpriced = dict.fromkeys(keys, 0.0)
+
+    def add(self, activity: Activity, chip_hours: float, cost: float | None) -> None:
+        for key in (activity.value, TOTAL):
+            self._hours[key] += chip_hours
+            if cost is None:
+                self._unpriced[key] += chip_hours
+            else:
+                self._cost[key] += cost
+
+    def line(self, name: str) -> Line:
+        return Line(
+            name=name,
+            chip_hours={key: round(hours, 6) for key, hours in self._hours.items()},
+            cost={k: None if self._unpriced[k] else round(c, 6) for k, c in self._cost.items()},
+            known_cost=round(self._cost[TOTAL], 6),
+            unpriced_chip_hours=round(self._unpriced[TOTAL], 6),
+        )
+
+
+def _add_up(
+    lives: Iterable[Life], rates: Rates, by: str, window: Window
+) -> tuple[dict[str, _Sums], _Sums]:
+    groups: dict[str, _Sums] = defaultdict(_Sums)
+    total = _Sums()
+    for life in lives:
+        rate = rates.of(life.first.type, life.first.tier, life.first.hosts)
+        for span in life.spans:
+            if hours := window.hours_of(span):
+                cost = None if rate.dollars is None else rate.dollars * hours
+                for sums in (groups[getattr(span.payer, by)], total):
+                    sums.add(span.activity, rate.chips * hours, cost)
+    return groups, total
+
+
+def _hours(life: Life, window: Window) -> float:
+    return sum(map(window.hours_of, life.spans))
+
+
+def _zones(stories: Iterable[list[Event]], lives: Iterable[Life], window: Window) -> list[Zone]:
+    starts: Counter[tuple[str, str]] = Counter()
+    refusals, preemptions = starts.copy(), starts.copy()
+    hours: dict[tuple[str, str], float] = defaultdict(float)
+    waits: dict[tuple[str, str], list[float]] = defaultdict(list)
+    for story in stories:
+        refusals.update(_place(e) for e in story if e.event is Kind.REFUSED and e.time in window)
+        for event, wait in times_to_ready(story, {}):
+            if event.time in window:
+                waits[_place(event)].append(wait)
+    for life in lives:
+        place = _place(life.first)
+        starts[place] += life.first.time in window
+        preemptions[place] += life.preempted_at is not None and life.preempted_at in window
+        hours[place] += _hours(life, window)
+    return [
+        Zone(
+            *place,
+            starts=starts[place],
+            refusals=refusals[place],
+            preemptions=preemptions[place],
+            slice_hours=round(hours[place], 6),
+            preemptions_per_100_hours=_per_100(preemptions[place], hours[place]),
+            ready_median=_percentile(waits[place], 50),
+            ready_p90=_percentile(waits[place], 90),
+        )
+        for place in sorted({*starts, *refusals})
+        if starts[place] or refusals[place] or hours[place]
+    ]
+
+
+def _place(event: Event) -> tuple[str, str]:
+    return event.zone, event.tier
+
+
+def _per_100(number: int, hours: float) -> float | None:
+    return round(100 * number / hours, 3) if hours else None
+
+
+def _percentile(values: Sequence[float], percent: int) -> float | None:
+    """By nearest rank, so it is a wait that someone really had."""
+    return round(sorted(values)[ceil(len(values) * percent / 100) - 1], 3) if values else None

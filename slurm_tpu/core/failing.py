@@ -27,7 +27,9 @@ def fail(view: View, fleet: Fleet, cause: str, failure: str) -> Step:
         actions = nodes.retire(view.hosts, reason)
     else:
         placeholder = view.snapshot.config.slurm.placeholder_address
-        hosts = [host for host in view.hosts if not (host.asleep and host.marked_by_admin)]
+        hosts = [
+            host for host in view.hosts if host.broken or not (host.asleep and host.marked_by_admin)
+        ]
         actions = (
             *nodes.tell(view.active_jobs, cause),
             *_give_up_whole_job(view, fleet),
@@ -53,7 +55,8 @@ def fail_if_lost(view: View, fleet: Fleet) -> Step | None:
     else:
         loss = _LOSSES[holding.tpu.state]
     where = f" in {record.ref.zone}" if record.ref else ""
-    cause = f"TPU {view.name}{where} {loss}; a batch job will run again"
+    outlook = "a batch job will run again" if view.active_jobs else "it will be replaced"
+    cause = f"TPU {view.name}{where} {loss}; {outlook}"
     step = fail(view, fleet, cause, "preempted" if holding and holding.dead else "lost")
     return confirmed(step) if holding else inferred(step)
 

@@ -35,6 +35,8 @@ def take_down(hosts: Sequence[Host], reason: str, placeholder_address: str) -> A
     rest = [host for host in hosts if not host.powering_down]
     return (
         *placeholders(rest, placeholder_address),
+        # A slurmd that calls would end a mere DOWN, and erase the admin's Reason with it.
+        *mark(NodeChange.DRAIN, (h for h in rest if h.marked_by_admin and not h.drained), ""),
         *mark(NodeChange.DOWN, rest, reason),
         *change(NodeChange.POWER_DOWN, rest),
     )
@@ -48,16 +50,15 @@ def retire(hosts: Iterable[Host], reason: str) -> Actions:
 
 
 def unmark(hosts: Sequence[Host]) -> Actions:
-    """Undoes our own drains."""
+    """Undoes our own drains, and clears spent Reasons as most versions of Slurm do themselves.
+
+    Never both at once for one host: if only the clearing went through, the drain would be nobody's.
+    """
     ours = [h for h in hosts if h.marked_by_us and h.drained and not h.down and not h.broken]
-    ours = [host for host in ours if not host.power_down_pending]
-    return (*change(NodeChange.UNDRAIN, ours), *tidy(hosts, ours))
-
-
-def tidy(hosts: Iterable[Host], returning: Sequence[Host] = ()) -> Actions:
-    """Clears the Reasons that no longer hold, as most versions of Slurm do by themselves."""
-    spent = (h for h in hosts if h.reason_is_spent or (h.reason and h in returning))
-    return change(NodeChange.CLEAR_REASON, spent)
+    return (
+        *change(NodeChange.UNDRAIN, (host for host in ours if not host.power_down_pending)),
+        *change(NodeChange.CLEAR_REASON, (host for host in hosts if host.reason_is_spent)),
+    )
 
 
 def placeholders(hosts: Iterable[Host], address: str) -> Actions:

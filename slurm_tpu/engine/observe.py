@@ -7,6 +7,7 @@ from msgspec import structs
 from slurm_tpu.config.model import Config, Nodeset
 from slurm_tpu.core import calls, throttle
 from slurm_tpu.core.cloud import EVERY_ZONE, Fault, FaultKind, Ref, TpuState
+from slurm_tpu.core.fleet import SETTLE
 from slurm_tpu.core.hosts import Host, Job
 from slurm_tpu.core.memory import READS, Memory, Phase, Record
 from slurm_tpu.core.site import Site
@@ -44,7 +45,7 @@ class Observer:
         records = {n: r for n, r in memory.records.items() if scope is None or n in scope}
         cloud = self._list(memory, scope, records.values())
         inventory = take_inventory(cloud, self._config, self._site.owner)
-        hosts = self._hosts_in_scope(inventory, scope)
+        hosts = self._hosts_in_scope(inventory, scope, memory)
         cloud = structs.replace(
             cloud,
             operations=survey.read_operations(
@@ -76,7 +77,7 @@ class Observer:
         )
         self._mind_rate_limit(faults.values())
         inventory = take_inventory(cloud, self._config, self._site.owner)
-        hosts = self._hosts_in_scope(inventory, snapshot.policy.slices)
+        hosts = self._hosts_in_scope(inventory, snapshot.policy.slices, snapshot.memory)
         slurm = self._read_slurm(hosts, fresh=True)
         return structs.replace(snapshot, cloud=cloud, slurm=slurm), faults
 
@@ -108,13 +109,18 @@ class Observer:
         return list({nodeset.name: nodeset for nodeset in found}.values())
 
     def _hosts_in_scope(
-        self, inventory: Inventory, scope: frozenset[str] | None
+        self, inventory: Inventory, scope: frozenset[str] | None, memory: Memory
     ) -> list[str] | None:
         if scope is None:
             return None
         units = units_in_scope(self.slices, find_strays(inventory, self.slices), scope)
         held = (holding.ref for name in units for holding in inventory.ours.get(name, ()))
         self._seen_at |= {(ref.project, ref.zone) for ref in held}
+        # While the cache is young, only Slurm can say which other slices count against a limit.
+        young = self._ports.runtime.now() < memory.born_at + SETTLE
+        rungs = (rung for nodeset in self._nodesets(scope) for rung in nodeset.capacity)
+        if young and any(rung.max_slices for rung in rungs):
+            return None
         return [host for hosts in units.values() for host in hosts]
 
     def _read_slurm(self, names: list[str] | None, fresh: bool) -> SlurmView:

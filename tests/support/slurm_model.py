@@ -153,6 +153,7 @@ class SlurmModel:
     def tick(self):
         self._run_jobs()
         self._schedule()
+        self._run_jobs()
         calls = {program: [] for program in Program}
         for node in self.nodes.values():
             if program := self._save_power(node):
@@ -264,8 +265,11 @@ class SlurmModel:
             if job.state == "CONFIGURING" and all(map(self._booted, self._components(job))):
                 job.state, job.started_at = "RUNNING", now
             elif job.state == "RUNNING" and now >= job.started_at + job.seconds:
-                if all(self.nodes[host].silent_since is None for host in job.hosts):
-                    self._end(job, "COMPLETED")
+                self._complete(job)
+
+    def _complete(self, job):
+        if all(self.nodes[host].silent_since is None for host in job.hosts):
+            self._end(job, "COMPLETED")
 
     def _booted(self, job):
         off = ("powering_up", "powered_down")

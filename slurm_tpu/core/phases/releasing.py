@@ -121,7 +121,8 @@ def _finish(view: View) -> Step:
     if not free:
         return step
     why = "its TPU is stopped" if view.holding else "its TPU is gone"
-    actions = (*nodes.change(NodeChange.RESUME, free), *nodes.tidy(free, free))
+    marked = [host for host in free if host.reason]
+    actions = nodes.change(NodeChange.RESUME, free) + nodes.change(NodeChange.CLEAR_REASON, marked)
     return confirmed(step.then(Step(step.record, why, actions)))
 
 

@@ -1,0 +1,195 @@
+"""What must hold in every history. Judged from the truth, never from what the engine believes."""
+
+from collections import Counter, defaultdict
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+
+from slurm_tpu.config.model import Config
+from slurm_tpu.core.actions import ChangeNodes, NodeChange
+from slurm_tpu.core.memory import Memory, Program
+from slurm_tpu.core.slices import all_slices
+from slurm_tpu.state.cache import Cache
+
+ADMINS_REASON = "bad HBM"
+# Of 83 s each: enough for a resume_timeout, a cool-down, a grace and a replacement, in a row.
+PASSES_TO_REST = 16
+# The longest ladder has four places, and a wake may try each four times.
+CREATES_A_WAKE = 16
+
+
+class Broken(BaseException):
+    """A rule does not hold. No boundary in the engine may swallow this."""
+
+
+def require(condition, rule):
+    if not condition:
+        raise Broken(rule)
+
+
+@dataclass
+class Actor:
+    """What one process knew when it acted."""
+
+    config: Config
+    saved: Memory = field(default_factory=Memory)
+    cache_losses: int = 0  # when it last saved
+    races: int = 0  # when it last read Slurm
+
+
+class Watch:
+    def __init__(self, world):
+        self._world = world
+        self._locked = False
+        self._wakes, self._creates, self._limits = Counter(), Counter(), Counter()
+        self.strangers = set()
+        self.cache_losses = 0
+        self.races = 0
+        self.listing_lied = False
+
+    def holdings(self):
+        """Name -> zone -> the node's or the request's tier, for all that is not a stranger's."""
+        api = self._world.cloud.api
+        api.timeline.catch_up()
+        found = defaultdict(dict)
+        for key, each in (*api.queues.by_key.items(), *api.nodes.by_key.items()):
+            if not getattr(each, "planted", False):
+                found[key.name][key.zone] = each
+        return found
+
+    @contextmanager
+    def cache_locked(self):
+        self._locked = True
+        try:
+            yield
+        finally:
+            self._locked = False
+
+    def called(self, program, hosts):
+        self._wakes.update(hosts if program is Program.RESUME else ())
+
+    def before_network_call(self):
+        require(not self._locked, "the cache's lock is never held across a network call")
+        self._world.cloud.api.timeline.catch_up()
+
+    def before_change(self, verb, subject, actor):
+        world, ref = self._world, subject.ref if verb == "create" else subject
+        if self.cache_losses == actor.cache_losses:
+            on_disk = Cache(world.folder).read(0).records.get(ref.name)
+            intended = verb != "create" or (on_disk is not None and on_disk.ref == ref)
+            require(intended, "intent is on disk before a create")
+            require(on_disk == actor.saved.records.get(ref.name), "one process drives a slice")
+        if verb == "create":
+            self._only_what_is_listed(subject, actor.config)
+            rung = subject.rung
+            self._limits[rung.kind] = max(self._limits[rung.kind], rung.max_slices or 0)
+            return
+        node = world.cloud.api.nodes.by_key.get((ref.project, ref.zone, ref.name))
+        require(not (node and node.planted), "a stranger's TPU is never touched")
+        for name, host in world.serving.items():
+            if verb != "start" and (host.tpu, host.zone) == (ref.name, ref.zone):
+                job = world.slurm.nodes[name].job
+                require(not (job and self._runs_well(job)), "no TPU is taken from under a job")
+                # A slurmd may call, and open a powered-down host, while this process is held up.
+                raced = self.races > actor.races
+                require(raced or not world.host(name).open, "no job could land on a TPU that goes")
+
+    def after_change(self, verb, subject):
+        if verb not in ("create", "start"):
+            return
+        ref = subject.ref if verb == "create" else subject
+        holdings = self.holdings()
+        require(len(holdings[ref.name]) <= 1, "a slice has at most one TPU")
+        if verb == "create" and ref.zone in holdings[ref.name]:
+            self._creates[ref.name] += 1
+            self._within_limit(subject, holdings)
+
+    def before_slurm_change(self, action):
+        if isinstance(action, ChangeNodes) and action.change is NodeChange.DOWN:
+            for name in action.hosts:
+                job = self._world.slurm.nodes[name].job
+                require(
+                    not (job and self._runs_well(job)), "no healthy job is thrown off its hosts"
+                )
+
+    def creates_are_bounded(self):
+        for name, count in self._creates.items():
+            require(count <= CREATES_A_WAKE * max(1, self._wakes[name]), "creates are bounded")
+
+    def _runs_well(self, job):
+        return job.state == "RUNNING" and all(host in self._world.serving for host in job.hosts)
+
+    def _only_what_is_listed(self, order, config):
+        require(config.tpu, "nothing is created without `tpu: true`")
+        ladder = all_slices(config)[order.ref.name].nodeset.capacity
+        listed = any(r.kind is order.rung.kind and order.ref.zone in r.zones for r in ladder)
+        require(listed, "no unlisted rung is used")
+
+    def _within_limit(self, order, holdings):
+        # With neither a cache nor a true listing, nothing says what is in use.
+        if order.rung.max_slices is None or (self.cache_losses and self.listing_lied):
+            return
+        using = [
+            name
+            for name, zones in holdings.items()
+            for each in zones.values()
+            if name.startswith(f"lab-{order.nodeset.name}-")
+            and _labels(each)["slurm_tpu_rung"] == order.labels["slurm_tpu_rung"]
+            and each.state != "STOPPED"
+        ]
+        # A process that read the config before an edit keeps to the limit that it read.
+        limit = self._limits[order.rung.kind]
+        require(len(using) <= limit, "max_slices is never exceeded")
+
+
+def _labels(each):
+    return each.spec.labels if hasattr(each, "vms") else each.spec.tpu.node_spec[0].node.labels
+
+
+def nothing_is_unplannable(result):
+    for error in result.errors if result else ():
+        require("cannot be planned" not in error, error)
+
+
+def unrest(world, result):
+    """Why the cluster is not yet at rest, with no jobs and no faults. Empty once it is."""
+    slices = all_slices(world.config)
+    # This one is woken and refused for ever, if it is static.
+    restless = {world.cursed} & {name for name, slice_ in slices.items() if slice_.static}
+    if any(name not in restless for name, _ in result.steps):
+        return "a further pass does nothing"
+    holdings = world.watch.holdings()
+    for name, zones in holdings.items():
+        for each in zones.values():
+            slice_ = slices.get(name)
+            preserved = slice_ and len(slice_.hosts) == 1 and each.state == "STOPPED"
+            if not preserved and not (name == "lab-one-0" and not world.host(name).asleep):
+                return f"no TPU is leaked: {name} is {each.state}"
+    for name, slice_ in slices.items():
+        if name not in restless and (why := _hosts_unrest(world, slice_, holdings)):
+            return why
+    return ""
+
+
+def _hosts_unrest(world, slice_, holdings):
+    hosts = world.slurm.hosts(slice_.hosts).values()
+    if world.drained.intersection(slice_.hosts):
+        return ""
+    if any("boots failed in a row" in host.reason for host in hosts):
+        return ""  # it waits for the admin
+    if slice_.static and slice_.name not in world.watch.strangers and world.config.tpu:
+        up = all(host.open and host.name in world.serving for host in hosts)
+        return "" if up else "a static slice is kept up"
+    if slice_.static and holdings.get(slice_.name):
+        return ""
+    for host in hosts:
+        if not host.asleep or host.down or host.drained:
+            return f"nodes return by themselves: {host}"
+    return ""
+
+
+def drains_are_kept(world):
+    configured = {host for slice_ in all_slices(world.config).values() for host in slice_.hosts}
+    for name in world.drained & configured:
+        host = world.host(name)
+        kept = (host.drained or host.down) and host.reason == ADMINS_REASON
+        require(kept, f"an admin's drain is kept: {host}")

@@ -1,0 +1,60 @@
+"""Histories drawn from a seed, so that a number names each one."""
+
+import logging
+import random
+import tempfile
+from contextlib import contextmanager
+from pathlib import Path
+
+from tests.simulation.history import FIRST_CONFIGS, MOVES, History
+from tests.simulation.rules import Broken
+
+LENGTH = 20
+_NAMES = list(MOVES)
+_WEIGHTS = [weight for weight, _ in MOVES.values()]
+
+
+@contextmanager
+def new_history(keeps_reasons, config):
+    """In memory, as a history writes the cache some hundred times."""
+    with tempfile.TemporaryDirectory(dir="/dev/shm", prefix="slurm-tpu-") as folder:
+        history = History(Path(folder), keeps_reasons, config)
+        logging.disable()
+        try:
+            yield history
+        finally:
+            logging.disable(logging.NOTSET)
+            history.close()
+
+
+def moves(seed):
+    """Each history leaves out some kinds of move, so that the others meet more often."""
+    draw = random.Random(seed)
+    weights = [w if w > 2 or draw.random() < 0.6 else 0 for w in _WEIGHTS]
+    for name in draw.choices(_NAMES, weights, k=LENGTH):
+        yield name, {key: draw.choice(values) for key, values in MOVES[name][1].items()}
+
+
+def play(seed, narrate=None):
+    config = FIRST_CONFIGS[seed // 2 % len(FIRST_CONFIGS)]
+    with new_history(seed % 2 == 1, config) as history:
+        try:
+            for name, arguments in moves(seed):
+                if narrate:
+                    narrate(f"{history.clock() % 10_000:7.0f} {name} {arguments}")
+                getattr(history, name)(**arguments)
+            history.settle()
+        finally:
+            if narrate:
+                narrate(history.describe())
+
+
+def failures(seeds):
+    """The rule that each failing history broke, by seed."""
+    found = {}
+    for seed in seeds:
+        try:
+            play(seed)
+        except Broken as broken:
+            found[seed] = str(broken)
+    return found

@@ -1,0 +1,123 @@
+"""Each safety rule, and how to remove it. A simulation that passes without one proves nothing."""
+
+from contextlib import ExitStack
+from unittest.mock import patch
+
+from msgspec import structs
+
+from slurm_tpu.config.model import Rung, Tier
+from slurm_tpu.core import calls, capacity, fleet, hosts, labels, view
+from slurm_tpu.core.cloud import Listing
+from slurm_tpu.core.phases import releasing
+from slurm_tpu.core.step import Step
+from slurm_tpu.engine import loop, observe, survey
+from slurm_tpu.engine.journal import Journal
+from slurm_tpu.state.claims import Claims
+from tests.simulation import seeded
+
+
+def _any_name_is_ours():
+    return [patch.object(labels, "is_ours", lambda *_: True)]
+
+
+def _jobs_do_not_matter():
+    return [patch.object(view.View, "occupied", False)]
+
+
+def _hosts_stay_open():
+    return [patch.object(releasing, "_close", lambda *_: ())]
+
+
+def _no_second_look():
+    def trust(_, snapshot, refs):
+        cloud = structs.replace(snapshot.cloud, confirmed=frozenset(refs))
+        return structs.replace(snapshot, cloud=cloud), {}
+
+    return [patch.object(observe.Observer, "look_again", trust)]
+
+
+def _unreadable_means_absent():
+    def or_else(read, nothing):
+        def lenient(*args):
+            answer = survey.attempt(lambda: read(*args))
+            return answer if isinstance(answer, tuple) else nothing
+
+        return lenient
+
+    return [
+        patch.object(survey, "_list", or_else(survey._list, (Listing(()), Listing(())))),
+        patch.object(survey, "_get", or_else(survey._get, (None, None))),
+    ]
+
+
+def _no_claims():
+    return [
+        patch.object(Claims, "take", lambda _, names: frozenset(names)),
+        patch.object(loop, "_entries", lambda *_: None),
+    ]
+
+
+def _intent_stays_in_memory():
+    def update(journal, change, claimed=()):
+        memory = change(journal.read())
+        journal._records.update({n: r for n, r in memory.records.items() if n in claimed})
+        return memory
+
+    return [patch.object(Journal, "update", update)]
+
+
+def _orphans_are_left():
+    return [patch.object(releasing, "orphan", lambda seen, *_: Step(seen.record))]
+
+
+def _removal_is_tried_once():
+    may_repeat = calls.may_repeat
+    return [
+        patch.object(calls, "may_repeat", lambda c, *rest: c.verb.acquires and may_repeat(c, *rest))
+    ]
+
+
+def _every_reason_is_ours():
+    return [patch.object(hosts.Host, "marked_by_admin", False)]
+
+
+def _no_limits():
+    return [patch.object(fleet.Fleet, "room", lambda *_: None)]
+
+
+def _on_demand_as_a_last_resort():
+    own_places = capacity.own_places
+
+    def generous(seen, shared):
+        zone = seen.nodeset.zone
+        extra = fleet.Place(Rung(kind=Tier.ON_DEMAND, zones=(zone,)), zone, "on_demand", "extra")
+        return own_places(seen, shared) or [extra]
+
+    return [patch.object(capacity, "own_places", generous)]
+
+
+REMOVALS = {
+    "touch only what has our owner label": _any_name_is_ours,
+    "never release under a job": _jobs_do_not_matter,
+    "close the hosts to jobs before a delete": _hosts_stay_open,
+    "look again, by name": _no_second_look,
+    "a failed read means unknown": _unreadable_means_absent,
+    "one process drives a slice": _no_claims,
+    "intent is on disk before a create": _intent_stays_in_memory,
+    "release orphans": _orphans_are_left,
+    "never give up a delete": _removal_is_tried_once,
+    "keep an admin's Reason": _every_reason_is_ours,
+    "hold to max_slices": _no_limits,
+    "use only listed rungs": _on_demand_as_a_last_resort,
+}
+
+
+def first_failure(name, limit=1000):
+    """The first seed whose history fails without that rule, and what it broke."""
+    with ExitStack() as stack:
+        for removal in REMOVALS[name]():
+            stack.enter_context(removal)
+        for seed in range(limit):
+            if found := seeded.failures([seed]):
+                return seed, found[seed]
+    return None, "nothing"

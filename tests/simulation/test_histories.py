@@ -1,0 +1,66 @@
+from contextlib import ExitStack
+
+import pytest
+from hypothesis import HealthCheck, settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, initialize, rule
+
+from tests.simulation import seeded, teeth
+from tests.simulation.history import FIRST_CONFIGS, MOVES
+
+
+class Cluster(RuleBasedStateMachine):
+    """The rules are checked at each side effect, and coming to rest at the end."""
+
+    def __init__(self):
+        super().__init__()
+        self._stack = ExitStack()
+        self._sound = False
+
+    @initialize(keeps_reasons=st.booleans(), config=st.sampled_from(FIRST_CONFIGS))
+    def begin(self, keeps_reasons, config):
+        self.history = self._stack.enter_context(seeded.new_history(keeps_reasons, config))
+        self._sound = True
+
+    def make(self, move, arguments):
+        self._sound = False
+        getattr(self.history, move)(**arguments)
+        self._sound = True
+
+    def teardown(self):
+        with self._stack:
+            if self._sound:
+                self.history.settle()
+
+
+def _as_rule(move, choices):
+    def make(self, **arguments):
+        self.make(move, arguments)
+
+    make.__name__ = move
+    return rule(**{name: st.sampled_from(values) for name, values in choices.items()})(make)
+
+
+for _move, (_, _choices) in MOVES.items():
+    setattr(Cluster, _move, _as_rule(_move, _choices))
+
+TestAnyHistory = Cluster.TestCase
+TestAnyHistory.settings = settings(
+    max_examples=150,
+    stateful_step_count=30,
+    derandomize=True,
+    database=None,
+    deadline=None,
+    suppress_health_check=list(HealthCheck),
+)
+
+
+def test_the_first_seeded_histories_keep_every_rule():
+    assert seeded.failures(range(300)) == {}
+
+
+@pytest.mark.parametrize("name", teeth.REMOVALS)
+def test_a_history_fails_once_a_safety_rule_is_removed(name):
+    seed, _ = teeth.first_failure(name)
+    assert seed is not None
+    assert seeded.failures([seed]) == {}

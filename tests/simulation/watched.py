@@ -1,0 +1,107 @@
+"""A process's ports, wrapped so that it can be stopped, overtaken or caught at each side effect."""
+
+from contextlib import nullcontext
+from types import SimpleNamespace
+
+from slurm_tpu.engine.ports import Ports
+from slurm_tpu.slurm.answers import SlurmError
+from slurm_tpu.slurm.client import batches
+from slurm_tpu.state.cache import Cache
+from slurm_tpu.state.claims import Claims
+from slurm_tpu.state.folder import Folder
+from slurm_tpu.state.ledger import Ledger
+from tests.simulation.rules import Actor
+from tests.support.world import FakeRuntime
+
+CHANGES = ("create", "start", "stop", "delete", "withdraw")
+
+
+class Killed(BaseException):
+    """kill -9: no `except Exception` sees it."""
+
+
+def watched_ports(history):
+    folder, actor = history.folder, Actor(history.config)
+    return Ports(
+        WatchedCloud(history, actor),
+        WatchedSlurm(history, actor),
+        WatchedCache(history, actor),
+        Claims(folder),
+        Ledger(folder),
+        FakeRuntime(history.clock),
+    )
+
+
+class UnlockedFolder(Folder):
+    """One thread plays every process, and the file lock would be a third of a history's time."""
+
+    def lock(self, name):
+        return SimpleNamespace(acquire=lambda **_: nullcontext())
+
+
+class WatchedCache(Cache):
+    def __init__(self, history, actor):
+        super().__init__(UnlockedFolder(history.folder.path))
+        self._history, self._actor = history, actor
+
+    def update(self, now, change):
+        self._history.side_effect()
+        with self._history.watch.cache_locked():
+            memory = super().update(self._history.clock(), change)
+        self._actor.saved, self._actor.cache_losses = memory, self._history.watch.cache_losses
+        self._history.side_effect()
+        return memory
+
+
+class WatchedCloud:
+    def __init__(self, history, actor):
+        self._history, self._actor = history, actor
+
+    def __getattr__(self, name):
+        history, method = self._history, getattr(self._history.cloud, name)
+
+        def call(*args):
+            history.side_effect()
+            history.watch.before_network_call()
+            if name not in CHANGES:
+                return method(*args)
+            history.watch.before_change(name, args[0], self._actor)
+            try:
+                return method(*args)
+            finally:
+                history.watch.after_change(name, args[0])
+                history.side_effect()
+
+        return call
+
+
+class WatchedSlurm:
+    def __init__(self, history, actor):
+        self._history, self._actor = history, actor
+
+    def hosts(self, names=None):
+        self._reach("read")
+        self._actor.races = self._history.watch.races
+        return self._history.slurm.hosts(names)
+
+    def jobs(self):
+        self._reach("read")
+        return self._history.slurm.jobs()
+
+    def apply(self, actions):
+        refusals = []
+        for action in batches(actions):
+            try:
+                self._reach("write")
+                self._history.watch.before_slurm_change(action)
+                self._history.slurm.do(action)
+            except SlurmError as error:
+                refusals.append(str(error))
+        return refusals
+
+    def _reach(self, kind):
+        self._history.side_effect()
+        self._history.watch.before_network_call()
+        if kind in self._history.slurm_faults:
+            self._history.slurm_faults.remove(kind)
+            raise SlurmError("Unable to contact slurm controller")

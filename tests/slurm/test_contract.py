@@ -1,0 +1,325 @@
+"""One suite for the model of Slurm and the real one, so that the simulation cannot drift."""
+
+import time
+
+import pytest
+
+from slurm_tpu.core import nodes
+from slurm_tpu.core.actions import ChangeJob, ChangeNodes, JobChange, NodeChange, SetAddresses
+from slurm_tpu.core.hosts import our_reason
+from slurm_tpu.sandbox.cluster import BASE_CONF, USER
+from slurm_tpu.sandbox.network import PLACEHOLDER_ADDRESS
+from slurm_tpu.slurm import hostlist
+from slurm_tpu.slurm.client import SlurmClient
+from tests.support.direct_backend import FakeClock
+from tests.support.slurm_model import Partition, SlurmModel
+
+# Each case has a partition of its own, with two slices of one host, so all share one slurmctld.
+CASES = []
+SLOW, QUICK = 600, 3
+
+
+def case(**timeouts):
+    def register(function):
+        CASES.append(
+            (
+                function,
+                {"suspend_time": SLOW, "resume_timeout": SLOW, "suspend_timeout": SLOW} | timeouts,
+            )
+        )
+        return function
+
+    return register
+
+
+def hosts_of(function):
+    number = [each for each, _ in CASES].index(function)
+    return f"p{number}", (f"p{number}-0", f"p{number}-1")
+
+
+class Rig:
+    def __init__(self, function):
+        self.partition, (self.a, self.b) = hosts_of(function)
+
+    def host(self, name=None):
+        return self.slurm.hosts([name or self.a])[name or self.a]
+
+    def job(self, number):
+        return next(
+            (job for job in self.slurm.jobs() if job.id == number and not job.finished), None
+        )
+
+    def do(self, *actions):
+        assert self.slurm.apply(actions) == []
+
+    def change(self, how, reason=None, name=None):
+        self.do(ChangeNodes(NodeChange(how), (name or self.a,), reason))
+
+    def until(self, condition):
+        for _ in range(300):
+            if condition():
+                return
+            self.pause()
+        raise AssertionError(f"never so: {self.host()}, {self.host(self.b)}, {self.calls()}")
+
+    def wake(self, name=None):
+        name = name or self.a
+        self.do(*nodes.placeholders([self.host(name)], PLACEHOLDER_ADDRESS))
+        self.change("power_up", name=name)
+        self.until(lambda: "powering_up" in self.host(name).flags)
+
+    def bring_up(self, *names):
+        for name in names or (self.a,):
+            self.wake(name)
+        self.boot(*(names or (self.a,)))
+        self.until(lambda: all(self.host(name).open for name in names or (self.a,)))
+
+    def take_down(self, reason="slurm-tpu: test"):
+        self.do(*nodes.take_down([self.host()], reason, PLACEHOLDER_ADDRESS))
+
+
+class Model(Rig):
+    def __init__(self, function, keeps_reasons):
+        super().__init__(function)
+        self.clock, self._calls = FakeClock(), []
+        partition = Partition([(self.a,), (self.b,)], **dict(CASES)[function])
+        self.slurm = SlurmModel(
+            self.clock, {self.partition: partition}, self._called, keeps_reasons
+        )
+
+    def _called(self, program, hosts):
+        self._calls += [program.value] if self.a in hosts else []
+
+    def calls(self):
+        return self._calls
+
+    def pause(self):
+        self.clock.advance(0.2)
+        self.slurm.tick()
+
+    def boot(self, *names):
+        for name in names:
+            self.slurm.register(name, self.address(name), self.clock())
+
+    def address(self, name):
+        return f"10.0.1.{name[-1]}"
+
+    def submit(self, requeue=True, components=1):
+        return self.slurm.submit(self.partition, 600, requeue, components).id
+
+    def cancel(self, number):
+        self.slurm.cancel(number)
+
+
+class Real(Rig):
+    def __init__(self, function, cluster):
+        super().__init__(function)
+        self.cluster, self.slurm = cluster, SlurmClient(str(cluster.bin_dir))
+        self.address = cluster.address
+
+    def calls(self):
+        lines = (line.split() for line in (self.cluster.home / "calls").read_text().splitlines())
+        return [program for program, names in lines if self.a in hostlist.expand(names)]
+
+    def pause(self):
+        time.sleep(0.2)
+
+    def boot(self, *names):
+        time.sleep(1.1)  # Slurm compares boot times in whole seconds
+        for name in names:
+            self.cluster.start_slurmd(name, "-b")
+
+    def submit(self, requeue=True, components=1):
+        for host in (self.host(), self.host(self.b)):
+            self.do(*nodes.placeholders([host], PLACEHOLDER_ADDRESS))
+        parts = ["-p", self.partition, "-w", self.a]
+        parts += [":", "-p", self.partition, "-w", self.b] if components > 1 else []
+        options = ["--parsable", "--requeue" if requeue else "--no-requeue", "--wrap", "sleep 600"]
+        return int(self.cluster.run("sbatch", *options, *parts, user=USER).stdout)
+
+    def cancel(self, number):
+        self.cluster.run("scancel", str(number))
+
+
+@case()
+def a_job_wakes_its_host_and_waits(rig):
+    assert rig.host().asleep
+    assert not rig.host().has_address
+    number = rig.submit()
+    rig.until(lambda: rig.calls() == ["resume"])
+    assert (rig.host().waking, rig.host().allocated, rig.host().registered) == (True, True, False)
+    job = rig.job(number)
+    assert (job.waiting, job.hosts, job.user, job.requeueable) == (True, (rig.a,), USER, True)
+
+    rig.do(ChangeJob(JobChange.COMMENT, number, "slurm-tpu: it's $HOME; `x` | y"))
+    assert rig.job(number).comment == "slurm-tpu: it's $HOME; `x` | y"
+    rig.cancel(number)
+    rig.until(lambda: not rig.host().allocated)
+    assert rig.host().waking
+    assert rig.calls() == ["resume"]
+
+
+@case()
+def addresses_go_by_position(rig):
+    rig.do(SetAddresses((rig.b, rig.a), ("10.0.9.2", "10.0.9.1")))
+    assert (rig.host().address, rig.host(rig.b).address) == ("10.0.9.1", "10.0.9.2")
+
+
+@case()
+def a_take_down_requeues_a_waiting_job_and_calls_suspend(rig):
+    number = rig.submit()
+    rig.until(lambda: rig.calls() == ["resume"])
+    reason = our_reason('no "capacity" : a|b State=DOWN\n$(x)')
+    rig.take_down(reason)
+    assert rig.host().closing
+    rig.until(lambda: rig.calls() == ["resume", "suspend"])
+    host = rig.host()
+    assert (host.powering_down, host.down, host.reason) == (True, False, reason)
+    assert not host.reason_is_spent
+    assert not rig.job(number)
+
+    rig.change("resume")
+    assert (rig.host().asleep, rig.host().has_address) == (True, False)
+    assert rig.slurm.apply([ChangeNodes(NodeChange.RESUME, (rig.a,))])
+
+
+@case()
+def down_alone_or_power_down_alone_does_not_end_a_boot(rig):
+    rig.wake()
+    rig.wake(rig.b)
+    rig.change("down", "slurm-tpu: half done")
+    rig.change("power_down_asap", "slurm-tpu: half done", rig.b)
+    for _ in range(10):
+        rig.pause()
+    for host in (rig.host(), rig.host(rig.b)):
+        assert "powering_up" in host.flags
+        assert host.closing
+    assert rig.calls() == ["resume"]
+
+
+@case(resume_timeout=QUICK, suspend_timeout=QUICK)
+def a_timeout_calls_resume_fail_and_not_suspend(rig):
+    rig.wake()
+    rig.until(lambda: rig.calls() == ["resume", "resume-fail"])
+    assert (rig.host().asleep, rig.host().down, rig.host().broken) == (True, True, True)
+    rig.take_down()
+    rig.until(lambda: rig.calls()[-1] == "suspend")
+    rig.until(lambda: rig.host().asleep)
+    assert (rig.host().down, rig.host().drained, rig.host().marked_by_us) == (False, False, True)
+
+
+@case(suspend_time=QUICK)
+def an_idle_host_is_powered_down_which_clears_a_drain_but_not_its_reason(rig):
+    rig.wake()
+    rig.change("drain", "bad HBM")
+    rig.boot(rig.a)
+    rig.until(lambda: rig.host().registered)
+    assert rig.host().address == rig.address(rig.a)
+    rig.until(lambda: rig.host().powering_down)
+    assert (rig.host().drained, rig.host().marked_by_admin) == (False, True)
+
+    rig.change("drain", "bad HBM")
+    for _ in range(8):
+        rig.pause()
+    assert rig.host().drained
+    rig.change("resume")
+    assert (rig.host().drained, rig.host().marked_by_admin) == (False, False)
+    rig.do(*nodes.unmark([rig.host()]))
+    assert rig.host().reason == ""
+
+
+@case()
+def retiring_waits_for_the_running_job_and_a_take_down_does_not(rig):
+    rig.bring_up()
+    number = rig.submit(requeue=False)
+    rig.until(lambda: rig.job(number) and rig.job(number).running)
+    assert not rig.job(number).requeueable
+    rig.do(*nodes.retire([rig.host()], "slurm-tpu: releasing: test"))
+    for _ in range(8):
+        rig.pause()
+    assert (rig.host().closing, rig.host().open, rig.host().allocated) == (True, False, True)
+    assert rig.job(number).running
+    rig.take_down()
+    rig.until(lambda: rig.host().powering_down and not rig.job(number))
+
+
+@case()
+def a_slurmd_that_calls_makes_a_powered_down_host_idle(rig):
+    rig.boot(rig.a)
+    rig.until(lambda: rig.host().open)
+    assert rig.calls() == []
+
+
+@case()
+def a_benched_host_gets_no_job_until_it_is_unmarked(rig):
+    rig.change("drain", "slurm-tpu: no capacity")
+    rig.change("drain", "slurm-tpu: no capacity", rig.b)
+    number = rig.submit()
+    for _ in range(10):
+        rig.pause()
+    assert not rig.job(number)
+    for _ in range(2):
+        rig.do(*nodes.unmark([rig.host()]))
+    assert (rig.host().drained, rig.host().reason) == (False, "")
+    rig.submit()  # makes Slurm schedule now
+    rig.until(lambda: rig.job(number))
+
+
+@case()
+def requeueing_the_leader_frees_every_component(rig):
+    rig.bring_up(rig.a, rig.b)
+    leader = rig.submit(components=2)
+    rig.until(lambda: all(rig.job(n) and rig.job(n).running for n in (leader, leader + 1)))
+    second = rig.job(leader + 1)
+    assert (second.group, second.het_size, second.hosts) == (leader, 2, (rig.b,))
+    rig.do(ChangeJob(JobChange.REQUEUE, leader))
+    rig.until(lambda: not rig.host().allocated and not rig.host(rig.b).allocated)
+
+
+def slurm_conf(cluster):
+    old = cluster.version < (23, 11)
+    lines = [
+        "SelectType=select/cons_tres\nResumeRate=0\nSuspendRate=0\nReturnToService=2",
+        "SlurmctldParameters=idle_on_node_suspend,power_save_interval=1" + ",cloud_reg_addrs" * old,
+        "SchedulerParameters=batch_sched_delay=0,bf_interval=1,sched_interval=1",
+        "PrivateData=cloud" * old,
+    ]
+    (cluster.home / "calls").touch()
+    (cluster.home / "calls").chmod(0o666)
+    for key, name in (("Resume", "resume"), ("Suspend", "suspend"), ("ResumeFail", "resume-fail")):
+        cluster.write(name, f'#!/bin/sh\necho {name} "$1" >>/home/calls\n', 0o755)
+        lines.append(f"{key}Program=/etc/slurm/{name}")
+    for function, timeouts in CASES:
+        partition, names = hosts_of(function)
+        settings = " ".join(f"{key.replace('_', '')}={value}" for key, value in timeouts.items())
+        lines.append(f"NodeName={','.join(names)} State=CLOUD CPUs=1")
+        lines.append(f"PartitionName={partition} Nodes={','.join(names)} {settings}")
+    return BASE_CONF + "\n".join(lines) + "\n"
+
+
+@pytest.fixture(scope="module")
+def controller(new_cluster):
+    with new_cluster() as cluster:
+        cluster.write("slurm.conf", slurm_conf(cluster))
+        cluster.start_slurmctld()
+        yield cluster
+
+
+each_case = pytest.mark.parametrize("check", [f for f, _ in CASES], ids=lambda f: f.__name__)
+
+
+@each_case
+@pytest.mark.parametrize("keeps_reasons", [False, True])
+def test_the_model(check, keeps_reasons):
+    check(Model(check, keeps_reasons))
+
+
+@each_case
+def test_real_slurm(check, controller):
+    check(Real(check, controller))
+
+
+def test_the_controller_says_who_it_is(controller):
+    site = SlurmClient(str(controller.bin_dir)).site()
+    assert (site.cluster_name, site.primary, site.version) == ("lab", "ctl", controller.version)
+    assert (site.slurm_user, site.slurm_uid) == ("slurm", 64030)

@@ -76,11 +76,14 @@ class Registry:
         run = self._cluster.run
         files = run("bash", "-c", 'type -P "$@"', "bash", *programs).stdout.split()
         files.append(f"/{suites.LIBRARIES}/libgcc_s.so.1")  # glibc loads it to cancel a thread
-        if slurm:
-            (folder,) = re.findall(r"(/\S+)/libslurmfull", run("ldd", "/usr/sbin/slurmd").stdout)
-            plugins = run("find", folder, "-name", "*.so*", "!", "-name", "*pmix*")
-            files += plugins.stdout.split()
         linked = run("ldd", *files, *root.rglob("*.so"), check=False).stdout
+        if slurm:
+            (folder,) = set(re.findall(r"(/\S+)/libslurmfull", linked))
+            plugins = run("find", folder, "-name", "*.so", "!", "-name", "*pmix*").stdout.split()
+            files += plugins
+            # As ldd would, but in one process for all the plugins.
+            trace = ("LD_TRACE_LOADED_OBJECTS=1", f"LD_PRELOAD={' '.join(plugins)}")
+            linked += run("env", *trace, "slurmd").stdout
         libraries = re.findall(r"\s((?:/usr)?/lib\S+) \(0x", linked)
         run("cp", "--parents", "--dereference", "--update", *{*files, *libraries}, root)
 

@@ -23,7 +23,13 @@ DEFAULT: Document = {
     "project_id": "sandbox",
     "tpu": True,
     "auth": {"munge_key_secret": "projects/sandbox/secrets/munge"},
-    "timeouts": {"suspend_time": 30, "resume_timeout": 300, "cooldown": 60, "orphan_grace": 30},
+    "timeouts": {
+        "suspend_time": 30,
+        "resume_timeout": 300,
+        "suspend_timeout": 20,
+        "cooldown": 60,
+        "orphan_grace": 30,
+    },
     "nodesets": [
         {
             "nodeset_name": "pod",

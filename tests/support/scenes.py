@@ -9,7 +9,7 @@ from slurm_tpu.sandbox.images import WORKER_IMAGE
 from slurm_tpu.sandbox.namespace import wait_for
 
 ZONE = "us-east5-b"
-PATIENCE = 180  # seconds; long, as many clusters may share two cores
+PATIENCE = 150  # seconds; long, as many clusters may share two cores
 
 
 def nodeset(name, node_type="v6e-8", slices=1, **keys):

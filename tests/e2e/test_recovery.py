@@ -1,0 +1,51 @@
+"""What goes wrong on a real cluster, with real signals, while `reconcile --watch` runs."""
+
+import pytest
+
+from tests.support import scenes
+from tests.support.scenes import history, nodeset, sbatch, until
+
+MADE_ONCE = ["CREATING", "READY"]
+
+
+@pytest.fixture(scope="module")
+def sandbox(new_sandbox):
+    config = scenes.config(
+        nodeset("spot", "v5p-16", spot=True),
+        nodeset("kept", slices=0, node_count_static=1, timeouts={"suspend_time": 1}),
+        timeouts={"orphan_grace": 0, "suspend_timeout": 10},
+    )
+    with new_sandbox(config) as sandbox:
+        yield sandbox
+
+
+def test_a_preempted_job_runs_again_unaided(sandbox):
+    script = 'echo "run ${SLURM_RESTART_COUNT:-0}"; [ -n "$SLURM_RESTART_COUNT" ] || sleep 600'
+    job = sbatch(sandbox, script, "-p", "spot", "--open-mode=append")
+    until(lambda: scenes.job_output(sandbox, job), "the first run")
+
+    sandbox.cloud.preempt("lab-spot-0")
+
+    scenes.await_job(sandbox, job)
+    assert scenes.job_output(sandbox, job) == "run 0\nrun 1\n"
+    assert history(sandbox, "lab-spot-0") == [
+        *MADE_ONCE,
+        "PREEMPTED",
+        "DELETING",
+        "GONE",
+        *MADE_ONCE,
+    ]
+
+
+def test_a_static_node_comes_up_stays_up_and_is_replaced(sandbox):
+    def is_up():
+        return scenes.node_field(sandbox, "lab-kept-0", "StateCompact") == ["idle"]
+
+    until(is_up, "the static node, with no job asking for it")
+    assert history(sandbox, "lab-kept-0") == MADE_ONCE
+
+    sandbox.cloud.vanish("lab-kept-0")
+
+    until(lambda: history(sandbox, "lab-kept-0").count("READY") == 2 and is_up(), "a new one")
+    assert scenes.srun(sandbox, "-p", "kept", "hostname").stdout == "lab-kept-0\n"
+    assert history(sandbox, "lab-kept-0") == [*MADE_ONCE, "GONE", *MADE_ONCE]

@@ -142,6 +142,8 @@ class Destroyer:
         power_offs = (action for view in closed for action in teardown.power_off(view))
         self._tell_slurm([*teardown.drain(found.hosts), *power_offs])
         pending = {v.name: "its nodes are not drained yet" for v in views if not teardown.closed(v)}
+        hidden = self._expected.difference(holding.ref for _, holding in found.targets)
+        pending |= {ref.name: f"{ref.zone} has stopped answering" for ref in hidden}
         pending |= self._remove(closed, found.sight)
         return pending | self._settle([view for view in closed if not view.holding], held)
 

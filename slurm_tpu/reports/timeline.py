@@ -1,5 +1,6 @@
 """A slice's events as a story: each step in words, with how long it took."""
 
+import re
 from collections.abc import Collection, Sequence
 
 from msgspec import Struct
@@ -7,6 +8,7 @@ from msgspec import Struct
 from slurm_tpu.core.events import Event, Kind
 from slurm_tpu.core.text import printable
 
+_NODE = re.compile(r"(.+)-([0-9]{1,9})")
 _WAKE_OVER = {Kind.REGISTERED, Kind.FAILED, Kind.RELEASING, Kind.RELEASED, Kind.REQUESTED}
 _ATTEMPT_OVER = {*_WAKE_OVER, Kind.READY, Kind.REFUSED, Kind.CREATE, Kind.START}
 _REMOVED = {Kind.GONE, Kind.STOPPED, Kind.RELEASED, Kind.CREATE, Kind.START, Kind.DELETE}
@@ -47,8 +49,6 @@ _WORDS = {
     Kind.BROKEN: "the TPU could not be repaired",
     Kind.UNKNOWN: "the TPU's state is unknown",
 }
-# The call before each of these has said as much.
-_ECHOES = (Kind.CREATING, Kind.STARTING, Kind.STOPPING, Kind.DELETING)
 
 
 class Entry(Struct, frozen=True):
@@ -66,9 +66,7 @@ class Entry(Struct, frozen=True):
 
 def entries(events: Sequence[Event], now: float) -> list[Entry]:
     """Of one slice's events, in order."""
-    return [
-        _entry(events, at, now) for at, event in enumerate(events) if event.event not in _ECHOES
-    ]
+    return [_entry(events, at, now) for at in range(len(events)) if not _echoes(events, at)]
 
 
 def last_wake(timeline: Sequence[Entry]) -> list[Entry]:
@@ -90,11 +88,20 @@ def of_jobs(timeline: Sequence[Entry], jobs: Collection[int]) -> list[Entry]:
 
 def has_host(event: Event, node: str) -> bool:
     """By the event's own account, as the config may have changed since."""
-    prefix, _, index = node.rpartition("-")
-    own_prefix, _, first = event.slice.rpartition("-")
-    if prefix != own_prefix or not (index.isdecimal() and first.isdecimal()):
+    asked, first = _NODE.fullmatch(node), _NODE.fullmatch(event.slice)
+    if not asked or not first or asked[1] != first[1]:
         return False
-    return 0 <= int(index) - int(first) < max(event.hosts, 1)
+    return 0 <= int(asked[2]) - int(first[2]) < max(event.hosts, 1)
+
+
+def _echoes(events: Sequence[Event], at: int) -> bool:
+    """The event before it has said as much."""
+    event = events[at]
+    if event.event is Kind.GONE:
+        return at > 0 and events[at - 1].event is Kind.REFUSED
+    if event.event is Kind.STAGE:
+        return not event.cause or event.cause.startswith(("creating ", "starting the stopped"))
+    return event.event in (Kind.CREATING, Kind.STARTING, Kind.STOPPING, Kind.DELETING)
 
 
 def _entry(events: Sequence[Event], at: int, now: float) -> Entry:

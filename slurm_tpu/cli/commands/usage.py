@@ -15,10 +15,11 @@ import csv
 import sys
 import time
 from collections.abc import Iterable, Sequence
-from itertools import accumulate
+from itertools import accumulate, zip_longest
 from math import inf
 
 from msgspec import structs
+from rich.console import Console
 from rich.text import Text
 
 from slurm_tpu.cli import looking, output
@@ -43,7 +44,7 @@ _BARS = {
     Activity.IDLE: ("░", "yellow"),
     Activity.LEAKED: ("▓", "red"),
 }
-_BAR_WIDTH = 16
+_LONGEST_BAR = 30
 _ZONE_HEADERS = ("ZONE", "TIER", "STARTS", "REFUSED", "PREEMPTED", "PER_100H", "READY", "P90")
 
 
@@ -103,21 +104,28 @@ def _print(report: Usage, only_zones: bool) -> None:
 
 
 def _print_lines(report: Usage) -> None:
-    total, bars = report.total, sys.stdout.isatty()
-    scale = _BAR_WIDTH / (report.lines[0].chip_hours[TOTAL] or 1)
-    rows: list[list[output.Cell]] = [[*_line_cells(n), _bar(n, scale)] for n in report.lines]
-    rows.append([*_line_cells(total), ""])
-    rows.append(["cost", *(words.dollars(total.cost[part]) for part in _PARTS[:-1]), "", "", ""])
-    headers = [report.by.upper(), *(part.upper() for part in _PARTS[:-1]), "CHIP-H", "COST", ""]
-    width = len(headers) if bars else -1
-    output.print_table(headers[:width], [row[:width] for row in rows])
-    if bars:
-        keys = (Text(f"{mark} {part.value}", style) for part, (mark, style) in _BARS.items())
-        looking.print_line(Text("  ").join(keys))
+    total = report.total
+    headers = [report.by.upper(), *(part.upper() for part in _PARTS[:-1]), "CHIP-H", "COST"]
+    costs = ["cost", *(words.dollars(total.cost[part]) for part in _PARTS[:-1]), "", ""]
+    rows = [*map(_line_cells, report.lines), _line_cells(total), costs]
+    if sys.stdout.isatty():
+        _print_with_bars(headers, rows, report.lines)
+    else:
+        output.print_table(headers, rows)
     if report.still_running:
         print(f"{words.count(report.still_running, 'TPU')} still up, and counted until now")
     if total.unpriced_chip_hours:
         print(f"? {total.unpriced_chip_hours:,.2f} chip-hours have no price; set `prices`")
+
+
+def _print_with_bars(headers: list[str], rows: list[list[str]], lines: list[Line]) -> None:
+    """The longest bar takes what room the figures leave."""
+    taken = sum(max(map(len, column)) + 3 for column in zip(headers, *rows, strict=True))
+    room = min(max(Console().width - taken, 1), _LONGEST_BAR)
+    bars = [_bar(line, room / (lines[0].chip_hours[TOTAL] or 1)) for line in lines]
+    output.print_table([*headers, ""], [[*r, b] for r, b in zip_longest(rows, bars, fillvalue="")])
+    keys = (Text(f"{mark} {part.value}", style) for part, (mark, style) in _BARS.items())
+    looking.print_line(Text("  ").join(keys))
 
 
 def _line_cells(line: Line) -> list[str]:

@@ -1,0 +1,113 @@
+import pytest
+
+from tests.support.world import BROKEN_IMAGE, OTHER_ZONE, ZONE, nodeset
+
+
+def steps(admin, *words):
+    timeline = admin.json("explain", *words)["story"]["timeline"]
+    return [(e["text"], None if e["seconds"] is None else round(e["seconds"])) for e in timeline]
+
+
+def outlook(admin, subject):
+    return [each["next"] for each in admin.json("explain", subject)["story"]["slices"]]
+
+
+def test_each_attempt_with_its_duration(new_admin):
+    admin = new_admin(nodeset(capacity=[{"kind": "spot", "zones": [ZONE, OTHER_ZONE]}]))
+    admin.world.control.set_capacity(ZONE, 0)
+    admin.world.start_job()
+    admin.world.advance(30)
+    told = steps(admin, "1")
+    assert [(text.partition(": ")[0], took) for text, took in told] == [
+        ("Slurm asked for the slice, for job 1", 14),
+        ("create v6e-16 spot in us-east5-a", 2),
+        ("spot in us-east5-a was refused (stockout)", None),
+        ("create v6e-16 spot in us-east5-b", 10),
+        ("the TPU is ready", None),
+        ("booting", 2),
+        ("every host has registered", None),
+        ("job 1 of ada started", 30),
+    ]
+    assert steps(admin, "lab-pod-3") == told
+    assert admin("explain", "1").out.endswith(
+        "30s+  job 1 of ada started\n\n"
+        "now:  lab-pod-0 is running\nnext: it stays up until its job ends\n"
+    )
+
+
+def test_a_failed_boot_names_the_stage_and_the_breaker(new_admin):
+    admin = new_admin(nodeset(hosts=4, docker_image=BROKEN_IMAGE), limits={"boot_failures": 1})
+    admin.world.slurm.submit("pod", 10)
+    admin.world.advance(100)
+    done = admin("explain", "1")
+    assert done.out.startswith("job 1 is PENDING in pod (Resources)\n")
+    assert "failed (boot): lab-pod-0 failed at pull: manifest unknown" in done.out
+    assert "next: it cannot get a TPU: 1 boots failed in a row" in done.out
+
+
+def test_a_job_behind_a_bench_learns_how_long_it_lasts(admin, world):
+    world.control.set_capacity(ZONE, 0)
+    world.slurm.submit("pod", 10)
+    world.advance(73)
+    waiting = world.slurm.submit("pod", 10)
+    assert outlook(admin, str(waiting.id)) == [
+        "capacity is tried again in 30s, or after `slurm-tpu reset`"
+    ]
+
+
+def test_a_requeued_job_shows_both_of_its_slices(admin, world):
+    world.reconciles = True
+    job = world.start_job()
+    world.control.terminate("lab-pod-0")
+    world.until(lambda: job.restarts and job.state == "RUNNING" and not world.processes)
+    story = admin.json("explain", "1")["story"]
+    shown = ("job_started", "terminated", "failed")
+    assert [(e["slice"], e["event"]) for e in story["timeline"] if e["event"] in shown] == [
+        ("lab-pod-0", "job_started"),
+        ("lab-pod-0", "terminated"),
+        ("lab-pod-0", "failed"),
+        ("lab-pod-4", "job_started"),
+    ]
+    assert [each["status"]["slice"] for each in story["slices"]] == ["lab-pod-4"]
+
+
+def test_a_node_shows_its_last_wake_unless_asked_for_all(admin, world):
+    world.start_job(seconds=5)
+    world.advance(100)
+    world.start_job()
+    asked = [
+        [t for t, _ in steps(admin, "lab-pod-0", *more) if "asked" in t] for more in ([], ["--all"])
+    ]
+    assert [len(each) for each in asked] == [1, 2]
+    assert asked[0][0].endswith("job 2")
+
+
+def test_the_ledger_alone_is_enough(admin, world):
+    world.start_job("v4")
+    told = steps(admin, "1")
+    admin.edit(nodeset("pod"))
+    admin.slurm_down = True
+    world.control.set_outage(True)
+    assert steps(admin, "1") == steps(admin, "lab-v4-0") == told
+    assert outlook(admin, "1") == ["nothing is created or released until Slurm answers"]
+
+
+def test_what_comes_next(admin, world):
+    assert outlook(admin, "lab-pod-1") == ["the next job that needs it creates a TPU"]
+    job = world.slurm.submit("pod", 5)
+    world.advance(6)
+    assert outlook(admin, "1")[0].endswith("Slurm gives up in 3m15s")
+    world.until(lambda: job.state == "COMPLETED")
+    assert outlook(admin, "1") == ["Slurm powers it down once it has been idle for 1m00s"]
+    world.control.terminate("lab-pod-0")
+    assert outlook(admin, "lab-pod-1")[0].startswith(
+        "reconcile acts in its next pass: TPU lab-pod-0"
+    )
+
+
+@pytest.mark.parametrize("subject", ["99", "lab-pod-8", "cpu1", "", "lab-pod-" + "9" * 5000])
+def test_an_unknown_subject(admin, world, subject):
+    world.start_job()
+    done = admin("explain", subject)
+    assert (done.status, done.out) == (2, "")
+    assert "nothing is known of" in done.err

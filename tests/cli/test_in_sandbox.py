@@ -1,0 +1,43 @@
+"""The admin's commands against real Slurm, as an ordinary user and as root."""
+
+import json
+
+from slurm_tpu.core.teardown import REASON
+from slurm_tpu.sandbox.cluster import USER
+from tests.support import scenes
+from tests.support.scenes import node_field, nodeset, sbatch, until
+
+NODES = "lab-fixed-0,lab-solo-0"
+
+
+def test_look_destroy_and_return(new_sandbox):
+    config = scenes.config(nodeset("solo"), nodeset("fixed", slices=0, node_count_static=1))
+    with new_sandbox(config) as sandbox:
+
+        def ask(*words):
+            return json.loads(sandbox.run("slurm-tpu", *words, "--json", user=USER).stdout)
+
+        def states():
+            return {row["slice"]: row["state"] for row in ask("status")["slices"]}
+
+        job = sbatch(sandbox, "sleep 600", "-psolo", "--no-requeue")
+        waiting = sbatch(sandbox, "true", "-psolo", "--array=1-2")
+        until(lambda: states() == {"lab-solo-0": "running", "lab-fixed-0": "idle"}, "both slices")
+        assert "ready" in [entry["event"] for entry in ask("explain", job)["story"]["timeline"]]
+        assert [each["state"] for each in ask("explain", f"{waiting}_2")["jobs"]] == ["PENDING"]
+        assert sandbox.run("slurm-tpu", "explain", "999", check=False).returncode == 2
+        assert {line["name"] for line in ask("usage")["lines"]} == {USER, ""}
+
+        denied = sandbox.run("slurm-tpu", "destroy", "fixed", "--yes", user=USER, check=False)
+        assert "cannot drain the nodes" in denied.stderr
+        assert sandbox.run("slurm-tpu", "destroy", "--yes", check=False).returncode == 1
+        assert len(sandbox.cloud.tpus()) == 2
+
+        way_back = sandbox.run("slurm-tpu", "destroy", "--yes", "--force").stdout.splitlines()[-1]
+        sandbox.run("slurm-tpu", "reconcile")
+        assert sandbox.cloud.tpus() == []
+        assert node_field(sandbox, NODES, "Reason") == [REASON] * 2
+        assert all("drain" in state for state in node_field(sandbox, NODES, "StateComplete"))
+
+        sandbox.run("sh", "-c", way_back)
+        until(lambda: set(states().values()) == {"idle"}, "both slices to return")

@@ -1,0 +1,110 @@
+import csv
+import io
+from datetime import datetime, timezone
+
+import pytest
+
+from slurm_tpu.core.events import Event, Kind
+from slurm_tpu.state.ledger import Ledger
+
+HOUR = 3600
+
+
+def record(world, user, tier="on_demand", name="lab-pod-0"):
+    """Ten hours ago: a quarter of an hour's boot, two hours' work, and half an hour idle."""
+    story = {
+        0: [Kind.REQUESTED, Kind.CREATE],
+        0.25: [Kind.READY],
+        0.5: [Kind.REGISTERED, Kind.JOB_STARTED],
+        2.5: [Kind.JOB_ENDED],
+        3: [Kind.RELEASING, Kind.DELETE, Kind.GONE],
+    }
+    same = {"job": 1, "user": user, "nodeset": "pod", "zone": "z", "tier": tier, "type": "v6e-16"}
+    start = world.clock() - 10 * HOUR
+    events = [
+        Event(start + at * HOUR, name, k, **same) for at, kinds in story.items() for k in kinds
+    ]
+    Ledger(world.folder).append(events)
+
+
+def test_the_tables(admin, world):
+    record(world, "ada")
+    record(world, "bob", "spot", "lab-pod-4")
+    assert admin("usage").out.splitlines()[2:] == [
+        "USER   BOOTING  RUNNING  IDLE   LEAKED  CHIP-H  COST",
+        "ada    4.00     32.00    8.00   0.00    44.00   $118.80",
+        "bob    4.00     32.00    8.00   0.00    44.00   ?",
+        "total  8.00     64.00    16.00  0.00    88.00   $118.80+?",
+        "cost   ?        ?        ?      $0.00   -       -",
+        "? 44.00 chip-hours have no price; set `prices`",
+        "",
+        "ZONE  TIER       STARTS  REFUSED  PREEMPTED  PER_100H  READY   P90",
+        "z     on_demand  1       0        0          0.0       30m00s  30m00s",
+        "z     spot       1       0        0          0.0       30m00s  30m00s",
+    ]
+
+
+def test_bars_are_for_terminals(admin, world, monkeypatch):
+    record(world, "ada")
+    assert "█" not in admin("usage").out
+    monkeypatch.setenv("COLUMNS", "100")
+    monkeypatch.setenv("TTY_COMPATIBLE", "0")
+    monkeypatch.setattr("sys.stdout.isatty", lambda: True)
+    assert "▒" * 3 + "█" * 22 + "░" * 5 in admin("usage").out
+
+
+def test_the_config_supplies_a_price(admin, world):
+    record(world, "ada", "spot")
+    admin.edit(prices={"v6e": {"spot": 1}})
+    assert admin.json("usage", "--by", "tier")["total"]["cost"]["total"] == 44
+
+
+def test_csv_has_no_formulas_and_no_false_zeros(admin, world):
+    names = ["=1+1", "+x", "-x", "@x", "\t=cmd()", 'a,"b"\nc']
+    for index, name in enumerate(names):
+        record(world, name, "spot", f"lab-pod-{index}")
+    rows = list(csv.DictReader(io.StringIO(admin("usage", "--csv").out)))
+    assert {row["user"] for row in rows} == {"'=1+1", "'+x", "'-x", "'@x", "'=cmd()", 'a,"b" c'}
+    assert {(row["total_chip_hours"], row["total_cost"]) for row in rows} == {("44.0", "")}
+    assert (
+        admin("usage", "--csv", "--zones").out.splitlines()[1]
+        == "z,spot,6,0,0,16.5,0.0,1800.0,1800.0"
+    )
+
+
+def test_a_window(admin, world):
+    record(world, "ada")
+    until = datetime.fromtimestamp(world.clock() - 8 * HOUR, timezone.utc).isoformat()
+    total = admin.json("usage", "--since", "9h", "--until", until)["total"]
+    assert total["chip_hours"] == {"booting": 0, "running": 16, "idle": 0, "leaked": 0, "total": 16}
+    assert admin("usage", "--since", "1h").out == "no TPU was used in that time\n"
+    assert admin("usage", "--since", "1h", "--until", "2h").status == 2
+
+
+@pytest.mark.parametrize("text", ["7", "yesterday", "2026-13-01", "days"])
+def test_a_bad_time_is_refused(admin, capsys, text):
+    with pytest.raises(SystemExit, match="2"):
+        admin("usage", "--since", text)
+    assert "is not a time" in capsys.readouterr().err
+
+
+def test_it_agrees_with_the_cloud_on_what_the_engine_really_did(admin, world):
+    world.reconciles = True
+    world.start_job("v4", seconds=30)
+    world.advance(200)  # it is stopped, then started again
+    world.start_job("v4", seconds=50)
+    world.start_job("pod")
+    world.advance(200)
+    admin("destroy", "v4", "--yes")
+    chips, billed, since = {"lab-v4-0": 4, "lab-pod-0": 16}, 0, {}
+    for change in world.control.transitions():
+        if change["state"] == "READY":
+            since[change["name"]] = change["at"]
+        elif change["name"] in since:
+            billed += (change["at"] - since.pop(change["name"])) * chips[change["name"]]
+    billed += (world.clock() - since["lab-pod-0"]) * 16
+    report = admin.json("usage", "--by", "nodeset")
+    assert report["total"]["chip_hours"]["total"] * HOUR == pytest.approx(billed, abs=1)
+    v4 = report["lines"][1]["chip_hours"]
+    assert [round(v4[part] * HOUR / 4) for part in ("booting", "running", "idle")] == [4, 80, 120]
+    assert (report["still_running"], report["ends_missing"]) == (1, 0)

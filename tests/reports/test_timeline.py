@@ -1,0 +1,55 @@
+import pytest
+
+from slurm_tpu.core.events import Event, Kind
+from slurm_tpu.reports import timeline, words
+
+
+def event(time, kind, cause="", job=1):
+    return Event(time, "lab-pod-4", kind, cause, job=job, hosts=4)
+
+
+def test_each_boot_stage_lasts_until_the_next():
+    story = [
+        event(0, Kind.READY),
+        event(0, Kind.STAGE, "mounting storage"),
+        event(4, Kind.STAGE, "pulling {the}\x1b image"),
+        event(94, Kind.STAGE, "starting slurmd"),
+    ]
+    assert [(e.text, e.seconds, e.ongoing) for e in timeline.entries(story, now=100)] == [
+        ("the TPU is ready", None, False),
+        ("mounting storage", 4, False),
+        ("pulling {the} image", 90, False),
+        ("starting slurmd", 6, True),
+    ]
+
+
+def test_a_jobs_story_ends_with_its_slices_release():
+    story = [
+        event(0, Kind.JOB_STARTED, job=7),
+        event(1, Kind.JOB_STARTED),
+        event(2, Kind.RELEASED),
+        event(3, Kind.BENCHED),
+        event(4, Kind.REQUESTED),
+    ]
+    assert [e.time for e in timeline.of_jobs(timeline.entries(story, 9), {1})] == [1, 2, 4]
+
+
+def test_a_slice_has_only_its_own_hosts():
+    names = ["lab-pod-3", "lab-pod-4", "lab-pod-7", "lab-pod-8", "lab-pods-4", "lab-pod-x"]
+    found = [name for name in names if timeline.has_host(event(0, Kind.READY), name)]
+    assert found == ["lab-pod-4", "lab-pod-7"]
+
+
+@pytest.mark.parametrize(
+    ("seconds", "text"),
+    [
+        (-1, "0.0s"),
+        (4.24, "4.2s"),
+        (9.96, "10s"),
+        (59.6, "1m00s"),
+        (7260, "2h01m"),
+        (97200, "1d03h"),
+    ],
+)
+def test_durations(seconds, text):
+    assert words.duration(seconds) == text

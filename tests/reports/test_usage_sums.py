@@ -1,0 +1,151 @@
+"""Times are in minutes. The slice has 16 chips, at $2.70 a chip-hour."""
+
+from math import inf
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from slurm_tpu.core.events import Event, Kind
+from slurm_tpu.reports.usage import Window, usage
+from tests.support.world import make_config
+
+CONFIG = make_config()
+UP = "0 requested, 1 create, 2 creating, 5 ready, 8 registered"
+WORKED = f"{UP}, 10 job_started, 40 job_ended"
+WHOLE = f"{WORKED}, 45 releasing, 46 delete, 47 deleting, 50 gone, 51 released"
+
+
+def events(story, name="lab-pod-0", **fields):
+    """From `MINUTE KIND [FAILURE]`, with commas between."""
+    same = {"job": 1, "user": "ada", "zone": "a", "tier": "on_demand", "type": "v6e-16"} | fields
+    steps = ([*step.split(), ""] for step in story.split(","))
+    return [Event(float(s[0]) * 60, name, Kind(s[1]), failure=s[2], **same) for s in steps]
+
+
+def report(ledger, by="user", since=0, until=inf, existing=None):
+    return usage(ledger, CONFIG, by, Window(since * 60, until * 60), 100 * 60, existing)
+
+
+def minutes(line):
+    """Booting, running, idle and leaked."""
+    return tuple(round(hours * 60 / 16) for hours in line.chip_hours.values())[:4]
+
+
+@pytest.mark.parametrize(
+    ("story", "expected"),
+    [
+        pytest.param(WHOLE, (3, 30, 8, 0), id="whole"),
+        pytest.param("0 requested, 0 create, 0 stage, 90 withdraw", (0, 0, 0, 0), id="queued"),
+        pytest.param("0 create, 1 creating, 9 refused stockout", (0, 0, 0, 0), id="stockout"),
+        pytest.param(f"{WORKED}, 45 stop, 47 stopped", (3, 30, 7, 0), id="stopped"),
+        pytest.param(
+            f"{WORKED}, 45 stop, 47 stopped, 90 start, 92 ready", (11, 30, 7, 0), id="restarted"
+        ),
+        pytest.param(f"{UP}, 10 job_started", (3, 90, 2, 0), id="still running"),
+        pytest.param(
+            f"{UP}, 8 job_started, 20 preempted, 30 delete", (3, 12, 0, 0), id="preempted"
+        ),
+        pytest.param(f"{UP}, 8 job_started, 20 failed lost", (3, 12, 0, 0), id="vanished"),
+        pytest.param(f"{UP}, 10 repairing, 90 ready", (3, 0, 12, 0), id="repaired"),
+        pytest.param("0 create, 5 ready, 9 failed boot, 9 delete", (4, 0, 0, 0), id="bad boot"),
+        pytest.param(f"{WORKED}, 45 delete, 99 gone", (3, 30, 7, 0), id="end seen late"),
+        pytest.param("10 ready, 10 orphaned, 15 releasing, 15 delete", (0, 0, 0, 5), id="orphan"),
+        pytest.param(
+            f"{WORKED}, 45 releasing, 45 delete, 50 error, 60 error, 61 gone",
+            (3, 30, 8, 14),
+            id="deletes fail",
+        ),
+        pytest.param(f"{WORKED}, 45 releasing", (3, 30, 8, 54), id="never deleted"),
+        pytest.param(
+            f"{UP}, 8 job_started, 20 releasing, 40 job_ended, 40 delete",
+            (3, 32, 0, 0),
+            id="released under a job",
+        ),
+        pytest.param(f"{UP}, 8 job_started, 20 delete", (3, 92, 0, 0), id="a twin is deleted"),
+        pytest.param(
+            "0 create, 10 job_started, 40 job_ended, 45 gone", (0, 30, 5, 0), id="no ready"
+        ),
+        pytest.param(f"{UP}, 10 job_started, 45 gone", (3, 35, 2, 0), id="no job end"),
+        pytest.param(f"{WORKED}, 80 requested, 80 create", (3, 30, 2, 0), id="no end"),
+        pytest.param(f"{UP}, 20 ready, 30 stopped", (3, 0, 22, 0), id="cache rebuilt"),
+    ],
+)
+def test_what_is_charged(story, expected):
+    assert minutes(report(events(story)).total) == expected
+
+
+def test_cost_follows_the_split():
+    cost = report(events(WHOLE)).total.cost
+    assert cost == {"booting": 2.16, "running": 21.6, "idle": 5.76, "leaked": 0, "total": 29.52}
+
+
+@pytest.mark.parametrize(
+    ("accelerator", "tier", "chips", "cost"),
+    [
+        ("v4-32", "spot", 16, 15.52),
+        ("v6e-16", "reservation", 16, None),
+        ("v9-8", "on_demand", 8, None),
+        ("v6e-16", "", 16, None),
+    ],
+)
+def test_an_hour_of(accelerator, tier, chips, cost):
+    total = report(events("0 ready, 60 gone", type=accelerator, tier=tier, hosts=2)).total
+    assert (total.chip_hours["total"], total.cost["total"]) == (chips, cost)
+
+
+def test_idle_time_goes_to_the_last_user():
+    ledger = events(WORKED) + events("50 job_started, 60 job_ended, 65 gone", job=2, user="bob")
+    lines = report(ledger).lines
+    assert [(n.name, minutes(n)) for n in lines] == [
+        ("ada", (3, 30, 12, 0)),
+        ("bob", (0, 10, 5, 0)),
+    ]
+
+
+def test_a_job_whose_end_is_written_after_the_next_start():
+    ledger = events("0 job_started") + events("10 job_started", job=2, user="bob")
+    lines = report(ledger + events("10 job_ended")).lines
+    assert [(n.name, minutes(n)) for n in lines] == [("bob", (0, 90, 0, 0)), ("ada", (0, 10, 0, 0))]
+
+
+def test_a_tpu_that_the_cache_no_longer_has_is_not_charged_for_ever():
+    found = report(events(WORKED), existing=set())
+    assert (minutes(found.total), found.still_running, found.ends_missing) == ((3, 30, 2, 0), 0, 1)
+
+
+def test_zones():
+    ledger = [
+        *events("0 requested, 0 create, 1 refused stockout", tier="spot"),
+        *events("1 create, 2 ready, 3 registered, 32 preempted, 32 failed preempted", zone="b"),
+        *events(
+            "40 requested, 41 ready, 45 registered, 71 deleting, 72 failed preempted", zone="b"
+        ),
+        *events(
+            "0 requested, 0 ready, 9 registered, 60 terminated, 60 failed preempted",
+            "x-0",
+            zone="b",
+        ),
+    ]
+    a, b = report(ledger).zones
+    assert (a.zone, a.tier, a.starts, a.refusals, a.ready_median) == ("a", "spot", 0, 1, None)
+    assert (b.starts, b.preemptions, b.slice_hours, b.preemptions_per_100_hours) == (3, 2, 2, 100)
+    assert (b.ready_median, b.ready_p90) == (300, 540)
+
+
+@settings(derandomize=True, deadline=None, max_examples=50)
+@given(st.permutations(events(WHOLE) * 2))
+def test_order_and_repeats_do_not_matter(ledger):
+    assert report(ledger) == report(events(WHOLE))
+
+
+@settings(derandomize=True, deadline=None, max_examples=200)
+@given(
+    st.lists(st.tuples(st.integers(0, 100), st.sampled_from(Kind)), min_size=1), st.integers(0, 100)
+)
+def test_no_ledger_charges_a_minute_twice_and_windows_add_up(steps, cut):
+    ledger = events(",".join(f"{minute} {kind.value}" for minute, kind in steps))
+    whole = minutes(report(ledger).total)
+    halves = minutes(report(ledger, until=cut).total), minutes(report(ledger, since=cut).total)
+    assert 0 <= sum(whole) <= 100 - min(minute for minute, _ in steps)
+    assert whole == tuple(map(sum, zip(*halves, strict=True)))

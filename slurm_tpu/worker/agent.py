@@ -93,19 +93,20 @@ class Boot:
 
     def _prepare(self, settings: Settings, host: Host) -> None:
         """Mounts, key and images side by side. The first failure ends the wait."""
-        mounts = self.pool.submit(storage.mount_all, settings, RUN_DIR)
-        key = self.pool.submit(_fetch_key, settings, mounts)
         images = {settings.image, *(s.image for s in containers.services_here(settings, host))}
         pulls = self.pool.submit(self._pull, images)
+        mounts = self.pool.submit(_mount, settings, pulls)
+        key = self.pool.submit(_fetch_key, settings, mounts)
         pending = {"mounts": mounts, "key": key, "pull": pulls}
         while pending:
             stage = next(iter(pending))
             self._enter(stage)
             while stage in pending:
                 wait(pending.values(), return_when=FIRST_COMPLETED)
-                for finished in [name for name, task in pending.items() if task.done()]:
-                    self.stage = finished
-                    pending.pop(finished).result()
+                finished = [name for name, task in pending.items() if task.done()]
+                # One that failed because another did has waited for it, and is not to blame.
+                self.stage = min(finished, key=("pull", "mounts", "key").index)
+                pending.pop(self.stage).result()
 
     def _pull(self, images: set[str]) -> None:
         # Containers of an earlier boot have its addresses and mounts.
@@ -150,6 +151,14 @@ def _slurmd_is_up() -> bool:
         and containers.SLURMD in docker.our_containers()
         and docker.state(containers.SLURMD).running
     )
+
+
+def _mount(settings: Settings, pulls: Future[None]) -> None:
+    def from_image(path: str) -> bytes:
+        pulls.result()
+        return docker.read_file(settings.image, [], path)
+
+    storage.mount_all(settings, RUN_DIR, from_image)
 
 
 def _fetch_key(settings: Settings, mounts: Future[None]) -> None:

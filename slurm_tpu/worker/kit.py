@@ -15,7 +15,7 @@ from slurm_tpu.worker.settings import Bind, Hook, Settings
 from slurm_tpu.worker.system import BootError, write
 
 SCRIPTS = ("entrypoint.sh", "hook.sh", "accounts.sh", "prolog.sh", "task_prolog.sh", "epilog.sh")
-NO_HOOK = "/bin/true"  # what slurm.conf names where the site has no script
+NO_HOOK = ("/bin/true", "/usr/bin/true")  # what slurm.conf names where the site has no script
 
 
 def build(folder: Path, settings: Settings, host: Host, image_env: dict[str, str]) -> None:
@@ -41,7 +41,7 @@ def place_hooks(folder: Path, hooks: list[Hook], read: Callable[[str], bytes]) -
     wrapped = {hook.key: hook.path for hook in reversed(hooks)}.values()
     binds = {}
     for hook in hooks:
-        if hook.path == NO_HOOK or (hook.packed is None and hook.path not in wrapped):
+        if hook.path in NO_HOOK or (hook.packed is None and hook.path not in wrapped):
             continue
         copy = folder / "site" / hook.path.lstrip("/")
         write(copy, _content(hook, read), 0o755)

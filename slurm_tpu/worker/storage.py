@@ -7,6 +7,7 @@ import os
 import shutil
 from contextlib import suppress
 from pathlib import Path
+from typing import Callable
 from urllib.parse import quote
 
 from slurm_tpu.worker.settings import Disk, Settings, Share
@@ -15,12 +16,15 @@ from slurm_tpu.worker.system import BootError, TransientError, retry, run, write
 log = logging.getLogger(__name__)
 
 DISKS = Path("/dev/disk/by-id")
-PACKAGES = {"nfs": "nfs-common", "nfs4": "nfs-common", "gcsfuse": "gcsfuse"}
+GCSFUSE = (
+    "/usr/bin/gcsfuse",
+    "/sbin/mount.gcsfuse",
+)  # static programs, where their package puts them
 # A journal cannot be replayed on a disk that is attached read-only.
 READ_ONLY = {"ext3": "ro,noload", "ext4": "ro,noload", "xfs": "ro,norecovery"}
 
 
-def mount_all(settings: Settings, run_dir: Path) -> None:
+def mount_all(settings: Settings, run_dir: Path, from_image: Callable[[str], bytes]) -> None:
     """Mounts whatever this boot has not yet mounted, parents first."""
     volumes: list[Disk | Share] = [*settings.disks, *settings.shares]
     for volume in sorted(volumes, key=lambda volume: volume.path):
@@ -32,16 +36,24 @@ def mount_all(settings: Settings, run_dir: Path) -> None:
             if isinstance(volume, Disk):
                 _mount_disk(volume)
             else:
-                _mount_share(volume)
+                _ensure_client(volume.fs_type, from_image)
+                _mount(volume.source, volume.path, volume.fs_type, volume.options)
         except (BootError, OSError) as error:
             raise BootError(f"cannot mount {volume.path}: {error}") from error
         write(mounted, b"", 0o600)
 
 
-def _mount_share(share: Share) -> None:
-    if share.fs_type in PACKAGES and not shutil.which(f"mount.{share.fs_type}"):
-        _install(PACKAGES[share.fs_type])
-    _mount(share.source, share.path, share.fs_type, share.options)
+def _ensure_client(fs_type: str, from_image: Callable[[str], bytes]) -> None:
+    if shutil.which(f"mount.{fs_type}"):
+        return
+    if fs_type in ("nfs", "nfs4"):
+        _install("nfs-common")
+    elif fs_type == "gcsfuse":  # Ubuntu does not package it
+        try:
+            for path in GCSFUSE:
+                write(Path(path), from_image(path), 0o755)
+        except BootError as error:
+            raise BootError(f"install gcsfuse in the worker image: {error}") from error
 
 
 def _install(package: str) -> None:

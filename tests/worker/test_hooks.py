@@ -32,6 +32,7 @@ def test_our_part_runs_once_however_many_scripts_the_site_has(place, tmp_path):
 
 def test_true_and_bare_names_need_no_mount(place):
     assert place(Hook("Prolog", "/bin/true", None), Hook("Epilog", "epilog.sh", b"x")) == {}
+    assert place(Hook("Prolog", "/usr/bin/true", b"ELF")) == {}
 
 
 def test_a_script_that_only_the_image_has_still_runs(place, tmp_path):

@@ -29,7 +29,7 @@ def mount_disk(make_settings, tmp_path):
         settings = make_settings(
             node_type=node_type, node_count_dynamic_max=hosts, data_disks=[entry]
         )
-        storage.mount_all(settings, tmp_path)
+        storage.mount_all(settings, tmp_path, str.encode)
 
     return mount
 
@@ -43,8 +43,8 @@ def test_shares_are_mounted_parents_first_and_once_a_boot(make_settings, mounts,
     settings = make_settings(
         network_storage=[bucket | {"mount_options": "ro"}, nfs(f"{tmp_path}/a")]
     )
-    storage.mount_all(settings, tmp_path)
-    storage.mount_all(settings, tmp_path)
+    storage.mount_all(settings, tmp_path, str.encode)
+    storage.mount_all(settings, tmp_path, str.encode)
     assert mounts() == [
         ["-t", "nfs", "-o", "defaults", "--", "10.0.0.9:/x", f"{tmp_path}/a"],
         ["-t", "gcsfuse", "-o", "ro,allow_other", "--", "bucket", f"{tmp_path}/a/b"],
@@ -57,17 +57,27 @@ def test_a_failed_mount_gives_its_cause_and_is_tried_next_time(
     program("mount", "sys.exit('mount.nfs: access denied by server' if len(calls) == 1 else 0)")
     settings = make_settings(network_storage=[nfs(f"{tmp_path}/a")])
     with pytest.raises(BootError, match=f"cannot mount {tmp_path}/a: mount.nfs: access denied"):
-        storage.mount_all(settings, tmp_path)
-    storage.mount_all(settings, tmp_path)
+        storage.mount_all(settings, tmp_path, str.encode)
+    storage.mount_all(settings, tmp_path, str.encode)
     assert len(mounts()) == 2
 
 
 def test_a_missing_client_is_installed(make_settings, program, mocker, tmp_path):
     mocker.patch("shutil.which", return_value=None)
     apt, mounted = program("apt-get", "sys.exit('update' in args)"), program("mount")
-    storage.mount_all(make_settings(network_storage=[nfs(f"{tmp_path}/a")]), tmp_path)
+    storage.mount_all(make_settings(network_storage=[nfs(f"{tmp_path}/a")]), tmp_path, str.encode)
     assert apt()[-1][-1] == "nfs-common"
     assert len(mounted()) == 1
+
+
+def test_a_missing_gcsfuse_is_taken_from_the_image(make_settings, mounts, mocker, tmp_path):
+    mocker.patch("shutil.which", return_value=None)
+    mocker.patch.object(storage, "GCSFUSE", [f"{tmp_path}/gcsfuse"])
+    bucket = {"remote_mount": "bucket", "local_mount": f"{tmp_path}/a", "fs_type": "gcsfuse"}
+    image = {f"{tmp_path}/gcsfuse": b"program"}
+    storage.mount_all(make_settings(network_storage=[bucket]), tmp_path, image.get)
+    assert (tmp_path / "gcsfuse").read_bytes() == b"program"
+    assert mounts()[0][3] == "implicit_dirs,file_mode=666,dir_mode=777,allow_other"
 
 
 def test_a_blank_disk_is_not_formatted_unasked(mount_disk, disk, mounts):

@@ -34,6 +34,7 @@ prepare_files() {
     printf '%s\n' "$PATH" >/run/slurm/path # Slurm gives its hooks none
     # Not a mount, which would follow a link and cover the whole of busybox.
     ln -sf $kit/hook.sh /bin/true
+    [ ! -d /usr/bin ] || ln -sf $kit/hook.sh /usr/bin/true
 }
 
 # Lays out what systemd would have. slurmd asks systemd for a scope only when it finds none, so

@@ -28,7 +28,7 @@ components() {
 booted_nodes() {
     while nodes=$(scontrol --oneliner show node "$1"); do
         case $nodes in
-            *POWERING_UP*) sleep 2 ;;
+            *POWERING_UP* | *State=ALLOCATED*POWERED_DOWN* | *State=MIXED*POWERED_DOWN*) sleep 2 ;;
             *) printf '%s\n' "$nodes" && break ;;
         esac
     done

@@ -11,6 +11,7 @@ from slurm_tpu.slurm.answers import SlurmError
 log = logging.getLogger(__name__)
 
 _POLL = 0.5
+_LONGEST_POLL = 3
 _AFTER_ACTING = 0.05
 # A delete outlasts a short SuspendTimeout.
 _OVERTIME = 300
@@ -32,7 +33,7 @@ class Follower:
     def tick(self) -> float | None:
         """Returns how long to sleep."""
         engine = self._engine
-        held = engine.hold(self._open)
+        began, held = engine.ports.runtime.now(), engine.hold(self._open)
         acted: frozenset[str] = frozenset()
         try:
             if held:
@@ -49,7 +50,9 @@ class Follower:
         if not self._open:
             engine.hold(())
             return None
-        return _AFTER_ACTING if acted else _POLL
+        # However large the cluster, a process that only waits rests for half of its time.
+        spent = engine.ports.runtime.now() - began
+        return _AFTER_ACTING if acted else max(_POLL, min(spent, _LONGEST_POLL))
 
     def _done(self, name: str, record: Record) -> bool:
         request = self._open[name]

@@ -46,6 +46,14 @@ def parse_hosts(text: str, mark: str) -> dict[str, Host]:
     return hosts
 
 
+def parse_names(text: str, mark: str) -> list[str]:
+    try:
+        lists = [hostlist.expand(nodes) for (nodes,) in _rows(text, mark, 1, "sinfo") if nodes]
+    except hostlist.HostlistError as error:
+        raise SlurmError(f"cannot read sinfo's answer: {error}") from error
+    return list(dict.fromkeys(name for names in lists for name in names))
+
+
 def parse_jobs(text: str, mark: str) -> tuple[Job, ...]:
     """Those that have, or had, nodes."""
     try:

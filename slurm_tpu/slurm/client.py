@@ -54,13 +54,16 @@ class SlurmClient:
         return site_from(answers.parse_settings(self.run("scontrol", "show", "config")))
 
     def hosts(self, names: Collection[str] | None = None) -> dict[str, Host]:
-        only = [f"--nodes={hostlist.fold(names)}"] if names and len(names) <= _CHUNK else []
-        shape = answers.output_format(answers.HOST_FIELDS, self._mark)
-        text = self.run("sinfo", "--all", "--noheader", "--Node", f"--Format={shape}", *only)
-        found = answers.parse_hosts(text, self._mark)
+        """In chunks, as sinfo takes quadratic time to list nodes one by one."""
+        wanted = list(names or self._node_names())
+        found: dict[str, Host] = {}
+        for start in range(0, len(wanted), _CHUNK):
+            only = f"--nodes={hostlist.fold(wanted[start : start + _CHUNK])}"
+            text = self._sinfo(answers.HOST_FIELDS, "--Node", only)
+            found |= answers.parse_hosts(text, self._mark)
         if found:
             return found
-        if only:
+        if names:
             return self.hosts()
         raise SlurmError("sinfo lists no nodes at all; on Slurm 22.05, is PrivateData=cloud set?")
 
@@ -97,6 +100,13 @@ class SlurmClient:
         if done.returncode:
             raise SlurmError(f"{program} failed: {printable(done.stderr or done.stdout, 200)}")
         return done.stdout
+
+    def _node_names(self) -> list[str]:
+        return answers.parse_names(self._sinfo(("NodeList",)), self._mark)
+
+    def _sinfo(self, fields: tuple[str, ...], *options: str) -> str:
+        shape = answers.output_format(fields, self._mark)
+        return self.run("sinfo", "--all", "--noheader", f"--Format={shape}", *options)
 
 
 def batches(actions: Iterable[SlurmAction]) -> list[SlurmAction]:

@@ -1,0 +1,79 @@
+from contextlib import suppress
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from slurm_tpu.core.hosts import split_reason
+from slurm_tpu.slurm import answers
+from slurm_tpu.slurm.answers import SlurmError
+from slurm_tpu.slurm.client import SlurmClient
+from slurm_tpu.slurm.invocation import jobs_by_host
+
+MARK = "|5eed|"
+seeded = settings(derandomize=True, database=None, deadline=None)
+
+
+def line(*cells):
+    return "".join(cell + MARK for cell in cells) + "\n"
+
+
+@seeded
+@given(st.text())
+def test_no_reason_can_forge_or_hide_a_node(reason):
+    forged = f"{reason}\nn-9|idle|n-9|none"
+    text = line("n-0", "idle+cloud+drain", "10.0.0.1", forged) + line("n-1", "down*", "n-1", "none")
+    hosts = answers.parse_hosts(text, MARK)
+    assert list(hosts) == ["n-0", "n-1"]
+    assert (hosts["n-0"].reason, hosts["n-0"].drained) == (forged, True)
+    assert (hosts["n-1"].reason, hosts["n-1"].down) == ("", True)
+
+
+@seeded
+@given(st.lists(st.just(MARK) | st.text(max_size=6) | st.sampled_from(["1", "n[", "0-3"])))
+def test_any_answer_is_read_or_refused(pieces):
+    for parse in (answers.parse_hosts, answers.parse_jobs, answers.parse_names):
+        with suppress(SlurmError):
+            assert len(parse("".join(pieces), MARK)) <= len(pieces)
+
+
+def test_an_answer_cut_short_anywhere_in_a_line_is_refused():
+    whole = line("n-0", "idle", "n-0", "none").rstrip()
+    for length in range(1, len(whole)):
+        with pytest.raises(SlurmError, match="cut short"):
+            answers.parse_hosts(whole[:length], MARK)
+
+
+@pytest.mark.parametrize(
+    ("text", "parts"),
+    [
+        ("none", ("", "")),
+        ("Not responding", ("", "Not responding")),
+        ("none : ResumeTimeout reached", ("", "ResumeTimeout reached")),
+        ("bad HBM : ticket 7 : Not responding", ("bad HBM : ticket 7", "Not responding")),
+        ("Not responding, so I drained it", ("Not responding, so I drained it", "")),
+        ("Low CPUs, Low RealMemory", ("", "Low CPUs, Low RealMemory")),
+    ],
+)
+def test_slurms_words_are_told_from_an_admins(text, parts):
+    assert split_reason(text) == parts
+
+
+@pytest.mark.parametrize(
+    ("content", "jobs"),
+    [
+        (b'{"jobs":[{"job_id":1,"nodes":"n[0-1]"}],"all_nodes":"n[0-1]"}', {"n0": 1, "n1": 1}),
+        (b'{"jobs":[{"job_id":2,"nodes_alloc":"n[0-1]","nodes_resume":"n1"}]}\0', {"n1": 2}),
+        (b'{"jobs":[]}', {}),
+        (b"", {}),
+        (b'{"jobs":[{"job_id":1,"nod', {}),
+    ],
+)
+def test_the_resume_file_of_every_version_gives_its_jobs(content, jobs):
+    assert jobs_by_host(content) == jobs
+
+
+def test_an_empty_answer_from_sinfo_is_an_error_not_an_empty_cluster(tmp_path):
+    (tmp_path / "sinfo").symlink_to("/bin/true")
+    with pytest.raises(SlurmError, match="no nodes at all"):
+        SlurmClient(str(tmp_path)).hosts(["n-0"])

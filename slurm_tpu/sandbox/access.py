@@ -23,7 +23,8 @@ def python_folders() -> list[Path]:
 
 def expose(place: Place, folders: Iterable[Path], covers: dict[Path, Path], scratch: Path) -> None:
     """Mount `covers` (target to source), and keep `folders` readable by everyone all the same."""
-    wanted = _outermost(folder.resolve() for folder in folders if folder.is_dir())
+    present = [folder for folder in folders if folder.is_dir()]
+    wanted = _outermost((*present, *map(Path.resolve, present)))
     closed = _outermost(
         parent
         for folder in wanted

@@ -68,6 +68,7 @@ class Cluster:
     def __init__(self, suite: str = suites.SYSTEM, expose: Iterable[Path] = ()) -> None:
         """`expose` names folders that all users inside must be able to read, besides Python's."""
         require_root()
+        os.umask(0o022)  # the users inside read what is written from here
         require_programs(_TOOLS | (_SLURM if suite == suites.SYSTEM else {}))
         if not suites.is_fetched(suite):
             require_programs({"debootstrap": "debootstrap debian-archive-keyring"})
@@ -222,9 +223,9 @@ def home_of(user: str) -> str:
 
 def require_programs(packages: dict[str, str]) -> None:
     """`packages` maps each program to the Debian package that has it."""
-    missing = [packages[name] for name in packages if not shutil.which(name, path=SYSTEM_PATH)]
-    if missing:
-        raise SandboxError(f"the sandbox needs more packages: apt-get install {' '.join(missing)}")
+    if missing := [name for name in packages if not shutil.which(name, path=SYSTEM_PATH)]:
+        wanted = " ".join(sorted({packages[name] for name in missing}))
+        raise SandboxError(f"the sandbox needs {', '.join(missing)}: apt-get install {wanted}")
 
 
 def account_files(uids: dict[str, int]) -> dict[str, str]:

@@ -31,7 +31,7 @@ LATENCY = {"create": 2.0, "start": 2.0}
 _HOST_ADDRESSES = "10.128.0.0/16"
 _PROGRAMS = {
     "dockerd": "docker.io",
-    "docker": "docker-cli",
+    "docker": "docker.io",
     "docker-registry": "docker-registry",
     "python3": "python3",
 }

@@ -1,4 +1,4 @@
-"""Installed away from the checkout, in a folder that only root may enter."""
+"""Installed away from the checkout, in a folder that only root may enter, under a strict umask."""
 
 import shutil
 import subprocess
@@ -14,7 +14,7 @@ OFFLINE = ("--quiet", "--no-index", "--no-deps", "--no-build-isolation")
 
 
 def run(*command, cwd="/"):
-    result = subprocess.run(command, cwd=cwd, capture_output=True, text=True)
+    result = subprocess.run(command, cwd=cwd, umask=0o077, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr
     return result.stdout
 

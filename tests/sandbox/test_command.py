@@ -56,9 +56,11 @@ def test_faults_are_injected_from_inside():
     slurm-tpu sandbox --outage; slurm-tpu reconcile 2>/dev/null; echo "reconcile: $?"
     slurm-tpu sandbox --restore; slurm-tpu reconcile; echo "reconcile: $?"
     slurm-tpu sandbox --stockout us-east5-b
-    srun -p solo true 2>&1 | grep -o 'no v6e-8 on.demand in us-east5-b'
+    srun -p solo true 2>&1 | grep -o 'no v6e-8 on_demand in us-east5-b'
+    slurm-tpu sandbox --preempt $(srun -p pod hostname | sort | head -1)
+    timeout 60 sh -c 'until slurm-tpu sandbox --tpus | grep PREEMPTED; do sleep 1; done'
     slurm-tpu sandbox --stockout us-east5-z; echo "unknown zone: $?"
-    slurm-tpu sandbox --preempt lab-pod-0; echo "unknown TPU: $?"
+    slurm-tpu sandbox --preempt nobody; echo "unknown TPU: $?"
     """
     result = in_sandbox(script, "--no-reconciler")
     said = result.stdout.splitlines()
@@ -68,7 +70,8 @@ def test_faults_are_injected_from_inside():
         "unknown zone: 2",
         "unknown TPU: 1",
     ], result.stderr
-    assert any(line.startswith("no v6e-8") for line in said)
+    assert "no v6e-8 on_demand in us-east5-b" in said
+    assert said[-3].split()[1:] == ["us-east5-a", "v6e-16", "spot", "PREEMPTED"]
 
 
 def descendants(root):

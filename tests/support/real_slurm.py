@@ -1,6 +1,5 @@
 """Fixtures for tests against a real Slurm. Each such test runs once for each suite in --slurm."""
 
-import os
 from functools import partial
 from pathlib import Path
 
@@ -24,7 +23,6 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "slurm: runs a real Slurm, so needs root")
-    os.umask(0o022)  # other users read what the tests write
 
 
 def pytest_generate_tests(metafunc):

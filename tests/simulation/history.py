@@ -74,7 +74,7 @@ class History(World):
         self.armed = None  # [side effects to go, what then happens]
         self.slurm_faults = []
         self.inside = []  # the processes that are in the middle of something
-        self.drained = set()
+        self.drained, self.forfeit = set(), set()
         self.cursed = None
         self.calls_lost = 0
 
@@ -97,11 +97,11 @@ class History(World):
             with self._mortal(process):
                 super().run(process)
 
-    def _start_slurmds(self):
-        exposed = {n for n in self.drained if not (self.host(n).drained or self.host(n).registered)}
-        super()._start_slurmds()
-        # Where Slurm has cleared a drain, a slurmd that calls before we do erases its Reason too.
-        self.drained -= {name for name in exposed if self.host(name).registered}
+    def step(self, seconds=1):
+        exposed = {name for name in self.drained if not self.host(name).drained}
+        super().step(seconds)
+        # Slurm cleared these drains, and put the hosts to use before any process of ours had run.
+        self.forfeit |= {n for n in exposed if self.host(n).registered or self.host(n).allocated}
 
     def side_effect(self):
         """Called before and after each thing that a process does to the world."""

@@ -189,7 +189,7 @@ def _hosts_unrest(world, slice_, holdings):
 
 def drains_are_kept(world):
     configured = {host for slice_ in all_slices(world.config).values() for host in slice_.hosts}
-    for name in world.drained & configured:
+    for name in (world.drained - world.forfeit) & configured:
         host = world.host(name)
         kept = (host.drained or host.down) and host.reason == ADMINS_REASON
         require(kept, f"an admin's drain is kept: {host}")

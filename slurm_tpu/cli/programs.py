@@ -46,13 +46,13 @@ def _main(program: Program) -> int:
     try:
         return _run(program, called_at, args, resume_file)
     except Error as error:
-        _complain(str(error))
+        log.error("%s", error)
         return error.exit_status
     except KeyboardInterrupt:
         return 130
     except Exception as error:
-        log.exception("unexpected failure")
-        _say(f"unexpected {type(error).__name__}: {error}")
+        log.error("unexpected %r", error)
+        log.exception("its traceback")
         return 1
 
 
@@ -60,12 +60,13 @@ def _run(program: Program, called_at: float, args: argparse.Namespace, resume_fi
     path, rendered = find_config(args.config), read_rendered(find_slurm_conf())
     folders = guess_folders(path, rendered)
     handler = start_logging(shared_folder(folders.log_dir), program.value)
+    _echo_warnings()
     log.info("called for %s", args.hostlist)
     names = hostlist.expand(args.hostlist)
 
     loaded = load_or_recall(path, folders.state_dir)
     if loaded.broken:
-        _complain(loaded.broken)
+        log.error("%s", loaded.broken)
     elif loaded.config and loaded.config.log_dir != folders.log_dir:
         handler.move_to(shared_folder(loaded.config.log_dir))
         log.info("called for %s", args.hostlist)
@@ -79,7 +80,7 @@ def _run(program: Program, called_at: float, args: argparse.Namespace, resume_fi
     with invocation.handing_on(program, sorted_names.foreign, resume_file):
         failures = serve(order, intent)
     for failure in failures:
-        _complain(failure)
+        log.error("%s", failure)
     return status or int(bool(failures))
 
 
@@ -94,11 +95,11 @@ def _parser(program: Program) -> argparse.ArgumentParser:
     return parser
 
 
-def _complain(message: str) -> None:
-    log.error("%s", message)
-    _say(message)
-
-
-def _say(message: str) -> None:
-    if sys.stderr:  # None if we were started with it closed
-        print(f"slurm-tpu: {message}", file=sys.stderr, flush=True)
+def _echo_warnings() -> None:
+    """For whoever runs us by hand. sys.stderr is None if we were started with it closed."""
+    if sys.stderr:
+        echo = logging.StreamHandler()
+        echo.setLevel(logging.WARNING)
+        echo.addFilter(lambda record: not record.exc_info)
+        echo.setFormatter(logging.Formatter("slurm-tpu: %(message)s"))
+        logging.getLogger("slurm_tpu").addHandler(echo)

@@ -63,7 +63,9 @@ class Follower:
             return not resuming or self._booting_unseen(name, record)
         if record.phase is Phase.RELEASING and not record.parked:
             return False
-        if resuming and record.failure:
+        if not resuming and record.phase is Phase.RUNNING:
+            log.warning("%s: left as it is, since Slurm has a use for it", name)
+        elif resuming and record.failure:
             self.failures[name] = record.failure
         elif record.parked and record.stage.startswith("cannot"):
             self.failures[name] = record.stage

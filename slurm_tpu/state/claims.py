@@ -13,8 +13,9 @@ from collections.abc import Iterable
 from slurm_tpu.state.folder import PRIVATE, Folder
 
 FILE = "claims.lock"
-# No slice has this name.
-SWEEP = "the reconcile pass"
+# No slice has these names.
+SWEEP = "making a pass"
+WATCH = "staying to make more"
 
 _FLOCK = struct.Struct("hhqqi4x")
 

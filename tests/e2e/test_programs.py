@@ -66,6 +66,16 @@ def test_running_as_root_leaves_every_file_to_the_slurm_user(sandbox):
         owners = {os.lstat(path).st_uid for path in (folder, *folder.iterdir())}
         assert owners == {UIDS["slurm"]}
 
+    job = scenes.sbatch(sandbox, "sleep 600", "-p", "root")
+    scenes.await_job(sandbox, job, "RUNNING")
+    refused = sandbox.run("slurm-tpu-suspend", "--wait", "lab-root-0", user="slurm")
+    assert "lab-root-0: left as it is" in refused.stderr
+    sandbox.run("scancel", job)
+    scenes.await_job(sandbox, job, "CANCELLED")
+    until(
+        lambda: scenes.node_field(sandbox, "lab-root-0", "StateCompact") == ["idle"], "the epilog"
+    )
+
     sandbox.run("slurm-tpu-suspend", "--wait", "lab-root-0", user="slurm")
     assert scenes.tpus(sandbox, "root") == {}
     (sandbox.spool / "slurm-tpu/heartbeat").unlink()

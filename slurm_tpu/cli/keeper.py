@@ -2,6 +2,7 @@
 
 import logging
 import time
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -18,6 +19,7 @@ from slurm_tpu.engine.journal import Journal
 from slurm_tpu.engine.loop import Engine
 from slurm_tpu.errors import Error
 from slurm_tpu.reports.sight import Sight
+from slurm_tpu.state.claims import WATCH
 from slurm_tpu.state.folder import StateError
 from slurm_tpu.state.heartbeat import Heartbeat
 from slurm_tpu.state.logs import start_logging
@@ -60,6 +62,15 @@ class Keeper:
             logging.disable()
         else:
             start_logging(shared_folder(config.log_dir), "reconcile")
+
+    def stand_watch(self) -> None:
+        """Tells resume and suspend that they need not stay behind for a benched nodeset."""
+        if not self._dry_run:
+            with suppress(StateError):  # the pass reports the folder
+                self._ports.claims.take([WATCH])
+
+    def close(self) -> None:
+        self._ports.claims.close()
 
     def one_pass(self, broken: str = "") -> Report:
         """`broken`: why the config is an earlier one, which creates nothing."""

@@ -3,8 +3,9 @@
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from math import ceil
+from sys import intern
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from slurm_tpu.config.model import Config
 from slurm_tpu.core.events import Event, Kind
@@ -70,7 +71,7 @@ def usage(
     existing: Collection[str] | None = None,
 ) -> Usage:
     """`existing` names the slices that have a TPU now, if that is known."""
-    stories = history.by_slice(events)
+    stories = history.by_slice(map(_slim, events))
     lives = [
         life
         for name, story in stories.items()
@@ -104,6 +105,21 @@ def times_to_ready(
             asked.pop(event.slice, None)
         elif event.event is Kind.REGISTERED and event.slice in asked:
             yield event, event.time - asked.pop(event.slice)
+
+
+def _slim(event: Event) -> Event:
+    """The whole ledger is held at once, and most of its bulk is the same few words."""
+    return structs.replace(
+        event,
+        cause="",
+        slice=intern(event.slice),
+        user=intern(event.user),
+        account=intern(event.account),
+        nodeset=intern(event.nodeset),
+        zone=intern(event.zone),
+        tier=intern(event.tier),
+        type=intern(event.type),
+    )
 
 
 class _Sums:

@@ -182,6 +182,36 @@ def test_a_resume_in_flight_leaves_nothing(admin, world, partition, seconds, kil
     stays_empty(world)
 
 
+def appears_after(admin, seconds, then=lambda: None):
+    world, due = admin.world, admin.world.clock() + seconds
+
+    def land():
+        if world.clock() >= due:
+            world.control.plant(PROJECT, ZONE, "lab-v4-0", "v4-8", ours("v4"))
+            admin.on_sleep = lambda: None
+            then()
+
+    admin.on_sleep = land
+
+
+def test_it_waits_for_a_process_that_is_about_to_create(admin, world):
+    resume = world.ports().claims
+    resume.take(["lab-v4-0"])
+    appears_after(admin, 60, then=resume.close)
+    assert "removed 1 TPU; nothing" in admin("destroy", "--yes").out
+    assert world.tpus() == {}
+
+
+def test_it_waits_for_a_create_that_was_never_answered(admin, world):
+    world.control.inject("unavailable", "CreateNode", times=None)
+    world.slurm.submit("v4", 1000)
+    world.step()
+    world.kill_all()
+    appears_after(admin, 15)
+    assert "removed 1 TPU; nothing" in admin("destroy", "--yes", "--force").out
+    assert world.tpus() == {}
+
+
 @pytest.mark.parametrize("stock", [0, None])
 def test_queued_resources_go_too(new_admin, stock):
     admin = new_admin(QUEUED)

@@ -40,4 +40,5 @@ def test_look_destroy_and_return(new_sandbox):
         assert all("drain" in state for state in node_field(sandbox, NODES, "StateComplete"))
 
         sandbox.run("sh", "-c", way_back)
+        sandbox.run("slurm-tpu", "reconcile")
         until(lambda: set(states().values()) == {"idle"}, "both slices to return")

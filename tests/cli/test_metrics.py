@@ -9,8 +9,9 @@ from prometheus_client.parser import text_string_to_metric_families
 from slurm_tpu.core import labels
 from slurm_tpu.core.events import Event, Kind
 from slurm_tpu.state import tail
+from slurm_tpu.state.claims import WATCH
 from slurm_tpu.state.ledger import Ledger
-from tests.support.world import PROJECT, SITE, ZONE
+from tests.support.world import PROJECT, SITE, ZONE, nodeset
 
 ALERTS = Path(__file__).parents[2] / "etc/slurm-tpu-alerts.yaml"
 FAILURE = Event(0, "lab-pod-0", Kind.FAILED, failure="boot", nodeset="pod")
@@ -125,3 +126,19 @@ def test_the_alerts_use_only_series_that_exist_before_any_trouble(admin):
     assert "slurm_tpu_heartbeat_timestamp_seconds" in names
     assert names <= {sample.name for sample in samples(admin)}
     assert classes <= {s.labels["class"] for s in samples(admin) if "failures" in s.name}
+
+
+def test_watch_follows_the_config_and_keeps_its_claim(admin, world, monkeypatch):
+    rival, claimed = world.ports().claims, []
+
+    def between_passes(_seconds):
+        claimed.append(not rival.take([WATCH]))
+        if len(claimed) == 2:
+            raise KeyboardInterrupt
+        admin.edit(nodeset("new"))
+
+    monkeypatch.setattr("time.sleep", between_passes)
+    admin("reconcile", "--watch")
+    rival.close()
+    assert claimed == [True, True]
+    assert value(admin, "breaker_open", "new") == 0

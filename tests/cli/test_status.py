@@ -57,7 +57,7 @@ def test_an_unknown_price_stays_unknown(new_admin):
     admin = new_admin(nodeset(capacity=["spot"]))
     admin.world.start_job()
     assert row(admin)["hourly_cost"] is None
-    assert "$0.00 an hour, and 1 slice of unknown cost" in admin("status").out
+    assert "1 running; 1 slice of unknown cost" in admin("status").out
 
 
 def test_a_lost_tpu(admin, world):

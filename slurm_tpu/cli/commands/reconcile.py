@@ -67,9 +67,12 @@ def _watch(path: Path, args: argparse.Namespace) -> int:
         due = time.monotonic() + args.interval
         loaded = load_or_recall(path, keeper.config.state_dir if keeper else state_dir)
         if loaded.config and (keeper is None or loaded.config != keeper.config):
+            if keeper:
+                keeper.close()
             keeper = Keeper(loaded.config, args.dry_run, args.no_cap)
         if keeper is None:
             raise UsageError(loaded.broken)
+        keeper.stand_watch()
         report = keeper.one_pass(loaded.broken)
         if args.json:
             print(msgspec.json.encode(report).decode(), flush=True)

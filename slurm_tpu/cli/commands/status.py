@@ -146,10 +146,11 @@ def _cells(row: Row, wide: bool) -> list[output.Cell]:
 def _summary(rows: list[Row]) -> str:
     counts = Counter(row.state for row in rows)
     states = ", ".join(f"{counts[state]} {state.value}" for state in State if counts[state])
-    cost = f"{words.dollars(sum(row.hourly_cost or 0 for row in rows))} an hour"
-    if unknown := sum(row.hourly_cost is None for row in rows):
-        cost += f", and {words.count(unknown, 'slice')} of unknown cost"
-    return f"{states or 'no slices'}; {cost}"
+    known = sum(row.hourly_cost or 0 for row in rows)
+    unknown = sum(row.hourly_cost is None for row in rows)
+    costs = [f"{words.dollars(known)} an hour"] if known or not unknown else []
+    costs += [f"{words.count(unknown, 'slice')} of unknown cost"] if unknown else []
+    return f"{states or 'no slices'}; {', and '.join(costs)}"
 
 
 def _remarks(rows: list[Row]) -> Iterator[Text]:

@@ -9,7 +9,6 @@ from slurm_tpu.slurm import hostlist
 
 LOG_SETTINGS = """\
 SlurmctldLogFile=/var/spool/slurmctld/log
-SlurmctldDebug=debug2
 DebugFlags=Power
 """
 
@@ -18,6 +17,11 @@ _WAKING = re.compile(r"power_save: (?:pid \d+ )?waking nodes ")
 _UPDATED = re.compile(r"_slurm_rpc_update_node complete for (\S+)")
 _REGISTERED = re.compile(r"Node (\S+) now responding")
 _ALLOCATED = re.compile(r"sched(?:: Allocate|/backfill: _start_job: Started) JobId=(\d+)")
+
+
+def log_updates(cluster: Cluster) -> None:
+    """Not in slurm.conf: at this level, a starting slurmctld logs every pair of switches."""
+    cluster.run("scontrol", "setdebug", "debug2")
 
 
 class SlurmLog:

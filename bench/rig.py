@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from bench.clocks import LOG_SETTINGS, SlurmLog
+from bench.clocks import LOG_SETTINGS, SlurmLog, log_updates
 from slurm_tpu.sandbox import network, rehearsal, site
 from slurm_tpu.sandbox.cluster import USER, Cluster
 from slurm_tpu.sandbox.emulator.client import Control
@@ -56,10 +56,13 @@ class Rig(Cluster):
         *,
         reachable: bool = False,
         usual_way: bool = False,
-        prolog: bool = True,
+        prolog: str | None = None,
         slurm_conf: str = "",
     ) -> None:
-        """`usual_way` makes the baseline the ResumeProgram. `reachable` hosts can run a slurmd."""
+        """`reachable` hosts can run a slurmd. `usual_way` makes the baseline the ResumeProgram.
+
+        `prolog` takes the place of our PrologSlurmctld; an empty one means none.
+        """
         super().__init__(suite)
         self.slices = range(slices)
         self.cloud = _Control(self.controller)
@@ -70,10 +73,11 @@ class Rig(Cluster):
             self._install(slurm_conf)
             self._install_usual_way()
             if usual_way:
-                self._override("ResumeProgram", "ResumeProgram=/etc/slurm/usual-resume")
-            if not prolog:
-                self._override("PrologSlurmctld", "")
+                self._override("ResumeProgram", "/etc/slurm/usual-resume")
+            if prolog is not None:
+                self._override("PrologSlurmctld", prolog)
             self._start_limited_slurmctld()
+            log_updates(self)
         except BaseException:
             self.close()
             raise
@@ -136,7 +140,8 @@ class Rig(Cluster):
             text = f'#!/bin/sh\nPATH=/usr/bin exec {command} "$1" {redirects}\n'
             self.write(f"usual-{verb}", text, 0o755)
 
-    def _override(self, key: str, line: str) -> None:
+    def _override(self, key: str, value: str) -> None:
+        line = f"{key}={value}" if value else ""
         text = (self.etc / CONF_FILE).read_text()
         text, found = re.subn(rf"^{key}=.*", line, text, flags=re.MULTILINE)
         assert found == 1, f"{CONF_FILE} sets {key} {found} times"

@@ -70,6 +70,11 @@ def boot(rig: Rig, after: float = 0) -> float:
     return max(log.registered[name] for name in hosts)
 
 
+def await_end_of_resume(rig: Rig) -> None:
+    """Or it would do the work of the program that a row is about."""
+    wait_for(lambda: not resume_processes(rig), "the resume process to end")
+
+
 def time_an_update(rig: Rig) -> float:
     """The least that it takes to tell Slurm anything."""
     return time_command(rig, "scontrol", "update", f"nodename={CPU_NODE}", "comment=timed")

@@ -16,7 +16,7 @@ class Scale:
     creates_a_minute: int = 91
     slow_slices: int = 64
     slow_create: float = 300
-    small_jobs: int = 7
+    small_jobs: int = 5
 
 
 QUICK = Scale(

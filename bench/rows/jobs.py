@@ -1,8 +1,11 @@
 """What the waiting PrologSlurmctld gains for TPU jobs, and what it costs the others."""
 
+import itertools
 import statistics
 import time
+from collections import defaultdict
 from collections.abc import Iterator
+from contextlib import ExitStack
 from functools import partial
 
 from bench import steps
@@ -13,6 +16,7 @@ from slurm_tpu.sandbox.cluster import USER
 from slurm_tpu.sandbox.namespace import wait_for
 
 _SLURMS_TICK = 30  # seconds between its looks for jobs whose nodes have booted
+_PROLOGS = {"ours": None, "plain": "", "true": "/bin/true"}
 _SAY_WHEN = "echo $EPOCHREALTIME"
 
 
@@ -21,7 +25,7 @@ def _started(rig: Rig, job: str) -> float:
     return float(wait_for(lambda: output.read_text() if output.exists() else "", f"job {job}"))
 
 
-def _measure_start(setting: Setting, runs: range, prolog: bool) -> Iterator[Sample]:
+def _measure_start(setting: Setting, runs: range, prolog: str | None = None) -> Iterator[Sample]:
     for run in runs:
         with Rig(setting.suite, 1, reachable=True, prolog=prolog) as rig:
             job = rig.sbatch("pod", _SAY_WHEN)
@@ -30,18 +34,25 @@ def _measure_start(setting: Setting, runs: range, prolog: bool) -> Iterator[Samp
 
 
 def _measure_others(setting: Setting, runs: range) -> Iterator[Sample]:
-    """The two clusters take turns, so that a change in the machine's speed falls on both."""
-    with Rig(setting.suite, 1) as ours, Rig(setting.suite, 1, prolog=False) as plain:
-        for rig in (ours, plain):
+    with ExitStack() as stack:
+        rigs = {
+            name: stack.enter_context(Rig(setting.suite, 1, prolog=prolog))
+            for name, prolog in _PROLOGS.items()
+        }
+        for rig in rigs.values():
             rig.start_slurmd(site.CPU_NODE, address=site.CPU_ADDRESS)
             _time_srun(rig)
         for _ in runs:
-            sample = {}
-            for kind, timer in (("sbatch", _time_sbatch), ("srun", _time_srun)):
-                pairs = [(timer(ours), timer(plain)) for _ in range(setting.scale.small_jobs)]
-                sample[kind] = statistics.median(first for first, _ in pairs)
-                sample[f"plain_{kind}"] = statistics.median(second for _, second in pairs)
-            yield sample
+            yield _take_turns(rigs, setting.scale.small_jobs)
+
+
+def _take_turns(rigs: dict[str, Rig], jobs: int) -> Sample:
+    """Job by job, so that a change in the machine's speed falls on every cluster."""
+    times = defaultdict(list)
+    for _, (name, rig) in itertools.product(range(jobs), rigs.items()):
+        times[f"{name}_sbatch"].append(_time_sbatch(rig))
+        times[f"{name}_srun"].append(_time_srun(rig))
+    return {key: statistics.median(values) for key, values in times.items()}
 
 
 def _time_sbatch(rig: Rig) -> float:
@@ -69,11 +80,11 @@ def _start_lines(_: Scale, ours: Result, plain: Result) -> Iterator[Line]:
 
 def _others_lines(_: Scale, result: Result) -> Iterator[Line]:
     for kind in ("sbatch", "srun"):
-        ours, plain = 1000 * result.median(kind), 1000 * result.median(f"plain_{kind}")
+        ours, plain, true = (1000 * result.median(f"{name}_{kind}") for name in _PROLOGS)
         yield Line(
             f"Cost of that to the start of a CPU job, by {kind}",
             f"{ours - plain:+.0f} ms, to {ours:.0f} ms",
-            f"plain Slurm {plain:.0f} ms",
+            f"plain Slurm {plain:.0f} ms; with `PrologSlurmctld=/bin/true` {true:.0f} ms",
             "under 20 ms more",
             ours - plain < 20,
         )
@@ -82,8 +93,8 @@ def _others_lines(_: Scale, result: Result) -> Iterator[Line]:
 JOB_START = Row(
     "job-start",
     (
-        Trial("job-start", Pace.IN_TURN, partial(_measure_start, prolog=True)),
-        Trial("job-start, plain Slurm", Pace.IN_TURN, partial(_measure_start, prolog=False)),
+        Trial("job-start", Pace.IN_TURN, _measure_start),
+        Trial("job-start, plain Slurm", Pace.IN_TURN, partial(_measure_start, prolog="")),
     ),
     _start_lines,
 )

@@ -33,8 +33,8 @@ def _measure_pass(setting: Setting, runs: range) -> Iterator[Sample]:
     with Rig(setting.suite, setting.scale.slices, slurm_conf=never_ping) as rig:
         steps.call_resume(rig, rig.slices)
         steps.await_addresses(rig, steps.await_ready(rig, 0))
+        _end_resume(rig)
         _register_all(rig)
-        _await_end_of_resume(rig)
         wait_for(partial(_is_quiet, rig), "a pass with nothing to do")
         for _ in runs:
             seconds, calls = _time_and_count(rig, "slurm-tpu", "reconcile")
@@ -66,8 +66,9 @@ def _register_all(rig: Rig) -> None:
         raise Error(f"not every host is up: {', '.join(sorted(states))}")
 
 
-def _await_end_of_resume(rig: Rig) -> None:
-    wait_for(lambda: not resume_processes(rig), "the resume process to end")
+def _end_resume(rig: Rig) -> None:
+    """It would correct the address of each host as it registers. One pass does them all."""
+    rig.run("sh", "-c", 'kill "$@"', "sh", *(process.name for process in resume_processes(rig)))
 
 
 def _is_quiet(rig: Rig) -> bool:
@@ -86,22 +87,23 @@ def _measure_preemption(setting: Setting, runs: range) -> Iterator[Sample]:
             job = rig.sbatch("pod", "sleep infinity")
             steps.boot(rig)
             wait_for(partial(_job_is, rig, job, "RUNNING"), "the job to start")
-            _await_end_of_resume(rig)
-            interval = _watch_for_two_passes(rig)
+            steps.await_end_of_resume(rig)
+            _watch_for_two_passes(rig)
             rig.cloud.preempt(node(0))
             for worker in range(HOSTS):
                 rig.stop_slurmd(node(worker))
             wait_for(partial(_job_is, rig, job, "PENDING"), "the requeue", steps.PATIENCE)
-            seconds = time.time() - clocks.entered(rig.cloud, "PREEMPTED")[node(0)]
-            yield {"seconds": seconds, "interval": interval}
+            requeued, lost = time.time(), clocks.entered(rig.cloud, "PREEMPTED")[node(0)]
+            looked = clocks.called(rig.cloud, "ListNodes", since=lost)[0]
+            yield {"seconds": requeued - lost, "until_next_pass": looked - lost}
 
 
-def _watch_for_two_passes(rig: Rig) -> float:
-    """Returns just after a pass, the worst moment to lose a TPU, with the time between passes."""
+def _watch_for_two_passes(rig: Rig) -> None:
+    """Returns just after a pass, the worst moment to lose a TPU. The first is the slowest."""
     log, beat = rig.log / "reconciler.log", rig.spool / "slurm-tpu" / heartbeat.FILE
     rig.controller.spawn("slurm-tpu", "reconcile", "--watch", user="slurm", log=log)
     first = wait_for(lambda: beat.stat().st_mtime if beat.exists() else 0, "a pass")
-    return wait_for(lambda: beat.stat().st_mtime - first, "a second pass")
+    wait_for(lambda: beat.stat().st_mtime > first, "a second pass")
 
 
 def _job_is(rig: Rig, job: str, state: str) -> bool:
@@ -124,7 +126,7 @@ def _preemption_lines(_: Scale, result: Result) -> Iterator[Line]:
     yield Line(
         "Preemption just after a pass of `reconcile --watch`, until the job is requeued",
         result.seconds(),
-        f"a pass every {result.median('interval'):.0f} s",
+        f"until the next pass {result.seconds('until_next_pass')}",
         "under 20 s",
         result.median("seconds") < 20,
     )

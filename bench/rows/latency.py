@@ -60,6 +60,7 @@ def _measure_release(setting: Setting, runs: range) -> Iterator[Sample]:
             rig.cloud.set_latency(delete=_DELETE + setting.spread(run, 1))
             steps.call_resume(rig, rig.slices)
             steps.boot(rig)
+            steps.await_end_of_resume(rig)
             rig.power("down", rig.slices)
             (gone,) = wait_for(partial(clocks.entered, rig.cloud, "GONE"), "the delete").values()
             wait_for(partial(_schedulable, rig), "the nodes to be free")

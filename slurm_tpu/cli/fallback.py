@@ -1,5 +1,6 @@
 """Loading the config, or failing that the last valid one."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -8,6 +9,7 @@ from slurm_tpu.config.document import read_file
 from slurm_tpu.config.load import parse_config
 from slurm_tpu.config.model import Config
 from slurm_tpu.config.problems import ConfigError
+from slurm_tpu.engine.loop import Settings
 from slurm_tpu.state import lastconfig
 
 
@@ -31,3 +33,24 @@ def load_and_remember(path: Path) -> Config:
     config = parse_config(content, str(path))
     lastconfig.remember(shared_folder(config.state_dir), content)
     return config
+
+
+def following_edits(path: Path, config: Config) -> Callable[[], Settings]:
+    """The settings as they are now, parsed again only when the file has changed."""
+    seen, settings = None, Settings(config)
+
+    def current() -> Settings:
+        nonlocal seen, settings
+        if (content := _content(path)) != seen:
+            loaded = load_or_recall(path, settings.config.state_dir)
+            seen, settings = content, Settings(loaded.config or settings.config, loaded.broken)
+        return settings
+
+    return current
+
+
+def _content(path: Path) -> bytes:
+    try:
+        return read_file(path)
+    except ConfigError:
+        return b""

@@ -71,7 +71,7 @@ def _run(program: Program, called_at: float, args: argparse.Namespace, resume_fi
         handler.move_to(shared_folder(loaded.config.log_dir))
         log.info("called for %s", args.hostlist)
     sorted_names = sort_names(program, names, loaded.config, rendered)
-    order = Order(program, loaded, sorted_names, folders.bin_dir, patient=not args.wait)
+    order = Order(program, path, loaded, sorted_names, folders.bin_dir, patient=not args.wait)
     intent = record_intent(order, called_at, invocation.jobs_by_host(resume_file))
     status = UsageError.exit_status if loaded.broken else 0
 

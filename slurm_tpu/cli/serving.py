@@ -2,12 +2,13 @@
 
 import logging
 from dataclasses import dataclass
+from pathlib import Path
 
 import tenacity
 
-from slurm_tpu.cli.fallback import Loaded
+from slurm_tpu.cli.fallback import Loaded, following_edits
 from slurm_tpu.cli.folders import shared_folder
-from slurm_tpu.cli.wiring import real_engine, real_ports
+from slurm_tpu.cli.wiring import lasting_engine, real_ports
 from slurm_tpu.config.model import Config, SlurmSettings
 from slurm_tpu.core import nodes
 from slurm_tpu.core.memory import Program, Request
@@ -45,6 +46,7 @@ class Names:
 @dataclass(frozen=True)
 class Order:
     program: Program
+    config_path: Path
     loaded: Loaded
     names: Names
     bin_dir: str
@@ -96,7 +98,8 @@ def serve(order: Order, intent: Intent | None) -> list[str]:
     if config is None or intent is None or not (names.slices or names.unconfigured):
         return failures
     ports = real_ports(config)
-    engine = _until_slurm_answers(real_engine)(config, ports, intent.journal, order.loaded.broken)
+    settings = following_edits(order.config_path, config)
+    engine = _until_slurm_answers(lasting_engine)(settings, ports, intent.journal)
     follower = Follower(engine, intent.requests, order.patient)
     while (pause := follower.tick()) is not None:
         ports.runtime.sleep(pause)

@@ -3,7 +3,7 @@
 from msgspec import structs
 
 from slurm_tpu.core import calls, capacity, labels, removal, tracking
-from slurm_tpu.core.actions import CallCloud
+from slurm_tpu.core.actions import CallCloud, ChangeJob, JobChange
 from slurm_tpu.core.cloud import Fault, FaultKind, Ref, TpuState
 from slurm_tpu.core.events import Kind
 from slurm_tpu.core.failing import fail
@@ -12,6 +12,8 @@ from slurm_tpu.core.memory import Call, Refusal, Verb
 from slurm_tpu.core.step import Exhausted, Step, after, confirmed, event, wait
 from slurm_tpu.core.throttle import RATE_LIMITED
 from slurm_tpu.core.view import View
+
+_FREEING = "waiting for another slice to be released"
 
 
 def create(view: View, fleet: Fleet) -> Step:
@@ -115,6 +117,8 @@ def _create_anew(view: View, fleet: Fleet) -> Step:
     places = capacity.own_places(view, fleet)
     if not places:
         return confirmed(step.then(_exhausted(view, fleet)))
+    if short := _too_few_left(view, fleet):
+        return confirmed(step.then(short))
     zones = capacity.job_zones(view, fleet)
     if zones is not None:
         places = [place for zone in zones for place in places if place.zone == zone]
@@ -131,14 +135,41 @@ def _create_anew(view: View, fleet: Fleet) -> Step:
 
 def _start_or_replace(view: View, fleet: Fleet) -> Step:
     place, places = removal.place_of(view, fleet), capacity.own_places(view, fleet)
-    if place and place in places:
+    if place and place in places and place.rung == places[0].rung:
         return _send(view, fleet, Verb.START, place)
     if places:
-        return removal.remove(view, fleet, "no capacity where the stopped TPU is")
+        return removal.remove(view, fleet, "the ladder now leads elsewhere than the stopped TPU")
     return _exhausted(view, fleet)
 
 
+def _too_few_left(view: View, fleet: Fleet) -> Step | None:
+    """Creating some of a job's slices, only to delete them, would be paid for at every requeue."""
+    job = next((job for job in view.jobs if job.waiting), None)
+    room = capacity.total_room(view, fleet)
+    if job is None or room is None:
+        return None
+    mates = [mate for mate in fleet.mates(job) if mate.nodeset.name == view.nodeset.name]
+    needed = sum(m.name == view.name or not fleet.holds(m.name) for m in mates)
+    if needed <= room:
+        return None
+    if fleet.freeing(view.nodeset):
+        return wait(view, _FREEING)
+    limits = [rung.max_slices for rung in view.nodeset.capacity]
+    hopeless = None not in limits and len(mates) > sum(filter(None, limits))
+    cause = f"the job needs {needed} more slices, and max_slices leaves room for {room}"
+    if not hopeless:
+        return fail(view, fleet, cause, "capacity")
+    step = fail(
+        view, fleet, f"{cause}; it is held until `scontrol release {job.group}`", "capacity"
+    )
+    return structs.replace(step, actions=(ChangeJob(JobChange.HOLD, job.group), *step.actions))
+
+
 def _exhausted(view: View, fleet: Fleet) -> Step:
+    if fleet.freeing(view.nodeset):
+        return wait(view, _FREEING)
+    if silent := capacity.silent_zones(view, fleet):
+        return wait(view, f"the TPU API does not answer in {', '.join(silent)}")
     cause = capacity.exhausted(view, fleet)
     return structs.replace(fail(view, fleet, cause, "capacity"), lessons=(Exhausted(cause),))
 
@@ -157,6 +188,7 @@ def _send(view: View, fleet: Fleet, verb: Verb, place: Place) -> Step:
         queued=place.rung.queued and verb is Verb.CREATE,
         call=calls.next_call(verb, last, view.now),
         doubt_until=calls.doubt_until(view),
+        accounted=True,
         booted=True,
         ready_at=0,
     )

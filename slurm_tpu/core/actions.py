@@ -27,6 +27,7 @@ class JobChange(Enum):
 
     NOTIFY = "notify"
     COMMENT = "comment"
+    HOLD = "hold"  # takes effect when the job is requeued
     REQUEUE = "requeue"
     CANCEL = "cancel"
 

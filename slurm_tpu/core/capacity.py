@@ -9,21 +9,48 @@ from slurm_tpu.core.memory import Phase, Record, Refusal
 from slurm_tpu.core.slices import Slice
 from slurm_tpu.core.view import View
 
+_LONGEST_BOOT = 900
+
 
 def queue_time(view: View, place: Place) -> int:
-    """A request must not be granted after Slurm has given up on the nodes."""
-    left = view.record.asked_at + view.timeouts.resume_timeout - view.now
+    """A request must not be granted too late for its hosts to boot before Slurm gives up."""
+    timeout = view.timeouts.resume_timeout
+    left = view.record.asked_at + timeout - boot_time(timeout) - view.now
     return min(place.rung.max_wait, int(left))
+
+
+def boot_time(resume_timeout: int) -> int:
+    """The part of resume_timeout that is kept for a granted TPU to be created and to boot."""
+    return min(resume_timeout // 4, _LONGEST_BOOT)
 
 
 def own_places(view: View, fleet: Fleet) -> list[Place]:
     """In the admin's order, those that this slice could ask now."""
+    return [place for place in _untried(view, fleet) if _answers(view, place)]
+
+
+def silent_zones(view: View, fleet: Fleet) -> list[str]:
+    """Those that it would ask, if only they answered."""
+    return sorted({place.zone for place in _untried(view, fleet) if not _answers(view, place)})
+
+
+def total_room(view: View, fleet: Fleet) -> int | None:
+    """How many slices the open rungs can take, this one included. None: no limit."""
+    rooms = {p.rung: fleet.room(view.nodeset, p, view.name) for p in own_places(view, fleet)}
+    return None if None in rooms.values() else sum(filter(None, rooms.values()))
+
+
+def _untried(view: View, fleet: Fleet) -> list[Place]:
     refused = {refusal.place for refusal in view.record.refusals}
     return [
         place
         for place in fleet.open_places(view.nodeset, view.name)
         if place.key not in refused and (not place.rung.queued or queue_time(view, place) > 0)
     ]
+
+
+def _answers(view: View, place: Place) -> bool:
+    return view.snapshot.cloud.knows(view.nodeset.project_id, place.zone)
 
 
 def job_zones(view: View, fleet: Fleet) -> list[str] | None:

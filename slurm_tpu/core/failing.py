@@ -24,7 +24,8 @@ def fail(view: View, fleet: Fleet, cause: str, failure: str) -> Step:
     """A job that is running on a working TPU is left to finish."""
     reason = our_reason(cause)
     if view.running_job and view.live and view.state is not TpuState.REPAIRING:
-        actions = nodes.retire(view.hosts, reason)
+        hurt = _give_up_whole_job(view, fleet) if any(h.down for h in view.hosts) else ()
+        actions = (*hurt, *nodes.retire(view.hosts, reason))
     else:
         placeholder = view.snapshot.config.slurm.placeholder_address
         hosts = [
@@ -46,7 +47,9 @@ def fail_if_lost(view: View, fleet: Fleet) -> Step | None:
     if not view.known or view.live:
         return None
     holding, record = view.holding, view.record
-    if holding is None and (view.strangers or _may_be_out_of_sight(view)):
+    # A stranger's TPU of this name may be ours from before the controller was renamed.
+    doubtful = (view.strangers and not host_trouble(view)) or _may_be_out_of_sight(view)
+    if holding is None and doubtful:
         return None
     if holding is None:
         loss = "is gone from the cloud"
@@ -59,6 +62,14 @@ def fail_if_lost(view: View, fleet: Fleet) -> Step | None:
     cause = f"TPU {view.name}{where} {loss}; {outlook}"
     step = fail(view, fleet, cause, "preempted" if holding and holding.dead else "lost")
     return confirmed(step) if holding else inferred(step)
+
+
+def fail_if_beyond_repair(view: View, fleet: Fleet) -> Step | None:
+    since, limit = view.record.suspect_since, view.timeouts.repair_limit
+    if view.state is not TpuState.REPAIRING or not since or view.now - since < limit:
+        return None
+    cause = f"its TPU has been in repair for over {limit} s; the slice will be replaced"
+    return inferred(fail(view, fleet, cause, "repair"))
 
 
 def host_trouble(view: View) -> str:
@@ -86,12 +97,15 @@ def _may_be_out_of_sight(view: View) -> bool:
 def _give_up_whole_job(view: View, fleet: Fleet) -> nodes.Actions:
     """Slurm would requeue only this slice's component, and leave the others waiting on the bill."""
     here = view.active_jobs
-    parts = fleet.components(here[0].group if here else view.record.woken_for)
-    if not parts or not parts[0].het_leader:
+    group = here[0].group if here else view.record.woken_for
+    alive = [part for part in fleet.components(group) if part.state != "COMPLETING"]
+    if not alive or not alive[0].het_leader:
         return ()
-    if not here and len(parts) >= parts[0].het_size:
-        return ()  # it has started afresh, elsewhere
-    job = parts[0]
+    job = alive[0]
+    # Slurm lists no nodes for a component that it has requeued.
+    whole = [j for j in view.snapshot.slurm.jobs if j.group == group and j.state != "NODE_FAIL"]
+    if not here and len(whole) >= job.het_size:
+        return ()  # it is done with this slice, or has started afresh elsewhere
     how = JobChange.REQUEUE if job.requeueable else JobChange.CANCEL
     known = view.snapshot.slurm.hosts
     others = [

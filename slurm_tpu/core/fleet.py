@@ -10,7 +10,7 @@ from slurm_tpu.core import labels, throttle
 from slurm_tpu.core.actions import CallCloud
 from slurm_tpu.core.cloud import EVERY_ZONE, TpuState
 from slurm_tpu.core.hosts import Job
-from slurm_tpu.core.memory import Breaker, Memory, Record, Refusal, Verb
+from slurm_tpu.core.memory import Breaker, Memory, Phase, Record, Refusal, Verb
 from slurm_tpu.core.slices import Slice
 from slurm_tpu.core.snapshot import Snapshot
 from slurm_tpu.core.step import Booted, BootFailed, Lesson, Step
@@ -95,6 +95,29 @@ class Fleet:
             and ((room := self.room(nodeset, place, name)) is None or room > 0)
         ]
 
+    def holds(self, name: str) -> set[tuple[str, str]]:
+        """The rungs and zones in which a slice has capacity, or has asked for it."""
+        held = {
+            (holding.rung, holding.ref.zone)
+            for holding in self._inventory.ours.get(name, ())
+            if holding.state is not TpuState.STOPPED
+        }
+        record = self.records.get(name, _BLANK)
+        starting = record.call is not None and record.call.verb is Verb.START
+        if record.ref and (starting or record.seen is not TpuState.STOPPED):
+            held.add((record.rung, record.ref.zone))
+        return held
+
+    def freeing(self, nodeset: Nodeset) -> bool:
+        """A slice is on its way out of a rung whose limit may be all that stands in the way."""
+        places = self.ladder(nodeset)
+        limited = {p.label for p in places if p.rung.max_slices and not self.cooldown(p)}
+        return bool(limited) and any(
+            record.rung in limited and record.phase is Phase.RELEASING and not record.parked
+            for name in self._holders(nodeset)
+            if (record := self.records.get(name)) and record.call and not record.call.verb.acquires
+        )
+
     def unaccounted(self, nodeset: Nodeset, beside: str) -> int:
         """Slices that may hold a TPU of which a young cache and a lagging listing know nothing."""
         snapshot = self._snapshot
@@ -161,7 +184,7 @@ class Fleet:
             self._projects.add(step.record.ref.project)
         if view.slice:
             if view.nodeset.name in self._held:
-                self._held[view.nodeset.name][view.name] = self._holds(view.name)
+                self._held[view.nodeset.name][view.name] = self.holds(view.name)
             for lesson in step.lessons:
                 self.learn(view.nodeset, lesson)
         elif not step.record.ref:
@@ -231,22 +254,9 @@ class Fleet:
             self._held[nodeset.name] = {
                 name: held
                 for name in names
-                if name.rpartition("-")[0] == prefix and (held := self._holds(name))
+                if name.rpartition("-")[0] == prefix and (held := self.holds(name))
             }
         return self._held[nodeset.name]
-
-    def _holds(self, name: str) -> set[tuple[str, str]]:
-        """The rungs and zones in which a slice has capacity, or has asked for it."""
-        held = {
-            (holding.rung, holding.ref.zone)
-            for holding in self._inventory.ours.get(name, ())
-            if holding.state is not TpuState.STOPPED
-        }
-        record = self.records.get(name, _BLANK)
-        starting = record.call is not None and record.call.verb is Verb.START
-        if record.ref and (starting or record.seen is not TpuState.STOPPED):
-            held.add((record.rung, record.ref.zone))
-        return held
 
     @cached_property
     def _slice_of(self) -> dict[str, str]:

@@ -82,6 +82,7 @@ class Record(Stored, frozen=True):
     queued: bool = False
     seen: TpuState | None = None
     call: Call | None = None
+    accounted: bool = False  # it has no TPU but the one at `ref`, even where we cannot look
     doubt_until: float = 0  # an earlier, unanswered call may take effect until then
     suspect_since: float = 0  # orphaned, or in repair
 
@@ -91,6 +92,7 @@ class Record(Stored, frozen=True):
     booted: bool = False  # the TPU boots for this wake, so Slurm will accept its slurmd
     ready_at: float = 0
     reporting: bool = False
+    registered: bool = False
     refusals: tuple[Refusal, ...] = ()
 
     # Whom the ledger charges.

@@ -72,7 +72,11 @@ def correct_addresses(view: View) -> Actions:
     if tpu is None or len(tpu.addresses) != len(view.host_names):
         return ()
     wanted = dict(zip(view.host_names, tpu.addresses, strict=True))
-    wrong = tuple(host.name for host in view.hosts if host.address != wanted[host.name])
+    wrong = tuple(
+        host.name
+        for host in view.hosts
+        if host.address != wanted[host.name] and (host.registered or host.waking)
+    )
     return (SetAddresses(wrong, tuple(wanted[name] for name in wrong)),) if wrong else ()
 
 

@@ -107,7 +107,9 @@ def _unknown_to_slurm(view: View, fleet: Fleet) -> Step:
     step = stray.decide(view, fleet, "Slurm does not have all of its nodes")
     asked = view.request is not None and view.request.program is Program.RESUME
     if asked:
-        return step.then(Step(structs.replace(step.record, failure=advice), problem=advice))
+        return step.then(
+            Step(structs.replace(step.record, failure=advice, since=view.now), problem=advice)
+        )
     return step.then(Step(step.record, note=step.note or advice))
 
 

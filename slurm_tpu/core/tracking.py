@@ -25,6 +25,7 @@ def follow_tpu(view: View) -> Step:
         rung=holding.rung,
         queued=holding.queue is not None or (holding.tpu is not None and holding.tpu.queued),
         seen=holding.state,
+        accounted=True,
         call=None if found else record.call,
     )
     events = (event(view, Kind(holding.state.value)),) if holding.state else ()
@@ -57,7 +58,8 @@ def call_events(view: View, last: Call | None, why: str) -> tuple[Event, ...]:
 def follow_jobs(view: View) -> Step:
     """Slurm lists a job for some minutes after its end, so a short one is not missed."""
     step = Step(view.record)
-    if view.record.phase not in (Phase.RUNNING, Phase.RELEASING):
+    never_up = view.record.failure and not view.record.registered
+    if never_up or view.record.phase not in (Phase.RUNNING, Phase.RELEASING):
         return step
     record, current = view.record, view.running_job
     if record.job_running and (current is None or current.id != record.job):

@@ -114,14 +114,19 @@ class View(Struct, frozen=True):
     @property
     def known(self) -> bool:
         """We see its TPU, or know that it has none."""
-        cloud = self.snapshot.cloud
-        refs = [self.holding.ref] if self.holding else self.refs
-        return all(cloud.knows(ref.project, ref.zone) for ref in refs)
+        cloud, own = self.snapshot.cloud, self.holding.ref if self.holding else self.record.ref
+        if own and (self.holding or self.record.accounted):
+            return cloud.knows(own.project, own.zone)
+        # One silent zone must not stop a slice that we know to have nothing there.
+        enough = any if self.record.accounted and self.slice else all
+        return enough(cloud.knows(ref.project, ref.zone) for ref in self.refs)
 
     @property
     def read_fault(self) -> Fault | None:
-        faults = (self.snapshot.cloud.fault_at(ref.project, ref.zone) for ref in self.refs)
-        return next(filter(None, faults), None)
+        for ref in self.refs:
+            if fault := self.snapshot.cloud.fault_at(ref.project, ref.zone):
+                return Fault(fault.kind, f"{ref.zone}: {fault.message}")
+        return None
 
     def noting(self, **changes: Any) -> "View":
         """The same view, with changes to its record."""

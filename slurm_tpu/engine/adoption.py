@@ -17,7 +17,7 @@ _PATIENCE = 300
 
 
 def candidates(config: Config, site: Site, ports: Ports) -> list[Holding]:
-    """Those that slurm-tpu made under our cluster_name, for another owner."""
+    """Those that slurm-tpu made under our cluster_name or for our owner, but not both."""
     projects = {*config.projects, *ports.cache.read(ports.runtime.now()).projects}
     everywhere = [(project, EVERY_ZONE) for project in sorted(projects)]
     cloud = survey.list_locations(ports.cloud, ports.runtime, everywhere)
@@ -27,14 +27,14 @@ def candidates(config: Config, site: Site, ports: Ports) -> list[Holding]:
         found
         for group in take_inventory(cloud, config, site.owner).strangers.values()
         for found in group
-        if (owner := found.labels.get(labels.OWNER))
-        and labels.is_ours(found.ref.name, found.labels, config.cluster_name, owner)
+        if _was_ours(found, config.cluster_name, site.owner)
     ]
 
 
-def adopt(holdings: list[Holding], site: Site, ports: Ports) -> dict[str, str]:
+def adopt(holdings: list[Holding], config: Config, site: Site, ports: Ports) -> dict[str, str]:
     """Returns why not, for each that could not be adopted."""
-    causes = ports.runtime.gather([partial(_adopt, found, site, ports) for found in holdings])
+    ours = {labels.CLUSTER: config.cluster_name, labels.OWNER: site.owner}
+    causes = ports.runtime.gather([partial(_adopt, found, ours, ports) for found in holdings])
     outcomes = list(zip(holdings, causes, strict=True))
     now = ports.runtime.now()
     ports.ledger.append(
@@ -47,12 +47,19 @@ def adopt(holdings: list[Holding], site: Site, ports: Ports) -> dict[str, str]:
     return {found.ref.name: cause for found, cause in outcomes if cause}
 
 
-def _adopt(found: Holding, site: Site, ports: Ports) -> str:
+def _was_ours(found: Holding, cluster_name: str, owner: str) -> bool:
+    its_cluster, its_owner = found.labels.get(labels.CLUSTER), found.labels.get(labels.OWNER)
+    if not its_cluster or not its_owner or (its_cluster != cluster_name and its_owner != owner):
+        return False
+    return labels.is_ours(found.ref.name, found.labels, its_cluster, its_owner)
+
+
+def _adopt(found: Holding, ours: dict[str, str], ports: Ports) -> str:
     """What cannot be relabelled is of no use to anyone, and holds quota, so it is deleted."""
     cloud, runtime = ports.cloud, ports.runtime
     try:
         if found.tpu and not found.dead:
-            name = cloud.relabel(found.ref, found.labels | {labels.OWNER: site.owner})
+            name = cloud.relabel(found.ref, found.labels | ours)
         else:
             name = cloud.withdraw(found.ref) if found.queue else cloud.delete(found.ref)
         deadline = runtime.now() + _PATIENCE

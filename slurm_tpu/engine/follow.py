@@ -10,9 +10,10 @@ from slurm_tpu.slurm.answers import SlurmError
 
 log = logging.getLogger(__name__)
 
-_POLL = 0.5
-_LONGEST_POLL = 3
 _AFTER_ACTING = 0.05
+_QUICK_ROUNDS = 5  # in a row; more would mean that the actions do not take
+_EAGER, _STEADY, _QUEUED = 0.5, 1.0, 3.0
+_EAGER_FOR = 60  # a refusal usually comes within this time
 # A delete outlasts a short SuspendTimeout.
 _OVERTIME = 300
 
@@ -28,34 +29,55 @@ class Follower:
         self._addressed: set[str] = set()
         self._said: set[str] = set()
         self._obstacle = ""
+        self._mishap = ""
+        self._busy_rounds = 0
         self.failures: dict[str, str] = {}
 
     def tick(self) -> float | None:
         """Returns how long to sleep."""
         engine = self._engine
-        began, held = engine.ports.runtime.now(), engine.hold(self._open)
-        acted: frozenset[str] = frozenset()
-        try:
-            if held:
-                result = engine.round(Policy(slices=held))
-                acted = frozenset(n for n, step in result.plan.steps.items() if step.actions)
-                self._report(result)
-                self._tend_benches(result.snapshot.memory, result.plan.memory)
-        except SlurmError as error:
-            self._say(str(error))
-        memory = engine.journal.read()
-        for name in self._open.keys() - acted:
-            if self._done(name, memory.records.get(name, Record())) or self._overdue(name):
+        began = engine.ports.runtime.now()
+        acted = self._round(engine.hold(self._open))
+        records = engine.journal.read().records
+        for name in list(self._open):
+            done = name not in acted and self._done(name, records.get(name, Record()))
+            if done or self._overdue(name):
                 del self._open[name]
         if not self._open:
             engine.hold(())
             return None
+        self._busy_rounds = self._busy_rounds + 1 if acted else 0
+        if 0 < self._busy_rounds <= _QUICK_ROUNDS:
+            return _AFTER_ACTING
+        return self._pause(records, began)
+
+    def _round(self, held: frozenset[str]) -> set[str]:
+        """Returns the slices that it acted on."""
+        if not held:
+            return set()
+        try:
+            result = self._engine.round(Policy(slices=held))
+            self._report(result)
+            self._tend_benches(result.snapshot.memory, result.plan.memory)
+        except SlurmError as error:
+            self._say(str(error))
+            return set()
+        return {name for name, step in result.plan.steps.items() if step.actions}
+
+    def _pause(self, records: dict[str, Record], began: float) -> float:
+        now = self._engine.ports.runtime.now()
+        waiting = [records.get(name, Record()) for name in self._open]
+        if now < max(request.at for request in self._open.values()) + _EAGER_FOR:
+            pause = _EAGER
+        else:
+            pause = _QUEUED if all(r.queued and r.seen is None for r in waiting) else _STEADY
         # However large the cluster, a process that only waits rests for half of its time.
-        spent = engine.ports.runtime.now() - began
-        return _AFTER_ACTING if acted else max(_POLL, min(spent, _LONGEST_POLL))
+        return max(pause, min(now - began, _QUEUED))
 
     def _done(self, name: str, record: Record) -> bool:
         request = self._open[name]
+        if name not in self._engine.slices:
+            return True  # it has left the config meanwhile, so reconcile takes it from here
         if record.heard < request.at:
             return False
         resuming = request.program is Program.RESUME
@@ -63,13 +85,16 @@ class Follower:
             return not resuming or self._booting_unseen(name, record)
         if record.phase is Phase.RELEASING and not record.parked:
             return False
-        if not resuming and record.phase is Phase.RUNNING:
-            log.warning("%s: left as it is, since Slurm has a use for it", name)
-        elif resuming and record.failure:
-            self.failures[name] = record.failure
-        elif record.parked and record.stage.startswith("cannot"):
-            self.failures[name] = record.stage
+        if failure := _unwoken(request, record) if resuming else self._unreleased(name, record):
+            self.failures[name] = failure
         return True
+
+    def _unreleased(self, name: str, record: Record) -> str:
+        if record.phase is not Phase.RUNNING:
+            return record.stage if record.parked and record.stage.startswith("cannot") else ""
+        if not self._mishap:
+            log.warning("%s: left as it is, since Slurm has a use for it", name)
+        return self._mishap
 
     def _booting_unseen(self, name: str, record: Record) -> bool:
         """Slurm has had the addresses for a round, and no worker tells us any more."""
@@ -80,12 +105,13 @@ class Follower:
         return already
 
     def _overdue(self, name: str) -> bool:
-        request, timeouts = self._open[name], self._engine.slices[name].nodeset.timeouts
+        request, slice_ = self._open[name], self._engine.slices.get(name)
+        timeouts = slice_.nodeset.timeouts if slice_ else self._engine.config.timeouts
         resuming = request.program is Program.RESUME
         allowed = (timeouts.resume_timeout if resuming else timeouts.suspend_timeout) + _OVERTIME
         if self._engine.ports.runtime.now() < request.at + allowed:
             return False
-        cause = f": {self._obstacle}" if self._obstacle else ""
+        cause = f": {last}" if (last := self._obstacle or self._mishap) else ""
         self.failures[name] = f"not done after {allowed} s{cause}; reconcile will go on with it"
         return True
 
@@ -98,6 +124,7 @@ class Follower:
             sweep(self._engine, slices=names)
 
     def _report(self, result: Round) -> None:
+        self._mishap = next(iter(result.mishaps), self._mishap)
         problems = (f"{name}: {text}" for name, text in result.plan.problems.items())
         for text in (*result.unreadable, *problems):
             self._say(text)
@@ -107,6 +134,14 @@ class Follower:
         if text not in self._said:
             self._said.add(text)
             log.warning("%s", text)
+
+
+def _unwoken(request: Request, record: Record) -> str:
+    if record.phase is Phase.RUNNING:
+        return ""
+    if record.failure and record.since >= request.at:
+        return record.failure
+    return "not woken, as Slurm has its nodes drained, down or powering down"
 
 
 def _benched(memory: Memory, boot_failures: int) -> set[str]:

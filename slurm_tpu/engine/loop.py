@@ -1,7 +1,7 @@
 """One round of observe, plan, apply. Resume, suspend and reconcile differ only in their slices."""
 
 import logging
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 from msgspec import structs
@@ -37,16 +37,22 @@ class Round:
         return any(step.actions for step in self.plan.steps.values())
 
 
+@dataclass(frozen=True)
+class Settings:
+    config: Config
+    no_creating: str = ""  # why not, where that is not the config's own doing
+
+
 class Engine:
     def __init__(
-        self, config: Config, site: Site, ports: Ports, journal: Journal, no_creating: str = ""
+        self, settings: Callable[[], Settings], site: Site, ports: Ports, journal: Journal
     ) -> None:
-        self.config = config
+        """`settings` is asked before each round: a resume may live for hours, through edits."""
         self.ports = ports
         self.journal = journal
-        self._observer = Observer(config, site, ports, journal)
-        self.slices = self._observer.slices
-        self._no_creating = no_creating
+        self._site = site
+        self._read_settings = settings
+        self._use(settings())
         self._held: frozenset[str] = frozenset()
         self._unclaimed = ""  # why claims cannot be had
 
@@ -80,8 +86,16 @@ class Engine:
         second, faults = self._observer.look_again(snapshot, draft.to_confirm)
         return _result(snapshot, second, plan(second), faults)
 
+    def _use(self, settings: Settings) -> None:
+        self._settings = settings
+        self.config = settings.config
+        self._observer = Observer(settings.config, self._site, self.ports, self.journal)
+        self.slices = self._observer.slices
+
     def _draft(self, policy: Policy) -> tuple[Snapshot, Plan]:
-        policy = structs.replace(policy, no_creating=self._no_creating)
+        if (settings := self._read_settings()) != self._settings:
+            self._use(settings)
+        policy = structs.replace(policy, no_creating=self._settings.no_creating)
         snapshot = self._observer.observe(self.journal.read(), policy)
         return snapshot, plan(snapshot)
 

@@ -22,8 +22,6 @@ from slurm_tpu.engine.ports import Runtime
 
 T = TypeVar("T")
 
-_UNREACHABLE = Fault(FaultKind.TRANSIENT, "the zone did not answer")
-
 
 def attempt(call: Callable[[], T]) -> T | Fault:
     try:
@@ -48,7 +46,7 @@ def list_locations(
         view.tpus.update({tpu.ref: tpu for tpu in tpus.items})
         view.queues.update({queue.ref: queue for queue in queued.items})
         for zone in (*tpus.unreachable, *queued.unreachable):
-            view.blind[location[0], zone] = _UNREACHABLE
+            view.blind[location[0], zone] = Fault(FaultKind.TRANSIENT, "the zone did not answer")
     return structs.replace(view, listed=frozenset(listed))
 
 

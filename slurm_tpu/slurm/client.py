@@ -158,10 +158,10 @@ def _job_commands(change: JobChange, actions: list[ChangeJob]) -> Iterator[list[
     for action in actions:
         if change is JobChange.NOTIFY:
             yield ["scontrol", "notify", str(action.job), action.text]
-        elif change is JobChange.REQUEUE:
-            yield ["scontrol", "requeue", str(action.job)]
-        else:
+        elif change is JobChange.CANCEL:
             yield ["scancel", str(action.job)]
+        else:
+            yield ["scontrol", change.value, str(action.job)]
 
 
 def _node_commands(action: SetAddresses | ChangeNodes) -> Iterator[list[str]]:

@@ -3,7 +3,7 @@ import pytest
 from slurm_tpu.core.memory import Program
 from slurm_tpu.engine.standin import stand_in
 from slurm_tpu.state.heartbeat import Heartbeat
-from tests.support.world import OTHER_ZONE, PROJECT, ZONE, nodeset
+from tests.support.world import OTHER_ZONE, PROJECT, ZONE, make_config, nodeset
 
 SPOT = {"kind": "spot", "zones": [ZONE, OTHER_ZONE]}
 SHARED = {"kind": "reservation", "reservation": "projects/owner-project/reservations/big"}
@@ -170,7 +170,7 @@ def test_a_queued_request_is_granted_when_capacity_comes(new_world):
 
 
 def test_a_request_expires_on_the_server_before_slurm_gives_up(new_world):
-    world = new_world(laddered(QUEUED | {"max_wait": 150, "zones": [ZONE, OTHER_ZONE]}))
+    world = new_world(laddered(QUEUED | {"max_wait": 100, "zones": [ZONE, OTHER_ZONE]}))
     run_out_of_spot(world)
     world.slurm.submit("pod", 10, batch=False)
     start = world.clock()
@@ -178,7 +178,7 @@ def test_a_request_expires_on_the_server_before_slurm_gives_up(new_world):
     world.kill_all()
     world.slurm.on_call = lambda *_: None
     world.until(lambda: world.control.queued()[0]["state"] == "FAILED")
-    assert world.clock() - start <= 202
+    assert world.clock() - start <= 152  # a quarter of the 200 s is kept for the boot
     world.reconciles = True
     world.until(lambda: not world.control.queued())
 
@@ -230,3 +230,71 @@ def test_losing_one_slice_ends_the_whole_job_and_releases_the_others(new_world, 
     world.reconcile()
     assert [job.state for job in world.slurm.all_jobs.values()] == [state] * 2
     assert world.until(lambda: not world.tpus()) < 15
+
+
+@pytest.mark.parametrize("other", ["COMPLETING", "RUNNING"])
+def test_a_multislice_job_that_is_done_with_a_slice_is_not_requeued_for_it(new_world, other):
+    world = new_world(laddered(SPOT))
+    first = world.start_job(components=2)
+    world.slurm.all_jobs[2].seconds = 0
+    world.step()
+    first.state = other
+    world.control.preempt("lab-pod-4")
+    world.reconcile()
+    assert (first.state, first.restarts) == (other, 0)
+
+
+def test_a_job_that_can_never_fit_the_limits_is_held_before_anything_is_paid_for(new_world):
+    world = new_world(laddered(SPOT | {"max_slices": 1}))
+    job = world.slurm.submit("pod", 10, components=2)
+    world.reconciles = True
+    world.advance(300)
+    assert "needs 2 more slices, and max_slices leaves room for 1" in job.notices[0]
+    assert (job.state, job.restarts) == ("PENDING", 1)
+    assert not world.calls("CreateNode")
+
+
+def test_a_job_waits_for_a_slice_that_is_being_deleted_to_free_its_rung(new_world):
+    world = new_world(laddered(ON_DEMAND | {"max_slices": 1}))
+    world.start_job(seconds=1)
+    world.until(lambda: world.tpus() == {"lab-pod-0": "DELETING"})
+    assert world.start_job(batch=False).hosts[0] == "lab-pod-4"
+
+
+def test_a_preserved_tpu_on_a_dearer_rung_gives_way_when_a_cheaper_one_opens(new_world):
+    world = new_world(nodeset("one", "v6e-8", 1, capacity=[SPOT, ON_DEMAND]))
+    run_out_of_spot(world)
+    world.start_job("one", 1)
+    world.advance(150)
+    assert world.tpus() == {"lab-one-0": "STOPPED"}
+    world.control.set_capacity(ZONE, None, "spot")
+    world.start_job("one")
+    assert placed(world) == [("spot", ZONE)]
+
+
+def test_a_waiting_resume_obeys_a_config_that_is_edited_meanwhile(new_world):
+    world = new_world(laddered(QUEUED, ON_DEMAND))
+    run_out_of_spot(world)
+    job = world.slurm.submit("pod", 10, batch=False)
+    world.advance(10)
+    world.edit(make_config(laddered(QUEUED)))
+    world.until(lambda: job.state == "NODE_FAIL")
+    assert not world.calls("CreateNode")
+
+
+def test_a_grant_that_leaves_no_time_to_boot_does_not_count_against_the_image(new_world):
+    world = new_world(laddered(QUEUED), limits={"boot_failures": 1})
+    world.control.set_latency(create=197)
+    world.mute.add("lab-pod-0")
+    job = world.slurm.submit("pod", 10, batch=False)
+    world.until(lambda: job.state == "NODE_FAIL" and not world.processes)
+    assert not world.host("lab-pod-4").drained
+
+
+def test_a_silent_zone_does_not_stop_a_slice_that_has_nothing_there(new_world):
+    world = new_world(laddered(SPOT, slices=1))
+    world.start_job(seconds=1)
+    world.until(lambda: world.host("lab-pod-0").asleep)
+    world.control.set_unreachable([ZONE])
+    assert world.start_job().restarts == 0
+    assert placed(world) == [("spot", OTHER_ZONE)]

@@ -5,7 +5,15 @@ from slurm_tpu.core.memory import Program
 from slurm_tpu.engine import adoption
 from slurm_tpu.engine.sweep import rehearse
 from slurm_tpu.slurm.answers import SlurmError
-from tests.support.world import BROKEN_IMAGE, OTHER_ZONE, PROJECT, ZONE, make_config, nodeset
+from tests.support.world import (
+    BROKEN_IMAGE,
+    OTHER_ZONE,
+    PROJECT,
+    ZONE,
+    make_config,
+    nodeset,
+    partitions_of,
+)
 
 FIRST = [f"lab-pod-{index}" for index in range(4)]
 SINGLE = nodeset("one", "v6e-8", 2)
@@ -182,7 +190,7 @@ def test_a_renamed_controller_harms_nothing_and_can_adopt(world):
     assert (job.state, job.restarts) == ("RUNNING", 0)
 
     found = adoption.candidates(world.config, world.site, world.ports())
-    assert adoption.adopt(found, world.site, world.ports()) == {}
+    assert adoption.adopt(found, world.config, world.site, world.ports()) == {}
     assert world.control.tpus()[0]["labels"]["slurm_tpu_owner"] == world.site.owner
     world.until(lambda: not world.tpus())
     assert job.state == "COMPLETED"
@@ -348,3 +356,44 @@ def test_with_an_unwritable_cache_suspend_releases_and_resume_creates_nothing(wo
     assert len(world.calls("CreateNode")) == 1
     assert "cache.json" in world.reconcile().errors[-1]
     assert (world.folder.path / "cache.json").read_bytes() == saved
+
+
+def test_after_cluster_name_is_edited_the_old_tpus_can_be_adopted_and_then_go(world):
+    world.start_job(seconds=1)
+    world.edit(make_config(cluster_name="other"))
+    found = adoption.candidates(world.config, world.site, world.ports())
+    assert adoption.adopt(found, world.config, world.site, world.ports()) == {}
+    world.slurm.on_call, world.reconciles = lambda *_: None, True
+    assert world.until(lambda: not world.tpus()) < 100
+
+
+@pytest.mark.parametrize("edited", [make_config(SINGLE), make_config(nodeset(spot=True))])
+def test_a_stream_of_jobs_does_not_keep_a_tpu_that_has_left_the_config(world, edited):
+    world.slurm.partitions["pod"].slices.pop()
+    world.start_job(seconds=40)
+    jobs = [world.slurm.submit("pod", 40) for _ in range(10)]
+    world.edit(edited)
+    world.reconciles = True
+    assert world.until(lambda: world.calls("DeleteNode")) < 130
+    assert not any(job.restarts for job in jobs)
+
+
+def test_a_job_is_not_left_waiting_behind_a_tpu_of_the_old_size(world):
+    world.start_job(seconds=1)
+    world.edit(make_config(nodeset(node_type="v6e-32")))
+    world.slurm.partitions = partitions_of(world.config)
+    job = world.slurm.submit("pod", 10)
+    world.reconciles = True
+    assert world.until(lambda: job.notices) < 10
+    assert "no longer fits the config" in job.notices[0]
+    assert world.until(lambda: job.state == "COMPLETED") < 120
+
+
+def test_a_retiring_slice_in_repair_is_given_up_at_the_limit_too(world):
+    world.slurm.slurmd_timeout = 1000
+    job = world.start_job()
+    world.edit(make_config(nodeset(docker_image="registry.example/worker:2")))
+    world.reconcile()
+    world.control.repair("lab-pod-0", seconds=500)
+    world.reconciles = True
+    assert 100 <= world.until(lambda: job.restarts) <= 130

@@ -1,6 +1,7 @@
 import pytest
 
 from slurm_tpu.core.memory import Program
+from slurm_tpu.slurm.answers import SlurmError
 from tests.support.world import BROKEN_IMAGE, PROJECT, ZONE, make_config, nodeset
 
 FIRST = [f"lab-pod-{index}" for index in range(4)]
@@ -293,3 +294,32 @@ def test_a_rate_limit_slows_every_process_and_fails_nothing(new_world):
     assert world.until(lambda: all(job.state == "RUNNING" for job in jobs)) < 150
     assert not any(job.restarts for job in jobs)
     assert len(world.calls("CreateNode")) < 30 + 150 / 3
+
+
+def test_a_resume_by_hand_of_drained_nodes_is_a_failure(world):
+    world.scontrol("drain", "lab-pod-1", reason="bad HBM")
+    resume = world.call(Program.RESUME, FIRST)
+    world.until(lambda: not world.processes)
+    assert "drained" in resume.follower.failures["lab-pod-0"]
+    assert not world.tpus()
+
+
+def test_a_program_ends_and_does_not_spin_when_slurm_refuses_everything(world, mocker):
+    mocker.patch.object(world.slurm, "do", side_effect=SlurmError("Access denied"))
+    world.mute.update(FIRST)
+    world.slurm.partitions["pod"].resume_timeout = 10_000
+    world.slurm.submit("pod", 10)
+    world.step()
+    (resume,) = world.processes
+    seconds = world.until(lambda: not world.processes)
+    assert "Access denied" in resume.follower.failures["lab-pod-0"]
+    assert len(world.calls("ListNodes")) < seconds + 10
+
+
+def test_a_job_whose_boot_failed_is_not_charged_as_having_run(new_world):
+    world = new_world(nodeset(docker_image=BROKEN_IMAGE))
+    world.slurm.submit("pod", 10, batch=False)
+    world.advance(60)
+    kinds = {event.event.value for event in world.events()}
+    assert "failed" in kinds
+    assert "job_started" not in kinds

@@ -4,7 +4,6 @@ from collections import Counter, defaultdict
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
-from slurm_tpu.config.model import Config
 from slurm_tpu.core.actions import ChangeNodes, NodeChange
 from slurm_tpu.core.memory import Memory, Program
 from slurm_tpu.core.slices import all_slices
@@ -30,7 +29,6 @@ def require(condition, rule):
 class Actor:
     """What one process knew when it acted."""
 
-    config: Config
     saved: Memory = field(default_factory=Memory)
     cache_losses: int = 0  # when it last saved
     races: int = 0  # when it last read Slurm
@@ -40,7 +38,7 @@ class Watch:
     def __init__(self, world):
         self._world = world
         self._locked = False
-        self._wakes, self._creates, self._limits = Counter(), Counter(), Counter()
+        self._wakes, self._creates = Counter(), Counter()
         self.strangers = set()
         self.cache_losses = 0
         self.races = 0
@@ -79,9 +77,7 @@ class Watch:
             require(intended, "intent is on disk before a create")
             require(on_disk == actor.saved.records.get(ref.name), "one process drives a slice")
         if verb == "create":
-            self._only_what_is_listed(subject, actor.config)
-            rung = subject.rung
-            self._limits[rung.kind] = max(self._limits[rung.kind], rung.max_slices or 0)
+            self._only_what_is_listed(subject, world.config)
             return
         node = world.cloud.api.nodes.by_key.get((ref.project, ref.zone, ref.name))
         require(not (node and node.planted), "a stranger's TPU is never touched")
@@ -98,7 +94,11 @@ class Watch:
             return
         ref = subject.ref if verb == "create" else subject
         holdings = self.holdings()
-        require(len(holdings[ref.name]) <= 1, "a slice has at most one TPU")
+        # With neither a cache nor a true listing, only the ladder's zones can be asked by name.
+        blind = self.cache_losses and self.listing_lied
+        zones = all_slices(self._world.config)[ref.name].nodeset.zones
+        counted = [zone for zone in holdings[ref.name] if zone in zones or not blind]
+        require(len(counted) <= 1, "a slice has at most one TPU")
         if verb == "create" and ref.zone in holdings[ref.name]:
             self._creates[ref.name] += 1
             self._within_limit(subject, holdings)
@@ -136,9 +136,7 @@ class Watch:
             and _labels(each)["slurm_tpu_rung"] == order.labels["slurm_tpu_rung"]
             and each.state != "STOPPED"
         ]
-        # A process that read the config before an edit keeps to the limit that it read.
-        limit = self._limits[order.rung.kind]
-        require(len(using) <= limit, "max_slices is never exceeded")
+        require(len(using) <= order.rung.max_slices, "max_slices is never exceeded")
 
 
 def _labels(each):

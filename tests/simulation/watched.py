@@ -21,7 +21,7 @@ class Killed(BaseException):
 
 
 def watched_ports(history):
-    folder, actor = history.folder, Actor(history.config)
+    folder, actor = history.folder, Actor()
     return Ports(
         WatchedCloud(history, actor),
         WatchedSlurm(history, actor),

@@ -110,6 +110,9 @@ class Model(Rig):
     def cancel(self, number):
         self.slurm.cancel(number)
 
+    def is_held(self, number):
+        return self.slurm.all_jobs[number].held
+
 
 class Real(Rig):
     def __init__(self, function, cluster):
@@ -139,6 +142,10 @@ class Real(Rig):
 
     def cancel(self, number):
         self.cluster.run("scancel", str(number))
+
+    def is_held(self, number):
+        priorities = self.cluster.run("squeue", "-h", f"-j{number}", "-o%Q").stdout.split()
+        return set(priorities) == {"0"}
 
 
 @case()
@@ -274,6 +281,15 @@ def requeueing_the_leader_frees_every_component(rig):
     assert (second.group, second.het_size, second.hosts) == (leader, 2, (rig.b,))
     rig.do(ChangeJob(JobChange.REQUEUE, leader))
     rig.until(lambda: not rig.host().allocated and not rig.host(rig.b).allocated)
+
+
+@case()
+def a_job_that_is_held_as_it_waits_does_not_start_again(rig):
+    leader = rig.submit(components=2)
+    rig.until(lambda: rig.host().waking and rig.host(rig.b).waking)
+    rig.do(ChangeJob(JobChange.HOLD, leader), ChangeJob(JobChange.REQUEUE, leader))
+    rig.until(lambda: not rig.job(leader) and not rig.job(leader + 1))
+    assert rig.is_held(leader)
 
 
 def slurm_conf(cluster):

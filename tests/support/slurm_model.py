@@ -11,7 +11,7 @@ from slurm_tpu.core.memory import Program
 from slurm_tpu.slurm.answers import SlurmError
 from slurm_tpu.slurm.client import batches
 
-ACTIVE = ("CONFIGURING", "RUNNING")
+ACTIVE = ("CONFIGURING", "RUNNING", "COMPLETING")  # only a test sets the last
 MIN_JOB_AGE = 300
 
 
@@ -49,6 +49,7 @@ class ModelJob:
     started_at: float = 0
     ended_at: float = 0
     eligible_at: float = 0
+    held: bool = False
     restarts: int = 0
     comment: str = ""
     notices: list = field(default_factory=list)
@@ -277,7 +278,7 @@ class SlurmModel:
 
     def _schedule(self):
         for job in self.all_jobs.values():
-            if job.state != "PENDING" or job.eligible_at > self.clock():
+            if job.state != "PENDING" or job.held or job.eligible_at > self.clock():
                 continue
             parts = [part for part in self._components(job) if part.state == "PENDING"]
             free = [hosts for hosts in self.partitions[job.partition].slices if self._free(hosts)]
@@ -303,6 +304,9 @@ class SlurmModel:
             job.notices.append(action.text)
         elif action.change is JobChange.COMMENT:
             job.comment = action.text
+        elif action.change is JobChange.HOLD:
+            for part in self._components(job):
+                part.held = True
         elif action.change is JobChange.CANCEL:
             self.cancel(job.id)
         else:

@@ -15,7 +15,7 @@ from slurm_tpu.core.site import Site
 from slurm_tpu.core.slices import all_slices, host_run, nodeset_slices
 from slurm_tpu.engine.follow import Follower
 from slurm_tpu.engine.journal import Journal
-from slurm_tpu.engine.loop import Engine
+from slurm_tpu.engine.loop import Engine, Settings
 from slurm_tpu.engine.ports import Ports
 from slurm_tpu.engine.sweep import sweep_alone
 from slurm_tpu.state.cache import Cache
@@ -104,9 +104,8 @@ class Process:
         world.clock.advance(0.001)  # no two calls share an instant
         self._requests = dict.fromkeys(named, Request(program, world.clock()))
         self._journal = Journal(self.ports.cache, self.ports.runtime)
-        engine = Engine(world.config, world.site, self.ports, self._journal)
+        engine = Engine(world.settings, world.site, self.ports, self._journal)
         self.follower = Follower(engine, self._requests, patient)
-        self.config = world.config
 
     def post(self):
         self._journal.post(self._requests)
@@ -147,6 +146,9 @@ class World:
         folder = self.folder
         return Ports(self.cloud, self.slurm, Cache(folder), Claims(folder), Ledger(folder), runtime)
 
+    def settings(self):
+        return Settings(self.config)
+
     def close(self):
         self.kill_all()
 
@@ -172,7 +174,7 @@ class World:
 
     def engine(self, ports=None):
         ports = ports or self.ports()
-        return Engine(self.config, self.site, ports, Journal(ports.cache, ports.runtime))
+        return Engine(self.settings, self.site, ports, Journal(ports.cache, ports.runtime))
 
     def reconcile(self, uncapped=False):
         engine = self.engine()

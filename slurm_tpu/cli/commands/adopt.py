@@ -1,7 +1,7 @@
-"""Take over the TPUs that this cluster made before its controller or ClusterName was renamed.
+"""Take over the TPUs that this cluster made before its controller, or the cluster, was renamed.
 
-A TPU's owner label is a hash of those two names. Make sure that the old controller is really
-gone: once adopted, a TPU is released as soon as this Slurm has no use for it.
+A TPU's owner label is a hash of ClusterName and the first SlurmctldHost. Make sure that the old
+controller is really gone: once adopted, a TPU is released as soon as this Slurm has no use for it.
 
 examples:
   slurm-tpu adopt --dry-run          list what another owner has under our cluster_name
@@ -50,7 +50,7 @@ def run(args: argparse.Namespace) -> int:
         if not args.yes and not output.confirm(f"Adopt {len(found)} TPUs? Is their owner gone?"):
             return 1
         with output.progress("relabelling"):
-            errors = adoption.adopt(found, site, ports)
+            errors = adoption.adopt(found, config, site, ports)
         adopted = [holding.ref.name for holding in found if holding.ref.name not in errors]
     if args.json:
         listed = [dict(zip(("name", "zone", "owner"), row, strict=True)) for row in rows]

@@ -6,7 +6,7 @@ from slurm_tpu.core import calls, nodes, removal, tracking
 from slurm_tpu.core.actions import NodeChange
 from slurm_tpu.core.cloud import TpuState
 from slurm_tpu.core.events import Kind
-from slurm_tpu.core.failing import fail_if_lost
+from slurm_tpu.core.failing import fail_if_beyond_repair, fail_if_lost
 from slurm_tpu.core.fleet import Fleet
 from slurm_tpu.core.hosts import RELEASING, Host, our_reason
 from slurm_tpu.core.memory import Phase, Verb
@@ -24,13 +24,11 @@ def decide(view: View, fleet: Fleet, why: str = "Slurm has powered it down") -> 
 
 def orphan(view: View, fleet: Fleet, why: str) -> Step:
     """Nobody asked us to release it, so a mistake gets some time to be put right."""
-    if view.occupied:
-        return Step(view.noting(suspect_since=0).record, note=f"{why}, but a job is on it")
     since, grace = view.record.suspect_since or view.now, view.timeouts.orphan_grace
     if view.now - since >= grace:
         return inferred(decide(view, fleet, f"an orphan: {why}"))
     events = () if view.record.suspect_since else (event(view, Kind.ORPHANED, why),)
-    note = f"{why}; it will be released after orphan_grace ({grace} s)"
+    note = f"{why}; it will be released after orphan_grace ({grace} s), and never under a job"
     return Step(view.noting(suspect_since=since).record, events=events, note=note)
 
 
@@ -69,6 +67,8 @@ def _under_job(view: View, fleet: Fleet, why: str, reason: str) -> Step:
     """Slurm calls suspend for the remaining hosts when the job has ended."""
     if view.running_job and not view.record.failure and (lost := fail_if_lost(view, fleet)):
         return lost
+    if view.running_job and (spent := fail_if_beyond_repair(view, fleet)):
+        return spent
     stuck = [host for host in view.hosts if host.allocated and not host.down]
     if view.record.failure and view.known and view.holding and not view.live and stuck:
         placeholder = view.snapshot.config.slurm.placeholder_address
@@ -76,8 +76,10 @@ def _under_job(view: View, fleet: Fleet, why: str, reason: str) -> Step:
         return Step(view.record, why, actions, confirm=True)
     # A job that a failure has thrown off is gone in a moment, and worth waiting for.
     parked = any(job.state != "COMPLETING" for job in view.active_jobs)
-    record = wait(view, "waiting for its job to end", parked).record
-    return Step(record, why, nodes.retire(view.hosts, reason))
+    since = (view.record.suspect_since or view.now) if view.state is TpuState.REPAIRING else 0
+    record = wait(view.noting(suspect_since=since), "waiting for its job to end", parked).record
+    moved = nodes.correct_addresses(view) if view.state is TpuState.READY else ()
+    return Step(record, why, (*moved, *nodes.retire(view.hosts, reason)))
 
 
 def _close(view: View, reason: str) -> nodes.Actions:

@@ -4,7 +4,7 @@ from slurm_tpu.core import nodes, removal
 from slurm_tpu.core.actions import NodeChange
 from slurm_tpu.core.cloud import TpuState
 from slurm_tpu.core.events import Kind
-from slurm_tpu.core.failing import fail, fail_if_lost, host_trouble
+from slurm_tpu.core.failing import fail, fail_if_beyond_repair, fail_if_lost, host_trouble
 from slurm_tpu.core.fleet import Fleet
 from slurm_tpu.core.hosts import our_reason
 from slurm_tpu.core.labels import tier_of
@@ -32,6 +32,7 @@ def _begin(view: View) -> Step:
         failure="",
         parked=False,
         call=None,
+        registered=True,
         suspect_since=0,
         refusals=(),
         jobs_until=view.record.jobs_until or view.now,
@@ -51,7 +52,7 @@ def _keep(view: View, fleet: Fleet) -> Step:
         unseen = "Slurm has its hosts up, but we see no TPU of ours" if view.known else ""
         return Step(view.record, note=unseen)
     if view.state is TpuState.REPAIRING:
-        return _in_repair(view, fleet)
+        return fail_if_beyond_repair(view, fleet) or _in_repair(view)
     if cause := host_trouble(view):
         return inferred(fail(view, fleet, f"{cause}; the slice will be replaced", "host"))
     if view.state is not TpuState.READY:
@@ -70,12 +71,9 @@ def _mend(view: View) -> Step:
     return Step(view.record, "its TPU is ready at these addresses" if actions else "", actions)
 
 
-def _in_repair(view: View, fleet: Fleet) -> Step:
+def _in_repair(view: View) -> Step:
     """Maintenance usually heals by itself, and the job may live through it."""
     since, limit = view.record.suspect_since or view.now, view.timeouts.repair_limit
-    if view.now - since >= limit:
-        cause = f"its TPU has been in repair for over {limit} s; the slice will be replaced"
-        return inferred(fail(view, fleet, cause, "repair"))
     why = f"its TPU is in repair; it returns by itself, or is replaced after {limit} s"
     open_hosts = [host for host in view.hosts if host.open]
     actions = nodes.mark(NodeChange.DRAIN, open_hosts, our_reason(why))

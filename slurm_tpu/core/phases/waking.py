@@ -32,7 +32,7 @@ _STAGES = {
 
 def decide(view: View, fleet: Fleet) -> Step:
     if cause := _slurm_has_given_up(view):
-        return _boot_failed(view, fleet, cause)
+        return _boot_failed(view, fleet, cause, blameless=_granted_too_late(view))
     begun = _begin(view) if _is_new(view) else Step(view.record)
     step = begun.then(_advance(after(view, begun), fleet))
     if step.record.phase is not Phase.WAKING:
@@ -49,11 +49,19 @@ def _slurm_has_given_up(view: View) -> str:
     return cause
 
 
-def _boot_failed(view: View, fleet: Fleet, cause: str) -> Step:
+def _granted_too_late(view: View) -> bool:
+    record, timeout = view.record, view.timeouts.resume_timeout
+    left = record.asked_at + timeout - (record.ready_at or view.now)
+    return record.queued and left < capacity.boot_time(timeout)
+
+
+def _boot_failed(view: View, fleet: Fleet, cause: str, blameless: bool = False) -> Step:
     """Only a boot that was paid for counts towards the breaker."""
     step = fail(view, fleet, f"{cause}; see `slurm-tpu explain {view.name}`", "boot")
     paid = view.state is TpuState.READY or view.record.ready_at > 0
-    return structs.replace(step, lessons=(BootFailed(printable(cause, 200)),)) if paid else step
+    if blameless or not paid:
+        return step
+    return structs.replace(step, lessons=(BootFailed(printable(cause, 200)),))
 
 
 def _is_new(view: View) -> bool:
@@ -82,6 +90,7 @@ def _begin(view: View) -> Step:
         booted=under_way,
         ready_at=0,
         reporting=False,
+        registered=False,
         refusals=(),
         job=job.id if job else view.request.job if view.request else 0,
         user=job.user if job else "",

@@ -1,5 +1,6 @@
 """Words for end-to-end tests: configs for a sandbox, and what its users do and see."""
 
+import re
 import subprocess
 
 from slurm_tpu.config import accelerators
@@ -79,6 +80,16 @@ def node_field(sandbox, nodes, field):
 def asleep(sandbox, nodes):
     """Powered down, and free to be woken."""
     return set(node_field(sandbox, nodes, "StateCompact")) == {"idle~"}
+
+
+def programs(sandbox):
+    """The process id of each resume and suspend that is still at work."""
+    listing = sandbox.run("ps", "-u", "slurm", "-ww", "-o", "pid=,args=").stdout.splitlines()
+    return [line.split()[0] for line in listing if re.search("resume|suspend", line)]
+
+
+def await_programs(sandbox):
+    until(lambda: not programs(sandbox), "resume and suspend to end")
 
 
 def tpus(sandbox, nodeset_name):

@@ -1,4 +1,4 @@
-"""Killed processes, a lost cache and a crowd. Each reconcile pass here is the test's own."""
+"""Killed processes, a lost cache and a crowd, with no `reconcile --watch` to step in."""
 
 import json
 import subprocess
@@ -14,7 +14,7 @@ MADE_ONCE = ["CREATING", "READY"]
 
 @pytest.fixture(scope="module")
 def sandbox(new_sandbox):
-    names = ("busy", "killed", "rising", "falling")
+    names = ("busy", "early", "killed", "rising", "falling")
     config = scenes.config(
         *(nodeset(name, preserve_tpu=False) for name in names), timeouts={"orphan_grace": 0}
     )
@@ -27,6 +27,7 @@ def busy_job(sandbox):
     """Runs on lab-busy-0 throughout the test, which must neither disturb it nor its TPU."""
     job = sbatch(sandbox, "echo up; until [ -e end-$SLURM_JOB_ID ]; do sleep 0.2; done", "-pbusy")
     until(lambda: scenes.job_output(sandbox, job), "the job to start")
+    scenes.await_programs(sandbox)
     yield job
     sandbox.run("touch", f"/home/ada/end-{job}")
     scenes.await_job(sandbox, job)
@@ -42,18 +43,32 @@ def remembered(sandbox):
     return json.loads((sandbox.spool / "slurm-tpu/cache.json").read_text())["memory"]["records"]
 
 
-def resumes(sandbox):
-    listing = sandbox.run("ps", "-u", "slurm", "-o", "pid=,args=").stdout.splitlines()
-    return [line.split()[0] for line in listing if "slurm-tpu-resume" in line]
+def kill_programs(sandbox):
+    sandbox.run("kill", "-9", *scenes.programs(sandbox))
+    scenes.await_programs(sandbox)
 
 
-def test_reconcile_finishes_a_killed_resume(sandbox):
+def test_reconcile_creates_what_a_killed_resume_had_not(sandbox):
+    sandbox.cloud.inject("unavailable", "CreateNode", "lab-early-0", times=None)
+    job = sbatch(sandbox, "hostname", "-p", "early")
+    until(lambda: any("lab-early-0" in call["name"] for call in sandbox.cloud.calls()), "a call")
+    kill_programs(sandbox)
+    sandbox.cloud.clear_faults()
+    assert history(sandbox, "lab-early-0") == []
+
+    until(lambda: reconcile(sandbox) or history(sandbox, "lab-early-0"), "a pass to create it")
+
+    scenes.await_job(sandbox, job)
+    assert scenes.job_field(sandbox, job, "RestartCnt") == "0"
+    assert history(sandbox, "lab-early-0") == MADE_ONCE
+
+
+def test_reconcile_keeps_what_a_killed_resume_had_created(sandbox):
     sandbox.cloud.set_latency(create=8)
     job = sbatch(sandbox, "hostname", "-p", "killed")
     until(lambda: history(sandbox, "lab-killed-0"), "the create")
-    sandbox.run("kill", "-9", *resumes(sandbox))
+    kill_programs(sandbox)
     sandbox.cloud.set_latency(**LATENCY)
-    until(lambda: history(sandbox, "lab-killed-0") == MADE_ONCE, "the TPU")
 
     reconcile(sandbox)
 
@@ -66,7 +81,6 @@ def test_reconcile_finishes_a_killed_resume(sandbox):
 
 @pytest.mark.parametrize("damage", ["rm cache.json", "truncate --size=20 cache.json"])
 def test_a_lost_cache_is_rebuilt_around_a_running_job(sandbox, busy_job, damage):
-    until(lambda: not resumes(sandbox), "the resume to end")
     sandbox.run("sh", "-c", f"cd /var/spool/slurm-tpu && {damage}")
     reconcile(sandbox)
     assert "lab-busy-0" in remembered(sandbox)

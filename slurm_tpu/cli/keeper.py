@@ -125,12 +125,17 @@ def _deeds(result: sweep.Sweep) -> list[Deed]:
 
 def _notes(result: sweep.Sweep) -> list[Note]:
     plan, cluster_name = result.last.plan, result.last.snapshot.config.cluster_name
-    strangers = (Note(each.ref.name, _stranger(each, cluster_name)) for each in plan.strangers)
+    owner = result.last.snapshot.site.owner
+    strangers = (
+        Note(each.ref.name, _stranger(each, cluster_name, owner)) for each in plan.strangers
+    )
     return [*(Note(name, note) for name, note in plan.notes.items()), *strangers]
 
 
-def _stranger(found: Holding, cluster_name: str) -> str:
+def _stranger(found: Holding, cluster_name: str, owner: str) -> str:
     where = f"{found.ref.project}, {found.ref.zone}"
     if found.labels.get(labels.CLUSTER) == cluster_name and labels.OWNER in found.labels:
         return f"another controller's TPU in {where}, left alone; see `slurm-tpu adopt`"
+    if found.labels.get(labels.OWNER) == owner and labels.CLUSTER in found.labels:
+        return f"our TPU of another cluster_name in {where}, left alone; see `slurm-tpu adopt`"
     return f"a TPU in {where} that is not ours, left alone"

@@ -9,7 +9,7 @@ from slurm_tpu.core.events import Kind
 from slurm_tpu.core.failing import fail
 from slurm_tpu.core.fleet import Fleet, Place
 from slurm_tpu.core.memory import Call, Refusal, Verb
-from slurm_tpu.core.step import Exhausted, Step, after, confirmed, event, wait
+from slurm_tpu.core.step import Exhausted, RateLimited, Step, after, confirmed, event, wait
 from slurm_tpu.core.throttle import RATE_LIMITED
 from slurm_tpu.core.view import View
 
@@ -66,6 +66,9 @@ def move_on(view: View, fleet: Fleet, fault: Fault) -> Step:
     """An attempt has failed and left remains, which must go before the next one."""
     if fault.kind in calls.PERMANENT:
         return rejected(view, fleet, fault)
+    if fault.kind is FaultKind.RATE_LIMIT:
+        again = removal.remove(view, fleet, fault.message)
+        return structs.replace(again, lessons=(RateLimited(Verb.CREATE),))
     step = refuse(view, fleet, fault)
     view = after(view, step)
     if not capacity.own_places(view, fleet):

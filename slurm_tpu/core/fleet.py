@@ -13,7 +13,7 @@ from slurm_tpu.core.hosts import Job
 from slurm_tpu.core.memory import Breaker, Memory, Phase, Record, Refusal, Verb
 from slurm_tpu.core.slices import Slice
 from slurm_tpu.core.snapshot import Snapshot
-from slurm_tpu.core.step import Booted, BootFailed, Lesson, Step
+from slurm_tpu.core.step import Booted, BootFailed, Lesson, RateLimited, Step
 from slurm_tpu.core.view import Inventory, View
 
 # How long a listing may lag, and a live process take to write its records back to a lost cache.
@@ -53,6 +53,7 @@ class Fleet:
         self._cooldowns = {k: c for k, c in memory.cooldowns.items() if c.until > now}
         self._benches = dict(memory.benches)
         self._breakers = dict(memory.breakers)
+        self._throttles = dict(memory.throttles)
         self._projects = set(memory.projects)
         self._sent: Counter[str] = Counter()
         self._ladders: dict[str, list[Place]] = {}
@@ -134,7 +135,7 @@ class Fleet:
         )
 
     def may_send(self, verb: Verb) -> bool:
-        pace = self._snapshot.memory.throttles.get(verb.value)
+        pace = self._throttles.get(verb.value)
         return not pace or self._sent[verb.value] < throttle.allowance(pace, self._snapshot.now)
 
     def why_not_create(self, nodeset: Nodeset) -> str:
@@ -193,6 +194,9 @@ class Fleet:
     def learn(self, nodeset: Nodeset, lesson: Lesson) -> None:
         if isinstance(lesson, Refusal):
             self._cooldowns[lesson.place] = lesson
+        elif isinstance(lesson, RateLimited):
+            self._throttles[lesson.verb.value] = throttle.tripped(self._snapshot.now)
+            self._sent[lesson.verb.value] = 0
         elif isinstance(lesson, Booted):
             self._breakers.pop(nodeset.name, None)
         elif isinstance(lesson, BootFailed):
@@ -209,7 +213,7 @@ class Fleet:
         nodesets = {nodeset.name: nodeset for nodeset in snapshot.config.nodesets}
         paces = {
             verb: throttle.spent(pace, self._sent[verb], snapshot.now) if self._sent[verb] else pace
-            for verb, pace in snapshot.memory.throttles.items()
+            for verb, pace in self._throttles.items()
             if snapshot.now < pace.next_at + _THROTTLE_LIFE
         }
         return structs.replace(

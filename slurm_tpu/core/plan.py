@@ -68,6 +68,8 @@ def decide(view: View, fleet: Fleet) -> Step:
     holding, record = view.holding, view.record
     if holding and record.ref and holding.ref != record.ref and calls.in_doubt(view):
         return Step(record)
+    if limited := tracking.follow_rate_limit(view):
+        return limited
     step = tracking.follow_tpu(view)
     step = step.then(tracking.follow_jobs(after(view, step)))
     if view.request and (view.slice or view.name not in view.snapshot.slices):

@@ -5,7 +5,7 @@ from msgspec import Struct, structs
 from slurm_tpu.core import labels
 from slurm_tpu.core.actions import Action
 from slurm_tpu.core.events import Event, Kind
-from slurm_tpu.core.memory import Record, Refusal
+from slurm_tpu.core.memory import Record, Refusal, Verb
 from slurm_tpu.core.view import View
 
 
@@ -21,8 +21,12 @@ class Exhausted(Struct, frozen=True):
     cause: str
 
 
-# What one slice's step teaches the rest of its nodeset.
-Lesson = Refusal | BootFailed | Booted | Exhausted
+class RateLimited(Struct, frozen=True):
+    verb: Verb
+
+
+# What one slice's step teaches the others.
+Lesson = Refusal | BootFailed | Booted | Exhausted | RateLimited
 
 
 class Step(Struct, frozen=True):

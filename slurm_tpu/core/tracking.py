@@ -7,7 +7,7 @@ from slurm_tpu.core.cloud import FaultKind
 from slurm_tpu.core.events import Event, Kind
 from slurm_tpu.core.hosts import Job
 from slurm_tpu.core.memory import Call, Phase
-from slurm_tpu.core.step import Step, after, event
+from slurm_tpu.core.step import RateLimited, Step, after, event
 from slurm_tpu.core.view import View
 
 
@@ -40,6 +40,18 @@ def forget_tpu(view: View) -> Step:
         record, ref=None, rung="", queued=False, seen=None, call=None, doubt_until=0, ready_at=0
     )
     return Step(cleared, events=events)
+
+
+def follow_rate_limit(view: View) -> Step | None:
+    """Google may report one in the operation, rather than refuse the call."""
+    call = view.record.call
+    if call is None or call.fault or calls.shows(call, view.holding):
+        return None
+    fault = calls.setback(call, view.snapshot.cloud, view.now)
+    if fault is None or fault.kind is not FaultKind.RATE_LIMIT:
+        return None
+    record = view.noting(call=structs.replace(call, operation="", fault=fault)).record
+    return Step(record, lessons=(RateLimited(call.verb),))
 
 
 def call_events(view: View, last: Call | None, why: str) -> tuple[Event, ...]:

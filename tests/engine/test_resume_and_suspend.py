@@ -1,5 +1,8 @@
+from itertools import pairwise
+
 import pytest
 
+from slurm_tpu.core.cloud import Fault, FaultKind, Operation
 from slurm_tpu.core.memory import Program
 from slurm_tpu.slurm.answers import SlurmError
 from tests.support.world import BROKEN_IMAGE, PROJECT, ZONE, make_config, nodeset
@@ -323,3 +326,13 @@ def test_a_job_whose_boot_failed_is_not_charged_as_having_run(new_world):
     kinds = {event.event.value for event in world.events()}
     assert "failed" in kinds
     assert "job_started" not in kinds
+
+
+def test_a_rate_limit_that_comes_in_the_operation_is_waited_out_too(world, mocker):
+    limited = Fault(FaultKind.RATE_LIMIT, "Maximum number of CreateNode requests per minute")
+    mocker.patch.object(world.cloud, "get_operation", return_value=Operation(True, limited))
+    world.control.inject("internal", "CreateNode", times=6)
+    job = world.start_job(batch=False)
+    times = [call["at"] for call in world.calls("CreateNode")]
+    assert (len(times), job.notices) == (7, [])
+    assert all(3 + 2 <= later - earlier < 10 for earlier, later in pairwise(times))

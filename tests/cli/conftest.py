@@ -90,7 +90,7 @@ def new_admin(tmp_path, capsys, monkeypatch):
     def make(*nodesets, **top):
         admin = Admin(tmp_path, capsys, nodesets, top)
         monkeypatch.setenv("SLURM_CONF", str(tmp_path / "slurm.conf"))
-        for module in ("looking", "keeper"):
+        for module in ("looking", "keeper", "commands.reset", "commands.adopt"):
             monkeypatch.setattr(f"slurm_tpu.cli.{module}.real_ports", admin.ports)
         monkeypatch.setattr("slurm_tpu.slurm.client.SlurmClient.site", admin.site)
         monkeypatch.setattr("slurm_tpu.cli.commands.explain.find_job", admin.find_job)

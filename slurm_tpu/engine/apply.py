@@ -13,7 +13,7 @@ from slurm_tpu.core.cloud import Fault, FaultKind, Order
 from slurm_tpu.core.memory import Memory, Verb
 from slurm_tpu.core.snapshot import Snapshot
 from slurm_tpu.core.step import Step
-from slurm_tpu.engine.boot import worker_metadata
+from slurm_tpu.engine.boot import startup_script, worker_metadata
 from slurm_tpu.engine.journal import Journal
 from slurm_tpu.engine.ports import Ports
 from slurm_tpu.errors import Error
@@ -46,6 +46,8 @@ def apply(snapshot: Snapshot, steps: dict[str, Step], ports: Ports, journal: Jou
     def tell_slurm() -> None:
         refusals.extend(ports.slurm.apply(changes))
 
+    if any(call.verb is Verb.CREATE for call in calls):
+        startup_script()  # or every thread would build its own before the first is cached
     ports.runtime.gather([*([tell_slurm] if changes else ()), *(partial(send, c) for c in calls)])
     if answers:
         now = ports.runtime.now()

@@ -83,6 +83,9 @@ def _unpack(archives: Path, home: Path) -> None:
             Place().run("sh", "-c", _UNPACK, "sh", package, home / "slurm")
         elif "lib" in package.name.partition("_")[0]:
             Place().run("sh", "-c", _UNPACK, "sh", package, home / "base")
+    # Installing would have given these their plain names, through update-alternatives.
+    for program in (home / "slurm/usr").glob("*bin/*-wlm"):
+        program.with_name(program.name.removesuffix("-wlm")).symlink_to(program.name)
 
 
 def _glibc_version(root: Path) -> int:

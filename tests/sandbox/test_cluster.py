@@ -39,3 +39,11 @@ def test_the_slurm_user_can_run_our_python(cluster):
 def test_there_is_no_route_out(cluster):
     routes = cluster.run("ip", "route").stdout.splitlines()
     assert [route.split()[0] for route in routes] == ["10.0.0.0/8"]
+
+
+def test_a_suite_brings_all_of_its_slurm(cluster, slurm_suite):
+    if slurm_suite != "system":  # as on a machine with no Slurm of its own
+        cluster.run("mount", "-t", "tmpfs", "tmpfs", "/etc/alternatives")
+    cluster.write("slurm.conf", BASE_CONF)
+    (version,) = {cluster.run(name, "-V").stdout for name in ("slurmctld", "slurmd", "srun")}
+    assert {"bookworm": " 22.05.", "trixie": " 24.11."}.get(slurm_suite, "slurm") in version

@@ -97,7 +97,7 @@ def _may_be_out_of_sight(view: View) -> bool:
 def _give_up_whole_job(view: View, fleet: Fleet) -> nodes.Actions:
     """Slurm would requeue only this slice's component, and leave the others waiting on the bill."""
     here = view.active_jobs
-    group = here[0].group if here else view.record.woken_for
+    group = here[0].group if here else _last_group(view)
     alive = [part for part in fleet.components(group) if part.state != "COMPLETING"]
     if not alive or not alive[0].het_leader:
         return ()
@@ -117,3 +117,10 @@ def _give_up_whole_job(view: View, fleet: Fleet) -> nodes.Actions:
     ]
     reason = f"{RELEASING} job {job.group} lost another of its slices"
     return (ChangeJob(how, job.group), *nodes.retire(others, reason))
+
+
+def _last_group(view: View) -> int:
+    """Of the job last seen here. A heterogeneous job's components are numbered from its leader."""
+    last = view.record.job
+    jobs = view.snapshot.slurm.jobs
+    return next((j.group for j in jobs if j.het_leader <= last < j.het_leader + j.het_size), last)

@@ -121,6 +121,10 @@ def batches(actions: Iterable[SlurmAction]) -> list[SlurmAction]:
             nodes[action.change, action.reason].update(dict.fromkeys(action.hosts))
         else:
             jobs[action] = None
+    # A host that is going down for a cause of its own keeps that as its Reason.
+    downed = {h for (how, _), hosts in nodes.items() if how is NodeChange.DOWN for h in hosts}
+    for key in [key for key in nodes if key[0] is NodeChange.POWER_DOWN_ASAP]:
+        nodes[key] = {host: None for host in nodes[key] if host not in downed}
     return [
         *([SetAddresses(tuple(addresses), tuple(addresses.values()))] if addresses else ()),
         *(job for change in JobChange for job in jobs if job.change is change),
@@ -128,7 +132,7 @@ def batches(actions: Iterable[SlurmAction]) -> list[SlurmAction]:
             ChangeNodes(change, tuple(hosts), reason)
             for change in NodeChange
             for (how, reason), hosts in nodes.items()
-            if how is change
+            if how is change and hosts
         ),
     ]
 

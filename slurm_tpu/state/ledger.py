@@ -32,12 +32,12 @@ class Ledger:
         try:
             for path in self._file.paths():
                 with path.open("rb") as lines:
-                    yield from filter(None, map(_decode, lines))
+                    yield from filter(None, map(decode_line, lines))
         except OSError as error:
             raise StateError(f"cannot read {error.filename}: {error.strerror}") from error
 
 
-def _decode(line: bytes) -> Event | None:
+def decode_line(line: bytes) -> Event | None:
     try:
         return _DECODER.decode(line)
     except (msgspec.DecodeError, UnicodeDecodeError):

@@ -5,7 +5,7 @@ from os import fstat
 from pathlib import Path
 from typing import BinaryIO
 
-from msgspec import DecodeError, Struct, json
+from msgspec import Struct
 
 from slurm_tpu.core.events import Event
 from slurm_tpu.state import ledger
@@ -33,8 +33,6 @@ def read_on(state_dir: Path, mark: Bookmark) -> tuple[list[Event], Bookmark]:
             start = file.seek(mark.offset if resumed else 0)
             # The last line may still be on its way.
             whole, newline, _ = file.read().rpartition(b"\n")
-            for line in whole.splitlines():
-                with suppress(DecodeError, UnicodeDecodeError):
-                    events.append(json.decode(line, type=Event))
+            events += filter(None, map(ledger.decode_line, whole.splitlines()))
             mark = Bookmark(found.st_ino, start + len(whole) + len(newline))
     return events, mark

@@ -298,3 +298,23 @@ def test_a_silent_zone_does_not_stop_a_slice_that_has_nothing_there(new_world):
     world.control.set_unreachable([ZONE])
     assert world.start_job().restarts == 0
     assert placed(world) == [("spot", OTHER_ZONE)]
+
+
+def test_a_multislice_job_is_requeued_whole_when_slurm_downs_a_slice_that_was_warm(new_world):
+    world = new_world(laddered(SPOT))
+    world.start_job(components=2, seconds=1)
+    world.advance(2)
+    job = world.start_job(components=2)
+    world.reconcile()
+    world.slurm.set_down("lab-pod-5", "Not responding")
+    world.reconcile()
+    assert (job.state, job.restarts) == ("PENDING", 1)
+
+
+def test_when_both_slices_of_a_job_are_lost_each_keeps_its_own_reason(new_world):
+    world = new_world(laddered(SPOT))
+    world.start_job(components=2)
+    for name in world.tpus():
+        world.control.preempt(name)
+    world.reconcile()
+    assert all("was preempted" in host.reason for host in world.slurm.hosts().values())

@@ -30,12 +30,8 @@ def _in_the_way(view: View) -> bool:
     """Slurm waits for hosts that this TPU will never bring up, as slices have changed size."""
     known = view.snapshot.slurm.hosts
     awaited = {host for job in view.jobs if job.waiting for host in job.hosts}
-    others = awaited.difference(view.host_names)
-    stalled = (
-        bool(others)
-        and view.slice is None
-        and any(n not in known or known[n].waking for n in others)
-    )
+    others = () if view.slice else awaited.difference(view.host_names)
+    stalled = any(name not in known or known[name].waking for name in others)
     return not view.running_job and (stalled or any(host.waking for host in view.hosts))
 
 

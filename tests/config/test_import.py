@@ -75,6 +75,49 @@ def test_tfvars_take_the_defaults_of_the_module_that_they_feed(imported):
     assert (dev.preserve_tpu, dev.node_count_dynamic_max) == (False, 5)
 
 
+@pytest.mark.parametrize(
+    "settings",
+    [
+        "{subnetwork_name: tpus, project: host}",
+        "{subnetwork_self_link: projects/host/regions/us-central2/subnetworks/tpus}",
+    ],
+)
+def test_a_blueprint_on_a_shared_subnetwork(imported, settings):
+    module = f"  - {{id: shared, source: m/pre-existing-subnetwork, settings: {settings}}}\n"
+    config, _ = imported(BLUEPRINT.replace("[net]", "[shared]") + module, "b.yaml")
+    assert config.nodesets[1].subnetwork == "projects/host/regions/us-central2/subnetworks/tpus"
+
+
+def test_a_blueprint_loses_no_account_or_auth_in_silence(imported):
+    text = BLUEPRINT.replace("[net]", "[net, account]")
+    _, notes = imported(text, "b.yaml", "--var", "enable_slurm_auth=true")
+    assert "pod: what it takes from the module account" in notes
+    assert "enable_slurm_auth: the cluster must change to munge" in notes
+
+
+def test_only_one_partition_stays_the_default(imported):
+    config, notes = imported(BLUEPRINT.replace("[big]", "[big, small_tpu_nodeset_one]"), "b.yaml")
+    assert ["Default" in each.partition_conf for each in config.nodesets] == [True, False]
+    assert "pod: jobs that name no partition now go only to smalltpunodese" in notes
+
+
+@pytest.mark.parametrize(
+    ("line", "name"), [("", "research"), ("create_network = true\n", "lab-default")]
+)
+def test_tfvars_hand_the_clusters_subnetwork_to_each_nodeset(imported, line, name):
+    config, _ = imported(f'{TFVARS}subnetwork = "research"\n{line}', "c.tfvars")
+    assert {each.subnetwork.rpartition("/")[2] for each in config.nodesets} == {name}
+
+
+@pytest.mark.parametrize(
+    ("on", "dialled"), [("true", "head:6817"), ("false", "lab-controller:6820")]
+)
+def test_tfvars_of_a_hybrid_cluster_name_its_controller(imported, on, dialled):
+    hybrid = '{ slurm_control_host = "head", slurm_control_host_port = "6817" }'
+    text = f"{TFVARS}enable_hybrid = {on}\ncontroller_hybrid_config = {hybrid}\n"
+    assert imported(text, "c.tfvars")[0].slurm.controller == (dialled,)
+
+
 def test_a_generated_config(imported):
     config, notes = imported(GENERATED, "config.yaml")
     (nodeset,) = config.nodesets
@@ -109,6 +152,7 @@ def test_a_file_saved_on_windows_reads_the_same(imported, text, name):
         (TFVARS.replace('"2.10"', "2.10"), "c.tfvars", "put the version in quotes"),
         (TFVARS.replace('"dev"', '"dev" ]'), "c.tfvars", "c.tfvars:8: not valid HCL"),
         ("a = " + "[" * 5000 + "]" * 5000, "c.tfvars", "c.tfvars"),
+        (TFVARS, "main.tf", "give its .tfvars"),
         ("deployment_groups: [{modules: yes}]", "b.yaml", "not in the expected form"),
         ("project: p\n", "config.yaml", "no TPU nodeset found"),
         (BLUEPRINT.replace("us-central2", "$(vars.zone)"), "b.yaml", "refers to itself"),

@@ -20,7 +20,7 @@ from slurm_tpu.config.problems import quoted
 _NODESET = "schedmd-slurm-gcp-v6-nodeset-tpu"
 _PARTITION = "schedmd-slurm-gcp-v6-partition"
 _CONTROLLER = "schedmd-slurm-gcp-v6-controller"
-_NETWORKS = ("vpc", "pre-existing-vpc")
+_NETWORKS = ("vpc", "pre-existing-vpc", "pre-existing-subnetwork")
 _EXISTING_SHARE = "pre-existing-network-storage"
 _DEPLOYED_SHARES = ("filestore", "nfs-server", "cloud-storage-bucket", "managed-lustre")
 
@@ -36,11 +36,12 @@ _NETWORK_INPUTS = (
     "subnetwork_name",
     "subnetwork_self_link",
     "project_id",
+    "project",
     "region",
 )
 _CONTROLLER_INPUTS = (
     *("slurm_cluster_name", "deployment_name", "project_id", "network_storage"),
-    *("enable_default_mounts", "disable_default_mounts"),
+    *("enable_default_mounts", "disable_default_mounts", "enable_slurm_auth"),
 )
 _PARTITION_INPUTS = (
     *("partition_name", "partition_conf", "is_default"),
@@ -114,6 +115,7 @@ class _Reader:
             shares=shares,
             default_mounts=is_true(inputs.get("enable_default_mounts", "true"))
             and not is_true(inputs.get("disable_default_mounts")),
+            slurm_auth=is_true(inputs.get("enable_slurm_auth")),
             left_behind=self._left_behind,
         )
 
@@ -123,6 +125,12 @@ class _Reader:
         for network in self._used(module, *_NETWORKS):
             if "subnetwork_self_link" not in module.settings:
                 inputs |= self._scope.names[network.id]
+        known = self._used(module, *_NETWORKS, _EXISTING_SHARE, *_DEPLOYED_SHARES)
+        self._left_behind += [
+            f"{name}: what it takes from the module {other}, such as a service account or network"
+            for other in module.use
+            if other not in [each.id for each in known]
+        ]
         nodeset = {"nodeset_name": name, **_NODESET_DEFAULTS, **inputs}
         nodeset.setdefault("docker_image", TOOLKIT_IMAGE.format(nodeset["tf_version"]))
         shares = self._shares(module, inputs)
@@ -141,6 +149,10 @@ class _Reader:
         inputs = self._inputs(module, (*_NETWORK_INPUTS, "deployment_name", "subnetworks"))
         if "subnetwork_self_link" in inputs:
             return {"subnetwork_self_link": inputs["subnetwork_self_link"]}
+        if module.kind == "pre-existing-subnetwork":
+            name, host = inputs.get("subnetwork_name", ""), inputs.get("project")
+            path = f"projects/{host}/regions/{inputs.get('region')}/subnetworks/{name}"
+            return {"subnetwork_self_link": path if host else name}
         if module.kind == "vpc":
             prefix = str(inputs.get("deployment_name", "")).replace("_", "-")
             listed = shaped(inputs.get("subnetworks", [{}]), list[Settings], self._source)

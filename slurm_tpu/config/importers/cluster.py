@@ -33,6 +33,7 @@ class Cluster(Struct, kw_only=True):
     partitions: list[Partition] = []
     shares: list[Settings] = []
     default_mounts: bool = True  # /home and /opt/apps, from the controller
+    slurm_auth: bool = False  # auth/slurm, in place of munge
     left_behind: list[str] = []  # what the reader could not carry
     assumed: list[str] = []  # what it had to decide
 

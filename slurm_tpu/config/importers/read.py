@@ -32,6 +32,8 @@ def read_cluster(path: Path, variables: dict[str, str]) -> Cluster:
 
 def _settings(path: Path) -> Settings:
     report = Report(str(path))
+    if path.suffix.lower() == ".tf":
+        raise report.fatal(0, "Terraform's code cannot be read", "give its .tfvars or config.yaml")
     data = read_file(path)
     if path.suffix.lower() == ".tfvars":
         content = parse_tfvars(data, str(path))

@@ -47,7 +47,10 @@ class _Translator:
         controller = cluster.controller or f"{cluster.name}-controller:{_TOOLKIT_PORT}"
         if not cluster.controller:
             self._changed.append(f"slurm.controller is taken to be {controller}: check it")
+        if cluster.slurm_auth:
+            self._not_carried.append("enable_slurm_auth: the cluster must change to munge")
         nodesets = [self._nodeset(nodeset) for nodeset in cluster.nodesets]
+        self._keep_one_default(nodesets)
         project = cluster.project_id or next(iter(nodesets), {}).get("project_id")
         for nodeset in nodesets:
             if nodeset.get("project_id") == project:
@@ -84,6 +87,16 @@ class _Translator:
         if isinstance(shares, list):
             nodeset["network_storage"] = self._shares([*partition.network_storage, *shares])
         return nodeset | self._partition(partition)
+
+    def _keep_one_default(self, nodesets: list[Settings]) -> None:
+        """A default partition of several nodesets becomes several, and Slurm has one default."""
+        defaults = [each for each in nodesets if is_true(each["partition_conf"].get("Default"))]
+        for nodeset in defaults[1:]:
+            del nodeset["partition_conf"]["Default"]
+            self._changed.append(
+                f"{nodeset.get('nodeset_name')}: jobs that name no partition now go only to "
+                f"{defaults[0].get('nodeset_name')}"
+            )
 
     def _note_honoured(self, name: str, nodeset: Settings) -> None:
         dropped = ["reserved"]

@@ -37,6 +37,17 @@ class _Variables(Struct, kw_only=True):
     network_storage: list[Settings] = []
     disable_default_mounts: str = "false"
     enable_default_mounts: str = "true"
+    enable_slurm_auth: str = "false"
+
+
+class _Surroundings(Struct, kw_only=True):
+    """What slurm-gcp's example cluster takes at the top, and hands on to its modules."""
+
+    subnetwork: str = ""
+    create_network: str = "false"
+    create_service_accounts: str = "false"
+    enable_hybrid: str = "false"
+    controller_hybrid_config: Settings = {}
 
 
 def from_generated(settings: Settings, source: str) -> Cluster:
@@ -59,12 +70,14 @@ def from_generated(settings: Settings, source: str) -> Cluster:
         shares=found.network_storage,
         default_mounts=is_true(found.enable_default_mounts)
         and not is_true(found.disable_default_mounts),
+        slurm_auth=is_true(found.enable_slurm_auth),
         left_behind=[f"settings of the rest of the cluster: {', '.join(others)}"] if others else [],
     )
 
 
 def from_variables(settings: Settings, source: str) -> Cluster:
-    cluster = from_generated(settings, source)
+    read = from_generated if "nodeset_name" in settings else _whole
+    cluster = read(settings, source)
     from_toolkit = "deployment_name" in settings
     module = "Cluster Toolkit's controller" if from_toolkit else "slurm-gcp"
     if "nodeset_name" in settings:
@@ -77,6 +90,21 @@ def from_variables(settings: Settings, source: str) -> Cluster:
                 cluster.assumed.append(f"{name}: {key} is {default}, the default of {module}")
         if from_toolkit and "tf_version" in nodeset:
             nodeset.setdefault("docker_image", TOOLKIT_IMAGE.format(nodeset["tf_version"]))
+    return cluster
+
+
+def _whole(settings: Settings, source: str) -> Cluster:
+    top = shaped(settings, _Surroundings, source)
+    rest = {key: value for key, value in settings.items() if key not in top.__struct_fields__}
+    hybrid = top.controller_hybrid_config if is_true(top.enable_hybrid) else {}
+    cluster = from_generated(rest | hybrid, source)
+    for nodeset in cluster.nodesets:
+        if is_true(top.create_network):
+            nodeset["network"] = nodeset["subnetwork"] = f"{cluster.name}-default"
+        elif top.subnetwork:
+            nodeset.setdefault("subnetwork", top.subnetwork)
+    if is_true(top.create_service_accounts):
+        cluster.left_behind.append("the service account that Terraform made: set service_account")
     return cluster
 
 

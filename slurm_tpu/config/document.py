@@ -75,7 +75,8 @@ def _syntax_error(error: yaml.MarkedYAMLError, raw: bytes, report: Report) -> Co
     lines = raw.split(b"\n")
     line = b"".join(lines[index : index + 1])
     if b"\t" in line:
-        key = line.partition(b":")[0].decode(errors="ignore").replace("\0", "").strip("- \t\r")
+        before = line.partition(b"#")[0].partition(b":")[0]
+        key = before.decode(errors="ignore").replace("\0", "").strip("- \t\r")
         cause = "YAML does not allow a tab here"
         report.add(index + 1, key_path("", key) if key else "", cause, "indent with spaces")
         return ConfigError(*report.problems)

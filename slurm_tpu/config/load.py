@@ -61,7 +61,9 @@ def _auth(top: Section) -> Auth:
     section = top.section("auth")
     if top.get("auth") and len(section.places) != 1:
         top.refuse("auth", "needs exactly one of munge_key_secret and munge_key_file")
-    secret = section.resolve("munge_key_secret", resources.secret, top.get("project_id", ""))
+    # A project_id that was refused is not also missing.
+    project = top.get("project_id", "refused" if top.written("project_id") else "")
+    secret = section.resolve("munge_key_secret", resources.secret, project)
     return Auth(munge_key_secret=secret or "", **section.pick("munge_key_file"))
 
 

@@ -10,6 +10,12 @@ from slurm_tpu.config.shapes import Scalar
 
 SLURMCTLD_PORT = 6817
 _HOST = r"(?:[A-Za-z0-9_][A-Za-z0-9_.-]{0,252}|\[[0-9A-Fa-f:.]+\])"
+# Docker would refuse any other form, but only on a TPU that is already billed.
+_IMAGE = (
+    r"([A-Za-z0-9][A-Za-z0-9.-]{0,252}(:[0-9]{1,5})?/)?"
+    r"[a-z0-9][a-z0-9._-]*(/[a-z0-9][a-z0-9._-]*)*"
+    r"(:\w[\w.-]{0,127})?(@sha256:[0-9a-f]{64})?"
+)
 _SCOPE_PREFIX = "https://www.googleapis.com/auth/"
 _OUR_PREFIXES = ("slurm_tpu_", "slurm-tpu-")
 _OUR_METADATA = (
@@ -103,7 +109,7 @@ ZONE = matching(resources.ZONE, "a zone", "write one such as us-east5-b", lower=
 TAG = matching(resources.NAME, "a network tag", "use up to 63 lower-case letters, digits and -")
 SERVICE = matching(r"[a-z0-9][a-z0-9_.-]{0,62}", "a service's name", "use a-z, 0-9, _ . and -")
 FS_TYPE = matching(r"[a-z][a-z0-9_.-]{0,31}", "a file system", "write nfs or gcsfuse", lower=True)
-IMAGE = matching(r"[A-Za-z0-9][\w.:@-]*(/[\w.:@-]+)*", "an image", "write REGISTRY/NAME:TAG")
+IMAGE = matching(_IMAGE, "an image", "write REGISTRY/NAME:TAG, with NAME in lower case")
 EMAIL = matching(r"default|[\w.+-]+@[\w.-]+", "a service account's email")
 URL = matching(rf"https?://{_HOST}(:[0-9]{{1,5}})?([/?][!-~]*)?", "an http or https URL")
 SERVER = matching(rf"\$controller|{_HOST}", "a host's name or address")

@@ -90,7 +90,7 @@ def secret(text: str, project: str) -> str:
 
 
 def _parts(text: str, pattern: str, what: str, path: str, *, echo: bool = True) -> re.Match[str]:
-    match = re.fullmatch(pattern, re.sub(_LINK, "", text), re.ASCII)
+    match = re.fullmatch(pattern, re.sub(_LINK, "", text).removesuffix("/"), re.ASCII)
     if not match:
         shown = quoted(text) if echo else "this"
         raise Invalid(f"{shown} does not name a {what}", f"write NAME, {path} or a self link")

@@ -1,6 +1,6 @@
 """What `node_conf` and `partition_conf` may put in slurm.conf.
 
-slurmctld will not start with a key that it does not know, so a misspelling is caught here.
+slurmctld will not start with a key or value that it cannot read, so a slip is caught here.
 """
 
 import re
@@ -20,6 +20,29 @@ _PARTITION_KEYS = (
     " MaxMemPerNode MaxNodes MaxTime OverSubscribe OverTimeLimit PowerDownOnIdle PreemptMode"
     " Priority PriorityJobFactor PriorityTier QOS ReqResv RootOnly SelectTypeParameters State"
     " TRESBillingWeights"
+)
+
+# Keys, the values that Slurm takes for them, and how to say so.
+_FORMS = (
+    (_NODE_NUMBERS, "[0-9]+", "a whole number; memory and disk are in MB"),
+    (
+        "Boards CoresPerSocket CPUs RealMemory Sockets SocketsPerBoard ThreadsPerCore",
+        ".*[1-9].*",
+        "above 0",
+    ),
+    (
+        "DefCpuPerGPU DefMemPerCPU DefMemPerGPU DefMemPerNode GraceTime MaxCPUsPerNode"
+        " MaxCPUsPerSocket MaxMemPerCPU MaxMemPerNode MaxNodes OverTimeLimit Priority"
+        " PriorityJobFactor PriorityTier Weight",
+        "[0-9]+k?|UNLIMITED|INFINITE",
+        "a whole number, or UNLIMITED",
+    ),
+    (
+        "Default DisableRootJobs ExclusiveUser Hidden LLN PowerDownOnIdle ReqResv RootOnly",
+        "YES|NO|TRUE|FALSE|1|0",
+        "YES or NO",
+    ),
+    ("State", "UP|DOWN|DRAIN|INACTIVE", "UP, DOWN, DRAIN or INACTIVE"),
 )
 
 _SPLITS = "would let jobs split or share a slice"
@@ -59,16 +82,13 @@ def value(text: str) -> str:
 
 
 def node_conf(section: Section) -> dict[str, str]:
-    for key, text in section.values.items():
-        if key in _NODE_NUMBERS.split() and not text.isdigit():
-            section.refuse(
-                key, f"{quoted(text)} is not a whole number", "memory and disk are in MB"
-            )
+    _drop_malformed(section)
     return section.values
 
 
 def partition_conf(section: Section, hosts: int, max_run: int) -> dict[str, str]:
     """`max_run` is how long the shortest-lived slice lasts, in seconds, or 0 for no limit."""
+    _drop_malformed(section)
     splitting = {
         "OverSubscribe": section.get("OverSubscribe", "EXCLUSIVE").upper() != "EXCLUSIVE",
         "LLN": section.get("LLN", "no").lower() not in ("no", "false", "0"),
@@ -97,6 +117,14 @@ def time_limit(text: str) -> float:
     units = (3600, 60, 1) if match[1] or len(parts) == 3 else (60, 1)
     clock = sum(part * unit for part, unit in zip(parts, units, strict=False))
     return int(match[1] or 0) * 86400 + clock
+
+
+def _drop_malformed(section: Section) -> None:
+    for keys, pattern, what in _FORMS:
+        for key, text in section.pick(*keys.split()).items():
+            if not re.fullmatch(pattern, text, re.IGNORECASE):
+                section.refuse(key, f"{quoted(text)} is not {what}")
+                del section.values[key]
 
 
 def _spelling(text: str, known: tuple[str, ...], what: str) -> str:

@@ -124,6 +124,24 @@ def test_slurm_settings_take_slurms_spelling():
     assert (nodeset.node_conf, nodeset.partition_conf) == ({"CPUs": "2"}, {"MaxTime": "1-00:00:00"})
 
 
+@pytest.mark.parametrize(
+    "image",
+    ["ubuntu", "a/b_c:V1.0-rc", "Registry.lab:5000/a/b", "10.0.0.1:5000/w@sha256:" + "a" * 64],
+)
+def test_any_image_that_docker_can_name(image):
+    assert nodeset_with(docker_image=image).docker_image == image
+
+
+def test_a_link_copied_with_its_last_slash():
+    nodeset = nodeset_with(reservation="projects/owner/reservations/big/")
+    assert nodeset.capacity[0].reservation.name == "big"
+
+
+def test_a_refused_project_is_not_also_missing_from_the_secret():
+    top = {"project_id": "${PROJECT}", "auth": {"munge_key_secret": "munge"}}
+    assert "is not a project id" in refusal(top)
+
+
 def test_containers():
     nodeset = nodeset_with(
         preemption_signal="sigusr1",
@@ -176,6 +194,13 @@ def test_containers():
         ({"node_conf": {"Features": "a State=DOWN"}}, "is not safe in slurm.conf"),
         ({"node_conf": {"State": "IDLE"}}, "manages each node's State"),
         ({"node_conf": {"RealMemory": "64G"}}, "is not a whole number"),
+        ({"node_conf": {"CPUs": 0}}, "is not above 0"),
+        ({"node_conf": {"Weight": "heavy"}}, "is not a whole number"),
+        ({"partition_conf": {"DefMemPerNode": "64G"}}, "is not a whole number"),
+        ({"partition_conf": {"Hidden": "on"}}, "is not YES or NO"),
+        ({"partition_conf": {"State": "OFF"}}, "is not UP, DOWN"),
+        ({"docker_image": "gcr.io/My-Project/worker:1"}, "with NAME in lower case"),
+        ({"docker_image": "worker:1:2"}, "is not an image"),
         ({"node_conf": {"RealMemroy": 1}}, "did you mean RealMemory?"),
         ({"partition_conf": {"minnodes": 1}}, "to keep slices whole"),
         ({"partition_conf": {"MaxNodes": 8}}, "split or share a slice"),

@@ -94,6 +94,7 @@ def test_durations(written, seconds):
             CLEAN.replace("  controller", "\tcontroller"),
             "tpu.yaml:5: controller: YAML does not allow a tab here; indent with spaces",
         ),
+        (CLEAN + "\t# a note\n", "tpu.yaml:14: YAML does not allow a tab here"),
         (CLEAN.replace(": 8", ": 010"), "12: nodesets[0].node_count_dynamic_max: '010' is not a"),
         (CLEAN + "timeouts: {cooldown: 10:00}\n", "timeouts.cooldown: '10:00' is not a duration"),
         (CLEAN.replace("true", "maybe"), "tpu.yaml:3: tpu: 'maybe' is not true or false"),

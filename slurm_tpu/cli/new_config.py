@@ -13,6 +13,14 @@ def add_output_options(parser: argparse.ArgumentParser) -> None:
 
 
 def write_config(text: str, args: argparse.Namespace) -> None:
+    write_text(text, args)
+    if args.out:
+        output.warn(f"wrote {args.out}; next: slurm-tpu check --offline --config {args.out}")
+    elif args.config:
+        output.warn(f"{args.config} was not written: it is --out that names the new file")
+
+
+def write_text(text: str, args: argparse.Namespace) -> None:
     if args.out is None:
         print(text, end="")
         return
@@ -23,4 +31,3 @@ def write_config(text: str, args: argparse.Namespace) -> None:
         raise UsageError(f"{args.out} exists; pass --force to overwrite it") from None
     except OSError as error:
         raise Error(f"cannot write {args.out}: {error.strerror}") from None
-    output.warn(f"wrote {args.out}; next: slurm-tpu check --offline --config {args.out}")

@@ -24,6 +24,18 @@ def test_init_keeps_a_users_text_as_text(cli):
     assert (config.auth.munge_key_file, config.slurm.controller) == ('/a #b"', ("[::1]:7",))
 
 
+def test_init_writes_a_flex_start_rung(cli):
+    text = cli(*INIT, "--capacity", "spot,flex-start", "--max-run-duration", "2h").out
+    assert [rung.max_run_duration for rung in parse_config(text).nodesets[0].capacity] == [0, 7200]
+
+
+def test_init_writes_only_where_out_says(cli, tmp_path):
+    path = tmp_path / "new"
+    assert "was not written" in cli(*INIT, "--config", path).err
+    assert cli("init", "--schema", "--out", path).status == 0
+    assert path.read_text() == cli("init", "--schema").out
+
+
 def test_init_overwrites_only_when_forced(cli, saved):
     path = saved("mine")
     assert cli(*INIT, "--out", path).status == 2
@@ -38,6 +50,9 @@ def test_init_overwrites_only_when_forced(cli, saved):
         (("init", "--zone", "z"), "init needs --project, --type, --image"),
         ((*INIT, "--zone", "us-east5"), "--zone: 'us-east5' is not a zone"),
         ((*INIT, "--nodeset", "a\ntpu: true"), "--nodeset: 'a\\ntpu: true' cannot be"),
+        ((*INIT, "--slices", "-1"), "--slices: must be at least 1"),
+        ((*INIT, "--capacity", "flex_start"), "--max-run-duration: is required"),
+        ((*INIT, "--max-run-duration", "1h"), "applies only to --capacity flex_start"),
         ((*INIT, "--type", "v6e-3"), "--type: 'v6e-3' is not a known TPU type"),
     ],
 )
@@ -70,6 +85,13 @@ def test_nodesets_gives_the_modules_outputs(cli, saved):
     assert {key: outputs["nodeset"][key] for key in expected} == expected
     row = cli("nodesets", "--config", path).out.splitlines()[1]
     assert row.split()[:4] == ["pod", "v6e-16", "us-east5-b", "preemptible"]
+
+
+def test_nodesets_stays_legible_on_a_narrow_terminal(cli, saved, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "80")
+    monkeypatch.setattr("sys.stdout.isatty", lambda: True)
+    shown = cli("nodesets", "--config", saved(text_of())).out
+    assert all(whole in shown for whole in ("us-east5-b", "648000", "lab-pod-[0-7]"))
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ import json
 import re
 import socket
 
-from slurm_tpu.cli.new_config import add_output_options, write_config
+from slurm_tpu.cli.new_config import add_output_options, write_config, write_text
 from slurm_tpu.config import accelerators
 from slurm_tpu.config.load import parse_config
 from slurm_tpu.config.problems import ConfigError
@@ -66,6 +66,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--image", help="the workers' Docker image (required)")
     add("--slices", type=int, default=1, metavar="N", help="the most at once (default: 1)")
     add("--capacity", default="on_demand", metavar="KIND,...", help="default: on_demand")
+    add("--max-run-duration", metavar="TIME", help="how long a flex_start slice lives, such as 12h")
     add("--cluster-name", default="tpu", metavar="NAME", help="begins node names (default: tpu)")
     add("--nodeset", metavar="NAME", help="also the partition's name (default: the type)")
     add("--controller", metavar="HOST[:PORT]", help="default: this machine")
@@ -79,11 +80,13 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     if args.schema:
-        print(schema_text(), end="")
+        write_text(schema_text(), args)
         return 0
     missing = [f"--{name}" for name in ("project", "zone", "type", "image") if not vars(args)[name]]
     if missing:
         raise UsageError(f"init needs {', '.join(missing)}; see slurm-tpu init --help")
+    if args.slices < 1:
+        raise UsageError("--slices: must be at least 1")
     text = _config_text(args)
     try:
         parse_config(text)
@@ -110,8 +113,19 @@ def _config_text(args: argparse.Namespace) -> str:
         type=type_name,
         hosts=accelerator.hosts,
         node_count=args.slices * accelerator.hosts,
-        capacity=", ".join(_scalar(kind.strip()) for kind in args.capacity.split(",")),
+        capacity=_ladder(args.capacity, args.max_run_duration),
     )
+
+
+def _ladder(kinds: str, max_run_duration: str | None) -> str:
+    rungs = [_scalar(kind.strip()) for kind in kinds.split(",")]
+    if max_run_duration is None:
+        return ", ".join(rungs)
+    flex = [rung for rung in rungs if rung.lower().startswith("flex")]
+    if not flex:
+        raise UsageError("--max-run-duration: applies only to --capacity flex_start")
+    limit = f"max_run_duration: {_scalar(max_run_duration)}"
+    return ", ".join(f"{{kind: {rung}, {limit}}}" if rung in flex else rung for rung in rungs)
 
 
 def _scalar(text: str) -> str:

@@ -9,6 +9,8 @@ examples:
 """
 
 import argparse
+import shutil
+import sys
 from typing import Any
 
 from msgspec import Struct
@@ -37,8 +39,20 @@ def run(args: argparse.Namespace) -> int:
     if args.json:
         output.print_json([outputs for _, outputs in described])
     else:
-        output.print_table(HEADERS, [_row(nodeset, outputs) for nodeset, outputs in described])
+        _print([_row(nodeset, outputs) for nodeset, outputs in described])
     return 0
+
+
+def _print(rows: list[list[str]]) -> None:
+    """A narrow terminal would break names and numbers in two, so it gets a block a nodeset."""
+    width = sum(max(map(len, column)) + 3 for column in zip(HEADERS, *rows, strict=True))
+    if not sys.stdout.isatty() or width <= shutil.get_terminal_size().columns:
+        output.print_table(HEADERS, rows)
+        return
+    for row in rows:
+        title, *facts = zip(HEADERS, row, strict=True)
+        output.print_table(title, facts)
+        print()
 
 
 def _outputs(cluster_name: str, nodeset: Nodeset) -> dict[str, Any]:

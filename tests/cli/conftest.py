@@ -61,7 +61,7 @@ class Admin:
     def find_job(self, _client, name):
         job = self.world.slurm.all_jobs.get(int(name))
         reason = "Resources" if job and job.state == "PENDING" else "None"
-        return [QueuedJob(job.id, job.state, (job.partition,), reason)] if job else []
+        return [QueuedJob(job.id, job.state, (job.partition,), reason, name)] if job else []
 
     def _sleep(self, seconds):
         self.on_sleep()

@@ -25,7 +25,16 @@ def test_look_destroy_and_return(new_sandbox):
         until(lambda: states() == {"lab-solo-0": "running", "lab-fixed-0": "idle"}, "both slices")
         assert "ready" in [entry["event"] for entry in ask("explain", job)["story"]["timeline"]]
         assert [each["state"] for each in ask("explain", f"{waiting}_2")["jobs"]] == ["PENDING"]
-        assert sandbox.run("slurm-tpu", "explain", "999", check=False).returncode == 2
+        parts = sbatch(sandbox, "true", "-psolo", "--hold", ":", "-pfixed")
+        assert [each["name"] for each in ask("explain", parts)["jobs"]] == [
+            f"{parts}+0",
+            f"{parts}+1",
+        ]
+        second = sandbox.run("slurm-tpu", "explain", f"{parts}+1").stdout
+        assert second.startswith(f"job {parts}+1 (id {int(parts) + 1}) is PENDING in fixed")
+        assert "backfill" in second
+        for unknown in ("999", f"{parts}+2"):
+            assert sandbox.run("slurm-tpu", "explain", unknown, check=False).returncode == 2
         assert {line["name"] for line in ask("usage")["lines"]} == {USER, ""}
 
         denied = sandbox.run("slurm-tpu", "destroy", "fixed", "--yes", user=USER, check=False)

@@ -17,6 +17,7 @@ from rich.text import Text
 from slurm_tpu.cli import looking, output
 from slurm_tpu.config.load import load_config
 from slurm_tpu.config.locate import find_config
+from slurm_tpu.config.problems import quoted
 from slurm_tpu.core.events import Kind
 from slurm_tpu.core.text import printable
 from slurm_tpu.engine.look import Lookout
@@ -62,7 +63,8 @@ def run(args: argparse.Namespace) -> int:
     looking.complain(report.missing)
     if not (report.jobs or report.story.timeline or report.story.slices):
         what = "job" if job else "TPU node"
-        raise UsageError(f"nothing is known of a {what} {args.subject!r}; see `slurm-tpu status`")
+        advice = "give a job's id or one node's name, as `slurm-tpu status` shows them"
+        raise UsageError(f"nothing is known of a {what} {quoted(args.subject)}; {advice}")
     if args.json:
         output.print_json(report)
     else:
@@ -75,7 +77,9 @@ def _of_job(name: re.Match[str], lookout: Lookout, sight: Sight) -> Report:
     number = int(name[1]) + int(name[2] or 0)
     client = SlurmClient(lookout.config.slurm.bin_dir)
     jobs = [] if SLURM in sight.missing else find_job(client, name[0])
-    ids = {job.id for job in jobs} or (set() if name[3] else {number})
+    # While Slurm knows job 17, a 17+1 that it lacks is no name for the unrelated job 18.
+    no_such_part = name[2] and not jobs and SLURM not in sight.missing and find_job(client, name[1])
+    ids = {job.id for job in jobs} or (set() if name[3] or no_such_part else {number})
     awaited = {each for job in jobs if job.state == "PENDING" for each in job.partitions}
     told = story.of_jobs(ids, awaited, lookout.ports.ledger.read, sight)
     return Report(name[0], jobs, told, sight.missing)
@@ -84,8 +88,11 @@ def _of_job(name: re.Match[str], lookout: Lookout, sight: Sight) -> Report:
 def _print(report: Report) -> None:
     told = report.story
     for job in report.jobs:
-        why = f" ({job.reason})" if job.reason != "None" else ""
-        print(printable(f"job {job.id} is {job.state} in {','.join(job.partitions)}{why}"))
+        print(printable(_state_of(job)))
+    if any("+" in job.name and job.state == "PENDING" for job in report.jobs):
+        print(
+            "only a backfill pass starts a heterogeneous job: one each bf_interval (30 s if unset)"
+        )
     if told.timeline:
         several = len({entry.slice for entry in told.timeline}) > 1
         headers = ["TIME", *["SLICE"] * several, "TOOK", "WHAT"]
@@ -96,12 +103,20 @@ def _print(report: Report) -> None:
         print(f"--all shows {words.count(told.earlier, 'earlier event')}")
     for each in told.slices:
         row = each.status
-        more = f" (as are {each.alike} more)" if each.alike else ""
+        more = f" (like {words.count(each.alike, 'other')})" if each.alike else ""
         state = f"{row.slice} is {row.state.value}{more}"
         print("\nnow: ", printable(f"{state}: {row.detail}" if row.detail else state))
         for text in row.disagreements:
             print(f"but:  {text}")
         print("next:", printable(each.next))
+
+
+def _state_of(job: QueuedJob) -> str:
+    """The timeline knows a component or a task only by its plain id."""
+    also = f" (id {job.id})" if "+" in job.name or job.state != "PENDING" else ""
+    who = job.name if job.name == str(job.id) else job.name + also
+    why = f" ({job.reason})" if job.reason != "None" else ""
+    return f"job {who} is {job.state} in {','.join(job.partitions)}{why}"
 
 
 def _cells(entry: Entry, with_slice: bool) -> list[output.Cell]:

@@ -231,7 +231,8 @@ def test_a_silent_zone_is_unknown_and_not_empty(admin, world):
     world.control.set_unreachable([OTHER_ZONE])
     done = admin("destroy", "--yes")
     assert (done.status, world.tpus()) == (1, {"lab-v4-0": "READY"})
-    assert f"{OTHER_ZONE}: the zone did not answer; so something may be left" in done.err
+    assert "something may be left, as we cannot read the cloud" in done.err
+    assert f"{OTHER_ZONE}: the zone did not answer" in done.err
     assert "nothing of lab" not in done.out
 
 

@@ -72,6 +72,13 @@ def test_csv_has_no_formulas_and_no_false_zeros(admin, world):
     )
 
 
+def test_a_machine_without_the_ledger_does_not_pass_for_a_zero_bill(admin, world, tmp_path):
+    record(world, "ada")
+    assert admin("usage").err == ""
+    admin.edit(state_dir=str(tmp_path / "elsewhere"))
+    assert "is this the controller?" in admin("usage").err
+
+
 def test_a_window(admin, world):
     record(world, "ada")
     until = datetime.fromtimestamp(world.clock() - 8 * HOUR, timezone.utc).isoformat()

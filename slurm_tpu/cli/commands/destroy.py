@@ -177,6 +177,6 @@ def _warn_of(outcome: Outcome) -> None:
     for name, why in outcome.left.items():
         output.warn(printable(f"{name} is not done: {why}"))
     for complaint in looking.complaints({s: w for s, w in outcome.unknown.items() if s != SLURM}):
-        output.warn(f"{complaint}; so something may be left")
+        output.warn(f"something may be left, as we {complaint}")
     if SLURM in outcome.unknown:
         output.warn("the nodes may not be drained: when Slurm is back, it can wake them again")

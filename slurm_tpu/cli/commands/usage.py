@@ -75,6 +75,8 @@ def run(args: argparse.Namespace) -> int:
         _write_lines(report)
     else:
         _print(report, args.zones)
+    if not folder.path.is_dir():
+        output.warn(f"there is no {folder.path} here, so no ledger; is this the controller?")
     if report.ends_missing:
         tpus = words.count(report.ends_missing, "TPU")
         output.warn(f"the ledger lacks the end of {tpus}; each is charged up to its last event")

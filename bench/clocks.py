@@ -13,7 +13,7 @@ DebugFlags=Power
 """
 
 _LINE = re.compile(r"\[(?P<at>[-\d]+T[:.\d]+)\] (?P<text>.*)")
-_WAKING = re.compile(r"power_save: (?:pid \d+ )?waking nodes ")
+_WAKING = re.compile(r"power_save: (?:pid \d+ )?waking nodes |power action __resumeprog__ on ")
 _UPDATED = re.compile(r"_slurm_rpc_update_node complete for (\S+)")
 _REGISTERED = re.compile(r"Node (\S+) now responding")
 _ALLOCATED = re.compile(r"sched(?:: Allocate|/backfill: _start_job: Started) JobId=(\d+)")

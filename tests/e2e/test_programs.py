@@ -43,6 +43,12 @@ def sandbox(new_sandbox):
         yield sandbox
 
 
+@pytest.fixture(autouse=True)
+def _no_program_is_left(sandbox):
+    """One that the last test started would stand in for the reconciler during this one."""
+    scenes.await_programs(sandbox)
+
+
 def log(sandbox):
     return (sandbox.log / "slurm-tpu/slurm-tpu.log").read_text()
 
@@ -94,6 +100,7 @@ def test_resume_survives_how_slurmctld_starts_it_and_hands_on_what_is_not_ours(s
 
 def test_a_broken_config_is_logged_fails_the_job_and_still_releases(sandbox):
     srun(sandbox, "-p", "kept", "true")
+    scenes.await_programs(sandbox)
     with edited_config(sandbox, lambda text: text + "tpuu: [\n"):
         job = srun(sandbox, "-p", "late", "true", check=False)
         sandbox.run("scontrol", "update", "nodename=lab-kept-0", "state=power_down")

@@ -85,8 +85,10 @@ class Link:
         except (auth_errors.GoogleAuthError, OSError) as error:
             fault = Fault(
                 FaultKind.PERMISSION,
-                "no Google credentials: attach a service account to this machine, or set "
-                f"GOOGLE_APPLICATION_CREDENTIALS ({printable(str(error), 300)})",
+                "no Google credentials: attach a service account to this machine, or save them as "
+                "SlurmUser's ~/.config/gcloud/application_default_credentials.json, since "
+                "slurmctld does not pass GOOGLE_APPLICATION_CREDENTIALS on "
+                f"({printable(str(error), 300)})",
             )
             self._failed_search = (time.monotonic() + _SEARCH_AGAIN_AFTER, fault)
             raise CloudError(fault) from error

@@ -57,6 +57,7 @@ class TpuApi:
     def __init__(self, endpoints: Endpoints) -> None:
         self._link = Link(endpoints)
         self._rest = Rest(endpoints, self._link)
+        self._takes_masks = True
 
     def list_tpus(self, project: str, zone: str) -> Listing[Tpu]:
         request = tpu_v2.ListNodesRequest(parent=location(project, zone))
@@ -149,7 +150,16 @@ class TpuApi:
     def _read(
         self, method: str, request: Any, route: tuple[str, str], timeout: float, fields: str
     ) -> Any:
-        return self._link.call(method, request, route, timeout, fields)
+        """The field mask only saves time, so a server that refuses one is asked without."""
+        if self._takes_masks:
+            try:
+                return self._link.call(method, request, route, timeout, fields)
+            except CloudError as error:
+                if error.fault.kind is not FaultKind.INVALID:
+                    raise
+        reply = self._link.call(method, request, route, timeout)
+        self._takes_masks = False
+        return reply
 
     def _get(self, method: str, request: Any, fields: tuple[str, ...]) -> Message | None:
         try:

@@ -83,6 +83,14 @@ def test_a_read_gives_up_in_an_outage_and_works_after_it(backend, control):
     assert backend.get_tpu(ref()) is None
 
 
+def test_a_server_that_refuses_field_masks_is_still_read(backend, control, monkeypatch):
+    monkeypatch.setattr(replies, "NODE_FIELDS", (*replies.NODE_FIELDS, "unheard_of"))
+    control.plant(PROJECT, ZONE, "lab-pod-0", "v4-8")
+    (listed,) = backend.list_tpus(PROJECT, ZONE).items
+    assert (listed.ref, backend.get_tpu(ref())) == (ref(), listed)
+    assert backend.get_tpu(ref("absent")) is None
+
+
 def test_a_rate_limit_is_not_retried(backend, control):
     control.inject("rate_limit")
     assert refusal(backend.list_tpus, PROJECT, ZONE).kind is FaultKind.RATE_LIMIT
@@ -126,7 +134,7 @@ def test_missing_credentials_say_what_to_do_and_nothing_is_sent(emulator, contro
     for wanted in (order(), FLEX_START):
         fault = refusal(backend.create, wanted)
         assert fault.kind is FaultKind.PERMISSION
-        assert "GOOGLE_APPLICATION_CREDENTIALS" in fault.message
+        assert "application_default_credentials.json" in fault.message
     assert control.calls() == []
     search.assert_called_once()
 

@@ -1,5 +1,6 @@
 """Settings of the site's that we leave alone, but that would hurt TPU jobs."""
 
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal
@@ -22,6 +23,10 @@ class Finding:
 
 
 _SPLITS = "makes Slurm ignore the topology, so a job could get hosts of several slices"
+_REQUIRED_PLUGIN = re.compile(r"^[ \t]*required[ \t]+(\S+)", re.MULTILINE)
+_DEVICE_ON_EVERY_NODE = re.compile(
+    r"^(?![^#\n]*NodeName=)[^#\n]*\b(?:Multiple)?Files?=(\S+)", re.MULTILINE | re.IGNORECASE
+)
 _LISTED: tuple[tuple[Severity, str, str, str], ...] = (
     ("error", "SelectTypeParameters", "CR_LLN", _SPLITS),
     ("error", "SchedulerParameters", "bf_busy_nodes", _SPLITS),
@@ -50,9 +55,23 @@ def site_hazards(target: Target) -> Iterator[Finding]:
     yield from _partition_hazards(target)
     yield from _switch_hazards(target)
     yield from _hook_hazards(target)
+    yield from _image_hazards(target)
+
+
+def _image_hazards(target: Target) -> Iterator[Finding]:
+    """Workers are sent the site's files, which may name things that only its own nodes have."""
     if folder := target.site.get("PluginDir"):
         message = f"workers will look for Slurm's plugins in PluginDir={folder}"
         yield Finding("warning", message, "keep them there in the image, or remove PluginDir")
+    if "pmix" in (mpi := target.site.get("MpiDefault") or ""):
+        message = f"MpiDefault={mpi} makes every step need PMIx, which etc/Dockerfile leaves out"
+        yield Finding("warning", message, "build the image with PMIx, or use srun --mpi=none")
+    for plugin in _REQUIRED_PLUGIN.findall(target.files.plugstack or ""):
+        message = f"plugstack.conf requires {plugin}, so slurmd will not start without it"
+        yield Finding("warning", message, "put it in the image, or make it optional")
+    if found := _DEVICE_ON_EVERY_NODE.search(target.files.gres or ""):
+        message = f"gres.conf expects {found[1]} on every node, so slurmd will not start on a TPU"
+        yield Finding("warning", message, "give each of its File= lines a NodeName=")
 
 
 def _partition_hazards(target: Target) -> Iterator[Finding]:

@@ -29,6 +29,8 @@ def read_site_files(slurm_conf: Path) -> SiteFiles:
         topology=tuple(read_lines(topology, rendered.TOPOLOGY_FILE)) if topology.exists() else None,
         topology_yaml=text_if_any(slurm_conf.with_name("topology.yaml")),
         job_submit=text_if_any(slurm_conf.with_name("job_submit.lua")),
+        gres=text_if_any(slurm_conf.with_name("gres.conf")),
+        plugstack=text_if_any(slurm_conf.with_name("plugstack.conf")),
         prolog_calls_ours=any(
             rendered.PROLOG_FILE.encode() in _head(Path(script)) for script in site_scripts(conf)
         ),

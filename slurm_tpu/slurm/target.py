@@ -29,6 +29,8 @@ class SiteFiles:
     topology: tuple[Line, ...] | None = None
     topology_yaml: str | None = None
     job_submit: str | None = None
+    gres: str | None = None
+    plugstack: str | None = None
     prolog_calls_ours: bool = False  # the site's PrologSlurmctld names our script
 
 

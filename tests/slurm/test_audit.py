@@ -87,12 +87,37 @@ def test_a_changed_config_makes_the_render_stale(installed):
         ("NodeName=c1\nNodeSet=s Feature=tpu\nPartitionName=p Nodes=c1,s", "set Nodes=c1 there"),
         ("AuthType=auth/slurm", "munge"),
         ("LaunchParameters=disable_send_gids", "remove disable_send_gids"),
+        ("MpiDefault=pmix_v4", "srun --mpi=none"),
         ("TaskProlog=task.sh", "give TaskProlog an absolute path"),
         ("PrologSlurmctld=/site.sh", "end /site.sh with: exec "),
     ],
 )
 def test_a_setting_that_would_hurt_tpu_jobs_is_found(installed, site, finding):
     assert finding in installed(site)
+
+
+@pytest.mark.parametrize(
+    ("name", "harmless", "harmful", "finding"),
+    [
+        (
+            "gres.conf",
+            "# Name=gpu File=/dev/a\nName=gpu File=/dev/b nodename=g1\nName=scratch Count=4\n",
+            "Name=gpu File=/dev/nvidia[0-3]\n",
+            "expects /dev/nvidia[0-3] on every node",
+        ),
+        (
+            "plugstack.conf",
+            "# required a.so\noptional b.so\n",
+            "required /lib/pyxis.so debug=1\n",
+            "requires /lib/pyxis.so,",
+        ),
+    ],
+)
+def test_a_file_that_would_stop_slurmd_on_a_tpu_is_found(
+    installed, name, harmless, harmful, finding
+):
+    assert installed(then={name: harmless}) == ""
+    assert finding in installed(then={name: harmless + harmful})
 
 
 def test_a_controller_that_has_not_restarted_is_found(installed):

@@ -13,7 +13,7 @@ from functools import partial
 from pathlib import Path
 
 from slurm_tpu.worker import containers, docker, kit, metadata, preemption, readiness, storage
-from slurm_tpu.worker.host import Host, discover
+from slurm_tpu.worker.host import Host, discover, worker_number
 from slurm_tpu.worker.report import Reporter
 from slurm_tpu.worker.settings import SETTINGS_KEY, Settings, parse
 from slurm_tpu.worker.system import LIB_DIR, RUN_DIR, BootError, write
@@ -40,8 +40,8 @@ def main() -> int:
 def boot() -> int:
     with open(RUN_DIR / "boot.lock", "w") as lock, ThreadPoolExecutor(max_workers=16) as pool:
         fcntl.flock(lock, fcntl.LOCK_EX)
-        worker = int(metadata.attribute("agent-worker-number"))
-        this = Boot(worker, Reporter(worker), pool)
+        worker = worker_number()
+        this = Boot(worker, Reporter(worker or 0), pool)
         try:
             this.run()
         except Exception as error:
@@ -62,20 +62,20 @@ def watch() -> int:
             return 0  # an earlier run of the startup script left a watcher
         signal_name = parse(metadata.attribute(SETTINGS_KEY)).preemption_signal
         preemption.await_notice()
-        preemption.signal_jobs(docker.state(containers.SLURMD).pid, signal_name)
+        preemption.signal_jobs(PRIVATE_DIR, signal_name)
         return 0
 
 
 @dataclass
 class Boot:
-    worker: int
+    worker: int | None
     reporter: Reporter
     pool: ThreadPoolExecutor
     stage: str = "key"  # the one to blame for a failure
 
     def run(self) -> None:
         settings = parse(metadata.attribute(SETTINGS_KEY))
-        host = discover(settings.tpu, self.worker, metadata.attribute("worker-network-endpoints"))
+        host = discover(settings.tpu, self.worker)
         log.info("worker %d of %s is Slurm node %s", host.worker, settings.tpu.name, host.name)
         if settings.preemption_signal:
             _leave_watcher()
@@ -137,9 +137,8 @@ class Boot:
         folder = LIB_DIR / "kit"
         kit.build(folder, settings, host, docker.image_env(settings.image))
         binds = containers.visible(settings, settings.binds, PRIVATE_DIR)
-        hooks = kit.place_hooks(
-            folder, settings.hooks, partial(docker.read_file, settings.image, binds)
-        )
+        read = partial(docker.read_file, settings.image, binds)
+        hooks = kit.place_hooks(folder, settings.hooks, read, binds)
         docker.start(containers.slurmd(settings, host, folder, PRIVATE_DIR, hooks))
         readiness.await_slurmd(containers.SLURMD)
         STARTED.touch()
@@ -165,7 +164,7 @@ def _fetch_key(settings: Settings, mounts: Future[None]) -> None:
     if settings.key_file:
         mounts.result()
         try:
-            key = Path(settings.key_file).read_bytes()
+            key = Path(storage.on_host(settings, settings.key_file)).read_bytes()
         except OSError as error:
             raise BootError(f"cannot read {settings.key_file}: {error.strerror}") from error
     else:

@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from pathlib import Path
 
 from slurm_tpu.worker.docker import Container
 from slurm_tpu.worker.environment import framework_defaults, tpu_facts
 from slurm_tpu.worker.host import Host
 from slurm_tpu.worker.settings import Bind, Service, Settings
+from slurm_tpu.worker.storage import on_host
 from slurm_tpu.worker.system import write
 
 SLURMD = "slurmd"
 KIT = "/opt/slurm-tpu"  # in the container: our scripts and their data
 PRIVATE = "/run/slurm-tpu"  # in the container: root's alone
 ULIMITS = {"memlock": "-1", "nofile": "100000", "core": "0"}
+PREEMPTION_NOTICE = 30  # seconds
 
 
 def slurmd(
@@ -21,6 +24,8 @@ def slurmd(
 ) -> Container:
     owns_tpu = settings.tpu_service is None
     options = [f"--hostname={host.name}", "--user=0:0", "--no-healthcheck"]
+    grace = PREEMPTION_NOTICE if settings.preemption_signal else 1
+    options += ["--stop-signal=TERM", f"--stop-timeout={grace}"]
     options += _common_options(settings, host, owns_tpu)
     if host.cgroup_v2:
         options.append("--cgroupns=private")
@@ -69,7 +74,7 @@ def service(settings: Settings, host: Host, spec: Service, private: Path) -> Con
 
 def write_shared_files(host: Host, private: Path) -> None:
     # Docker's --add-host would drop the VM's own lines, the metadata server's among them.
-    names = "".join(f"{address} {name}\n" for name, address in host.peers.items())
+    names = "".join(f"{address} {name}\n" for name, address in host.peers.items() if address)
     write(private / "hosts", names.encode() + Path("/etc/hosts").read_bytes(), 0o644)
     write(private / "cover", b"", 0o400)
 
@@ -89,9 +94,11 @@ def visible(settings: Settings, own: list[Bind], private: Path) -> list[Bind]:
         *(Bind(disk.path, disk.path, disk.read_only) for disk in settings.disks),
         *own,
     ]
-    covers = _covers(Path(settings.key_file), binds, private / "cover") if settings.key_file else []
+    binds = [replace(bind, source=on_host(settings, bind.source)) for bind in binds]
+    if settings.key_file:
+        binds += _covers(Path(on_host(settings, settings.key_file)), binds, private / "cover")
     # Docker refuses two mounts on one target, so the last wins.
-    return list({bind.target: bind for bind in binds + covers}.values())
+    return list({bind.target: bind for bind in binds}.values())
 
 
 def _covers(secret: Path, binds: list[Bind], cover: Path) -> list[Bind]:

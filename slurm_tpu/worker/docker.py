@@ -106,13 +106,14 @@ def _mount_option(bind: Bind) -> str:
 
 def state(name: str) -> State:
     form = "--format={{.State.Status}} {{.RestartCount}} {{.State.Pid}}"
-    status, restarts, pid = run("docker", "container", "inspect", form, name).split()[-3:]
+    status, restarts, pid = run("docker", "container", "inspect", form, name).split()
     return State(status == "running", status in ("exited", "dead"), int(restarts), int(pid))
 
 
 def last_output(name: str) -> str:
     """Its last errors, or else its last lines. Each restart repeats them, so they come once."""
-    lines = list(dict.fromkeys(run("docker", "logs", "--tail=40", name).splitlines()))
+    output = run("docker", "logs", "--tail=40", name, with_stderr=True)
+    lines = list(dict.fromkeys(output.splitlines()))
     errors = [line for line in lines if ERROR_LINE.search(line)]
     return last_lines("\n".join(errors or lines))
 
@@ -121,9 +122,7 @@ def read_file(image: str, binds: list[Bind], path: str) -> bytes:
     """A file as a container would see it."""
     with tempfile.TemporaryDirectory() as folder:
         mounts = map(_mount_option, binds)
-        created = run("docker", "create", f"--label={LABEL}", *mounts, "--", image, path).split()[
-            -1
-        ]
+        created = run("docker", "create", f"--label={LABEL}", *mounts, "--", image, path).strip()
         try:
             run("docker", "cp", "--follow-link", f"{created}:{path}", f"{folder}/file")
         finally:
@@ -133,7 +132,7 @@ def read_file(image: str, binds: list[Bind], path: str) -> bytes:
 
 def image_env(image: str) -> dict[str, str]:
     output = run("docker", "image", "inspect", "--format={{json .Config.Env}}", "--", image)
-    pairs = (entry.partition("=") for entry in json.loads(last_lines(output, 1)) or ())
+    pairs = (entry.partition("=") for entry in json.loads(output) or ())
     return {name: value for name, _, value in pairs}
 
 

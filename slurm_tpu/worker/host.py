@@ -3,18 +3,23 @@
 from __future__ import annotations
 
 import glob
+import logging
+import re
 import socket
 from dataclasses import dataclass
 from pathlib import Path
 
+from slurm_tpu.worker import metadata
 from slurm_tpu.worker.settings import Tpu
 from slurm_tpu.worker.system import BootError
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class Host:
     worker: int
-    peers: dict[str, str]  # Slurm name -> address, for the whole slice in worker order
+    peers: dict[str, str]  # Slurm name -> address or "", for the whole slice in worker order
     devices: list[str]
     cgroup_v2: bool
 
@@ -32,10 +37,19 @@ class Host:
         return f"{prefix}-[{low}-{int(low) + len(others)}]"
 
 
-def discover(tpu: Tpu, worker: int, endpoints: str) -> Host:
+def worker_number() -> int | None:
+    if number := metadata.optional_attribute("agent-worker-number"):
+        return int(number)
+    found = re.search(r"^WORKER_ID:\W*(\d+)", metadata.optional_attribute("tpu-env"), re.MULTILINE)
+    return int(found[1]) if found else None
+
+
+def discover(tpu: Tpu, worker: int | None) -> Host:
+    if worker is None and tpu.hosts > 1:
+        raise BootError("neither agent-worker-number nor tpu-env says which worker this host is")
     return Host(
-        worker=worker,
-        peers=slice_peers(tpu, endpoints),
+        worker=worker or 0,
+        peers=slice_peers(tpu, metadata.optional_attribute("worker-network-endpoints")),
         devices=sorted(
             path
             for path in glob.glob("/dev/accel*") + glob.glob("/dev/vfio/*")
@@ -47,17 +61,19 @@ def discover(tpu: Tpu, worker: int, endpoints: str) -> Host:
 
 def slice_peers(tpu: Tpu, endpoints: str) -> dict[str, str]:
     """`endpoints` is a comma list of `name:id:address`, or of bare host names."""
-    places = [entry.strip().rpartition(":")[2] for entry in endpoints.split(",")]
-    if len(places) != tpu.hosts:
+    places = [entry.strip().rpartition(":")[2] for entry in endpoints.split(",") if entry]
+    if places and len(places) != tpu.hosts:
         raise BootError(
             f"this TPU has {len(places)} hosts, not {tpu.hosts}: set the nodeset's hosts_per_slice"
         )
     prefix, _, first = tpu.name.rpartition("-")
-    return {f"{prefix}-{int(first) + n}": _address(place) for n, place in enumerate(places)}
+    addresses = [_address(place) for place in places] or [""] * tpu.hosts
+    return {f"{prefix}-{int(first) + n}": address for n, address in enumerate(addresses)}
 
 
 def _address(place: str) -> str:
     try:
         return socket.gethostbyname(place)
     except OSError as error:
-        raise BootError(f"cannot resolve the slice's host {place}: {error}") from error
+        log.warning("cannot resolve the slice's host %s: %s", place, error)
+        return ""

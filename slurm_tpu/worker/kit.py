@@ -12,9 +12,11 @@ from typing import Callable, Iterable
 from slurm_tpu.worker.environment import job_defaults, runtime_holds_devices
 from slurm_tpu.worker.host import Host
 from slurm_tpu.worker.settings import Bind, Hook, Settings
+from slurm_tpu.worker.storage import is_within
 from slurm_tpu.worker.system import BootError, write
 
 SCRIPTS = ("entrypoint.sh", "hook.sh", "accounts.sh", "prolog.sh", "task_prolog.sh", "epilog.sh")
+WRAPPED = ("Prolog", "TaskProlog", "Epilog")
 NO_HOOK = ("/bin/true", "/usr/bin/true")  # what slurm.conf names where the site has no script
 
 
@@ -28,26 +30,42 @@ def build(folder: Path, settings: Settings, host: Host, image_env: dict[str, str
     _write_lines(folder / "defaults", (f"{name}={value}" for name, value in defaults.items()))
     _write_lines(folder / "devices", host.devices if ours else ())
     _write_lines(folder / "slice", [host.slice_hostlist])
+    _write_lines(folder / "unresolved", (name for name, known in host.peers.items() if not known))
 
 
-def place_hooks(folder: Path, hooks: list[Hook], read: Callable[[str], bytes]) -> list[Bind]:
+def place_hooks(
+    folder: Path, hooks: list[Hook], read: Callable[[str], bytes], mounts: list[Bind]
+) -> list[Bind]:
     """Mounts that put the site's hooks where slurm.conf names them.
 
-    The first of each kind is covered by hook.sh, which does our part and then runs the site's
-    copy. `read` fetches a script that only the image, or one of its mounts, has.
+    The first of each WRAPPED kind is covered by hook.sh, which does our part and then runs the
+    site's copy. `read` fetches a script that only the image, or one of its mounts, has.
     """
     # Slurm itself ships a hook that has a bare name.
     hooks = [hook for hook in hooks if hook.path.startswith("/")]
-    wrapped = {hook.key: hook.path for hook in reversed(hooks)}.values()
+    wrapped = {hook.key: hook.path for hook in reversed(hooks) if hook.key in WRAPPED}.values()
     binds = {}
     for hook in hooks:
         if hook.path in NO_HOOK or (hook.packed is None and hook.path not in wrapped):
+            continue
+        if match := _match_for(hook, mounts):
+            binds[match] = Bind(str(folder / "hook.sh"), match, read_only=True)
             continue
         copy = folder / "site" / hook.path.lstrip("/")
         write(copy, _content(hook, read), 0o755)
         source = folder / "hook.sh" if hook.path in wrapped else copy
         binds[hook.path] = Bind(str(source), hook.path, read_only=True)
     return list(binds.values())
+
+
+def _match_for(hook: Hook, mounts: list[Bind]) -> str:
+    """A path for hook.sh that fits a pattern which matched nothing on the controller.
+
+    Never on a mount, where Docker would leave an empty file among the site's own scripts.
+    """
+    if "*" not in hook.path or any(is_within(hook.path, mount.target) for mount in mounts):
+        return ""
+    return hook.path.replace("*", "00-slurm-tpu")
 
 
 def _content(hook: Hook, read: Callable[[str], bytes]) -> bytes:

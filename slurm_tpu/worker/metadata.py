@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import base64
 import json
+import logging
 import os
 from http.client import HTTPException
 from urllib.error import HTTPError
 from urllib.request import ProxyHandler, Request, build_opener
 
 from slurm_tpu.worker.system import BootError, TransientError, retry
+
+log = logging.getLogger(__name__)
 
 direct = build_opener(ProxyHandler({}))
 
@@ -20,6 +23,14 @@ def get(path: str, timeout: float = 10) -> str:
 
 def attribute(name: str) -> str:
     return get(f"attributes/{name}")
+
+
+def optional_attribute(name: str) -> str:
+    try:
+        return attribute(name).strip()
+    except BootError as error:
+        log.warning("going on without %s: %s", name, error)
+        return ""
 
 
 def put_guest_attribute(name: str, value: str) -> None:

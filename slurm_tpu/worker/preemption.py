@@ -8,15 +8,18 @@ import signal
 import time
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
+from typing import Callable
 
-from slurm_tpu.worker import metadata
+from slurm_tpu.worker import containers, metadata
 from slurm_tpu.worker.system import BootError
 
 log = logging.getLogger(__name__)
 
 # A notice that comes between two requests is seen only when the second one times out.
 WAIT = 5
+PAUSE = 0.1  # for a server that does not wait
 
 
 @dataclass(frozen=True)
@@ -32,21 +35,23 @@ def await_notice() -> None:
             path = f"preempted?wait_for_change=true&timeout_sec={WAIT}"
             if metadata.get(path, timeout=WAIT + 10).strip() == "TRUE":
                 return
+            time.sleep(PAUSE)
         except BootError as error:
             log.warning("cannot watch for preemption: %s", error)
             time.sleep(WAIT)
 
 
-def signal_jobs(container_pid: int, name: str) -> None:
+def signal_jobs(private: Path, name: str) -> None:
+    """Asks Docker nothing: the VM is shutting down, and its daemon may no longer answer."""
     number = signal.Signals[f"SIG{name}"]
-    pids = listeners(processes(), container_pid, number)
+    pids = listeners(processes(), partial(_is_inside, private), number)
     for pid in pids:
         with suppress(ProcessLookupError):
             os.kill(pid, number)
     log.info("preempted: sent SIG%s to %d processes", name, len(pids))
 
 
-def listeners(table: dict[int, Process], container_pid: int, number: int) -> list[int]:
+def listeners(table: dict[int, Process], is_ours: Callable[[int], bool], number: int) -> list[int]:
     """The job's processes that handle the signal.
 
     Any other would die of it, and the job would end as failed instead of being requeued. srun is
@@ -54,11 +59,10 @@ def listeners(table: dict[int, Process], container_pid: int, number: int) -> lis
     """
 
     def in_job(pid: int) -> bool:
-        under_step = False
-        while pid in table and pid != container_pid:
-            pid = table[pid].parent
-            under_step |= pid in table and table[pid].name.startswith("slurmstepd")
-        return under_step and pid == container_pid
+        while (pid := table[pid].parent) in table:
+            if table[pid].name.startswith("slurmstepd") and is_ours(pid):
+                return True
+        return False
 
     return [
         pid
@@ -67,6 +71,14 @@ def listeners(table: dict[int, Process], container_pid: int, number: int) -> lis
         and not process.name.startswith(("srun", "slurmstepd"))
         and in_job(pid)
     ]
+
+
+def _is_inside(private: Path, pid: int) -> bool:
+    """Only the slurmd container has our private folder mounted."""
+    try:
+        return private.samefile(f"/proc/{pid}/root{containers.PRIVATE}")
+    except OSError:
+        return False
 
 
 def processes() -> dict[int, Process]:

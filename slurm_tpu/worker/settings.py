@@ -56,7 +56,7 @@ class Service:
 
 @dataclass(frozen=True)
 class Hook:
-    key: str  # Prolog, Epilog or TaskProlog
+    key: str  # as in slurm.conf
     path: str
     packed: str | None  # zlib, then base64; None when the controller has no such file
 

@@ -6,22 +6,36 @@ import logging
 import os
 import shutil
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Callable
 from urllib.parse import quote
 
 from slurm_tpu.worker.settings import Disk, Settings, Share
-from slurm_tpu.worker.system import BootError, TransientError, retry, run, write
+from slurm_tpu.worker.system import LIB_DIR, BootError, TransientError, retry, run, write
 
 log = logging.getLogger(__name__)
 
 DISKS = Path("/dev/disk/by-id")
-GCSFUSE = (
-    "/usr/bin/gcsfuse",
-    "/sbin/mount.gcsfuse",
-)  # static programs, where their package puts them
+# Static programs, where their package puts them.
+GCSFUSE = ("/usr/bin/gcsfuse", "/sbin/mount.gcsfuse")
 # A journal cannot be replayed on a disk that is attached read-only.
 READ_ONLY = {"ext3": "ro,noload", "ext4": "ro,noload", "xfs": "ro,norecovery"}
+
+
+def on_host(settings: Settings, path: str) -> str:
+    """Where the host keeps what the config calls `path`.
+
+    Nothing is mounted on the host's own /home. Google's services read /home/tpu-runtime, and its
+    guest agent would write accounts and SSH keys, under uids of its own, into the site's homes.
+    """
+    volumes: list[Disk | Share] = [*settings.disks, *settings.shares]
+    homes = (volume.path for volume in volumes if is_within(volume.path, "/home"))
+    return f"{LIB_DIR}{path}" if any(is_within(path, home) for home in homes) else path
+
+
+def is_within(path: str, folder: str) -> bool:
+    return Path(folder) in (Path(path), *Path(path).parents)
 
 
 def mount_all(settings: Settings, run_dir: Path, from_image: Callable[[str], bytes]) -> None:
@@ -31,13 +45,14 @@ def mount_all(settings: Settings, run_dir: Path, from_image: Callable[[str], byt
         mounted = run_dir / "mounted" / quote(volume.path, safe="")
         if mounted.exists():
             continue
+        place = on_host(settings, volume.path)
         try:
-            os.makedirs(volume.path, exist_ok=True)
+            os.makedirs(place, exist_ok=True)
             if isinstance(volume, Disk):
-                _mount_disk(volume)
+                _mount_disk(replace(volume, path=place))
             else:
                 _ensure_client(volume.fs_type, from_image)
-                _mount(volume.source, volume.path, volume.fs_type, volume.options)
+                _mount(volume.source, place, volume.fs_type, volume.options)
         except (BootError, OSError) as error:
             raise BootError(f"cannot mount {volume.path}: {error}") from error
         write(mounted, b"", 0o600)

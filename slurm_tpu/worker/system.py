@@ -24,14 +24,14 @@ class TransientError(BootError):
     """Another try may work."""
 
 
-def run(*argv: str, timeout: float = 120) -> str:
-    """A program's output, with its stderr in its place."""
+def run(*argv: str, timeout: float = 120, with_stderr: bool = False) -> str:
+    """A program's output. Its warnings are left out, as they would be parsed with the rest."""
     try:
         done = subprocess.run(
             argv,
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
+            stderr=subprocess.STDOUT if with_stderr else subprocess.PIPE,
             encoding="utf-8",
             errors="replace",
             timeout=timeout,
@@ -41,7 +41,8 @@ def run(*argv: str, timeout: float = 120) -> str:
     except subprocess.TimeoutExpired as error:
         raise TransientError(f"{argv[0]} did not finish in {timeout:g} s") from error
     if done.returncode:
-        raise BootError(last_lines(done.stdout) or f"{argv[0]} exited with {done.returncode}")
+        said = done.stdout + (done.stderr or "")
+        raise BootError(last_lines(said) or f"{argv[0]} exited with {done.returncode}")
     return done.stdout
 
 

@@ -7,6 +7,7 @@ import pytest
 
 from slurm_tpu.sandbox import images, machines, network
 from slurm_tpu.sandbox.cluster import USER
+from slurm_tpu.worker.containers import KIT
 from tests.support import scenes
 from tests.support.scenes import nodeset, srun, until
 
@@ -116,11 +117,37 @@ def test_the_sites_hooks_still_run_and_true_is_still_true(sandbox):
 def test_a_job_can_reach_neither_the_key_nor_docker(sandbox):
     host = sandbox.host("lab-solo-0")
     secrets = [KEY_FILE, "/run/slurm-tpu/munge.key", "/var/run/docker.sock"]
-    host.run("test", "-s", KEY_FILE, "-a", "-S", secrets[2])
+    host.run("test", "-s", f"/var/lib/slurm-tpu{KEY_FILE}", "-a", "-S", secrets[2])
     script = f"for f in /etc/hosts {' '.join(secrets)}; do [ ! -r $f ] || echo $f; done"
     assert shell(sandbox, "-psolo -wlab-solo-0", script) == ["/etc/hosts"]
     as_root = f"wc -c <{KEY_FILE}; [ -e {secrets[2]} ] || echo no socket"
     assert inside(sandbox, "lab-solo-0", as_root) == "0\nno socket\n"
+
+
+def test_jobs_see_the_sites_homes_and_the_host_keeps_its_own(sandbox):
+    assert USER in shell(sandbox, "-psolo -wlab-solo-0", "ls /home")
+    assert sandbox.host("lab-solo-0").run("ls", "/home").stdout == ""
+
+
+def test_a_slice_whose_addresses_are_unknown_learns_them_from_slurm(sandbox):
+    host = sandbox.host("lab-serve-0")
+    host.run("sh", "-c", "cat /etc/hosts >/run/slurm-tpu/private/hosts")
+    host.run("sh", "-c", "echo lab-serve-0 >/var/lib/slurm-tpu/kit/unresolved")
+    (found,) = shell(sandbox, "-pserve", "getent hosts lab-serve-0")
+    assert found.split() == [*scenes.node_field(sandbox, "lab-serve-0", "NodeAddr"), "lab-serve-0"]
+
+
+def test_cgroups_that_cannot_be_laid_out_do_not_stop_the_start(sandbox):
+    """This kernel has cgroup v1, so a read-only folder plays a v2 tree. munged ends the run."""
+    script = f"""
+        mkdir -p /trial && cd /trial && echo cpu >cgroup.controllers
+        printf '#!/bin/sh\\necho munged was started\\nexit 1\\n' >munged && chmod +x munged
+        docker inspect --format='{{{{join .Config.Env "\\n"}}}}' slurmd >env
+        docker run --rm --network=none --env-file=env --env=PATH=/trial --entrypoint=/bin/sh \\
+            -v /trial:/trial -v /trial:/sys/fs/cgroup:ro -v /var/lib/slurm-tpu/kit:{KIT}:ro \\
+            "$(docker inspect --format='{{{{.Image}}}}' slurmd)" {KIT}/entrypoint.sh 2>&1"""
+    said = sandbox.host("lab-serve-0").run("sh", "-c", script, check=False).stdout
+    assert "munged was started" in said, said
 
 
 def test_only_the_tpus_owner_has_its_devices(sandbox):
@@ -204,7 +231,10 @@ def test_the_example_job_saves_on_a_preemption_notice_and_comes_back(sandbox):
     job = sandbox.run(*submit, user=USER).stdout.strip()
     until(lambda: scenes.job_output(sandbox, job).count("training") == 2, "the job to begin")
 
-    sandbox.cloud.preempt(scenes.job_field(sandbox, job, "BatchHost"), notice=8)
+    tpu = scenes.job_field(sandbox, job, "BatchHost")
+    # A real VM shuts down at the notice, and its Docker may well be the first to hear.
+    sandbox.host(tpu).run("docker", "kill", "--signal=TERM", "slurmd")
+    sandbox.cloud.preempt(tpu, notice=8)
 
     until(lambda: scenes.job_output(sandbox, job).count("resumed") == 2, "the job to come back")
     scenes.await_job(sandbox, job)

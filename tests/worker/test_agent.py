@@ -100,3 +100,9 @@ def test_a_bad_key_starts_nothing(boot, program, tmp_path, key, cause):
 def test_an_unforeseen_failure_is_reported_too(boot, server):
     server.replies["slurm_tpu_settings"] = [(200, "{}")]
     assert boot() == (1, "key", "KeyError('tpu')")
+
+
+def test_dockers_warnings_are_not_taken_for_its_answers(boot, program):
+    calls = program("docker", f"{DOCKER}print('WARNING: no config file', file=sys.stderr)")
+    assert boot() == (0, "done", "")
+    assert "rm" not in [call[0] for call in calls()]

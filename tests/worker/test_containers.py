@@ -135,3 +135,15 @@ def test_the_config_outranks_the_image_which_outranks_us(make_settings, host):
     defaults = job_defaults(settings, host, image)
     assert (defaults["A"], defaults["PJRT_DEVICE"]) == ("config", "CPU")
     assert not {"no-name", "LINES"} & set(defaults)
+
+
+def test_shared_homes_reach_the_container_but_leave_the_hosts_own_in_place(make_settings):
+    share = {"server_ip": "10.0.0.9", "remote_mount": "/x", "local_mount": "/home"}
+    settings = make_settings(top={"auth": {"munge_key_file": "/home/key"}}, network_storage=[share])
+    own = [Bind("/home/data", "/data"), Bind("/homely", "/homely")]
+    assert {bind.target: bind.source for bind in containers.visible(settings, own, PRIVATE)} == {
+        "/home": "/var/lib/slurm-tpu/home",
+        "/home/key": "/run/private/cover",
+        "/data": "/var/lib/slurm-tpu/home/data",
+        "/homely": "/homely",
+    }

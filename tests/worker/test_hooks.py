@@ -7,6 +7,7 @@ import pytest
 
 from slurm_tpu.core.site import Hook
 from slurm_tpu.worker import kit
+from slurm_tpu.worker.settings import Bind
 from slurm_tpu.worker.system import BootError
 
 
@@ -18,7 +19,9 @@ def place(make_settings, tmp_path):
         return b"the image's"
 
     def placed(*hooks):
-        binds = kit.place_hooks(tmp_path, make_settings(hooks=hooks).hooks, read)
+        binds = kit.place_hooks(
+            tmp_path, make_settings(hooks=hooks).hooks, read, [Bind("/a", "/shared")]
+        )
         return {bind.target: str(Path(bind.source).relative_to(tmp_path)) for bind in binds}
 
     return placed
@@ -38,6 +41,20 @@ def test_true_and_bare_names_need_no_mount(place):
 def test_a_script_that_only_the_image_has_still_runs(place, tmp_path):
     assert place(Hook("Prolog", "/opt/in-image", None)) == {"/opt/in-image": "hook.sh"}
     assert (tmp_path / "site/opt/in-image").read_bytes() == b"the image's"
+
+
+def test_our_part_runs_where_the_sites_pattern_matches_nothing(place):
+    assert place(Hook("Epilog", "/e.d/*.sh", None)) == {"/e.d/00-slurm-tpu.sh": "hook.sh"}
+
+
+def test_no_file_is_added_to_a_shared_folder_of_hooks(place):
+    with pytest.raises(BootError, match="Epilog=/shared/"):
+        place(Hook("Epilog", "/shared/e.d/*", None))
+
+
+def test_a_hook_that_we_add_nothing_to_is_copied_if_there_is_one(place):
+    hooks = Hook("TaskEpilog", "/here", b"x"), Hook("SrunProlog", "/gone", None)
+    assert place(*hooks) == {"/here": "site/here"}
 
 
 def test_a_script_that_is_nowhere_fails_the_boot(place):

@@ -74,4 +74,4 @@ def test_the_notice_goes_to_the_jobs_processes_that_handle_it():
         32: Process("python", 31, HANDLED),
         33: Process("loader", 32, HANDLED << 1),
     }
-    assert preemption.listeners(table, 10, USR1) == [21, 32]
+    assert preemption.listeners(table, lambda pid: pid >= 10, USR1) == [21, 32]

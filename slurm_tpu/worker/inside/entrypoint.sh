@@ -75,9 +75,17 @@ run_slurmd() {
         -L /var/log/slurmd.log "$@"
 }
 
-trap 'exit 0' TERM INT
+# A preempted VM starts to shut down at the notice, and Docker stops us first. Leaving would kill
+# the job in the middle of its checkpoint, so it gets what time Docker allows.
+leave_after_the_jobs() {
+    while grep -qs '^slurmstepd: \[[0-9]' /proc/[0-9]*/cmdline; do sleep 0.5; done
+    exit 0
+}
+
+trap leave_after_the_jobs TERM INT
 check_image
-[ ! -e $cgroups/cgroup.controllers ] || prepare_cgroups
+# A site may need no cgroups, or not every controller. slurmd will say what it lacks.
+[ ! -e $cgroups/cgroup.controllers ] || prepare_cgroups || :
 prepare_files
 keep_munged &
 await_munged $!

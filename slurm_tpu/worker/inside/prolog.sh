@@ -79,7 +79,8 @@ add_account "$SLURM_JOB_USER" "$SLURM_JOB_UID" "${SLURM_JOB_GID:-$SLURM_JOB_UID}
     "/home/$SLURM_JOB_USER"
 
 read -r own <$kit/slice
-if [ -n "${SLURM_HET_JOB_ID-}" ] || [ "${SLURM_JOB_NODELIST:-${SLURM_NODELIST-}}" != "$own" ]; then
+if [ -n "${SLURM_HET_JOB_ID-}" ] || [ "${SLURM_JOB_NODELIST:-${SLURM_NODELIST-}}" != "$own" ] ||
+    [ -s $kit/unresolved ]; then
     # Failing would drain a healthy slice, and many jobs never look a name up.
     learn_other_slices || echo unknown >$job
 fi

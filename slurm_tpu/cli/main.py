@@ -38,8 +38,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if argv is None else argv)
     try:
         args = _parser(_chosen(words)).parse_args(words)
-        status: int = args.run(args)
-        sys.stdout.flush()
+        try:
+            status: int = args.run(args)
+        finally:
+            sys.stdout.flush()  # before any error, and while a broken pipe can still be caught
     except Error as error:
         print(f"slurm-tpu: {error}", file=sys.stderr)
         return error.exit_status

@@ -46,6 +46,7 @@ def table(headers: Sequence[str], rows: Sequence[Sequence[Cell]]) -> Table:
 
 
 def warn(message: str) -> None:
+    sys.stdout.flush()  # or in a pipe it would overtake what came before it
     print(f"slurm-tpu: {message}", file=sys.stderr)
 
 
@@ -57,6 +58,7 @@ def progress(message: str) -> Iterator[None]:
 
 
 def confirm(question: str) -> bool:
+    sys.stdout.flush()
     print(f"{question} [y/N] ", end="", file=sys.stderr, flush=True)
     answer = sys.stdin.readline()
     if not answer:

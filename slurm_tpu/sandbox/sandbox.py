@@ -98,6 +98,7 @@ class Sandbox(Cluster):
     def start_reconciler(self) -> None:
         log = self.log / "reconciler.log"
         self.controller.spawn("slurm-tpu", "reconcile", "--watch", user="slurm", log=log)
+        wait_for((self.spool / "slurm-tpu/heartbeat").exists, "the reconciler's first pass")
 
     def _spawn_emulator(self) -> subprocess.Popen[bytes]:
         return self.controller.spawn(

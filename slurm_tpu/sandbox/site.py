@@ -19,7 +19,7 @@ ResumeFailProgram=/etc/slurm/site-resume-fail
 SlurmdParameters=config_overrides
 PropagateResourceLimits=NONE
 AuthInfo=cred_expire=10
-SchedulerParameters=sched_interval=2,batch_sched_delay=0
+SchedulerParameters=sched_interval=2,bf_interval=2,batch_sched_delay=0
 
 NodeName={CPU_NODE} NodeAddr={CPU_ADDRESS} CPUs=2 RealMemory=1000
 PartitionName=cpu Nodes={CPU_NODE} DefMemPerCPU=100 Default=YES

@@ -99,9 +99,7 @@ def _stale(target: Target, installation: Installation) -> Iterator[Finding]:
     if missing := [name for name in fresh if name not in installed]:
         yield Finding("error", f"missing from {target.folder}: {', '.join(missing)}", _RENDER)
     if stale := [name for name, text in fresh.items() if installed.get(name, text) != text]:
-        message = (
-            f"stale render: the config, slurm.conf or Slurm has changed since {', '.join(stale)}"
-        )
+        message = f"stale render of {', '.join(stale)}: the config, slurm.conf or Slurm has changed"
         yield Finding("error", message, _RENDER)
 
 

@@ -30,7 +30,11 @@ class RotatingFile:
 
     def paths(self) -> list[Path]:
         """Those that exist, oldest first."""
-        return [path for path in map(self._path, range(self.keep, -1, -1)) if path.exists()]
+        try:
+            names = set(os.listdir(self.folder.path))
+        except FileNotFoundError:
+            return []
+        return [path for path in map(self._path, range(self.keep, -1, -1)) if path.name in names]
 
     def _rotate(self) -> None:
         lock = self.folder.lock(f"{self.name}.lock")

@@ -8,7 +8,7 @@ from msgspec import Struct
 class Hook(Struct, frozen=True):
     """A script that Slurm runs on compute nodes."""
 
-    key: str  # Prolog, Epilog or TaskProlog
+    key: str  # as slurm.conf spells it: Prolog, TaskEpilog and so on
     path: str  # as slurm.conf names it, with any glob expanded
     content: bytes | None  # None: not on the controller, so the image must bring it
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from slurm_tpu.core.site import Hook, Site
 from slurm_tpu.slurm.answers import SlurmError
 
-_HOOK_KEYS = ("Prolog", "Epilog", "TaskProlog")
+_HOOK_KEYS = ("Prolog", "Epilog", "TaskProlog", "TaskEpilog", "SrunProlog", "SrunEpilog")
 _NAME_AND_DETAIL = re.compile(r"([^(]+)(?:\((.*)\))?")
 
 

@@ -75,7 +75,8 @@ def _content(hook: Hook, read: Callable[[str], bytes]) -> bytes:
         return read(hook.path)
     except BootError as error:
         raise BootError(
-            f"{hook.key}={hook.path} is neither on the controller nor in the image: {error}"
+            f"{hook.key}={hook.path} is neither on the controller nor in the image, or SlurmUser"
+            f" may not read it there: {error}"
         ) from error
 
 

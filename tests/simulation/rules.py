@@ -81,8 +81,12 @@ class Watch:
             return
         node = world.cloud.api.nodes.by_key.get((ref.project, ref.zone, ref.name))
         require(not (node and node.planted), "a stranger's TPU is never touched")
+        # Of two TPUs under one name, jobs go to the one at Slurm's address.
+        twins = [n for n in world.cloud.api.nodes.by_name.get(ref.name, ()) if n is not node]
+        elsewhere = {vm.addresses[0] for n in twins if n.state == "READY" for vm in n.vms}
         for name, host in world.serving.items():
-            if verb != "start" and (host.tpu, host.zone) == (ref.name, ref.zone):
+            here = (host.tpu, host.zone) == (ref.name, ref.zone)
+            if verb != "start" and here and world.host(name).address not in elsewhere:
                 job = world.slurm.nodes[name].job
                 require(not (job and self._runs_well(job)), "no TPU is taken from under a job")
                 # A slurmd may call, and open a powered-down host, while this process is held up.

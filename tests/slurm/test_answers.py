@@ -8,6 +8,7 @@ from slurm_tpu.core.hosts import split_reason
 from slurm_tpu.slurm import answers
 from slurm_tpu.slurm.answers import SlurmError
 from slurm_tpu.slurm.client import SlurmClient
+from slurm_tpu.slurm.identity import site_from
 from slurm_tpu.slurm.invocation import jobs_by_host
 
 MARK = "|5eed|"
@@ -77,3 +78,27 @@ def test_an_empty_answer_from_sinfo_is_an_error_not_an_empty_cluster(tmp_path):
     (tmp_path / "sinfo").symlink_to("/bin/true")
     with pytest.raises(SlurmError, match="no nodes at all"):
         SlurmClient(str(tmp_path)).hosts(["n-0"])
+
+
+def test_the_sites_scripts_are_read_for_the_workers_and_its_programs_are_not(tmp_path):
+    for name in ("10-a", "20-b", "after"):
+        (tmp_path / name).write_text(f"#!/bin/sh\n# {name}\n")
+    shown = f"""ClusterName             = lab
+SlurmctldHost[0]        = ctl(10.0.0.1)
+SlurmctldHost[1]        = spare
+SlurmUser               = slurm(981)
+SLURM_VERSION           = 24.11.5
+SlurmdSpoolDir          = /var/spool/slurmd
+Prolog[0]               = {tmp_path}/*0-*
+Epilog                  = /bin/true
+TaskProlog              = (null)
+TaskEpilog              = {tmp_path}/after
+"""
+    site = site_from(answers.parse_settings(shown))
+    assert (site.primary, site.slurm_uid, site.version) == ("ctl", 981, (24, 11))
+    assert [(hook.key, hook.content) for hook in site.hooks] == [
+        ("Prolog", b"#!/bin/sh\n# 10-a\n"),
+        ("Prolog", b"#!/bin/sh\n# 20-b\n"),
+        ("Epilog", None),
+        ("TaskEpilog", b"#!/bin/sh\n# after\n"),
+    ]

@@ -5,6 +5,7 @@ set -eu
 kit=/opt/slurm-tpu
 private=/run/slurm-tpu
 cgroups=/sys/fs/cgroup
+log=/var/log/slurmd.log
 PATH=${PATH:+$PATH:}/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin
 export PATH
 # shellcheck source=slurm_tpu/worker/inside/accounts.sh
@@ -61,6 +62,13 @@ keep_munged() {
     done
 }
 
+# Docker caps what slurmd prints, but slurmstepd writes only to the file.
+cap_log() {
+    while sleep 60; do
+        [ "$(wc -c <$log)" -lt 50000000 ] || { cp $log $log.1 && : >$log; } || :
+    done
+}
+
 await_munged() {
     until [ -S /run/munge/munge.socket.2 ] || [ -S /var/run/munge/munge.socket.2 ]; do
         kill -0 "$1" 2>/dev/null || exit 1
@@ -72,7 +80,7 @@ await_munged() {
 run_slurmd() {
     [ -e $private/started ] || set -- -b
     exec slurmd -D -N "$SLURM_TPU_NODE" --conf-server "$SLURM_TPU_CONTROLLERS" \
-        -L /var/log/slurmd.log "$@"
+        -L $log "$@"
 }
 
 # A preempted VM starts to shut down at the notice, and Docker stops us first. Leaving would kill
@@ -89,6 +97,7 @@ check_image
 prepare_files
 keep_munged &
 await_munged $!
+cap_log &
 
 # Restarting only slurmd keeps the jobs alive. A first start that fails is the agent's to report.
 while :; do

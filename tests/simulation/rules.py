@@ -31,7 +31,8 @@ class Actor:
 
     saved: Memory = field(default_factory=Memory)
     cache_losses: int = 0  # when it last saved
-    races: int = 0  # when it last read Slurm
+    read_at: float = 0  # when it last read Slurm
+    races: int = 0  # by then
 
 
 class Watch:
@@ -107,13 +108,13 @@ class Watch:
             self._creates[ref.name] += 1
             self._within_limit(subject, holdings)
 
-    def before_slurm_change(self, action):
+    def before_slurm_change(self, action, actor):
         if isinstance(action, ChangeNodes) and action.change is NodeChange.DOWN:
             for name in action.hosts:
                 job = self._world.slurm.nodes[name].job
-                require(
-                    not (job and self._runs_well(job)), "no healthy job is thrown off its hosts"
-                )
+                # scontrol has no "unless it has booted since I looked".
+                healthy = job and self._runs_well(job) and job.started_at <= actor.read_at
+                require(not healthy, "no healthy job is thrown off its hosts")
 
     def creates_are_bounded(self):
         for name, count in self._creates.items():

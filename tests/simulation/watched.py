@@ -81,7 +81,7 @@ class WatchedSlurm:
 
     def hosts(self, names=None):
         self._reach("read")
-        self._actor.races = self._history.watch.races
+        self._actor.read_at, self._actor.races = self._history.clock(), self._history.watch.races
         return self._history.slurm.hosts(names)
 
     def jobs(self):
@@ -93,7 +93,7 @@ class WatchedSlurm:
         for action in batches(actions):
             try:
                 self._reach("write")
-                self._history.watch.before_slurm_change(action)
+                self._history.watch.before_slurm_change(action, self._actor)
                 self._history.slurm.do(action)
             except SlurmError as error:
                 refusals.append(str(error))

@@ -21,9 +21,10 @@ _LOSSES = {
 
 
 def fail(view: View, fleet: Fleet, cause: str, failure: str) -> Step:
-    """A job that is running on a working TPU is left to finish."""
+    """A job is left to finish unless we can see that its TPU no longer works."""
     reason = our_reason(cause)
-    if view.running_job and view.live and view.state is not TpuState.REPAIRING:
+    may_work = not view.known or (view.live and view.state is not TpuState.REPAIRING)
+    if view.running_job and may_work:
         hurt = _give_up_whole_job(view, fleet) if any(h.down for h in view.hosts) else ()
         actions = (*hurt, *nodes.retire(view.hosts, reason))
     else:

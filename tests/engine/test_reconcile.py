@@ -397,3 +397,12 @@ def test_a_retiring_slice_in_repair_is_given_up_at_the_limit_too(world):
     world.control.repair("lab-pod-0", seconds=500)
     world.reconciles = True
     assert 100 <= world.until(lambda: job.restarts) <= 130
+
+
+def test_a_job_on_a_tpu_that_we_cannot_see_is_not_thrown_off_for_another_hosts_failure(world):
+    job = world.start_job()
+    world.edit(make_config(nodeset(node_type="v6e-32")))
+    world.control.set_outage(True)
+    world.slurm.set_down("lab-pod-6", "ResumeTimeout reached")
+    world.reconcile()
+    assert (job.state, job.restarts) == ("RUNNING", 0)

@@ -83,6 +83,10 @@ class History(World):
 
     def call(self, program, hosts, patient=True):
         self.watch.called(program, hosts)
+        if program is Program.RESUME:
+            self.forfeit |= {
+                n for n in self.drained.intersection(hosts) if not self.host(n).drained
+            }
         if self.calls_lost:
             self.calls_lost -= 1
             return None

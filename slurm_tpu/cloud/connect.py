@@ -1,5 +1,6 @@
 """The way in. Google's client takes most of a second to import, so it waits until it is needed."""
 
+import gc
 import os
 
 from slurm_tpu.cloud.backend import Backend
@@ -10,6 +11,11 @@ def connect(endpoints: Endpoints) -> Backend:
     """Never fails: trouble with credentials or the network shows as each call's CloudError."""
     # gRPC reads this as it loads. Left alone, it chats on stderr whenever a connection drops.
     os.environ.setdefault("GRPC_VERBOSITY", "ERROR")
-    from slurm_tpu.cloud.tpu_api import TpuApi
-
+    # The import makes a great many objects and no garbage, so collecting during it is wasted.
+    gc.disable()
+    try:
+        from slurm_tpu.cloud.tpu_api import TpuApi
+    finally:
+        gc.freeze()
+        gc.enable()
     return TpuApi(endpoints)

@@ -8,7 +8,7 @@ from msgspec import structs
 
 from slurm_tpu.cloud.backend import Backend, CloudError
 from slurm_tpu.core import labels, throttle
-from slurm_tpu.core.actions import CallCloud, SlurmAction, describe
+from slurm_tpu.core.actions import Action, CallCloud, describe
 from slurm_tpu.core.cloud import Fault, FaultKind, Order
 from slurm_tpu.core.memory import Memory, Verb
 from slurm_tpu.core.snapshot import Snapshot
@@ -27,28 +27,26 @@ Answer = str | Fault  # an operation's name, or why there is none
 
 def apply(snapshot: Snapshot, steps: dict[str, Step], ports: Ports, journal: Journal) -> list[str]:
     """Returns what went wrong. The next plan takes that up, so nothing is retried here."""
-    calls: list[CallCloud] = []
-    changes: list[SlurmAction] = []
-    for name, step in steps.items():
-        for action in step.actions:
-            log.info("%s: %s %s: %s", name, *describe(action), step.why)
-            if isinstance(action, CallCloud):
-                calls.append(action)
-            else:
-                changes.append(action)
+    actions = [(name, step.why, action) for name, step in steps.items() for action in step.actions]
+    calls = [(why, action) for _, why, action in actions if isinstance(action, CallCloud)]
+    changes = [(name, why, a) for name, why, a in actions if not isinstance(a, CallCloud)]
     refusals: list[str] = []
     answers: dict[CallCloud, Answer] = {}
     limited = {verb: threading.Event() for verb in Verb}
 
-    def send(call: CallCloud) -> None:
+    # Each action is logged as it goes out, so that a large batch's first call waits for no others.
+    def send(why: str, call: CallCloud) -> None:
+        _log(call.ref.name, why, call)
         answers[call] = _send(ports.cloud, snapshot, call, limited[call.verb])
 
     def tell_slurm() -> None:
-        refusals.extend(ports.slurm.apply(changes))
+        refusals.extend(ports.slurm.apply([action for *_, action in changes]))
+        for change in changes:
+            _log(*change)
 
-    if any(call.verb is Verb.CREATE for call in calls):
+    if any(call.verb is Verb.CREATE for _, call in calls):
         startup_script()  # or every thread would build its own before the first is cached
-    ports.runtime.gather([*([tell_slurm] if changes else ()), *(partial(send, c) for c in calls)])
+    ports.runtime.gather([*([tell_slurm] if changes else ()), *(partial(send, *c) for c in calls)])
     if answers:
         now = ports.runtime.now()
         journal.update(lambda memory: _note(memory, answers, now), claimed=steps)
@@ -57,6 +55,10 @@ def apply(snapshot: Snapshot, steps: dict[str, Step], ports: Ports, journal: Jou
         for call, answer in answers.items()
         if isinstance(answer, Fault) and answer.kind is not FaultKind.RATE_LIMIT
     ]
+
+
+def _log(name: str, why: str, action: Action) -> None:
+    log.info("%s: %s %s: %s", name, *describe(action), why)
 
 
 def _send(cloud: Backend, snapshot: Snapshot, call: CallCloud, limited: threading.Event) -> Answer:

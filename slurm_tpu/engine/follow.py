@@ -4,6 +4,7 @@ import logging
 
 from slurm_tpu.core.memory import Memory, Phase, Program, Record, Request
 from slurm_tpu.core.snapshot import Policy
+from slurm_tpu.core.throttle import RATE_LIMITED
 from slurm_tpu.engine.loop import Engine, Round
 from slurm_tpu.engine.sweep import sweep
 from slurm_tpu.slurm.answers import SlurmError
@@ -38,9 +39,9 @@ class Follower:
         engine = self._engine
         began = engine.ports.runtime.now()
         acted = self._round(engine.hold(self._open))
-        records = engine.journal.read().records
+        memory = engine.journal.read()
         for name in list(self._open):
-            done = name not in acted and self._done(name, records.get(name, Record()))
+            done = name not in acted and self._done(name, memory.records.get(name, Record()))
             if done or self._overdue(name):
                 del self._open[name]
         if not self._open:
@@ -49,7 +50,7 @@ class Follower:
         self._busy_rounds = self._busy_rounds + 1 if acted else 0
         if 0 < self._busy_rounds <= _QUICK_ROUNDS:
             return _AFTER_ACTING
-        return self._pause(records, began)
+        return self._pause(memory, began)
 
     def _round(self, held: frozenset[str]) -> set[str]:
         """Returns the slices that it acted on."""
@@ -64,13 +65,16 @@ class Follower:
             return set()
         return {name for name, step in result.plan.steps.items() if step.actions}
 
-    def _pause(self, records: dict[str, Record], began: float) -> float:
+    def _pause(self, memory: Memory, began: float) -> float:
         now = self._engine.ports.runtime.now()
-        waiting = [records.get(name, Record()) for name in self._open]
+        waiting = [memory.records.get(name, Record()) for name in self._open]
         if now < max(request.at for request in self._open.values()) + _EAGER_FOR:
             pause = _EAGER
         else:
             pause = _QUEUED if all(r.queued and r.seen is None for r in waiting) else _STEADY
+        if any(record.stage == RATE_LIMITED for record in waiting):
+            turns = (pace.next_at - now for pace in memory.throttles.values())
+            pause = min(pause, *(turn for turn in turns if turn > 0), _EAGER)
         # However large the cluster, a process that only waits rests for half of its time.
         return max(pause, min(now - began, _QUEUED))
 

@@ -76,8 +76,7 @@ class Engine:
             mishaps = self._record(final) + apply(second, final.steps, self.ports, self.journal)
         finally:
             self._release(claimed)
-        for mishap in mishaps:
-            log.warning("%s", mishap)
+        _log(final, mishaps)
         return _result(snapshot, second, _merge(draft, final, claimed), faults, tuple(mishaps))
 
     def rehearse(self, policy: Policy) -> Round:
@@ -121,9 +120,6 @@ class Engine:
 
     def _record(self, final: Plan) -> list[str]:
         events = [event for step in final.steps.values() for event in step.events]
-        for event in events:
-            level = logging.WARNING if event.event in _WORRYING else logging.INFO
-            log.log(level, "%s: %s %s", event.slice, event.event.value, event.cause)
         try:
             self.ports.ledger.append(events)
         except StateError as error:
@@ -143,6 +139,14 @@ class Engine:
     def _release(self, names: frozenset[str]) -> None:
         self.journal.let_go(names - self._held)
         self.ports.claims.release(names - self._held)
+
+
+def _log(final: Plan, mishaps: list[str]) -> None:
+    for event in (event for step in final.steps.values() for event in step.events):
+        level = logging.WARNING if event.event in _WORRYING else logging.INFO
+        log.log(level, "%s: %s %s", event.slice, event.event.value, event.cause)
+    for mishap in mishaps:
+        log.warning("%s", mishap)
 
 
 def _entries(memory: Memory, name: str) -> tuple[object, object]:

@@ -4,17 +4,14 @@ import json
 import re
 import shlex
 import sys
-from functools import partial
 from pathlib import Path
-from typing import Any
 
 from bench.clocks import LOG_SETTINGS, SlurmLog, log_updates
 from slurm_tpu.sandbox import network, rehearsal, site
 from slurm_tpu.sandbox.cluster import USER, Cluster
-from slurm_tpu.sandbox.emulator.client import Control
 from slurm_tpu.sandbox.images import WORKER_IMAGE
-from slurm_tpu.sandbox.namespace import Namespace, await_daemon
-from slurm_tpu.sandbox.sandbox import LATENCY
+from slurm_tpu.sandbox.namespace import await_daemon
+from slurm_tpu.sandbox.sandbox import LATENCY, OutsideControl
 from slurm_tpu.slurm.rendered import CONF_FILE
 
 HOSTS = 4  # a slice
@@ -65,7 +62,7 @@ class Rig(Cluster):
         """
         super().__init__(suite)
         self.slices = range(slices)
-        self.cloud = _Control(self.controller)
+        self.cloud = OutsideControl(self.controller)
         self.slurm_log = SlurmLog(self)
         try:
             self._start_emulator(_ON_THE_BRIDGE if reachable else _UNROUTED)
@@ -154,12 +151,3 @@ class Rig(Cluster):
         daemon = self.controller.spawn(*limit, "slurmctld", "-D", user="slurm", log=log)
         await_daemon(daemon, lambda: self.listens(6817), log)
         await_daemon(daemon, lambda: not self.run("squeue", check=False).returncode, log)
-
-
-class _Control(Control):
-    def __init__(self, controller: Namespace) -> None:
-        super().__init__(rehearsal.REST_URL)
-        self._controller = controller
-
-    def post(self, name: str, arguments: dict[str, object]) -> Any:
-        return network.call_inside(self._controller, partial(super().post, name, arguments))

@@ -60,7 +60,7 @@ class Sandbox(Cluster):
         """
         require_programs(_PROGRAMS)
         super().__init__(suite, [*expose, *filter(None, [programs])])
-        self.cloud = _Control(self.controller)
+        self.cloud = OutsideControl(self.controller)
         try:
             emulator = self._spawn_emulator()
             self._configure(config)
@@ -167,7 +167,7 @@ class Sandbox(Cluster):
         return self.folder / "skeleton" / path.lstrip("/")
 
 
-class _Control(Control):
+class OutsideControl(Control):
     """The emulator's controls, from outside its network."""
 
     def __init__(self, controller: Namespace) -> None:

@@ -13,6 +13,7 @@ from slurm_tpu.core.step import Exhausted, RateLimited, Step, after, confirmed, 
 from slurm_tpu.core.throttle import RATE_LIMITED
 from slurm_tpu.core.view import View
 
+STARTING = "starting the stopped TPU"
 _FREEING = "waiting for another slice to be released"
 
 
@@ -49,7 +50,7 @@ def start(view: View, fleet: Fleet) -> Step:
         return _start_or_replace(view, fleet)
     fault = calls.setback(call, view.snapshot.cloud, view.now)
     if fault is None:
-        return wait(view, "starting the stopped TPU")
+        return wait(view, STARTING)
     if fault.kind is FaultKind.PERMISSION:
         return rejected(view, fleet, fault)
     if fault.kind is FaultKind.INVALID:
@@ -195,7 +196,7 @@ def _send(view: View, fleet: Fleet, verb: Verb, place: Place) -> Step:
         booted=True,
         ready_at=0,
     )
-    view = view.noting(stage=_creating(view) if verb is Verb.CREATE else "starting the stopped TPU")
+    view = view.noting(stage=_creating(view) if verb is Verb.CREATE else STARTING)
     why = "Slurm is waiting for its hosts"
     if verb is Verb.START:
         action = CallCloud(verb, ref)
@@ -213,7 +214,7 @@ def coming_up(view: View, state: TpuState | None) -> str:
     """In words for the waiting user. No state: it is still in the queue."""
     record = view.record
     if state is TpuState.STARTING:
-        return "starting the stopped TPU"
+        return STARTING
     zone = record.ref.zone if record.ref else ""
     what = f"{view.nodeset.accelerator.name} {labels.tier_of(record.rung)} in {zone}"
     return f"{state.value} {what}" if state else f"queued at Google for {what}"

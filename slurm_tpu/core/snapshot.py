@@ -26,6 +26,13 @@ class CloudView(Struct, frozen=True):
         asked = (project, zone) in self.listed or (project, EVERY_ZONE) in self.listed
         return asked and (project, zone) not in self.blind
 
+    def blind_spots(self) -> list[str]:
+        """Each place that could not be read, with why."""
+        return [
+            f"{project}{'' if zone == EVERY_ZONE else f', {zone}'}: {fault.message}"
+            for (project, zone), fault in self.blind.items()
+        ]
+
     def fault_at(self, project: str, zone: str) -> Fault | None:
         return self.blind.get((project, zone)) or self.blind.get((project, EVERY_ZONE))
 

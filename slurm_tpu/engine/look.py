@@ -75,11 +75,7 @@ class Lookout:
         everywhere = [(project, EVERY_ZONE) for project in sorted(projects)]
         cloud = survey.list_locations(self.ports.cloud, self.ports.runtime, everywhere)
         cloud = self.look_by_name(cloud, expected.difference(cloud.tpus, cloud.queues))
-        causes = [
-            f"{project}{'' if zone == EVERY_ZONE else f', {zone}'}: {fault.message}"
-            for (project, zone), fault in cloud.blind.items()
-        ]
-        return cloud, "; ".join(causes)
+        return cloud, "; ".join(cloud.blind_spots())
 
     def _read_slurm(self) -> tuple[SlurmView, str]:
         if self._no_slurm:

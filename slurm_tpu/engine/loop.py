@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from msgspec import structs
 
 from slurm_tpu.config.model import Config
-from slurm_tpu.core.cloud import EVERY_ZONE, Fault, FaultKind
+from slurm_tpu.core.cloud import Fault, FaultKind
 from slurm_tpu.core.events import Kind
 from slurm_tpu.core.memory import Memory
 from slurm_tpu.core.plan import Plan, plan
@@ -167,10 +167,7 @@ def _result(
     faults: dict[str, Fault],
     mishaps: tuple[str, ...] = (),
 ) -> Round:
-    unreadable = [
-        f"cannot list TPUs in {project}{'' if zone == EVERY_ZONE else f', {zone}'}: {fault.message}"
-        for (project, zone), fault in first.cloud.blind.items()
-    ]
+    unreadable = [f"cannot list TPUs in {spot}" for spot in first.cloud.blind_spots()]
     unreadable += [f"cannot look at {name}: {fault.message}" for name, fault in faults.items()]
     records = first.memory.records
     missed = [r.name for r in second.cloud.tpus if r.name in records and records[r.name].seen]

@@ -5,6 +5,7 @@ from collections.abc import Collection, Sequence
 
 from msgspec import Struct
 
+from slurm_tpu.core.acquiring import STARTING
 from slurm_tpu.core.events import Event, Kind
 from slurm_tpu.core.text import printable
 
@@ -100,7 +101,7 @@ def _echoes(events: Sequence[Event], at: int) -> bool:
     if event.event is Kind.GONE:
         return at > 0 and events[at - 1].event is Kind.REFUSED
     if event.event is Kind.STAGE:
-        return not event.cause or event.cause.startswith(("creating ", "starting the stopped"))
+        return not event.cause or event.cause.startswith(("creating ", STARTING))
     return event.event in (Kind.CREATING, Kind.STARTING, Kind.STOPPING, Kind.DELETING)
 
 

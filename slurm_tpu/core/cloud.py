@@ -8,6 +8,8 @@ from msgspec import Struct
 from slurm_tpu.config.model import Nodeset, Rung
 
 EVERY_ZONE = "-"
+# Seconds after which a backend gives up on a call, which may take effect all the same.
+CALL_DEADLINE = 30
 
 
 class Ref(Struct, frozen=True, order=True):

@@ -26,7 +26,7 @@ from slurm_tpu.sandbox.namespace import (
 )
 
 # Slurm 22.05 ignores a slurmd that starts within a second of its node's resume.
-LATENCY = {"create": 2.0, "start": 2.0}
+LATENCY = {"create": 4.0, "start": 4.0, "power_on": 2.0}
 
 _HOST_ADDRESSES = "10.128.0.0/16"
 _PROGRAMS = {

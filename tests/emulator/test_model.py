@@ -319,3 +319,51 @@ def test_any_history_ends_its_operations_and_gives_everything_back(history):
     cloud.wait()
     assert codes == [Code.OK] * 3 + [Code.RESOURCE_EXHAUSTED]
     assert cloud.states() == {"w": "READY"}
+
+
+@pytest.mark.parametrize(("fault", "end"), [("odd_types", {"a": "READY"}), ("late_stockout", {})])
+def test_hosts_boot_before_a_create_has_ended_either_way(fault, end):
+    cloud = Cloud()
+    cloud.control.set_latency(create=10)
+    cloud.control.inject(fault, "CreateNode")
+    operation = cloud.api.create_node(key(), node())
+    cloud.wait(6)
+    assert [action for action, *_ in cloud.hosts.events] == ["boot"]
+    assert cloud.states() == {"a": "CREATING"}
+    cloud.wait(5)
+    assert cloud.states() == end
+    assert bool(operation.error) == (not end)
+
+
+def test_a_stuck_delete_ends_only_when_the_faults_are_cleared():
+    cloud = Cloud()
+    cloud.api.create_node(key(), node())
+    cloud.wait()
+    cloud.control.inject("stuck", "DeleteNode")
+    operation = cloud.api.delete_node(key())
+    cloud.wait(100_000)
+    assert (cloud.states(), operation.ended_at) == ({"a": "DELETING"}, None)
+    cloud.control.clear_faults()
+    assert cloud.states() == {}
+
+
+def test_a_fault_can_be_kept_to_one_zone():
+    cloud = Cloud()
+    cloud.control.inject("no_reservation", "CreateNode", times=None, zone=ZONE)
+    cloud.api.create_node(key(), node())
+    cloud.api.create_node(Key("p", "us-east5-a", "b"), node())
+    cloud.wait()
+    assert cloud.states() == {"b": "READY"}
+
+
+def test_guest_attributes_can_be_read_through_the_api_ten_times_a_minute():
+    cloud = Cloud()
+    cloud.api.create_node(key(), node())
+    cloud.wait()
+    cloud.control.write_guest_attribute("a", 0, "ns/key", "value")
+    for _ in range(10):
+        cloud.api.guest_attributes(key(), "ns/key", [])
+    with pytest.raises(ApiError, match="per minute"):
+        cloud.api.guest_attributes(key(), "ns/key", [])
+    cloud.wait()
+    assert cloud.api.guest_attributes(key(), "ns/key", []) == [{"ns/key": "value"}]

@@ -113,7 +113,9 @@ class Api:
         """One entry a worker asked for. Only its position says whose it is."""
 
         def read(_: Rule | None) -> list[dict[str, str]]:
-            vms = [vm for vm in self.nodes.get(key).vms if not workers or str(vm.worker) in workers]
+            node = self.nodes.get(key)
+            self.machines.count_api_read(node)
+            vms = [vm for vm in node.vms if not workers or str(vm.worker) in workers]
             entries = [_select(vm.guest_attributes, query) for vm in vms]
             if not any(entries):
                 raise status.bad_request(f'The "GuestAttributes" value "{query}" was not found')
@@ -227,10 +229,17 @@ class Api:
             operation = act(rule.doom(key) if rule else None)
             if rule and rule.fault == "internal_created":
                 operation.error = status.internal()
+            if rule and rule.fault == "stuck":
+                self._stick(operation.target)
             operation.odd_types = rule is not None and rule.fault == "odd_types"
             return operation
 
         return self._call(method, key, change)
+
+    def _stick(self, target: Node | QueuedResource) -> None:
+        self.timeline.stick(target)
+        if isinstance(target, QueuedResource) and target.node:
+            self.timeline.stick(target.node)
 
     def _check(self, key: Key, spec: NodeSpec) -> catalog.Shape:
         self.project_ids[project_number(key.project)] = key.project

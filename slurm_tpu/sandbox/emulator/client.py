@@ -55,6 +55,7 @@ class Control:
     set_offers = _remote(Controls.set_offers)
     add_secret = _remote(Controls.add_secret)
     set_outage = _remote(Controls.set_outage)
+    set_call_delay = _remote(Controls.set_call_delay)
     set_unreachable = _remote(Controls.set_unreachable)
     inject = _remote(Controls.inject)
     clear_faults = _remote(Controls.clear_faults)

@@ -84,25 +84,36 @@ class Controls:
         """The API answers nothing. TPUs keep running."""
         self._api.faults.outage = down
 
+    def set_call_delay(self, seconds: Seconds) -> None:
+        """Each call to the TPU API takes this long, and takes effect even if its caller left."""
+        self._api.faults.call_delay = seconds
+
     def set_unreachable(self, zones: Sequence[str]) -> None:
         """Calls to these zones fail, and a listing of every zone leaves them out and says so."""
         self._api.faults.unreachable = tuple(zones)
 
     def inject(
-        self, fault: Fault, method: Method = "", name: str = "", times: Positive | None = 1
+        self,
+        fault: Fault,
+        method: Method = "",
+        name: str = "",
+        times: Positive | None = 1,
+        zone: str = "",
     ) -> None:
         """Strike the next calls that match. A failing stop is ("internal", "StopNode")."""
         api = self._api
-        rule = Rule(fault, method, name, times)
+        rule = Rule(fault, method, name, times, zone=zone)
         if fault == "stale":
             rule.nodes = {key: _snapshot(node) for key, node in api.nodes.by_key.items()}
             rule.queued = {key: copy.copy(queued) for key, queued in api.queues.by_key.items()}
         api.faults.rules.append(rule)
 
     def clear_faults(self) -> None:
-        """End injected faults, the outage and unreachable zones. Limits stay."""
+        """End injected faults, the outage, slow calls and unreachable zones. Limits stay."""
         faults = self._api.faults
         faults.rules, faults.outage, faults.unreachable = [], False, ()
+        faults.call_delay = 0
+        self._api.timeline.unstick_all()
 
     def preempt(self, tpu: str, notice: Seconds = 0) -> None:
         """The metadata server tells the hosts at once; they go after `notice` seconds."""

@@ -17,6 +17,10 @@ Fault = Literal[
     "internal_created",  # a change takes effect, and its operation ends in code 13 all the same
     "odd_types",  # an operation's metadata and response have types that the client does not expect
     "stockout",  # a create or a start fails for want of capacity
+    "late_stockout",  # the same, but only after its hosts have booted
+    "no_reservation",  # a create fails with "Reservation not found", though it named none
+    "type_denied",  # a create is refused, as the project may not have that type
+    "stuck",  # a change begins, and its operation does not end until the faults are cleared
     "empty",  # a listing has nothing in it
     "stale",  # a listing shows the cloud as it was when this was injected
 ]
@@ -47,7 +51,11 @@ _LISTINGS = ("ListNodes", "ListQueuedResources")
 _APPLIES_TO: dict[str, tuple[str, ...]] = {
     "internal_created": _CHANGES,
     "odd_types": _CHANGES,
+    "stuck": _CHANGES,
     "stockout": ("Create", "Start"),
+    "late_stockout": ("Create", "Start"),
+    "no_reservation": ("Create",),
+    "type_denied": ("Create",),
     "empty": _LISTINGS,
     "stale": _LISTINGS,
 }
@@ -61,6 +69,7 @@ class Rule:
     times: int | None  # None for ever
     nodes: dict[Key, Node] = field(default_factory=dict)  # what a false listing shows
     queued: dict[Key, QueuedResource] = field(default_factory=dict)
+    zone: str = ""  # empty for any
 
     @property
     def falsifies(self) -> bool:
@@ -85,6 +94,11 @@ class Rule:
                 Code.PERMISSION_DENIED,
                 f"Permission 'tpu.nodes.{verb.lower()}' denied on 'projects/{key.project}'",
             )
+        if self.fault == "type_denied":
+            return ApiError(
+                Code.PERMISSION_DENIED,
+                "User does not have permission to submit requests for accelerator type",
+            )
         if self.fault == "internal" and not method.startswith(_CHANGES):
             return status.internal()
         return None
@@ -93,6 +107,10 @@ class Rule:
         """The error that a change ends in later, having had no effect."""
         if self.fault == "stockout":
             return status.stockout(key.zone)
+        if self.fault == "late_stockout":
+            return status.LateError(Code.RESOURCE_EXHAUSTED, status.stockout(key.zone).message)
+        if self.fault == "no_reservation":
+            return ApiError(Code.NOT_FOUND, "Reservation not found")
         return status.internal() if self.fault == "internal" else None
 
 
@@ -100,6 +118,7 @@ class Faults:
     def __init__(self) -> None:
         self.rules: list[Rule] = []
         self.outage = False
+        self.call_delay = 0.0  # seconds that each call spends on its way, before it has any effect
         self.unreachable: tuple[str, ...] = ()
 
     def strike(self, method: str, key: Key) -> Rule | None:
@@ -108,7 +127,7 @@ class Faults:
         if down and method != "AccessSecretVersion":
             raise status.unavailable()
         for rule in self.rules:
-            if rule.matches(method, key.name):
+            if rule.matches(method, key.name) and rule.zone in ("", key.zone):
                 self._spend(rule)
                 if refusal := rule.refusal(method, key):
                     raise refusal

@@ -18,6 +18,8 @@ from slurm_tpu.sandbox.emulator.status import ApiError
 
 Message = Any
 
+_THREADS = 64  # so that slow calls do not wait for one another
+
 
 def serve_grpc(runtime: Runtime, bind: str, port: int) -> tuple[grpc.Server, int]:
     handlers: dict[str, Any] = {
@@ -26,7 +28,7 @@ def serve_grpc(runtime: Runtime, bind: str, port: int) -> tuple[grpc.Server, int
     }
     operations = {"GetOperation": handlers.pop("GetOperation")}
     server = grpc.server(
-        ThreadPoolExecutor(4),
+        ThreadPoolExecutor(_THREADS),
         handlers=[
             grpc.method_handlers_generic_handler("google.cloud.tpu.v2.Tpu", handlers),
             grpc.method_handlers_generic_handler("google.longrunning.Operations", operations),
@@ -50,6 +52,7 @@ def _handle(runtime: Runtime, method: str, data: bytes, context: grpc.ServicerCo
     fields = json_format.MessageToDict(request_type.FromString(data))
     header = str(dict(context.invocation_metadata()).get("x-goog-fieldmask", ""))
     mask = wire.parse_mask(header)
+    runtime.delay_call()
     try:
         _check_mask(mask, reply_type.DESCRIPTOR)
         with runtime.api() as api:

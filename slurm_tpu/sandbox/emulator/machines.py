@@ -5,7 +5,7 @@ from functools import cache
 
 from slurm_tpu.sandbox.emulator.hosts import Host, Hosts
 from slurm_tpu.sandbox.emulator.resources import Node, Vm
-from slurm_tpu.sandbox.emulator.status import ApiError, Code, bad_request
+from slurm_tpu.sandbox.emulator.status import ApiError, Code, bad_request, rate_limited
 from slurm_tpu.sandbox.emulator.timeline import Timeline
 
 # Set aside for benchmarks (RFC 2544), so that no real host has one of these.
@@ -74,6 +74,14 @@ class Machines:
             raise bad_request("A guest attribute holds at most 256 KiB")
         self._count_guest_query(vm)
         vm.guest_attributes[path] = value
+
+    def count_api_read(self, node: Node) -> None:
+        """Hold reads of guest attributes through the API to the limit that a VM's own have."""
+        now = self._timeline.now
+        recent = [at for at in node.guest_reads if now - at < 60]
+        if len(recent) >= _GUEST_QUERIES_A_MINUTE:
+            raise rate_limited("GetGuestAttributes")
+        node.guest_reads = [*recent, now]
 
     def _count_guest_query(self, vm: Vm) -> None:
         now = self._timeline.now

@@ -12,6 +12,8 @@ from slurm_tpu.sandbox.emulator.timeline import Timeline
 
 _PREEMPTIBLE_LIFE = 24 * 3600
 
+Fail = Callable[[Node, ApiError], None]
+
 
 class Nodes:
     def __init__(self, timeline: Timeline, capacity: Capacity, machines: Machines) -> None:
@@ -44,11 +46,7 @@ class Nodes:
         """Even one that is refused is listed as CREATING until its operation fails."""
         self._add(node)
         self._enter(node, "CREATING")
-        latency = self._timeline.latency
-        if doom:
-            self._timeline.then(node, latency.refuse, lambda: self.remove(node, doom))
-        else:
-            self._timeline.then(node, latency.create, lambda: self._boot(node, self.remove))
+        self._bring_up(node, self._timeline.latency.create, doom, self.remove)
 
     def plant(self, node: Node) -> None:
         self.check_free(node.key)
@@ -75,11 +73,8 @@ class Nodes:
             self._refuse(node, refusal)
             return operation
         self._enter(node, "STARTING")
-        latency = self._timeline.latency
-        if refusal := doom or self._take_stock(node):
-            self._timeline.then(node, latency.refuse, lambda: self._rest(node, refusal))
-        else:
-            self._timeline.then(node, latency.start, lambda: self._boot(node, self._rest))
+        refusal = doom or self._take_stock(node)
+        self._bring_up(node, self._timeline.latency.start, refusal, self._rest)
         return operation
 
     def update(self, node: Node, spec: NodeSpec, doom: ApiError | None) -> Operation:
@@ -172,17 +167,43 @@ class Nodes:
             lambda: self._timeline.finish(node, error) if node.operation is operation else None,
         )
 
-    def _boot(self, node: Node, fail: Callable[[Node, ApiError], None]) -> None:
+    def _bring_up(self, node: Node, seconds: float, doom: ApiError | None, fail: Fail) -> None:
+        """Play out a create or a start. Hosts boot before it ends, and it may fail even then."""
+        timeline, latency = self._timeline, self._timeline.latency
+        if doom and not isinstance(doom, status.LateError):
+            timeline.then(node, latency.refuse, lambda: fail(node, doom))
+            return
+        lead = seconds / 2 if latency.power_on is None else min(latency.power_on, seconds)
+
+        def end() -> None:
+            return fail(node, doom) if doom else self._ready(node)
+
+        def power_on() -> None:
+            if self._power_on(node, fail):
+                timeline.then(node, seconds - lead, end)
+
+        timeline.then(node, lead, power_on)
+
+    def _boot(self, node: Node, fail: Fail) -> None:
+        if self._power_on(node, fail):
+            self._ready(node)
+
+    def _power_on(self, node: Node, fail: Fail) -> bool:
         try:
             self._machines.boot(node)
         except ApiError as error:
             fail(node, error)
-            return
+            return False
+        node.revision += 1  # it has addresses now
+        return True
+
+    def _ready(self, node: Node) -> None:
         if node.state != "REPAIRING":
             self._timeline.finish(node)
         self._enter(node, "READY")
 
     def _rest(self, node: Node, error: ApiError | None = None) -> None:
+        self._machines.halt(node)
         self._return_stock(node)
         self._timeline.finish(node, error)
         self._enter(node, "STOPPED")

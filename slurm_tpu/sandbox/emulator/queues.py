@@ -62,9 +62,10 @@ class Queues:
 
     def _join(self, queued: QueuedResource, doom: ApiError | None) -> None:
         self._timeline.finish(queued)
-        if doom:
+        if doom and not isinstance(doom, status.LateError):
             self._fail(queued, doom)
             return
+        queued.doom = doom
         self._timeline.enter(queued, _WAITING)
         self._lines.setdefault(queued.demand, {})[queued.key] = queued
         if (expires_at := _expires_at(queued)) is not None:
@@ -95,7 +96,7 @@ class Queues:
             queue=queued,
             grant=grant,
         )
-        self._nodes.provision(queued.node, None)
+        self._nodes.provision(queued.node, queued.doom)
         return True
 
     def _follow(self, node: Node) -> None:
@@ -124,7 +125,7 @@ class Queues:
         if queued.state == "DELETING":
             self._remove(queued)
         elif queued.state == "PROVISIONING":
-            self._fail(queued, status.internal())
+            self._fail(queued, queued.doom or status.internal())
         else:
             self._timeline.enter(queued, "SUSPENDED")
 

@@ -97,6 +97,7 @@ class Node:
     grant: Grant | None = None
     operation: Operation | None = None  # the one that is running
     revision: int = 0  # rises whenever a reply about it would change
+    guest_reads: list[float] = field(default_factory=list)  # through the API
 
 
 @dataclass(slots=True, eq=False)
@@ -112,6 +113,7 @@ class QueuedResource:
     node: Node | None = None
     operation: Operation | None = None
     revision: int = 0
+    doom: ApiError | None = None  # what its node's create is to end in
 
 
 class Call(NamedTuple):

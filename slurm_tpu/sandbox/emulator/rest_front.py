@@ -50,6 +50,8 @@ _BODY_FIELDS = {
 
 
 def answer_rest(runtime: Runtime, request: Request) -> Response:
+    if _TPU.fullmatch(request.path):
+        runtime.delay_call()
     try:
         with runtime.api() as api:
             reply = _route(api, request)

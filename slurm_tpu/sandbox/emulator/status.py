@@ -28,6 +28,10 @@ class ApiError(Exception):
         self.message = message
 
 
+class LateError(ApiError):
+    """Ends a create or a start only after the hosts have booted."""
+
+
 def bad_request(detail: str) -> ApiError:
     return ApiError(Code.INVALID_ARGUMENT, f"Cloud TPU received a bad request. {detail}")
 

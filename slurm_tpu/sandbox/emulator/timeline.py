@@ -30,12 +30,14 @@ class Latency(Struct, frozen=True, forbid_unknown_fields=True):
     refuse: Seconds = 0.2  # until an operation that is going to fail says so
     update: Seconds = 0.1
     queue: Seconds = 0.1  # until a queued resource has joined the queue
+    power_on: Seconds | None = None  # into a create or a start, until hosts boot; None: halfway
 
 
 class Timeline:
     def __init__(self, clock: Callable[[], float]) -> None:
         self._clock = clock
         self._due: list[tuple[float, int, Callable[[], None]]] = []
+        self._stuck: dict[Node | QueuedResource, list[Callable[[], None]]] = {}
         self.serials = itertools.count(1)
         self.now = clock()
         self.latency = Latency()
@@ -70,7 +72,23 @@ class Timeline:
     def then(self, resource: Node | QueuedResource, delay: float, step: Callable[[], None]) -> None:
         """Take a step later, unless something else has happened to the resource by then."""
         revision = resource.revision
-        self.after(delay, lambda: step() if resource.revision == revision else None)
+
+        def take() -> None:
+            if resource in self._stuck:
+                self._stuck[resource].append(take)
+            elif resource.revision == revision:
+                step()
+
+        self.after(delay, take)
+
+    def stick(self, resource: Node | QueuedResource) -> None:
+        """Keep it in its present state until `unstick_all`."""
+        self._stuck.setdefault(resource, [])
+
+    def unstick_all(self) -> None:
+        stuck, self._stuck = self._stuck, {}
+        for step in itertools.chain.from_iterable(stuck.values()):
+            self.after(0, step)
 
     def begin(self, verb: str, target: Node | QueuedResource) -> Operation:
         key = target.key._replace(name=f"operation-{int(self.now * 1000)}-{next(self.serials):x}")

@@ -55,7 +55,7 @@ class Backend(Protocol):
         """Replace all of a TPU's labels."""
 
     def boot_reports(self, ref: Ref) -> tuple[BootReport, ...]:
-        """The well-formed reports, at most one a worker. One short try, with no retries."""
+        """The well-formed reports, at most one a worker. One try, with no retries."""
 
     def accelerator_types(self, project: str, zone: str) -> tuple[str, ...]: ...
 

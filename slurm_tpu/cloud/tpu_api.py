@@ -1,4 +1,8 @@
-"""The Backend on the Cloud TPU API."""
+"""The Backend on the Cloud TPU API.
+
+Every call has the same deadline. A release needs reads, so if they had less time than a create,
+a slow cloud would make TPUs that were never deleted.
+"""
 
 from collections.abc import Iterator
 from typing import Any
@@ -17,6 +21,7 @@ from slurm_tpu.cloud.replies import Message
 from slurm_tpu.cloud.rest import Rest
 from slurm_tpu.config.model import Endpoints
 from slurm_tpu.core.cloud import (
+    CALL_DEADLINE,
     BootReport,
     Fault,
     FaultKind,
@@ -29,11 +34,6 @@ from slurm_tpu.core.cloud import (
     Tpu,
 )
 
-# Deadlines, in seconds. A change waits longest, as giving up leaves its outcome unknown.
-_CHANGE = 30.0
-_PAGE = 20.0
-_GET = 10.0
-_GLANCE = 3.0
 # No new try begins later than this. The engine will ask again on its next turn.
 _RETRY_FOR = 5.0
 _PAGE_SIZE = 1000
@@ -81,12 +81,12 @@ class TpuApi:
 
     def get_operation(self, name: str) -> Operation:
         request = operations_pb2.GetOperationRequest(name=name)
-        reply = self._read("get_operation", request, ("name", name), _GET, "done,error")
+        reply = self._read("get_operation", request, ("name", name), "done,error")
         return replies.to_operation(reply)
 
     def create(self, order: Order) -> str:
         if order.rung.queued and orders.api_version(order) != "v2":
-            return self._rest.create_queued(order, _CHANGE)
+            return self._rest.create_queued(order, CALL_DEADLINE)
         method = "create_queued_resource" if order.rung.queued else "create_node"
         try:
             request = _create_request(order)
@@ -122,7 +122,7 @@ class TpuApi:
         )
         try:
             reply = self._link.call(
-                "get_guest_attributes", request, ("name", request.name), _GLANCE
+                "get_guest_attributes", request, ("name", request.name), CALL_DEADLINE
             )
         except CloudError as error:
             if error.fault.kind is FaultKind.INVALID:  # how the API says that none is written yet
@@ -141,29 +141,27 @@ class TpuApi:
 
     @_retried
     def reservation(self, owner: str, zone: str, name: str) -> ReservationInfo:
-        return self._rest.reservation(owner, zone, name, _GET)
+        return self._rest.reservation(owner, zone, name, CALL_DEADLINE)
 
     def _change(self, method: str, request: Any, route: tuple[str, str]) -> str:
-        return str(self._link.call(method, request, route, _CHANGE).name)
+        return str(self._link.call(method, request, route, CALL_DEADLINE).name)
 
     @_retried
-    def _read(
-        self, method: str, request: Any, route: tuple[str, str], timeout: float, fields: str
-    ) -> Any:
+    def _read(self, method: str, request: Any, route: tuple[str, str], fields: str) -> Any:
         """The field mask only saves time, so a server that refuses one is asked without."""
         if self._takes_masks:
             try:
-                return self._link.call(method, request, route, timeout, fields)
+                return self._link.call(method, request, route, CALL_DEADLINE, fields)
             except CloudError as error:
                 if error.fault.kind is not FaultKind.INVALID:
                     raise
-        reply = self._link.call(method, request, route, timeout)
+        reply = self._link.call(method, request, route, CALL_DEADLINE)
         self._takes_masks = False
         return reply
 
     def _get(self, method: str, request: Any, fields: tuple[str, ...]) -> Message | None:
         try:
-            return _raw(self._read(method, request, ("name", request.name), _GET, ",".join(fields)))
+            return _raw(self._read(method, request, ("name", request.name), ",".join(fields)))
         except CloudError as error:
             if error.fault.kind is FaultKind.NOT_FOUND:
                 return None
@@ -190,7 +188,7 @@ class TpuApi:
         route = ("parent", request.parent)
         request.page_size = _PAGE_SIZE
         while True:
-            page = _raw(self._read(f"list_{collection}", request, route, _PAGE, mask))
+            page = _raw(self._read(f"list_{collection}", request, route, mask))
             yield page
             if not page.next_page_token:
                 return

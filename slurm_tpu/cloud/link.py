@@ -4,6 +4,9 @@
 
 import threading
 import time
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import google.auth
@@ -24,13 +27,23 @@ _CHANNEL_OPTIONS = (
     ("grpc.max_receive_message_length", -1),
     # gRPC's own limit is two minutes, which we would sit out after every outage.
     ("grpc.max_reconnect_backoff_ms", 2000),
+    # Google's front ends accept a ping every 30 s. gRPC sends none while no call is in flight.
+    ("grpc.keepalive_time_ms", 30_000),
+    # How long the answer to a ping may take. gRPC reads one or the other, by its version.
+    ("grpc.keepalive_timeout_ms", 10_000),
+    ("grpc.http2.ping_timeout_ms", 10_000),
+    # Otherwise a new channel would share the connection of the one that it replaces.
+    ("grpc.use_local_subchannel_pool", 1),
 )
 # A search for credentials that fails takes seconds. A batch of calls shares one.
 _SEARCH_AGAIN_AFTER = 30.0
 
 
 class Link:
-    """Connects on first use."""
+    """Connects on first use, and again after a call has timed out.
+
+    A firewall or a NAT gateway can drop a connection and tell neither end.
+    """
 
     def __init__(self, endpoints: Endpoints) -> None:
         self._endpoints = endpoints
@@ -38,6 +51,7 @@ class Link:
         self._credentials: Credentials | None = None
         self._failed_search: tuple[float, Fault] | None = None
         self._transport: TpuGrpcTransport | None = None
+        self._calls_in_flight: Counter[TpuGrpcTransport] = Counter()
 
     def credentials(self) -> Credentials:
         with self._lock:
@@ -57,17 +71,40 @@ class Link:
         metadata = [routing_header.to_grpc_metadata([route])]
         if fields:
             metadata.append(("x-goog-fieldmask", fields))
-        try:
-            return getattr(self._connect(), method)(request, timeout=timeout, metadata=metadata)
-        except grpc.RpcError as error:
-            code, _ = error.code().value
-            raise CloudError(sort_fault(code, Place.CALL, error.details() or "")) from error
+        with self._connected() as transport:
+            try:
+                return getattr(transport, method)(request, timeout=timeout, metadata=metadata)
+            except grpc.RpcError as error:
+                if error.code() is grpc.StatusCode.DEADLINE_EXCEEDED:
+                    self._retire(transport)
+                code, _ = error.code().value
+                raise CloudError(sort_fault(code, Place.CALL, error.details() or "")) from error
 
-    def _connect(self) -> TpuGrpcTransport:
+    @contextmanager
+    def _connected(self) -> Iterator[TpuGrpcTransport]:
+        """The transport for one call. The last call on a retired one closes it.
+
+        Closing it sooner would cancel the others, which may only be slow.
+        """
         with self._lock:
             if self._transport is None:
                 self._transport = TpuGrpcTransport(channel=self._open_channel())
-            return self._transport
+            transport = self._transport
+            self._calls_in_flight[transport] += 1
+        try:
+            yield transport
+        finally:
+            with self._lock:
+                self._calls_in_flight[transport] -= 1
+                if transport is not self._transport and not self._calls_in_flight[transport]:
+                    del self._calls_in_flight[transport]
+                    transport.close()
+
+    def _retire(self, transport: TpuGrpcTransport) -> None:
+        """Send later calls on a new channel, unless another call has already seen to that."""
+        with self._lock:
+            if transport is self._transport:
+                self._transport = None
 
     def _open_channel(self) -> grpc.Channel:
         target = self._endpoints.tpu_grpc

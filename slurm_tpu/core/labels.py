@@ -5,7 +5,7 @@ import re
 
 import msgspec
 
-from slurm_tpu.config.model import Config, Nodeset, Rung, Timeouts
+from slurm_tpu.config.model import Accelerator, Auth, Config, Nodeset, Rung, Value
 from slurm_tpu.core.site import Site
 
 CLUSTER = "slurm_tpu_cluster"
@@ -15,6 +15,22 @@ HOSTS = "slurm_tpu_hosts"
 RUNG = "slurm_tpu_rung"
 SPEC = "slurm_tpu_spec"
 SITE = "slurm_tpu_site"
+
+# What a TPU is built from. A field at its default is not hashed, so one can be added here without
+# changing the hash of a config that does not set it.
+SPEC_FIELDS: dict[type[Value], tuple[str, ...]] = {
+    Nodeset: (
+        *("name", "project_id", "accelerator", "runtime_version", "tf_version", "docker_image"),
+        *("network", "subnetwork", "enable_public_ip", "service_account"),
+        *("labels", "tags", "metadata", "data_disks", "network_storage"),
+        *("container", "services", "preemption_signal"),
+    ),
+    Accelerator: ("name", "generation", "topology", "hosts"),
+    Auth: ("munge_key_secret", "munge_key_file"),
+}
+# The hashes on existing TPUs include these constants.
+_NODESET_BLANKS = {"zone": "", "capacity": (), "timeouts": {}}
+_ACCELERATOR_BLANKS = {"chips_per_host": 0, "cpus": 0, "memory_mb": 0}
 
 _NODE_NAME = re.compile(r".+-\d+")
 _HOST_COUNT = re.compile(r"[1-9]\d{0,3}")
@@ -59,23 +75,10 @@ def tier_of(rung: str) -> str:
 
 
 def spec_hash(config: Config, nodeset: Nodeset) -> str:
-    """Changes when a TPU has to be replaced, and not for what only Slurm or the ladder reads."""
-    accelerator = msgspec.structs.replace(
-        nodeset.accelerator, chips_per_host=0, cpus=0, memory_mb=0, by_topology=False
-    )
-    built = msgspec.structs.replace(
-        nodeset,
-        accelerator=accelerator,
-        zone="",
-        capacity=(),
-        node_count_static=0,
-        node_count_dynamic_max=0,
-        preserve_tpu=True,
-        node_conf={},
-        partition_conf={},
-        timeouts=Timeouts(),
-    )
-    return _digest((built, config.auth, config.slurm.controller))
+    """A digest of what a TPU is built from. When it changes, the TPU has to be replaced."""
+    accelerator = _spec_values(Accelerator, nodeset.accelerator) | _ACCELERATOR_BLANKS
+    built = _spec_values(Nodeset, nodeset) | _NODESET_BLANKS | {"accelerator": accelerator}
+    return _digest((built, _spec_values(Auth, config.auth), config.slurm.controller))
 
 
 def site_hash(site: Site) -> str:
@@ -86,6 +89,11 @@ def site_hash(site: Site) -> str:
 def fingerprint(config: Config, nodeset: Nodeset) -> str:
     """Changes with any edit that could mend a nodeset's boots."""
     return _digest((nodeset, config.auth, config.slurm, config.endpoints))
+
+
+def _spec_values(kind: type[Value], value: Value) -> dict[str, object]:
+    written = msgspec.to_builtins(value)
+    return {field: written[field] for field in SPEC_FIELDS[kind] if field in written}
 
 
 def _digest(value: object) -> str:

@@ -1,14 +1,16 @@
 """A nodeset's capacity ladder, from its rungs or from the flags that stand for one."""
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from slurm_tpu.config import resources
 from slurm_tpu.config.model import Reservation, Rung, Tier
 from slurm_tpu.config.scalars import duration_text
 from slurm_tpu.config.shapes import Section
 
-# A named reservation is reached through the queue, but has room now or is full.
-RESERVATION_WAIT = 60
+# The longest default wait for a named reservation, which is reached through the queue. Google has
+# granted such a request after more than 10 minutes, but a full one must not hold a job for hours.
+RESERVATION_WAIT = 900
 
 _FLAGS = {"spot": Tier.SPOT, "preemptible": Tier.PREEMPTIBLE, "reserved": Tier.RESERVATION}
 _ONLY_FOR = {"reservation": Tier.RESERVATION, "max_run_duration": Tier.FLEX_START}
@@ -29,6 +31,29 @@ class Home(Struct, frozen=True):
 
 
 def ladder(nodeset: Section, home: Home) -> tuple[Rung, ...]:
+    rungs = _written_rungs(nodeset, home)
+    wait = _reservation_wait(rungs, home.resume_timeout)
+    return tuple(replace(rung, max_wait=wait) if _lacks_wait(rung) else rung for rung in rungs)
+
+
+def _lacks_wait(rung: Rung) -> bool:
+    return rung.queued and not rung.max_wait
+
+
+def _reservation_wait(rungs: tuple[Rung, ...], resume_timeout: int) -> int:
+    """The wait in each zone for a named reservation that sets neither `queued` nor `max_wait`.
+
+    Together they get half of resume_timeout, so that later rungs have time. They get less, down to
+    a tenth, where the ladder's other queues would run into the last quarter, which is for booting.
+    """
+    active = [rung for rung in rungs if rung.max_slices != 0]
+    spare = resume_timeout * 3 // 4 - sum(rung.max_wait * len(rung.zones) for rung in active)
+    total = min(resume_timeout // 2, max(resume_timeout // 10, spare))
+    requests = sum(len(rung.zones) for rung in active if _lacks_wait(rung))
+    return min(RESERVATION_WAIT, max(1, total // max(1, requests)))
+
+
+def _written_rungs(nodeset: Section, home: Home) -> tuple[Rung, ...]:
     flags = [flag for flag in (*_FLAGS, "reservation") if nodeset.get(flag)]
     if nodeset.written("capacity"):
         for flag in flags:
@@ -42,15 +67,8 @@ def ladder(nodeset: Section, home: Home) -> tuple[Rung, ...]:
     if nodeset.get("reservation") and nodeset.get("reserved") is False:
         nodeset.refuse("reserved", "is false, but a reservation is named", "remove one")
     reservation = _reservation(nodeset, home.project, home.zones)
-    return (
-        Rung(
-            kind=kinds[0],
-            zones=home.zones,
-            reservation=reservation,
-            queued=reservation is not None,
-            max_wait=_default_wait(home, asked_to_queue=False) if reservation else 0,
-        ),
-    )
+    queued = reservation is not None
+    return (Rung(kind=kinds[0], zones=home.zones, reservation=reservation, queued=queued),)
 
 
 def _rung(section: Section, home: Home) -> Rung:
@@ -67,7 +85,7 @@ def _rung(section: Section, home: Home) -> Rung:
         kind=kind,
         zones=zones,
         reservation=reservation,
-        queued=max_wait > 0,
+        queued=max_wait > 0 or reservation is not None,
         max_wait=max_wait,
         **section.pick("max_slices", "max_run_duration"),
     )
@@ -91,7 +109,7 @@ def _zones(section: Section, home: Home) -> tuple[str, ...]:
 
 
 def _max_wait(section: Section, kind: Tier, home: Home) -> int:
-    """Seconds in the queue, or 0 for a rung that does not queue."""
+    """Seconds in the queue. 0 if the rung does not queue, or takes `_reservation_wait`."""
     queued = section.get("queued")
     must_queue = kind is Tier.FLEX_START or section.written("reservation")
     if queued and kind is Tier.PREEMPTIBLE:
@@ -103,7 +121,7 @@ def _max_wait(section: Section, kind: Tier, home: Home) -> int:
         if section.written("max_wait"):
             section.refuse("max_wait", "has no effect unless the rung queues", "add queued: true")
         return 0
-    default = _default_wait(home, asked_to_queue=bool(queued) or kind is Tier.FLEX_START)
+    default = max(1, home.resume_timeout // 2) if queued or kind is Tier.FLEX_START else 0
     max_wait: int = section.get("max_wait", default)
     if section.written("max_wait") and max_wait >= home.resume_timeout:
         cause = (
@@ -112,8 +130,3 @@ def _max_wait(section: Section, kind: Tier, home: Home) -> int:
         )
         section.refuse("max_wait", cause, "shorten it, or raise timeouts.resume_timeout")
     return max_wait
-
-
-def _default_wait(home: Home, *, asked_to_queue: bool) -> int:
-    half = max(1, home.resume_timeout // 2)
-    return half if asked_to_queue else min(half, RESERVATION_WAIT)

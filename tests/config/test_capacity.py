@@ -1,10 +1,13 @@
 import pytest
 
+from slurm_tpu.cli.checks.offline import check_config
 from slurm_tpu.config.model import Reservation, Rung, Tier
-from tests.config.builders import nodeset_with, refusal
+from tests.config.builders import POD, config_with, nodeset_with, refusal
 
 HOME = ("us-east5-b",)
 FLEX = {"kind": "flex_start", "max_run_duration": "2h"}
+BIG = {"kind": "reservation", "reservation": "big"}
+TWO_ZONES = {"zones": ["us-east5-a", "us-east5-b"]}
 
 
 def rung(**written):
@@ -54,9 +57,9 @@ def test_rungs_and_zones_keep_their_order():
         ("https://www.googleapis.com/compute/v1/projects/o/zones/us-east5-b/reservations/big", "o"),
     ],
 )
-def test_a_named_reservation_keeps_its_owner_and_queues_briefly(path, owner):
+def test_a_named_reservation_keeps_its_owner_and_queues(path, owner):
     named = Reservation(project=owner, name="big")
-    expected = Rung(kind=Tier.RESERVATION, zones=HOME, reservation=named, queued=True, max_wait=60)
+    expected = Rung(kind=Tier.RESERVATION, zones=HOME, reservation=named, queued=True, max_wait=600)
     assert nodeset_with(**reserved(path)).capacity == (expected,)
     assert nodeset_with(reservation=path).capacity == (expected,)
 
@@ -68,6 +71,29 @@ def test_a_rung_that_asks_to_queue_waits_half_the_resume_timeout_unless_told():
     assert rung(**FLEX) == Rung(
         kind=Tier.FLEX_START, zones=HOME, queued=True, max_wait=600, max_run_duration=7200
     )
+
+
+@pytest.mark.parametrize(
+    ("ladder", "resume_timeout", "waits"),
+    [
+        ([BIG, "spot", "on_demand"], "20m", [600, 0, 0]),
+        ([BIG, "spot"], "2h", [900, 0]),
+        ([BIG, BIG | {"reservation": "small"}, "spot"], "20m", [300, 300, 0]),
+        ([BIG | TWO_ZONES, "spot"], "20m", [300, 0]),
+        ([BIG, FLEX], "20m", [300, 600]),
+        ([BIG, FLEX], "2m", [30, 60]),
+        ([BIG, FLEX | {"max_wait": "15m"}], "20m", [120, 900]),
+        ([BIG, FLEX | {"max_slices": 0}], "20m", [600, 600]),
+        ([BIG | {"max_wait": 30}, "spot"], "20m", [30, 0]),
+    ],
+)
+def test_a_named_reservation_waits_minutes_and_leaves_time_for_later_rungs(
+    ladder, resume_timeout, waits
+):
+    pod = POD | {"capacity": ladder, "timeouts": {"resume_timeout": resume_timeout}}
+    config = config_with(nodesets=[pod])
+    assert [each.max_wait for each in config.nodesets[0].capacity] == waits
+    assert [each for each in check_config(config) if each.level == "warning"] == []
 
 
 def test_the_default_wait_fits_a_short_resume_timeout():

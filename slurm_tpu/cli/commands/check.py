@@ -21,6 +21,7 @@ from slurm_tpu.cli.checks import trial
 from slurm_tpu.cli.checks.cloud import check_cloud
 from slurm_tpu.cli.checks.controller import check_controller
 from slurm_tpu.cli.checks.findings import Finding, Level, error, ok
+from slurm_tpu.cli.checks.jobs import check_jobs
 from slurm_tpu.cli.checks.offline import check_config
 from slurm_tpu.cloud.connect import connect
 from slurm_tpu.config.load import load_config
@@ -69,6 +70,7 @@ def _findings(config: Config, path: Path, *, offline: bool) -> Iterator[Finding]
     yield from check_config(config)
     if not offline:
         site = yield from check_controller(config, path)
+        yield from check_jobs(config) if site else ()
         yield from check_cloud(config, connect(config.endpoints), site)
 
 

@@ -4,6 +4,9 @@ Reads slurm.conf, so that each cluster-wide setting keeps your values. Never cha
 yours, and needs neither the cloud nor a running Slurm. Run it again after each change to the
 config or to slurm.conf, and after upgrading Slurm.
 
+Writes nothing if restarting slurmctld on the new files would cost jobs, as when their nodes or
+their partition are no longer in the config.
+
 examples:
   slurm-tpu render                                   write beside slurm.conf
   slurm-tpu render --out /tmp/try                    look first
@@ -20,8 +23,10 @@ from slurm_tpu.cli import output
 from slurm_tpu.config import locate
 from slurm_tpu.config.load import load_config
 from slurm_tpu.core.text import printable
-from slurm_tpu.errors import UsageError
-from slurm_tpu.slurm import hazards, install, siteconf, steps, version
+from slurm_tpu.errors import Error, UsageError
+from slurm_tpu.slurm import hazards, hostlist, install, rendered, restart, siteconf, steps, version
+from slurm_tpu.slurm.answers import SlurmError
+from slurm_tpu.slurm.client import SlurmClient
 from slurm_tpu.slurm.hazards import Finding
 from slurm_tpu.slurm.render import render
 from slurm_tpu.slurm.target import Target
@@ -49,6 +54,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         help="holds slurm-tpu-resume and its siblings, or resume.py and its; default: as installed",
     )
     add("--install-dir", metavar="DIR", help="where the files will end up; default: --out")
+    add("--force", action="store_true", help="write even if the restart would cost jobs")
     output.add_json_option(parser)
 
 
@@ -71,7 +77,9 @@ def run(args: argparse.Namespace) -> int:
         folder=_absolute(args.install_dir or out),
     )
     files = render(target)
+    refuse = not args.force and _replaces_installed(slurm_conf, out, files)
     warnings = [
+        *_job_warnings(target, refuse=refuse),
         *_doubts(target, config_path, version_known=slurm is not None),
         *_barriers(target),
         *hazards.setting_hazards(target.site),
@@ -96,6 +104,41 @@ def run(args: argparse.Namespace) -> int:
 
 def _absolute(path: str | Path) -> Path:
     return Path(os.path.abspath(path))
+
+
+def _replaces_installed(slurm_conf: Path, out: Path, files: dict[str, str]) -> bool:
+    """Whether writing `files` to `out` changes the slurm-tpu.conf that slurmctld reads."""
+    if os.path.realpath(out) != os.path.realpath(slurm_conf.parent):
+        return False
+    return install.text_if_any(out / rendered.CONF_FILE) != files[rendered.CONF_FILE]
+
+
+def _job_warnings(target: Target, *, refuse: bool) -> list[Finding]:
+    """The jobs that the restart would cost. With `refuse`, they raise Error instead."""
+    slurm_conf = target.site.path
+    if target.site.our_include is None:
+        return []  # Slurm has none of our nodes yet
+    os.environ["SLURM_CONF"] = str(slurm_conf)  # so that Slurm's commands follow --slurm-conf
+    try:
+        risks = restart.jobs_at_risk(target, SlurmClient(target.config.slurm.bin_dir))
+    except SlurmError as failure:
+        return list(_unchecked_removals(target, failure))
+    if risks and refuse:
+        lines = "".join(f"  {printable(risk)}\n" for risk in risks)
+        raise Error(
+            f"nothing was written, as restarting slurmctld on this render would cost jobs:\n{lines}"
+            "Undo the edit until those jobs end, cancel them, or pass --force."
+        )
+    return [Finding("warning", risk, "let them end before restarting slurmctld") for risk in risks]
+
+
+def _unchecked_removals(target: Target, failure: SlurmError) -> Iterator[Finding]:
+    """A stopped slurmctld keeps its jobs, and ends those on removed nodes when it starts."""
+    installed = rendered.read_rendered(target.site.path)
+    if installed and (removed := installed.nodes.difference(target.nodes)):
+        names = hostlist.fold(sorted(removed, key=lambda name: (len(name), name)))
+        message = f"this removes {names}, and Slurm did not say whether they have jobs ({failure})"
+        yield Finding("warning", message, "any that they have will end as NODE_FAIL")
 
 
 def _doubts(target: Target, config_path: Path, version_known: bool) -> Iterator[Finding]:

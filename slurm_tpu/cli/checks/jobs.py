@@ -1,0 +1,23 @@
+"""Would rendering this config, and restarting slurmctld, cost any job?"""
+
+from slurm_tpu.cli.checks.findings import Finding, error, warning
+from slurm_tpu.config.model import Config
+from slurm_tpu.errors import Error
+from slurm_tpu.slurm import install, restart, version
+from slurm_tpu.slurm.client import SlurmClient
+from slurm_tpu.slurm.siteconf import find_slurm_conf
+from slurm_tpu.slurm.target import Programs, Target
+
+_FIX = "do not restart slurmctld yet: undo the edit until those jobs end, or cancel them"
+
+
+def check_jobs(config: Config) -> list[Finding]:
+    """Call it once slurmctld has answered. The version and the programs shape no node."""
+    slurm_conf = find_slurm_conf()
+    try:
+        files = install.read_site_files(slurm_conf)
+        target = Target(config, files, version.OLDEST, Programs("", "", ""), slurm_conf.parent)
+        risks = restart.jobs_at_risk(target, SlurmClient(config.slurm.bin_dir))
+    except Error as failure:
+        return [warning("jobs", f"cannot tell whether a restart would end any: {failure}")]
+    return [error("jobs", risk, _FIX) for risk in risks]

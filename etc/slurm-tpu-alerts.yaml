@@ -34,6 +34,20 @@ groups:
           summary: "{{ $labels.nodeset }} is paying for TPUs that Slurm has no use for"
           description: "`slurm-tpu status --active` names them, and `slurm-tpu explain NODE` says why."
 
+      - alert: SlurmTpuUnmanaged
+        expr: slurm_tpu_unmanaged_tpus > 0
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.cluster }} is paying for TPUs that its config no longer claims"
+          description: "Nothing will release them. Mend cluster_name, or run `slurm-tpu adopt`."
+
+      - alert: SlurmTpuJobStalled
+        expr: slurm_tpu_job_stalled == 1
+        labels: {severity: critical}
+        annotations:
+          summary: "A job has waited three minutes beside usable slices of {{ $labels.nodeset }}"
+          description: "`slurm-tpu status` names the job, and gives Slurm's Reason."
+
       - alert: SlurmTpuBreakerOpen
         expr: slurm_tpu_breaker_open == 1
         labels: {severity: critical}

@@ -56,6 +56,7 @@ class Keeper:
         self.config = config
         self._dry_run = dry_run
         self._uncapped = uncapped
+        self._watching = False
         self._ports = real_ports(config)
         self._journal = Journal(self._ports.cache, self._ports.runtime)
         if dry_run:
@@ -65,6 +66,7 @@ class Keeper:
 
     def stand_watch(self) -> None:
         """Tells resume and suspend that they need not stay behind for a benched nodeset."""
+        self._watching = True
         if not self._dry_run:
             with suppress(StateError):  # the pass reports the folder
                 self._ports.claims.take([WATCH])
@@ -76,7 +78,7 @@ class Keeper:
         """`broken`: why the config is an earlier one, which creates nothing."""
         try:
             self._ports.cache.refuse_newer()
-            engine = real_engine(self.config, self._ports, self._journal, broken)
+            engine = real_engine(self.config, self._ports, self._journal, broken, self._watching)
             result = (
                 sweep.rehearse(engine, self._uncapped) if self._dry_run else self._sweep(engine)
             )
@@ -127,15 +129,15 @@ def _notes(result: sweep.Sweep) -> list[Note]:
     plan, cluster_name = result.last.plan, result.last.snapshot.config.cluster_name
     owner = result.last.snapshot.site.owner
     strangers = (
-        Note(each.ref.name, _stranger(each, cluster_name, owner)) for each in plan.strangers
+        Note(each.ref.name, _stranger(each, cluster_name))
+        for each in plan.strangers
+        if each.labels.get(labels.OWNER) != owner  # which is an error
     )
     return [*(Note(name, note) for name, note in plan.notes.items()), *strangers]
 
 
-def _stranger(found: Holding, cluster_name: str, owner: str) -> str:
+def _stranger(found: Holding, cluster_name: str) -> str:
     where = f"{found.ref.project}, {found.ref.zone}"
     if found.labels.get(labels.CLUSTER) == cluster_name and labels.OWNER in found.labels:
         return f"another controller's TPU in {where}, left alone; see `slurm-tpu adopt`"
-    if found.labels.get(labels.OWNER) == owner and labels.CLUSTER in found.labels:
-        return f"our TPU of another cluster_name in {where}, left alone; see `slurm-tpu adopt`"
     return f"a TPU in {where} that is not ours, left alone"

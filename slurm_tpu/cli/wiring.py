@@ -27,11 +27,15 @@ def real_ports(config: Config) -> Ports:
 
 
 def real_engine(
-    config: Config, ports: Ports, journal: Journal | None = None, no_creating: str = ""
+    config: Config,
+    ports: Ports,
+    journal: Journal | None = None,
+    no_creating: str = "",
+    watching: bool = False,
 ) -> Engine:
     """For one pass or command, which keeps the config that it began with."""
     journal = journal or Journal(ports.cache, ports.runtime)
-    return lasting_engine(lambda: Settings(config, no_creating), ports, journal)
+    return lasting_engine(lambda: Settings(config, no_creating, watching), ports, journal)
 
 
 def lasting_engine(settings: Callable[[], Settings], ports: Ports, journal: Journal) -> Engine:

@@ -2,13 +2,14 @@
 
 from msgspec import structs
 
-from slurm_tpu.core import calls, capacity, labels, removal, tracking
-from slurm_tpu.core.actions import CallCloud, ChangeJob, JobChange
+from slurm_tpu.core import calls, capacity, labels, removal, requeues, tracking
+from slurm_tpu.core.actions import CallCloud
 from slurm_tpu.core.cloud import Fault, FaultKind, Ref, TpuState
 from slurm_tpu.core.events import Kind
 from slurm_tpu.core.failing import fail
 from slurm_tpu.core.fleet import Fleet, Place
 from slurm_tpu.core.memory import Call, Refusal, Verb
+from slurm_tpu.core.requeues import fail_wake
 from slurm_tpu.core.step import Exhausted, RateLimited, Step, after, confirmed, event, wait
 from slurm_tpu.core.throttle import RATE_LIMITED
 from slurm_tpu.core.view import View
@@ -27,8 +28,11 @@ def create(view: View, fleet: Fleet) -> Step:
     fault = calls.setback(call, view.snapshot.cloud, view.now)
     if fault is None:
         return wait(view, _creating(view))
-    if fault.kind in (*calls.PERMANENT, FaultKind.NOT_FOUND):
-        return rejected(view, fleet, fault)
+    if fault.kind is FaultKind.QUOTA and view.record.ref:
+        if fleet.releasing_beside(view.record.ref):
+            return wait(view, _FREEING)
+        if fleet.released_since(call.at):
+            return _create_again(view, fleet, call, fault)
     if not _gives_up(call, fault):
         return _create_again(view, fleet, call, fault)
     if calls.in_doubt(view):
@@ -40,8 +44,8 @@ def create(view: View, fleet: Fleet) -> Step:
 def start(view: View, fleet: Fleet) -> Step:
     """For a slice whose TPU is stopped."""
     assert view.holding
-    if cause := fleet.why_not_create(view.nodeset):
-        return fail(view, fleet, cause, "config")
+    if cause := fleet.why_not_create(view.nodeset, view.name):
+        return fail_wake(view, fleet, cause, "config")
     same_site = view.holding.labels.get(labels.SITE) == labels.site_hash(view.snapshot.site)
     if not removal.preservable(view, fleet) or not same_site:
         return removal.remove(view, fleet, "the stopped TPU is out of date")
@@ -65,8 +69,6 @@ def start(view: View, fleet: Fleet) -> Step:
 
 def move_on(view: View, fleet: Fleet, fault: Fault) -> Step:
     """An attempt has failed and left remains, which must go before the next one."""
-    if fault.kind in calls.PERMANENT:
-        return rejected(view, fleet, fault)
     if fault.kind is FaultKind.RATE_LIMIT:
         again = removal.remove(view, fleet, fault.message)
         return structs.replace(again, lessons=(RateLimited(Verb.CREATE),))
@@ -80,20 +82,22 @@ def move_on(view: View, fleet: Fleet, fault: Fault) -> Step:
 def rejected(view: View, fleet: Fleet, fault: Fault) -> Step:
     """A mistake of the admin's, which a dearer rung must not paper over."""
     cause = f"Google refused the request: {fault.message}; run `slurm-tpu check`"
-    return confirmed(fail(view, fleet, cause, fault.kind.value))
+    return confirmed(fail_wake(view, fleet, cause, fault.kind.value))
 
 
 def refuse(view: View, fleet: Fleet, fault: Fault) -> Step:
+    """Rules the place out for this wake. A want of capacity cools it down for all slices too."""
     place = removal.place_of(view, fleet)
     events = (event(view, Kind.REFUSED, fault.message, fault.kind.value),)
-    lessons = (Refusal(place.key, fault, view.now + view.timeouts.cooldown),) if place else ()
-    view = view.noting(refusals=view.record.refusals + lessons, call=None, booted=False)
+    refusals = (Refusal(place.key, fault, view.now + view.timeouts.cooldown),) if place else ()
+    view = view.noting(refusals=view.record.refusals + refusals, call=None, booted=False)
+    lessons = () if fault.kind in calls.REJECTIONS else refusals
     return Step(view.record, events=events, lessons=lessons)
 
 
 def _gives_up(call: Call, fault: Fault) -> bool:
     """Google sometimes reports a stockout as an internal error, so enough of those count as one."""
-    if fault.kind in calls.NO_CAPACITY:
+    if fault.kind in (*calls.NO_CAPACITY, *calls.REJECTIONS):
         return True
     return fault.kind is not FaultKind.RATE_LIMIT and call.tries >= calls.MAX_TRIES
 
@@ -103,7 +107,7 @@ def _create_again(view: View, fleet: Fleet, call: Call, fault: Fault) -> Step:
     if not calls.may_repeat(call, fault, view.now):
         return wait(view, f"will try again after: {fault.message}")
     place = removal.place_of(view, fleet)
-    allowed = not fleet.why_not_create(view.nodeset)
+    allowed = not fleet.why_not_create(view.nodeset, view.name)
     if place and allowed and place in capacity.own_places(view, fleet):
         step = _send(view, fleet, Verb.CREATE, place)
         return step if fault.kind is FaultKind.RATE_LIMIT else confirmed(step)
@@ -113,8 +117,8 @@ def _create_again(view: View, fleet: Fleet, call: Call, fault: Fault) -> Step:
 
 
 def _create_anew(view: View, fleet: Fleet) -> Step:
-    if cause := fleet.why_not_create(view.nodeset):
-        return fail(view, fleet, cause, "config")
+    if cause := fleet.why_not_create(view.nodeset, view.name):
+        return fail_wake(view, fleet, cause, "config")
     look_back = view.record.ref is not None
     step = tracking.forget_tpu(view)
     view = after(view, step)
@@ -128,7 +132,7 @@ def _create_anew(view: View, fleet: Fleet) -> Step:
         places = [place for zone in zones for place in places if place.zone == zone]
     if not places:
         cause = "no one zone has capacity for all of the job's slices; a batch job will try again"
-        return confirmed(step.then(fail(view, fleet, cause, "capacity")))
+        return confirmed(step.then(fail_wake(view, fleet, cause, "capacity", lasting=False)))
     if not fleet.may_send(Verb.CREATE) and not look_back:
         return wait(view, RATE_LIMITED)
     step = step.then(_send(view, fleet, Verb.CREATE, places[0]))
@@ -163,19 +167,20 @@ def _too_few_left(view: View, fleet: Fleet) -> Step | None:
     cause = f"the job needs {needed} more slices, and max_slices leaves room for {room}"
     if not hopeless:
         return fail(view, fleet, cause, "capacity")
-    step = fail(
-        view, fleet, f"{cause}; it is held until `scontrol release {job.group}`", "capacity"
-    )
-    return structs.replace(step, actions=(ChangeJob(JobChange.HOLD, job.group), *step.actions))
+    return requeues.hold(view, fleet, job, cause, "capacity")
 
 
 def _exhausted(view: View, fleet: Fleet) -> Step:
+    if fault := capacity.rejection(view, fleet):
+        return rejected(view, fleet, fault)
     if fleet.freeing(view.nodeset):
         return wait(view, _FREEING)
     if silent := capacity.silent_zones(view, fleet):
         return wait(view, f"the TPU API does not answer in {', '.join(silent)}")
     cause = capacity.exhausted(view, fleet)
-    return structs.replace(fail(view, fleet, cause, "capacity"), lessons=(Exhausted(cause),))
+    kinds = {refusal.fault.kind for refusal in capacity.refusals(view, fleet).values()}
+    step = fail_wake(view, fleet, cause, "capacity", lasting=kinds == {FaultKind.QUOTA})
+    return step.then(Step(step.record, lessons=(Exhausted(cause),)))
 
 
 def _send(view: View, fleet: Fleet, verb: Verb, place: Place) -> Step:
@@ -195,6 +200,8 @@ def _send(view: View, fleet: Fleet, verb: Verb, place: Place) -> Step:
         accounted=True,
         booted=True,
         ready_at=0,
+        reporting=False,
+        removing_since=0,
     )
     view = view.noting(stage=_creating(view) if verb is Verb.CREATE else STARTING)
     why = "Slurm is waiting for its hosts"

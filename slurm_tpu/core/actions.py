@@ -12,6 +12,7 @@ from slurm_tpu.core.memory import Verb
 class NodeChange(Enum):
     """In the order they are applied: Slurm needs `down` before `power_down`, for one."""
 
+    IDLE = "idle"
     UNDRAIN = "undrain"
     RESUME = "resume"
     CLEAR_REASON = "clear_reason"
@@ -30,6 +31,8 @@ class JobChange(Enum):
     HOLD = "hold"  # takes effect when the job is requeued
     REQUEUE = "requeue"
     CANCEL = "cancel"
+    BEGIN = "begin"  # a pending job may start in `text` seconds
+    TOUCH = "touch"  # changes nothing of a requeueable job, but makes backfill run
 
 
 class SetAddresses(Struct, frozen=True):
@@ -47,6 +50,7 @@ class ChangeJob(Struct, frozen=True):
     change: JobChange
     job: int
     text: str = ""
+    name: str = ""  # 17_3 or 17+0, where the plain id would stand for the whole array or job
 
 
 class CallCloud(Struct, frozen=True):
@@ -66,6 +70,6 @@ def describe(action: Action) -> tuple[str, str]:
         tier = f" ({action.rung.kind.value})" if action.rung else ""
         return action.verb.value, f"{action.ref.name} in {action.ref.zone}{tier}"
     if isinstance(action, ChangeJob):
-        return action.change.value, f"job {action.job}"
+        return action.change.value, f"job {action.name or action.job}"
     name = "set_addresses" if isinstance(action, SetAddresses) else action.change.value
     return name, ",".join(action.hosts)

@@ -1,19 +1,21 @@
 """What became of a call to the cloud, and when it may be repeated."""
 
-from slurm_tpu.core.cloud import Fault, FaultKind, TpuState
+from slurm_tpu.core.cloud import CALL_DEADLINE, Fault, FaultKind, TpuState
 from slurm_tpu.core.memory import Call, Verb
 from slurm_tpu.core.snapshot import CloudView
 from slurm_tpu.core.view import Holding, View
 
-# How long after an unanswered call its TPU may still appear.
+# How long after a call has ended with no clear answer its TPU may still appear.
 DOUBT = 20
 # An operation that shows no effect for this long is given up on.
 OPERATION_LIMIT = 600
 MAX_TRIES = 4
-_MAX_BACKOFF = 30
+MAX_BACKOFF = 30
 
 NO_CAPACITY = (FaultKind.STOCKOUT, FaultKind.QUOTA, FaultKind.RESERVATION)
 PERMANENT = (FaultKind.PERMISSION, FaultKind.INVALID)
+# Of a create: asking there again will not help, and a dearer rung must not hide it.
+REJECTIONS = (*PERMANENT, FaultKind.NOT_FOUND)
 _UNANSWERED = Fault(FaultKind.TRANSIENT, "the call was never answered")
 _NO_EFFECT = Fault(FaultKind.TRANSIENT, "the call ended, but the TPU does not show it")
 
@@ -53,7 +55,8 @@ def doubt_until(view: View) -> float:
     if fault is None:
         return call.at + OPERATION_LIMIT
     unsure = fault is not _NO_EFFECT and fault.kind in (FaultKind.TRANSIENT, FaultKind.CONFLICT)
-    return max(earlier, call.at + DOUBT) if unsure else earlier
+    ended_at = call.answered_at or call.at + CALL_DEADLINE
+    return max(earlier, ended_at + DOUBT) if unsure else earlier
 
 
 def in_doubt(view: View) -> bool:
@@ -64,7 +67,7 @@ def may_repeat(call: Call, fault: Fault, now: float) -> bool:
     """A rate limit has its own, shared, pace."""
     if fault.kind is FaultKind.RATE_LIMIT:
         return True
-    return now >= call.at + min(1 << min(call.tries - 1, 8), _MAX_BACKOFF)
+    return now >= call.at + min(1 << min(call.tries - 1, 8), MAX_BACKOFF)
 
 
 def next_call(verb: Verb, last: Call | None, now: float) -> Call:

@@ -3,7 +3,8 @@
 from datetime import datetime, timedelta, timezone
 from itertools import groupby, pairwise
 
-from slurm_tpu.core.cloud import FaultKind, TpuState
+from slurm_tpu.core import calls
+from slurm_tpu.core.cloud import Fault, FaultKind, TpuState
 from slurm_tpu.core.fleet import Fleet, Place
 from slurm_tpu.core.memory import Phase, Record, Refusal
 from slurm_tpu.core.slices import Slice
@@ -40,13 +41,36 @@ def total_room(view: View, fleet: Fleet) -> int | None:
     return None if None in rooms.values() else sum(filter(None, rooms.values()))
 
 
+def refusals(view: View, fleet: Fleet) -> dict[str, Refusal]:
+    """This wake's and the cool-downs, by place, in the ladder's order."""
+    own = {refusal.place: refusal for refusal in view.record.refusals}
+    places = fleet.ladder(view.nodeset)
+    return {p.key: found for p in places if (found := own.get(p.key) or fleet.cooldown(p))}
+
+
+def rejection(view: View, fleet: Fleet) -> Fault | None:
+    """The first refusal that was for a mistake, rather than for want of capacity."""
+    faults = (refusal.fault for refusal in refusals(view, fleet).values())
+    return next((fault for fault in faults if fault.kind in calls.REJECTIONS), None)
+
+
 def _untried(view: View, fleet: Fleet) -> list[Place]:
-    refused = {refusal.place for refusal in view.record.refusals}
+    refused = refusals(view, fleet)
+    barred = _barred(fleet.ladder(view.nodeset), refused)
     return [
         place
         for place in fleet.open_places(view.nodeset, view.name)
-        if place.key not in refused and (not place.rung.queued or queue_time(view, place) > 0)
+        if place.key not in refused and place.label not in barred
+        if not place.rung.queued or queue_time(view, place) > 0
     ]
+
+
+def _barred(places: list[Place], refused: dict[str, Refusal]) -> set[str]:
+    """The kinds of rung after a rejected one: they may cost more, and would hide the mistake."""
+    for index, place in enumerate(places):
+        if place.key in refused and refused[place.key].fault.kind in calls.REJECTIONS:
+            return {p.label for p in places[index:]} - {p.label for p in places[: index + 1]}
+    return set()
 
 
 def _answers(view: View, place: Place) -> bool:
@@ -100,35 +124,33 @@ def _zone_held(member: Slice, record: Record, fleet: Fleet) -> str | None:
 
 def exhausted(view: View, fleet: Fleet) -> str:
     """For example: no v6e-16 spot in us-east5-a or -b; next try 14:10."""
-    own = {refusal.place: refusal for refusal in view.record.refusals}
-    places = fleet.ladder(view.nodeset)
-    refusals = {p.key: found for p in places if (found := own.get(p.key) or fleet.cooldown(p))}
+    places, refused = fleet.ladder(view.nodeset), refusals(view, fleet)
     parts = [
-        _describe_rung(list(rung_places), refusals)
+        _describe_rung(list(rung_places), refused)
         for rung, rung_places in groupby(places, key=lambda place: place.rung)
         if rung.max_slices != 0
     ]
     name = view.nodeset.accelerator.name
     if not parts:
         return f"no {name}: every rung has max_slices: 0"
-    if refusals:
-        until = max(view.now, min(refusal.until for refusal in refusals.values()))
+    if refused:
+        until = max(view.now, min(refusal.until for refusal in refused.values()))
         zone = timezone(timedelta(seconds=view.snapshot.utc_offset))
         outlook = f"next try {datetime.fromtimestamp(until, zone):%H:%M}"
     else:
         outlook = "next try when a slice is released"
     details = dict.fromkeys(
         refusal.fault.message
-        for refusal in refusals.values()
+        for refusal in refused.values()
         if refusal.fault.kind in (FaultKind.QUOTA, FaultKind.TRANSIENT)
     )
     return "; ".join([f"no {name} {', '.join(parts)}", outlook, *details])
 
 
-def _describe_rung(places: list[Place], refusals: dict[str, Refusal]) -> str:
+def _describe_rung(places: list[Place], refused: dict[str, Refusal]) -> str:
     rung = places[0].rung
     tier = f"reservation {rung.reservation.name}" if rung.reservation else rung.kind.value
-    zones = sorted(place.zone for place in places if place.key in refusals)
+    zones = sorted(place.zone for place in places if place.key in refused)
     if zones:
         return f"{tier} in {_either(zones)}"
     if rung.max_slices is None:

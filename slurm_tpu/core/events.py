@@ -49,7 +49,7 @@ class Event(Struct, frozen=True, omit_defaults=True):
     slice: str
     event: Kind
     cause: str = ""
-    failure: str = ""  # a FaultKind, or boot, capacity, config, host, lost, preempted, repair
+    failure: str = ""  # a FaultKind, or one of the classes in docs/monitoring.md
     job: int = 0
     user: str = ""
     account: str = ""

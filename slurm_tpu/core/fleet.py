@@ -8,17 +8,41 @@ from msgspec import Struct, structs
 from slurm_tpu.config.model import Nodeset, Rung
 from slurm_tpu.core import labels, throttle
 from slurm_tpu.core.actions import CallCloud
-from slurm_tpu.core.cloud import EVERY_ZONE, TpuState
+from slurm_tpu.core.cloud import EVERY_ZONE, Fault, FaultKind, Ref, TpuState
 from slurm_tpu.core.hosts import Job
-from slurm_tpu.core.memory import Breaker, Memory, Phase, Record, Refusal, Verb
+from slurm_tpu.core.memory import (
+    Breaker,
+    Memory,
+    Phase,
+    Preemptions,
+    Record,
+    Refusal,
+    RolloutProgress,
+    Shortfall,
+    Verb,
+)
 from slurm_tpu.core.slices import Slice
 from slurm_tpu.core.snapshot import Snapshot
-from slurm_tpu.core.step import Booted, BootFailed, Lesson, RateLimited, Step
+from slurm_tpu.core.step import (
+    Booted,
+    BootFailed,
+    FellShort,
+    Lesson,
+    PreemptedEarly,
+    RateLimited,
+    RolloutAdvanced,
+    Step,
+)
 from slurm_tpu.core.view import Inventory, View
 
 # How long a listing may lag, and a live process take to write its records back to a lost cache.
 SETTLE = 5
+RENDER_AGAIN = "run `slurm-tpu render` and restart slurmctld"
 _THROTTLE_LIFE = 120
+_SHORTFALL_LIFE = 24 * 3600
+# A place is cooled down after this many early preemptions, each within so long of the last.
+_PREEMPTIONS, _PREEMPTIONS_LIFE = 3, 1800
+_LAST_PLACE_COOLDOWN = 60  # with nowhere else to go, a longer one would only keep the job waiting
 
 
 class Place(Struct, frozen=True):
@@ -46,7 +70,7 @@ class Fleet:
 
     def __init__(self, snapshot: Snapshot, inventory: Inventory) -> None:
         memory, now = snapshot.memory, snapshot.now
-        self._snapshot = snapshot
+        self.snapshot = snapshot
         self._inventory = inventory
         self.records = dict(memory.records)
         self._requests = dict(memory.requests)
@@ -55,6 +79,11 @@ class Fleet:
         self._breakers = dict(memory.breakers)
         self._throttles = dict(memory.throttles)
         self._projects = set(memory.projects)
+        self._preemptions = {
+            k: p for k, p in memory.preemptions.items() if now < p.last_at + _PREEMPTIONS_LIFE
+        }
+        self._shortfalls = dict(memory.shortfalls)
+        self._rollouts = dict(memory.rollouts)
         self._sent: Counter[str] = Counter()
         self._ladders: dict[str, list[Place]] = {}
         self._specs: dict[str, str] = {}
@@ -67,7 +96,7 @@ class Fleet:
 
     def spec(self, nodeset: Nodeset) -> str:
         if nodeset.name not in self._specs:
-            self._specs[nodeset.name] = labels.spec_hash(self._snapshot.config, nodeset)
+            self._specs[nodeset.name] = labels.spec_hash(self.snapshot.config, nodeset)
         return self._specs[nodeset.name]
 
     def cooldown(self, place: Place) -> Refusal | None:
@@ -119,9 +148,20 @@ class Fleet:
             if (record := self.records.get(name)) and record.call and not record.call.verb.acquires
         )
 
+    def releasing_beside(self, ref: Ref) -> bool:
+        """Another slice's TPU is on its way out of that zone, and holds its quota until then."""
+        return any(
+            record.phase is Phase.RELEASING and record.seen and not record.parked
+            for name, record in self.records.items()
+            if record.ref == Ref(ref.project, ref.zone, name) and name != ref.name
+        )
+
+    def released_since(self, time: float) -> bool:
+        return any(r.phase is Phase.ASLEEP and r.since > time for r in self.records.values())
+
     def unaccounted(self, nodeset: Nodeset, beside: str) -> int:
         """Slices that may hold a TPU of which a young cache and a lagging listing know nothing."""
-        snapshot = self._snapshot
+        snapshot = self.snapshot
         if snapshot.now >= snapshot.memory.born_at + SETTLE:
             return 0
         hosts, held = snapshot.slurm.hosts, self._holders(nodeset)
@@ -136,18 +176,45 @@ class Fleet:
 
     def may_send(self, verb: Verb) -> bool:
         pace = self._throttles.get(verb.value)
-        return not pace or self._sent[verb.value] < throttle.allowance(pace, self._snapshot.now)
+        return not pace or self._sent[verb.value] < throttle.allowance(pace, self.snapshot.now)
 
-    def why_not_create(self, nodeset: Nodeset) -> str:
-        if self._snapshot.policy.no_creating:
-            return self._snapshot.policy.no_creating
-        if not self._snapshot.config.tpu:
+    def why_not_create(self, nodeset: Nodeset, name: str = "") -> str:
+        if cause := self.stopped_holder(name):
+            return cause
+        if self.snapshot.policy.no_creating:
+            return self.snapshot.policy.no_creating
+        if not self.snapshot.config.tpu:
             return "TPUs are switched off; set `tpu: true` in the config"
+        if self.snapshot.site.slice_size(nodeset.name) not in (None, 1, nodeset.accelerator.hosts):
+            return f"Slurm's slices of {nodeset.name} have another size; {RENDER_AGAIN}"
         return self.breaker_cause(nodeset)
+
+    def stopped_holder(self, name: str) -> str:
+        """Words on a stopped process that has claimed the slice, if any has.
+
+        Others may release such a slice, but not give it a new TPU, which that process could
+        delete as it goes on.
+        """
+        pid = self.snapshot.policy.stopped_holders.get(name)
+        return f"process {pid} is stopped, and has claimed it; `kill -CONT {pid}`" if pid else ""
+
+    def shortfall(self, group: int) -> Shortfall:
+        return self._shortfalls.get(group, Shortfall(0, 0))
+
+    def rollout_begun(self, nodeset: Nodeset) -> bool:
+        progress = self._rollouts.get(nodeset.name)
+        return progress is not None and progress.target == self._target(nodeset)
+
+    def rollout_proven(self, nodeset: Nodeset) -> bool:
+        return self.rollout_begun(nodeset) and self._rollouts[nodeset.name].proven
+
+    def awaited(self, nodeset: Nodeset) -> bool:
+        """Some job is pending for it, so far as this snapshot shows."""
+        return nodeset.name in self._awaited
 
     def breaker_cause(self, nodeset: Nodeset) -> str:
         breaker = self._breaker(nodeset)
-        if not breaker or breaker.failures < self._snapshot.config.limits.boot_failures:
+        if not breaker or breaker.failures < self.snapshot.config.limits.boot_failures:
             return ""
         return (
             f"{breaker.failures} boots failed in a row; change the config or run"
@@ -167,7 +234,10 @@ class Fleet:
             for host in part.hosts
             if host in self._slice_of
         }
-        return [self._snapshot.slices[name] for name in sorted(names)]
+        return [self.snapshot.slices[name] for name in sorted(names)]
+
+    def slice_of(self, host: str) -> Slice | None:
+        return self.snapshot.slices.get(self._slice_of.get(host, ""))
 
     def components(self, group: int) -> list[Job]:
         return self._groups.get(group, [])
@@ -195,21 +265,28 @@ class Fleet:
         if isinstance(lesson, Refusal):
             self._cooldowns[lesson.place] = lesson
         elif isinstance(lesson, RateLimited):
-            self._throttles[lesson.verb.value] = throttle.tripped(self._snapshot.now)
+            self._throttles[lesson.verb.value] = throttle.tripped(self.snapshot.now)
             self._sent[lesson.verb.value] = 0
         elif isinstance(lesson, Booted):
             self._breakers.pop(nodeset.name, None)
         elif isinstance(lesson, BootFailed):
             last = self._breaker(nodeset)
-            config = labels.fingerprint(self._snapshot.config, nodeset)
+            config = labels.fingerprint(self.snapshot.config, nodeset)
             failures = last.failures + 1 if last else 1
             self._breakers[nodeset.name] = Breaker(failures, config, lesson.cause)
+        elif isinstance(lesson, PreemptedEarly):
+            self._count_preemption(nodeset, lesson.place)
+        elif isinstance(lesson, FellShort):
+            self._shortfalls[lesson.job] = lesson.shortfall
+        elif isinstance(lesson, RolloutAdvanced):
+            proven = lesson.proven or self.rollout_proven(nodeset)
+            self._rollouts[nodeset.name] = RolloutProgress(self._target(nodeset), proven)
         else:
             self._benches[nodeset.name] = lesson.cause
 
     def memory(self) -> Memory:
         """The cache as the accepted steps leave it."""
-        snapshot = self._snapshot
+        snapshot = self.snapshot
         nodesets = {nodeset.name: nodeset for nodeset in snapshot.config.nodesets}
         paces = {
             verb: throttle.spent(pace, self._sent[verb], snapshot.now) if self._sent[verb] else pace
@@ -233,11 +310,36 @@ class Fleet:
             },
             throttles={verb: pace for verb, pace in paces.items() if pace},
             projects=frozenset(self._projects - self._emptied_projects()),
+            preemptions=self._preemptions,
+            shortfalls={
+                group: shortfall
+                for group, shortfall in self._shortfalls.items()
+                if snapshot.now < shortfall.started_at + _SHORTFALL_LIFE
+                and not any(job.state == "RUNNING" for job in self.components(group))
+            },
+            rollouts={name: kept for name, kept in self._rollouts.items() if name in nodesets},
         )
+
+    def _count_preemption(self, nodeset: Nodeset, key: str) -> None:
+        now, last = self.snapshot.now, self._preemptions.pop(key, None)
+        count = last.count + 1 if last else 1
+        if count < _PREEMPTIONS:
+            self._preemptions[key] = Preemptions(count, now)
+            return
+        seconds = nodeset.timeouts.cooldown
+        cause = f"{count} TPUs in a row were preempted soon after they had come up"
+        if all(place.key == key for place in self.open_places(nodeset)):
+            seconds = min(seconds, _LAST_PLACE_COOLDOWN)
+            self._benches[nodeset.name] = f"{cause}; next try in {seconds} s"
+        self._cooldowns[key] = Refusal(key, Fault(FaultKind.STOCKOUT, cause), now + seconds)
+
+    def _target(self, nodeset: Nodeset) -> str:
+        """What a rollout leads to: a TPU's spec, and the places where it may be."""
+        return labels.target_hash(self.spec(nodeset), [place.key for place in self.ladder(nodeset)])
 
     def _emptied_projects(self) -> set[str]:
         """Projects that have left the config, and in which we have seen nothing remain."""
-        snapshot = self._snapshot
+        snapshot = self.snapshot
         left = self._projects.difference(snapshot.config.projects)
         if not left:
             return left
@@ -248,12 +350,12 @@ class Fleet:
 
     def _breaker(self, nodeset: Nodeset) -> Breaker | None:
         breaker = self._breakers.get(nodeset.name)
-        current = breaker and breaker.config == labels.fingerprint(self._snapshot.config, nodeset)
+        current = breaker and breaker.config == labels.fingerprint(self.snapshot.config, nodeset)
         return breaker if current else None
 
     def _holders(self, nodeset: Nodeset) -> dict[str, set[tuple[str, str]]]:
         if nodeset.name not in self._held:
-            prefix = f"{self._snapshot.config.cluster_name}-{nodeset.name}"
+            prefix = f"{self.snapshot.config.cluster_name}-{nodeset.name}"
             names = self.records.keys() | self._inventory.ours.keys()
             self._held[nodeset.name] = {
                 name: held
@@ -264,12 +366,16 @@ class Fleet:
 
     @cached_property
     def _slice_of(self) -> dict[str, str]:
-        return {host: s.name for s in self._snapshot.slices.values() for host in s.hosts}
+        return {host: s.name for s in self.snapshot.slices.values() for host in s.hosts}
+
+    @cached_property
+    def _awaited(self) -> set[str]:
+        return {name for job in self.snapshot.slurm.pending or () for name in job.partitions}
 
     @cached_property
     def _groups(self) -> dict[int, list[Job]]:
         groups = defaultdict(list)
-        for job in self._snapshot.slurm.jobs:
+        for job in self.snapshot.slurm.jobs:
             if not job.finished:
                 groups[job.group].append(job)
         return groups

@@ -14,12 +14,23 @@ NO_REASON = "none"
 _REASON_LIMIT = 400
 _JOINT = " : "
 
-# Slurm records no author that tells these from an admin's, who may be SlurmUser too.
+_REBOOT_TIMED_OUT = "reboot timed out"
+# Not "reboot complete": Slurm leaves that on a node which the admin asked to stay down.
+_REBOOT_STAGES = ("Reboot ASAP", "reboot requested", "reboot issued", _REBOOT_TIMED_OUT)
+_BAD_REGISTRATION = (
+    r"(Low (RealMemory|CPUs|TmpDisk|socket\*core\*thread count)( \(reported:[^)]*\))?"
+    r"|gres/\S+ count (reported lower than configured|too low) \([^)]*\)"
+    r"|CoreSpec differ|Could not unpack gres data)"
+)
+# Slurm records no author that tells these from an admin's, who may be SlurmUser too. So they are
+# matched to the letter: an admin's words often begin with Slurm's.
 _WRITTEN_BY_SLURM = re.compile(
-    r"Not responding|ResumeTimeout reached|Node unexpectedly rebooted( .*)?|[Rr]eboot timed out"
-    r"|Low (RealMemory|CPUs|TmpDisk|socket\S*)([ ,].*)?|gres/\S+ count .*"
-    r"|Kill task failed( .*)?|(Prolog|Epilog) (error|not responding)( .*)?|Duplicate jobid"
-    r"|batch job complete failure|SlurmdSpoolDir is full|POWER_DOWN_ASAP"
+    r"Not responding|ResumeTimeout reached|NO NETWORK ADDRESS FOUND|POWER_DOWN_ASAP"
+    r"|Node unexpectedly rebooted( boot_time=\d+ last response=\d+)?"
+    r"|Kill task failed( \(JobId=[^)]*\))?|(Prolog|Epilog) (error|not responding)"
+    r"|Prolog/Epilog failure|Job env setup error|Duplicate jobid|batch job complete failure"
+    rf"|SlurmdSpoolDir is full|{_BAD_REGISTRATION}(, {_BAD_REGISTRATION})*"
+    rf"|{'|'.join(_REBOOT_STAGES)}"
 )
 _NUMERIC_ADDRESS = re.compile(r"\d+(\.\d+){3}|.*:.*")
 
@@ -67,6 +78,15 @@ class Host(Struct, frozen=True):
         return "power_down" in self.flags
 
     @property
+    def rebooting(self) -> bool:
+        """`scontrol reboot` waits for the host to be idle, or has it DOWN until it registers."""
+        return "reboot_requested" in self.flags or "reboot_issued" in self.flags
+
+    @property
+    def reboot_timed_out(self) -> bool:
+        return self.verdict == _REBOOT_TIMED_OUT
+
+    @property
     def waking(self) -> bool:
         """Slurm waits for its slurmd, or will as soon as it has called resume."""
         flags = self.flags
@@ -81,13 +101,17 @@ class Host(Struct, frozen=True):
         """On its way to POWERED_DOWN, or left halfway by a take-down that was cut short."""
         if self.powering_down or self.power_down_pending:
             return not self.waking
-        if not self.down or "powered_down" in self.flags:
+        if not self.down or "powered_down" in self.flags or self.verdict in _REBOOT_STAGES:
             return False
         return not self.broken and (self.marked_by_us or "powering_up" in self.flags)
 
     @property
     def asleep(self) -> bool:
         return "powered_down" in self.flags and not self.waking and not self.closing
+
+    @property
+    def off(self) -> bool:
+        return self.powering_down or self.asleep
 
     @property
     def registered(self) -> bool:
@@ -110,7 +134,9 @@ class Host(Struct, frozen=True):
 
     @property
     def marked_by_admin(self) -> bool:
-        return bool(self.reason) and not self.marked_by_us and not self.reason_is_spent
+        """The reason that an admin gives for a reboot asks for no drain."""
+        for_reboot = self.rebooting or self.reboot_timed_out
+        return bool(self.reason) and not (self.marked_by_us or self.reason_is_spent or for_reboot)
 
     @property
     def reason_is_spent(self) -> bool:
@@ -118,16 +144,21 @@ class Host(Struct, frozen=True):
 
         Resuming a node that is off marks it not responding, which a power-down never does.
         """
-        if not self.reason or self.down or self.drained or self.power_down_pending:
+        if (
+            not self.reason
+            or self.down
+            or self.drained
+            or self.power_down_pending
+            or self.rebooting
+        ):
             return False
-        off = self.powering_down or self.asleep
-        return not off or "not_responding" in self.flags
+        return not self.off or "not_responding" in self.flags
 
     @property
     def broken(self) -> bool:
         """Slurm itself took it out of service. Merely not responding is not enough."""
         by_slurm = (self.down or self.drained) and bool(self.verdict)
-        return by_slurm and not self.power_down_pending
+        return by_slurm and not self.power_down_pending and self.verdict not in _REBOOT_STAGES
 
 
 class Job(Struct, frozen=True):
@@ -142,6 +173,7 @@ class Job(Struct, frozen=True):
     het_size: int = 0
     requeueable: bool = True
     comment: str = ""  # AdminComment
+    name: str = ""  # 17_3 for an array's task and 17+1 for a component; otherwise empty
 
     @property
     def group(self) -> int:

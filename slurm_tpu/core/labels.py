@@ -51,11 +51,15 @@ def for_tpu(config: Config, nodeset: Nodeset, rung: Rung, site: Site) -> dict[st
 
 def is_ours(name: str, labels: dict[str, str], cluster_name: str, owner: str) -> bool:
     """A copy of one of our TPUs under a name that no node could have is not ours."""
-    return (
-        labels.get(OWNER) == owner
-        and labels.get(CLUSTER) == cluster_name
-        and _NODE_NAME.fullmatch(name) is not None
-    )
+    return labels.get(OWNER) == owner and labels.get(CLUSTER) == cluster_name and is_node_name(name)
+
+
+def same_owner(labels: dict[str, str], others: dict[str, str]) -> bool:
+    return all(labels.get(key) == others.get(key) for key in (OWNER, CLUSTER))
+
+
+def is_node_name(name: str) -> bool:
+    return _NODE_NAME.fullmatch(name) is not None
 
 
 def host_count(labels: dict[str, str]) -> int | None:
@@ -94,6 +98,11 @@ def fingerprint(config: Config, nodeset: Nodeset) -> str:
 def _spec_values(kind: type[Value], value: Value) -> dict[str, object]:
     written = msgspec.to_builtins(value)
     return {field: written[field] for field in SPEC_FIELDS[kind] if field in written}
+
+
+def target_hash(spec: str, places: list[str]) -> str:
+    """Changes with any edit that starts a rollout."""
+    return _digest((spec, sorted(places)))
 
 
 def _digest(value: object) -> str:

@@ -1,6 +1,7 @@
 """What processes tell each other through the cache. Losing any of it is safe.
 
-These types are the cache's format: add fields with defaults, and rename none.
+These types are the cache's format: add fields with defaults, and rename none. Every float in them
+is a time, so that all can be moved when the clock is put back.
 """
 
 from enum import Enum
@@ -51,6 +52,7 @@ class Call(Stored, frozen=True):
     tries: int = 1
     operation: str = ""
     fault: Fault | None = None
+    answered_at: float = 0
 
 
 class Phase(str, Enum):
@@ -66,6 +68,14 @@ class Refusal(Stored, frozen=True):
     until: float
 
 
+class Requeue(Stored, frozen=True):
+    """A job that a failure threw off, whose begin time we set once its slice is released."""
+
+    job: int  # its group
+    at: float
+    delay: int = 0  # seconds
+
+
 class Record(Stored, frozen=True):
     """One slice's progress. Only the process that has claimed the slice writes it."""
 
@@ -75,6 +85,10 @@ class Record(Stored, frozen=True):
     stage: str = ""  # what it is waiting for, in words
     failure: str = ""  # why the last wake or run ended badly
     parked: bool = False  # releasing, but there is no point in waiting for it
+    retry: bool = False  # after that failure, another try need not wait
+    requeue: Requeue | None = None
+    rearmed_at: float = 0  # its hosts are left POWERING_UP; when their timeout was last restarted
+    drained: tuple[str, ...] = ()  # running hosts that an admin had drained before any reboot
 
     # Its TPU, or the place where one may yet appear.
     ref: Ref | None = None
@@ -84,7 +98,9 @@ class Record(Stored, frozen=True):
     call: Call | None = None
     accounted: bool = False  # it has no TPU but the one at `ref`, even where we cannot look
     doubt_until: float = 0  # an earlier, unanswered call may take effect until then
-    suspect_since: float = 0  # orphaned, or in repair
+    suspect_since: float = 0  # orphaned
+    repairing_since: float = 0
+    removing_since: float = 0
 
     # This wake.
     asked_at: float = 0
@@ -116,6 +132,35 @@ class Throttle(Stored, frozen=True):
     burst: int = 1
 
 
+class Preemptions(Stored, frozen=True):
+    """Of TPUs in one place that had hardly come up."""
+
+    count: int
+    last_at: float
+
+
+class Shortfall(Stored, frozen=True):
+    """The rounds in which TPUs were made for a job that could not get all of its slices."""
+
+    rounds: int
+    started_at: float  # of the last round
+
+
+class RolloutProgress(Stored, frozen=True):
+    """A slice has gone first, or has come up, under the config that `target` is the hash of."""
+
+    target: str
+    proven: bool = False  # one has come up
+
+
+class Wait(Stored, frozen=True):
+    """The job that is first in line for a nodeset."""
+
+    job: int = 0  # its group; 0: each pending job has a reason to wait
+    since: float = 0  # when it was first seen beside enough usable slices
+    nudged_at: float = 0
+
+
 READS = "read"  # the throttle for listings; the others go by verb
 
 
@@ -128,3 +173,7 @@ class Memory(Stored, frozen=True):
     breakers: dict[str, Breaker] = {}  # by nodeset
     throttles: dict[str, Throttle] = {}
     projects: frozenset[str] = frozenset()  # all that may hold a TPU of ours
+    preemptions: dict[str, Preemptions] = {}  # by place
+    shortfalls: dict[int, Shortfall] = {}  # by job group
+    rollouts: dict[str, RolloutProgress] = {}  # by nodeset
+    waits: dict[str, Wait] = {}  # by nodeset, for those with pending jobs

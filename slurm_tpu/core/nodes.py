@@ -11,7 +11,7 @@ from slurm_tpu.core.actions import (
     SetAddresses,
     SlurmAction,
 )
-from slurm_tpu.core.hosts import PREFIX, Host, Job, our_reason
+from slurm_tpu.core.hosts import NO_REASON, PREFIX, Host, Job, our_reason
 from slurm_tpu.core.view import View
 
 Actions = tuple[SlurmAction, ...]
@@ -34,7 +34,9 @@ def take_down(hosts: Sequence[Host], reason: str, placeholder_address: str) -> A
     """Requeues or fails their job at once, and has Slurm call suspend."""
     rest = [host for host in hosts if not host.powering_down]
     return (
-        *placeholders(rest, placeholder_address),
+        *set_placeholder(
+            (h for h in rest if h.address != placeholder_address), placeholder_address
+        ),
         # A slurmd that calls would end a mere DOWN, and erase the admin's Reason with it.
         *mark(NodeChange.DRAIN, (h for h in rest if h.marked_by_admin and not h.drained), ""),
         *mark(NodeChange.DOWN, rest, reason),
@@ -52,19 +54,49 @@ def retire(hosts: Iterable[Host], reason: str) -> Actions:
 def unmark(hosts: Sequence[Host]) -> Actions:
     """Undoes our own drains, and clears spent Reasons as most versions of Slurm do themselves.
 
-    Never both at once for one host: if only the clearing went through, the drain would be nobody's.
+    Never in two commands for one host: if only the clearing went through, the drain would be
+    nobody's.
     """
     ours = [h for h in hosts if h.marked_by_us and h.drained and not h.down and not h.broken]
+    ours = [host for host in ours if not host.power_down_pending and not host.rebooting]
     return (
-        *change(NodeChange.UNDRAIN, (host for host in ours if not host.power_down_pending)),
+        *make_available([host for host in ours if host.off]),
+        *change(NodeChange.UNDRAIN, (host for host in ours if not host.off)),
         *change(NodeChange.CLEAR_REASON, (host for host in hosts if host.reason_is_spent)),
+    )
+
+
+def make_available(hosts: Sequence[Host]) -> Actions:
+    """Lets jobs wake these hosts, which are off, at once.
+
+    `undrain` or `resume` would flag a drained one as not responding, and after its next restart
+    slurmctld would give it no job.
+    """
+    return (
+        *change(NodeChange.IDLE, hosts, NO_REASON),
+        *change(NodeChange.RESUME, (host for host in hosts if host.powering_down)),
     )
 
 
 def placeholders(hosts: Iterable[Host], address: str) -> Actions:
     """Some builds of slurmctld freeze for 10 s on each failed node whose name does not resolve."""
-    names = tuple(host.name for host in hosts if not host.has_address)
+    return set_placeholder((host for host in hosts if not host.has_address), address)
+
+
+def set_placeholder(hosts: Iterable[Host], address: str) -> Actions:
+    names = tuple(host.name for host in hosts)
     return (SetAddresses(names, (address,) * len(names)),) if names else ()
+
+
+def forget_addresses(view: View) -> Actions:
+    """Takes a departed TPU's addresses off its hosts, as Google gives them to other machines."""
+    if not view.known or view.live or view.strangers:
+        return ()
+    placeholder = view.snapshot.config.slurm.placeholder_address
+    stale = [h for h in view.hosts if h.has_address and h.address != placeholder]
+    # Any update erases the Reason of a host that is neither drained nor down.
+    safe = [h for h in stale if h.drained or h.down or not h.reason]
+    return set_placeholder((host for host in safe if not host.registered), placeholder)
 
 
 def correct_addresses(view: View) -> Actions:
@@ -102,7 +134,7 @@ def comment(jobs: Iterable[Job], text: str) -> Actions:
     """Shown by `squeue -O JobID,Admin_Comment`. A site's own comment stays."""
     said = our_reason(text)
     return tuple(
-        ChangeJob(JobChange.COMMENT, job.id, said)
+        ChangeJob(JobChange.COMMENT, job.id, said, job.name)
         for job in jobs
         if job.comment != said and (not job.comment or job.comment.startswith(PREFIX))
     )

@@ -2,15 +2,16 @@
 
 from msgspec import Struct, structs
 
-from slurm_tpu.core import calls, removal, tracking
+from slurm_tpu.core import calls, components, nodes, removal, requeues, rollout, tracking
 from slurm_tpu.core.cloud import Ref
-from slurm_tpu.core.fleet import Fleet
+from slurm_tpu.core.fleet import RENDER_AGAIN, Fleet
 from slurm_tpu.core.hosts import Host
 from slurm_tpu.core.memory import Memory, Phase, Program
-from slurm_tpu.core.phases import releasing, resting, running, stray, waking
-from slurm_tpu.core.snapshot import Snapshot
+from slurm_tpu.core.phases import intents, releasing, resting, running, stray, waking
+from slurm_tpu.core.snapshot import Adopt, Destroy, Snapshot
+from slurm_tpu.core.stalls import QueueReview, Stall, review_queue
 from slurm_tpu.core.step import Step, after
-from slurm_tpu.core.view import Holding, View, build_views, take_inventory
+from slurm_tpu.core.view import Holding, Inventory, View, build_views, take_inventory
 
 # A resume that Slurm shows no sign of was started by hand if it is this fresh, and else is stale.
 _FRESH = 60
@@ -23,6 +24,7 @@ class Plan(Struct, frozen=True):
     problems: dict[str, str]
     notes: dict[str, str]
     strangers: tuple[Holding, ...]
+    stalls: tuple[Stall, ...] = ()
 
 
 def plan(snapshot: Snapshot) -> Plan:
@@ -31,11 +33,12 @@ def plan(snapshot: Snapshot) -> Plan:
     fleet = Fleet(snapshot, inventory)
     allowance = deletion_cap(snapshot, len(inventory.ours)) - policy.inferred_so_far
     steps, to_confirm, problems, notes = {}, {}, {}, {}
-    for view in build_views(snapshot, inventory):
+    views, queue = _decide_for_fleet(snapshot, inventory, fleet)
+    for view in views:
         if policy.claimed is not None and view.name not in policy.claimed:
             continue
         try:
-            step = decide(view, fleet)
+            step = _nudged(decide(view, fleet), queue.nudges.get(view.name, ()))
         except Exception as error:  # noqa: BLE001 - one slice's trouble stays its own
             step = Step(view.record, problem=f"cannot be planned for: {error!r}")
         if step.inferred and not policy.uncapped and allowance <= 0:
@@ -43,20 +46,46 @@ def plan(snapshot: Snapshot) -> Plan:
             step = Step(view.record, note=held)
         allowance -= step.inferred
         fleet.reserve(step)
-        problems[view.name], notes[view.name] = step.problem, step.note
+        problems[view.name], notes[view.name] = (
+            step.problem or fleet.stopped_holder(view.name),
+            step.note,
+        )
         if step.confirm and view.name not in snapshot.cloud.confirmed:
             to_confirm[view.name] = view.refs
         elif step.actions or step.record != view.record or _leaves_litter(view):
             fleet.accept(view, step)
             steps[view.name] = step
     return Plan(
-        memory=fleet.memory(),
+        memory=structs.replace(fleet.memory(), waits=queue.waits),
         steps=steps,
         to_confirm=to_confirm,
         problems={name: text for name, text in problems.items() if text},
         notes={name: text for name, text in notes.items() if text},
         strangers=tuple(found for group in inventory.strangers.values() for found in group),
+        stalls=queue.stalls,
     )
+
+
+def _decide_for_fleet(
+    snapshot: Snapshot, inventory: Inventory, fleet: Fleet
+) -> tuple[list[View], QueueReview]:
+    """The slices to plan for. Only a pass over all can judge a rollout or the queue."""
+    policy, unchanged = snapshot.policy, QueueReview(snapshot.memory.waits)
+    if isinstance(policy.intent, Adopt):
+        return intents.views_to_adopt(snapshot, inventory, policy.intent), unchanged
+    views = build_views(snapshot, inventory)
+    if policy.intent:
+        return [view for view in views if view.name in policy.intent.slices], unchanged
+    if policy.slices is not None:
+        return views, unchanged
+    return rollout.take_turns(views, fleet), review_queue(snapshot, views)
+
+
+def _nudged(step: Step, nudges: nodes.Actions) -> Step:
+    """A slice that has other business is left to it."""
+    if step.actions or not nudges:
+        return step
+    return step.then(Step(step.record, "a job is waiting beside it", nudges))
 
 
 def deletion_cap(snapshot: Snapshot, tpus: int) -> int:
@@ -65,7 +94,9 @@ def deletion_cap(snapshot: Snapshot, tpus: int) -> int:
 
 
 def decide(view: View, fleet: Fleet) -> Step:
-    holding, record = view.holding, view.record
+    holding, record, intent = view.holding, view.record, view.snapshot.policy.intent
+    if isinstance(intent, Adopt):
+        return intents.adopt(view)
     if holding and record.ref and holding.ref != record.ref and calls.in_doubt(view):
         return Step(record)
     if limited := tracking.follow_rate_limit(view):
@@ -76,7 +107,16 @@ def decide(view: View, fleet: Fleet) -> Step:
         step = step.then(Step(structs.replace(step.record, heard=view.request.at)))
     if view.duplicates:
         step = step.then(removal.remove_duplicates(after(view, step)))
-    return step.then(_by_phase(after(view, step), fleet))
+    if isinstance(intent, Destroy):
+        return step.then(intents.destroy(after(view, step), fleet, intent.force))
+    step = step.then(_by_phase(after(view, step), fleet))
+    step = step.then(requeues.set_begin_time(after(view, step), fleet))
+    if step.record.phase in (Phase.RELEASING, Phase.ASLEEP):
+        step = step.then(components.postpone_timeout(after(view, step), fleet))
+    stale = () if step.actions else nodes.forget_addresses(view)
+    return step.then(
+        Step(step.record, "it has no TPU" if stale else "", stale, confirm=bool(stale))
+    )
 
 
 def _leaves_litter(view: View) -> bool:
@@ -91,6 +131,8 @@ def _by_phase(view: View, fleet: Fleet) -> Step:
         return stray.decide(view, fleet, "its slice has left the config")
     if len(view.hosts) < len(view.host_names):
         return _unknown_to_slurm(view, fleet)
+    if components.left_powering_up(view):
+        return releasing.decide(view, fleet)
     phase = _asked_phase(view) or _shown_phase(view)
     if phase is Phase.WAKING:
         return waking.decide(view, fleet)
@@ -105,14 +147,14 @@ def _by_phase(view: View, fleet: Fleet) -> Step:
 
 
 def _unknown_to_slurm(view: View, fleet: Fleet) -> Step:
-    advice = "Slurm lacks some of its nodes; run `slurm-tpu render` and restart slurmctld"
+    advice = f"Slurm lacks some of its nodes; {RENDER_AGAIN}"
     step = stray.decide(view, fleet, "Slurm does not have all of its nodes")
     asked = view.request is not None and view.request.program is Program.RESUME
     if asked:
         return step.then(
             Step(structs.replace(step.record, failure=advice, since=view.now), problem=advice)
         )
-    return step.then(Step(step.record, note=step.note or advice))
+    return step.then(Step(step.record, problem=step.problem or advice))
 
 
 def _asked_phase(view: View) -> Phase | None:

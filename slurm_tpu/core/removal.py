@@ -58,6 +58,33 @@ def preservable(view: View, fleet: Fleet) -> bool:
 
 
 def remove(view: View, fleet: Fleet, why: str, preserve: bool = False) -> Step:
+    """The next step towards a deleted, or a stopped, TPU. One that takes too long is a problem."""
+    view = view.noting(removing_since=view.record.removing_since or view.now)
+    step, limit = _next_step(view, fleet, why, preserve), _time_limit(view)
+    if step.problem or view.now < view.record.removing_since + limit:
+        return step
+    assert view.holding
+    state = view.holding.state or (view.holding.queue and view.holding.queue.state)
+    assert state
+    problem = f"cannot release its TPU: after {limit} s, Google still shows it as {state.value}"
+    return step.then(
+        Step(structs.replace(step.record, stage=problem, parked=True), problem=problem)
+    )
+
+
+def remove_untracked(view: View, holding: Holding) -> tuple[CallCloud, ...]:
+    """The call that deletes what no record follows, unless the API would refuse it now."""
+    verb = Verb.WITHDRAW if holding.queue else Verb.DELETE
+    return () if _pause(view, holding, preserve=False) else (CallCloud(verb, holding.ref),)
+
+
+def _time_limit(view: View) -> int:
+    """A job may land once suspend_timeout has passed, and must be moved before it times out."""
+    timeouts = view.timeouts
+    return min(calls.OPERATION_LIMIT, timeouts.suspend_timeout + timeouts.resume_timeout // 2)
+
+
+def _next_step(view: View, fleet: Fleet, why: str, preserve: bool) -> Step:
     holding = view.holding
     assert holding
     if pause := _pause(view, holding, preserve):
@@ -79,15 +106,11 @@ def remove_duplicates(view: View) -> Step:
     assert view.holding
     if view.occupied and not serves(view.holding, view.hosts):
         return Step(view.record, note="it has several TPUs, and a job is on one of them")
-    extras = [
-        extra
-        for extra in view.duplicates
-        if not serves(extra, view.hosts) and not _pause(view, extra, preserve=False)
-    ]
-    if not extras:
+    extras = (extra for extra in view.duplicates if not serves(extra, view.hosts))
+    actions = tuple(call for extra in extras for call in remove_untracked(view, extra))
+    if not actions:
         return Step(view.record)
     why = f"a second TPU for one slice; keeping the one in {view.holding.ref.zone}"
-    actions = tuple(CallCloud(Verb.WITHDRAW if e.queue else Verb.DELETE, e.ref) for e in extras)
     return Step(view.record, why, actions, (event(view, Kind.DELETE, why),), confirm=True)
 
 

@@ -22,10 +22,18 @@ class Site(Struct, frozen=True):
     hooks: tuple[Hook, ...] = ()
     spool_dir: str = "/var/spool/slurmd"  # SlurmdSpoolDir as written, %n and all
     munge_socket: str = ""  # from AuthInfo; empty: munge's default
+    reboot_program: str = ""
+    # What the running Slurm was rendered for, which an edit of the config does not change.
+    never_suspended: frozenset[str] | None = None  # SuspendExcNodes; None: not known
+    slice_sizes: tuple[tuple[str, int], ...] = ()  # each partition's MinNodes
 
     @property
     def owner(self) -> str:
         return owner_hash(self.cluster_name, self.primary)
+
+    def slice_size(self, partition: str) -> int | None:
+        """The fewest of the partition's nodes that Slurm gives a job. None: not known."""
+        return dict(self.slice_sizes).get(partition)
 
 
 def owner_hash(cluster_name: str, primary: str) -> str:

@@ -6,6 +6,7 @@ from slurm_tpu.config.model import Config
 from slurm_tpu.core.cloud import EVERY_ZONE, BootReport, Fault, Operation, Queued, Ref, Tpu
 from slurm_tpu.core.hosts import Host, Job
 from slurm_tpu.core.memory import Memory
+from slurm_tpu.core.pending import PendingJob
 from slurm_tpu.core.site import Site
 from slurm_tpu.core.slices import Slice
 
@@ -40,6 +41,21 @@ class CloudView(Struct, frozen=True):
 class SlurmView(Struct, frozen=True):
     hosts: dict[str, Host]
     jobs: tuple[Job, ...] = ()
+    pending: tuple[PendingJob, ...] | None = None  # None: not read, as no slice in scope needs it
+
+
+class Destroy(Struct, frozen=True):
+    """An admin wants these slices' TPUs deleted, once their hosts are closed to jobs."""
+
+    slices: frozenset[str]
+    force: bool = False  # under a job too
+    without_slurm: bool = False  # which does not answer; only with force
+
+
+class Adopt(Struct, frozen=True):
+    """An admin has claimed these from another owner, and what is of no use is to be deleted."""
+
+    labels: dict[Ref, dict[str, str]]  # as they were when the admin agreed
 
 
 class Policy(Struct, frozen=True):
@@ -50,6 +66,9 @@ class Policy(Struct, frozen=True):
     no_creating: str = ""  # why not, where that is not the config's doing
     inferred_so_far: int = 0  # in this pass
     uncapped: bool = False
+    intent: Destroy | Adopt | None = None  # in place of what Slurm wants
+    stopped_holders: dict[str, int] = {}  # slice -> the stopped process that has claimed it
+    forgetful: bool = False  # no later pass will know what this one notes
 
 
 class Snapshot(Struct, frozen=True):

@@ -5,7 +5,7 @@ from msgspec import Struct, structs
 from slurm_tpu.core import labels
 from slurm_tpu.core.actions import Action
 from slurm_tpu.core.events import Event, Kind
-from slurm_tpu.core.memory import Record, Refusal, Verb
+from slurm_tpu.core.memory import Record, Refusal, Shortfall, Verb
 from slurm_tpu.core.view import View
 
 
@@ -25,8 +25,30 @@ class RateLimited(Struct, frozen=True):
     verb: Verb
 
 
+class PreemptedEarly(Struct, frozen=True):
+    place: str
+
+
+class FellShort(Struct, frozen=True):
+    job: int
+    shortfall: Shortfall
+
+
+class RolloutAdvanced(Struct, frozen=True):
+    proven: bool  # a TPU of today's config has come up; or else one is making way for it
+
+
 # What one slice's step teaches the others.
-Lesson = Refusal | BootFailed | Booted | Exhausted | RateLimited
+Lesson = (
+    Refusal
+    | BootFailed
+    | Booted
+    | Exhausted
+    | RateLimited
+    | PreemptedEarly
+    | FellShort
+    | RolloutAdvanced
+)
 
 
 class Step(Struct, frozen=True):

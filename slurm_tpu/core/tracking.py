@@ -3,7 +3,7 @@
 from msgspec import structs
 
 from slurm_tpu.core import calls
-from slurm_tpu.core.cloud import FaultKind
+from slurm_tpu.core.cloud import FaultKind, TpuState
 from slurm_tpu.core.events import Event, Kind
 from slurm_tpu.core.hosts import Job
 from slurm_tpu.core.memory import Call, Phase
@@ -18,8 +18,10 @@ def follow_tpu(view: View) -> Step:
         return Step(record)
     # A lagging listing may show a TPU that is already gone.
     found = holding.ref != record.ref
+    repairing = holding.state is TpuState.REPAIRING
+    view = view.noting(repairing_since=(record.repairing_since or view.now) if repairing else 0)
     if not found and holding.state in (record.seen, None):
-        return Step(record)
+        return Step(view.record)
     view = view.noting(
         ref=holding.ref,
         rung=holding.rung,
@@ -27,6 +29,7 @@ def follow_tpu(view: View) -> Step:
         seen=holding.state,
         accounted=True,
         call=None if found else record.call,
+        removing_since=0 if found else record.removing_since,
     )
     events = (event(view, Kind(holding.state.value)),) if holding.state else ()
     return Step(view.record, events=events, confirm=found)
@@ -37,7 +40,16 @@ def forget_tpu(view: View) -> Step:
     record = view.record
     events = (event(view, Kind.GONE),) if record.seen else ()
     cleared = structs.replace(
-        record, ref=None, rung="", queued=False, seen=None, call=None, doubt_until=0, ready_at=0
+        record,
+        ref=None,
+        rung="",
+        queued=False,
+        seen=None,
+        call=None,
+        doubt_until=0,
+        ready_at=0,
+        repairing_since=0,
+        removing_since=0,
     )
     return Step(cleared, events=events)
 

@@ -64,6 +64,8 @@ class View(Struct, frozen=True):
     strangers: tuple[Holding, ...]
     record: Record
     request: Request | None  # not yet heard
+    rollout: str = ""  # where its nodeset's rollout stands, if its TPU is due to be replaced
+    may_replace: bool = False  # its turn has come
 
     @property
     def now(self) -> float:
@@ -139,6 +141,11 @@ class Inventory(Struct, frozen=True):
     ours: dict[str, list[Holding]]
     strangers: dict[str, list[Holding]]
 
+    def unmanaged(self, owner: str) -> list[Holding]:
+        """Those that we made, and will not touch, as their cluster_name or id is not ours."""
+        found = (each for group in self.strangers.values() for each in group)
+        return [each for each in found if each.labels.get(labels.OWNER) == owner]
+
 
 def take_inventory(cloud: CloudView, config: Config, owner: str) -> Inventory:
     ours: dict[str, list[Holding]] = defaultdict(list)
@@ -163,9 +170,13 @@ def find_strays(inventory: Inventory, slices: dict[str, Slice]) -> dict[str, tup
         for holding in holdings:
             count = labels.host_count(holding.labels) or size
             if count is None or count != size:
-                addresses = holding.tpu.addresses if holding.tpu else ()
-                strays[name] = host_run(name, count or len(addresses) or 1)
+                strays[name] = _host_names(holding, count)
     return strays
+
+
+def _host_names(holding: Holding, count: int | None) -> tuple[str, ...]:
+    addresses = holding.tpu.addresses if holding.tpu else ()
+    return host_run(holding.ref.name, count or len(addresses) or 1)
 
 
 def units_in_scope(
@@ -195,6 +206,15 @@ def build_views(snapshot: Snapshot, inventory: Inventory) -> list[View]:
         _view(snapshot, inventory, name, hosts, name in strays, jobs_on)
         for name, hosts in units.items()
     ]
+
+
+def view_of_stranger(snapshot: Snapshot, holding: Holding) -> View:
+    """As if it were a stray of ours."""
+    name = holding.ref.name
+    count = labels.host_count(holding.labels)
+    hosts = _host_names(holding, count) if labels.is_node_name(name) else (name,)
+    alone = Inventory({name: [holding]}, {})
+    return _view(snapshot, alone, name, hosts, True, _jobs_by_host(snapshot.slurm.jobs))
 
 
 def _forgotten(snapshot: Snapshot) -> list[str]:

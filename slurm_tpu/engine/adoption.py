@@ -1,19 +1,27 @@
 """Making another owner's TPUs ours, which only an admin may ask for."""
 
 from functools import partial
+from itertools import groupby
+from operator import attrgetter
 
 from slurm_tpu.cloud.backend import CloudError
 from slurm_tpu.config.model import Config
 from slurm_tpu.core import labels
-from slurm_tpu.core.cloud import EVERY_ZONE
+from slurm_tpu.core.cloud import EVERY_ZONE, Ref, TpuState
 from slurm_tpu.core.events import Event, Kind
 from slurm_tpu.core.site import Site
+from slurm_tpu.core.snapshot import Adopt, CloudView, Policy
 from slurm_tpu.core.view import Holding, take_inventory
 from slurm_tpu.engine import survey
+from slurm_tpu.engine.journal import Journal
+from slurm_tpu.engine.loop import Engine, Settings
 from slurm_tpu.engine.ports import Ports
 from slurm_tpu.errors import Error
 
 _PATIENCE = 300
+_POLL = 1
+_TOO_SLOW = f"Google has not finished after {_PATIENCE} s; run this again"
+_name = attrgetter("name")
 
 
 def candidates(config: Config, site: Site, ports: Ports) -> list[Holding]:
@@ -32,19 +40,63 @@ def candidates(config: Config, site: Site, ports: Ports) -> list[Holding]:
 
 
 def adopt(holdings: list[Holding], config: Config, site: Site, ports: Ports) -> dict[str, str]:
-    """Returns why not, for each that could not be adopted."""
-    ours = {labels.CLUSTER: config.cluster_name, labels.OWNER: site.owner}
-    causes = ports.runtime.gather([partial(_adopt, found, ours, ports) for found in holdings])
-    outcomes = list(zip(holdings, causes, strict=True))
-    now = ports.runtime.now()
+    """Returns why not, for each that could not be adopted.
+
+    Each is looked at anew, by name: it may have been granted, or lost, since it was listed.
+    """
+    runtime = ports.runtime
+    engine = Engine(lambda: Settings(config), site, ports, Journal(ports.cache, runtime))
+    left = {found.ref: found.labels for found in holdings}
+    causes: dict[Ref, str] = {}
+    deadline = runtime.now() + _PATIENCE
+    while left and runtime.now() < deadline:
+        causes |= _round(left, engine, site)
+        left = {ref: old for ref, old in left.items() if ref not in causes}
+        runtime.sleep(_POLL if left else 0)
+    causes |= dict.fromkeys(left, _TOO_SLOW)
+    now = runtime.now()
     ports.ledger.append(
         [
             Event(now, h.ref.name, Kind.ADOPTED, f"from {h.labels[labels.OWNER]}", zone=h.ref.zone)
-            for h, cause in outcomes
-            if not cause
+            for h in holdings
+            if not causes[h.ref]
         ]
     )
-    return {found.ref.name: cause for found, cause in outcomes if cause}
+    return {ref.name: cause for ref, cause in causes.items() if cause}
+
+
+def _round(left: dict[Ref, dict[str, str]], engine: Engine, site: Site) -> dict[Ref, str]:
+    """Returns those that are done with: why each has failed, or nothing if it is ours or gone."""
+    ports, config = engine.ports, engine.config
+    found, unread = _look_by_name(list(left), config, site, ports)
+    theirs = [each for each in found if labels.same_owner(each.labels, left[each.ref])]
+    done = dict.fromkeys(left.keys() - unread - {each.ref for each in theirs}, "")
+    done |= {each.ref: "its owner has changed" for each in found if each not in theirs}
+
+    ours = {labels.CLUSTER: config.cluster_name, labels.OWNER: site.owner}
+    usable = [each for each in theirs if each.state in (TpuState.READY, TpuState.STOPPED)]
+    causes = ports.runtime.gather([partial(_relabel, each, ours, ports) for each in usable])
+    done |= {each.ref: cause for each, cause in zip(usable, causes, strict=True)}
+
+    if rest := {each.ref: each.labels for each in theirs if each not in usable}:
+        result = engine.round(Policy(intent=Adopt(rest)))
+        asked = (ref for ref in rest if ref.name in result.plan.steps)
+        done |= dict.fromkeys(asked, result.mishaps[0]) if result.mishaps else {}
+    return done
+
+
+def _look_by_name(
+    refs: list[Ref], config: Config, site: Site, ports: Ports
+) -> tuple[list[Holding], set[Ref]]:
+    """What is there and not ours, and the places that could not be read."""
+    by_name = {name: list(group) for name, group in groupby(sorted(refs, key=_name), key=_name)}
+    nothing = CloudView(listed=frozenset((ref.project, ref.zone) for ref in refs))
+    cloud, faults = survey.look_by_name(
+        ports.cloud, ports.runtime, nothing, by_name, lambda _: True
+    )
+    strangers = take_inventory(cloud, config, site.owner).strangers
+    found = [each for name, group in strangers.items() for each in group if name not in faults]
+    return found, {ref for name in faults for ref in by_name[name]}
 
 
 def _was_ours(found: Holding, cluster_name: str, owner: str) -> bool:
@@ -54,19 +106,15 @@ def _was_ours(found: Holding, cluster_name: str, owner: str) -> bool:
     return labels.is_ours(found.ref.name, found.labels, its_cluster, its_owner)
 
 
-def _adopt(found: Holding, ours: dict[str, str], ports: Ports) -> str:
-    """What cannot be relabelled is of no use to anyone, and holds quota, so it is deleted."""
+def _relabel(found: Holding, ours: dict[str, str], ports: Ports) -> str:
     cloud, runtime = ports.cloud, ports.runtime
     try:
-        if found.tpu and not found.dead:
-            name = cloud.relabel(found.ref, found.labels | ours)
-        else:
-            name = cloud.withdraw(found.ref) if found.queue else cloud.delete(found.ref)
+        name = cloud.relabel(found.ref, found.labels | ours)
         deadline = runtime.now() + _PATIENCE
         while not (operation := cloud.get_operation(name)).done:
             if runtime.now() > deadline:
-                return f"Google has not finished after {_PATIENCE} s; run this again"
-            runtime.sleep(1)
+                return _TOO_SLOW
+            runtime.sleep(_POLL)
     except CloudError as error:
         return str(error)
     return operation.fault.message if operation.fault else ""

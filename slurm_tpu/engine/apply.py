@@ -112,6 +112,6 @@ def _note(memory: Memory, answers: dict[CallCloud, Answer], now: float) -> Memor
         record = records.get(sent.ref.name)
         if record and record.call and (record.ref, record.call.verb) == (sent.ref, sent.verb):
             outcome = {"fault" if isinstance(answer, Fault) else "operation": answer}
-            call = structs.replace(record.call, **outcome)
+            call = structs.replace(record.call, answered_at=now, **outcome)
             records[sent.ref.name] = structs.replace(record, call=call)
     return structs.replace(memory, records=records, throttles=throttles)

@@ -83,6 +83,7 @@ def worker_settings(
             uid=site.slurm_uid,
             spool_dir=site.spool_dir,
             munge_socket=site.munge_socket,
+            reboot_program=site.reboot_program,
         ),
         key_url=secret and f"{config.endpoints.secret_manager.rstrip('/')}/v1/{secret}:access",
         key_file=config.auth.munge_key_file,

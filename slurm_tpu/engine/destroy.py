@@ -1,34 +1,32 @@
-"""Removing what the cluster owns: drain, look again, delete, and look until nothing is left."""
+"""Removing what the cluster owns: close its nodes, and run the planner until nothing is left."""
 
 import logging
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from functools import partial
-
-from msgspec import structs
 
 from slurm_tpu.core import calls, teardown
 from slurm_tpu.core.actions import SlurmAction
-from slurm_tpu.core.cloud import Fault, FaultKind, Ref
-from slurm_tpu.core.events import Event, Kind
+from slurm_tpu.core.cloud import Ref
 from slurm_tpu.core.hosts import Host
-from slurm_tpu.core.memory import Call, Verb
-from slurm_tpu.core.teardown import Move, Scope
+from slurm_tpu.core.memory import Call, Record
+from slurm_tpu.core.snapshot import Destroy, Policy, Snapshot
+from slurm_tpu.core.teardown import Scope
 from slurm_tpu.core.view import Holding, View
-from slurm_tpu.engine import survey
+from slurm_tpu.engine.journal import Journal
 from slurm_tpu.engine.look import Lookout
+from slurm_tpu.engine.loop import Engine, Settings
 from slurm_tpu.errors import Error
 from slurm_tpu.reports.sight import SLURM, Sight
-from slurm_tpu.state.folder import StateError
+from slurm_tpu.slurm.answers import SlurmError
 
 log = logging.getLogger(__name__)
 
 _POLL = 1
-_AFTER_RATE_LIMIT = 10
 # How long a source may stay silent, or Slurm take over a power-down, once all else is done.
 _LINGER = 20
 # Of calls by name in one go, to stay well inside the API's quota.
 _BATCH = 500
+_NO_SLURM = "cannot tell whether a job is on it"
 
 
 @dataclass(frozen=True)
@@ -56,13 +54,6 @@ class Outcome:
         return not self.left and self.unknown.keys() <= {SLURM}
 
 
-@dataclass(frozen=True)
-class _Removal:
-    view: View
-    holding: Holding
-    move: Move
-
-
 class Destroyer:
     """It holds the slices' claims, so that no suspend stops a TPU that it is about to delete."""
 
@@ -76,8 +67,9 @@ class Destroyer:
         self._expected: set[Ref] = set()  # seen, and not yet known to be gone
         self._nodes: dict[str, None] = {}
         self._spared: set[str] = set()
-        self._calls: dict[Ref, Call] = {}
-        self._told: dict[Ref, Event] = {}  # each first call, as the ledger has it
+        self._began_at = self._ports.runtime.now()
+        journal = Journal(self._ports.cache, self._ports.runtime)
+        self._engine = Engine(lambda: Settings(lookout.config), lookout.site, self._ports, journal)
 
     def plan(self) -> Survey:
         """Changes nothing. A listing may lag, so slices that it shows empty are asked for too."""
@@ -94,8 +86,8 @@ class Destroyer:
         deadline = lingers_until = runtime.now() + timeout
         try:
             while True:
-                held = self._claim(names - self._spared)
-                found = self._with_operations(self._survey())
+                held = self._engine.hold(names - self._spared)
+                found = self._survey()
                 names |= {view.name for view in found.views}
                 pending = self._round(found, held)
                 on_progress(len(pending))
@@ -103,9 +95,9 @@ class Destroyer:
                 lingers_until = deadline if pending else min(lingers_until, now + _LINGER)
                 if now >= lingers_until or not (pending or self._unsettled(found)):
                     return self._conclude(found, pending)
-                runtime.sleep(_AFTER_RATE_LIMIT if self._rate_limited() else _POLL)
+                runtime.sleep(_POLL)
         finally:
-            self._ports.claims.release(names)
+            self._engine.hold(())
 
     def _survey(self, also: Iterable[Ref] = ()) -> Survey:
         sight = self._lookout.look(self._expected.union(also))
@@ -119,22 +111,11 @@ class Destroyer:
         known = snapshot.slurm.hosts
         return Survey(sight, views, targets, [known[n] for n in self._nodes if n in known])
 
-    def _with_operations(self, found: Survey) -> Survey:
-        """Of the calls that the cloud shows no sign of: ours, and creates that were in flight."""
-        made = [(self._calls.get(holding.ref), holding) for _, holding in found.targets]
-        unshown = [call for call, holding in made if call and not calls.shows(call, holding)]
-        unshown += [v.record.call for v in found.views if v.record.call and not v.holding]
-        names = [call.operation for call in unshown if call.operation][:_BATCH]
-        operations = survey.read_operations(self._ports.cloud, self._ports.runtime, names)
-        found.sight.snapshot.cloud.operations.update(operations)
-        return found
-
     def _round(self, found: Survey, held: frozenset[str]) -> dict[str, str]:
         """Returns what each unfinished slice is waiting for."""
         self._outcome.left = {}
-        self._note_gone()
         if SLURM in found.sight.missing and not self._force:
-            why = f"cannot tell whether a job is on it: {found.sight.missing[SLURM]}"
+            why = f"{_NO_SLURM}: {found.sight.missing[SLURM]}"
             return {view.name: why for view in found.views if view.holding or view.record.ref}
         self._spare([] if self._force else found.busy)
         views = [view for view in found.views if view.name not in self._spared]
@@ -144,93 +125,44 @@ class Destroyer:
         pending = {v.name: "its nodes are not drained yet" for v in views if not teardown.closed(v)}
         hidden = self._expected.difference(holding.ref for _, holding in found.targets)
         pending |= {ref.name: f"{ref.zone} has stopped answering" for ref in hidden}
-        pending |= self._remove(closed, found.sight)
-        return pending | self._settle([view for view in closed if not view.holding], held)
+        return pending | self._remove(closed, held, SLURM in found.sight.missing)
 
     def _spare(self, busy: list[View]) -> None:
         """A job landed between the plan and the drain. It keeps its slice, even if it ends soon."""
         self._spared.update(view.name for view in busy)
-        self._ports.claims.release(self._spared)
         why = "a job took it before the drain; run this again when that has ended, or use --force"
         self._outcome.left |= dict.fromkeys(sorted(self._spared), why)
 
-    def _remove(self, views: list[View], sight: Sight) -> dict[str, str]:
-        removals = [
-            _Removal(view, held, teardown.next_move(held, self._calls.get(held.ref), view.snapshot))
-            for view in views
-            for held in self._scope.holdings(view)
-        ]
-        due = self._still_ours([each for each in removals if each.move.send][:_BATCH], sight)
-        events = [event for each in due for event in self._announce(each)]
-        self._write(events)
-        sent = self._ports.runtime.gather([partial(self._send, each) for each in due])
-        self._calls.update(zip((each.holding.ref for each in due), sent, strict=True))
-        self._outcome.left |= {r.view.name: r.move.stage for r in removals if r.move.hopeless}
-        return {r.view.name: r.move.stage for r in removals if not r.move.hopeless}
-
-    def _still_ours(self, due: list[_Removal], sight: Sight) -> list[_Removal]:
-        """By name, as a listing may show a TPU of ours where a stranger's now is."""
-        cloud = self._lookout.look_by_name(sight.snapshot.cloud, (r.holding.ref for r in due))
-        ours = Sight(structs.replace(sight.snapshot, cloud=cloud)).inventory.ours
-        return [
-            each
-            for each in due
-            if each.view.name in cloud.confirmed
-            and cloud.knows(each.holding.ref.project, each.holding.ref.zone)
-            and any(
-                (fresh.ref, fresh.labels) == (each.holding.ref, each.holding.labels)
-                for fresh in ours.get(each.view.name, ())
-            )
-        ]
-
-    def _announce(self, removal: _Removal) -> list[Event]:
-        ref, move = removal.holding.ref, removal.move
-        assert move.send
-        log.info("%s: %s in %s: %s", ref.name, move.send.value, ref.zone, teardown.REASON)
-        if ref not in self._told:
-            events = teardown.farewell(removal.view, removal.holding, move.send)
-            self._told[ref] = events[-1]
-            return events
-        if move.fault is None or move.fault.kind is FaultKind.RATE_LIMIT:
-            return []
-        return [self._sequel(ref, Kind.ERROR, move.stage, move.fault.kind.value)]
-
-    def _send(self, removal: _Removal) -> Call:
-        ref, verb, cloud = removal.holding.ref, removal.move.send, self._ports.cloud
-        assert verb
-        call = calls.next_call(verb, self._calls.get(ref), self._ports.runtime.now())
-        answer = survey.attempt(
-            partial(cloud.withdraw if verb is Verb.WITHDRAW else cloud.delete, ref)
-        )
-        if isinstance(answer, Fault):
-            return structs.replace(call, fault=answer)
-        return structs.replace(call, operation=answer)
-
-    def _note_gone(self) -> None:
-        gone = sorted(self._calls.keys() - self._expected)
-        self._write(
-            [self._sequel(ref, kind) for ref in gone for kind in (Kind.GONE, Kind.RELEASED)]
-        )
-        for ref in gone:
-            del self._calls[ref]
-
-    def _settle(self, empty: list[View], held: frozenset[str]) -> dict[str, str]:
-        """A slice with no TPU is done once nobody can be about to make one."""
-        pending, done = {}, []
-        for view in empty:
-            if view.name not in held:
-                pending[view.name] = "another slurm-tpu process is still working on it"
-            elif view.known and calls.in_doubt(view):
-                pending[view.name] = "a TPU that was asked for earlier may yet appear"
-            elif view.known and teardown.remembered(view):
-                done.append(view)
-        if done:
-            told, now = {ref.name for ref in self._told}, self._ports.runtime.now()
-            self._write([e for v in done if v.name not in told for e in teardown.closing_events(v)])
-            self._keep(
-                lambda: self._ports.cache.update(now, lambda m: teardown.forget(m, done, now))
-            )
+    def _remove(self, views: list[View], held: frozenset[str], no_slurm: bool) -> dict[str, str]:
+        """Has the planner take a step. A slice is done once nobody can be about to make a TPU."""
+        busy = "another slurm-tpu process is still working on it"
+        pending = {view.name: busy for view in views if view.name not in held}
+        due = [v for v in views if v.name in held and (v.holding or teardown.remembered(v))]
+        if not due:
+            return pending
+        intent = Destroy(frozenset(view.name for view in due), self._force, no_slurm)
+        try:
+            result = self._engine.round(Policy(intent=intent))
+        except SlurmError as error:
+            return pending | dict.fromkeys(intent.slices, f"{_NO_SLURM}: {error}")
+        if self._engine.journal.trouble:
+            self._warn(self._engine.journal.trouble)
+        records = self._engine.journal.read().records
+        for view in due:
+            record = records.get(view.name, Record())
+            if refusal := self._refusal(record.call, result.snapshot):
+                self._outcome.left[view.name] = refusal
+            elif view.holding or (view.known and record.ref):
+                pending[view.name] = record.stage or "its TPU is still listed"
         return pending
+
+    def _refusal(self, call: Call | None, snapshot: Snapshot) -> str:
+        """Why Google has turned down a call of this run, if waiting cannot mend that."""
+        if call is None or call.verb.acquires or call.at < self._began_at:
+            return ""
+        fault = calls.setback(call, snapshot.cloud, snapshot.now)
+        lasting = fault is not None and fault.kind in calls.PERMANENT
+        return f"cannot {call.verb.value} it: {fault.message}" if fault and lasting else ""
 
     def _unsettled(self, found: Survey) -> bool:
         spared = {h for view in found.views if view.name in self._spared for h in view.host_names}
@@ -245,34 +177,9 @@ class Destroyer:
         outcome.drained = [host.name for host in found.hosts if host.reason == teardown.REASON]
         return outcome
 
-    def _rate_limited(self) -> bool:
-        faults = (call.fault for call in self._calls.values())
-        return any(fault and fault.kind is FaultKind.RATE_LIMIT for fault in faults)
-
-    def _sequel(self, ref: Ref, kind: Kind, cause: str = "", failure: str = "") -> Event:
-        now = self._ports.runtime.now()
-        return structs.replace(self._told[ref], time=now, event=kind, cause=cause, failure=failure)
-
-    def _claim(self, names: set[str]) -> frozenset[str]:
-        try:
-            return self._ports.claims.take(names)
-        except StateError as error:
-            self._warn(str(error))
-            return frozenset(names)
-
     def _tell_slurm(self, actions: list[SlurmAction]) -> None:
         for refusal in self._ports.slurm.apply(actions):
             self._warn(refusal)
-
-    def _write(self, events: list[Event]) -> None:
-        self._keep(lambda: self._ports.ledger.append(events))
-
-    def _keep(self, write: Callable[[], object]) -> None:
-        """An unwritable state folder must not keep a TPU alive."""
-        try:
-            write()
-        except StateError as error:
-            self._warn(str(error))
 
     def _warn(self, text: str) -> None:
         if text not in self._outcome.warnings:

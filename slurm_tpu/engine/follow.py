@@ -2,6 +2,9 @@
 
 import logging
 
+from msgspec import structs
+
+from slurm_tpu.core import clock
 from slurm_tpu.core.memory import Memory, Phase, Program, Record, Request
 from slurm_tpu.core.snapshot import Policy
 from slurm_tpu.core.throttle import RATE_LIMITED
@@ -38,6 +41,7 @@ class Follower:
         """Returns how long to sleep."""
         engine = self._engine
         began = engine.ports.runtime.now()
+        self._follow_clock(began)
         acted = self._round(engine.hold(self._open))
         memory = engine.journal.read()
         for name in list(self._open):
@@ -51,6 +55,17 @@ class Follower:
         if 0 < self._busy_rounds <= _QUICK_ROUNDS:
             return _AFTER_ACTING
         return self._pause(memory, began)
+
+    def _follow_clock(self, now: float) -> None:
+        """A request from before the clock was put back is made anew, or it would never be done."""
+        ahead = {
+            name: structs.replace(request, at=now)
+            for name, request in self._open.items()
+            if request.at > now + clock.SKEW
+        }
+        if ahead:
+            self._open |= ahead
+            self._engine.journal.post(ahead)
 
     def _round(self, held: frozenset[str]) -> set[str]:
         """Returns the slices that it acted on."""
@@ -89,6 +104,10 @@ class Follower:
             return not resuming or self._booting_unseen(name, record)
         if record.phase is Phase.RELEASING and not record.parked:
             return False
+        if record.requeue and not record.parked:
+            return False  # its job has yet to be given a begin time
+        if record.phase is Phase.RUNNING and record.call and resuming:
+            return False  # its hosts have registered, but the create can still fail
         if failure := _unwoken(request, record) if resuming else self._unreleased(name, record):
             self.failures[name] = failure
         return True

@@ -81,6 +81,7 @@ class Lookout:
         if self._no_slurm:
             return SlurmView({}), self._no_slurm
         try:
-            return SlurmView(self.ports.slurm.hosts(), self.ports.slurm.jobs()), ""
+            slurm = self.ports.slurm
+            return SlurmView(slurm.hosts(), slurm.jobs(), slurm.pending()), ""
         except SlurmError as error:
             return SlurmView({}), str(error)

@@ -41,6 +41,7 @@ class Round:
 class Settings:
     config: Config
     no_creating: str = ""  # why not, where that is not the config's own doing
+    watching: bool = False  # this process will make further passes
 
 
 class Engine:
@@ -55,6 +56,7 @@ class Engine:
         self._use(settings())
         self._held: frozenset[str] = frozenset()
         self._unclaimed = ""  # why claims cannot be had
+        self._stopped_holders: dict[str, int] = {}
 
     def hold(self, names: Iterable[str]) -> frozenset[str]:
         """Keeps those of the slices that no other process has, and lets all others go."""
@@ -64,7 +66,7 @@ class Engine:
 
     def round(self, policy: Policy) -> Round:
         """Raises SlurmError, having done nothing, if Slurm cannot be read."""
-        snapshot, draft = self._draft(policy)
+        snapshot, draft = self._draft(policy, self.journal.recover())
         names = draft.steps.keys() | draft.to_confirm.keys()
         if not names and draft.memory == snapshot.memory:
             return _result(snapshot, snapshot, draft, {})
@@ -81,7 +83,7 @@ class Engine:
 
     def rehearse(self, policy: Policy) -> Round:
         """What a round would do."""
-        snapshot, draft = self._draft(policy)
+        snapshot, draft = self._draft(policy, self.journal.read())
         second, faults = self._observer.look_again(snapshot, draft.to_confirm)
         return _result(snapshot, second, plan(second), faults)
 
@@ -91,12 +93,20 @@ class Engine:
         self._observer = Observer(settings.config, self._site, self.ports, self.journal)
         self.slices = self._observer.slices
 
-    def _draft(self, policy: Policy) -> tuple[Snapshot, Plan]:
+    def _draft(self, policy: Policy, memory: Memory) -> tuple[Snapshot, Plan]:
         if (settings := self._read_settings()) != self._settings:
             self._use(settings)
-        policy = structs.replace(policy, no_creating=self._settings.no_creating)
-        snapshot = self._observer.observe(self.journal.read(), policy)
+        snapshot = self._observer.observe(memory, self._limited(policy))
         return snapshot, plan(snapshot)
+
+    def _limited(self, policy: Policy) -> Policy:
+        """With what the config, the cache and the claims allow just now."""
+        trouble = self.journal.trouble
+        return structs.replace(
+            policy,
+            no_creating=self._settings.no_creating or self._unclaimed or trouble,
+            forgetful=bool(trouble) and not self._settings.watching,
+        )
 
     def _commit(self, snapshot: Snapshot, claimed: frozenset[str]) -> Plan:
         """Plans again under the cache's lock: limits hold across processes, and intent is saved."""
@@ -105,11 +115,10 @@ class Engine:
         def decide(memory: Memory) -> Memory:
             # What we observed may be older than what another process has since written.
             steady = {n for n in claimed if _entries(memory, n) == _entries(snapshot.memory, n)}
-            trouble = self._unclaimed or self.journal.trouble
             policy = structs.replace(
-                snapshot.policy,
+                self._limited(snapshot.policy),
                 claimed=frozenset(steady),
-                no_creating=snapshot.policy.no_creating or trouble,
+                stopped_holders=self._stopped_holders,
             )
             now = self.ports.runtime.now()
             plans.append(plan(structs.replace(snapshot, now=now, memory=memory, policy=policy)))
@@ -127,10 +136,13 @@ class Engine:
         return []
 
     def _claim(self, names: Iterable[str]) -> frozenset[str]:
-        names = frozenset(names)
-        self._unclaimed = ""
+        """Those of a stopped process count as ours too, though only for releasing."""
+        names, claims = frozenset(names), self.ports.claims
+        self._unclaimed, self._stopped_holders = "", {}
         try:
-            return self.ports.claims.take(names)
+            taken = claims.take(names)
+            self._stopped_holders = claims.stopped_holders(names - taken)
+            return taken.union(self._stopped_holders)
         except StateError as error:
             # Nothing is created without a claim, but releasing twice is safe.
             self._unclaimed = str(error)

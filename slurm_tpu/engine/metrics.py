@@ -30,7 +30,7 @@ TALLY_FILE = "tally.json"
 _CLASSES = {
     Kind.FAILED: (
         *("boot", "capacity", "config", "host", "lost", "preempted", "repair"),
-        *("permission", "invalid", "conflict", "not_found"),
+        *("permission", "invalid", "conflict", "not_found", "release"),
     ),
     Kind.REFUSED: ("stockout", "quota", "reservation", "transient"),
     Kind.ERROR: tuple(kind.value for kind in FaultKind),
@@ -108,10 +108,15 @@ class _Collector:
             costs[row.nodeset,] += row.hourly_cost or 0
         fleet = self._sight.fleet
         breakers = {(n.name,): bool(fleet.breaker_cause(n)) for n in self._config.nodesets}
+        stalled = {stall.nodeset for stall in self._sight.stalls}
+        stalls = {(n.name,): n.name in stalled for n in self._config.nodesets}
+        unmanaged = {(): len(self._sight.unmanaged)}
         yield self._gauge("slices", "Slices, by state.", states, "nodeset", "state")
         yield self._gauge("leaked_tpus", "Live TPUs that Slurm has no use for.", leaks, "nodeset")
         yield self._gauge("dollars_per_hour", "Known list price of READY TPUs.", costs, "nodeset")
         yield self._gauge("breaker_open", "1 after too many failed boots.", breakers, "nodeset")
+        yield self._gauge("job_stalled", "1 while its first job in line is.", stalls, "nodeset")
+        yield self._gauge("unmanaged_tpus", "Ours by label, and not by the config.", unmanaged)
 
     def _counters(self) -> Iterator[Metric]:
         for kind, (name, meaning) in _COUNTERS.items():

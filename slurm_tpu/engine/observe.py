@@ -1,26 +1,28 @@
 """Taking a snapshot, asking no more of Slurm and the cloud than its slices need."""
 
 from collections.abc import Iterable
+from contextlib import suppress
 
 from msgspec import structs
 
 from slurm_tpu.config.model import Config, Nodeset
 from slurm_tpu.core import calls, throttle
-from slurm_tpu.core.cloud import EVERY_ZONE, Fault, FaultKind, Ref, TpuState
+from slurm_tpu.core.cloud import EVERY_ZONE, Fault, FaultKind, Ref, Tpu, TpuState
 from slurm_tpu.core.fleet import SETTLE
 from slurm_tpu.core.hosts import Host, Job
 from slurm_tpu.core.memory import READS, Memory, Phase, Record
 from slurm_tpu.core.site import Site
 from slurm_tpu.core.slices import all_slices
-from slurm_tpu.core.snapshot import CloudView, Location, Policy, SlurmView, Snapshot
+from slurm_tpu.core.snapshot import CloudView, Destroy, Location, Policy, SlurmView, Snapshot
 from slurm_tpu.core.view import Inventory, find_strays, take_inventory, units_in_scope
 from slurm_tpu.engine import survey
 from slurm_tpu.engine.journal import Journal
 from slurm_tpu.engine.ports import Ports
+from slurm_tpu.state.folder import StateError
 
 # squeue makes slurmctld send every job it has, so a waiting process asks only now and then.
 _JOBS_EVERY = 5
-_REPORTS_EVERY = 3
+_REPORTS_EVERY = 6.5  # Google allows a TPU ten reads a minute
 _REPORTS_AT_ONCE = 64
 
 
@@ -34,8 +36,7 @@ class Observer:
         self._surveyed: set[str] = set()  # projects whose every zone we have listed
         self._seen_at: set[Location] = set()
         self._reports_read: dict[str, float] = {}
-        self._last_hosts: dict[str, Host] = {}
-        self._last_jobs: tuple[Job, ...] = ()
+        self._last_slurm = SlurmView({})
         self._jobs_read = float("-inf")
 
     def observe(self, memory: Memory, policy: Policy) -> Snapshot:
@@ -51,10 +52,12 @@ class Observer:
             operations=survey.read_operations(
                 ports.cloud, ports.runtime, _unexplained(records, inventory)
             ),
-            reports=survey.read_reports(ports.cloud, ports.runtime, self._reports_due(records)),
+            reports=survey.read_reports(
+                ports.cloud, ports.runtime, self._reports_due(records, cloud)
+            ),
         )
         return Snapshot(
-            slurm=self._read_slurm(hosts, fresh=scope is None),
+            slurm=self._read_slurm(hosts, memory, policy, fresh=scope is None),
             now=ports.runtime.now(),
             utc_offset=ports.runtime.utc_offset(),
             config=self._config,
@@ -78,7 +81,11 @@ class Observer:
         self._mind_rate_limit(faults.values())
         inventory = take_inventory(cloud, self._config, self._site.owner)
         hosts = self._hosts_in_scope(inventory, snapshot.policy.slices, snapshot.memory)
-        slurm = self._read_slurm(hosts, fresh=True)
+        records = {name: r for name, r in snapshot.memory.records.items() if name in refs}
+        unread = [name for name in _unexplained(records, inventory) if name not in cloud.operations]
+        operations = cloud.operations | survey.read_operations(ports.cloud, ports.runtime, unread)
+        cloud = structs.replace(cloud, operations=operations)
+        slurm = self._read_slurm(hosts, snapshot.memory, snapshot.policy, fresh=True)
         return structs.replace(snapshot, cloud=cloud, slurm=slurm), faults
 
     def _list(
@@ -123,28 +130,38 @@ class Observer:
             return None
         return [host for hosts in units.values() for host in hosts]
 
-    def _read_slurm(self, names: list[str] | None, fresh: bool) -> SlurmView:
-        slurm, now = self._ports.slurm, self._ports.runtime.now()
+    def _read_slurm(
+        self, names: list[str] | None, memory: Memory, policy: Policy, fresh: bool
+    ) -> SlurmView:
+        if isinstance(policy.intent, Destroy) and policy.intent.without_slurm:
+            return SlurmView({})
+        slurm, now, last = self._ports.slurm, self._ports.runtime.now(), self._last_slurm
+        records = [memory.records.get(name, Record()) for name in policy.slices or ()]
         hosts = slurm.hosts(names)
-        if fresh or hosts != self._last_hosts or now >= self._jobs_read + _JOBS_EVERY:
-            self._last_jobs, self._last_hosts, self._jobs_read = slurm.jobs(), hosts, now
-        jobs = self._last_jobs
-        if names is not None and (others := _other_components(jobs, hosts)):
-            hosts = slurm.hosts(others) | hosts
-        return SlurmView(hosts, jobs)
+        fresh |= any(r.requeue and (r.phase is not Phase.RELEASING or r.parked) for r in records)
+        if fresh or hosts != last.hosts or abs(now - self._jobs_read) >= _JOBS_EVERY:
+            queue = policy.slices is None or any(r.retry or r.requeue for r in records)
+            last = SlurmView(hosts, slurm.jobs(), slurm.pending() if queue else None)
+            self._last_slurm, self._jobs_read = last, now
+        if names is not None and (others := _other_components(last.jobs, hosts)):
+            return structs.replace(last, hosts=slurm.hosts(others) | hosts)
+        return last
 
-    def _reports_due(self, records: dict[str, Record]) -> list[Ref]:
-        """Only once Slurm has the addresses, so that reports never hold those up."""
+    def _reports_due(self, records: dict[str, Record], cloud: CloudView) -> list[Ref]:
+        """The TPUs whose hosts are booting, less those that another process reads."""
         now, read = self._ports.runtime.now(), self._reports_read
-        booting = [
-            record.ref
+        booting = {
+            name: record.ref
             for name, record in records.items()
-            if record.phase is Phase.WAKING and record.seen is TpuState.READY and record.ready_at
-            if record.ref and now >= read.get(name, 0) + _REPORTS_EVERY
-        ]
-        due = sorted(booting, key=lambda ref: read.get(ref.name, 0))[:_REPORTS_AT_ONCE]
-        read.update({ref.name: now for ref in due})
-        return due
+            if record.ref and _hosts_boot(record, cloud.tpus.get(record.ref))
+            if abs(now - read.get(name, 0)) >= _REPORTS_EVERY
+        }
+        with suppress(StateError):  # the round reports the folder
+            others = self._ports.claims.holders(booting) if booting else {}
+            booting = {name: ref for name, ref in booting.items() if name not in others}
+        due = sorted(booting, key=lambda name: read.get(name, 0))[:_REPORTS_AT_ONCE]
+        read.update(dict.fromkeys(due, now))
+        return [booting[name] for name in due]
 
     def _wait_for_turn(self, memory: Memory) -> None:
         pace, runtime = memory.throttles.get(READS), self._ports.runtime
@@ -154,6 +171,15 @@ class Observer:
     def _mind_rate_limit(self, faults: Iterable[Fault]) -> None:
         if any(fault.kind is FaultKind.RATE_LIMIT for fault in faults):
             self._journal.slow_down(READS)
+
+
+def _hosts_boot(record: Record, tpu: Tpu | None) -> bool:
+    """A ready TPU counts only once Slurm has its addresses, so that reports never hold those up."""
+    if record.phase is not Phase.WAKING or tpu is None:
+        return False
+    if tpu.state is TpuState.READY:
+        return record.ready_at > 0
+    return tpu.state in (TpuState.CREATING, TpuState.STARTING) and bool(tpu.addresses)
 
 
 def _unexplained(records: dict[str, Record], inventory: Inventory) -> list[str]:

@@ -4,18 +4,22 @@ Google bills a TPU while it is READY. Where the ledger has a gap, the meter char
 time that other events vouch for.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from enum import Enum
 from math import inf
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from slurm_tpu.core.events import Event, Kind
 
 # A TPU that is still there this long after it was given up has leaked.
 RELEASE_ALLOWANCE = 60
 
+# READY comes at most this long after the hosts have registered. If later, nobody was looking.
+_READY_WITHIN = 900
+
+_USES = (Kind.REGISTERED, Kind.JOB_STARTED, Kind.JOB_ENDED)
 _ASKS = (Kind.CREATE, Kind.START)
 _COMING = (Kind.CREATING, Kind.STARTING)
 _PROOFS = (Kind.READY, Kind.REGISTERED, Kind.JOB_STARTED)
@@ -54,10 +58,29 @@ class Life:
 def lives(events: Iterable[Event], now: float, exists: bool = True) -> list[Life]:
     """`exists`: as far as anyone knows, the slice still has a TPU."""
     meter = _Meter()
-    for event in events:
+    for event in _in_billed_order(events):
         meter.read(event)
     meter.finish(now, exists)
     return meter.lives
+
+
+def _in_billed_order(events: Iterable[Event]) -> Iterator[Event]:
+    """Hosts can be in use before their TPU is READY. That counts from then, or never if it fails."""
+    coming = False
+    early: list[Event] = []
+    for event in events:
+        if coming and event.event in _USES:
+            early.append(event)
+            continue
+        if early and event.event is Kind.READY and event.time < early[0].time + _READY_WITHIN:
+            yield event
+            yield from (structs.replace(each, time=event.time) for each in early)
+        else:
+            yield from () if event.event is Kind.REFUSED else early
+            yield event
+        coming = event.event in _COMING or (coming and event.event is Kind.STAGE)
+        early = []
+    yield from early
 
 
 class _Meter:

@@ -6,8 +6,10 @@ from msgspec import Struct, structs
 
 from slurm_tpu.core.fleet import Fleet
 from slurm_tpu.core.plan import Plan, plan
+from slurm_tpu.core.rollout import take_turns
 from slurm_tpu.core.snapshot import Snapshot
-from slurm_tpu.core.view import Inventory, View, build_views, take_inventory
+from slurm_tpu.core.stalls import Stall, review_queue
+from slurm_tpu.core.view import Inventory, View, build_views, take_inventory, view_of_stranger
 
 SLURM, CACHE, CLOUD = "slurm", "cache", "cloud"
 
@@ -23,7 +25,18 @@ class Sight(Struct, frozen=True, dict=True):
 
     @cached_property
     def views(self) -> list[View]:
-        return build_views(self.snapshot, self.inventory)
+        views = build_views(self.snapshot, self.inventory)
+        return views if SLURM in self.missing else take_turns(views, self.fleet)
+
+    @cached_property
+    def unmanaged(self) -> list[View]:
+        """TPUs that this controller made, and that the config no longer claims."""
+        found = self.inventory.unmanaged(self.snapshot.site.owner)
+        return [view_of_stranger(self.snapshot, each) for each in found]
+
+    @cached_property
+    def stalls(self) -> tuple[Stall, ...]:
+        return review_queue(self.snapshot, self.views).stalls
 
     @cached_property
     def fleet(self) -> Fleet:

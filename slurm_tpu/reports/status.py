@@ -3,13 +3,15 @@
 from collections.abc import Iterator
 from enum import Enum
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from slurm_tpu.core import labels
 from slurm_tpu.core.cloud import TpuState
+from slurm_tpu.core.fleet import RENDER_AGAIN
 from slurm_tpu.core.hosts import PREFIX, Host
 from slurm_tpu.core.memory import Phase
 from slurm_tpu.core.view import Holding, View, serves
+from slurm_tpu.reports import words
 from slurm_tpu.reports.rates import Rates
 from slurm_tpu.reports.sight import CACHE, SLURM, Sight
 
@@ -53,12 +55,16 @@ class Row(Struct, frozen=True):
     leaked_tpus: int
     detail: str
     disagreements: tuple[str, ...]
+    rollout: str = ""  # where that stands, if its TPU is due to be replaced
 
 
 def rows(sight: Sight) -> list[Row]:
     rates = Rates(sight.snapshot.config)
     shown = (view for view in sight.views if view.slice or view.holding or view.record.ref)
-    return [row(view, sight, rates) for view in shown]
+    return [
+        *(row(view, sight, rates) for view in shown),
+        *(_unmanaged_row(view, sight, rates) for view in sight.unmanaged),
+    ]
 
 
 def row(view: View, sight: Sight, rates: Rates) -> Row:
@@ -86,7 +92,14 @@ def row(view: View, sight: Sight, rates: Rates) -> Row:
         leaked_tpus=_leaked_tpus(view, state),
         detail=record.stage or _reason(view),
         disagreements=tuple(_disagreements(view, sight, state)),
+        rollout=view.rollout,
     )
+
+
+def _unmanaged_row(view: View, sight: Sight, rates: Rates) -> Row:
+    assert view.holding
+    said = (words.unmanaged(view.holding),)
+    return structs.replace(row(view, sight, rates), detail="", disagreements=said)
 
 
 def nodeset_name(view: View) -> str:
@@ -169,9 +182,9 @@ def _reason(view: View) -> str:
 
 
 def _slurm_word(view: View) -> str:
-    words = [_host_word(host) for host in view.hosts]
-    words += ["absent"] * (len(view.host_names) - len(view.hosts))
-    return ",".join(dict.fromkeys(words))
+    states = [_host_word(host) for host in view.hosts]
+    states += ["absent"] * (len(view.host_names) - len(view.hosts))
+    return ",".join(dict.fromkeys(states))
 
 
 def _host_word(host: Host) -> str:
@@ -229,7 +242,7 @@ def _disagreements(view: View, sight: Sight, state: State) -> Iterator[str]:
     if state is State.STRAY:
         yield "the config has no such slice"
     elif SLURM not in sight.missing and len(view.hosts) < len(view.host_names):
-        yield "Slurm lacks some of its nodes; run `slurm-tpu render` and restart slurmctld"
+        yield f"Slurm lacks some of its nodes; {RENDER_AGAIN}"
     elif state is State.LEAKED:
         yield f"its TPU is {_cloud_word(view)}, but Slurm has its nodes powered down"
     elif state is State.LOST:

@@ -1,5 +1,10 @@
 """Figures as people read them."""
 
+from collections.abc import Sequence
+
+from slurm_tpu.core import labels
+from slurm_tpu.core.view import Holding
+
 
 def duration(seconds: float) -> str:
     """In its two largest units: 4.2s, 3m05s, 2h00m, 9d03h."""
@@ -21,3 +26,18 @@ def dollars(amount: float | None) -> str:
 
 def count(number: int, noun: str) -> str:
     return f"{number} {noun}{'' if number == 1 else 's'}"
+
+
+def first_of(names: Sequence[str]) -> str:
+    """Such as: lab-pod-0 and 3 more."""
+    return names[0] if len(names) == 1 else f"{names[0]} and {len(names) - 1} more"
+
+
+def unmanaged(found: Holding) -> str:
+    """Of a TPU that has our owner label, and that we will not touch."""
+    cluster = found.labels.get(labels.CLUSTER, "")
+    return (
+        f"this controller's TPU in {found.ref.zone} is billed and not managed, as its id or its"
+        f" cluster_name ({cluster}) is not the config's; mend cluster_name, run `slurm-tpu adopt`,"
+        " or delete it"
+    )

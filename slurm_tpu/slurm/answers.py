@@ -4,12 +4,14 @@ import re
 from collections.abc import Iterator
 
 from slurm_tpu.core.hosts import Host, Job, split_reason
+from slurm_tpu.core.pending import PendingJob
 from slurm_tpu.errors import Error
 from slurm_tpu.slurm import hostlist
 
 HOST_FIELDS = ("NodeList", "StateComplete", "NodeAddr", "Reason")
+_ID_AND_NAME = "JobID:=,JobArrayID"  # such as 18=17_1
 JOB_FIELDS = (
-    "JobID",
+    _ID_AND_NAME,
     "State",
     "UserName",
     "Account",
@@ -22,6 +24,21 @@ JOB_FIELDS = (
     "Requeue",
     "admin_comment",
 )
+PENDING_FIELDS = (
+    _ID_AND_NAME,
+    "State",
+    "Partition",
+    "PriorityLong",
+    "EligibleTime",
+    "Reason",
+    "HetJobID",
+    "BatchFlag",
+    "Requeue",
+    "ReqNodes",
+    "ExcNodes",
+    "Reservation",
+)
+PARTITION_FIELDS = ("PartitionName", "Size")
 _UNSET = ("(null)", "N/A")
 _SETTING = re.compile(r"^(\w+)(?:\[\d+\])?\s+= ?(.*)$", re.MULTILINE)
 
@@ -62,6 +79,20 @@ def parse_jobs(text: str, mark: str) -> tuple[Job, ...]:
         raise SlurmError(f"cannot read squeue's answer: {error}") from error
 
 
+def parse_pending(text: str, mark: str) -> tuple[PendingJob, ...]:
+    try:
+        return tuple(map(_pending_job, _rows(text, mark, len(PENDING_FIELDS), "squeue")))
+    except (ValueError, hostlist.HostlistError) as error:
+        raise SlurmError(f"cannot read squeue's answer: {error}") from error
+
+
+def parse_slice_sizes(text: str, mark: str) -> tuple[tuple[str, int], ...]:
+    """Each partition's MinNodes, from a size such as 4 or 1-infinite."""
+    rows = _rows(text, mark, len(PARTITION_FIELDS), "sinfo")
+    least = {name: size.partition("-")[0].strip() for name, size in rows}
+    return tuple((name, max(1, int(size))) for name, size in least.items() if size.isdecimal())
+
+
 def parse_settings(text: str) -> dict[str, list[str]]:
     """`scontrol show config`, by key in lower case. Some keys have several values."""
     settings: dict[str, list[str]] = {}
@@ -82,8 +113,9 @@ def _rows(text: str, mark: str, width: int, program: str) -> Iterator[list[str]]
 def _job(row: list[str]) -> Job:
     number, state, user, account, nodes, start, end, leader, parts, batch, requeue, comment = row
     het = leader.isdigit() and int(leader) > 0
+    id_, name = _id_and_name(number)
     return Job(
-        id=int(number),
+        id=id_,
         state=state,
         user=user,
         account=_text(account),
@@ -94,7 +126,33 @@ def _job(row: list[str]) -> Job:
         het_size=len(hostlist.expand(f"job[{parts}]")) if het and _text(parts) else 0,
         requeueable=batch != "0" and requeue != "0",
         comment=_text(comment),
+        name=name,
     )
+
+
+def _pending_job(row: list[str]) -> PendingJob:
+    number, state, partitions, priority, eligible, reason, leader, batch, requeue, *rest = row
+    required, excluded, reservation = map(_text, rest)
+    id_, name = _id_and_name(number)
+    return PendingJob(
+        id=id_,
+        partitions=tuple(partitions.split(",")),
+        priority=int(priority),
+        eligible_at=int(eligible) if eligible.isdigit() else 0,
+        reason=reason,
+        name=name,
+        completing=state == "COMPLETING",
+        het_leader=int(leader) if leader.isdigit() else 0,
+        requeueable=batch != "0" and requeue != "0",
+        required=tuple(hostlist.expand(required)) if required else (),
+        excluded=tuple(hostlist.expand(excluded)) if excluded else (),
+        reservation=reservation,
+    )
+
+
+def _id_and_name(cell: str) -> tuple[int, str]:
+    number, _, name = cell.partition("=")
+    return int(number), "" if name == number else name
 
 
 def _text(value: str) -> str:

@@ -9,6 +9,8 @@ from itertools import groupby
 from pathlib import Path
 from typing import Protocol
 
+from msgspec import structs
+
 from slurm_tpu.core.actions import (
     ChangeJob,
     ChangeNodes,
@@ -18,6 +20,7 @@ from slurm_tpu.core.actions import (
     SlurmAction,
 )
 from slurm_tpu.core.hosts import NO_REASON, Host, Job
+from slurm_tpu.core.pending import PendingJob
 from slurm_tpu.core.site import Site
 from slurm_tpu.core.text import printable
 from slurm_tpu.slurm import answers, hostlist
@@ -37,7 +40,10 @@ class Slurm(Protocol):
     def hosts(self, names: Collection[str] | None = None) -> dict[str, Host]:
         """At least those of the named nodes that Slurm has."""
 
-    def jobs(self) -> tuple[Job, ...]: ...
+    def jobs(self) -> tuple[Job, ...]:
+        """Those that have, or lately had, nodes."""
+
+    def pending(self) -> tuple[PendingJob, ...]: ...
 
     def apply(self, actions: Iterable[SlurmAction]) -> list[str]:
         """Goes on after a refusal, and returns them all."""
@@ -51,7 +57,9 @@ class SlurmClient:
         self._environment = {**kept, "SLURM_TIME_FORMAT": "%s"}
 
     def site(self) -> Site:
-        return site_from(answers.parse_settings(self.run("scontrol", "show", "config")))
+        site = site_from(answers.parse_settings(self.run("scontrol", "show", "config")))
+        sizes = answers.parse_slice_sizes(self._sinfo(answers.PARTITION_FIELDS), self._mark)
+        return structs.replace(site, slice_sizes=sizes)
 
     def hosts(self, names: Collection[str] | None = None) -> dict[str, Host]:
         """In chunks, as sinfo takes quadratic time to list nodes one by one."""
@@ -68,9 +76,11 @@ class SlurmClient:
         raise SlurmError("sinfo lists no nodes at all; on Slurm 22.05, is PrivateData=cloud set?")
 
     def jobs(self) -> tuple[Job, ...]:
-        shape = answers.output_format(answers.JOB_FIELDS, self._mark)
-        text = self.run("squeue", "--all", "--noheader", "--states=all", f"--Format={shape}")
-        return answers.parse_jobs(text, self._mark)
+        return answers.parse_jobs(self._squeue(answers.JOB_FIELDS, "all"), self._mark)
+
+    def pending(self) -> tuple[PendingJob, ...]:
+        text = self._squeue(answers.PENDING_FIELDS, "PENDING,COMPLETING")
+        return answers.parse_pending(text, self._mark)
 
     def apply(self, actions: Iterable[SlurmAction]) -> list[str]:
         refusals = []
@@ -103,6 +113,10 @@ class SlurmClient:
 
     def _node_names(self) -> list[str]:
         return answers.parse_names(self._sinfo(("NodeList",)), self._mark)
+
+    def _squeue(self, fields: tuple[str, ...], states: str) -> str:
+        shape = answers.output_format(fields, self._mark)
+        return self.run("squeue", "--all", "--noheader", f"--states={states}", f"--Format={shape}")
 
     def _sinfo(self, fields: tuple[str, ...], *options: str) -> str:
         shape = answers.output_format(fields, self._mark)
@@ -155,17 +169,22 @@ def _job_commands(change: JobChange, actions: list[ChangeJob]) -> Iterator[list[
     if change is JobChange.COMMENT:
         by_text = defaultdict(list)
         for action in actions:
-            by_text[action.text].append(str(action.job))
+            by_text[action.text].append(action.name or str(action.job))
         for text, numbers in by_text.items():
             yield ["scontrol", "update", f"jobid={','.join(numbers)}", f"admincomment={text}"]
         return
     for action in actions:
+        job = action.name or str(action.job)
         if change is JobChange.NOTIFY:
             yield ["scontrol", "notify", str(action.job), action.text]
         elif change is JobChange.CANCEL:
-            yield ["scancel", str(action.job)]
+            yield ["scancel", job]
+        elif change is JobChange.BEGIN:
+            yield ["scontrol", "update", f"jobid={job}", f"starttime=now+{action.text}"]
+        elif change is JobChange.TOUCH:
+            yield ["scontrol", "update", f"jobid={job}", "requeue=1"]
         else:
-            yield ["scontrol", change.value, str(action.job)]
+            yield ["scontrol", change.value, job]
 
 
 def _node_commands(action: SetAddresses | ChangeNodes) -> Iterator[list[str]]:

@@ -5,6 +5,7 @@ import re
 from pathlib import Path
 
 from slurm_tpu.core.site import Hook, Site
+from slurm_tpu.slurm import hostlist
 from slurm_tpu.slurm.answers import SlurmError
 
 _HOOK_KEYS = ("Prolog", "Epilog", "TaskProlog", "TaskEpilog", "SrunProlog", "SrunEpilog")
@@ -25,6 +26,8 @@ def site_from(settings: dict[str, list[str]]) -> Site:
             hooks=tuple(_hooks(settings)),
             spool_dir=settings["slurmdspooldir"][0],
             munge_socket=socket[1] if socket else "",
+            reboot_program=settings.get("rebootprogram", [""])[0].partition(" ")[0],
+            never_suspended=_never_suspended("".join(settings.get("suspendexcnodes", ()))),
         )
     except (KeyError, ValueError) as error:
         raise SlurmError(f"cannot read `scontrol show config`: no usable {error}") from error
@@ -36,6 +39,14 @@ def _split(value: str) -> tuple[str, str]:
     if not match:
         raise ValueError(value)
     return match[1], match[2] or ""
+
+
+def _never_suspended(value: str) -> frozenset[str] | None:
+    """SuspendExcNodes, which may hold counts, as in n[1-9]:4,m1."""
+    try:
+        return frozenset(hostlist.expand(re.sub(r":[0-9]+", "", value)) if value else ())
+    except hostlist.HostlistError:
+        return None
 
 
 def _hooks(settings: dict[str, list[str]]) -> list[Hook]:

@@ -97,6 +97,10 @@ def _hooks(target: Target) -> Iterator[Setting]:
     if prolog.is_slurms_prolog(target):
         why = "starts a job as soon as its slice is up, after running the site's own script"
         yield Setting("PrologSlurmctld", str(target.folder / PROLOG_FILE), why)
+    if target.version < version.RELEASES_GRES and not target.site.get("EpilogSlurmctld"):
+        # Only the end of this script makes Slurm forget a requeued job's old GRES allocation.
+        why = "with none, a job that is requeued off a lost slice leaves its chips in use for good"
+        yield Setting("EpilogSlurmctld", NO_OP, why)
 
 
 def _merged(site: SiteConf, key: str, wanted: list[str], why: str) -> Setting:

@@ -50,9 +50,16 @@ class Cache:
 
     def update(self, now: float, change: Callable[[Memory], Memory]) -> Memory:
         """`change` runs under the lock, so it must not touch the network."""
+        return self._locked(lambda: self._update(now, change, always=False))
+
+    def rewrite(self, now: float, change: Callable[[Memory], Memory]) -> Memory:
+        """As `update`, but it writes even if nothing has changed, which shows that it can."""
+        return self._locked(lambda: self._update(now, change, always=True))
+
+    def _locked(self, work: Callable[[], Memory]) -> Memory:
         try:
             with self._folder.lock(LOCK).acquire(timeout=self._patience, poll_interval=0.01):
-                return self._update(now, change)
+                return work()
         except Timeout:
             lock = self._folder.path / LOCK
             raise StateError(
@@ -61,13 +68,13 @@ class Cache:
         except OSError as error:
             raise self._folder.error(FILE, error) from error
 
-    def _update(self, now: float, change: Callable[[Memory], Memory]) -> Memory:
+    def _update(self, now: float, change: Callable[[Memory], Memory], always: bool) -> Memory:
         before, damage = self._load()
         if damage:
             aside = self._path.rename(self._path.with_name(f"{FILE}.damaged-{now:.0f}"))
             log.warning("the cache is damaged (%s); it is now %s, and is rebuilt", damage, aside)
         after = change(before or Memory(born_at=now))
-        if after != before:
+        if always or after != before:
             self._folder.replace(FILE, msgspec.json.encode({"version": FORMAT, "memory": after}))
         return after
 

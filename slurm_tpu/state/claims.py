@@ -1,7 +1,8 @@
 """Which process drives which slice.
 
-A claim is a lock on one byte of one file. So the kernel drops it the moment its process dies,
-it outlives a lost cache, and ten thousand of them take one file descriptor.
+A claim is a lock on a range of one empty file. So the kernel drops it the moment its process dies,
+it outlives a lost cache, and ten thousand of them take one file descriptor. The range starts at a
+hash of the name. Its length is the process id, which the kernel does not give for such a lock.
 """
 
 import fcntl
@@ -9,6 +10,7 @@ import hashlib
 import os
 import struct
 from collections.abc import Iterable
+from pathlib import Path
 
 from slurm_tpu.state.folder import PRIVATE, Folder
 
@@ -38,6 +40,20 @@ class Claims:
             raise self._folder.error(FILE, error) from error
         return wanted & self._held
 
+    def holders(self, names: Iterable[str]) -> dict[str, int]:
+        """For each of the names that another process has claimed, its id. Raises StateError."""
+        try:
+            descriptor = self._open()
+            return {name: pid for name in names if (pid := _holder(descriptor, name))}
+        except OSError as error:
+            raise self._folder.error(FILE, error) from error
+
+    def stopped_holders(self, names: Iterable[str]) -> dict[str, int]:
+        """Those holders that Ctrl-Z, a signal or a debugger has stopped."""
+        holders = self.holders(names)
+        stopped = set(filter(_is_stopped, set(holders.values())))
+        return {name: pid for name, pid in holders.items() if pid in stopped}
+
     def release(self, names: Iterable[str]) -> None:
         for name in self._held.intersection(names):
             assert self._descriptor is not None
@@ -60,9 +76,27 @@ class Claims:
 
 
 def _lock(descriptor: int, name: str, kind: int) -> bool:
-    offset = int.from_bytes(hashlib.sha256(name.encode()).digest()[:7], "big")
     try:
-        fcntl.fcntl(descriptor, fcntl.F_OFD_SETLK, _FLOCK.pack(kind, os.SEEK_SET, offset, 1, 0))
+        fcntl.fcntl(descriptor, fcntl.F_OFD_SETLK, _range(name, kind, os.getpid()))
     except (BlockingIOError, PermissionError):
         return False
     return True
+
+
+def _holder(descriptor: int, name: str) -> int:
+    answer = fcntl.fcntl(descriptor, fcntl.F_OFD_GETLK, _range(name, fcntl.F_WRLCK, 1))
+    kind, _, _, length, _ = _FLOCK.unpack(answer)
+    return 0 if kind == fcntl.F_UNLCK else int(length)
+
+
+def _range(name: str, kind: int, length: int) -> bytes:
+    offset = int.from_bytes(hashlib.sha256(name.encode()).digest()[:7], "big")
+    return _FLOCK.pack(kind, os.SEEK_SET, offset, length, 0)
+
+
+def _is_stopped(pid: int) -> bool:
+    try:
+        stat = Path(f"/proc/{pid}/stat").read_bytes()
+    except OSError:
+        return False  # it has just ended, or runs on the other controller
+    return stat.rpartition(b") ")[2][:1] in (b"T", b"t")

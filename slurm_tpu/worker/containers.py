@@ -9,7 +9,7 @@ from slurm_tpu.worker.docker import Container
 from slurm_tpu.worker.environment import framework_defaults, tpu_facts
 from slurm_tpu.worker.host import Host
 from slurm_tpu.worker.settings import Bind, Service, Settings
-from slurm_tpu.worker.storage import on_host
+from slurm_tpu.worker.storage import is_within, on_host
 from slurm_tpu.worker.system import write
 
 SLURMD = "slurmd"
@@ -32,7 +32,7 @@ def slurmd(
         if not (owns_tpu and settings.privileged):
             # Enough to make its own cgroup tree writable. The device filter stays on.
             options += ["--cap-add=SYS_ADMIN", "--security-opt=apparmor=unconfined"]
-    slurm = settings.slurm
+    slurm, binds = settings.slurm, visible(settings, settings.binds, private)
     return Container(
         name=SLURMD,
         image=settings.image,
@@ -45,9 +45,10 @@ def slurmd(
             "SLURM_TPU_UID": str(slurm.uid),
             "SLURM_TPU_SPOOL": slurm.spool_dir.replace("%n", host.name).replace("%h", host.name),
             "SLURM_TPU_MUNGE_SOCKET": slurm.munge_socket,
+            "SLURM_TPU_REBOOT_PROGRAM": _own_path(slurm.reboot_program, binds),
         },
         binds=[
-            *visible(settings, settings.binds, private),
+            *binds,
             Bind(str(kit), KIT, read_only=True),
             Bind(str(private), PRIVATE),
             Bind(str(private / "hosts"), "/etc/hosts"),
@@ -99,6 +100,12 @@ def visible(settings: Settings, own: list[Bind], private: Path) -> list[Bind]:
         binds += _covers(Path(on_host(settings, settings.key_file)), binds, private / "cover")
     # Docker refuses two mounts on one target, so the last wins.
     return list({bind.target: bind for bind in binds}.values())
+
+
+def _own_path(path: str, binds: list[Bind]) -> str:
+    """The path if it is the container's own, and else nothing: we leave no file on a share."""
+    shared = any(is_within(path, bind.target) for bind in binds)
+    return path if path.startswith("/") and not shared else ""
 
 
 def _covers(secret: Path, binds: list[Bind], cover: Path) -> list[Bind]:

@@ -15,7 +15,15 @@ from slurm_tpu.worker.settings import Bind, Hook, Settings
 from slurm_tpu.worker.storage import is_within
 from slurm_tpu.worker.system import BootError, write
 
-SCRIPTS = ("entrypoint.sh", "hook.sh", "accounts.sh", "prolog.sh", "task_prolog.sh", "epilog.sh")
+SCRIPTS = (
+    "entrypoint.sh",
+    "hook.sh",
+    "accounts.sh",
+    "prolog.sh",
+    "task_prolog.sh",
+    "epilog.sh",
+    "reboot.sh",
+)
 WRAPPED = ("Prolog", "TaskProlog", "Epilog")
 NO_HOOK = ("/bin/true", "/usr/bin/true")  # what slurm.conf names where the site has no script
 

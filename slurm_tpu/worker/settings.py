@@ -79,6 +79,7 @@ class Slurm:
     uid: int
     spool_dir: str
     munge_socket: str
+    reboot_program: str = ""
 
 
 @dataclass(frozen=True)

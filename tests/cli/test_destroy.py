@@ -58,7 +58,14 @@ def test_it_removes_live_and_stopped_tpus_and_says_how_to_return(admin, world):
     assert world.tpus() == {}
     stays_empty(world)
     story = [e.event for e in world.events() if e.slice == "lab-pod-0"]
-    assert story[-5:] == [Kind.JOB_ENDED, Kind.RELEASING, Kind.DELETE, Kind.GONE, Kind.RELEASED]
+    assert story[-6:] == [
+        Kind.JOB_ENDED,
+        Kind.RELEASING,
+        Kind.DELETE,
+        Kind.DELETING,
+        Kind.GONE,
+        Kind.RELEASED,
+    ]
     world.scontrol("resume", *world.slurm.nodes)
     assert world.start_job("pod").restarts == 0
 

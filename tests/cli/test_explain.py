@@ -15,6 +15,7 @@ def outlook(admin, subject):
 def test_each_attempt_with_its_duration(new_admin):
     admin = new_admin(nodeset(capacity=[{"kind": "spot", "zones": [ZONE, OTHER_ZONE]}]))
     admin.world.control.set_capacity(ZONE, 0)
+    admin.world.control.set_latency(power_on=10)
     admin.world.start_job()
     admin.world.advance(30)
     told = steps(admin, "1")
@@ -55,7 +56,7 @@ def test_a_job_behind_a_bench_learns_how_long_it_lasts(admin, world):
     ]
 
 
-def test_a_requeued_job_shows_both_of_its_slices(admin, world):
+def test_a_requeued_job_shows_both_of_its_runs(admin, world):
     world.reconciles = True
     job = world.start_job()
     world.control.terminate("lab-pod-0")
@@ -66,7 +67,7 @@ def test_a_requeued_job_shows_both_of_its_slices(admin, world):
         ("lab-pod-0", "job_started"),
         ("lab-pod-0", "terminated"),
         ("lab-pod-0", "failed"),
-        ("lab-pod-4", "job_started"),
+        ("lab-pod-0", "job_started"),
     ]
     assert [each["status"]["slice"] for each in story["slices"]] == ["lab-pod-4"]
 

@@ -47,7 +47,7 @@ def test_a_pass_reports_slices_failures_waits_and_leaks(admin, world):
     assert value(admin, "failures_total", "pod", "capacity") == 0
     assert value(admin, "refusals_total", "v4big", "stockout") == 1
     assert value(admin, "time_to_ready_seconds_bucket", "pod", "15.0") == 1
-    assert round(value(admin, "time_to_ready_seconds_sum", "pod")) == 12
+    assert round(value(admin, "time_to_ready_seconds_sum", "pod")) == 7
     assert (value(admin, "leaked_tpus", "old"), value(admin, "orphans_total", "old")) == (1, 1)
 
 

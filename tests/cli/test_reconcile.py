@@ -14,6 +14,7 @@ def test_a_dry_run_gives_each_action_with_its_reason_and_writes_nothing(admin, w
     assert [each["action"] for each in report["actions"]] == [
         "notify",
         "comment",
+        "set_addresses",
         "down",
         "power_down",
     ]

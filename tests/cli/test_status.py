@@ -13,7 +13,7 @@ def row(admin, name="lab-pod-0"):
 def test_one_row_a_slice(admin, world):
     world.slurm.submit("v4", 5)
     world.start_job("pod")
-    world.advance(107)
+    world.advance(109)
     done = admin("status")
     assert (done.status, done.err) == (0, "")
     assert done.out.splitlines() == [

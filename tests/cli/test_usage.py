@@ -113,5 +113,5 @@ def test_it_agrees_with_the_cloud_on_what_the_engine_really_did(admin, world):
     report = admin.json("usage", "--by", "nodeset")
     assert report["total"]["chip_hours"]["total"] * HOUR == pytest.approx(billed, abs=1)
     v4 = report["lines"][1]["chip_hours"]
-    assert [round(v4[part] * HOUR / 4) for part in ("booting", "running", "idle")] == [4, 80, 120]
+    assert [round(v4[part] * HOUR / 4) for part in ("booting", "running", "idle")] == [0, 80, 120]
     assert (report["still_running"], report["ends_missing"]) == (1, 0)

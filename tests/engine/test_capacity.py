@@ -95,11 +95,30 @@ def test_a_rung_with_max_slices_0_is_never_asked(new_world):
 
 def test_a_permission_error_does_not_move_on_to_a_dearer_rung(new_world):
     world = new_world(laddered(SPOT, ON_DEMAND))
-    world.control.inject("denied", "CreateNode")
+    world.control.inject("denied", "CreateNode", times=2)
     job = world.slurm.submit("pod", 10, batch=False)
     world.advance(30)
     assert "Permission" in job.notices[0]
-    assert len(world.calls("CreateNode")) == 1
+    assert (len(world.calls("CreateNode")), world.tpus()) == (2, {})
+
+
+@pytest.mark.parametrize("fault", ["no_reservation", "type_denied"])
+@pytest.mark.parametrize("rung", [SPOT, SPOT | {"queued": True}], ids=["direct", "queued"])
+def test_a_zone_that_rejects_a_create_gives_way_to_the_rungs_next(new_world, fault, rung):
+    world = new_world(laddered(rung, ON_DEMAND))
+    world.control.inject(fault, zone=ZONE, times=None)
+    assert world.start_job(batch=False).restarts == 0
+    assert placed(world) == [("spot", OTHER_ZONE)]
+
+
+def test_a_rejection_bars_the_dearer_rung_though_the_other_zone_is_only_sold_out(new_world):
+    world = new_world(laddered(SPOT, ON_DEMAND))
+    world.control.inject("no_reservation", zone=ZONE, times=None)
+    world.control.set_capacity(OTHER_ZONE, 0, "spot")
+    job = world.slurm.submit("pod", 10)
+    world.advance(400)
+    assert "Reservation not found" in job.notices[-1]
+    assert (job.state, world.tpus()) == ("PENDING", {})
 
 
 def test_a_missing_reservation_does_not_move_on_either(new_world):
@@ -211,14 +230,17 @@ def test_a_preempted_queued_tpu_requeues_its_job_and_leaves_nothing(new_world):
     world.reconcile()
     assert "taken back by Google" in job.notices[0]
     world.until(lambda: job.state == "RUNNING")
-    world.until(lambda: [each["name"] for each in world.control.queued()] == ["lab-pod-4"])
+    world.until(lambda: [each["state"] for each in world.control.queued()] == ["ACTIVE"])
 
 
-def test_slices_created_for_one_job_land_in_one_zone(new_world):
+@pytest.mark.parametrize(("power_on", "restarts"), [(10, 0), (5, 1)], ids=["late", "early"])
+def test_slices_created_for_one_job_land_in_one_zone(new_world, power_on, restarts):
+    """A TPU whose hosts have registered can be moved only by requeueing the job."""
     world = new_world(laddered(SPOT))
+    world.control.set_latency(power_on=power_on)
     world.control.set_capacity(ZONE, 16, "spot")
     job = world.start_job(components=2)
-    assert job.restarts == 0
+    assert job.restarts == restarts
     assert placed(world) == [("spot", OTHER_ZONE)] * 2
 
 

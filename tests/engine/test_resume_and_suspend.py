@@ -30,11 +30,11 @@ def test_the_ledger_tells_the_slices_whole_story(world):
     world.until(lambda: not world.tpus() and not world.processes)
     story = [event.event.value for event in world.events() if event.event.value != "stage"]
     assert story == [
-        *("requested", "create", "creating", "ready", "registered", "job_started", "job_ended"),
+        *("requested", "create", "creating", "registered", "job_started", "ready", "job_ended"),
         *("releasing", "delete", "deleting", "gone", "released"),
     ]
     started, ended = (e for e in world.events() if e.event.value.startswith("job_"))
-    assert ended.time - started.time == pytest.approx(20, abs=1)
+    assert ended.time - started.time == pytest.approx(23, abs=1)  # 3 s before it was ready
     assert (ended.job, ended.user, ended.zone, ended.tier) == (1, "ada", ZONE, "on_demand")
 
 
@@ -107,7 +107,7 @@ def test_a_stopped_tpu_with_an_old_image_is_replaced_not_started(new_world):
 def test_asking_for_one_host_wakes_its_whole_slice(world):
     world.scontrol("power_up", "lab-pod-6")
     world.until(lambda: all(world.host(f"lab-pod-{index}").open for index in range(4, 8)))
-    assert world.tpus() == {"lab-pod-4": "READY"}
+    assert list(world.tpus()) == ["lab-pod-4"]
     assert len(world.calls("CreateNode")) == 1
 
 
@@ -208,9 +208,10 @@ def test_a_failed_resume_tells_the_job_requeues_it_and_cools_down(world):
     assert "Permission" in job.notices[0]
     assert job.comment == job.notices[0] == world.host("lab-pod-1").reason
     assert (job.state, job.restarts) == ("PENDING", 1)
-    world.until(lambda: job.state == "RUNNING")
-    assert job.hosts[0] == "lab-pod-4"
+    world.advance(50)
     assert world.host("lab-pod-0").powering_down
+    assert len(world.calls("CreateNode")) == 1
+    world.until(lambda: job.state == "RUNNING")
 
 
 def test_one_slices_failure_does_not_stop_its_batch(world):
@@ -283,7 +284,8 @@ def test_polling_does_not_grow_with_slices(new_world):
         world = new_world(nodeset(hosts=4 * slices))
         world.call(Program.RESUME, [f"lab-pod-{4 * index}" for index in range(slices)])
         world.advance(9)
-        counts.append(len(world.control.calls()) - slices)
+        assert len(world.calls("GetGuestAttributes")) == slices
+        counts.append(len(world.control.calls()) - 2 * slices)
     assert counts[0] == counts[1]
 
 

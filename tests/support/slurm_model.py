@@ -8,11 +8,14 @@ from dataclasses import dataclass, field
 from slurm_tpu.core.actions import ChangeJob, JobChange, NodeChange, SetAddresses
 from slurm_tpu.core.hosts import NO_REASON, Host, Job, split_reason
 from slurm_tpu.core.memory import Program
+from slurm_tpu.core.pending import PendingJob
 from slurm_tpu.slurm.answers import SlurmError
 from slurm_tpu.slurm.client import batches
 
 ACTIVE = ("CONFIGURING", "RUNNING", "COMPLETING")  # only a test sets the last
 MIN_JOB_AGE = 300
+REQUEUE_DELAY = 120
+REBOOT_TIMEOUT = 60
 
 
 @dataclass
@@ -35,6 +38,7 @@ class Node:
     job: "ModelJob | None" = None
     changed_at: float = 0  # when it began to power up or down, or fell idle
     silent_since: float | None = None
+    passed_over: bool = False  # by a restarted slurmctld, though it shows as idle
 
 
 @dataclass
@@ -44,6 +48,7 @@ class ModelJob:
     seconds: float
     batch: bool = True
     het: tuple = ()  # the ids of all components
+    array: int = 0  # the id of its first task
     state: str = "PENDING"
     hosts: tuple = ()
     started_at: float = 0
@@ -53,6 +58,12 @@ class ModelJob:
     restarts: int = 0
     comment: str = ""
     notices: list = field(default_factory=list)
+
+    @property
+    def name(self):
+        if self.array:
+            return f"{self.array}_{self.id - self.array}"
+        return f"{self.het[0]}+{self.id - self.het[0]}" if self.het else ""
 
 
 class SlurmModel:
@@ -66,14 +77,21 @@ class SlurmModel:
         self.on_call = on_call
         self.keeps_reasons = keeps_reasons
         self.slurmd_timeout = slurmd_timeout
+        self.nodes = {}
+        self.configure(partitions)
+        self.all_jobs = {}
+        self.schedules = True
+        self._changed = False  # since backfill last ran
+
+    def configure(self, partitions):
+        """As after an edit of slurm.conf. Nodes that it no longer has must be free of jobs."""
         self.partitions = partitions
         self.nodes = {
-            host: Node(host, name, host)
+            host: self.nodes.get(host) or Node(host, name, host)
             for name, partition in partitions.items()
             for hosts in partition.slices
             for host in hosts
         }
-        self.all_jobs = {}
 
     # What the engine uses.
 
@@ -86,8 +104,13 @@ class SlurmModel:
         return tuple(
             _job(job)
             for job in self.all_jobs.values()
-            if job.hosts and (job.state in ACTIVE or job.ended_at > oldest)
+            if job.hosts
+            and any(p.state in ACTIVE or p.ended_at > oldest for p in self._components(job))
         )
+
+    def pending(self):
+        jobs = self.all_jobs.values()
+        return tuple(self._pending(job) for job in jobs if job.state in ("PENDING", "COMPLETING"))
 
     def apply(self, actions):
         refusals = []
@@ -99,6 +122,7 @@ class SlurmModel:
         return refusals
 
     def do(self, action):
+        self._changed = True
         if isinstance(action, ChangeJob):
             self._change_job(action)
         elif isinstance(action, SetAddresses):
@@ -116,8 +140,39 @@ class SlurmModel:
         ids = tuple(range(len(self.all_jobs) + 1, len(self.all_jobs) + 1 + components))
         for number in ids:
             het = ids if components > 1 else ()
-            self.all_jobs[number] = ModelJob(number, partition, seconds, batch, het)
+            job = ModelJob(number, partition, seconds, batch, het, eligible_at=self.clock())
+            self.all_jobs[number] = job
+        self._changed = True
         return self.all_jobs[ids[0]]
+
+    def submit_array(self, partition, seconds, tasks):
+        jobs = [self.submit(partition, seconds) for _ in range(tasks)]
+        for job in jobs:
+            job.array = jobs[0].id
+        return jobs
+
+    def cancel_component(self, number):
+        if self.all_jobs[number].state == "RUNNING":
+            self._end(self.all_jobs[number], "CANCELLED")
+
+    def release(self, number):
+        self._changed = True
+        for job in self._components(self.all_jobs[number]):
+            job.held = False
+
+    def restart(self):
+        """slurmctld comes back, and takes no node for available that is not responding."""
+        self._changed = True
+        for node in self.nodes.values():
+            node.passed_over = {"not_responding", "powered_down"} <= node.flags
+
+    def reboot(self, name, asap=False, reason=None):
+        """`scontrol reboot`. A host that is off, or going off, is left out."""
+        node = self.nodes[name]
+        off = ("power_down", "powering_down", "powered_down", "reboot_requested", "reboot_issued")
+        if node.flags.isdisjoint(off):
+            node.flags |= {"reboot_requested", "drain"} if asap else {"reboot_requested"}
+            node.reason = reason or node.reason or ("Reboot ASAP" if asap else "reboot requested")
 
     def cancel(self, number):
         for job in self._components(self.all_jobs[number]):
@@ -132,7 +187,10 @@ class SlurmModel:
             return False
         if "powering_up" not in node.flags and "powered_down" not in node.flags and node.job:
             self._fail(node.job)  # it has rebooted under the job
+        if "reboot_issued" in node.flags:
+            node.flags -= {"reboot_issued", "drain"}
         node.flags -= {"powering_up", "powered_down", "power_up", "not_responding"}
+        node.passed_over, self._changed = False, True
         node.address, node.silent_since, node.changed_at = address, None, self.clock()
         if node.down:
             node.down = False
@@ -148,8 +206,7 @@ class SlurmModel:
         node = self.nodes[name]
         node.reason = f"{node.reason} : {verdict}" if node.reason else verdict
         node.down = True
-        if node.job:
-            self._fail(node.job)
+        self._kill_jobs(node)
 
     def tick(self):
         self._run_jobs()
@@ -157,6 +214,7 @@ class SlurmModel:
         self._run_jobs()
         calls = {program: [] for program in Program}
         for node in self.nodes.values():
+            self._reboot(node)
             if program := self._save_power(node):
                 calls[program].append(node.name)
         for program, hosts in calls.items():
@@ -176,23 +234,46 @@ class SlurmModel:
             node.reason = reason
         if change is NodeChange.CLEAR_REASON:
             node.reason = NO_REASON
-        elif change in (NodeChange.UNDRAIN, NodeChange.RESUME):
+        elif change in (NodeChange.IDLE, NodeChange.UNDRAIN, NodeChange.RESUME):
             return self._return_to_service(node, change)
         elif change is NodeChange.DRAIN:
             flags.add("drain")
+            if node.job and not flags.isdisjoint(("powered_down", "powering_up")):
+                self._kill_jobs(node)
         elif change is NodeChange.DOWN:
             node.down = True
-            if node.job:
-                self._fail(node.job)
+            self._kill_jobs(node)
         elif change is NodeChange.POWER_UP:
-            if "powered_down" in flags:
-                flags.add("power_up")
+            if not flags.isdisjoint(("powered_down", "powering_up")):
+                flags |= {"powered_down", "power_up"}
         elif "powering_down" not in flags:
             self._ask_power_down(node, asap=change is NodeChange.POWER_DOWN_ASAP)
         self._forget_reason(node)
         return True
 
+    def _kill_jobs(self, node):
+        """Its own, and every heterogeneous job of which a component ended there."""
+        if node.job:
+            self._fail(node.job)
+        for left in self.all_jobs.values():
+            if left.het and node.name in left.hosts and left.state in ("CANCELLED", "COMPLETED"):
+                self._requeue(left)
+
+    def _reboot(self, node):
+        flags = node.flags
+        ready = node.down or not (node.job or flags & {"not_responding", "powering_up"})
+        if "reboot_requested" in flags and ready:
+            flags ^= {"reboot_requested", "reboot_issued"}
+            node.down, node.changed_at = True, self.clock()
+            node.reason += " : reboot issued"
+        elif "reboot_issued" in flags and self.clock() > node.changed_at + REBOOT_TIMEOUT:
+            flags -= {"reboot_issued", "drain"}
+            node.reason += " : reboot timed out"
+
     def _ask_power_down(self, node, asap):
+        if node.flags & {"reboot_requested", "reboot_issued"}:
+            node.down, node.reason = node.down and "reboot_issued" not in node.flags, ""
+            node.flags -= {"reboot_requested", "reboot_issued"}
         node.flags.add("power_down")
         if asap:
             node.flags.add("drain")
@@ -201,20 +282,26 @@ class SlurmModel:
             node.flags -= {"powering_up", "power_up"}
 
     def _return_to_service(self, node, change):
+        was_out = node.down or "drain" in node.flags
+        if change is NodeChange.IDLE and node.job:
+            return False
         if change is NodeChange.RESUME:
-            if not node.down and node.flags.isdisjoint(("drain", "powering_down")):
+            if not was_out and "powering_down" not in node.flags:
                 return False
             if "powering_down" in node.flags:
                 self._powered_down(node)
-            node.down = False
+            node.flags -= {"reboot_requested", "reboot_issued"}
+        node.down = node.down and change is NodeChange.UNDRAIN
+        node.passed_over = False
         node.flags.discard("drain")
-        if not node.flags.isdisjoint(("powered_down", "powering_down")):
+        off = not node.flags.isdisjoint(("powered_down", "powering_down"))
+        if off and was_out and change is not NodeChange.IDLE:
             node.flags.add("not_responding")
         self._forget_reason(node)
         return True
 
     def _forget_reason(self, node):
-        if not (self.keeps_reasons or node.down or "drain" in node.flags):
+        if not (self.keeps_reasons or node.down or node.flags & {"drain", "reboot_requested"}):
             node.reason = ""
 
     def _save_power(self, node):
@@ -223,7 +310,7 @@ class SlurmModel:
         if "powering_down" in flags:
             if age >= partition.suspend_timeout:
                 self._powered_down(node)
-        elif "powering_up" in flags:
+        elif "powering_up" in flags and "powered_down" not in flags:
             if age >= partition.resume_timeout:
                 flags -= {"powering_up", "power_down", "drain"}
                 flags.add("powered_down")
@@ -235,6 +322,7 @@ class SlurmModel:
             node.changed_at, node.silent_since = self.clock(), None
             return Program.RESUME
         elif not node.job and ("power_down" in flags or self._idle_too_long(node, age)):
+            node.passed_over = False
             flags -= {"power_down", "powered_down", "drain", "not_responding"}
             flags.add("powering_down")
             node.down, node.changed_at, node.silent_since = False, self.clock(), None
@@ -245,7 +333,8 @@ class SlurmModel:
 
     def _idle_too_long(self, node, age):
         partition = self.partitions[node.partition]
-        timed = "powered_down" not in node.flags and node.name not in partition.static
+        exempt = node.flags & {"powered_down", "reboot_requested", "reboot_issued"}
+        timed = not exempt and node.name not in partition.static
         return timed and age >= partition.suspend_time
 
     def _miss_pings(self, node):
@@ -258,7 +347,7 @@ class SlurmModel:
     def _powered_down(self, node):
         node.flags.discard("powering_down")
         node.flags.add("powered_down")
-        node.address = node.name
+        node.address, self._changed = node.name, True
 
     def _run_jobs(self):
         now = self.clock()
@@ -274,11 +363,17 @@ class SlurmModel:
 
     def _booted(self, job):
         off = ("powering_up", "powered_down")
+        if job.state in ("CANCELLED", "COMPLETED"):
+            return True
         return job.state in ACTIVE and all(self.nodes[h].flags.isdisjoint(off) for h in job.hosts)
 
     def _schedule(self):
-        for job in self.all_jobs.values():
+        """Only backfill starts a heterogeneous job, and it runs only after some change."""
+        backfill, self._changed = self._changed, False
+        for job in self.all_jobs.values() if self.schedules else ():
             if job.state != "PENDING" or job.held or job.eligible_at > self.clock():
+                continue
+            if job.het and not backfill:
                 continue
             parts = [part for part in self._components(job) if part.state == "PENDING"]
             free = [hosts for hosts in self.partitions[job.partition].slices if self._free(hosts)]
@@ -291,7 +386,7 @@ class SlurmModel:
 
     def _free(self, hosts):
         for node in map(self.nodes.get, hosts):
-            if node.job or node.down or not node.flags.isdisjoint(("drain", "powering_down")):
+            if node.job or node.down or node.passed_over or node.flags & {"drain", "powering_down"}:
                 return False
             asleep = not node.flags.isdisjoint(("powered_down", "powering_up"))
             if "not_responding" in node.flags and not asleep:
@@ -299,20 +394,51 @@ class SlurmModel:
         return True
 
     def _change_job(self, action):
-        job = self.all_jobs[action.job]
         if action.change is JobChange.NOTIFY:
-            job.notices.append(action.text)
-        elif action.change is JobChange.COMMENT:
-            job.comment = action.text
-        elif action.change is JobChange.HOLD:
-            for part in self._components(job):
-                part.held = True
-        elif action.change is JobChange.CANCEL:
-            self.cancel(job.id)
-        else:
-            for part in self._components(job):
-                if part.state in ACTIVE:
-                    self._fail(part)
+            self.all_jobs[action.job].notices.append(action.text)
+            return
+        for job in self._addressed(action):
+            if action.change is JobChange.COMMENT:
+                job.comment = action.text
+            elif action.change is JobChange.HOLD:
+                job.held = True
+            elif action.change is JobChange.CANCEL:
+                self.cancel(job.id)
+            elif action.change is JobChange.REQUEUE:
+                self._requeue(job)
+            elif action.change is JobChange.BEGIN:
+                self._begin(job, int(action.text))
+
+    def _addressed(self, action):
+        """An array's own id stands for all its tasks, and a leader's for all components."""
+        jobs = self.all_jobs.values()
+        if action.name:
+            return [job for job in jobs if job.name == action.name]
+        return [job for job in jobs if action.job in (job.id, job.array, *job.het[:1])]
+
+    def _begin(self, job, seconds):
+        if job.state != "PENDING":
+            raise SlurmError("scontrol failed: Job is no longer pending execution")
+        job.eligible_at = self.clock() + seconds
+
+    def _requeue(self, job):
+        for part in self._components(job):
+            if part.state in ("CONFIGURING", "RUNNING"):
+                self._fail(part)
+
+    def _pending(self, job):
+        later = job.eligible_at > self.clock()
+        return PendingJob(
+            id=job.id,
+            partitions=(job.partition,),
+            priority=0 if job.held else 1_000_000 - job.id,
+            eligible_at=job.eligible_at,
+            reason="JobHeldAdmin" if job.held else "BeginTime" if later else "Resources",
+            name=job.name,
+            completing=job.state == "COMPLETING",
+            het_leader=job.het[0] if job.het else 0,
+            requeueable=job.batch,
+        )
 
     def _components(self, job):
         return [self.all_jobs[number] for number in job.het] or [job]
@@ -320,11 +446,11 @@ class SlurmModel:
     def _fail(self, job):
         self._end(job, "NODE_FAIL")
         if job.batch:
-            job.state, job.hosts, job.eligible_at = "PENDING", (), self.clock() + 10
+            job.state, job.hosts, job.eligible_at = "PENDING", (), self.clock() + REQUEUE_DELAY
             job.restarts += 1
 
     def _end(self, job, state):
-        job.state, job.ended_at = state, self.clock()
+        job.state, job.ended_at, self._changed = state, self.clock(), True
         for node in map(self.nodes.get, job.hosts):
             node.job = None
             if "powering_up" not in node.flags:
@@ -344,4 +470,5 @@ def _job(job):
         het_size=len(job.het),
         requeueable=job.batch,
         comment=job.comment,
+        name=job.name,
     )

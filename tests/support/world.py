@@ -134,6 +134,7 @@ class World:
         self.slurm = SlurmModel(
             self.clock, partitions_of(self.config), self.call, keeps_reasons, slurmd_timeout=60
         )
+        self.render()
         self.processes = []
         self.mute = set()  # hosts whose slurmd never starts
         self.reconciles = False  # a pass every 15 s
@@ -210,8 +211,11 @@ class World:
         raise AssertionError(f"still not so after {limit} s:\n{self.describe()}")
 
     def start_job(self, partition="pod", seconds=10_000, **options):
-        job = self.slurm.submit(partition, seconds, **options)
+        """It runs on a ready TPU, and for that many seconds from now."""
+        job = self.slurm.submit(partition, 10_000, **options)
         self.until(lambda: job.state == "RUNNING" and not self.processes)
+        for number in job.het or [job.id]:
+            self.slurm.all_jobs[number].seconds = self.clock() - job.started_at + seconds
         return job
 
     # What admins do.
@@ -219,6 +223,17 @@ class World:
     def edit(self, config):
         """Slurm's side stays as it was rendered."""
         self.config = structs.replace(config, state_dir=self.config.state_dir)
+
+    def render(self):
+        """And restart slurmctld."""
+        partitions = partitions_of(self.config)
+        self.slurm.configure(partitions)
+        self.slurm.restart()
+        self.site = structs.replace(
+            self.site,
+            never_suspended=frozenset().union(*(each.static for each in partitions.values())),
+            slice_sizes=tuple((n.name, n.accelerator.hosts) for n in self.config.nodesets),
+        )
 
     def scontrol(self, change, *hosts, reason=None):
         self.slurm.do(ChangeNodes(NodeChange(change), hosts, reason))
@@ -265,7 +280,8 @@ class World:
         node = _node_name(host)
         if self.serving.get(node) == host:
             del self.serving[node]
-            self.slurm.fall_silent(node)
+            if node in self.slurm.nodes:
+                self.slurm.fall_silent(node)
 
     def discard(self, host):
         pass
@@ -280,8 +296,12 @@ class World:
                 report = {"worker": host.worker, "at": self.clock(), "stage": "pull"}
                 text = json.dumps(report | {"error": "manifest unknown"})
                 self.control.write_guest_attribute(host.tpu, host.worker, "slurm-tpu/boot", text)
-            elif node not in self.mute and self.slurm.register(node, host.address, since):
-                self.serving[node] = host
+            elif node in self.slurm.nodes.keys() - self.mute:
+                self._register(node, host, since)
+
+    def _register(self, node, host, booted_at):
+        if self.slurm.register(node, host.address, booted_at):
+            self.serving[node] = host
 
 
 def _node_name(host):

@@ -23,12 +23,15 @@ from slurm_tpu.cli.checks.controller import check_controller
 from slurm_tpu.cli.checks.findings import Finding, Level, error, ok
 from slurm_tpu.cli.checks.jobs import check_jobs
 from slurm_tpu.cli.checks.offline import check_config
+from slurm_tpu.cli.checks.service import check_service
+from slurm_tpu.cli.wiring import real_ports
 from slurm_tpu.cloud.connect import connect
 from slurm_tpu.config.load import load_config
 from slurm_tpu.config.locate import find_config
 from slurm_tpu.config.model import Config, Nodeset
 from slurm_tpu.config.problems import ConfigError
 from slurm_tpu.core.text import printable
+from slurm_tpu.engine.look import Lookout
 from slurm_tpu.errors import UsageError
 from slurm_tpu.slurm.client import SlurmClient
 
@@ -71,7 +74,9 @@ def _findings(config: Config, path: Path, *, offline: bool) -> Iterator[Finding]
     if not offline:
         site = yield from check_controller(config, path)
         yield from check_jobs(config) if site else ()
-        yield from check_cloud(config, connect(config.endpoints), site)
+        ports = real_ports(config)
+        yield from check_cloud(config, ports.cloud, site)
+        yield from check_service(Lookout(config, site, ports).look()) if site else ()
 
 
 def _nodeset_to_try(config: Config, name: str) -> Nodeset:

@@ -19,6 +19,7 @@ from slurm_tpu.config.load import load_config
 from slurm_tpu.config.locate import find_config
 from slurm_tpu.config.problems import quoted
 from slurm_tpu.core.events import Kind
+from slurm_tpu.core.stalls import ADVICE, Stall
 from slurm_tpu.core.text import printable
 from slurm_tpu.engine.look import Lookout
 from slurm_tpu.errors import UsageError
@@ -42,6 +43,7 @@ class Report(Struct, frozen=True):
     jobs: list[QueuedJob]
     story: Story
     missing: dict[str, str]
+    stalls: list[Stall] = []
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -59,7 +61,8 @@ def run(args: argparse.Namespace) -> int:
             report = _of_job(job, lookout, sight)
         else:
             told = story.of_node(args.subject, lookout.ports.ledger.read(), sight, args.all)
-            report = Report(args.subject, [], told, sight.missing)
+            stalls = _stalls({each.status.nodeset for each in told.slices}, sight)
+            report = Report(args.subject, [], told, sight.missing, stalls)
     looking.complain(report.missing)
     if not (report.jobs or report.story.timeline or report.story.slices):
         what = "job" if job else "TPU node"
@@ -82,13 +85,20 @@ def _of_job(name: re.Match[str], lookout: Lookout, sight: Sight) -> Report:
     ids = {job.id for job in jobs} or (set() if name[3] or no_such_part else {number})
     awaited = {each for job in jobs if job.state == "PENDING" for each in job.partitions}
     told = story.of_jobs(ids, awaited, lookout.ports.ledger.read, sight)
-    return Report(name[0], jobs, told, sight.missing)
+    return Report(name[0], jobs, told, sight.missing, _stalls(awaited, sight))
+
+
+def _stalls(nodesets: set[str], sight: Sight) -> list[Stall]:
+    """Another job's stall holds up all behind it."""
+    return [stall for stall in sight.stalls if stall.nodeset in nodesets]
 
 
 def _print(report: Report) -> None:
     told = report.story
     for job in report.jobs:
         print(printable(_state_of(job)))
+    for stall in report.stalls:
+        print(printable(f"{stall.message}; {ADVICE}"))
     if any("+" in job.name and job.state == "PENDING" for job in report.jobs):
         print(
             "only a backfill pass starts a heterogeneous job: one each bf_interval (30 s if unset)"

@@ -13,6 +13,7 @@ import argparse
 import logging
 import sys
 import time
+from collections import defaultdict
 from dataclasses import astuple
 from pathlib import Path
 
@@ -25,9 +26,13 @@ from slurm_tpu.cli.folders import guess_folders
 from slurm_tpu.cli.keeper import Keeper, Report
 from slurm_tpu.config.load import load_config
 from slurm_tpu.config.locate import find_config
+from slurm_tpu.config.model import Config
+from slurm_tpu.config.problems import ConfigError
 from slurm_tpu.errors import UsageError
+from slurm_tpu.reports import words
 from slurm_tpu.slurm.rendered import read_rendered
 from slurm_tpu.slurm.siteconf import find_slurm_conf
+from slurm_tpu.state import lastconfig
 
 log = logging.getLogger(__name__)
 
@@ -45,9 +50,13 @@ def run(args: argparse.Namespace) -> int:
     path = find_config(args.config)
     if args.watch:
         return _watch(path, args)
-    config = load_config(path) if args.dry_run else load_and_remember(path)
+    config, broken = _load(path, args.dry_run)
     with output.progress("reconciling"):
-        report = Keeper(config, args.dry_run, args.no_cap).one_pass()
+        report = Keeper(config, args.dry_run, args.no_cap).one_pass(
+            "the config is broken, so the last valid one is used, for releasing only"
+            if broken
+            else ""
+        )
     if args.json:
         output.print_json(report)
     else:
@@ -56,13 +65,29 @@ def run(args: argparse.Namespace) -> int:
         _print(report, Report())
     for error in report.errors:
         output.warn(error)
+    if broken:
+        raise broken
     return int(bool(report.errors))
+
+
+def _load(path: Path, dry_run: bool) -> tuple[Config, ConfigError | None]:
+    """The config, or else the last valid one and why: a typo must not keep a TPU billed."""
+    try:
+        return load_config(path) if dry_run else load_and_remember(path), None
+    except ConfigError as error:
+        if last := lastconfig.recall(Path(_guess_state_dir(path))):
+            return last, error
+        raise
+
+
+def _guess_state_dir(path: Path) -> str:
+    return guess_folders(path, read_rendered(find_slurm_conf())).state_dir
 
 
 def _watch(path: Path, args: argparse.Namespace) -> int:
     """Outlives any failure, a broken config included, as long as there was once a valid one."""
     keeper, before = None, Report()
-    state_dir = guess_folders(path, read_rendered(find_slurm_conf())).state_dir
+    state_dir = _guess_state_dir(path)
     while True:
         due = time.monotonic() + args.interval
         loaded = load_or_recall(path, keeper.config.state_dir if keeper else state_dir)
@@ -92,7 +117,10 @@ def _print(report: Report, before: Report) -> None:
         headers = ["SLICE", "WOULD" if report.dry_run else "ACTION", "ON", "REASON"]
         output.print_table(headers, [astuple(deed) for deed in report.actions])
     said = set(before.notes)
+    slices = defaultdict(list)
     for note in report.notes:
         if note not in said:
-            print(f"note: {note.slice}: {note.note}")
+            slices[note.note].append(note.slice)
+    for text, names in slices.items():
+        print(f"note: {words.first_of(names)}: {text}")
     sys.stdout.flush()

@@ -24,6 +24,7 @@ from slurm_tpu.cli import looking, output
 from slurm_tpu.cli.arguments import seconds
 from slurm_tpu.config.load import load_config
 from slurm_tpu.config.locate import find_config
+from slurm_tpu.core.stalls import ADVICE, Stall
 from slurm_tpu.core.text import printable
 from slurm_tpu.errors import UsageError
 from slurm_tpu.reports import status, words
@@ -45,6 +46,7 @@ class Report(msgspec.Struct, frozen=True):
     time: float
     missing: dict[str, str]
     slices: list[Row]
+    stalls: list[Stall] = []
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -88,7 +90,8 @@ def _report(sight: Sight, args: argparse.Namespace) -> Report:
     rows = [row for row in status.rows(sight) if args.nodeset in (None, row.nodeset)]
     if args.active:
         rows = [row for row in rows if row.state is not State.ASLEEP or row.disagreements]
-    return Report(sight.snapshot.now, sight.missing, rows)
+    stalls = [stall for stall in sight.stalls if args.nodeset in (None, stall.nodeset)]
+    return Report(sight.snapshot.now, sight.missing, rows, stalls)
 
 
 def _watch(reports: Iterator[Report], args: argparse.Namespace) -> None:
@@ -113,6 +116,7 @@ def _screen(report: Report, wide: bool) -> Group:
     return Group(
         Text(f"{looking.local_time(report.time)}  {_summary(report.slices)}", "bold"),
         *(Text(complaint, "bold red") for complaint in looking.complaints(report.missing)),
+        *_stalls(report),
         output.table(*_table(rows, wide)),
         *_remarks(rows),
     )
@@ -121,7 +125,7 @@ def _screen(report: Report, wide: bool) -> Group:
 def _print(report: Report, wide: bool) -> None:
     output.print_table(*_table(report.slices, wide))
     print(f"\n{_summary(report.slices)}")
-    for remark in _remarks(report.slices):
+    for remark in (*_stalls(report), *_remarks(report.slices)):
         looking.print_line(remark)
 
 
@@ -153,14 +157,17 @@ def _summary(rows: list[Row]) -> str:
     return f"{states or 'no slices'}; {', and '.join(costs)}"
 
 
+def _stalls(report: Report) -> Iterator[Text]:
+    return (Text(printable(f"! {stall.message}; {ADVICE}"), "red") for stall in report.stalls)
+
+
 def _remarks(rows: list[Row]) -> Iterator[Text]:
     """A remark that many slices share is made once."""
     slices: dict[tuple[str, str], list[str]] = {}
     for row in rows:
         for text in row.disagreements:
             slices.setdefault(("! ", text), []).append(row.slice)
-        if row.detail:
-            slices.setdefault(("", row.detail), []).append(row.slice)
+        for text in filter(None, (row.detail, row.rollout)):
+            slices.setdefault(("", text), []).append(row.slice)
     for (mark, text), names in sorted(slices.items(), key=lambda item: not item[0][0]):
-        who = names[0] if len(names) == 1 else f"{names[0]} and {len(names) - 1} more"
-        yield Text(printable(f"{mark}{who}: {text}"), "red" if mark else "")
+        yield Text(printable(f"{mark}{words.first_of(names)}: {text}"), "red" if mark else "")

@@ -2,7 +2,7 @@
 
 from msgspec import structs
 
-from slurm_tpu.core import calls, nodes, removal, tracking
+from slurm_tpu.core import calls, components, nodes, removal, tracking
 from slurm_tpu.core.actions import NodeChange
 from slurm_tpu.core.cloud import TpuState
 from slurm_tpu.core.events import Kind
@@ -10,7 +10,7 @@ from slurm_tpu.core.failing import fail_if_beyond_repair, fail_if_lost
 from slurm_tpu.core.fleet import Fleet
 from slurm_tpu.core.hosts import RELEASING, Host, our_reason
 from slurm_tpu.core.memory import Phase, Verb
-from slurm_tpu.core.step import Step, after, confirmed, event, inferred, wait
+from slurm_tpu.core.step import RolloutAdvanced, Step, after, confirmed, event, inferred, wait
 from slurm_tpu.core.view import View
 
 
@@ -25,11 +25,32 @@ def decide(view: View, fleet: Fleet, why: str = "Slurm has powered it down") -> 
 def orphan(view: View, fleet: Fleet, why: str) -> Step:
     """Nobody asked us to release it, so a mistake gets some time to be put right."""
     since, grace = view.record.suspect_since or view.now, view.timeouts.orphan_grace
-    if view.now - since >= grace:
+    if view.now - since >= grace or _grace_cannot_be_timed(view):
         return inferred(decide(view, fleet, f"an orphan: {why}"))
     events = () if view.record.suspect_since else (event(view, Kind.ORPHANED, why),)
     note = f"{why}; it will be released after orphan_grace ({grace} s), and never under a job"
     return Step(view.noting(suspect_since=since).record, events=events, note=note)
+
+
+def replace(view: View, fleet: Fleet, why: str) -> Step:
+    """Releases a healthy TPU that the config has outdated, once its turn has come."""
+    if not view.may_replace or fleet.stopped_holder(view.name):
+        return Step(view.noting(suspect_since=0).record, note=view.rollout)
+    if view.slice and removal.place_of(view, fleet):
+        step = inferred(decide(view, fleet, why))
+    else:
+        step = orphan(view, fleet, why)
+    begun = step.record.phase is Phase.RELEASING
+    lessons = (RolloutAdvanced(proven=False),) if begun else ()
+    return step.then(Step(step.record, lessons=lessons, note=step.note or view.rollout))
+
+
+def _grace_cannot_be_timed(view: View) -> bool:
+    """No pass can tell the next when the grace began, so the TPU's age has to do."""
+    found = view.holding and (view.holding.tpu or view.holding.queue)
+    if not found or not view.snapshot.policy.forgetful:
+        return False
+    return view.now - found.created_at >= view.timeouts.orphan_grace
 
 
 def _released(view: View, fleet: Fleet) -> bool:
@@ -45,7 +66,7 @@ def _advance(view: View, fleet: Fleet, why: str) -> Step:
     reason = our_reason(why if view.record.failure else f"releasing: {why}")
     if view.occupied:
         return _under_job(view, fleet, why, reason)
-    if actions := _close(view, reason):
+    if actions := _close(view, fleet, reason):
         return Step(wait(view, "closing its hosts to jobs").record, why, actions, confirm=True)
     if not view.known:
         fault = view.read_fault
@@ -60,7 +81,7 @@ def _advance(view: View, fleet: Fleet, why: str) -> Step:
     call = view.record.call
     if calls.in_doubt(view) and not (stopped and call and call.verb is Verb.CREATE):
         return wait(view, "waiting to learn what became of an earlier request")
-    return _finish(view)
+    return _finish(view, fleet)
 
 
 def _under_job(view: View, fleet: Fleet, why: str, reason: str) -> Step:
@@ -71,24 +92,21 @@ def _under_job(view: View, fleet: Fleet, why: str, reason: str) -> Step:
         return spent
     stuck = [host for host in view.hosts if host.allocated and not host.down]
     if view.record.failure and view.known and view.holding and not view.live and stuck:
-        placeholder = view.snapshot.config.slurm.placeholder_address
-        actions = nodes.take_down(stuck, reason, placeholder)
-        return Step(view.record, why, actions, confirm=True)
+        actions = components.take_down(view, fleet, stuck, reason)
+        return Step(view.record, why, actions, confirm=bool(actions))
     # A job that a failure has thrown off is gone in a moment, and worth waiting for.
     parked = any(job.state != "COMPLETING" for job in view.active_jobs)
-    since = (view.record.suspect_since or view.now) if view.state is TpuState.REPAIRING else 0
-    record = wait(view.noting(suspect_since=since), "waiting for its job to end", parked).record
+    record = wait(view, "waiting for its job to end", parked).record
     moved = nodes.correct_addresses(view) if view.state is TpuState.READY else ()
     return Step(record, why, (*moved, *nodes.retire(view.hosts, reason)))
 
 
-def _close(view: View, reason: str) -> nodes.Actions:
+def _close(view: View, fleet: Fleet, reason: str) -> nodes.Actions:
     """After this, no job can land on the slice between our last look and the delete."""
     unfinished = [host for host in view.hosts if _needs_take_down(host)]
     up = [host for host in view.hosts if host.registered and not _needs_take_down(host)]
-    placeholder = view.snapshot.config.slurm.placeholder_address
     reason = next((host.reason for host in unfinished if host.marked_by_us), reason)
-    return (*nodes.take_down(unfinished, reason, placeholder), *nodes.retire(up, reason))
+    return (*components.take_down(view, fleet, unfinished, reason), *nodes.retire(up, reason))
 
 
 def _needs_take_down(host: Host) -> bool:
@@ -104,11 +122,13 @@ def _needs_take_down(host: Host) -> bool:
 
 def _report(view: View, problem: str) -> Step:
     reason = our_reason(f"{problem}; it is still billed")
-    hosts = [h for h in view.hosts if problem and not h.marked_by_admin and h.reason != reason]
+    hosts = [host for host in view.hosts if problem and not host.marked_by_admin]
+    hosts = [h for h in hosts if not h.waking and not (h.drained and h.reason == reason)]
     return Step(view.record, actions=nodes.change(NodeChange.DRAIN, hosts, reason))
 
 
-def _finish(view: View) -> Step:
+def _finish(view: View, fleet: Fleet) -> Step:
+    view = view.noting(removing_since=0)
     record = view.record
     step = Step(record) if view.holding else tracking.forget_tpu(view)
     if record.phase is Phase.RELEASING:
@@ -119,7 +139,7 @@ def _finish(view: View) -> Step:
             step.record, phase=Phase.ASLEEP, since=view.now, stage="", parked=False, call=None
         )
         step = confirmed(step.then(Step(rested, events=(event(view, Kind.RELEASED),))))
-    free = [host for host in view.hosts if not record.failure and _may_hurry(host)]
+    free = _free_at_once(view, fleet)
     if not free:
         return step
     why = "its TPU is stopped" if view.holding else "its TPU is gone"
@@ -128,7 +148,17 @@ def _finish(view: View) -> Step:
     return confirmed(step.then(Step(step.record, why, actions)))
 
 
-def _may_hurry(host: Host) -> bool:
-    """After a failure the wait sends the retry elsewhere, and hurrying erases an admin's drain."""
-    orderly = not host.reason or host.reason.startswith(RELEASING)
-    return host.powering_down and orderly
+def _free_at_once(view: View, fleet: Fleet) -> list[Host]:
+    """The hosts that need not wait out suspend_timeout. Ending that wait erases their Reason.
+
+    So after a failure they wait, and show its cause, unless another try is worth making and some
+    job wants one. An admin's Reason and a drain always stay.
+    """
+    record = view.record
+    hosts = [host for host in view.hosts if host.powering_down and not host.drained]
+    if not record.failure:
+        return [host for host in hosts if not host.reason or host.reason.startswith(RELEASING)]
+    if not record.retry or not view.slice or fleet.bench_cause(view.nodeset):
+        return []
+    wanted = view.slice.static or fleet.awaited(view.nodeset)
+    return [host for host in hosts if wanted and not host.marked_by_admin]

@@ -1,15 +1,15 @@
 """While Slurm has no use for a slice."""
 
-from slurm_tpu.core import nodes, removal
+from slurm_tpu.core import nodes, removal, rollout
 from slurm_tpu.core.actions import NodeChange
 from slurm_tpu.core.cloud import TpuState
 from slurm_tpu.core.events import Kind
-from slurm_tpu.core.failing import fail_if_lost
-from slurm_tpu.core.fleet import Fleet
+from slurm_tpu.core.failing import fail_if_lost, name_conflict
+from slurm_tpu.core.fleet import RENDER_AGAIN, Fleet
 from slurm_tpu.core.hosts import our_reason
 from slurm_tpu.core.memory import Phase
 from slurm_tpu.core.phases import releasing
-from slurm_tpu.core.step import Step, after, event, inferred
+from slurm_tpu.core.step import Step, after, event
 from slurm_tpu.core.view import View
 
 
@@ -26,13 +26,15 @@ def decide(view: View, fleet: Fleet) -> Step:
 
 def tend_hosts(view: View, fleet: Fleet) -> Step:
     """Benches the hosts or brings them back, and restores the drains that power-down cleared."""
-    off = [host for host in view.hosts if host.asleep or host.powering_down]
+    off = [host for host in view.hosts if host.off]
     restored = [h for h in off if h.marked_by_admin and not h.drained and not h.down]
     why = "restoring an admin's drain" if restored else ""
     step = Step(view.record, why, nodes.mark(NodeChange.DRAIN, restored, ""))
     free = [host for host in off if not host.marked_by_admin]
     released = view.record.phase is Phase.ASLEEP
-    if cause := fleet.bench_cause(view.nodeset):
+    # The next job would fail here as the last one did, perhaps beside a free slice.
+    conflict = name_conflict(view) if view.record.failure else ""
+    if cause := fleet.bench_cause(view.nodeset) or conflict:
         reason = our_reason(cause)
         due = [host for host in free if not host.drained or (released and host.reason != reason)]
         return step.then(
@@ -41,7 +43,7 @@ def tend_hosts(view: View, fleet: Fleet) -> Step:
     if not released:
         return step
     downed = [host for host in free if host.marked_by_us and host.down and host.asleep]
-    actions = (*nodes.change(NodeChange.RESUME, downed), *nodes.unmark(free))
+    actions = (*nodes.make_available(downed), *nodes.unmark(free))
     return step.then(_told(view, Kind.RETURNED, "it may take jobs again", actions))
 
 
@@ -64,8 +66,8 @@ def _see_to_tpu(view: View, fleet: Fleet) -> Step:
         if record.phase is Phase.ASLEEP:
             return Step(view.noting(suspect_since=0).record)
         return releasing.decide(view, fleet, "its TPU is stopped")
-    if removal.place_of(view, fleet) and removal.outdated(view, fleet):
-        return inferred(releasing.decide(view, fleet, "its image or spec has changed"))
+    if view.nodeset.preserve_tpu and (why := rollout.why_replace(view, fleet)):
+        return releasing.replace(view, fleet, why)
     return releasing.orphan(view, fleet, "the config no longer preserves its stopped TPU")
 
 
@@ -77,6 +79,10 @@ def _wake_static(view: View, fleet: Fleet) -> Step:
         return Step(view.record)
     if any(host.marked_by_admin for host in view.hosts) or fleet.bench_cause(view.nodeset):
         return Step(view.record)
-    if cause := fleet.why_not_create(view.nodeset):
+    kept_up = view.snapshot.site.never_suspended
+    if kept_up is not None and not kept_up.issuperset(view.host_names):
+        problem = f"it is static in the config, but Slurm would power it down again; {RENDER_AGAIN}"
+        return Step(view.record, problem=problem)
+    if cause := fleet.why_not_create(view.nodeset, view.name):
         return Step(view.record, note=f"this static slice stays down: {cause}")
     return Step(view.record, "it is static", nodes.change(NodeChange.POWER_UP, view.hosts))

@@ -1,39 +1,45 @@
 """While Slurm takes every host to be up."""
 
-from slurm_tpu.core import nodes, removal
+from slurm_tpu.core import nodes, rollout
 from slurm_tpu.core.actions import NodeChange
 from slurm_tpu.core.cloud import TpuState
 from slurm_tpu.core.events import Kind
 from slurm_tpu.core.failing import fail, fail_if_beyond_repair, fail_if_lost, host_trouble
-from slurm_tpu.core.fleet import Fleet
-from slurm_tpu.core.hosts import our_reason
+from slurm_tpu.core.fleet import RENDER_AGAIN, Fleet
+from slurm_tpu.core.hosts import NO_REASON, our_reason
 from slurm_tpu.core.labels import tier_of
 from slurm_tpu.core.memory import Phase
 from slurm_tpu.core.phases import releasing, waking
-from slurm_tpu.core.step import Booted, Step, after, event, inferred
+from slurm_tpu.core.step import Booted, RolloutAdvanced, Step, after, event, inferred
 from slurm_tpu.core.view import View
 
 
 def decide(view: View, fleet: Fleet) -> Step:
     if view.record.phase is Phase.RUNNING:
         return _keep(view, fleet)
-    if view.record.phase is Phase.WAKING and host_trouble(view):
-        return waking.decide(view, fleet)
+    if view.record.phase is Phase.WAKING:
+        if host_trouble(view):
+            return waking.decide(view, fleet)
+        if view.live and (misplaced := waking.fail_if_misplaced(view, fleet)):
+            return misplaced
     step = _begin(view)
     return step.then(_keep(after(view, step), fleet))
 
 
 def _begin(view: View) -> Step:
-    woken = view.record.phase is Phase.WAKING
+    """The create or start stays on record until the TPU is ready, as it can fail even now."""
+    woken, call = view.record.phase is Phase.WAKING, view.record.call
     view = view.noting(
         phase=Phase.RUNNING,
         since=view.now,
         stage="",
         failure="",
         parked=False,
-        call=None,
+        retry=False,
+        call=call if call and call.verb.acquires else None,
         registered=True,
         suspect_since=0,
+        removing_since=0,
         refusals=(),
         jobs_until=view.record.jobs_until or view.now,
     )
@@ -54,16 +60,27 @@ def _keep(view: View, fleet: Fleet) -> Step:
     if view.state is TpuState.REPAIRING:
         return fail_if_beyond_repair(view, fleet) or _in_repair(view)
     if cause := host_trouble(view):
-        return inferred(fail(view, fleet, f"{cause}; the slice will be replaced", "host"))
+        cause = f"{cause}; the slice will be replaced"
+        return inferred(fail(view, fleet, cause, "host", retry=True))
     if view.state is not TpuState.READY:
         return Step(view.record)
-    if not removal.place_of(view, fleet):
-        step = releasing.orphan(view, fleet, "its zone or rung has left the config")
-    elif removal.outdated(view, fleet):
-        step = inferred(releasing.decide(view, fleet, "its image or spec has changed"))
-    else:
-        step = Step(view.noting(suspect_since=0, stage="").record)
-    return _mend(view).then(step) if step.record.phase is Phase.RUNNING else step
+    step = _follow_config(view.noting(call=None, stage=""), fleet, new=view.record.call is not None)
+    if step.record.phase is not Phase.RUNNING:
+        return step
+    return step.then(_mend(after(view, step))).then(_end_failed_reboots(after(view, step)))
+
+
+def _follow_config(view: View, fleet: Fleet, new: bool) -> Step:
+    if why := rollout.why_replace(view, fleet):
+        return releasing.replace(view, fleet, why)
+    assert view.slice
+    pinned = not view.slice.static and view.name in (view.snapshot.site.never_suspended or ())
+    note = f"it is not static, yet SuspendExcNodes keeps it up and billed; {RENDER_AGAIN}"
+    return Step(
+        view.noting(suspect_since=0).record,
+        lessons=(RolloutAdvanced(proven=True),) if new else (),
+        note=note if pinned else "",
+    )
 
 
 def _mend(view: View) -> Step:
@@ -71,10 +88,36 @@ def _mend(view: View) -> Step:
     return Step(view.record, "its TPU is ready at these addresses" if actions else "", actions)
 
 
+def _end_failed_reboots(view: View) -> Step:
+    """Returns hosts to service whose `scontrol reboot` timed out, unless an admin had them drained.
+
+    Their slurmd most likely never went away. If it has, Slurm soon finds it not responding.
+    """
+    before = view.record.drained
+    drained = tuple(
+        host.name
+        for host in view.hosts
+        if (
+            host.name in before if host.rebooting or host.reboot_timed_out else host.marked_by_admin
+        )
+    )
+    record = view.noting(drained=drained).record
+    failed = [host for host in view.hosts if host.down and host.reboot_timed_out]
+    if not failed:
+        return Step(record)
+    why = f"the reboot of {failed[0].name} timed out, and may not have happened"
+    actions = nodes.change(
+        NodeChange.RESUME, (h for h in failed if h.name not in drained), NO_REASON
+    )
+    for host in (host for host in failed if host.name in drained):
+        actions += nodes.change(NodeChange.DRAIN, [host], host.reason)
+    return Step(record, why, actions, (event(view, Kind.RETURNED, why),))
+
+
 def _in_repair(view: View) -> Step:
     """Maintenance usually heals by itself, and the job may live through it."""
-    since, limit = view.record.suspect_since or view.now, view.timeouts.repair_limit
+    limit = view.timeouts.repair_limit
     why = f"its TPU is in repair; it returns by itself, or is replaced after {limit} s"
     open_hosts = [host for host in view.hosts if host.open]
     actions = nodes.mark(NodeChange.DRAIN, open_hosts, our_reason(why))
-    return Step(view.noting(suspect_since=since, stage="in repair").record, why, actions)
+    return Step(view.noting(stage="in repair").record, why, actions)

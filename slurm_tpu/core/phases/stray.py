@@ -1,8 +1,10 @@
 """A TPU of ours that the config, or Slurm, has no slice for."""
 
-from slurm_tpu.core import calls, removal, tracking
+from slurm_tpu.core import calls, nodes, removal, rollout, tracking
+from slurm_tpu.core.actions import NodeChange
 from slurm_tpu.core.failing import fail
-from slurm_tpu.core.fleet import Fleet
+from slurm_tpu.core.fleet import RENDER_AGAIN, Fleet
+from slurm_tpu.core.hosts import our_reason
 from slurm_tpu.core.memory import Phase, Record
 from slurm_tpu.core.phases import releasing
 from slurm_tpu.core.step import Step, confirmed, inferred
@@ -13,7 +15,9 @@ def decide(view: View, fleet: Fleet, why: str) -> Step:
     holding = view.holding
     if holding is None:
         return _forget(view)
-    if _in_the_way(view):
+    resized = view.slice is None and rollout.resized_nodeset(view, fleet) is not None
+    in_use = any(not host.asleep and not host.waking for host in view.hosts)
+    if _in_the_way(view) and (resized or not in_use):
         if not holding.live:
             return removal.remove(view, fleet, why)
         if view.record.phase is Phase.WAKING:
@@ -23,7 +27,25 @@ def decide(view: View, fleet: Fleet, why: str) -> Step:
     begun = view.record.phase is Phase.RELEASING
     if begun or holding.dead or any(host.closing for host in view.hosts):
         return releasing.decide(view, fleet, why)
+    if resized and (in_use or not holding.live):
+        return _replace(view, fleet)
+    if in_use or (view.hosts and not holding.live and holding.tpu):
+        problem = (
+            f"{why}, but Slurm still has it, so its TPU is kept; mend the config, or {RENDER_AGAIN}"
+        )
+        return Step(view.noting(suspect_since=0).record, problem=problem)
     return releasing.orphan(view, fleet, why)
+
+
+def _replace(view: View, fleet: Fleet) -> Step:
+    """It takes no job while it waits for its turn, as that would run on parts of several TPUs."""
+    why = "its slices have changed size"
+    step = releasing.replace(view, fleet, why)
+    if step.record.phase is Phase.RELEASING:
+        return step
+    open_hosts = [host for host in view.hosts if host.open]
+    actions = nodes.mark(NodeChange.DRAIN, open_hosts, our_reason(why))
+    return step.then(Step(step.record, why if actions else "", actions))
 
 
 def _in_the_way(view: View) -> bool:

@@ -2,14 +2,15 @@
 
 from msgspec import structs
 
-from slurm_tpu.core import acquiring, calls, capacity, nodes, removal
+from slurm_tpu.core import acquiring, calls, capacity, components, nodes, removal
 from slurm_tpu.core.actions import NodeChange
 from slurm_tpu.core.cloud import BootReport, Fault, FaultKind, QueueState, TpuState
 from slurm_tpu.core.events import Kind
-from slurm_tpu.core.failing import fail, fail_if_lost, host_trouble
+from slurm_tpu.core.failing import fail, fail_if_lost, host_trouble, name_conflict
 from slurm_tpu.core.fleet import Fleet
 from slurm_tpu.core.memory import Phase, Program, Verb
 from slurm_tpu.core.phases import releasing
+from slurm_tpu.core.requeues import fail_wake
 from slurm_tpu.core.step import BootFailed, Step, after, confirmed, event, wait
 from slurm_tpu.core.text import printable
 from slurm_tpu.core.view import Holding, View
@@ -31,17 +32,41 @@ _STAGES = {
 
 
 def decide(view: View, fleet: Fleet) -> Step:
-    if cause := _slurm_has_given_up(view):
-        return _boot_failed(view, fleet, cause, blameless=_granted_too_late(view))
+    if cause := _out_of_time(view, fleet):
+        paid = view.state is TpuState.READY or view.record.ready_at > 0 or view.record.reporting
+        return _boot_failed(view, fleet, cause, counts=paid and not _granted_too_late(view))
     begun = _begin(view) if _is_new(view) else Step(view.record)
     step = begun.then(_advance(after(view, begun), fleet))
+    if step.problem:
+        cause = f"{step.problem}; a batch job will try another slice"
+        return confirmed(begun.then(fail(after(view, begun), fleet, cause, "release", retry=True)))
     if step.record.phase is not Phase.WAKING:
         return step
     return _prepare_hosts(view).then(step).then(_announce(view, step))
 
 
-def _slurm_has_given_up(view: View) -> str:
-    cause = host_trouble(view)
+def fail_if_misplaced(view: View, fleet: Fleet) -> Step | None:
+    """For hosts that have registered in one zone, while the job's other slices need another.
+
+    A TPU cannot be deleted while it is created, so by now it is too late to move it quietly.
+    """
+    zone = _zone_of_others(view, fleet)
+    if not zone or view.running_job:
+        return None
+    cause = f"the job's other slices could only be had in {zone}; a batch job will try again"
+    return confirmed(fail(view, fleet, cause, "capacity", retry=True))
+
+
+def _out_of_time(view: View, fleet: Fleet) -> str:
+    cause, record = host_trouble(view), view.record
+    late = view.now > record.asked_at + view.timeouts.resume_timeout * 2 / 3
+    if (
+        not cause
+        and record.phase is Phase.WAKING
+        and late
+        and components.tied_to_other_job(view, fleet)
+    ):
+        cause = "its hosts are late, and a timeout would requeue the job that last had them"
     if not cause and view.request and view.request.program is Program.RESUME_FAIL:
         cause = "its hosts never registered within resume_timeout"
     if cause and view.record.stage:
@@ -55,13 +80,10 @@ def _granted_too_late(view: View) -> bool:
     return record.queued and left < capacity.boot_time(timeout)
 
 
-def _boot_failed(view: View, fleet: Fleet, cause: str, blameless: bool = False) -> Step:
-    """Only a boot that was paid for counts towards the breaker."""
-    step = fail(view, fleet, f"{cause}; see `slurm-tpu explain {view.name}`", "boot")
-    paid = view.state is TpuState.READY or view.record.ready_at > 0
-    if blameless or not paid:
-        return step
-    return structs.replace(step, lessons=(BootFailed(printable(cause, 200)),))
+def _boot_failed(view: View, fleet: Fleet, cause: str, counts: bool = True) -> Step:
+    """One that `counts` towards the breaker is tried again at once: the breaker ends that."""
+    step = fail(view, fleet, f"{cause}; see `slurm-tpu explain {view.name}`", "boot", retry=counts)
+    return structs.replace(step, lessons=(BootFailed(printable(cause, 200)),)) if counts else step
 
 
 def _is_new(view: View) -> bool:
@@ -84,6 +106,9 @@ def _begin(view: View) -> Step:
         stage="",
         failure="",
         parked=False,
+        retry=False,
+        rearmed_at=0,
+        drained=(),
         suspect_since=0,
         asked_at=min(filter(None, times)),
         woken_for=job.group if job else 0,
@@ -104,7 +129,7 @@ def _begin(view: View) -> Step:
 def _prepare_hosts(view: View) -> Step:
     """Slurm may ask for part of a slice, and the rest must be waited for too."""
     # Either change would erase an admin's Reason. Such a host comes up when its slurmd calls.
-    sleepers = [h for h in view.hosts if (h.asleep or h.powering_down) and not h.marked_by_admin]
+    sleepers = [h for h in view.hosts if h.off and not h.marked_by_admin]
     unmarked = [host for host in view.hosts if host.drained or not host.marked_by_admin]
     actions = (
         *nodes.placeholders(unmarked, view.snapshot.config.slurm.placeholder_address),
@@ -133,19 +158,18 @@ def _announce(view: View, step: Step) -> Step:
 
 
 def _advance(view: View, fleet: Fleet) -> Step:
-    if down := [host for host in view.hosts if host.down]:
+    if down := [host for host in view.hosts if host.down and not host.rebooting]:
         return fail(view, fleet, f"{down[0].name} was set down while it booted", "host")
     if not view.known:
         return _blind(view, fleet)
     if view.running_job or any(host.registered for host in view.hosts):
         return _partly_up(view, fleet)
+    # A job that ends before any host is up has not run.
+    ends = (job.ended_at for job in view.jobs if job.finished)
+    view = view.noting(jobs_until=max((view.record.jobs_until, *ends)))
     holding = view.holding
-    if holding is None and view.strangers:
-        cause = (
-            f"a TPU named {view.name} in {view.strangers[0].ref.zone} is not this cluster's;"
-            " delete it, or run `slurm-tpu adopt` if the controller was renamed"
-        )
-        return confirmed(fail(view, fleet, cause, "conflict"))
+    if cause := name_conflict(view):
+        return confirmed(fail_wake(view, fleet, cause, "conflict"))
     if _abandoned(view):
         return confirmed(releasing.decide(view, fleet, "no job wants it any more"))
     if holding is None:
@@ -155,21 +179,21 @@ def _advance(view: View, fleet: Fleet) -> Step:
 
 def _blind(view: View, fleet: Fleet) -> Step:
     fault = view.read_fault
-    if fault and fault.kind in (*calls.PERMANENT, FaultKind.NOT_FOUND) and not view.record.booted:
+    if fault and fault.kind in calls.REJECTIONS and not view.record.booted:
         cause = f"cannot list TPUs: {fault.message}; run `slurm-tpu check`"
-        return fail(view, fleet, cause, fault.kind.value)
+        return fail_wake(view, fleet, cause, fault.kind.value)
     return wait(view, f"cannot reach the TPU API: {fault.message}" if fault else view.record.stage)
 
 
 def _partly_up(view: View, fleet: Fleet) -> Step:
     """Jobs may start on it any moment now, so it is too late to swap the TPU quietly."""
-    if lost := fail_if_lost(view, fleet):
+    if lost := fail_if_lost(view, fleet) or fail_if_misplaced(view, fleet):
         return lost
     if view.state is not TpuState.READY:
-        return wait(view, view.record.stage)
+        return _booting(view, fleet, view.record.stage)
     if not _booted_for_this_wake(view) and not view.running_job:
         cause = "only some of its hosts were woken, and Slurm ignores their old slurmd"
-        return confirmed(fail(view, fleet, cause, "host"))
+        return confirmed(fail(view, fleet, cause, "host", retry=True))
     return _ready(view, fleet)
 
 
@@ -188,7 +212,8 @@ def _abandoned(view: View) -> bool:
 def _with_holding(view: View, fleet: Fleet, holding: Holding) -> Step:
     call, state = view.record.call, holding.state
     if state is TpuState.DELETING and not holding.dead:
-        return wait(view, "waiting for the old TPU to be deleted")
+        step = removal.remove(view, fleet, "it is being replaced")
+        return step.then(wait(after(view, step), "waiting for the old TPU to be deleted"))
     if call and call.verb in (Verb.DELETE, Verb.WITHDRAW):
         return removal.remove(view, fleet, "it is being replaced")
     if holding.dead:
@@ -224,7 +249,7 @@ def _dead(view: View, fleet: Fleet, holding: Holding) -> Step:
 def _coming(view: View, fleet: Fleet, holding: Holding) -> Step:
     queue = holding.queue
     if queue is None or queue.state is not QueueState.WAITING:
-        return wait(view, acquiring.coming_up(view, holding.state or TpuState.CREATING))
+        return _booting(view, fleet, acquiring.coming_up(view, holding.state or TpuState.CREATING))
     place = removal.place_of(view, fleet)
     if place is None:
         return removal.remove(view, fleet, "its rung has left the config")
@@ -236,13 +261,17 @@ def _coming(view: View, fleet: Fleet, holding: Holding) -> Step:
 
 def _relocate(view: View, fleet: Fleet) -> Step | None:
     """The slices created for one job must share a zone, and the others found none left here."""
+    zone = _zone_of_others(view, fleet)
+    return removal.remove(view, fleet, f"the job's other slices are in {zone}") if zone else None
+
+
+def _zone_of_others(view: View, fleet: Fleet) -> str:
+    """Where a new TPU of this slice should have been made, if not where it is."""
     record = view.record
     if record.ready_at or not record.ref or not record.call or record.call.verb is not Verb.CREATE:
-        return None
+        return ""
     zones = capacity.job_zones(view, fleet)
-    if not zones or record.ref.zone == zones[0]:
-        return None
-    return removal.remove(view, fleet, f"the job's other slices are in {zones[0]}")
+    return zones[0] if zones and zones[0] != record.ref.zone else ""
 
 
 def _ready(view: View, fleet: Fleet) -> Step:
@@ -254,21 +283,27 @@ def _ready(view: View, fleet: Fleet) -> Step:
     if found != wanted:
         cause = f"the TPU has {found} hosts, not {wanted}; set hosts_per_slice"
         return confirmed(_boot_failed(view, fleet, cause))
+    stage = view.record.stage if view.record.ready_at else "booting"
+    view = view.noting(booted=True, ready_at=view.record.ready_at or view.now)
+    step = _booting(view, fleet, stage)
+    actions = nodes.correct_addresses(view) if step.record.phase is Phase.WAKING else ()
+    return step.then(Step(step.record, "its TPU is ready" if actions else "", actions))
+
+
+def _booting(view: View, fleet: Fleet, stage: str) -> Step:
+    """Goes by the workers' reports, which may come while the TPU is still being created.
+
+    `stage` stands until there are any.
+    """
     reports = _reports(view)
     failed = next((report for report in reports if report.error), None)
     if failed and not view.running_job:
-        host, stage = view.host_names[failed.worker], printable(failed.stage, 20)
-        return _boot_failed(view, fleet, f"{host} failed at {stage}: {printable(failed.error)}")
+        host, at = view.host_names[failed.worker], printable(failed.stage, 20)
+        return _boot_failed(view, fleet, f"{host} failed at {at}: {printable(failed.error)}")
     stages = {report.stage for report in reports}
-    earlier = view.record.stage if view.record.ready_at else "booting"
-    view = view.noting(
-        booted=True,
-        ready_at=view.record.ready_at or view.now,
-        reporting=view.record.reporting or bool(reports),
-        stage=next((words for stage, words in _STAGES.items() if stage in stages), earlier),
-    )
-    actions = nodes.correct_addresses(view)
-    return Step(view.record, "its TPU is ready" if actions else "", actions)
+    earlier = view.record.stage if view.record.reporting else stage
+    view = view.noting(reporting=view.record.reporting or bool(reports))
+    return wait(view, next((words for name, words in _STAGES.items() if name in stages), earlier))
 
 
 def _reports(view: View) -> list[BootReport]:

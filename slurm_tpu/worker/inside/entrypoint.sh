@@ -36,6 +36,11 @@ prepare_files() {
     # Not a mount, which would follow a link and cover the whole of busybox.
     ln -sf $kit/hook.sh /bin/true
     [ ! -d /usr/bin ] || ln -sf $kit/hook.sh /usr/bin/true
+    # What the image has there may be a program that others need, such as sudo.
+    if [ -n "$SLURM_TPU_REBOOT_PROGRAM" ] && [ ! -e "$SLURM_TPU_REBOOT_PROGRAM" ]; then
+        mkdir -p "${SLURM_TPU_REBOOT_PROGRAM%/*}/"
+        ln -sf $kit/reboot.sh "$SLURM_TPU_REBOOT_PROGRAM"
+    fi
 }
 
 # Lays out what systemd would have. slurmd asks systemd for a scope only when it finds none, so
@@ -78,7 +83,8 @@ await_munged() {
 
 # -b makes the controller believe that the node has booted. Under a job, that would requeue it.
 run_slurmd() {
-    [ -e $private/started ] || set -- -b
+    [ -e $private/started ] && [ ! -e $private/rebooted ] || set -- -b
+    rm -f $private/rebooted
     exec slurmd -D -N "$SLURM_TPU_NODE" --conf-server "$SLURM_TPU_CONTROLLERS" \
         -L $log "$@"
 }
@@ -91,6 +97,7 @@ leave_after_the_jobs() {
 }
 
 trap leave_after_the_jobs TERM INT
+trap 'exit 1' USR1 # from reboot.sh; Docker starts a container again that has failed
 check_image
 # A site may need no cgroups, or not every controller. slurmd will say what it lacks.
 [ ! -e $cgroups/cgroup.controllers ] || prepare_cgroups || :

@@ -8,7 +8,7 @@ from msgspec import Struct
 _NOT_ITS_TURN = re.compile(
     r"Dependency|JobHeld|JobHold|Assoc|QOS|Max|Account|Invalid|Licenses|JobArrayTaskLimit"
     r"|Partition(Time|Node)Limit|PartitionConfig|BadConstraints|BurstBuffer|Reservation"
-    r"|ReqNodeNotAvail, (Reserved for maintenance|May be reserved)"
+    r"|ReqNodeNotAvail, Reserved for maintenance"
 )
 
 

@@ -65,7 +65,7 @@ def lives(events: Iterable[Event], now: float, exists: bool = True) -> list[Life
 
 
 def _in_billed_order(events: Iterable[Event]) -> Iterator[Event]:
-    """Hosts can be in use before their TPU is READY. That counts from then, or never if it fails."""
+    """Hosts can be in use before their TPU is READY. That counts from then, if ever."""
     coming = False
     early: list[Event] = []
     for event in events:

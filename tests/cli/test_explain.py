@@ -69,7 +69,7 @@ def test_a_requeued_job_shows_both_of_its_runs(admin, world):
         ("lab-pod-0", "failed"),
         ("lab-pod-0", "job_started"),
     ]
-    assert [each["status"]["slice"] for each in story["slices"]] == ["lab-pod-4"]
+    assert [each["status"]["slice"] for each in story["slices"]] == ["lab-pod-0"]
 
 
 def test_a_node_shows_its_last_wake_unless_asked_for_all(admin, world):

@@ -138,6 +138,7 @@ def test_looking_writes_nothing(admin, world, words):
         return {path: path.stat().st_mtime_ns for path in admin.folder.rglob("*")}
 
     world.start_job()
+    world.advance(1)
     (world.folder.path / "cache.json").write_text("{")
     before = files()
     assert "ada" in admin(*words).out or words[0] == "destroy"

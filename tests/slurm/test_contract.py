@@ -6,7 +6,7 @@ import pytest
 
 from slurm_tpu.core import nodes
 from slurm_tpu.core.actions import ChangeJob, ChangeNodes, JobChange, NodeChange, SetAddresses
-from slurm_tpu.core.hosts import our_reason
+from slurm_tpu.core.hosts import NO_REASON, our_reason
 from slurm_tpu.sandbox.cluster import BASE_CONF, USER
 from slurm_tpu.sandbox.network import PLACEHOLDER_ADDRESS
 from slurm_tpu.slurm import hostlist
@@ -49,6 +49,9 @@ class Rig:
             (job for job in self.slurm.jobs() if job.id == number and not job.finished), None
         )
 
+    def pending(self, number):
+        return next((j for j in self.slurm.pending() if j.id == number and not j.completing), None)
+
     def do(self, *actions):
         assert self.slurm.apply(actions) == []
 
@@ -61,6 +64,10 @@ class Rig:
                 return
             self.pause()
         raise AssertionError(f"never so: {self.host()}, {self.host(self.b)}, {self.calls()}")
+
+    def rest(self, seconds):
+        for _ in range(seconds * 5):
+            self.pause()
 
     def wake(self, name=None):
         name = name or self.a
@@ -113,12 +120,24 @@ class Model(Rig):
     def is_held(self, number):
         return self.slurm.all_jobs[number].held
 
+    def submit_array(self):
+        return self.slurm.submit_array(self.partition, 600, tasks=2)[0].id
+
+    def cancel_second_component(self, leader):
+        self.slurm.cancel_component(leader + 1)
+
+    def restart(self):
+        self.slurm.restart()
+
+    def reboot(self, name, asap=False, reason=None):
+        self.slurm.reboot(name, asap, reason)
+
 
 class Real(Rig):
     def __init__(self, function, cluster):
         super().__init__(function)
         self.cluster, self.slurm = cluster, SlurmClient(str(cluster.bin_dir))
-        self.address = cluster.address
+        self.address, self.clock, self.version = cluster.address, time.time, cluster.version
 
     def calls(self):
         lines = (line.split() for line in (self.cluster.home / "calls").read_text().splitlines())
@@ -146,6 +165,22 @@ class Real(Rig):
     def is_held(self, number):
         priorities = self.cluster.run("squeue", "-h", f"-j{number}", "-o%Q").stdout.split()
         return set(priorities) == {"0"}
+
+    def submit_array(self):
+        self.do(*nodes.placeholders([self.host(), self.host(self.b)], PLACEHOLDER_ADDRESS))
+        options = ["--parsable", "-p", self.partition, "--array=0-1", "--wrap", "sleep 600"]
+        return int(self.cluster.run("sbatch", *options, user=USER).stdout)
+
+    def cancel_second_component(self, leader):
+        self.cluster.run("scancel", f"{leader}+1")
+
+    def restart(self):
+        self.cluster.stop_slurmctld()
+        self.cluster.start_slurmctld()
+
+    def reboot(self, name, asap=False, reason=None):
+        options = ["ASAP"] * asap + [f"reason={reason}"] * bool(reason)
+        self.cluster.run("scontrol", "reboot", *options, name)
 
 
 @case()
@@ -268,6 +303,7 @@ def a_benched_host_gets_no_job_until_it_is_unmarked(rig):
     for _ in range(2):
         rig.do(*nodes.unmark([rig.host()]))
     assert (rig.host().drained, rig.host().reason) == (False, "")
+    assert "not_responding" not in rig.host().flags
     rig.submit()  # makes Slurm schedule now
     rig.until(lambda: rig.job(number))
 
@@ -292,6 +328,139 @@ def a_job_that_is_held_as_it_waits_does_not_start_again(rig):
     assert rig.is_held(leader)
 
 
+@case()
+def a_requeued_job_waits_two_minutes_unless_it_is_given_a_begin_time(rig):
+    number = rig.submit()
+    rig.until(lambda: rig.host().waking)
+    rig.take_down()
+    rig.until(lambda: rig.pending(number) and rig.host().powering_down)
+    job = rig.pending(number)
+    assert (job.partitions, job.requeueable) == ((rig.partition,), True)
+    assert 110 < job.eligible_at - rig.clock() < 125
+    assert not job.eligible(rig.clock())
+
+    rig.change("resume")
+    assert "not_responding" not in rig.host().flags
+    rig.do(ChangeJob(JobChange.BEGIN, number, "0"))
+    rig.until(lambda: rig.job(number))
+
+
+@case()
+def a_requeued_heterogeneous_job_is_given_its_begin_time_through_its_leader(rig):
+    leader = rig.submit(components=2)
+    rig.until(lambda: rig.host().waking and rig.host(rig.b).waking)
+    rig.do(ChangeJob(JobChange.REQUEUE, leader))
+    rig.until(lambda: rig.pending(leader) and rig.pending(leader + 1))
+    assert rig.pending(leader + 1).group == leader
+    rig.do(ChangeJob(JobChange.BEGIN, leader, "3"))
+    rig.until(lambda: rig.job(leader) or rig.pending(leader + 1).eligible(rig.clock() - 1))
+    rig.do(ChangeJob(JobChange.TOUCH, leader))
+    rig.until(lambda: rig.job(leader) and rig.job(leader + 1))
+
+
+@case()
+def an_arrays_id_stands_for_every_task_and_a_name_for_one(rig):
+    array = rig.submit_array()
+
+    def tasks():
+        return {job.id: job for job in rig.slurm.jobs() if job.name.startswith(f"{array}_")}
+
+    rig.until(lambda: len(tasks()) == 2)
+    rig.do(ChangeJob(JobChange.COMMENT, array, "for all"))
+    rig.do(ChangeJob(JobChange.COMMENT, array, "for one", tasks()[array].name))
+    assert [job.comment for _, job in sorted(tasks().items())] == ["for one", "for all"]
+
+
+@case()
+def a_leaders_id_stands_for_every_component_and_a_name_for_one(rig):
+    leader = rig.submit(components=2)
+    rig.until(lambda: rig.job(leader) and rig.job(leader + 1))
+    rig.do(ChangeJob(JobChange.COMMENT, leader, "for all"))
+    rig.do(ChangeJob(JobChange.COMMENT, leader, "for one", rig.job(leader).name))
+    assert [rig.job(n).comment for n in (leader, leader + 1)] == ["for one", "for all"]
+    rig.do(
+        *(ChangeJob(JobChange.COMMENT, n, "both", rig.job(n).name) for n in (leader, leader + 1))
+    )
+    assert [rig.job(n).comment for n in (leader, leader + 1)] == ["both", "both"]
+
+
+@case(resume_timeout=8)
+def a_host_stays_tied_to_the_heterogeneous_job_that_has_left_it(rig):
+    rig.bring_up(rig.a, rig.b)
+    leader = rig.submit(components=2)
+    rig.until(lambda: all(rig.job(n) and rig.job(n).running for n in (leader, leader + 1)))
+    rig.cancel_second_component(leader)
+    rig.until(lambda: not rig.host(rig.b).allocated)
+    (left,) = (job for job in rig.slurm.jobs() if job.id == leader + 1)
+    assert (left.finished, left.hosts) == (True, (rig.b,))
+
+    rig.change("power_down_asap", "slurm-tpu: test", rig.b)
+    rig.until(lambda: rig.host(rig.b).powering_down)
+    rig.change("resume", name=rig.b)
+    rig.wake(rig.b)
+    for _ in range(4):
+        rig.rest(3)
+        rig.change("power_up", name=rig.b)  # restarts its ResumeTimeout
+    assert rig.host(rig.b).waking
+    assert rig.job(leader).state == "RUNNING"
+
+    rig.change("down", "slurm-tpu: test", rig.b)
+    rig.until(lambda: not any(job.id == leader and job.state == "RUNNING" for job in rig.slurm.jobs()))
+
+
+@case()
+def draining_a_booting_host_requeues_its_job(rig):
+    number = rig.submit()
+    rig.until(lambda: rig.calls() == ["resume"])
+    rig.change("drain", "bad HBM")
+    rig.until(lambda: rig.pending(number))
+
+
+@case()
+def a_restart_passes_over_a_resumed_host_until_it_is_made_available(rig):
+    rig.change("drain", "bad HBM", rig.b)
+    rig.change("drain", "bad HBM")
+    rig.change("resume")
+    assert rig.host().asleep
+    if "not_responding" not in rig.host().flags:
+        assert rig.version >= (25, 5)
+        return
+    rig.restart()
+    number = rig.submit()
+    rig.rest(3)
+    assert rig.pending(number).eligible(rig.clock())
+    rig.do(*nodes.make_available([rig.host()]))
+    rig.until(lambda: rig.job(number))
+
+
+@case()
+def a_bench_ends_at_once_for_a_host_that_is_powering_down(rig):
+    rig.wake()
+    rig.take_down()
+    rig.until(lambda: rig.host().powering_down)
+    rig.change("drain", "slurm-tpu: no capacity")
+    rig.do(*nodes.unmark([rig.host()]))
+    assert (rig.host().flags, rig.host().reason) == ({"idle", "cloud", "powered_down"}, "")
+
+
+@case(resume_timeout=8)
+def a_reboot_is_no_failure_and_its_reason_is_no_drain(rig):
+    rig.bring_up(rig.a, rig.b)
+    rig.reboot(rig.a, asap=True)
+    rig.reboot(rig.b, reason="new kernel")
+
+    def hosts():
+        found = rig.host(), rig.host(rig.b)
+        assert not any(host.broken or host.closing or host.marked_by_admin for host in found)
+        return found
+
+    rig.until(lambda: all(host.rebooting and host.down for host in hosts()))
+    rig.until(lambda: all(host.reboot_timed_out for host in hosts()))
+    assert all(host.down and not host.rebooting for host in hosts())
+    rig.do(ChangeNodes(NodeChange.RESUME, (rig.a, rig.b), NO_REASON))
+    rig.until(lambda: all(host.open and not host.reason + host.verdict for host in hosts()))
+
+
 def slurm_conf(cluster):
     old = cluster.version < (23, 11)
     lines = [
@@ -299,6 +468,7 @@ def slurm_conf(cluster):
         "SlurmctldParameters=idle_on_node_suspend,power_save_interval=1" + ",cloud_reg_addrs" * old,
         "SchedulerParameters=batch_sched_delay=0,bf_interval=1,sched_interval=1",
         "PrivateData=cloud" * old,
+        f"RebootProgram=/bin/true\nResumeTimeout={QUICK}\nSuspendExcNodes=p0-[0-1]",
     ]
     (cluster.home / "calls").touch()
     (cluster.home / "calls").chmod(0o666)
@@ -339,3 +509,5 @@ def test_the_controller_says_who_it_is(controller):
     site = SlurmClient(str(controller.bin_dir)).site()
     assert (site.cluster_name, site.primary, site.version) == ("lab", "ctl", controller.version)
     assert (site.slurm_user, site.slurm_uid) == ("slurm", 64030)
+    assert (site.never_suspended, site.slice_size("p0")) == ({"p0-0", "p0-1"}, 1)
+    assert site.reboot_program == "/bin/true"

@@ -15,7 +15,7 @@ from slurm_tpu.slurm.client import batches
 ACTIVE = ("CONFIGURING", "RUNNING", "COMPLETING")  # only a test sets the last
 MIN_JOB_AGE = 300
 REQUEUE_DELAY = 120
-REBOOT_TIMEOUT = 60
+REBOOT_TIMEOUT = 40
 
 
 @dataclass

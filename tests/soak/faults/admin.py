@@ -1,0 +1,64 @@
+"""What an admin does with scontrol: each form of reboot, and drains."""
+
+from slurm_tpu.sandbox.namespace import wait_for
+from tests.soak import config
+from tests.soak.faults.strike import NoTarget
+
+_REASON = "reason=maintenance"
+
+
+def reboot(strike):
+    _reboot(strike)
+
+
+def reboot_asap(strike):
+    _reboot(strike, "ASAP")
+
+
+def reboot_resume(strike):
+    _reboot(strike, "ASAP", "nextstate=RESUME")
+
+
+def reboot_down(strike):
+    """The admin returns the nodes afterwards, and withdraws a reboot that has not begun."""
+    nodes = _reboot(strike, "nextstate=DOWN", _REASON)
+    strike.last(40, 60)
+    strike.cluster.slurm("scontrol", "cancel_reboot", nodes)
+    _resume(strike, nodes)
+
+
+def drain(strike):
+    nodes = _some_nodes(strike, strike.rng.choice(list(config.all_slices())))
+    strike.note(f"state=drain on {nodes}")
+    _update(strike, nodes, "state=drain", _REASON)
+    strike.last()
+    _resume(strike, nodes)
+
+
+def _reboot(strike, *options):
+    nodes = _some_nodes(strike, strike.choose(lambda: strike.ready_tpus(config.all_slices())))
+    strike.note(f"scontrol reboot {' '.join((*options, nodes))}")
+    if strike.cluster.slurm("scontrol", "reboot", *options, nodes) is None:
+        raise NoTarget
+    return nodes
+
+
+def _some_nodes(strike, tpu):
+    """The whole slice, or its last host."""
+    nodes = config.all_slices()[tpu]
+    return strike.rng.choice([",".join(nodes), nodes[-1]])
+
+
+def _resume(strike, nodes):
+    """Drains first: Slurm drops a drain at power-down, and then refuses state=resume."""
+
+    def drain_and_resume():
+        drained = _update(strike, nodes, "state=drain", _REASON)
+        return drained and _update(strike, nodes, "state=resume")
+
+    wait_for(drain_and_resume, f"Slurm to resume {nodes}")
+    strike.note(f"state=resume on {nodes}")
+
+
+def _update(strike, nodes, *settings):
+    return strike.cluster.slurm("scontrol", "update", f"nodename={nodes}", *settings) is not None

@@ -1,0 +1,40 @@
+"""The emulator's hosts hook: a bare slurmd for each host. It runs inside the emulator."""
+
+from pathlib import Path
+
+from slurm_tpu.sandbox import network
+from slurm_tpu.sandbox.cluster import CONTROLLER
+from slurm_tpu.sandbox.machines import METADATA_PORT
+from slurm_tpu.sandbox.namespace import Namespace, Place
+from slurm_tpu.worker import settings
+from tests.soak.config import MISSING_IMAGE
+
+_BOOT_SCRIPT = Path(__file__).with_name("host.sh")
+_METADATA_SERVER = f"{network.CONTROLLER_ADDRESS}:{METADATA_PORT}"
+
+
+class Hosts:
+    def __init__(self, cluster_folder):
+        self._log_folder = Path(cluster_folder, "log")
+        self._munge_key = Path(cluster_folder, "munge.key")
+        self._running = {}
+
+    def boot(self, host):
+        prefix, _, first = host.tpu.rpartition("-")
+        node = f"{prefix}-{int(first) + host.worker}"
+        image = settings.parse(host.metadata[settings.SETTINGS_KEY]).image
+        pull_error = f"manifest for {image} not found" if image == MISSING_IMAGE else ""
+        machine = self._running[host.id] = Namespace(Place(), host.hostname)
+        network.plug_in(Place(), machine, host.address)
+        machine.spawn(
+            *("bash", _BOOT_SCRIPT, node, host.worker, CONTROLLER, _METADATA_SERVER),
+            *(self._munge_key, pull_error),
+            log=self._log_folder / f"host-{node}.log",
+        )
+
+    def halt(self, host):
+        if machine := self._running.pop(host.id, None):
+            machine.close()
+
+    def discard(self, host):
+        """Nothing to do, as these hosts have no disk."""

@@ -1,0 +1,58 @@
+"""What the users do. Each move takes the jobs and a random source of its own."""
+
+from tests.soak import config
+
+LEADER_ONLY = "leader"
+
+_BACKLOG = 8  # submissions; users wait beyond it, so that the queue can drain in minutes
+_TWO_SLICES = ["-p", config.SPOT, "--time=10", ":", "-p", config.SPOT, "--time=10"]
+
+
+def has_room(jobs):
+    return len({job.name for job in jobs.listed() if not job.ended}) < _BACKLOG
+
+
+def batch(jobs, rng):
+    jobs.sbatch("batch", _partition(rng), rng.randint(5, 30), ["srun"])
+
+
+def no_requeue(jobs, rng):
+    jobs.sbatch("once", [*_partition(rng), "--no-requeue"], rng.randint(5, 30), ["srun"])
+
+
+def array(jobs, rng):
+    jobs.sbatch("array", [*_partition(rng), "--array=0-2"], rng.randint(3, 12))
+
+
+def heterogeneous(jobs, rng):
+    jobs.sbatch("het", _TWO_SLICES, rng.randint(10, 30), ["srun", "--het-group=0,1"])
+
+
+def heterogeneous_on_leader(jobs, rng):
+    """Its second component runs nothing, so it can be cancelled while the first goes on."""
+    jobs.sbatch(LEADER_ONLY, _TWO_SLICES, 45, ["srun", "--het-group=0"])
+
+
+def srun(jobs, rng):
+    jobs.srun(_partition(rng), rng.randint(3, 20))
+
+
+def cancel(jobs, rng):
+    if waiting_or_running := [job.name for job in jobs.listed() if not job.ended]:
+        jobs.cancel(rng.choice(waiting_or_running))
+
+
+def _partition(rng):
+    return ["-p", rng.choice([config.SPOT, *config.NODESETS]), "--time=10"]
+
+
+# How often each comes in one round.
+MOVES = {
+    batch: 5,
+    no_requeue: 1,
+    array: 2,
+    heterogeneous: 2,
+    heterogeneous_on_leader: 2,
+    srun: 2,
+    cancel: 1,
+}

@@ -21,7 +21,7 @@ def unfinished_jobs(submissions, jobs):
     listed = {job.name for job in jobs}
     lost = [name for name, each in submissions.items() if each.requeues and name not in listed]
     return [f"squeue never listed {name}" for name in lost] + [
-        f"job {job.id} ({job.name}) is {job.state} ({job.reason}) {job.admin_comment}".strip()
+        f"job {job.id} ({job.name}) is {job.state} ({job.reason})"
         for job in jobs
         if not _ended_well(job, submissions[job.name])
     ]
@@ -61,7 +61,8 @@ def leftovers(tpus, queued):
 
 
 def _ended_well(job, submission):
-    if not submission.requeues or submission.cancelled.keys() & {None, job.component}:
+    cancelled = submission.abandoned or submission.cancelled.keys() & {None, job.component}
+    if cancelled or not submission.requeues:
         return job.ended
     return job.state == "COMPLETED"
 

@@ -31,6 +31,7 @@ class Submission:
 
     requeues: bool
     cancelled: dict[int | None, float] = field(default_factory=dict)
+    abandoned: bool = False  # cancelled while it waited, which excuses no earlier end of a run
 
 
 @dataclass(frozen=True)
@@ -46,6 +47,11 @@ class Job:
     @property
     def ended(self):
         return self.state in _ENDED
+
+    @property
+    def leader(self):
+        """The id that stands for the whole array or heterogeneous job."""
+        return re.match(r"\d+", self.id)[0]
 
     @property
     def component(self):
@@ -95,15 +101,28 @@ class Jobs:
     def cancel(self, name, component=None):
         """Cancel all that was submitted under this name, or one component of it."""
         self.refresh()
-        leader = next(re.match(r"\d+", job.id)[0] for job in self.listed() if job.name == name)
+        leader = next(job.leader for job in self.listed() if job.name == name)
         target = leader if component is None else f"{leader}+{component}"
         self._cluster.note(f"scancel {target} ({name})")
         self.submissions[name].cancelled.setdefault(component, time.time())
         self._cluster.slurm("scancel", target, user=USER)
 
+    def abandon_incomplete(self):
+        """Cancel each heterogeneous job that was requeued after one component was cancelled.
+
+        Slurm never starts such a job again, even on nodes that are up and idle.
+        """
+        incomplete = {
+            job.name for job in self.listed() if job.component and job.state == "CANCELLED"
+        }
+        for job in self.listed():
+            if job.name in incomplete and job.state == "PENDING":
+                self._cluster.note(f"scancel {job.leader} ({job.name}), which cannot start again")
+                self.submissions[job.name].abandoned = True
+                self._cluster.slurm("scancel", job.leader, user=USER)
+
     def release_held(self):
         """Release each job that slurm-tpu held for quota. Any other hold is left, as a stall."""
-        self.refresh()
         short_of_quota = {job.name for job in self.listed() if "quota" in job.admin_comment.lower()}
         for job in self.listed():
             if job.reason == "JobHeldAdmin" and job.name in short_of_quota and not job.ended:

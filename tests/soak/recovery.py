@@ -20,7 +20,9 @@ def breaches(cluster, jobs):
 
 def _await_jobs(jobs):
     def waiting():
+        jobs.refresh()
         jobs.release_held()
+        jobs.abandon_incomplete()
         return [job for job in jobs.listed() if not job.ended]
 
     _await_none(waiting)

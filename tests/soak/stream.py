@@ -30,8 +30,9 @@ def play(cluster, jobs, seed, seconds):
         for at, move, rng in sorted(moves, key=itemgetter(0)):
             time.sleep(max(0, began + at - time.monotonic()))
             jobs.refresh()
+            jobs.abandon_incomplete()
             if move in faults.MOVES:
-                strike = Strike(move.__name__, cluster, jobs, rng, aborted)
+                strike = Strike(move.__name__, cluster, jobs, rng, began + seconds, aborted)
                 strikes.append(threads.submit(_strike, move, strike))
             elif move is workload.cancel or workload.has_room(jobs):
                 move(jobs, rng)

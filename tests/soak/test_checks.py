@@ -21,6 +21,7 @@ FIRST, SECOND = "lab-pod-0", "lab-pod-2"
         (Job("7", "job", "COMPLETING"), Submission(True, {None: 1}), True),
         (Job("7+1", "job", "CANCELLED"), Submission(True, {1: 1}), False),
         (Job("7+0", "job", "CANCELLED"), Submission(True, {1: 1}), True),
+        (Job("7+0", "job", "CANCELLED"), Submission(True, {1: 1}, abandoned=True), False),
         (Job("8", "other", "COMPLETED"), Submission(requeues=True), True),
     ],
 )

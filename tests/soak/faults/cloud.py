@@ -28,7 +28,7 @@ def component_cancel(strike):
             and not strike.jobs.submissions[run.name].cancelled
         ]
 
-    name, tpu = strike.choose(spare_components)
+    name, tpu = strike.choose(spare_components, wait=240)  # such jobs are rare
     strike.note(f"component 1 of {name}, on {tpu}")
     strike.jobs.cancel(name, component=1)
     strike.last(3, 6)
@@ -60,6 +60,7 @@ def quota_for_one(strike):
     for zone in config.ZONES:
         strike.cluster.cloud.set_quota(config.PROJECT, zone, None, spot=True)
     strike.note("the quota is lifted")
+    strike.jobs.refresh()
     strike.jobs.release_held()
 
 

@@ -8,8 +8,6 @@ from random import Random
 from tests.soak.cluster import SoakCluster
 from tests.soak.jobs import Jobs
 
-_TARGET_WAIT = 45  # seconds
-
 
 class NoTarget(Exception):
     """There was nothing for the fault to strike, so it is not counted."""
@@ -21,6 +19,7 @@ class Strike:
     cluster: SoakCluster
     jobs: Jobs
     rng: Random
+    end: float  # of the stream, on the monotonic clock
     aborted: threading.Event  # ends every wait, so that Ctrl-C takes effect at once
 
     def note(self, text):
@@ -30,9 +29,9 @@ class Strike:
         """Let the fault last. By default that covers at least one pass of the reconciler."""
         self.aborted.wait(self.rng.randint(shortest, longest))
 
-    def choose(self, find_targets):
-        """One of the targets, as soon as there is any."""
-        deadline = time.monotonic() + _TARGET_WAIT
+    def choose(self, find_targets, wait=45):
+        """One of the targets, if any comes within `wait` seconds and before the stream's end."""
+        deadline = min(time.monotonic() + wait, self.end)
         while not (targets := find_targets()):
             if self.aborted.wait(0.5) or time.monotonic() > deadline:
                 raise NoTarget

@@ -79,6 +79,25 @@ def give_up_whole_job(view: View, fleet: Fleet) -> nodes.Actions:
     return (_evict(job), *nodes.retire(others, reason))
 
 
+def end_broken_job(view: View) -> Step:
+    """Requeues or cancels the job here if Slurm alone has failed or requeued another component.
+
+    It would hold this slice, and wait for that component, for good.
+    """
+    slurm = view.snapshot.slurm
+    job = next((j for j in view.active_jobs if j.het_leader and j.state != "COMPLETING"), None)
+    if job is None:
+        return Step(view.record)
+    failed = any(part.group == job.group and part.state == "NODE_FAIL" for part in slurm.jobs)
+    requeued = any(
+        p.group == job.group and p.id != job.id and not p.completing for p in slurm.pending or ()
+    )
+    if not failed and not requeued:
+        return Step(view.record)
+    why = f"job {job.group} has lost one of its components"
+    return Step(view.record, why, (*nodes.tell([job], why), _evict(job)), confirm=True)
+
+
 def last_group(view: View) -> int:
     """Of the job that is here, or was last seen here. Components are numbered from the leader."""
     if view.active_jobs:

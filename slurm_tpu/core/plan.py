@@ -109,14 +109,19 @@ def decide(view: View, fleet: Fleet) -> Step:
         step = step.then(removal.remove_duplicates(after(view, step)))
     if isinstance(intent, Destroy):
         return step.then(intents.destroy(after(view, step), fleet, intent.force))
-    step = step.then(_by_phase(after(view, step), fleet))
+    return _in_any_phase(view, fleet, step.then(_by_phase(after(view, step), fleet)))
+
+
+def _in_any_phase(view: View, fleet: Fleet, step: Step) -> Step:
+    """Adds what does not depend on the phase. Some of it waits for a step with nothing else."""
     step = step.then(requeues.set_begin_time(after(view, step), fleet))
     if step.record.phase in (Phase.RELEASING, Phase.ASLEEP):
         step = step.then(components.postpone_timeout(after(view, step), fleet))
-    stale = () if step.actions else nodes.forget_addresses(view)
-    return step.then(
-        Step(step.record, "it has no TPU" if stale else "", stale, confirm=bool(stale))
-    )
+    if not step.actions:
+        step = step.then(components.end_broken_job(after(view, step)))
+    if not step.actions and (stale := nodes.forget_addresses(view)):
+        step = step.then(Step(step.record, "it has no TPU", stale, confirm=True))
+    return step
 
 
 def _leaves_litter(view: View) -> bool:

@@ -2,10 +2,20 @@
 
 from contextlib import contextmanager, suppress
 
+from msgspec import structs
+
+from slurm_tpu.cli.commands.reset import forgive
+from slurm_tpu.core import labels, teardown
 from slurm_tpu.core.memory import Program
+from slurm_tpu.core.slices import all_slices
+from slurm_tpu.engine import adoption
+from slurm_tpu.engine.destroy import Destroyer
+from slurm_tpu.engine.look import Lookout
 from slurm_tpu.engine.sweep import sweep_alone
+from slurm_tpu.errors import Error
 from slurm_tpu.sandbox.emulator.status import ApiError
 from slurm_tpu.slurm.answers import SlurmError
+from slurm_tpu.state.cache import Cache
 from tests.simulation import rules
 from tests.simulation.watched import Killed, watched_ports
 from tests.support.world import (
@@ -17,7 +27,6 @@ from tests.support.world import (
     World,
     make_config,
     nodeset,
-    partitions_of,
 )
 
 RESERVED = {"kind": "reservation", "reservation": "projects/owner-project/reservations/big"}
@@ -46,6 +55,9 @@ API_FAULTS = (
     *((fault, "ListNodes") for fault in ("stale", "empty", "unavailable", "rate_limit")),
     *((fault, "DeleteNode") for fault in ("lost_reply", "internal", "denied")),
     *((fault, "StartNode") for fault in ("lost_reply", "stockout")),
+    *((fault, "CreateNode") for fault in ("late_stockout", "no_reservation", "type_denied")),
+    *(("stuck", method) for method in ("CreateNode", "DeleteNode", "StopNode")),
+    ("late_stockout", "StartNode"),
     ("internal", "StopNode"),
     ("lost_reply", "CreateQueuedResource"),
     ("stale", "ListQueuedResources"),
@@ -67,8 +79,9 @@ def move(weight, **choices):
 
 
 class History(World):
-    def __init__(self, state_dir, keeps_reasons, config):
+    def __init__(self, state_dir, keeps_reasons, config, early_hosts):
         super().__init__(state_dir, CONFIGS[config], keeps_reasons)
+        self.control.set_latency(power_on=2 if early_hosts else 10)
         self.control.add_reservation("owner-project", ZONE, "big", 8, [PROJECT])
         self.watch = rules.Watch(self)
         self.armed = None  # [side effects to go, what then happens]
@@ -77,6 +90,12 @@ class History(World):
         self.drained, self.forfeit = set(), set()
         self.cursed = None
         self.calls_lost = 0
+        self.disk_full = False
+        self.call_seconds = self.late_creates = 0
+        self.on_the_way = []  # (when, a call that takes effect then)
+        self.shares_claims = False  # a process has been stopped, so another may act beside it
+        self.former_owners = set()
+        self._watcher = None
 
     def ports(self):
         return watched_ports(self)
@@ -101,6 +120,15 @@ class History(World):
             with self._mortal(process):
                 super().run(process)
 
+    def catch_up(self):
+        while self.on_the_way and self.on_the_way[0][0] <= self.clock():
+            self.on_the_way.pop(0)[1]()
+        super().catch_up()
+
+    def close(self):
+        super().close()
+        self._end_watcher()
+
     def step(self, seconds=1):
         exposed = {name for name in self.drained if not self.host(name).drained}
         super().step(seconds)
@@ -124,7 +152,7 @@ class History(World):
             self.slurm.submit(what, 30)
         self.step(1)
         if what == "reconcile":
-            self.make_a_pass()
+            self.make_a_pass(watching=False)
 
     @contextmanager
     def _mortal(self, process):
@@ -144,6 +172,29 @@ class History(World):
             engine.ports.claims.close()
         rules.nothing_is_unplannable(result)
         return result
+
+    def _watchers_pass(self):
+        self._watcher = self._watcher or self.watcher()
+        try:
+            rules.nothing_is_unplannable(sweep_alone(self._watcher()))
+        except Killed:
+            self._end_watcher()
+
+    def _end_watcher(self):
+        if self._watcher:
+            self._watcher().ports.claims.close()
+        self._watcher = None
+
+    @contextmanager
+    def _command(self):
+        """An admin's, during which the world goes on. It may fail, or be killed."""
+        ports = self.ports()
+        ports.runtime.sleep = lambda seconds: self.step(5 * seconds)
+        try:
+            with suppress(Killed, Error):
+                yield ports
+        finally:
+            ports.claims.close()
 
     @move(7, seconds=(1, 1, 3, 11, 11, 30, 65, 210))
     def pass_time(self, seconds):
@@ -173,10 +224,16 @@ class History(World):
         if self.slurm.all_jobs:
             self.slurm.cancel(list(self.slurm.all_jobs)[which])
 
-    @move(4)
-    def make_a_pass(self):
+    @move(1)
+    def cancel_a_component(self):
+        for job in self.slurm.all_jobs.values():
+            if job.het and job.id != job.het[0]:
+                self.slurm.cancel_component(job.id)
+
+    @move(5, watching=(False, True))
+    def make_a_pass(self, watching):
         with suppress(Killed, SlurmError):
-            self._pass()
+            self._watchers_pass() if watching else self._pass()
 
     @move(1, program=tuple(Program), host=HOSTS)
     def call_by_hand(self, program, host):
@@ -211,6 +268,68 @@ class History(World):
     @move(1)
     def reboot_controller(self):
         self.kill_all()
+        self._end_watcher()
+        self.slurm.restart()
+
+    @move(1, stopped=(True, True, False))
+    def press_ctrl_z(self, stopped):
+        self.shares_claims |= stopped
+        for process in self.processes:
+            process.stopped = stopped
+
+    @move(1, full=(True, True, False))
+    def fill_disk(self, full):
+        self.disk_full = full
+
+    @move(1, seconds=(-3600, -100))
+    def step_clock(self, seconds):
+        self.clock_error += seconds
+
+    @move(1, seconds=(0, 3, 11), late_creates=(0, 1))
+    def slow_calls(self, seconds, late_creates):
+        self.call_seconds, self.late_creates = seconds, late_creates
+
+    @move(1, host=HOSTS, asap=(False, True), reason=(None, "new kernel"))
+    def reboot_host(self, host, asap, reason):
+        if host not in self.drained:
+            self.slurm.reboot(host, asap, reason)
+
+    @move(1, nodeset=(None, "one", "pod"), force=(False, True))
+    def destroy(self, nodeset, force):
+        self.watch.forced = force
+        with self._command() as ports:
+            destroyer = Destroyer(
+                Lookout(self.config, self.site, ports), teardown.Scope(nodeset), force
+            )
+            plan = destroyer.plan()
+            if (force or not plan.busy) and not plan.sight.missing:
+                outcome = destroyer.run(plan, 60, lambda _: None)
+                rules.destroy_tells_the_truth(self, nodeset, outcome)
+        self.watch.forced = False
+        self._undo_destroy()
+
+    def _undo_destroy(self):
+        self._resume(h.name for h in self.slurm.hosts().values() if h.reason == teardown.REASON)
+
+    @move(1, pass_first=(False, True))
+    def rename_controller(self, pass_first):
+        self.reboot_controller()
+        self.former_owners.add(self.site.owner)
+        self.site = structs.replace(self.site, primary=f"{self.site.primary}x")
+        if pass_first:
+            self.make_a_pass(watching=False)
+        self._adopt()
+
+    def _adopt(self):
+        with self._command() as ports:
+            found = adoption.candidates(self.config, self.site, ports)
+            found = [each for each in found if each.labels[labels.OWNER] in self.former_owners]
+            adoption.adopt(found, self.config, self.site, ports)
+
+    def _resume(self, names):
+        for name in list(names):
+            with suppress(SlurmError):
+                self.scontrol("resume", name)
 
     @move(1, how=("delete", "cut short"))
     def spoil_cache(self, how):
@@ -263,17 +382,18 @@ class History(World):
             self.cursed = name
             self._keep_curse()
 
-    @move(2, name=tuple(CONFIGS))
-    def edit_config(self, name):
+    @move(2, name=tuple(CONFIGS), render=(False, True, True))
+    def edit_config(self, name, render):
         self.edit(CONFIGS[name])
-        self.slurm.partitions |= partitions_of(self.config)
+        if render and name != "no pods":  # the model's users go on submitting to that partition
+            self.render()
 
     @move(1, host=HOSTS, change=("drain", "drain", "power_down", "power_up"))
     def be_admin(self, host, change):
-        if change == "drain":
+        if change == "drain" and not self.host(host).rebooting:
             self.drained.add(host)
             self.scontrol(change, host, reason=rules.ADMINS_REASON)
-        elif host not in self.drained:
+        elif change != "drain" and host not in self.drained:
             self.scontrol(change, host)
 
     def _keep_curse(self):
@@ -282,21 +402,69 @@ class History(World):
 
     def _stop_faults(self):
         self.armed, self.slurm_faults, self.calls_lost = None, [], 0
+        self.disk_full, self.call_seconds, self.late_creates = False, 0, 0
         self.mute.clear()
         self.control.clear_faults()
         self._keep_curse()
         for zone in (ZONE, OTHER_ZONE):
             self.trouble_zone(zone, "mend")
 
-    def settle(self):
-        """Faults stop and users go home. Then it must come to rest, with nothing leaked."""
+    def _mend_all(self):
+        """What an admin must do for every slice to be usable: no more than messages ask for."""
+        self.cursed = None
+        self.control.clear_faults()
+        nodes = self.cloud.api.nodes
+        for node in [node for node in nodes.by_key.values() if node.planted]:
+            nodes.remove(node)
+        self.watch.strangers.clear()
+        self.drained.clear()
+        self.press_ctrl_z(stopped=False)
+        self.edit(CONFIGS["usual"])
+        if self.site.slice_size("pod") != 2:
+            self.render()
+        Cache(self.folder).update(self.clock(), lambda m: forgive(m, self.config.nodesets))
+
+    def _run_jobs_to_their_end(self):
+        """Each job must finish, with no help but a release of those that we held and told so."""
+        left, passes = None, 0
+        while jobs := rules.unfinished_jobs(self):
+            passes = passes + 1 if len(jobs) == left else 0
+            left = len(jobs)
+            rules.require(passes < rules.PASSES_TO_A_JOBS_END, f"every job finishes: {jobs[0]}")
+            self._resume(h.name for h in self.slurm.hosts().values() if h.marked_by_admin)
+            for job in jobs:
+                job.seconds = 1
+                if job.held and "scontrol release" in job.comment:
+                    self.slurm.release(job.id)
+                if job.state == "PENDING" and self.slurm.lacks_a_component(job):
+                    self.slurm.cancel(job.id)
+            self._let_time_pass()
+
+    def _let_time_pass(self):
+        self.step(70)
+        self._boot()
+        self._undo_destroy()
+        if self.former_owners:
+            self._adopt()
+        return self._pass()
+
+    def settle(self, users_stay):
+        """Faults stop. Then it must come to rest, with nothing leaked.
+
+        Either the users go home, and the admin leaves all as it is. Or the admin undoes their own
+        doings, and every job must finish, and then one more on each slice.
+        """
         self._stop_faults()
+        if users_stay:
+            self._mend_all()
+            self._run_jobs_to_their_end()
+            for slice_ in all_slices(self.config).values():
+                self.slurm.submit(slice_.nodeset.name, 1).required = slice_.hosts
+            self._run_jobs_to_their_end()
         for number in self.slurm.all_jobs:
             self.slurm.cancel(number)
         for _ in range(rules.PASSES_TO_REST):
-            self.step(70)
-            self._boot()
-            result = self._pass()
+            result = self._let_time_pass()
             if not rules.unrest(self, result):
                 break
         rules.require(not (why := rules.unrest(self, result)), why)

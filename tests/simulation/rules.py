@@ -8,10 +8,13 @@ from slurm_tpu.core.actions import ChangeNodes, NodeChange
 from slurm_tpu.core.memory import Memory, Program
 from slurm_tpu.core.slices import all_slices
 from slurm_tpu.state.cache import Cache
+from tests.support.slurm_model import ACTIVE
 
 ADMINS_REASON = "bad HBM"
 # Of 83 s each: enough for a resume_timeout, a cool-down, a grace and a replacement, in a row.
 PASSES_TO_REST = 16
+# Of 83 s each, with no job ending: an operation's limit, a cool-down and a requeue, in a row.
+PASSES_TO_A_JOBS_END = 14
 # The longest ladder has four places, and a wake may try each four times.
 CREATES_A_WAKE = 16
 
@@ -29,7 +32,7 @@ def require(condition, rule):
 class Actor:
     """What one process knew when it acted."""
 
-    saved: Memory = field(default_factory=Memory)
+    saved: Memory | None = field(default_factory=Memory)  # None: it could not save
     cache_losses: int = 0  # when it last saved
     read_at: float = 0  # when it last read Slurm
     races: int = 0  # by then
@@ -44,6 +47,7 @@ class Watch:
         self.cache_losses = 0
         self.races = 0
         self.listing_lied = False
+        self.forced = False  # `destroy --force` is at work
 
     def holdings(self):
         """Name -> zone -> the node's or the request's tier, for all that is not a stranger's."""
@@ -68,15 +72,17 @@ class Watch:
 
     def before_network_call(self):
         require(not self._locked, "the cache's lock is never held across a network call")
-        self._world.cloud.api.timeline.catch_up()
+        self._world.catch_up()
 
     def before_change(self, verb, subject, actor):
         world, ref = self._world, subject.ref if verb == "create" else subject
-        if self.cache_losses == actor.cache_losses:
+        require(actor.saved or verb not in ("create", "start"), "intent is on disk before a create")
+        if actor.saved and self.cache_losses == actor.cache_losses:
             on_disk = Cache(world.folder).read(0).records.get(ref.name)
             intended = verb != "create" or (on_disk is not None and on_disk.ref == ref)
             require(intended, "intent is on disk before a create")
-            require(on_disk == actor.saved.records.get(ref.name), "one process drives a slice")
+            alone = on_disk == actor.saved.records.get(ref.name)
+            require(alone or world.shares_claims, "one process drives a slice")
         if verb == "create":
             self._only_what_is_listed(subject, world.config)
             return
@@ -87,7 +93,12 @@ class Watch:
         elsewhere = {vm.addresses[0] for n in twins if n.state == "READY" for vm in n.vms}
         for name, host in world.serving.items():
             here = (host.tpu, host.zone) == (ref.name, ref.zone)
-            if verb != "start" and here and world.host(name).address not in elsewhere:
+            if (
+                verb != "start"
+                and here
+                and not self.forced
+                and world.host(name).address not in elsewhere
+            ):
                 job = world.slurm.nodes[name].job
                 require(not (job and self._runs_well(job)), "no TPU is taken from under a job")
                 # A slurmd may call, and open a powered-down host, while this process is held up.
@@ -101,7 +112,7 @@ class Watch:
         holdings = self.holdings()
         # With neither a cache nor a true listing, only the ladder's zones can be asked by name.
         blind = self.cache_losses and self.listing_lied
-        zones = all_slices(self._world.config)[ref.name].nodeset.zones
+        zones = subject.nodeset.zones if verb == "create" else (ref.zone,)
         counted = [zone for zone in holdings[ref.name] if zone in zones or not blind]
         require(len(counted) <= 1, "a slice has at most one TPU")
         if verb == "create" and ref.zone in holdings[ref.name]:
@@ -109,11 +120,12 @@ class Watch:
             self._within_limit(subject, holdings)
 
     def before_slurm_change(self, action, actor):
-        if isinstance(action, ChangeNodes) and action.change is NodeChange.DOWN:
-            for name in action.hosts:
-                job = self._world.slurm.nodes[name].job
+        if isinstance(action, ChangeNodes) and action.change is NodeChange.DOWN and not self.forced:
+            for job in (
+                job for name in action.hosts for job in self._world.slurm.jobs_tied_to(name)
+            ):
                 # scontrol has no "unless it has booted since I looked".
-                healthy = job and self._runs_well(job) and job.started_at <= actor.read_at
+                healthy = self._runs_well(job) and job.started_at <= actor.read_at
                 require(not healthy, "no healthy job is thrown off its hosts")
 
     def creates_are_bounded(self):
@@ -139,6 +151,7 @@ class Watch:
             for each in zones.values()
             if name.startswith(f"lab-{order.nodeset.name}-")
             and _labels(each)["slurm_tpu_rung"] == order.labels["slurm_tpu_rung"]
+            and _labels(each)["slurm_tpu_owner"] == order.labels["slurm_tpu_owner"]
             and each.state != "STOPPED"
         ]
         require(len(using) <= order.rung.max_slices, "max_slices is never exceeded")
@@ -151,6 +164,10 @@ def _labels(each):
 def nothing_is_unplannable(result):
     for error in result.errors if result else ():
         require("cannot be planned" not in error, error)
+
+
+def unfinished_jobs(world):
+    return [job for job in world.slurm.all_jobs.values() if job.state in (*ACTIVE, "PENDING")]
 
 
 def unrest(world, result):
@@ -179,6 +196,10 @@ def _hosts_unrest(world, slice_, holdings):
         return ""
     if any("boots failed in a row" in host.reason for host in hosts):
         return ""  # it waits for the admin
+    if slice_.name in world.watch.strangers and all(host.asleep for host in hosts):
+        return ""  # and so does this
+    if slice_.static and any(process.stopped for process in world.processes):
+        return ""
     if slice_.static and slice_.name not in world.watch.strangers and world.config.tpu:
         up = all(host.open and host.name in world.serving for host in hosts)
         return "" if up else "a static slice is kept up"
@@ -196,3 +217,13 @@ def drains_are_kept(world):
         host = world.host(name)
         kept = (host.drained or host.down) and host.reason == ADMINS_REASON
         require(kept, f"an admin's drain is kept: {host}")
+
+
+def destroy_tells_the_truth(world, nodeset, outcome):
+    # With neither a cache nor a true listing, only the ladder's zones can be asked by name.
+    if not outcome.proven or world.watch.listing_lied:
+        return
+    for name, zones in world.watch.holdings().items():
+        ours = any(_labels(each)["slurm_tpu_owner"] == world.site.owner for each in zones.values())
+        covered = nodeset is None or name.startswith(f"lab-{nodeset}-")
+        require(not (ours and covered), f"destroy leaves nothing when it says so: {name}")

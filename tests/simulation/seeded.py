@@ -15,10 +15,10 @@ _WEIGHTS = [weight for weight, _ in MOVES.values()]
 
 
 @contextmanager
-def new_history(keeps_reasons, config):
+def new_history(keeps_reasons, config, early_hosts):
     """In memory, as a history writes the cache some hundred times."""
     with tempfile.TemporaryDirectory(dir="/dev/shm", prefix="slurm-tpu-") as folder:
-        history = History(Path(folder), keeps_reasons, config)
+        history = History(Path(folder), keeps_reasons, config, early_hosts)
         logging.disable()
         try:
             yield history
@@ -28,22 +28,26 @@ def new_history(keeps_reasons, config):
 
 
 def moves(seed):
-    """Each history leaves out some kinds of move, so that the others meet more often."""
+    """Each history leaves out some kinds of move, so that the others meet more often.
+
+    All begin with a job.
+    """
     draw = random.Random(seed)
     weights = [w if w > 2 or draw.random() < 0.6 else 0 for w in _WEIGHTS]
-    for name in draw.choices(_NAMES, weights, k=LENGTH):
+    first = draw.choice(("submit", "submit", "submit_multislice"))
+    for name in (first, *draw.choices(_NAMES, weights, k=LENGTH)):
         yield name, {key: draw.choice(values) for key, values in MOVES[name][1].items()}
 
 
 def play(seed, narrate=None):
     config = FIRST_CONFIGS[seed // 2 % len(FIRST_CONFIGS)]
-    with new_history(seed % 2 == 1, config) as history:
+    with new_history(seed % 2 == 1, config, early_hosts=seed % 5 > 1) as history:
         try:
             for name, arguments in moves(seed):
                 if narrate:
                     narrate(f"{history.clock() % 10_000:7.0f} {name} {arguments}")
                 getattr(history, name)(**arguments)
-            history.settle()
+            history.settle(users_stay=seed % 3 > 0)
         finally:
             if narrate:
                 narrate(history.describe())

@@ -60,7 +60,7 @@ def _no_claims():
 def _intent_stays_in_memory():
     def update(journal, change, claimed=()):
         memory = change(journal.read())
-        journal._records.update({n: r for n, r in memory.records.items() if n in claimed})
+        journal._claimed.update({n: r for n, r in memory.records.items() if n in claimed})
         return memory
 
     return [patch.object(Journal, "update", update)]

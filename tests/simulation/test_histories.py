@@ -17,9 +17,15 @@ class Cluster(RuleBasedStateMachine):
         self._stack = ExitStack()
         self._sound = False
 
-    @initialize(keeps_reasons=st.booleans(), config=st.sampled_from(FIRST_CONFIGS))
-    def begin(self, keeps_reasons, config):
-        self.history = self._stack.enter_context(seeded.new_history(keeps_reasons, config))
+    @initialize(
+        keeps_reasons=st.booleans(),
+        config=st.sampled_from(FIRST_CONFIGS),
+        early_hosts=st.booleans(),
+        users_stay=st.booleans(),
+    )
+    def begin(self, users_stay, **choices):
+        self.history = self._stack.enter_context(seeded.new_history(**choices))
+        self._users_stay = users_stay
         self._sound = True
 
     def make(self, move, arguments):
@@ -30,7 +36,7 @@ class Cluster(RuleBasedStateMachine):
     def teardown(self):
         with self._stack:
             if self._sound:
-                self.history.settle()
+                self.history.settle(self._users_stay)
 
 
 def _as_rule(move, choices):

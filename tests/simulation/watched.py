@@ -1,17 +1,21 @@
 """A process's ports, wrapped so that it can be stopped, overtaken or caught at each side effect."""
 
-from contextlib import nullcontext
+import errno
+from contextlib import nullcontext, suppress
 from types import SimpleNamespace
 
+from msgspec import structs
+
+from slurm_tpu.cloud.backend import CloudError
+from slurm_tpu.core.cloud import CALL_DEADLINE, Fault, FaultKind
 from slurm_tpu.engine.ports import Ports
 from slurm_tpu.slurm.answers import SlurmError
 from slurm_tpu.slurm.client import batches
 from slurm_tpu.state.cache import Cache
-from slurm_tpu.state.claims import Claims
 from slurm_tpu.state.folder import Folder
 from slurm_tpu.state.ledger import Ledger
 from tests.simulation.rules import Actor
-from tests.support.world import FakeRuntime
+from tests.support.world import FakeRuntime, WorldClaims
 
 CHANGES = ("create", "start", "stop", "delete", "withdraw")
 
@@ -26,9 +30,9 @@ def watched_ports(history):
         WatchedCloud(history, actor),
         WatchedSlurm(history, actor),
         WatchedCache(history, actor),
-        Claims(folder),
+        WorldClaims(history),
         Ledger(folder),
-        FakeRuntime(history.clock),
+        FakeRuntime(history),
     )
 
 
@@ -39,15 +43,22 @@ class UnlockedFolder(Folder):
         return SimpleNamespace(acquire=lambda **_: nullcontext())
 
 
+class FullFolder(UnlockedFolder):
+    def replace(self, *_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+
 class WatchedCache(Cache):
     def __init__(self, history, actor):
         super().__init__(UnlockedFolder(history.folder.path))
         self._history, self._actor = history, actor
 
-    def update(self, now, change):
+    def _locked(self, work):
         self._history.side_effect()
+        kind = FullFolder if self._history.disk_full else UnlockedFolder
+        self._folder, self._actor.saved = kind(self._history.folder.path), None
         with self._history.watch.cache_locked():
-            memory = super().update(self._history.clock(), change)
+            memory = super()._locked(work)
         self._actor.saved, self._actor.cache_losses = memory, self._history.watch.cache_losses
         self._history.side_effect()
         return memory
@@ -62,10 +73,13 @@ class WatchedCloud:
 
         def call(*args):
             history.side_effect()
+            history.clock.advance(history.call_seconds)
             history.watch.before_network_call()
             if name not in CHANGES:
                 return method(*args)
             history.watch.before_change(name, args[0], self._actor)
+            if name == "create" and history.late_creates:
+                return self._time_out(method, args[0])
             try:
                 return method(*args)
             finally:
@@ -73,6 +87,20 @@ class WatchedCloud:
                 history.side_effect()
 
         return call
+
+    def _time_out(self, create, order):
+        """The caller's deadline passes, and the create takes effect some seconds after that."""
+        history = self._history
+        history.late_creates -= 1
+
+        def land():
+            with suppress(CloudError):
+                create(order)
+            history.watch.after_change("create", order)
+
+        history.clock.advance(CALL_DEADLINE)
+        history.on_the_way.append((history.clock() + 10, land))
+        raise CloudError(Fault(FaultKind.TRANSIENT, "Deadline Exceeded"))
 
 
 class WatchedSlurm:
@@ -87,6 +115,12 @@ class WatchedSlurm:
     def jobs(self):
         self._reach("read")
         return self._history.slurm.jobs()
+
+    def pending(self):
+        self._reach("read")
+        error = self._history.clock_error  # slurmctld shares our clock
+        jobs = self._history.slurm.pending()
+        return tuple(structs.replace(job, eligible_at=job.eligible_at + error) for job in jobs)
 
     def apply(self, actions):
         refusals = []

@@ -405,7 +405,12 @@ def a_host_stays_tied_to_the_heterogeneous_job_that_has_left_it(rig):
     assert rig.job(leader).state == "RUNNING"
 
     rig.change("down", "slurm-tpu: test", rig.b)
-    rig.until(lambda: not any(job.id == leader and job.state == "RUNNING" for job in rig.slurm.jobs()))
+    rig.until(lambda: rig.pending(leader))
+
+    rig.do(ChangeJob(JobChange.BEGIN, leader, "0"), *nodes.make_available([rig.host(rig.b)]))
+    rig.rest(4)
+    assert rig.pending(leader)  # for good, as one of its components has ended
+    rig.cancel(leader)
 
 
 @case()

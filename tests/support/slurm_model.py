@@ -49,6 +49,7 @@ class ModelJob:
     batch: bool = True
     het: tuple = ()  # the ids of all components
     array: int = 0  # the id of its first task
+    required: tuple = ()  # --nodelist
     state: str = "PENDING"
     hosts: tuple = ()
     started_at: float = 0
@@ -155,6 +156,21 @@ class SlurmModel:
         if self.all_jobs[number].state == "RUNNING":
             self._end(self.all_jobs[number], "CANCELLED")
 
+    def jobs_tied_to(self, name):
+        """A node's own job, and the rest of each heterogeneous job whose component ended there."""
+        jobs = [
+            part
+            for left in self.all_jobs.values()
+            if left.het and name in left.hosts and left.state in ("CANCELLED", "COMPLETED")
+            for part in self._components(left)
+            if part.state in ("CONFIGURING", "RUNNING") and part is not self.nodes[name].job
+        ]
+        return [*jobs, *filter(None, [self.nodes[name].job])]
+
+    def lacks_a_component(self, job):
+        """Such a job never starts again, once it has been requeued."""
+        return any(part.state in ("CANCELLED", "COMPLETED") for part in self._components(job))
+
     def release(self, number):
         self._changed = True
         for job in self._components(self.all_jobs[number]):
@@ -252,12 +268,8 @@ class SlurmModel:
         return True
 
     def _kill_jobs(self, node):
-        """Its own, and every heterogeneous job of which a component ended there."""
-        if node.job:
-            self._fail(node.job)
-        for left in self.all_jobs.values():
-            if left.het and node.name in left.hosts and left.state in ("CANCELLED", "COMPLETED"):
-                self._requeue(left)
+        for job in self.jobs_tied_to(node.name):
+            self._fail(job)
 
     def _reboot(self, node):
         flags = node.flags
@@ -373,10 +385,11 @@ class SlurmModel:
         for job in self.all_jobs.values() if self.schedules else ():
             if job.state != "PENDING" or job.held or job.eligible_at > self.clock():
                 continue
-            if job.het and not backfill:
+            if job.het and (not backfill or self.lacks_a_component(job)):
                 continue
             parts = [part for part in self._components(job) if part.state == "PENDING"]
             free = [hosts for hosts in self.partitions[job.partition].slices if self._free(hosts)]
+            free = [hosts for hosts in free if set(job.required) <= set(hosts)]
             free.sort(key=lambda hosts: "powered_down" in self.nodes[hosts[0]].flags)
             if len(free) >= len(parts):
                 for part, hosts in zip(parts, free, strict=False):
@@ -438,6 +451,7 @@ class SlurmModel:
             completing=job.state == "COMPLETING",
             het_leader=job.het[0] if job.het else 0,
             requeueable=job.batch,
+            required=job.required,
         )
 
     def _components(self, job):

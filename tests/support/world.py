@@ -83,15 +83,31 @@ def partitions_of(config):
 
 
 class FakeRuntime:
-    def __init__(self, clock):
-        self.now = clock
-        self.sleep = clock.advance
+    def __init__(self, world):
+        self._world = world
+        self.sleep = world.clock.advance
+
+    def now(self):
+        return self._world.clock() + self._world.clock_error
 
     def utc_offset(self):
         return 0
 
     def gather(self, tasks):
         return [task() for task in tasks]
+
+
+class WorldClaims(Claims):
+    """One process plays them all, so the world has to say which is stopped."""
+
+    def __init__(self, world):
+        super().__init__(world.folder)
+        self._world = world
+
+    def stopped_holders(self, names):
+        stopped = [process.ports.claims for process in self._world.processes if process.stopped]
+        held = {name for claims in stopped for name in claims._held}
+        return {name: pid for name, pid in self.holders(names).items() if name in held}
 
 
 class Process:
@@ -102,7 +118,8 @@ class Process:
         slices = all_slices(world.config).values()
         named = [slice_.name for slice_ in slices if set(slice_.hosts) & set(hosts)]
         world.clock.advance(0.001)  # no two calls share an instant
-        self._requests = dict.fromkeys(named, Request(program, world.clock()))
+        self.stopped = False  # as by Ctrl-Z
+        self._requests = dict.fromkeys(named, Request(program, self.ports.runtime.now()))
         self._journal = Journal(self.ports.cache, self.ports.runtime)
         engine = Engine(world.settings, world.site, self.ports, self._journal)
         self.follower = Follower(engine, self._requests, patient)
@@ -125,6 +142,7 @@ class Process:
 class World:
     def __init__(self, state_dir, config=None, keeps_reasons=False):
         self.clock = FakeClock()
+        self.clock_error = 0  # of our processes' clock
         self.folder = Folder(state_dir)
         self.config = structs.replace(config or make_config(), state_dir=str(state_dir))
         self.site = SITE
@@ -143,9 +161,8 @@ class World:
         self._reconciled_at = 0
 
     def ports(self):
-        runtime = FakeRuntime(self.clock)
-        folder = self.folder
-        return Ports(self.cloud, self.slurm, Cache(folder), Claims(folder), Ledger(folder), runtime)
+        folder, claims, runtime = self.folder, WorldClaims(self), FakeRuntime(self)
+        return Ports(self.cloud, self.slurm, Cache(folder), claims, Ledger(folder), runtime)
 
     def settings(self):
         return Settings(self.config)
@@ -162,7 +179,7 @@ class World:
         return process
 
     def run(self, process):
-        if not process.tick():
+        if not process.stopped and not process.tick():
             self.kill(process)
 
     def kill(self, process):
@@ -177,6 +194,14 @@ class World:
         ports = ports or self.ports()
         return Engine(self.settings, self.site, ports, Journal(ports.cache, ports.runtime))
 
+    def watcher(self):
+        """The engine of a `reconcile --watch`, which lives through many passes."""
+        ports = self.ports()
+        journal = Journal(ports.cache, ports.runtime)
+        return lambda: Engine(
+            lambda: Settings(self.config, watching=True), self.site, ports, journal
+        )
+
     def reconcile(self, uncapped=False):
         engine = self.engine()
         try:
@@ -188,7 +213,7 @@ class World:
 
     def step(self, seconds=1):
         self.clock.advance(seconds)
-        self.cloud.api.timeline.catch_up()
+        self.catch_up()
         self._start_slurmds()
         self.slurm.tick()
         for process in list(self.processes):
@@ -197,6 +222,9 @@ class World:
         if self.reconciles and self.clock() >= self._reconciled_at + 15:
             self._reconciled_at = self.clock()
             self.reconcile()
+
+    def catch_up(self):
+        self.cloud.api.timeline.catch_up()
 
     def advance(self, seconds):
         for _ in range(seconds):

@@ -30,7 +30,8 @@ def fail(view: View, fleet: Fleet, cause: str, failure: str, retry: bool = False
     `retry`: another TPU may well do, so neither the job nor the hosts wait once this one is gone.
     """
     reason, group = our_reason(cause), components.last_group(view)
-    may_work = not view.known or (view.live and view.state is not TpuState.REPAIRING)
+    unseen = not view.known or bool(name_conflict(view))
+    may_work = unseen or (view.live and view.state is not TpuState.REPAIRING)
     if view.running_job and may_work:
         hurt = components.give_up_whole_job(view, fleet) if any(h.down for h in view.hosts) else ()
         actions = (*hurt, *nodes.retire(view.hosts, reason))

@@ -83,6 +83,11 @@ class Host(Struct, frozen=True):
         return "reboot_requested" in self.flags or "reboot_issued" in self.flags
 
     @property
+    def rebooted(self) -> bool:
+        """A reboot is over, well or badly, and its words are still in the Reason."""
+        return self.verdict in _REBOOT_STAGES and not self.rebooting
+
+    @property
     def reboot_timed_out(self) -> bool:
         return self.verdict == _REBOOT_TIMED_OUT
 
@@ -135,7 +140,7 @@ class Host(Struct, frozen=True):
     @property
     def marked_by_admin(self) -> bool:
         """The reason that an admin gives for a reboot asks for no drain."""
-        for_reboot = self.rebooting or self.reboot_timed_out
+        for_reboot = self.rebooting or self.rebooted
         return bool(self.reason) and not (self.marked_by_us or self.reason_is_spent or for_reboot)
 
     @property

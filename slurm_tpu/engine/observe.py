@@ -121,7 +121,8 @@ class Observer:
         if scope is None:
             return None
         units = units_in_scope(self.slices, find_strays(inventory, self.slices), scope)
-        held = (holding.ref for name in units for holding in inventory.ours.get(name, ()))
+        found = (inventory.ours, inventory.strangers)
+        held = (each.ref for name in units for group in found for each in group.get(name, ()))
         self._seen_at |= {(ref.project, ref.zone) for ref in held}
         # While the cache is young, only Slurm can say which other slices count against a limit.
         young = self._ports.runtime.now() < memory.born_at + SETTLE

@@ -306,10 +306,15 @@ class History(World):
                 outcome = destroyer.run(plan, 60, lambda _: None)
                 rules.destroy_tells_the_truth(self, nodeset, outcome)
         self.watch.forced = False
-        self._undo_destroy()
+        self._lift_drains()
 
-    def _undo_destroy(self):
-        self._resume(h.name for h in self.slurm.hosts().values() if h.reason == teardown.REASON)
+    def _lift_drains(self):
+        """Those that the admin no longer wants. One that Slurm has just cleared takes two tries."""
+        reasons = (teardown.REASON, rules.ADMINS_REASON)
+        for host in self.slurm.hosts().values():
+            if host.reason in reasons and host.name not in self.drained:
+                with suppress(SlurmError):
+                    self.scontrol("resume", host.name)
 
     @move(1, pass_first=(False, True))
     def rename_controller(self, pass_first):
@@ -325,11 +330,6 @@ class History(World):
             found = adoption.candidates(self.config, self.site, ports)
             found = [each for each in found if each.labels[labels.OWNER] in self.former_owners]
             adoption.adopt(found, self.config, self.site, ports)
-
-    def _resume(self, names):
-        for name in list(names):
-            with suppress(SlurmError):
-                self.scontrol("resume", name)
 
     @move(1, how=("delete", "cut short"))
     def spoil_cache(self, how):
@@ -431,7 +431,6 @@ class History(World):
             passes = passes + 1 if len(jobs) == left else 0
             left = len(jobs)
             rules.require(passes < rules.PASSES_TO_A_JOBS_END, f"every job finishes: {jobs[0]}")
-            self._resume(h.name for h in self.slurm.hosts().values() if h.marked_by_admin)
             for job in jobs:
                 job.seconds = 1
                 if job.held and "scontrol release" in job.comment:
@@ -443,7 +442,7 @@ class History(World):
     def _let_time_pass(self):
         self.step(70)
         self._boot()
-        self._undo_destroy()
+        self._lift_drains()
         if self.former_owners:
             self._adopt()
         return self._pass()

@@ -6,7 +6,18 @@ from unittest.mock import patch
 from msgspec import structs
 
 from slurm_tpu.config.model import Rung, Tier
-from slurm_tpu.core import calls, capacity, fleet, hosts, labels, view
+from slurm_tpu.core import (
+    calls,
+    capacity,
+    clock,
+    components,
+    fleet,
+    hosts,
+    labels,
+    reboots,
+    stalls,
+    view,
+)
 from slurm_tpu.core.cloud import Listing
 from slurm_tpu.core.phases import releasing
 from slurm_tpu.core.step import Step
@@ -14,6 +25,7 @@ from slurm_tpu.engine import loop, observe, survey
 from slurm_tpu.engine.journal import Journal
 from slurm_tpu.state.claims import Claims
 from tests.simulation import seeded
+from tests.support.world import WorldClaims
 
 
 def _any_name_is_ours():
@@ -96,6 +108,26 @@ def _on_demand_as_a_last_resort():
     return [patch.object(capacity, "own_places", generous)]
 
 
+def _no_nudges():
+    return [patch.object(stalls, "_nudges", lambda *_: {})]
+
+
+def _hosts_are_always_set_down():
+    return [patch.object(components, "tied_to_other_job", lambda *_: False)]
+
+
+def _the_clock_is_trusted():
+    return [patch.object(clock, "rewind", lambda memory, _: memory)]
+
+
+def _a_stopped_process_keeps_its_slice():
+    return [patch.object(WorldClaims, "stopped_holders", lambda *_: {})]
+
+
+def _reboots_are_left_to_slurm():
+    return [patch.object(reboots, "follow", lambda seen: Step(seen.record))]
+
+
 REMOVALS = {
     "touch only what has our owner label": _any_name_is_ours,
     "never release under a job": _jobs_do_not_matter,
@@ -109,6 +141,11 @@ REMOVALS = {
     "keep an admin's Reason": _every_reason_is_ours,
     "hold to max_slices": _no_limits,
     "use only listed rungs": _on_demand_as_a_last_resort,
+    "nudge a job that Slurm passes over": _no_nudges,
+    "set no host down that another job is tied to": _hosts_are_always_set_down,
+    "follow the clock back": _the_clock_is_trusted,
+    "release for a stopped process": _a_stopped_process_keeps_its_slice,
+    "end a reboot that timed out": _reboots_are_left_to_slurm,
 }
 
 

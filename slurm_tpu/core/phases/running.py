@@ -1,12 +1,12 @@
 """While Slurm takes every host to be up."""
 
-from slurm_tpu.core import nodes, rollout
+from slurm_tpu.core import nodes, reboots, rollout
 from slurm_tpu.core.actions import NodeChange
 from slurm_tpu.core.cloud import TpuState
 from slurm_tpu.core.events import Kind
 from slurm_tpu.core.failing import fail, fail_if_beyond_repair, fail_if_lost, host_trouble
 from slurm_tpu.core.fleet import RENDER_AGAIN, Fleet
-from slurm_tpu.core.hosts import NO_REASON, our_reason
+from slurm_tpu.core.hosts import our_reason
 from slurm_tpu.core.labels import tier_of
 from slurm_tpu.core.memory import Phase
 from slurm_tpu.core.phases import releasing, waking
@@ -67,7 +67,7 @@ def _keep(view: View, fleet: Fleet) -> Step:
     step = _follow_config(view.noting(call=None, stage=""), fleet, new=view.record.call is not None)
     if step.record.phase is not Phase.RUNNING:
         return step
-    return step.then(_mend(after(view, step))).then(_end_failed_reboots(after(view, step)))
+    return step.then(_mend(after(view, step))).then(reboots.follow(after(view, step)))
 
 
 def _follow_config(view: View, fleet: Fleet, new: bool) -> Step:
@@ -86,32 +86,6 @@ def _follow_config(view: View, fleet: Fleet, new: bool) -> Step:
 def _mend(view: View) -> Step:
     actions = (*nodes.correct_addresses(view), *nodes.unmark(view.hosts))
     return Step(view.record, "its TPU is ready at these addresses" if actions else "", actions)
-
-
-def _end_failed_reboots(view: View) -> Step:
-    """Returns hosts to service whose `scontrol reboot` timed out, unless an admin had them drained.
-
-    Their slurmd most likely never went away. If it has, Slurm soon finds it not responding.
-    """
-    before = view.record.drained
-    drained = tuple(
-        host.name
-        for host in view.hosts
-        if (
-            host.name in before if host.rebooting or host.reboot_timed_out else host.marked_by_admin
-        )
-    )
-    record = view.noting(drained=drained).record
-    failed = [host for host in view.hosts if host.down and host.reboot_timed_out]
-    if not failed:
-        return Step(record)
-    why = f"the reboot of {failed[0].name} timed out, and may not have happened"
-    actions = nodes.change(
-        NodeChange.RESUME, (h for h in failed if h.name not in drained), NO_REASON
-    )
-    for host in (host for host in failed if host.name in drained):
-        actions += nodes.change(NodeChange.DRAIN, [host], host.reason)
-    return Step(record, why, actions, (event(view, Kind.RETURNED, why),))
 
 
 def _in_repair(view: View) -> Step:

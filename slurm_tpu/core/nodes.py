@@ -114,7 +114,8 @@ def correct_addresses(view: View) -> Actions:
 
 def tell(jobs: Sequence[Job], cause: str) -> Actions:
     """A waiting srun prints the notice at once, and the comment stays on a batch job."""
-    notices = (ChangeJob(JobChange.NOTIFY, job.id, our_reason(cause)) for job in jobs)
+    listening = (job for job in jobs if job.state != "COMPLETING")
+    notices = (ChangeJob(JobChange.NOTIFY, job.id, our_reason(cause)) for job in listening)
     return (*notices, *comment(jobs, cause))
 
 

@@ -114,7 +114,7 @@ def decide(view: View, fleet: Fleet) -> Step:
 
 def _in_any_phase(view: View, fleet: Fleet, step: Step) -> Step:
     """Adds what does not depend on the phase. Some of it waits for a step with nothing else."""
-    step = step.then(requeues.set_begin_time(after(view, step), fleet))
+    step = step.then(requeues.set_begin_time(after(view, step)))
     if step.record.phase in (Phase.RELEASING, Phase.ASLEEP):
         step = step.then(components.postpone_timeout(after(view, step), fleet))
     if not step.actions:

@@ -20,7 +20,7 @@ _ROUNDS_PAID_FOR = 3
 _LONGEST_DELAY = 3600
 
 
-def set_begin_time(view: View, fleet: Fleet) -> Step:
+def set_begin_time(view: View) -> Step:
     """Replaces Slurm's delay for the job that this slice threw off.
 
     Not before its TPU is gone, which holds the quota that the next one needs. And not while the
@@ -38,7 +38,9 @@ def set_begin_time(view: View, fleet: Fleet) -> Step:
     if any(job.completing for job in parts) or (record.parked and view.running_job):
         return Step(record)
     done = structs.replace(record, requeue=None)
-    if not parts or fleet.components(group):
+    # With a component that is not pending, it has started again, or it never will.
+    others = {job.id for job in view.snapshot.slurm.jobs if job.group == group}
+    if not parts or others - {job.id for job in parts}:
         return Step(done)
     begins_at = max(job.eligible_at for job in parts)
     if begins_at > view.now + _SLURMS_DELAY or (begins_at <= view.now and not requeue.delay):

@@ -65,6 +65,7 @@ class Follower:
         }
         if ahead:
             self._open |= ahead
+            self._engine.journal.recover()  # or they would be moved back with all the rest
             self._engine.journal.post(ahead)
 
     def _round(self, held: frozenset[str]) -> set[str]:

@@ -1,4 +1,4 @@
-"""The waiting PrologSlurmctld: templates/prolog.sh, with this site's values."""
+"""The waiting PrologSlurmctld and EpilogSlurmctld: templates/prolog.sh, with this site's values."""
 
 import shlex
 from importlib import resources
@@ -15,7 +15,9 @@ _ROUND = 20
 
 def prolog_script(target: Target) -> str:
     scripts = site_scripts(target.site)
+    epilogs = site_scripts(target.site, "EpilogSlurmctld")
     values = {
+        "site_epilog": epilogs[-1] if epilogs and target.version < HOOKS_ACCUMULATE else "",
         "site_prolog": scripts[-1] if scripts and is_slurms_prolog(target) else "",
         "bin_dir": target.config.slurm.bin_dir,
         "room": f"{target.config.state_dir}/waiting",
@@ -27,8 +29,8 @@ def prolog_script(target: Target) -> str:
     return "\n".join([*lines, f"prefixes=({prefixes})", "", template])
 
 
-def site_scripts(site: SiteConf) -> list[str]:
-    paths = site.get_all("PrologSlurmctld")
+def site_scripts(site: SiteConf, key: str = "PrologSlurmctld") -> list[str]:
+    paths = site.get_all(key)
     return [path for path in paths if path and PurePath(path).name != PROLOG_FILE]
 
 

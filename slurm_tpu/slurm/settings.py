@@ -12,6 +12,7 @@ from slurm_tpu.slurm.siteconf import SiteConf
 from slurm_tpu.slurm.target import Target
 
 NODE_HOOKS = ("Prolog", "Epilog", "TaskProlog")
+_ACCUMULATING = ("Prolog", "Epilog", "PrologSlurmctld", "EpilogSlurmctld")
 NO_OP = "/bin/true"
 
 # Slurm's default is the credential lifetime, 120 s, which is the site's to choose.
@@ -32,7 +33,7 @@ def cluster_settings(target: Target) -> list[Setting]:
 
 def accumulates(key: str, slurm: version.Version) -> bool:
     """Whether a second line adds to the first."""
-    return slurm >= version.HOOKS_ACCUMULATE and key in ("Prolog", "Epilog", "PrologSlurmctld")
+    return slurm >= version.HOOKS_ACCUMULATE and key in _ACCUMULATING
 
 
 def _programs(target: Target) -> Iterator[Setting]:
@@ -97,10 +98,9 @@ def _hooks(target: Target) -> Iterator[Setting]:
     if prolog.is_slurms_prolog(target):
         why = "starts a job as soon as its slice is up, after running the site's own script"
         yield Setting("PrologSlurmctld", str(target.folder / PROLOG_FILE), why)
-    if target.version < version.RELEASES_GRES and not target.site.get("EpilogSlurmctld"):
-        # Only the end of this script makes Slurm forget a requeued job's old GRES allocation.
-        why = "with none, a job that is requeued off a lost slice leaves its chips in use for good"
-        yield Setting("EpilogSlurmctld", NO_OP, why)
+    if target.version < version.RELEASES_GRES:
+        why = "keeps a requeued job from leaving its chips in use; the site's own script still runs"
+        yield Setting("EpilogSlurmctld", str(target.folder / PROLOG_FILE), why)
 
 
 def _merged(site: SiteConf, key: str, wanted: list[str], why: str) -> Setting:

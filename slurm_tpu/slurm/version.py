@@ -14,8 +14,8 @@ OLDEST = (22, 5)
 LISTS_SLEEPING_NODES = (23, 2)  # before: only with PrivateData=cloud
 LEARNS_ADDRESSES = (23, 11)  # before: only with cloud_reg_addrs
 HOOKS_ACCUMULATE = (24, 5)  # a second Prolog line adds a script; before, it replaced the first
+RELEASES_GRES = (24, 11)  # from 24.11.1, of a requeued job whose last node is set DOWN
 TOPOLOGY_PER_PARTITION = (25, 5)  # through topology.yaml
-RELEASES_GRES = (25, 5)  # of a job whose nodes are all set DOWN; mended in 24.11.1
 REQUEUE_DELAY = (25, 11)
 
 

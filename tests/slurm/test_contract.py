@@ -407,10 +407,22 @@ def a_host_stays_tied_to_the_heterogeneous_job_that_has_left_it(rig):
     rig.change("down", "slurm-tpu: test", rig.b)
     rig.until(lambda: rig.pending(leader))
 
-    rig.do(ChangeJob(JobChange.BEGIN, leader, "0"), *nodes.make_available([rig.host(rig.b)]))
+    rig.do(ChangeJob(JobChange.BEGIN, leader, "0", rig.pending(leader).name))
+    rig.do(*nodes.make_available([rig.host(rig.b)]))
     rig.rest(4)
     assert rig.pending(leader)  # for good, as one of its components has ended
     rig.cancel(leader)
+
+
+@case()
+def requeueing_the_leader_brings_back_a_cancelled_component(rig):
+    rig.bring_up(rig.a, rig.b)
+    leader = rig.submit(components=2)
+    rig.until(lambda: all(rig.job(n) and rig.job(n).running for n in (leader, leader + 1)))
+    rig.cancel_second_component(leader)
+    rig.until(lambda: not rig.host(rig.b).allocated)
+    rig.do(ChangeJob(JobChange.REQUEUE, leader))
+    rig.until(lambda: rig.pending(leader) and rig.pending(leader + 1))
 
 
 @case()

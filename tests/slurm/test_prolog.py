@@ -44,11 +44,15 @@ class Prologs:
         for name, text in answers.items():
             write_file(self.folder / "next", text).replace(self.folder / f"{name}.answer")
 
-    def start(self, job, nodes=None):
+    def start(self, job, nodes=None, context="prolog_slurmctld"):
         """As Slurm 22.05 does: no PATH, and the first three descriptors closed."""
         process = subprocess.Popen(
             ["/bin/sh", "-c", 'exec "$0" <&- >&- 2>&-', self.folder / "slurm-tpu-prolog.sh"],
-            env={"SLURM_JOB_ID": str(job), "SLURM_JOB_NODELIST": nodes or f"lab-one-{job}"},
+            env={
+                "SLURM_JOB_ID": str(job),
+                "SLURM_JOB_NODELIST": nodes or f"lab-one-{job}",
+                "SLURM_SCRIPT_CONTEXT": context,
+            },
             start_new_session=True,
         )
         self.processes.append(process)
@@ -142,3 +146,17 @@ def test_the_sites_prolog_runs_first_and_its_failure_stands(prologs, tmp_path):
 def test_the_script_passes_shellcheck(prologs, tmp_path):
     checked = subprocess.run(["shellcheck", tmp_path / "slurm-tpu-prolog.sh"], capture_output=True)
     assert (checked.stdout, checked.returncode) == (b"", 0)
+
+
+def test_as_an_epilog_it_runs_the_sites_and_outlasts_the_jobs_last_node(prologs, tmp_path):
+    site = write_file(tmp_path / "site-epilog", f"#!/bin/sh\n: >{tmp_path}/ran\nexit 3\n", 0o755)
+    prologs.install(f"EpilogSlurmctld={site}")
+    write_file(tmp_path / "squeue.answer", "17=lab-one-17\n7=lab-one-7\n")
+    assert prologs.start(8, "cpu0", "epilog_slurmctld").wait(10) == 3
+    assert ((tmp_path / "ran").exists(), prologs.questions()) == (True, 0)
+
+    epilog = prologs.start(7, context="epilog_slurmctld")
+    prologs.await_rounds(3)
+    assert epilog.poll() is None
+    write_file(tmp_path / "next", "17=lab-one-17\n7=\n").replace(tmp_path / "squeue.answer")
+    assert epilog.wait(10) == 3

@@ -93,6 +93,30 @@ def test_a_claim_keeps_others_out_and_lapses_when_its_process_is_killed(folder):
     ours.close()
 
 
+def test_a_stopped_process_is_known_by_its_claims(folder):
+    taken = multiprocessing.Event()
+
+    def hold():
+        Claims(folder).take(["s-0"])
+        taken.set()
+        signal.pause()
+
+    holder, ours = spawn(target=hold), Claims(folder)
+    holder.start()
+    taken.wait()
+    try:
+        ours.take(["s-4"])
+        assert ours.holders(["s-0", "s-4", "s-8"]) == {"s-0": holder.pid}
+        assert ours.stopped_holders(["s-0"]) == {}
+        os.kill(holder.pid, signal.SIGSTOP)
+        os.waitid(os.P_PID, holder.pid, os.WSTOPPED)
+        assert ours.stopped_holders(["s-0", "s-8"]) == {"s-0": holder.pid}
+    finally:
+        holder.kill()
+        holder.join()
+        ours.close()
+
+
 def test_claims_are_taken_again_when_their_file_is_deleted(folder):
     first, second = Claims(folder), Claims(folder)
     first.take(["s-0"])

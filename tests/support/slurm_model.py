@@ -408,6 +408,8 @@ class SlurmModel:
 
     def _change_job(self, action):
         if action.change is JobChange.NOTIFY:
+            if self.all_jobs[action.job].state not in ("CONFIGURING", "RUNNING"):
+                raise SlurmError("scontrol failed: job notify failure")
             self.all_jobs[action.job].notices.append(action.text)
             return
         for job in self._addressed(action):
@@ -435,9 +437,11 @@ class SlurmModel:
         job.eligible_at = self.clock() + seconds
 
     def _requeue(self, job):
-        for part in self._components(job):
-            if part.state in ("CONFIGURING", "RUNNING"):
-                self._fail(part)
+        """This brings back the components that have ended, too."""
+        if job.state in ("CONFIGURING", "RUNNING"):
+            self._fail(job)
+        elif job.batch and job.state in ("CANCELLED", "COMPLETED"):
+            job.state, job.hosts, job.eligible_at = "PENDING", (), self.clock() + REQUEUE_DELAY
 
     def _pending(self, job):
         later = job.eligible_at > self.clock()

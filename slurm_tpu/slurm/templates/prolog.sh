@@ -4,10 +4,8 @@
 #
 # Each waiting job leaves a ticket in $room. One of them, the leader, asks Slurm on behalf of all
 # and removes the tickets of those that may go. The others start no process while they wait.
-
-if [[ -n $site_prolog ]]; then
-  "$site_prolog" "$@" || exit
-fi
+#
+# Before Slurm 24.11 this is the EpilogSlurmctld too: see wait_for_the_nodes.
 
 on_a_tpu() {
   local prefix
@@ -88,8 +86,25 @@ wait_for_the_slice() {
   [[ ! -e $ticket ]] || rm -f -- "$ticket"
 }
 
-# In a subshell, so that no error of ours, even a fatal one, can fail the job.
-if on_a_tpu; then
-  (PATH=/usr/bin:/bin wait_for_the_slice) </dev/null >/dev/null 2>&1
+# When the last node of a requeued job is set DOWN, Slurm keeps the job's GRES allocation, and its
+# next run then leaves chips in use for good. An EpilogSlurmctld that ends after that clears it.
+wait_for_the_nodes() {
+  local answer
+  while ((SECONDS < patience)); do
+    answer=$(ask squeue --all --noheader --states=completing --jobs="$SLURM_JOB_ID" \
+      --format='%A=%N') || return
+    [[ $'\n'$answer == *$'\n'"$SLURM_JOB_ID="[[:alnum:]]* ]] || return
+    sleep $((SECONDS < 5 ? 0 : 1)).3
+  done
+}
+
+# Each wait is in a subshell, so that no error of ours, even a fatal one, can fail the job.
+status=0
+if [[ ${SLURM_SCRIPT_CONTEXT-} == epilog_slurmctld ]]; then
+  [[ -z $site_epilog ]] || "$site_epilog" "$@" || status=$?
+  on_a_tpu && (PATH=/usr/bin:/bin wait_for_the_nodes) </dev/null >/dev/null 2>&1
+else
+  [[ -z $site_prolog ]] || "$site_prolog" "$@" || exit
+  on_a_tpu && (PATH=/usr/bin:/bin wait_for_the_slice) </dev/null >/dev/null 2>&1
 fi
-exit 0
+exit $status

@@ -83,7 +83,7 @@ await_munged() {
 
 # -b makes the controller believe that the node has booted. Under a job, that would requeue it.
 run_slurmd() {
-    [ -e $private/started ] && [ ! -e $private/rebooted ] || set -- -b
+    if [ ! -e $private/started ] || [ -e $private/rebooted ]; then set -- -b; fi
     rm -f $private/rebooted
     exec slurmd -D -N "$SLURM_TPU_NODE" --conf-server "$SLURM_TPU_CONTROLLERS" \
         -L $log "$@"

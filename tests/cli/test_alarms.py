@@ -1,0 +1,84 @@
+"""What needs an admin is told by every command that they might try, and by a metric."""
+
+import pytest
+
+from slurm_tpu.cli.checks.findings import Level
+from slurm_tpu.cli.checks.service import check_service
+from slurm_tpu.engine.look import Lookout
+from tests.support.world import BROKEN_IMAGE, nodeset
+
+
+def metric(admin, name):
+    lines = (admin.folder / "log/slurm-tpu.prom").read_text().splitlines()
+    return sum(float(line.split()[-1]) for line in lines if line.startswith(f"slurm_tpu_{name}{{"))
+
+
+def check_errors(world):
+    findings = check_service(Lookout(world.config, world.site, world.ports()).look())
+    return [each.message for each in findings if each.level is Level.ERROR]
+
+
+def test_a_stall(admin, world):
+    world.slurm.schedules = False
+    world.slurm.submit("pod", 10)
+    behind = world.slurm.submit("pod", 10)
+    world.advance(200)
+    said = "job 1 is stalled"
+    done = admin("reconcile")
+    assert (done.status, "nothing to do" in done.out, said in done.err) == (1, False, True)
+    assert metric(admin, "job_stalled") == 1
+    assert said in admin("status").out
+    assert admin.json("status")["stalls"][0]["slices"] == ["lab-pod-0", "lab-pod-4"]
+    assert admin.json("status", "v4")["stalls"] == []
+    for subject in ("1", str(behind.id), "lab-pod-5"):
+        assert said in admin("explain", subject).out
+    assert said in check_errors(world)[0]
+
+    world.slurm.schedules = True
+    world.advance(20)
+    assert (admin("reconcile").status, metric(admin, "job_stalled")) == (0, 0)
+    assert check_errors(world) == []
+
+
+def test_an_open_breaker(new_admin):
+    admin = new_admin(nodeset(docker_image=BROKEN_IMAGE), limits={"boot_failures": 1})
+    admin.world.slurm.submit("pod", 10)
+    admin.world.advance(60)
+    (error,) = check_errors(admin.world)
+    assert "manifest unknown" in error
+
+
+def test_a_tpu_that_a_mistyped_cluster_name_leaves_behind(admin, world):
+    world.start_job(seconds=1)
+    world.advance(2)
+    admin.edit(cluster_name="lba")
+    done = admin("reconcile")
+    assert (done.status, world.tpus()) == (1, {"lab-pod-0": "READY"})
+    assert "lab-pod-0: this controller's TPU" in done.err
+    assert (metric(admin, "unmanaged_tpus"), metric(admin, "leaked_tpus")) == (1, 1)
+    assert "$43.20 an hour" in admin("status").out
+    assert len(check_errors(world)) == 1
+
+
+@pytest.mark.parametrize("words", [["status"], ["reconcile", "--dry-run"]])
+def test_where_a_rollout_stands(new_admin, words):
+    static = nodeset("one", "v6e-8", 0, node_count_static=3)
+    admin = new_admin(static)
+    admin.world.reconciles = True
+    admin.world.advance(40)
+    admin.edit(static | {"docker_image": BROKEN_IMAGE})
+    admin.world.advance(200)
+    (line,) = (line for line in admin(*words).out.splitlines() if "rollout" in line)
+    assert "2 of 2 TPUs to replace" in line
+    assert "boots failed in a row" in line
+
+
+def test_one_pass_releases_with_the_last_valid_config(admin, world):
+    assert admin("reconcile").status == 0
+    world.start_job(seconds=1)
+    world.slurm.on_call = lambda *_: None
+    world.until(lambda: world.host("lab-pod-0").powering_down)
+    admin.path.write_text(admin.path.read_text().replace('"tpu"', '"tpuu"'))
+    done = admin("reconcile")
+    assert (done.status, world.tpus()) == (2, {"lab-pod-0": "DELETING"})
+    assert "tpuu" in done.err

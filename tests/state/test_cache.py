@@ -1,3 +1,4 @@
+import json
 import multiprocessing
 import os
 import signal
@@ -157,3 +158,10 @@ def test_what_format_1_stored_opens_whole():
 
     lines = (FORMAT_1 / "events.jsonl").read_text().splitlines()
     assert len(list(Ledger(Folder(FORMAT_1)).read())) == len(lines)
+
+
+@pytest.mark.parametrize("sample", sorted(FORMAT_1.glob("cache*.json")), ids=lambda path: path.name)
+def test_a_stored_cache_is_written_back_with_nothing_lost(folder, sample):
+    folder.replace("cache.json", sample.read_bytes())
+    Cache(folder).rewrite(0, lambda memory: memory)
+    assert json.loads((folder.path / "cache.json").read_text()) == json.loads(sample.read_text())

@@ -13,7 +13,11 @@ from slurm_tpu.config.shapes import Section
 RESERVATION_WAIT = 900
 
 _FLAGS = {"spot": Tier.SPOT, "preemptible": Tier.PREEMPTIBLE, "reserved": Tier.RESERVATION}
-_ONLY_FOR = {"reservation": Tier.RESERVATION, "max_run_duration": Tier.FLEX_START}
+_ONLY_FOR = {
+    "reservation": Tier.RESERVATION,
+    "calendar": Tier.RESERVATION,
+    "max_run_duration": Tier.FLEX_START,
+}
 
 
 class Home(Struct, frozen=True):
@@ -78,6 +82,8 @@ def _rung(section: Section, home: Home) -> Rung:
             section.refuse(key, f"applies only to kind {owner.value}", "remove it or change kind")
     if kind is Tier.FLEX_START and not section.written("max_run_duration"):
         section.refuse("max_run_duration", "is required for flex_start", "set it, to 7d at most")
+    if kind is Tier.RESERVATION and section.get("calendar") and not section.written("reservation"):
+        section.refuse("calendar", "needs the reservation's name", "add reservation: NAME")
     zones = _zones(section, home)
     reservation = _reservation(section, home.project, zones)
     max_wait = _max_wait(section, kind, home)
@@ -87,7 +93,7 @@ def _rung(section: Section, home: Home) -> Rung:
         reservation=reservation,
         queued=max_wait > 0 or reservation is not None,
         max_wait=max_wait,
-        **section.pick("max_slices", "max_run_duration"),
+        **section.pick("max_slices", "max_run_duration", "calendar"),
     )
 
 

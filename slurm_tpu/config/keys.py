@@ -20,6 +20,7 @@ from slurm_tpu.config.scalars import (
 from slurm_tpu.config.shapes import Key, ListOf, MapOf, Record, Scalar
 
 MAX_NODES = 65_536
+MAX_KEEP = 7 * 86400
 _SLURM_TIMEOUT = duration(most=65_533)  # Slurm keeps these in 16 bits
 _SIGNALS = ("USR1", "USR2", "TERM", "INT", "HUP", "QUIT", "URG")
 _ULIMITS = """core cpu data fsize locks memlock msgqueue nice nofile nproc rss rtprio rttime
@@ -68,6 +69,7 @@ RUNG = Record(
         "queued": Key(FLAG, "Wait in Google's queue instead of failing at once"),
         "max_wait": Key(duration(), "How long to wait in the queue"),
         "max_run_duration": Key(duration(60, 7 * 86400), "How long a flex_start slice lives"),
+        "calendar": Key(FLAG, "The named reservation is a calendar-mode one"),
     },
     shorthand=lambda text: {"kind": text},
 )
@@ -226,6 +228,9 @@ NODESET = Record(
             choice(*_SIGNALS, also={f"SIG{name}": name for name in _SIGNALS}),
             "The signal that a job gets on a preemption notice",
         ),
+        "keep_failed": Key(
+            duration(0, MAX_KEEP), "How long a slice that failed to boot is left up, and billed"
+        ),
         "timeouts": Key(TIMEOUTS, "Overrides the timeouts at the top"),
     },
     model.Nodeset,
@@ -248,6 +253,8 @@ AUTH = Record(
     {
         "munge_key_secret": Key(TEXT, "The Secret Manager secret that holds the munge key"),
         "munge_key_file": Key(PATH, "A root-only file on the worker that holds it"),
+        "slurm_key_secret": Key(TEXT, "The secret that holds slurm.key, for AuthType=auth/slurm"),
+        "slurm_key_file": Key(PATH, "A root-only file on the worker that holds slurm.key"),
     }
 )
 
@@ -258,6 +265,7 @@ ENDPOINTS = Record(
         "compute": Key(names.URL, "The Compute Engine API"),
         "secret_manager": Key(names.URL, "Secret Manager, as workers reach it"),
         "insecure": Key(FLAG, "Use plain text and no credentials, for an emulator"),
+        "proxy": Key(names.URL, "An HTTP proxy for the controller's calls to these APIs"),
     },
     model.Endpoints,
 )

@@ -60,11 +60,15 @@ def _slurm(section: Section) -> SlurmSettings:
 def _auth(top: Section) -> Auth:
     section = top.section("auth")
     if top.get("auth") and len(section.places) != 1:
-        top.refuse("auth", "needs exactly one of munge_key_secret and munge_key_file")
+        fix = "or, for AuthType=auth/slurm, of slurm_key_secret and slurm_key_file"
+        top.refuse("auth", "needs exactly one of munge_key_secret and munge_key_file", fix)
     # A project_id that was refused is not also missing.
     project = top.get("project_id", "refused" if top.written("project_id") else "")
-    secret = section.resolve("munge_key_secret", resources.secret, project)
-    return Auth(munge_key_secret=secret or "", **section.pick("munge_key_file"))
+    secrets = {
+        key: section.resolve(key, resources.secret, project) or ""
+        for key in ("munge_key_secret", "slurm_key_secret")
+    }
+    return Auth(**secrets, **section.pick("munge_key_file", "slurm_key_file"))
 
 
 def _endpoints(section: Section) -> Endpoints:

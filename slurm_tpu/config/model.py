@@ -47,6 +47,7 @@ class Rung(Value, frozen=True, kw_only=True):
     queued: bool = False  # goes through a queued resource, by choice or because the API needs it
     max_wait: int = 0  # seconds in the queue; positive whenever queued
     max_run_duration: int = 0  # seconds; flex_start only
+    calendar: bool = False  # the named reservation is a calendar-mode one
 
 
 class Timeouts(Value, frozen=True, kw_only=True):
@@ -143,6 +144,7 @@ class Nodeset(Value, frozen=True, kw_only=True):
     network_storage: tuple[NetworkStorage, ...] = ()
     preemption_signal: str = ""  # without SIG: USR1, TERM
     timeouts: Timeouts = Timeouts()
+    keep_failed: int = 0  # seconds for which a TPU that failed to boot is left up
 
     @property
     def node_count(self) -> int:
@@ -170,6 +172,20 @@ class Auth(Value, frozen=True, kw_only=True):
 
     munge_key_secret: str = ""  # projects/P/secrets/S/versions/V
     munge_key_file: str = ""
+    slurm_key_secret: str = ""  # these two are for AuthType=auth/slurm
+    slurm_key_file: str = ""
+
+    @property
+    def uses_munge(self) -> bool:
+        return not (self.slurm_key_secret or self.slurm_key_file)
+
+    @property
+    def key_secret(self) -> str:
+        return self.munge_key_secret or self.slurm_key_secret
+
+    @property
+    def key_file(self) -> str:
+        return self.munge_key_file or self.slurm_key_file
 
 
 class Endpoints(Value, frozen=True, kw_only=True):
@@ -178,6 +194,7 @@ class Endpoints(Value, frozen=True, kw_only=True):
     compute: str = "https://compute.googleapis.com"
     secret_manager: str = "https://secretmanager.googleapis.com"  # as workers reach it
     insecure: bool = False
+    proxy: str = ""  # for the controller's calls
 
 
 class Limits(Value, frozen=True, kw_only=True):

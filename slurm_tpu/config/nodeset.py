@@ -71,7 +71,7 @@ def resolve_nodeset(section: Section, top: Inherited) -> tuple[Nodeset, dict[Sec
         **_networking(section, project, zone),
         **_annotations(section),
         **section.pick("node_count_static", "node_count_dynamic_max"),
-        **section.pick("preserve_tpu", "preemption_signal"),
+        **section.pick("preserve_tpu", "preemption_signal", "keep_failed"),
     )
     return nodeset, disks
 

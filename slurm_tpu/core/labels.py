@@ -26,7 +26,7 @@ SPEC_FIELDS: dict[type[Value], tuple[str, ...]] = {
         *("container", "services", "preemption_signal"),
     ),
     Accelerator: ("name", "generation", "topology", "hosts"),
-    Auth: ("munge_key_secret", "munge_key_file"),
+    Auth: ("munge_key_secret", "munge_key_file", "slurm_key_secret", "slurm_key_file"),
 }
 # The hashes on existing TPUs include these constants.
 _NODESET_BLANKS = {"zone": "", "capacity": (), "timeouts": {}}

@@ -85,7 +85,7 @@ RELEASED_SPECS = [
 NOT_HASHED = {
     model.Nodeset: {
         *("zone", "capacity", "node_count_static", "node_count_dynamic_max", "preserve_tpu"),
-        *("node_conf", "partition_conf", "timeouts"),
+        *("node_conf", "partition_conf", "timeouts", "keep_failed"),
     },
     model.Accelerator: {"chips_per_host", "cpus", "memory_mb", "by_topology"},
     model.Auth: set(),
@@ -142,6 +142,7 @@ def test_a_key_from_a_later_release_replaces_no_tpu():
         {"node_count_static": 4},
         {"zone": OTHER_ZONE},
         {"preserve_tpu": False},
+        {"keep_failed": "30m"},
         {"node_conf": {"CPUs": 8}},
         {"top": {"tpu": False, "slurm": {"controller": "ctl:6817", "bin_dir": "/opt/bin"}}},
         {"capacity": [{"kind": "spot", "zones": [OTHER_ZONE]}]},

@@ -5,6 +5,7 @@ import time
 from datetime import datetime
 
 from slurm_tpu.config import scalars
+from slurm_tpu.config.keys import MAX_KEEP
 from slurm_tpu.config.problems import Invalid
 
 _AGO = scalars.duration(0, 100 * scalars.YEAR)
@@ -25,3 +26,11 @@ def moment(text: str) -> float:
     except (Invalid, ValueError, OverflowError):
         advice = "write 2026-03-01, 2026-03-01T09:30, or a time ago such as 12h or 7d"
         raise argparse.ArgumentTypeError(f"{text!r} is not a time; {advice}") from None
+
+
+def keep_time(text: str) -> int:
+    try:
+        return int(scalars.duration(1, MAX_KEEP).parse(text))
+    except Invalid:
+        advice = "write one such as 30m or 2h, up to 7d"
+        raise argparse.ArgumentTypeError(f"{text!r} is not a length of time; {advice}") from None

@@ -20,6 +20,7 @@ COMMANDS = {
     "explain": "tell what happened to a node or a job",
     "usage": "report chip-hours and list-price cost",
     "reconcile": "repair whatever has drifted",
+    "keep": "leave a slice up, and closed to jobs, to look at it",
     "reset": "close a nodeset's breaker and forget its cool-downs",
     "adopt": "take over the TPUs of a renamed controller",
     "destroy": "remove this cluster's TPUs",

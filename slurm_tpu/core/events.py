@@ -16,6 +16,7 @@ class Kind(str, Enum):
     RELEASED = "released"
     ORPHANED = "orphaned"
     ADOPTED = "adopted"
+    KEPT = "kept"  # for an admin to look at
     BENCHED = "benched"
     RETURNED = "returned"
     JOB_STARTED = "job_started"

@@ -6,7 +6,7 @@ from slurm_tpu.core import calls, components, nodes, removal
 from slurm_tpu.core.cloud import Fault, FaultKind, TpuState
 from slurm_tpu.core.events import Kind
 from slurm_tpu.core.fleet import Fleet
-from slurm_tpu.core.hosts import Host, our_reason
+from slurm_tpu.core.hosts import Host, our_reason, with_keep
 from slurm_tpu.core.memory import Phase, Refusal, Requeue
 from slurm_tpu.core.step import Exhausted, PreemptedEarly, Step, confirmed, event, inferred
 from slurm_tpu.core.view import View
@@ -24,12 +24,17 @@ _EARLY = 300
 _NO_CAUSE = Fault(FaultKind.TRANSIENT, "Google gave no cause")
 
 
-def fail(view: View, fleet: Fleet, cause: str, failure: str, retry: bool = False) -> Step:
+def fail(
+    view: View, fleet: Fleet, cause: str, failure: str, retry: bool = False, keep_for: int = 0
+) -> Step:
     """Takes the slice out of service. A job is left to finish unless its TPU is seen not to work.
 
     `retry`: another TPU may well do, so neither the job nor the hosts wait once this one is gone.
+    `keep_for`: seconds for which a TPU that is up stays so.
     """
     reason, group = our_reason(cause), components.last_group(view)
+    if keep_for and view.live:
+        reason = with_keep(reason, view.now + keep_for)
     unseen = not view.known or bool(name_conflict(view))
     may_work = unseen or (view.live and view.state is not TpuState.REPAIRING)
     if view.running_job and may_work:

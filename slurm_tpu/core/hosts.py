@@ -1,6 +1,7 @@
 """Nodes and jobs as Slurm shows them, with names for the flag combinations that matter."""
 
 import re
+from datetime import datetime, timezone
 
 from msgspec import Struct
 
@@ -32,12 +33,33 @@ _WRITTEN_BY_SLURM = re.compile(
     rf"|SlurmdSpoolDir is full|{_BAD_REGISTRATION}(, {_BAD_REGISTRATION})*"
     rf"|{'|'.join(_REBOOT_STAGES)}"
 )
+_KEPT_UNTIL = f"{PREFIX} kept until "
+_KEEP = re.compile(rf"{_JOINT}{_KEPT_UNTIL}(2\d{{3}}-\d\d-\d\dT\d\d:\d\d:\d\d)Z(?={_JOINT}|$)")
 _NUMERIC_ADDRESS = re.compile(r"\d+(\.\d+){3}|.*:.*")
 
 
 def our_reason(text: str) -> str:
     """scontrol strips quotes from the ends of a value, so we send none."""
     return printable(f"{PREFIX} {text}", _REASON_LIMIT).replace('"', "'").replace(_JOINT, ": ")
+
+
+def with_keep(reason: str, until: float) -> str:
+    """The Reason of a host whose TPU is kept. Slurm holds it, so a keep outlasts a lost cache."""
+    return f"{reason}{_JOINT}{_KEPT_UNTIL}{utc_text(until)}"
+
+
+def utc_text(time: float) -> str:
+    return f"{datetime.fromtimestamp(time, timezone.utc):%Y-%m-%dT%H:%M:%S}Z"
+
+
+def read_reason(text: str) -> tuple[str, str, float]:
+    """The two parts that `split_reason` gives, and when any keep ends."""
+    keep = _KEEP.search(text)
+    try:
+        until = datetime.fromisoformat(f"{keep[1]}+00:00").timestamp() if keep else 0
+    except ValueError:
+        until = 0
+    return *split_reason(_KEEP.sub("", text) if until else text), until
 
 
 def split_reason(text: str) -> tuple[str, str]:
@@ -56,6 +78,7 @@ class Host(Struct, frozen=True):
     address: str
     reason: str = ""  # an admin's or ours
     verdict: str = ""  # Slurm's own part of the Reason
+    kept_until: float = 0  # also from the Reason
 
     @property
     def down(self) -> bool:

@@ -88,6 +88,7 @@ class Record(Stored, frozen=True):
     retry: bool = False  # after that failure, another try need not wait
     requeue: Requeue | None = None
     rearmed_at: float = 0  # its hosts are left POWERING_UP; when their timeout was last restarted
+    kept_until: float = 0  # as its hosts' Reason last said
     drained: tuple[str, ...] = ()  # running hosts that an admin had drained before any reboot
 
     # Its TPU, or the place where one may yet appear.

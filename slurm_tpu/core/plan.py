@@ -7,7 +7,7 @@ from slurm_tpu.core.cloud import Ref
 from slurm_tpu.core.fleet import RENDER_AGAIN, Fleet
 from slurm_tpu.core.hosts import Host
 from slurm_tpu.core.memory import Memory, Phase, Program
-from slurm_tpu.core.phases import intents, releasing, resting, running, stray, waking
+from slurm_tpu.core.phases import intents, keeping, releasing, resting, running, stray, waking
 from slurm_tpu.core.snapshot import Adopt, Destroy, Snapshot
 from slurm_tpu.core.stalls import QueueReview, Stall, review_queue
 from slurm_tpu.core.step import Step, after
@@ -132,6 +132,13 @@ def _leaves_litter(view: View) -> bool:
 
 
 def _by_phase(view: View, fleet: Fleet) -> Step:
+    if view.kept:
+        return keeping.decide(view, fleet)
+    step = keeping.end(view)
+    return step if step.actions else step.then(_by_slurms_phase(after(view, step), fleet))
+
+
+def _by_slurms_phase(view: View, fleet: Fleet) -> Step:
     if view.slice is None:
         return stray.decide(view, fleet, "its slice has left the config")
     if len(view.hosts) < len(view.host_names):

@@ -56,6 +56,7 @@ def _roll(nodeset: Nodeset, members: list[View], fleet: Fleet) -> list[View]:
     """The views of those that are due."""
     held = [view for view in members if view.holding]
     due = [view for view in held if why_replace(after(view, tracking.follow_tpu(view)), fleet)]
+    due = [view for view in due if not view.kept]
     if not due:
         return []
     out = [view for view in members if _out_of_service(view)]

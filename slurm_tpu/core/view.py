@@ -104,6 +104,16 @@ class View(Struct, frozen=True):
         )
 
     @property
+    def kept_until(self) -> float:
+        """When its keep ends or ended, or 0. An admin's `state=resume` lifts a keep too."""
+        return max((h.kept_until for h in self.hosts if not h.reason_is_spent), default=0)
+
+    @property
+    def kept(self) -> bool:
+        """An admin wants its TPU left up, and it may have one."""
+        return self.now < self.kept_until and (self.live or not self.known)
+
+    @property
     def refs(self) -> list[Ref]:
         """Every place where its TPU could be."""
         refs = [holding.ref for holding in (self.holding, *self.duplicates) if holding]

@@ -2,6 +2,7 @@
 
 import logging
 
+from slurm_tpu.core.memory import Memory, Phase
 from slurm_tpu.engine.loop import Engine
 from slurm_tpu.engine.sweep import sweep_alone
 from slurm_tpu.slurm.answers import SlurmError
@@ -17,18 +18,26 @@ def stand_in(engine: Engine, heartbeat: Heartbeat, patient: bool) -> None:
     runtime = engine.ports.runtime
     if not heartbeat.lately(runtime.now()):
         _one_pass(engine)
-    # Benched nodes get no jobs, so Slurm would never call us again: one process stays for them.
-    while patient and _cooling(engine) and engine.hold([WATCH]):
+    # Slurm never calls us again for benched or kept nodes, so one process stays for them.
+    kept: set[str] = set()
+    while patient:
+        memory = engine.journal.read()
+        kept |= {name for name, record in memory.records.items() if record.kept_until}
+        due = _next_due(memory, kept)
+        if not due or not engine.hold([WATCH]):
+            return
         runtime.sleep(_LOOK_EVERY)
-        if _cooling(engine) <= runtime.now():
+        if due <= runtime.now():
             _one_pass(engine)
 
 
-def _cooling(engine: Engine) -> float:
-    """When the first cool-down ends, if any nodeset is benched."""
-    memory = engine.journal.read()
-    ends = (cooldown.until for cooldown in memory.cooldowns.values())
-    return min(ends, default=0) if memory.benches else 0
+def _next_due(memory: Memory, kept: set[str]) -> float:
+    """When a pass is next needed, or 0: for a benched nodeset, or a slice that is or was kept."""
+    times = [cooldown.until for cooldown in memory.cooldowns.values()] if memory.benches else []
+    for record in (memory.records[name] for name in kept & memory.records.keys()):
+        releasing = record.phase is Phase.RELEASING and not record.parked
+        times += filter(None, [record.since if releasing else record.kept_until])
+    return min(times, default=0)
 
 
 def _one_pass(engine: Engine) -> None:

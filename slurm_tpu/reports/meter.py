@@ -23,7 +23,15 @@ _USES = (Kind.REGISTERED, Kind.JOB_STARTED, Kind.JOB_ENDED)
 _ASKS = (Kind.CREATE, Kind.START)
 _COMING = (Kind.CREATING, Kind.STARTING)
 _PROOFS = (Kind.READY, Kind.REGISTERED, Kind.JOB_STARTED)
-_SIGNS = (Kind.JOB_ENDED, Kind.RELEASING, Kind.FAILED, Kind.ORPHANED, Kind.REPAIRING, Kind.STAGE)
+_SIGNS = (
+    Kind.JOB_ENDED,
+    Kind.RELEASING,
+    Kind.FAILED,
+    Kind.ORPHANED,
+    Kind.REPAIRING,
+    Kind.STAGE,
+    Kind.KEPT,
+)
 _REMOVALS = (Kind.STOP, Kind.DELETE, Kind.WITHDRAW)
 _DEATHS = (Kind.PREEMPTED, Kind.TERMINATED, Kind.BROKEN)
 _ENDS = (*_DEATHS, Kind.STOPPING, Kind.STOPPED, Kind.DELETING, Kind.GONE, Kind.RELEASED)
@@ -146,6 +154,8 @@ class _Meter:
             self._job, self._leaks_at = None, min(self._leaks_at, event.time)
         elif kind in (Kind.RELEASING, Kind.FAILED):
             self._leaks_at = min(self._leaks_at, event.time + RELEASE_ALLOWANCE)
+        elif kind is Kind.KEPT:
+            self._booting, self._leaks_at = False, inf
         elif kind is Kind.REPAIRING:
             self._repairing = True
 

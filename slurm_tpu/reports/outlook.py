@@ -9,6 +9,7 @@ _PLAIN = {
     State.ASLEEP: "the next job that needs it creates a TPU",
     State.STOPPED: "the next job that needs it starts its stopped TPU",
     State.RUNNING: "it stays up until its job ends",
+    State.KEPT: "it stays up, and billed, until that time or `slurm-tpu keep --release`",
     State.REPAIRING: "Google is repairing its TPU; it is replaced if that outlasts repair_limit",
     State.LOST: "reconcile takes its nodes down, and a batch job runs again",
     State.LEAKED: "reconcile releases its TPU",

@@ -27,6 +27,7 @@ class State(str, Enum):
     BOOTING = "booting"
     RUNNING = "running"
     IDLE = "idle"
+    KEPT = "kept"  # for an admin to look at
     REPAIRING = "repairing"
     RELEASING = "releasing"
     BENCHED = "benched"  # by us, until there is capacity or the breaker closes
@@ -90,7 +91,7 @@ def row(view: View, sight: Sight, rates: Rates) -> Row:
         age=_age(view),
         hourly_cost=_hourly_cost(view, rates),
         leaked_tpus=_leaked_tpus(view, state),
-        detail=record.stage or _reason(view),
+        detail=_detail(view),
         disagreements=tuple(_disagreements(view, sight, state)),
         rollout=view.rollout,
     )
@@ -111,6 +112,8 @@ def nodeset_name(view: View) -> str:
 
 
 def _state(view: View, sight: Sight) -> State:
+    if view.kept:
+        return State.KEPT
     if view.slice is None:
         return State.STRAY
     if SLURM not in sight.missing:
@@ -174,6 +177,12 @@ def _job(view: View, sight: Sight) -> tuple[int | None, str]:
     ):
         return record.job, record.user
     return next(((job.id, job.user) for job in view.active_jobs), (None, ""))
+
+
+def _detail(view: View) -> str:
+    if view.kept:
+        return f"{_reason(view)}; kept for {words.duration(view.kept_until - view.now)} more"
+    return view.record.stage or _reason(view)
 
 
 def _reason(view: View) -> str:

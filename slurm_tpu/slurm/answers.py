@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 
-from slurm_tpu.core.hosts import Host, Job, split_reason
+from slurm_tpu.core.hosts import Host, Job, read_reason
 from slurm_tpu.core.pending import PendingJob
 from slurm_tpu.errors import Error
 from slurm_tpu.slurm import hostlist
@@ -59,7 +59,7 @@ def parse_hosts(text: str, mark: str) -> dict[str, Host]:
     for name, state, address, reason in _rows(text, mark, len(HOST_FIELDS), "sinfo"):
         if state not in flags:
             flags[state] = frozenset(word.rstrip("*~#%!$@^-") for word in state.lower().split("+"))
-        hosts[name] = Host(name, flags[state], address, *split_reason(reason))
+        hosts[name] = Host(name, flags[state], address, *read_reason(reason))
     return hosts
 
 

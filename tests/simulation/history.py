@@ -7,6 +7,7 @@ from msgspec import structs
 from slurm_tpu.cli.commands.reset import forgive
 from slurm_tpu.core import labels, teardown
 from slurm_tpu.core.memory import Program
+from slurm_tpu.core.phases import keeping
 from slurm_tpu.core.slices import all_slices
 from slurm_tpu.engine import adoption
 from slurm_tpu.engine.destroy import Destroyer
@@ -39,6 +40,7 @@ CONFIGS = {
     "usual": make_config(ONE, POD),
     "new image": make_config(*(n | {"docker_image": "registry.example/w:2"} for n in (ONE, POD))),
     "broken image": make_config(ONE, POD | {"docker_image": BROKEN_IMAGE}),
+    "broken and kept": make_config(ONE, POD | {"docker_image": BROKEN_IMAGE, "keep_failed": 300}),
     "other zone": make_config(ONE | {"zone": OTHER_ZONE}, POD),
     "spot only": make_config(ONE, POD | {"capacity": [SPOT | {"max_slices": 2}]}),
     "queued": make_config(ONE, POD | {"capacity": [SPOT | {"queued": True}, ON_DEMAND]}),
@@ -315,6 +317,14 @@ class History(World):
             if host.reason in reasons and host.name not in self.drained:
                 with suppress(SlurmError):
                     self.scontrol("resume", host.name)
+
+    @move(1, name=SLICES, seconds=(0, 100, 400))
+    def keep(self, name, seconds):
+        with self._command() as ports:
+            sight = Lookout(self.config, self.site, ports).look()
+            view = next((view for view in sight.views if view.name == name), None)
+            if view and not sight.missing and not keeping.why_not_keep(view):
+                ports.slurm.apply(keeping.drain_until(view, int(view.now) + seconds))
 
     @move(1, pass_first=(False, True))
     def rename_controller(self, pass_first):

@@ -6,7 +6,7 @@ tests/slurm/test_contract.py holds it to the behaviour of real Slurm.
 from dataclasses import dataclass, field
 
 from slurm_tpu.core.actions import ChangeJob, JobChange, NodeChange, SetAddresses
-from slurm_tpu.core.hosts import NO_REASON, Host, Job, split_reason
+from slurm_tpu.core.hosts import NO_REASON, Host, Job, read_reason
 from slurm_tpu.core.memory import Program
 from slurm_tpu.core.pending import PendingJob
 from slurm_tpu.slurm.answers import SlurmError
@@ -242,7 +242,7 @@ class SlurmModel:
         flags = frozenset((base, *node.flags))
         if not node.reason:
             return Host(node.name, flags, node.address)
-        return Host(node.name, flags, node.address, *split_reason(node.reason))
+        return Host(node.name, flags, node.address, *read_reason(node.reason))
 
     def _change(self, node, change, reason):
         flags = node.flags

@@ -24,6 +24,7 @@ from slurm_tpu.core.text import printable
 from slurm_tpu.engine.look import Lookout
 from slurm_tpu.errors import UsageError
 from slurm_tpu.reports import story, words
+from slurm_tpu.reports.shell import ssh_command
 from slurm_tpu.reports.sight import SLURM, Sight
 from slurm_tpu.reports.story import Story
 from slurm_tpu.reports.timeline import Entry
@@ -44,6 +45,7 @@ class Report(Struct, frozen=True):
     story: Story
     missing: dict[str, str]
     stalls: list[Stall] = []
+    ssh: str = ""  # for a node whose TPU is up
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -60,9 +62,7 @@ def run(args: argparse.Namespace) -> int:
         if job := _JOB.fullmatch(args.subject):
             report = _of_job(job, lookout, sight)
         else:
-            told = story.of_node(args.subject, lookout.ports.ledger.read(), sight, args.all)
-            stalls = _stalls({each.status.nodeset for each in told.slices}, sight)
-            report = Report(args.subject, [], told, sight.missing, stalls)
+            report = _of_node(args.subject, lookout, sight, args.all)
     looking.complain(report.missing)
     if not (report.jobs or report.story.timeline or report.story.slices):
         what = "job" if job else "TPU node"
@@ -73,6 +73,13 @@ def run(args: argparse.Namespace) -> int:
     else:
         _print(report)
     return 0
+
+
+def _of_node(node: str, lookout: Lookout, sight: Sight, whole: bool) -> Report:
+    told = story.of_node(node, lookout.ports.ledger.read(), sight, whole)
+    stalls = _stalls({each.status.nodeset for each in told.slices}, sight)
+    ssh = next(filter(None, (ssh_command(view, node) for view in sight.views)), "")
+    return Report(node, [], told, sight.missing, stalls, ssh)
 
 
 def _of_job(name: re.Match[str], lookout: Lookout, sight: Sight) -> Report:
@@ -119,6 +126,8 @@ def _print(report: Report) -> None:
         for text in row.disagreements:
             print(f"but:  {text}")
         print("next:", printable(each.next))
+    if report.ssh:
+        print("shell:", printable(report.ssh))
 
 
 def _state_of(job: QueuedJob) -> str:

@@ -37,7 +37,9 @@ _STYLES = {
     State.RUNNING: "green",
     **dict.fromkeys((State.ASLEEP, State.STOPPED), "dim"),
     **dict.fromkeys((State.QUEUED, State.BOOTING, State.RELEASING), "cyan"),
-    **dict.fromkeys((State.IDLE, State.REPAIRING, State.BENCHED, State.DRAINED), "yellow"),
+    **dict.fromkeys(
+        (State.IDLE, State.KEPT, State.REPAIRING, State.BENCHED, State.DRAINED), "yellow"
+    ),
     **dict.fromkeys((State.LOST, State.LEAKED, State.STRAY, State.UNKNOWN), "bold red"),
 }
 

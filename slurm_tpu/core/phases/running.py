@@ -13,6 +13,9 @@ from slurm_tpu.core.phases import releasing, waking
 from slurm_tpu.core.step import Booted, RolloutAdvanced, Step, after, event, inferred
 from slurm_tpu.core.view import View
 
+# A restart of slurmctld starts its idle timers afresh, so twice suspend_time is no fault.
+_IDLE_SLACK = 60
+
 
 def decide(view: View, fleet: Fleet) -> Step:
     if view.record.phase is Phase.RUNNING:
@@ -80,6 +83,20 @@ def _follow_config(view: View, fleet: Fleet, new: bool) -> Step:
         view.noting(suspect_since=0).record,
         lessons=(RolloutAdvanced(proven=True),) if new else (),
         note=note if pinned else "",
+        problem=_why_still_up(view),
+    )
+
+
+def _why_still_up(view: View) -> str:
+    """Words on a dynamic slice that Slurm should have powered down long ago, whatever stops it."""
+    assert view.slice
+    record, limit = view.record, 2 * view.timeouts.suspend_time + _IDLE_SLACK
+    busy = view.slice.static or view.active_jobs or any(host.allocated for host in view.hosts)
+    if busy or view.now < max(record.since, record.jobs_until) + limit:
+        return ""
+    return (
+        f"it has been idle and billed for over {limit} s, and Slurm has not powered it down; run"
+        " `slurm-tpu check`, and `scontrol update state=power_down_asap` on its nodes"
     )
 
 

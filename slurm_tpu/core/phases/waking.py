@@ -82,7 +82,8 @@ def _granted_too_late(view: View) -> bool:
 
 def _boot_failed(view: View, fleet: Fleet, cause: str, counts: bool = True) -> Step:
     """One that `counts` towards the breaker is tried again at once: the breaker ends that."""
-    step = fail(view, fleet, f"{cause}; see `slurm-tpu explain {view.name}`", "boot", retry=counts)
+    said = f"{cause}; see `slurm-tpu explain {view.name}`"
+    step = fail(view, fleet, said, "boot", retry=counts, keep_for=view.nodeset.keep_failed)
     return structs.replace(step, lessons=(BootFailed(printable(cause, 200)),)) if counts else step
 
 

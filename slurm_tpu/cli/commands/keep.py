@@ -1,0 +1,90 @@
+"""Leave a slice's TPU up, and closed to new jobs, so that you can look at its hosts.
+
+Any node of a slice stands for the whole slice. A job that is running goes on. The keep ends by
+itself, and the TPU is billed until then. `slurm-tpu explain NODE` shows how to open a shell.
+
+examples:
+  slurm-tpu keep lab-pod-2 --for 2h     also changes the time of one that is kept already
+  slurm-tpu keep lab-pod-2 --release    end it now
+"""
+
+import argparse
+
+from slurm_tpu.cli import looking, output
+from slurm_tpu.cli.arguments import keep_time
+from slurm_tpu.cli.folders import shared_folder
+from slurm_tpu.cli.wiring import real_engine
+from slurm_tpu.config.load import load_config
+from slurm_tpu.config.locate import find_config
+from slurm_tpu.config.problems import quoted
+from slurm_tpu.core.phases import keeping
+from slurm_tpu.core.view import View
+from slurm_tpu.engine.look import Lookout
+from slurm_tpu.engine.sweep import sweep
+from slurm_tpu.errors import Error, UsageError
+from slurm_tpu.reports import status, words
+from slurm_tpu.reports.rates import Rates
+from slurm_tpu.reports.shell import ssh_command
+from slurm_tpu.reports.sight import SLURM, Sight
+from slurm_tpu.state.logs import start_logging
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("node", metavar="NODE", help="any node of the slice")
+    how = parser.add_mutually_exclusive_group(required=True)
+    how.add_argument("--for", dest="seconds", type=keep_time, metavar="TIME", help="such as 2h")
+    how.add_argument("--release", action="store_true", help="end the keep now")
+    output.add_json_option(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    config = load_config(find_config(args.config))
+    lookout = looking.real_lookout(config)
+    view, _ = _find(args.node, lookout)
+    errors: tuple[str, ...] = ()
+    if view.kept or not args.release:
+        start_logging(shared_folder(config.log_dir), "keep")
+        _keep(view, args.seconds or 0, lookout)
+        errors = sweep(real_engine(config, lookout.ports), slices=frozenset([view.name])).errors
+    view, sight = _find(args.node, lookout)
+    if not args.release and not view.kept:
+        raise Error(f"{view.name} could not be kept: its TPU went meanwhile")
+    _report(view, sight, args)
+    for error in errors:
+        output.warn(error)
+    return int(bool(errors))
+
+
+def _find(node: str, lookout: Lookout) -> tuple[View, Sight]:
+    sight = lookout.look()
+    if SLURM in sight.missing:
+        raise Error(f"cannot read Slurm: {sight.missing[SLURM]}")
+    view = next((view for view in sight.views if node in view.host_names), None)
+    if view is None:
+        advice = "give one node's name, as `slurm-tpu status` shows them"
+        raise UsageError(f"there is no TPU node {quoted(node)}; {advice}")
+    return view, sight
+
+
+def _keep(view: View, seconds: int, lookout: Lookout) -> None:
+    """With no seconds, the keep has run out."""
+    if seconds and (cause := keeping.why_not_keep(view)):
+        raise Error(f"{view.name} cannot be kept: {cause}")
+    if refusals := lookout.ports.slurm.apply(keeping.drain_until(view, int(view.now) + seconds)):
+        raise Error(f"cannot drain its nodes: {refusals[0]}")
+
+
+def _report(view: View, sight: Sight, args: argparse.Namespace) -> None:
+    row = status.row(view, sight, Rates(sight.snapshot.config))
+    ssh = ssh_command(view, args.node) if view.kept else ""
+    if args.json:
+        until = view.kept_until if view.kept else None
+        output.print_json({"status": row, "kept_until": until, "ssh": ssh})
+    elif view.kept:
+        cost = (
+            f"{words.dollars(row.hourly_cost)} an hour" if row.hourly_cost else "an unknown price"
+        )
+        print(f"{view.name} is kept until {looking.local_time(view.kept_until)}, at {cost}")
+        print("shell:", ssh)
+    else:
+        print(f"{view.name} is not kept; it is {row.state.value}")

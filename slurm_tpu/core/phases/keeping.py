@@ -1,0 +1,69 @@
+"""While a slice's TPU is left up for an admin to look at, whatever Slurm does with its nodes."""
+
+from slurm_tpu.core import components, nodes
+from slurm_tpu.core.actions import NodeChange
+from slurm_tpu.core.events import Kind
+from slurm_tpu.core.fleet import Fleet
+from slurm_tpu.core.hosts import Host, our_reason, utc_text, with_keep
+from slurm_tpu.core.memory import Phase
+from slurm_tpu.core.step import Step, event
+from slurm_tpu.core.view import View
+
+_BY_ADMIN = our_reason("closed to jobs by `slurm-tpu keep`")
+
+
+def why_not_keep(view: View) -> str:
+    """Why an admin cannot keep it now, if so."""
+    call = view.record.call
+    if not view.known:
+        return "the TPU API does not say whether it has a TPU"
+    if not view.live:
+        return "it has no TPU that is up"
+    if call and not call.verb.acquires:
+        return "its TPU is being released"
+    if any(host.waking for host in view.hosts):
+        return "it is booting, and a drain would requeue its job; see keep_failed"
+    return "" if view.hosts else "Slurm does not have its nodes"
+
+
+def drain_until(view: View, until: float) -> nodes.Actions:
+    """Closes its hosts to jobs, and writes the keep's end after whatever Reason they have."""
+    due = [h for h in view.hosts if not (h.drained and h.kept_until == until) and not h.rebooting]
+    return tuple(
+        action
+        for host in due
+        for action in nodes.change(NodeChange.DRAIN, [host], with_keep(_reason(host), until))
+    )
+
+
+def decide(view: View, fleet: Fleet) -> Step:
+    """Keeps the hosts drained, which a power-down undoes. A job that is running goes on."""
+    until, record = view.kept_until, view.record
+    why = f"kept until {utc_text(until)}"
+    events = () if record.kept_until == until else (event(view, Kind.KEPT, why),)
+    going = any(host.off or host.closing for host in view.hosts)
+    phase = Phase.RELEASING if going else record.phase
+    view = view.noting(phase=phase, kept_until=until, stage=why, parked=going, suspect_since=0)
+    # Slurm would leave these POWERING_UP for good.
+    booting = [host for host in view.hosts if "powering_up" in host.flags]
+    reason = with_keep(_reason(booting[0]), until) if booting else ""
+    actions = components.take_down(view, fleet, booting, reason) or drain_until(view, until)
+    return Step(view.record, why if actions else "", actions, events)
+
+
+def end(view: View) -> Step:
+    """Takes a keep that is over out of the Reason. The usual phases then go on from there."""
+    marked = [h for h in view.hosts if h.kept_until and not h.reason_is_spent and not h.rebooting]
+    actions = tuple(a for h in marked for a in nodes.change(NodeChange.DRAIN, [h], _reason(h)))
+    if not view.record.kept_until and not actions:
+        return Step(view.record)
+    why = "it is no longer kept"
+    going = any(host.off or host.closing for host in view.hosts)
+    phase = Phase.RELEASING if going else view.record.phase
+    told = event(view, Kind.RELEASING if going else Kind.RETURNED, why)
+    record = view.noting(phase=phase, kept_until=0, stage="", parked=False).record
+    return Step(record, why, actions, (told,) if view.record.kept_until else ())
+
+
+def _reason(host: Host) -> str:
+    return host.reason if host.reason and not host.reason_is_spent else _BY_ADMIN

@@ -15,16 +15,18 @@ from slurm_tpu.core.step import Step
 from slurm_tpu.core.view import View
 
 
-def tied_to_other_job(view: View, fleet: Fleet) -> bool:
+def tied_to_other_job(view: View) -> bool:
     """Whether setting its hosts DOWN would hurt a job that has finished with this slice."""
     here = {job.group for job in view.active_jobs}
     left = {j.group for j in view.jobs if j.het_leader and j.finished and j.state != "NODE_FAIL"}
-    return any(_alive(fleet, group) for group in left - here)
+    left -= here
+    jobs = view.snapshot.slurm.jobs if left else ()
+    return any(j.group in left and not j.finished and j.state != "COMPLETING" for j in jobs)
 
 
-def take_down(view: View, fleet: Fleet, hosts: Sequence[Host], reason: str) -> nodes.Actions:
+def take_down(view: View, hosts: Sequence[Host], reason: str) -> nodes.Actions:
     """Gets any job off the hosts and has them powered down, with no harm to a job elsewhere."""
-    if not tied_to_other_job(view, fleet):
+    if not tied_to_other_job(view):
         return nodes.take_down(hosts, reason, view.snapshot.config.slurm.placeholder_address)
     jobs = [job for job in view.active_jobs if job.state != "COMPLETING"] if hosts else []
     up = [host for host in hosts if not host.waking and "powering_up" not in host.flags]
@@ -42,15 +44,15 @@ def left_powering_up(view: View) -> bool:
     return bool(view.record.rearmed_at) and idle and any(host.waking for host in view.hosts)
 
 
-def postpone_timeout(view: View, fleet: Fleet) -> Step:
+def postpone_timeout(view: View) -> Step:
     """Restarts ResumeTimeout for such hosts, at the end of which Slurm would set them DOWN."""
     waking = [host for host in view.hosts if host.waking]
     if not waking:
         return Step(view.noting(rearmed_at=0).record)
     due = view.now >= view.record.rearmed_at + view.timeouts.resume_timeout / 4
-    if not due or not tied_to_other_job(view, fleet):
+    if not due or not tied_to_other_job(view):
         return Step(view.record)
-    why = "a timeout would requeue the heterogeneous job that once had these hosts"
+    why = view.record.failure or "a timeout would requeue the job that once had these hosts"
     return Step(
         view.noting(rearmed_at=view.now).record, why, nodes.change(NodeChange.POWER_UP, waking)
     )
@@ -63,9 +65,7 @@ def give_up_whole_job(view: View, fleet: Fleet) -> nodes.Actions:
     if not alive or not alive[0].het_leader:
         return ()
     job = alive[0]
-    # Slurm lists no nodes for a component that it has requeued.
-    whole = [j for j in view.snapshot.slurm.jobs if j.group == group and j.state != "NODE_FAIL"]
-    if not view.active_jobs and len(whole) >= job.het_size:
+    if not view.active_jobs and not _lost_a_component(view, group):
         return ()  # it is done with this slice, or has started afresh elsewhere
     known = view.snapshot.slurm.hosts
     others = [
@@ -84,15 +84,8 @@ def end_broken_job(view: View) -> Step:
 
     It would hold this slice, and wait for that component, for good.
     """
-    slurm = view.snapshot.slurm
     job = next((j for j in view.active_jobs if j.het_leader and j.state != "COMPLETING"), None)
-    if job is None:
-        return Step(view.record)
-    failed = any(part.group == job.group and part.state == "NODE_FAIL" for part in slurm.jobs)
-    requeued = any(
-        p.group == job.group and p.id != job.id and not p.completing for p in slurm.pending or ()
-    )
-    if not failed and not requeued:
+    if job is None or not _lost_a_component(view, job.group):
         return Step(view.record)
     why = f"job {job.group} has lost one of its components"
     return Step(view.record, why, (*nodes.tell([job], why), _evict(job)), confirm=True)
@@ -110,6 +103,15 @@ def last_group(view: View) -> int:
 def change_whole(how: JobChange, job: Job | PendingJob, text: str = "") -> ChangeJob:
     """A change to all of the job's components, but to no other task of its array."""
     return ChangeJob(how, job.group, text, "" if job.het_leader else job.name)
+
+
+def _lost_a_component(view: View, group: int) -> bool:
+    """Whether Slurm has failed or requeued one. A missing one may only have been forgotten."""
+    slurm = view.snapshot.slurm
+    listed = {job.id for job in slurm.jobs if not job.finished}
+    failed = any(job.group == group and job.state == "NODE_FAIL" for job in slurm.jobs)
+    waiting = (job for job in slurm.pending or () if job.group == group and not job.completing)
+    return failed or any(job.id not in listed for job in waiting)
 
 
 def _alive(fleet: Fleet, group: int) -> list[Job]:

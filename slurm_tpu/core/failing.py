@@ -43,7 +43,7 @@ def fail(view: View, fleet: Fleet, cause: str, failure: str, retry: bool = False
             *nodes.tell(view.active_jobs, cause),
             *nodes.comment(fleet.components(group) if view.active_jobs else (), cause),
             *components.give_up_whole_job(view, fleet),
-            *components.take_down(view, fleet, hosts, reason),
+            *components.take_down(view, hosts, reason),
         )
     view = view.noting(
         phase=Phase.RELEASING,

@@ -87,6 +87,7 @@ class Record(Stored, frozen=True):
     parked: bool = False  # releasing, but there is no point in waiting for it
     retry: bool = False  # after that failure, another try need not wait
     requeue: Requeue | None = None
+    freed_at: float = 0  # when we ended its hosts' POWERING_DOWN before suspend had been heard
     rearmed_at: float = 0  # its hosts are left POWERING_UP; when their timeout was last restarted
     drained: tuple[str, ...] = ()  # running hosts that an admin had drained before any reboot
 

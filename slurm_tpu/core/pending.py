@@ -7,7 +7,7 @@ from msgspec import Struct
 # Slurm's Reasons for a job that may not start yet, however many slices are free.
 _NOT_ITS_TURN = re.compile(
     r"Dependency|JobHeld|JobHold|Assoc|QOS|Max|Account|Invalid|Licenses|JobArrayTaskLimit"
-    r"|Partition(Time|Node)Limit|PartitionConfig|BadConstraints|BurstBuffer|Reservation"
+    r"|Partition(TimeLimit|NodeLimit|Config|Down|Inactive)|BadConstraints|BurstBuffer|Reservation"
     r"|ReqNodeNotAvail, Reserved for maintenance"
 )
 
@@ -32,6 +32,11 @@ class PendingJob(Struct, frozen=True):
     def group(self) -> int:
         """The same for all components of a heterogeneous job."""
         return self.het_leader or self.id
+
+    @property
+    def may_await_reservation(self) -> bool:
+        """Its time may run into a reservation. Slurm says the same of nodes that it passes over."""
+        return self.reason.startswith("ReqNodeNotAvail, May be reserved")
 
     def eligible(self, now: float) -> bool:
         """Whether only free nodes and Slurm's scheduler stand between it and its start."""

@@ -3,6 +3,7 @@
 from msgspec import Struct, structs
 
 from slurm_tpu.core import calls, components, nodes, removal, requeues, rollout, tracking
+from slurm_tpu.core.actions import ChangeNodes, NodeChange
 from slurm_tpu.core.cloud import Ref
 from slurm_tpu.core.fleet import RENDER_AGAIN, Fleet
 from slurm_tpu.core.hosts import Host
@@ -114,9 +115,11 @@ def decide(view: View, fleet: Fleet) -> Step:
 
 def _in_any_phase(view: View, fleet: Fleet, step: Step) -> Step:
     """Adds what does not depend on the phase. Some of it waits for a step with nothing else."""
-    step = step.then(requeues.set_begin_time(after(view, step)))
+    # Slurm requeues the job of a booting host that is drained, so none may land just before that.
+    if not any(isinstance(a, ChangeNodes) and a.change is NodeChange.DRAIN for a in step.actions):
+        step = step.then(requeues.set_begin_time(after(view, step)))
     if step.record.phase in (Phase.RELEASING, Phase.ASLEEP):
-        step = step.then(components.postpone_timeout(after(view, step), fleet))
+        step = step.then(components.postpone_timeout(after(view, step)))
     if not step.actions:
         step = step.then(components.end_broken_job(after(view, step)))
     if not step.actions and (stale := nodes.forget_addresses(view)):
@@ -136,9 +139,8 @@ def _by_phase(view: View, fleet: Fleet) -> Step:
         return stray.decide(view, fleet, "its slice has left the config")
     if len(view.hosts) < len(view.host_names):
         return _unknown_to_slurm(view, fleet)
-    if components.left_powering_up(view):
-        return releasing.decide(view, fleet)
-    phase = _asked_phase(view) or _shown_phase(view)
+    left = components.left_powering_up(view)
+    phase = Phase.RELEASING if left else _asked_phase(view) or _shown_phase(view)
     if phase is Phase.WAKING:
         return waking.decide(view, fleet)
     if phase is Phase.RUNNING:
@@ -169,13 +171,19 @@ def _asked_phase(view: View) -> Phase | None:
         return None
     if request.program is Program.SUSPEND:
         wanted = any(host.allocated for host in hosts) or view.active_jobs
-        return None if wanted else Phase.RELEASING
+        return None if wanted or _is_late(view) else Phase.RELEASING
     if request.program is Program.RESUME_FAIL:
         return None
     if any(host.waking for host in hosts) and not any(host.power_down_pending for host in hosts):
         return Phase.WAKING
     by_hand = view.now - request.at < _FRESH and all(map(_free_to_wake, hosts))
     return Phase.WAKING if by_hand else None
+
+
+def _is_late(view: View) -> bool:
+    """Whether this suspend is for the power-down that we cut short, and not for a later wake."""
+    overtaken = view.record.freed_at and view.now < view.record.freed_at + _FRESH
+    return bool(overtaken) and not any(host.closing or host.asleep for host in view.hosts)
 
 
 def _free_to_wake(host: Host) -> bool:

@@ -5,16 +5,15 @@ from collections import defaultdict
 from msgspec import Struct, structs
 
 from slurm_tpu.core import nodes
-from slurm_tpu.core.actions import ChangeJob, JobChange
 from slurm_tpu.core.hosts import Host
 from slurm_tpu.core.memory import Wait
+from slurm_tpu.core.nudges import nudges_for
 from slurm_tpu.core.pending import PendingJob
 from slurm_tpu.core.snapshot import Snapshot
 from slurm_tpu.core.view import View
 
 # Three runs of Slurm's main scheduler and six of backfill, at their default intervals.
 DEADLINE = 180
-_NUDGE_AFTER = 10
 _NUDGE_EVERY = 60
 
 
@@ -56,12 +55,11 @@ def review_queue(snapshot: Snapshot, views: list[View]) -> QueueReview:
         parts = _first_in_line(queue, pending, snapshot.now)
         beside = _slices_for(parts, name, usable)
         waits[name] = wait = _wait(snapshot, name, parts, beside)
-        if not beside:
-            continue
-        if snapshot.now >= max(wait.since + _NUDGE_AFTER, wait.nudged_at + _NUDGE_EVERY):
-            nudges |= (due := _nudges(parts[0], beside))
+        late = bool(beside) and snapshot.now >= wait.since + DEADLINE
+        if snapshot.now >= wait.nudged_at + _NUDGE_EVERY:
+            nudges |= (due := nudges_for(snapshot, queue, usable.get(name, []), late))
             waits[name] = structs.replace(wait, nudged_at=snapshot.now) if due else wait
-        if snapshot.now >= wait.since + DEADLINE and _fits_elsewhere(parts, name, usable):
+        if late and not parts[0].may_await_reservation and _fits_elsewhere(parts, name, usable):
             names = tuple(view.name for view in beside)
             stalls.append(Stall(wait.job, name, wait.since, names, parts[0].reason))
     return QueueReview(waits, tuple(stalls), nudges)
@@ -81,7 +79,7 @@ def _usable(host: Host) -> bool:
     silent = host.registered and "not_responding" in host.flags
     reserved = not host.flags.isdisjoint(("reserved", "maintenance"))
     busy = host.allocated or host.closing or host.rebooting
-    return not (host.down or host.drained or busy or silent or reserved)
+    return not (host.down or host.drained or host.marked_by_admin or busy or silent or reserved)
 
 
 def _first_in_line(
@@ -116,27 +114,9 @@ def _fits_elsewhere(parts: list[PendingJob], name: str, usable: dict[str, list[V
 def _wait(snapshot: Snapshot, name: str, parts: list[PendingJob], beside: list[View]) -> Wait:
     last = snapshot.memory.waits.get(name)
     if not beside:
-        return Wait()
+        return Wait(nudged_at=last.nudged_at if last else 0)
     if last:
         return last if last.job == parts[0].group else Wait(parts[0].group, snapshot.now)
     # No pass has seen this queue, so the job is new, or no reconciler runs.
     freed = min(max(view.record.since, view.record.jobs_until) for view in beside)
     return Wait(parts[0].group, max(freed, *(job.eligible_at for job in parts)))
-
-
-def _nudges(job: PendingJob, beside: list[View]) -> dict[str, nodes.Actions]:
-    """Ends the two stalls that are known.
-
-    A restarted slurmctld passes over sleeping hosts that are flagged as not responding, as they
-    are after an admin's `state=resume`. And only backfill starts a heterogeneous job, but it runs
-    only after some change, which the passing of a begin time is not.
-    """
-    nudges = {
-        view.name: nodes.make_available(
-            [h for h in view.hosts if h.asleep and "not_responding" in h.flags]
-        )
-        for view in beside
-    }
-    if job.het_leader and job.requeueable:
-        nudges[beside[0].name] += (ChangeJob(JobChange.TOUCH, job.group),)
-    return {name: actions for name, actions in nudges.items() if actions}

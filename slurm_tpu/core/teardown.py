@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from msgspec import Struct
 
-from slurm_tpu.core import labels, nodes
+from slurm_tpu.core import components, labels, nodes
 from slurm_tpu.core.actions import NodeChange
 from slurm_tpu.core.hosts import Host
 from slurm_tpu.core.memory import Phase
@@ -58,10 +58,9 @@ def power_off(view: View) -> nodes.Actions:
     awake = [h for h in view.hosts if not h.off and not (h.down and h.power_down_pending)]
     if not awake:
         return ()
-    placeholder = view.snapshot.config.slurm.placeholder_address
     return (
         *nodes.tell(view.active_jobs, "an admin has destroyed its TPU"),
-        *nodes.take_down(awake, REASON, placeholder),
+        *components.take_down(view, awake, REASON),
     )
 
 

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 
 from msgspec import structs
@@ -96,6 +97,9 @@ class Engine:
     def _draft(self, policy: Policy, memory: Memory) -> tuple[Snapshot, Plan]:
         if (settings := self._read_settings()) != self._settings:
             self._use(settings)
+        with suppress(StateError):  # a claim reports the folder
+            stopped = self.ports.claims.stopped_holders(policy.slices or self.slices)
+            policy = structs.replace(policy, stopped_holders=stopped)
         snapshot = self._observer.observe(memory, self._limited(policy))
         return snapshot, plan(snapshot)
 

@@ -141,8 +141,10 @@ class Observer:
         hosts = slurm.hosts(names)
         fresh |= any(r.requeue and (r.phase is not Phase.RELEASING or r.parked) for r in records)
         if fresh or hosts != last.hosts or abs(now - self._jobs_read) >= _JOBS_EVERY:
+            jobs = slurm.jobs()
             queue = policy.slices is None or any(r.retry or r.requeue for r in records)
-            last = SlurmView(hosts, slurm.jobs(), slurm.pending() if queue else None)
+            queue |= any(job.het_leader and not job.finished for job in jobs)
+            last = SlurmView(hosts, jobs, slurm.pending() if queue else None)
             self._last_slurm, self._jobs_read = last, now
         if names is not None and (others := _other_components(last.jobs, hosts)):
             return structs.replace(last, hosts=slurm.hosts(others) | hosts)

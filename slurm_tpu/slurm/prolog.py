@@ -11,6 +11,8 @@ from slurm_tpu.slurm.version import HOOKS_ACCUMULATE
 
 # Seconds that one round of the script's questions to Slurm can take, with some to spare.
 _ROUND = 20
+# Well over any SlurmdTimeout, after which Slurm itself sets a silent node DOWN.
+_LONGEST_COMPLETING = 7200
 
 
 def prolog_script(target: Target) -> str:
@@ -22,6 +24,7 @@ def prolog_script(target: Target) -> str:
         "bin_dir": target.config.slurm.bin_dir,
         "room": f"{target.config.state_dir}/waiting",
         "patience": str(patience(target)),
+        "epilog_patience": str(_within_limit(target, "EpilogTimeout", _LONGEST_COMPLETING)),
     }
     lines = [f"{name}={shlex.quote(value)}" for name, value in values.items()]
     prefixes = " ".join(shlex.quote(target.prefix(nodeset)) for nodeset in target.nodesets)
@@ -46,5 +49,9 @@ def is_slurms_prolog(target: Target) -> bool:
 def patience(target: Target) -> int:
     """Seconds to wait at most. A prolog that runs into the site's time limit fails its job."""
     longest = max((nodeset.timeouts.resume_timeout for nodeset in target.nodesets), default=0)
-    limit = target.site.get("PrologTimeout") or target.site.get("PrologEpilogTimeout") or ""
-    return min(longest, max(0, int(limit) - _ROUND)) if limit.isdecimal() else longest
+    return _within_limit(target, "PrologTimeout", longest)
+
+
+def _within_limit(target: Target, key: str, seconds: int) -> int:
+    limit = target.site.get(key) or target.site.get("PrologEpilogTimeout") or ""
+    return min(seconds, max(0, int(limit) - _ROUND)) if limit.isdecimal() else seconds

@@ -43,6 +43,8 @@ class Claims:
     def holders(self, names: Iterable[str]) -> dict[str, int]:
         """For each of the names that another process has claimed, its id. Raises StateError."""
         try:
+            if not (self._folder.path / FILE).exists():
+                return {}  # and a dry run leaves no file
             descriptor = self._open()
             return {name: pid for name in names if (pid := _holder(descriptor, name))}
         except OSError as error:

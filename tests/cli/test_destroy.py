@@ -304,3 +304,12 @@ def test_a_refused_drain_stops_it(admin, world, monkeypatch):
     done = admin("destroy", "--yes", "--force")
     assert (done.status, world.tpus()) == (1, {"lab-pod-0": "READY"})
     assert "cannot drain the nodes" in done.err
+
+
+def test_a_job_elsewhere_is_not_requeued_for_a_slice_that_it_has_left(admin, world):
+    job = world.slurm.submit("pod", 1000, components=2)
+    world.slurm.all_jobs[2].partition = "v4"
+    world.until(lambda: job.state == "RUNNING" and not world.processes)
+    world.slurm.cancel_component(2)
+    assert admin("destroy", "v4", "--yes").status == 0
+    assert (world.tpus(), job.state, job.restarts) == ({"lab-pod-0": "READY"}, "RUNNING", 0)

@@ -52,6 +52,59 @@ def test_a_failed_wake_of_that_slice_spares_the_job_too(world, half_cancelled, t
     world.until(lambda: not world.tpus() and all(h.asleep for h in world.slurm.hosts().values()))
 
 
+def test_the_job_is_spared_after_slurm_has_forgotten_that_component(world, half_cancelled):
+    world.slurm.all_jobs[2].hosts = ()
+    world.control.preempt("lab-pod-4")
+    world.advance(30)
+    assert (half_cancelled.state, half_cancelled.restarts) == ("RUNNING", 0)
+
+
+def test_a_stockout_benches_that_slice_too(world, half_cancelled):
+    world.until(lambda: world.host("lab-pod-4").asleep)
+    world.control.set_capacity(ZONE, 0)
+    other = world.slurm.submit("pod", 10)
+    world.advance(90)
+    assert (world.host("lab-pod-4").drained, other.restarts) == (True, 1)
+    assert "no v6e-16" in world.host("lab-pod-4").reason
+    world.control.set_capacity(ZONE, None)
+    world.until(lambda: other.state == "COMPLETED")
+    assert half_cancelled.restarts == 0
+
+
+def test_a_delete_that_never_ends_there_sends_the_next_job_elsewhere(new_world):
+    world = new_world(nodeset(hosts=12))
+    job = world.start_job(components=2)
+    world.slurm.cancel_component(2)
+    world.reconciles = True
+    world.control.inject("stuck", "DeleteNode")
+    world.until(lambda: world.host("lab-pod-4").asleep)
+    other = world.slurm.submit("pod", 10)
+    world.until(lambda: other.state == "COMPLETED")
+    assert (other.restarts, other.hosts[0], job.restarts) == (1, "lab-pod-8", 0)
+
+
+def test_losing_it_under_another_job_is_reported_and_both_jobs_end_well(world, half_cancelled):
+    other = world.start_job(seconds=100)
+    world.control.preempt("lab-pod-4")
+    world.advance(30)
+    assert any("SlurmdTimeout" in error for error in world.reconcile().errors)
+    assert ("lab-pod-4" in world.tpus(), half_cancelled.restarts) == (False, 0)
+    world.until(lambda: half_cancelled.state == other.state == "COMPLETED", limit=3000)
+
+
+def test_a_suspend_that_comes_late_does_not_end_the_next_wake(new_world):
+    world = new_world(STATIC)
+    world.reconciles = True
+    world.advance(30)
+    late = []
+    world.slurm.on_call = lambda *call: world.call(*call) if late else late.append(call)
+    world.control.preempt("lab-pod-0")
+    world.until(lambda: len(world.calls("CreateNode")) == 2)
+    world.call(*late[0])
+    world.advance(60)
+    assert (len(world.calls("CreateNode")), world.host("lab-pod-0").open) == (2, True)
+
+
 def test_a_job_whose_other_component_slurm_has_failed_does_not_keep_its_slice(world):
     world.slurm.submit("pod", 10, batch=False, components=2)
     world.slurm.on_call = lambda *_: None

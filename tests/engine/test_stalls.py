@@ -41,6 +41,13 @@ def test_a_heterogeneous_job_starts_on_a_quiet_cluster_once_its_begin_time_has_p
     assert 100 < world.until(lambda: job.state == "RUNNING") < 150
 
 
+def test_a_heterogeneous_job_starts_on_slices_whose_last_wake_failed(world):
+    world.control.inject("denied", "CreateNode", times=2)
+    job = world.slurm.submit("pod", 10, components=2)
+    world.reconciles = True
+    assert world.until(lambda: job.state == "RUNNING") < 165
+
+
 @pytest.mark.parametrize("watched", [False, True])
 @pytest.mark.parametrize("components", [1, 2])
 def test_a_stall_of_any_cause_is_an_error_from_the_deadline_until_it_ends(
@@ -89,6 +96,8 @@ def test_a_job_that_needs_more_slices_than_are_free_is_not_stalled(world):
         {"reason": "QOSGrpGRES"},
         {"reason": "AssocMaxJobsLimit"},
         {"reason": "ReqNodeNotAvail, Reserved for maintenance"},
+        {"reason": "ReqNodeNotAvail, May be reserved for other job"},
+        {"reason": "PartitionDown"},
         {"reservation": "course"},
         {"required": ("lab-pod-0",)},
         {"excluded": ("lab-pod-5",)},

@@ -90,8 +90,11 @@ def test_a_stopped_resume_does_not_keep_its_tpu_and_is_named(world):
 
     world.reconciles, world.slurm.on_call = True, world.call
     world.advance(100)
+    assert "kill -CONT" in world.reconcile().errors[0]
+    assert world.host("lab-pod-0").drained
     resume.stopped = False
-    world.advance(5)
+    world.advance(20)
+    assert not world.host("lab-pod-0").drained
     assert (world.tpus(), world.processes, world.reconcile().errors) == ({}, [], ())
 
 

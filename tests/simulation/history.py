@@ -435,8 +435,6 @@ class History(World):
                 job.seconds = 1
                 if job.held and "scontrol release" in job.comment:
                     self.slurm.release(job.id)
-                if job.state == "PENDING" and self.slurm.lacks_a_component(job):
-                    self.slurm.cancel(job.id)
             self._let_time_pass()
 
     def _let_time_pass(self):

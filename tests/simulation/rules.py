@@ -198,7 +198,8 @@ def _hosts_unrest(world, slice_, holdings):
         return ""  # it waits for the admin
     if slice_.name in world.watch.strangers and all(host.asleep for host in hosts):
         return ""  # and so does this
-    if slice_.static and any(process.stopped for process in world.processes):
+    stopped = any(process.stopped for process in world.processes)
+    if stopped and any("kill -CONT" in host.reason for host in hosts):
         return ""
     if slice_.static and slice_.name not in world.watch.strangers and world.config.tpu:
         up = all(host.open and host.name in world.serving for host in hosts)

@@ -109,7 +109,7 @@ def _on_demand_as_a_last_resort():
 
 
 def _no_nudges():
-    return [patch.object(stalls, "_nudges", lambda *_: {})]
+    return [patch.object(stalls, "nudges_for", lambda *_: {})]
 
 
 def _hosts_are_always_set_down():

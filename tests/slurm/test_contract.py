@@ -411,6 +411,8 @@ def a_host_stays_tied_to_the_heterogeneous_job_that_has_left_it(rig):
     rig.do(*nodes.make_available([rig.host(rig.b)]))
     rig.rest(4)
     assert rig.pending(leader)  # for good, as one of its components has ended
+    rig.slurm.apply([ChangeJob(JobChange.REQUEUE, leader)])  # refused for the pending one
+    rig.until(lambda: rig.pending(leader + 1))
     rig.cancel(leader)
 
 
@@ -423,6 +425,18 @@ def requeueing_the_leader_brings_back_a_cancelled_component(rig):
     rig.until(lambda: not rig.host(rig.b).allocated)
     rig.do(ChangeJob(JobChange.REQUEUE, leader))
     rig.until(lambda: rig.pending(leader) and rig.pending(leader + 1))
+
+
+@case(suspend_timeout=QUICK)
+def backfill_passes_over_a_host_that_was_down_until_it_is_made_available(rig):
+    rig.wake()
+    rig.take_down()
+    rig.until(lambda: rig.host().asleep and not rig.host().down)
+    leader = rig.submit(components=2)
+    rig.rest(4)
+    assert rig.pending(leader)
+    rig.do(*nodes.make_available([rig.host()]))
+    rig.until(lambda: rig.job(leader))
 
 
 @case()

@@ -12,7 +12,7 @@ from slurm_tpu.core.pending import PendingJob
 from slurm_tpu.slurm.answers import SlurmError
 from slurm_tpu.slurm.client import batches
 
-ACTIVE = ("CONFIGURING", "RUNNING", "COMPLETING")  # only a test sets the last
+ACTIVE = ("CONFIGURING", "RUNNING", "COMPLETING")
 MIN_JOB_AGE = 300
 REQUEUE_DELAY = 120
 REBOOT_TIMEOUT = 40
@@ -38,6 +38,7 @@ class Node:
     job: "ModelJob | None" = None
     changed_at: float = 0  # when it began to power up or down, or fell idle
     silent_since: float | None = None
+    was_down: bool = False  # so backfill leaves it out, even once a power-down has made it idle
     passed_over: bool = False  # by a restarted slurmctld, though it shows as idle
 
 
@@ -106,7 +107,10 @@ class SlurmModel:
             _job(job)
             for job in self.all_jobs.values()
             if job.hosts
-            and any(p.state in ACTIVE or p.ended_at > oldest for p in self._components(job))
+            and any(
+                p.state in (*ACTIVE, "PENDING") or p.ended_at > oldest
+                for p in self._components(job)
+            )
         )
 
     def pending(self):
@@ -180,6 +184,7 @@ class SlurmModel:
         """slurmctld comes back, and takes no node for available that is not responding."""
         self._changed = True
         for node in self.nodes.values():
+            node.was_down = False
             node.passed_over = {"not_responding", "powered_down"} <= node.flags
 
     def reboot(self, name, asap=False, reason=None):
@@ -206,7 +211,7 @@ class SlurmModel:
         if "reboot_issued" in node.flags:
             node.flags -= {"reboot_issued", "drain"}
         node.flags -= {"powering_up", "powered_down", "power_up", "not_responding"}
-        node.passed_over, self._changed = False, True
+        node.passed_over, node.was_down, self._changed = False, False, True
         node.address, node.silent_since, node.changed_at = address, None, self.clock()
         if node.down:
             node.down = False
@@ -304,7 +309,7 @@ class SlurmModel:
                 self._powered_down(node)
             node.flags -= {"reboot_requested", "reboot_issued"}
         node.down = node.down and change is NodeChange.UNDRAIN
-        node.passed_over = False
+        node.passed_over = node.was_down = False
         node.flags.discard("drain")
         off = not node.flags.isdisjoint(("powered_down", "powering_down"))
         if off and was_out and change is not NodeChange.IDLE:
@@ -334,7 +339,7 @@ class SlurmModel:
             node.changed_at, node.silent_since = self.clock(), None
             return Program.RESUME
         elif not node.job and ("power_down" in flags or self._idle_too_long(node, age)):
-            node.passed_over = False
+            node.passed_over, node.was_down = False, node.down or node.was_down
             flags -= {"power_down", "powered_down", "drain", "not_responding"}
             flags.add("powering_down")
             node.down, node.changed_at, node.silent_since = False, self.clock(), None
@@ -388,14 +393,20 @@ class SlurmModel:
             if job.het and (not backfill or self.lacks_a_component(job)):
                 continue
             parts = [part for part in self._components(job) if part.state == "PENDING"]
-            free = [hosts for hosts in self.partitions[job.partition].slices if self._free(hosts)]
-            free = [hosts for hosts in free if set(job.required) <= set(hosts)]
-            free.sort(key=lambda hosts: "powered_down" in self.nodes[hosts[0]].flags)
-            if len(free) >= len(parts):
-                for part, hosts in zip(parts, free, strict=False):
-                    part.state, part.hosts, part.started_at = "CONFIGURING", hosts, self.clock()
-                    for host in hosts:
-                        self.nodes[host].job = part
+            chosen = []
+            for part in parts:
+                chosen += self._slices_for(part, taken=chosen)[:1]
+            for part, hosts in zip(parts, chosen, strict=True) if len(chosen) == len(parts) else ():
+                part.state, part.hosts, part.started_at = "CONFIGURING", hosts, self.clock()
+                for host in hosts:
+                    self.nodes[host].job = part
+
+    def _slices_for(self, job, taken):
+        """Those that are up come first."""
+        free = [hosts for hosts in self.partitions[job.partition].slices if self._free(hosts)]
+        free = [s for s in free if not (job.het and any(self.nodes[h].was_down for h in s))]
+        fitting = (h for h in free if h not in taken and set(job.required) <= set(h))
+        return sorted(fitting, key=lambda hosts: "powered_down" in self.nodes[hosts[0]].flags)
 
     def _free(self, hosts):
         for node in map(self.nodes.get, hosts):
@@ -438,7 +449,9 @@ class SlurmModel:
 
     def _requeue(self, job):
         """This brings back the components that have ended, too."""
-        if job.state in ("CONFIGURING", "RUNNING"):
+        if job.state == "RUNNING" and any(self.nodes[h].silent_since for h in job.hosts):
+            job.state = "COMPLETING"  # until its hosts are DOWN
+        elif job.state in ("CONFIGURING", "RUNNING"):
             self._fail(job)
         elif job.batch and job.state in ("CANCELLED", "COMPLETED"):
             job.state, job.hosts, job.eligible_at = "PENDING", (), self.clock() + REQUEUE_DELAY

@@ -22,7 +22,7 @@ def _errors(sight: Sight) -> Iterator[Finding]:
     for nodeset in sight.snapshot.config.nodesets:
         if cause := sight.fleet.breaker_cause(nodeset):
             fix = f"mend the cause, then run `slurm-tpu reset {nodeset.name}`"
-            yield error(nodeset.name, f"its breaker is open, so it takes no job: {cause}", fix)
+            yield error(nodeset.name, f"its breaker is open, so it gets no new TPU: {cause}", fix)
     for view in sight.unmanaged:
         assert view.holding
         yield error(view.name, words.unmanaged(view.holding))

@@ -66,7 +66,7 @@ def _advance(view: View, fleet: Fleet, why: str) -> Step:
     reason = our_reason(why if view.record.failure else f"releasing: {why}")
     if view.occupied:
         return _under_job(view, fleet, why, reason)
-    if actions := _close(view, fleet, reason):
+    if actions := _close(view, reason):
         return Step(wait(view, "closing its hosts to jobs").record, why, actions, confirm=True)
     if not view.known:
         fault = view.read_fault
@@ -86,13 +86,16 @@ def _advance(view: View, fleet: Fleet, why: str) -> Step:
 
 def _under_job(view: View, fleet: Fleet, why: str, reason: str) -> Step:
     """Slurm calls suspend for the remaining hosts when the job has ended."""
-    if view.running_job and not view.record.failure and (lost := fail_if_lost(view, fleet)):
-        return lost
+    if view.running_job and not view.record.failure and (failed := fail_if_lost(view, fleet)):
+        return failed
     if view.running_job and (spent := fail_if_beyond_repair(view, fleet)):
         return spent
     stuck = [host for host in view.hosts if host.allocated and not host.down]
-    if view.record.failure and view.known and view.holding and not view.live and stuck:
-        actions = components.take_down(view, fleet, stuck, reason)
+    lost = view.record.failure and view.known and not view.live and stuck
+    if lost and components.tied_to_other_job(view):
+        return _outwait_job(view, fleet, why, reason)
+    if lost and view.holding:
+        actions = components.take_down(view, stuck, reason)
         return Step(view.record, why, actions, confirm=bool(actions))
     # A job that a failure has thrown off is gone in a moment, and worth waiting for.
     parked = any(job.state != "COMPLETING" for job in view.active_jobs)
@@ -101,12 +104,24 @@ def _under_job(view: View, fleet: Fleet, why: str, reason: str) -> Step:
     return Step(record, why, (*moved, *nodes.retire(view.hosts, reason)))
 
 
-def _close(view: View, fleet: Fleet, reason: str) -> nodes.Actions:
+def _outwait_job(view: View, fleet: Fleet, why: str, reason: str) -> Step:
+    """Deletes what is left of the TPU, while its job is COMPLETING on hosts that must stay up."""
+    actions = components.take_down(view, view.hosts, reason)
+    step = removal.remove(view, fleet, why) if view.holding else Step(view.record)
+    problem = (
+        "its TPU is lost, and its job cannot end until its hosts are DOWN, which requeues the"
+        " heterogeneous job that had them before; Slurm sets them so after SlurmdTimeout"
+    )
+    parked = structs.replace(step.record, parked=True)
+    return step.then(Step(parked, why if actions else "", actions, problem=problem))
+
+
+def _close(view: View, reason: str) -> nodes.Actions:
     """After this, no job can land on the slice between our last look and the delete."""
     unfinished = [host for host in view.hosts if _needs_take_down(host)]
     up = [host for host in view.hosts if host.registered and not _needs_take_down(host)]
     reason = next((host.reason for host in unfinished if host.marked_by_us), reason)
-    return (*components.take_down(view, fleet, unfinished, reason), *nodes.retire(up, reason))
+    return (*components.take_down(view, unfinished, reason), *nodes.retire(up, reason))
 
 
 def _needs_take_down(host: Host) -> bool:
@@ -123,8 +138,9 @@ def _needs_take_down(host: Host) -> bool:
 def _report(view: View, problem: str) -> Step:
     reason = our_reason(f"{problem}; it is still billed")
     hosts = [host for host in view.hosts if problem and not host.marked_by_admin]
-    hosts = [h for h in hosts if not h.waking and not (h.drained and h.reason == reason)]
-    return Step(view.record, actions=nodes.change(NodeChange.DRAIN, hosts, reason))
+    hosts = [h for h in hosts if not h.allocated and not (h.drained and h.reason == reason)]
+    actions = nodes.change(NodeChange.DRAIN, hosts, reason)
+    return Step(view.record, actions=actions, confirm=bool(actions))
 
 
 def _finish(view: View, fleet: Fleet) -> Step:
@@ -145,7 +161,9 @@ def _finish(view: View, fleet: Fleet) -> Step:
     why = "its TPU is stopped" if view.holding else "its TPU is gone"
     marked = [host for host in free if host.reason]
     actions = nodes.change(NodeChange.RESUME, free) + nodes.change(NodeChange.CLEAR_REASON, marked)
-    return confirmed(step.then(Step(step.record, why, actions)))
+    early = record.failure and record.heard < record.since
+    freed = structs.replace(step.record, freed_at=view.now) if early else step.record
+    return confirmed(step.then(Step(freed, why, actions)))
 
 
 def _free_at_once(view: View, fleet: Fleet) -> list[Host]:

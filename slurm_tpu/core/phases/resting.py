@@ -1,6 +1,6 @@
 """While Slurm has no use for a slice."""
 
-from slurm_tpu.core import nodes, removal, rollout
+from slurm_tpu.core import components, nodes, removal, rollout
 from slurm_tpu.core.actions import NodeChange
 from slurm_tpu.core.cloud import TpuState
 from slurm_tpu.core.events import Kind
@@ -9,7 +9,7 @@ from slurm_tpu.core.fleet import RENDER_AGAIN, Fleet
 from slurm_tpu.core.hosts import our_reason
 from slurm_tpu.core.memory import Phase
 from slurm_tpu.core.phases import releasing
-from slurm_tpu.core.step import Step, after, event
+from slurm_tpu.core.step import Step, after, confirmed, event
 from slurm_tpu.core.view import View
 
 
@@ -26,7 +26,8 @@ def decide(view: View, fleet: Fleet) -> Step:
 
 def tend_hosts(view: View, fleet: Fleet) -> Step:
     """Benches the hosts or brings them back, and restores the drains that power-down cleared."""
-    off = [host for host in view.hosts if host.off]
+    left = components.left_powering_up(view)
+    off = [host for host in view.hosts if host.off or (left and host.waking)]
     restored = [h for h in off if h.marked_by_admin and not h.drained and not h.down]
     why = "restoring an admin's drain" if restored else ""
     step = Step(view.record, why, nodes.mark(NodeChange.DRAIN, restored, ""))
@@ -34,12 +35,11 @@ def tend_hosts(view: View, fleet: Fleet) -> Step:
     released = view.record.phase is Phase.ASLEEP
     # The next job would fail here as the last one did, perhaps beside a free slice.
     conflict = name_conflict(view) if view.record.failure else ""
-    if cause := fleet.bench_cause(view.nodeset) or conflict:
+    if cause := fleet.bench_cause(view.nodeset) or conflict or fleet.stopped_holder(view.name):
         reason = our_reason(cause)
         due = [host for host in free if not host.drained or (released and host.reason != reason)]
-        return step.then(
-            _told(view, Kind.BENCHED, cause, nodes.change(NodeChange.DRAIN, due, reason))
-        )
+        benched = _told(view, Kind.BENCHED, cause, nodes.change(NodeChange.DRAIN, due, reason))
+        return step.then(confirmed(benched) if left and due else benched)
     if not released:
         return step
     downed = [host for host in free if host.marked_by_us and host.down and host.asleep]

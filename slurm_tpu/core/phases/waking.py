@@ -32,7 +32,7 @@ _STAGES = {
 
 
 def decide(view: View, fleet: Fleet) -> Step:
-    if cause := _out_of_time(view, fleet):
+    if cause := _out_of_time(view):
         paid = view.state is TpuState.READY or view.record.ready_at > 0 or view.record.reporting
         return _boot_failed(view, fleet, cause, counts=paid and not _granted_too_late(view))
     begun = _begin(view) if _is_new(view) else Step(view.record)
@@ -57,15 +57,10 @@ def fail_if_misplaced(view: View, fleet: Fleet) -> Step | None:
     return confirmed(fail(view, fleet, cause, "capacity", retry=True))
 
 
-def _out_of_time(view: View, fleet: Fleet) -> str:
+def _out_of_time(view: View) -> str:
     cause, record = host_trouble(view), view.record
     late = view.now > record.asked_at + view.timeouts.resume_timeout * 2 / 3
-    if (
-        not cause
-        and record.phase is Phase.WAKING
-        and late
-        and components.tied_to_other_job(view, fleet)
-    ):
+    if not cause and record.phase is Phase.WAKING and late and components.tied_to_other_job(view):
         cause = "its hosts are late, and a timeout would requeue the job that last had them"
     if not cause and view.request and view.request.program is Program.RESUME_FAIL:
         cause = "its hosts never registered within resume_timeout"

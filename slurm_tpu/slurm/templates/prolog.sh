@@ -90,7 +90,7 @@ wait_for_the_slice() {
 # next run then leaves chips in use for good. An EpilogSlurmctld that ends after that clears it.
 wait_for_the_nodes() {
   local answer
-  while ((SECONDS < patience)); do
+  while ((SECONDS < epilog_patience)); do
     answer=$(ask squeue --all --noheader --states=completing --jobs="$SLURM_JOB_ID" \
       --format='%A=%N') || return
     [[ $'\n'$answer == *$'\n'"$SLURM_JOB_ID="[[:alnum:]]* ]] || return

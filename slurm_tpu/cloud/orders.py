@@ -28,8 +28,8 @@ def queued_path(ref: Ref) -> str:
 
 
 def api_version(order: Order) -> str:
-    """Only v2alpha1 knows flex-start."""
-    return "v2alpha1" if order.rung.kind is Tier.FLEX_START else "v2"
+    """Only v2alpha1 knows flex-start and calendar mode."""
+    return "v2alpha1" if order.rung.kind is Tier.FLEX_START or order.rung.calendar else "v2"
 
 
 def node_body(order: Order) -> Json:
@@ -60,7 +60,10 @@ def _queued_tier(order: Order) -> Json:
     if rung.kind is Tier.RESERVATION:
         named = rung.reservation
         owner, name = (named.project, named.name) if named else (ref.project, "-")
-        return {"reservationName": f"{location(owner, ref.zone)}/reservations/{name}"}
+        return _without_blanks(
+            reservationName=f"{location(owner, ref.zone)}/reservations/{name}",
+            provisioningModel="RESERVATION_BOUND" if rung.calendar else "",
+        )
     if rung.kind is Tier.FLEX_START:
         run = {"maxRunDuration": f"{rung.max_run_duration}s"} if rung.max_run_duration else {}
         return _without_blanks(provisioningModel="FLEX_START", runDuration=run)

@@ -1,4 +1,4 @@
-"""Plain REST, for the two things that the TPU client lacks: flex-start and reservations."""
+"""Plain REST, for what the TPU client lacks: flex-start, calendar mode and reservations."""
 
 # mypy: allow-untyped-calls
 

@@ -82,10 +82,10 @@ def _rung(section: Section, home: Home) -> Rung:
             section.refuse(key, f"applies only to kind {owner.value}", "remove it or change kind")
     if kind is Tier.FLEX_START and not section.written("max_run_duration"):
         section.refuse("max_run_duration", "is required for flex_start", "set it, to 7d at most")
-    if kind is Tier.RESERVATION and section.get("calendar") and not section.written("reservation"):
-        section.refuse("calendar", "needs the reservation's name", "add reservation: NAME")
     zones = _zones(section, home)
     reservation = _reservation(section, home.project, zones)
+    if kind is Tier.RESERVATION and section.get("calendar") and _names_none(section, reservation):
+        section.refuse("calendar", "needs the reservation's name", "set reservation: NAME")
     max_wait = _max_wait(section, kind, home)
     return Rung(
         kind=kind,
@@ -99,6 +99,13 @@ def _rung(section: Section, home: Home) -> Rung:
 
 def _reservation(section: Section, project: str, zones: tuple[str, ...]) -> Reservation | None:
     return section.resolve("reservation", resources.reservation, project, zones)
+
+
+def _names_none(section: Section, reservation: Reservation | None) -> bool:
+    """Whether the rung takes any reservation. One that was refused is not also missing."""
+    if reservation is None:
+        return not section.written("reservation")
+    return reservation.name == resources.ANY_RESERVATION
 
 
 def _zones(section: Section, home: Home) -> tuple[str, ...]:

@@ -91,6 +91,13 @@ def reservations(config: Config) -> Counter[tuple[str, str, str]]:
     return chips
 
 
+def is_calendar(config: Config, owner: str, zone: str, name: str) -> bool:
+    """Whether any rung takes this reservation for a calendar-mode one."""
+    rungs = (rung for nodeset in config.nodesets for rung in nodeset.capacity if rung.calendar)
+    wanted = Reservation(project=owner, name=name)
+    return any(rung.reservation == wanted and zone in rung.zones for rung in rungs)
+
+
 def _fit_container(entry: Document) -> None:
     """A privileged container would have this machine's devices, and limits cannot be raised."""
     container = entry["container"] = dict(entry.get("container") or {})

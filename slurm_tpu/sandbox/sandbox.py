@@ -144,7 +144,10 @@ class Sandbox(Cluster):
         if secret := self.config.auth.munge_key_secret:
             self.cloud.add_secret(secret.partition("/versions/")[0], self.munge_key.read_bytes())
         for (owner, zone, name), chips in rehearsal.reservations(self.config).items():
-            self.cloud.add_reservation(owner, zone, name, chips, consumers=self.config.projects)
+            calendar = rehearsal.is_calendar(self.config, owner, zone, name)
+            self.cloud.add_reservation(
+                owner, zone, name, chips, consumers=self.config.projects, calendar=calendar
+            )
 
     def _stock_the_hosts(self) -> None:
         """Make the key file, and the folders that containers mount."""

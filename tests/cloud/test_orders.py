@@ -47,6 +47,8 @@ CASES = [
         "reservation_shared",
         reservation(f"{COMPUTE}/projects/the-owner/zones/{ZONE}/reservations/big"),
     ),
+    ("reservation_calendar", rung(kind="reservation", reservation="big", calendar=True)),
+    ("reservation_own", rung(kind="reservation", reservation="big", calendar=False)),
     ("reservation_shared_any", reservation(f"projects/the-owner/locations/{ZONE}/reservations/-")),
     (
         "every_input",
@@ -102,12 +104,36 @@ def test_the_emulator_grants_the_request(name, keys):
     clock = FakeClock()
     backend = DirectBackend(clock)
     owner = "the-owner" if "shared" in name else PROJECT
-    backend.control.add_reservation(owner, ZONE, "big", 16, consumers=[PROJECT])
+    backend.control.add_reservation(owner, ZONE, "big", 16, [PROJECT], calendar="calendar" in name)
     backend.create(order_for(keys))
     clock.advance(60)
     assert backend.get_tpu(ref()).state is TpuState.READY
     in_use = backend.reservation(owner, ZONE, "big").chips_in_use
     assert in_use == (16 if name.startswith("reservation") else 0)
+
+
+@pytest.mark.parametrize(
+    ("keys", "cause"),
+    [
+        (reservation("big"), "needs the provisioning model RESERVATION_BOUND"),
+        (rung(kind="reservation", queued=True), "A target reservation must be specified"),
+    ],
+)
+def test_a_calendar_mode_reservation_serves_no_other_request(keys, cause):
+    clock = FakeClock()
+    backend = DirectBackend(clock)
+    backend.control.add_reservation(PROJECT, ZONE, "big", 16, calendar=True)
+    backend.create(order_for(keys))
+    clock.advance(60)
+    fault = backend.get_queued(ref()).fault
+    assert (fault.kind, backend.get_tpu(ref())) == (FaultKind.INVALID, None)
+    assert cause in fault.message
+
+
+def test_the_emulator_binds_no_request_to_an_unnamed_reservation():
+    unnamed = order(kind=Tier.RESERVATION, calendar=True, queued=True, max_wait=60)
+    with pytest.raises(CloudError, match="A target reservation must be specified"):
+        DirectBackend(FakeClock()).create(unnamed)
 
 
 def test_the_orders_expiry_outranks_the_rungs():

@@ -16,7 +16,7 @@ from msgspec.structs import replace
 from slurm_tpu.cloud import replies
 from slurm_tpu.cloud.backend import CloudError
 from slurm_tpu.cloud.connect import connect
-from slurm_tpu.config.model import Endpoints, Tier
+from slurm_tpu.config.model import Endpoints, Reservation, Tier
 from slurm_tpu.core.cloud import FaultKind, QueueState, Ref, TpuState
 from slurm_tpu.sandbox.emulator.client import Control
 from slurm_tpu.sandbox.emulator.server import Emulator
@@ -184,6 +184,15 @@ def test_the_metadata_arrives_whole(backend, emulator, control, rung):
     backend.create(replace(order(**rung), metadata=metadata))
     url = f"{emulator.rest}/v2/projects/{PROJECT}/locations/{ZONE}/nodes/lab-pod-0"
     assert requests.get(url, timeout=30).json()["metadata"] == metadata
+
+
+def test_a_calendar_mode_request_is_granted_and_then_read_over_grpc(backend, control):
+    control.set_latency(queue=0)
+    control.add_reservation(PROJECT, ZONE, "big", 16, calendar=True)
+    big = Reservation(project=PROJECT, name="big")
+    backend.create(order(kind=Tier.RESERVATION, reservation=big, calendar=True, **QUEUED))
+    assert backend.get_queued(ref()).fault is None
+    assert backend.reservation(PROJECT, ZONE, "big").chips_in_use == 16
 
 
 def test_metadata_that_is_not_unicode_is_invalid(backend):

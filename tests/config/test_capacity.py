@@ -142,3 +142,19 @@ def test_the_default_wait_fits_a_short_resume_timeout():
 )
 def test_refused(written, message):
     assert message in refusal(**written)
+
+
+@pytest.mark.parametrize(
+    ("rung", "cause"),
+    [
+        ({"kind": "reservation"}, "calendar: needs the reservation's name"),
+        (
+            {"kind": "reservation", "reservation": "projects/owner/reservations/-"},
+            "calendar: needs the reservation's name",
+        ),
+        ({"kind": "reservation", "reservation": "a b"}, "capacity[0].reservation: 'a b'"),
+        ({"kind": "spot"}, "calendar: applies only to kind reservation"),
+    ],
+)
+def test_calendar_mode_needs_a_named_reservation(rung, cause):
+    assert cause in refusal(capacity=[rung | {"calendar": True}])

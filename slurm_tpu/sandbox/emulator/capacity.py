@@ -73,9 +73,13 @@ class Capacity:
         ]
         if not visible:
             raise ApiError(Code.NOT_FOUND, "Reservation not found")
-        usable = [each for each in visible if wanted.name != "-" or not each.specific]
+        usable = [each for each in visible if wanted.name != "-" or not each.needs_name]
         if not usable:
             raise ApiError(Code.INVALID_ARGUMENT, "A target reservation must be specified")
+        if not demand.bound and any(each.calendar for each in usable):
+            raise status.bad_request(
+                "A calendar-mode reservation needs the provisioning model RESERVATION_BOUND"
+            )
         for each in usable:
             if each.in_use + demand.chips <= each.chips:
                 return each

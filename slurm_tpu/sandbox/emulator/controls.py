@@ -56,12 +56,13 @@ class Controls:
         consumers: Sequence[str] = (),
         specific: bool = False,
         queues: bool = False,
+        calendar: bool = False,
     ) -> None:
         """Make a reservation, or change one. See `resources.Reservation`."""
         key = Key(owner, zone, name)
         reservation = self._api.capacity.reservations.setdefault(key, Reservation(key, chips))
         reservation.chips, reservation.consumers = chips, tuple(consumers)
-        reservation.specific, reservation.queues = specific, queues
+        reservation.specific, reservation.queues, reservation.calendar = specific, queues, calendar
         self._api.queues.serve()
 
     def set_create_rate(self, per_minute: Count | None) -> None:

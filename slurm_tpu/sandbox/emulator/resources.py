@@ -37,6 +37,7 @@ class Demand(NamedTuple):
     family: str
     chips: int
     reservation: Key | None = None  # named "-" for any of that owner's
+    bound: bool = False  # asked for as RESERVATION_BOUND
 
 
 @dataclass(slots=True, eq=False)
@@ -47,6 +48,11 @@ class Reservation:
     specific: bool = False  # must be asked for by name
     queues: bool = False  # when it is full, a queued request waits instead of failing
     in_use: int = 0
+    calendar: bool = False  # must be asked for by name, and as RESERVATION_BOUND
+
+    @property
+    def needs_name(self) -> bool:
+        return self.specific or self.calendar
 
 
 class Grant(NamedTuple):

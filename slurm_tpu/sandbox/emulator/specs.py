@@ -113,6 +113,10 @@ class QueuedSpec(Message, frozen=True):
     run_duration: RunDuration | None = None
 
     @property
+    def bound(self) -> bool:
+        return self.provisioning_model == "RESERVATION_BOUND"
+
+    @property
     def tier(self) -> str:
         if self.provisioning_model == "FLEX_START":
             return "flex_start"
@@ -160,6 +164,8 @@ def check_queued(spec: QueuedSpec, shape: catalog.Shape, version: str) -> None:
         raise bad_request('Unknown name "provisioningModel" or "runDuration"')
     if spec.spot is not None and (spec.guaranteed is not None or spec.tier != "spot"):
         raise bad_request("A spot request cannot ask for another tier too")
+    if spec.bound and spec.reservation_name.rpartition("/")[2] in ("", "-"):
+        raise bad_request("A target reservation must be specified")
     if spec.tier != "flex_start":
         return
     if shape.family not in catalog.FLEX_START_FAMILIES:

@@ -106,7 +106,7 @@ def reservation_json(reservation: Reservation) -> Json:
         "kind": "compute#reservation",
         "name": reservation.key.name,
         "status": "READY",
-        "specificReservationRequired": reservation.specific,
+        "specificReservationRequired": reservation.needs_name,
         "shareSettings": {
             "shareType": "SPECIFIC_PROJECTS" if consumers else "LOCAL",
             "projectMap": {number: {"projectId": number} for number in consumers},

@@ -11,6 +11,9 @@ def connect(endpoints: Endpoints) -> Backend:
     """Never fails: trouble with credentials or the network shows as each call's CloudError."""
     # gRPC reads this as it loads. Left alone, it chats on stderr whenever a connection drops.
     os.environ.setdefault("GRPC_VERBOSITY", "ERROR")
+    if endpoints.proxy:
+        # Takes the place of a shell's no_proxy, which gRPC would obey over the config.
+        os.environ["no_grpc_proxy"] = ".invalid"  # noqa: SIM112 (gRPC's own spelling)
     # The import makes a great many objects and no garbage, so collecting during it is wasted.
     gc.disable()
     try:

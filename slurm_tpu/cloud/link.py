@@ -11,11 +11,15 @@ from typing import Any
 
 import google.auth
 import grpc
+import requests
 from google.api_core.gapic_v1 import routing_header
 from google.auth import exceptions as auth_errors
 from google.auth.credentials import AnonymousCredentials, Credentials
+from google.auth.transport.grpc import AuthMetadataPlugin
+from google.auth.transport.requests import Request
 from google.cloud.tpu_v2.services.tpu.transports import TpuGrpcTransport
 
+from slurm_tpu.cloud import proxy
 from slurm_tpu.cloud.backend import CloudError
 from slurm_tpu.cloud.faults import Place, sort_fault
 from slurm_tpu.config.model import Endpoints
@@ -59,6 +63,12 @@ class Link:
                 insecure = self._endpoints.insecure
                 self._credentials = AnonymousCredentials() if insecure else self._search()
             return self._credentials
+
+    def token_transport(self) -> Request:
+        """What credentials fetch their tokens with. Google's default knows nothing of our proxy."""
+        session = requests.Session()
+        proxy.route(session, self._endpoints.proxy)
+        return Request(session)
 
     def call(
         self, method: str, request: Any, route: tuple[str, str], timeout: float, fields: str = ""
@@ -108,17 +118,21 @@ class Link:
 
     def _open_channel(self) -> grpc.Channel:
         target = self._endpoints.tpu_grpc
+        proxied = proxy.grpc_options(self._endpoints.proxy)
         if self._endpoints.insecure:
-            return grpc.insecure_channel(target, (*_CHANNEL_OPTIONS, ("grpc.enable_http_proxy", 0)))
-        return TpuGrpcTransport.create_channel(
-            target, credentials=self.credentials(), options=_CHANNEL_OPTIONS
+            route = proxied or [("grpc.enable_http_proxy", 0)]
+            return grpc.insecure_channel(target, (*_CHANNEL_OPTIONS, *route))
+        tokens = AuthMetadataPlugin(self.credentials(), self.token_transport())
+        credentials = grpc.composite_channel_credentials(
+            grpc.ssl_channel_credentials(), grpc.metadata_call_credentials(tokens)
         )
+        return grpc.secure_channel(target, credentials, (*_CHANNEL_OPTIONS, *proxied))
 
     def _search(self) -> Credentials:
         if self._failed_search and time.monotonic() < self._failed_search[0]:
             raise CloudError(self._failed_search[1])
         try:
-            credentials, _ = google.auth.default(scopes=_SCOPES)
+            credentials, _ = google.auth.default(scopes=_SCOPES, request=self.token_transport())
         except (auth_errors.GoogleAuthError, OSError) as error:
             fault = Fault(
                 FaultKind.PERMISSION,

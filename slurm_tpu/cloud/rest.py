@@ -10,7 +10,7 @@ from google.auth import exceptions as auth_errors
 from google.auth.transport.requests import AuthorizedSession
 from msgspec import Struct
 
-from slurm_tpu.cloud import orders
+from slurm_tpu.cloud import orders, proxy
 from slurm_tpu.cloud.backend import CloudError
 from slurm_tpu.cloud.faults import Code, Place, sort_fault
 from slurm_tpu.cloud.link import Link
@@ -99,9 +99,7 @@ class Rest:
 
     def _send(self, method: str, url: str, body: object, timeout: float, kind: type[T]) -> T:
         try:
-            # A session is not safe to share between threads, and these calls are rare.
-            with AuthorizedSession(self._link.credentials(), max_refresh_attempts=0) as session:
-                session.trust_env = not self._endpoints.insecure
+            with self._session() as session:
                 response = session.request(method, url, json=body, timeout=timeout)
             if not response.ok:
                 raise _refusal(response)
@@ -114,6 +112,14 @@ class Rest:
             raise _error(Code.UNAVAILABLE, error) from error
         except msgspec.DecodeError as error:
             raise _error(Code.UNKNOWN, f"cannot read the reply from {url}: {error}") from error
+
+    def _session(self) -> AuthorizedSession:
+        """A new one for each call: threads cannot share a session, and these calls are rare."""
+        credentials, tokens = self._link.credentials(), self._link.token_transport()
+        session = AuthorizedSession(credentials, max_refresh_attempts=0, auth_request=tokens)
+        session.trust_env = not self._endpoints.insecure
+        proxy.route(session, self._endpoints.proxy)
+        return session
 
 
 def _chips(resources: tuple[_Resource, ...]) -> int:

@@ -265,7 +265,7 @@ ENDPOINTS = Record(
         "compute": Key(names.URL, "The Compute Engine API"),
         "secret_manager": Key(names.URL, "Secret Manager, as workers reach it"),
         "insecure": Key(FLAG, "Use plain text and no credentials, for an emulator"),
-        "proxy": Key(names.URL, "An HTTP proxy for the controller's calls to these APIs"),
+        "proxy": Key(names.PROXY, "An HTTP proxy for the controller's calls to these APIs"),
     },
     model.Endpoints,
 )

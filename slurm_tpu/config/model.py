@@ -194,7 +194,7 @@ class Endpoints(Value, frozen=True, kw_only=True):
     compute: str = "https://compute.googleapis.com"
     secret_manager: str = "https://secretmanager.googleapis.com"  # as workers reach it
     insecure: bool = False
-    proxy: str = ""  # for the controller's calls
+    proxy: str = ""  # http://[LOGIN@]HOST:PORT, for the controller's calls; never to be shown
 
 
 class Limits(Value, frozen=True, kw_only=True):

@@ -10,6 +10,9 @@ from slurm_tpu.config.shapes import Scalar
 
 SLURMCTLD_PORT = 6817
 _HOST = r"(?:[A-Za-z0-9_][A-Za-z0-9_.-]{0,252}|\[[0-9A-Fa-f:.]+\])"
+_PROXY_SERVER = (
+    r"(?P<host>[\w-]{1,63}(\.[\w-]{1,63})*\.?|\[(?P<v6>[0-9A-Fa-f:.]+)\])(:(?P<port>\d{1,5}))?/?"
+)
 # Docker would refuse any other form, but only on a TPU that is already billed.
 _IMAGE = (
     r"([A-Za-z0-9][A-Za-z0-9.-]{0,252}(:[0-9]{1,5})?/)?"
@@ -49,6 +52,28 @@ def _host_and_port(text: str, default_port: int) -> str:
     if not match or not 0 < int(match[2] or default_port) < 65536:
         raise Invalid(f"{quoted(text)} is not HOST or HOST:PORT")
     return f"{match[1]}:{match[2] or default_port}"
+
+
+def _proxy(text: str) -> str:
+    """No refusal quotes the text, which may hold a password."""
+    if not text.lower().startswith("http://"):
+        raise Invalid("must begin with http://", "gRPC supports no other kind of proxy")
+    login, at, server = text[len("http://") :].rpartition("@")
+    if not re.fullmatch(r"[\w.~%!$&'()*+,;=:@-]*", login, re.ASCII):
+        fix = "percent-encode it, such as %2F for /"
+        raise Invalid("the user or password holds a character that a URL cannot", fix)
+    match = re.fullmatch(_PROXY_SERVER, server, re.ASCII)
+    if not match or not 0 < int(match["port"] or 80) < 65536 or not _is_ipv6(match["v6"] or "::"):
+        raise Invalid("is not a proxy's URL", "write http://[USER:PASSWORD@]HOST[:PORT]")
+    return f"http://{login}{at}{match['host']}:{match['port'] or 80}"
+
+
+def _is_ipv6(text: str) -> bool:
+    try:
+        ipaddress.IPv6Address(text)
+    except ValueError:
+        return False
+    return True
 
 
 def _address(text: str) -> str:
@@ -101,6 +126,7 @@ CLUSTER = Scalar(_name)
 NODESET = Scalar(_nodeset_name)
 CONTROLLER = Scalar(lambda text: _host_and_port(text, SLURMCTLD_PORT))
 GRPC_TARGET = Scalar(lambda text: _host_and_port(text, 443))
+PROXY = Scalar(_proxy)
 ADDRESS = Scalar(_address)
 SCOPE = Scalar(_scope)
 LABEL_VALUE = Scalar(_label_value, {"type": ["string", "number", "boolean"]}, verbatim=True)

@@ -151,7 +151,7 @@ class Token(Credentials):
 
 
 def test_rest_sends_the_token_and_grpc_never_sends_it_in_the_clear(emulator, control, search):
-    search.side_effect = lambda scopes: (Token(), PROJECT)
+    search.side_effect = lambda **_: (Token(), PROJECT)
 
     def echo(request):
         return Response(200, json.dumps({"name": request.headers["Authorization"]}).encode())
@@ -172,7 +172,7 @@ def test_rest_sends_the_token_and_grpc_never_sends_it_in_the_clear(emulator, con
     ],
 )
 def test_a_token_that_cannot_be_renewed_is_sorted(emulator, search, failure, kind):
-    search.side_effect = lambda scopes: (Token(failure), PROJECT)
+    search.side_effect = lambda **_: (Token(failure), PROJECT)
     backend = connect(endpoints(emulator.grpc, emulator.rest, insecure=False))
     assert refusal(backend.create, FLEX_START).kind is kind
 

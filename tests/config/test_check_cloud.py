@@ -19,6 +19,12 @@ SHARED = "projects/owner/reservations/big"
 TWO_ZONES = [{"kind": "spot", "zones": [ZONE, "us-east5-a"]}]
 
 
+@pytest.fixture(autouse=True)
+def no_shell_proxy(monkeypatch):
+    for name in ("grpc_proxy", "https_proxy", "HTTPS_PROXY", "http_proxy"):
+        monkeypatch.delenv(name, raising=False)
+
+
 @pytest.fixture
 def cloud():
     return DirectBackend(FakeClock())
@@ -33,6 +39,14 @@ def test_a_sound_config_passes_and_changes_nothing(cloud):
     cloud.control.add_reservation("owner", ZONE, "big", 32, consumers=["mine"])
     assert remarks(cloud, reservation=SHARED) == []
     assert all(call["method"].startswith(("List", "Get")) for call in cloud.control.calls())
+
+
+def test_a_proxy_that_only_the_shell_names_is_a_warning(cloud, monkeypatch):
+    monkeypatch.setenv("https_proxy", "http://ann:hunter2@127.0.0.1:3128")
+    assert remarks(cloud) == [
+        "warning: this shell sets https_proxy, which slurmctld does not pass to its programs"
+    ]
+    assert remarks(cloud, top={"endpoints": {"proxy": "http://127.0.0.1:3128"}}) == []
 
 
 def test_each_zone_is_asked_for_the_type_and_the_runtime(cloud):

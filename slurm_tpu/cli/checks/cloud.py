@@ -1,10 +1,11 @@
 """Will Google serve this config? Only reads, so the right to create is for `--live` to prove."""
 
+import os
 from collections.abc import Generator, Iterator
 
 from slurm_tpu.cli.checks.findings import Finding, error, note, ok, warning
 from slurm_tpu.cloud.backend import Backend, CloudError
-from slurm_tpu.config.model import Config, Nodeset, Reservation
+from slurm_tpu.config.model import Config, Endpoints, Nodeset, Reservation
 from slurm_tpu.config.resources import ANY_RESERVATION
 from slurm_tpu.core import labels
 from slurm_tpu.core.cloud import EVERY_ZONE, FaultKind, Tpu
@@ -16,9 +17,11 @@ _GRANT = (
     "give the controller's account roles/tpu.admin in {project}, "
     "and enable tpu.googleapis.com there"
 )
+_PROXY_VARIABLES = ("grpc_proxy", "https_proxy", "HTTPS_PROXY", "http_proxy")
 
 
 def check_cloud(config: Config, backend: Backend, site: Site | None) -> Iterator[Finding]:
+    yield from _shell_proxy(config.endpoints)
     for project in config.projects:
         reachable = yield from _access(config, backend, project, site)
         nodesets = [each for each in config.nodesets if each.project_id == project and reachable]
@@ -26,6 +29,17 @@ def check_cloud(config: Config, backend: Backend, site: Site | None) -> Iterator
             yield from _zone(backend, project, zone, [n for n in nodesets if zone in n.zones])
         for nodeset in nodesets:
             yield from _reservations(backend, nodeset)
+
+
+def _shell_proxy(endpoints: Endpoints) -> Iterator[Finding]:
+    """With a proxy that only the shell names, this check could pass while every resume fails."""
+    name = next(filter(os.environ.get, _PROXY_VARIABLES), None)
+    if name and not (endpoints.proxy or endpoints.insecure):
+        yield warning(
+            "endpoints",
+            f"this shell sets {name}, which slurmctld does not pass to its programs",
+            "set endpoints.proxy if the controller needs a proxy to reach Google",
+        )
 
 
 def _access(
@@ -60,7 +74,7 @@ def _fix(failure: CloudError, project: str) -> str:
         return _GRANT.format(project=project)
     if failure.fault.kind in (FaultKind.INVALID, FaultKind.NOT_FOUND):
         return "check project_id and the zone"
-    return "check the controller's network and `endpoints`, then try again"
+    return "check the controller's network, `endpoints` and any `endpoints.proxy`, then try again"
 
 
 def _strangers(config: Config, tpus: tuple[Tpu, ...], site: Site) -> list[str]:

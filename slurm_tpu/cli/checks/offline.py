@@ -25,6 +25,9 @@ def check_config(config: Config) -> Iterator[Finding]:
         )
     if config.endpoints.insecure:
         yield note("endpoints", "insecure: true sends plain text and no credentials")
+    if "@" in config.endpoints.proxy:
+        fix = "let only SlurmUser and admins read the config"
+        yield note("endpoints", "the proxy's URL holds a login", fix)
     for nodeset in config.nodesets:
         for check in (_size, _preservation, _software, _ladder, _storage, _services):
             yield from check(nodeset)

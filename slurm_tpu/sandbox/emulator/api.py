@@ -129,7 +129,9 @@ class Api:
             spec = specs.parse(body, QueuedSpec)
             shape = self._check(key, spec.tpu.node_spec[0].node)
             specs.check_queued(spec, shape, version)
-            demand = _demand(key, spec.tier, shape, spec.reservation_name)._replace(bound=spec.bound)
+            demand = _demand(key, spec.tier, shape, spec.reservation_name)._replace(
+                bound=spec.bound
+            )
             queued = QueuedResource(key, spec, shape, demand, self.timeline.now)
             return self.queues.create(queued, doom)
 

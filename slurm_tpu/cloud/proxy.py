@@ -1,0 +1,83 @@
+"""Sending gRPC and HTTP through `endpoints.proxy`.
+
+The libraries get the proxy's address and its login apart, so no message of theirs can quote the
+password. gRPC would also drop, with no error, a URL whose password holds an @.
+"""
+
+import base64
+import ipaddress
+import os
+from typing import Any
+from urllib.parse import unquote_to_bytes, urlsplit
+
+import requests
+from requests.adapters import HTTPAdapter
+
+_METADATA_HOSTS = (
+    *("metadata.google.internal", "metadata"),
+    *("fd20:ce::254", "fd00:ec2::254"),  # Google's and Amazon's, which are not link-local
+)
+_METADATA_VARIABLES = ("GCE_METADATA_HOST", "GCE_METADATA_ROOT", "GCE_METADATA_IP")
+
+
+def grpc_options(proxy: str) -> list[tuple[str, str]]:
+    """The channel options for this proxy; none if there is no proxy."""
+    if not proxy:
+        return []
+    logins = [f"{name}:{value}" for name, value in _login(proxy).items()]
+    return [
+        ("grpc.http_proxy", _address(proxy)),
+        *(("grpc.http_connect_headers", login) for login in logins),
+    ]
+
+
+def route(session: requests.Session, proxy: str) -> None:
+    """Send the session's requests through this proxy, if there is one."""
+    if proxy:
+        for scheme in ("http://", "https://"):
+            session.mount(scheme, _Adapter(proxy))
+
+
+def is_metadata_server(url: str) -> bool:
+    """Whether the URL is this machine's metadata server, on Google's cloud or another.
+
+    A proxy that passed such a call on would answer with its own machine's token.
+    """
+    parts = urlsplit(url)
+    host = (parts.hostname or "").rstrip(".")
+    if host in _METADATA_HOSTS or parts.netloc in map(os.environ.get, _METADATA_VARIABLES):
+        return True
+    try:
+        return ipaddress.ip_address(host).is_link_local
+    except ValueError:
+        return False
+
+
+class _Adapter(HTTPAdapter):
+    """Chooses for each request, since a session's own `proxies` lose to the environment's."""
+
+    def __init__(self, proxy: str) -> None:
+        super().__init__()
+        self._proxy = proxy
+
+    def send(
+        self, request: requests.PreparedRequest, *args: Any, **options: Any
+    ) -> requests.Response:
+        direct = is_metadata_server(str(request.url))
+        options["proxies"] = {} if direct else {"all": _address(self._proxy)}
+        return super().send(request, *args, **options)
+
+    def proxy_headers(self, proxy: str) -> dict[str, str]:
+        return _login(self._proxy)
+
+
+def _address(proxy: str) -> str:
+    return f"http://{urlsplit(proxy).netloc.rpartition('@')[2]}"
+
+
+def _login(proxy: str) -> dict[str, str]:
+    parts = urlsplit(proxy)
+    if parts.username is None:
+        return {}
+    pair = unquote_to_bytes(f"{parts.username}:{parts.password or ''}")
+    return {"Proxy-Authorization": f"Basic {base64.b64encode(pair).decode()}"}

@@ -4,20 +4,35 @@
 #       --build-arg BASE_IMAGE=my-training-image --build-arg SLURM_VERSION=24.11.5 - <etc/Dockerfile
 #
 # Use the controller's version (`slurmctld -V`): slurmd must never be the newer of the two.
+# The source is SchedMD's release or, as old releases are withdrawn, the same version's tag on GitHub.
+# To build from a tarball of your own and no other, pass its URL as SLURM_SOURCE.
 
 ARG BASE_IMAGE=python:3.12-slim
 
 FROM ${BASE_IMAGE} AS build
 USER root
 ARG SLURM_VERSION
-ARG SLURM_SOURCE=https://download.schedmd.com/slurm/slurm-${SLURM_VERSION}.tar.bz2
+ARG SLURM_SOURCE
+ARG SLURM_RELEASES=https://download.schedmd.com/slurm
+ARG SLURM_TAGS=https://github.com/SchedMD/slurm/archive/refs/tags
 RUN : "${SLURM_VERSION:?pass --build-arg SLURM_VERSION with the version that slurmctld -V prints}"
 # Without D-Bus's headers, configure silently leaves out cgroup v2, which TPU VMs use.
 RUN apt-get update && DEBIAN_FRONTEND=noninteractive apt-get install -y --no-install-recommends \
     bzip2 ca-certificates curl gcc libc6-dev libdbus-1-dev libhwloc-dev libjson-c-dev \
     libmunge-dev libnuma-dev libyaml-dev make perl pkg-config python3
 WORKDIR /tmp/slurm
-RUN curl -fsSL -o ../slurm.tar "${SLURM_SOURCE}" && tar -xf ../slurm.tar --strip-components=1
+# 24.11.5 is tagged slurm-24-11-5-1. A version such as 25.11.0-0rc1 brings its own last part.
+RUN fetch() { \
+        echo "Fetching $1" >&2 && curl -fsSL -o ../slurm.tar "$1" && tar -tf ../slurm.tar | grep -q .; \
+    }; \
+    case "${SLURM_VERSION}" in *-*) release="${SLURM_VERSION}" ;; *) release="${SLURM_VERSION}-1" ;; esac; \
+    if [ -n "${SLURM_SOURCE}" ]; then \
+        fetch "${SLURM_SOURCE}"; \
+    else \
+        fetch "${SLURM_RELEASES}/slurm-${SLURM_VERSION}.tar.bz2" \
+            || fetch "${SLURM_TAGS}/slurm-$(echo "${release}" | tr . -).tar.gz"; \
+    fi || { echo "No source for Slurm ${SLURM_VERSION}: check it, or SLURM_SOURCE" >&2; exit 1; }; \
+    tar -xf ../slurm.tar --strip-components=1
 RUN ./configure --prefix=/usr/local --sysconfdir=/etc/slurm --disable-slurmrestd --disable-static \
     && make -j"$(nproc)" \
     && make install-strip DESTDIR=/staged \

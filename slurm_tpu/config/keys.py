@@ -156,16 +156,12 @@ NETWORK_STORAGE = ListOf(
     )
 )
 
+GENERATION = Scalar(choice(*accelerators.GENERATIONS, also={"v5e": "v5litepod"}).parse)
+TOPOLOGY = matching(r"[1-9][0-9]{0,3}(x[1-9][0-9]{0,3}){1,2}", "AxB or AxBxC", lower=True)
 ACCELERATOR_CONFIG = Record(
     {
-        "version": Key(
-            Scalar(choice(*accelerators.GENERATIONS, also={"v5e": "v5litepod"}).parse),
-            "The generation, such as V4 or V6E",
-        ),
-        "topology": Key(
-            matching(r"[1-9][0-9]{0,3}(x[1-9][0-9]{0,3}){1,2}", "AxB or AxBxC", lower=True),
-            "The chips' layout, such as 2x2x4",
-        ),
+        "version": Key(GENERATION, "The generation, such as V4 or V6E"),
+        "topology": Key(TOPOLOGY, "The chips' layout, such as 2x2x4"),
     }
 )
 

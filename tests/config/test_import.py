@@ -3,7 +3,7 @@ import json
 import pytest
 
 from slurm_tpu.config.load import load_config, parse_config
-from slurm_tpu.config.model import Tier
+from slurm_tpu.config.model import Auth, Tier
 from slurm_tpu.core.slices import all_slices
 from tests.config.builders import SAMPLES
 
@@ -88,11 +88,48 @@ def test_a_blueprint_on_a_shared_subnetwork(imported, settings):
     assert config.nodesets[1].subnetwork == "projects/host/regions/us-central2/subnetworks/tpus"
 
 
-def test_a_blueprint_loses_no_account_or_auth_in_silence(imported):
+def test_a_blueprint_loses_no_account_in_silence(imported):
     text = BLUEPRINT.replace("[net]", "[net, account]")
-    _, notes = imported(text, "b.yaml", "--var", "enable_slurm_auth=true")
+    _, notes = imported(text, "b.yaml")
     assert "pod: what it takes from the module account" in notes
-    assert "enable_slurm_auth: the cluster must change to munge" in notes
+
+
+@pytest.mark.parametrize(
+    ("text", "name", "setting"),
+    [
+        (BLUEPRINT, "b.yaml", "    settings: {enable_slurm_auth: true}\n"),
+        (TFVARS, "c.tfvars", "enable_slurm_auth = true\n"),
+        (GENERATED, "config.yaml", "enable_slurm_auth: true\n"),
+    ],
+    ids=lambda _: "",
+)
+def test_a_cluster_keeps_its_kind_of_auth(imported, text, name, setting):
+    config, notes = imported(text + setting, name)
+    secret = f"projects/{config.project_id}/secrets/{config.cluster_name}-{{}}-key/versions/latest"
+    assert config.auth == Auth(slurm_key_secret=secret.format("slurm"))
+    assert "no longer copy slurm.key over NFS" in notes
+    assert "munge" not in notes
+
+    config, notes = imported(text, name)
+    assert config.auth == Auth(munge_key_secret=secret.format("munge"))
+    assert "no longer copy the munge key over NFS" in notes
+
+
+@pytest.mark.parametrize(
+    ("shape", "advice"),
+    [
+        ("node_type: v4-64", "use -N8 in place of -N1"),
+        ("accelerator_config: {version: V4, topology: 2x2x4}", "use -N4 in place of -N1"),
+        ("accelerator_config: {version: V4, topology: wide}", "slurm-tpu nodesets gives the hosts"),
+        ("node_type: v9-64", "slurm-tpu nodesets gives the hosts"),
+    ],
+)
+def test_each_multi_host_nodeset_is_given_its_node_count(cli, saved, shape, advice):
+    text = BLUEPRINT.replace("accelerator_config: {version: V4, topology: 2x2x4}", shape)
+    changed = json.loads(cli("import", saved(text), "--json").out)["changed"]
+    (note,) = [line for line in changed if "-N" in line]
+    assert note.startswith("pod: the toolkit counts -N in slices, and slurm-tpu in hosts")
+    assert advice in note
 
 
 def test_only_one_partition_stays_the_default(imported):

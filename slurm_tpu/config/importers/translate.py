@@ -9,6 +9,7 @@ from msgspec import Struct
 
 from slurm_tpu.config import keys, slurm_options
 from slurm_tpu.config.importers.cluster import Cluster, Partition, Settings, is_true, pruned
+from slurm_tpu.config.importers.node_counts import node_count_notes
 from slurm_tpu.config.problems import Invalid
 from slurm_tpu.config.scalars import FLAG
 
@@ -20,7 +21,6 @@ _FULLY_SERVED = ("v2-8", "v3-8", "v4-8")  # the toolkit drops two settings on an
 _SHARE_KEYS = ("server_ip", "remote_mount", "local_mount", "fs_type", "mount_options")
 _ALWAYS_CHANGED = (
     "tpu is false, so nothing is created until you have read this list and set it to true",
-    "workers no longer copy the munge key over NFS: store it in the secret that auth names",
     "an idle slice is released after timeouts.suspend_time, not after each job",
     "TPUs that the toolkit made lack our labels and will be refused: delete them first",
 )
@@ -47,8 +47,7 @@ class _Translator:
         controller = cluster.controller or f"{cluster.name}-controller:{_TOOLKIT_PORT}"
         if not cluster.controller:
             self._changed.append(f"slurm.controller is taken to be {controller}: check it")
-        if cluster.slurm_auth:
-            self._not_carried.append("enable_slurm_auth: the cluster must change to munge")
+        auth = self._auth()
         nodesets = [self._nodeset(nodeset) for nodeset in cluster.nodesets]
         self._keep_one_default(nodesets)
         project = cluster.project_id or next(iter(nodesets), {}).get("project_id")
@@ -60,12 +59,20 @@ class _Translator:
             "project_id": project,
             "tpu": "false",
             "slurm": {"controller": controller, "bin_dir": cluster.bin_dir or _TOOLKIT_BIN_DIR},
-            "auth": {"munge_key_secret": f"{cluster.name}-munge-key"},
+            "auth": auth,
             "network_storage": self._shares([*self._default_shares(), *cluster.shares]),
             "nodesets": nodesets,
         }
         text = yaml.safe_dump(_typed(pruned(settings)), sort_keys=False, width=200)
         return Translation(text, list(dict.fromkeys(self._not_carried)), self._changed)
+
+    def _auth(self) -> Settings:
+        slurm_auth = self._cluster.slurm_auth
+        kind, key = ("slurm", "slurm.key") if slurm_auth else ("munge", "the munge key")
+        self._changed.append(
+            f"workers no longer copy {key} over NFS: store it in the secret that auth names"
+        )
+        return {f"{kind}_key_secret": f"{self._cluster.name}-{kind}-key"}
 
     def _nodeset(self, source: Settings) -> Settings:
         name = source.get("nodeset_name", source.get("name"))
@@ -73,6 +80,7 @@ class _Translator:
         known = keys.NODESET.spellings()
         self._not_carried += [f"{name}: {key}" for key in source if key not in known]
         self._note_honoured(f"{name}", nodeset)
+        self._changed += node_count_notes(f"{name}", nodeset)
         # The toolkit's firewall rules look for this tag.
         nodeset.setdefault("tags", [self._cluster.name])
         partitions = [p for p in self._cluster.partitions if name in p.partition_nodeset_tpu]

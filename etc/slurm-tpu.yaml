@@ -14,6 +14,7 @@ slurm:
 
 auth:
   # Jobs can read this secret. If not all users are trusted, use munge_key_file instead.
+  # With AuthType=auth/slurm, the keys are slurm_key_secret and slurm_key_file.
   munge_key_secret: projects/my-project/secrets/munge
 
 timeouts:

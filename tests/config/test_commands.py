@@ -5,7 +5,7 @@ import json
 import pytest
 
 from slurm_tpu.config.load import load_config, parse_config
-from slurm_tpu.config.model import Tier
+from slurm_tpu.config.model import Auth, Tier
 from tests.config.builders import ONE_VM, text_of
 
 INIT = ("init", "--project", "p", "--zone", "us-east5-b", "--type", "V5E-16", "--image", "w:1")
@@ -22,6 +22,21 @@ def test_init_writes_a_valid_config_that_is_not_yet_opted_in(cli):
 def test_init_keeps_a_users_text_as_text(cli):
     config = parse_config(cli(*INIT, "--munge-key-file", '/a #b"', "--controller", "[::1]:7").out)
     assert (config.auth.munge_key_file, config.slurm.controller) == ('/a #b"', ("[::1]:7",))
+
+
+@pytest.mark.parametrize(
+    ("flags", "auth"),
+    [
+        ((), Auth(munge_key_secret="projects/p/secrets/munge/versions/latest")),
+        (
+            ("--slurm-key-secret", "k"),
+            Auth(slurm_key_secret="projects/p/secrets/k/versions/latest"),
+        ),
+        (("--slurm-key-file", "/keys/slurm.key"), Auth(slurm_key_file="/keys/slurm.key")),
+    ],
+)
+def test_init_writes_the_auth_key_that_was_asked_for(cli, flags, auth):
+    assert parse_config(cli(*INIT, *flags).out).auth == auth
 
 
 def test_init_writes_a_flex_start_rung(cli):
@@ -53,6 +68,8 @@ def test_init_overwrites_only_when_forced(cli, saved):
         ((*INIT, "--slices", "-1"), "--slices: must be at least 1"),
         ((*INIT, "--capacity", "flex_start"), "--max-run-duration: is required"),
         ((*INIT, "--max-run-duration", "1h"), "applies only to --capacity flex_start"),
+        ((*INIT, "--slurm-key-file", "slurm.key"), "--slurm-key-file: 'slurm.key' is not an abs"),
+        ((*INIT, "--slurm-key-secret", ""), "--slurm-key-secret: is empty"),
         ((*INIT, "--type", "v6e-3"), "--type: 'v6e-3' is not a known TPU type"),
     ],
 )
@@ -102,6 +119,8 @@ def test_nodesets_stays_legible_on_a_narrow_terminal(cli, saved, monkeypatch):
         (text_of({"tpu": False}), "set tpu: true"),
         (text_of(docker_image="", tf_version="2.14.0"), "the default image is old"),
         (text_of({"auth": {"munge_key_secret": "k"}}), "read the munge key in Secret Manager"),
+        (text_of({"auth": {"slurm_key_secret": "k"}}), "read slurm.key in Secret Manager"),
+        (text_of({"auth": {"slurm_key_secret": "k"}}), "use slurm_key_file unless"),
         (text_of(node_count_dynamic_max=0), "it has no nodes"),
         (text_of(capacity=[{"kind": "spot", "max_slices": 1}]), "allows 1 slices"),
         (text_of(capacity=[{"kind": "spot", "queued": True}] * 2), "may wait 20m in all"),

@@ -240,6 +240,8 @@ def test_refused_on_a_nodeset(written, message):
         ({"slurm": {"controller": "ctl", "placeholder_address": "nowhere"}}, "numeric IP"),
         ({"auth": None}, "auth: is required"),
         ({"auth": {}}, "needs exactly one of"),
+        ({"auth": {"slurm_key_file": "/k", "munge_key_secret": "k"}}, "needs exactly one of"),
+        ({"auth": {"slurm_key_file": "k"}}, "auth.slurm_key_file: 'k' is not an absolute path"),
         ({"auth": {"munge_key_file": "/k", "munge_key_secret": "k"}}, "needs exactly one of"),
         ({"state_dir": "state"}, "is not an absolute path"),
         ({"endpoints": {"insecure": True}}, "needs TLS"),

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from slurm_tpu.cli.checks.findings import Finding, note, warning
 from slurm_tpu.config import accelerators, resources
-from slurm_tpu.config.model import Config, Nodeset, Rung, Tier
+from slurm_tpu.config.model import Auth, Config, Nodeset, Rung, Tier
 from slurm_tpu.config.scalars import duration_text
 
 _STOPPABLE_TIERS = (Tier.ON_DEMAND, Tier.RESERVATION)
@@ -17,12 +17,7 @@ def check_config(config: Config) -> Iterator[Finding]:
         yield note("tpu", "TPUs are off, so no job can create one", "set tpu: true")
     if not config.nodesets:
         yield note("nodesets", "there are none, so every TPU of this cluster will be released")
-    if config.auth.munge_key_secret:
-        yield note(
-            "auth",
-            "any job can use the VM's service account, and so read the munge key in Secret Manager",
-            "use munge_key_file unless all users are trusted",
-        )
+    yield from _auth(config.auth)
     if config.endpoints.insecure:
         yield note("endpoints", "insecure: true sends plain text and no credentials")
     if "@" in config.endpoints.proxy:
@@ -31,6 +26,16 @@ def check_config(config: Config) -> Iterator[Finding]:
     for nodeset in config.nodesets:
         for check in (_size, _preservation, _software, _ladder, _storage, _services):
             yield from check(nodeset)
+
+
+def _auth(auth: Auth) -> Iterator[Finding]:
+    if auth.key_secret:
+        kind, key = ("munge", "the munge key") if auth.uses_munge else ("slurm", "slurm.key")
+        yield note(
+            "auth",
+            f"any job can use the VM's service account, and so read {key} in Secret Manager",
+            f"use {kind}_key_file unless all users are trusted",
+        )
 
 
 def _size(nodeset: Nodeset) -> Iterator[Finding]:

@@ -33,7 +33,7 @@ slurm:
   controller: {controller}
 
 auth:
-  # Where workers find the munge key. Jobs can read a munge_key_secret, but not a munge_key_file.
+  # Where workers find the key. Jobs can read a {kind}_key_secret, but not a {kind}_key_file.
   {auth}
 
 nodesets:
@@ -48,6 +48,8 @@ nodesets:
     # Tried in order: reservation, spot, preemptible, on_demand or flex_start.
     capacity: [{capacity}]
 """
+# The last has a default, so it counts only when no other is given.
+_AUTH_KEYS = ("slurm_key_secret", "slurm_key_file", "munge_key_file", "munge_key_secret")
 _FLAG_OF_KEY = {
     "project_id": "--project",
     "nodeset_name": "--nodeset",
@@ -73,6 +75,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
     key = parser.add_mutually_exclusive_group()
     key.add_argument("--munge-key-secret", default="munge", metavar="NAME", help="default: munge")
     key.add_argument("--munge-key-file", metavar="PATH", help="a root-only file on the workers")
+    key.add_argument("--slurm-key-secret", metavar="NAME", help="for AuthType=auth/slurm")
+    key.add_argument("--slurm-key-file", metavar="PATH", help="for the same, a root-only file")
     add("--enable", action="store_true", help="set tpu: true, which lets jobs create TPUs")
     add("--schema", action="store_true", help="print the config's JSON Schema instead")
     add_output_options(parser)
@@ -87,6 +91,8 @@ def run(args: argparse.Namespace) -> int:
         raise UsageError(f"init needs {', '.join(missing)}; see slurm-tpu init --help")
     if args.slices < 1:
         raise UsageError("--slices: must be at least 1")
+    if empty := next((key for key in _AUTH_KEYS if vars(args)[key] == ""), None):
+        raise UsageError(f"--{empty.replace('_', '-')}: is empty")
     text = _config_text(args)
     try:
         parse_config(text)
@@ -102,14 +108,15 @@ def _config_text(args: argparse.Namespace) -> str:
     if accelerator is None:
         unknown = accelerators.unknown_type(type_name)
         raise UsageError(f"--type: {unknown.cause}; {unknown.fix}")
-    key_kind = "munge_key_file" if args.munge_key_file else "munge_key_secret"
+    auth_key = next(key for key in _AUTH_KEYS if vars(args)[key] is not None)
     texts = {name: vars(args)[name] for name in ("cluster_name", "project", "zone", "image")}
     texts["controller"] = args.controller or socket.gethostname()
     texts["nodeset"] = args.nodeset or type_name
     return TEMPLATE.format(
         **{name: _scalar(text) for name, text in texts.items()},
         enable=json.dumps(args.enable),
-        auth=f"{key_kind}: {_scalar(vars(args)[key_kind])}",
+        kind=auth_key.partition("_")[0],
+        auth=f"{auth_key}: {_scalar(vars(args)[auth_key])}",
         type=type_name,
         hosts=accelerator.hosts,
         node_count=args.slices * accelerator.hosts,

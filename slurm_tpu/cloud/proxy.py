@@ -20,7 +20,7 @@ _METADATA_HOSTS = (
 _METADATA_VARIABLES = ("GCE_METADATA_HOST", "GCE_METADATA_ROOT", "GCE_METADATA_IP")
 
 
-def grpc_options(proxy: str) -> list[tuple[str, str]]:
+def grpc_options(proxy: str) -> list[tuple[str, str | int]]:
     """The channel options for this proxy; none if there is no proxy."""
     if not proxy:
         return []

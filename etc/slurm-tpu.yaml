@@ -31,6 +31,7 @@ nodesets:
     node_type: v6e-4
     node_count_dynamic_max: 2
     docker_image: &worker us-docker.pkg.dev/my-project/slurm/worker:1
+    egress: private_google_access # which the subnetwork must have, as hosts get no public address
 
   # Four slices of four hosts for training, on the cheapest capacity that has room.
   - nodeset_name: pod
@@ -38,6 +39,7 @@ nodesets:
     node_type: v6e-16
     node_count_dynamic_max: 16 # hosts, not slices
     docker_image: *worker
+    egress: private_google_access
     preemption_signal: USR1
     capacity:
       - {kind: reservation, reservation: projects/owner/reservations/big, max_slices: 2}
@@ -50,6 +52,7 @@ nodesets:
     node_type: v6e-8
     node_count_dynamic_max: 1
     docker_image: *worker
+    egress: nat # the service's image is on Docker Hub
     services:
       - name: vllm
         image: vllm/vllm-tpu

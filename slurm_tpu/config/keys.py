@@ -206,6 +206,10 @@ NODESET = Record(
         ),
         "enable_public_ip": Key(FLAG, "Give each host a public IP", also=("enable_public_ips",)),
         "disable_public_ips": Key(FLAG, "The opposite of enable_public_ip"),
+        "egress": Key(
+            choice(*(route.value for route in model.Egress)),
+            "The route out that the subnetwork gives hosts with no public IP",
+        ),
         "service_account": Key(SERVICE_ACCOUNT, "Who the hosts act as"),
         "service_account_email": Key(names.EMAIL, "The same as service_account.email"),
         "service_account_scopes": Key(_SCOPES, "The same as service_account.scopes"),

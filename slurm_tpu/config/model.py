@@ -32,6 +32,13 @@ class Tier(str, Enum):
     FLEX_START = "flex_start"
 
 
+class Egress(str, Enum):
+    """How hosts with no public address reach out of their VPC."""
+
+    PRIVATE_GOOGLE_ACCESS = "private_google_access"
+    NAT = "nat"
+
+
 class Reservation(Value, frozen=True, kw_only=True):
     project: str  # the owner's
     name: str
@@ -133,6 +140,7 @@ class Nodeset(Value, frozen=True, kw_only=True):
     network: str = ""  # projects/P/global/networks/N; empty: the API's default
     subnetwork: str = ""  # projects/P/regions/R/subnetworks/S; empty: the API's default
     enable_public_ip: bool = False
+    egress: Egress | None = None  # the admin's word, which only `check` reads
     service_account: ServiceAccount = ServiceAccount()
     labels: dict[str, str] = {}
     tags: tuple[str, ...] = ()

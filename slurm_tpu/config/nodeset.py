@@ -13,6 +13,7 @@ from slurm_tpu.config import accelerators, capacity, containers, resources, slur
 from slurm_tpu.config.model import (
     Accelerator,
     DataDisk,
+    Egress,
     NetworkStorage,
     Nodeset,
     ServiceAccount,
@@ -167,6 +168,7 @@ def _networking(section: Section, project: str, zone: str) -> dict[str, Any]:
         "network": network,
         "subnetwork": subnetwork,
         "enable_public_ip": bool(public) or private is False,
+        "egress": section.resolve("egress", Egress),
     }
 
 

@@ -90,7 +90,11 @@ def test_a_rung_that_asks_to_queue_waits_half_the_resume_timeout_unless_told():
 def test_a_named_reservation_waits_minutes_and_leaves_time_for_later_rungs(
     ladder, resume_timeout, waits
 ):
-    pod = POD | {"capacity": ladder, "timeouts": {"resume_timeout": resume_timeout}}
+    pod = POD | {
+        "capacity": ladder,
+        "timeouts": {"resume_timeout": resume_timeout},
+        "egress": "nat",
+    }
     config = config_with(nodesets=[pod])
     assert [each.max_wait for each in config.nodesets[0].capacity] == waits
     assert [each for each in check_config(config) if each.level == "warning"] == []

@@ -135,7 +135,7 @@ def test_offline_remarks_do_not_fail_the_check(cli, saved, text, remark):
 
 
 def test_a_plain_config_draws_no_remark(cli, saved):
-    path = saved(text_of({"tpu": True}, **ONE_VM))
+    path = saved(text_of({"tpu": True}, **ONE_VM, egress="nat"))
     report = json.loads(cli("check", "--offline", "--json", "--config", path).out)
     assert report["ok"]
     assert [finding["level"] for finding in report["findings"]] == ["ok"]

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from slurm_tpu.cli.checks.findings import Finding, note, warning
+from slurm_tpu.cli.checks.routes import check_routes
 from slurm_tpu.config import accelerators, resources
 from slurm_tpu.config.model import Auth, Config, Nodeset, Rung, Tier
 from slurm_tpu.config.scalars import duration_text
@@ -26,6 +27,7 @@ def check_config(config: Config) -> Iterator[Finding]:
     for nodeset in config.nodesets:
         for check in (_size, _preservation, _software, _ladder, _storage, _services):
             yield from check(nodeset)
+        yield from check_routes(config, nodeset)
 
 
 def _auth(auth: Auth) -> Iterator[Finding]:

@@ -45,8 +45,8 @@ nodesets:
     node_count_dynamic_max: {node_count}
     # Any image with slurmd and munged, of a Slurm version that the controller accepts.
     docker_image: {image}
-    # Hosts have no public address. Once the subnetwork has a route out, name it here, or nat.
-    # egress: private_google_access
+    # Hosts have no public address. Once the subnetwork has Private Google Access (or NAT), say so:
+    # egress: private_google_access # or nat
     # Tried in order: reservation, spot, preemptible, on_demand or flex_start.
     capacity: [{capacity}]
 """

@@ -183,4 +183,5 @@ def test_keepalive_ends_a_call_on_a_silent_connection(endpoints, control, relay,
     with pytest.raises(CloudError) as caught:
         get_node(shared, 20)
     assert caught.value.__cause__.code().name == "UNAVAILABLE"
-    assert get_node(shared, LONG) == node
+    # gRPC may yet give the next call to the connection that it is closing, so ask as a read does.
+    assert tpu_api._retried(get_node)(shared, LONG) == node

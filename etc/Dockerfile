@@ -17,9 +17,10 @@ ARG SLURM_RELEASES=https://download.schedmd.com/slurm
 ARG SLURM_TAGS=https://github.com/SchedMD/slurm/archive/refs/tags
 RUN : "${SLURM_VERSION:?pass --build-arg SLURM_VERSION with the version that slurmctld -V prints}"
 # Without D-Bus's headers, configure silently leaves out cgroup v2, which TPU VMs use.
+# Without libjwt's, it leaves out auth/slurm, which Slurm has from 23.11.
 RUN apt-get update && DEBIAN_FRONTEND=noninteractive apt-get install -y --no-install-recommends \
     bzip2 ca-certificates curl gcc libc6-dev libdbus-1-dev libhwloc-dev libjson-c-dev \
-    libmunge-dev libnuma-dev libyaml-dev make perl pkg-config python3
+    libjwt-dev libmunge-dev libnuma-dev libyaml-dev make perl pkg-config python3
 WORKDIR /tmp/slurm
 # 24.11.5 is tagged slurm-24-11-5-1. A version such as 25.11.0-0rc1 brings its own last part.
 RUN fetch() { \
@@ -36,13 +37,15 @@ RUN fetch() { \
 RUN ./configure --prefix=/usr/local --sysconfdir=/etc/slurm --disable-slurmrestd --disable-static \
     && make -j"$(nproc)" \
     && make install-strip DESTDIR=/staged \
-    && test -e /staged/usr/local/lib/slurm/cgroup_v2.so
+    && test -e /staged/usr/local/lib/slurm/cgroup_v2.so \
+    && { test ! -d src/plugins/auth/slurm || test -e /staged/usr/local/lib/slurm/auth_slurm.so; }
 
 FROM ${BASE_IMAGE}
 USER root
 # The package makes a key of its own. The cluster's arrives at boot.
+# libjwt's package has another number in each release of Debian and Ubuntu.
 RUN apt-get update && DEBIAN_FRONTEND=noninteractive apt-get install -y --no-install-recommends \
-    libdbus-1-3 libhwloc15 libjson-c5 libnuma1 libyaml-0-2 munge \
+    libdbus-1-3 libhwloc15 libjson-c5 '^libjwt[0-9]+$' libnuma1 libyaml-0-2 munge \
     && rm -rf /var/lib/apt/lists/* /etc/munge/munge.key
 COPY --from=build /staged/usr/local/bin /usr/local/bin
 COPY --from=build /staged/usr/local/lib /usr/local/lib

@@ -14,6 +14,7 @@ slurm:
 
 auth:
   # Jobs can read this secret. If not all users are trusted, use munge_key_file instead.
+  # With AuthType=auth/slurm, the keys are slurm_key_secret and slurm_key_file.
   munge_key_secret: projects/my-project/secrets/munge
 
 timeouts:
@@ -30,6 +31,7 @@ nodesets:
     node_type: v6e-4
     node_count_dynamic_max: 2
     docker_image: &worker us-docker.pkg.dev/my-project/slurm/worker:1
+    egress: private_google_access # which the subnetwork must have, as hosts get no public address
 
   # Four slices of four hosts for training, on the cheapest capacity that has room.
   - nodeset_name: pod
@@ -37,6 +39,7 @@ nodesets:
     node_type: v6e-16
     node_count_dynamic_max: 16 # hosts, not slices
     docker_image: *worker
+    egress: private_google_access
     preemption_signal: USR1
     capacity:
       - {kind: reservation, reservation: projects/owner/reservations/big, max_slices: 2}
@@ -49,6 +52,7 @@ nodesets:
     node_type: v6e-8
     node_count_dynamic_max: 1
     docker_image: *worker
+    egress: nat # the service's image is on Docker Hub
     services:
       - name: vllm
         image: vllm/vllm-tpu

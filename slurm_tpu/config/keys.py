@@ -156,16 +156,12 @@ NETWORK_STORAGE = ListOf(
     )
 )
 
+GENERATION = Scalar(choice(*accelerators.GENERATIONS, also={"v5e": "v5litepod"}).parse)
+TOPOLOGY = matching(r"[1-9][0-9]{0,3}(x[1-9][0-9]{0,3}){1,2}", "AxB or AxBxC", lower=True)
 ACCELERATOR_CONFIG = Record(
     {
-        "version": Key(
-            Scalar(choice(*accelerators.GENERATIONS, also={"v5e": "v5litepod"}).parse),
-            "The generation, such as V4 or V6E",
-        ),
-        "topology": Key(
-            matching(r"[1-9][0-9]{0,3}(x[1-9][0-9]{0,3}){1,2}", "AxB or AxBxC", lower=True),
-            "The chips' layout, such as 2x2x4",
-        ),
+        "version": Key(GENERATION, "The generation, such as V4 or V6E"),
+        "topology": Key(TOPOLOGY, "The chips' layout, such as 2x2x4"),
     }
 )
 
@@ -210,6 +206,10 @@ NODESET = Record(
         ),
         "enable_public_ip": Key(FLAG, "Give each host a public IP", also=("enable_public_ips",)),
         "disable_public_ips": Key(FLAG, "The opposite of enable_public_ip"),
+        "egress": Key(
+            choice(*(route.value for route in model.Egress)),
+            "The route out that the subnetwork gives hosts with no public IP",
+        ),
         "service_account": Key(SERVICE_ACCOUNT, "Who the hosts act as"),
         "service_account_email": Key(names.EMAIL, "The same as service_account.email"),
         "service_account_scopes": Key(_SCOPES, "The same as service_account.scopes"),
@@ -265,7 +265,7 @@ ENDPOINTS = Record(
         "compute": Key(names.URL, "The Compute Engine API"),
         "secret_manager": Key(names.URL, "Secret Manager, as workers reach it"),
         "insecure": Key(FLAG, "Use plain text and no credentials, for an emulator"),
-        "proxy": Key(names.URL, "An HTTP proxy for the controller's calls to these APIs"),
+        "proxy": Key(names.PROXY, "An HTTP proxy for the controller's calls to these APIs"),
     },
     model.Endpoints,
 )
@@ -288,7 +288,7 @@ CONFIG = Record(
         "log_dir": Key(PATH, "Where the logs are kept"),
         "metrics_file": Key(PATH, "The Prometheus textfile; slurm-tpu.prom in log_dir by default"),
         "slurm": Key(SLURM, "A mapping with controller: HOST", required=True),
-        "auth": Key(AUTH, "A mapping with munge_key_secret or munge_key_file", required=True),
+        "auth": Key(AUTH, "A mapping with one key, such as munge_key_secret", required=True),
         "endpoints": Key(ENDPOINTS, "Where the APIs are; Google's by default"),
         "timeouts": Key(TIMEOUTS, "Timeouts for every nodeset"),
         "limits": Key(LIMITS, "Brakes on automatic repair"),

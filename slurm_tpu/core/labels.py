@@ -91,8 +91,9 @@ def site_hash(site: Site) -> str:
 
 
 def fingerprint(config: Config, nodeset: Nodeset) -> str:
-    """Changes with any edit that could mend a nodeset's boots."""
-    return _digest((nodeset, config.auth, config.slurm, config.endpoints))
+    """Changes with any edit that could mend a nodeset's boots. The proxy may hold a password."""
+    endpoints = msgspec.structs.replace(config.endpoints, proxy="")
+    return _digest((nodeset, config.auth, config.slurm, endpoints))
 
 
 def _spec_values(kind: type[Value], value: Value) -> dict[str, object]:

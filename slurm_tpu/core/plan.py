@@ -136,7 +136,7 @@ def _leaves_litter(view: View) -> bool:
 
 def _by_phase(view: View, fleet: Fleet) -> Step:
     if view.kept:
-        return keeping.decide(view, fleet)
+        return keeping.decide(view)
     step = keeping.end(view)
     return step if step.actions else step.then(_by_slurms_phase(after(view, step), fleet))
 

@@ -3,7 +3,6 @@
 from slurm_tpu.core import components, nodes
 from slurm_tpu.core.actions import NodeChange
 from slurm_tpu.core.events import Kind
-from slurm_tpu.core.fleet import Fleet
 from slurm_tpu.core.hosts import Host, our_reason, utc_text, with_keep
 from slurm_tpu.core.memory import Phase
 from slurm_tpu.core.step import Step, event
@@ -36,7 +35,7 @@ def drain_until(view: View, until: float) -> nodes.Actions:
     )
 
 
-def decide(view: View, fleet: Fleet) -> Step:
+def decide(view: View) -> Step:
     """Keeps the hosts drained, which a power-down undoes. A job that is running goes on."""
     until, record = view.kept_until, view.record
     why = f"kept until {utc_text(until)}"
@@ -47,7 +46,7 @@ def decide(view: View, fleet: Fleet) -> Step:
     # Slurm would leave these POWERING_UP for good.
     booting = [host for host in view.hosts if "powering_up" in host.flags]
     reason = with_keep(_reason(booting[0]), until) if booting else ""
-    actions = components.take_down(view, fleet, booting, reason) or drain_until(view, until)
+    actions = components.take_down(view, booting, reason) or drain_until(view, until)
     return Step(view.record, why if actions else "", actions, events)
 
 

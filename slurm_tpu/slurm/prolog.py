@@ -20,6 +20,7 @@ def prolog_script(target: Target) -> str:
         "site_epilog": epilogs[-1] if epilogs and target.version < HOOKS_ACCUMULATE else "",
         "site_prolog": scripts[-1] if scripts and is_slurms_prolog(target) else "",
         "bin_dir": target.config.slurm.bin_dir,
+        "slurm_conf": str(target.folder / target.site.path.name),
         "room": f"{target.config.state_dir}/waiting",
         "patience": str(patience(target)),
     }

@@ -143,6 +143,12 @@ def test_the_sites_prolog_runs_first_and_its_failure_stands(prologs, tmp_path):
     assert [prologs.start(job, "cpu1").wait(60) for job in (0, 7)] == [0, 7]
 
 
+def test_it_asks_the_slurm_of_the_slurm_conf_beside_it(prologs, tmp_path):
+    write_file(tmp_path / "squeue", '#!/bin/sh\necho "$SLURM_CONF" > "$0.conf"\n', 0o755)
+    assert prologs.start(1).wait(60) == 0
+    assert (tmp_path / "squeue.conf").read_text() == f"{tmp_path}/slurm.conf\n"
+
+
 def test_the_script_passes_shellcheck(prologs, tmp_path):
     checked = subprocess.run(["shellcheck", tmp_path / "slurm-tpu-prolog.sh"], capture_output=True)
     assert (checked.stdout, checked.returncode) == (b"", 0)

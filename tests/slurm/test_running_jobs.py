@@ -112,3 +112,11 @@ def test_the_prolog_ends_with_the_jobs_hold_on_its_nodes(site):
         for line in (site.cluster.log / "slurmctld.log").read_text().splitlines()
         if any(f"JobId={job} " in line for job in jobs)
     )
+
+
+def test_the_prolog_waits_where_slurm_conf_is_not_in_etc_slurm(cluster):
+    site = LiveSite(cluster, "SchedulerParameters=batch_sched_delay=0", nodeset())
+    cluster.run("mount", "-t", "tmpfs", "tmpfs", "/etc/slurm")
+    cluster.controller.env["SLURM_CONF"] = str(cluster.etc / "slurm.conf")
+    job = site.start().submit("-p", "pod")
+    wait_for(lambda: tickets(site, job), "the job's ticket")

@@ -15,7 +15,9 @@ on_a_tpu() {
   return 1
 }
 
+# slurmctld does not tell this script where its slurm.conf is.
 ask() {
+  [[ ! -r $slurm_conf ]] || export SLURM_CONF=$slurm_conf
   timeout -s KILL 4 "$bin_dir/$1" "${@:2}" 9>&-
 }
 

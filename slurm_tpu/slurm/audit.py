@@ -7,12 +7,23 @@ from pathlib import Path
 
 from slurm_tpu.config.model import Config
 from slurm_tpu.errors import UsageError
-from slurm_tpu.slurm import hazards, hostlist, install, records, rendered, steps, topology, version
+from slurm_tpu.slurm import (
+    hazards,
+    hostlist,
+    install,
+    records,
+    rendered,
+    steps,
+    suspending,
+    topology,
+    version,
+)
 from slurm_tpu.slurm.conffile import parse_lines
-from slurm_tpu.slurm.hazards import Finding
+from slurm_tpu.slurm.findings import Finding
 from slurm_tpu.slurm.live import Live, parse_records
+from slurm_tpu.slurm.refusals import refusals
 from slurm_tpu.slurm.render import render
-from slurm_tpu.slurm.settings import Setting, cluster_settings
+from slurm_tpu.slurm.settings import PROGRAM_KEYS, Setting, cluster_settings
 from slurm_tpu.slurm.siteconf import SiteConf
 from slurm_tpu.slurm.target import Programs, SiteFiles, Target
 
@@ -20,7 +31,6 @@ __all__ = ["Finding", "Installation", "audit", "read_installation"]
 
 _RENDER = "run `slurm-tpu render`, then restart slurmctld"
 _RESTART = "restart slurmctld"
-_PROGRAM_KEYS = ("ResumeProgram", "SuspendProgram", "ResumeFailProgram")
 _PARTITION_KEYS = ("Nodes", "MinNodes", "MaxNodes", "OverSubscribe", "LLN")
 
 
@@ -34,7 +44,7 @@ class Installation:
 def read_installation(slurm_conf: Path) -> Installation:
     """Raises UsageError for a file that cannot be read."""
     files = install.read_site_files(slurm_conf)
-    included = (rendered.CONF_FILE, rendered.TOPOLOGY_FILE)
+    included = (rendered.CONF_FILE, rendered.TOPOLOGY_FILE, rendered.GRES_FILE)
     texts = {name: install.text_if_any(slurm_conf.with_name(name)) for name in included}
     folder = Path(_notes(texts[rendered.CONF_FILE] or "").get("folder", slurm_conf.parent))
     for name in (rendered.GUARD_FILE, rendered.PROLOG_FILE, rendered.TOPOLOGY_YAML_FILE):
@@ -48,19 +58,31 @@ def read_installation(slurm_conf: Path) -> Installation:
 def audit(config: Config, installation: Installation, live: Live | None) -> list[Finding]:
     """Every finding, each with its fix. With no `live`, only the files are judged."""
     site = installation.files.conf
-    settings = list(hazards.setting_hazards(live.settings if live else site))
     try:
         target = _target(config, installation, live)
-        if target is None:
-            path = site.path.with_name(rendered.CONF_FILE)
-            return [Finding("error", f"{path} is missing or damaged", _RENDER), *settings]
-        found = [*_stale(target, installation), *_missing_lines(target)]
-        # Until the files are right, the controller cannot be.
-        if live and not found:
-            found += _not_in_force(target, live)
-        return [*found, *settings, *hazards.site_hazards(target)]
+        found = refusals(target) or _out_of_step(target, installation, live)
+        return [*found, *_setting_hazards(site, live, target), *hazards.site_hazards(target)]
     except UsageError as error:
-        return [Finding("error", str(error), f"mend that, {_RENDER}"), *settings]
+        mend = Finding("error", str(error), f"mend that, {_RENDER}")
+        return [mend, *_setting_hazards(site, live, None)]
+
+
+def _out_of_step(target: Target, installation: Installation, live: Live | None) -> list[Finding]:
+    notes = _notes(installation.ours.get(rendered.CONF_FILE, ""))
+    if not {"folder", "slurm_version"} <= notes.keys():
+        path = target.site.path.with_name(rendered.CONF_FILE)
+        return [Finding("error", f"{path} is missing or damaged", _RENDER)]
+    found = [*_stale(target, installation), *_missing_lines(target)]
+    # Until the files are right, the controller cannot be.
+    return found if found or not live else list(_not_in_force(target, live))
+
+
+def _setting_hazards(site: SiteConf, live: Live | None, target: Target | None) -> list[Finding]:
+    """Those in the files, as `render` names them, then those that only the controller has."""
+    written = list(hazards.setting_hazards(site, target))
+    fixes = {finding.fix for finding in written}
+    running = hazards.setting_hazards(live.settings, target) if live else ()
+    return [*written, *(finding for finding in running if finding.fix not in fixes)]
 
 
 def _notes(text: str) -> dict[str, str]:
@@ -73,22 +95,21 @@ def _notes(text: str) -> dict[str, str]:
 def _programs(text: str) -> Programs:
     path = Path(rendered.CONF_FILE)
     ours = SiteConf(path, tuple(parse_lines(text, path)))
-    return Programs(*(ours.get(key) or "" for key in _PROGRAM_KEYS))
+    return Programs(*(ours.get(key) or "" for key in PROGRAM_KEYS))
 
 
-def _target(config: Config, installation: Installation, live: Live | None) -> Target | None:
-    """Today's config and site, with the options of the last render."""
+def _target(config: Config, installation: Installation, live: Live | None) -> Target:
+    """Today's config and site, with the options of the last render, if there was one."""
     text = installation.ours.get(rendered.CONF_FILE, "")
     notes = _notes(text)
-    if not {"folder", "slurm_version"} <= notes.keys():
-        return None
     running = live.settings.get("SLURM_VERSION") if live else None
+    release = running or notes.get("slurm_version")
     return Target(
         config=config,
         files=installation.files,
-        version=version.parse_version(running or notes["slurm_version"]),
+        version=version.parse_version(release) if release else version.OLDEST,
         programs=_programs(text),
-        folder=Path(notes["folder"]),
+        folder=Path(notes.get("folder", installation.files.conf.path.parent)),
     )
 
 
@@ -116,7 +137,7 @@ def _not_in_force(target: Target, live: Live) -> Iterator[Finding]:
         if not _holds(running, setting)
     ]
     differences += _partition_differences(target, live)
-    if not target.uses_topology_yaml:
+    if target.uses_topology_conf:
         differences += _switch_differences(target, live)
     if differences:
         more = f", and {len(differences) - 5} more" if len(differences) > 5 else ""
@@ -125,9 +146,11 @@ def _not_in_force(target: Target, live: Live) -> Iterator[Finding]:
 
 
 def _holds(running: SiteConf, setting: Setting) -> bool:
-    """scontrol respells three of them, so those are judged by what we need from them."""
+    """scontrol respells four of them, so those are judged by what we need from them."""
     if setting.key == "SuspendTime":
         return not (running.get(setting.key) or "").isdecimal()
+    if setting.key == "SuspendExcStates":
+        return not suspending.excludes_cloud(running)
     if setting.key == "SuspendExcNodes":
         return running.get(setting.key) is not None
     have = {word.lower() for value in running.get_all(setting.key) for word in value.split(",")}

@@ -15,6 +15,8 @@ def guard_script(target: Target) -> str:
         "-- The site's partitions that take in TPU nodes among others, as Nodes=ALL does.",
         *_table("MIXED", {line.value: 1 for line in mixed_partitions(target)}),
         f"local TPU_NODES = {lua_string(hostlist.fold(target.nodes))}",
+        "-- Under TopologyParam=TopoOptional, Slurm heeds switches only for a job with --switches.",
+        f"local TOPOLOGY_IS_OPTIONAL = {'true' if target.topology_is_optional else 'false'}",
     ]
     template = resources.files(__package__).joinpath("templates/submit.lua").read_text("utf-8")
     return "\n".join([*lines, "", template])

@@ -1,32 +1,18 @@
-"""Settings of the site's that we leave alone, but that would hurt TPU jobs."""
+"""Settings of the site's that we leave alone, but that would hurt TPU jobs or its own."""
 
-import re
 from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import Literal
 
-from slurm_tpu.slurm import guard, hostlist, prolog
-from slurm_tpu.slurm.conffile import quote
-from slurm_tpu.slurm.rendered import PROLOG_FILE
+from slurm_tpu.slurm import gres, guard, hostlist, needs, prolog, suspending
+from slurm_tpu.slurm.conffile import Line, quote
+from slurm_tpu.slurm.findings import Finding, Severity, error_at, warning_at
+from slurm_tpu.slurm.rendered import GUARD_FILE, PROLOG_FILE
 from slurm_tpu.slurm.settings import NODE_HOOKS, accumulates
 from slurm_tpu.slurm.siteconf import SiteConf
 from slurm_tpu.slurm.target import Target, hosts
 
-Severity = Literal["error", "warning"]
-
-
-@dataclass(frozen=True)
-class Finding:
-    severity: Severity
-    message: str
-    fix: str
-
+__all__ = ["Finding", "Severity", "setting_hazards", "site_hazards"]
 
 _SPLITS = "makes Slurm ignore the topology, so a job could get hosts of several slices"
-_REQUIRED_PLUGIN = re.compile(r"^[ \t]*required[ \t]+(\S+)", re.MULTILINE)
-_DEVICE_ON_EVERY_NODE = re.compile(
-    r"^(?![^#\n]*NodeName=)[^#\n]*\b(?:Multiple)?Files?=(\S+)", re.MULTILINE | re.IGNORECASE
-)
 _LISTED: tuple[tuple[Severity, str, str, str], ...] = (
     ("error", "SelectTypeParameters", "CR_LLN", _SPLITS),
     ("error", "SchedulerParameters", "bf_busy_nodes", _SPLITS),
@@ -34,55 +20,76 @@ _LISTED: tuple[tuple[Severity, str, str, str], ...] = (
     ("error", "JobSubmitPlugins", "all_partitions", "sends every job to the TPU partitions too"),
     ("error", "JobSubmitPlugins", "partition", "may pick a TPU partition behind the guard's back"),
     ("warning", "SlurmctldParameters", "cloud_dns", "needs DNS names, which TPU hosts lack"),
+    (
+        "warning",
+        "SlurmctldParameters",
+        "max_powered_nodes",
+        "counts TPU hosts too, so they and your own nodes can keep each other from waking",
+    ),
+    ("warning", "SlurmctldParameters", "power_save_min_interval", "delays the waking of a slice"),
+    (
+        "warning",
+        "SlurmctldParameters",
+        "reboot_from_controller",
+        "hands the reboot of a TPU host to your RebootProgram, which cannot reach it",
+    ),
     ("warning", "LaunchParameters", "disable_send_gids", "needs each job's user in the image"),
 )
 
 
-def setting_hazards(conf: SiteConf) -> Iterator[Finding]:
-    """`conf` is the site's file, or what the running controller reports."""
+def setting_hazards(conf: SiteConf, target: Target | None = None) -> Iterator[Finding]:
+    """`conf` is the site's file, or what the running controller reports.
+
+    With a `target`, those that its render makes harmless are left out.
+    """
     for severity, key, word, harm in _LISTED:
-        if conf.has(key, word) or conf.has(key, f"job_submit/{word}"):
-            yield Finding(severity, f"{key}={word} {harm}", f"remove {word} from {key}")
-    if (auth := conf.get("AuthType") or "auth/munge") != "auth/munge":
-        message = f"AuthType is {auth}, but workers authenticate with munge"
-        yield Finding("error", message, "set AuthType=auth/munge")
-    if conf.get("JobRequeue") == "0":
+        line = conf.line(key)
+        names = [item.partition("=")[0] for item in conf.plugins(key)]
+        if line and word.lower() in names and not (target and _is_harmless(word, harm, target)):
+            message = f"{line.where}: {key}={word} {harm}"
+            yield Finding(severity, message, f"remove {word} from {key}")
+    if (line := conf.line("JobRequeue")) and conf.get("JobRequeue") == "0":
         message = "with JobRequeue=0, a batch job that loses its slice fails for good"
-        yield Finding("warning", message, "submit TPU jobs with --requeue")
+        yield warning_at(line, message, "submit TPU jobs with --requeue")
 
 
 def site_hazards(target: Target) -> Iterator[Finding]:
     yield from _partition_hazards(target)
     yield from _switch_hazards(target)
+    yield from _unused_files(target)
     yield from _hook_hazards(target)
-    yield from _image_hazards(target)
+    yield from suspending.suspend_hazards(target)
+    yield from gres.gres_hazards(target)
+    yield from needs.worker_needs(target)
 
 
-def _image_hazards(target: Target) -> Iterator[Finding]:
-    """Workers are sent the site's files, which may name things that only its own nodes have."""
-    if folder := target.site.get("PluginDir"):
-        message = f"workers will look for Slurm's plugins in PluginDir={folder}"
-        yield Finding("warning", message, "keep them there in the image, or remove PluginDir")
-    if "pmix" in (mpi := target.site.get("MpiDefault") or ""):
-        message = f"MpiDefault={mpi} makes every step need PMIx, which etc/Dockerfile leaves out"
-        yield Finding("warning", message, "build the image with PMIx, or use srun --mpi=none")
-    for plugin in _REQUIRED_PLUGIN.findall(target.files.plugstack or ""):
-        message = f"plugstack.conf requires {plugin}, so slurmd will not start without it"
-        yield Finding("warning", message, "put it in the image, or make it optional")
-    if found := _DEVICE_ON_EVERY_NODE.search(target.files.gres or ""):
-        message = f"gres.conf expects {found[1]} on every node, so slurmd will not start on a TPU"
-        yield Finding("warning", message, "give each of its File= lines a NodeName=")
+def _is_harmless(word: str, harm: str, target: Target) -> bool:
+    guarded = word == "TopoOptional" and target.topology_is_optional
+    return guarded or (harm == _SPLITS and not target.has_multi_host)
+
+
+def _unused_files(target: Target) -> Iterator[Finding]:
+    """Slurm reads them only because of our settings."""
+    switches = [line for line in target.files.topology or () if line.key == "switchname"]
+    if switches and target.uses_topology_conf and target.site_topology != "tree":
+        message = "these switches are unused without our TopologyPlugin, but now place your jobs"
+        yield warning_at(switches[0], message, "remove them, or set TopologyPlugin=topology/tree")
+    script = (target.files.job_submit or "").partition(GUARD_FILE)[0]
+    if "slurm_job_submit" in script and "lua" not in target.site.plugins("JobSubmitPlugins"):
+        path = target.site.path.with_name("job_submit.lua")
+        message = (
+            f"{path}: this script is unused without our JobSubmitPlugins, but now sees every job"
+        )
+        yield Finding("warning", message, "remove your code, or add lua to JobSubmitPlugins")
 
 
 def _partition_hazards(target: Target) -> Iterator[Finding]:
     for line in guard.mixed_partitions(target):
-        own = [name for name in target.site_nodes if name in target.site_partitions[line]]
-        yield Finding(
-            "warning",
-            f"{line.where}: the partition {line.value} takes in TPU nodes among others; "
-            "the guard keeps its jobs off them",
-            f"set Nodes={quote(hostlist.fold(own))} there",
+        message = (
+            f"the partition {line.value} takes in TPU nodes among others; "
+            "the guard keeps its jobs off them"
         )
+        yield warning_at(line, message, _own_nodes_only(target, line))
     sizes = guard.slice_sizes(target)
     alternates = {line.value: line.get("Alternate") for line in target.site_partitions}
     alternates |= {each.name: each.partition_conf.get("Alternate") for each in target.nodesets}
@@ -90,13 +97,20 @@ def _partition_hazards(target: Target) -> Iterator[Finding]:
         if alternate and sizes.get(alternate, 1) not in (1, sizes.get(name)):
             message = f"Alternate={alternate} moves jobs of {name} onto slices, past the guard"
             yield Finding("error", message, f"remove Alternate from the partition {name}")
-    for line in target.site_partitions:
-        if sizes.get(line.value, 1) > 1 and (line.get("LLN") or "").upper() == "YES":
-            yield Finding("error", f"{line.where}: LLN=YES {_SPLITS}", "remove it")
+    for line, values in target.site.resolved("PartitionName").items():
+        if sizes.get(line.value, 1) > 1 and values.get("lln", "").upper() == "YES":
+            yield error_at(line, f"LLN=YES {_SPLITS}", "set LLN=NO there")
+
+
+def _own_nodes_only(target: Target, partition: Line) -> str:
+    if target.has_dynamic_nodes:
+        return "give your own nodes a feature, and set Nodes= there to a NodeSet of that Feature"
+    own = [name for name in target.site_nodes if name in target.site_partitions[partition]]
+    return f"set Nodes={quote(hostlist.fold(own))} there"
 
 
 def _switch_hazards(target: Target) -> Iterator[Finding]:
-    for line in () if target.uses_topology_yaml else target.files.topology or ():
+    for line in target.files.topology or () if target.uses_topology_conf else ():
         below = hosts(line, line.get("Nodes") or "") + hosts(line, line.get("Switches") or "")
         if ours := [name for name in below if name in target.nodes]:
             yield Finding(
@@ -108,13 +122,14 @@ def _switch_hazards(target: Target) -> Iterator[Finding]:
 
 def _hook_hazards(target: Target) -> Iterator[Finding]:
     for key in NODE_HOOKS:
-        path = target.site.get(key)
-        if path and not path.startswith("/") and not accumulates(key, target.version):
+        line, path = target.site.line(key), target.site.get(key)
+        if line and path and not path.startswith("/") and not accumulates(key, target.version):
             message = f"{key}={path} has no fixed path, so TPU workers cannot add their own {key}"
-            yield Finding("warning", message, f"give {key} an absolute path")
-    if not prolog.is_slurms_prolog(target) and not target.files.prolog_calls_ours:
-        yield Finding(
-            "warning",
+            yield warning_at(line, message, f"give {key} an absolute path")
+    line = target.site.line("PrologSlurmctld")
+    if line and not prolog.is_slurms_prolog(target) and not target.files.prolog_calls_ours:
+        yield warning_at(
+            line,
             "TPU jobs will start up to 30 s late: beside your PrologSlurmctld, ours would let "
             "other jobs start before yours has ended",
             f"end {target.site.get('PrologSlurmctld')} with: exec {target.folder / PROLOG_FILE}",

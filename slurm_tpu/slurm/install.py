@@ -9,7 +9,7 @@ from pathlib import Path
 
 from slurm_tpu.errors import Error, UsageError
 from slurm_tpu.slurm import rendered
-from slurm_tpu.slurm.conffile import read_lines, read_text
+from slurm_tpu.slurm.conffile import Line, read_lines, read_text
 from slurm_tpu.slurm.prolog import site_scripts
 from slurm_tpu.slurm.siteconf import SiteConf, read_site_conf
 from slurm_tpu.slurm.target import Programs, SiteFiles
@@ -34,7 +34,13 @@ def read_site_files(slurm_conf: Path) -> SiteFiles:
         prolog_calls_ours=any(
             rendered.PROLOG_FILE.encode() in _head(Path(script)) for script in site_scripts(conf)
         ),
+        gres_lines=_lines_if_any(slurm_conf.with_name("gres.conf"), skip=rendered.GRES_FILE),
+        cgroup=_lines_if_any(slurm_conf.with_name("cgroup.conf")),
     )
+
+
+def _lines_if_any(path: Path, skip: str = "") -> tuple[Line, ...]:
+    return tuple(read_lines(path, skip)) if path.exists() else ()
 
 
 def text_if_any(path: Path) -> str | None:

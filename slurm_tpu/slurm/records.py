@@ -18,10 +18,18 @@ _NODE_RESETS = {
     "CoreSpecCount": "0",
     "CpuSpecList": "",
     "MemSpecLimit": "0",
+    "RestrictedCoresPerGPU": "0",
     "TmpDisk": "0",
     "Gres": "",
 }
-_PARTITION_RESETS = {"LLN": "NO", "MinNodes": "0", "MaxNodes": "UNLIMITED"}
+_PARTITION_RESETS = {
+    "LLN": "NO",
+    "MinNodes": "0",
+    "MaxNodes": "UNLIMITED",
+    "MaxCPUsPerNode": "UNLIMITED",
+    "MaxCPUsPerSocket": "UNLIMITED",
+    "PowerDownOnIdle": "NO",
+}
 _SOCKETS = ("Sockets", "SocketsPerBoard")
 
 
@@ -33,6 +41,7 @@ def node_record(target: Target, nodeset: Nodeset) -> dict[str, str]:
         "CPUs": str(_cpus(nodeset)),
         "RealMemory": str(nodeset.accelerator.memory_mb),
         **_resets(_NODE_RESETS, inherited),
+        **_resets({"SuspendTime": str(nodeset.timeouts.suspend_time)}, inherited),
         **nodeset.node_conf,
         "Features": ",".join(features(nodeset)),
     }
@@ -60,8 +69,9 @@ def partition_record(target: Target, nodeset: Nodeset) -> dict[str, str]:
         "SuspendTime": str(timeouts.suspend_time),
         "ResumeTimeout": str(timeouts.resume_timeout),
         "SuspendTimeout": str(timeouts.suspend_timeout),
-        **({"Topology": TOPOLOGY_NAME} if target.uses_topology_yaml else {}),
     }
+    if target.uses_topology_yaml and target.needs_switches:
+        record["Topology"] = TOPOLOGY_NAME
     return record | nodeset.partition_conf
 
 

@@ -11,6 +11,7 @@ from slurm_tpu.slurm.conffile import read_text
 CONF_FILE = "slurm-tpu.conf"
 TOPOLOGY_FILE = "slurm-tpu-topology.conf"
 TOPOLOGY_YAML_FILE = "slurm-tpu-topology.yaml"
+GRES_FILE = "slurm-tpu-gres.conf"
 GUARD_FILE = "slurm-tpu-submit.lua"
 PROLOG_FILE = "slurm-tpu-prolog.sh"
 

@@ -6,17 +6,19 @@ Slurm keeps only the last of a repeated key, so ours must carry the site's part 
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from slurm_tpu.slurm import hostlist, prolog, version
+from slurm_tpu.slurm import hostlist, prolog, suspending, version
 from slurm_tpu.slurm.rendered import PROLOG_FILE
 from slurm_tpu.slurm.siteconf import SiteConf
 from slurm_tpu.slurm.target import Target
 
+PROGRAM_KEYS = ("ResumeProgram", "SuspendProgram", "ResumeFailProgram")
 NODE_HOOKS = ("Prolog", "Epilog", "TaskProlog")
 _ACCUMULATING = ("Prolog", "Epilog", "PrologSlurmctld", "EpilogSlurmctld")
 NO_OP = "/bin/true"
 
 # Slurm's default is the credential lifetime, 120 s, which is the site's to choose.
 _REQUEUE_DELAY = 5
+_MOST_NODES = 65536  # that Slurm allows
 
 
 @dataclass(frozen=True)
@@ -24,11 +26,12 @@ class Setting:
     key: str
     value: str
     why: str
-    default: str | None = None  # Slurm's own, where leaving it changes things for the site's nodes
+    default: str | None = None  # Slurm's own, where it has one
 
 
 def cluster_settings(target: Target) -> list[Setting]:
-    return [*_programs(target), *_power(target), *_scheduling(target), *_hooks(target)]
+    parts = (_programs, _power, _suspending, _topology, _scheduling, _hooks)
+    return [setting for part in parts for setting in part(target)]
 
 
 def accumulates(key: str, slurm: version.Version) -> bool:
@@ -45,15 +48,17 @@ def _programs(target: Target) -> Iterator[Setting]:
 
 def _power(target: Target) -> Iterator[Setting]:
     site = target.site
-    yield Setting("ResumeRate", "0", "any limit splits a slice over several calls")
-    yield Setting("SuspendRate", "0", "any limit splits a slice over several calls")
+    yield Setting("ResumeRate", "0", "any limit splits a slice over several calls", default="300")
+    yield Setting("SuspendRate", "0", "any limit splits a slice over several calls", default="60")
     yield Setting(
         "ReturnToService",
         "2",
         "a host that registers after a boot must not stay DOWN; this holds for every node",
         default="0",
     )
-    yield Setting("TreeWidth", "65533", "cloud nodes cannot pass messages on to one another")
+    width = "50" if target.version < version.NARROWER_TREE else "16"
+    why = "cloud nodes cannot pass messages on to one another, so no node does"
+    yield Setting("TreeWidth", "65533", why, default=width)
     wanted = ["enable_configless", "idle_on_node_suspend", "power_save_interval=1"]
     if target.version < version.LEARNS_ADDRESSES:
         wanted.append("cloud_reg_addrs")
@@ -61,25 +66,39 @@ def _power(target: Target) -> Iterator[Setting]:
     yield _merged(site, "SlurmctldParameters", wanted, why)
     if target.version < version.LISTS_SLEEPING_NODES:
         yield _merged(site, "PrivateData", ["cloud"], "sinfo would hide sleeping nodes")
-    static = [n for each in target.nodesets for n in target.names(each, each.node_count_static)]
-    if static:
-        value = ",".join(filter(None, [site.get("SuspendExcNodes"), hostlist.fold(static)]))
-        yield Setting("SuspendExcNodes", value, "static nodes stay up")
-    if _has_dormant_suspend_time(site):
-        why = "with no SuspendProgram it did nothing; with ours it would power down your own nodes"
+
+
+def _suspending(target: Target) -> Iterator[Setting]:
+    site = target.site
+    own = suspending.site_nodes_kept_up(target)
+    if kept := hostlist.fold([*own, *target.static_nodes]):
+        value = ",".join(filter(None, [site.get("SuspendExcNodes"), kept]))
+        why = "nodes that never slept, and static nodes, stay up" if own else "static nodes stay up"
+        yield Setting("SuspendExcNodes", value, why)
+    if suspending.lists_cloud_nodes(target):
+        states = [word for word in site.words("SuspendExcStates") if not suspending.is_cloud(word)]
+        why = "CLOUD would keep every TPU up; your own cloud nodes are in SuspendExcNodes instead"
+        yield Setting("SuspendExcStates", ",".join(states), why)
+    if (site.get("SuspendTime") or "").isdecimal() and not suspending.has_power_saving(site):
+        why = "it did nothing without power programs; with ours it would power down your own nodes"
         yield Setting("SuspendTime", "INFINITE", why)
 
 
-def _has_dormant_suspend_time(site: SiteConf) -> bool:
-    timer = site.get("SuspendTime") or ""
-    return timer.isdigit() and not site.get("SuspendProgram")
+def _topology(target: Target) -> Iterator[Setting]:
+    site = target.site
+    if target.uses_topology_conf:
+        why = "a job stays within one slice's switch"
+        yield Setting("TopologyPlugin", "topology/tree", why, default="none")
+    if target.topology_is_optional:
+        why = "only TPU jobs heed switches, so nodes that have none still run jobs"
+        yield _merged(site, "TopologyParam", ["TopoOptional"], why)
+    if target.has_dynamic_nodes:
+        limit = min(int(site.get("MaxNodeCount") or 0) + len(target.nodes), _MOST_NODES)
+        yield Setting("MaxNodeCount", str(limit), "TPU hosts take no room from your dynamic nodes")
 
 
 def _scheduling(target: Target) -> Iterator[Setting]:
     site = target.site
-    if not target.uses_topology_yaml:
-        why = "a job stays within one slice's switch"
-        yield Setting("TopologyPlugin", "topology/tree", why, default="none")
     has_lua = site.has("JobSubmitPlugins", "job_submit/lua")
     yield _merged(site, "JobSubmitPlugins", [] if has_lua else ["lua"], "runs the slice guard")
     yield _merged(site, "GresTypes", ["tpu"], "a host's chips")

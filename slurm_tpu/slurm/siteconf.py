@@ -10,7 +10,9 @@ from slurm_tpu.slurm.rendered import CONF_FILE
 DEFAULT_SLURM_CONF = Path("/etc/slurm/slurm.conf")
 
 # The other keys on such a line belong to the node or partition, not to the cluster.
-_RECORDS = frozenset({"nodename", "partitionname", "nodeset", "downnodes", "frontendname"})
+_RECORDS = frozenset(
+    {"nodename", "partitionname", "nodeset", "downnodes", "frontendname", "poweraction"}
+)
 
 
 @dataclass(frozen=True)
@@ -34,9 +36,17 @@ class SiteConf:
             if line.key == key or (line.key not in _RECORDS and line.get(key) is not None)
         ]
 
+    def line(self, key: str) -> Line | None:
+        """The one whose value Slurm keeps."""
+        return next(reversed(self.find(key)), None)
+
     def words(self, key: str) -> list[str]:
         """The items of a comma-separated value."""
         return [word for word in (self.get(key) or "").split(",") if word]
+
+    def plugins(self, key: str) -> list[str]:
+        """The items in lower case and without their type: `linear` for `select/linear`."""
+        return [word.rpartition("/")[2].lower() for word in self.words(key)]
 
     def has(self, key: str, word: str) -> bool:
         return word.lower() in map(str.lower, self.words(key))
@@ -44,6 +54,17 @@ class SiteConf:
     def records(self, key: str) -> list[Line]:
         """The NodeName or PartitionName lines, but for those that only set defaults."""
         return [line for line in self.find(key) if line.value.upper() != "DEFAULT"]
+
+    def resolved(self, key: str) -> dict[Line, dict[str, str]]:
+        """Each of those records' values, with what the DEFAULT lines before it hand down."""
+        inherited: dict[str, str] = {}
+        result = {}
+        for line in self.find(key):
+            if line.value.upper() == "DEFAULT":
+                inherited.update(line.pairs[1:])
+            else:
+                result[line] = inherited | dict(line.pairs)
+        return result
 
     def defaults(self, key: str) -> dict[str, str]:
         """What `key=DEFAULT` lines hand down to the lines after them, ours included."""

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import yaml
 
-from slurm_tpu.slurm import rendered, topology
+from slurm_tpu.slurm import gres, rendered, topology
 from slurm_tpu.slurm.guard import lua_string
 from slurm_tpu.slurm.settings import Setting, accumulates, cluster_settings
 from slurm_tpu.slurm.target import Target
@@ -30,21 +30,27 @@ class Change:
     old: str
     new: str
     why: str
+    where: str = ""  # the file and line of `old`; empty where that is Slurm's default
 
 
 def changes(target: Target) -> list[Change]:
-    """Each of the site's settings that is different with our Include than without."""
-    found = []
-    for setting in cluster_settings(target):
-        old = target.site.get(setting.key) or (setting.default if target.site.lines else None)
-        if old and old.lower() != setting.value.lower() and _replaces(setting, target):
-            found.append(Change(setting.key, old, setting.value, setting.why))
-    return found
+    """Each value that is different with our Include than without, Slurm's defaults included."""
+    found = (_change(setting, target) for setting in cluster_settings(target))
+    return [change for change in found if change.old.lower() != change.new.lower()]
 
 
 def steps(target: Target) -> list[Step]:
     """Those still to be taken."""
-    return [*_slurm_conf(target), *_topology(target), *_job_submit(target)]
+    return [*_slurm_conf(target), *_topology(target), *_gres(target), *_job_submit(target)]
+
+
+def _change(setting: Setting, target: Target) -> Change:
+    line = target.site.line(setting.key)
+    old, new = target.site.get(setting.key) or setting.default or "", setting.value
+    if not _replaces(setting, target):
+        scripts = list(filter(None, target.site.get_all(setting.key)))
+        old, new = ",".join(scripts), ",".join([*scripts, new])
+    return Change(setting.key, old, new, setting.why, line.where if line else "")
 
 
 def _replaces(setting: Setting, target: Target) -> bool:
@@ -71,6 +77,8 @@ def _slurm_conf(target: Target) -> Iterator[Step]:
 
 
 def _topology(target: Target) -> Iterator[Step]:
+    if not target.needs_switches:
+        return
     if target.uses_topology_yaml:
         if not _holds_our_entry(target):
             path = target.site.path.with_name("topology.yaml")
@@ -83,6 +91,13 @@ def _topology(target: Target) -> Iterator[Step]:
         yield Step(
             str(path), action, f"Include {rendered.TOPOLOGY_FILE}", "slices have no switches"
         )
+
+
+def _gres(target: Target) -> Iterator[Step]:
+    if gres.needs_our_file(target) and not gres.includes_our_file(target):
+        path, line = target.site.path.with_name("gres.conf"), f"Include {rendered.GRES_FILE}"
+        lack = "AutoDetect covers the TPU nodes, which stops slurmctld or their slurmd"
+        yield Step(str(path), _adding(target.files.gres is not None), line, lack)
 
 
 def _holds_our_entry(target: Target) -> bool:

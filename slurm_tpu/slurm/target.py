@@ -4,12 +4,17 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
+import yaml
+
 from slurm_tpu.config.model import Config, Nodeset
 from slurm_tpu.errors import UsageError
 from slurm_tpu.slurm import hostlist
 from slurm_tpu.slurm.conffile import Line
 from slurm_tpu.slurm.siteconf import SiteConf
 from slurm_tpu.slurm.version import TOPOLOGY_PER_PARTITION, Version
+
+# Under these, a node that topology.conf leaves out can still run jobs.
+_UNLISTED_TOPOLOGIES = ("none", "default", "flat", "3d_torus")
 
 
 @dataclass(frozen=True)
@@ -32,6 +37,8 @@ class SiteFiles:
     gres: str | None = None
     plugstack: str | None = None
     prolog_calls_ours: bool = False  # the site's PrologSlurmctld names our script
+    gres_lines: tuple[Line, ...] = ()  # `gres`, through its Includes
+    cgroup: tuple[Line, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -52,6 +59,45 @@ class Target:
         return self.files.topology_yaml is not None and self.version >= TOPOLOGY_PER_PARTITION
 
     @property
+    def uses_topology_conf(self) -> bool:
+        """Whether our switches go there."""
+        return self.needs_switches and not self.uses_topology_yaml
+
+    @property
+    def site_topology(self) -> str:
+        return next(iter(self.site.plugins("TopologyPlugin")), "none")
+
+    @property
+    def has_multi_host(self) -> bool:
+        return any(nodeset.accelerator.hosts > 1 for nodeset in self.nodesets)
+
+    @cached_property
+    def needs_switches(self) -> bool:
+        """Single hosts cannot be split, so they need one only where every node does."""
+        if self.has_multi_host:
+            return True
+        if self.uses_topology_yaml:
+            inherited = "topology" in self.site.defaults("PartitionName")
+            return inherited or not _is_flat_by_default(self.files.topology_yaml or "")
+        return self.site_topology not in _UNLISTED_TOPOLOGIES
+
+    @property
+    def has_dynamic_nodes(self) -> bool:
+        """Whether MaxNodeCount leaves room for nodes that slurm.conf does not name."""
+        limit = self.site.get("MaxNodeCount") or ""
+        return limit.isdecimal() and int(limit) > len(self.site_nodes)
+
+    @property
+    def topology_is_optional(self) -> bool:
+        """Whether Slurm heeds switches only for jobs that ask it to, as the guard then does.
+
+        No switch can list a dynamic node ahead of time, so its jobs run only that way.
+        """
+        turns_tree_on = self.uses_topology_conf and self.site_topology != "tree"
+        chosen = self.site.has("TopologyParam", "TopoOptional")
+        return chosen or (turns_tree_on and self.has_dynamic_nodes)
+
+    @property
     def nodesets(self) -> list[Nodeset]:
         """Those that have nodes."""
         return [nodeset for nodeset in self.config.nodesets if nodeset.node_count]
@@ -64,6 +110,19 @@ class Target:
             for name in self.names(nodeset, nodeset.node_count)
         }
 
+    @property
+    def static_nodes(self) -> list[str]:
+        return [name for each in self.nodesets for name in self.names(each, each.node_count_static)]
+
+    @cached_property
+    def site_cloud_nodes(self) -> list[str]:
+        return [
+            name
+            for line, values in self.site.resolved("NodeName").items()
+            if values.get("state", "").upper() == "CLOUD"
+            for name in hosts(line, line.value)
+        ]
+
     @cached_property
     def site_nodes(self) -> list[str]:
         return [name for line in self.site.records("NodeName") for name in hosts(line, line.value)]
@@ -71,10 +130,9 @@ class Target:
     @cached_property
     def site_partitions(self) -> dict[Line, set[str]]:
         """The nodes of each, which may be ours: `Nodes=ALL` takes them in."""
-        default = self.site.defaults("PartitionName").get("nodes", "")
         return {
-            line: self._members(line, default if line.get("Nodes") is None else line.get("Nodes"))
-            for line in self.site.records("PartitionName")
+            line: self.members(line, values.get("nodes", ""))
+            for line, values in self.site.resolved("PartitionName").items()
         }
 
     def prefix(self, nodeset: Nodeset) -> str:
@@ -84,10 +142,11 @@ class Target:
         prefix = self.prefix(nodeset)
         return [f"{prefix}{index}" for index in range(count)]
 
-    def _members(self, line: Line, text: str | None) -> set[str]:
+    def members(self, line: Line, text: str) -> set[str]:
+        """The nodes that a list on `line` stands for, through ALL and NodeSets."""
         node_sets = {entry.value: entry for entry in self.site.find("NodeSet")}
         members: set[str] = set()
-        for name in hosts(line, text or ""):
+        for name in hosts(line, text):
             if name.upper() == "ALL":
                 members.update(self.site_nodes, self.nodes)
             elif name in node_sets:
@@ -108,6 +167,16 @@ class Target:
             if feature in features(nodeset):
                 names += self.names(nodeset, nodeset.node_count)
         return names
+
+
+def _is_flat_by_default(topology_yaml: str) -> bool:
+    try:
+        entries = yaml.safe_load(topology_yaml)
+    except yaml.YAMLError:
+        return False
+    listed = entries if isinstance(entries, list) else []
+    defaults = (each for each in listed if isinstance(each, dict) and each.get("cluster_default"))
+    return bool(next(defaults, {}).get("flat"))
 
 
 def features(nodeset: Nodeset) -> list[str]:

@@ -11,6 +11,8 @@ CATCH_ALL = "slurm-tpu-others"
 
 
 def topology_conf(target: Target) -> list[str]:
+    if not target.needs_switches:
+        return ["# Single hosts need no switches, so topology.conf need not include this file."]
     lines = [f"SwitchName={name} Nodes={nodes}" for name, nodes in switches(target).items()]
     if others := unswitched(target):
         lines += [

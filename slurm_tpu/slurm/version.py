@@ -13,10 +13,14 @@ Version = tuple[int, int]
 OLDEST = (22, 5)
 LISTS_SLEEPING_NODES = (23, 2)  # before: only with PrivateData=cloud
 LEARNS_ADDRESSES = (23, 11)  # before: only with cloud_reg_addrs
+NARROWER_TREE = (23, 11)  # the default TreeWidth went from 50 to 16
+LINEAR_IS_FLAT = (24, 5)  # select/linear no longer reads switches
 HOOKS_ACCUMULATE = (24, 5)  # a second Prolog line adds a script; before, it replaced the first
 RELEASES_GRES = (24, 11)  # from 24.11.1, of a requeued job whose last node is set DOWN
 TOPOLOGY_PER_PARTITION = (25, 5)  # through topology.yaml
 REQUEUE_DELAY = (25, 11)
+
+_LOSES_TOPOLOGY = re.compile(r"25\.11\.[0-2](?![0-9])")
 
 
 def parse_version(text: str) -> Version:
@@ -27,6 +31,11 @@ def parse_version(text: str) -> Version:
     version = int(match[1]), int(match[2])
     if version < OLDEST:
         raise UsageError(f"Slurm {spell(version)} is too old: slurm-tpu needs {spell(OLDEST)}")
+    if barred := _LOSES_TOPOLOGY.match(text, match.start()):
+        raise UsageError(
+            f"Slurm {barred[0]} drops a cloud node from the topology when it powers down: "
+            "upgrade to 25.11.3 or later"
+        )
     return version
 
 

@@ -79,7 +79,6 @@ def test_a_changed_config_makes_the_render_stale(installed):
     [
         ("SelectTypeParameters=CR_Core,cr_lln", "remove CR_LLN from SelectTypeParameters"),
         ("SchedulerParameters=bf_busy_nodes", "remove bf_busy_nodes"),
-        ("TopologyParam=TopoOptional", "remove TopoOptional"),
         ("JobSubmitPlugins=job_submit/all_partitions", "remove all_partitions"),
         ("PartitionName=p Nodes=lab-pod-[0-3] LLN=yes", "LLN=YES"),
         ("PartitionName=p Alternate=pod", "remove Alternate from the partition p"),

@@ -53,7 +53,7 @@ def test_a_cluster_wide_key_keeps_the_sites_part_and_any_change_is_told(target, 
 
 
 def test_a_sites_own_power_saving_and_security_stay(target):
-    site = "SuspendProgram=/s\nSuspendTime=60\nResumeTimeout=30\nAuthInfo=cred_expire=300"
+    site = "SuspendProgram=/s ResumeProgram=/r SuspendTime=60 ResumeTimeout=30 AuthInfo=ttl=300"
     made = target(site, nodeset(timeouts={"suspend_time": 7, "resume_timeout": "10m"}))
     for key in ("SuspendTime", "ResumeTimeout", "SuspendTimeout", "AuthInfo", "SelectType"):
         assert our_conf(made).get(key) is None

@@ -61,6 +61,7 @@ def test_it_tells_a_person_the_changes_and_the_lines(etc, capsys):
     assert main(["render", "--slurm-version", "22.05.8"]) == 0
     said = capsys.readouterr().out
     assert "GresTypes=gpu,tpu (was gpu)" in said
+    assert "TreeWidth=65533 (was Slurm's default, 50)" in said
     assert f"In {etc}/slurm.conf, add as the last line:\n  Include slurm-tpu.conf\n" in said
     assert f'dofile("{etc}/slurm-tpu-submit.lua")' in said
 
@@ -173,3 +174,11 @@ def test_odd_names_stay_text_in_both_scripts(etc, tmp_path, report):
     assert subprocess.run(["lua5.1", "-e", probe], **run).stdout == "lab-pod-[0-7]\n"
     assert "No such file" in subprocess.run([etc / "slurm-tpu-prolog.sh"], **run).stderr
     assert not (etc / "pwned").exists()
+
+
+def test_queued_jobs_are_warned_of_when_the_topology_turns_optional(etc, report):
+    report()
+    (etc / "slurm.conf").write_text(f"{SITE}MaxNodeCount=20\n")
+    (warning,) = report()["warnings"]
+    assert "switches=1" in warning["fix"]
+    assert report()["warnings"] == []

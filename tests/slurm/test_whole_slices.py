@@ -237,3 +237,18 @@ def test_a_site_with_topology_yaml_keeps_it(cluster):
     assert site.trial("sbatch", "-p", "cpu") == "cpu1"
     conf = cluster.etc / "slurm.conf"
     assert audit(site.config, read_installation(conf), read_live(str(cluster.bin_dir), conf)) == []
+
+
+def test_slices_stay_whole_beside_dynamic_nodes(cluster):
+    """Slurm then heeds switches only for the jobs that the guard marks."""
+    conf = "SelectType=select/cons_tres\nMaxNodeCount=5\nSchedulerParameters=batch_sched_delay=0"
+    site = LiveSite(cluster, conf, nodeset(hosts=12)).start()
+    site.update("lab-pod-1,lab-pod-6", "state=drain", "reason=test")
+
+    first, second = site.submit("-p", "pod"), site.submit("-p", "pod", "--switches=2@0:00")
+    site.user("scontrol", "update", f"jobid={second}", "switches=0")
+
+    assert site.await_nodes(first) == "lab-pod-[8-11]"
+    site.update("lab-pod-6", "state=undrain")
+    site.submit("--hold", "-p", "pod")  # prompts a scheduling pass
+    assert site.await_nodes(second) == "lab-pod-[4-7]"

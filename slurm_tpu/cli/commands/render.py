@@ -82,7 +82,8 @@ def run(args: argparse.Namespace) -> int:
         *_job_warnings(target, refuse=refuse),
         *_doubts(target, config_path, version_known=slurm is not None),
         *_barriers(target),
-        *hazards.setting_hazards(target.site),
+        *_jobs_with_no_switch_count(target),
+        *hazards.setting_hazards(target.site, target),
         *hazards.site_hazards(target),
     ]
     written = install.write_files(out, files)
@@ -171,15 +172,31 @@ def _barriers(target: Target) -> Iterator[Finding]:
             yield Finding("warning", message, "install it where that user can reach it")
 
 
+def _jobs_with_no_switch_count(target: Target) -> Iterator[Finding]:
+    """The guard gives --switches=1 to new jobs only."""
+    installed = install.text_if_any(target.site.path.with_name(rendered.CONF_FILE))
+    turns_optional = target.topology_is_optional and installed and "TopoOptional" not in installed
+    if turns_optional and target.has_multi_host:
+        message = "under TopoOptional, a TPU job that is already queued could split a slice"
+        fix = "before the restart, run `scontrol update jobid=JOB switches=1` on each"
+        yield Finding("warning", message, fix)
+
+
+def _old_value(change: steps.Change) -> str:
+    if change.where:
+        return printable(change.old)
+    return f"Slurm's default, {change.old}" if change.old else "not set"
+
+
 def _print(report: Report) -> None:
     print(f"Rendered for Slurm {report.slurm_version}:")
     for label, paths in (("wrote    ", report.written), ("unchanged", report.unchanged)):
         for path in paths:
             print(f"  {label} {path}")
     if report.changes:
-        print("\nThese override your settings:")
+        print("\nThese override your settings, or Slurm's defaults:")
     for change in report.changes:
-        print(f"  {change.key}={printable(change.new)} (was {printable(change.old)})")
+        print(f"  {change.key}={printable(change.new)} (was {_old_value(change)})")
         print(f"      {change.why}")
     for step in report.steps:
         print(f"\nTo do: {step.lack}.\nIn {step.file}, {step.action}:\n  {step.line}")

@@ -134,6 +134,7 @@ local function guard_submit(job, partitions)
   local advice = objection(job, size, partition)
   if advice then return refuse_split(partition, size, advice) end
   job.min_nodes, job.max_nodes = size, size
+  if TOPOLOGY_IS_OPTIONAL then job.req_switch = 1 end
   return slurm.SUCCESS
 end
 
@@ -159,6 +160,7 @@ local function guard_modify(job, record, partitions)
   end
   if advice then return refuse_split(partition, size, advice) end
   if least then job.max_nodes = size end
+  if TOPOLOGY_IS_OPTIONAL and given(job.req_switch, slurm.NO_VAL) then job.req_switch = 1 end
   return slurm.SUCCESS
 end
 

@@ -1,0 +1,258 @@
+"""What becomes of a site's settings: kept working, named with their line, or refused."""
+
+from functools import partial
+
+import pytest
+
+from slurm_tpu.config.load import parse_config
+from slurm_tpu.errors import UsageError
+from slurm_tpu.slurm import hazards, install, steps
+from slurm_tpu.slurm.audit import audit, read_installation
+from slurm_tpu.slurm.live import Live
+from slurm_tpu.slurm.render import render
+from slurm_tpu.slurm.version import parse_version
+from tests.slurm.sites import config_text, make_target, nodeset, our_conf
+
+SINGLE = nodeset("one", "v6e-8", 2)
+POWER = "ResumeProgram=/r SuspendProgram=/s"
+FLAT = "- {topology: own, cluster_default: true, flat: true}\n"
+TREE = "- {topology: own, cluster_default: true, tree: {switches: [{switch: s, nodes: c1}]}}\n"
+
+
+@pytest.fixture
+def target(tmp_path):
+    return partial(make_target, tmp_path)
+
+
+def said(target):
+    """What `render` warns of, with paths cut to their names. `check` must say the same."""
+    found = [*hazards.setting_hazards(target.site, target), *hazards.site_hazards(target)]
+    install.write_files(target.folder, render(target))
+    assert set(found) <= set(audit(target.config, read_installation(target.site.path), None))
+    lines = (f"{each.severity} {each.message} -> {each.fix}" for each in found)
+    return "\n".join(lines).replace(f"{target.folder}/", "")
+
+
+def files_to_edit(target):
+    return [step.file.rpartition("/")[2] for step in steps.steps(target)]
+
+
+@pytest.mark.parametrize(("version", "width"), [((22, 5), "50"), ((24, 11), "16")])
+def test_every_value_that_changes_is_listed_with_slurms_default(target, version, width):
+    made = target("ClusterName=lab\nGresTypes=gpu", version=version)
+    listed = {change.key: change for change in steps.changes(made)}
+    written = {line.key for line in our_conf(made).lines} - {"nodename", "partitionname"}
+    assert set(map(str.lower, listed)) == written
+    olds = [listed[key].old for key in ("ResumeRate", "SuspendRate", "TreeWidth", "Prolog")]
+    assert olds == ["300", "60", width, ""]
+    assert (listed["GresTypes"].where, listed["TreeWidth"].where) == (f"{made.site.path}:2", "")
+
+
+@pytest.mark.parametrize(
+    ("site", "files"),
+    [
+        ("", {}),
+        ("TopologyPlugin=topology/none", {"topology.conf": "BlockName=old Nodes=c1"}),
+        ("SelectType=select/linear", {}),
+        ("SelectTypeParameters=CR_CPU,CR_LLN\nSchedulerParameters=bf_busy_nodes", {}),
+        ("MaxNodeCount=20", {}),
+        ("", {"topology.yaml": FLAT}),
+    ],
+)
+def test_single_hosts_leave_the_topology_alone(target, site, files):
+    made = target(f"NodeName=c1\n{site}", SINGLE, files=files, version=(26, 5))
+    assert "Topology" not in render(made)["slurm-tpu.conf"]
+    assert files_to_edit(made) == ["slurm.conf", "job_submit.lua"]
+    assert said(made) == ""
+
+
+@pytest.mark.parametrize(
+    ("site", "files", "edited"),
+    [
+        ("TopologyPlugin=topology/tree", {}, "topology.conf"),
+        ("", {"topology.yaml": TREE}, "topology.yaml"),
+        ("PartitionName=DEFAULT Topology=other", {"topology.yaml": FLAT}, "topology.yaml"),
+    ],
+)
+def test_single_hosts_get_a_switch_where_every_node_needs_one(target, site, files, edited):
+    assert edited in files_to_edit(target(site, SINGLE, files=files, version=(26, 5)))
+
+
+@pytest.mark.parametrize(
+    ("site", "limit", "param"),
+    [
+        ("MaxNodeCount=20", "28", "TopoOptional"),
+        ("MaxNodeCount=65536", "65536", "TopoOptional"),
+        ("MaxNodeCount=20\nTopologyPlugin=topology/tree", "28", None),
+        ("MaxNodeCount=2", None, None),
+    ],
+)
+def test_dynamic_nodes_keep_their_room_and_need_no_switch(target, site, limit, param):
+    ours = our_conf(target(f"NodeName=c[1-2]\n{site}"))
+    assert (ours.get("MaxNodeCount"), ours.get("TopologyParam")) == (limit, param)
+
+
+@pytest.mark.parametrize(
+    ("site", "kept", "states"),
+    [
+        (f"{POWER}\nSuspendExcStates=CLOUD", "b[1-2]", ""),
+        (f"{POWER}\nSuspendExcStates=down,cl\nSuspendExcNodes=c1", "c1,b[1-2]", "down"),
+        ("PartitionName=p Nodes=c1 SuspendTime=60", "c1", None),
+        ("PartitionName=DEFAULT SuspendTime=60\nPartitionName=p Nodes=b1", "b1", None),
+        ("NodeName=d1 SuspendTime=60", "d1", None),
+        (f"{POWER}\nPartitionName=p Nodes=c1 SuspendTime=60", None, None),
+    ],
+)
+def test_nodes_that_never_slept_stay_up(target, site, kept, states):
+    nodes = "NodeName=c1\nNodeName=DEFAULT State=CLOUD\nNodeName=b[1-2]"
+    ours = our_conf(target(f"{nodes}\n{site}"))
+    assert (ours.get("SuspendExcNodes"), ours.get("SuspendExcStates")) == (kept, states)
+
+
+def test_a_suspend_program_alone_never_ran(target):
+    assert our_conf(target("SuspendProgram=/s\nSuspendTime=60")).get("SuspendTime") == "INFINITE"
+
+
+def test_default_lines_neither_limit_a_host_nor_change_when_it_sleeps(target):
+    site = "NodeName=DEFAULT SuspendTime=INFINITE\nPartitionName=DEFAULT MaxCPUsPerNode=4"
+    ours = our_conf(target(f"{site} PowerDownOnIdle=YES", nodeset(timeouts={"suspend_time": 7})))
+    node, partition = ours.line("NodeName"), ours.line("PartitionName")
+    assert node.get("SuspendTime") == "7"
+    assert (partition.get("MaxCPUsPerNode"), partition.get("PowerDownOnIdle")) == (
+        "UNLIMITED",
+        "NO",
+    )
+
+
+@pytest.mark.parametrize(
+    ("line", "severity", "words"),
+    [
+        ("SuspendExcStates=CLOUD MaxNodeCount=9", "error", "keeps every TPU up"),
+        ("SuspendExcStates=DOWN,DRAIN", "warning", "while it is DOWN or DRAIN"),
+        ("SuspendExcNodes=ALL", "error", "keeps lab-pod-[4-7] up"),
+        ("SuspendExcNodes=c1:1,lab-pod-[0-5]:4", "error", "keeps lab-pod-[4-5] up"),
+        ("SuspendExcParts=other,pod", "error", "remove pod here"),
+        ("SuspendExcParts=p\nPartitionName=p Nodes=ALL", "error", "remove p here"),
+        ("PartitionName=p Nodes=lab-pod-[4-7] SuspendTime=INFINITE", "error", "past their"),
+        ("PartitionName=p Nodes=lab-pod-[4-7] SuspendTime=9999", "warning", "past their"),
+        ("SlurmctldParameters=max_powered_nodes=8", "warning", "remove max_powered_nodes"),
+        ("SlurmctldParameters=reboot_from_controller", "warning", "RebootProgram"),
+        ("AcctGatherEnergyType=acct_gather_energy/ipmi", "warning", "power sensor"),
+        ("AcctGatherProfileType=acct_gather_profile/hdf5", "warning", "with HDF5"),
+        ("AcctGatherInterconnectType=acct_gather_interconnect/ofed", "warning", "network card"),
+        ("AcctGatherFilesystemType=acct_gather_filesystem/lustre", "warning", "Lustre"),
+        ("CliFilterPlugins=syslog,lua", "warning", "with Lua"),
+        ("JobContainerType=job_container/tmpfs", "warning", "BasePath"),
+        ("NamespaceType=namespace/linux", "warning", "BasePath"),
+        ("SwitchType=switch/hpe_slingshot", "warning", "interconnect"),
+        ("HealthCheckProgram=/usr/sbin/nhc", "warning", "/usr/sbin/nhc needs that program"),
+        ("UsePAM=1", "warning", "with PAM"),
+        ("TLSType=tls/s2n", "warning", "with s2n"),
+        ("TmpFS=/scratch", "warning", "that folder"),
+        ("CommunicationParameters=EnableIPv6,DisableIPv4", "error", "remove DisableIPv4"),
+        ("SlurmdUser=slurm", "error", "runs as root"),
+        ("AuthType=auth/slurm", "error", "set auth.slurm_key_secret or auth.slurm_key_file"),
+        ("CredType=cred/slurm", "error", "set CredType=cred/munge"),
+    ],
+)
+def test_a_setting_that_we_cannot_mend_is_named_with_its_line(target, line, severity, words):
+    four_static = nodeset(hosts=4, node_count_static=4)
+    found = said(target(f"NodeName=c1\n{line}", four_static)).splitlines()
+    assert any(text.startswith(f"{severity} slurm.conf:2: ") and words in text for text in found)
+
+
+def test_harmless_values_of_those_settings_are_not_named(target):
+    site = """
+        AcctGatherEnergyType=acct_gather_energy/none SwitchType=switch/none UsePAM=0 TmpFS=/tmp
+        JobContainerType=job_container/none CliFilterPlugins=user_defaults SlurmdUser=root
+        AuthType=auth/munge CredType=cred/munge PrEpPlugins=prep/script SuspendExcParts=p
+        SuspendExcStates=DYNAMIC_NORM,CLOUD SuspendExcNodes=c1 TopologyParam=TopoOptional
+        NodeName=c1
+        PartitionName=p Nodes=c1 SuspendTime=INFINITE
+        PartitionName=q Nodes=lab-pod-[0-3] SuspendTime=1
+    """
+    cgroup = "CgroupPlugin=autodetect\nCgroupMountpoint=/sys/fs/cgroup\nConstrainCores=yes"
+    assert said(target(site, files={"cgroup.conf": cgroup})) == ""
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "finding"),
+    [
+        ("cgroup.conf", "\nCgroupPlugin=cgroup/v1", "cgroup.conf:2: CgroupPlugin=cgroup/v1"),
+        ("cgroup.conf", "CgroupMountpoint=/cgroup", "cgroup.conf:1: CgroupMountpoint=/cgroup"),
+        ("gres.conf", "Include gpus.conf", "gpus.conf:1: gres.conf expects /dev/nvidia0"),
+        ("plugstack.conf", "\nrequired x.so", "plugstack.conf:2: plugstack.conf requires x.so"),
+        ("topology.conf", "SwitchName=s Nodes=c1", "topology.conf:1: these switches are unused"),
+        ("job_submit.lua", "function slurm_job_submit() end", "job_submit.lua: this script is"),
+    ],
+)
+def test_the_files_beside_slurm_conf_are_read_too(target, name, text, finding):
+    files = {name: text, "gpus.conf": "Name=gpu File=/dev/nvidia0"}
+    assert finding in said(target("NodeName=c1", files=files))
+
+
+@pytest.mark.parametrize(
+    ("site", "finding"),
+    [
+        ("AuthType=auth/slurm\nCredType=cred/slurm", ""),
+        ("AuthType=auth/slurm", "set CredType=cred/slurm"),
+        ("", "set auth.munge_key_secret or auth.munge_key_file in the config instead"),
+    ],
+)
+def test_a_slurm_key_needs_auth_slurm(target, site, finding):
+    found = said(target(site, auth={"slurm_key_file": "/keys/slurm.key"}))
+    assert found.partition(" -> ")[2] == finding
+
+
+def test_autodetect_is_turned_off_for_our_nodes_alone(target):
+    made = target("", files={"gres.conf": "AutoDetect=nvml\n"})
+    assert render(made)["slurm-tpu-gres.conf"].endswith("\nNodeName=lab-pod-[0-7] AutoDetect=off\n")
+    assert "gres.conf" in files_to_edit(made)
+
+
+def test_our_gres_file_stays_while_gres_conf_includes_it(target):
+    made = target("", files={"gres.conf": "Include slurm-tpu-gres.conf\n"})
+    assert "NodeName" not in render(made)["slurm-tpu-gres.conf"]
+    assert "gres.conf" not in files_to_edit(made)
+
+
+def test_autodetect_on_the_sites_cloud_nodes_is_named_as_our_line_would_stop_slurmctld(target):
+    made = target("NodeName=gpu1 State=CLOUD", files={"gres.conf": "AutoDetect=nvml\n"})
+    assert "slurm-tpu-gres.conf" not in render(made)
+    assert said(made).startswith("error gres.conf:1: AutoDetect covers cloud nodes")
+
+
+@pytest.mark.parametrize(
+    ("site", "files", "message"),
+    [
+        ("\nSelectType=select/linear", {}, "slurm.conf:2: .* set SelectType=select/cons_tres"),
+        ("TopologyPlugin=topology/ring", {}, "slurm.conf:1: .* topology.yaml"),
+        ("", {"topology.conf": "BlockName=b Nodes=c1"}, "topology.conf:1: .* only SwitchName"),
+        ("PowerAction=up Program=/up\nResumeProgram=up", {}, "slurm.conf:2: .* PowerAction"),
+    ],
+)
+def test_check_gives_the_reason_that_render_refuses(target, site, files, message):
+    made = target(site, files=files, version=(26, 5))
+    with pytest.raises(UsageError, match=message) as refusal:
+        render(made)
+    live = Live("SLURM_VERSION = 26.05.1", "", "")
+    (found,) = audit(made.config, read_installation(made.site.path), live)
+    assert (found.severity, f"{found.message}; {found.fix}") == ("error", str(refusal.value))
+
+
+def test_select_linear_keeps_slices_whole_before_24_05(target):
+    assert said(target("SelectType=select/linear", version=(23, 11))) == ""
+
+
+@pytest.mark.parametrize("release", ["25.11.0", "slurm 25.11.2", "25.11.1-1"])
+def test_releases_that_lose_a_nodes_switch_are_barred(tmp_path, release):
+    with pytest.raises(UsageError, match=r"upgrade to 25\.11\.3"):
+        parse_version(release)
+    live = Live(f"SLURM_VERSION = {release}", "", "")
+    (found,) = audit(parse_config(config_text()), read_installation(tmp_path / "slurm.conf"), live)
+    assert "upgrade to 25.11.3" in found.message
+
+
+@pytest.mark.parametrize("release", ["25.11", "25.11.3", "25.11.10"])
+def test_later_ones_are_not(release):
+    assert parse_version(release) == (25, 11)

@@ -46,7 +46,7 @@ def start(view: View, fleet: Fleet) -> Step:
     assert view.holding
     if cause := fleet.why_not_create(view.nodeset, view.name):
         return fail_wake(view, fleet, cause, "config")
-    same_site = view.holding.labels.get(labels.SITE) == labels.site_hash(view.snapshot.site)
+    same_site = labels.fits_site(view.holding.labels, view.snapshot.site)
     if not removal.preservable(view, fleet) or not same_site:
         return removal.remove(view, fleet, "the stopped TPU is out of date")
     call = view.record.call

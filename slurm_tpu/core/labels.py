@@ -15,6 +15,7 @@ HOSTS = "slurm_tpu_hosts"
 RUNG = "slurm_tpu_rung"
 SPEC = "slurm_tpu_spec"
 SITE = "slurm_tpu_site"
+CONF = "slurm_tpu_conf"
 
 # What a TPU is built from. A field at its default is not hashed, so one can be added here without
 # changing the hash of a config that does not set it.
@@ -46,6 +47,7 @@ def for_tpu(config: Config, nodeset: Nodeset, rung: Rung, site: Site) -> dict[st
         RUNG: rung_label(rung),
         SPEC: spec_hash(config, nodeset),
         SITE: site_hash(site),
+        CONF: conf_hash(site),
     }
 
 
@@ -88,6 +90,16 @@ def spec_hash(config: Config, nodeset: Nodeset) -> str:
 def site_hash(site: Site) -> str:
     """A stopped TPU keeps the uid, paths and hook scripts that it was created with."""
     return _digest((site.slurm_user, site.slurm_uid, site.hooks, site.spool_dir, site.munge_socket))
+
+
+def conf_hash(site: Site) -> str:
+    """The rest of what a stopped TPU keeps. Released TPUs fix what `site_hash` may cover."""
+    return _digest(site.includes)
+
+
+def fits_site(labels: dict[str, str], site: Site) -> bool:
+    """Whether a stopped TPU would boot as a new one does. One that predates CONF gets its try."""
+    return labels.get(SITE) == site_hash(site) and labels.get(CONF) in (None, conf_hash(site))
 
 
 def fingerprint(config: Config, nodeset: Nodeset) -> str:

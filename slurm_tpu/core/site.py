@@ -13,6 +13,13 @@ class Hook(Struct, frozen=True):
     content: bytes | None  # None: not on the controller, so the image must bring it
 
 
+class Include(Struct, frozen=True):
+    """A file of Slurm's configuration that slurmctld does not send to workers."""
+
+    path: str  # absolute, or relative to slurm.conf's folder
+    content: bytes  # without its comments and secrets
+
+
 class Site(Struct, frozen=True):
     cluster_name: str  # Slurm's ClusterName
     primary: str  # the first SlurmctldHost, without its address
@@ -26,6 +33,7 @@ class Site(Struct, frozen=True):
     # What the running Slurm was rendered for, which an edit of the config does not change.
     never_suspended: frozenset[str] | None = None  # SuspendExcNodes; None: not known
     slice_sizes: tuple[tuple[str, int], ...] = ()  # each partition's MinNodes
+    includes: tuple[Include, ...] = ()
 
     @property
     def owner(self) -> str:

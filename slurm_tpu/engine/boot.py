@@ -7,11 +7,12 @@ import zipfile
 import zlib
 from functools import cache
 from importlib import resources
+from pathlib import PurePosixPath
 
 import msgspec
 
-from slurm_tpu.config.model import Config, Mount, NetworkStorage, Service, Tier
-from slurm_tpu.core.site import Hook, Site
+from slurm_tpu.config.model import Config, Mount, NetworkStorage, Nodeset, Service, Tier
+from slurm_tpu.core.site import Hook, Include, Site
 from slurm_tpu.core.slices import Slice
 from slurm_tpu.errors import Error
 from slurm_tpu.worker import settings as wire
@@ -36,11 +37,13 @@ def worker_metadata(
     config: Config, slice_: Slice, zone: str, tier: Tier, site: Site
 ) -> dict[str, str]:
     """All that we add to a TPU's metadata. Anyone who can list TPUs can read it."""
-    encoded = msgspec.json.encode(worker_settings(config, slice_, zone, tier, site))
+    settings = worker_settings(config, slice_, zone, tier, site)
+    encoded = msgspec.json.encode(settings)
     if len(encoded) > VALUE_LIMIT:
-        hooks = ", ".join(hook.path for hook in site.hooks if hook.content) or "none"
+        copied = [hook.path for hook in site.hooks if hook.content] + list(settings.includes)
         raise Error(
-            f"nodeset {slice_.nodeset.name}: its settings and the site's hook scripts ({hooks}) "
+            f"nodeset {slice_.nodeset.name}: its settings and the site's hook scripts and "
+            f"included files ({', '.join(copied) or 'none'}) "
             f"take {len(encoded)} bytes, and TPU metadata holds {VALUE_LIMIT}. "
             "Move the bulk into the image or onto network_storage."
         )
@@ -102,6 +105,7 @@ def worker_settings(
         services=[_service(service) for service in nodeset.services],
         hooks=[_hook(hook) for hook in site.hooks],
         preemption_signal=nodeset.preemption_signal,
+        includes=_includes(site.includes, nodeset),
     )
 
 
@@ -148,8 +152,24 @@ def _service(service: Service) -> wire.Service:
     )
 
 
-@cache
 def _hook(hook: Hook) -> wire.Hook:
-    if hook.content is None:
-        return wire.Hook(hook.key, hook.path, None)
-    return wire.Hook(hook.key, hook.path, base64.b64encode(zlib.compress(hook.content)).decode())
+    return wire.Hook(hook.key, hook.path, None if hook.content is None else _pack(hook.content))
+
+
+def _includes(includes: tuple[Include, ...], nodeset: Nodeset) -> dict[str, str]:
+    """Not those on a mount, where workers read the site's own file and we leave none."""
+    mounts = [
+        *(storage.local_mount for storage in nodeset.network_storage),
+        *(disk.mount for disk in nodeset.data_disks if disk.mount),
+        *(mount.target for mount in nodeset.container.mounts),
+    ]
+    return {
+        include.path: _pack(include.content)
+        for include in includes
+        if not any(map(PurePosixPath(include.path).is_relative_to, mounts))
+    }
+
+
+@cache
+def _pack(content: bytes) -> str:
+    return base64.b64encode(zlib.compress(content)).decode()

@@ -7,6 +7,7 @@ from pathlib import Path
 from slurm_tpu.core.site import Hook, Site
 from slurm_tpu.slurm import hostlist
 from slurm_tpu.slurm.answers import SlurmError
+from slurm_tpu.slurm.includes import unsent_includes
 
 _HOOK_KEYS = ("Prolog", "Epilog", "TaskProlog", "TaskEpilog", "SrunProlog", "SrunEpilog")
 _NAME_AND_DETAIL = re.compile(r"([^(]+)(?:\((.*)\))?")
@@ -16,18 +17,21 @@ def site_from(settings: dict[str, list[str]]) -> Site:
     try:
         user, uid = _split(settings["slurmuser"][0])
         major, minor = settings["slurm_version"][0].split(".")[:2]
+        version, cluster_name = (int(major), int(minor)), settings["clustername"][0]
+        slurm_conf = Path(settings.get("slurm_conf", ["/etc/slurm/slurm.conf"])[0])
         socket = re.search(r"socket=([^,]+)", "".join(settings.get("authinfo", ())))
         return Site(
-            cluster_name=settings["clustername"][0],
+            cluster_name=cluster_name,
             primary=_split(settings["slurmctldhost"][0])[0],
             slurm_user=user,
             slurm_uid=int(uid),
-            version=(int(major), int(minor)),
-            hooks=tuple(_hooks(settings)),
+            version=version,
+            hooks=tuple(_hooks(settings, slurm_conf.parent)),
             spool_dir=settings["slurmdspooldir"][0],
             munge_socket=socket[1] if socket else "",
             reboot_program=settings.get("rebootprogram", [""])[0].partition(" ")[0],
             never_suspended=_never_suspended("".join(settings.get("suspendexcnodes", ()))),
+            includes=unsent_includes(slurm_conf, cluster_name, version),
         )
     except (KeyError, ValueError) as error:
         raise SlurmError(f"cannot read `scontrol show config`: no usable {error}") from error
@@ -49,8 +53,7 @@ def _never_suspended(value: str) -> frozenset[str] | None:
         return None
 
 
-def _hooks(settings: dict[str, list[str]]) -> list[Hook]:
-    beside = Path(settings.get("slurm_conf", ["/etc/slurm/slurm.conf"])[0]).parent
+def _hooks(settings: dict[str, list[str]], beside: Path) -> list[Hook]:
     return [
         Hook(key, path, _script(beside / path))
         for key in _HOOK_KEYS

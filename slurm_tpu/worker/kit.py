@@ -1,8 +1,9 @@
-"""The folder that the slurmd container gets: our scripts, their data and the site's hooks."""
+"""The folder that the slurmd container gets: our scripts, their data and the site's files."""
 
 from __future__ import annotations
 
 import base64
+import hashlib
 import pkgutil
 import shutil
 import zlib
@@ -39,6 +40,7 @@ def build(folder: Path, settings: Settings, host: Host, image_env: dict[str, str
     _write_lines(folder / "devices", host.devices if ours else ())
     _write_lines(folder / "slice", [host.slice_hostlist])
     _write_lines(folder / "unresolved", (name for name, known in host.peers.items() if not known))
+    _write_includes(folder / "includes", settings.includes)
 
 
 def place_hooks(
@@ -78,7 +80,7 @@ def _match_for(hook: Hook, mounts: list[Bind]) -> str:
 
 def _content(hook: Hook, read: Callable[[str], bytes]) -> bytes:
     if hook.packed is not None:
-        return zlib.decompress(base64.b64decode(hook.packed))
+        return _unpack(hook.packed)
     try:
         return read(hook.path)
     except BootError as error:
@@ -86,6 +88,18 @@ def _content(hook: Hook, read: Callable[[str], bytes]) -> bytes:
             f"{hook.key}={hook.path} is neither on the controller nor in the image, or SlurmUser"
             f" may not read it there: {error}"
         ) from error
+
+
+def _write_includes(folder: Path, includes: dict[str, str]) -> None:
+    """The copies, and a list of where the entrypoint is to link each."""
+    names = {path: hashlib.sha256(path.encode()).hexdigest()[:16] for path in includes}
+    for path, packed in includes.items():
+        write(folder / names[path], _unpack(packed), 0o644)
+    _write_lines(folder / "list", (f"{name} {path}" for path, name in names.items()))
+
+
+def _unpack(packed: str) -> bytes:
+    return zlib.decompress(base64.b64decode(packed))
 
 
 def _write_lines(path: Path, lines: Iterable[str]) -> None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 SETTINGS_KEY = "slurm_tpu_settings"
@@ -99,6 +99,7 @@ class Settings:
     services: list[Service]
     hooks: list[Hook]
     preemption_signal: str
+    includes: dict[str, str] = field(default_factory=dict)  # by path, each packed as a hook is
 
     @property
     def tpu_service(self) -> Service | None:

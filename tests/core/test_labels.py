@@ -3,6 +3,7 @@ from msgspec import defstruct, structs
 
 from slurm_tpu.config import model
 from slurm_tpu.core import labels
+from slurm_tpu.core.site import Include
 from tests.support.world import OTHER_ZONE, SITE, make_config, nodeset
 
 NFS = {"server_ip": "10.0.0.2", "remote_mount": "/home", "local_mount": "/home"}
@@ -102,7 +103,9 @@ def test_labels_stay_as_released():
     rung = {"kind": "reservation", "reservation": "projects/owner-project/reservations/big"}
     config = make_config(nodeset(capacity=[rung]))
     (pod,) = config.nodesets
-    assert labels.for_tpu(config, pod, pod.capacity[0], SITE) == {
+    found = labels.for_tpu(config, pod, pod.capacity[0], SITE)
+    del found[labels.CONF]  # which a TPU may lack
+    assert found == {
         "slurm_tpu_cluster": "lab",
         "slurm_tpu_nodeset": "pod",
         "slurm_tpu_owner": "28a8294df5e8762e",
@@ -111,6 +114,11 @@ def test_labels_stay_as_released():
         "slurm_tpu_spec": "d5a2e65b0e19cf05",
         "slurm_tpu_site": "9896e8abd02a8738",
     }
+
+
+def test_a_released_tpu_fits_a_site_with_included_files():
+    site = structs.replace(SITE, includes=(Include("/etc/slurm/queues.conf", b"A=1\n"),))
+    assert labels.fits_site({"slurm_tpu_site": "9896e8abd02a8738"}, site)
 
 
 @pytest.mark.parametrize(("released", "change"), RELEASED_SPECS)

@@ -1,9 +1,11 @@
 from itertools import pairwise
 
 import pytest
+from msgspec import structs
 
 from slurm_tpu.core.cloud import Fault, FaultKind, Operation
 from slurm_tpu.core.memory import Program
+from slurm_tpu.core.site import Include
 from slurm_tpu.slurm.answers import SlurmError
 from tests.support.world import BROKEN_IMAGE, PROJECT, ZONE, make_config, nodeset
 
@@ -65,6 +67,16 @@ def test_a_single_host_is_stopped_and_started_again_at_its_new_address(new_world
     world.start_job("one")
     assert len(world.calls("CreateNode")) == 1
     assert before != world.host("lab-one-0").address == world.control.tpus()[0]["addresses"][0]
+
+
+def test_a_stopped_tpu_that_lacks_an_included_file_is_replaced(new_world):
+    world = new_world(SINGLE)
+    world.start_job("one", 5)
+    world.until(lambda: world.host("lab-one-0").asleep)
+    world.site = structs.replace(world.site, includes=(Include("more/queues.conf", b"A=1\n"),))
+
+    world.start_job("one")
+    assert (len(world.calls("CreateNode")), len(world.calls("StartNode"))) == (2, 0)
 
 
 @pytest.mark.parametrize(

@@ -88,7 +88,7 @@ def program(tmp_path, monkeypatch):
 def make_metadata():
     """For the last slice of a nodeset, which is four hosts unless the keys say otherwise."""
 
-    def make(hooks=(), top=None, **keys):
+    def make(hooks=(), top=None, site=None, **keys):
         nodeset = {
             "nodeset_name": "pod",
             "zone": "us-east5-b",
@@ -104,7 +104,7 @@ def make_metadata():
             "nodesets": [nodeset | keys],
         }
         config = parse_config(json.dumps(document | (top or {})))
-        site = Site("lab", "ctl", "slurm", 64030, (24, 11), tuple(hooks))
+        site = Site("lab", "ctl", "slurm", 64030, (24, 11), tuple(hooks), **(site or {}))
         *_, last = all_slices(config).values()
         return worker_metadata(config, last, "us-east5-a", Tier.SPOT, site)
 

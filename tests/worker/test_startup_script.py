@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from slurm_tpu import worker
-from slurm_tpu.core.site import Hook
+from slurm_tpu.core.site import Hook, Include
 from slurm_tpu.engine.boot import startup_script
 from slurm_tpu.errors import Error
 from slurm_tpu.worker import kit
@@ -55,3 +55,10 @@ def test_the_agents_syntax_is_python_3_8():
     assert paths
     for path in paths:
         ast.parse(path.read_text(), path.name, feature_version=(3, 8))
+
+
+def test_an_included_file_on_a_mount_is_not_copied(make_settings):
+    paths = ("/opt/slurm/etc/a.conf", "/opt/slurm-old/b.conf", "more/c.conf")
+    share = {"server_ip": "10.0.0.9", "remote_mount": "/x", "local_mount": "/opt/slurm"}
+    site = {"includes": tuple(Include(path, b"") for path in paths)}
+    assert tuple(make_settings(site=site, network_storage=[share]).includes) == paths[1:]

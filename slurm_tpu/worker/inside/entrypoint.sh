@@ -43,6 +43,15 @@ prepare_files() {
     fi
 }
 
+# A relative path starts where slurmd keeps the files that it is sent. The image's own file wins.
+link_includes() {
+    while read -r copy path; do
+        case $path in /*) ;; *) path=$SLURM_TPU_SPOOL/conf-cache/$path ;; esac
+        mkdir -p "${path%/*}/"
+        [ -e "$path" ] || ln -sf "$kit/includes/$copy" "$path"
+    done <$kit/includes/list
+}
+
 # Lays out what systemd would have. slurmd asks systemd for a scope only when it finds none, so
 # this works whatever the site's cgroup.conf says. Builds for several slurmd put the node's name
 # in the scope's.
@@ -102,6 +111,7 @@ check_image
 # A site may need no cgroups, or not every controller. slurmd will say what it lacks.
 [ ! -e $cgroups/cgroup.controllers ] || prepare_cgroups || :
 prepare_files
+link_includes
 keep_munged &
 await_munged $!
 cap_log &

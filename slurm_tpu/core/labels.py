@@ -94,7 +94,7 @@ def site_hash(site: Site) -> str:
 
 def conf_hash(site: Site) -> str:
     """The rest of what a stopped TPU keeps. Released TPUs fix what `site_hash` may cover."""
-    return _digest(site.includes)
+    return _digest((site.includes, site.controllers))
 
 
 def fits_site(labels: dict[str, str], site: Site) -> bool:

@@ -20,6 +20,13 @@ class Include(Struct, frozen=True):
     content: bytes  # without its comments and secrets
 
 
+class Controller(Struct, frozen=True):
+    """A host at which slurm.conf tells slurmd to find slurmctld."""
+
+    name: str  # which may be an address
+    address: str  # as the controller resolves it; empty: to nothing that a worker could use
+
+
 class Site(Struct, frozen=True):
     cluster_name: str  # Slurm's ClusterName
     primary: str  # the first SlurmctldHost, without its address
@@ -34,6 +41,7 @@ class Site(Struct, frozen=True):
     never_suspended: frozenset[str] | None = None  # SuspendExcNodes; None: not known
     slice_sizes: tuple[tuple[str, int], ...] = ()  # each partition's MinNodes
     includes: tuple[Include, ...] = ()
+    controllers: tuple[Controller, ...] = ()  # the primary, then its backups
 
     @property
     def owner(self) -> str:

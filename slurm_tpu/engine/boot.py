@@ -87,6 +87,7 @@ def worker_settings(
             spool_dir=site.spool_dir,
             munge_socket=site.munge_socket,
             reboot_program=site.reboot_program,
+            names={controller.name: controller.address for controller in site.controllers},
         ),
         key_url=secret and f"{config.endpoints.secret_manager.rstrip('/')}/v1/{secret}:access",
         key_file=config.auth.munge_key_file,

@@ -187,7 +187,8 @@ class Cluster:
         self.make_folder(self.home / USER, USER)
         self.write("cgroup.conf", "")
         write_file(self.munge_key, secrets.token_bytes(128), 0o400)
-        for name, content in (network.resolver_files({}) | account_files(UIDS)).items():
+        known = {network.CONTROLLER_NAME: network.CONTROLLER_ADDRESS}
+        for name, content in (network.resolver_files(known) | account_files(UIDS)).items():
             write_file(self.folder / "system" / name, content)
         (self.folder / "system/slurm").mkdir()
 

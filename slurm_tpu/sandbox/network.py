@@ -61,7 +61,7 @@ def call_inside(controller: Namespace, function: Callable[[], T]) -> T:
 
 def resolver_files(hosts: dict[str, str]) -> dict[str, str]:
     """Files for /etc under which `hosts` (name to address) resolve, and the rest fail at once."""
-    known = {"localhost": "127.0.0.1", CONTROLLER_NAME: CONTROLLER_ADDRESS, **hosts}
+    known = {"localhost": "127.0.0.1", **hosts}
     return {
         "hosts": "".join(f"{address} {name}\n" for name, address in known.items()),
         "resolv.conf": "nameserver 127.0.0.1\n",

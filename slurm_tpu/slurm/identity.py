@@ -4,10 +4,11 @@ import glob
 import re
 from pathlib import Path
 
-from slurm_tpu.core.site import Hook, Site
+from slurm_tpu.core.site import Controller, Hook, Site
 from slurm_tpu.slurm import hostlist
 from slurm_tpu.slurm.answers import SlurmError
 from slurm_tpu.slurm.includes import unsent_includes
+from slurm_tpu.worker.names import resolve
 
 _HOOK_KEYS = ("Prolog", "Epilog", "TaskProlog", "TaskEpilog", "SrunProlog", "SrunEpilog")
 _NAME_AND_DETAIL = re.compile(r"([^(]+)(?:\((.*)\))?")
@@ -32,6 +33,7 @@ def site_from(settings: dict[str, list[str]]) -> Site:
             reboot_program=settings.get("rebootprogram", [""])[0].partition(" ")[0],
             never_suspended=_never_suspended("".join(settings.get("suspendexcnodes", ()))),
             includes=unsent_includes(slurm_conf, cluster_name, version),
+            controllers=_controllers(settings),
         )
     except (KeyError, ValueError) as error:
         raise SlurmError(f"cannot read `scontrol show config`: no usable {error}") from error
@@ -43,6 +45,13 @@ def _split(value: str) -> tuple[str, str]:
     if not match:
         raise ValueError(value)
     return match[1], match[2] or ""
+
+
+def _controllers(settings: dict[str, list[str]]) -> tuple[Controller, ...]:
+    """SlurmctldAddr comes first where it is set, as slurmd prefers it."""
+    hosts = map(_split, settings["slurmctldhost"])
+    names = [*settings.get("slurmctldaddr", ()), *(address or name for name, address in hosts)]
+    return tuple(Controller(name, resolve(name)) for name in dict.fromkeys(names))
 
 
 def _never_suspended(value: str) -> frozenset[str] | None:

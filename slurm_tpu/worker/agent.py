@@ -12,7 +12,16 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from slurm_tpu.worker import containers, docker, kit, metadata, preemption, readiness, storage
+from slurm_tpu.worker import (
+    containers,
+    docker,
+    kit,
+    metadata,
+    names,
+    preemption,
+    readiness,
+    storage,
+)
 from slurm_tpu.worker.host import Host, discover, worker_number
 from slurm_tpu.worker.report import Reporter
 from slurm_tpu.worker.settings import SETTINGS_KEY, Settings, parse
@@ -83,7 +92,7 @@ class Boot:
             log.info("slurmd is already running: leaving it alone")
             return
         self._prepare(settings, host)
-        containers.write_shared_files(host, PRIVATE_DIR)
+        containers.write_shared_files(host, PRIVATE_DIR, names.missing_controllers(settings.slurm))
         self._start_services(settings, host)
         self._start_slurmd(settings, host)
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 from pathlib import Path
+from typing import Mapping
 
 from slurm_tpu.worker.docker import Container
 from slurm_tpu.worker.environment import framework_defaults, tpu_facts
@@ -73,9 +74,10 @@ def service(settings: Settings, host: Host, spec: Service, private: Path) -> Con
     )
 
 
-def write_shared_files(host: Host, private: Path) -> None:
+def write_shared_files(host: Host, private: Path, controllers: Mapping[str, str] = {}) -> None:
     # Docker's --add-host would drop the VM's own lines, the metadata server's among them.
-    names = "".join(f"{address} {name}\n" for name, address in host.peers.items() if address)
+    known = {**host.peers, **controllers}
+    names = "".join(f"{address} {name}\n" for name, address in known.items() if address)
     write(private / "hosts", names.encode() + Path("/etc/hosts").read_bytes(), 0o644)
     write(private / "cover", b"", 0o400)
 

@@ -80,6 +80,8 @@ class Slurm:
     spool_dir: str
     munge_socket: str
     reboot_program: str = ""
+    # What slurm.conf calls the controllers, in order, each with its address there or "".
+    names: dict[str, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

@@ -80,13 +80,15 @@ def test_an_empty_answer_from_sinfo_is_an_error_not_an_empty_cluster(tmp_path):
         SlurmClient(str(tmp_path)).hosts(["n-0"])
 
 
-def test_the_sites_scripts_are_read_for_the_workers_and_its_programs_are_not(tmp_path):
+def test_the_sites_scripts_are_read_for_the_workers_and_its_programs_are_not(tmp_path, mocker):
+    mocker.patch("slurm_tpu.slurm.identity.resolve", {"10.0.0.1": "10.0.0.1", "spare": ""}.get)
     for name in ("10-a", "20-b", "after"):
         (tmp_path / name).write_text(f"#!/bin/sh\n# {name}\n")
     shown = f"""ClusterName             = lab
 SlurmctldHost[0]        = ctl(10.0.0.1)
 SlurmctldHost[1]        = spare
 SlurmUser               = slurm(981)
+SLURM_CONF              = {tmp_path}/slurm.conf
 SLURM_VERSION           = 24.11.5
 SlurmdSpoolDir          = /var/spool/slurmd
 Prolog[0]               = {tmp_path}/*0-*
@@ -96,6 +98,7 @@ TaskEpilog              = {tmp_path}/after
 """
     site = site_from(answers.parse_settings(shown))
     assert (site.primary, site.slurm_uid, site.version) == ("ctl", 981, (24, 11))
+    assert [controller.name for controller in site.controllers] == ["10.0.0.1", "spare"]
     assert [(hook.key, hook.content) for hook in site.hooks] == [
         ("Prolog", b"#!/bin/sh\n# 10-a\n"),
         ("Prolog", b"#!/bin/sh\n# 20-b\n"),

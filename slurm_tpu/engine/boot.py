@@ -77,7 +77,7 @@ def startup_script() -> str:
 def worker_settings(
     config: Config, slice_: Slice, zone: str, tier: Tier, site: Site
 ) -> wire.Settings:
-    nodeset, secret = slice_.nodeset, config.auth.munge_key_secret
+    nodeset, secret = slice_.nodeset, config.auth.key_secret
     return wire.Settings(
         tpu=_tpu(slice_, zone, tier),
         slurm=wire.Slurm(
@@ -87,10 +87,11 @@ def worker_settings(
             spool_dir=site.spool_dir,
             munge_socket=site.munge_socket,
             reboot_program=site.reboot_program,
+            auth="munge" if config.auth.uses_munge else "slurm",
             names={controller.name: controller.address for controller in site.controllers},
         ),
         key_url=secret and f"{config.endpoints.secret_manager.rstrip('/')}/v1/{secret}:access",
-        key_file=config.auth.munge_key_file,
+        key_file=config.auth.key_file,
         image=nodeset.docker_image,
         privileged=nodeset.container.privileged,
         shm_size=nodeset.container.shm_size,

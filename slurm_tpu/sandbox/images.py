@@ -21,7 +21,7 @@ IMAGE_SLURM_UID = 981  # not the controller's, as in an image that was built els
 _TOOLS = """sh bash basename cat chmod chown cp cut date df dirname echo env false getent grep head
     hostname id ln ls mkdir mount mv printenv readlink rm sed seq setsid sleep sort stat tail tee
     test timeout touch tr true uname wc"""
-_SLURM = "munged slurmd slurmstepd scontrol srun sbatch squeue scancel"
+_SLURM = "slurmd slurmstepd scontrol srun sbatch squeue scancel"
 _OCI = "application/vnd.oci.image"
 _UNAME_TO_OCI = {"x86_64": "amd64", "aarch64": "arm64"}
 
@@ -29,7 +29,9 @@ Descriptor = dict[str, object]
 
 
 class Registry:
-    def __init__(self, cluster: Cluster) -> None:
+    def __init__(self, cluster: Cluster, munge: bool = True) -> None:
+        """`munge`: whether an image with Slurm has munged too."""
+        self._slurm = [*_SLURM.split(), *(["munged"] if munge else [])]
         self._cluster = cluster
         self._folder = cluster.folder / "registry"
         self._url = f"http://{network.CONTROLLER_ADDRESS}:{_PORT}/v2"
@@ -64,7 +66,7 @@ class Registry:
             copy = root / target.lstrip("/")
             copy.parent.mkdir(parents=True, exist_ok=True)
             (shutil.copytree if source.is_dir() else shutil.copy)(source, copy)
-        self._install(root, [*_TOOLS.split(), *programs, *(_SLURM.split() if slurm else ())], slurm)
+        self._install(root, [*_TOOLS.split(), *programs, *(self._slurm if slurm else ())], slurm)
         layer = root.with_suffix(".tar")
         self._cluster.run("tar", "--create", "--file", layer, "--directory", root, ".")
         self._publish(name, layer.read_bytes(), {"PATH": SYSTEM_PATH, **env})

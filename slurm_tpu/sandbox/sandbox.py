@@ -1,6 +1,7 @@
 """The whole cluster: a site, slurm-tpu installed on it, and an emulated cloud with real hosts."""
 
 import json
+import os
 import subprocess
 import sys
 from collections.abc import Iterable, Mapping
@@ -12,8 +13,9 @@ import yaml
 
 from slurm_tpu.config.load import load_config
 from slurm_tpu.config.model import Config
+from slurm_tpu.errors import UsageError
 from slurm_tpu.sandbox import machines, network, rehearsal, site, suites
-from slurm_tpu.sandbox.cluster import Cluster, require_programs
+from slurm_tpu.sandbox.cluster import UIDS, Cluster, require_programs
 from slurm_tpu.sandbox.emulator.client import Control
 from slurm_tpu.sandbox.images import Registry
 from slurm_tpu.sandbox.namespace import (
@@ -28,6 +30,7 @@ from slurm_tpu.sandbox.namespace import (
 # Slurm 22.05 ignores a slurmd that starts within a second of its node's resume.
 LATENCY = {"create": 4.0, "start": 4.0, "power_on": 2.0}
 
+_SLURM_AUTH_SINCE = (23, 11)
 _HOST_ADDRESSES = "10.128.0.0/16"
 _PROGRAMS = {
     "dockerd": "docker.io",
@@ -64,12 +67,15 @@ class Sandbox(Cluster):
         try:
             emulator = self._spawn_emulator()
             self._configure(config)
+            if not self.config.auth.uses_munge:
+                self._prepare_slurm_auth()
+                slurm_conf = site.SLURM_AUTH + slurm_conf
             for name, text in {
                 **site.site_files(self.config.cluster_name, slurm_conf),
                 **files,
             }.items():
                 self.write(name, text, 0o755 if text.startswith("#!") else 0o644)
-            self.registry = Registry(self)
+            self.registry = Registry(self, self.config.auth.uses_munge)
             self.registry.add_image("worker")
             self._render(programs)
             await_daemon(emulator, self._emulator_is_up, self.log / "emulator.log")
@@ -130,6 +136,17 @@ class Sandbox(Cluster):
         for folder in (self.spool / "slurm-tpu", self.log / "slurm-tpu", self.log / "site"):
             self.make_folder(folder, "slurm")
 
+    def _prepare_slurm_auth(self) -> None:
+        if self.version < _SLURM_AUTH_SINCE:
+            year, month = self.version
+            raise UsageError(
+                "slurm_key_secret and slurm_key_file are for AuthType=auth/slurm, which needs Slurm"
+                f" 23.11 or later, and this is {year}.{month:02}: pass --slurm trixie"
+            )
+        key = write_file(self.etc / "slurm.key", self.munge_key.read_bytes(), 0o600)
+        os.chown(key, UIDS["slurm"], UIDS["slurm"])
+        self.run("install", "-d", "--owner=slurm", "/run/slurmctld")  # as its systemd unit does
+
     def _render(self, programs: Path | None) -> None:
         """Run `render`, and do as it says."""
         options = [f"--programs={programs}"] if programs else []
@@ -141,7 +158,7 @@ class Sandbox(Cluster):
     def _stock_the_cloud(self) -> None:
         """Make the secret and the reservations that the config takes for granted."""
         self.cloud.set_latency(**LATENCY)
-        if secret := self.config.auth.munge_key_secret:
+        if secret := self.config.auth.key_secret:
             self.cloud.add_secret(secret.partition("/versions/")[0], self.munge_key.read_bytes())
         for (owner, zone, name), chips in rehearsal.reservations(self.config).items():
             self.cloud.add_reservation(owner, zone, name, chips, consumers=self.config.projects)
@@ -151,8 +168,8 @@ class Sandbox(Cluster):
         key, auth = self.munge_key.read_bytes(), self.config.auth
         for nodeset in self.config.nodesets:
             shares = {each.local_mount: each.remote_mount for each in nodeset.network_storage}
-            if auth.munge_key_file:
-                write_file(self._on_hosts(auth.munge_key_file, shares), key, 0o400)
+            if auth.key_file:
+                write_file(self._on_hosts(auth.key_file, shares), key, 0o400)
             for mount in nodeset.container.mounts:
                 if not (source := self._on_hosts(mount.source, shares)).exists():
                     source.mkdir(parents=True)

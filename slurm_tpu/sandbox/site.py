@@ -5,6 +5,7 @@ from slurm_tpu.sandbox.cluster import BASE_CONF
 CPU_NODE = "cpu0"
 CPU_ADDRESS = "10.0.0.2"
 POWER_LOG = "/var/log/site/power.log"
+SLURM_AUTH = "AuthType=auth/slurm\nCredType=cred/slurm\n"
 
 _SLURM_CONF = f"""\
 SelectType=select/cons_tres

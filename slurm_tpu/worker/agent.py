@@ -178,9 +178,9 @@ def _fetch_key(settings: Settings, mounts: Future[None]) -> None:
             raise BootError(f"cannot read {settings.key_file}: {error.strerror}") from error
     else:
         key = metadata.secret(settings.key_url)
-    if len(key) < MIN_KEY_BYTES:
+    if settings.slurm.auth == "munge" and len(key) < MIN_KEY_BYTES:
         raise BootError(f"the munge key has {len(key)} bytes; munged needs {MIN_KEY_BYTES}")
-    write(PRIVATE_DIR / "munge.key", key, 0o400)
+    write(PRIVATE_DIR / f"{settings.slurm.auth}.key", key, 0o400)
 
 
 def _leave_watcher() -> None:

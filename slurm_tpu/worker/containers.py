@@ -45,6 +45,7 @@ def slurmd(
             "SLURM_TPU_USER": slurm.user,
             "SLURM_TPU_UID": str(slurm.uid),
             "SLURM_TPU_SPOOL": slurm.spool_dir.replace("%n", host.name).replace("%h", host.name),
+            "SLURM_TPU_AUTH": slurm.auth,
             "SLURM_TPU_MUNGE_SOCKET": slurm.munge_socket,
             "SLURM_TPU_REBOOT_PROGRAM": _own_path(slurm.reboot_program, binds),
         },

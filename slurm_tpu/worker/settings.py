@@ -80,6 +80,7 @@ class Slurm:
     spool_dir: str
     munge_socket: str
     reboot_program: str = ""
+    auth: str = "munge"  # or slurm, as in AuthType
     # What slurm.conf calls the controllers, in order, each with its address there or "".
     names: dict[str, str] = field(default_factory=dict)
 

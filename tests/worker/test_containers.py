@@ -147,3 +147,9 @@ def test_shared_homes_reach_the_container_but_leave_the_hosts_own_in_place(make_
         "/data": "/var/lib/slurm-tpu/home/data",
         "/homely": "/homely",
     }
+
+
+def test_a_slurm_key_file_is_covered_too(make_settings):
+    settings = make_settings(top={"auth": {"slurm_key_file": "/keys/slurm.key"}})
+    binds = containers.visible(settings, [Bind("/keys", "/keys")], PRIVATE)
+    assert Bind("/run/private/cover", "/keys/slurm.key", read_only=True) in binds

@@ -1,5 +1,5 @@
 #!/bin/sh
-# Process 1 of the slurmd container: munged and a configless slurmd, with no systemd.
+# Process 1 of the slurmd container: a configless slurmd and any munged, with no systemd.
 set -eu
 
 kit=/opt/slurm-tpu
@@ -11,26 +11,17 @@ export PATH
 # shellcheck source=slurm_tpu/worker/inside/accounts.sh
 . $kit/accounts.sh
 
-check_image() {
-    for program in munged slurmd; do
-        command -v $program >/dev/null && continue
-        echo "error: the image has no $program: build it with slurm-tpu's etc/Dockerfile" >&2
-        exit 1
-    done
+require() {
+    command -v "$1" >/dev/null && return
+    echo "error: the image has no $1: build it with slurm-tpu's etc/Dockerfile" >&2
+    exit 1
 }
 
 prepare_files() {
     add_account "$SLURM_TPU_USER" "$SLURM_TPU_UID" "$SLURM_TPU_UID" /nonexistent
-    mkdir -p "$SLURM_TPU_SPOOL" /run/slurm /run/munge /var/run/munge /var/log /tmp/tpu_logs
-    rm -f /run/slurm/conf /run/munge/munge.socket.2
-    chmod 755 /run/munge
+    mkdir -p "$SLURM_TPU_SPOOL" /run/slurm /var/log /tmp/tpu_logs
+    rm -f /run/slurm/conf
     chmod 1777 /tmp/tpu_logs # libtpu would make it the first user's alone
-    if [ -n "$SLURM_TPU_MUNGE_SOCKET" ]; then
-        # slurmd uses the usual socket until it has the site's configuration.
-        mkdir -p "${SLURM_TPU_MUNGE_SOCKET%/*}/"
-        [ "${SLURM_TPU_MUNGE_SOCKET#/var}" = /run/munge/munge.socket.2 ] ||
-            ln -sf /run/munge/munge.socket.2 "$SLURM_TPU_MUNGE_SOCKET"
-    fi
     while read -r device; do chmod a+rw "$device"; done <$kit/devices
     printf '%s\n' "$PATH" >/run/slurm/path # Slurm gives its hooks none
     # Not a mount, which would follow a link and cover the whole of busybox.
@@ -65,6 +56,21 @@ prepare_cgroups() {
         echo "+$controller" >$cgroups/cgroup.subtree_control
         echo "+$controller" >$slice/cgroup.subtree_control
     done
+}
+
+start_munged() {
+    require munged
+    mkdir -p /run/munge /var/run/munge
+    rm -f /run/munge/munge.socket.2
+    chmod 755 /run/munge
+    if [ -n "$SLURM_TPU_MUNGE_SOCKET" ]; then
+        # slurmd uses the usual socket until it has the site's configuration.
+        mkdir -p "${SLURM_TPU_MUNGE_SOCKET%/*}/"
+        [ "${SLURM_TPU_MUNGE_SOCKET#/var}" = /run/munge/munge.socket.2 ] ||
+            ln -sf /run/munge/munge.socket.2 "$SLURM_TPU_MUNGE_SOCKET"
+    fi
+    keep_munged &
+    await_munged $!
 }
 
 keep_munged() {
@@ -107,13 +113,15 @@ leave_after_the_jobs() {
 
 trap leave_after_the_jobs TERM INT
 trap 'exit 1' USR1 # from reboot.sh; Docker starts a container again that has failed
-check_image
+require slurmd
 # A site may need no cgroups, or not every controller. slurmd will say what it lacks.
 [ ! -e $cgroups/cgroup.controllers ] || prepare_cgroups || :
 prepare_files
 link_includes
-keep_munged &
-await_munged $!
+case $SLURM_TPU_AUTH in
+    munge) start_munged ;;
+    slurm) export SLURM_SACK_KEY=$private/slurm.key ;;
+esac
 cap_log &
 
 # Restarting only slurmd keeps the jobs alive. A first start that fails is the agent's to report.

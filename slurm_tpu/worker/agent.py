@@ -1,4 +1,4 @@
-"""One boot, from the startup script to a running slurmd. Safe to run again at any time."""
+"""One boot, from the startup script to a registered slurmd. Safe to run again at any time."""
 
 from __future__ import annotations
 
@@ -149,7 +149,7 @@ class Boot:
         read = partial(docker.read_file, settings.image, binds)
         hooks = kit.place_hooks(folder, settings.hooks, read, binds)
         docker.start(containers.slurmd(settings, host, folder, PRIVATE_DIR, hooks))
-        readiness.await_slurmd(containers.SLURMD)
+        readiness.await_slurmd(containers.SLURMD, settings.slurm.auth)
         STARTED.touch()
 
 

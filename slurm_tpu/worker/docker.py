@@ -110,10 +110,13 @@ def state(name: str) -> State:
     return State(status == "running", status in ("exited", "dead"), int(restarts), int(pid))
 
 
+def output(name: str, lines: int) -> str:
+    return run("docker", "logs", f"--tail={lines}", name, with_stderr=True)
+
+
 def last_output(name: str) -> str:
     """Its last errors, or else its last lines. Each restart repeats them, so they come once."""
-    output = run("docker", "logs", "--tail=40", name, with_stderr=True)
-    lines = list(dict.fromkeys(output.splitlines()))
+    lines = list(dict.fromkeys(output(name, lines=40).splitlines()))
     errors = [line for line in lines if ERROR_LINE.search(line)]
     return last_lines("\n".join(errors or lines))
 
@@ -131,8 +134,8 @@ def read_file(image: str, binds: list[Bind], path: str) -> bytes:
 
 
 def image_env(image: str) -> dict[str, str]:
-    output = run("docker", "image", "inspect", "--format={{json .Config.Env}}", "--", image)
-    pairs = (entry.partition("=") for entry in json.loads(output) or ())
+    listed = run("docker", "image", "inspect", "--format={{json .Config.Env}}", "--", image)
+    pairs = (entry.partition("=") for entry in json.loads(listed) or ())
     return {name: value for name, _, value in pairs}
 
 

@@ -5,11 +5,11 @@ from __future__ import annotations
 import socket
 import time
 from http.client import HTTPException
-from pathlib import Path
 from typing import Callable
 
 from slurm_tpu.worker import docker
 from slurm_tpu.worker.metadata import direct
+from slurm_tpu.worker.registration import Registration, with_advice
 from slurm_tpu.worker.settings import Probe
 from slurm_tpu.worker.system import BootError, run
 
@@ -18,33 +18,19 @@ PROBE_TIMEOUT = 10
 SERVICE_RESTARTS = 10  # with Docker's back-off, about two minutes of failing at once
 SLURMD_RESTARTS = 2
 SLURMD_TIMEOUT = 300
-SLURMD_SETTLE = 2  # a slurmd that dislikes its configuration exits well within this
-NO_CONFIGURATION = (
-    "the controller gave no configuration: check the munge key, slurm.controller, the firewall "
-    "and the image's Slurm version"
-)
 
 
 def await_service(name: str, probe: Probe) -> None:
-    _await(name, lambda _: passes(name, probe), probe.timeout, SERVICE_RESTARTS)
+    _await(name, lambda: passes(name, probe), probe.timeout, SERVICE_RESTARTS)
 
 
-def await_slurmd(name: str) -> None:
-    """Until slurmd has its configuration, which proves the route and the key, and stays up."""
-
-    def settled(state: docker.State) -> bool:
-        # slurmd makes this link once it has fetched the files. The entrypoint removes an old one.
-        if not Path(f"/proc/{state.pid}/root/run/slurm/conf").is_symlink():
-            return False
-        time.sleep(SLURMD_SETTLE)
-        return docker.state(name) == state
-
+def await_slurmd(name: str, auth: str = "munge") -> None:
+    """Until the controller has its registration."""
+    registration = Registration(name)
     try:
-        _await(name, settled, SLURMD_TIMEOUT, SLURMD_RESTARTS)
+        _await(name, registration.is_done, SLURMD_TIMEOUT, SLURMD_RESTARTS)
     except BootError as error:
-        if "failed to load configs" in str(error):
-            raise BootError(f"{NO_CONFIGURATION}. {error}") from error
-        raise
+        raise BootError(with_advice(str(error), auth)) from error
 
 
 def passes(name: str, probe: Probe) -> bool:
@@ -60,11 +46,11 @@ def passes(name: str, probe: Probe) -> bool:
     return True
 
 
-def _await(name: str, ready: Callable[[docker.State], bool], timeout: int, restarts: int) -> None:
+def _await(name: str, ready: Callable[[], bool], timeout: int, restarts: int) -> None:
     deadline = time.monotonic() + timeout
     while True:
         state = docker.state(name)
-        if state.running and ready(state):
+        if state.running and ready():
             return
         if state.exited or state.restarts > restarts:
             raise BootError(f"{name} exited: {docker.last_output(name)}")

@@ -2,7 +2,7 @@ import socket
 
 import pytest
 
-from slurm_tpu.worker import readiness
+from slurm_tpu.worker import readiness, registration
 from slurm_tpu.worker.settings import Probe
 from slurm_tpu.worker.system import BootError
 
@@ -51,3 +51,56 @@ def test_a_slurmd_that_is_turned_away_says_what_to_check(program):
         readiness.await_slurmd("slurmd")
     assert "check the munge key" in str(failure.value)
     assert str(failure.value).endswith("exited: slurmd: error: failed to load configs")
+
+
+@pytest.fixture
+def slurmd(program, monkeypatch):
+    """Plays one that stays up. scontrol gives each state in turn, and fails when none is left."""
+    monkeypatch.setattr(readiness, "POLL", 0)
+
+    def play(log="", states=()):
+        body = f"""
+if args[0] == "exec":
+    state = {list(states)!r}[sum('"exec"' in call for call in calls) - 1]
+    print(f"NodeName=n State={{state}} Reason=was POWERING_UP")
+else:
+    print({log!r} if args[0] == "logs" else "running 0 42")
+"""
+        calls = program("docker", body)
+        return lambda: sum(call[0] == "exec" for call in calls())
+
+    return play
+
+
+def test_slurmd_is_awaited_until_it_has_registered_though_an_attempt_failed(slurmd):
+    states = ("IDLE+CLOUD+POWERED_DOWN", "MIXED+CLOUD+NOT_RESPONDING+POWERING_UP", "MIXED+CLOUD")
+    questions = slurmd("error: Unable to register: connect failure", states)
+    readiness.await_slurmd("slurmd")
+    assert questions() == 3
+
+
+@pytest.mark.parametrize(
+    ("log", "advice"),
+    [
+        (
+            "error: s_p_parse_file: cannot stat file /etc/slurm/q.conf",
+            "file that this worker lacks",
+        ),
+        ("error: Unable to register: connect failure\n" * 2, "address in SlurmctldHost"),
+        ("error: failed to load configs. Retrying in 10 seconds.\n" * 2, "check the slurm key"),
+        ("error: Protocol authentication error\nerror: failed to load configs", "the slurm key"),
+    ],
+)
+def test_a_slurmd_that_stays_up_in_vain_fails_the_boot(slurmd, log, advice):
+    slurmd(log)
+    with pytest.raises(BootError, match=advice) as failure:
+        readiness.await_slurmd("slurmd", "slurm")
+    assert log.splitlines()[0] in str(failure.value)
+
+
+def test_without_scontrol_only_a_long_quiet_will_do(slurmd, monkeypatch):
+    slurmd()
+    monkeypatch.setattr(registration, "QUIET", float("inf"))
+    assert not registration.Registration("slurmd").is_done()
+    monkeypatch.setattr(registration, "QUIET", 0)
+    assert registration.Registration("slurmd").is_done()

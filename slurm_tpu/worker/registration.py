@@ -1,0 +1,74 @@
+"""Whether slurmd has registered, and what its log says if it cannot.
+
+A slurmd that lacks a file, a key or a route may stay up and try for ever.
+"""
+
+from __future__ import annotations
+
+import re
+import time
+
+from slurm_tpu.worker import docker
+from slurm_tpu.worker.system import BootError, run
+
+ASK_TIMEOUT = 10
+ATTEMPTS = 2  # the first may have met a restart of slurmctld
+QUIET = 30  # seconds, in which an attempt that fails has been logged
+
+# slurmd makes /run/slurm/conf once it has fetched its files, and scontrol would wait for them.
+_ASK = """
+export SLURM_CONF=/run/slurm/conf/slurm.conf
+test -e $SLURM_CONF
+read -r PATH </run/slurm/path
+export PATH
+exec scontrol --all --oneliner show node "$SLURM_TPU_NODE"
+"""
+_NOT_REGISTERED = re.compile(r"\bState=\S*(POWERING_UP|POWERED_DOWN|NOT_RESPONDING)")
+_FAILED_ATTEMPT = re.compile("failed to load configs|error: Unable to register")
+_HOPELESS = re.compile(
+    "cannot stat file|key file is insecure|Protocol authentication error|Incompatible versions"
+)
+_ADVICE = {
+    "cannot stat file": "Slurm's configuration includes a file that this worker lacks",
+    "failed to load configs": "the controller gave no configuration: check the {auth} key, "
+    "slurm.controller, the firewall and the image's Slurm version",
+    "Unable to register": "slurmd cannot register: check that workers can reach the address in "
+    "SlurmctldHost, at SlurmctldPort",
+}
+
+
+class Registration:
+    """Of the slurmd in one container, for one boot."""
+
+    def __init__(self, container: str) -> None:
+        self._container = container
+        self._failures = 0
+        self._quiet_since = time.monotonic()
+
+    def is_done(self) -> bool:
+        """Raises BootError once the log shows that it will not be.
+
+        Where scontrol is missing or fails, a slurmd that has long been quiet has to do.
+        """
+        log = docker.output(self._container, lines=1000)
+        failures = len(_FAILED_ATTEMPT.findall(log))
+        if failures >= ATTEMPTS or _HOPELESS.search(log):
+            raise BootError(docker.last_output(self._container))
+        if failures != self._failures:
+            self._failures, self._quiet_since = failures, time.monotonic()
+        if node := self._controllers_view():
+            return not _NOT_REGISTERED.search(node)
+        return time.monotonic() - self._quiet_since >= QUIET
+
+    def _controllers_view(self) -> str:
+        try:
+            ask = ("docker", "exec", self._container, "/bin/sh", "-ec", _ASK)
+            return run(*ask, timeout=ASK_TIMEOUT)
+        except BootError:
+            return ""
+
+
+def with_advice(error: str, auth: str) -> str:
+    """The advice goes first, as a node's Reason is cut short."""
+    advice = next((text for sign, text in _ADVICE.items() if sign in error), "")
+    return f"{advice.format(auth=auth)}. {error}" if advice else error

@@ -24,6 +24,7 @@ share=/exports/${1#*:}
 mkdir -p "$share" && exec mount --bind "$share" "$2"
 """
 
+# The kernel is this machine's, so its memory settings are covered: the agent writes to them.
 _ENTER_DISK = """
 cd "$1"
 mount -t overlay -o "lowerdir=$2/firmware:/usr" overlay usr
@@ -33,6 +34,9 @@ mount -t tmpfs tmpfs dev/shm
 mount -t devpts -o ptmxmode=666 devpts dev/pts
 mount -t proc proc proc
 mount -t sysfs sysfs sys
+mount -t tmpfs -o mode=755 tmpfs sys/kernel/mm
+mkdir sys/kernel/mm/transparent_hugepage
+echo madvise >sys/kernel/mm/transparent_hugepage/enabled
 mount --rbind /sys/fs/cgroup sys/fs/cgroup
 mount --bind "$2/exports" exports
 mount --bind /home exports/home
@@ -40,10 +44,11 @@ pivot_root . mnt
 umount --lazy /mnt
 """
 
+# A dockerd that is told to stop starts again, which is how to restart it.
 _INIT = """
-dockerd --log-level=error --bridge=none --iptables=false --ip-masq=false --ip-forward=false \\
+while dockerd --log-level=error --bridge=none --iptables=false --ip-masq=false --ip-forward=false \\
     --exec-opt=native.cgroupdriver=cgroupfs --cgroup-parent="$1" --insecure-registry="$2" \\
-    >/var/log/dockerd.log 2>&1 &
+    >>/var/log/dockerd.log 2>&1; do :; done &
 until [ -S /run/docker.sock ]; do
     kill -0 $! 2>/dev/null || exec cat /var/log/dockerd.log
     sleep 0.05

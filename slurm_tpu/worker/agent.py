@@ -15,6 +15,7 @@ from pathlib import Path
 from slurm_tpu.worker import (
     containers,
     docker,
+    hugepages,
     kit,
     metadata,
     names,
@@ -91,6 +92,7 @@ class Boot:
         if _slurmd_is_up():
             log.info("slurmd is already running: leaving it alone")
             return
+        hugepages.turn_on(settings.tpu)
         self._prepare(settings, host)
         containers.write_shared_files(host, PRIVATE_DIR, names.missing_controllers(settings.slurm))
         self._start_services(settings, host)

@@ -57,6 +57,9 @@ def slurmd(
             *hooks,
         ],
         options=options,
+        # It exits cleanly when Docker stops. After a reboot it cannot start before the agent has
+        # replaced it, as the files that it mounts from `private` are gone.
+        restart="unless-stopped",
     )
 
 

@@ -38,6 +38,7 @@ class Container:
     env: dict[str, str]
     binds: list[Bind]
     options: list[str] = field(default_factory=list)
+    restart: str = "on-failure"
 
 
 @dataclass(frozen=True)
@@ -82,7 +83,7 @@ def run_arguments(container: Container) -> list[str]:
         f"--name={container.name}",
         f"--label={LABEL}",
         "--network=host",
-        "--restart=on-failure",
+        f"--restart={container.restart}",
         "--log-driver=json-file",
         "--log-opt=max-size=20m",
         "--log-opt=max-file=3",

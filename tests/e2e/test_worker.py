@@ -7,6 +7,7 @@ import pytest
 
 from slurm_tpu.sandbox import images, machines, network
 from slurm_tpu.sandbox.cluster import USER
+from slurm_tpu.worker import hugepages
 from slurm_tpu.worker.containers import KIT
 from tests.support import scenes
 from tests.support.scenes import nodeset, srun, until
@@ -201,6 +202,31 @@ def test_a_job_outlives_a_second_startup_and_a_slurmd_crash(sandbox):
     scenes.await_job(sandbox, job)
     assert scenes.job_output(sandbox, job) == "begun\nended\n"
     assert scenes.job_field(sandbox, job, "RestartCnt") == "0"
+
+
+def test_slurmd_comes_back_after_a_restart_of_docker(sandbox):
+    host = sandbox.host("lab-solo-0")
+
+    def started():
+        form = "--format={{if .State.Running}}{{.State.StartedAt}}{{end}}"
+        return host.run("docker", "inspect", form, "slurmd", check=False).stdout.strip()
+
+    def slurmd_started():
+        node = sandbox.run("scontrol", "show", "node", "lab-solo-0").stdout
+        return node.partition("SlurmdStartTime=")[2].split()[0]
+
+    before, registered = started(), slurmd_started()
+    host.run("sh", "-c", 'kill "$(cat /run/docker.pid)"')
+    until(lambda: started() not in ("", before), "the container to start again")
+    until(lambda: slurmd_started() != registered, "slurmd to register again")
+    assert shell(sandbox, "-psolo -wlab-solo-0", "hostname") == ["lab-solo-0"]
+    assert "DELETING" not in scenes.history(sandbox, "lab-solo-0")
+
+
+def test_huge_pages_are_turned_on_but_not_in_this_machines_kernel(sandbox):
+    host = sandbox.host("lab-solo-0")
+    assert host.run("stat", "--file-system", "--format=%T", hugepages.SWITCH).stdout == "tmpfs\n"
+    assert host.run("cat", hugepages.SWITCH).stdout == "always\n"
 
 
 def test_a_failed_boot_gives_its_host_stage_and_cause(sandbox):

@@ -11,7 +11,7 @@ from slurm_tpu.config.model import Tier
 from slurm_tpu.core.site import Site
 from slurm_tpu.core.slices import all_slices
 from slurm_tpu.engine.boot import worker_metadata
-from slurm_tpu.worker import settings, system
+from slurm_tpu.worker import hugepages, settings, system
 from slurm_tpu.worker.host import Host
 
 
@@ -53,6 +53,15 @@ def server(monkeypatch):
         threading.Thread(target=stub.serve_forever, args=(0.01,), daemon=True).start()
         yield stub
         stub.shutdown()
+
+
+@pytest.fixture(autouse=True)
+def huge_pages(monkeypatch, tmp_path_factory):
+    """In every test, so that none can change this machine's kernel."""
+    switch = tmp_path_factory.mktemp("kernel") / "enabled"
+    switch.write_text("madvise\n")
+    monkeypatch.setattr(hugepages, "SWITCH", switch)
+    return switch
 
 
 @pytest.fixture

@@ -112,7 +112,7 @@ leave_after_the_jobs() {
 }
 
 trap leave_after_the_jobs TERM INT
-trap 'exit 1' USR1 # from reboot.sh; Docker starts a container again that has failed
+trap 'exit 1' USR1 # from reboot.sh; Docker starts the container again
 require slurmd
 # A site may need no cgroups, or not every controller. slurmd will say what it lacks.
 [ ! -e $cgroups/cgroup.controllers ] || prepare_cgroups || :

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Callable
 from urllib.parse import quote
 
+from slurm_tpu.worker import nfs
 from slurm_tpu.worker.settings import Disk, Settings, Share
 from slurm_tpu.worker.system import LIB_DIR, BootError, TransientError, retry, run, write
 
@@ -51,17 +52,22 @@ def mount_all(settings: Settings, run_dir: Path, from_image: Callable[[str], byt
             if isinstance(volume, Disk):
                 _mount_disk(replace(volume, path=place))
             else:
-                _ensure_client(volume.fs_type, from_image)
-                _mount(volume.source, place, volume.fs_type, volume.options)
+                _mount_share(volume, place, from_image)
         except (BootError, OSError) as error:
             raise BootError(f"cannot mount {volume.path}: {error}") from error
         write(mounted, b"", 0o600)
 
 
-def _ensure_client(fs_type: str, from_image: Callable[[str], bytes]) -> None:
-    if shutil.which(f"mount.{fs_type}"):
-        return
-    if fs_type in ("nfs", "nfs4"):
+def _mount_share(share: Share, place: str, from_image: Callable[[str], bytes]) -> None:
+    if not shutil.which(f"mount.{share.fs_type}"):
+        if share.fs_type in nfs.TYPES and nfs.mount_without_client(share, place):
+            return
+        _add_client(share.fs_type, from_image)
+    _mount(share.source, place, share.fs_type, share.options)
+
+
+def _add_client(fs_type: str, from_image: Callable[[str], bytes]) -> None:
+    if fs_type in nfs.TYPES:
         _install("nfs-common")
     elif fs_type == "gcsfuse":  # Ubuntu does not package it
         try:

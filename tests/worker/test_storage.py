@@ -62,12 +62,43 @@ def test_a_failed_mount_gives_its_cause_and_is_tried_next_time(
     assert len(mounts()) == 2
 
 
-def test_a_missing_client_is_installed(make_settings, program, mocker, tmp_path):
+@pytest.fixture
+def without_client(make_settings, program, mocker, tmp_path):
+    """Gives the options of the mount that worked, and the packages that were installed."""
     mocker.patch("shutil.which", return_value=None)
-    apt, mounted = program("apt-get", "sys.exit('update' in args)"), program("mount")
-    storage.mount_all(make_settings(network_storage=[nfs(f"{tmp_path}/a")]), tmp_path, str.encode)
-    assert apt()[-1][-1] == "nfs-common"
-    assert len(mounted()) == 1
+
+    def mount(speaks, otherwise="Protocol not supported", **keys):
+        apt = program("apt-get", "sys.exit('update' in args)")
+        works = f"'addr=' not in args[3] or args[3].split(',')[0][5:] in {speaks!r}"
+        mounts = program("mount", f"sys.exit(0 if {works} else {otherwise!r})")
+        settings = make_settings(network_storage=[nfs(f"{tmp_path}/a") | keys])
+        storage.mount_all(settings, tmp_path, str.encode)
+        return mounts()[-1][3], [call[-1] for call in apt() if "install" in call]
+
+    return mount
+
+
+@pytest.mark.parametrize(
+    ("speaks", "asked", "given"),
+    [
+        (["4.1", "3"], "hard,bg,retry=5", "vers=4.1,hard,addr=10.0.0.9"),
+        (["3"], "ro", "vers=3,nolock,ro,addr=10.0.0.9"),
+        (["4.2", "3"], "nfsvers=3", "vers=3,nolock,addr=10.0.0.9"),
+        (["4.0", "3"], "vers=4", "vers=4.0,addr=10.0.0.9"),
+    ],
+)
+def test_the_kernel_mounts_nfs_with_no_client(without_client, speaks, asked, given):
+    assert without_client(speaks, mount_options=asked) == (given, [])
+
+
+@pytest.mark.parametrize(("speaks", "asked"), [([], "ro"), (["3"], "lock"), (["4.2"], "sec=krb5p")])
+def test_the_client_is_installed_where_the_kernel_will_not_do(without_client, speaks, asked):
+    assert without_client(speaks, mount_options=asked) == (asked, ["nfs-common"])
+
+
+def test_a_servers_refusal_is_not_hidden_behind_apt(without_client):
+    with pytest.raises(BootError, match=r"cannot mount .*: permission denied"):
+        without_client([], otherwise="permission denied")
 
 
 def test_a_missing_gcsfuse_is_taken_from_the_image(make_settings, mounts, mocker, tmp_path):

@@ -80,8 +80,7 @@ class Cluster:
         self._addresses: dict[str, str] = {}
         self._nodes: dict[str, Namespace] = {}
         self._slurmctld: subprocess.Popen[bytes] | None = None
-        path = f"{SYSTEM_PATH}:{sysconfig.get_path('scripts')}"
-        outside = Place(env={"PATH": path, "SLURM_CONF": SLURM_CONF, "NO_GCE_CHECK": "true"})
+        outside = Place(env=controller_env())
         sweeper: list[Word] = ["sh", "-c", _SWEEPER, "sh", self.folder]
         self.controller = Namespace(outside, network.CONTROLLER_NAME, sweeper)
         try:
@@ -216,6 +215,11 @@ class Cluster:
             log=log,
         )
         await_daemon(munged, lambda: not self.run("munge", "-n", check=False).returncode, log)
+
+
+def controller_env() -> dict[str, str]:
+    path = f"{SYSTEM_PATH}:{sysconfig.get_path('scripts')}"
+    return {"PATH": path, "SLURM_CONF": SLURM_CONF, "NO_GCE_CHECK": "true"}
 
 
 def home_of(user: str) -> str:

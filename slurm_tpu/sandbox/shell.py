@@ -13,8 +13,10 @@ CLOUD_VARIABLE = "SLURM_TPU_SANDBOX"  # set only inside, to the emulator's addre
 CONFIG = Path("/etc/slurm/slurm-tpu.yaml")
 PREEMPTION_NOTICE = 3
 
+# Inside salloc, the caller is that user already.
 _AS_USER = f"""\
 #!/bin/sh
+[ "$(id -u)" = 0 ] || exec "/usr/bin/${{0##*/}}" "$@"
 export USER={USER} LOGNAME={USER}
 exec setpriv --reuid={USER} --regid={USER} --init-groups "/usr/bin/${{0##*/}}" "$@"
 """
@@ -41,7 +43,7 @@ def greeting(sandbox: Sandbox) -> str:
         "sinfo": "the nodes; ~ means asleep",
         f"srun -p {partition} hostname": "wake a slice and run on it",
         "slurm-tpu status": "each slice, in Slurm and in the cloud",
-        "slurm-tpu sandbox --help": "cause a preemption, a stockout or an outage",
+        "slurm-tpu sandbox --help": "cause trouble, or restart slurmctld",
         "ls /etc/slurm /var/log": "the configuration and the logs",
         "exit": "remove it all",
     }

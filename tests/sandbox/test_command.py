@@ -74,6 +74,20 @@ def test_faults_are_injected_from_inside():
     assert said[-3].split()[1:] == ["us-east5-a", "v6e-16", "spot", "PREEMPTED"]
 
 
+@pytest.mark.slurm
+def test_salloc_runs_steps_and_slurmctld_restarts_even_after_a_bad_edit():
+    script = """
+    salloc -Q srun id -un
+    echo Nonsense=1 >>/etc/slurm/slurm.conf
+    slurm-tpu sandbox --restart-slurmctld; echo "bad edit: $?"
+    sed -i 's/^Nonsense=1/PartitionName=added Nodes=cpu0/' /etc/slurm/slurm.conf
+    slurm-tpu sandbox --restart-slurmctld >/dev/null && srun -p added hostname
+    """
+    result = in_sandbox(script, "--no-reconciler")
+    assert result.stdout.splitlines() == ["ada", "bad edit: 1", "cpu0"], result.stderr
+    assert "Nonsense" in result.stderr
+
+
 def descendants(root):
     """Pairs of process id and start time, as an id alone may be used again."""
     listing = subprocess.check_output(["ps", "-eo", "pid=,ppid=,lstart="], text=True)
@@ -114,6 +128,7 @@ def test_nothing_is_left_behind(end):
     ("arguments", "complaint"),
     [
         (["--outage"], "only inside a sandbox"),
+        (["--restart-slurmctld"], "only inside a sandbox"),
         (["--slurm", "../etc"], "not a Debian suite"),
         (["--config", "/no/such.yaml"], "/no/such.yaml"),
     ],

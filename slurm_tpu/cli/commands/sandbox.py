@@ -25,6 +25,7 @@ from slurm_tpu.errors import UsageError
 from slurm_tpu.sandbox import rehearsal, shell, suites
 from slurm_tpu.sandbox.emulator.client import Control
 from slurm_tpu.sandbox.namespace import require_root
+from slurm_tpu.sandbox.restart import restart_slurmctld
 from slurm_tpu.sandbox.sandbox import Sandbox
 
 
@@ -44,13 +45,20 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--stockout", metavar="ZONE", nargs="+", help="leave these zones with no free chips")
     add("--outage", action="store_true", help="make the API fail every call")
     add("--restore", action="store_true", help="end the stockouts and the outage")
+    add("--restart-slurmctld", action="store_true", help="as after an edit of slurm.conf")
 
 
 def run(args: argparse.Namespace) -> int:
     inside = shell.CLOUD_VARIABLE in os.environ
-    if args.tpus or args.preempt or args.stockout or args.outage or args.restore:
-        if not inside:
-            raise UsageError("that works only inside a sandbox; start one with `slurm-tpu sandbox`")
+    steers = args.tpus or args.preempt or args.stockout or args.outage or args.restore
+    if (steers or args.restart_slurmctld) and not inside:
+        raise UsageError("that works only inside a sandbox; start one with `slurm-tpu sandbox`")
+    if args.restart_slurmctld:
+        require_root()
+        restart_slurmctld()
+        print("slurmctld has restarted")
+        return 0
+    if steers:
         _steer(Control(os.environ[shell.CLOUD_VARIABLE]), args)
         return 0
     if inside:

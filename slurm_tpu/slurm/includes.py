@@ -48,7 +48,7 @@ def without_secrets(text: str) -> str:
     text = _ESCAPE_OR_CONTINUATION.sub(r"\1", _ESCAPE_OR_COMMENT.sub(r"\1", text))
     text = _PAIR.sub(lambda pair: "" if _SECRET_KEY.search(pair[1]) else pair[0], text)
     lines = (line.strip() for line in _URL_LOGIN.sub("", text).split("\n"))
-    return "".join(f"{line}\n" for line in lines if line)
+    return "\n".join(filter(None, lines)) + "\n"  # every srun would remark on an empty file
 
 
 class _Search:

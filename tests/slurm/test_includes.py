@@ -53,7 +53,7 @@ def test_a_file_that_includes_itself_is_copied_once(unsent):
         ("# the password is hunter2\nA=1 # hunter2\n", "A=1\n"),
         ('A=1 accountingstoragepass = "hunter2 too" B=2', "A=1  B=2\n"),
         ("JobCompPass=hun\\\nter2\nA=1", "A=1\n"),
-        ("JobCompLoc=http://db/?key=hunter2\nEnergyIPMIPassword=hun\\#ter2", ""),
+        ("JobCompLoc=http://db/?key=hunter2\nEnergyIPMIPassword=hun\\#ter2", "\n"),
         ("ProfileInfluxDBPass=\nA=1", "A=1\n"),
         ("ProfileInfluxDBHost=https://me:hunter2@db:8086", "ProfileInfluxDBHost=https://db:8086\n"),
         ("NodeName=a \\ # why\n Features=pass,b\\#c", "NodeName=a  Features=pass,b\\#c\n"),

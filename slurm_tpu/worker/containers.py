@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 from pathlib import Path
+from typing import Mapping
 
 from slurm_tpu.worker.docker import Container
 from slurm_tpu.worker.environment import framework_defaults, tpu_facts
@@ -44,6 +45,7 @@ def slurmd(
             "SLURM_TPU_USER": slurm.user,
             "SLURM_TPU_UID": str(slurm.uid),
             "SLURM_TPU_SPOOL": slurm.spool_dir.replace("%n", host.name).replace("%h", host.name),
+            "SLURM_TPU_AUTH": slurm.auth,
             "SLURM_TPU_MUNGE_SOCKET": slurm.munge_socket,
             "SLURM_TPU_REBOOT_PROGRAM": _own_path(slurm.reboot_program, binds),
         },
@@ -55,6 +57,9 @@ def slurmd(
             *hooks,
         ],
         options=options,
+        # It exits cleanly when Docker stops. After a reboot it cannot start before the agent has
+        # replaced it, as the files that it mounts from `private` are gone.
+        restart="unless-stopped",
     )
 
 
@@ -73,9 +78,10 @@ def service(settings: Settings, host: Host, spec: Service, private: Path) -> Con
     )
 
 
-def write_shared_files(host: Host, private: Path) -> None:
+def write_shared_files(host: Host, private: Path, controllers: Mapping[str, str] = {}) -> None:
     # Docker's --add-host would drop the VM's own lines, the metadata server's among them.
-    names = "".join(f"{address} {name}\n" for name, address in host.peers.items() if address)
+    known = {**host.peers, **controllers}
+    names = "".join(f"{address} {name}\n" for name, address in known.items() if address)
     write(private / "hosts", names.encode() + Path("/etc/hosts").read_bytes(), 0o644)
     write(private / "cover", b"", 0o400)
 

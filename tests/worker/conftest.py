@@ -11,7 +11,7 @@ from slurm_tpu.config.model import Tier
 from slurm_tpu.core.site import Site
 from slurm_tpu.core.slices import all_slices
 from slurm_tpu.engine.boot import worker_metadata
-from slurm_tpu.worker import settings, system
+from slurm_tpu.worker import hugepages, settings, system
 from slurm_tpu.worker.host import Host
 
 
@@ -55,6 +55,15 @@ def server(monkeypatch):
         stub.shutdown()
 
 
+@pytest.fixture(autouse=True)
+def huge_pages(monkeypatch, tmp_path_factory):
+    """In every test, so that none can change this machine's kernel."""
+    switch = tmp_path_factory.mktemp("kernel") / "enabled"
+    switch.write_text("madvise\n")
+    monkeypatch.setattr(hugepages, "SWITCH", switch)
+    return switch
+
+
 @pytest.fixture
 def pauses(mocker):
     """Retries do not wait. Their pauses are listed here."""
@@ -88,7 +97,7 @@ def program(tmp_path, monkeypatch):
 def make_metadata():
     """For the last slice of a nodeset, which is four hosts unless the keys say otherwise."""
 
-    def make(hooks=(), top=None, **keys):
+    def make(hooks=(), top=None, site=None, **keys):
         nodeset = {
             "nodeset_name": "pod",
             "zone": "us-east5-b",
@@ -104,7 +113,7 @@ def make_metadata():
             "nodesets": [nodeset | keys],
         }
         config = parse_config(json.dumps(document | (top or {})))
-        site = Site("lab", "ctl", "slurm", 64030, (24, 11), tuple(hooks))
+        site = Site("lab", "ctl", "slurm", 64030, (24, 11), tuple(hooks), **(site or {}))
         *_, last = all_slices(config).values()
         return worker_metadata(config, last, "us-east5-a", Tier.SPOT, site)
 

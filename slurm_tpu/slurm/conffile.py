@@ -87,8 +87,10 @@ class _Reader:
                 self._cluster_name = line.get("ClusterName") or self._cluster_name
 
     def _include(self, line: Line, parents: tuple[str, ...]) -> None:
-        """Slurm looks beside the top file, however deep the Include lies."""
-        path = self._folder / line.value.replace("%c", self._cluster_name.lower())
+        """Slurm looks beside the top file, but 22.05 looks beside the file with the Include."""
+        name = line.value.replace("%c", self._cluster_name.lower())
+        places = (self._folder / name, line.path.parent / name)
+        path = next(filter(os.path.exists, places), places[0])
         if os.path.realpath(path) in parents:
             raise UsageError(f"{line.where}: {path} includes itself")
         if self._files >= MAX_FILES:

@@ -89,12 +89,6 @@ _SLURM_CONF = (
         "build the image with PMIx, or use srun --mpi=none",
     ),
     _Need(
-        "SlurmctldAddr",
-        ".+",
-        "is the only address at which workers will look for slurmctld once they have slurm.conf",
-        "make sure that TPU hosts can resolve and reach it",
-    ),
-    _Need(
         "CommunicationParameters",
         "NoInAddrAny",
         "makes slurmd listen only on the address of its own name, which TPU hosts may not resolve",

@@ -18,6 +18,7 @@ class Style:
     since: Mapping[tuple[int, int], str] = field(default_factory=dict)  # lines for newer Slurms
     nodes: Mapping[str, tuple[str, ...]] = field(default_factory=dict)  # more, with slurmd options
     tpu_options: tuple[str, ...] = ()  # what the site's policy asks of any job
+    prefers_slurm_auth: bool = False  # over munge, where Slurm has it
     warnings: tuple[str, ...] = ()  # a part of each that `render` gives
 
 
@@ -92,9 +93,9 @@ STYLES = {
         ResumeRate=100
         {CPU0}
         PartitionName=cpu Nodes=cpu0 Default=YES
-        Include queues.conf
+        Include /etc/slurm/generated/queues.conf
         """,
-        files={"queues.conf": f"{CPU1} State=CLOUD\nPartitionName=burst Nodes=cpu1\n"},
+        files={"generated/queues.conf": f"{CPU1} State=CLOUD\nPartitionName=burst Nodes=cpu1\n"},
         since={(23, 2): "SuspendExcStates=CLOUD"},
         nodes={"cpu1": ("-b",)},
         jobs={"srun -p burst hostname": "cpu1"},
@@ -161,7 +162,7 @@ STYLES = {
         PartitionName=cpu Default=YES PriorityTier=1
         PartitionName=owners PriorityTier=10 PreemptMode=OFF AllowGroups=ada
         """,
-        jobs={"srun -p owners printenv SLURM_MEM_PER_CPU": "100"},
+        jobs={"srun -p owners squeue -h -t running -o '%m %P'": "100M owners"},
         tpu_options=("--cpus-per-task=8",),
     ),
     "high_throughput": Style(
@@ -172,7 +173,7 @@ STYLES = {
         Licenses=solver:2
         MaxArraySize=100001
         {CPU0}
-        PartitionName=cpu Nodes=cpu0 Default=YES
+        PartitionName=cpu Nodes=cpu0 Default=YES SuspendTime=1
         """,
         jobs={"srun -L solver:2 -n2 printenv SLURM_PROCID": "0 1"},
     ),
@@ -190,6 +191,7 @@ STYLES = {
         """,
         jobs={"srun -t5 id -un": "ada", "srun true 2>/dev/null || echo refused": "refused"},
         tpu_options=("-t5",),
+        prefers_slurm_auth=True,
     ),
     "national_lab": Style(
         f"""

@@ -29,11 +29,16 @@ class FreshSite(Sandbox):
         config = scenes.config(tpus, timeouts={"suspend_time": 1})
         super().__init__(config, suite, files=style.files, reconciler=False)
 
+    def _configure(self, config):
+        if self.style.prefers_slurm_auth and self.version >= (23, 11):
+            config = config | {"auth": {"slurm_key_secret": "projects/sandbox/secrets/slurm"}}
+        super()._configure(config)
+
     def _render(self, programs):
+        auth = "" if self.config.auth.uses_munge else site.SLURM_AUTH
         newer = [line for since, line in self.style.since.items() if self.version >= since]
-        self.write(
-            "slurm.conf", "\n".join([BASE_CONF, HERE, dedent(self.style.slurm_conf), *newer, ""])
-        )
+        parts = [BASE_CONF, HERE, auth, dedent(self.style.slurm_conf), *newer, ""]
+        self.write("slurm.conf", "\n".join(parts))
         for name in {"topology.conf", "job_submit.lua"}.difference(self.style.files):
             (self.etc / name).unlink()
 

@@ -86,3 +86,11 @@ def test_slurm_conf_is_where_slurm_looks(monkeypatch):
     assert find_slurm_conf() == Path("/opt/slurm.conf")
     monkeypatch.delenv("SLURM_CONF")
     assert find_slurm_conf() == Path("/etc/slurm/slurm.conf")
+
+
+def test_an_include_may_lie_beside_the_file_that_names_it_as_on_22_05(tmp_path):
+    (tmp_path / "more").mkdir()
+    (tmp_path / "slurm.conf").write_text("Include more/queues.conf\n")
+    (tmp_path / "more/queues.conf").write_text("Include nodes.conf\n")
+    (tmp_path / "more/nodes.conf").write_text("NodeName=c1\n")
+    assert read_site_conf(tmp_path / "slurm.conf").get_all("NodeName") == ["c1"]

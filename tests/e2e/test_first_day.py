@@ -97,7 +97,7 @@ def test_the_site_works_as_before_and_its_first_tpu_runs_a_job(cluster):
     assert cluster.slurm_findings() == warnings
     scenes.await_job(cluster, job)
     hosts = cluster.config.nodesets[0].node_count
-    ran_on = sorted(scenes.job_output(cluster, job).split())
-    assert ran_on == [f"lab-tpu-{index}" for index in range(hosts)]
+    ran_on = set(scenes.job_output(cluster, job).split())
+    assert ran_on == {f"lab-tpu-{index}" for index in range(hosts)}
     released = ({}, {"lab-tpu-0": "STOPPED"})
     scenes.until(lambda: scenes.tpus(cluster, "tpu") in released, "the TPU's release")

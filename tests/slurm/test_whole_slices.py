@@ -13,6 +13,7 @@ SelectType=select/cons_tres
 SelectTypeParameters=CR_Core_Memory
 TopologyPlugin=topology/tree
 SchedulerParameters=batch_sched_delay=0
+JobSubmitPlugins=lua
 PrivateData=usage
 MaxMemPerNode=500
 GresTypes=bandwidth

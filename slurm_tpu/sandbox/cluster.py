@@ -80,8 +80,7 @@ class Cluster:
         self._addresses: dict[str, str] = {}
         self._nodes: dict[str, Namespace] = {}
         self._slurmctld: subprocess.Popen[bytes] | None = None
-        path = f"{SYSTEM_PATH}:{sysconfig.get_path('scripts')}"
-        outside = Place(env={"PATH": path, "SLURM_CONF": SLURM_CONF, "NO_GCE_CHECK": "true"})
+        outside = Place(env=controller_env())
         sweeper: list[Word] = ["sh", "-c", _SWEEPER, "sh", self.folder]
         self.controller = Namespace(outside, network.CONTROLLER_NAME, sweeper)
         try:
@@ -187,7 +186,8 @@ class Cluster:
         self.make_folder(self.home / USER, USER)
         self.write("cgroup.conf", "")
         write_file(self.munge_key, secrets.token_bytes(128), 0o400)
-        for name, content in (network.resolver_files({}) | account_files(UIDS)).items():
+        known = {network.CONTROLLER_NAME: network.CONTROLLER_ADDRESS}
+        for name, content in (network.resolver_files(known) | account_files(UIDS)).items():
             write_file(self.folder / "system" / name, content)
         (self.folder / "system/slurm").mkdir()
 
@@ -215,6 +215,11 @@ class Cluster:
             log=log,
         )
         await_daemon(munged, lambda: not self.run("munge", "-n", check=False).returncode, log)
+
+
+def controller_env() -> dict[str, str]:
+    path = f"{SYSTEM_PATH}:{sysconfig.get_path('scripts')}"
+    return {"PATH": path, "SLURM_CONF": SLURM_CONF, "NO_GCE_CHECK": "true"}
 
 
 def home_of(user: str) -> str:

@@ -1,4 +1,4 @@
-"""One boot, from the startup script to a running slurmd. Safe to run again at any time."""
+"""One boot, from the startup script to a registered slurmd. Safe to run again at any time."""
 
 from __future__ import annotations
 
@@ -12,7 +12,17 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from slurm_tpu.worker import containers, docker, kit, metadata, preemption, readiness, storage
+from slurm_tpu.worker import (
+    containers,
+    docker,
+    hugepages,
+    kit,
+    metadata,
+    names,
+    preemption,
+    readiness,
+    storage,
+)
 from slurm_tpu.worker.host import Host, discover, worker_number
 from slurm_tpu.worker.report import Reporter
 from slurm_tpu.worker.settings import SETTINGS_KEY, Settings, parse
@@ -82,8 +92,9 @@ class Boot:
         if _slurmd_is_up():
             log.info("slurmd is already running: leaving it alone")
             return
+        hugepages.turn_on(settings.tpu)
         self._prepare(settings, host)
-        containers.write_shared_files(host, PRIVATE_DIR)
+        containers.write_shared_files(host, PRIVATE_DIR, names.missing_controllers(settings.slurm))
         self._start_services(settings, host)
         self._start_slurmd(settings, host)
 
@@ -140,7 +151,7 @@ class Boot:
         read = partial(docker.read_file, settings.image, binds)
         hooks = kit.place_hooks(folder, settings.hooks, read, binds)
         docker.start(containers.slurmd(settings, host, folder, PRIVATE_DIR, hooks))
-        readiness.await_slurmd(containers.SLURMD)
+        readiness.await_slurmd(containers.SLURMD, settings.slurm.auth)
         STARTED.touch()
 
 
@@ -169,9 +180,9 @@ def _fetch_key(settings: Settings, mounts: Future[None]) -> None:
             raise BootError(f"cannot read {settings.key_file}: {error.strerror}") from error
     else:
         key = metadata.secret(settings.key_url)
-    if len(key) < MIN_KEY_BYTES:
+    if settings.slurm.auth == "munge" and len(key) < MIN_KEY_BYTES:
         raise BootError(f"the munge key has {len(key)} bytes; munged needs {MIN_KEY_BYTES}")
-    write(PRIVATE_DIR / "munge.key", key, 0o400)
+    write(PRIVATE_DIR / f"{settings.slurm.auth}.key", key, 0o400)
 
 
 def _leave_watcher() -> None:

@@ -38,6 +38,7 @@ class Container:
     env: dict[str, str]
     binds: list[Bind]
     options: list[str] = field(default_factory=list)
+    restart: str = "on-failure"
 
 
 @dataclass(frozen=True)
@@ -82,7 +83,7 @@ def run_arguments(container: Container) -> list[str]:
         f"--name={container.name}",
         f"--label={LABEL}",
         "--network=host",
-        "--restart=on-failure",
+        f"--restart={container.restart}",
         "--log-driver=json-file",
         "--log-opt=max-size=20m",
         "--log-opt=max-file=3",
@@ -110,10 +111,13 @@ def state(name: str) -> State:
     return State(status == "running", status in ("exited", "dead"), int(restarts), int(pid))
 
 
+def output(name: str, lines: int) -> str:
+    return run("docker", "logs", f"--tail={lines}", name, with_stderr=True)
+
+
 def last_output(name: str) -> str:
     """Its last errors, or else its last lines. Each restart repeats them, so they come once."""
-    output = run("docker", "logs", "--tail=40", name, with_stderr=True)
-    lines = list(dict.fromkeys(output.splitlines()))
+    lines = list(dict.fromkeys(output(name, lines=40).splitlines()))
     errors = [line for line in lines if ERROR_LINE.search(line)]
     return last_lines("\n".join(errors or lines))
 
@@ -131,8 +135,8 @@ def read_file(image: str, binds: list[Bind], path: str) -> bytes:
 
 
 def image_env(image: str) -> dict[str, str]:
-    output = run("docker", "image", "inspect", "--format={{json .Config.Env}}", "--", image)
-    pairs = (entry.partition("=") for entry in json.loads(output) or ())
+    listed = run("docker", "image", "inspect", "--format={{json .Config.Env}}", "--", image)
+    pairs = (entry.partition("=") for entry in json.loads(listed) or ())
     return {name: value for name, _, value in pairs}
 
 

@@ -1,5 +1,5 @@
 #!/bin/sh
-# Process 1 of the slurmd container: munged and a configless slurmd, with no systemd.
+# Process 1 of the slurmd container: a configless slurmd and any munged, with no systemd.
 set -eu
 
 kit=/opt/slurm-tpu
@@ -11,26 +11,17 @@ export PATH
 # shellcheck source=slurm_tpu/worker/inside/accounts.sh
 . $kit/accounts.sh
 
-check_image() {
-    for program in munged slurmd; do
-        command -v $program >/dev/null && continue
-        echo "error: the image has no $program: build it with slurm-tpu's etc/Dockerfile" >&2
-        exit 1
-    done
+require() {
+    command -v "$1" >/dev/null && return
+    echo "error: the image has no $1: build it with slurm-tpu's etc/Dockerfile" >&2
+    exit 1
 }
 
 prepare_files() {
     add_account "$SLURM_TPU_USER" "$SLURM_TPU_UID" "$SLURM_TPU_UID" /nonexistent
-    mkdir -p "$SLURM_TPU_SPOOL" /run/slurm /run/munge /var/run/munge /var/log /tmp/tpu_logs
-    rm -f /run/slurm/conf /run/munge/munge.socket.2
-    chmod 755 /run/munge
+    mkdir -p "$SLURM_TPU_SPOOL" /run/slurm /var/log /tmp/tpu_logs
+    rm -f /run/slurm/conf
     chmod 1777 /tmp/tpu_logs # libtpu would make it the first user's alone
-    if [ -n "$SLURM_TPU_MUNGE_SOCKET" ]; then
-        # slurmd uses the usual socket until it has the site's configuration.
-        mkdir -p "${SLURM_TPU_MUNGE_SOCKET%/*}/"
-        [ "${SLURM_TPU_MUNGE_SOCKET#/var}" = /run/munge/munge.socket.2 ] ||
-            ln -sf /run/munge/munge.socket.2 "$SLURM_TPU_MUNGE_SOCKET"
-    fi
     while read -r device; do chmod a+rw "$device"; done <$kit/devices
     printf '%s\n' "$PATH" >/run/slurm/path # Slurm gives its hooks none
     # Not a mount, which would follow a link and cover the whole of busybox.
@@ -41,6 +32,15 @@ prepare_files() {
         mkdir -p "${SLURM_TPU_REBOOT_PROGRAM%/*}/"
         ln -sf $kit/reboot.sh "$SLURM_TPU_REBOOT_PROGRAM"
     fi
+}
+
+# A relative path starts where slurmd keeps the files that it is sent. The image's own file wins.
+link_includes() {
+    while read -r copy path; do
+        case $path in /*) ;; *) path=$SLURM_TPU_SPOOL/conf-cache/$path ;; esac
+        mkdir -p "${path%/*}/"
+        [ -e "$path" ] || ln -sf "$kit/includes/$copy" "$path"
+    done <$kit/includes/list
 }
 
 # Lays out what systemd would have. slurmd asks systemd for a scope only when it finds none, so
@@ -56,6 +56,21 @@ prepare_cgroups() {
         echo "+$controller" >$cgroups/cgroup.subtree_control
         echo "+$controller" >$slice/cgroup.subtree_control
     done
+}
+
+start_munged() {
+    require munged
+    mkdir -p /run/munge /var/run/munge
+    rm -f /run/munge/munge.socket.2
+    chmod 755 /run/munge
+    if [ -n "$SLURM_TPU_MUNGE_SOCKET" ]; then
+        # slurmd uses the usual socket until it has the site's configuration.
+        mkdir -p "${SLURM_TPU_MUNGE_SOCKET%/*}/"
+        [ "${SLURM_TPU_MUNGE_SOCKET#/var}" = /run/munge/munge.socket.2 ] ||
+            ln -sf /run/munge/munge.socket.2 "$SLURM_TPU_MUNGE_SOCKET"
+    fi
+    keep_munged &
+    await_munged $!
 }
 
 keep_munged() {
@@ -97,13 +112,16 @@ leave_after_the_jobs() {
 }
 
 trap leave_after_the_jobs TERM INT
-trap 'exit 1' USR1 # from reboot.sh; Docker starts a container again that has failed
-check_image
+trap 'exit 1' USR1 # from reboot.sh; Docker starts the container again
+require slurmd
 # A site may need no cgroups, or not every controller. slurmd will say what it lacks.
 [ ! -e $cgroups/cgroup.controllers ] || prepare_cgroups || :
 prepare_files
-keep_munged &
-await_munged $!
+link_includes
+case $SLURM_TPU_AUTH in
+    munge) start_munged ;;
+    slurm) export SLURM_SACK_KEY=$private/slurm.key ;;
+esac
 cap_log &
 
 # Restarting only slurmd keeps the jobs alive. A first start that fails is the agent's to report.

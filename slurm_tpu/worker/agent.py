@@ -153,6 +153,7 @@ class Boot:
         docker.start(containers.slurmd(settings, host, folder, PRIVATE_DIR, hooks))
         readiness.await_slurmd(containers.SLURMD, settings.slurm.auth)
         STARTED.touch()
+        log.info("slurmd is up")
 
 
 def _slurmd_is_up() -> bool:

@@ -9,7 +9,7 @@ from typing import Callable
 
 from slurm_tpu.worker import docker
 from slurm_tpu.worker.metadata import direct
-from slurm_tpu.worker.registration import Registration, with_advice
+from slurm_tpu.worker.registration import Registration, last_errors, with_advice
 from slurm_tpu.worker.settings import Probe
 from slurm_tpu.worker.system import BootError, run
 
@@ -21,14 +21,14 @@ SLURMD_TIMEOUT = 300
 
 
 def await_service(name: str, probe: Probe) -> None:
-    _await(name, lambda: passes(name, probe), probe.timeout, SERVICE_RESTARTS)
+    _await(name, lambda: passes(name, probe), probe.timeout, SERVICE_RESTARTS, docker.last_output)
 
 
 def await_slurmd(name: str, auth: str = "munge") -> None:
     """Until the controller has its registration."""
     registration = Registration(name)
     try:
-        _await(name, registration.is_done, SLURMD_TIMEOUT, SLURMD_RESTARTS)
+        _await(name, registration.is_done, SLURMD_TIMEOUT, SLURMD_RESTARTS, last_errors)
     except BootError as error:
         raise BootError(with_advice(str(error), auth)) from error
 
@@ -46,14 +46,16 @@ def passes(name: str, probe: Probe) -> bool:
     return True
 
 
-def _await(name: str, ready: Callable[[], bool], timeout: int, restarts: int) -> None:
+def _await(
+    name: str, ready: Callable[[], bool], timeout: int, restarts: int, said: Callable[[str], str]
+) -> None:
     deadline = time.monotonic() + timeout
     while True:
         state = docker.state(name)
         if state.running and ready():
             return
         if state.exited or state.restarts > restarts:
-            raise BootError(f"{name} exited: {docker.last_output(name)}")
+            raise BootError(f"{name} exited: {said(name)}")
         if time.monotonic() > deadline:
-            raise BootError(f"{name} was not ready after {timeout} s: {docker.last_output(name)}")
+            raise BootError(f"{name} was not ready after {timeout} s: {said(name)}")
         time.sleep(POLL)

@@ -9,9 +9,10 @@ import re
 import time
 
 from slurm_tpu.worker import docker
-from slurm_tpu.worker.system import BootError, run
+from slurm_tpu.worker.system import BootError, last_lines, run
 
 ASK_TIMEOUT = 10
+LOG_LINES = 1000
 ATTEMPTS = 2  # the first may have met a restart of slurmctld
 QUIET = 30  # seconds, in which an attempt that fails has been logged
 
@@ -28,6 +29,8 @@ _FAILED_ATTEMPT = re.compile("failed to load configs|error: Unable to register")
 _HOPELESS = re.compile(
     "cannot stat file|key file is insecure|Protocol authentication error|Incompatible versions"
 )
+_HARMLESS = "specified more than once"  # of each key that our Include overrides
+_TIME_STAMP = re.compile(r"^\[[^]]*] ", re.MULTILINE)
 _ADVICE = {
     "cannot stat file": "Slurm's configuration includes a file that this worker lacks",
     "failed to load configs": "the controller gave no configuration: check the {auth} key, "
@@ -50,10 +53,10 @@ class Registration:
 
         Where scontrol is missing or fails, a slurmd that has long been quiet has to do.
         """
-        log = docker.output(self._container, lines=1000)
+        log = docker.output(self._container, LOG_LINES)
         failures = len(_FAILED_ATTEMPT.findall(log))
         if failures >= ATTEMPTS or _HOPELESS.search(log):
-            raise BootError(docker.last_output(self._container))
+            raise BootError(_last_errors(log))
         if failures != self._failures:
             self._failures, self._quiet_since = failures, time.monotonic()
         if node := self._controllers_view():
@@ -66,6 +69,17 @@ class Registration:
             return run(*ask, timeout=ASK_TIMEOUT)
         except BootError:
             return ""
+
+
+def last_errors(container: str) -> str:
+    return _last_errors(docker.output(container, LOG_LINES))
+
+
+def _last_errors(log: str) -> str:
+    """Few enough to fit a node's Reason. Each attempt repeats them, so they come once."""
+    lines = dict.fromkeys(_TIME_STAMP.sub("", log).splitlines())
+    errors = [line for line in lines if docker.ERROR_LINE.search(line) and _HARMLESS not in line]
+    return last_lines("\n".join(errors or lines), 3)
 
 
 def with_advice(error: str, auth: str) -> str:

@@ -98,6 +98,17 @@ def test_a_slurmd_that_stays_up_in_vain_fails_the_boot(slurmd, log, advice):
     assert log.splitlines()[0] in str(failure.value)
 
 
+def test_only_the_errors_that_matter_are_reported_and_each_once(slurmd):
+    slurmd(
+        "[10:00] error: ResumeProgram 1 specified more than once, latest value used\n"
+        "[10:09] error: Unable to register: connect failure\n"
+        "[10:19] error: Unable to register: connect failure\n"
+    )
+    with pytest.raises(BootError) as failure:
+        readiness.await_slurmd("slurmd")
+    assert str(failure.value).endswith("Port. error: Unable to register: connect failure")
+
+
 def test_without_scontrol_only_a_long_quiet_will_do(slurmd, monkeypatch):
     slurmd()
     monkeypatch.setattr(registration, "QUIET", float("inf"))

@@ -42,6 +42,7 @@ class Site(Struct, frozen=True):
     slice_sizes: tuple[tuple[str, int], ...] = ()  # each partition's MinNodes
     includes: tuple[Include, ...] = ()
     controllers: tuple[Controller, ...] = ()  # the primary, then its backups
+    port: int = 6817  # the first of SlurmctldPort
 
     @property
     def owner(self) -> str:

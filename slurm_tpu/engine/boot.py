@@ -89,6 +89,7 @@ def worker_settings(
             reboot_program=site.reboot_program,
             auth="munge" if config.auth.uses_munge else "slurm",
             names={controller.name: controller.address for controller in site.controllers},
+            port=site.port,
         ),
         key_url=secret and f"{config.endpoints.secret_manager.rstrip('/')}/v1/{secret}:access",
         key_file=config.auth.key_file,

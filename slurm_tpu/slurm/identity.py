@@ -34,6 +34,7 @@ def site_from(settings: dict[str, list[str]]) -> Site:
             never_suspended=_never_suspended("".join(settings.get("suspendexcnodes", ()))),
             includes=unsent_includes(slurm_conf, cluster_name, version),
             controllers=_controllers(settings),
+            port=int(settings.get("slurmctldport", ["6817"])[0].partition("-")[0]),
         )
     except (KeyError, ValueError) as error:
         raise SlurmError(f"cannot read `scontrol show config`: no usable {error}") from error

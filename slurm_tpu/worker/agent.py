@@ -94,9 +94,10 @@ class Boot:
             return
         hugepages.turn_on(settings.tpu)
         self._prepare(settings, host)
-        containers.write_shared_files(host, PRIVATE_DIR, names.missing_controllers(settings.slurm))
+        controllers = names.missing_controllers(settings.slurm)
+        containers.write_shared_files(host, PRIVATE_DIR, controllers)
         self._start_services(settings, host)
-        self._start_slurmd(settings, host)
+        self._start_slurmd(settings, host, names.routes(settings.slurm, controllers))
 
     def _enter(self, stage: str) -> None:
         self.stage = stage
@@ -136,7 +137,7 @@ class Boot:
             if service.probe:
                 readiness.await_service(containers.service_name(service), service.probe)
 
-    def _start_slurmd(self, settings: Settings, host: Host) -> None:
+    def _start_slurmd(self, settings: Settings, host: Host, routes: names.Routes) -> None:
         self._enter("slurmd")
         if settings.tpu_service:
             log.info(
@@ -151,7 +152,7 @@ class Boot:
         read = partial(docker.read_file, settings.image, binds)
         hooks = kit.place_hooks(folder, settings.hooks, read, binds)
         docker.start(containers.slurmd(settings, host, folder, PRIVATE_DIR, hooks))
-        readiness.await_slurmd(containers.SLURMD, settings.slurm.auth)
+        readiness.await_slurmd(containers.SLURMD, settings.slurm.auth, routes)
         STARTED.touch()
         log.info("slurmd is up")
 

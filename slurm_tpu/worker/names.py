@@ -1,14 +1,18 @@
-"""Addresses for the controllers' names, which a site's own DNS may be alone in knowing."""
+"""Where the controllers are. A site's own DNS may be alone in knowing their names."""
 
 from __future__ import annotations
 
 import ipaddress
 import logging
 import socket
+from typing import Dict, List, Tuple
 
 from slurm_tpu.worker.settings import Slurm
 
 log = logging.getLogger(__name__)
+
+# The hosts and ports that each setting gives slurmd. It needs one of each setting's to answer.
+Routes = Dict[str, List[Tuple[str, int]]]
 
 
 def missing_controllers(slurm: Slurm) -> dict[str, str]:
@@ -20,13 +24,27 @@ def missing_controllers(slurm: Slurm) -> dict[str, str]:
     missing = [name for name in slurm.names if not resolve(name)]
     if not missing:
         return {}
-    configured = dict(zip(slurm.names, map(_address_of, slurm.controllers)))
+    addresses = (resolve(host) for host, _ in map(_split, slurm.controllers))
+    configured = dict(zip(slurm.names, addresses))
     known = {name: configured.get(name) or there for name, there in slurm.names.items()}
     primary = next(filter(None, known.values()), "")
     found = {name: known[name] or primary for name in missing if primary}
     for name, address in found.items():
         log.info("%s does not resolve here, so containers will know it as %s", name, address)
     return found
+
+
+def routes(slurm: Slurm, added: dict[str, str]) -> Routes:
+    """`added` is what missing_controllers gave."""
+    written = {
+        "slurm.controller": [_split(controller) for controller in slurm.controllers],
+        "SlurmctldHost": [(name, slurm.port) for name in slurm.names],
+    }
+    return {
+        setting: [(added.get(host, host), port) for host, port in places]
+        for setting, places in written.items()
+        if places
+    }
 
 
 def resolve(name: str) -> str:
@@ -40,6 +58,7 @@ def resolve(name: str) -> str:
     return str(min(usable, key=lambda each: (each.version, each))) if usable else ""
 
 
-def _address_of(controller: str) -> str:
-    """Of HOST:PORT or [HOST]:PORT."""
-    return resolve(controller.rpartition(":")[0].strip("[]"))
+def _split(controller: str) -> tuple[str, int]:
+    """HOST:PORT or [HOST]:PORT."""
+    host, _, port = controller.rpartition(":")
+    return host.strip("[]"), int(port)

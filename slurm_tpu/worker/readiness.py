@@ -9,6 +9,7 @@ from typing import Callable
 
 from slurm_tpu.worker import docker
 from slurm_tpu.worker.metadata import direct
+from slurm_tpu.worker.names import Routes
 from slurm_tpu.worker.registration import Registration, last_errors, with_advice
 from slurm_tpu.worker.settings import Probe
 from slurm_tpu.worker.system import BootError, run
@@ -24,9 +25,9 @@ def await_service(name: str, probe: Probe) -> None:
     _await(name, lambda: passes(name, probe), probe.timeout, SERVICE_RESTARTS, docker.last_output)
 
 
-def await_slurmd(name: str, auth: str = "munge") -> None:
+def await_slurmd(name: str, auth: str = "munge", routes: Routes | None = None) -> None:
     """Until the controller has its registration."""
-    registration = Registration(name)
+    registration = Registration(name, routes or {})
     try:
         _await(name, registration.is_done, SLURMD_TIMEOUT, SLURMD_RESTARTS, last_errors)
     except BootError as error:

@@ -6,14 +6,18 @@ A slurmd that lacks a file, a key or a route may stay up and try for ever.
 from __future__ import annotations
 
 import re
+import socket
 import time
 
 from slurm_tpu.worker import docker
+from slurm_tpu.worker.names import Routes
 from slurm_tpu.worker.system import BootError, last_lines, run
 
 ASK_TIMEOUT = 10
 LOG_LINES = 1000
 ATTEMPTS = 2  # the first may have met a restart of slurmctld
+CONNECT_TIMEOUT = 3
+ROUTE_CHECK = 20  # seconds; where packets are dropped, slurmd may take minutes to complain
 QUIET = 30  # seconds, in which an attempt that fails has been logged
 
 # slurmd makes /run/slurm/conf once it has fetched its files, and scontrol would wait for them.
@@ -43,13 +47,14 @@ _ADVICE = {
 class Registration:
     """Of the slurmd in one container, for one boot."""
 
-    def __init__(self, container: str) -> None:
+    def __init__(self, container: str, routes: Routes) -> None:
         self._container = container
+        self._unchecked = dict(routes)
         self._failures = 0
-        self._quiet_since = time.monotonic()
+        self._started = self._quiet_since = time.monotonic()
 
     def is_done(self) -> bool:
-        """Raises BootError once the log shows that it will not be.
+        """Raises BootError once it is clear that it will not be.
 
         Where scontrol is missing or fails, a slurmd that has long been quiet has to do.
         """
@@ -61,7 +66,19 @@ class Registration:
             self._failures, self._quiet_since = failures, time.monotonic()
         if node := self._controllers_view():
             return not _NOT_REGISTERED.search(node)
+        if time.monotonic() - self._started >= ROUTE_CHECK:
+            self._check_routes()
         return time.monotonic() - self._quiet_since >= QUIET
+
+    def _check_routes(self) -> None:
+        """Once only, as slurmctld logs an error for a connection that says nothing."""
+        unchecked, self._unchecked = self._unchecked, {}
+        for setting, places in unchecked.items():
+            if not any(map(_accepts, places)):
+                tried = ", ".join(f"{host} port {port}" for host, port in places)
+                raise BootError(
+                    f"no controller answers at {tried}: check {setting} and the firewall"
+                )
 
     def _controllers_view(self) -> str:
         try:
@@ -69,6 +86,14 @@ class Registration:
             return run(*ask, timeout=ASK_TIMEOUT)
         except BootError:
             return ""
+
+
+def _accepts(place: tuple[str, int]) -> bool:
+    try:
+        socket.create_connection(place, CONNECT_TIMEOUT).close()
+    except OSError:
+        return False
+    return True
 
 
 def last_errors(container: str) -> str:

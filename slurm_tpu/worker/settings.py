@@ -83,6 +83,7 @@ class Slurm:
     auth: str = "munge"  # or slurm, as in AuthType
     # What slurm.conf calls the controllers, in order, each with its address there or "".
     names: dict[str, str] = field(default_factory=dict)
+    port: int = 6817  # that goes with those names
 
 
 @dataclass(frozen=True)

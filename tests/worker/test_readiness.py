@@ -112,6 +112,20 @@ def test_only_the_errors_that_matter_are_reported_and_each_once(slurmd):
 def test_without_scontrol_only_a_long_quiet_will_do(slurmd, monkeypatch):
     slurmd()
     monkeypatch.setattr(registration, "QUIET", float("inf"))
-    assert not registration.Registration("slurmd").is_done()
+    assert not registration.Registration("slurmd", {}).is_done()
     monkeypatch.setattr(registration, "QUIET", 0)
-    assert registration.Registration("slurmd").is_done()
+    assert registration.Registration("slurmd", {}).is_done()
+
+
+def test_a_silent_slurmd_is_not_done_while_no_controller_answers(slurmd, server, monkeypatch):
+    slurmd()
+    monkeypatch.setattr(registration, "ROUTE_CHECK", 0)
+    monkeypatch.setattr(registration, "QUIET", 0)
+    with socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+        up, down = server.server_address, deaf.getsockname()
+        readiness.await_slurmd("slurmd", routes={"slurm.controller": [down, up]})
+        with pytest.raises(BootError, match=f"127.0.0.1 port {down[1]}: check SlurmctldHost"):
+            readiness.await_slurmd(
+                "slurmd", routes={"slurm.controller": [up], "SlurmctldHost": [down]}
+            )

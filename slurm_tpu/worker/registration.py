@@ -6,13 +6,18 @@ A slurmd that lacks a file, a key or a route may stay up and try for ever.
 from __future__ import annotations
 
 import re
+import socket
 import time
 
 from slurm_tpu.worker import docker
-from slurm_tpu.worker.system import BootError, run
+from slurm_tpu.worker.names import Routes
+from slurm_tpu.worker.system import BootError, last_lines, run
 
 ASK_TIMEOUT = 10
+LOG_LINES = 1000
 ATTEMPTS = 2  # the first may have met a restart of slurmctld
+CONNECT_TIMEOUT = 3
+ROUTE_CHECK = 20  # seconds; where packets are dropped, slurmd may take minutes to complain
 QUIET = 30  # seconds, in which an attempt that fails has been logged
 
 # slurmd makes /run/slurm/conf once it has fetched its files, and scontrol would wait for them.
@@ -28,6 +33,8 @@ _FAILED_ATTEMPT = re.compile("failed to load configs|error: Unable to register")
 _HOPELESS = re.compile(
     "cannot stat file|key file is insecure|Protocol authentication error|Incompatible versions"
 )
+_HARMLESS = "specified more than once"  # of each key that our Include overrides
+_TIME_STAMP = re.compile(r"^\[[^]]*] ", re.MULTILINE)
 _ADVICE = {
     "cannot stat file": "Slurm's configuration includes a file that this worker lacks",
     "failed to load configs": "the controller gave no configuration: check the {auth} key, "
@@ -40,25 +47,38 @@ _ADVICE = {
 class Registration:
     """Of the slurmd in one container, for one boot."""
 
-    def __init__(self, container: str) -> None:
+    def __init__(self, container: str, routes: Routes) -> None:
         self._container = container
+        self._unchecked = dict(routes)
         self._failures = 0
-        self._quiet_since = time.monotonic()
+        self._started = self._quiet_since = time.monotonic()
 
     def is_done(self) -> bool:
-        """Raises BootError once the log shows that it will not be.
+        """Raises BootError once it is clear that it will not be.
 
         Where scontrol is missing or fails, a slurmd that has long been quiet has to do.
         """
-        log = docker.output(self._container, lines=1000)
+        log = docker.output(self._container, LOG_LINES)
         failures = len(_FAILED_ATTEMPT.findall(log))
         if failures >= ATTEMPTS or _HOPELESS.search(log):
-            raise BootError(docker.last_output(self._container))
+            raise BootError(_last_errors(log))
         if failures != self._failures:
             self._failures, self._quiet_since = failures, time.monotonic()
         if node := self._controllers_view():
             return not _NOT_REGISTERED.search(node)
+        if time.monotonic() - self._started >= ROUTE_CHECK:
+            self._check_routes()
         return time.monotonic() - self._quiet_since >= QUIET
+
+    def _check_routes(self) -> None:
+        """Once only, as slurmctld logs an error for a connection that says nothing."""
+        unchecked, self._unchecked = self._unchecked, {}
+        for setting, places in unchecked.items():
+            if not any(map(_accepts, places)):
+                tried = ", ".join(f"{host} port {port}" for host, port in places)
+                raise BootError(
+                    f"no controller answers at {tried}: check {setting} and the firewall"
+                )
 
     def _controllers_view(self) -> str:
         try:
@@ -66,6 +86,25 @@ class Registration:
             return run(*ask, timeout=ASK_TIMEOUT)
         except BootError:
             return ""
+
+
+def _accepts(place: tuple[str, int]) -> bool:
+    try:
+        socket.create_connection(place, CONNECT_TIMEOUT).close()
+    except OSError:
+        return False
+    return True
+
+
+def last_errors(container: str) -> str:
+    return _last_errors(docker.output(container, LOG_LINES))
+
+
+def _last_errors(log: str) -> str:
+    """Few enough to fit a node's Reason. Each attempt repeats them, so they come once."""
+    lines = dict.fromkeys(_TIME_STAMP.sub("", log).splitlines())
+    errors = [line for line in lines if docker.ERROR_LINE.search(line) and _HARMLESS not in line]
+    return last_lines("\n".join(errors or lines), 3)
 
 
 def with_advice(error: str, auth: str) -> str:

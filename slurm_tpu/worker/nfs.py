@@ -19,7 +19,7 @@ TIMEOUT = 60
 _VERSIONS = ("4.2", "4.1", "4.0", "3")
 _VERSION_OPTION = re.compile(r"(?:vers=|nfsvers=|v)([0-9.]+)")
 # These need the client's daemons.
-_CLIENT_OPTION = re.compile(r"lock|sec=.*krb5.*|xprtsec=m?tls")
+CLIENT_OPTION = re.compile(r"lock|sec=.*krb5.*|xprtsec=m?tls")
 # These are for mount.nfs itself.
 _HELPER_OPTION = re.compile(r"bg|fg|retry=.*")
 _REFUSED = re.compile("denied|No such file|does not exist", re.IGNORECASE)
@@ -28,7 +28,7 @@ _REFUSED = re.compile("denied|No such file|does not exist", re.IGNORECASE)
 def mount_without_client(share: Share, place: str) -> bool:
     """False where the client might do better. Raises BootError where it would not."""
     options = [word for word in share.options.split(",") if word]
-    if any(map(_CLIENT_OPTION.fullmatch, options)):
+    if any(map(CLIENT_OPTION.fullmatch, options)):
         return False
     kept = [w for w in options if not (_VERSION_OPTION.fullmatch(w) or _HELPER_OPTION.fullmatch(w))]
     kept.append(f"addr={_server_address(share.source)}")

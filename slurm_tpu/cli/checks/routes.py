@@ -1,20 +1,18 @@
 """Does a boot reach outside the VPC by a route that the config does not promise?"""
 
 import ipaddress
-import re
 from collections.abc import Iterator
 from urllib.parse import urlsplit
 
 from slurm_tpu.cli.checks.findings import Finding, warning
 from slurm_tpu.config.model import Config, Egress, NetworkStorage, Nodeset
+from slurm_tpu.worker import nfs
 from slurm_tpu.worker.docker import GOOGLE_REGISTRY
 
 Need = tuple[Egress | None, str]  # the route, or None inside the VPC, and what it is for
 
 _DOCKER_HUB = "docker.io"
 _PRIVATE_DOMAINS = (".internal", ".local")
-# The kernel mounts NFS by itself, but these options need the client's daemons.
-_NFS_CLIENT_OPTION = re.compile(r"lock|sec=.*krb5.*|xprtsec=m?tls")
 # Cloud NAT turns Private Google Access on for the addresses that it serves.
 _PROMISED_BY = {
     None: (),
@@ -76,4 +74,4 @@ def _is_private(host: str) -> bool:
 
 def _needs_nfs_client(share: NetworkStorage) -> bool:
     options = share.mount_options.split(",")
-    return share.fs_type in ("nfs", "nfs4") and any(map(_NFS_CLIENT_OPTION.fullmatch, options))
+    return share.fs_type in nfs.TYPES and any(map(nfs.CLIENT_OPTION.fullmatch, options))

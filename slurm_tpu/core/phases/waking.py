@@ -22,7 +22,7 @@ _EXPIRY_SLACK = 30
 # Further calls of resume within this time are for the same wake.
 _SAME_WAKE = 10
 _STAGES = {
-    "key": "fetching the munge key",
+    "key": "fetching the key",
     "mounts": "mounting storage",
     "pull": "pulling the image",
     "services": "starting services",
@@ -76,9 +76,9 @@ def _granted_too_late(view: View) -> bool:
 
 
 def _boot_failed(view: View, fleet: Fleet, cause: str, counts: bool = True) -> Step:
-    """One that `counts` towards the breaker is tried again at once: the breaker ends that."""
+    """Fails the slice. Its hosts wait out suspend_timeout, so that `sinfo -R` shows the cause."""
     said = f"{cause}; see `slurm-tpu explain {view.name}`"
-    step = fail(view, fleet, said, "boot", retry=counts, keep_for=view.nodeset.keep_failed)
+    step = fail(view, fleet, said, "boot", keep_for=view.nodeset.keep_failed)
     return structs.replace(step, lessons=(BootFailed(printable(cause, 200)),)) if counts else step
 
 

@@ -12,7 +12,7 @@ from slurm_tpu.sandbox.cluster import USER, Cluster
 from slurm_tpu.sandbox.images import WORKER_IMAGE
 from slurm_tpu.sandbox.namespace import await_daemon
 from slurm_tpu.sandbox.sandbox import LATENCY, OutsideControl
-from slurm_tpu.slurm.rendered import CONF_FILE
+from slurm_tpu.slurm.conf.rendered import CONF_FILE
 
 HOSTS = 4  # a slice
 OPEN_FILES = 1024

@@ -9,8 +9,8 @@ from pathlib import Path
 
 from slurm_tpu.config.model import DEFAULT_LOG_DIR, DEFAULT_STATE_DIR, SlurmSettings
 from slurm_tpu.errors import UsageError
-from slurm_tpu.slurm.rendered import Rendered
-from slurm_tpu.slurm.siteconf import find_slurm_conf, read_site_conf
+from slurm_tpu.slurm.conf.rendered import Rendered
+from slurm_tpu.slurm.conf.site_conf import find_slurm_conf, read_site_conf
 from slurm_tpu.state.folder import Folder, Owner
 
 _PEEK = 1 << 20

@@ -4,6 +4,7 @@ import argparse
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from datetime import datetime
 
 import msgspec
 from rich import box
@@ -11,8 +12,10 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from slurm_tpu.core.text import printable
+from slurm_tpu.cli import output
+from slurm_tpu.core.values.text import printable
 from slurm_tpu.errors import UsageError
+from slurm_tpu.reports.partial_snapshot import CACHE, CLOUD, SLURM
 
 Cell = str | Text
 
@@ -64,3 +67,23 @@ def confirm(question: str) -> bool:
     if not answer:
         raise UsageError("no answer on standard input; pass --yes to go ahead without asking")
     return answer.strip().lower() in ("y", "yes")
+
+
+_SOURCES = {SLURM: "Slurm", CACHE: "the cache", CLOUD: "the cloud"}
+
+
+def missing_sources(missing: dict[str, str]) -> list[str]:
+    return [printable(f"cannot read {_SOURCES[name]}: {why}") for name, why in missing.items()]
+
+
+def warn_of_missing(missing: dict[str, str]) -> None:
+    for complaint in missing_sources(missing):
+        output.warn(complaint)
+
+
+def print_line(line: Text) -> None:
+    Console(soft_wrap=True).print(line)
+
+
+def local_time(seconds: float) -> str:
+    return f"{datetime.fromtimestamp(seconds):%Y-%m-%d %H:%M:%S}"

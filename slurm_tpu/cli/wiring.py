@@ -1,23 +1,33 @@
 """Putting the real parts together."""
 
+import time
 from collections.abc import Callable
 
 from slurm_tpu.cli.folders import shared_folder
 from slurm_tpu.cloud.connect import connect
+from slurm_tpu.cloud.tpu.backend import TpuBackend
 from slurm_tpu.config.model import Config
-from slurm_tpu.engine.journal import Journal
-from slurm_tpu.engine.loop import Engine, Settings
+from slurm_tpu.core.values.site import Site
+from slurm_tpu.engine.cache_session import CacheSession
+from slurm_tpu.engine.loop import Engine, EngineSettings
+from slurm_tpu.engine.observe import ReadOnlyObserver
 from slurm_tpu.engine.ports import Ports, RealRuntime
-from slurm_tpu.slurm.client import SlurmClient
+from slurm_tpu.errors import UsageError
+from slurm_tpu.slurm.conf.site_conf import find_slurm_conf, read_site_conf
+from slurm_tpu.slurm.controller.answers import SlurmError
+from slurm_tpu.slurm.controller.client import SlurmClient
 from slurm_tpu.state.cache import Cache
 from slurm_tpu.state.claims import Claims
 from slurm_tpu.state.ledger import Ledger
+
+# Seconds after which a lasting process asks slurmctld again, which may have been restarted.
+_SITE_LIFE = 10
 
 
 def real_ports(config: Config) -> Ports:
     folder = shared_folder(config.state_dir)
     return Ports(
-        cloud=connect(config.endpoints),
+        cloud=TpuBackend(connect(config.endpoints)),
         slurm=SlurmClient(config.slurm.bin_dir),
         cache=Cache(folder),
         claims=Claims(folder),
@@ -26,19 +36,44 @@ def real_ports(config: Config) -> Ports:
     )
 
 
-def real_engine(
-    config: Config,
-    ports: Ports,
-    journal: Journal | None = None,
-    no_creating: str = "",
-    watching: bool = False,
+def real_engine(config: Config, ports: Ports) -> Engine:
+    """An engine for one command, which keeps the config that it began with."""
+    return lasting_engine(lambda: EngineSettings(config), ports)
+
+
+def lasting_engine(
+    settings: Callable[[], EngineSettings], ports: Ports, session: CacheSession | None = None
 ) -> Engine:
-    """For one pass or command, which keeps the config that it began with."""
-    journal = journal or Journal(ports.cache, ports.runtime)
-    return lasting_engine(lambda: Settings(config, no_creating, watching), ports, journal)
+    """An engine that follows edits. It asks slurmctld who it is, so it raises SlurmError."""
+    site = _following_site(SlurmClient(settings().config.slurm.bin_dir))
+    return Engine(settings, site, ports, session or CacheSession(ports.cache, ports.runtime))
 
 
-def lasting_engine(settings: Callable[[], Settings], ports: Ports, journal: Journal) -> Engine:
-    """Asks slurmctld who it is, so it raises SlurmError when that is down."""
-    site = SlurmClient(settings().config.slurm.bin_dir).site()
-    return Engine(settings, site, ports, journal)
+def read_only_observer(config: Config, ports: Ports | None = None) -> ReadOnlyObserver:
+    ports = ports or real_ports(config)
+    try:
+        return ReadOnlyObserver(config, SlurmClient(config.slurm.bin_dir).site(), ports)
+    except SlurmError as error:
+        return ReadOnlyObserver(config, _site_from_slurm_conf(), ports, no_slurm=str(error))
+
+
+def _following_site(client: SlurmClient) -> Callable[[], Site]:
+    site, read_at = client.site(), time.monotonic()
+
+    def current() -> Site:
+        nonlocal site, read_at
+        if time.monotonic() >= read_at + _SITE_LIFE:
+            site, read_at = client.site(), time.monotonic()
+        return site
+
+    return current
+
+
+def _site_from_slurm_conf() -> Site:
+    """Enough of the site to tell our TPUs from others'. With no slurm.conf, it owns none."""
+    try:
+        conf = read_site_conf(find_slurm_conf())
+    except UsageError:
+        return Site("", "", "", 0, (0, 0))
+    controllers = conf.get_all("SlurmctldHost") or [conf.get("ControlMachine") or ""]
+    return Site(conf.get("ClusterName") or "", controllers[0].partition("(")[0], "", 0, (0, 0))

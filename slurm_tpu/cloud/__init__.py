@@ -1,1 +1,1 @@
-"""The cloud in our own types, with the Cloud TPU API behind it."""
+"""The backend protocol, and a folder for each API behind it."""

@@ -1,17 +1,15 @@
-"""What we need of a cloud. Every method has a deadline, is thread-safe and raises CloudError."""
+"""What the engine needs of a cloud. It deals in slices, whatever an API builds them of."""
 
 from typing import Protocol
 
-from slurm_tpu.core.cloud import (
+from slurm_tpu.core.values.cloud import (
     BootReport,
+    CloudSlice,
     Fault,
     Listing,
     Operation,
     Order,
-    Queued,
     Ref,
-    ReservationInfo,
-    Tpu,
 )
 from slurm_tpu.errors import Error
 
@@ -22,43 +20,35 @@ class CloudError(Error):
         self.fault = fault
 
 
-class Backend(Protocol):
-    """Reads retry transient faults briefly. Changes are sent once and return an operation's name.
+class SliceBackend(Protocol):
+    """Every method has a deadline, is thread-safe and raises CloudError.
 
-    Only the planner may repeat a change, because after a lost reply it has to look first.
+    Reads retry transient faults briefly. Changes are sent once and return an operation's name:
+    only the planner repeats one, because after a lost reply it has to look first. A create or a
+    delete that is repeated goes on from wherever the last one stopped.
     """
 
-    def list_tpus(self, project: str, zone: str) -> Listing[Tpu]:
-        """All pages or an error. The zone may be EVERY_ZONE."""
+    def list_slices(self, project: str, zone: str, queued: bool = True) -> Listing[CloudSlice]:
+        """All of them or an error. The zone may be EVERY_ZONE.
 
-    def list_queued(self, project: str, zone: str) -> Listing[Queued]: ...
+        Without `queued`, a backend may save a call by leaving out what waits for capacity.
+        """
 
-    def get_tpu(self, ref: Ref) -> Tpu | None: ...
-
-    def get_queued(self, ref: Ref) -> Queued | None: ...
+    def get_slice(self, ref: Ref, queued: bool = True) -> CloudSlice | None: ...
 
     def get_operation(self, name: str) -> Operation: ...
 
-    def create(self, order: Order) -> str:
-        """Ask for the TPU, through a queued resource of the same id if the rung is queued."""
+    def create(self, order: Order) -> str: ...
 
     def start(self, ref: Ref) -> str: ...
 
     def stop(self, ref: Ref) -> str: ...
 
-    def delete(self, ref: Ref) -> str: ...
-
-    def withdraw(self, ref: Ref) -> str:
-        """Delete a queued resource, and its TPU with it."""
+    def delete(self, found: CloudSlice) -> str:
+        """Deletes every part of it."""
 
     def relabel(self, ref: Ref, labels: dict[str, str]) -> str:
-        """Replace all of a TPU's labels."""
+        """Replaces all of its labels."""
 
     def boot_reports(self, ref: Ref) -> tuple[BootReport, ...]:
         """The well-formed reports, at most one a worker. One try, with no retries."""
-
-    def accelerator_types(self, project: str, zone: str) -> tuple[str, ...]: ...
-
-    def runtime_versions(self, project: str, zone: str) -> tuple[str, ...]: ...
-
-    def reservation(self, owner: str, zone: str, name: str) -> ReservationInfo: ...

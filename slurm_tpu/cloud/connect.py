@@ -3,11 +3,11 @@
 import gc
 import os
 
-from slurm_tpu.cloud.backend import Backend
+from slurm_tpu.cloud.tpu.calls import TpuCalls
 from slurm_tpu.config.model import Endpoints
 
 
-def connect(endpoints: Endpoints) -> Backend:
+def connect(endpoints: Endpoints) -> TpuCalls:
     """Never fails: trouble with credentials or the network shows as each call's CloudError."""
     # gRPC reads this as it loads. Left alone, it chats on stderr whenever a connection drops.
     os.environ.setdefault("GRPC_VERBOSITY", "ERROR")
@@ -17,7 +17,7 @@ def connect(endpoints: Endpoints) -> Backend:
     # The import makes a great many objects and no garbage, so collecting during it is wasted.
     gc.disable()
     try:
-        from slurm_tpu.cloud.tpu_api import TpuApi
+        from slurm_tpu.cloud.tpu.api import TpuApi
     finally:
         gc.freeze()
         gc.enable()

@@ -10,7 +10,7 @@ from slurm_tpu.config.model import Accelerator
 from slurm_tpu.config.problems import Invalid, quoted
 
 
-class Host(Struct, frozen=True):
+class HostShape(Struct, frozen=True):
     """What a host declares. Slurm drains a node that has less, so memory leaves headroom."""
 
     chips: int
@@ -21,7 +21,7 @@ class Host(Struct, frozen=True):
 class Generation(Struct, frozen=True):
     runtime: str
     cores_per_chip: int  # what the number in a type's name counts
-    hosts: tuple[Host, ...]  # the first builds pods; the others stand alone
+    hosts: tuple[HostShape, ...]  # the first builds pods; the others stand alone
     topologies: tuple[str, ...]
     max_chips: int = 0  # of slices built from whole 4x4x4 cubes
 
@@ -34,17 +34,19 @@ _SOLID = (
     *("2x2x1", "2x2x2", "2x2x4", "2x4x4", "4x4x4", "4x4x8", "4x4x12", "4x8x8", "8x8x8"),
     *("8x8x12", "8x8x16", "8x16x16", "16x16x16"),
 )
-_V5E_HOSTS = (Host(4, 112, 172_800), Host(1, 24, 43_200), Host(8, 224, 345_600))
+_V5E_HOSTS = (HostShape(4, 112, 172_800), HostShape(1, 24, 43_200), HostShape(8, 224, 345_600))
 # Sources give a v6e-8 either 180 or 360 CPUs. Only the lower is safe to declare.
-_V6E_HOSTS = (Host(4, 180, 648_000), Host(1, 44, 158_400), Host(8, 180, 1_296_000))
-_UNKNOWN_HOST = Host(4, 24, 43_200)  # no TPU host has fewer CPUs or less memory
+_V6E_HOSTS = (HostShape(4, 180, 648_000), HostShape(1, 44, 158_400), HostShape(8, 180, 1_296_000))
+_UNKNOWN_HOST = HostShape(4, 24, 43_200)  # no TPU host has fewer CPUs or less memory
 
 GENERATIONS = {
-    "v2": Generation(_UBUNTU, 2, (Host(4, 96, 307_200),), _V2),
-    "v3": Generation(_UBUNTU, 2, (Host(4, 96, 307_200),), _V3),
-    "v4": Generation(_UBUNTU, 2, (Host(4, 240, 400_000),), _SOLID, 4096),
+    "v2": Generation(_UBUNTU, 2, (HostShape(4, 96, 307_200),), _V2),
+    "v3": Generation(_UBUNTU, 2, (HostShape(4, 96, 307_200),), _V3),
+    "v4": Generation(_UBUNTU, 2, (HostShape(4, 240, 400_000),), _SOLID, 4096),
     "v5litepod": Generation("v2-alpha-tpuv5-lite", 1, _V5E_HOSTS, _FLAT),
-    "v5p": Generation("v2-alpha-tpuv5", 2, (Host(4, 208, 403_200),), (*_SOLID, "16x16x24"), 6144),
+    "v5p": Generation(
+        "v2-alpha-tpuv5", 2, (HostShape(4, 208, 403_200),), (*_SOLID, "16x16x24"), 6144
+    ),
     "v6e": Generation("v2-alpha-tpuv6e", 1, _V6E_HOSTS, _FLAT),
 }
 
@@ -113,7 +115,7 @@ def _slice_of(prefix: str, chips: int, topology: str) -> Accelerator:
     return _built(name, topology, chips // host.chips, host)
 
 
-def _built(name: str, topology: str, hosts: int, host: Host) -> Accelerator:
+def _built(name: str, topology: str, hosts: int, host: HostShape) -> Accelerator:
     return Accelerator(
         name=name,
         generation=name.partition("-")[0],

@@ -11,7 +11,7 @@ from typing import Any
 import yaml
 from msgspec import Struct
 
-from slurm_tpu.config.problems import ConfigError, Report, key_path, quoted
+from slurm_tpu.config.problems import ConfigError, ProblemList, key_path, quoted
 
 MAX_BYTES = 1024 * 1024
 MAX_VALUES = 100_000  # once aliases are expanded; long text counts once for each 100 characters
@@ -43,7 +43,7 @@ class Node(Struct):
 
 
 def read_file(path: Path, if_missing: str = "") -> bytes:
-    report = Report(str(path))
+    report = ProblemList(str(path))
     try:
         with path.open("rb") as file:
             return _within_limit(file.read(MAX_BYTES + 1), report)
@@ -52,7 +52,7 @@ def read_file(path: Path, if_missing: str = "") -> bytes:
         raise report.fatal(0, f"cannot read it: {error.strerror}", fix) from None
 
 
-def parse_document(data: str | bytes, report: Report) -> Node:
+def parse_document(data: str | bytes, report: ProblemList) -> Node:
     """Given bytes, the parser itself tells UTF-8 from UTF-16."""
     raw = _within_limit(data.encode(errors="replace") if isinstance(data, str) else data, report)
     try:
@@ -64,13 +64,13 @@ def parse_document(data: str | bytes, report: Report) -> Node:
         raise _syntax_error(error, raw, report) from None
 
 
-def _within_limit(data: bytes, report: Report) -> bytes:
+def _within_limit(data: bytes, report: ProblemList) -> bytes:
     if len(data) > MAX_BYTES:
         raise report.fatal(0, "larger than the limit of 1 MiB", "is this the right file?")
     return data
 
 
-def _syntax_error(error: yaml.MarkedYAMLError, raw: bytes, report: Report) -> ConfigError:
+def _syntax_error(error: yaml.MarkedYAMLError, raw: bytes, report: ProblemList) -> ConfigError:
     index = error.problem_mark.line if error.problem_mark else 0
     lines = raw.split(b"\n")
     line = b"".join(lines[index : index + 1])
@@ -100,7 +100,7 @@ class _Anchor(Struct):
 
 
 class _Composer:
-    def __init__(self, events: Iterator[Any], report: Report) -> None:
+    def __init__(self, events: Iterator[Any], report: ProblemList) -> None:
         self._events = events
         self._report = report
         self._anchors: dict[str, _Anchor] = {}

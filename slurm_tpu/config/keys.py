@@ -17,7 +17,7 @@ from slurm_tpu.config.scalars import (
     matching,
     words,
 )
-from slurm_tpu.config.shapes import Key, ListOf, MapOf, Record, Scalar
+from slurm_tpu.config.shapes import Key, KeyedMapping, ListOf, MapOf, Scalar
 
 MAX_NODES = 65_536
 MAX_KEEP = 7 * 86400
@@ -46,7 +46,7 @@ _SCOPES = ListOf(names.SCOPE, split=commas)
 _SLURM_VALUE = Scalar(slurm_options.value, VERBATIM.json)
 _RESERVATION = Key(TEXT, "A reservation's name, path or self link", also=("reservation_name",))
 
-TIMEOUTS = Record(
+TIMEOUTS = KeyedMapping(
     {
         "suspend_time": Key(duration(), "How long a slice idles before it is released"),
         "resume_timeout": Key(_SLURM_TIMEOUT, "How long a slice has to queue, be created and boot"),
@@ -58,7 +58,7 @@ TIMEOUTS = Record(
     model.Timeouts,
 )
 
-RUNG = Record(
+RUNG = KeyedMapping(
     {
         "kind": Key(
             _KIND, "One of reservation, spot, preemptible, on_demand and flex_start", required=True
@@ -74,7 +74,7 @@ RUNG = Record(
     shorthand=lambda text: {"kind": text},
 )
 
-MOUNT = Record(
+MOUNT = KeyedMapping(
     {
         "source": Key(MOUNT_PATH, "A path on the host", required=True),
         "target": Key(MOUNT_PATH, "Its path in the container; the same by default"),
@@ -84,7 +84,7 @@ MOUNT = Record(
     _mount_shorthand,
 )
 
-CONTAINER = Record(
+CONTAINER = KeyedMapping(
     {
         "privileged": Key(FLAG, "Run the job container privileged"),
         "shm_size": Key(
@@ -106,7 +106,7 @@ CONTAINER = Record(
     model.Container,
 )
 
-PROBE = Record(
+PROBE = KeyedMapping(
     {
         "http": Key(names.URL, "A URL that answers 2xx when the service is ready"),
         "tcp": Key(count(1, 65_535), "A local port that accepts when it is ready"),
@@ -115,7 +115,7 @@ PROBE = Record(
     },
 )
 
-SERVICE = Record(
+SERVICE = KeyedMapping(
     {
         "name": Key(names.SERVICE, "The service's name", required=True),
         "image": Key(names.IMAGE, "Its Docker image", required=True),
@@ -129,7 +129,7 @@ SERVICE = Record(
     model.Service,
 )
 
-DATA_DISK = Record(
+DATA_DISK = KeyedMapping(
     {
         "name": Key(TEXT, "The disk's name, path or self link", required=True, also=("source",)),
         "mount": Key(Scalar(_disk_mount, VERBATIM.json), "Where to mount it, or none"),
@@ -142,7 +142,7 @@ DATA_DISK = Record(
 )
 
 NETWORK_STORAGE = ListOf(
-    Record(
+    KeyedMapping(
         {
             "server_ip": Key(names.SERVER, "The NFS server, or $controller"),
             "remote_mount": Key(TEXT, "The export's path or the bucket's name", required=True),
@@ -158,14 +158,14 @@ NETWORK_STORAGE = ListOf(
 
 GENERATION = Scalar(choice(*accelerators.GENERATIONS, also={"v5e": "v5litepod"}).parse)
 TOPOLOGY = matching(r"[1-9][0-9]{0,3}(x[1-9][0-9]{0,3}){1,2}", "AxB or AxBxC", lower=True)
-ACCELERATOR_CONFIG = Record(
+ACCELERATOR_CONFIG = KeyedMapping(
     {
         "version": Key(GENERATION, "The generation, such as V4 or V6E"),
         "topology": Key(TOPOLOGY, "The chips' layout, such as 2x2x4"),
     }
 )
 
-SERVICE_ACCOUNT = Record(
+SERVICE_ACCOUNT = KeyedMapping(
     {
         "email": Key(names.EMAIL, "The account; the project's default one if unset"),
         "scopes": Key(_SCOPES, "Its OAuth scopes; all Cloud APIs if unset"),
@@ -173,7 +173,7 @@ SERVICE_ACCOUNT = Record(
     shorthand=lambda text: {"email": text},
 )
 
-NODESET = Record(
+NODESET = KeyedMapping(
     {
         "nodeset_name": Key(
             names.NODESET, "The name of the nodeset and its partition", True, also=("name",)
@@ -236,7 +236,7 @@ NODESET = Record(
     model.Nodeset,
 )
 
-SLURM = Record(
+SLURM = KeyedMapping(
     {
         "controller": Key(
             ListOf(names.CONTROLLER, commas, may_be_empty=False),
@@ -249,7 +249,7 @@ SLURM = Record(
     model.SlurmSettings,
 )
 
-AUTH = Record(
+AUTH = KeyedMapping(
     {
         "munge_key_secret": Key(TEXT, "The Secret Manager secret that holds the munge key"),
         "munge_key_file": Key(PATH, "A root-only file on the worker that holds it"),
@@ -258,7 +258,7 @@ AUTH = Record(
     }
 )
 
-ENDPOINTS = Record(
+ENDPOINTS = KeyedMapping(
     {
         "tpu_grpc": Key(names.GRPC_TARGET, "The Cloud TPU API over gRPC"),
         "tpu_rest": Key(names.URL, "The Cloud TPU API over REST"),
@@ -270,7 +270,7 @@ ENDPOINTS = Record(
     model.Endpoints,
 )
 
-LIMITS = Record(
+LIMITS = KeyedMapping(
     {
         "boot_failures": Key(count(1), "Failed boots in a row that open a nodeset's breaker"),
         "deletions_floor": Key(count(1), "Inferred deletions that one pass may always make"),
@@ -279,7 +279,7 @@ LIMITS = Record(
     model.Limits,
 )
 
-CONFIG = Record(
+CONFIG = KeyedMapping(
     {
         "cluster_name": Key(names.CLUSTER, "The prefix of every node's name", required=True),
         "project_id": Key(names.PROJECT, "The project of every nodeset that names none"),

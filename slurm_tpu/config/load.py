@@ -8,8 +8,8 @@ from slurm_tpu.config import keys, resources, storage
 from slurm_tpu.config.document import parse_document, read_file
 from slurm_tpu.config.model import Auth, Config, Endpoints, Limits, Nodeset, SlurmSettings, Timeouts
 from slurm_tpu.config.nodeset import Inherited, resolve_nodeset
-from slurm_tpu.config.problems import Report
-from slurm_tpu.config.shapes import Place, Section
+from slurm_tpu.config.problems import ProblemList
+from slurm_tpu.config.shapes import Position, Section
 
 MAX_TPU_ID = 63
 
@@ -20,12 +20,12 @@ def load_config(path: Path) -> Config:
 
 
 def parse_config(text: str | bytes, source: str = "config") -> Config:
-    report = Report(source)
+    report = ProblemList(source)
     root = parse_document(text, report)
     if not isinstance(root.value, dict):
         cause = "the file is empty" if root.unset else "expected 'key: value' lines"
         raise report.fatal(root.line, cause, "slurm-tpu init writes a first config")
-    config = _config(keys.CONFIG.read(root, Place(report, root.line, "")))
+    config = _config(keys.CONFIG.read(root, Position(report, root.line, "")))
     report.raise_if_any()
     return config
 

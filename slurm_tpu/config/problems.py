@@ -41,7 +41,7 @@ class Invalid(Exception):
         self.cause, self.fix = cause, fix
 
 
-class Report:
+class ProblemList:
     """The problems found so far in one file."""
 
     def __init__(self, file: str) -> None:

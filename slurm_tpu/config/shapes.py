@@ -7,21 +7,21 @@ from msgspec import Struct, field
 from msgspec.structs import fields
 
 from slurm_tpu.config.document import Node
-from slurm_tpu.config.problems import Invalid, Report, closest, key_path
+from slurm_tpu.config.problems import Invalid, ProblemList, closest, key_path
 
 T = TypeVar("T")
 Schema = dict[str, Any]
 
 
-class Place(Struct, frozen=True):
+class Position(Struct, frozen=True):
     """Where a value was written."""
 
-    report: Report
+    report: ProblemList
     line: int
     path: str
 
-    def child(self, key: str, line: int) -> "Place":
-        return Place(self.report, line, key_path(self.path, key))
+    def child(self, key: str, line: int) -> "Position":
+        return Position(self.report, line, key_path(self.path, key))
 
     def refuse(self, cause: str, fix: str = "") -> None:
         self.report.add(self.line, self.path, cause, fix)
@@ -30,10 +30,10 @@ class Place(Struct, frozen=True):
 class Section:
     """One mapping's valid values. It remembers where each key stood, to refuse it later."""
 
-    def __init__(self, place: Place) -> None:
+    def __init__(self, place: Position) -> None:
         self.place = place
         self.values: dict[str, Any] = {}
-        self.places: dict[str, Place] = {}  # of invalid values too
+        self.places: dict[str, Position] = {}  # of invalid values too
 
     def get(self, key: str, default: Any = None) -> Any:
         return self.values.get(key, default)
@@ -64,18 +64,18 @@ class Section:
             self.refuse(key, error.cause, error.fix)
             return None
 
-    def _place_of(self, key: str) -> Place:
+    def _place_of(self, key: str) -> Position:
         return self.places.get(key) or self.place.child(key, self.place.line)
 
 
 class Shape(Protocol):
-    def read(self, node: Node, place: Place) -> Any:
+    def read(self, node: Node, place: Position) -> Any:
         """The value. Raises Invalid for the node itself, and reports faults further in."""
 
     def schema(self) -> Schema: ...
 
 
-def read(shape: Shape, node: Node, place: Place) -> Any:
+def read(shape: Shape, node: Node, place: Position) -> Any:
     """The value, or None once its fault is reported."""
     try:
         return shape.read(node, place)
@@ -89,7 +89,7 @@ class Scalar(Struct, frozen=True):
     json: Schema = field(default_factory=lambda: {"type": "string"})
     verbatim: bool = False  # spaces and emptiness are part of the value
 
-    def read(self, node: Node, place: Place) -> Any:
+    def read(self, node: Node, place: Position) -> Any:
         if isinstance(node.value, list | dict):
             raise Invalid(f"expected one value, found {_kind(node)}")
         if node.value is None:
@@ -106,7 +106,7 @@ class ListOf(Struct, frozen=True):
     named_by: str = ""  # a mapping may stand for the list: its keys are this key of the items
     may_be_empty: bool = True
 
-    def read(self, node: Node, place: Place) -> tuple[Any, ...]:
+    def read(self, node: Node, place: Position) -> tuple[Any, ...]:
         verbatim = isinstance(self.item, Scalar) and self.item.verbatim
         items = [
             (path, item) for path, item in self._items(node, place) if verbatim or not item.unset
@@ -114,11 +114,11 @@ class ListOf(Struct, frozen=True):
         if not items and not self.may_be_empty:
             raise Invalid("the list is empty", "add an item")
         values = (
-            read(self.item, item, Place(place.report, item.line, path)) for path, item in items
+            read(self.item, item, Position(place.report, item.line, path)) for path, item in items
         )
         return tuple(value for value in values if value is not None)
 
-    def _items(self, node: Node, place: Place) -> list[tuple[str, Node]]:
+    def _items(self, node: Node, place: Position) -> list[tuple[str, Node]]:
         if isinstance(node.value, dict):
             if not self.named_by or self.named_by in node.value:
                 raise Invalid("expected a list, found a mapping", "begin each item with '- '")
@@ -130,7 +130,7 @@ class ListOf(Struct, frozen=True):
             return [(place.path, Node(node.line, part)) for part in self.split(node.value)]
         return [(f"{place.path}[{index}]", item) for index, item in enumerate(node.value or ())]
 
-    def _named(self, name: str, item: Node, place: Place) -> Node:
+    def _named(self, name: str, item: Node, place: Position) -> Node:
         if not isinstance(item.value, dict):
             return Node(item.line, {self.named_by: Node(item.line, name)}) if item.unset else item
         inner = item.value.get(self.named_by)
@@ -154,7 +154,7 @@ class MapOf(Struct, frozen=True):
     key: Callable[[str], str]
     item: Shape
 
-    def read(self, node: Node, place: Place) -> Section:
+    def read(self, node: Node, place: Position) -> Section:
         section = Section(place)
         keeps_empty = isinstance(self.item, Scalar) and self.item.verbatim
         for name, item in _entries(node).items():
@@ -177,7 +177,7 @@ class Key(Struct, frozen=True):
     also: tuple[str, ...] = ()  # other spellings
 
 
-class Record(Struct, frozen=True):
+class KeyedMapping(Struct, frozen=True):
     """A mapping whose keys are ours."""
 
     keys: Mapping[str, Key]
@@ -185,7 +185,7 @@ class Record(Struct, frozen=True):
     shorthand: Callable[[str], dict[str, str]] | None = None  # reads text given in its place
     holds_anchors: bool = False
 
-    def read(self, node: Node, place: Place) -> Section:
+    def read(self, node: Node, place: Position) -> Section:
         if isinstance(node.value, str) and self.shorthand:
             parts = self.shorthand(node.value.strip())
             node = Node(node.line, {key: Node(node.line, text) for key, text in parts.items()})
@@ -209,7 +209,7 @@ class Record(Struct, frozen=True):
         return {also: name for name, key in self.keys.items() for also in (name, *key.also)}
 
     def _unknown(
-        self, spelling: str, item: Node, place: Place, known: dict[str, str], section: Section
+        self, spelling: str, item: Node, place: Position, known: dict[str, str], section: Section
     ) -> None:
         if self.holds_anchors and spelling.startswith(("x-", "$schema")):
             return
@@ -245,7 +245,7 @@ class Record(Struct, frozen=True):
         return {"default": default} if isinstance(default, int | str) and default != "" else {}
 
 
-def _store(section: Section, name: str, value: Any, place: Place) -> None:
+def _store(section: Section, name: str, value: Any, place: Position) -> None:
     """Two spellings of one key may both stand, if they agree."""
     if value is not None and name in section.values and section.values[name] != value:
         earlier = section.places[name]

@@ -6,15 +6,15 @@ from operator import attrgetter
 
 from slurm_tpu.cloud.backend import CloudError
 from slurm_tpu.config.model import Config
-from slurm_tpu.core import labels
-from slurm_tpu.core.cloud import EVERY_ZONE, Ref, TpuState
-from slurm_tpu.core.events import Event, Kind
-from slurm_tpu.core.site import Site
-from slurm_tpu.core.snapshot import Adopt, CloudView, Policy
-from slurm_tpu.core.view import Holding, take_inventory
-from slurm_tpu.engine import survey
-from slurm_tpu.engine.journal import Journal
-from slurm_tpu.engine.loop import Engine, Settings
+from slurm_tpu.core.values import labels
+from slurm_tpu.core.values.cloud import EVERY_ZONE, CloudSlice, Ref, TpuState
+from slurm_tpu.core.values.events import Event, EventKind
+from slurm_tpu.core.values.inventory import take_inventory
+from slurm_tpu.core.values.site import Site
+from slurm_tpu.core.values.snapshot import Adopt, CloudSnapshot, Policy
+from slurm_tpu.engine import cloud_reads
+from slurm_tpu.engine.cache_session import CacheSession
+from slurm_tpu.engine.loop import Engine, EngineSettings
 from slurm_tpu.engine.ports import Ports
 from slurm_tpu.errors import Error
 
@@ -24,29 +24,33 @@ _TOO_SLOW = f"Google has not finished after {_PATIENCE} s; run this again"
 _name = attrgetter("name")
 
 
-def candidates(config: Config, site: Site, ports: Ports) -> list[Holding]:
+def candidates(config: Config, site: Site, ports: Ports) -> list[CloudSlice]:
     """Those that slurm-tpu made under our cluster_name or for our owner, but not both."""
     projects = {*config.projects, *ports.cache.read(ports.runtime.now()).projects}
     everywhere = [(project, EVERY_ZONE) for project in sorted(projects)]
-    cloud = survey.list_locations(ports.cloud, ports.runtime, everywhere)
-    for (project, zone), fault in cloud.blind.items():
+    cloud = cloud_reads.list_locations(ports.cloud, ports.runtime, everywhere)
+    for (project, zone), fault in cloud.unreadable.items():
         raise Error(f"cannot list TPUs in {project} (zone {zone}): {fault.message}")
     return [
         found
-        for group in take_inventory(cloud, config, site.owner).strangers.values()
+        for group in take_inventory(cloud, config, site.owner).foreign.values()
         for found in group
         if _was_ours(found, config.cluster_name, site.owner)
     ]
 
 
-def adopt(holdings: list[Holding], config: Config, site: Site, ports: Ports) -> dict[str, str]:
+def adopt(
+    cloud_slices: list[CloudSlice], config: Config, site: Site, ports: Ports
+) -> dict[str, str]:
     """Returns why not, for each that could not be adopted.
 
     Each is looked at anew, by name: it may have been granted, or lost, since it was listed.
     """
     runtime = ports.runtime
-    engine = Engine(lambda: Settings(config), site, ports, Journal(ports.cache, runtime))
-    left = {found.ref: found.labels for found in holdings}
+    engine = Engine(
+        lambda: EngineSettings(config), lambda: site, ports, CacheSession(ports.cache, runtime)
+    )
+    left = {found.ref: found.labels for found in cloud_slices}
     causes: dict[Ref, str] = {}
     deadline = runtime.now() + _PATIENCE
     while left and runtime.now() < deadline:
@@ -57,8 +61,14 @@ def adopt(holdings: list[Holding], config: Config, site: Site, ports: Ports) -> 
     now = runtime.now()
     ports.ledger.append(
         [
-            Event(now, h.ref.name, Kind.ADOPTED, f"from {h.labels[labels.OWNER]}", zone=h.ref.zone)
-            for h in holdings
+            Event(
+                now,
+                h.ref.name,
+                EventKind.ADOPTED,
+                f"from {h.labels[labels.OWNER]}",
+                zone=h.ref.zone,
+            )
+            for h in cloud_slices
             if not causes[h.ref]
         ]
     )
@@ -68,7 +78,7 @@ def adopt(holdings: list[Holding], config: Config, site: Site, ports: Ports) -> 
 def _round(left: dict[Ref, dict[str, str]], engine: Engine, site: Site) -> dict[Ref, str]:
     """Returns those that are done with: why each has failed, or nothing if it is ours or gone."""
     ports, config = engine.ports, engine.config
-    found, unread = _look_by_name(list(left), config, site, ports)
+    found, unread = _get_by_name(list(left), config, site, ports)
     theirs = [each for each in found if labels.same_owner(each.labels, left[each.ref])]
     done = dict.fromkeys(left.keys() - unread - {each.ref for each in theirs}, "")
     done |= {each.ref: "its owner has changed" for each in found if each not in theirs}
@@ -81,32 +91,30 @@ def _round(left: dict[Ref, dict[str, str]], engine: Engine, site: Site) -> dict[
     if rest := {each.ref: each.labels for each in theirs if each not in usable}:
         result = engine.round(Policy(intent=Adopt(rest)))
         asked = (ref for ref in rest if ref.name in result.plan.steps)
-        done |= dict.fromkeys(asked, result.mishaps[0]) if result.mishaps else {}
+        done |= dict.fromkeys(asked, result.apply_errors[0]) if result.apply_errors else {}
     return done
 
 
-def _look_by_name(
+def _get_by_name(
     refs: list[Ref], config: Config, site: Site, ports: Ports
-) -> tuple[list[Holding], set[Ref]]:
+) -> tuple[list[CloudSlice], set[Ref]]:
     """What is there and not ours, and the places that could not be read."""
     by_name = {name: list(group) for name, group in groupby(sorted(refs, key=_name), key=_name)}
-    nothing = CloudView(listed=frozenset((ref.project, ref.zone) for ref in refs))
-    cloud, faults = survey.look_by_name(
-        ports.cloud, ports.runtime, nothing, by_name, lambda _: True
-    )
-    strangers = take_inventory(cloud, config, site.owner).strangers
-    found = [each for name, group in strangers.items() for each in group if name not in faults]
+    nothing = CloudSnapshot(listed=frozenset((ref.project, ref.zone) for ref in refs))
+    cloud, faults = cloud_reads.get_by_name(ports.cloud, ports.runtime, nothing, by_name)
+    foreign = take_inventory(cloud, config, site.owner).foreign
+    found = [each for name, group in foreign.items() for each in group if name not in faults]
     return found, {ref for name in faults for ref in by_name[name]}
 
 
-def _was_ours(found: Holding, cluster_name: str, owner: str) -> bool:
+def _was_ours(found: CloudSlice, cluster_name: str, owner: str) -> bool:
     its_cluster, its_owner = found.labels.get(labels.CLUSTER), found.labels.get(labels.OWNER)
     if not its_cluster or not its_owner or (its_cluster != cluster_name and its_owner != owner):
         return False
     return labels.is_ours(found.ref.name, found.labels, its_cluster, its_owner)
 
 
-def _relabel(found: Holding, ours: dict[str, str], ports: Ports) -> str:
+def _relabel(found: CloudSlice, ours: dict[str, str], ports: Ports) -> str:
     cloud, runtime = ports.cloud, ports.runtime
     try:
         name = cloud.relabel(found.ref, found.labels | ours)

@@ -6,16 +6,17 @@ from functools import partial
 
 from msgspec import structs
 
-from slurm_tpu.cloud.backend import Backend, CloudError
-from slurm_tpu.core import labels, throttle
-from slurm_tpu.core.actions import Action, CallCloud, describe
-from slurm_tpu.core.cloud import Fault, FaultKind, Order
-from slurm_tpu.core.memory import Memory, Verb
-from slurm_tpu.core.snapshot import Snapshot
-from slurm_tpu.core.step import Step
-from slurm_tpu.engine.boot import startup_script, worker_metadata
-from slurm_tpu.engine.journal import Journal
+from slurm_tpu.cloud.backend import CloudError, SliceBackend
+from slurm_tpu.core.fleet import throttles
+from slurm_tpu.core.values import labels
+from slurm_tpu.core.values.actions import Action, CallCloud, describe
+from slurm_tpu.core.values.cache_state import CacheState, Verb
+from slurm_tpu.core.values.cloud import Fault, FaultKind, Order
+from slurm_tpu.core.values.snapshot import Snapshot
+from slurm_tpu.core.values.step import Step
+from slurm_tpu.engine.cache_session import CacheSession
 from slurm_tpu.engine.ports import Ports
+from slurm_tpu.engine.worker_metadata import startup_script, worker_metadata
 from slurm_tpu.errors import Error
 
 log = logging.getLogger(__name__)
@@ -25,7 +26,9 @@ _HELD_BACK = Fault(FaultKind.RATE_LIMIT, "not sent, as another call met the rate
 Answer = str | Fault  # an operation's name, or why there is none
 
 
-def apply(snapshot: Snapshot, steps: dict[str, Step], ports: Ports, journal: Journal) -> list[str]:
+def apply(
+    snapshot: Snapshot, steps: dict[str, Step], ports: Ports, session: CacheSession
+) -> list[str]:
     """Returns what went wrong. The next plan takes that up, so nothing is retried here."""
     actions = [(name, step.why, action) for name, step in steps.items() for action in step.actions]
     calls = [(why, action) for _, why, action in actions if isinstance(action, CallCloud)]
@@ -49,9 +52,9 @@ def apply(snapshot: Snapshot, steps: dict[str, Step], ports: Ports, journal: Jou
     ports.runtime.gather([*([tell_slurm] if changes else ()), *(partial(send, *c) for c in calls)])
     if answers:
         now = ports.runtime.now()
-        journal.update(lambda memory: _note(memory, answers, now), claimed=steps)
+        session.update(lambda cache_state: _with_answers(cache_state, answers, now), claimed=steps)
     return refusals + [
-        f"{call.ref.name}: {call.verb.value} failed: {answer.message}"
+        f"{call.ref.name}: {call.verb.word} failed: {answer.message}"
         for call, answer in answers.items()
         if isinstance(answer, Fault) and answer.kind is not FaultKind.RATE_LIMIT
     ]
@@ -61,7 +64,9 @@ def _log(name: str, why: str, action: Action) -> None:
     log.info("%s: %s %s: %s", name, *describe(action), why)
 
 
-def _send(cloud: Backend, snapshot: Snapshot, call: CallCloud, limited: threading.Event) -> Answer:
+def _send(
+    cloud: SliceBackend, snapshot: Snapshot, call: CallCloud, limited: threading.Event
+) -> Answer:
     if limited.is_set():
         return _HELD_BACK
     try:
@@ -78,16 +83,12 @@ def _send(cloud: Backend, snapshot: Snapshot, call: CallCloud, limited: threadin
         return Fault(FaultKind.TRANSIENT, repr(error))
 
 
-def _call(cloud: Backend, snapshot: Snapshot, call: CallCloud) -> str:
+def _call(cloud: SliceBackend, snapshot: Snapshot, call: CallCloud) -> str:
     if call.verb is Verb.CREATE:
         return cloud.create(_order(snapshot, call))
-    methods = {
-        Verb.START: cloud.start,
-        Verb.STOP: cloud.stop,
-        Verb.DELETE: cloud.delete,
-        Verb.WITHDRAW: cloud.withdraw,
-    }
-    return methods[call.verb](call.ref)
+    if call.verb.deletes:
+        return cloud.delete(snapshot.cloud.slices[call.ref])
+    return cloud.start(call.ref) if call.verb is Verb.START else cloud.stop(call.ref)
 
 
 def _order(snapshot: Snapshot, call: CallCloud) -> Order:
@@ -104,14 +105,16 @@ def _order(snapshot: Snapshot, call: CallCloud) -> Order:
     )
 
 
-def _note(memory: Memory, answers: dict[CallCloud, Answer], now: float) -> Memory:
-    records, throttles = dict(memory.records), dict(memory.throttles)
+def _with_answers(
+    cache_state: CacheState, answers: dict[CallCloud, Answer], now: float
+) -> CacheState:
+    records, paces = dict(cache_state.records), dict(cache_state.throttles)
     for sent, answer in answers.items():
         if isinstance(answer, Fault) and answer.kind is FaultKind.RATE_LIMIT:
-            throttles[sent.verb.value] = throttle.tripped(now)
+            paces[sent.verb.value] = throttles.tripped(now)
         record = records.get(sent.ref.name)
         if record and record.call and (record.ref, record.call.verb) == (sent.ref, sent.verb):
             outcome = {"fault" if isinstance(answer, Fault) else "operation": answer}
             call = structs.replace(record.call, answered_at=now, **outcome)
             records[sent.ref.name] = structs.replace(record, call=call)
-    return structs.replace(memory, records=records, throttles=throttles)
+    return structs.replace(cache_state, records=records, throttles=paces)

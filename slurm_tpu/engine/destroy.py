@@ -4,20 +4,21 @@ import logging
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
-from slurm_tpu.core import calls, teardown
-from slurm_tpu.core.actions import SlurmAction
-from slurm_tpu.core.cloud import Ref
-from slurm_tpu.core.hosts import Host
-from slurm_tpu.core.memory import Call, Record
-from slurm_tpu.core.snapshot import Destroy, Policy, Snapshot
-from slurm_tpu.core.teardown import Scope
-from slurm_tpu.core.view import Holding, View
-from slurm_tpu.engine.journal import Journal
-from slurm_tpu.engine.look import Lookout
-from slurm_tpu.engine.loop import Engine, Settings
+from slurm_tpu.core.slice import teardown
+from slurm_tpu.core.slice.teardown import DestroyScope
+from slurm_tpu.core.values import calls
+from slurm_tpu.core.values.actions import SlurmAction
+from slurm_tpu.core.values.cache_state import Call, SliceRecord
+from slurm_tpu.core.values.cloud import CloudSlice, Ref
+from slurm_tpu.core.values.hosts import Host
+from slurm_tpu.core.values.snapshot import Destroy, Policy, Snapshot
+from slurm_tpu.core.values.view import SliceView
+from slurm_tpu.engine.cache_session import CacheSession
+from slurm_tpu.engine.loop import Engine, EngineSettings
+from slurm_tpu.engine.observe import ReadOnlyObserver
 from slurm_tpu.errors import Error
-from slurm_tpu.reports.sight import SLURM, Sight
-from slurm_tpu.slurm.answers import SlurmError
+from slurm_tpu.reports.partial_snapshot import SLURM, PartialSnapshot
+from slurm_tpu.slurm.controller.answers import SlurmError
 
 log = logging.getLogger(__name__)
 
@@ -30,15 +31,17 @@ _NO_SLURM = "cannot tell whether a job is on it"
 
 
 @dataclass(frozen=True)
-class Survey:
-    sight: Sight
-    views: list[View]
-    targets: list[tuple[View, Holding]]
+class Remaining:
+    """What is in scope, at one moment."""
+
+    observed: PartialSnapshot
+    views: list[SliceView]
+    targets: list[tuple[SliceView, CloudSlice]]
     hosts: list[Host]
 
     @property
-    def busy(self) -> list[View]:
-        return [view for view in self.views if teardown.busy(view)]
+    def busy(self) -> list[SliceView]:
+        return [view for view in self.views if view.wanted]
 
 
 @dataclass
@@ -57,9 +60,9 @@ class Outcome:
 class Destroyer:
     """It holds the slices' claims, so that no suspend stops a TPU that it is about to delete."""
 
-    def __init__(self, lookout: Lookout, scope: Scope, force: bool) -> None:
-        self._lookout = lookout
-        self._ports = lookout.ports
+    def __init__(self, observer: ReadOnlyObserver, scope: DestroyScope, force: bool) -> None:
+        self._observer = observer
+        self._ports = observer.ports
         self._scope = scope
         self._force = force
         self._outcome = Outcome()
@@ -68,18 +71,20 @@ class Destroyer:
         self._nodes: dict[str, None] = {}
         self._spared: set[str] = set()
         self._began_at = self._ports.runtime.now()
-        journal = Journal(self._ports.cache, self._ports.runtime)
-        self._engine = Engine(lambda: Settings(lookout.config), lookout.site, self._ports, journal)
+        session = CacheSession(self._ports.cache, self._ports.runtime)
+        self._engine = Engine(
+            lambda: EngineSettings(observer.config), lambda: observer.site, self._ports, session
+        )
 
-    def plan(self) -> Survey:
-        """Changes nothing. A listing may lag, so slices that it shows empty are asked for too."""
-        first = self._survey()
-        empty = [view for view in first.views if not view.holding]
+    def plan(self) -> Remaining:
+        """What would be removed. A listing may lag, so slices that it shows empty are read too."""
+        first = self._observe()
+        empty = [view for view in first.views if not view.cloud_slice]
         empty.sort(key=lambda view: all(host.asleep for host in view.hosts))
-        return self._survey([ref for view in empty for ref in view.refs][:_BATCH])
+        return self._observe([ref for view in empty for ref in view.refs][:_BATCH])
 
-    def run(self, plan: Survey, timeout: float, on_progress: Callable[[int], None]) -> Outcome:
-        """Raises Error, having removed nothing, if the nodes cannot be drained."""
+    def run(self, plan: Remaining, timeout: float, on_progress: Callable[[int], None]) -> Outcome:
+        """Removes them. Raises Error, having removed nothing, if the nodes cannot be drained."""
         runtime, names = self._ports.runtime, {view.name for view in plan.views}
         if refusals := self._ports.slurm.apply(teardown.drain(plan.hosts)):
             raise Error(f"cannot drain the nodes, so nothing was removed: {refusals[0]}")
@@ -87,7 +92,7 @@ class Destroyer:
         try:
             while True:
                 held = self._engine.hold(names - self._spared)
-                found = self._survey()
+                found = self._observe()
                 names |= {view.name for view in found.views}
                 pending = self._round(found, held)
                 on_progress(len(pending))
@@ -99,45 +104,49 @@ class Destroyer:
         finally:
             self._engine.hold(())
 
-    def _survey(self, also: Iterable[Ref] = ()) -> Survey:
-        sight = self._lookout.look(self._expected.union(also))
-        snapshot, scope = sight.snapshot, self._scope
-        views = [view for view in sight.views if scope.covers(view)]
-        targets = [(view, holding) for view in views for holding in scope.holdings(view)]
+    def _observe(self, also: Iterable[Ref] = ()) -> Remaining:
+        observed = self._observer.observe(self._expected.union(also))
+        snapshot, scope = observed.snapshot, self._scope
+        views = [view for view in observed.views if scope.covers(view)]
+        targets = [
+            (view, cloud_slice) for view in views for cloud_slice in scope.cloud_slices(view)
+        ]
         unseen = {ref for ref in self._expected if not snapshot.cloud.knows(ref.project, ref.zone)}
-        self._expected = unseen.union(holding.ref for _, holding in targets)
+        self._expected = unseen.union(cloud_slice.ref for _, cloud_slice in targets)
         self._seen |= self._expected
         self._nodes.update(dict.fromkeys(scope.node_names(snapshot, views)))
         known = snapshot.slurm.hosts
-        return Survey(sight, views, targets, [known[n] for n in self._nodes if n in known])
+        return Remaining(observed, views, targets, [known[n] for n in self._nodes if n in known])
 
-    def _round(self, found: Survey, held: frozenset[str]) -> dict[str, str]:
+    def _round(self, found: Remaining, held: frozenset[str]) -> dict[str, str]:
         """Returns what each unfinished slice is waiting for."""
         self._outcome.left = {}
-        if SLURM in found.sight.missing and not self._force:
-            why = f"{_NO_SLURM}: {found.sight.missing[SLURM]}"
-            return {view.name: why for view in found.views if view.holding or view.record.ref}
+        if SLURM in found.observed.missing and not self._force:
+            why = f"{_NO_SLURM}: {found.observed.missing[SLURM]}"
+            return {view.name: why for view in found.views if view.cloud_slice or view.record.ref}
         self._spare([] if self._force else found.busy)
         views = [view for view in found.views if view.name not in self._spared]
         closed = [view for view in views if teardown.closed(view)]
         power_offs = (action for view in closed for action in teardown.power_off(view))
         self._tell_slurm([*teardown.drain(found.hosts), *power_offs])
         pending = {v.name: "its nodes are not drained yet" for v in views if not teardown.closed(v)}
-        hidden = self._expected.difference(holding.ref for _, holding in found.targets)
+        hidden = self._expected.difference(cloud_slice.ref for _, cloud_slice in found.targets)
         pending |= {ref.name: f"{ref.zone} has stopped answering" for ref in hidden}
-        return pending | self._remove(closed, held, SLURM in found.sight.missing)
+        return pending | self._remove(closed, held, SLURM in found.observed.missing)
 
-    def _spare(self, busy: list[View]) -> None:
-        """A job landed between the plan and the drain. It keeps its slice, even if it ends soon."""
+    def _spare(self, busy: list[SliceView]) -> None:
+        """Leaves out the slices on which a job landed between the plan and the drain."""
         self._spared.update(view.name for view in busy)
         why = "a job took it before the drain; run this again when that has ended, or use --force"
         self._outcome.left |= dict.fromkeys(sorted(self._spared), why)
 
-    def _remove(self, views: list[View], held: frozenset[str], no_slurm: bool) -> dict[str, str]:
+    def _remove(
+        self, views: list[SliceView], held: frozenset[str], no_slurm: bool
+    ) -> dict[str, str]:
         """Has the planner take a step. A slice is done once nobody can be about to make a TPU."""
         busy = "another slurm-tpu process is still working on it"
         pending = {view.name: busy for view in views if view.name not in held}
-        due = [v for v in views if v.name in held and (v.holding or teardown.remembered(v))]
+        due = [v for v in views if v.name in held and (v.cloud_slice or teardown.in_cache(v))]
         if not due:
             return pending
         intent = Destroy(frozenset(view.name for view in due), self._force, no_slurm)
@@ -145,14 +154,14 @@ class Destroyer:
             result = self._engine.round(Policy(intent=intent))
         except SlurmError as error:
             return pending | dict.fromkeys(intent.slices, f"{_NO_SLURM}: {error}")
-        if self._engine.journal.trouble:
-            self._warn(self._engine.journal.trouble)
-        records = self._engine.journal.read().records
+        if self._engine.session.trouble:
+            self._warn(self._engine.session.trouble)
+        records = self._engine.session.read().records
         for view in due:
-            record = records.get(view.name, Record())
+            record = records.get(view.name, SliceRecord())
             if refusal := self._refusal(record.call, result.snapshot):
                 self._outcome.left[view.name] = refusal
-            elif view.holding or (view.known and record.ref):
+            elif view.cloud_slice or (view.known and record.ref):
                 pending[view.name] = record.stage or "its TPU is still listed"
         return pending
 
@@ -160,20 +169,22 @@ class Destroyer:
         """Why Google has turned down a call of this run, if waiting cannot mend that."""
         if call is None or call.verb.acquires or call.at < self._began_at:
             return ""
-        fault = calls.setback(call, snapshot.cloud, snapshot.now)
+        fault = calls.call_failure(call, snapshot.cloud, snapshot.now)
         lasting = fault is not None and fault.kind in calls.PERMANENT
-        return f"cannot {call.verb.value} it: {fault.message}" if fault and lasting else ""
+        return f"cannot {call.verb.word} it: {fault.message}" if fault and lasting else ""
 
-    def _unsettled(self, found: Survey) -> bool:
+    def _unsettled(self, found: Remaining) -> bool:
         spared = {h for view in found.views if view.name in self._spared for h in view.host_names}
         hosts = (host for host in found.hosts if host.name not in spared)
-        return bool(found.sight.missing.keys() - {SLURM}) or not all(map(teardown.at_rest, hosts))
+        return bool(found.observed.missing.keys() - {SLURM}) or not all(
+            map(teardown.at_rest, hosts)
+        )
 
-    def _conclude(self, found: Survey, pending: dict[str, str]) -> Outcome:
+    def _conclude(self, found: Remaining, pending: dict[str, str]) -> Outcome:
         outcome = self._outcome
         outcome.removed = sorted(self._seen - self._expected)
         outcome.left |= pending
-        outcome.unknown = found.sight.missing
+        outcome.unknown = found.observed.missing
         outcome.drained = [host.name for host in found.hosts if host.reason == teardown.REASON]
         return outcome
 

@@ -1,63 +1,160 @@
-"""Staying with the slices that a program was called for, until they are up or released."""
+"""A power-save program's part: its own first calls, and the waiting if no other process does it."""
 
 import logging
 
 from msgspec import structs
 
-from slurm_tpu.core import clock
-from slurm_tpu.core.memory import Memory, Phase, Program, Record, Request
-from slurm_tpu.core.snapshot import Policy
-from slurm_tpu.core.throttle import RATE_LIMITED
-from slurm_tpu.engine.loop import Engine, Round
-from slurm_tpu.engine.sweep import sweep
-from slurm_tpu.slurm.answers import SlurmError
+from slurm_tpu.core import following
+from slurm_tpu.core.values import clock
+from slurm_tpu.core.values.cache_state import Phase, Program, Request, SliceRecord
+from slurm_tpu.core.values.states import WaitingOn
+from slurm_tpu.engine.loop import Engine
+from slurm_tpu.engine.waiter import Rounds, Waiter
+from slurm_tpu.state import roles
+from slurm_tpu.state.roles import Role
 
 log = logging.getLogger(__name__)
 
-_AFTER_ACTING = 0.05
-_QUICK_ROUNDS = 5  # in a row; more would mean that the actions do not take
-_EAGER, _STEADY, _QUEUED = 0.5, 1.0, 3.0
-_EAGER_FOR = 60  # a refusal usually comes within this time
-# A delete outlasts a short SuspendTimeout.
-_OVERTIME = 300
+_BLANK = SliceRecord()
+
+
+class ProgramWaiter:
+    """A Waiter that works only while neither the reconciler nor another program does."""
+
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+        self._endpoints = engine.config.endpoints
+        self._waiter = Waiter(engine)
+        self._role = Role(engine.ports.claims, roles.WAITER)
+        self._reconciler = Role(engine.ports.claims, roles.RECONCILER)
+        self.relieved = False  # another process does the waiting
+
+    def volunteer(self) -> bool:
+        """Takes the role if it is free. Once the endpoints are edited, a new process must."""
+        outdated = self._engine.config.endpoints != self._endpoints
+        self.relieved = outdated or self._reconciler.taken_by_other() or not self._role.take()
+        if self.relieved:
+            self._role.release()
+        return not self.relieved
+
+    def tick(self) -> float | None:
+        """Returns how long to sleep, or None if there is nothing for this process to wait for."""
+        pause = self._waiter.tick() if self.volunteer() else None
+        if pause is None:
+            self._role.release()
+        return pause
 
 
 class Follower:
-    """Call `tick` until it returns None. Whatever it leaves undone, reconcile finishes."""
+    """Call `tick` until it returns None. Whatever it leaves undone, the waiter finishes."""
 
-    def __init__(self, engine: Engine, requests: dict[str, Request], patient: bool) -> None:
-        """`patient`: stay until the hosts register, even if they send no boot reports."""
+    def __init__(self, engine: Engine, requests: dict[str, Request], wait: bool) -> None:
+        """`wait`: stay until its slices are up or released, rather than after the first calls."""
         self._engine = engine
         self._open = dict(requests)
-        self._patient = patient
-        self._addressed: set[str] = set()
-        self._said: set[str] = set()
-        self._obstacle = ""
-        self._mishap = ""
-        self._busy_rounds = 0
+        self._wait = wait
+        self._rounds = Rounds(engine)
+        self._moving: set[str] = set(requests)
+        self._seemed_done: set[str] = set()
+        self.waiter = ProgramWaiter(engine)
         self.failures: dict[str, str] = {}
 
     def tick(self) -> float | None:
         """Returns how long to sleep."""
         engine = self._engine
-        began = engine.ports.runtime.now()
-        self._follow_clock(began)
-        acted = self._round(engine.hold(self._open))
-        memory = engine.journal.read()
-        for name in list(self._open):
-            done = name not in acted and self._done(name, memory.records.get(name, Record()))
-            if done or self._overdue(name):
-                del self._open[name]
+        self._follow_clock(engine.ports.runtime.now())
+        self.waiter.volunteer()
+        own = self._own_slices()
+        held = engine.hold(own)
+        self._moving = (self._rounds.make(held) or set()) if held else set()
+        self._close_finished(held)
+        engine.hold(held.intersection(self._open if engine.session.trouble else self._moving))
         if not self._open:
             engine.hold(())
             return None
-        self._busy_rounds = self._busy_rounds + 1 if acted else 0
-        if 0 < self._busy_rounds <= _QUICK_ROUNDS:
-            return _AFTER_ACTING
-        return self._pause(memory, began)
+        if own:
+            return self._rounds.pause(own, engine.session.read())
+        return self.waiter.tick() or following.EAGER
+
+    def _own_slices(self) -> frozenset[str]:
+        """Those for which it makes a round itself. No waiter learns what the cache cannot hold."""
+        session = self._engine.session
+        records = session.read().records
+        return frozenset(
+            name
+            for name, request in self._open.items()
+            if session.trouble
+            or name in self._moving
+            or name in self._seemed_done
+            or records.get(name, _BLANK).last_request_at < request.at
+        )
+
+    def _close_finished(self, held: frozenset[str]) -> None:
+        """Closes the requests that are done, or handed over, or out of time.
+
+        A record is saved before its actions are applied. So one that another process wrote counts
+        only on the next tick, by when we have tried a round of our own.
+        """
+        records = self._engine.session.read().records
+        done = {
+            n for n in self._open.keys() - self._moving if self._done(n, records.get(n, _BLANK))
+        }
+        for name, request in list(self._open.items()):
+            record = records.get(name, _BLANK)
+            if name in done and (name in held or name in self._seemed_done):
+                if failure := self._failure(name, record):
+                    self.failures[name] = failure
+            elif not self._handed_over(name, request, record) and not self._overdue(name, request):
+                continue
+            del self._open[name]
+        self._seemed_done = done
+
+    def _done(self, name: str, record: SliceRecord) -> bool:
+        request = self._open[name]
+        if name not in self._engine.slices:
+            return True  # it has left the config meanwhile, so reconcile takes it from here
+        if record.last_request_at < request.at:
+            return False
+        if request.program is not Program.RESUME:
+            awake = record.phase in (Phase.WAKING, Phase.RUNNING)
+            return awake or not following.in_progress(record)
+        # Slurm has the addresses, and no worker tells us any more.
+        booting_unseen = record.phase is Phase.WAKING and record.ready_at and not record.reporting
+        return bool(self._wait and booting_unseen) or not following.in_progress(record)
+
+    def _handed_over(self, name: str, request: Request, record: SliceRecord) -> bool:
+        if self._wait or self._engine.session.trouble:
+            return False
+        late = self._engine.ports.runtime.now() >= request.at + following.FIRST_CALLS
+        return late or (record.last_request_at >= request.at and name not in self._moving)
+
+    def _overdue(self, name: str, request: Request) -> bool:
+        waking = request.program is Program.RESUME
+        allowed = following.time_allowed(name, waking, self._engine.config)
+        if self._engine.ports.runtime.now() < request.at + allowed:
+            return False
+        last = self._rounds.obstacle or self._rounds.apply_error
+        last = last or self._engine.session.read().records.get(name, _BLANK).stage
+        cause = f": {last}" if last else ""
+        self.failures[name] = f"not done after {allowed} s{cause}; reconcile will go on with it"
+        return True
+
+    def _failure(self, name: str, record: SliceRecord) -> str:
+        """Why a request that is done has not had its way, if it has not."""
+        request = self._open[name]
+        if name not in self._engine.slices or record.phase is Phase.WAKING:
+            return ""
+        if request.program is Program.RESUME:
+            return _why_not_woken(request, record)
+        if record.phase is not Phase.RUNNING:
+            stuck = record.blocked and record.waiting_on in (WaitingOn.ADMIN, WaitingOn.API)
+            return record.stage if stuck else ""
+        if not self._rounds.apply_error:
+            log.warning("%s: left as it is, since Slurm has a use for it", name)
+        return self._rounds.apply_error
 
     def _follow_clock(self, now: float) -> None:
-        """A request from before the clock was put back is made anew, or it would never be done."""
+        """Makes a request anew if the clock has been put back, or it would never be done."""
         ahead = {
             name: structs.replace(request, at=now)
             for name, request in self._open.items()
@@ -65,111 +162,13 @@ class Follower:
         }
         if ahead:
             self._open |= ahead
-            self._engine.journal.recover()  # or they would be moved back with all the rest
-            self._engine.journal.post(ahead)
-
-    def _round(self, held: frozenset[str]) -> set[str]:
-        """Returns the slices that it acted on."""
-        if not held:
-            return set()
-        try:
-            result = self._engine.round(Policy(slices=held))
-            self._report(result)
-            self._tend_benches(result.snapshot.memory, result.plan.memory)
-        except SlurmError as error:
-            self._say(str(error))
-            return set()
-        return {name for name, step in result.plan.steps.items() if step.actions}
-
-    def _pause(self, memory: Memory, began: float) -> float:
-        now = self._engine.ports.runtime.now()
-        waiting = [memory.records.get(name, Record()) for name in self._open]
-        if now < max(request.at for request in self._open.values()) + _EAGER_FOR:
-            pause = _EAGER
-        else:
-            pause = _QUEUED if all(r.queued and r.seen is None for r in waiting) else _STEADY
-        if any(record.stage == RATE_LIMITED for record in waiting):
-            turns = (pace.next_at - now for pace in memory.throttles.values())
-            pause = min(pause, *(turn for turn in turns if turn > 0), _EAGER)
-        # However large the cluster, a process that only waits rests for half of its time.
-        return max(pause, min(now - began, _QUEUED))
-
-    def _done(self, name: str, record: Record) -> bool:
-        request = self._open[name]
-        if name not in self._engine.slices:
-            return True  # it has left the config meanwhile, so reconcile takes it from here
-        if record.heard < request.at:
-            return False
-        resuming = request.program is Program.RESUME
-        if record.phase is Phase.WAKING:
-            return not resuming or self._booting_unseen(name, record)
-        if record.phase is Phase.RELEASING and not record.parked:
-            return False
-        if record.requeue and not record.parked:
-            return False  # its job has yet to be given a begin time
-        if record.phase is Phase.RUNNING and record.call and resuming:
-            return False  # its hosts have registered, but the create can still fail
-        if failure := _unwoken(request, record) if resuming else self._unreleased(name, record):
-            self.failures[name] = failure
-        return True
-
-    def _unreleased(self, name: str, record: Record) -> str:
-        if record.phase is not Phase.RUNNING:
-            return record.stage if record.parked and record.stage.startswith("cannot") else ""
-        if not self._mishap:
-            log.warning("%s: left as it is, since Slurm has a use for it", name)
-        return self._mishap
-
-    def _booting_unseen(self, name: str, record: Record) -> bool:
-        """Slurm has had the addresses for a round, and no worker tells us any more."""
-        if self._patient or not record.ready_at or record.reporting:
-            return False
-        already = name in self._addressed
-        self._addressed.add(name)
-        return already
-
-    def _overdue(self, name: str) -> bool:
-        request, slice_ = self._open[name], self._engine.slices.get(name)
-        timeouts = slice_.nodeset.timeouts if slice_ else self._engine.config.timeouts
-        resuming = request.program is Program.RESUME
-        allowed = (timeouts.resume_timeout if resuming else timeouts.suspend_timeout) + _OVERTIME
-        if self._engine.ports.runtime.now() < request.at + allowed:
-            return False
-        cause = f": {last}" if (last := self._obstacle or self._mishap) else ""
-        self.failures[name] = f"not done after {allowed} s{cause}; reconcile will go on with it"
-        return True
-
-    def _tend_benches(self, before: Memory, after: Memory) -> None:
-        """A bench concerns the nodeset's other slices too, and must not wait for reconcile."""
-        limit = self._engine.config.limits.boot_failures
-        changed = _benched(before, limit) ^ _benched(after, limit)
-        slices = self._engine.slices.values()
-        if names := frozenset(s.name for s in slices if s.nodeset.name in changed):
-            sweep(self._engine, slices=names)
-
-    def _report(self, result: Round) -> None:
-        self._mishap = next(iter(result.mishaps), self._mishap)
-        problems = (f"{name}: {text}" for name, text in result.plan.problems.items())
-        for text in (*result.unreadable, *problems):
-            self._say(text)
-
-    def _say(self, text: str) -> None:
-        self._obstacle = text
-        if text not in self._said:
-            self._said.add(text)
-            log.warning("%s", text)
+            self._engine.session.recover()  # or they would be moved back with all the rest
+            self._engine.session.post(ahead)
 
 
-def _unwoken(request: Request, record: Record) -> str:
+def _why_not_woken(request: Request, record: SliceRecord) -> str:
     if record.phase is Phase.RUNNING:
         return ""
-    if record.failure and record.since >= request.at:
+    if record.failed and record.since >= request.at:
         return record.failure
     return "not woken, as Slurm has its nodes drained, down or powering down"
-
-
-def _benched(memory: Memory, boot_failures: int) -> set[str]:
-    tripped = {
-        name for name, breaker in memory.breakers.items() if breaker.failures >= boot_failures
-    }
-    return memory.benches.keys() | tripped

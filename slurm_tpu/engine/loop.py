@@ -8,21 +8,21 @@ from dataclasses import dataclass
 from msgspec import structs
 
 from slurm_tpu.config.model import Config
-from slurm_tpu.core.cloud import Fault, FaultKind
-from slurm_tpu.core.events import Kind
-from slurm_tpu.core.memory import Memory
 from slurm_tpu.core.plan import Plan, plan
-from slurm_tpu.core.site import Site
-from slurm_tpu.core.snapshot import Policy, Snapshot
+from slurm_tpu.core.values.cache_state import CacheState
+from slurm_tpu.core.values.cloud import Fault, FaultKind
+from slurm_tpu.core.values.events import EventKind
+from slurm_tpu.core.values.site import Site
+from slurm_tpu.core.values.snapshot import Policy, Snapshot
 from slurm_tpu.engine.apply import apply
-from slurm_tpu.engine.journal import Journal
+from slurm_tpu.engine.cache_session import CacheSession
 from slurm_tpu.engine.observe import Observer
 from slurm_tpu.engine.ports import Ports
 from slurm_tpu.state.folder import StateError
 
 log = logging.getLogger(__name__)
 
-_WORRYING = (Kind.FAILED, Kind.REFUSED, Kind.ERROR, Kind.ORPHANED)
+_WORRYING = (EventKind.FAILED, EventKind.REFUSED, EventKind.ERROR, EventKind.ORPHANED)
 
 
 @dataclass(frozen=True)
@@ -30,16 +30,12 @@ class Round:
     snapshot: Snapshot
     plan: Plan
     unreadable: tuple[str, ...]  # what could not be seen
-    mishaps: tuple[str, ...] = ()  # what could not be done
+    apply_errors: tuple[str, ...] = ()  # what could not be done
     rate_limited: bool = False
-
-    @property
-    def acted(self) -> bool:
-        return any(step.actions for step in self.plan.steps.values())
 
 
 @dataclass(frozen=True)
-class Settings:
+class EngineSettings:
     config: Config
     no_creating: str = ""  # why not, where that is not the config's own doing
     watching: bool = False  # this process will make further passes
@@ -47,14 +43,18 @@ class Settings:
 
 class Engine:
     def __init__(
-        self, settings: Callable[[], Settings], site: Site, ports: Ports, journal: Journal
+        self,
+        settings: Callable[[], EngineSettings],
+        site: Callable[[], Site],
+        ports: Ports,
+        session: CacheSession,
     ) -> None:
-        """`settings` is asked before each round: a resume may live for hours, through edits."""
+        """`settings` and `site` are asked before each round, as a process may outlive both."""
         self.ports = ports
-        self.journal = journal
-        self._site = site
+        self.session = session
+        self._read_site = site
         self._read_settings = settings
-        self._use(settings())
+        self._use(settings(), site())
         self._held: frozenset[str] = frozenset()
         self._unclaimed = ""  # why claims cannot be had
         self._stopped_holders: dict[str, int] = {}
@@ -66,69 +66,84 @@ class Engine:
         return self._held
 
     def round(self, policy: Policy) -> Round:
-        """Raises SlurmError, having done nothing, if Slurm cannot be read."""
-        snapshot, draft = self._draft(policy, self.journal.recover())
-        names = draft.steps.keys() | draft.to_confirm.keys()
-        if not names and draft.memory == snapshot.memory:
+        """Observes, plans and applies. Raises SlurmError, having done nothing, without Slurm."""
+        snapshot, draft = self._draft(policy, self.session.recover())
+        names = draft.steps.keys() | draft.to_recheck.keys()
+        if not names and draft.cache_state == snapshot.cache_state:
             return _result(snapshot, snapshot, draft, {})
         claimed = self._claim(names)
         try:
-            refs = {name: refs for name, refs in draft.to_confirm.items() if name in claimed}
-            second, faults = self._observer.look_again(snapshot, refs)
+            refs = {name: refs for name, refs in draft.to_recheck.items() if name in claimed}
+            second, faults = self._observer.recheck(snapshot, refs)
             final = self._commit(second, claimed)
-            mishaps = self._record(final) + apply(second, final.steps, self.ports, self.journal)
+            apply_errors = self._record(final) + apply(
+                second, final.steps, self.ports, self.session
+            )
         finally:
             self._release(claimed)
-        _log(final, mishaps)
-        return _result(snapshot, second, _merge(draft, final, claimed), faults, tuple(mishaps))
+        _log(final, apply_errors)
+        return _result(snapshot, second, _merge(draft, final, claimed), faults, tuple(apply_errors))
 
-    def rehearse(self, policy: Policy) -> Round:
+    def dry_run(self, policy: Policy) -> Round:
         """What a round would do."""
-        snapshot, draft = self._draft(policy, self.journal.read())
-        second, faults = self._observer.look_again(snapshot, draft.to_confirm)
+        snapshot, draft = self._draft(policy, self.session.read())
+        second, faults = self._observer.recheck(snapshot, draft.to_recheck)
         return _result(snapshot, second, plan(second), faults)
 
-    def _use(self, settings: Settings) -> None:
-        self._settings = settings
+    def find_interrupted(self) -> frozenset[str]:
+        """The running slices whose TPU has stopped working since their last round."""
+        return self._observer.find_interrupted(self.session.read())
+
+    def refresh(self) -> None:
+        """Takes up any edit of the config, or of Slurm's."""
+        settings, site = self._read_settings(), self._read_site()
+        if (settings, site) != (self._settings, self._site):
+            self._use(settings, site)
+
+    def _use(self, settings: EngineSettings, site: Site) -> None:
+        self._settings, self._site = settings, site
         self.config = settings.config
-        self._observer = Observer(settings.config, self._site, self.ports, self.journal)
+        self._observer = Observer(settings.config, self._site, self.ports, self.session)
         self.slices = self._observer.slices
 
-    def _draft(self, policy: Policy, memory: Memory) -> tuple[Snapshot, Plan]:
-        if (settings := self._read_settings()) != self._settings:
-            self._use(settings)
+    def _draft(self, policy: Policy, cache_state: CacheState) -> tuple[Snapshot, Plan]:
+        self.refresh()
         with suppress(StateError):  # a claim reports the folder
             stopped = self.ports.claims.stopped_holders(policy.slices or self.slices)
             policy = structs.replace(policy, stopped_holders=stopped)
-        snapshot = self._observer.observe(memory, self._limited(policy))
+        snapshot = self._observer.observe(cache_state, self._limited(policy))
         return snapshot, plan(snapshot)
 
     def _limited(self, policy: Policy) -> Policy:
-        """With what the config, the cache and the claims allow just now."""
-        trouble = self.journal.trouble
+        """The policy, less what the config, the cache and the claims forbid just now."""
+        trouble = self.session.trouble
         return structs.replace(
             policy,
             no_creating=self._settings.no_creating or self._unclaimed or trouble,
-            forgetful=bool(trouble) and not self._settings.watching,
+            unsaved=bool(trouble) and not self._settings.watching,
         )
 
     def _commit(self, snapshot: Snapshot, claimed: frozenset[str]) -> Plan:
         """Plans again under the cache's lock: limits hold across processes, and intent is saved."""
         plans = []
 
-        def decide(memory: Memory) -> Memory:
+        def decide(cache_state: CacheState) -> CacheState:
             # What we observed may be older than what another process has since written.
-            steady = {n for n in claimed if _entries(memory, n) == _entries(snapshot.memory, n)}
+            steady = {
+                n for n in claimed if _entries(cache_state, n) == _entries(snapshot.cache_state, n)
+            }
             policy = structs.replace(
                 self._limited(snapshot.policy),
                 claimed=frozenset(steady),
                 stopped_holders=self._stopped_holders,
             )
             now = self.ports.runtime.now()
-            plans.append(plan(structs.replace(snapshot, now=now, memory=memory, policy=policy)))
-            return plans[-1].memory
+            plans.append(
+                plan(structs.replace(snapshot, now=now, cache_state=cache_state, policy=policy))
+            )
+            return plans[-1].cache_state
 
-        self.journal.update(decide, claimed)
+        self.session.update(decide, claimed)
         return plans[-1]
 
     def _record(self, final: Plan) -> list[str]:
@@ -140,7 +155,7 @@ class Engine:
         return []
 
     def _claim(self, names: Iterable[str]) -> frozenset[str]:
-        """Those of a stopped process count as ours too, though only for releasing."""
+        """Claims the slices. Those of a stopped process count as ours too, but only to release."""
         names, claims = frozenset(names), self.ports.claims
         self._unclaimed, self._stopped_holders = "", {}
         try:
@@ -153,24 +168,24 @@ class Engine:
             return names
 
     def _release(self, names: frozenset[str]) -> None:
-        self.journal.let_go(names - self._held)
+        self.session.let_go(names - self._held)
         self.ports.claims.release(names - self._held)
 
 
-def _log(final: Plan, mishaps: list[str]) -> None:
+def _log(final: Plan, apply_errors: list[str]) -> None:
     for event in (event for step in final.steps.values() for event in step.events):
         level = logging.WARNING if event.event in _WORRYING else logging.INFO
         log.log(level, "%s: %s %s", event.slice, event.event.value, event.cause)
-    for mishap in mishaps:
-        log.warning("%s", mishap)
+    for apply_error in apply_errors:
+        log.warning("%s", apply_error)
 
 
-def _entries(memory: Memory, name: str) -> tuple[object, object]:
-    return memory.records.get(name), memory.requests.get(name)
+def _entries(cache_state: CacheState, name: str) -> tuple[object, object]:
+    return cache_state.records.get(name), cache_state.requests.get(name)
 
 
 def _merge(draft: Plan, final: Plan, claimed: frozenset[str]) -> Plan:
-    """The final plan speaks only of the slices that it had claimed."""
+    """The final plan, with the draft's problems and notes for slices that it had not claimed."""
     problems = {name: text for name, text in draft.problems.items() if name not in claimed}
     notes = {name: text for name, text in draft.notes.items() if name not in claimed}
     return structs.replace(final, problems=problems | final.problems, notes=notes | final.notes)
@@ -181,14 +196,15 @@ def _result(
     second: Snapshot,
     result: Plan,
     faults: dict[str, Fault],
-    mishaps: tuple[str, ...] = (),
+    apply_errors: tuple[str, ...] = (),
 ) -> Round:
-    unreadable = [f"cannot list TPUs in {spot}" for spot in first.cloud.blind_spots()]
+    unreadable = [f"cannot list TPUs in {spot}" for spot in first.cloud.unreadable_places()]
     unreadable += [f"cannot look at {name}: {fault.message}" for name, fault in faults.items()]
-    records = first.memory.records
-    missed = [r.name for r in second.cloud.tpus if r.name in records and records[r.name].seen]
-    if missed and not first.cloud.tpus:
+    records = first.cache_state.records
+    found = (ref.name for ref, each in second.cloud.slices.items() if each.has_hosts)
+    missed = [name for name in found if name in records and records[name].seen]
+    if missed and not any(each.has_hosts for each in first.cloud.slices.values()):
         unreadable.append(f"the cloud's list of TPUs came back empty, yet {missed[0]} exists")
-    all_faults = (*first.cloud.blind.values(), *faults.values())
+    all_faults = (*first.cloud.unreadable.values(), *faults.values())
     limited = any(fault.kind is FaultKind.RATE_LIMIT for fault in all_faults)
-    return Round(second, result, tuple(unreadable), mishaps, limited)
+    return Round(second, result, tuple(unreadable), apply_errors, limited)

@@ -15,11 +15,12 @@ from prometheus_client.core import (
     Metric,
 )
 
-from slurm_tpu.core.cloud import FaultKind
-from slurm_tpu.core.events import Kind
+from slurm_tpu.core.values.cloud import FaultKind
+from slurm_tpu.core.values.events import EventKind
+from slurm_tpu.core.values.states import Failure, SliceState
 from slurm_tpu.reports import status
-from slurm_tpu.reports.sight import Sight
-from slurm_tpu.reports.tally import READY_BOUNDS, Tally, Waits
+from slurm_tpu.reports.counters import READY_BOUNDS, Counters, ReadyHistogram
+from slurm_tpu.reports.partial_snapshot import PartialSnapshot
 from slurm_tpu.state import tail
 from slurm_tpu.state.folder import Folder, StateError
 
@@ -28,23 +29,20 @@ TALLY_FILE = "tally.json"
 
 # Prometheus cannot see the first increase of a series that was not there before.
 _CLASSES = {
-    Kind.FAILED: (
-        *("boot", "capacity", "config", "host", "lost", "preempted", "repair"),
-        *("permission", "invalid", "conflict", "not_found", "release"),
-    ),
-    Kind.REFUSED: ("stockout", "quota", "reservation", "transient"),
-    Kind.ERROR: tuple(kind.value for kind in FaultKind),
+    EventKind.FAILED: tuple(failure.value for failure in Failure),
+    EventKind.REFUSED: ("stockout", "quota", "reservation", "transient"),
+    EventKind.ERROR: tuple(kind.value for kind in FaultKind),
 }
 _COUNTERS = {
-    Kind.FAILED: ("failures", "Slices given up."),
-    Kind.REFUSED: ("refusals", "Zones and tiers that had no capacity when asked."),
-    Kind.ERROR: ("call_errors", "Calls to the TPU API that were sent again."),
+    EventKind.FAILED: ("failures", "Slices given up."),
+    EventKind.REFUSED: ("refusals", "Zones and tiers that had no capacity when asked."),
+    EventKind.ERROR: ("call_errors", "Calls to the TPU API that were sent again."),
 }
 
 
 class _Saved(msgspec.Struct):
     bookmark: tail.Bookmark = tail.Bookmark()
-    tally: Tally = msgspec.field(default_factory=Tally)
+    tally: Counters = msgspec.field(default_factory=Counters)
 
 
 @dataclass(frozen=True)
@@ -53,10 +51,10 @@ class Textfile:
     name: str
     state: Folder
 
-    def publish(self, sight: Sight, errors: int) -> None:
+    def publish(self, observed: PartialSnapshot, errors: int) -> None:
         """Raises StateError. The gauges are written even if the counters cannot be kept."""
         tally, trouble = self._count()
-        text = generate_latest(_Collector(sight, tally, errors))
+        text = generate_latest(_Collector(observed, tally, errors))
         try:
             self.folder.replace(self.name, text)
         except OSError as error:
@@ -64,7 +62,7 @@ class Textfile:
         if trouble:
             raise trouble
 
-    def _count(self) -> tuple[Tally, StateError | None]:
+    def _count(self) -> tuple[Counters, StateError | None]:
         """The counts are saved with the place in the ledger that they have reached."""
         try:
             saved = msgspec.json.decode((self.state.path / TALLY_FILE).read_bytes(), type=_Saved)
@@ -81,17 +79,17 @@ class Textfile:
 
 
 class _Collector:
-    def __init__(self, sight: Sight, tally: Tally, errors: int) -> None:
-        self._sight = sight
+    def __init__(self, observed: PartialSnapshot, tally: Counters, errors: int) -> None:
+        self._observed = observed
         self._tally = tally
         self._errors = errors
-        self._config = sight.snapshot.config
-        self._rows = status.rows(sight)
+        self._config = observed.snapshot.config
+        self._rows = status.rows(observed)
         names = [nodeset.name for nodeset in self._config.nodesets]
         self._nodesets = list(dict.fromkeys([*names, *(row.nodeset for row in self._rows)]))
 
     def collect(self) -> Iterator[Metric]:
-        now = self._sight.snapshot.now
+        now = self._observed.snapshot.now
         yield self._gauge("heartbeat_timestamp_seconds", "When the last pass ended.", {(): now})
         yield self._gauge("reconcile_errors", "Errors in the last pass.", {(): self._errors})
         yield from self._slices()
@@ -99,18 +97,18 @@ class _Collector:
         yield self._time_to_ready()
 
     def _slices(self) -> Iterator[Metric]:
-        states = Counter({(n, state.value): 0 for n in self._nodesets for state in status.State})
+        states = Counter({(n, state.value): 0 for n in self._nodesets for state in SliceState})
         leaks = {(name,): 0 for name in self._nodesets}
         costs = {(name,): 0.0 for name in self._nodesets}
         for row in self._rows:
             states[row.nodeset, row.state.value] += 1
             leaks[row.nodeset,] += row.leaked_tpus
             costs[row.nodeset,] += row.hourly_cost or 0
-        fleet = self._sight.fleet
-        breakers = {(n.name,): bool(fleet.breaker_cause(n)) for n in self._config.nodesets}
-        stalled = {stall.nodeset for stall in self._sight.stalls}
+        fleet = self._observed.fleet
+        breakers = {(n.name,): bool(fleet.breakers.cause(n)) for n in self._config.nodesets}
+        stalled = {stall.nodeset for stall in self._observed.stalls}
         stalls = {(n.name,): n.name in stalled for n in self._config.nodesets}
-        unmanaged = {(): len(self._sight.unmanaged)}
+        unmanaged = {(): len(self._observed.unmanaged)}
         yield self._gauge("slices", "Slices, by state.", states, "nodeset", "state")
         yield self._gauge("leaked_tpus", "Live TPUs that Slurm has no use for.", leaks, "nodeset")
         yield self._gauge("dollars_per_hour", "Known list price of READY TPUs.", costs, "nodeset")
@@ -142,7 +140,7 @@ class _Collector:
         )
         bounds = [*(str(float(bound)) for bound in READY_BOUNDS), "+Inf"]
         for nodeset in self._nodesets:
-            waits = self._tally.waits.get(nodeset, Waits())
+            waits = self._tally.waits.get(nodeset, ReadyHistogram())
             buckets = list(zip(bounds, accumulate(waits.counts), strict=True))
             family.add_metric(self._values(nodeset), buckets, waits.seconds)
         return family

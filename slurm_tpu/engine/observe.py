@@ -1,23 +1,39 @@
-"""Taking a snapshot, asking no more of Slurm and the cloud than its slices need."""
+"""Taking a snapshot: for a round, which needs every source, or for an admin, who does not."""
 
+from collections import Counter
 from collections.abc import Iterable
-from contextlib import suppress
+from pathlib import Path
 
 from msgspec import structs
 
 from slurm_tpu.config.model import Config, Nodeset
-from slurm_tpu.core import calls, throttle
-from slurm_tpu.core.cloud import EVERY_ZONE, Fault, FaultKind, Ref, Tpu, TpuState
-from slurm_tpu.core.fleet import SETTLE
-from slurm_tpu.core.hosts import Host, Job
-from slurm_tpu.core.memory import READS, Memory, Phase, Record
-from slurm_tpu.core.site import Site
-from slurm_tpu.core.slices import all_slices
-from slurm_tpu.core.snapshot import CloudView, Destroy, Location, Policy, SlurmView, Snapshot
-from slurm_tpu.core.view import Inventory, find_strays, take_inventory, units_in_scope
-from slurm_tpu.engine import survey
-from slurm_tpu.engine.journal import Journal
+from slurm_tpu.core.fleet import throttles
+from slurm_tpu.core.fleet.limits import SETTLE
+from slurm_tpu.core.values import calls
+from slurm_tpu.core.values.cache_state import READS, CacheState, Phase, Request, SliceRecord
+from slurm_tpu.core.values.cloud import EVERY_ZONE, CloudSlice, Fault, FaultKind, Ref, TpuState
+from slurm_tpu.core.values.inventory import (
+    Inventory,
+    find_unconfigured,
+    take_inventory,
+    units_in_scope,
+)
+from slurm_tpu.core.values.site import Site
+from slurm_tpu.core.values.slices import all_slices
+from slurm_tpu.core.values.snapshot import (
+    CloudSnapshot,
+    Destroy,
+    Location,
+    Policy,
+    SlurmSnapshot,
+    Snapshot,
+)
+from slurm_tpu.engine import cloud_reads
+from slurm_tpu.engine.cache_session import CacheSession
 from slurm_tpu.engine.ports import Ports
+from slurm_tpu.reports.partial_snapshot import CACHE, CLOUD, SLURM, PartialSnapshot
+from slurm_tpu.slurm.controller.answers import SlurmError
+from slurm_tpu.state import cache, roles
 from slurm_tpu.state.folder import StateError
 
 # squeue makes slurmctld send every job it has, so a waiting process asks only now and then.
@@ -27,87 +43,122 @@ _REPORTS_AT_ONCE = 64
 
 
 class Observer:
-    def __init__(self, config: Config, site: Site, ports: Ports, journal: Journal) -> None:
+    """Asks no more of Slurm and the cloud than a round's slices need."""
+
+    def __init__(self, config: Config, site: Site, ports: Ports, session: CacheSession) -> None:
         self._config = config
         self._site = site
         self._ports = ports
-        self._journal = journal
+        self._session = session
         self.slices = all_slices(config)
-        self._surveyed: set[str] = set()  # projects whose every zone we have listed
+        self._listed_whole: set[str] = set()  # projects whose every zone we have listed
+        self._listed_for: tuple[float, dict[str, Request]] = (0, {})  # the cache, and requests
         self._seen_at: set[Location] = set()
         self._reports_read: dict[str, float] = {}
-        self._last_slurm = SlurmView({})
+        self._last_slurm = SlurmSnapshot({})
         self._jobs_read = float("-inf")
 
-    def observe(self, memory: Memory, policy: Policy) -> Snapshot:
-        """The cloud first, so that Slurm's word on who wants a TPU is the fresher."""
+    def observe(self, cache_state: CacheState, policy: Policy) -> Snapshot:
+        """Reads the cloud first, so that Slurm's word on who wants a TPU is the fresher."""
         ports, scope = self._ports, policy.slices
-        self._wait_for_turn(memory)
-        records = {n: r for n, r in memory.records.items() if scope is None or n in scope}
-        cloud = self._list(memory, scope, records.values())
+        self._wait_for_turn(cache_state)
+        records = {n: r for n, r in cache_state.records.items() if scope is None or n in scope}
+        cloud = self._list(cache_state, scope, records.values())
         inventory = take_inventory(cloud, self._config, self._site.owner)
-        hosts = self._hosts_in_scope(inventory, scope, memory)
+        hosts = self._hosts_in_scope(inventory, scope, cache_state)
         cloud = structs.replace(
             cloud,
-            operations=survey.read_operations(
+            operations=cloud_reads.read_operations(
                 ports.cloud, ports.runtime, _unexplained(records, inventory)
             ),
-            reports=survey.read_reports(
-                ports.cloud, ports.runtime, self._reports_due(records, cloud)
+            reports=cloud_reads.read_reports(
+                ports.cloud, ports.runtime, self._reports_due(records, cloud, scope is None)
             ),
         )
         return Snapshot(
-            slurm=self._read_slurm(hosts, memory, policy, fresh=scope is None),
+            slurm=self._read_slurm(hosts, cache_state, policy, fresh=scope is None),
             now=ports.runtime.now(),
             utc_offset=ports.runtime.utc_offset(),
             config=self._config,
             slices=self.slices,
             site=self._site,
             cloud=cloud,
-            memory=memory,
+            cache_state=cache_state,
             policy=policy,
         )
 
-    def look_again(
+    def recheck(
         self, snapshot: Snapshot, refs: dict[str, list[Ref]]
     ) -> tuple[Snapshot, dict[str, Fault]]:
-        """By name, then Slurm once more. Returns, too, the slices that could not be checked."""
+        """Reads these by name, then Slurm once more. Returns, too, those that it could not."""
         if not refs:
             return snapshot, {}
         ports = self._ports
-        cloud, faults = survey.look_by_name(
-            ports.cloud, ports.runtime, snapshot.cloud, refs, lambda r: _may_queue(snapshot, r)
+        cloud, faults = cloud_reads.get_by_name(
+            ports.cloud, ports.runtime, snapshot.cloud, refs, lambda r: _may_be_queued(snapshot, r)
         )
         self._mind_rate_limit(faults.values())
         inventory = take_inventory(cloud, self._config, self._site.owner)
-        hosts = self._hosts_in_scope(inventory, snapshot.policy.slices, snapshot.memory)
-        records = {name: r for name, r in snapshot.memory.records.items() if name in refs}
+        hosts = self._hosts_in_scope(inventory, snapshot.policy.slices, snapshot.cache_state)
+        records = {name: r for name, r in snapshot.cache_state.records.items() if name in refs}
         unread = [name for name in _unexplained(records, inventory) if name not in cloud.operations]
-        operations = cloud.operations | survey.read_operations(ports.cloud, ports.runtime, unread)
+        operations = cloud.operations | cloud_reads.read_operations(
+            ports.cloud, ports.runtime, unread
+        )
         cloud = structs.replace(cloud, operations=operations)
-        slurm = self._read_slurm(hosts, snapshot.memory, snapshot.policy, fresh=True)
+        slurm = self._read_slurm(hosts, snapshot.cache_state, snapshot.policy, fresh=True)
         return structs.replace(snapshot, cloud=cloud, slurm=slurm), faults
 
+    def find_interrupted(self, cached: CacheState) -> frozenset[str]:
+        """The running slices whose TPU has stopped working, by one listing a project."""
+        running = {
+            record.ref: record
+            for record in cached.records.values()
+            if record.ref and record.phase is Phase.RUNNING
+        }
+        zones = {(ref.project, ref.zone) for ref in running}
+        spread = Counter(project for project, _ in zones)
+        locations = {(project, EVERY_ZONE if spread[project] > 1 else z) for project, z in zones}
+        self._wait_for_turn(cached)
+        ports = self._ports
+        cloud = cloud_reads.list_locations(ports.cloud, ports.runtime, sorted(locations), False)
+        self._mind_rate_limit(cloud.unreadable.values())
+        return frozenset(
+            ref.name
+            for ref, found in cloud.slices.items()
+            if ref in running and not found.live and found.state is not running[ref].seen
+        )
+
     def _list(
-        self, memory: Memory, scope: frozenset[str] | None, records: Iterable[Record]
-    ) -> CloudView:
-        """Every zone at first, as a TPU may be anywhere. After that, only those in play."""
+        self, cache_state: CacheState, scope: frozenset[str] | None, records: Iterable[SliceRecord]
+    ) -> CloudSnapshot:
+        """Lists every zone for a new request, as a TPU may be anywhere, and then those in play."""
+        self._forget_listings_if_news(cache_state, scope)
         nodesets = self._nodesets(scope)
         recorded = [record for record in records if record.ref]
         zones = {(nodeset.project_id, zone) for nodeset in nodesets for zone in nodeset.zones}
         zones |= {(record.ref.project, record.ref.zone) for record in recorded if record.ref}
         projects = {project for project, _ in zones}
-        if scope is None or not self._surveyed:
-            projects |= {*memory.projects, *(self._config.projects if scope is None else ())}
-        wide = projects if scope is None else projects - self._surveyed
+        if scope is None or not self._listed_whole:
+            projects |= {*cache_state.projects, *(self._config.projects if scope is None else ())}
+        wide = projects if scope is None else projects - self._listed_whole
         locations = {(project, EVERY_ZONE) for project in wide}
         locations |= {zone for zone in zones | self._seen_at if zone[0] not in wide}
-        queues = bool(wide) or any(map(_queues, nodesets)) or any(r.queued for r in recorded)
+        queued = (
+            bool(wide) or any(map(_has_queued_rung, nodesets)) or any(r.queued for r in recorded)
+        )
         ports = self._ports
-        cloud = survey.list_locations(ports.cloud, ports.runtime, sorted(locations), queues)
-        self._surveyed |= {project for project, zone in cloud.listed if zone == EVERY_ZONE}
-        self._mind_rate_limit(cloud.blind.values())
+        cloud = cloud_reads.list_locations(ports.cloud, ports.runtime, sorted(locations), queued)
+        self._listed_whole |= {project for project, zone in cloud.listed if zone == EVERY_ZONE}
+        self._mind_rate_limit(cloud.unreadable.values())
         return cloud
+
+    def _forget_listings_if_news(self, cached: CacheState, scope: frozenset[str] | None) -> None:
+        requests = {n: r for n, r in cached.requests.items() if scope is None or n in scope}
+        born_at, known = self._listed_for
+        if born_at != cached.born_at or not requests.items() <= known.items():
+            self._listed_whole.clear()
+        self._listed_for = cached.born_at, requests
 
     def _nodesets(self, scope: frozenset[str] | None) -> list[Nodeset]:
         if scope is None:
@@ -116,68 +167,69 @@ class Observer:
         return list({nodeset.name: nodeset for nodeset in found}.values())
 
     def _hosts_in_scope(
-        self, inventory: Inventory, scope: frozenset[str] | None, memory: Memory
+        self, inventory: Inventory, scope: frozenset[str] | None, cache_state: CacheState
     ) -> list[str] | None:
         if scope is None:
             return None
-        units = units_in_scope(self.slices, find_strays(inventory, self.slices), scope)
-        found = (inventory.ours, inventory.strangers)
+        units = units_in_scope(self.slices, find_unconfigured(inventory, self.slices), scope)
+        found = (inventory.ours, inventory.foreign)
         held = (each.ref for name in units for group in found for each in group.get(name, ()))
         self._seen_at |= {(ref.project, ref.zone) for ref in held}
         # While the cache is young, only Slurm can say which other slices count against a limit.
-        young = self._ports.runtime.now() < memory.born_at + SETTLE
+        young = self._ports.runtime.now() < cache_state.born_at + SETTLE
         rungs = (rung for nodeset in self._nodesets(scope) for rung in nodeset.capacity)
         if young and any(rung.max_slices for rung in rungs):
             return None
         return [host for hosts in units.values() for host in hosts]
 
     def _read_slurm(
-        self, names: list[str] | None, memory: Memory, policy: Policy, fresh: bool
-    ) -> SlurmView:
+        self, names: list[str] | None, cache_state: CacheState, policy: Policy, fresh: bool
+    ) -> SlurmSnapshot:
         if isinstance(policy.intent, Destroy) and policy.intent.without_slurm:
-            return SlurmView({})
+            return SlurmSnapshot({})
         slurm, now, last = self._ports.slurm, self._ports.runtime.now(), self._last_slurm
-        records = [memory.records.get(name, Record()) for name in policy.slices or ()]
+        records = [cache_state.records.get(name, SliceRecord()) for name in policy.slices or ()]
         hosts = slurm.hosts(names)
-        fresh |= any(r.requeue and (r.phase is not Phase.RELEASING or r.parked) for r in records)
+        fresh |= any(r.requeue and (r.phase is not Phase.RELEASING or r.blocked) for r in records)
         if fresh or hosts != last.hosts or abs(now - self._jobs_read) >= _JOBS_EVERY:
             jobs = slurm.jobs()
             queue = policy.slices is None or any(r.retry or r.requeue for r in records)
             queue |= any(job.het_leader and not job.finished for job in jobs)
-            last = SlurmView(hosts, jobs, slurm.pending() if queue else None)
+            last = SlurmSnapshot(hosts, jobs, slurm.pending() if queue else None)
             self._last_slurm, self._jobs_read = last, now
-        if names is not None and (others := _other_components(last.jobs, hosts)):
+        if names is not None and (others := _other_hosts_of_jobs(last)):
             return structs.replace(last, hosts=slurm.hosts(others) | hosts)
         return last
 
-    def _reports_due(self, records: dict[str, Record], cloud: CloudView) -> list[Ref]:
-        """The TPUs whose hosts are booting, less those that another process reads."""
+    def _reports_due(
+        self, records: dict[str, SliceRecord], cloud: CloudSnapshot, whole_pass: bool
+    ) -> list[Ref]:
+        """The TPUs whose hosts are booting, and whose reports have not been read lately."""
         now, read = self._ports.runtime.now(), self._reports_read
         booting = {
             name: record.ref
             for name, record in records.items()
-            if record.ref and _hosts_boot(record, cloud.tpus.get(record.ref))
+            if record.ref and _hosts_boot(record, cloud.slices.get(record.ref))
             if abs(now - read.get(name, 0)) >= _REPORTS_EVERY
         }
-        with suppress(StateError):  # the round reports the folder
-            others = self._ports.claims.holders(booting) if booting else {}
-            booting = {name: ref for name, ref in booting.items() if name not in others}
+        if booting and whole_pass and roles.other_process_waits(self._ports.claims):
+            return []  # it reads them, and Google limits the reads of each TPU
         due = sorted(booting, key=lambda name: read.get(name, 0))[:_REPORTS_AT_ONCE]
         read.update(dict.fromkeys(due, now))
         return [booting[name] for name in due]
 
-    def _wait_for_turn(self, memory: Memory) -> None:
-        pace, runtime = memory.throttles.get(READS), self._ports.runtime
-        if pace and not throttle.allowance(pace, runtime.now()):
+    def _wait_for_turn(self, cache_state: CacheState) -> None:
+        pace, runtime = cache_state.throttles.get(READS), self._ports.runtime
+        if pace and not throttles.allowance(pace, runtime.now()):
             runtime.sleep(max(0, pace.next_at - runtime.now()))
 
     def _mind_rate_limit(self, faults: Iterable[Fault]) -> None:
         if any(fault.kind is FaultKind.RATE_LIMIT for fault in faults):
-            self._journal.slow_down(READS)
+            self._session.slow_down(READS)
 
 
-def _hosts_boot(record: Record, tpu: Tpu | None) -> bool:
-    """A ready TPU counts only once Slurm has its addresses, so that reports never hold those up."""
+def _hosts_boot(record: SliceRecord, tpu: CloudSlice | None) -> bool:
+    """Whether its hosts boot. Not while Slurm lacks a ready TPU's addresses, which come first."""
     if record.phase is not Phase.WAKING or tpu is None:
         return False
     if tpu.state is TpuState.READY:
@@ -185,31 +237,106 @@ def _hosts_boot(record: Record, tpu: Tpu | None) -> bool:
     return tpu.state in (TpuState.CREATING, TpuState.STARTING) and bool(tpu.addresses)
 
 
-def _unexplained(records: dict[str, Record], inventory: Inventory) -> list[str]:
+def _unexplained(records: dict[str, SliceRecord], inventory: Inventory) -> list[str]:
     """Operations whose effect the listing does not show. So polling grows only with failures."""
     names = []
     for name, record in records.items():
         call = record.call
-        holding = next((h for h in inventory.ours.get(name, ()) if h.ref == record.ref), None)
-        if call and call.operation and not calls.shows(call, holding):
+        cloud_slice = next((h for h in inventory.ours.get(name, ()) if h.ref == record.ref), None)
+        if call and call.operation and not calls.has_taken_effect(call, cloud_slice):
             names.append(call.operation)
     return names
 
 
-def _queues(nodeset: Nodeset) -> bool:
+def _has_queued_rung(nodeset: Nodeset) -> bool:
     return any(rung.queued for rung in nodeset.capacity)
 
 
-def _may_queue(snapshot: Snapshot, ref: Ref) -> bool:
-    record, slice_ = snapshot.memory.records.get(ref.name), snapshot.slices.get(ref.name)
-    return (
-        ref in snapshot.cloud.queues
-        or (record is not None and record.queued)
-        or (slice_ is not None and _queues(slice_.nodeset))
-    )
+def _may_be_queued(snapshot: Snapshot, ref: Ref) -> bool:
+    known = (snapshot.cloud.slices.get(ref), snapshot.cache_state.records.get(ref.name))
+    slice_ = snapshot.slices.get(ref.name)
+    if slice_ and _has_queued_rung(slice_.nodeset):
+        return True
+    return any(each.queued for each in known if each)
 
 
-def _other_components(jobs: Iterable[Job], hosts: dict[str, Host]) -> list[str]:
-    """The hosts of heterogeneous jobs, which stand or fall with the slices in scope."""
-    parts = [job for job in jobs if job.het_leader and not job.finished]
-    return [host for job in parts for host in job.hosts if host not in hosts]
+def _other_hosts_of_jobs(slurm: SlurmSnapshot) -> list[str]:
+    """The hosts that jobs in scope have, or had, beside it. They stand or fall with it."""
+    groups = {job.group for job in slurm.index.on_hosts(slurm.hosts)}
+    parts = (job for group in sorted(groups) for job in slurm.index.components(group))
+    return [host for job in parts for host in job.hosts if host not in slurm.hosts]
+
+
+class ReadOnlyObserver:
+    """Looks at the whole cluster, and makes do with whichever sources answer."""
+
+    def __init__(self, config: Config, site: Site, ports: Ports, no_slurm: str = "") -> None:
+        """`no_slurm`: why Slurm is not worth asking. Its commands are slow to give up."""
+        self.config = config
+        self.site = site
+        self.ports = ports
+        self._no_slurm = no_slurm
+        self._slices = all_slices(config)
+
+    def observe(self, expected: Iterable[Ref] = ()) -> PartialSnapshot:
+        """A snapshot. What the cache or caller expects, and a listing lacks, is read by name."""
+        runtime = self.ports.runtime
+        cache_state, no_cache = self._read_cache()
+        recorded = {record.ref for record in cache_state.records.values() if record.ref}
+        cloud, no_cloud = self._read_cloud(cache_state, recorded.union(expected))
+        slurm, no_slurm = self._read_slurm()
+        snapshot = Snapshot(
+            now=runtime.now(),
+            utc_offset=runtime.utc_offset(),
+            config=self.config,
+            slices=self._slices,
+            site=self.site,
+            slurm=slurm,
+            cloud=cloud,
+            cache_state=cache_state,
+        )
+        causes = {SLURM: no_slurm, CACHE: no_cache, CLOUD: no_cloud}
+        return PartialSnapshot(snapshot, {source: why for source, why in causes.items() if why})
+
+    def _get_by_name(self, cloud: CloudSnapshot, refs: Iterable[Ref]) -> CloudSnapshot:
+        """Adds these, read by name. A zone in which that fails counts as unreadable."""
+        by_slice: dict[str, list[Ref]] = {}
+        for ref in sorted(refs):
+            by_slice.setdefault(ref.name, []).append(ref)
+        ports = self.ports
+        cloud, faults = cloud_reads.get_by_name(ports.cloud, ports.runtime, cloud, by_slice)
+        unreadable = {(r.project, r.zone): faults[name] for name in faults for r in by_slice[name]}
+        return structs.replace(cloud, unreadable=cloud.unreadable | unreadable)
+
+    def _read_cache(self) -> tuple[CacheState, str]:
+        now = self.ports.runtime.now()
+        blank, path = CacheState(born_at=now), Path(self.config.state_dir, cache.FILE)
+        try:
+            cache_state = self.ports.cache.read(now)
+        except StateError as error:
+            return blank, str(error)
+        damaged = cache_state == blank and path.exists()
+        return (
+            cache_state,
+            f"{path} is damaged; `slurm-tpu reconcile` rebuilds it" if damaged else "",
+        )
+
+    def _read_cloud(self, cache_state: CacheState, expected: set[Ref]) -> tuple[CloudSnapshot, str]:
+        projects = {
+            *self.config.projects,
+            *cache_state.projects,
+            *(ref.project for ref in expected),
+        }
+        everywhere = [(project, EVERY_ZONE) for project in sorted(projects)]
+        cloud = cloud_reads.list_locations(self.ports.cloud, self.ports.runtime, everywhere)
+        cloud = self._get_by_name(cloud, expected.difference(cloud.slices))
+        return cloud, "; ".join(cloud.unreadable_places())
+
+    def _read_slurm(self) -> tuple[SlurmSnapshot, str]:
+        if self._no_slurm:
+            return SlurmSnapshot({}), self._no_slurm
+        try:
+            slurm = self.ports.slurm
+            return SlurmSnapshot(slurm.hosts(), slurm.jobs(), slurm.pending()), ""
+        except SlurmError as error:
+            return SlurmSnapshot({}), str(error)

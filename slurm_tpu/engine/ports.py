@@ -6,8 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Protocol, TypeVar
 
-from slurm_tpu.cloud.backend import Backend
-from slurm_tpu.slurm.client import Slurm
+from slurm_tpu.cloud.backend import SliceBackend
+from slurm_tpu.slurm.controller.client import Slurm
 from slurm_tpu.state.cache import Cache
 from slurm_tpu.state.claims import Claims
 from slurm_tpu.state.ledger import Ledger
@@ -48,7 +48,7 @@ class RealRuntime:
 
 @dataclass(frozen=True)
 class Ports:
-    cloud: Backend
+    cloud: SliceBackend
     slurm: Slurm
     cache: Cache
     claims: Claims

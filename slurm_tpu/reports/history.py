@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterable
 
-from slurm_tpu.core.events import Event
+from slurm_tpu.core.values.events import Event
 
 
 def by_slice(events: Iterable[Event]) -> dict[str, list[Event]]:

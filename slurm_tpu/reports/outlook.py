@@ -1,70 +1,75 @@
 """What happens next to a slice, if nobody steps in."""
 
-from slurm_tpu.core.view import View
-from slurm_tpu.reports.sight import SLURM, Sight
-from slurm_tpu.reports.status import Row, State
+from slurm_tpu.core.values.states import SliceState
+from slurm_tpu.core.values.view import SliceView
+from slurm_tpu.reports.partial_snapshot import SLURM, PartialSnapshot
+from slurm_tpu.reports.status import StatusRow
 from slurm_tpu.reports.words import duration
 
 _PLAIN = {
-    State.ASLEEP: "the next job that needs it creates a TPU",
-    State.STOPPED: "the next job that needs it starts its stopped TPU",
-    State.RUNNING: "it stays up until its job ends",
-    State.KEPT: "it stays up, and billed, until that time or `slurm-tpu keep --release`",
-    State.REPAIRING: "Google is repairing its TPU; it is replaced if that outlasts repair_limit",
-    State.LOST: "reconcile takes its nodes down, and a batch job runs again",
-    State.LEAKED: "reconcile releases its TPU",
-    State.STRAY: "reconcile releases its TPU once no job is on it",
-    State.UNKNOWN: "too little is known to tell",
+    SliceState.ASLEEP: "the next job that needs it creates a TPU",
+    SliceState.STOPPED: "the next job that needs it starts its stopped TPU",
+    SliceState.RUNNING: "it stays up until its job ends",
+    SliceState.KEPT: "it stays up, and billed, until that time or `slurm-tpu keep --release`",
+    SliceState.REPAIRING: "it returns by itself, or is replaced once repair_limit has passed",
+    SliceState.LOST: "reconcile takes its nodes down, and a batch job runs again",
+    SliceState.LEAKED: "reconcile releases its TPU",
+    SliceState.STRAY: "reconcile releases its TPU once no job is on it",
+    SliceState.UNKNOWN: "too little is known to tell",
 }
 
 
-def outlook(view: View, row: Row, sight: Sight) -> str:
-    if SLURM in sight.missing:
+def outlook(view: SliceView, row: StatusRow, observed: PartialSnapshot) -> str:
+    if SLURM in observed.missing:
         return "nothing is created or released until Slurm answers"
     if not view.known:
         return "nothing is created or released until the TPU API answers"
-    return _planned(view, row, sight) or _expected(view, row, sight)
+    return _planned(view, row, observed) or _expected(view, row, observed)
 
 
-def _planned(view: View, row: Row, sight: Sight) -> str:
+def _planned(view: SliceView, row: StatusRow, observed: PartialSnapshot) -> str:
     """The planner's own word, where it has one."""
-    forecast = sight.forecast
+    forecast = observed.forecast
     assert forecast
     if problem := forecast.problems.get(view.name):
         return f"it needs an admin: {problem}"
     step = forecast.steps.get(view.name)
-    if step and step.actions and row.state in (State.LOST, State.LEAKED, State.STRAY):
+    if (
+        step
+        and step.actions
+        and row.state in (SliceState.LOST, SliceState.LEAKED, SliceState.STRAY)
+    ):
         return f"reconcile acts in its next pass: {step.why}"
     return forecast.notes.get(view.name, "")
 
 
-def _expected(view: View, row: Row, sight: Sight) -> str:
+def _expected(view: SliceView, row: StatusRow, observed: PartialSnapshot) -> str:
     state, timeouts = row.state, view.timeouts
-    if state in (State.QUEUED, State.BOOTING):
+    if state in (SliceState.QUEUED, SliceState.BOOTING):
         left = timeouts.resume_timeout - (view.now - (view.record.asked_at or view.now))
         return f"jobs start once every host has registered; Slurm gives up in {duration(left)}"
-    if state is State.IDLE and view.slice and view.slice.static:
+    if state is SliceState.IDLE and view.slice and view.slice.static:
         return "it is static, so it stays up"
-    if state is State.IDLE:
+    if state is SliceState.IDLE:
         return f"Slurm powers it down once it has been idle for {duration(timeouts.suspend_time)}"
-    if state is State.DRAINED:
+    if state is SliceState.DRAINED:
         return "it takes no job until an admin runs `scontrol update state=resume` on its nodes"
-    if state is State.RELEASING:
+    if state is SliceState.RELEASING:
         then = "its TPU is released, and " if view.live else ""
         return f"{then}its nodes are free again within {duration(timeouts.suspend_timeout)}"
-    if state in (State.ASLEEP, State.STOPPED, State.BENCHED):
-        return _obstacle(view, sight) or _PLAIN.get(state, "reconcile returns it to service")
+    if state in (SliceState.ASLEEP, SliceState.STOPPED, SliceState.BENCHED):
+        return _obstacle(view, observed) or _PLAIN.get(state, "reconcile returns it to service")
     return _PLAIN[state]
 
 
-def _obstacle(view: View, sight: Sight) -> str:
+def _obstacle(view: SliceView, observed: PartialSnapshot) -> str:
     """Why a sleeping slice would not get a TPU."""
-    fleet = sight.fleet
+    fleet = observed.fleet
     if cause := fleet.why_not_create(view.nodeset):
         return f"it cannot get a TPU: {cause}"
     if fleet.open_places(view.nodeset, view.name):
         return ""
-    cooling = [found for p in fleet.ladder(view.nodeset) if (found := fleet.cooldown(p))]
+    cooling = [found for p in fleet.ladders[view.nodeset.name] if (found := fleet.cooldowns.of(p))]
     if not cooling:
         return "it waits until another slice is released, as every rung is at its max_slices"
     left = min(cooldown.until for cooldown in cooling) - view.now

@@ -1,63 +1,82 @@
-"""A slice's events as a story: each step in words, with how long it took."""
+"""A slice's events in words, each with how long it took."""
 
 import re
 from collections.abc import Collection, Sequence
 
 from msgspec import Struct
 
-from slurm_tpu.core.acquiring import STARTING
-from slurm_tpu.core.events import Event, Kind
-from slurm_tpu.core.text import printable
+from slurm_tpu.core.values.events import Event, EventKind
+from slurm_tpu.core.values.states import WaitingOn
+from slurm_tpu.core.values.text import printable
 
 _NODE = re.compile(r"(.+)-([0-9]{1,9})")
-_WAKE_OVER = {Kind.REGISTERED, Kind.FAILED, Kind.RELEASING, Kind.RELEASED, Kind.REQUESTED}
-_ATTEMPT_OVER = {*_WAKE_OVER, Kind.READY, Kind.REFUSED, Kind.CREATE, Kind.START}
-_REMOVED = {Kind.GONE, Kind.STOPPED, Kind.RELEASED, Kind.CREATE, Kind.START, Kind.DELETE}
+_WAKE_OVER = {
+    EventKind.REGISTERED,
+    EventKind.FAILED,
+    EventKind.RELEASING,
+    EventKind.RELEASED,
+    EventKind.REQUESTED,
+}
+_ATTEMPT_OVER = {*_WAKE_OVER, EventKind.READY, EventKind.REFUSED, EventKind.CREATE, EventKind.START}
+_REMOVED = {
+    EventKind.GONE,
+    EventKind.STOPPED,
+    EventKind.RELEASED,
+    EventKind.CREATE,
+    EventKind.START,
+    EventKind.DELETE,
+}
+_ASKED = {EventKind.CREATE, EventKind.START, EventKind.CREATING, EventKind.STARTING}
 
 # The steps that last, and what ends each.
 _ENDED_BY = {
-    Kind.REQUESTED: _WAKE_OVER,
-    Kind.CREATE: _ATTEMPT_OVER,
-    Kind.START: _ATTEMPT_OVER,
-    Kind.STAGE: {*_WAKE_OVER, Kind.STAGE, Kind.REFUSED},
-    Kind.JOB_STARTED: {Kind.JOB_ENDED, Kind.JOB_STARTED, Kind.RELEASED, Kind.REQUESTED},
-    Kind.REPAIRING: {Kind.READY, Kind.FAILED, Kind.BROKEN, Kind.GONE},
-    Kind.BENCHED: {Kind.RETURNED, Kind.BENCHED, Kind.REQUESTED},
-    Kind.KEPT: {Kind.KEPT, Kind.RETURNED, Kind.RELEASING, *_REMOVED},
-    Kind.STOP: _REMOVED,
-    Kind.DELETE: _REMOVED,
-    Kind.WITHDRAW: _REMOVED,
+    EventKind.REQUESTED: _WAKE_OVER,
+    EventKind.CREATE: _ATTEMPT_OVER,
+    EventKind.START: _ATTEMPT_OVER,
+    EventKind.STAGE: {*_WAKE_OVER, EventKind.STAGE, EventKind.REFUSED},
+    EventKind.JOB_STARTED: {
+        EventKind.JOB_ENDED,
+        EventKind.JOB_STARTED,
+        EventKind.RELEASED,
+        EventKind.REQUESTED,
+    },
+    EventKind.REPAIRING: {EventKind.READY, EventKind.FAILED, EventKind.BROKEN, EventKind.GONE},
+    EventKind.BENCHED: {EventKind.RETURNED, EventKind.BENCHED, EventKind.REQUESTED},
+    EventKind.KEPT: {EventKind.KEPT, EventKind.RETURNED, EventKind.RELEASING, *_REMOVED},
+    EventKind.STOP: _REMOVED,
+    EventKind.DELETE: _REMOVED,
+    EventKind.WITHDRAW: _REMOVED,
 }
 _WORDS = {
-    Kind.REQUESTED: "Slurm asked for the slice{for_job}",
-    Kind.CREATE: "create {type} {tier} in {zone}",
-    Kind.START: "start the stopped TPU in {zone}",
-    Kind.REFUSED: "{tier} in {zone} was refused ({failure})",
-    Kind.READY: "the TPU is ready",
-    Kind.STAGE: "",
-    Kind.KEPT: "",
-    Kind.REGISTERED: "every host has registered",
-    Kind.JOB_STARTED: "job {job} of {user} started",
-    Kind.JOB_ENDED: "job {job} ended",
-    Kind.FAILED: "failed ({failure})",
-    Kind.ERROR: "error ({failure})",
-    Kind.STOP: "stop the TPU",
-    Kind.DELETE: "delete the TPU",
-    Kind.WITHDRAW: "withdraw the queued resource",
-    Kind.STOPPED: "the TPU is stopped",
-    Kind.GONE: "the TPU is gone",
-    Kind.PREEMPTED: "the TPU was preempted",
-    Kind.TERMINATED: "the TPU was terminated",
-    Kind.REPAIRING: "the TPU is in repair",
-    Kind.BROKEN: "the TPU could not be repaired",
-    Kind.UNKNOWN: "the TPU's state is unknown",
+    EventKind.REQUESTED: "Slurm asked for the slice{for_job}",
+    EventKind.CREATE: "create {type} {tier} in {zone}",
+    EventKind.START: "start the stopped TPU in {zone}",
+    EventKind.REFUSED: "{tier} in {zone} was refused ({failure})",
+    EventKind.READY: "the TPU is ready",
+    EventKind.STAGE: "",
+    EventKind.KEPT: "",
+    EventKind.REGISTERED: "every host has registered",
+    EventKind.JOB_STARTED: "job {job} of {user} started",
+    EventKind.JOB_ENDED: "job {job} ended",
+    EventKind.FAILED: "failed ({failure})",
+    EventKind.ERROR: "error ({failure})",
+    EventKind.STOP: "stop the TPU",
+    EventKind.DELETE: "delete the TPU",
+    EventKind.WITHDRAW: "cancel the request for a TPU",
+    EventKind.STOPPED: "the TPU is stopped",
+    EventKind.GONE: "the TPU is gone",
+    EventKind.PREEMPTED: "the TPU was preempted",
+    EventKind.TERMINATED: "the TPU was terminated",
+    EventKind.REPAIRING: "the TPU is in repair",
+    EventKind.BROKEN: "the TPU could not be repaired",
+    EventKind.UNKNOWN: "the TPU's state is unknown",
 }
 
 
 class Entry(Struct, frozen=True):
     time: float
     slice: str
-    event: Kind
+    event: EventKind
     text: str
     seconds: float | None  # how long it took, if it is a step that lasts
     ongoing: bool
@@ -68,29 +87,29 @@ class Entry(Struct, frozen=True):
 
 
 def entries(events: Sequence[Event], now: float) -> list[Entry]:
-    """Of one slice's events, in order."""
+    """The timeline of one slice's events, which are in order."""
     return [_entry(events, at, now) for at in range(len(events)) if not _echoes(events, at)]
 
 
 def last_wake(timeline: Sequence[Entry]) -> list[Entry]:
-    starts = [at for at, entry in enumerate(timeline) if entry.event is Kind.REQUESTED]
+    starts = [at for at, entry in enumerate(timeline) if entry.event is EventKind.REQUESTED]
     return list(timeline[starts[-1] if starts else 0 :])
 
 
 def of_jobs(timeline: Sequence[Entry], jobs: Collection[int]) -> list[Entry]:
-    """Events name the slice's last job until the next comes, so the story ends at the release."""
+    """These jobs' entries, up to each release: events name the last job until the next comes."""
     story, released = [], False
     for entry in timeline:
-        if entry.event in (Kind.REQUESTED, Kind.JOB_STARTED):
+        if entry.event in (EventKind.REQUESTED, EventKind.JOB_STARTED):
             released = False
         if entry.job in jobs and not released:
             story.append(entry)
-            released = entry.event is Kind.RELEASED
+            released = entry.event is EventKind.RELEASED
     return story
 
 
 def has_host(event: Event, node: str) -> bool:
-    """By the event's own account, as the config may have changed since."""
+    """Whether the node was in the event's slice then. The config may have changed since."""
     asked, first = _NODE.fullmatch(node), _NODE.fullmatch(event.slice)
     if not asked or not first or asked[1] != first[1]:
         return False
@@ -98,13 +117,21 @@ def has_host(event: Event, node: str) -> bool:
 
 
 def _echoes(events: Sequence[Event], at: int) -> bool:
-    """The event before it has said as much."""
+    """Whether an earlier event has said as much."""
     event = events[at]
-    if event.event is Kind.GONE:
-        return at > 0 and events[at - 1].event is Kind.REFUSED
-    if event.event is Kind.STAGE:
-        return not event.cause or event.cause.startswith(("creating ", STARTING))
-    return event.event in (Kind.CREATING, Kind.STARTING, Kind.STOPPING, Kind.DELETING)
+    if event.event is EventKind.GONE:
+        return at > 0 and events[at - 1].event is EventKind.REFUSED
+    if event.event is EventKind.STAGE:
+        if event.waiting_on or not event.cause:
+            return event.waiting_on in (None, WaitingOn.CREATE, WaitingOn.START)
+        # Older releases wrote only the words.
+        return at > 0 and events[at - 1].event in _ASKED and events[at - 1].time == event.time
+    return event.event in (
+        EventKind.CREATING,
+        EventKind.STARTING,
+        EventKind.STOPPING,
+        EventKind.DELETING,
+    )
 
 
 def _entry(events: Sequence[Event], at: int, now: float) -> Entry:
@@ -117,7 +144,7 @@ def _entry(events: Sequence[Event], at: int, now: float) -> Entry:
         time=event.time,
         slice=event.slice,
         event=event.event,
-        text=_text(event),
+        text=_text(event, event.event is EventKind.WITHDRAW and _had_tpu(events, at)),
         seconds=seconds,
         ongoing=ongoing,
         job=event.job,
@@ -127,8 +154,16 @@ def _entry(events: Sequence[Event], at: int, now: float) -> Entry:
     )
 
 
-def _text(event: Event) -> str:
-    words = _WORDS.get(event.event, event.event.value).format(
+def _had_tpu(events: Sequence[Event], at: int) -> bool:
+    """Whether the slice had hosts at that event, rather than only a request for them."""
+    earlier = (events[index].event for index in range(at - 1, -1, -1))
+    last = next((kind for kind in earlier if kind in (*_ASKED, EventKind.READY)), None)
+    return last is not EventKind.CREATE
+
+
+def _text(event: Event, deletes_tpu: bool) -> str:
+    kind = EventKind.DELETE if deletes_tpu else event.event
+    words = _WORDS.get(kind, kind.value).format(
         for_job=f", for job {event.job}" if event.job else "",
         job=event.job,
         user=event.user,

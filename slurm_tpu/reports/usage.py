@@ -8,9 +8,9 @@ from sys import intern
 from msgspec import Struct, structs
 
 from slurm_tpu.config.model import Config
-from slurm_tpu.core.events import Event, Kind
-from slurm_tpu.reports import history, meter
-from slurm_tpu.reports.meter import Activity, Life, Span
+from slurm_tpu.core.values.events import Event, EventKind
+from slurm_tpu.reports import billed_time, history
+from slurm_tpu.reports.billed_time import Activity, BilledSpan, BilledTpu
 from slurm_tpu.reports.rates import Rates
 
 GROUPINGS = ("user", "account", "nodeset", "tier")
@@ -25,11 +25,11 @@ class Window(Struct, frozen=True):
     def __contains__(self, time: float) -> bool:
         return self.since <= time < self.until
 
-    def hours_of(self, span: Span) -> float:
+    def hours_of(self, span: BilledSpan) -> float:
         return max(0, min(span.end, self.until) - max(span.start, self.since)) / _HOUR
 
 
-class Line(Struct, frozen=True):
+class UsageLine(Struct, frozen=True):
     """Both mappings have each activity, and the total."""
 
     name: str
@@ -55,8 +55,8 @@ class Usage(Struct, frozen=True):
     by: str
     since: float
     until: float
-    lines: list[Line]
-    total: Line
+    lines: list[UsageLine]
+    total: UsageLine
     zones: list[Zone]
     still_running: int  # TPUs, charged up to now
     ends_missing: int  # TPUs, charged up to their last event
@@ -75,7 +75,7 @@ def usage(
     lives = [
         life
         for name, story in stories.items()
-        for life in meter.lives(story, now, existing is None or name in existing)
+        for life in billed_time.billed_tpus(story, now, existing is None or name in existing)
     ]
     groups, total = _add_up(lives, Rates(config), by, window)
     lines = [sums.line(name) for name, sums in groups.items()]
@@ -99,11 +99,11 @@ def times_to_ready(
 ) -> Iterator[tuple[Event, float]]:
     """Each registration, with its wait. `asked` holds the wakes under way, and is kept current."""
     for event in events:
-        if event.event is Kind.REQUESTED:
+        if event.event is EventKind.REQUESTED:
             asked[event.slice] = event.time
-        elif event.event in (Kind.FAILED, Kind.RELEASING, Kind.RELEASED):
+        elif event.event in (EventKind.FAILED, EventKind.RELEASING, EventKind.RELEASED):
             asked.pop(event.slice, None)
-        elif event.event is Kind.REGISTERED and event.slice in asked:
+        elif event.event is EventKind.REGISTERED and event.slice in asked:
             yield event, event.time - asked.pop(event.slice)
 
 
@@ -137,8 +137,8 @@ class _Sums:
             else:
                 self._cost[key] += cost
 
-    def line(self, name: str) -> Line:
-        return Line(
+    def line(self, name: str) -> UsageLine:
+        return UsageLine(
             name=name,
             chip_hours={key: round(hours, 6) for key, hours in self._hours.items()},
             cost={k: None if self._unpriced[k] else round(c, 6) for k, c in self._cost.items()},
@@ -148,7 +148,7 @@ class _Sums:
 
 
 def _add_up(
-    lives: Iterable[Life], rates: Rates, by: str, window: Window
+    lives: Iterable[BilledTpu], rates: Rates, by: str, window: Window
 ) -> tuple[dict[str, _Sums], _Sums]:
     groups: dict[str, _Sums] = defaultdict(_Sums)
     total = _Sums()
@@ -162,17 +162,21 @@ def _add_up(
     return groups, total
 
 
-def _hours(life: Life, window: Window) -> float:
+def _hours(life: BilledTpu, window: Window) -> float:
     return sum(map(window.hours_of, life.spans))
 
 
-def _zones(stories: Iterable[list[Event]], lives: Iterable[Life], window: Window) -> list[Zone]:
+def _zones(
+    stories: Iterable[list[Event]], lives: Iterable[BilledTpu], window: Window
+) -> list[Zone]:
     starts: Counter[tuple[str, str]] = Counter()
     refusals, preemptions = starts.copy(), starts.copy()
     hours: dict[tuple[str, str], float] = defaultdict(float)
     waits: dict[tuple[str, str], list[float]] = defaultdict(list)
     for story in stories:
-        refusals.update(_place(e) for e in story if e.event is Kind.REFUSED and e.time in window)
+        refusals.update(
+            _place(e) for e in story if e.event is EventKind.REFUSED and e.time in window
+        )
         for event, wait in times_to_ready(story, {}):
             if event.time in window:
                 waits[_place(event)].append(wait)

@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from slurm_tpu.core import labels
-from slurm_tpu.core.view import Holding
+from slurm_tpu.core.values import labels
+from slurm_tpu.core.values.cloud import CloudSlice
 
 
 def duration(seconds: float) -> str:
@@ -33,7 +33,7 @@ def first_of(names: Sequence[str]) -> str:
     return names[0] if len(names) == 1 else f"{names[0]} and {len(names) - 1} more"
 
 
-def unmanaged(found: Holding) -> str:
+def unmanaged(found: CloudSlice) -> str:
     """Of a TPU that has our owner label, and that we will not touch."""
     cluster = found.labels.get(labels.CLUSTER, "")
     return (

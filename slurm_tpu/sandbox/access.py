@@ -11,7 +11,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 import slurm_tpu
-from slurm_tpu.sandbox.namespace import Place
+from slurm_tpu.sandbox.namespace import CommandRunner
 
 
 def python_folders() -> list[Path]:
@@ -21,7 +21,9 @@ def python_folders() -> list[Path]:
     return [Path(path) for path in (*installed, *libraries, *slurm_tpu.__path__)]
 
 
-def expose(place: Place, folders: Iterable[Path], covers: dict[Path, Path], scratch: Path) -> None:
+def expose(
+    place: CommandRunner, folders: Iterable[Path], covers: dict[Path, Path], scratch: Path
+) -> None:
     """Mount `covers` (target to source), and keep `folders` readable by everyone all the same."""
     present = [folder for folder in folders if folder.is_dir()]
     wanted = _outermost((*present, *map(Path.resolve, present)))
@@ -43,7 +45,7 @@ def expose(place: Place, folders: Iterable[Path], covers: dict[Path, Path], scra
         place.bind(scratch / str(index), folder)
 
 
-def _set_aside(place: Place, folder: Path, spot: Path) -> None:
+def _set_aside(place: CommandRunner, folder: Path, spot: Path) -> None:
     spot.mkdir(parents=True)
     if _is_open(folder):
         place.bind(folder, spot)

@@ -15,8 +15,8 @@ from pathlib import Path
 from slurm_tpu.sandbox import access, network, suites
 from slurm_tpu.sandbox.namespace import (
     SYSTEM_PATH,
+    CommandRunner,
     Namespace,
-    Place,
     SandboxError,
     Word,
     await_daemon,
@@ -80,7 +80,7 @@ class Cluster:
         self._addresses: dict[str, str] = {}
         self._nodes: dict[str, Namespace] = {}
         self._slurmctld: subprocess.Popen[bytes] | None = None
-        outside = Place(env=controller_env())
+        outside = CommandRunner(env=controller_env())
         sweeper: list[Word] = ["sh", "-c", _SWEEPER, "sh", self.folder]
         self.controller = Namespace(outside, network.CONTROLLER_NAME, sweeper)
         try:

@@ -10,8 +10,8 @@ from pathlib import Path
 
 from slurm_tpu.sandbox import images, network
 from slurm_tpu.sandbox.cluster import account_files
-from slurm_tpu.sandbox.emulator.hosts import Host
-from slurm_tpu.sandbox.namespace import Namespace, Place, write_file
+from slurm_tpu.sandbox.emulator.hosts import BootedVm
+from slurm_tpu.sandbox.namespace import CommandRunner, Namespace, write_file
 
 METADATA_PORT = 9002
 
@@ -70,7 +70,7 @@ class Machines:
         for kind in ("nfs", "nfs4", "gcsfuse"):
             write_file(self._folder / f"firmware/sbin/mount.{kind}", _MOUNT_SHARE, 0o755)
 
-    def boot(self, host: Host) -> None:
+    def boot(self, host: BootedVm) -> None:
         disk, node = self._disk(host), _node_name(host)
         if not disk.exists():
             self._format(disk, host)
@@ -82,26 +82,26 @@ class Machines:
             "HOME": "/root",
             "GCE_METADATA_HOST": f"{network.CONTROLLER_ADDRESS}:{METADATA_PORT}",
         }
-        machine = self._running[host.id] = Namespace(Place(env=env), host.hostname)
-        network.plug_in(Place(), machine, host.address)
+        machine = self._running[host.id] = Namespace(CommandRunner(env=env), host.hostname)
+        network.plug_in(CommandRunner(), machine, host.address)
         machine.bind(disk, disk)
         machine.run("sh", "-ec", _ENTER_DISK, "sh", disk, self._folder)
         write_file(pid_file(self._folder, node), str(machine.pid))
         log = self._folder / f"log/hosts/{node}.log"
         machine.spawn("sh", "-c", _INIT, "sh", f"/{self._folder.name}", images.REGISTRY, log=log)
 
-    def halt(self, host: Host) -> None:
+    def halt(self, host: BootedVm) -> None:
         pid_file(self._folder, _node_name(host)).unlink(missing_ok=True)
         if machine := self._running.pop(host.id, None):
             machine.close()
 
-    def discard(self, host: Host) -> None:
+    def discard(self, host: BootedVm) -> None:
         shutil.rmtree(self._disk(host), ignore_errors=True)
 
-    def _disk(self, host: Host) -> Path:
+    def _disk(self, host: BootedVm) -> Path:
         return self._folder / "disks" / host.id
 
-    def _format(self, disk: Path, host: Host) -> None:
+    def _format(self, disk: Path, host: BootedVm) -> None:
         images.make_root(disk, "dev/pts", "dev/shm", "exports", "home", "mnt", "proc", "sys")
         for name, content in account_files({}).items():
             write_file(disk / "etc" / name, content)
@@ -121,14 +121,14 @@ def pid_file(folder: Path, node: str) -> Path:
     return folder / "running" / node
 
 
-def _node_name(host: Host) -> str:
+def _node_name(host: BootedVm) -> str:
     prefix, _, first = host.tpu.rpartition("-")
     if not first.isdigit():
         return f"{host.tpu}-w-{host.worker}"
     return f"{prefix}-{int(first) + host.worker}"
 
 
-def _tpu_devices(host: Host) -> list[str]:
+def _tpu_devices(host: BootedVm) -> list[str]:
     if host.accelerator_type.startswith(("v2", "v3", "v4")):
         return [f"accel{chip}" for chip in range(host.chips)]
     return ["vfio/vfio", *(f"vfio/{chip}" for chip in range(host.chips))]

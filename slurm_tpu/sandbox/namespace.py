@@ -28,17 +28,17 @@ class SandboxError(Error):
     """A part of the sandbox could not be set up."""
 
 
-class Place:
+class CommandRunner:
     """Somewhere to run commands: this process's own namespaces, or those that `door` enters."""
 
     def __init__(self, door: Sequence[str] = (), env: Mapping[str, str] | None = None) -> None:
         self.door = tuple(door)
         self.env = {"PATH": SYSTEM_PATH, "LANG": "C.UTF-8", **(env or {})}
 
-    def within(self, pid: int) -> "Place":
+    def within(self, pid: int) -> "CommandRunner":
         """The namespaces of a process that is visible from here."""
         enter = ("nsenter", f"--target={pid}", "--pid", "--net", "--mount", "--uts", "--ipc")
-        return Place((*self.door, *enter), self.env)
+        return CommandRunner((*self.door, *enter), self.env)
 
     def argv(
         self,
@@ -112,10 +112,10 @@ class Place:
         self.run("mount", "-t", "overlay", "-o", options, "overlay", target)
 
 
-class Namespace(Place):
+class Namespace(CommandRunner):
     """A machine of its own: processes, network, mounts and host name."""
 
-    def __init__(self, parent: Place, hostname: str, launcher: Sequence[Word] = ()) -> None:
+    def __init__(self, parent: CommandRunner, hostname: str, launcher: Sequence[Word] = ()) -> None:
         self._holder = subprocess.Popen(
             parent.argv(*launcher, *UNSHARE),
             stdin=subprocess.PIPE,

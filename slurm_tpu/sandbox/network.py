@@ -8,7 +8,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
-from slurm_tpu.sandbox.namespace import Namespace, Place, SandboxError
+from slurm_tpu.sandbox.namespace import CommandRunner, Namespace, SandboxError
 
 T = TypeVar("T")
 
@@ -21,7 +21,7 @@ _BRIDGE = "sandbox0"
 _CLONE_NEWNET = 0x40000000
 
 
-def make_bridge(controller: Place) -> None:
+def make_bridge(controller: CommandRunner) -> None:
     _ip(
         controller,
         "link set lo up",
@@ -31,7 +31,7 @@ def make_bridge(controller: Place) -> None:
     )
 
 
-def plug_in(controller: Place, machine: Namespace, address: str) -> None:
+def plug_in(controller: CommandRunner, machine: Namespace, address: str) -> None:
     port = f"port{secrets.token_hex(4)}"
     _ip(
         controller,
@@ -74,5 +74,5 @@ def _mac(address: str) -> str:
     return "42:01:" + ipaddress.IPv4Address(address).packed.hex(":")
 
 
-def _ip(place: Place, *commands: str) -> None:
+def _ip(place: CommandRunner, *commands: str) -> None:
     place.run("ip", "-batch", "-", stdin="\n".join(commands) + "\n")

@@ -6,7 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from slurm_tpu.sandbox.cluster import controller_env
-from slurm_tpu.sandbox.namespace import Place, await_daemon, wait_for
+from slurm_tpu.sandbox.namespace import CommandRunner, await_daemon, wait_for
 
 _PID_FILE = Path("/var/spool/slurmctld/pid")
 _LOG = Path("/var/log/slurmctld.log")
@@ -17,7 +17,7 @@ def restart_slurmctld() -> None:
     if pid := _running():
         os.kill(pid, signal.SIGTERM)
         wait_for(lambda: not Path(f"/proc/{pid}").exists(), "slurmctld to stop")
-    here = Place(env=controller_env())
+    here = CommandRunner(env=controller_env())
     daemon = here.spawn("slurmctld", "-D", user="slurm", log=_LOG)
 
     def answers() -> bool:

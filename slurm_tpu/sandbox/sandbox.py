@@ -19,8 +19,8 @@ from slurm_tpu.sandbox.cluster import UIDS, Cluster, require_programs
 from slurm_tpu.sandbox.emulator.client import Control
 from slurm_tpu.sandbox.images import Registry
 from slurm_tpu.sandbox.namespace import (
+    CommandRunner,
     Namespace,
-    Place,
     SandboxError,
     await_daemon,
     wait_for,
@@ -93,13 +93,13 @@ class Sandbox(Cluster):
     def __enter__(self) -> "Sandbox":
         return self
 
-    def host(self, node: str) -> Place:
+    def host(self, node: str) -> CommandRunner:
         """The VM behind a Slurm node, outside its containers."""
         try:
             pid = int(machines.pid_file(self.folder, node).read_text())
         except FileNotFoundError:
             raise SandboxError(f"no host is up behind {node}") from None
-        return Place(self.controller.door).within(pid)
+        return CommandRunner(self.controller.door).within(pid)
 
     def start_reconciler(self) -> None:
         log = self.log / "reconciler.log"

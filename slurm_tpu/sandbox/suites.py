@@ -13,7 +13,7 @@ from pathlib import Path
 from filelock import FileLock
 
 from slurm_tpu.errors import UsageError
-from slurm_tpu.sandbox.namespace import Place
+from slurm_tpu.sandbox.namespace import CommandRunner
 
 SYSTEM = "system"
 CACHE = Path("/var/cache/slurm-tpu")
@@ -46,7 +46,7 @@ def fetch(suite: str) -> None:
             shutil.rmtree(partial, ignore_errors=True)
 
 
-def mount(suite: str, place: Place) -> None:
+def mount(suite: str, place: CommandRunner) -> None:
     """Make the suite's Slurm the installed one, as seen from `place`."""
     if suite == SYSTEM:
         return
@@ -67,7 +67,7 @@ def _home(suite: str) -> Path:
 
 def _download(suite: str, target: Path) -> None:
     proxies = {name: value for name, value in os.environ.items() if name.endswith("_proxy")}
-    Place(env=proxies).run(
+    CommandRunner(env=proxies).run(
         *("debootstrap", "--download-only", "--variant=minbase", "--force-check-gpg"),
         *(f"--include={','.join(_PACKAGES)}", suite, target),
         timeout=1800,
@@ -80,9 +80,9 @@ def _unpack(archives: Path, home: Path) -> None:
         (home / layer / "lib").symlink_to("usr/lib")
     for package in archives.glob("*.deb"):
         if package.name.startswith(("slurm", "munge", "libmunge")):
-            Place().run("sh", "-c", _UNPACK, "sh", package, home / "slurm")
+            CommandRunner().run("sh", "-c", _UNPACK, "sh", package, home / "slurm")
         elif "lib" in package.name.partition("_")[0]:
-            Place().run("sh", "-c", _UNPACK, "sh", package, home / "base")
+            CommandRunner().run("sh", "-c", _UNPACK, "sh", package, home / "base")
     # Installing would have given these their plain names, through update-alternatives.
     for program in (home / "slurm/usr").glob("*bin/*-wlm"):
         program.with_name(program.name.removesuffix("-wlm")).symlink_to(program.name)

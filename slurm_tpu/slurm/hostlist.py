@@ -8,7 +8,7 @@ import math
 import re
 from collections.abc import Iterable, Iterator
 
-from slurm_tpu.core.text import printable
+from slurm_tpu.core.values.text import printable
 from slurm_tpu.errors import UsageError
 
 MAX_TEXT = 4 * 1024 * 1024  # characters in one list

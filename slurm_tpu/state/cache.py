@@ -6,7 +6,7 @@ from collections.abc import Callable
 import msgspec
 from filelock import Timeout
 
-from slurm_tpu.core.memory import Memory
+from slurm_tpu.core.values.cache_state import CacheState
 from slurm_tpu.state.folder import Folder, StateError
 
 FILE = "cache.json"
@@ -26,7 +26,7 @@ class _Envelope(msgspec.Struct):
 
 
 _ENVELOPE = msgspec.json.Decoder(_Envelope)
-_MEMORY = msgspec.json.Decoder(Memory)
+_MEMORY = msgspec.json.Decoder(CacheState)
 
 
 class Cache:
@@ -35,9 +35,9 @@ class Cache:
         self._path = folder.path / FILE
         self._patience = patience
 
-    def read(self, now: float) -> Memory:
+    def read(self, now: float) -> CacheState:
         """Takes no lock, as writes are atomic. A missing or damaged cache reads as a new one."""
-        return self._load()[0] or Memory(born_at=now)
+        return self._load()[0] or CacheState(born_at=now)
 
     def refuse_newer(self) -> None:
         """Raises NewerFormatError. Any other trouble shows when the cache is updated."""
@@ -48,15 +48,15 @@ class Cache:
         except StateError:
             return
 
-    def update(self, now: float, change: Callable[[Memory], Memory]) -> Memory:
+    def update(self, now: float, change: Callable[[CacheState], CacheState]) -> CacheState:
         """`change` runs under the lock, so it must not touch the network."""
         return self._locked(lambda: self._update(now, change, always=False))
 
-    def rewrite(self, now: float, change: Callable[[Memory], Memory]) -> Memory:
+    def rewrite(self, now: float, change: Callable[[CacheState], CacheState]) -> CacheState:
         """As `update`, but it writes even if nothing has changed, which shows that it can."""
         return self._locked(lambda: self._update(now, change, always=True))
 
-    def _locked(self, work: Callable[[], Memory]) -> Memory:
+    def _locked(self, work: Callable[[], CacheState]) -> CacheState:
         try:
             with self._folder.lock(LOCK).acquire(timeout=self._patience, poll_interval=0.01):
                 return work()
@@ -68,17 +68,19 @@ class Cache:
         except OSError as error:
             raise self._folder.error(FILE, error) from error
 
-    def _update(self, now: float, change: Callable[[Memory], Memory], always: bool) -> Memory:
+    def _update(
+        self, now: float, change: Callable[[CacheState], CacheState], always: bool
+    ) -> CacheState:
         before, damage = self._load()
         if damage:
             aside = self._path.rename(self._path.with_name(f"{FILE}.damaged-{now:.0f}"))
             log.warning("the cache is damaged (%s); it is now %s, and is rebuilt", damage, aside)
-        after = change(before or Memory(born_at=now))
+        after = change(before or CacheState(born_at=now))
         if always or after != before:
             self._folder.replace(FILE, msgspec.json.encode({"version": FORMAT, "memory": after}))
         return after
 
-    def _load(self) -> tuple[Memory | None, str]:
+    def _load(self) -> tuple[CacheState | None, str]:
         try:
             envelope = _ENVELOPE.decode(self._path.read_bytes())
             if envelope.version > FORMAT:

@@ -10,13 +10,14 @@ import hashlib
 import os
 import struct
 from collections.abc import Iterable
+from functools import cache
 from pathlib import Path
 
 from slurm_tpu.state.folder import PRIVATE, Folder
 
 FILE = "claims.lock"
 # No slice has these names.
-SWEEP = "making a pass"
+PASS = "making a pass"
 WATCH = "staying to make more"
 
 _FLOCK = struct.Struct("hhqqi4x")
@@ -92,8 +93,12 @@ def _holder(descriptor: int, name: str) -> int:
 
 
 def _range(name: str, kind: int, length: int) -> bytes:
-    offset = int.from_bytes(hashlib.sha256(name.encode()).digest()[:7], "big")
-    return _FLOCK.pack(kind, os.SEEK_SET, offset, length, 0)
+    return _FLOCK.pack(kind, os.SEEK_SET, _offset(name), length, 0)
+
+
+@cache
+def _offset(name: str) -> int:
+    return int.from_bytes(hashlib.sha256(name.encode()).digest()[:7], "big")
 
 
 def _is_stopped(pid: int) -> bool:

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 import msgspec
 
-from slurm_tpu.core.events import Event
+from slurm_tpu.core.values.events import Event
 from slurm_tpu.state.folder import Folder, StateError
 from slurm_tpu.state.rotating import RotatingFile
 

@@ -4,7 +4,7 @@ import logging
 import os
 import syslog
 
-from slurm_tpu.core.text import printable
+from slurm_tpu.core.values.text import printable
 from slurm_tpu.state.folder import Folder
 from slurm_tpu.state.rotating import RotatingFile
 

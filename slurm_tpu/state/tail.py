@@ -7,7 +7,7 @@ from typing import BinaryIO
 
 from msgspec import Struct
 
-from slurm_tpu.core.events import Event
+from slurm_tpu.core.values.events import Event
 from slurm_tpu.state import ledger
 
 

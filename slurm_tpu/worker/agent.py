@@ -23,7 +23,7 @@ from slurm_tpu.worker import (
     readiness,
     storage,
 )
-from slurm_tpu.worker.host import Host, discover, worker_number
+from slurm_tpu.worker.host import ThisHost, discover, worker_number
 from slurm_tpu.worker.report import Reporter
 from slurm_tpu.worker.settings import SETTINGS_KEY, Settings, parse
 from slurm_tpu.worker.system import LIB_DIR, RUN_DIR, BootError, write
@@ -103,7 +103,7 @@ class Boot:
         self.stage = stage
         self.reporter.progress(stage)
 
-    def _prepare(self, settings: Settings, host: Host) -> None:
+    def _prepare(self, settings: Settings, host: ThisHost) -> None:
         """Mounts, key and images side by side. The first failure ends the wait."""
         images = {settings.image, *(s.image for s in containers.services_here(settings, host))}
         pulls = self.pool.submit(self._pull, images)
@@ -127,7 +127,7 @@ class Boot:
         for pull in as_completed(pulls):
             pull.result()
 
-    def _start_services(self, settings: Settings, host: Host) -> None:
+    def _start_services(self, settings: Settings, host: ThisHost) -> None:
         services = containers.services_here(settings, host)
         if services:
             self._enter("services")
@@ -137,7 +137,7 @@ class Boot:
             if service.probe:
                 readiness.await_service(containers.service_name(service), service.probe)
 
-    def _start_slurmd(self, settings: Settings, host: Host, routes: names.Routes) -> None:
+    def _start_slurmd(self, settings: Settings, host: ThisHost, routes: names.Routes) -> None:
         self._enter("slurmd")
         if settings.tpu_service:
             log.info(

@@ -8,7 +8,7 @@ from typing import Mapping
 
 from slurm_tpu.worker.docker import Container
 from slurm_tpu.worker.environment import framework_defaults, tpu_facts
-from slurm_tpu.worker.host import Host
+from slurm_tpu.worker.host import ThisHost
 from slurm_tpu.worker.settings import Bind, Service, Settings
 from slurm_tpu.worker.storage import is_within, on_host
 from slurm_tpu.worker.system import write
@@ -21,7 +21,7 @@ PREEMPTION_NOTICE = 30  # seconds
 
 
 def slurmd(
-    settings: Settings, host: Host, kit: Path, private: Path, hooks: list[Bind]
+    settings: Settings, host: ThisHost, kit: Path, private: Path, hooks: list[Bind]
 ) -> Container:
     owns_tpu = settings.tpu_service is None
     options = [f"--hostname={host.name}", "--user=0:0", "--no-healthcheck"]
@@ -63,7 +63,7 @@ def slurmd(
     )
 
 
-def service(settings: Settings, host: Host, spec: Service, private: Path) -> Container:
+def service(settings: Settings, host: ThisHost, spec: Service, private: Path) -> Container:
     defaults = framework_defaults(settings.tpu) if spec.tpu else {}
     return Container(
         name=service_name(spec),
@@ -78,7 +78,7 @@ def service(settings: Settings, host: Host, spec: Service, private: Path) -> Con
     )
 
 
-def write_shared_files(host: Host, private: Path, controllers: Mapping[str, str] = {}) -> None:
+def write_shared_files(host: ThisHost, private: Path, controllers: Mapping[str, str] = {}) -> None:
     # Docker's --add-host would drop the VM's own lines, the metadata server's among them.
     known = {**host.peers, **controllers}
     names = "".join(f"{address} {name}\n" for name, address in known.items() if address)
@@ -90,7 +90,7 @@ def service_name(spec: Service) -> str:
     return f"slurm-tpu-{spec.name}"
 
 
-def services_here(settings: Settings, host: Host) -> list[Service]:
+def services_here(settings: Settings, host: ThisHost) -> list[Service]:
     return [spec for spec in settings.services if host.worker == 0 or not spec.first_only]
 
 
@@ -124,7 +124,7 @@ def _covers(secret: Path, binds: list[Bind], cover: Path) -> list[Bind]:
     ]
 
 
-def _common_options(settings: Settings, host: Host, owns_tpu: bool) -> list[str]:
+def _common_options(settings: Settings, host: ThisHost, owns_tpu: bool) -> list[str]:
     options = [
         f"--shm-size={settings.shm_size}",
         *(f"--ulimit={name}={limit}" for name, limit in {**ULIMITS, **settings.ulimits}.items()),

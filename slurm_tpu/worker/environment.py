@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import re
 
-from slurm_tpu.worker.host import Host
+from slurm_tpu.worker.host import ThisHost
 from slurm_tpu.worker.settings import Settings, Tpu
 
 NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
 
 
-def tpu_facts(tpu: Tpu, host: Host) -> dict[str, str]:
+def tpu_facts(tpu: Tpu, host: ThisHost) -> dict[str, str]:
     return {
         "SLURM_TPU_NAME": tpu.name,
         "SLURM_TPU_ZONE": tpu.zone,
@@ -35,7 +35,7 @@ def runtime_holds_devices(tpu: Tpu) -> bool:
     return tpu.hosts > 1 and tpu.runtime_version.startswith("tpu-vm-tf-")
 
 
-def job_defaults(settings: Settings, host: Host, image_env: dict[str, str]) -> dict[str, str]:
+def job_defaults(settings: Settings, host: ThisHost, image_env: dict[str, str]) -> dict[str, str]:
     """What a task gets where it has no value of its own.
 
     A task's environment comes from where the job was submitted, so the container's own would

@@ -17,7 +17,7 @@ log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Host:
+class ThisHost:
     worker: int
     peers: dict[str, str]  # Slurm name -> address or "", for the whole slice in worker order
     devices: list[str]
@@ -44,10 +44,10 @@ def worker_number() -> int | None:
     return int(found[1]) if found else None
 
 
-def discover(tpu: Tpu, worker: int | None) -> Host:
+def discover(tpu: Tpu, worker: int | None) -> ThisHost:
     if worker is None and tpu.hosts > 1:
         raise BootError("neither agent-worker-number nor tpu-env says which worker this host is")
-    return Host(
+    return ThisHost(
         worker=worker or 0,
         peers=slice_peers(tpu, metadata.optional_attribute("worker-network-endpoints")),
         devices=sorted(

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Callable, Iterable
 
 from slurm_tpu.worker.environment import job_defaults, runtime_holds_devices
-from slurm_tpu.worker.host import Host
+from slurm_tpu.worker.host import ThisHost
 from slurm_tpu.worker.settings import Bind, Hook, Settings
 from slurm_tpu.worker.storage import is_within
 from slurm_tpu.worker.system import BootError, write
@@ -29,7 +29,7 @@ WRAPPED = ("Prolog", "TaskProlog", "Epilog")
 NO_HOOK = ("/bin/true", "/usr/bin/true")  # what slurm.conf names where the site has no script
 
 
-def build(folder: Path, settings: Settings, host: Host, image_env: dict[str, str]) -> None:
+def build(folder: Path, settings: Settings, host: ThisHost, image_env: dict[str, str]) -> None:
     if folder.exists():
         shutil.rmtree(folder)
     for name in SCRIPTS:

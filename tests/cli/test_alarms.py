@@ -4,7 +4,7 @@ import pytest
 
 from slurm_tpu.cli.checks.findings import Level
 from slurm_tpu.cli.checks.service import check_service
-from slurm_tpu.engine.look import Lookout
+from slurm_tpu.engine.observe import ReadOnlyObserver
 from tests.support.world import BROKEN_IMAGE, nodeset
 
 
@@ -14,7 +14,7 @@ def metric(admin, name):
 
 
 def check_errors(world):
-    findings = check_service(Lookout(world.config, world.site, world.ports()).look())
+    findings = check_service(ReadOnlyObserver(world.config, world.site, world.ports()).observe())
     return [each.message for each in findings if each.level is Level.ERROR]
 
 

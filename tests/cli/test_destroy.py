@@ -3,10 +3,10 @@ import json
 
 import pytest
 
-from slurm_tpu.core import labels
-from slurm_tpu.core.events import Kind
-from slurm_tpu.core.teardown import REASON
-from slurm_tpu.slurm.answers import SlurmError
+from slurm_tpu.core.slice.teardown import REASON
+from slurm_tpu.core.values import labels
+from slurm_tpu.core.values.events import EventKind
+from slurm_tpu.slurm.controller.answers import SlurmError
 from tests.support.world import OTHER_ZONE, PROJECT, SITE, ZONE, nodeset
 
 CHANGES = ("CreateNode", "StopNode", "DeleteNode", "DeleteQueuedResource")
@@ -59,12 +59,12 @@ def test_it_removes_live_and_stopped_tpus_and_says_how_to_return(admin, world):
     stays_empty(world)
     story = [e.event for e in world.events() if e.slice == "lab-pod-0"]
     assert story[-6:] == [
-        Kind.JOB_ENDED,
-        Kind.RELEASING,
-        Kind.DELETE,
-        Kind.DELETING,
-        Kind.GONE,
-        Kind.RELEASED,
+        EventKind.JOB_ENDED,
+        EventKind.RELEASING,
+        EventKind.DELETE,
+        EventKind.DELETING,
+        EventKind.GONE,
+        EventKind.RELEASED,
     ]
     world.scontrol("resume", *world.slurm.nodes)
     assert world.start_job("pod").restarts == 0

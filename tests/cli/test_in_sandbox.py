@@ -2,7 +2,7 @@
 
 import json
 
-from slurm_tpu.core.teardown import REASON
+from slurm_tpu.core.slice.teardown import REASON
 from slurm_tpu.sandbox.cluster import USER
 from tests.support import scenes
 from tests.support.scenes import node_field, nodeset, sbatch, until

@@ -1,6 +1,7 @@
 import pytest
 
-from slurm_tpu.engine.standin import stand_in
+from slurm_tpu.engine.follow import ProgramWaiter
+from slurm_tpu.engine.reconcile import stand_in
 from slurm_tpu.state.heartbeat import Heartbeat
 from tests.support.world import BROKEN_IMAGE, TIMEOUTS, nodeset
 
@@ -127,7 +128,8 @@ def test_with_no_reconciler_a_process_stays_to_end_the_keep(admin, world):
     world.advance(200)
     ports = world.ports()
     ports.runtime.sleep = world.step
-    stand_in(world.engine(ports), Heartbeat(world.folder), patient=True)
+    engine = world.engine(ports)
+    stand_in(engine, ProgramWaiter(engine), Heartbeat(world.folder))
     assert (world.tpus(), in_service(world)) == ({}, True)
 
 

@@ -6,15 +6,15 @@ from pathlib import Path
 import yaml
 from prometheus_client.parser import text_string_to_metric_families
 
-from slurm_tpu.core import labels
-from slurm_tpu.core.events import Event, Kind
+from slurm_tpu.core.values import labels
+from slurm_tpu.core.values.events import Event, EventKind
 from slurm_tpu.state import tail
 from slurm_tpu.state.claims import WATCH
 from slurm_tpu.state.ledger import Ledger
 from tests.support.world import PROJECT, SITE, ZONE, nodeset
 
 ALERTS = Path(__file__).parents[2] / "etc/slurm-tpu-alerts.yaml"
-FAILURE = Event(0, "lab-pod-0", Kind.FAILED, failure="boot", nodeset="pod")
+FAILURE = Event(0, "lab-pod-0", EventKind.FAILED, failure="boot", nodeset="pod")
 
 
 def samples(admin):
@@ -138,7 +138,7 @@ def test_watch_follows_the_config_and_keeps_its_claim(admin, world, monkeypatch)
         admin.edit(nodeset("new"))
 
     monkeypatch.setattr("time.sleep", between_passes)
-    admin("reconcile", "--watch")
+    admin("reconcile", "--watch", "--interval=0.000001")
     rival.close()
     assert claimed == [True, True]
     assert value(admin, "breaker_open", "new") == 0

@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from slurm_tpu.core import labels
+from slurm_tpu.core.values import labels
 from tests.support.world import OTHER_ZONE, PROJECT, SITE, ZONE, nodeset
 
 

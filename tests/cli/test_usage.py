@@ -4,7 +4,7 @@ from datetime import datetime, timezone
 
 import pytest
 
-from slurm_tpu.core.events import Event, Kind
+from slurm_tpu.core.values.events import Event, EventKind
 from slurm_tpu.state.ledger import Ledger
 
 HOUR = 3600
@@ -13,11 +13,11 @@ HOUR = 3600
 def record(world, user, tier="on_demand", name="lab-pod-0"):
     """Ten hours ago: a quarter of an hour's boot, two hours' work, and half an hour idle."""
     story = {
-        0: [Kind.REQUESTED, Kind.CREATE],
-        0.25: [Kind.READY],
-        0.5: [Kind.REGISTERED, Kind.JOB_STARTED],
-        2.5: [Kind.JOB_ENDED],
-        3: [Kind.RELEASING, Kind.DELETE, Kind.GONE],
+        0: [EventKind.REQUESTED, EventKind.CREATE],
+        0.25: [EventKind.READY],
+        0.5: [EventKind.REGISTERED, EventKind.JOB_STARTED],
+        2.5: [EventKind.JOB_ENDED],
+        3: [EventKind.RELEASING, EventKind.DELETE, EventKind.GONE],
     }
     same = {"job": 1, "user": user, "nodeset": "pod", "zone": "z", "tier": tier, "type": "v6e-16"}
     start = world.clock() - 10 * HOUR
@@ -38,9 +38,9 @@ def test_the_tables(admin, world):
         "cost   ?        ?        ?      $0.00   -       -",
         "? 44.00 chip-hours have no price; set `prices`",
         "",
-        "ZONE  TIER       STARTS  REFUSED  PREEMPTED  PER_100H  READY   P90",
-        "z     on_demand  1       0        0          0.0       30m00s  30m00s",
-        "z     spot       1       0        0          0.0       30m00s  30m00s",
+        "ZONE  TIER       STARTS  REFUSED  PREEMPTED  PREEMPTED/100H  READY   P90",
+        "z     on_demand  1       0        0          0.0             30m00s  30m00s",
+        "z     spot       1       0        0          0.0             30m00s  30m00s",
     ]
 
 

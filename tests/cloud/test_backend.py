@@ -7,8 +7,9 @@ import pytest
 
 from slurm_tpu.cloud.backend import CloudError
 from slurm_tpu.cloud.connect import connect
+from slurm_tpu.cloud.tpu.resources import QueueState
 from slurm_tpu.config.model import Endpoints, Reservation, Tier
-from slurm_tpu.core.cloud import EVERY_ZONE, BootReport, FaultKind, Operation, QueueState, TpuState
+from slurm_tpu.core.values.cloud import EVERY_ZONE, BootReport, FaultKind, Operation, TpuState
 from slurm_tpu.sandbox.emulator.client import Control
 from slurm_tpu.sandbox.emulator.server import Emulator
 from tests.support.direct_backend import DirectBackend, FakeClock

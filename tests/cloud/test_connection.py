@@ -11,12 +11,12 @@ from contextlib import contextmanager, suppress
 import pytest
 from google.cloud import tpu_v2
 
-from slurm_tpu.cloud import link, tpu_api
 from slurm_tpu.cloud.backend import CloudError
 from slurm_tpu.cloud.connect import connect
-from slurm_tpu.cloud.orders import node_path
+from slurm_tpu.cloud.tpu import api, link
+from slurm_tpu.cloud.tpu.orders import node_path
 from slurm_tpu.config.model import Endpoints, Tier
-from slurm_tpu.core.cloud import FaultKind
+from slurm_tpu.core.values.cloud import FaultKind
 from slurm_tpu.sandbox.emulator.client import Control
 from slurm_tpu.sandbox.emulator.server import Emulator
 from slurm_tpu.sandbox.namespace import wait_for
@@ -116,8 +116,8 @@ def test_every_call_has_the_deadline_of_a_create(endpoints, control, monkeypatch
         (backend.boot_reports, ref()),
         (backend.delete, ref()),
     ]
-    monkeypatch.setattr(tpu_api, "CALL_DEADLINE", SHORT)
-    monkeypatch.setattr(tpu_api.TpuApi._read.retry, "stop", lambda _: True)
+    monkeypatch.setattr(api, "CALL_DEADLINE", SHORT)
+    monkeypatch.setattr(api.TpuApi._read.retry, "stop", lambda _: True)
     control.set_call_delay(2.5)
     with ThreadPoolExecutor(len(calls)) as pool:
         assert all(pool.map(lambda call: times_out(*call), calls))
@@ -127,9 +127,9 @@ def test_a_silent_connection_costs_one_listing(endpoints, control, relay, monkey
     backend = connect(endpoints)
     before = backend.list_tpus(PROJECT, ZONE)
     relay.go_silent()
-    monkeypatch.setattr(tpu_api.TpuApi._read.retry, "stop", lambda _: True)
+    monkeypatch.setattr(api.TpuApi._read.retry, "stop", lambda _: True)
     with monkeypatch.context() as hurried:
-        hurried.setattr(tpu_api, "CALL_DEADLINE", SHORT)
+        hurried.setattr(api, "CALL_DEADLINE", SHORT)
         assert times_out(backend.list_tpus, PROJECT, ZONE)
     assert backend.list_tpus(PROJECT, ZONE) == before
 
@@ -184,4 +184,4 @@ def test_keepalive_ends_a_call_on_a_silent_connection(endpoints, control, relay,
         get_node(shared, 20)
     assert caught.value.__cause__.code().name == "UNAVAILABLE"
     # gRPC may yet give the next call to the connection that it is closing, so ask as a read does.
-    assert tpu_api._retried(get_node)(shared, LONG) == node
+    assert api._retried(get_node)(shared, LONG) == node

@@ -1,9 +1,9 @@
 import pytest
 
-from slurm_tpu.cloud.faults import Place, sort_fault
-from slurm_tpu.core.cloud import FaultKind
+from slurm_tpu.cloud.tpu.faults import FaultOrigin, sort_fault
+from slurm_tpu.core.values.cloud import FaultKind
 
-CALL, OPERATION, QUEUE = Place.CALL, Place.OPERATION, Place.QUEUE
+CALL, OPERATION, QUEUE = FaultOrigin.CALL, FaultOrigin.OPERATION, FaultOrigin.QUEUE
 
 CASES = {
     FaultKind.STOCKOUT: [

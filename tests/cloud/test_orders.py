@@ -7,11 +7,11 @@ from pathlib import Path
 import pytest
 from msgspec.structs import replace
 
-from slurm_tpu.cloud import orders
 from slurm_tpu.cloud.backend import CloudError
+from slurm_tpu.cloud.tpu import orders
 from slurm_tpu.config.load import parse_config
 from slurm_tpu.config.model import Reservation, Tier
-from slurm_tpu.core.cloud import FaultKind, Order, TpuState
+from slurm_tpu.core.values.cloud import FaultKind, Order, TpuState
 from tests.support.direct_backend import DirectBackend, FakeClock
 from tests.support.orders import LABELS, PROJECT, ZONE, order, ref
 

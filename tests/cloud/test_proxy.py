@@ -22,12 +22,12 @@ from google.auth.credentials import Credentials
 from google.auth.exceptions import DefaultCredentialsError
 from google.longrunning.operations_pb2 import Operation
 
-from slurm_tpu.cloud import tpu_api
 from slurm_tpu.cloud.backend import CloudError
 from slurm_tpu.cloud.connect import connect
 from slurm_tpu.cloud.proxy import is_metadata_server
+from slurm_tpu.cloud.tpu import api
 from slurm_tpu.config.model import Endpoints, Tier
-from slurm_tpu.core.cloud import FaultKind
+from slurm_tpu.core.values.cloud import FaultKind
 from slurm_tpu.sandbox.emulator.client import Control
 from slurm_tpu.sandbox.emulator.server import Emulator
 from slurm_tpu.sandbox.emulator.web import Response, WebServer
@@ -101,7 +101,7 @@ def test_a_refused_login_is_named_and_the_password_is_not(emulator, proxy, caplo
 
 
 def test_nothing_goes_around_a_proxy_that_is_down(emulator, monkeypatch):
-    monkeypatch.setattr(tpu_api.TpuApi._read.retry, "stop", lambda _: True)
+    monkeypatch.setattr(api.TpuApi._read.retry, "stop", lambda _: True)
     with running_proxy() as proxy:
         backend = to_emulator(emulator, f"http://ann:hunter2@{proxy.address}")
     for call in (partial(backend.list_tpus, PROJECT, ZONE), partial(backend.create, OVER_REST)):

@@ -4,8 +4,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from slurm_tpu.cloud.reports import parse_reports
-from slurm_tpu.core.cloud import BootReport
+from slurm_tpu.cloud.boot_reports import parse_reports
+from slurm_tpu.core.values.cloud import BootReport
 
 
 def report(**changes):

@@ -13,11 +13,12 @@ from google.auth.exceptions import DefaultCredentialsError, RefreshError, Transp
 from google.cloud import tpu_v2
 from msgspec.structs import replace
 
-from slurm_tpu.cloud import replies
 from slurm_tpu.cloud.backend import CloudError
 from slurm_tpu.cloud.connect import connect
+from slurm_tpu.cloud.tpu import replies
+from slurm_tpu.cloud.tpu.resources import QueueState
 from slurm_tpu.config.model import Endpoints, Reservation, Tier
-from slurm_tpu.core.cloud import FaultKind, QueueState, Ref, TpuState
+from slurm_tpu.core.values.cloud import FaultKind, Ref, TpuState
 from slurm_tpu.sandbox.emulator.client import Control
 from slurm_tpu.sandbox.emulator.server import Emulator
 from slurm_tpu.sandbox.emulator.web import Response, WebServer

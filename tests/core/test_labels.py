@@ -2,8 +2,8 @@ import pytest
 from msgspec import defstruct, structs
 
 from slurm_tpu.config import model
-from slurm_tpu.core import labels
-from slurm_tpu.core.site import Include
+from slurm_tpu.core.values import labels
+from slurm_tpu.core.values.site import Include
 from tests.support.world import OTHER_ZONE, SITE, make_config, nodeset
 
 NFS = {"server_ip": "10.0.0.2", "remote_mount": "/home", "local_mount": "/home"}

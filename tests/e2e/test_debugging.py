@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from slurm_tpu.sandbox.cluster import USER
 from slurm_tpu.sandbox.images import REGISTRY
 from tests.support import scenes
 from tests.support.scenes import node_field, nodeset, sbatch, srun, until
@@ -13,7 +14,7 @@ from tests.support.scenes import node_field, nodeset, sbatch, srun, until
 def sandbox(new_sandbox):
     config = scenes.config(
         nodeset("pair", "v5p-16"),
-        nodeset("typo", docker_image=f"{REGISTRY}/no-such-image", keep_failed="40s"),
+        nodeset("typo", docker_image=f"{REGISTRY}/no-such-image", keep_failed="40s", spot=True),
         timeouts={"suspend_time": 5, "suspend_timeout": 15},
     )
     with new_sandbox(config) as sandbox:
@@ -34,10 +35,11 @@ def lose_cache(sandbox):
 
 @pytest.mark.parametrize("end", ["time", "release"])
 def test_a_kept_slice_outlasts_slurms_power_down_and_then_takes_jobs(sandbox, end):
-    job = sbatch(sandbox, "sleep 5", "-ppair")
-    scenes.await_job(sandbox, job, "RUNNING")
+    job = sbatch(sandbox, f"echo up; until test -e {end}; do sleep 1; done", "-ppair")
+    until(lambda: scenes.job_output(sandbox, job), "the job to start")
     kept = ask(sandbox, "keep", "lab-pair-1", "--for", "50s" if end == "time" else "2h")
     assert "--worker=1" in kept["ssh"]
+    (sandbox.home / USER / end).touch()
     scenes.await_job(sandbox, job)
     until(lambda: "power" in "".join(node_field(sandbox, "lab-pair-0", "StateComplete")), "Slurm")
     lose_cache(sandbox)

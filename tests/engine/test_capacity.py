@@ -1,7 +1,8 @@
 import pytest
 
-from slurm_tpu.core.memory import Program
-from slurm_tpu.engine.standin import stand_in
+from slurm_tpu.core.values.cache_state import Program
+from slurm_tpu.engine.follow import ProgramWaiter
+from slurm_tpu.engine.reconcile import stand_in
 from slurm_tpu.state.heartbeat import Heartbeat
 from tests.support.world import OTHER_ZONE, PROJECT, ZONE, make_config, nodeset
 
@@ -152,7 +153,8 @@ def test_with_no_reconciler_a_program_stays_to_end_the_bench(new_world):
     world.slurm.submit("pod", 10, batch=False)
     world.advance(10)
     assert world.host("lab-pod-4").drained
-    stand_in(world.engine(), Heartbeat(world.folder), patient=True)
+    engine = world.engine()
+    stand_in(engine, ProgramWaiter(engine), Heartbeat(world.folder))
     assert not world.host("lab-pod-4").drained
 
 

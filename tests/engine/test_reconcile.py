@@ -1,10 +1,10 @@
 import pytest
 from msgspec import structs
 
-from slurm_tpu.core.memory import Program
+from slurm_tpu.core.values.cache_state import Program
 from slurm_tpu.engine import adoption
-from slurm_tpu.engine.sweep import rehearse
-from slurm_tpu.slurm.answers import SlurmError
+from slurm_tpu.engine.reconcile import dry_run_pass
+from slurm_tpu.slurm.controller.answers import SlurmError
 from tests.support.world import (
     BROKEN_IMAGE,
     OTHER_ZONE,
@@ -176,7 +176,7 @@ def test_strangers_are_reported_and_never_touched(world):
     world.reconciles = True
     world.advance(200)
     assert not changes(world)
-    assert {s.ref.name for s in world.reconcile().last.plan.strangers} == {"lab-pod-0", "lab-pod-4"}
+    assert {s.ref.name for s in world.reconcile().last.plan.foreign} == {"lab-pod-0", "lab-pod-4"}
 
 
 def test_a_renamed_controller_harms_nothing_and_can_adopt(world):
@@ -314,7 +314,7 @@ def test_a_dry_run_gives_reasons_and_changes_nothing(world):
     world.start_job()
     world.control.preempt("lab-pod-0")
     before = world.describe()
-    ((name, step),) = rehearse(world.engine()).steps
+    ((name, step),) = dry_run_pass(world.engine()).steps
     assert name == "lab-pod-0"
     assert "preempted" in step.why
     assert step.actions

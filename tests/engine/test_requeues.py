@@ -2,7 +2,7 @@
 
 import pytest
 
-from slurm_tpu.core.events import Kind
+from slurm_tpu.core.values.events import EventKind
 from tests.support.world import OTHER_ZONE, PROJECT, TIMEOUTS, ZONE, nodeset
 
 DEFAULTS = {"suspend_timeout": 300, "resume_timeout": 1200, "cooldown": 600}
@@ -149,7 +149,10 @@ def test_a_create_that_fails_after_its_hosts_registered_moves_on_with_googles_er
     job = world.slurm.submit("pod", 100)
     assert world.until(lambda: job.state == "COMPLETED") < 160
     assert "no more capacity" in job.notices[0]
-    assert [each.zone for each in world.events() if each.event is Kind.CREATE] == [ZONE, OTHER_ZONE]
+    assert [each.zone for each in world.events() if each.event is EventKind.CREATE] == [
+        ZONE,
+        OTHER_ZONE,
+    ]
 
 
 def test_a_start_that_fails_after_its_host_registered_does_not_loop(new_world):

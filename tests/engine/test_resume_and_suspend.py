@@ -3,10 +3,10 @@ from itertools import pairwise
 import pytest
 from msgspec import structs
 
-from slurm_tpu.core.cloud import Fault, FaultKind, Operation
-from slurm_tpu.core.memory import Program
-from slurm_tpu.core.site import Include
-from slurm_tpu.slurm.answers import SlurmError
+from slurm_tpu.core.values.cache_state import Program
+from slurm_tpu.core.values.cloud import Fault, FaultKind, Operation
+from slurm_tpu.core.values.site import Include
+from slurm_tpu.slurm.controller.answers import SlurmError
 from tests.support.world import BROKEN_IMAGE, PROJECT, ZONE, make_config, nodeset
 
 FIRST = [f"lab-pod-{index}" for index in range(4)]
@@ -143,12 +143,12 @@ def test_no_call_takes_a_slice_from_under_a_running_job(world, program):
 
 def test_resume_and_suspend_can_be_run_by_hand(world):
     world.mute.update(FIRST)
-    resume = world.call(Program.RESUME, FIRST, patient=False)
+    resume = world.call(Program.RESUME, FIRST, wait=True)
     world.until(lambda: resume not in world.processes)
     assert world.tpus() == {"lab-pod-0": "READY"}
     assert not resume.follower.failures
 
-    suspend = world.call(Program.SUSPEND, FIRST, patient=False)
+    suspend = world.call(Program.SUSPEND, FIRST, wait=True)
     world.until(lambda: suspend not in world.processes)
     assert not world.tpus()
     assert all(world.host(name).asleep for name in FIRST)
@@ -325,6 +325,7 @@ def test_a_program_ends_and_does_not_spin_when_slurm_refuses_everything(world, m
     mocker.patch.object(world.slurm, "do", side_effect=SlurmError("Access denied"))
     world.mute.update(FIRST)
     world.slurm.partitions["pod"].resume_timeout = 10_000
+    world.slurm.on_call = lambda program, hosts: world.call(program, hosts, wait=True)
     world.slurm.submit("pod", 10)
     world.step()
     (resume,) = world.processes

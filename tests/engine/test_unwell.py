@@ -5,9 +5,9 @@ from functools import partial
 import pytest
 
 from slurm_tpu.cloud.backend import CloudError
-from slurm_tpu.core.cloud import CALL_DEADLINE, Fault, FaultKind
-from slurm_tpu.core.memory import Phase, Program
-from slurm_tpu.engine.sweep import sweep_alone
+from slurm_tpu.core.values.cache_state import Phase, Program
+from slurm_tpu.core.values.cloud import CALL_DEADLINE, Fault, FaultKind
+from slurm_tpu.engine.reconcile import run_exclusive_pass
 from slurm_tpu.state.cache import Cache
 from tests.support.world import OTHER_ZONE, ZONE, nodeset
 
@@ -82,7 +82,7 @@ def test_a_stopped_resume_does_not_keep_its_tpu_and_is_named(world):
     world.slurm.submit("pod", 1)
     world.advance(3)
     (resume,) = world.processes
-    resume.stopped = True
+    resume.stop(claiming=["lab-pod-0"])
     world.slurm.on_call = lambda *_: None
     world.until(lambda: world.host("lab-pod-0").powering_down)
     assert "kill -CONT" in world.reconcile().errors[0]
@@ -92,7 +92,7 @@ def test_a_stopped_resume_does_not_keep_its_tpu_and_is_named(world):
     world.advance(100)
     assert "kill -CONT" in world.reconcile().errors[0]
     assert world.host("lab-pod-0").drained
-    resume.stopped = False
+    resume.go_on()
     world.advance(20)
     assert not world.host("lab-pod-0").drained
     assert (world.tpus(), world.processes, world.reconcile().errors) == ({}, [], ())
@@ -113,13 +113,13 @@ def test_after_a_full_disk_the_error_clears_and_others_records_are_left_alone(wo
     world.start_job(batch=False)
     world.control.preempt("lab-pod-0")
     full = mocker.patch("os.fsync", side_effect=NO_SPACE)
-    assert any("No space" in error for error in sweep_alone(watcher()).errors)
+    assert any("No space" in error for error in run_exclusive_pass(watcher()).errors)
     world.until(lambda: world.host("lab-pod-0").asleep and not world.processes)
 
     mocker.stop(full)
     world.start_job()
     saved = Cache(world.folder).read(0).records["lab-pod-0"]
-    result = sweep_alone(watcher())
+    result = run_exclusive_pass(watcher())
     assert (result.errors, result.steps, saved.phase) == ((), (), Phase.RUNNING)
     assert Cache(world.folder).read(0).records["lab-pod-0"] == saved
 
@@ -129,9 +129,9 @@ def test_the_error_of_a_full_disk_clears_in_a_pass_that_has_nothing_to_save(worl
     world.start_job()
     world.lose_cache()
     full = mocker.patch("os.fsync", side_effect=NO_SPACE)
-    assert sweep_alone(watcher()).errors
+    assert run_exclusive_pass(watcher()).errors
     mocker.stop(full)
-    assert sweep_alone(watcher()).errors == ()
+    assert run_exclusive_pass(watcher()).errors == ()
 
 
 def test_a_create_that_lands_after_its_deadline_gives_the_slice_no_second_tpu(new_world):

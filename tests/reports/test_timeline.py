@@ -1,6 +1,6 @@
 import pytest
 
-from slurm_tpu.core.events import Event, Kind
+from slurm_tpu.core.values.events import Event, EventKind
 from slurm_tpu.reports import timeline, words
 
 
@@ -10,10 +10,10 @@ def event(time, kind, cause="", job=1):
 
 def test_each_boot_stage_lasts_until_the_next():
     story = [
-        event(0, Kind.READY),
-        event(0, Kind.STAGE, "mounting storage"),
-        event(4, Kind.STAGE, "pulling {the}\x1b image"),
-        event(94, Kind.STAGE, "starting slurmd"),
+        event(0, EventKind.READY),
+        event(0, EventKind.STAGE, "mounting storage"),
+        event(4, EventKind.STAGE, "pulling {the}\x1b image"),
+        event(94, EventKind.STAGE, "starting slurmd"),
     ]
     assert [(e.text, e.seconds, e.ongoing) for e in timeline.entries(story, now=100)] == [
         ("the TPU is ready", None, False),
@@ -25,18 +25,18 @@ def test_each_boot_stage_lasts_until_the_next():
 
 def test_a_jobs_story_ends_with_its_slices_release():
     story = [
-        event(0, Kind.JOB_STARTED, job=7),
-        event(1, Kind.JOB_STARTED),
-        event(2, Kind.RELEASED),
-        event(3, Kind.BENCHED),
-        event(4, Kind.REQUESTED),
+        event(0, EventKind.JOB_STARTED, job=7),
+        event(1, EventKind.JOB_STARTED),
+        event(2, EventKind.RELEASED),
+        event(3, EventKind.BENCHED),
+        event(4, EventKind.REQUESTED),
     ]
     assert [e.time for e in timeline.of_jobs(timeline.entries(story, 9), {1})] == [1, 2, 4]
 
 
 def test_a_slice_has_only_its_own_hosts():
     names = ["lab-pod-3", "lab-pod-4", "lab-pod-7", "lab-pod-8", "lab-pods-4", "lab-pod-x"]
-    found = [name for name in names if timeline.has_host(event(0, Kind.READY), name)]
+    found = [name for name in names if timeline.has_host(event(0, EventKind.READY), name)]
     assert found == ["lab-pod-4", "lab-pod-7"]
 
 

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from slurm_tpu.core.events import Event, Kind
+from slurm_tpu.core.values.events import Event, EventKind
 from slurm_tpu.reports.usage import Window, usage
 from tests.support.world import make_config
 
@@ -20,7 +20,7 @@ def events(story, name="lab-pod-0", **fields):
     """From `MINUTE KIND [FAILURE]`, with commas between."""
     same = {"job": 1, "user": "ada", "zone": "a", "tier": "on_demand", "type": "v6e-16"} | fields
     steps = ([*step.split(), ""] for step in story.split(","))
-    return [Event(float(s[0]) * 60, name, Kind(s[1]), failure=s[2], **same) for s in steps]
+    return [Event(float(s[0]) * 60, name, EventKind(s[1]), failure=s[2], **same) for s in steps]
 
 
 def report(ledger, by="user", since=0, until=inf, existing=None):
@@ -141,7 +141,8 @@ def test_order_and_repeats_do_not_matter(ledger):
 
 @settings(derandomize=True, deadline=None, max_examples=200)
 @given(
-    st.lists(st.tuples(st.integers(0, 100), st.sampled_from(Kind)), min_size=1), st.integers(0, 100)
+    st.lists(st.tuples(st.integers(0, 100), st.sampled_from(EventKind)), min_size=1),
+    st.integers(0, 100),
 )
 def test_no_ledger_charges_a_minute_twice_and_windows_add_up(steps, cut):
     ledger = events(",".join(f"{minute} {kind.value}" for minute, kind in steps))

@@ -5,7 +5,7 @@ import sys
 import time
 from concurrent.futures import ProcessPoolExecutor
 
-from tests.simulation import seeded, teeth
+from tests.simulation import mutations, seeded
 from tests.simulation.rules import Broken
 
 BATCH = 500
@@ -17,11 +17,17 @@ def main():
     parser.add_argument("--first", type=int, default=0, help="the first seed")
     parser.add_argument("--jobs", type=int, help="processes (default: one a core)")
     parser.add_argument("--show", type=int, metavar="SEED", help="narrate one history")
-    parser.add_argument("--teeth", action="store_true", help="remove each safety rule in turn")
+    parser.add_argument(
+        "--mutations", "--teeth", action="store_true", help="remove each safety rule in turn"
+    )
     args = parser.parse_args()
     if args.show is not None:
         return show(args.show)
-    return bite() if args.teeth else run(range(args.first, args.first + args.histories), args.jobs)
+    return (
+        mutate()
+        if args.mutations
+        else run(range(args.first, args.first + args.histories), args.jobs)
+    )
 
 
 def run(seeds, jobs):
@@ -46,11 +52,11 @@ def show(seed):
     return 0
 
 
-def bite():
+def mutate():
     print("| Rule removed | First seed that fails | What breaks |\n|---|---|---|")
     caught = []
-    for name in teeth.REMOVALS:
-        seed, broken = teeth.first_failure(name)
+    for name in mutations.MUTATIONS:
+        seed, broken = mutations.first_failure(name)
         caught.append(seed is not None)
         print(f"| {name} | {seed} | {broken.partition(':')[0]} |", flush=True)
     return int(not all(caught))

@@ -4,18 +4,19 @@ from contextlib import contextmanager, suppress
 
 from msgspec import structs
 
-from slurm_tpu.cli.commands.reset import forgive
-from slurm_tpu.core import labels, teardown
-from slurm_tpu.core.memory import Program
-from slurm_tpu.core.phases import keeping
-from slurm_tpu.core.slices import all_slices
+from slurm_tpu.core.fleet.fleet import reset_nodesets
+from slurm_tpu.core.slice import teardown
+from slurm_tpu.core.slice.phases import kept
+from slurm_tpu.core.values import labels
+from slurm_tpu.core.values.cache_state import Program
+from slurm_tpu.core.values.slices import all_slices
 from slurm_tpu.engine import adoption
 from slurm_tpu.engine.destroy import Destroyer
-from slurm_tpu.engine.look import Lookout
-from slurm_tpu.engine.sweep import sweep_alone
+from slurm_tpu.engine.observe import ReadOnlyObserver
+from slurm_tpu.engine.reconcile import run_exclusive_pass
 from slurm_tpu.errors import Error
 from slurm_tpu.sandbox.emulator.status import ApiError
-from slurm_tpu.slurm.answers import SlurmError
+from slurm_tpu.slurm.controller.answers import SlurmError
 from slurm_tpu.state.cache import Cache
 from tests.simulation import rules
 from tests.simulation.watched import Killed, watched_ports
@@ -102,7 +103,7 @@ class History(World):
     def ports(self):
         return watched_ports(self)
 
-    def call(self, program, hosts, patient=True):
+    def call(self, program, hosts, wait=False):
         self.watch.called(program, hosts)
         if program is Program.RESUME:
             self.forfeit |= {
@@ -111,7 +112,7 @@ class History(World):
         if self.calls_lost:
             self.calls_lost -= 1
             return None
-        process = Process(self, program, hosts, patient)
+        process = Process(self, program, hosts, wait)
         self.processes.append(process)
         with self._mortal(process):
             process.post()
@@ -169,7 +170,7 @@ class History(World):
     def _pass(self):
         engine = self.engine()
         try:
-            result = sweep_alone(engine)
+            result = run_exclusive_pass(engine)
         finally:
             engine.ports.claims.close()
         rules.nothing_is_unplannable(result)
@@ -178,7 +179,7 @@ class History(World):
     def _watchers_pass(self):
         self._watcher = self._watcher or self.watcher()
         try:
-            rules.nothing_is_unplannable(sweep_alone(self._watcher()))
+            rules.nothing_is_unplannable(run_exclusive_pass(self._watcher()))
         except Killed:
             self._end_watcher()
 
@@ -237,9 +238,9 @@ class History(World):
         with suppress(Killed, SlurmError):
             self._watchers_pass() if watching else self._pass()
 
-    @move(1, program=tuple(Program), host=HOSTS)
-    def call_by_hand(self, program, host):
-        process = self.call(program, [host])
+    @move(1, program=tuple(Program), host=HOSTS, wait=(False, True))
+    def call_by_hand(self, program, host, wait):
+        process = self.call(program, [host], wait)
         if process in self.processes:
             self.run(process)
 
@@ -250,6 +251,10 @@ class History(World):
     @move(2, effects=tuple(range(16)), what=("others", "reconcile", "cache loss", "one", "pod"))
     def race_soon(self, effects, what):
         self.armed = [effects, what]
+
+    @move(1, alive=(True, True, False))
+    def change_standby(self, alive):
+        self.has_standby = alive
 
     @move(1, calls=(1, 3, 10))
     def break_programs(self, calls):
@@ -273,11 +278,11 @@ class History(World):
         self._end_watcher()
         self.slurm.restart()
 
-    @move(1, stopped=(True, True, False))
-    def press_ctrl_z(self, stopped):
+    @move(1, stopped=(True, True, False), claiming=((), SLICES[2:], SLICES))
+    def press_ctrl_z(self, stopped, claiming=()):
         self.shares_claims |= stopped
         for process in self.processes:
-            process.stopped = stopped
+            process.stop(claiming) if stopped else process.go_on()
 
     @move(1, full=(True, True, False))
     def fill_disk(self, full):
@@ -301,10 +306,12 @@ class History(World):
         self.watch.forced = force
         with self._command() as ports:
             destroyer = Destroyer(
-                Lookout(self.config, self.site, ports), teardown.Scope(nodeset), force
+                ReadOnlyObserver(self.config, self.site, ports),
+                teardown.DestroyScope(nodeset),
+                force,
             )
             plan = destroyer.plan()
-            if (force or not plan.busy) and not plan.sight.missing:
+            if (force or not plan.busy) and not plan.observed.missing:
                 outcome = destroyer.run(plan, 60, lambda _: None)
                 rules.destroy_tells_the_truth(self, nodeset, outcome)
         self.watch.forced = False
@@ -321,10 +328,14 @@ class History(World):
     @move(1, name=SLICES, seconds=(0, 100, 400))
     def keep(self, name, seconds):
         with self._command() as ports:
-            sight = Lookout(self.config, self.site, ports).look()
-            view = next((view for view in sight.views if view.name == name), None)
-            if view and not sight.missing and not keeping.why_not_keep(view):
-                ports.slurm.apply(keeping.drain_until(view, int(view.now) + seconds))
+            observed = ReadOnlyObserver(self.config, self.site, ports).observe()
+            view = next((view for view in observed.views if name in view.host_names), None)
+            if (
+                view
+                and not observed.missing
+                and (not kept.why_not_keep(view) if seconds else view.kept)
+            ):
+                ports.slurm.apply(kept.drain_until(view, int(view.now) + seconds))
 
     @move(1, pass_first=(False, True))
     def rename_controller(self, pass_first):
@@ -367,7 +378,7 @@ class History(World):
 
     @move(2, blow=("preempt", "preempt", "vanish", "repair"), name=SLICES)
     def strike_tpu(self, blow, name):
-        if name not in self.watch.strangers:
+        if name not in self.watch.foreign:
             with suppress(ApiError):
                 getattr(self.control, blow)(name)
 
@@ -379,11 +390,11 @@ class History(World):
             self.slurm.set_down(host, "Not responding")
 
     @move(1, name=SLICES, owner=("", "0ther"))
-    def plant_stranger(self, name, owner):
+    def plant_foreign(self, name, owner):
         labels = {"slurm_tpu_cluster": "lab", "slurm_tpu_owner": owner} if owner else {}
-        if name not in self.watch.strangers and not self.watch.holdings().get(name):
+        if name not in self.watch.foreign and not self.watch.holdings().get(name):
             self.control.plant(PROJECT, ZONE, name, "v6e-8", labels)
-            self.watch.strangers.add(name)
+            self.watch.foreign.add(name)
 
     @move(1, name=SLICES)
     def curse(self, name):
@@ -426,13 +437,13 @@ class History(World):
         nodes = self.cloud.api.nodes
         for node in [node for node in nodes.by_key.values() if node.planted]:
             nodes.remove(node)
-        self.watch.strangers.clear()
+        self.watch.foreign.clear()
         self.drained.clear()
         self.press_ctrl_z(stopped=False)
         self.edit(CONFIGS["usual"])
         if self.site.slice_size("pod") != 2:
             self.render()
-        Cache(self.folder).update(self.clock(), lambda m: forgive(m, self.config.nodesets))
+        Cache(self.folder).update(self.clock(), lambda m: reset_nodesets(m, self.config.nodesets))
 
     def _run_jobs_to_their_end(self):
         """Each job must finish, with no help but a release of those that we held and told so."""
@@ -451,6 +462,9 @@ class History(World):
         self.step(70)
         self._boot()
         self._lift_drains()
+        for host in self.slurm.hosts().values() if self.clock_error else ():
+            if host.kept_until:  # it would last longer by as much as the clock was put back
+                self.keep(host.name, 0)
         if self.former_owners:
             self._adopt()
         return self._pass()

@@ -4,9 +4,9 @@ from collections import Counter, defaultdict
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
-from slurm_tpu.core.actions import ChangeNodes, NodeChange
-from slurm_tpu.core.memory import Memory, Program
-from slurm_tpu.core.slices import all_slices
+from slurm_tpu.core.values.actions import ChangeNodes, NodeChange
+from slurm_tpu.core.values.cache_state import CacheState, Program
+from slurm_tpu.core.values.slices import all_slices
 from slurm_tpu.state.cache import Cache
 from tests.support.slurm_model import ACTIVE
 
@@ -32,7 +32,7 @@ def require(condition, rule):
 class Actor:
     """What one process knew when it acted."""
 
-    saved: Memory | None = field(default_factory=Memory)  # None: it could not save
+    saved: CacheState | None = field(default_factory=CacheState)  # None: it could not save
     cache_losses: int = 0  # when it last saved
     read_at: float = 0  # when it last read Slurm
     races: int = 0  # by then
@@ -43,14 +43,14 @@ class Watch:
         self._world = world
         self._locked = False
         self._wakes, self._creates = Counter(), Counter()
-        self.strangers = set()
+        self.foreign = set()
         self.cache_losses = 0
         self.races = 0
         self.listing_lied = False
         self.forced = False  # `destroy --force` is at work
 
     def holdings(self):
-        """Name -> zone -> the node's or the request's tier, for all that is not a stranger's."""
+        """Name -> zone -> the node's or the request's tier, for all that is not another owner's."""
         api = self._world.cloud.api
         api.timeline.catch_up()
         found = defaultdict(dict)
@@ -87,7 +87,7 @@ class Watch:
             self._only_what_is_listed(subject, world.config)
             return
         node = world.cloud.api.nodes.by_key.get((ref.project, ref.zone, ref.name))
-        require(not (node and node.planted), "a stranger's TPU is never touched")
+        require(not (node and node.planted), "another owner's TPU is never touched")
         # Of two TPUs under one name, jobs go to the one at Slurm's address.
         twins = [n for n in world.cloud.api.nodes.by_name.get(ref.name, ()) if n is not node]
         elsewhere = {vm.addresses[0] for n in twins if n.state == "READY" for vm in n.vms}
@@ -196,12 +196,12 @@ def _hosts_unrest(world, slice_, holdings):
         return ""
     if any("boots failed in a row" in host.reason for host in hosts):
         return ""  # it waits for the admin
-    if slice_.name in world.watch.strangers and all(host.asleep for host in hosts):
+    if slice_.name in world.watch.foreign and all(host.asleep for host in hosts):
         return ""  # and so does this
     stopped = any(process.stopped for process in world.processes)
     if stopped and any("kill -CONT" in host.reason for host in hosts):
         return ""
-    if slice_.static and slice_.name not in world.watch.strangers and world.config.tpu:
+    if slice_.static and slice_.name not in world.watch.foreign and world.config.tpu:
         up = all(host.open and host.name in world.serving for host in hosts)
         return "" if up else "a static slice is kept up"
     if slice_.static and holdings.get(slice_.name):

@@ -5,7 +5,7 @@ from hypothesis import HealthCheck, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, rule
 
-from tests.simulation import seeded, teeth
+from tests.simulation import mutations, seeded
 from tests.simulation.history import FIRST_CONFIGS, MOVES
 
 
@@ -65,8 +65,8 @@ def test_the_first_seeded_histories_keep_every_rule():
     assert seeded.failures(range(300)) == {}
 
 
-@pytest.mark.parametrize("name", teeth.REMOVALS)
+@pytest.mark.parametrize("name", mutations.MUTATIONS)
 def test_a_history_fails_once_a_safety_rule_is_removed(name):
-    seed, _ = teeth.first_failure(name)
+    seed, _ = mutations.first_failure(name)
     assert seed is not None
     assert seeded.failures([seed]) == {}

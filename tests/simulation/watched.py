@@ -7,10 +7,11 @@ from types import SimpleNamespace
 from msgspec import structs
 
 from slurm_tpu.cloud.backend import CloudError
-from slurm_tpu.core.cloud import CALL_DEADLINE, Fault, FaultKind
+from slurm_tpu.cloud.tpu.backend import TpuBackend
+from slurm_tpu.core.values.cloud import CALL_DEADLINE, Fault, FaultKind
 from slurm_tpu.engine.ports import Ports
-from slurm_tpu.slurm.answers import SlurmError
-from slurm_tpu.slurm.client import batches
+from slurm_tpu.slurm.controller.answers import SlurmError
+from slurm_tpu.slurm.controller.client import batches
 from slurm_tpu.state.cache import Cache
 from slurm_tpu.state.folder import Folder
 from slurm_tpu.state.ledger import Ledger
@@ -27,7 +28,7 @@ class Killed(BaseException):
 def watched_ports(history):
     folder, actor = history.folder, Actor()
     return Ports(
-        WatchedCloud(history, actor),
+        TpuBackend(WatchedCloud(history, actor)),
         WatchedSlurm(history, actor),
         WatchedCache(history, actor),
         WorldClaims(history),

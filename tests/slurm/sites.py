@@ -8,11 +8,12 @@ from slurm_tpu.config.load import parse_config
 from slurm_tpu.sandbox import network
 from slurm_tpu.sandbox.cluster import BASE_CONF, USER
 from slurm_tpu.sandbox.namespace import wait_for
-from slurm_tpu.slurm import hostlist, install
-from slurm_tpu.slurm.conffile import parse_lines
-from slurm_tpu.slurm.render import render
-from slurm_tpu.slurm.siteconf import SiteConf
-from slurm_tpu.slurm.target import Programs, Target
+from slurm_tpu.slurm import hostlist
+from slurm_tpu.slurm.conf.render import install
+from slurm_tpu.slurm.conf.render.files import render
+from slurm_tpu.slurm.conf.site_conf import SiteConf
+from slurm_tpu.slurm.conf.syntax import parse_lines
+from slurm_tpu.slurm.conf.target import Programs, Target
 
 PROGRAMS = Programs("/bin/true", "/bin/true", "/bin/true")
 SMALL = {"CPUs": 1, "RealMemory": 100}  # what a bare slurmd here can live up to

@@ -4,13 +4,19 @@ import time
 
 import pytest
 
-from slurm_tpu.core import nodes
-from slurm_tpu.core.actions import ChangeJob, ChangeNodes, JobChange, NodeChange, SetAddresses
-from slurm_tpu.core.hosts import NO_REASON, our_reason
+from slurm_tpu.core.slice import node_changes
+from slurm_tpu.core.values.actions import (
+    ChangeJob,
+    ChangeNodes,
+    JobChange,
+    NodeChange,
+    SetAddresses,
+)
+from slurm_tpu.core.values.reasons import NO_REASON, our_reason
 from slurm_tpu.sandbox.cluster import BASE_CONF, USER
 from slurm_tpu.sandbox.network import PLACEHOLDER_ADDRESS
 from slurm_tpu.slurm import hostlist
-from slurm_tpu.slurm.client import SlurmClient
+from slurm_tpu.slurm.controller.client import SlurmClient
 from tests.support.direct_backend import FakeClock
 from tests.support.slurm_model import Partition, SlurmModel
 
@@ -71,7 +77,7 @@ class Rig:
 
     def wake(self, name=None):
         name = name or self.a
-        self.do(*nodes.placeholders([self.host(name)], PLACEHOLDER_ADDRESS))
+        self.do(*node_changes.placeholders([self.host(name)], PLACEHOLDER_ADDRESS))
         self.change("power_up", name=name)
         self.until(lambda: "powering_up" in self.host(name).flags)
 
@@ -82,7 +88,7 @@ class Rig:
         self.until(lambda: all(self.host(name).open for name in names or (self.a,)))
 
     def take_down(self, reason="slurm-tpu: test"):
-        self.do(*nodes.take_down([self.host()], reason, PLACEHOLDER_ADDRESS))
+        self.do(*node_changes.take_down([self.host()], reason, PLACEHOLDER_ADDRESS))
 
 
 class Model(Rig):
@@ -153,7 +159,7 @@ class Real(Rig):
 
     def submit(self, requeue=True, components=1):
         for host in (self.host(), self.host(self.b)):
-            self.do(*nodes.placeholders([host], PLACEHOLDER_ADDRESS))
+            self.do(*node_changes.placeholders([host], PLACEHOLDER_ADDRESS))
         parts = ["-p", self.partition, "-w", self.a]
         parts += [":", "-p", self.partition, "-w", self.b] if components > 1 else []
         options = ["--parsable", "--requeue" if requeue else "--no-requeue", "--wrap", "sleep 600"]
@@ -167,7 +173,7 @@ class Real(Rig):
         return set(priorities) == {"0"}
 
     def submit_array(self):
-        self.do(*nodes.placeholders([self.host(), self.host(self.b)], PLACEHOLDER_ADDRESS))
+        self.do(*node_changes.placeholders([self.host(), self.host(self.b)], PLACEHOLDER_ADDRESS))
         options = ["--parsable", "-p", self.partition, "--array=0-1", "--wrap", "sleep 600"]
         return int(self.cluster.run("sbatch", *options, user=USER).stdout)
 
@@ -266,7 +272,7 @@ def an_idle_host_is_powered_down_which_clears_a_drain_but_not_its_reason(rig):
     assert rig.host().drained
     rig.change("resume")
     assert (rig.host().drained, rig.host().marked_by_admin) == (False, False)
-    rig.do(*nodes.unmark([rig.host()]))
+    rig.do(*node_changes.unmark([rig.host()]))
     assert rig.host().reason == ""
 
 
@@ -276,7 +282,7 @@ def retiring_waits_for_the_running_job_and_a_take_down_does_not(rig):
     number = rig.submit(requeue=False)
     rig.until(lambda: rig.job(number) and rig.job(number).running)
     assert not rig.job(number).requeueable
-    rig.do(*nodes.retire([rig.host()], "slurm-tpu: releasing: test"))
+    rig.do(*node_changes.retire([rig.host()], "slurm-tpu: releasing: test"))
     for _ in range(8):
         rig.pause()
     assert (rig.host().closing, rig.host().open, rig.host().allocated) == (True, False, True)
@@ -301,7 +307,7 @@ def a_benched_host_gets_no_job_until_it_is_unmarked(rig):
         rig.pause()
     assert not rig.job(number)
     for _ in range(2):
-        rig.do(*nodes.unmark([rig.host()]))
+        rig.do(*node_changes.unmark([rig.host()]))
     assert (rig.host().drained, rig.host().reason) == (False, "")
     assert "not_responding" not in rig.host().flags
     rig.submit()  # makes Slurm schedule now
@@ -408,7 +414,7 @@ def a_host_stays_tied_to_the_heterogeneous_job_that_has_left_it(rig):
     rig.until(lambda: rig.pending(leader))
 
     rig.do(ChangeJob(JobChange.BEGIN, leader, "0", rig.pending(leader).name))
-    rig.do(*nodes.make_available([rig.host(rig.b)]))
+    rig.do(*node_changes.make_available([rig.host(rig.b)]))
     rig.rest(4)
     assert rig.pending(leader)  # for good, as one of its components has ended
     rig.slurm.apply([ChangeJob(JobChange.REQUEUE, leader)])  # refused for the pending one
@@ -435,7 +441,7 @@ def backfill_passes_over_a_host_that_was_down_until_it_is_made_available(rig):
     leader = rig.submit(components=2)
     rig.rest(4)
     assert rig.pending(leader)
-    rig.do(*nodes.make_available([rig.host()]))
+    rig.do(*node_changes.make_available([rig.host()]))
     rig.until(lambda: rig.job(leader))
 
 
@@ -460,7 +466,7 @@ def a_restart_passes_over_a_resumed_host_until_it_is_made_available(rig):
     number = rig.submit()
     rig.rest(3)
     assert rig.pending(number).eligible(rig.clock())
-    rig.do(*nodes.make_available([rig.host()]))
+    rig.do(*node_changes.make_available([rig.host()]))
     rig.until(lambda: rig.job(number))
 
 
@@ -470,7 +476,7 @@ def a_bench_ends_at_once_for_a_host_that_is_powering_down(rig):
     rig.take_down()
     rig.until(lambda: rig.host().powering_down)
     rig.change("drain", "slurm-tpu: no capacity")
-    rig.do(*nodes.unmark([rig.host()]))
+    rig.do(*node_changes.unmark([rig.host()]))
     assert (rig.host().flags, rig.host().reason) == ({"idle", "cloud", "powered_down"}, "")
 
 

@@ -8,8 +8,8 @@ import time
 import pytest
 
 from slurm_tpu.sandbox.namespace import wait_for, write_file
-from slurm_tpu.slurm import install
-from slurm_tpu.slurm.render import render
+from slurm_tpu.slurm.conf.render import install
+from slurm_tpu.slurm.conf.render.files import render
 from tests.slurm.sites import make_target, nodeset
 
 ANSWER = '#!/bin/sh\necho "$PPID" >> "$0.calls"\nexec /bin/cat "$0.answer"\n'

@@ -5,9 +5,9 @@ from functools import partial
 import pytest
 
 from slurm_tpu.errors import UsageError
-from slurm_tpu.slurm import install, steps
-from slurm_tpu.slurm.render import render
-from slurm_tpu.slurm.rendered import read_rendered
+from slurm_tpu.slurm.conf.render import install, manual_steps
+from slurm_tpu.slurm.conf.render.files import render
+from slurm_tpu.slurm.conf.rendered import read_rendered
 from tests.slurm.sites import make_target, nodeset, our_conf
 
 
@@ -48,7 +48,7 @@ def test_a_cluster_wide_key_keeps_the_sites_part_and_any_change_is_told(target, 
     made = target(site, nodeset(node_count_static=4), version=(22, 5))
     old = site.partition("=")[2]
     assert our_conf(made).get(key) == merged
-    told = {change.key: change.old for change in steps.changes(made)}
+    told = {change.key: change.old for change in manual_steps.changes(made)}
     assert told.get(key) == (None if old == merged else old)
 
 

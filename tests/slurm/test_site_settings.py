@@ -6,10 +6,11 @@ import pytest
 
 from slurm_tpu.config.load import parse_config
 from slurm_tpu.errors import UsageError
-from slurm_tpu.slurm import hazards, install, steps
-from slurm_tpu.slurm.audit import audit, read_installation
-from slurm_tpu.slurm.live import Live
-from slurm_tpu.slurm.render import render
+from slurm_tpu.slurm.conf.checks import hazards
+from slurm_tpu.slurm.conf.checks.audit import audit, read_installation
+from slurm_tpu.slurm.conf.render import install, manual_steps
+from slurm_tpu.slurm.conf.render.files import render
+from slurm_tpu.slurm.controller.live import Live
 from slurm_tpu.slurm.version import parse_version
 from tests.slurm.sites import config_text, make_target, nodeset, our_conf
 
@@ -34,13 +35,13 @@ def said(target):
 
 
 def files_to_edit(target):
-    return [step.file.rpartition("/")[2] for step in steps.steps(target)]
+    return [step.file.rpartition("/")[2] for step in manual_steps.steps(target)]
 
 
 @pytest.mark.parametrize(("version", "width"), [((22, 5), "50"), ((24, 11), "16")])
 def test_every_value_that_changes_is_listed_with_slurms_default(target, version, width):
     made = target("ClusterName=lab\nGresTypes=gpu", version=version)
-    listed = {change.key: change for change in steps.changes(made)}
+    listed = {change.key: change for change in manual_steps.changes(made)}
     written = {line.key for line in our_conf(made).lines} - {"nodename", "partitionname"}
     assert set(map(str.lower, listed)) == written
     olds = [listed[key].old for key in ("ResumeRate", "SuspendRate", "TreeWidth", "Prolog")]

@@ -3,8 +3,8 @@ from pathlib import Path
 import pytest
 
 from slurm_tpu.errors import UsageError
-from slurm_tpu.slurm import conffile
-from slurm_tpu.slurm.siteconf import find_slurm_conf, read_site_conf
+from slurm_tpu.slurm.conf import syntax
+from slurm_tpu.slurm.conf.site_conf import find_slurm_conf, read_site_conf
 
 
 @pytest.fixture
@@ -72,13 +72,13 @@ def test_a_bad_file_is_named_with_its_line(read, content, message):
 
 @pytest.mark.parametrize("value", ["/opt/my tools/resume", "/a#b", "a\\b\\", "", "x=y"])
 def test_what_we_write_reads_back(read, value):
-    assert read(conffile.format_line({"Key": value, "Next": "1"})).get("Key") == value
+    assert read(syntax.format_line({"Key": value, "Next": "1"})).get("Key") == value
 
 
 @pytest.mark.parametrize("value", ['a"b', "a\nSlurmUser=root"])
 def test_what_slurm_could_not_read_back_is_refused(value):
     with pytest.raises(UsageError, match="no way to hold"):
-        conffile.quote(value)
+        syntax.quote(value)
 
 
 def test_slurm_conf_is_where_slurm_looks(monkeypatch):

@@ -5,7 +5,7 @@ from pathlib import Path
 from slurm_tpu.sandbox import network
 from slurm_tpu.sandbox.cluster import CONTROLLER
 from slurm_tpu.sandbox.machines import METADATA_PORT
-from slurm_tpu.sandbox.namespace import Namespace, Place
+from slurm_tpu.sandbox.namespace import CommandRunner, Namespace
 from slurm_tpu.worker import settings
 from tests.soak.config import MISSING_IMAGE
 
@@ -24,8 +24,8 @@ class Hosts:
         node = f"{prefix}-{int(first) + host.worker}"
         image = settings.parse(host.metadata[settings.SETTINGS_KEY]).image
         pull_error = f"manifest for {image} not found" if image == MISSING_IMAGE else ""
-        machine = self._running[host.id] = Namespace(Place(), host.hostname)
-        network.plug_in(Place(), machine, host.address)
+        machine = self._running[host.id] = Namespace(CommandRunner(), host.hostname)
+        network.plug_in(CommandRunner(), machine, host.address)
         machine.spawn(
             *("bash", _BOOT_SCRIPT, node, host.worker, CONTROLLER, _METADATA_SERVER),
             *(self._munge_key, pull_error),

@@ -7,9 +7,9 @@ from pathlib import Path
 import pytest
 from msgspec import structs
 
-from slurm_tpu.core.cloud import FaultKind, Ref
-from slurm_tpu.core.events import Event, Kind
-from slurm_tpu.core.memory import Phase, Program, Request
+from slurm_tpu.core.values.cache_state import Phase, Program, Request
+from slurm_tpu.core.values.cloud import FaultKind, Ref
+from slurm_tpu.core.values.events import Event, EventKind
 from slurm_tpu.state.cache import Cache, NewerFormatError
 from slurm_tpu.state.claims import Claims
 from slurm_tpu.state.folder import Folder, StateError
@@ -131,7 +131,7 @@ def test_claims_are_taken_again_when_their_file_is_deleted(folder):
 def test_the_ledger_loses_no_event_while_processes_rotate_it(folder):
     def work(number):
         for turn in range(50):
-            Ledger(folder, max_bytes=2000).append([Event(turn, f"s-{number}", Kind.READY)])
+            Ledger(folder, max_bytes=2000).append([Event(turn, f"s-{number}", EventKind.READY)])
 
     side_by_side(work, 6)
     events = list(Ledger(folder).read())
@@ -143,7 +143,7 @@ def test_a_torn_line_costs_only_itself(folder):
     folder.replace(
         "events.jsonl", b'{"time": 1, "slice": "s-0", "event": "ready"}\n{"time": 2, "sl'
     )
-    Ledger(folder).append([Event(3, "s-0", Kind.GONE)])
+    Ledger(folder).append([Event(3, "s-0", EventKind.GONE)])
     assert [event.time for event in Ledger(folder).read()] == [1, 3]
 
 

@@ -6,11 +6,13 @@ tests/cloud/test_backend.py holds the two to the same behaviour. Its reads are t
 
 import functools
 
-from slurm_tpu.cloud import orders, reports
+from slurm_tpu.cloud import boot_reports
 from slurm_tpu.cloud.backend import CloudError
-from slurm_tpu.cloud.faults import Place, sort_fault
-from slurm_tpu.cloud.states import QUEUE_STATES, TPU_STATES
-from slurm_tpu.core.cloud import FaultKind, Listing, Operation, Queued, Ref, ReservationInfo, Tpu
+from slurm_tpu.cloud.tpu import orders
+from slurm_tpu.cloud.tpu.faults import FaultOrigin, sort_fault
+from slurm_tpu.cloud.tpu.resources import Queued, ReservationInfo, Tpu
+from slurm_tpu.cloud.tpu.states import QUEUE_STATES, TPU_STATES
+from slurm_tpu.core.values.cloud import FaultKind, Listing, Operation, Ref
 from slurm_tpu.sandbox.emulator.api import Api
 from slurm_tpu.sandbox.emulator.controls import Controls
 from slurm_tpu.sandbox.emulator.resources import Key, project_number
@@ -34,7 +36,7 @@ def _sorted(method):
         try:
             return method(*args, **kwargs)
         except ApiError as error:
-            raise CloudError(sort_fault(error.code, Place.CALL, error.message)) from None
+            raise CloudError(sort_fault(error.code, FaultOrigin.CALL, error.message)) from None
 
     return call
 
@@ -67,7 +69,7 @@ class DirectBackend:
         operation = self.api.get_operation(Key(*name.split("/")[1::2]))
         if operation.ended_at is None:
             return Operation(done=False)
-        return Operation(done=True, fault=_fault(operation.error, Place.OPERATION))
+        return Operation(done=True, fault=_fault(operation.error, FaultOrigin.OPERATION))
 
     @_sorted
     def create(self, order):
@@ -97,9 +99,9 @@ class DirectBackend:
         return _name(self.api.update_node(_key(ref), {"labels": labels}, ["labels"]))
 
     def boot_reports(self, ref):
-        path = f"{reports.NAMESPACE}/{reports.KEY}"
+        path = f"{boot_reports.NAMESPACE}/{boot_reports.KEY}"
         entries = _unless(FaultKind.INVALID, self.api.guest_attributes, _key(ref), path, [])
-        return reports.parse_reports([entry.get(path, "") for entry in entries or ()])
+        return boot_reports.parse_reports([entry.get(path, "") for entry in entries or ()])
 
     def accelerator_types(self, project, zone):
         shapes, _ = _all_pages(self.api.list_accelerator_types, project, zone)
@@ -130,7 +132,7 @@ def _unless(kind, call, *args):
     try:
         return call(*args)
     except ApiError as error:
-        fault = sort_fault(error.code, Place.CALL, error.message)
+        fault = sort_fault(error.code, FaultOrigin.CALL, error.message)
         if fault.kind is kind:
             return None
         raise CloudError(fault) from None
@@ -167,5 +169,5 @@ def _queued(queued):
         accelerator_type=queued.shape.name,
         labels=dict(queued.spec.tpu.node_spec[0].node.labels),
         created_at=queued.created_at,
-        fault=_fault(queued.error, Place.QUEUE) if queued.state == "FAILED" else None,
+        fault=_fault(queued.error, FaultOrigin.QUEUE) if queued.state == "FAILED" else None,
     )

@@ -1,7 +1,7 @@
 """Orders for tests of the cloud side."""
 
 from slurm_tpu.config.model import Accelerator, Nodeset, Rung, Tier
-from slurm_tpu.core.cloud import Order, Ref
+from slurm_tpu.core.values.cloud import Order, Ref
 
 PROJECT = "my-project"
 ZONE = "us-east5-b"

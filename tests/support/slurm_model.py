@@ -5,12 +5,13 @@ tests/slurm/test_contract.py holds it to the behaviour of real Slurm.
 
 from dataclasses import dataclass, field
 
-from slurm_tpu.core.actions import ChangeJob, JobChange, NodeChange, SetAddresses
-from slurm_tpu.core.hosts import NO_REASON, Host, Job, read_reason
-from slurm_tpu.core.memory import Program
-from slurm_tpu.core.pending import PendingJob
-from slurm_tpu.slurm.answers import SlurmError
-from slurm_tpu.slurm.client import batches
+from slurm_tpu.core.values.actions import ChangeJob, JobChange, NodeChange, SetAddresses
+from slurm_tpu.core.values.cache_state import Program
+from slurm_tpu.core.values.hosts import Host
+from slurm_tpu.core.values.jobs import Job, PendingJob
+from slurm_tpu.core.values.reasons import NO_REASON, read_reason
+from slurm_tpu.slurm.controller.answers import SlurmError
+from slurm_tpu.slurm.controller.client import batches
 
 ACTIVE = ("CONFIGURING", "RUNNING", "COMPLETING")
 MIN_JOB_AGE = 300

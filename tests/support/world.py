@@ -8,16 +8,18 @@ from functools import cache
 
 from msgspec import structs
 
+from slurm_tpu.cloud.tpu.backend import TpuBackend
 from slurm_tpu.config.load import parse_config
-from slurm_tpu.core.actions import ChangeNodes, NodeChange
-from slurm_tpu.core.memory import Request
-from slurm_tpu.core.site import Site
-from slurm_tpu.core.slices import all_slices, host_run, nodeset_slices
+from slurm_tpu.core import following
+from slurm_tpu.core.values.actions import ChangeNodes, NodeChange
+from slurm_tpu.core.values.cache_state import Request
+from slurm_tpu.core.values.site import Site
+from slurm_tpu.core.values.slices import all_slices, host_run, nodeset_slices
+from slurm_tpu.engine.cache_session import CacheSession
 from slurm_tpu.engine.follow import Follower
-from slurm_tpu.engine.journal import Journal
-from slurm_tpu.engine.loop import Engine, Settings
+from slurm_tpu.engine.loop import Engine, EngineSettings
 from slurm_tpu.engine.ports import Ports
-from slurm_tpu.engine.sweep import sweep_alone
+from slurm_tpu.engine.reconcile import run_exclusive_pass
 from slurm_tpu.state.cache import Cache
 from slurm_tpu.state.claims import Claims
 from slurm_tpu.state.folder import Folder
@@ -111,29 +113,43 @@ class WorldClaims(Claims):
 
 
 class Process:
-    """A resume, suspend or resume-fail that has recorded its intent."""
+    """A resume, suspend or resume-fail that has recorded its intent, or with none, a new waiter."""
 
-    def __init__(self, world, program, hosts, patient=True):
+    def __init__(self, world, program=None, hosts=(), wait=False):
         self.ports = world.ports()
         slices = all_slices(world.config).values()
         named = [slice_.name for slice_ in slices if set(slice_.hosts) & set(hosts)]
         world.clock.advance(0.001)  # no two calls share an instant
-        self.stopped = False  # as by Ctrl-Z
+        self.stopped = False
         self._requests = dict.fromkeys(named, Request(program, self.ports.runtime.now()))
-        self._journal = Journal(self.ports.cache, self.ports.runtime)
-        engine = Engine(world.settings, world.site, self.ports, self._journal)
-        self.follower = Follower(engine, self._requests, patient)
+        self._session = CacheSession(self.ports.cache, self.ports.runtime)
+        self._engine = Engine(world.settings, lambda: world.site, self.ports, self._session)
+        self.follower = Follower(self._engine, self._requests, wait)
+        self._loops = [self.follower.tick] * bool(named) + [self.follower.waiter.tick] * (not wait)
 
     def post(self):
-        self._journal.post(self._requests)
+        self._session.post(self._requests)
 
     def tick(self):
         """False once it has ended. It goes on at once after acting, as the real one does."""
-        for _ in range(8):
-            pause = self.follower.tick()
-            if pause is None or pause >= 0.5:
-                return pause is not None
+        for _ in range(10):
+            if not self._loops:
+                return False
+            pause = self._loops[0]()
+            if pause is None:
+                del self._loops[0]
+            elif pause >= 0.5:
+                break
         return True
+
+    def stop(self, claiming=()):
+        """As by Ctrl-Z. In the middle of a round, it has claimed that round's slices."""
+        self.stopped = True
+        self._engine.hold(claiming)
+
+    def go_on(self):
+        self.stopped = False
+        self._engine.hold(())
 
     def end(self):
         self.ports.claims.close()
@@ -154,6 +170,7 @@ class World:
         )
         self.render()
         self.processes = []
+        self.has_standby = False  # a waiter that is killed or stopped is replaced
         self.mute = set()  # hosts whose slurmd never starts
         self.reconciles = False  # a pass every 15 s
         self.serving = {}  # node -> the Host whose slurmd Slurm last accepted
@@ -162,18 +179,20 @@ class World:
 
     def ports(self):
         folder, claims, runtime = self.folder, WorldClaims(self), FakeRuntime(self)
-        return Ports(self.cloud, self.slurm, Cache(folder), claims, Ledger(folder), runtime)
+        return Ports(
+            TpuBackend(self.cloud), self.slurm, Cache(folder), claims, Ledger(folder), runtime
+        )
 
     def settings(self):
-        return Settings(self.config)
+        return EngineSettings(self.config)
 
     def close(self):
         self.kill_all()
 
     # Processes.
 
-    def call(self, program, hosts, patient=True):
-        process = Process(self, program, hosts, patient)
+    def call(self, program, hosts, wait=False):
+        process = Process(self, program, hosts, wait)
         self.processes.append(process)
         process.post()
         return process
@@ -192,20 +211,22 @@ class World:
 
     def engine(self, ports=None):
         ports = ports or self.ports()
-        return Engine(self.settings, self.site, ports, Journal(ports.cache, ports.runtime))
+        return Engine(
+            self.settings, lambda: self.site, ports, CacheSession(ports.cache, ports.runtime)
+        )
 
     def watcher(self):
         """The engine of a `reconcile --watch`, which lives through many passes."""
         ports = self.ports()
-        journal = Journal(ports.cache, ports.runtime)
+        session = CacheSession(ports.cache, ports.runtime)
         return lambda: Engine(
-            lambda: Settings(self.config, watching=True), self.site, ports, journal
+            lambda: EngineSettings(self.config, watching=True), lambda: self.site, ports, session
         )
 
     def reconcile(self, uncapped=False):
         engine = self.engine()
         try:
-            return sweep_alone(engine, uncapped)
+            return run_exclusive_pass(engine, uncapped)
         finally:
             engine.ports.claims.close()
 
@@ -219,9 +240,17 @@ class World:
         for process in list(self.processes):
             if process in self.processes:
                 self.run(process)
+        if self.has_standby:
+            self._replace_waiter()
         if self.reconciles and self.clock() >= self._reconciled_at + 15:
             self._reconciled_at = self.clock()
             self.reconcile()
+
+    def _replace_waiter(self):
+        waited_for = any(not process.stopped for process in self.processes)
+        cached, now = Cache(self.folder).read(self.clock()), self.clock() + self.clock_error
+        if not waited_for and following.slices_to_follow(cached, self.config, now):
+            self.processes.append(Process(self))
 
     def catch_up(self):
         self.cloud.api.timeline.catch_up()

@@ -8,11 +8,11 @@ import pytest
 
 from slurm_tpu.config.load import parse_config
 from slurm_tpu.config.model import Tier
-from slurm_tpu.core.site import Site
-from slurm_tpu.core.slices import all_slices
-from slurm_tpu.engine.boot import worker_metadata
+from slurm_tpu.core.values.site import Site
+from slurm_tpu.core.values.slices import all_slices
+from slurm_tpu.engine.worker_metadata import worker_metadata
 from slurm_tpu.worker import hugepages, settings, system
-from slurm_tpu.worker.host import Host
+from slurm_tpu.worker.host import ThisHost
 
 
 class Server(ThreadingHTTPServer):
@@ -129,4 +129,6 @@ def make_settings(make_metadata):
 @pytest.fixture
 def host():
     peers = {f"lab-pod-{n}": f"10.0.0.{n}" for n in range(4, 8)}
-    return Host(worker=1, peers=peers, devices=["/dev/vfio/0", "/dev/vfio/vfio"], cgroup_v2=True)
+    return ThisHost(
+        worker=1, peers=peers, devices=["/dev/vfio/0", "/dev/vfio/vfio"], cgroup_v2=True
+    )

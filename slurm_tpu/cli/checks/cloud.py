@@ -4,13 +4,15 @@ import os
 from collections.abc import Generator, Iterator
 
 from slurm_tpu.cli.checks.findings import Finding, error, note, ok, warning
-from slurm_tpu.cloud.backend import Backend, CloudError
+from slurm_tpu.cloud.backend import CloudError
+from slurm_tpu.cloud.tpu.calls import TpuCalls
+from slurm_tpu.cloud.tpu.resources import Tpu
 from slurm_tpu.config.model import Config, Endpoints, Nodeset, Reservation
 from slurm_tpu.config.resources import ANY_RESERVATION
-from slurm_tpu.core import labels
-from slurm_tpu.core.cloud import EVERY_ZONE, FaultKind, Tpu
-from slurm_tpu.core.site import Site
-from slurm_tpu.core.slices import all_slices
+from slurm_tpu.core.values import labels
+from slurm_tpu.core.values.cloud import EVERY_ZONE, FaultKind
+from slurm_tpu.core.values.site import Site
+from slurm_tpu.core.values.slices import all_slices
 from slurm_tpu.slurm.hostlist import fold
 
 _GRANT = (
@@ -20,7 +22,7 @@ _GRANT = (
 _PROXY_VARIABLES = ("grpc_proxy", "https_proxy", "HTTPS_PROXY", "http_proxy")
 
 
-def check_cloud(config: Config, backend: Backend, site: Site | None) -> Iterator[Finding]:
+def check_cloud(config: Config, backend: TpuCalls, site: Site | None) -> Iterator[Finding]:
     yield from _shell_proxy(config.endpoints)
     for project in config.projects:
         reachable = yield from _access(config, backend, project, site)
@@ -43,7 +45,7 @@ def _shell_proxy(endpoints: Endpoints) -> Iterator[Finding]:
 
 
 def _access(
-    config: Config, backend: Backend, project: str, site: Site | None
+    config: Config, backend: TpuCalls, project: str, site: Site | None
 ) -> Generator[Finding, None, bool]:
     """Returns whether the project is worth asking more."""
     subject = f"project {project}"
@@ -89,7 +91,7 @@ def _strangers(config: Config, tpus: tuple[Tpu, ...], site: Site) -> list[str]:
     ]
 
 
-def _zone(backend: Backend, project: str, zone: str, nodesets: list[Nodeset]) -> Iterator[Finding]:
+def _zone(backend: TpuCalls, project: str, zone: str, nodesets: list[Nodeset]) -> Iterator[Finding]:
     try:
         types = backend.accelerator_types(project, zone)
         runtimes = backend.runtime_versions(project, zone)
@@ -108,13 +110,13 @@ def _zone(backend: Backend, project: str, zone: str, nodesets: list[Nodeset]) ->
             yield ok(nodeset.name, f"{zone} offers {name} and {runtime}")
 
 
-def _reservations(backend: Backend, nodeset: Nodeset) -> Iterator[Finding]:
+def _reservations(backend: TpuCalls, nodeset: Nodeset) -> Iterator[Finding]:
     for rung in nodeset.capacity:
         if rung.reservation and rung.reservation.name != ANY_RESERVATION and rung.max_slices != 0:
             yield from (_reservation(backend, nodeset, rung.reservation, z) for z in rung.zones)
 
 
-def _reservation(backend: Backend, nodeset: Nodeset, wanted: Reservation, zone: str) -> Finding:
+def _reservation(backend: TpuCalls, nodeset: Nodeset, wanted: Reservation, zone: str) -> Finding:
     """Never an error: a consumer may use a reservation that it may not read."""
     what = f"reservation {wanted.name} in {wanted.project}, {zone}"
     try:

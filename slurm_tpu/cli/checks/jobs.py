@@ -3,10 +3,12 @@
 from slurm_tpu.cli.checks.findings import Finding, error, warning
 from slurm_tpu.config.model import Config
 from slurm_tpu.errors import Error
-from slurm_tpu.slurm import install, restart, version
-from slurm_tpu.slurm.client import SlurmClient
-from slurm_tpu.slurm.siteconf import find_slurm_conf
-from slurm_tpu.slurm.target import Programs, Target
+from slurm_tpu.slurm import version
+from slurm_tpu.slurm.conf.checks import lost_jobs
+from slurm_tpu.slurm.conf.render import install
+from slurm_tpu.slurm.conf.site_conf import find_slurm_conf
+from slurm_tpu.slurm.conf.target import Programs, Target
+from slurm_tpu.slurm.controller.client import SlurmClient
 
 _FIX = "do not restart slurmctld yet: undo the edit until those jobs end, or cancel them"
 
@@ -17,7 +19,7 @@ def check_jobs(config: Config) -> list[Finding]:
     try:
         files = install.read_site_files(slurm_conf)
         target = Target(config, files, version.OLDEST, Programs("", "", ""), slurm_conf.parent)
-        risks = restart.jobs_at_risk(target, SlurmClient(config.slurm.bin_dir))
+        risks = lost_jobs.jobs_at_risk(target, SlurmClient(config.slurm.bin_dir))
     except Error as failure:
         return [warning("jobs", f"cannot tell whether a restart would end any: {failure}")]
     return [error("jobs", risk, _FIX) for risk in risks]

@@ -3,26 +3,26 @@
 from collections.abc import Iterator
 
 from slurm_tpu.cli.checks.findings import Finding, error, ok
-from slurm_tpu.core.stalls import ADVICE
+from slurm_tpu.core.fleet.stalls import ADVICE
 from slurm_tpu.reports import words
-from slurm_tpu.reports.sight import CACHE, SLURM, Sight
+from slurm_tpu.reports.partial_snapshot import CACHE, SLURM, PartialSnapshot
 
 
-def check_service(sight: Sight) -> list[Finding]:
+def check_service(observed: PartialSnapshot) -> list[Finding]:
     """A source that is missing is left to the other checks to report."""
-    findings = list(_errors(sight))
-    if findings or SLURM in sight.missing or CACHE in sight.missing:
+    findings = list(_errors(observed))
+    if findings or SLURM in observed.missing or CACHE in observed.missing:
         return findings
     return [ok("service", "no job is stalled, and no breaker is open")]
 
 
-def _errors(sight: Sight) -> Iterator[Finding]:
-    for stall in sight.stalls:
+def _errors(observed: PartialSnapshot) -> Iterator[Finding]:
+    for stall in observed.stalls:
         yield error(stall.nodeset, stall.message, ADVICE)
-    for nodeset in sight.snapshot.config.nodesets:
-        if cause := sight.fleet.breaker_cause(nodeset):
+    for nodeset in observed.snapshot.config.nodesets:
+        if cause := observed.fleet.breakers.cause(nodeset):
             fix = f"mend the cause, then run `slurm-tpu reset {nodeset.name}`"
             yield error(nodeset.name, f"its breaker is open, so it gets no new TPU: {cause}", fix)
-    for view in sight.unmanaged:
-        assert view.holding
-        yield error(view.name, words.unmanaged(view.holding))
+    for view in observed.unmanaged:
+        assert view.cloud_slice
+        yield error(view.name, words.unmanaged(view.cloud_slice))

@@ -15,7 +15,7 @@ _LOCAL_LOCKS = re.compile(r"nolock|noflock|localflock|local_lock=(all|flock|posi
 _FIX = "put state_dir on storage that both controllers mount with locking, as StateSaveLocation is"
 
 
-class Mount(Struct, frozen=True):
+class MountEntry(Struct, frozen=True):
     point: Path
     fs_type: str
     options: tuple[str, ...]
@@ -38,17 +38,17 @@ def check_sharing(state_dir: str, state_save_location: str | None, mounts: str) 
     return error("state_dir", message, _FIX)
 
 
-def _mount_of(path: str, mounts: str) -> Mount:
+def _mount_of(path: str, mounts: str) -> MountEntry:
     real = Path(os.path.realpath(path))
     holding = [
         mount for mount in map(_parse, mounts.splitlines()) if real.is_relative_to(mount.point)
     ]
     # Of two at one point, the later covers the earlier.
-    unknown = Mount(Path("/"), "unknown", ())
+    unknown = MountEntry(Path("/"), "unknown", ())
     return max(reversed(holding), key=lambda mount: len(mount.point.parts), default=unknown)
 
 
-def _parse(line: str) -> Mount:
+def _parse(line: str) -> MountEntry:
     _, point, fs_type, options, *_ = line.split(" ")
     unescaped = re.sub(r"\\([0-7]{3})", lambda octal: chr(int(octal[1], 8)), point)
-    return Mount(Path(unescaped), fs_type, tuple(options.split(",")))
+    return MountEntry(Path(unescaped), fs_type, tuple(options.split(",")))

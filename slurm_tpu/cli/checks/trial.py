@@ -9,14 +9,14 @@ from pathlib import Path
 
 from slurm_tpu.cli import output
 from slurm_tpu.cli.checks.findings import Finding, error, ok
-from slurm_tpu.cloud.backend import Backend
+from slurm_tpu.cloud.tpu.calls import TpuCalls
 from slurm_tpu.config.model import Config, Nodeset
 from slurm_tpu.config.prices import hourly_price
-from slurm_tpu.core.actions import ChangeNodes, NodeChange
-from slurm_tpu.core.cloud import Ref, TpuState
-from slurm_tpu.core.slices import Slice, nodeset_slices
+from slurm_tpu.core.values.actions import ChangeNodes, NodeChange
+from slurm_tpu.core.values.cloud import Ref, TpuState
+from slurm_tpu.core.values.slices import Slice, nodeset_slices
 from slurm_tpu.errors import Error
-from slurm_tpu.slurm.client import SlurmClient
+from slurm_tpu.slurm.controller.client import SlurmClient
 from slurm_tpu.slurm.hostlist import fold
 
 _POLL = 2
@@ -45,7 +45,7 @@ def question(config: Config, nodeset: Nodeset) -> str:
 
 
 def run_trial(
-    config: Config, slice_: Slice, slurm: SlurmClient, backend: Backend
+    config: Config, slice_: Slice, slurm: SlurmClient, backend: TpuCalls
 ) -> Iterator[Finding]:
     job_name = f"slurm-tpu-check-{secrets.token_hex(4)}"
     try:
@@ -94,7 +94,7 @@ def _give_back(slice_: Slice, job_name: str, slurm: SlurmClient) -> list[str]:
     return slurm.apply([ChangeNodes(NodeChange.POWER_DOWN, up)] if up else [])
 
 
-def _await_release(slice_: Slice, slurm: SlurmClient, backend: Backend) -> Finding:
+def _await_release(slice_: Slice, slurm: SlurmClient, backend: TpuCalls) -> Finding:
     limit = slice_.nodeset.timeouts.suspend_timeout + _JOB_TIME
     deadline = time.monotonic() + limit
     while time.monotonic() < deadline:
@@ -107,7 +107,7 @@ def _await_release(slice_: Slice, slurm: SlurmClient, backend: Backend) -> Findi
     return error("live", message, "slurm-tpu status shows what holds it")
 
 
-def _fate(slice_: Slice, slurm: SlurmClient, backend: Backend) -> str | None:
+def _fate(slice_: Slice, slurm: SlurmClient, backend: TpuCalls) -> str | None:
     """Slurm is asked first: while it wants the nodes, a TPU could yet appear."""
     hosts = slurm.hosts(slice_.hosts)
     if not all(hosts[name].asleep or hosts[name].powering_down for name in slice_.hosts):

@@ -10,16 +10,15 @@ examples:
 
 import argparse
 
-from slurm_tpu.cli import output
-from slurm_tpu.cli.wiring import real_ports
+from slurm_tpu.cli import output, wiring
 from slurm_tpu.config.load import load_config
 from slurm_tpu.config.locate import find_config
-from slurm_tpu.core import labels
-from slurm_tpu.core.site import Site, owner_hash
-from slurm_tpu.core.view import Holding
+from slurm_tpu.core.values import labels
+from slurm_tpu.core.values.cloud import CloudSlice
+from slurm_tpu.core.values.site import Site, owner_hash
 from slurm_tpu.engine import adoption
 from slurm_tpu.errors import UsageError
-from slurm_tpu.slurm.client import SlurmClient
+from slurm_tpu.slurm.controller.client import SlurmClient
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -36,7 +35,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     config = load_config(find_config(args.config))
-    ports, site = real_ports(config), SlurmClient(config.slurm.bin_dir).site()
+    ports, site = wiring.real_ports(config), SlurmClient(config.slurm.bin_dir).site()
     found = _of_owner(adoption.candidates(config, site, ports), args.old, site)
     rows = [[h.ref.name, h.ref.zone, h.labels[labels.OWNER]] for h in found]
     if not args.json and found:
@@ -51,7 +50,9 @@ def run(args: argparse.Namespace) -> int:
             return 1
         with output.progress("relabelling"):
             errors = adoption.adopt(found, config, site, ports)
-        adopted = [holding.ref.name for holding in found if holding.ref.name not in errors]
+        adopted = [
+            cloud_slice.ref.name for cloud_slice in found if cloud_slice.ref.name not in errors
+        ]
     if args.json:
         listed = [dict(zip(("name", "zone", "owner"), row, strict=True)) for row in rows]
         output.print_json({"found": listed, "adopted": adopted, "errors": errors})
@@ -62,8 +63,8 @@ def run(args: argparse.Namespace) -> int:
     return int(bool(errors))
 
 
-def _of_owner(found: list[Holding], old: str | None, site: Site) -> list[Holding]:
+def _of_owner(found: list[CloudSlice], old: str | None, site: Site) -> list[CloudSlice]:
     if old is None:
         return found
     owners = (old, owner_hash(site.cluster_name, old))
-    return [holding for holding in found if holding.labels[labels.OWNER] in owners]
+    return [cloud_slice for cloud_slice in found if cloud_slice.labels[labels.OWNER] in owners]

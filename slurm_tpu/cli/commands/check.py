@@ -30,10 +30,10 @@ from slurm_tpu.config.load import load_config
 from slurm_tpu.config.locate import find_config
 from slurm_tpu.config.model import Config, Nodeset
 from slurm_tpu.config.problems import ConfigError
-from slurm_tpu.core.text import printable
-from slurm_tpu.engine.look import Lookout
+from slurm_tpu.core.values.text import printable
+from slurm_tpu.engine.observe import ReadOnlyObserver
 from slurm_tpu.errors import UsageError
-from slurm_tpu.slurm.client import SlurmClient
+from slurm_tpu.slurm.controller.client import SlurmClient
 
 _STYLES = {Level.OK: "green", Level.NOTE: "cyan", Level.WARNING: "yellow", Level.ERROR: "bold red"}
 
@@ -74,9 +74,12 @@ def _findings(config: Config, path: Path, *, offline: bool) -> Iterator[Finding]
     if not offline:
         site = yield from check_controller(config, path)
         yield from check_jobs(config) if site else ()
-        ports = real_ports(config)
-        yield from check_cloud(config, ports.cloud, site)
-        yield from check_service(Lookout(config, site, ports).look()) if site else ()
+        yield from check_cloud(config, connect(config.endpoints), site)
+        yield from (
+            check_service(ReadOnlyObserver(config, site, real_ports(config)).observe())
+            if site
+            else ()
+        )
 
 
 def _nodeset_to_try(config: Config, name: str) -> Nodeset:

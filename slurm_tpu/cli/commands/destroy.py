@@ -15,24 +15,24 @@ import sys
 from msgspec import Struct
 from rich.console import Console
 
-from slurm_tpu.cli import looking, output
+from slurm_tpu.cli import output, wiring
 from slurm_tpu.cli.arguments import seconds
 from slurm_tpu.cli.folders import shared_folder
 from slurm_tpu.config.load import load_config
 from slurm_tpu.config.locate import find_config
 from slurm_tpu.config.model import Config
-from slurm_tpu.core import labels
-from slurm_tpu.core.teardown import Scope
-from slurm_tpu.core.text import printable
-from slurm_tpu.engine.destroy import Destroyer, Outcome, Survey
+from slurm_tpu.core.slice.teardown import DestroyScope
+from slurm_tpu.core.values import labels
+from slurm_tpu.core.values.text import printable
+from slurm_tpu.engine.destroy import Destroyer, Outcome, Remaining
 from slurm_tpu.errors import Error, UsageError
-from slurm_tpu.reports import status, words
-from slurm_tpu.reports.sight import CLOUD, SLURM
+from slurm_tpu.reports import words
+from slurm_tpu.reports.partial_snapshot import CLOUD, SLURM
 from slurm_tpu.slurm.hostlist import fold
 from slurm_tpu.state.logs import start_logging
 
 
-class Target(Struct, frozen=True):
+class DestroyTarget(Struct, frozen=True):
     name: str
     project: str
     zone: str
@@ -41,8 +41,8 @@ class Target(Struct, frozen=True):
     jobs: list[int]
 
 
-class Plan(Struct, frozen=True):
-    remove: list[Target]
+class DestroyPlan(Struct, frozen=True):
+    remove: list[DestroyTarget]
     drain: list[str]
     busy: list[str]
     not_ours: list[str]  # another controller's, under our cluster_name
@@ -62,13 +62,15 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     config = load_config(find_config(args.config))
     with output.progress("looking in every zone"):
-        destroyer = Destroyer(looking.real_lookout(config), Scope(args.nodeset), args.force)
+        destroyer = Destroyer(
+            wiring.read_only_observer(config), DestroyScope(args.nodeset), args.force
+        )
         found = destroyer.plan()
     _check_nodeset(args.nodeset, config, found)
     plan, outcome = _plan(found), None
     if not args.json:
         _print_plan(plan)
-    looking.complain(plan.missing)
+    output.warn_of_missing(plan.missing)
     try:
         _refuse_unless_safe(found, args.force)
         if args.dry_run:
@@ -86,53 +88,53 @@ def run(args: argparse.Namespace) -> int:
     return int(not outcome.proven)
 
 
-def _check_nodeset(name: str | None, config: Config, found: Survey) -> None:
+def _check_nodeset(name: str | None, config: Config, found: Remaining) -> None:
     """A misspelt name must not pass for a nodeset of which nothing is left."""
     known = [nodeset.name for nodeset in config.nodesets]
-    if name not in (None, *known) and not found.views and CLOUD not in found.sight.missing:
+    if name not in (None, *known) and not found.views and CLOUD not in found.observed.missing:
         raise UsageError(
             f"there is no nodeset {name!r}, and no TPU of ours has that label;"
             f" the config has: {', '.join(known)}"
         )
 
 
-def _plan(found: Survey) -> Plan:
-    snapshot = found.sight.snapshot
-    strangers = (each for group in found.sight.inventory.strangers.values() for each in group)
-    return Plan(
+def _plan(found: Remaining) -> DestroyPlan:
+    snapshot = found.observed.snapshot
+    foreign = (each for group in found.observed.inventory.foreign.values() for each in group)
+    return DestroyPlan(
         remove=[
-            Target(
-                holding.ref.name,
-                holding.ref.project,
-                holding.ref.zone,
-                holding.accelerator_type,
-                status.cloud_word(holding),
+            DestroyTarget(
+                cloud_slice.ref.name,
+                cloud_slice.ref.project,
+                cloud_slice.ref.zone,
+                cloud_slice.accelerator_type,
+                cloud_slice.api_state,
                 [job.id for job in view.active_jobs],
             )
-            for view, holding in found.targets
+            for view, cloud_slice in found.targets
         ],
         drain=[host.name for host in found.hosts],
         busy=[view.name for view in found.busy],
         not_ours=[
             each.ref.name
-            for each in strangers
+            for each in foreign
             if each.labels.get(labels.CLUSTER) == snapshot.config.cluster_name
         ],
-        missing=found.sight.missing,
+        missing=found.observed.missing,
     )
 
 
-def _refuse_unless_safe(found: Survey, force: bool) -> None:
-    if SLURM in found.sight.missing and not found.sight.snapshot.site.cluster_name:
+def _refuse_unless_safe(found: Remaining, force: bool) -> None:
+    if SLURM in found.observed.missing and not found.observed.snapshot.site.cluster_name:
         raise Error("with neither Slurm nor its slurm.conf, nothing tells which TPUs are ours")
-    if SLURM in found.sight.missing and not force:
+    if SLURM in found.observed.missing and not force:
         raise Error("without Slurm, no node can be drained or seen to be idle; --force goes on")
     if found.busy and not force:
         names = fold([view.name for view in found.busy])
         raise Error(f"a job is on {names}, so nothing was changed; wait for it, or use --force")
 
 
-def _agreed(plan: Plan, unseen: bool) -> bool:
+def _agreed(plan: DestroyPlan, unseen: bool) -> bool:
     sys.stdout.flush()
     which = f" ({fold([each.name for each in plan.remove])})" if unseen and plan.remove else ""
     jobs = f", ending the jobs on {words.count(len(plan.busy), 'slice')}" if plan.busy else ""
@@ -140,15 +142,15 @@ def _agreed(plan: Plan, unseen: bool) -> bool:
     return output.confirm(f"Drain {nodes} and remove {tpus}{which}{jobs}?")
 
 
-def _carry_out(destroyer: Destroyer, found: Survey, timeout: float) -> Outcome:
-    start_logging(shared_folder(found.sight.snapshot.config.log_dir), "destroy")
+def _carry_out(destroyer: Destroyer, found: Remaining, timeout: float) -> Outcome:
+    start_logging(shared_folder(found.observed.snapshot.config.log_dir), "destroy")
     with Console(stderr=True, quiet=not sys.stderr.isatty()).status("draining") as spinner:
         return destroyer.run(
             found, timeout, lambda left: spinner.update(f"{words.count(left, 'slice')} to go")
         )
 
 
-def _print_plan(plan: Plan) -> None:
+def _print_plan(plan: DestroyPlan) -> None:
     rows = [
         [each.name, each.project, each.zone, each.type, each.state, ",".join(map(str, each.jobs))]
         for each in plan.remove
@@ -176,7 +178,9 @@ def _warn_of(outcome: Outcome) -> None:
         output.warn(warning)
     for name, why in outcome.left.items():
         output.warn(printable(f"{name} is not done: {why}"))
-    for complaint in looking.complaints({s: w for s, w in outcome.unknown.items() if s != SLURM}):
+    for complaint in output.missing_sources(
+        {s: w for s, w in outcome.unknown.items() if s != SLURM}
+    ):
         output.warn(f"something may be left, as we {complaint}")
     if SLURM in outcome.unknown:
         output.warn("the nodes may not be drained: when Slurm is back, it can wake them again")

@@ -5,7 +5,7 @@ Any node of a slice stands for the whole slice. It writes nothing.
 examples:
   slurm-tpu explain 4711              why is this job waiting?
   slurm-tpu explain lab-pod-2         the slice's last wake
-  slurm-tpu explain lab-pod-2 --all   all that the ledger has of it
+  slurm-tpu explain lab-pod-2 --all   all of its recorded events
 """
 
 import argparse
@@ -14,35 +14,39 @@ import re
 from msgspec import Struct
 from rich.text import Text
 
-from slurm_tpu.cli import looking, output
+from slurm_tpu.cli import output, wiring
 from slurm_tpu.config.load import load_config
 from slurm_tpu.config.locate import find_config
 from slurm_tpu.config.problems import quoted
-from slurm_tpu.core.events import Kind
-from slurm_tpu.core.stalls import ADVICE, Stall
-from slurm_tpu.core.text import printable
-from slurm_tpu.engine.look import Lookout
+from slurm_tpu.core.fleet.stalls import ADVICE, Stall
+from slurm_tpu.core.values.events import EventKind
+from slurm_tpu.core.values.text import printable
+from slurm_tpu.engine.observe import ReadOnlyObserver
 from slurm_tpu.errors import UsageError
-from slurm_tpu.reports import story, words
+from slurm_tpu.reports import explanation, words
+from slurm_tpu.reports.explanation import Explanation
+from slurm_tpu.reports.partial_snapshot import SLURM, PartialSnapshot
 from slurm_tpu.reports.shell import ssh_command
-from slurm_tpu.reports.sight import SLURM, Sight
-from slurm_tpu.reports.story import Story
 from slurm_tpu.reports.timeline import Entry
-from slurm_tpu.slurm.client import SlurmClient
-from slurm_tpu.slurm.queue import QueuedJob, find_job
+from slurm_tpu.slurm.controller.client import SlurmClient
+from slurm_tpu.slurm.controller.queue import QueuedJob, find_job
 
 _JOB = re.compile(r"([1-9][0-9]{0,9})(?:\+([0-9]{1,3})|(_[0-9]{1,9}))?")
 _STYLES = {
-    **dict.fromkeys((Kind.FAILED, Kind.PREEMPTED, Kind.TERMINATED, Kind.BROKEN), "red"),
-    **dict.fromkeys((Kind.REFUSED, Kind.ERROR, Kind.ORPHANED, Kind.BENCHED), "yellow"),
-    **dict.fromkeys((Kind.REGISTERED, Kind.JOB_STARTED), "green"),
+    **dict.fromkeys(
+        (EventKind.FAILED, EventKind.PREEMPTED, EventKind.TERMINATED, EventKind.BROKEN), "red"
+    ),
+    **dict.fromkeys(
+        (EventKind.REFUSED, EventKind.ERROR, EventKind.ORPHANED, EventKind.BENCHED), "yellow"
+    ),
+    **dict.fromkeys((EventKind.REGISTERED, EventKind.JOB_STARTED), "green"),
 }
 
 
-class Report(Struct, frozen=True):
+class ExplainReport(Struct, frozen=True):
     subject: str
     jobs: list[QueuedJob]
-    story: Story
+    story: Explanation
     missing: dict[str, str]
     stalls: list[Stall] = []
     ssh: str = ""  # for a node whose TPU is up
@@ -57,13 +61,13 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     config = load_config(find_config(args.config))
     with output.progress("reading the ledger"):
-        lookout = looking.real_lookout(config)
-        sight = lookout.look()
+        observer = wiring.read_only_observer(config)
+        observed = observer.observe()
         if job := _JOB.fullmatch(args.subject):
-            report = _of_job(job, lookout, sight)
+            report = _of_job(job, observer, observed)
         else:
-            report = _of_node(args.subject, lookout, sight, args.all)
-    looking.complain(report.missing)
+            report = _of_node(args.subject, observer, observed, args.all)
+    output.warn_of_missing(report.missing)
     if not (report.jobs or report.story.timeline or report.story.slices):
         what = "job" if job else "TPU node"
         advice = "give a job's id or one node's name, as `slurm-tpu status` shows them"
@@ -75,32 +79,38 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
-def _of_node(node: str, lookout: Lookout, sight: Sight, whole: bool) -> Report:
-    told = story.of_node(node, lookout.ports.ledger.read(), sight, whole)
-    stalls = _stalls({each.status.nodeset for each in told.slices}, sight)
-    ssh = next(filter(None, (ssh_command(view, node) for view in sight.views)), "")
-    return Report(node, [], told, sight.missing, stalls, ssh)
+def _of_node(
+    node: str, observer: ReadOnlyObserver, observed: PartialSnapshot, whole: bool
+) -> ExplainReport:
+    told = explanation.of_node(node, observer.ports.ledger.read(), observed, whole)
+    stalls = _stalls({each.status.nodeset for each in told.slices}, observed)
+    ssh = next(filter(None, (ssh_command(view, node) for view in observed.views)), "")
+    return ExplainReport(node, [], told, observed.missing, stalls, ssh)
 
 
-def _of_job(name: re.Match[str], lookout: Lookout, sight: Sight) -> Report:
+def _of_job(
+    name: re.Match[str], observer: ReadOnlyObserver, observed: PartialSnapshot
+) -> ExplainReport:
     """Components have consecutive ids, but only Slurm knows that of an array's task."""
     number = int(name[1]) + int(name[2] or 0)
-    client = SlurmClient(lookout.config.slurm.bin_dir)
-    jobs = [] if SLURM in sight.missing else find_job(client, name[0])
+    client = SlurmClient(observer.config.slurm.bin_dir)
+    jobs = [] if SLURM in observed.missing else find_job(client, name[0])
     # While Slurm knows job 17, a 17+1 that it lacks is no name for the unrelated job 18.
-    no_such_part = name[2] and not jobs and SLURM not in sight.missing and find_job(client, name[1])
+    no_such_part = (
+        name[2] and not jobs and SLURM not in observed.missing and find_job(client, name[1])
+    )
     ids = {job.id for job in jobs} or (set() if name[3] or no_such_part else {number})
     awaited = {each for job in jobs if job.state == "PENDING" for each in job.partitions}
-    told = story.of_jobs(ids, awaited, lookout.ports.ledger.read, sight)
-    return Report(name[0], jobs, told, sight.missing, _stalls(awaited, sight))
+    told = explanation.of_jobs(ids, awaited, observer.ports.ledger.read, observed)
+    return ExplainReport(name[0], jobs, told, observed.missing, _stalls(awaited, observed))
 
 
-def _stalls(nodesets: set[str], sight: Sight) -> list[Stall]:
+def _stalls(nodesets: set[str], observed: PartialSnapshot) -> list[Stall]:
     """Another job's stall holds up all behind it."""
-    return [stall for stall in sight.stalls if stall.nodeset in nodesets]
+    return [stall for stall in observed.stalls if stall.nodeset in nodesets]
 
 
-def _print(report: Report) -> None:
+def _print(report: ExplainReport) -> None:
     told = report.story
     for job in report.jobs:
         print(printable(_state_of(job)))
@@ -115,7 +125,7 @@ def _print(report: Report) -> None:
         headers = ["TIME", *["SLICE"] * several, "TOOK", "WHAT"]
         output.print_table(headers, [_cells(entry, several) for entry in told.timeline])
     else:
-        print("the ledger has nothing on it")
+        print("no event has been recorded for it")
     if told.earlier:
         print(f"--all shows {words.count(told.earlier, 'earlier event')}")
     for each in told.slices:
@@ -141,4 +151,4 @@ def _state_of(job: QueuedJob) -> str:
 def _cells(entry: Entry, with_slice: bool) -> list[output.Cell]:
     took = "" if entry.seconds is None else words.duration(entry.seconds) + "+" * entry.ongoing
     what = Text(entry.text, _STYLES.get(entry.event, ""))
-    return [looking.local_time(entry.time), *[entry.slice] * with_slice, took, what]
+    return [output.local_time(entry.time), *[entry.slice] * with_slice, took, what]

@@ -10,22 +10,22 @@ examples:
 
 import argparse
 
-from slurm_tpu.cli import looking, output
+from slurm_tpu.cli import output, wiring
 from slurm_tpu.cli.arguments import keep_time
 from slurm_tpu.cli.folders import shared_folder
 from slurm_tpu.cli.wiring import real_engine
 from slurm_tpu.config.load import load_config
 from slurm_tpu.config.locate import find_config
 from slurm_tpu.config.problems import quoted
-from slurm_tpu.core.phases import keeping
-from slurm_tpu.core.view import View
-from slurm_tpu.engine.look import Lookout
-from slurm_tpu.engine.sweep import sweep
+from slurm_tpu.core.slice.phases import kept
+from slurm_tpu.core.values.view import SliceView
+from slurm_tpu.engine.observe import ReadOnlyObserver
+from slurm_tpu.engine.reconcile import run_pass
 from slurm_tpu.errors import Error, UsageError
 from slurm_tpu.reports import status, words
+from slurm_tpu.reports.partial_snapshot import SLURM, PartialSnapshot
 from slurm_tpu.reports.rates import Rates
 from slurm_tpu.reports.shell import ssh_command
-from slurm_tpu.reports.sight import SLURM, Sight
 from slurm_tpu.state.logs import start_logging
 
 
@@ -39,43 +39,43 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     config = load_config(find_config(args.config))
-    lookout = looking.real_lookout(config)
-    view, _ = _find(args.node, lookout)
+    observer = wiring.read_only_observer(config)
+    view, _ = _find(args.node, observer)
     errors: tuple[str, ...] = ()
     if view.kept or not args.release:
         start_logging(shared_folder(config.log_dir), "keep")
-        _keep(view, args.seconds or 0, lookout)
-        errors = sweep(real_engine(config, lookout.ports), slices=frozenset([view.name])).errors
-    view, sight = _find(args.node, lookout)
+        _keep(view, args.seconds or 0, observer)
+        errors = run_pass(real_engine(config, observer.ports), slices=frozenset([view.name])).errors
+    view, observed = _find(args.node, observer)
     if not args.release and not view.kept:
         raise Error(f"{view.name} could not be kept: its TPU went meanwhile")
-    _report(view, sight, args)
+    _report(view, observed, args)
     for error in errors:
         output.warn(error)
     return int(bool(errors))
 
 
-def _find(node: str, lookout: Lookout) -> tuple[View, Sight]:
-    sight = lookout.look()
-    if SLURM in sight.missing:
-        raise Error(f"cannot read Slurm: {sight.missing[SLURM]}")
-    view = next((view for view in sight.views if node in view.host_names), None)
+def _find(node: str, observer: ReadOnlyObserver) -> tuple[SliceView, PartialSnapshot]:
+    observed = observer.observe()
+    if SLURM in observed.missing:
+        raise Error(f"cannot read Slurm: {observed.missing[SLURM]}")
+    view = next((view for view in observed.views if node in view.host_names), None)
     if view is None:
         advice = "give one node's name, as `slurm-tpu status` shows them"
         raise UsageError(f"there is no TPU node {quoted(node)}; {advice}")
-    return view, sight
+    return view, observed
 
 
-def _keep(view: View, seconds: int, lookout: Lookout) -> None:
+def _keep(view: SliceView, seconds: int, observer: ReadOnlyObserver) -> None:
     """With no seconds, the keep has run out."""
-    if seconds and (cause := keeping.why_not_keep(view)):
+    if seconds and (cause := kept.why_not_keep(view)):
         raise Error(f"{view.name} cannot be kept: {cause}")
-    if refusals := lookout.ports.slurm.apply(keeping.drain_until(view, int(view.now) + seconds)):
+    if refusals := observer.ports.slurm.apply(kept.drain_until(view, int(view.now) + seconds)):
         raise Error(f"cannot drain its nodes: {refusals[0]}")
 
 
-def _report(view: View, sight: Sight, args: argparse.Namespace) -> None:
-    row = status.row(view, sight, Rates(sight.snapshot.config))
+def _report(view: SliceView, observed: PartialSnapshot, args: argparse.Namespace) -> None:
+    row = status.row(view, observed, Rates(observed.snapshot.config))
     ssh = ssh_command(view, args.node) if view.kept else ""
     if args.json:
         until = view.kept_until if view.kept else None
@@ -84,7 +84,7 @@ def _report(view: View, sight: Sight, args: argparse.Namespace) -> None:
         cost = (
             f"{words.dollars(row.hourly_cost)} an hour" if row.hourly_cost else "an unknown price"
         )
-        print(f"{view.name} is kept until {looking.local_time(view.kept_until)}, at {cost}")
+        print(f"{view.name} is kept until {output.local_time(view.kept_until)}, at {cost}")
         print("shell:", ssh)
     else:
         print(f"{view.name} is not kept; it is {row.state.value}")

@@ -20,7 +20,7 @@ from slurm_tpu.cli import output
 from slurm_tpu.config.load import load_config
 from slurm_tpu.config.locate import find_config
 from slurm_tpu.config.model import Nodeset, Tier
-from slurm_tpu.core.slices import nodeset_slices
+from slurm_tpu.core.values.slices import nodeset_slices
 from slurm_tpu.slurm.hostlist import fold
 
 HEADERS = (

@@ -20,7 +20,7 @@ from slurm_tpu.config.locate import find_config
 from slurm_tpu.config.model import Config, Tier
 from slurm_tpu.config.prices import PRICES_DATE, hourly_price
 from slurm_tpu.config.problems import Invalid
-from slurm_tpu.core.text import printable
+from slurm_tpu.core.values.text import printable
 from slurm_tpu.errors import UsageError
 
 TIERS = (Tier.ON_DEMAND, Tier.SPOT, Tier.FLEX_START)

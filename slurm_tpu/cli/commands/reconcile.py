@@ -1,7 +1,8 @@
 """Compare Slurm, the cloud and the cache, and repair whatever has drifted.
 
-It makes one pass and never waits for a slice to boot. With --watch it is the cluster's keeper.
-Each pass ends by writing the Prometheus textfile.
+It makes one pass and never waits for a slice to boot. With --watch it makes one after
+another, and between them follows the slices that are waking or being released, and looks for
+preemptions. Each pass ends by writing the Prometheus textfile.
 
 examples:
   slurm-tpu reconcile --dry-run     what would be done, and why
@@ -13,26 +14,33 @@ import argparse
 import logging
 import sys
 import time
-from collections import defaultdict
-from dataclasses import astuple
+from collections.abc import Callable
 from pathlib import Path
 
 import msgspec
+from msgspec import structs
 
-from slurm_tpu.cli import output
+from slurm_tpu.cli import output, wiring
 from slurm_tpu.cli.arguments import seconds
-from slurm_tpu.cli.fallback import load_and_remember, load_or_recall
-from slurm_tpu.cli.folders import guess_folders
-from slurm_tpu.cli.keeper import Keeper, Report
+from slurm_tpu.cli.config_loading import following_edits, load_and_remember, load_or_recall
+from slurm_tpu.cli.folders import guess_folders, shared_folder
 from slurm_tpu.config.load import load_config
 from slurm_tpu.config.locate import find_config
 from slurm_tpu.config.model import Config
 from slurm_tpu.config.problems import ConfigError
-from slurm_tpu.errors import UsageError
-from slurm_tpu.reports import words
-from slurm_tpu.slurm.rendered import read_rendered
-from slurm_tpu.slurm.siteconf import find_slurm_conf
+from slurm_tpu.engine import metrics
+from slurm_tpu.engine.loop import EngineSettings
+from slurm_tpu.engine.reconcile import PassResult, Reconciler, dry_run_pass
+from slurm_tpu.errors import Error, UsageError
+from slurm_tpu.reports import pass_report
+from slurm_tpu.reports.partial_snapshot import PartialSnapshot
+from slurm_tpu.reports.pass_report import PassReport
+from slurm_tpu.slurm.conf.rendered import read_rendered
+from slurm_tpu.slurm.conf.site_conf import find_slurm_conf
 from slurm_tpu.state import lastconfig
+from slurm_tpu.state.folder import StateError
+from slurm_tpu.state.heartbeat import Heartbeat
+from slurm_tpu.state.logs import start_logging
 
 log = logging.getLogger(__name__)
 
@@ -51,18 +59,16 @@ def run(args: argparse.Namespace) -> int:
     if args.watch:
         return _watch(path, args)
     config, broken = _load(path, args.dry_run)
+    why = "the config is broken, so the last valid one is used, for releasing only"
+    settings = EngineSettings(config, why if broken else "")
     with output.progress("reconciling"):
-        report = Keeper(config, args.dry_run, args.no_cap).one_pass(
-            "the config is broken, so the last valid one is used, for releasing only"
-            if broken
-            else ""
-        )
+        report = _Passes(lambda: settings, args).make_one()
     if args.json:
         output.print_json(report)
     else:
         if not report.actions and not report.errors:
             print("nothing to do")
-        _print(report, Report())
+        _print(report, PassReport())
     for error in report.errors:
         output.warn(error)
     if broken:
@@ -85,42 +91,100 @@ def _guess_state_dir(path: Path) -> str:
 
 
 def _watch(path: Path, args: argparse.Namespace) -> int:
-    """Outlives any failure, a broken config included, as long as there was once a valid one."""
-    keeper, before = None, Report()
-    state_dir = _guess_state_dir(path)
+    """Makes passes for ever. It outlives any failure, as long as there was once a valid config."""
+    loaded = load_or_recall(path, _guess_state_dir(path))
+    if loaded.config is None:
+        raise UsageError(loaded.broken)
+    settings = following_edits(path, loaded.config, watching=True)
+    passes, before = _Passes(settings, args), PassReport()
     while True:
         due = time.monotonic() + args.interval
-        loaded = load_or_recall(path, keeper.config.state_dir if keeper else state_dir)
-        if loaded.config and (keeper is None or loaded.config != keeper.config):
-            if keeper:
-                keeper.close()
-            keeper = Keeper(loaded.config, args.dry_run, args.no_cap)
-        if keeper is None:
-            raise UsageError(loaded.broken)
-        keeper.stand_watch()
-        report = keeper.one_pass(loaded.broken)
+        if settings().config != passes.config:
+            passes.close()
+            passes = _Passes(settings, args)
+        report = passes.make_one()
         if args.json:
             print(msgspec.json.encode(report).decode(), flush=True)
         else:
             _print(report, before)
-        for error in report.errors:
-            if error not in before.errors:
-                log.error("%s", error)
-                output.warn(error)
+        for error in (error for error in report.errors if error not in before.errors):
+            log.error("%s", error)
+            output.warn(error)
         before = report
-        time.sleep(max(0, due - time.monotonic()))
+        passes.follow_until(due)
 
 
-def _print(report: Report, before: Report) -> None:
-    """Of the notes, only those that are new."""
+class _Passes:
+    """Keeps the connection, and any records that could not be saved, from one pass to the next."""
+
+    def __init__(self, settings: Callable[[], EngineSettings], args: argparse.Namespace) -> None:
+        self.config = settings().config
+        self._settings = settings
+        self._args = args
+        self._ports = wiring.real_ports(self.config)
+        self._reconciler: Reconciler | None = None  # until slurmctld has answered
+        if args.dry_run:
+            logging.disable()
+        else:
+            start_logging(shared_folder(self.config.log_dir), "reconcile")
+
+    def make_one(self) -> PassReport:
+        try:
+            self._ports.cache.refuse_newer()
+            result = self._pass()
+        except Error as error:
+            return PassReport(self._args.dry_run, errors=[str(error)])
+        errors = [*result.errors, *filter(None, [self._settings().no_creating])]
+        if not self._args.dry_run:
+            errors += self._beat()
+            errors += self._publish(result, len(errors))
+        notes = pass_report.notes(result.last.snapshot, result.last.plan)
+        return PassReport(self._args.dry_run, pass_report.action_rows(result.steps), notes, errors)
+
+    def follow_until(self, due: float) -> None:
+        while True:
+            pause = self._reconciler.follow() if self._reconciler else self._args.interval
+            time.sleep(max(0, min(pause, due - time.monotonic())))
+            if time.monotonic() >= due:
+                return
+
+    def close(self) -> None:
+        self._ports.claims.close()
+
+    def _pass(self) -> PassResult:
+        args = self._args
+        if args.dry_run:
+            return dry_run_pass(wiring.lasting_engine(self._settings, self._ports), args.no_cap)
+        if self._reconciler is None:
+            engine = wiring.lasting_engine(self._settings, self._ports)
+            self._reconciler = Reconciler(engine, args.no_cap)
+        return self._reconciler.make_pass()
+
+    def _beat(self) -> list[str]:
+        try:
+            Heartbeat(shared_folder(self.config.state_dir)).beat(self._ports.runtime.now())
+        except StateError as error:
+            return [str(error)]
+        return []
+
+    def _publish(self, result: PassResult, errors: int) -> list[str]:
+        config, last = self.config, result.last
+        path = Path(config.metrics_file or Path(config.log_dir, metrics.DEFAULT_FILE))
+        folder, state = shared_folder(str(path.parent)), shared_folder(config.state_dir)
+        snapshot = structs.replace(last.snapshot, cache_state=last.plan.cache_state)
+        try:
+            metrics.Textfile(folder, path.name, state).publish(PartialSnapshot(snapshot), errors)
+        except StateError as error:
+            return [str(error)]
+        return []
+
+
+def _print(report: PassReport, before: PassReport) -> None:
+    """Prints the actions, and those of the notes that are new."""
     if report.actions:
         headers = ["SLICE", "WOULD" if report.dry_run else "ACTION", "ON", "REASON"]
-        output.print_table(headers, [astuple(deed) for deed in report.actions])
+        output.print_table(headers, [structs.astuple(row) for row in report.actions])
     said = set(before.notes)
-    slices = defaultdict(list)
-    for note in report.notes:
-        if note not in said:
-            slices[note.note].append(note.slice)
-    for text, names in slices.items():
-        print(f"note: {words.first_of(names)}: {text}")
+    for line in pass_report.note_lines([note for note in report.notes if note not in said]):
+        print(f"note: {line}")
     sys.stdout.flush()

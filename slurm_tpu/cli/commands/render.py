@@ -22,25 +22,28 @@ from pathlib import Path
 from slurm_tpu.cli import output
 from slurm_tpu.config import locate
 from slurm_tpu.config.load import load_config
-from slurm_tpu.core.text import printable
+from slurm_tpu.core.values.text import printable
 from slurm_tpu.errors import Error, UsageError
-from slurm_tpu.slurm import hazards, hostlist, install, rendered, restart, siteconf, steps, version
-from slurm_tpu.slurm.answers import SlurmError
-from slurm_tpu.slurm.client import SlurmClient
-from slurm_tpu.slurm.hazards import Finding
-from slurm_tpu.slurm.render import render
-from slurm_tpu.slurm.target import Target
+from slurm_tpu.slurm import hostlist, version
+from slurm_tpu.slurm.conf import rendered, site_conf
+from slurm_tpu.slurm.conf.checks import hazards, lost_jobs
+from slurm_tpu.slurm.conf.findings import ConfFinding
+from slurm_tpu.slurm.conf.render import install, manual_steps
+from slurm_tpu.slurm.conf.render.files import render
+from slurm_tpu.slurm.conf.target import Target
+from slurm_tpu.slurm.controller.answers import SlurmError
+from slurm_tpu.slurm.controller.client import SlurmClient
 
 
 @dataclass(frozen=True)
-class Report:
+class RenderReport:
     slurm_version: str
     slurm_conf: str
     written: list[str]
     unchanged: list[str]
-    changes: list[steps.Change]
-    steps: list[steps.Step]
-    warnings: list[Finding]
+    changes: list[manual_steps.Change]
+    steps: list[manual_steps.ManualStep]
+    warnings: list[ConfFinding]
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -61,7 +64,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     config_path = locate.find_config(args.config)
     config = load_config(config_path)
-    slurm_conf = _absolute(args.slurm_conf or siteconf.find_slurm_conf())
+    slurm_conf = _absolute(args.slurm_conf or site_conf.find_slurm_conf())
     if args.slurm_conf and not slurm_conf.exists():
         raise UsageError(f"--slurm-conf: there is no file {slurm_conf}")
     if args.slurm_version is None:
@@ -87,13 +90,13 @@ def run(args: argparse.Namespace) -> int:
         *hazards.site_hazards(target),
     ]
     written = install.write_files(out, files)
-    report = Report(
+    report = RenderReport(
         slurm_version=version.spell(target.version),
         slurm_conf=str(slurm_conf),
         written=[str(out / name) for name in written],
         unchanged=[str(out / name) for name in files if name not in written],
-        changes=steps.changes(target),
-        steps=steps.steps(target),
+        changes=manual_steps.changes(target),
+        steps=manual_steps.steps(target),
         warnings=warnings,
     )
     if args.json:
@@ -114,14 +117,14 @@ def _replaces_installed(slurm_conf: Path, out: Path, files: dict[str, str]) -> b
     return install.text_if_any(out / rendered.CONF_FILE) != files[rendered.CONF_FILE]
 
 
-def _job_warnings(target: Target, *, refuse: bool) -> list[Finding]:
+def _job_warnings(target: Target, *, refuse: bool) -> list[ConfFinding]:
     """The jobs that the restart would cost. With `refuse`, they raise Error instead."""
     slurm_conf = target.site.path
     if target.site.our_include is None:
         return []  # Slurm has none of our nodes yet
     os.environ["SLURM_CONF"] = str(slurm_conf)  # so that Slurm's commands follow --slurm-conf
     try:
-        risks = restart.jobs_at_risk(target, SlurmClient(target.config.slurm.bin_dir))
+        risks = lost_jobs.jobs_at_risk(target, SlurmClient(target.config.slurm.bin_dir))
     except SlurmError as failure:
         return list(_unchecked_removals(target, failure))
     if risks and refuse:
@@ -130,65 +133,69 @@ def _job_warnings(target: Target, *, refuse: bool) -> list[Finding]:
             f"nothing was written, as restarting slurmctld on this render would cost jobs:\n{lines}"
             "Undo the edit until those jobs end, cancel them, or pass --force."
         )
-    return [Finding("warning", risk, "let them end before restarting slurmctld") for risk in risks]
+    return [
+        ConfFinding("warning", risk, "let them end before restarting slurmctld") for risk in risks
+    ]
 
 
-def _unchecked_removals(target: Target, failure: SlurmError) -> Iterator[Finding]:
+def _unchecked_removals(target: Target, failure: SlurmError) -> Iterator[ConfFinding]:
     """A stopped slurmctld keeps its jobs, and ends those on removed nodes when it starts."""
     installed = rendered.read_rendered(target.site.path)
     if installed and (removed := installed.nodes.difference(target.nodes)):
         names = hostlist.fold(sorted(removed, key=lambda name: (len(name), name)))
         message = f"this removes {names}, and Slurm did not say whether they have jobs ({failure})"
-        yield Finding("warning", message, "any that they have will end as NODE_FAIL")
+        yield ConfFinding("warning", message, "any that they have will end as NODE_FAIL")
 
 
-def _doubts(target: Target, config_path: Path, version_known: bool) -> Iterator[Finding]:
+def _doubts(target: Target, config_path: Path, version_known: bool) -> Iterator[ConfFinding]:
     slurm_conf = target.site.path
     if not version_known:
         message = f"no slurmctld answered, so this is for Slurm {version.spell(target.version)}"
-        yield Finding("warning", message, "pass --slurm-version")
+        yield ConfFinding("warning", message, "pass --slurm-version")
     if not slurm_conf.exists():
         message = (
             f"there is no {slurm_conf}, so none of your settings is merged "
             "and none of your nodes has a switch"
         )
-        yield Finding("warning", message, "pass --slurm-conf before using these files")
+        yield ConfFinding("warning", message, "pass --slurm-conf before using these files")
     if os.path.realpath(target.folder) != os.path.realpath(slurm_conf.parent):
         message = f"Slurm looks for included files in {slurm_conf.parent}"
-        yield Finding("warning", message, f"render with --out {slurm_conf.parent} to install them")
+        yield ConfFinding(
+            "warning", message, f"render with --out {slurm_conf.parent} to install them"
+        )
     beside = slurm_conf.with_name(locate.FILE_NAME)
     found = beside if beside.exists() else locate.DEFAULT_PATH
     if os.path.realpath(found) != os.path.realpath(config_path):
         message = f"slurmctld's programs will not find the config at {config_path}"
-        yield Finding("warning", message, f"move it to {beside}, or link it there")
+        yield ConfFinding("warning", message, f"move it to {beside}, or link it there")
 
 
-def _barriers(target: Target) -> Iterator[Finding]:
+def _barriers(target: Target) -> Iterator[ConfFinding]:
     """slurmctld answers a program that it cannot run by turning power saving off."""
     user = target.site.get("SlurmUser") or "root"
     for path in (Path(target.programs.resume), target.folder):
         if closed := install.barrier(path, user):
             message = f"{closed} is closed to the SlurmUser {user}, who needs {path}"
-            yield Finding("warning", message, "install it where that user can reach it")
+            yield ConfFinding("warning", message, "install it where that user can reach it")
 
 
-def _jobs_with_no_switch_count(target: Target) -> Iterator[Finding]:
+def _jobs_with_no_switch_count(target: Target) -> Iterator[ConfFinding]:
     """The guard gives --switches=1 to new jobs only."""
     installed = install.text_if_any(target.site.path.with_name(rendered.CONF_FILE))
     turns_optional = target.topology_is_optional and installed and "TopoOptional" not in installed
     if turns_optional and target.has_multi_host:
         message = "under TopoOptional, a TPU job that is already queued could split a slice"
         fix = "before the restart, run `scontrol update jobid=JOB switches=1` on each"
-        yield Finding("warning", message, fix)
+        yield ConfFinding("warning", message, fix)
 
 
-def _old_value(change: steps.Change) -> str:
+def _old_value(change: manual_steps.Change) -> str:
     if change.where:
         return printable(change.old)
     return f"Slurm's default, {change.old}" if change.old else "not set"
 
 
-def _print(report: Report) -> None:
+def _print(report: RenderReport) -> None:
     print(f"Rendered for Slurm {report.slurm_version}:")
     for label, paths in (("wrote    ", report.written), ("unchanged", report.unchanged)):
         for path in paths:

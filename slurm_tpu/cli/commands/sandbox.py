@@ -20,7 +20,7 @@ from pathlib import Path
 from slurm_tpu.cli import output
 from slurm_tpu.config import document
 from slurm_tpu.config.load import load_config
-from slurm_tpu.config.problems import Report
+from slurm_tpu.config.problems import ProblemList
 from slurm_tpu.errors import UsageError
 from slurm_tpu.sandbox import rehearsal, shell, suites
 from slurm_tpu.sandbox.emulator.client import Control
@@ -80,7 +80,7 @@ def run(args: argparse.Namespace) -> int:
 
 def _read(path: Path) -> rehearsal.Document:
     load_config(path)  # so that a fault is reported in the user's own file
-    tree = document.parse_document(document.read_file(path), Report(str(path)))
+    tree = document.parse_document(document.read_file(path), ProblemList(str(path)))
     return dict(tree.plain())
 
 

@@ -20,34 +20,44 @@ from rich.console import Group
 from rich.live import Live
 from rich.text import Text
 
-from slurm_tpu.cli import looking, output
+from slurm_tpu.cli import output, wiring
 from slurm_tpu.cli.arguments import seconds
 from slurm_tpu.config.load import load_config
 from slurm_tpu.config.locate import find_config
-from slurm_tpu.core.stalls import ADVICE, Stall
-from slurm_tpu.core.text import printable
+from slurm_tpu.core.fleet.stalls import ADVICE, Stall
+from slurm_tpu.core.values.states import SliceState
+from slurm_tpu.core.values.text import printable
 from slurm_tpu.errors import UsageError
 from slurm_tpu.reports import status, words
-from slurm_tpu.reports.sight import CLOUD, Sight
-from slurm_tpu.reports.status import Row, State
+from slurm_tpu.reports.partial_snapshot import CLOUD, PartialSnapshot
+from slurm_tpu.reports.status import StatusRow
 
 HEADERS = ("SLICE", "STATE", "JOB", "USER", "ZONE", "TIER", "AGE", "COST/H")
 SOURCE_HEADERS = ("SLURM", "CACHE", "CLOUD")
 _STYLES = {
-    State.RUNNING: "green",
-    **dict.fromkeys((State.ASLEEP, State.STOPPED), "dim"),
-    **dict.fromkeys((State.QUEUED, State.BOOTING, State.RELEASING), "cyan"),
+    SliceState.RUNNING: "green",
+    **dict.fromkeys((SliceState.ASLEEP, SliceState.STOPPED), "dim"),
+    **dict.fromkeys((SliceState.QUEUED, SliceState.BOOTING, SliceState.RELEASING), "cyan"),
     **dict.fromkeys(
-        (State.IDLE, State.KEPT, State.REPAIRING, State.BENCHED, State.DRAINED), "yellow"
+        (
+            SliceState.IDLE,
+            SliceState.KEPT,
+            SliceState.REPAIRING,
+            SliceState.BENCHED,
+            SliceState.DRAINED,
+        ),
+        "yellow",
     ),
-    **dict.fromkeys((State.LOST, State.LEAKED, State.STRAY, State.UNKNOWN), "bold red"),
+    **dict.fromkeys(
+        (SliceState.LOST, SliceState.LEAKED, SliceState.STRAY, SliceState.UNKNOWN), "bold red"
+    ),
 }
 
 
-class Report(msgspec.Struct, frozen=True):
+class StatusReport(msgspec.Struct, frozen=True):
     time: float
     missing: dict[str, str]
-    slices: list[Row]
+    slices: list[StatusRow]
     stalls: list[Stall] = []
 
 
@@ -64,14 +74,14 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     config = load_config(find_config(args.config))
     with output.progress("asking Slurm and the cloud"):
-        lookout = looking.real_lookout(config)
-        report = _report(lookout.look(), args)
+        observer = wiring.read_only_observer(config)
+        report = _report(observer.observe(), args)
 
-    def reports() -> Iterator[Report]:
+    def reports() -> Iterator[StatusReport]:
         yield report
         while True:
-            lookout.ports.runtime.sleep(args.interval)
-            yield _report(looking.real_lookout(config, lookout.ports).look(), args)
+            observer.ports.runtime.sleep(args.interval)
+            yield _report(wiring.read_only_observer(config, observer.ports).observe(), args)
 
     known = {*(each.name for each in config.nodesets), *(row.nodeset for row in report.slices)}
     if args.nodeset and args.nodeset not in known and CLOUD not in report.missing:
@@ -84,19 +94,19 @@ def run(args: argparse.Namespace) -> int:
         output.print_json(report)
     else:
         _print(report, args.wide)
-    looking.complain(report.missing)
+    output.warn_of_missing(report.missing)
     return int(bool(report.missing))
 
 
-def _report(sight: Sight, args: argparse.Namespace) -> Report:
-    rows = [row for row in status.rows(sight) if args.nodeset in (None, row.nodeset)]
+def _report(observed: PartialSnapshot, args: argparse.Namespace) -> StatusReport:
+    rows = [row for row in status.rows(observed) if args.nodeset in (None, row.nodeset)]
     if args.active:
-        rows = [row for row in rows if row.state is not State.ASLEEP or row.disagreements]
-    stalls = [stall for stall in sight.stalls if args.nodeset in (None, stall.nodeset)]
-    return Report(sight.snapshot.now, sight.missing, rows, stalls)
+        rows = [row for row in rows if row.state is not SliceState.ASLEEP or row.disagreements]
+    stalls = [stall for stall in observed.stalls if args.nodeset in (None, stall.nodeset)]
+    return StatusReport(observed.snapshot.now, observed.missing, rows, stalls)
 
 
-def _watch(reports: Iterator[Report], args: argparse.Namespace) -> None:
+def _watch(reports: Iterator[StatusReport], args: argparse.Namespace) -> None:
     if sys.stdout.isatty() and not args.json:
         with Live(auto_refresh=False, screen=True) as live:
             for report in reports:
@@ -105,37 +115,39 @@ def _watch(reports: Iterator[Report], args: argparse.Namespace) -> None:
         if args.json:
             print(msgspec.json.encode(report).decode())
         else:
-            print(looking.local_time(report.time))
+            print(output.local_time(report.time))
             _print(report, args.wide)
             print()
         sys.stdout.flush()
-        looking.complain(report.missing)
+        output.warn_of_missing(report.missing)
 
 
-def _screen(report: Report, wide: bool) -> Group:
+def _screen(report: StatusReport, wide: bool) -> Group:
     """What matters most comes first, as the screen cuts off the rest."""
-    rows = sorted(report.slices, key=lambda row: (not row.disagreements, row.state is State.ASLEEP))
+    rows = sorted(
+        report.slices, key=lambda row: (not row.disagreements, row.state is SliceState.ASLEEP)
+    )
     return Group(
-        Text(f"{looking.local_time(report.time)}  {_summary(report.slices)}", "bold"),
-        *(Text(complaint, "bold red") for complaint in looking.complaints(report.missing)),
+        Text(f"{output.local_time(report.time)}  {_summary(report.slices)}", "bold"),
+        *(Text(complaint, "bold red") for complaint in output.missing_sources(report.missing)),
         *_stalls(report),
         output.table(*_table(rows, wide)),
         *_remarks(rows),
     )
 
 
-def _print(report: Report, wide: bool) -> None:
+def _print(report: StatusReport, wide: bool) -> None:
     output.print_table(*_table(report.slices, wide))
     print(f"\n{_summary(report.slices)}")
     for remark in (*_stalls(report), *_remarks(report.slices)):
-        looking.print_line(remark)
+        output.print_line(remark)
 
 
-def _table(rows: list[Row], wide: bool) -> tuple[tuple[str, ...], list[list[output.Cell]]]:
+def _table(rows: list[StatusRow], wide: bool) -> tuple[tuple[str, ...], list[list[output.Cell]]]:
     return HEADERS + SOURCE_HEADERS * wide, [_cells(row, wide) for row in rows]
 
 
-def _cells(row: Row, wide: bool) -> list[output.Cell]:
+def _cells(row: StatusRow, wide: bool) -> list[output.Cell]:
     return [
         row.slice,
         Text(row.state.value + "!" * bool(row.disagreements), _STYLES[row.state]),
@@ -149,9 +161,9 @@ def _cells(row: Row, wide: bool) -> list[output.Cell]:
     ]
 
 
-def _summary(rows: list[Row]) -> str:
+def _summary(rows: list[StatusRow]) -> str:
     counts = Counter(row.state for row in rows)
-    states = ", ".join(f"{counts[state]} {state.value}" for state in State if counts[state])
+    states = ", ".join(f"{counts[state]} {state.value}" for state in SliceState if counts[state])
     known = sum(row.hourly_cost or 0 for row in rows)
     unknown = sum(row.hourly_cost is None for row in rows)
     costs = [f"{words.dollars(known)} an hour"] if known or not unknown else []
@@ -159,11 +171,11 @@ def _summary(rows: list[Row]) -> str:
     return f"{states or 'no slices'}; {', and '.join(costs)}"
 
 
-def _stalls(report: Report) -> Iterator[Text]:
+def _stalls(report: StatusReport) -> Iterator[Text]:
     return (Text(printable(f"! {stall.message}; {ADVICE}"), "red") for stall in report.stalls)
 
 
-def _remarks(rows: list[Row]) -> Iterator[Text]:
+def _remarks(rows: list[StatusRow]) -> Iterator[Text]:
     """A remark that many slices share is made once."""
     slices: dict[tuple[str, str], list[str]] = {}
     for row in rows:

@@ -22,16 +22,16 @@ from msgspec import structs
 from rich.console import Console
 from rich.text import Text
 
-from slurm_tpu.cli import looking, output
+from slurm_tpu.cli import output
 from slurm_tpu.cli.arguments import moment
 from slurm_tpu.cli.folders import shared_folder
 from slurm_tpu.config.load import load_config
 from slurm_tpu.config.locate import find_config
-from slurm_tpu.core.text import printable
+from slurm_tpu.core.values.text import printable
 from slurm_tpu.errors import UsageError
 from slurm_tpu.reports import words
-from slurm_tpu.reports.meter import Activity
-from slurm_tpu.reports.usage import GROUPINGS, TOTAL, Line, Usage, Window, Zone, usage
+from slurm_tpu.reports.billed_time import Activity
+from slurm_tpu.reports.usage import GROUPINGS, TOTAL, Usage, UsageLine, Window, Zone, usage
 from slurm_tpu.state.cache import Cache
 from slurm_tpu.state.folder import StateError
 from slurm_tpu.state.ledger import Ledger
@@ -45,7 +45,7 @@ _BARS = {
     Activity.LEAKED: ("▓", "red"),
 }
 _LONGEST_BAR = 30
-_ZONE_HEADERS = ("ZONE", "TIER", "STARTS", "REFUSED", "PREEMPTED", "PER_100H", "READY", "P90")
+_ZONE_HEADERS = ("ZONE", "TIER", "STARTS", "REFUSED", "PREEMPTED", "PREEMPTED/100H", "READY", "P90")
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -86,19 +86,19 @@ def run(args: argparse.Namespace) -> int:
 def _with_tpus(cache: Cache, now: float) -> set[str] | None:
     """None where the cache cannot tell."""
     try:
-        memory = cache.read(now)
+        cache_state = cache.read(now)
     except StateError:
         return None
-    if memory.born_at == now:
+    if cache_state.born_at == now:
         return None
-    return {name for name, record in memory.records.items() if record.ref}
+    return {name for name, record in cache_state.records.items() if record.ref}
 
 
 def _print(report: Usage, only_zones: bool) -> None:
     if not report.lines and not report.zones:
         print("no TPU was used in that time")
         return
-    print(f"{looking.local_time(report.since)} to {looking.local_time(report.until)}\n")
+    print(f"{output.local_time(report.since)} to {output.local_time(report.until)}\n")
     if report.lines and not only_zones:
         _print_lines(report)
         print()
@@ -120,24 +120,24 @@ def _print_lines(report: Usage) -> None:
         print(f"? {total.unpriced_chip_hours:,.2f} chip-hours have no price; set `prices`")
 
 
-def _print_with_bars(headers: list[str], rows: list[list[str]], lines: list[Line]) -> None:
+def _print_with_bars(headers: list[str], rows: list[list[str]], lines: list[UsageLine]) -> None:
     """The longest bar takes what room the figures leave."""
     taken = sum(max(map(len, column)) + 3 for column in zip(headers, *rows, strict=True))
     room = min(max(Console().width - taken, 1), _LONGEST_BAR)
     bars = [_bar(line, room / (lines[0].chip_hours[TOTAL] or 1)) for line in lines]
     output.print_table([*headers, ""], [[*r, b] for r, b in zip_longest(rows, bars, fillvalue="")])
     keys = (Text(f"{mark} {part.value}", style) for part, (mark, style) in _BARS.items())
-    looking.print_line(Text("  ").join(keys))
+    output.print_line(Text("  ").join(keys))
 
 
-def _line_cells(line: Line) -> list[str]:
+def _line_cells(line: UsageLine) -> list[str]:
     cost = words.dollars(line.cost[TOTAL])
     if line.cost[TOTAL] is None and line.known_cost:
         cost = f"{words.dollars(line.known_cost)}+?"
     return [line.name or "(none)", *(f"{line.chip_hours[part]:,.2f}" for part in _PARTS), cost]
 
 
-def _bar(line: Line, scale: float) -> Text:
+def _bar(line: UsageLine, scale: float) -> Text:
     bar = Text()
     ends = accumulate(line.chip_hours[activity.value] * scale for activity in _BARS)
     for (mark, style), end in zip(_BARS.values(), ends, strict=True):

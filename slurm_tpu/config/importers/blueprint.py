@@ -7,7 +7,7 @@ from msgspec import Struct
 
 from slurm_tpu.config.importers.cluster import (
     TOOLKIT_IMAGE,
-    Cluster,
+    ImportedCluster,
     Partition,
     Settings,
     cluster_name_from,
@@ -77,7 +77,7 @@ class _Blueprint(Struct):
     vars: Settings = {}
 
 
-def from_blueprint(settings: Settings, source: str, variables: dict[str, str]) -> Cluster:
+def from_blueprint(settings: Settings, source: str, variables: dict[str, str]) -> ImportedCluster:
     blueprint = shaped(settings, _Blueprint, source)
     blueprint.vars |= variables
     return _Reader(blueprint, source).cluster()
@@ -93,7 +93,7 @@ class _Reader:
         self._scope = Scope({"vars": blueprint.vars})
         self._left_behind: list[str] = []
 
-    def cluster(self) -> Cluster:
+    def cluster(self) -> ImportedCluster:
         for network in self._of_kind(*_NETWORKS):
             self._scope.names[network.id] = self._network_outputs(network)
         nodesets = {module.id: self._nodeset(module) for module in self._of_kind(_NODESET)}
@@ -107,7 +107,7 @@ class _Reader:
         others = [module.id for module in self._modules if module.kind not in read]
         if others:
             self._left_behind.append(f"modules that are not TPU nodesets: {', '.join(others)}")
-        return Cluster(
+        return ImportedCluster(
             name=str(inputs.get("slurm_cluster_name", derived_name)),
             project_id=str(inputs.get("project_id", "")),
             nodesets=list(nodesets.values()),

@@ -24,7 +24,7 @@ class Partition(Struct, kw_only=True):
     suspend_timeout: str = ""
 
 
-class Cluster(Struct, kw_only=True):
+class ImportedCluster(Struct, kw_only=True):
     name: str = ""
     project_id: str = ""
     controller: str = ""

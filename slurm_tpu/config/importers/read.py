@@ -5,16 +5,16 @@ from typing import Any
 
 from slurm_tpu.config.document import parse_document, read_file
 from slurm_tpu.config.importers.blueprint import from_blueprint
-from slurm_tpu.config.importers.cluster import Cluster, Settings, pruned, shaped
+from slurm_tpu.config.importers.cluster import ImportedCluster, Settings, pruned, shaped
 from slurm_tpu.config.importers.tfvars import parse_tfvars
 from slurm_tpu.config.importers.variables import from_generated, from_variables
-from slurm_tpu.config.problems import Report
+from slurm_tpu.config.problems import ProblemList
 
 # Newer releases keep these beside config.yaml, one file each.
 _FOLDERS = {"nodeset_tpu": "nodeset_tpu_configs", "partitions": "partition_configs"}
 
 
-def read_cluster(path: Path, variables: dict[str, str]) -> Cluster:
+def read_cluster(path: Path, variables: dict[str, str]) -> ImportedCluster:
     """`variables` override the file's own, as they would on Terraform's command line."""
     source = str(path)
     settings = _settings(path)
@@ -26,12 +26,12 @@ def read_cluster(path: Path, variables: dict[str, str]) -> Cluster:
         cluster = from_generated(_beside(path, settings) | settings | variables, source)
     if not cluster.nodesets:
         fix = "give a blueprint, a .tfvars file or a generated config.yaml that has one"
-        raise Report(source).fatal(0, "no TPU nodeset found", fix)
+        raise ProblemList(source).fatal(0, "no TPU nodeset found", fix)
     return cluster
 
 
 def _settings(path: Path) -> Settings:
-    report = Report(str(path))
+    report = ProblemList(str(path))
     if path.suffix.lower() == ".tf":
         raise report.fatal(0, "Terraform's code cannot be read", "give its .tfvars or config.yaml")
     data = read_file(path)

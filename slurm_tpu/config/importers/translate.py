@@ -8,7 +8,7 @@ import yaml
 from msgspec import Struct
 
 from slurm_tpu.config import keys, slurm_options
-from slurm_tpu.config.importers.cluster import Cluster, Partition, Settings, is_true, pruned
+from slurm_tpu.config.importers.cluster import ImportedCluster, Partition, Settings, is_true, pruned
 from slurm_tpu.config.importers.node_counts import node_count_notes
 from slurm_tpu.config.problems import Invalid
 from slurm_tpu.config.scalars import FLAG
@@ -32,12 +32,12 @@ class Translation(Struct, frozen=True):
     changed: list[str]
 
 
-def translate(cluster: Cluster) -> Translation:
+def translate(cluster: ImportedCluster) -> Translation:
     return _Translator(cluster).translation()
 
 
 class _Translator:
-    def __init__(self, cluster: Cluster) -> None:
+    def __init__(self, cluster: ImportedCluster) -> None:
         self._cluster = cluster
         self._not_carried = list(cluster.left_behind)
         self._changed = [*_ALWAYS_CHANGED, *cluster.assumed]

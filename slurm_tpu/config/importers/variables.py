@@ -7,7 +7,7 @@ from msgspec import Struct
 
 from slurm_tpu.config.importers.cluster import (
     TOOLKIT_IMAGE,
-    Cluster,
+    ImportedCluster,
     Partition,
     Settings,
     cluster_name_from,
@@ -50,7 +50,7 @@ class _Surroundings(Struct, kw_only=True):
     controller_hybrid_config: Settings = {}
 
 
-def from_generated(settings: Settings, source: str) -> Cluster:
+def from_generated(settings: Settings, source: str) -> ImportedCluster:
     """A whole cluster's settings, or one nodeset's."""
     if "nodeset_name" in settings:
         nodeset = dict(settings)
@@ -60,7 +60,7 @@ def from_generated(settings: Settings, source: str) -> Cluster:
     host = found.slurm_control_addr or found.slurm_control_host
     first_port = found.slurm_control_host_port.partition("-")[0]
     others = sorted(settings.keys() - set(found.__struct_fields__))
-    return Cluster(
+    return ImportedCluster(
         name=found.slurm_cluster_name or cluster_name_from(found.deployment_name),
         project_id=found.project_id or found.project,
         controller=f"{host}:{first_port}" if host and first_port else host,
@@ -75,7 +75,7 @@ def from_generated(settings: Settings, source: str) -> Cluster:
     )
 
 
-def from_variables(settings: Settings, source: str) -> Cluster:
+def from_variables(settings: Settings, source: str) -> ImportedCluster:
     read = from_generated if "nodeset_name" in settings else _whole
     cluster = read(settings, source)
     from_toolkit = "deployment_name" in settings
@@ -93,7 +93,7 @@ def from_variables(settings: Settings, source: str) -> Cluster:
     return cluster
 
 
-def _whole(settings: Settings, source: str) -> Cluster:
+def _whole(settings: Settings, source: str) -> ImportedCluster:
     top = shaped(settings, _Surroundings, source)
     rest = {key: value for key, value in settings.items() if key not in top.__struct_fields__}
     hybrid = top.controller_hybrid_config if is_true(top.enable_hybrid) else {}

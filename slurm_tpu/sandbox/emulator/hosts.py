@@ -5,7 +5,7 @@ from typing import Protocol
 
 
 @dataclass(frozen=True)
-class Host:
+class BootedVm:
     """One VM of a TPU, for the length of one boot."""
 
     id: str  # names its boot disk: the same after a stop and a start
@@ -27,11 +27,11 @@ class Hosts(Protocol):
     Calls for one worker of one TPU name come in order; all others come side by side.
     """
 
-    def boot(self, host: Host) -> None:
+    def boot(self, host: BootedVm) -> None:
         """Power on and launch the startup script. The TPU has just turned READY."""
 
-    def halt(self, host: Host) -> None:
+    def halt(self, host: BootedVm) -> None:
         """Power off, and keep the disk."""
 
-    def discard(self, host: Host) -> None:
+    def discard(self, host: BootedVm) -> None:
         """The disk of a halted host is gone for good."""

@@ -3,7 +3,7 @@
 import ipaddress
 from functools import cache
 
-from slurm_tpu.sandbox.emulator.hosts import Host, Hosts
+from slurm_tpu.sandbox.emulator.hosts import BootedVm, Hosts
 from slurm_tpu.sandbox.emulator.resources import Node, Vm
 from slurm_tpu.sandbox.emulator.status import ApiError, Code, bad_request, rate_limited
 from slurm_tpu.sandbox.emulator.timeline import Timeline
@@ -102,9 +102,9 @@ class Machines:
                 return address
 
 
-def _host(vm: Vm) -> Host:
+def _host(vm: Vm) -> BootedVm:
     node = vm.node
-    return Host(
+    return BootedVm(
         id=f"vm{vm.disk}",
         hostname=vm.hostname,
         address=vm.addresses[0],

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from functools import partial
 
 from slurm_tpu.sandbox.emulator.api import Api
-from slurm_tpu.sandbox.emulator.hosts import Host, Hosts
+from slurm_tpu.sandbox.emulator.hosts import BootedVm, Hosts
 
 log = logging.getLogger(__name__)
 
@@ -74,20 +74,20 @@ class Power:
         self._changed = threading.Condition()
         self._backlogs: dict[tuple[str, int], deque[Callable[[], None]]] = {}
 
-    def boot(self, host: Host) -> None:
+    def boot(self, host: BootedVm) -> None:
         self._submit(self._hosts.boot, host)
 
-    def halt(self, host: Host) -> None:
+    def halt(self, host: BootedVm) -> None:
         self._submit(self._hosts.halt, host)
 
-    def discard(self, host: Host) -> None:
+    def discard(self, host: BootedVm) -> None:
         self._submit(self._hosts.discard, host)
 
     def finish(self) -> None:
         with self._changed:
             self._changed.wait_for(lambda: not self._backlogs)
 
-    def _submit(self, action: Callable[[Host], None], host: Host) -> None:
+    def _submit(self, action: Callable[[BootedVm], None], host: BootedVm) -> None:
         # By name, so that a TPU's successor cannot boot while its own host still runs slurmd.
         worker = (host.tpu, host.worker)
         with self._changed:

@@ -1,0 +1,202 @@
+"""What slices share within one plan. Each part keeps its own rule, and this joins them."""
+
+from msgspec import structs
+
+from slurm_tpu.config.model import Config, Nodeset
+from slurm_tpu.core.fleet import breakers
+from slurm_tpu.core.fleet.breakers import Breakers
+from slurm_tpu.core.fleet.cooldowns import Cooldowns
+from slurm_tpu.core.fleet.job_slices import JobSlices
+from slurm_tpu.core.fleet.limits import Limits
+from slurm_tpu.core.fleet.places import Place, ladder
+from slurm_tpu.core.fleet.throttles import Throttles
+from slurm_tpu.core.values import effects, labels
+from slurm_tpu.core.values.cache_state import CacheState, Refusal, RolloutProgress, SliceRecord
+from slurm_tpu.core.values.cloud import EVERY_ZONE, Ref
+from slurm_tpu.core.values.inventory import Inventory
+from slurm_tpu.core.values.reasons import RENDER_AGAIN
+from slurm_tpu.core.values.snapshot import Snapshot
+from slurm_tpu.core.values.step import Step
+from slurm_tpu.core.values.view import SliceView
+
+_SHORTFALL_LIFE = 24 * 3600
+_LAST_PLACE_COOLDOWN = 60  # with nowhere else to go, a longer one would only keep the job waiting
+_BLANK = SliceRecord()
+
+
+class Fleet:
+    """Each step that is taken is folded in by `accept`, before the next slice is decided."""
+
+    def __init__(self, snapshot: Snapshot, inventory: Inventory) -> None:
+        cached, config, now = snapshot.cache_state, snapshot.config, snapshot.now
+        self.snapshot = snapshot
+        self.inventory = inventory
+        self.ladders = {nodeset.name: ladder(nodeset) for nodeset in config.nodesets}
+        self.limits = Limits(snapshot, inventory, self.ladders)
+        self.cooldowns = Cooldowns(cached, now)
+        self.breakers = Breakers(cached, config)
+        self.throttles = Throttles(cached, now)
+        self.job_slices = JobSlices(snapshot)
+        self.shortfalls = dict(cached.shortfalls)
+        self._records = dict(cached.records)
+        self._requests = dict(cached.requests)
+        self._benches = dict(cached.benches)
+        self._rollouts = dict(cached.rollouts)
+        self._projects = set(cached.projects)
+        self._specs: dict[str, str] = {}
+
+    def open_places(self, nodeset: Nodeset, name: str = "") -> list[Place]:
+        """Those with no cool-down, and with room if the named slice is left out."""
+        return [
+            place
+            for place in self.ladders[nodeset.name]
+            if not self.cooldowns.of(place)
+            and ((room := self.limits.room(nodeset, place, name)) is None or room > 0)
+        ]
+
+    def place_of(self, nodeset: Nodeset, ref: Ref, rung: str, queued: bool) -> Place | None:
+        """Where on today's ladder a TPU is, if anywhere."""
+        places = self.ladders[nodeset.name] if ref.project == nodeset.project_id else ()
+        matches = (place for place in places if (place.label, place.zone) == (rung, ref.zone))
+        return min(matches, key=lambda place: place.rung.queued != queued, default=None)
+
+    def room_is_coming(self, nodeset: Nodeset) -> bool:
+        """Whether a slice is leaving a rung whose limit may be all that stands in the way."""
+        places = self.ladders[nodeset.name]
+        limited = {p.label for p in places if p.rung.max_slices and not self.cooldowns.of(p)}
+        return self.limits.releasing_from(nodeset, limited)
+
+    def why_not_create(self, nodeset: Nodeset, name: str = "") -> str:
+        snapshot = self.snapshot
+        if cause := self.stopped_holder(name) or snapshot.policy.no_creating:
+            return cause
+        if not snapshot.config.tpu:
+            return "TPUs are switched off; set `tpu: true` in the config"
+        if snapshot.site.slice_size(nodeset.name) not in (None, 1, nodeset.accelerator.hosts):
+            return f"Slurm's slices of {nodeset.name} have another size; {RENDER_AGAIN}"
+        return self.breakers.cause(nodeset)
+
+    def bench_cause(self, nodeset: Nodeset) -> str:
+        """Why the nodeset's sleeping slices should get no jobs for now."""
+        exhausted = nodeset.name in self._benches and not self.open_places(nodeset)
+        return self.breakers.cause(nodeset) or (self._benches[nodeset.name] if exhausted else "")
+
+    def stopped_holder(self, name: str) -> str:
+        """Words on a stopped process that has claimed the slice, if any has.
+
+        Others may release such a slice, but not give it a new TPU, which that process could
+        delete as it goes on.
+        """
+        pid = self.snapshot.policy.stopped_holders.get(name)
+        return f"process {pid} is stopped, and has claimed it; `kill -CONT {pid}`" if pid else ""
+
+    def spec(self, nodeset: Nodeset) -> str:
+        """The spec label that a new TPU would get."""
+        if nodeset.name not in self._specs:
+            self._specs[nodeset.name] = labels.spec_hash(self.snapshot.config, nodeset)
+        return self._specs[nodeset.name]
+
+    def rollout(self, nodeset: Nodeset) -> RolloutProgress | None:
+        """How far a rollout to today's config has come, if one has begun."""
+        progress = self._rollouts.get(nodeset.name)
+        return progress if progress and progress.target == self._target(nodeset) else None
+
+    def accept(self, view: SliceView, step: Step) -> None:
+        record, request = step.record, self._requests.get(view.name)
+        self._records[view.name] = record if view.slice or record.ref else _BLANK
+        self.limits.update(view.name, self._records[view.name])
+        if request and request.at <= record.last_request_at:
+            del self._requests[view.name]
+        if record.ref:
+            self._projects.add(record.ref.project)
+        for effect in step.effects if view.slice else ():
+            self._apply(view.nodeset, effect)
+
+    def cache_state(self) -> CacheState:
+        """The cache as the accepted steps leave it."""
+        snapshot = self.snapshot
+        nodesets = {nodeset.name: nodeset for nodeset in snapshot.config.nodesets}
+        return structs.replace(
+            snapshot.cache_state,
+            requests=self._requests,
+            records={name: kept for name, kept in self._records.items() if kept != _BLANK},
+            cooldowns=self.cooldowns.by_place,
+            preemptions=self.cooldowns.preemptions,
+            benches={
+                name: cause
+                for name, cause in self._benches.items()
+                if name in nodesets and not self.open_places(nodesets[name])
+            },
+            breakers=self.breakers.by_nodeset,
+            throttles=self.throttles.paces(),
+            projects=frozenset(self._projects - self._emptied_projects()),
+            shortfalls={
+                group: shortfall
+                for group, shortfall in self.shortfalls.items()
+                if snapshot.now < shortfall.started_at + _SHORTFALL_LIFE
+                and not any(j.state == "RUNNING" for j in snapshot.slurm.index.components(group))
+            },
+            rollouts={name: kept for name, kept in self._rollouts.items() if name in nodesets},
+        )
+
+    def _apply(self, nodeset: Nodeset, effect: effects.FleetEffect) -> None:
+        match effect:
+            case Refusal():
+                self.cooldowns.add(effect)
+            case effects.RateLimited(verb):
+                self.throttles.trip(verb)
+            case effects.Booted():
+                self.breakers.close(nodeset)
+            case effects.BootFailed(cause):
+                self.breakers.count_failure(nodeset, cause)
+            case effects.PreemptedEarly(place):
+                self._count_preemption(nodeset, place)
+            case effects.FellShort(job, shortfall):
+                self.shortfalls[job] = shortfall
+            case effects.RolloutAdvanced(proven):
+                last = self.rollout(nodeset)
+                proven |= last is not None and last.proven
+                self._rollouts[nodeset.name] = RolloutProgress(self._target(nodeset), proven)
+            case effects.Exhausted(cause):
+                self._benches[nodeset.name] = cause
+
+    def _count_preemption(self, nodeset: Nodeset, key: str) -> None:
+        last_place = all(place.key == key for place in self.open_places(nodeset))
+        seconds = nodeset.timeouts.cooldown
+        seconds = min(seconds, _LAST_PLACE_COOLDOWN) if last_place else seconds
+        if (cooldown := self.cooldowns.count_preemption(key, seconds)) and last_place:
+            self._benches[nodeset.name] = f"{cooldown.fault.message}; next try in {seconds} s"
+
+    def _target(self, nodeset: Nodeset) -> str:
+        """What a rollout leads to: a TPU's spec, and the places where it may be."""
+        places = [place.key for place in self.ladders[nodeset.name]]
+        return labels.target_hash(self.spec(nodeset), places)
+
+    def _emptied_projects(self) -> set[str]:
+        """Projects that have left the config, and in which we have seen nothing remain."""
+        cloud = self.snapshot.cloud
+        left = self._projects.difference(self.snapshot.config.projects)
+        if not left:
+            return left
+        left -= {project for project, _ in cloud.unreadable}
+        left -= {each.ref.project for found in self.inventory.ours.values() for each in found}
+        left -= {record.ref.project for record in self._records.values() if record.ref}
+        return {project for project in left if (project, EVERY_ZONE) in cloud.listed}
+
+
+def benched_nodesets(cached: CacheState, config: Config) -> set[str]:
+    """Those that the cache shows with no open place, or with an open breaker."""
+    tripped = (name for name, each in cached.breakers.items() if breakers.is_open(each, config))
+    return {*cached.benches, *tripped}
+
+
+def reset_nodesets(cached: CacheState, nodesets: list[Nodeset]) -> CacheState:
+    """The cache without their breakers, benches and cool-downs."""
+    names = {nodeset.name for nodeset in nodesets}
+    places = {place.key for nodeset in nodesets for place in ladder(nodeset)}
+    return structs.replace(
+        cached,
+        breakers={name: kept for name, kept in cached.breakers.items() if name not in names},
+        benches={name: kept for name, kept in cached.benches.items() if name not in names},
+        cooldowns={key: kept for key, kept in cached.cooldowns.items() if key not in places},
+    )

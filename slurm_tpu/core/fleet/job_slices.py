@@ -1,0 +1,28 @@
+"""Which slices each job has, whether it is an ordinary job or a heterogeneous one."""
+
+from functools import cached_property
+
+from slurm_tpu.core.values.slices import Slice
+from slurm_tpu.core.values.snapshot import Snapshot
+
+
+class JobSlices:
+    def __init__(self, snapshot: Snapshot) -> None:
+        self._snapshot = snapshot
+        self._by_group: dict[int, list[Slice]] = {}
+
+    def of(self, group: int) -> list[Slice]:
+        """Every slice that the job holds, in all its components, by name."""
+        if group not in self._by_group:
+            components = self._snapshot.slurm.index.components(group)
+            found = (self.with_host(host) for job in components for host in job.hosts)
+            by_name = {slice_.name: slice_ for slice_ in found if slice_}
+            self._by_group[group] = [by_name[name] for name in sorted(by_name)]
+        return self._by_group[group]
+
+    def with_host(self, host: str) -> Slice | None:
+        return self._by_host.get(host)
+
+    @cached_property
+    def _by_host(self) -> dict[str, Slice]:
+        return {host: slice_ for slice_ in self._snapshot.slices.values() for host in slice_.hosts}

@@ -1,0 +1,95 @@
+"""Choosing one zone for each job that waits on several slices."""
+
+from collections import Counter, defaultdict
+
+from msgspec import structs
+
+from slurm_tpu.core.fleet.fleet import Fleet
+from slurm_tpu.core.values import calls
+from slurm_tpu.core.values.cache_state import Phase, SliceRecord
+from slurm_tpu.core.values.cloud import TpuState
+from slurm_tpu.core.values.jobs import Job
+from slurm_tpu.core.values.slices import Slice
+from slurm_tpu.core.values.snapshot import Snapshot
+from slurm_tpu.core.values.view import Placement, SliceView
+
+_Member = tuple[Slice, SliceRecord]
+_BLANK = SliceRecord()
+
+
+def place_jobs(views: list[SliceView], fleet: Fleet) -> list[SliceView]:
+    """The same views, with `placement` filled in. All of a job's slices share one."""
+    placements: dict[int, Placement | None] = {}
+
+    def placed(view: SliceView) -> SliceView:
+        if (job := view.waiting_job) is None:
+            return view
+        if job.group not in placements:
+            placements[job.group] = _place(job, fleet)
+        return structs.replace(view, placement=placements[job.group])
+
+    return [placed(view) for view in views]
+
+
+def _place(job: Job, fleet: Fleet) -> Placement | None:
+    slices, snapshot = fleet.job_slices.of(job.group), fleet.snapshot
+    if len(slices) < 2:
+        return None
+    members = [(each, snapshot.cache_state.records.get(each.name, _BLANK)) for each in slices]
+    by_nodeset = defaultdict(list)
+    for slice_ in slices:
+        by_nodeset[slice_.nodeset.name].append(slice_.name)
+    return Placement(
+        job=job,
+        slices={nodeset: frozenset(names) for nodeset, names in by_nodeset.items()},
+        zones=_zones(members, job.group, fleet),
+        granted=frozenset(s.name for s, record in members if _granted(record, job.group, snapshot)),
+    )
+
+
+def _zones(members: list[_Member], group: int, fleet: Fleet) -> tuple[str, ...] | None:
+    """The zones that can hold them all: first those that hold most, then in the ladder's order."""
+    nodesets = {slice_.nodeset.name: slice_.nodeset for slice_, _ in members}
+    common = set.intersection(*(set(nodeset.zones) for nodeset in nodesets.values()))
+    if not common:
+        return None
+    held = [_zone_held(member, fleet) for member in members]
+    options = [_options(m, zone, group, fleet) for m, zone in zip(members, held, strict=True)]
+    viable, counts = common.intersection(*options), Counter(held)
+    return tuple(sorted((z for z in options[0] if z in viable), key=lambda zone: -counts[zone]))
+
+
+def _options(member: _Member, held: str | None, group: int, fleet: Fleet) -> list[str]:
+    """The zones that one slice has a TPU in, or could still get one in."""
+    slice_, record = member
+    if record.phase is Phase.RUNNING:
+        # One that was up before the job came binds nobody. One made for it can no longer move.
+        return [held] if held and record.woken_for == group else list(slice_.nodeset.zones)
+    refused = {r.place for r in record.refusals} if record.phase is Phase.WAKING else set()
+    places = fleet.open_places(slice_.nodeset, slice_.name)
+    zones = [place.zone for place in places if place.key not in refused]
+    return list(dict.fromkeys([*zones, held] if held else zones))
+
+
+def _zone_held(member: _Member, fleet: Fleet) -> str | None:
+    """Where its TPU is. A create under way where others have just been refused does not count."""
+    slice_, record = member
+    if record.ref is None:
+        return None
+    found = fleet.snapshot.cloud.slices.get(record.ref)
+    if (found.state if found else record.seen) is TpuState.READY:
+        return record.ref.zone
+    places = fleet.ladders[slice_.nodeset.name]
+    here = (
+        place for place in places if (place.label, place.zone) == (record.rung, record.ref.zone)
+    )
+    return None if any(map(fleet.cooldowns.of, here)) else record.ref.zone
+
+
+def _granted(record: SliceRecord, group: int, snapshot: Snapshot) -> bool:
+    awake = record.phase in (Phase.WAKING, Phase.RUNNING)
+    if record.ref is None or record.woken_for != group or not awake:
+        return False
+    if record.call is None or record.ready_at or record.registered:
+        return record.seen is not None
+    return calls.call_failure(record.call, snapshot.cloud, snapshot.now) is None

@@ -1,0 +1,58 @@
+"""The pace that all processes share once the cloud has reported a rate limit."""
+
+from collections import Counter
+from collections.abc import Iterable
+
+from slurm_tpu.core.values.cache_state import CacheState, Throttle, Verb
+
+PAUSE = 3.0
+_BURST_GAP = 0.2
+_FULL_SPEED = 512
+_LIFE = 120
+
+
+def tripped(now: float) -> Throttle:
+    """The pace just after a rate limit."""
+    return Throttle(next_at=now + PAUSE)
+
+
+def allowance(throttle: Throttle, now: float) -> int:
+    """How many calls may go now."""
+    # A pause that ends further off than any we set means that the clock was put back.
+    return 0 if now < throttle.next_at <= now + 2 * PAUSE else throttle.burst
+
+
+def spent(throttle: Throttle, calls: int, now: float) -> Throttle | None:
+    """The pace after a burst of calls, or None once it no longer binds."""
+    burst = throttle.burst + calls
+    return Throttle(now + _BURST_GAP, burst) if burst < _FULL_SPEED else None
+
+
+class Throttles:
+    """Counts one plan's calls against the pace of each verb."""
+
+    def __init__(self, cached: CacheState, now: float) -> None:
+        self._now = now
+        self._paces = dict(cached.throttles)
+        self._sent: Counter[str] = Counter()
+
+    def may_send(self, verb: Verb) -> bool:
+        pace = self._paces.get(verb.value)
+        return not pace or self._sent[verb.value] < allowance(pace, self._now)
+
+    def count(self, verbs: Iterable[Verb]) -> None:
+        for verb in verbs:
+            self._sent[verb.value] += 1
+
+    def trip(self, verb: Verb) -> None:
+        self._paces[verb.value] = tripped(self._now)
+        self._sent[verb.value] = 0
+
+    def paces(self) -> dict[str, Throttle]:
+        """As the counted calls leave them."""
+        paces = {
+            verb: spent(pace, self._sent[verb], self._now) if self._sent[verb] else pace
+            for verb, pace in self._paces.items()
+            if self._now < pace.next_at + _LIFE
+        }
+        return {verb: pace for verb, pace in paces.items() if pace}

@@ -1,0 +1,1 @@
+"""One slice's state machine. `machine.decide` takes its next step."""

@@ -1,0 +1,248 @@
+"""Getting a TPU for a waking slice: create or start, one place at a time."""
+
+from msgspec import structs
+
+from slurm_tpu.core.fleet.fleet import Fleet
+from slurm_tpu.core.fleet.places import Place
+from slurm_tpu.core.slice import capacity, removal, requeues, tracking
+from slurm_tpu.core.slice.failing import fail
+from slurm_tpu.core.slice.requeues import fail_wake
+from slurm_tpu.core.values import calls, labels
+from slurm_tpu.core.values.actions import CallCloud
+from slurm_tpu.core.values.cache_state import Call, Refusal, Verb
+from slurm_tpu.core.values.cloud import Fault, FaultKind, Ref, TpuState
+from slurm_tpu.core.values.effects import Exhausted, RateLimited
+from slurm_tpu.core.values.events import EventKind
+from slurm_tpu.core.values.states import Failure, WaitingOn
+from slurm_tpu.core.values.step import Step, after, event, needs_recheck, wait
+from slurm_tpu.core.values.view import SliceView
+
+STARTING = "starting the stopped TPU"
+_FREEING = "waiting for another slice to be released"
+_PLACING = "choosing another zone for its job"
+
+
+def create(view: SliceView, fleet: Fleet) -> Step:
+    """The next step for a slice with no TPU. It leaves a place once nothing can appear there."""
+    call = view.record.call
+    if call is None or call.verb is not Verb.CREATE:
+        return await_earlier_call(view) if calls.in_doubt(view) else _create_anew(view, fleet)
+    fault = calls.call_failure(call, view.snapshot.cloud, view.now)
+    if fault is None:
+        return Step(_creating(view).record)
+    if fault.kind is FaultKind.QUOTA and view.record.ref:
+        if fleet.limits.releasing_beside(view.record.ref):
+            return wait(view, WaitingOn.ROOM, _FREEING)
+        if fleet.limits.last_release_at > call.at:
+            return _create_again(view, fleet, call, fault)
+    if not _gives_up(call, fault):
+        return _create_again(view, fleet, call, fault)
+    if calls.in_doubt(view):
+        return await_earlier_call(view, fault)
+    step = refuse(view, fleet, fault)
+    return needs_recheck(step.then(_create_anew(after(view, step), fleet, refused=True)))
+
+
+def start(view: SliceView, fleet: Fleet) -> Step:
+    """The next step for a slice whose TPU is stopped."""
+    assert view.cloud_slice
+    if cause := fleet.why_not_create(view.nodeset, view.name):
+        return fail_wake(view, fleet, cause, Failure.CONFIG)
+    same_site = labels.fits_site(view.cloud_slice.labels, view.snapshot.site)
+    if not removal.preservable(view, fleet) or not same_site:
+        return removal.remove(view, fleet, "the stopped TPU is out of date")
+    call = view.record.call
+    if call is None or call.verb is not Verb.START:
+        return _start_or_replace(view, fleet)
+    fault = calls.call_failure(call, view.snapshot.cloud, view.now)
+    if fault is None:
+        return wait(view, WaitingOn.START, STARTING)
+    if fault.kind is FaultKind.PERMISSION:
+        return rejected(view, fleet, fault)
+    if fault.kind is FaultKind.INVALID:
+        return removal.remove(view, fleet, f"the stopped TPU cannot be started: {fault.message}")
+    if _gives_up(call, fault):
+        step = refuse(view, fleet, fault)
+        return needs_recheck(step.then(_start_or_replace(after(view, step), fleet)))
+    if not calls.may_repeat(call, fault, view.now):
+        return _await_retry(view, fault)
+    return _start_or_replace(view, fleet)
+
+
+def move_on(view: SliceView, fleet: Fleet, fault: Fault) -> Step:
+    """Deletes what a failed attempt has left, so that the next place can be asked."""
+    if fault.kind is FaultKind.RATE_LIMIT:
+        again = removal.remove(view, fleet, fault.message)
+        return structs.replace(again, effects=(RateLimited(Verb.CREATE),))
+    step = refuse(view, fleet, fault)
+    view = after(view, step)
+    if not capacity.own_places(view, fleet):
+        return needs_recheck(step.then(_exhausted(view, fleet)))
+    return needs_recheck(step.then(removal.remove(view, fleet, fault.message)))
+
+
+def rejected(view: SliceView, fleet: Fleet, fault: Fault) -> Step:
+    """Fails the wake for a mistake of the admin's, which a dearer rung must not hide."""
+    cause = f"Google refused the request: {fault.message}; run `slurm-tpu check`"
+    return needs_recheck(fail_wake(view, fleet, cause, Failure(fault.kind.value)))
+
+
+def refuse(view: SliceView, fleet: Fleet, fault: Fault) -> Step:
+    """Rules the place out for this wake. A want of capacity cools it down for all slices too."""
+    place = capacity.place_of(view, fleet)
+    events = (event(view, EventKind.REFUSED, fault.message, fault.kind.value),)
+    refusals = (Refusal(place.key, fault, view.now + view.timeouts.cooldown),) if place else ()
+    view = view.with_record(refusals=view.record.refusals + refusals, call=None, booted=False)
+    effects = () if fault.kind in calls.REJECTIONS else refusals
+    return Step(view.record, events=events, effects=effects)
+
+
+def coming_up(view: SliceView, state: TpuState) -> SliceView:
+    """The view, waiting on a TPU in that state, with words for the job's owner."""
+    if state is TpuState.STARTING:
+        return view.with_wait(WaitingOn.START, STARTING)
+    record = view.record
+    zone = record.ref.zone if record.ref else ""
+    what = f"{view.nodeset.accelerator.name} {labels.tier_of(record.rung)} in {zone}"
+    if state is TpuState.PENDING:
+        return view.with_wait(WaitingOn.CAPACITY, f"queued at Google for {what}")
+    if state in (TpuState.CREATING, TpuState.PARTIAL):
+        return view.with_wait(WaitingOn.CREATE, f"creating {what}")
+    return view.with_wait(WaitingOn.BOOT, f"{state.value} {what}")
+
+
+def await_earlier_call(view: SliceView, fault: Fault | None = None) -> Step:
+    """Waits until a create or a start that had no clear answer can no longer take effect."""
+    text = "waiting to learn what became of an earlier request"
+    text = f"making sure that nothing was left by: {fault.message}" if fault else text
+    return wait(view, WaitingOn.EARLIER_CALL, text)
+
+
+def _await_retry(view: SliceView, fault: Fault) -> Step:
+    return wait(view, WaitingOn.RETRY, f"will try again after: {fault.message}")
+
+
+def _gives_up(call: Call, fault: Fault) -> bool:
+    """Whether to leave the place. Google may report a stockout as an internal error."""
+    if fault.kind in (*calls.NO_CAPACITY, *calls.REJECTIONS):
+        return True
+    return fault.kind is not FaultKind.RATE_LIMIT and call.tries >= calls.MAX_TRIES
+
+
+def _create_again(view: SliceView, fleet: Fleet, call: Call, fault: Fault) -> Step:
+    """Repeats the create. The same name in the same zone cannot make a second TPU."""
+    if not calls.may_repeat(call, fault, view.now):
+        return _await_retry(view, fault)
+    place = capacity.place_of(view, fleet)
+    allowed = not fleet.why_not_create(view.nodeset, view.name)
+    if place and allowed and place in capacity.own_places(view, fleet):
+        step = _send(view, fleet, Verb.CREATE, place)
+        return step if fault.kind is FaultKind.RATE_LIMIT else needs_recheck(step)
+    return await_earlier_call(view, fault) if calls.in_doubt(view) else _create_anew(view, fleet)
+
+
+def _create_anew(view: SliceView, fleet: Fleet, refused: bool = False) -> Step:
+    """Asks the best place that is left. `refused`: one has been ruled out in this very step."""
+    if cause := fleet.why_not_create(view.nodeset, view.name):
+        return fail_wake(view, fleet, cause, Failure.CONFIG)
+    had_tpu = view.record.ref is not None
+    step = tracking.forget_tpu(view)
+    view = after(view, step)
+    if obstacle := _obstacle(view, fleet, refused):
+        return needs_recheck(step.then(obstacle))
+    if not fleet.throttles.may_send(Verb.CREATE) and not had_tpu:
+        return wait(view, WaitingOn.RATE_LIMIT, calls.RATE_LIMITED)
+    place = capacity.places_for_job(view, fleet)[0]
+    step = step.then(_send(view, fleet, Verb.CREATE, place))
+    # Where there is one place and no limit, a TPU that the listing missed only bounces the create.
+    simple = len(fleet.ladders[view.nodeset.name]) == 1 and place.rung.max_slices is None
+    return step if simple and not had_tpu else needs_recheck(step)
+
+
+def _obstacle(view: SliceView, fleet: Fleet, refused: bool) -> Step | None:
+    """The wait or the failure that comes in place of a create, if any does."""
+    if not capacity.own_places(view, fleet):
+        return _exhausted(view, fleet)
+    if short := _too_few_left(view, fleet):
+        return short
+    if capacity.job_zones(view) is None:
+        return None
+    if refused or fleet.cooldowns.added:
+        return wait(view, WaitingOn.PLACEMENT, _PLACING)
+    if capacity.places_for_job(view, fleet):
+        return None
+    cause = "no one zone has capacity for all of the job's slices; a batch job will try again"
+    return fail_wake(view, fleet, cause, Failure.CAPACITY, lasting=False)
+
+
+def _start_or_replace(view: SliceView, fleet: Fleet) -> Step:
+    place, places = capacity.place_of(view, fleet), capacity.own_places(view, fleet)
+    if place and place in places and place.rung == places[0].rung:
+        return _send(view, fleet, Verb.START, place)
+    if places:
+        return removal.remove(view, fleet, "the ladder now leads elsewhere than the stopped TPU")
+    return _exhausted(view, fleet)
+
+
+def _too_few_left(view: SliceView, fleet: Fleet) -> Step | None:
+    """Stops a job that max_slices has too little room for, before any of its TPUs is paid for."""
+    if view.placement is None or (room := capacity.total_room(view, fleet)) is None:
+        return None
+    job_slices = view.placement.slices[view.nodeset.name]
+    needed = fleet.limits.count_without_tpu(job_slices, view.name)
+    if needed <= room:
+        return None
+    if fleet.room_is_coming(view.nodeset):
+        return wait(view, WaitingOn.ROOM, _FREEING)
+    limits = [rung.max_slices for rung in view.nodeset.capacity]
+    hopeless = None not in limits and len(job_slices) > sum(filter(None, limits))
+    cause = f"the job needs {needed} more slices, and max_slices leaves room for {room}"
+    if not hopeless:
+        return fail(view, fleet, cause, Failure.CAPACITY)
+    return requeues.hold(view, fleet, view.placement.job, cause, Failure.CAPACITY)
+
+
+def _exhausted(view: SliceView, fleet: Fleet) -> Step:
+    if fault := capacity.rejection(view, fleet):
+        return rejected(view, fleet, fault)
+    if fleet.room_is_coming(view.nodeset):
+        return wait(view, WaitingOn.ROOM, _FREEING)
+    if silent := capacity.silent_zones(view, fleet):
+        return wait(view, WaitingOn.API, f"the TPU API does not answer in {', '.join(silent)}")
+    cause = capacity.exhausted(view, fleet)
+    kinds = {refusal.fault.kind for refusal in capacity.refusals(view, fleet).values()}
+    step = fail_wake(view, fleet, cause, Failure.CAPACITY, lasting=kinds == {FaultKind.QUOTA})
+    return step.then(Step(step.record, effects=(Exhausted(cause),)))
+
+
+def _send(view: SliceView, fleet: Fleet, verb: Verb, place: Place) -> Step:
+    if not fleet.throttles.may_send(verb):
+        return wait(view, WaitingOn.RATE_LIMIT, calls.RATE_LIMITED)
+    room = fleet.limits.room(view.nodeset, place, view.name)
+    if room is not None and room <= fleet.limits.unaccounted(view.nodeset, view.name):
+        return wait(view, WaitingOn.ROOM, "counting the slices that are in use")
+    last = view.record.call
+    ref = Ref(view.nodeset.project_id, place.zone, view.name)
+    view = view.with_record(
+        ref=ref,
+        rung=place.label,
+        queued=place.rung.queued and verb is Verb.CREATE,
+        call=calls.next_call(verb, last, view.now),
+        doubt_until=calls.doubt_until(view),
+        accounted=True,
+        booted=True,
+        ready_at=0,
+        reporting=False,
+        removing_since=0,
+    )
+    if verb is Verb.START:
+        view, action = coming_up(view, TpuState.STARTING), CallCloud(verb, ref)
+    else:
+        expires_in = capacity.queue_time(view, place) if place.rung.queued else 0
+        view, action = _creating(view), CallCloud(verb, ref, place.rung, expires_in)
+    events = tracking.call_events(view, last, "")
+    return Step(view.record, "Slurm is waiting for its hosts", (action,), events)
+
+
+def _creating(view: SliceView) -> SliceView:
+    return coming_up(view, TpuState.PENDING if view.record.queued else TpuState.CREATING)

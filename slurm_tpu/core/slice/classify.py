@@ -1,0 +1,117 @@
+"""Which phase a slice is in, which picks its next step, and its state within that phase.
+
+Slurm's own flags are enough to go by, which is why the cache may be lost.
+"""
+
+from slurm_tpu.core.slice import whole_job
+from slurm_tpu.core.values.cache_state import Phase, Program
+from slurm_tpu.core.values.cloud import TpuState
+from slurm_tpu.core.values.hosts import Host
+from slurm_tpu.core.values.states import SliceState
+from slurm_tpu.core.values.view import SliceView
+
+# A resume that Slurm shows no sign of was started by hand if it is this fresh, and else is stale.
+_FRESH = 60
+
+
+def phase_of(view: SliceView) -> Phase:
+    """The phase of a slice that both the config and Slurm have."""
+    if whole_job.left_powering_up(view):
+        return Phase.RELEASING
+    return _requested_phase(view) or _shown_phase(view)
+
+
+def state_of(view: SliceView) -> SliceState:
+    if view.kept:
+        return SliceState.KEPT
+    if view.slice is None:
+        return SliceState.STRAY
+    if not view.in_slurm:
+        return SliceState.LEAKED if view.live else SliceState.UNKNOWN
+    phase, hosts = phase_of(view), view.hosts
+    if phase is Phase.ASLEEP or all(host.asleep for host in hosts):
+        return _in_use(view) or _asleep_state(view)
+    if phase is Phase.WAKING:
+        return _state_in(phase, view)
+    state = _in_use(view) or _state_in(phase, view)
+    closed = any(host.down or host.drained for host in hosts)
+    return SliceState.DRAINED if state is SliceState.IDLE and closed else state
+
+
+def recorded_state_of(view: SliceView) -> SliceState:
+    """Its state by the cache and the cloud alone, for when Slurm cannot be read."""
+    record = view.record
+    if view.slice is None:
+        return SliceState.STRAY
+    if record.phase is Phase.ASLEEP and view.live:
+        return SliceState.UNKNOWN
+    return _state_in(record.phase, view, record.job_running)
+
+
+def _requested_phase(view: SliceView) -> Phase | None:
+    """What a program was called for, unless Slurm has since moved on."""
+    request, hosts = view.request, view.hosts
+    if request is None or request.program is Program.RESUME_FAIL:
+        return None
+    if request.program is Program.SUSPEND:
+        return None if view.wanted or _suspend_is_late(view) else Phase.RELEASING
+    if any(host.waking for host in hosts) and not any(host.power_down_pending for host in hosts):
+        return Phase.WAKING
+    by_hand = view.now - request.at < _FRESH and all(map(_free_to_wake, hosts))
+    return Phase.WAKING if by_hand else None
+
+
+def _suspend_is_late(view: SliceView) -> bool:
+    """Whether this suspend is for the power-down that we cut short, and not for a later wake."""
+    overtaken = view.record.freed_at and view.now < view.record.freed_at + _FRESH
+    return bool(overtaken) and not any(host.closing or host.asleep for host in view.hosts)
+
+
+def _free_to_wake(host: Host) -> bool:
+    return host.asleep and not host.down and not host.marked_by_admin
+
+
+def _shown_phase(view: SliceView) -> Phase:
+    hosts = view.hosts
+    if any(host.closing for host in hosts):
+        return Phase.RELEASING
+    if any(host.waking for host in hosts):
+        return Phase.WAKING
+    asleep = [host for host in hosts if host.asleep]
+    if any(host.broken and host.down for host in asleep):
+        return Phase.WAKING  # ResumeTimeout has passed, and the wake has yet to be failed
+    if not asleep:
+        return Phase.RUNNING
+    return Phase.RELEASING if view.record.phase is Phase.RELEASING else Phase.ASLEEP
+
+
+def _in_use(view: SliceView) -> SliceState | None:
+    """Its state if a job is on it, or if hosts that are open to jobs have lost their TPU."""
+    if view.known and not view.live and any(h.registered and not h.closing for h in view.hosts):
+        return SliceState.LOST
+    return _state_in(Phase.RUNNING, view, busy=True) if view.occupied else None
+
+
+def _asleep_state(view: SliceView) -> SliceState:
+    if view.live:
+        return SliceState.LEAKED
+    if view.cloud_slice and view.state is not TpuState.STOPPED:
+        return SliceState.RELEASING
+    if closed := [host for host in view.hosts if host.down or host.drained]:
+        return SliceState.BENCHED if all(h.marked_by_us for h in closed) else SliceState.DRAINED
+    return _state_in(Phase.ASLEEP, view)
+
+
+def _state_in(phase: Phase, view: SliceView, busy: bool = False) -> SliceState:
+    found, seen = view.cloud_slice, view.state if view.known else view.record.seen
+    if phase is Phase.WAKING:
+        return SliceState.QUEUED if found and not found.has_hosts else SliceState.BOOTING
+    if phase is Phase.RELEASING:
+        return SliceState.RELEASING
+    if phase is Phase.ASLEEP:
+        return SliceState.STOPPED if seen is TpuState.STOPPED else SliceState.ASLEEP
+    if view.known and not view.live:
+        return SliceState.LOST
+    if seen is TpuState.REPAIRING:
+        return SliceState.REPAIRING
+    return SliceState.RUNNING if busy else SliceState.IDLE

@@ -1,0 +1,168 @@
+"""Giving a slice up: tell its job why, get the job off it, and hand it to suspend."""
+
+from msgspec import structs
+
+from slurm_tpu.core.fleet.fleet import Fleet
+from slurm_tpu.core.slice import capacity, node_changes, waits, whole_job
+from slurm_tpu.core.values import calls
+from slurm_tpu.core.values.cache_state import Phase, Refusal, Requeue
+from slurm_tpu.core.values.cloud import Fault, FaultKind, TpuState
+from slurm_tpu.core.values.effects import Exhausted, PreemptedEarly
+from slurm_tpu.core.values.events import EventKind
+from slurm_tpu.core.values.hosts import Host
+from slurm_tpu.core.values.reasons import our_reason, with_keep
+from slurm_tpu.core.values.states import Failure, WaitingOn
+from slurm_tpu.core.values.step import Step, event, inferred, needs_recheck
+from slurm_tpu.core.values.view import SliceView
+
+_LOSSES = {
+    TpuState.PREEMPTED: "was preempted",
+    TpuState.TERMINATED: "was terminated by Google",
+    TpuState.BROKEN: "could not be repaired",
+    TpuState.DELETING: "is being deleted from outside",
+    TpuState.STOPPING: "is being stopped from outside",
+    TpuState.STOPPED: "was stopped from outside",
+}
+# A TPU that is preempted within this many seconds of coming up has done no work worth its boot.
+_EARLY = 300
+_NO_CAUSE = Fault(FaultKind.TRANSIENT, "Google gave no cause")
+
+
+def fail(
+    view: SliceView,
+    fleet: Fleet,
+    cause: str,
+    failure: Failure,
+    retry: bool = False,
+    keep_for: int = 0,
+) -> Step:
+    """Takes the slice out of service. A job is left to finish unless its TPU is seen not to work.
+
+    `retry`: another TPU may well do, so neither the job nor the hosts wait once this one is gone.
+    `keep_for`: seconds for which a TPU that is up stays so.
+    """
+    reason, group = our_reason(cause), whole_job.last_group(view)
+    if keep_for and view.live:
+        reason = with_keep(reason, view.now + keep_for)
+    unseen = not view.known or bool(name_conflict(view))
+    may_work = unseen or (view.live and view.state is not TpuState.REPAIRING)
+    if view.running_job and may_work:
+        actions, ends_job = node_changes.retire(view.hosts, reason), any(h.down for h in view.hosts)
+    else:
+        hosts = [h for h in view.hosts if h.broken or not (h.asleep and h.marked_by_admin)]
+        told = node_changes.tell(view.active_jobs, cause)
+        actions, ends_job = (*told, *whole_job.take_down(view, hosts, reason)), True
+    view = view.with_wait(None).with_record(
+        phase=Phase.RELEASING,
+        since=view.now,
+        failed_by=failure,
+        failure=cause,
+        suspect_since=0,
+        retry=retry,
+        requeue=Requeue(group, view.now) if retry and group else None,
+    )
+    events = (event(view, EventKind.FAILED, cause, failure.value),)
+    return Step(view.record, cause, tuple(dict.fromkeys(actions)), events, ends_job=ends_job)
+
+
+def fail_if_lost(view: SliceView, fleet: Fleet) -> Step | None:
+    """Fails a slice whose hosts Slurm takes to be up, if its TPU is not."""
+    if not view.known or view.live:
+        return None
+    cloud_slice, record = view.cloud_slice, view.record
+    # A foreign TPU of this name may be ours from before the controller was renamed.
+    doubtful = (view.foreign and not host_trouble(view)) or _may_be_unlisted(view)
+    if cloud_slice is None and doubtful:
+        return None
+    if fault := _late_fault(view):
+        return needs_recheck(_fail_late(view, fleet, fault))
+    if cloud_slice is None:
+        loss = "is gone from the cloud"
+    elif not cloud_slice.has_hosts or cloud_slice.revoked:
+        loss = "was taken back by Google"
+    else:
+        loss = _LOSSES[cloud_slice.state]
+    where = f" in {record.ref.zone}" if record.ref else ""
+    outlook = "a batch job will run again" if view.active_jobs else "it will be replaced"
+    cause = f"TPU {view.name}{where} {loss}; {outlook}"
+    if cloud_slice and cloud_slice.dead:
+        step = fail(view, fleet, cause, Failure.PREEMPTED, retry=True)
+        return needs_recheck(structs.replace(step, effects=_preempted_early(view, fleet)))
+    step = fail(view, fleet, cause, Failure.LOST, retry=True)
+    return needs_recheck(step) if cloud_slice else inferred(step)
+
+
+def fail_if_beyond_repair(view: SliceView, fleet: Fleet) -> Step | None:
+    if view.state is not TpuState.REPAIRING or not waits.has_run_out(WaitingOn.REPAIR, view, fleet):
+        return None
+    limit = view.timeouts.repair_limit
+    cause = f"its TPU has been in repair for over {limit} s; the slice will be replaced"
+    return inferred(fail(view, fleet, cause, Failure.REPAIR, retry=True))
+
+
+def host_trouble(view: SliceView) -> str:
+    """What Slurm holds against the slice's hosts, naming them."""
+    broken = [host for host in view.hosts if host.broken and not host.powering_down]
+    if not broken:
+        return ""
+    names = _names(broken)
+    if "powered_down" in broken[0].flags:
+        return f"{names} never registered within resume_timeout"
+    return f"Slurm took {names} out of service: {broken[0].verdict}"
+
+
+def name_conflict(view: SliceView) -> str:
+    """Why the slice can get no TPU, if another's has its name."""
+    if view.cloud_slice or not view.foreign:
+        return ""
+    return (
+        f"a TPU named {view.name} in {view.foreign[0].ref.zone} is not this cluster's;"
+        " delete it, or run `slurm-tpu adopt` if the controller was renamed"
+    )
+
+
+def _late_fault(view: SliceView) -> Fault | None:
+    """Why a create or a start has failed after its hosts had registered, if it has."""
+    call, cloud_slice = view.record.call, view.cloud_slice
+    if call is None or not call.verb.acquires:
+        return None
+    if cloud_slice and cloud_slice.queued:
+        return cloud_slice.fault
+    if cloud_slice and cloud_slice.state is not TpuState.STOPPED:
+        return None
+    fault = calls.call_failure(call, view.snapshot.cloud, view.now) or _NO_CAUSE
+    # One that ended well was lost afterwards, before we had seen it ready.
+    operation = view.snapshot.cloud.operations.get(call.operation)
+    return None if operation and operation.done and not operation.fault else fault
+
+
+def _fail_late(view: SliceView, fleet: Fleet, fault: Fault) -> Step:
+    """Fails the slice and cools its place down, so that the job's next try goes elsewhere."""
+    place = capacity.place_of(view, fleet)
+    cause = f"TPU {view.name} failed to come up after its hosts had booted: {fault.message}"
+    refused = Step(
+        view.record, events=(event(view, EventKind.REFUSED, fault.message, fault.kind.value),)
+    )
+    step = refused.then(fail(view, fleet, cause, Failure.CAPACITY, retry=True))
+    if place is None:
+        return step
+    refusal = Refusal(place.key, fault, view.now + view.timeouts.cooldown)
+    return structs.replace(step, effects=(refusal, Exhausted(cause)))
+
+
+def _preempted_early(view: SliceView, fleet: Fleet) -> tuple[PreemptedEarly, ...]:
+    place, record = capacity.place_of(view, fleet), view.record
+    early = record.phase is Phase.WAKING or view.now < record.since + _EARLY
+    # A rebuilt record does not know when its TPU came up.
+    return (PreemptedEarly(place.key),) if place and early and record.asked_at else ()
+
+
+def _names(hosts: list[Host]) -> str:
+    shown = ", ".join(host.name for host in hosts[:4])
+    return shown if len(hosts) <= 4 else f"{shown} and {len(hosts) - 4} more"
+
+
+def _may_be_unlisted(view: SliceView) -> bool:
+    """Whether its hosts answer though it has no record, as from a project that left the config."""
+    silent = any(host.down or "not_responding" in host.flags for host in view.hosts)
+    return view.record.ref is None and view.occupied and not silent

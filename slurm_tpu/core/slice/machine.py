@@ -1,0 +1,99 @@
+"""One slice's next step: bring its record up to date, then do what its phase calls for."""
+
+from msgspec import structs
+
+from slurm_tpu.core.fleet.fleet import Fleet
+from slurm_tpu.core.fleet.nudges import Nudge
+from slurm_tpu.core.slice import classify, node_changes, removal, requeues, tracking, whole_job
+from slurm_tpu.core.slice.phases import (
+    asleep,
+    intents,
+    kept,
+    releasing,
+    running,
+    unconfigured,
+    waking,
+)
+from slurm_tpu.core.values import calls
+from slurm_tpu.core.values.actions import ChangeNodes, NodeChange
+from slurm_tpu.core.values.cache_state import Phase
+from slurm_tpu.core.values.snapshot import Adopt, Destroy
+from slurm_tpu.core.values.step import Step, after
+from slurm_tpu.core.values.view import SliceView
+
+
+def decide(view: SliceView, fleet: Fleet, nudge: Nudge | None = None) -> Step:
+    """The slice's next step. It carries out a nudge only if it has nothing else to do."""
+    step = _own_step(view, fleet)
+    if step.actions or nudge is None:
+        return step
+    actions = (*node_changes.make_available(nudge.hosts), *nudge.jobs)
+    return step.then(Step(step.record, "a job is waiting beside it", actions))
+
+
+def _own_step(view: SliceView, fleet: Fleet) -> Step:
+    found, record, intent = view.cloud_slice, view.record, view.snapshot.policy.intent
+    if isinstance(intent, Adopt):
+        return intents.adopt(view)
+    if found and record.ref and found.ref != record.ref and calls.in_doubt(view):
+        return Step(record)
+    if limited := tracking.follow_rate_limit(view):
+        return limited
+    step = _update_record(view)
+    if view.duplicates:
+        step = step.then(removal.remove_duplicates(after(view, step)))
+    if isinstance(intent, Destroy):
+        return step.then(intents.destroy(after(view, step), fleet, intent.force))
+    return _in_any_phase(view, step.then(_unless_kept(after(view, step), fleet)))
+
+
+def _update_record(view: SliceView) -> Step:
+    step = tracking.follow_tpu(view)
+    step = step.then(tracking.follow_jobs(after(view, step)))
+    if view.request and (view.slice or view.name not in view.snapshot.slices):
+        return step.then(Step(structs.replace(step.record, heard=view.request.at)))
+    return step
+
+
+def _unless_kept(view: SliceView, fleet: Fleet) -> Step:
+    if view.kept:
+        return kept.decide(view)
+    step = kept.end(view)
+    return step if step.actions else step.then(_by_phase(after(view, step), fleet))
+
+
+def _by_phase(view: SliceView, fleet: Fleet) -> Step:
+    if view.slice is None:
+        return unconfigured.decide(view, fleet, "its slice has left the config")
+    if not view.in_slurm:
+        return unconfigured.decide_without_nodes(view, fleet)
+    return _DECIDE[classify.phase_of(view)](view, fleet)
+
+
+def _release(view: SliceView, fleet: Fleet) -> Step:
+    step = releasing.decide(view, fleet)
+    if step.actions and step.record.phase is Phase.RELEASING:
+        return step
+    return step.then(asleep.update_drains(after(view, step), fleet))
+
+
+_DECIDE = {
+    Phase.ASLEEP: asleep.decide,
+    Phase.WAKING: waking.decide,
+    Phase.RUNNING: running.decide,
+    Phase.RELEASING: _release,
+}
+
+
+def _in_any_phase(view: SliceView, step: Step) -> Step:
+    """Adds what does not depend on the phase. Some of it waits for a step with nothing else."""
+    # Slurm requeues the job of a booting host that is drained, so none may land just before that.
+    if not any(isinstance(a, ChangeNodes) and a.change is NodeChange.DRAIN for a in step.actions):
+        step = step.then(requeues.set_begin_time(after(view, step)))
+    if step.record.phase in (Phase.RELEASING, Phase.ASLEEP):
+        step = step.then(whole_job.postpone_timeout(after(view, step)))
+    if not step.actions:
+        step = step.then(whole_job.end_broken_job(after(view, step)))
+    if not step.actions and (stale := node_changes.forget_addresses(view)):
+        step = step.then(Step(step.record, "it has no TPU", stale, recheck=True))
+    return step

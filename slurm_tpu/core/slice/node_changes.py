@@ -1,0 +1,134 @@
+"""The measured ways to move nodes between states. An admin's Reason survives them all."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+
+from slurm_tpu.core.values.actions import (
+    ChangeJob,
+    ChangeNodes,
+    JobChange,
+    NodeChange,
+    SetAddresses,
+    SlurmAction,
+)
+from slurm_tpu.core.values.hosts import Host
+from slurm_tpu.core.values.jobs import Job
+from slurm_tpu.core.values.reasons import NO_REASON, PREFIX, our_reason
+from slurm_tpu.core.values.view import SliceView
+
+Actions = tuple[SlurmAction, ...]
+
+
+def change(how: NodeChange, hosts: Iterable[Host], reason: str | None = None) -> Actions:
+    names = tuple(host.name for host in hosts)
+    return (ChangeNodes(how, names, reason),) if names else ()
+
+
+def mark(how: NodeChange, hosts: Iterable[Host], reason: str) -> Actions:
+    """A change for which Slurm demands a Reason. A host that has an admin's gets that again."""
+    by_reason = defaultdict(list)
+    for host in hosts:
+        by_reason[host.reason if host.marked_by_admin else reason].append(host.name)
+    return tuple(ChangeNodes(how, tuple(names), text) for text, names in by_reason.items())
+
+
+def take_down(hosts: Sequence[Host], reason: str, placeholder_address: str) -> Actions:
+    """Requeues or fails their job at once, and has Slurm call suspend."""
+    rest = [host for host in hosts if not host.powering_down]
+    return (
+        *set_placeholder(
+            (h for h in rest if h.address != placeholder_address), placeholder_address
+        ),
+        # A slurmd that calls would end a mere DOWN, and erase the admin's Reason with it.
+        *mark(NodeChange.DRAIN, (h for h in rest if h.marked_by_admin and not h.drained), ""),
+        *mark(NodeChange.DOWN, rest, reason),
+        *change(NodeChange.POWER_DOWN, rest),
+    )
+
+
+def retire(hosts: Iterable[Host], reason: str) -> Actions:
+    """Lets no new job start, and powers the hosts down once the present one has ended."""
+    due = [h for h in hosts if not (h.power_down_pending and (h.drained or h.down))]
+    due = [h for h in due if not h.powering_down and not h.asleep]
+    return mark(NodeChange.POWER_DOWN_ASAP, due, reason)
+
+
+def unmark(hosts: Sequence[Host]) -> Actions:
+    """Undoes our own drains, and clears spent Reasons as most versions of Slurm do themselves.
+
+    Never in two commands for one host: if only the clearing went through, the drain would be
+    nobody's.
+    """
+    ours = [h for h in hosts if h.marked_by_us and h.drained and not h.down and not h.broken]
+    ours = [host for host in ours if not host.power_down_pending and not host.rebooting]
+    return (
+        *make_available([host for host in ours if host.off]),
+        *change(NodeChange.UNDRAIN, (host for host in ours if not host.off)),
+        *change(NodeChange.CLEAR_REASON, (host for host in hosts if host.reason_is_spent)),
+    )
+
+
+def make_available(hosts: Sequence[Host]) -> Actions:
+    """Lets jobs wake these hosts, which are off, at once.
+
+    `undrain` or `resume` would flag a drained one as not responding, and after its next restart
+    slurmctld would give it no job.
+    """
+    return (
+        *change(NodeChange.IDLE, hosts, NO_REASON),
+        *change(NodeChange.RESUME, (host for host in hosts if host.powering_down)),
+    )
+
+
+def placeholders(hosts: Iterable[Host], address: str) -> Actions:
+    """Gives an address to the hosts that have none.
+
+    Some builds of slurmctld freeze for 10 s on each failed node whose name does not resolve.
+    """
+    return set_placeholder((host for host in hosts if not host.has_address), address)
+
+
+def set_placeholder(hosts: Iterable[Host], address: str) -> Actions:
+    names = tuple(host.name for host in hosts)
+    return (SetAddresses(names, (address,) * len(names)),) if names else ()
+
+
+def forget_addresses(view: SliceView) -> Actions:
+    """Takes a departed TPU's addresses off its hosts, as Google gives them to other machines."""
+    if not view.known or view.live or view.foreign:
+        return ()
+    placeholder = view.snapshot.config.slurm.placeholder_address
+    stale = [h for h in view.hosts if h.has_address and h.address != placeholder]
+    # Any update erases the Reason of a host that is neither drained nor down.
+    safe = [h for h in stale if h.drained or h.down or not h.reason]
+    return set_placeholder((host for host in safe if not host.registered), placeholder)
+
+
+def correct_addresses(view: SliceView) -> Actions:
+    addresses = view.cloud_slice.addresses if view.cloud_slice else ()
+    if len(addresses) != len(view.host_names):
+        return ()
+    wanted = dict(zip(view.host_names, addresses, strict=True))
+    wrong = tuple(
+        host.name
+        for host in view.hosts
+        if host.address != wanted[host.name] and (host.registered or host.waking)
+    )
+    return (SetAddresses(wrong, tuple(wanted[name] for name in wrong)),) if wrong else ()
+
+
+def tell(jobs: Sequence[Job], cause: str) -> Actions:
+    """Tells the jobs the cause: a waiting srun prints it at once, and a batch job keeps it."""
+    listening = (job for job in jobs if job.state != "COMPLETING")
+    notices = (ChangeJob(JobChange.NOTIFY, job.id, our_reason(cause)) for job in listening)
+    return (*notices, *comment(jobs, cause))
+
+
+def comment(jobs: Iterable[Job], text: str) -> Actions:
+    """Sets the jobs' AdminComment, unless the site has set its own."""
+    said = our_reason(text)
+    return tuple(
+        ChangeJob(JobChange.COMMENT, job.id, said, job.name)
+        for job in jobs
+        if job.comment != said and (not job.comment or job.comment.startswith(PREFIX))
+    )

@@ -1,0 +1,120 @@
+"""While Slurm takes every host to be up."""
+
+from slurm_tpu.core.fleet import rollouts
+from slurm_tpu.core.fleet.fleet import Fleet
+from slurm_tpu.core.slice import node_changes, reboots
+from slurm_tpu.core.slice.failing import fail, fail_if_beyond_repair, fail_if_lost, host_trouble
+from slurm_tpu.core.slice.phases import releasing, waking
+from slurm_tpu.core.values.actions import NodeChange
+from slurm_tpu.core.values.cache_state import Phase
+from slurm_tpu.core.values.cloud import TpuState
+from slurm_tpu.core.values.effects import Booted, RolloutAdvanced
+from slurm_tpu.core.values.events import EventKind
+from slurm_tpu.core.values.labels import tier_of
+from slurm_tpu.core.values.reasons import RENDER_AGAIN, our_reason
+from slurm_tpu.core.values.states import Failure, WaitingOn
+from slurm_tpu.core.values.step import Step, after, event, inferred
+from slurm_tpu.core.values.view import SliceView
+
+# A restart of slurmctld starts its idle timers afresh, so twice suspend_time is no fault.
+_IDLE_SLACK = 60
+
+
+def decide(view: SliceView, fleet: Fleet) -> Step:
+    if view.record.phase is Phase.RUNNING:
+        return _watch(view, fleet)
+    if view.record.phase is Phase.WAKING:
+        if host_trouble(view):
+            return waking.decide(view, fleet)
+        if view.live and (misplaced := waking.fail_if_misplaced(view, fleet)):
+            return misplaced
+    step = _begin(view)
+    return step.then(_watch(after(view, step), fleet))
+
+
+def _begin(view: SliceView) -> Step:
+    """Enters the phase. A create or start stays on record until READY, as it can fail even now."""
+    woken, call = view.record.phase is Phase.WAKING, view.record.call
+    view = view.with_wait(None).with_record(
+        phase=Phase.RUNNING,
+        since=view.now,
+        failed_by=None,
+        failure="",
+        retry=False,
+        call=call if call and call.verb.acquires else None,
+        registered=True,
+        suspect_since=0,
+        removing_since=0,
+        refusals=(),
+        jobs_until=view.record.jobs_until or view.now,
+    )
+    record = view.record
+    if not woken or not record.ref:
+        return Step(record)
+    said = f"{view.nodeset.accelerator.name} {tier_of(record.rung)} in {record.ref.zone}"
+    actions = node_changes.comment(view.active_jobs, said)
+    return Step(record, "it is up", actions, (event(view, EventKind.REGISTERED),), (Booted(),))
+
+
+def _watch(view: SliceView, fleet: Fleet) -> Step:
+    if lost := fail_if_lost(view, fleet):
+        return lost
+    if not view.live:
+        unseen = "Slurm has its hosts up, but we see no TPU of ours" if view.known else ""
+        return Step(view.record, note=unseen)
+    if view.state is TpuState.REPAIRING:
+        return fail_if_beyond_repair(view, fleet) or _in_repair(view)
+    if cause := host_trouble(view):
+        cause = f"{cause}; the slice will be replaced"
+        return inferred(fail(view, fleet, cause, Failure.HOST, retry=True))
+    if view.state is not TpuState.READY:
+        return Step(view.record)
+    step = _follow_config(
+        view.with_wait(None).with_record(call=None), fleet, new=view.record.call is not None
+    )
+    if step.record.phase is not Phase.RUNNING:
+        return step
+    return step.then(_correct_nodes(after(view, step))).then(reboots.follow(after(view, step)))
+
+
+def _follow_config(view: SliceView, fleet: Fleet, new: bool) -> Step:
+    if why := rollouts.why_replace(view, fleet):
+        return releasing.replace(view, fleet, why)
+    assert view.slice
+    pinned = not view.slice.static and view.name in (view.snapshot.site.never_suspended or ())
+    note = f"it is not static, yet SuspendExcNodes keeps it up and billed; {RENDER_AGAIN}"
+    return Step(
+        view.with_record(suspect_since=0).record,
+        effects=(RolloutAdvanced(proven=True),) if new else (),
+        note=note if pinned else "",
+        problem=_why_still_up(view),
+    )
+
+
+def _why_still_up(view: SliceView) -> str:
+    """Words on a dynamic slice that Slurm should have powered down long ago, whatever stops it."""
+    assert view.slice
+    record, limit = view.record, 2 * view.timeouts.suspend_time + _IDLE_SLACK
+    busy = view.slice.static or view.wanted
+    if busy or view.now < max(record.since, record.jobs_until) + limit:
+        return ""
+    return (
+        f"it has been idle and billed for over {limit} s, and Slurm has not powered it down; run"
+        " `slurm-tpu check`, and `scontrol update state=power_down_asap` on its nodes"
+    )
+
+
+def _correct_nodes(view: SliceView) -> Step:
+    actions = (*node_changes.correct_addresses(view), *node_changes.unmark(view.hosts))
+    return Step(view.record, "its TPU is ready at these addresses" if actions else "", actions)
+
+
+def _in_repair(view: SliceView) -> Step:
+    """Closes the hosts to further jobs. A repair usually ends well, and the job may outlive it."""
+    limit = view.timeouts.repair_limit
+    why = f"its TPU is in repair; it returns by itself, or is replaced after {limit} s"
+    open_hosts = [host for host in view.hosts if host.open]
+    actions = node_changes.mark(NodeChange.DRAIN, open_hosts, our_reason(why))
+    return Step(
+        view.with_wait(WaitingOn.REPAIR, "Google is working on its TPU").record, why, actions
+    )

@@ -1,0 +1,314 @@
+"""From Slurm's request until every host has registered."""
+
+from msgspec import structs
+
+from slurm_tpu.core.fleet.fleet import Fleet
+from slurm_tpu.core.slice import acquiring, capacity, node_changes, removal, waits, whole_job
+from slurm_tpu.core.slice.failing import fail, fail_if_lost, host_trouble, name_conflict
+from slurm_tpu.core.slice.phases import releasing
+from slurm_tpu.core.slice.requeues import fail_wake
+from slurm_tpu.core.values import calls
+from slurm_tpu.core.values.actions import NodeChange
+from slurm_tpu.core.values.cache_state import Phase, Program, Verb
+from slurm_tpu.core.values.cloud import BootReport, CloudSlice, Fault, FaultKind, TpuState
+from slurm_tpu.core.values.effects import BootFailed
+from slurm_tpu.core.values.events import EventKind
+from slurm_tpu.core.values.states import Failure, WaitingOn
+from slurm_tpu.core.values.step import Step, after, event, needs_recheck, wait
+from slurm_tpu.core.values.text import printable
+from slurm_tpu.core.values.view import SliceView
+
+# Between Google's clock, the workers' and ours.
+_CLOCK_SKEW = 2
+# Further calls of resume within this time are for the same wake.
+_SAME_WAKE = 10
+_STAGES = {
+    "key": "fetching the key",
+    "mounts": "mounting storage",
+    "pull": "pulling the image",
+    "services": "starting services",
+    "slurmd": "starting slurmd",
+    "done": "waiting for slurmd to register",
+}
+
+
+def decide(view: SliceView, fleet: Fleet) -> Step:
+    if cause := _out_of_time(view):
+        paid = view.state is TpuState.READY or view.record.ready_at > 0 or view.record.reporting
+        return _boot_failed(view, fleet, cause, counts=paid and not _granted_too_late(view))
+    begun = _begin(view) if _is_new(view) else Step(view.record)
+    step = begun.then(_advance(after(view, begun), fleet))
+    if step.problem:
+        cause = f"{step.problem}; a batch job will try another slice"
+        return needs_recheck(
+            begun.then(fail(after(view, begun), fleet, cause, Failure.RELEASE, retry=True))
+        )
+    if step.record.phase is not Phase.WAKING:
+        return step
+    return _prepare_hosts(view).then(step).then(_announce(view, step))
+
+
+def fail_if_misplaced(view: SliceView, fleet: Fleet) -> Step | None:
+    """Fails a slice whose hosts have registered in one zone, if its job needs another.
+
+    A TPU cannot be deleted while it is created, so by now it is too late to move it quietly.
+    """
+    zone = _zone_of_others(view, fleet)
+    if not zone or view.running_job:
+        return None
+    cause = f"the job's other slices could only be had in {zone}; a batch job will try again"
+    return needs_recheck(fail(view, fleet, cause, Failure.CAPACITY, retry=True))
+
+
+def _out_of_time(view: SliceView) -> str:
+    cause, record = host_trouble(view), view.record
+    late = view.now > record.asked_at + view.timeouts.resume_timeout * 2 / 3
+    if not cause and record.phase is Phase.WAKING and late and whole_job.tied_to_other_job(view):
+        cause = "its hosts are late, and a timeout would requeue the job that last had them"
+    if not cause and view.request and view.request.program is Program.RESUME_FAIL:
+        cause = "its hosts never registered within resume_timeout"
+    if cause and view.record.stage:
+        cause += f" (last: {view.record.stage})"
+    return cause
+
+
+def _granted_too_late(view: SliceView) -> bool:
+    record, timeout = view.record, view.timeouts.resume_timeout
+    left = record.asked_at + timeout - (record.ready_at or view.now)
+    return record.queued and left < capacity.boot_time(timeout)
+
+
+def _boot_failed(view: SliceView, fleet: Fleet, cause: str, counts: bool = True) -> Step:
+    """Fails the slice. Its hosts wait out suspend_timeout, so that `sinfo -R` shows the cause."""
+    said = f"{cause}; see `slurm-tpu explain {view.name}`"
+    step = fail(view, fleet, said, Failure.BOOT, keep_for=view.nodeset.keep_failed)
+    return structs.replace(step, effects=(BootFailed(printable(cause, 200)),)) if counts else step
+
+
+def _is_new(view: SliceView) -> bool:
+    record, request = view.record, view.request
+    if record.phase is not Phase.WAKING:
+        return True
+    # We may have missed a whole power cycle, which leaves the hosts without addresses.
+    later = request is not None and request.at > record.since + _SAME_WAKE
+    return later and not any(host.has_address for host in view.hosts)
+
+
+def _begin(view: SliceView) -> Step:
+    job = next(iter(view.active_jobs), None)
+    times = [view.now, view.request.at if view.request else 0, job.started_at if job else 0]
+    # Addresses with no record: the cache was lost while this very wake was under way.
+    under_way = not view.record.since and any(host.has_address for host in view.hosts)
+    view = view.with_wait(None).with_record(
+        phase=Phase.WAKING,
+        since=view.now,
+        failed_by=None,
+        failure="",
+        retry=False,
+        rearmed_at=0,
+        drained=(),
+        suspect_since=0,
+        asked_at=min(filter(None, times)),
+        woken_for=job.group if job else 0,
+        booted=under_way,
+        ready_at=0,
+        reporting=False,
+        registered=False,
+        refusals=(),
+        job=job.id if job else view.request.job if view.request else 0,
+        user=job.user if job else "",
+        account=job.account if job else "",
+        job_running=False,
+        jobs_until=view.now,
+    )
+    return Step(view.record, events=(event(view, EventKind.REQUESTED),))
+
+
+def _prepare_hosts(view: SliceView) -> Step:
+    """Has Slurm wait for every host, as it may have asked for only part of the slice."""
+    # Either change would erase an admin's Reason. Such a host comes up when its slurmd calls.
+    sleepers = [h for h in view.hosts if h.off and not h.marked_by_admin]
+    unmarked = [host for host in view.hosts if host.drained or not host.marked_by_admin]
+    actions = (
+        *node_changes.placeholders(unmarked, view.snapshot.config.slurm.placeholder_address),
+        *node_changes.unmark(view.hosts),
+        *node_changes.change(NodeChange.RESUME, (host for host in sleepers if host.powering_down)),
+        *node_changes.change(NodeChange.POWER_UP, sleepers),
+    )
+    return Step(view.record, "the whole slice is waking" if actions else "", actions)
+
+
+def _announce(view: SliceView, step: Step) -> Step:
+    """Keeps `squeue` and the ledger up to date, also for a job that inherits the boot."""
+    record = step.record
+    waiting = [job for job in view.jobs if job.waiting]
+    inherited = bool(waiting) and waiting[0].id != record.job
+    if inherited:
+        job = waiting[0]
+        record = structs.replace(
+            record, job=job.id, user=job.user, account=job.account, woken_for=job.group
+        )
+    if record.stage == view.record.stage and not inherited:
+        return Step(record)
+    stage = event(structs.replace(view, record=record), EventKind.STAGE, record.stage)
+    actions = node_changes.comment(waiting, record.stage)
+    return Step(record, step.why or record.stage, actions, (stage,))
+
+
+def _advance(view: SliceView, fleet: Fleet) -> Step:
+    if down := [host for host in view.hosts if host.down and not host.rebooting]:
+        return fail(view, fleet, f"{down[0].name} was set down while it booted", Failure.HOST)
+    if not view.known:
+        return _unreadable(view, fleet)
+    if view.running_job or any(host.registered for host in view.hosts):
+        return _partly_up(view, fleet)
+    # A job that ends before any host is up has not run.
+    ends = (job.ended_at for job in view.jobs if job.finished)
+    view = view.with_record(jobs_until=max((view.record.jobs_until, *ends)))
+    cloud_slice = view.cloud_slice
+    if cause := name_conflict(view):
+        return needs_recheck(fail_wake(view, fleet, cause, Failure.CONFLICT))
+    if _abandoned(view):
+        return needs_recheck(releasing.decide(view, fleet, "no job wants it any more"))
+    if cloud_slice is None:
+        return acquiring.create(view, fleet)
+    return _with_tpu(view, fleet, cloud_slice)
+
+
+def _unreadable(view: SliceView, fleet: Fleet) -> Step:
+    fault = view.read_fault
+    if fault and fault.kind in calls.REJECTIONS and not view.record.booted:
+        cause = f"cannot list TPUs: {fault.message}; run `slurm-tpu check`"
+        return fail_wake(view, fleet, cause, Failure(fault.kind.value))
+    if fault is None:
+        return Step(view.record)
+    return wait(view, WaitingOn.API, f"cannot reach the TPU API: {fault.message}")
+
+
+def _partly_up(view: SliceView, fleet: Fleet) -> Step:
+    """The next step once a host has registered. It is too late then to swap the TPU quietly."""
+    if lost := fail_if_lost(view, fleet) or fail_if_misplaced(view, fleet):
+        return lost
+    if view.state is not TpuState.READY:
+        return _booting(view, fleet)
+    if not _booted_for_this_wake(view) and not view.running_job:
+        cause = "only some of its hosts were woken, and Slurm ignores their old slurmd"
+        return needs_recheck(fail(view, fleet, cause, Failure.HOST, retry=True))
+    return _ready(view, fleet)
+
+
+def _abandoned(view: SliceView) -> bool:
+    """Whether its job has gone before it got a TPU. Slurm calls no program for that."""
+    assert view.slice
+    if not view.record.woken_for or view.slice.static:
+        return False
+    if view.wanted:
+        return False
+    if view.cloud_slice is None:
+        return not calls.in_doubt(view)
+    return not view.cloud_slice.has_hosts
+
+
+def _with_tpu(view: SliceView, fleet: Fleet, cloud_slice: CloudSlice) -> Step:
+    call, state = view.record.call, cloud_slice.state
+    if state is TpuState.DELETING and not cloud_slice.dead:
+        step = removal.remove(view, fleet, "it is being replaced")
+        text = "waiting for the old TPU to be deleted"
+        return step.then(wait(after(view, step), WaitingOn.DELETE, text))
+    if call and call.verb.deletes:
+        return removal.remove(view, fleet, "it is being replaced")
+    if cloud_slice.dead:
+        return _dead(view, fleet, cloud_slice)
+    if state is TpuState.STOPPED:
+        return acquiring.start(view, fleet)
+    if not cloud_slice.has_hosts or state in (TpuState.CREATING, TpuState.STARTING):
+        return _coming(view.with_record(booted=True), fleet, state)
+    if not _booted_for_this_wake(view):
+        why = "it booted before this request, so Slurm would ignore its slurmd"
+        return removal.remove(view, fleet, why, preserve=removal.preservable(view, fleet))
+    if state is not TpuState.READY:
+        return Step(acquiring.coming_up(view, state).record)
+    return _relocate(view, fleet) or _ready(view, fleet)
+
+
+def _booted_for_this_wake(view: SliceView) -> bool:
+    record, found = view.record, view.cloud_slice
+    if record.call and record.call.verb is Verb.STOP:
+        return False
+    return record.booted or (found is not None and found.created_at >= record.asked_at)
+
+
+def _dead(view: SliceView, fleet: Fleet, cloud_slice: CloudSlice) -> Step:
+    if not view.record.booted:
+        return removal.remove(view, fleet, "the remains of an earlier TPU")
+    fault = cloud_slice.fault or Fault(FaultKind.STOCKOUT, "Google took it back while it booted")
+    return acquiring.move_on(view, fleet, fault)
+
+
+def _coming(view: SliceView, fleet: Fleet, state: TpuState) -> Step:
+    if state is not TpuState.PENDING:
+        return _booting(view if view.record.reporting else acquiring.coming_up(view, state), fleet)
+    place = capacity.place_of(view, fleet)
+    if place is None:
+        return removal.remove(view, fleet, "its rung has left the config")
+    if waits.has_run_out(WaitingOn.CAPACITY, view, fleet):
+        fault = Fault(FaultKind.STOCKOUT, f"not granted within {place.rung.max_wait} s")
+        return acquiring.move_on(view, fleet, fault)
+    return _relocate(view, fleet) or Step(acquiring.coming_up(view, state).record)
+
+
+def _relocate(view: SliceView, fleet: Fleet) -> Step | None:
+    """Deletes its new TPU if the job's other slices, which must share its zone, found none here."""
+    zone = _zone_of_others(view, fleet)
+    return removal.remove(view, fleet, f"the job's other slices are in {zone}") if zone else None
+
+
+def _zone_of_others(view: SliceView, fleet: Fleet) -> str:
+    """Where a new TPU of this slice should have been made, if not where it is."""
+    record = view.record
+    if record.ready_at or not record.ref or not record.call or record.call.verb is not Verb.CREATE:
+        return ""
+    zones = capacity.job_zones(view)
+    return zones[0] if zones and zones[0] != record.ref.zone else ""
+
+
+def _ready(view: SliceView, fleet: Fleet) -> Step:
+    assert view.cloud_slice
+    found, wanted = len(view.cloud_slice.addresses), len(view.host_names)
+    if not found:
+        return wait(view, WaitingOn.ADDRESSES, "waiting for its addresses")
+    if found != wanted:
+        cause = f"the TPU has {found} hosts, not {wanted}; set hosts_per_slice"
+        return needs_recheck(_boot_failed(view, fleet, cause))
+    if not view.record.ready_at and not view.record.reporting:
+        view = view.with_wait(WaitingOn.BOOT, "waiting for its hosts to register")
+    view = view.with_record(booted=True, ready_at=view.record.ready_at or view.now)
+    step = _booting(view, fleet)
+    actions = node_changes.correct_addresses(view) if step.record.phase is Phase.WAKING else ()
+    return step.then(Step(step.record, "its TPU is ready" if actions else "", actions))
+
+
+def _booting(view: SliceView, fleet: Fleet) -> Step:
+    """Follows the workers' reports, which may come while the TPU is still being created."""
+    reports = _reports(view)
+    failed = next((report for report in reports if report.error), None)
+    if failed and not view.running_job:
+        host, at = view.host_names[failed.worker], printable(failed.stage, 20)
+        return _boot_failed(view, fleet, f"{host} failed at {at}: {printable(failed.error)}")
+    if not reports:
+        return Step(view.record)
+    stages = {report.stage for report in reports}
+    text = next((words for name, words in _STAGES.items() if name in stages), view.record.stage)
+    return wait(view.with_record(reporting=True), WaitingOn.BOOT, text)
+
+
+def _reports(view: SliceView) -> list[BootReport]:
+    """This boot's reports. A restarted TPU still shows those from before it was stopped."""
+    call = view.record.call
+    restarted = call is not None and call.verb is Verb.START
+    return [
+        report
+        for report in view.snapshot.cloud.reports.get(view.name, ())
+        if 0 <= report.worker < len(view.host_names)
+        and (not restarted or view.record.asked_at <= report.at + _CLOCK_SKEW <= view.now + 60)
+    ]

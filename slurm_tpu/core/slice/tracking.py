@@ -1,0 +1,113 @@
+"""Keeping a slice's record, and the ledger, in step with its TPU and its jobs."""
+
+from msgspec import structs
+
+from slurm_tpu.core.values import calls
+from slurm_tpu.core.values.cache_state import Call, Phase
+from slurm_tpu.core.values.cloud import FaultKind, TpuState
+from slurm_tpu.core.values.effects import RateLimited
+from slurm_tpu.core.values.events import Event, EventKind
+from slurm_tpu.core.values.jobs import Job
+from slurm_tpu.core.values.step import Step, after, event
+from slurm_tpu.core.values.view import SliceView
+
+
+def follow_tpu(view: SliceView) -> Step:
+    """Records where its TPU is and any new state. This is also how a lost cache is rebuilt."""
+    found, record = view.cloud_slice, view.record
+    if found is None:
+        return Step(record)
+    new = found.ref != record.ref
+    seen = found.state if found.has_hosts else None
+    repairing = seen is TpuState.REPAIRING
+    view = view.with_record(
+        repairing_since=(record.repairing_since or view.now) if repairing else 0
+    )
+    if not new and seen in (record.seen, None):
+        return Step(view.record)
+    view = view.with_record(
+        ref=found.ref,
+        rung=found.rung,
+        queued=found.queued,
+        seen=seen,
+        accounted=True,
+        call=None if new else record.call,
+        removing_since=0 if new else record.removing_since,
+    )
+    events = (event(view, EventKind(seen.value)),) if seen else ()
+    # A lagging listing may show a TPU that is already gone.
+    return Step(view.record, events=events, recheck=new)
+
+
+def forget_tpu(view: SliceView) -> Step:
+    """Clears the TPU from the record of a slice that is known to have none."""
+    record = view.record
+    events = (event(view, EventKind.GONE),) if record.seen else ()
+    cleared = structs.replace(
+        record,
+        ref=None,
+        rung="",
+        queued=False,
+        seen=None,
+        call=None,
+        doubt_until=0,
+        ready_at=0,
+        repairing_since=0,
+        removing_since=0,
+    )
+    return Step(cleared, events=events)
+
+
+def follow_rate_limit(view: SliceView) -> Step | None:
+    """Records a rate limit that Google reported in the operation, rather than refuse the call."""
+    call = view.record.call
+    if call is None or call.fault or calls.has_taken_effect(call, view.cloud_slice):
+        return None
+    fault = calls.call_failure(call, view.snapshot.cloud, view.now)
+    if fault is None or fault.kind is not FaultKind.RATE_LIMIT:
+        return None
+    record = view.with_record(call=structs.replace(call, operation="", fault=fault)).record
+    return Step(record, effects=(RateLimited(call.verb),))
+
+
+def call_events(view: SliceView, last: Call | None, why: str) -> tuple[Event, ...]:
+    """The ledger's entry for the call just recorded. A repeat says why the one before it failed."""
+    call = view.record.call
+    assert call
+    if last is None or last.verb is not call.verb:
+        return (event(view, EventKind(call.verb.value), why),)
+    fault = calls.call_failure(last, view.snapshot.cloud, view.now)
+    if fault is None or fault.kind is FaultKind.RATE_LIMIT:
+        return ()
+    cause = f"{call.verb.word}: {fault.message}; trying again"
+    return (event(view, EventKind.ERROR, cause, fault.kind.value),)
+
+
+def follow_jobs(view: SliceView) -> Step:
+    """Writes jobs' starts and ends to the ledger. Slurm lists a short job for minutes after it."""
+    step = Step(view.record)
+    never_up = view.record.failed and not view.record.registered
+    if never_up or view.record.phase not in (Phase.RUNNING, Phase.RELEASING):
+        return step
+    record, current = view.record, view.running_job
+    if record.job_running and (current is None or current.id != record.job):
+        ends = [job.ended_at for job in view.jobs if job.id == record.job and job.finished]
+        step = _ended(view, ends[0] if ends else view.now)
+    for job in sorted(view.jobs, key=lambda job: job.ended_at):
+        if job.finished and job.ended_at > max(step.record.jobs_until, record.ready_at):
+            step = step.then(_started(after(view, step), job))
+            step = step.then(_ended(after(view, step), job.ended_at))
+    if current and not step.record.job_running:
+        step = step.then(_started(after(view, step), current))
+    return step
+
+
+def _started(view: SliceView, job: Job) -> Step:
+    view = view.with_record(job=job.id, user=job.user, account=job.account, job_running=True)
+    at = max(job.started_at, view.record.ready_at, view.record.jobs_until)
+    return Step(view.record, events=(event(view, EventKind.JOB_STARTED, at=at),))
+
+
+def _ended(view: SliceView, at: float) -> Step:
+    view = view.with_record(job_running=False, jobs_until=at)
+    return Step(view.record, events=(event(view, EventKind.JOB_ENDED, at=at),))

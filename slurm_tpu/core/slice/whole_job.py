@@ -1,0 +1,115 @@
+"""Taking a slice from its job, and with it the job's other slices.
+
+Heterogeneous jobs make that harder. Slurm ties all components to every node that any of them has
+had. When such a node is set DOWN, it requeues those that are running, even if the component that
+had the node ended days ago.
+"""
+
+from collections.abc import Sequence
+
+from slurm_tpu.core.fleet.fleet import Fleet
+from slurm_tpu.core.slice import node_changes
+from slurm_tpu.core.values.actions import ChangeJob, JobChange, NodeChange
+from slurm_tpu.core.values.hosts import Host
+from slurm_tpu.core.values.jobs import Job, PendingJob
+from slurm_tpu.core.values.reasons import RELEASING
+from slurm_tpu.core.values.step import Step
+from slurm_tpu.core.values.view import SliceView
+
+
+def tied_to_other_job(view: SliceView) -> bool:
+    """Whether setting its hosts DOWN would hurt a job that has finished with this slice."""
+    here = {job.group for job in view.active_jobs}
+    left = {j.group for j in view.jobs if j.het_leader and j.finished and j.state != "NODE_FAIL"}
+    return any(map(view.snapshot.slurm.index.alive, left - here))
+
+
+def take_down(view: SliceView, hosts: Sequence[Host], reason: str) -> node_changes.Actions:
+    """Gets any job off the hosts and has them powered down, with no harm to a job elsewhere."""
+    if not tied_to_other_job(view):
+        return node_changes.take_down(hosts, reason, view.snapshot.config.slurm.placeholder_address)
+    jobs = [job for job in view.active_jobs if job.state != "COMPLETING"] if hosts else []
+    up = [host for host in hosts if not host.waking and "powering_up" not in host.flags]
+    down = [host for host in up if host.down and not host.power_down_pending]
+    return (
+        *map(_evict, jobs),
+        *node_changes.change(NodeChange.POWER_DOWN, down),
+        *node_changes.retire((host for host in up if not host.down), reason),
+    )
+
+
+def left_powering_up(view: SliceView) -> bool:
+    """Whether its hosts are POWERING_UP only because nothing but DOWN would end that."""
+    return bool(view.record.rearmed_at) and not view.wanted and any(h.waking for h in view.hosts)
+
+
+def postpone_timeout(view: SliceView) -> Step:
+    """Restarts ResumeTimeout for such hosts, at the end of which Slurm would set them DOWN."""
+    waking = [host for host in view.hosts if host.waking]
+    if not waking:
+        return Step(view.with_record(rearmed_at=0).record)
+    due = view.now >= view.record.rearmed_at + view.timeouts.resume_timeout / 4
+    if not due or not tied_to_other_job(view):
+        return Step(view.record)
+    why = view.record.failure or "a timeout would requeue the job that once had these hosts"
+    return Step(
+        view.with_record(rearmed_at=view.now).record,
+        why,
+        node_changes.change(NodeChange.POWER_UP, waking),
+    )
+
+
+def give_up(view: SliceView, fleet: Fleet, cause: str) -> node_changes.Actions:
+    """Releases the other slices of the job that this one has failed, which would wait on the bill.
+
+    Slurm requeues or fails an ordinary job by itself, but only one component of any other.
+    """
+    group, slurm = last_group(view), view.snapshot.slurm
+    job = next((j for j in slurm.index.components(group) if j.state != "COMPLETING"), None)
+    if job is None or not _is_multislice(job, fleet):
+        return ()
+    if not view.active_jobs and not slurm.index.lost_a_component(group):
+        return ()  # it is done with this slice, or has started afresh elsewhere
+    others = (s for s in fleet.job_slices.of(group) if s.name != view.name and not s.static)
+    hosts = [slurm.hosts[name] for s in others for name in s.hosts if name in slurm.hosts]
+    return (
+        *node_changes.comment(slurm.index.components(group) if view.active_jobs else (), cause),
+        *([_evict(job)] if job.het_leader else ()),
+        *node_changes.retire(hosts, f"{RELEASING} job {group} lost another of its slices"),
+    )
+
+
+def end_broken_job(view: SliceView) -> Step:
+    """Requeues or cancels the job here if Slurm alone has failed or requeued another component.
+
+    It would hold this slice, and wait for that component, for good.
+    """
+    job = next((j for j in view.active_jobs if j.het_leader and j.state != "COMPLETING"), None)
+    if job is None or not view.snapshot.slurm.index.lost_a_component(job.group):
+        return Step(view.record)
+    why = f"job {job.group} has lost one of its components"
+    return Step(view.record, why, (*node_changes.tell([job], why), _evict(job)), recheck=True)
+
+
+def last_group(view: SliceView) -> int:
+    """The group of the job that is here, or was last seen here."""
+    jobs = view.active_jobs
+    return jobs[0].group if jobs else view.snapshot.slurm.index.group_of(view.record.job)
+
+
+def change_whole(how: JobChange, job: Job | PendingJob, text: str = "") -> ChangeJob:
+    """A change to all of the job's components, but to no other task of its array."""
+    return ChangeJob(how, job.group, text, "" if job.het_leader else job.name)
+
+
+def _is_multislice(job: Job, fleet: Fleet) -> bool:
+    """Whether its slices stand or fall together.
+
+    Single-host TPUs in one request are ordinary nodes to a job, and serve its next run.
+    """
+    slices = fleet.job_slices.of(job.group)
+    return bool(job.het_leader) or sum(len(slice_.hosts) > 1 for slice_ in slices) > 1
+
+
+def _evict(job: Job) -> ChangeJob:
+    return change_whole(JobChange.REQUEUE if job.requeueable else JobChange.CANCEL, job)

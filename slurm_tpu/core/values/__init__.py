@@ -1,0 +1,1 @@
+"""The frozen values that the planner reads and writes."""

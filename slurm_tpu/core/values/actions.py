@@ -1,0 +1,75 @@
+"""What the planner can ask for, as values."""
+
+from enum import Enum
+
+from msgspec import Struct
+
+from slurm_tpu.config.model import Rung
+from slurm_tpu.core.values.cache_state import Verb
+from slurm_tpu.core.values.cloud import Ref
+
+
+class NodeChange(Enum):
+    """In the order they are applied: Slurm needs `down` before `power_down`, for one."""
+
+    IDLE = "idle"
+    UNDRAIN = "undrain"
+    RESUME = "resume"
+    CLEAR_REASON = "clear_reason"
+    DRAIN = "drain"
+    DOWN = "down"
+    POWER_DOWN = "power_down"
+    POWER_DOWN_ASAP = "power_down_asap"
+    POWER_UP = "power_up"
+
+
+class JobChange(Enum):
+    """In the order they are applied, all before any node changes."""
+
+    NOTIFY = "notify"
+    COMMENT = "comment"
+    HOLD = "hold"  # takes effect when the job is requeued
+    REQUEUE = "requeue"
+    CANCEL = "cancel"
+    BEGIN = "begin"  # a pending job may start in `text` seconds
+    TOUCH = "touch"  # changes nothing of a requeueable job, but makes backfill run
+
+
+class SetAddresses(Struct, frozen=True):
+    hosts: tuple[str, ...]
+    addresses: tuple[str, ...]
+
+
+class ChangeNodes(Struct, frozen=True):
+    change: NodeChange
+    hosts: tuple[str, ...]
+    reason: str | None = None  # None leaves it as it is
+
+
+class ChangeJob(Struct, frozen=True):
+    change: JobChange
+    job: int
+    text: str = ""
+    name: str = ""  # 17_3 or 17+0, where the plain id would stand for the whole array or job
+
+
+class CallCloud(Struct, frozen=True):
+    verb: Verb
+    ref: Ref
+    rung: Rung | None = None  # for a create
+    expires_in: int = 0
+
+
+SlurmAction = SetAddresses | ChangeNodes | ChangeJob
+Action = SlurmAction | CallCloud
+
+
+def describe(action: Action) -> tuple[str, str]:
+    """The action's name and its object, for a log or a dry run."""
+    if isinstance(action, CallCloud):
+        tier = f" ({action.rung.kind.value})" if action.rung else ""
+        return action.verb.value, f"{action.ref.name} in {action.ref.zone}{tier}"
+    if isinstance(action, ChangeJob):
+        return action.change.value, f"job {action.name or action.job}"
+    name = "set_addresses" if isinstance(action, SetAddresses) else action.change.value
+    return name, ",".join(action.hosts)

@@ -1,0 +1,130 @@
+"""Nodes and jobs as Slurm shows them, with names for the flag combinations that matter."""
+
+import re
+
+from msgspec import Struct
+
+from slurm_tpu.core.values.reasons import (
+    PREFIX,
+    REBOOT_STAGES,
+    REBOOT_TIMED_OUT,
+)
+
+_NUMERIC_ADDRESS = re.compile(r"\d+(\.\d+){3}|.*:.*")
+
+
+class Host(Struct, frozen=True):
+    name: str
+    flags: frozenset[str]  # the base state too, in lower case
+    address: str
+    reason: str = ""  # an admin's or ours
+    verdict: str = ""  # Slurm's own part of the Reason
+    kept_until: float = 0  # also from the Reason
+
+    @property
+    def down(self) -> bool:
+        return "down" in self.flags
+
+    @property
+    def drained(self) -> bool:
+        return "drain" in self.flags or "fail" in self.flags
+
+    @property
+    def allocated(self) -> bool:
+        return not self.flags.isdisjoint(("allocated", "mixed", "completing"))
+
+    @property
+    def powering_down(self) -> bool:
+        return "powering_down" in self.flags
+
+    @property
+    def power_down_pending(self) -> bool:
+        return "power_down" in self.flags
+
+    @property
+    def rebooting(self) -> bool:
+        """`scontrol reboot` waits for the host to be idle, or has it DOWN until it registers."""
+        return "reboot_requested" in self.flags or "reboot_issued" in self.flags
+
+    @property
+    def rebooted(self) -> bool:
+        """A reboot is over, well or badly, and its words are still in the Reason."""
+        return self.verdict in REBOOT_STAGES and not self.rebooting
+
+    @property
+    def reboot_timed_out(self) -> bool:
+        return self.verdict == REBOOT_TIMED_OUT
+
+    @property
+    def waking(self) -> bool:
+        """Slurm waits for its slurmd, or will as soon as it has called resume."""
+        flags = self.flags
+        if "down" in flags or "powering_down" in flags:
+            return False
+        if self.allocated:
+            return "powering_up" in flags or "powered_down" in flags
+        return ("powering_up" in flags or "power_up" in flags) and "power_down" not in flags
+
+    @property
+    def closing(self) -> bool:
+        """On its way to POWERED_DOWN, or left halfway by a take-down that was cut short."""
+        if self.powering_down or self.power_down_pending:
+            return not self.waking
+        if not self.down or "powered_down" in self.flags or self.verdict in REBOOT_STAGES:
+            return False
+        return not self.broken and (self.marked_by_us or "powering_up" in self.flags)
+
+    @property
+    def asleep(self) -> bool:
+        return "powered_down" in self.flags and not self.waking and not self.closing
+
+    @property
+    def off(self) -> bool:
+        return self.powering_down or self.asleep
+
+    @property
+    def registered(self) -> bool:
+        """Slurm has heard from its slurmd since it last powered up."""
+        return self.flags.isdisjoint(("powered_down", "powering_down", "powering_up", "down"))
+
+    @property
+    def open(self) -> bool:
+        """A job could start on it at any moment."""
+        return self.registered and not self.drained
+
+    @property
+    def has_address(self) -> bool:
+        """Power-down resets the address to the node's name."""
+        return _NUMERIC_ADDRESS.fullmatch(self.address) is not None
+
+    @property
+    def marked_by_us(self) -> bool:
+        return self.reason.startswith(PREFIX)
+
+    @property
+    def marked_by_admin(self) -> bool:
+        """The reason that an admin gives for a reboot asks for no drain."""
+        for_reboot = self.rebooting or self.rebooted
+        return bool(self.reason) and not (self.marked_by_us or self.reason_is_spent or for_reboot)
+
+    @property
+    def reason_is_spent(self) -> bool:
+        """Slurm 24.11 keeps a Reason after `state=resume`, and it must not pass for a drain.
+
+        Resuming a node that is off marks it not responding, which a power-down never does.
+        """
+        if (
+            not self.reason
+            or self.down
+            or self.drained
+            or self.power_down_pending
+            or self.rebooting
+        ):
+            return False
+        return not self.off or "not_responding" in self.flags
+
+    @property
+    def broken(self) -> bool:
+        """Slurm itself took it out of service. Merely not responding is not enough."""
+        by_slurm = (self.down or self.drained) and bool(self.verdict)
+        return by_slurm and not self.power_down_pending and self.verdict not in REBOOT_STAGES

@@ -1,0 +1,66 @@
+"""The cloud's slices, sorted into ours and other people's, and matched to the config."""
+
+from collections import defaultdict
+
+from msgspec import Struct
+
+from slurm_tpu.config.model import Config
+from slurm_tpu.core.values import labels
+from slurm_tpu.core.values.cloud import CloudSlice
+from slurm_tpu.core.values.slices import Slice, host_run
+from slurm_tpu.core.values.snapshot import CloudSnapshot
+
+HostsBySlice = dict[str, tuple[str, ...]]
+
+
+class Inventory(Struct, frozen=True):
+    """Both mappings go by name, which several zones may share."""
+
+    ours: dict[str, list[CloudSlice]]
+    foreign: dict[str, list[CloudSlice]]
+
+    def unmanaged(self, owner: str) -> list[CloudSlice]:
+        """Those that we made, and will not touch, as their cluster_name or id is not ours."""
+        found = (each for group in self.foreign.values() for each in group)
+        return [each for each in found if each.labels.get(labels.OWNER) == owner]
+
+
+def take_inventory(cloud: CloudSnapshot, config: Config, owner: str) -> Inventory:
+    ours: dict[str, list[CloudSlice]] = defaultdict(list)
+    foreign: dict[str, list[CloudSlice]] = defaultdict(list)
+    for ref, found in cloud.slices.items():
+        mine = labels.is_ours(ref.name, found.labels, config.cluster_name, owner)
+        (ours if mine else foreign)[ref.name].append(found)
+    return Inventory(dict(ours), dict(foreign))
+
+
+def find_unconfigured(inventory: Inventory, slices: dict[str, Slice]) -> HostsBySlice:
+    """The hosts of each TPU of ours that no configured slice has the name and size of."""
+    unconfigured = {}
+    for name, group in inventory.ours.items():
+        size = len(slices[name].hosts) if name in slices else None
+        for found in group:
+            count = labels.host_count(found.labels) or size
+            if count is None or count != size:
+                unconfigured[name] = host_names_of(found, count)
+    return unconfigured
+
+
+def host_names_of(found: CloudSlice, count: int | None) -> tuple[str, ...]:
+    return host_run(found.ref.name, count or len(found.addresses) or 1)
+
+
+def units_in_scope(
+    slices: dict[str, Slice], unconfigured: HostsBySlice, scope: frozenset[str] | None
+) -> HostsBySlice:
+    """What to plan for. An unconfigured TPU takes the place of the slices whose hosts it has."""
+    chosen = slices.values() if scope is None else [slices[n] for n in sorted(scope) if n in slices]
+    if not unconfigured:
+        return {slice_.name: slice_.hosts for slice_ in chosen}
+    wanted = {host for slice_ in chosen for host in slice_.hosts}
+    taken = {host for hosts in unconfigured.values() for host in hosts}
+    units = {slice_.name: slice_.hosts for slice_ in chosen if taken.isdisjoint(slice_.hosts)}
+    for name, hosts in unconfigured.items():
+        if scope is None or name in scope or not wanted.isdisjoint(hosts):
+            units[name] = hosts
+    return units

@@ -1,0 +1,122 @@
+"""The labels that make a TPU ours, and from which a lost cache is rebuilt."""
+
+import hashlib
+import re
+
+import msgspec
+
+from slurm_tpu.config.model import Accelerator, Auth, Config, Nodeset, Rung, Value
+from slurm_tpu.core.values.site import Site
+
+CLUSTER = "slurm_tpu_cluster"
+NODESET = "slurm_tpu_nodeset"
+OWNER = "slurm_tpu_owner"
+HOSTS = "slurm_tpu_hosts"
+RUNG = "slurm_tpu_rung"
+SPEC = "slurm_tpu_spec"
+SITE = "slurm_tpu_site"
+CONF = "slurm_tpu_conf"
+
+# What a TPU is built from. A field at its default is not hashed, so one can be added here without
+# changing the hash of a config that does not set it.
+SPEC_FIELDS: dict[type[Value], tuple[str, ...]] = {
+    Nodeset: (
+        *("name", "project_id", "accelerator", "runtime_version", "tf_version", "docker_image"),
+        *("network", "subnetwork", "enable_public_ip", "service_account"),
+        *("labels", "tags", "metadata", "data_disks", "network_storage"),
+        *("container", "services", "preemption_signal"),
+    ),
+    Accelerator: ("name", "generation", "topology", "hosts"),
+    Auth: ("munge_key_secret", "munge_key_file", "slurm_key_secret", "slurm_key_file"),
+}
+# The hashes on existing TPUs include these constants.
+_NODESET_BLANKS = {"zone": "", "capacity": (), "timeouts": {}}
+_ACCELERATOR_BLANKS = {"chips_per_host": 0, "cpus": 0, "memory_mb": 0}
+
+_NODE_NAME = re.compile(r".+-\d+")
+_HOST_COUNT = re.compile(r"[1-9]\d{0,3}")
+
+
+def for_tpu(config: Config, nodeset: Nodeset, rung: Rung, site: Site) -> dict[str, str]:
+    return {
+        **nodeset.labels,
+        CLUSTER: config.cluster_name,
+        NODESET: nodeset.name,
+        OWNER: site.owner,
+        HOSTS: str(nodeset.accelerator.hosts),
+        RUNG: rung_label(rung),
+        SPEC: spec_hash(config, nodeset),
+        SITE: site_hash(site),
+        CONF: conf_hash(site),
+    }
+
+
+def is_ours(name: str, labels: dict[str, str], cluster_name: str, owner: str) -> bool:
+    """A copy of one of our TPUs under a name that no node could have is not ours."""
+    return labels.get(OWNER) == owner and labels.get(CLUSTER) == cluster_name and is_node_name(name)
+
+
+def same_owner(labels: dict[str, str], others: dict[str, str]) -> bool:
+    return all(labels.get(key) == others.get(key) for key in (OWNER, CLUSTER))
+
+
+def is_node_name(name: str) -> bool:
+    return _NODE_NAME.fullmatch(name) is not None
+
+
+def host_count(labels: dict[str, str]) -> int | None:
+    text = labels.get(HOSTS, "")
+    return int(text) if _HOST_COUNT.fullmatch(text) else None
+
+
+def rung_label(rung: Rung) -> str:
+    """Says what is being paid for, so it outlasts a reordered ladder."""
+    if rung.reservation is None:
+        return rung.kind.value
+    return f"{rung.kind.value}-{_digest(rung.reservation)[:8]}"
+
+
+def tier_of(rung: str) -> str:
+    return rung.partition("-")[0]
+
+
+def spec_hash(config: Config, nodeset: Nodeset) -> str:
+    """A digest of what a TPU is built from. When it changes, the TPU has to be replaced."""
+    accelerator = _spec_values(Accelerator, nodeset.accelerator) | _ACCELERATOR_BLANKS
+    built = _spec_values(Nodeset, nodeset) | _NODESET_BLANKS | {"accelerator": accelerator}
+    return _digest((built, _spec_values(Auth, config.auth), config.slurm.controller))
+
+
+def site_hash(site: Site) -> str:
+    """A stopped TPU keeps the uid, paths and hook scripts that it was created with."""
+    return _digest((site.slurm_user, site.slurm_uid, site.hooks, site.spool_dir, site.munge_socket))
+
+
+def conf_hash(site: Site) -> str:
+    """The rest of what a stopped TPU keeps. Released TPUs fix what `site_hash` may cover."""
+    return _digest((site.includes, site.controllers))
+
+
+def fits_site(labels: dict[str, str], site: Site) -> bool:
+    """Whether a stopped TPU would boot as a new one does. One that predates CONF gets its try."""
+    return labels.get(SITE) == site_hash(site) and labels.get(CONF) in (None, conf_hash(site))
+
+
+def fingerprint(config: Config, nodeset: Nodeset) -> str:
+    """Changes with any edit that could mend a nodeset's boots. The proxy may hold a password."""
+    endpoints = msgspec.structs.replace(config.endpoints, proxy="")
+    return _digest((nodeset, config.auth, config.slurm, endpoints))
+
+
+def _spec_values(kind: type[Value], value: Value) -> dict[str, object]:
+    written = msgspec.to_builtins(value)
+    return {field: written[field] for field in SPEC_FIELDS[kind] if field in written}
+
+
+def target_hash(spec: str, places: list[str]) -> str:
+    """Changes with any edit that starts a rollout."""
+    return _digest((spec, sorted(places)))
+
+
+def _digest(value: object) -> str:
+    return hashlib.sha256(msgspec.json.encode(value, order="sorted")).hexdigest()[:16]

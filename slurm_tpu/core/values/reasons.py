@@ -1,0 +1,71 @@
+"""A node's Reason: writing ours, and telling it from an admin's and from Slurm's own."""
+
+import re
+from datetime import datetime, timezone
+
+from slurm_tpu.core.values.text import printable
+
+PREFIX = "slurm-tpu:"
+# An orderly release. Under any other Reason, POWERING_DOWN runs its full time as a cool-down.
+RELEASING = f"{PREFIX} releasing:"
+# What sinfo shows for none. Slurm 24.11 cannot erase a Reason, but it can be set to this.
+NO_REASON = "none"
+_REASON_LIMIT = 400
+_JOINT = " : "
+REBOOT_TIMED_OUT = "reboot timed out"
+# Not "reboot complete": Slurm leaves that on a node which the admin asked to stay down.
+REBOOT_STAGES = ("Reboot ASAP", "reboot requested", "reboot issued", REBOOT_TIMED_OUT)
+_BAD_REGISTRATION = (
+    r"(Low (RealMemory|CPUs|TmpDisk|socket\*core\*thread count)( \(reported:[^)]*\))?"
+    r"|gres/\S+ count (reported lower than configured|too low) \([^)]*\)"
+    r"|CoreSpec differ|Could not unpack gres data)"
+)
+# Slurm records no author that tells these from an admin's, who may be SlurmUser too. So they are
+# matched to the letter: an admin's words often begin with Slurm's.
+_WRITTEN_BY_SLURM = re.compile(
+    r"Not responding|ResumeTimeout reached|NO NETWORK ADDRESS FOUND|POWER_DOWN_ASAP"
+    r"|Node unexpectedly rebooted( boot_time=\d+ last response=\d+)?"
+    r"|Kill task failed( \(JobId=[^)]*\))?|(Prolog|Epilog) (error|not responding)"
+    r"|Prolog/Epilog failure|Job env setup error|Duplicate jobid|batch job complete failure"
+    rf"|SlurmdSpoolDir is full|{_BAD_REGISTRATION}(, {_BAD_REGISTRATION})*"
+    rf"|{'|'.join(REBOOT_STAGES)}"
+)
+_KEPT_UNTIL = f"{PREFIX} kept until "
+_KEEP = re.compile(rf"{_JOINT}{_KEPT_UNTIL}(2\d{{3}}-\d\d-\d\dT\d\d:\d\d:\d\d)Z(?={_JOINT}|$)")
+
+
+def our_reason(text: str) -> str:
+    """scontrol strips quotes from the ends of a value, so we send none."""
+    return printable(f"{PREFIX} {text}", _REASON_LIMIT).replace('"', "'").replace(_JOINT, ": ")
+
+
+def with_keep(reason: str, until: float) -> str:
+    """The Reason of a host whose TPU is kept. Slurm holds it, so a keep outlasts a lost cache."""
+    return f"{reason}{_JOINT}{_KEPT_UNTIL}{utc_text(until)}"
+
+
+def utc_text(time: float) -> str:
+    return f"{datetime.fromtimestamp(time, timezone.utc):%Y-%m-%dT%H:%M:%S}Z"
+
+
+def read_reason(text: str) -> tuple[str, str, float]:
+    """The two parts that `split_reason` gives, and when any keep ends."""
+    keep = _KEEP.search(text)
+    try:
+        until = datetime.fromisoformat(f"{keep[1]}+00:00").timestamp() if keep else 0
+    except ValueError:
+        until = 0
+    return *split_reason(_KEEP.sub("", text) if until else text), until
+
+
+def split_reason(text: str) -> tuple[str, str]:
+    """What a person or we wrote, and the last thing that Slurm added to it."""
+    parts, verdict = text.split(_JOINT), ""
+    while parts and _WRITTEN_BY_SLURM.fullmatch(parts[-1]):
+        last = parts.pop()
+        verdict = verdict or last
+    reason = _JOINT.join(parts)
+    return "" if reason == NO_REASON else reason, verdict
+
+
+RENDER_AGAIN = "run `slurm-tpu render` and restart slurmctld"

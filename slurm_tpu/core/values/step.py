@@ -1,0 +1,86 @@
+"""The planner's answer for one slice."""
+
+from msgspec import Struct, structs
+
+from slurm_tpu.core.values import labels
+from slurm_tpu.core.values.actions import Action
+from slurm_tpu.core.values.cache_state import SliceRecord
+from slurm_tpu.core.values.effects import (
+    FleetEffect,
+)
+from slurm_tpu.core.values.events import Event, EventKind
+from slurm_tpu.core.values.states import WaitingOn
+from slurm_tpu.core.values.view import SliceView
+
+
+class Step(Struct, frozen=True):
+    record: SliceRecord  # saved before the actions are applied
+    why: str = ""
+    actions: tuple[Action, ...] = ()
+    events: tuple[Event, ...] = ()
+    effects: tuple[FleetEffect, ...] = ()
+    recheck: bool = False  # taken only once the slice has been read again, by name
+    inferred: bool = False  # destroys what nobody asked us to, so it counts against the cap
+    ends_job: bool = False  # the job on it cannot go on, so its other slices must go too
+    problem: str = ""  # needs an admin
+    note: str = ""  # worth telling one
+
+    def then(self, later: "Step") -> "Step":
+        """Both steps as one."""
+        return Step(
+            record=later.record,
+            why=later.why or self.why,
+            actions=self.actions + later.actions,
+            events=self.events + later.events,
+            effects=self.effects + later.effects,
+            recheck=self.recheck or later.recheck,
+            inferred=self.inferred or later.inferred,
+            ends_job=self.ends_job or later.ends_job,
+            problem=later.problem or self.problem,
+            note=later.note or self.note,
+        )
+
+
+def after(view: SliceView, step: Step) -> SliceView:
+    """The view that a further step starts from."""
+    return structs.replace(view, record=step.record)
+
+
+def wait(view: SliceView, on: WaitingOn, text: str, blocked: bool = False) -> Step:
+    """A step that only records what the slice waits on."""
+    return Step(view.with_wait(on, text, blocked).record)
+
+
+def inferred(step: Step) -> Step:
+    """The step, marked as destroying something that nobody has asked us to."""
+    return structs.replace(step, recheck=True, inferred=True)
+
+
+def needs_recheck(step: Step) -> Step:
+    """The step, to be taken only if a second read, by name, leads to it too."""
+    return structs.replace(step, recheck=True)
+
+
+def event(
+    view: SliceView, kind: EventKind, cause: str = "", failure: str = "", at: float = 0
+) -> Event:
+    record, cloud_slice = view.record, view.cloud_slice
+    found = cloud_slice.labels if cloud_slice else {}
+    nodeset = view.slice.nodeset if view.slice else None
+    wanted_type = nodeset.accelerator.name if nodeset else ""
+    return Event(
+        time=at or view.now,
+        slice=view.name,
+        event=kind,
+        cause=cause,
+        failure=failure,
+        job=record.job,
+        user=record.user,
+        account=record.account,
+        nodeset=nodeset.name if nodeset else found.get(labels.NODESET, ""),
+        zone=record.ref.zone if record.ref else "",
+        tier=labels.tier_of(record.rung),
+        type=cloud_slice.accelerator_type if cloud_slice else wanted_type,
+        hosts=len(view.host_names),
+        waiting_on=record.waiting_on if kind is EventKind.STAGE else None,
+    )

@@ -1,0 +1,159 @@
+"""Reconcile passes, and the two that make them: the reconciler, or a program in its absence."""
+
+import logging
+from contextlib import suppress
+from dataclasses import dataclass
+
+from slurm_tpu.core import following
+from slurm_tpu.core.values.snapshot import Policy
+from slurm_tpu.core.values.step import Step
+from slurm_tpu.engine.follow import ProgramWaiter
+from slurm_tpu.engine.loop import Engine, Round
+from slurm_tpu.engine.waiter import Waiter
+from slurm_tpu.errors import Error
+from slurm_tpu.reports import pass_report
+from slurm_tpu.slurm.controller.answers import SlurmError
+from slurm_tpu.state import roles
+from slurm_tpu.state.claims import PASS, WATCH
+from slurm_tpu.state.folder import StateError
+from slurm_tpu.state.heartbeat import Heartbeat
+from slurm_tpu.state.roles import Role
+
+log = logging.getLogger(__name__)
+
+# Enough to take a slice down, delete it and bench its nodeset.
+_ROUNDS = 5
+_WAIT_FOR_TURN = 60
+# Seconds between the listings that look for a preemption, and at least this many times their cost.
+_PROBE_EVERY, _PROBE_REST = 3, 5
+# For a program that stands in for the reconciler.
+_PASS_EVERY, _LOOK_EVERY = 60, 5
+
+
+@dataclass(frozen=True)
+class PassResult:
+    steps: tuple[tuple[str, Step], ...]  # with their slices, in the order taken
+    errors: tuple[str, ...]
+    last: Round
+
+
+def run_pass(
+    engine: Engine, uncapped: bool = False, slices: frozenset[str] | None = None
+) -> PassResult:
+    """Makes rounds until nothing more can be done at once. It never waits for the cloud."""
+    steps: list[tuple[str, Step]] = []
+    errors: list[str] = []
+    for _ in range(_ROUNDS):
+        inferred = sum(step.inferred for _, step in steps)
+        last = engine.round(Policy(slices=slices, inferred_so_far=inferred, uncapped=uncapped))
+        steps += last.plan.steps.items()
+        errors += [*last.apply_errors, *pass_report.problems(last.plan)]
+        errors += () if last.rate_limited else last.unreadable
+        # The cache has just turned out to be unwritable, which changes what may wait.
+        surprised = engine.session.trouble and not last.snapshot.policy.no_creating
+        if not last.plan.moving and not last.rate_limited and not surprised:
+            break
+    errors += [*last.unreadable, *pass_report.alarms(last.snapshot, last.plan)]
+    errors.append(engine.session.trouble)
+    return PassResult(tuple(steps), tuple(dict.fromkeys(filter(None, errors))), last)
+
+
+def run_exclusive_pass(engine: Engine, uncapped: bool = False) -> PassResult | None:
+    """A pass over every slice, or None while another process makes one."""
+    claims = engine.ports.claims
+    with suppress(StateError):  # the pass reports the folder, and releasing must go on
+        if not claims.take([PASS]) and not claims.stopped_holders([PASS]):
+            return None
+    try:
+        return run_pass(engine, uncapped)
+    finally:
+        claims.release([PASS])
+
+
+def dry_run_pass(engine: Engine, uncapped: bool = False) -> PassResult:
+    """What the first round of a pass would do."""
+    last = engine.dry_run(Policy(uncapped=uncapped))
+    alarms = pass_report.alarms(last.snapshot, last.plan)
+    errors = (*last.unreadable, *pass_report.problems(last.plan), *alarms)
+    return PassResult(tuple(last.plan.steps.items()), errors, last)
+
+
+class Reconciler:
+    """`slurm-tpu reconcile`. Between passes it is the waiter, and looks for preemptions."""
+
+    def __init__(self, engine: Engine, uncapped: bool = False) -> None:
+        self._engine = engine
+        self._uncapped = uncapped
+        self._steps: list[tuple[str, Step]] = []  # taken since the last pass
+        self._waiter = Waiter(engine, lambda result: self._steps.extend(result.plan.steps.items()))
+        self._role = Role(engine.ports.claims, roles.RECONCILER)
+        self._sees_all = False
+        self._probed_at = self._probe_pause = 0.0
+
+    def make_pass(self) -> PassResult:
+        """Its steps include those taken since the last pass. Raises Error."""
+        runtime, self._sees_all = self._engine.ports.runtime, False
+        deadline = runtime.now() + _WAIT_FOR_TURN
+        while (result := run_exclusive_pass(self._engine, self._uncapped)) is None:
+            if runtime.now() > deadline:
+                raise Error(f"another process has been making a pass for {_WAIT_FOR_TURN} s")
+            runtime.sleep(0.2)
+        earlier, self._steps = self._steps, []
+        self._sees_all = not result.last.unreadable and not self._engine.session.trouble
+        self._probed_at, self._probe_pause = runtime.now(), _PROBE_EVERY
+        return PassResult((*earlier, *result.steps), result.errors, result.last)
+
+    def follow(self) -> float:
+        """Makes a round on what is in progress or was preempted. Returns how long to sleep.
+
+        The programs leave the waiting to it only while its passes can read and write everything.
+        """
+        with suppress(StateError):  # the pass reports the folder
+            self._engine.ports.claims.take([WATCH])
+        if not self._sees_all:
+            self._role.release()
+            return following.STEADY
+        self._role.take()
+        return self._waiter.tick(self._interrupted()) or following.EAGER
+
+    def _interrupted(self) -> frozenset[str]:
+        runtime = self._engine.ports.runtime
+        began = runtime.now()
+        if abs(began - self._probed_at) < self._probe_pause:
+            return frozenset()
+        found = self._engine.find_interrupted()
+        self._probed_at = began
+        self._probe_pause = max(_PROBE_EVERY, _PROBE_REST * (runtime.now() - began))
+        return found
+
+
+def stand_in(engine: Engine, waiter: ProgramWaiter, heartbeat: Heartbeat) -> None:
+    """Waits for whatever no other process does, and makes the passes that no reconciler does."""
+    runtime = engine.ports.runtime
+    passed_at, owed = runtime.now(), True
+    while True:
+        pause, now = waiter.tick(), runtime.now()
+        owed = pause is not None or (owed and not waiter.relieved)
+        due = following.next_pass_due(engine.session.read())
+        watching = bool(engine.hold([WATCH] if due else ()))
+        overdue = watching and due <= now and abs(now - passed_at) >= _LOOK_EVERY
+        if overdue or (owed and (pause is None or abs(now - passed_at) >= _PASS_EVERY)):
+            if overdue or not heartbeat.lately(now):
+                pass_for_reconciler(engine)
+            passed_at, owed = runtime.now(), False
+        elif pause is None and not watching:
+            return
+        else:
+            runtime.sleep(pause or _LOOK_EVERY)
+
+
+def pass_for_reconciler(engine: Engine) -> None:
+    """Makes a pass in a program, and logs its errors."""
+    log.info("no reconciler is running, so this process makes a pass")
+    try:
+        result = run_exclusive_pass(engine)
+        errors = result.errors if result else ()
+    except SlurmError as error:
+        errors = (str(error),)
+    for text in errors:
+        log.warning("%s", text)

@@ -1,0 +1,219 @@
+"""From a slice's events to the spans of time in which its TPU was billed.
+
+Google bills a TPU while it is READY. Where the ledger has a gap, the meter charges only for the
+time that other events vouch for.
+"""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from enum import Enum
+from math import inf
+
+from msgspec import Struct, structs
+
+from slurm_tpu.core.values.events import Event, EventKind
+
+# A TPU that is still there this long after it was given up has leaked.
+RELEASE_ALLOWANCE = 60
+
+# READY comes at most this long after the hosts have registered. If later, nobody was looking.
+_READY_WITHIN = 900
+
+_USES = (EventKind.REGISTERED, EventKind.JOB_STARTED, EventKind.JOB_ENDED)
+_ASKS = (EventKind.CREATE, EventKind.START)
+_COMING = (EventKind.CREATING, EventKind.STARTING)
+_PROOFS = (EventKind.READY, EventKind.REGISTERED, EventKind.JOB_STARTED)
+_SIGNS = (
+    EventKind.JOB_ENDED,
+    EventKind.RELEASING,
+    EventKind.FAILED,
+    EventKind.ORPHANED,
+    EventKind.REPAIRING,
+    EventKind.STAGE,
+    EventKind.KEPT,
+)
+_REMOVALS = (EventKind.STOP, EventKind.DELETE, EventKind.WITHDRAW)
+_DEATHS = (EventKind.PREEMPTED, EventKind.TERMINATED, EventKind.BROKEN)
+_ENDS = (
+    *_DEATHS,
+    EventKind.STOPPING,
+    EventKind.STOPPED,
+    EventKind.DELETING,
+    EventKind.GONE,
+    EventKind.RELEASED,
+)
+
+
+class Activity(str, Enum):
+    BOOTING = "booting"
+    RUNNING = "running"
+    IDLE = "idle"
+    LEAKED = "leaked"
+
+
+class BilledSpan(Struct, frozen=True):
+    start: float
+    end: float
+    activity: Activity
+    payer: Event  # names the user and the account
+
+
+@dataclass
+class BilledTpu:
+    """One TPU, from READY until it was stopped, deleted or lost."""
+
+    first: Event
+    spans: list[BilledSpan] = field(default_factory=list)
+    death: EventKind | None = None
+    preempted_at: float | None = None
+    end_missing: bool = False
+    ongoing: bool = False
+
+
+def billed_tpus(events: Iterable[Event], now: float, exists: bool = True) -> list[BilledTpu]:
+    """`exists`: as far as anyone knows, the slice still has a TPU."""
+    meter = _Meter()
+    for event in _in_billed_order(events):
+        meter.read(event)
+    meter.finish(now, exists)
+    return meter.lives
+
+
+def _in_billed_order(events: Iterable[Event]) -> Iterator[Event]:
+    """Hosts can be in use before their TPU is READY. That counts from then, if ever."""
+    coming = False
+    early: list[Event] = []
+    for event in events:
+        if coming and event.event in _USES:
+            early.append(event)
+            continue
+        if early and event.event is EventKind.READY and event.time < early[0].time + _READY_WITHIN:
+            yield event
+            yield from (structs.replace(each, time=event.time) for each in early)
+        else:
+            yield from () if event.event is EventKind.REFUSED else early
+            yield event
+        coming = event.event in _COMING or (coming and event.event is EventKind.STAGE)
+        early = []
+    yield from early
+
+
+class _Meter:
+    def __init__(self) -> None:
+        self.lives: list[BilledTpu] = []
+        self._ended_at = -inf
+        self._booting = False
+        self._life: BilledTpu | None = None
+        self._reset()
+
+    def _reset(self) -> None:
+        self._payer: Event | None = None  # the last event charged up to
+        self._job: int | None = None
+        self._leaks_at = inf
+        self._repairing = False
+        self._removed = False  # a stop or delete was sent, and may yet turn out to have failed
+
+    def read(self, event: Event) -> None:
+        kind = event.event
+        if kind in _ENDS or kind is EventKind.REFUSED or event.failure in ("preempted", "lost"):
+            self._end(event)
+        elif kind in _ASKS or (kind in _COMING and self._job is None):
+            self._cut_short()
+            self._booting = True
+        elif kind is EventKind.REQUESTED:
+            self._booting = self._booting or self._life is None
+        elif self._life is None:
+            self._maybe_begin(event)
+        elif kind in _REMOVALS or (kind is EventKind.ERROR and self._removed):
+            self._charge(event)
+            # What is deleted under a job is a second TPU of the same name.
+            self._removed = self._job is None
+        elif kind in _PROOFS or (kind in _SIGNS and not self._removed):
+            self._charge(event)
+            self._follow(event)
+
+    def finish(self, now: float, exists: bool) -> None:
+        if self._life and exists and not self._removed:
+            self._charge_until(now)
+            self._life.ongoing = True
+        self._cut_short()
+
+    def _maybe_begin(self, event: Event) -> None:
+        # Slurm may be seen to start a job in the very pass that finds the TPU dead.
+        if event.event is EventKind.READY or (
+            event.event in _PROOFS and event.time > self._ended_at
+        ):
+            self._life = BilledTpu(event)
+            self.lives.append(self._life)
+            self._payer = event
+            self._follow(event)
+
+    def _follow(self, event: Event) -> None:
+        kind = event.event
+        if kind in _PROOFS:
+            self._repairing = self._removed = False
+        if kind in (EventKind.REGISTERED, EventKind.JOB_STARTED):
+            self._booting, self._leaks_at = False, inf
+        if kind is EventKind.JOB_STARTED:
+            self._job = event.job
+        elif kind is EventKind.JOB_ENDED and self._job in (None, event.job):
+            self._job, self._booting = None, False
+            self._leaks_at = max(self._leaks_at, event.time + RELEASE_ALLOWANCE)
+        elif kind is EventKind.ORPHANED:
+            self._job, self._leaks_at = None, min(self._leaks_at, event.time)
+        elif kind in (EventKind.RELEASING, EventKind.FAILED):
+            self._leaks_at = min(self._leaks_at, event.time + RELEASE_ALLOWANCE)
+        elif kind is EventKind.KEPT:
+            self._booting, self._leaks_at = False, inf
+        elif kind is EventKind.REPAIRING:
+            self._repairing = True
+
+    def _end(self, event: Event) -> None:
+        if self._life and not self._removed:
+            self._charge_until(event.time)
+        if self._life or event.time == self._ended_at or event.event is EventKind.FAILED:
+            self._note_death(event)
+        if self._life:
+            self._ended_at = event.time
+        self._life, self._booting = None, False
+        self._reset()
+
+    def _note_death(self, event: Event) -> None:
+        """A queued TPU is never seen PREEMPTED: only the failure that follows says so."""
+        life = self.lives[-1] if self.lives else None
+        if life is None or life.death:
+            return
+        if event.event in _DEATHS:
+            life.death = event.event
+        elif event.failure == "preempted":
+            life.death = EventKind.PREEMPTED
+        if life.death is EventKind.PREEMPTED:
+            life.preempted_at = event.time
+
+    def _cut_short(self) -> None:
+        if self._life:
+            self._life.end_missing = not (self._removed or self._life.ongoing)
+        self._life = None
+        self._reset()
+
+    def _charge(self, event: Event) -> None:
+        self._charge_until(event.time)
+        # The end of one job may be written after the start of the next.
+        late = event.event is EventKind.JOB_ENDED and self._job not in (None, event.job)
+        if not late:
+            self._payer = event
+
+    def _charge_until(self, end: float) -> None:
+        life, payer = self._life, self._payer
+        assert life
+        assert payer
+        if self._repairing:
+            return
+        start = max(payer.time, life.spans[-1].end if life.spans else -inf)
+        if self._job is not None:
+            parts = [(start, end, Activity.RUNNING)]
+        else:
+            turn = min(max(self._leaks_at, start), end)
+            waiting = Activity.BOOTING if self._booting else Activity.IDLE
+            parts = [(start, turn, waiting), (turn, end, Activity.LEAKED)]
+        life.spans += [BilledSpan(*part, payer) for part in parts if part[1] > part[0]]

@@ -1,0 +1,79 @@
+"""All that `explain` tells of a node or a job: the timeline, the present, and the outlook."""
+
+from collections.abc import Callable, Collection, Iterable
+
+from msgspec import Struct, structs
+
+from slurm_tpu.core.values.events import Event
+from slurm_tpu.core.values.view import SliceView
+from slurm_tpu.reports import history, status, timeline
+from slurm_tpu.reports.outlook import outlook
+from slurm_tpu.reports.partial_snapshot import SLURM, PartialSnapshot
+from slurm_tpu.reports.rates import Rates
+from slurm_tpu.reports.timeline import Entry
+
+
+class SliceOutlook(Struct, frozen=True):
+    status: status.StatusRow
+    next: str
+    alike: int = 0  # further slices that are in the same state, with the same outlook
+
+
+class Explanation(Struct, frozen=True):
+    timeline: list[Entry]
+    earlier: int  # entries left out
+    slices: list[SliceOutlook]
+
+
+def of_node(
+    node: str, events: Iterable[Event], observed: PartialSnapshot, whole: bool
+) -> Explanation:
+    stories = history.by_slice(event for event in events if timeline.has_host(event, node))
+    entries = _merged(timeline.entries(each, observed.snapshot.now) for each in stories.values())
+    shown = entries if whole else timeline.last_wake(entries)
+    views = [view for view in observed.views if node in view.host_names]
+    return Explanation(shown, len(entries) - len(shown), _present(views, observed))
+
+
+def of_jobs(
+    ids: Collection[int],
+    awaited: Collection[str],
+    read: Callable[[], Iterable[Event]],
+    observed: PartialSnapshot,
+) -> Explanation:
+    """`awaited`: the partitions that it is pending in. Two reads keep little in memory."""
+    names = {event.slice for event in read() if event.job in ids}
+    stories = history.by_slice(event for event in read() if event.slice in names) if names else {}
+    now = observed.snapshot.now
+    entries = _merged(timeline.of_jobs(timeline.entries(s, now), ids) for s in stories.values())
+    own = [view for view in observed.views if _serves(view, ids, observed)]
+    if awaited:
+        candidates = [
+            view for view in observed.views if view.slice and view.nodeset.name in awaited
+        ]
+        return Explanation(entries, 0, _condensed(_present(candidates, observed)))
+    return Explanation(entries, 0, _present(own, observed))
+
+
+def _serves(view: SliceView, ids: Collection[int], observed: PartialSnapshot) -> bool:
+    """It has the job, or is still up, or being released, for having had it."""
+    if SLURM not in observed.missing and view.active_jobs:
+        return any(job.id in ids for job in view.active_jobs)
+    return view.record.job in ids and view.record.ref is not None
+
+
+def _merged(timelines: Iterable[list[Entry]]) -> list[Entry]:
+    return sorted((entry for each in timelines for entry in each), key=lambda entry: entry.time)
+
+
+def _present(views: Iterable[SliceView], observed: PartialSnapshot) -> list[SliceOutlook]:
+    rates = Rates(observed.snapshot.config)
+    rows = ((view, status.row(view, observed, rates)) for view in views)
+    return [SliceOutlook(row, outlook(view, row, observed)) for view, row in rows]
+
+
+def _condensed(slices: Iterable[SliceOutlook]) -> list[SliceOutlook]:
+    groups: dict[tuple[object, ...], list[SliceOutlook]] = {}
+    for each in slices:
+        groups.setdefault((each.status.nodeset, each.status.state, each.next), []).append(each)
+    return [structs.replace(first, alike=len(rest)) for first, *rest in groups.values()]

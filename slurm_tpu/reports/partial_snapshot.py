@@ -1,0 +1,53 @@
+"""A snapshot in which any of the three sources may be missing."""
+
+from functools import cached_property
+
+from msgspec import Struct, structs
+
+from slurm_tpu.core.fleet.fleet import Fleet
+from slurm_tpu.core.fleet.rollouts import take_turns
+from slurm_tpu.core.fleet.stalls import Stall, review_queue
+from slurm_tpu.core.plan import Plan, plan
+from slurm_tpu.core.values.inventory import Inventory, take_inventory
+from slurm_tpu.core.values.snapshot import Snapshot
+from slurm_tpu.core.values.view import SliceView, build_views, view_of_foreign
+
+SLURM, CACHE, CLOUD = "slurm", "cache", "cloud"
+
+
+class PartialSnapshot(Struct, frozen=True, dict=True):
+    snapshot: Snapshot  # empty where a source is missing
+    missing: dict[str, str] = {}  # source -> why; of the cloud, perhaps only some zones
+
+    @cached_property
+    def inventory(self) -> Inventory:
+        snapshot = self.snapshot
+        return take_inventory(snapshot.cloud, snapshot.config, snapshot.site.owner)
+
+    @cached_property
+    def views(self) -> list[SliceView]:
+        views = build_views(self.snapshot, self.inventory)
+        return views if SLURM in self.missing else take_turns(views, self.fleet)
+
+    @cached_property
+    def unmanaged(self) -> list[SliceView]:
+        """TPUs that this controller made, and that the config no longer claims."""
+        found = self.inventory.unmanaged(self.snapshot.site.owner)
+        return [view_of_foreign(self.snapshot, each) for each in found]
+
+    @cached_property
+    def stalls(self) -> tuple[Stall, ...]:
+        return review_queue(self.snapshot, self.views).stalls
+
+    @cached_property
+    def fleet(self) -> Fleet:
+        return Fleet(self.snapshot, self.inventory)
+
+    @cached_property
+    def forecast(self) -> Plan | None:
+        """What the planner would do now, if a second look changed nothing."""
+        if SLURM in self.missing:
+            return None
+        names = frozenset(view.name for view in self.views)
+        cloud = structs.replace(self.snapshot.cloud, rechecked=names)
+        return plan(structs.replace(self.snapshot, cloud=cloud))

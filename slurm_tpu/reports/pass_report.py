@@ -1,0 +1,85 @@
+"""What `reconcile` says of one pass."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+
+from msgspec import Struct
+
+from slurm_tpu.core.fleet import stalls
+from slurm_tpu.core.plan import Plan
+from slurm_tpu.core.values import labels
+from slurm_tpu.core.values.actions import describe
+from slurm_tpu.core.values.cloud import CloudSlice
+from slurm_tpu.core.values.snapshot import Snapshot
+from slurm_tpu.core.values.step import Step
+from slurm_tpu.reports import words
+
+
+class ActionRow(Struct, frozen=True):
+    slice: str
+    action: str
+    target: str
+    reason: str
+
+
+class Note(Struct, frozen=True):
+    slice: str
+    note: str
+    unrelated: bool = False  # of a TPU that has nothing to do with this cluster
+
+
+class PassReport(Struct, frozen=True):
+    dry_run: bool = False
+    actions: list[ActionRow] = []
+    notes: list[Note] = []
+    errors: list[str] = []
+
+
+def action_rows(steps: Iterable[tuple[str, Step]]) -> list[ActionRow]:
+    return [ActionRow(name, *describe(a), step.why) for name, step in steps for a in step.actions]
+
+
+def notes(snapshot: Snapshot, plan: Plan) -> list[Note]:
+    """The planner's, and one for each TPU of another owner."""
+    others = (each for each in plan.foreign if each.labels.get(labels.OWNER) != snapshot.site.owner)
+    return [
+        *(Note(name, note) for name, note in plan.notes.items()),
+        *(_foreign_note(each, snapshot.config.cluster_name) for each in others),
+    ]
+
+
+def note_lines(new: list[Note]) -> list[str]:
+    """One line for each text that slices share, and one for all unrelated TPUs."""
+    unrelated = [note for note in new if note.unrelated]
+    texts = {note.note for note in unrelated}
+    said = texts.pop() if len(texts) == 1 else "TPUs in several zones that are not ours, left alone"
+    return _shared((note.slice, said if note.unrelated else note.note) for note in new)
+
+
+def problems(plan: Plan) -> list[str]:
+    """The planner's problems. One that many slices share is told once."""
+    return _shared(plan.problems.items())
+
+
+def alarms(snapshot: Snapshot, plan: Plan) -> list[str]:
+    """What is wrong beyond any one of our slices."""
+    owner = snapshot.site.owner
+    unmanaged = (each for each in plan.foreign if each.labels.get(labels.OWNER) == owner)
+    return [
+        *(f"{stall.message}; {stalls.ADVICE}" for stall in plan.stalls),
+        *(f"{each.ref.name}: {words.unmanaged(each)}" for each in unmanaged),
+    ]
+
+
+def _shared(texts: Iterable[tuple[str, str]]) -> list[str]:
+    slices = defaultdict(list)
+    for name, text in texts:
+        slices[text].append(name)
+    return [f"{words.first_of(names)}: {text}" for text, names in slices.items()]
+
+
+def _foreign_note(found: CloudSlice, cluster_name: str) -> Note:
+    name, where = found.ref.name, f"{found.ref.project}, {found.ref.zone}"
+    if found.labels.get(labels.CLUSTER) == cluster_name and labels.OWNER in found.labels:
+        return Note(name, f"another controller's TPU in {where}, left alone; see `slurm-tpu adopt`")
+    return Note(name, f"a TPU in {where} that is not ours, left alone", unrelated=True)

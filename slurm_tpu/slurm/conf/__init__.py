@@ -1,0 +1,1 @@
+"""Slurm's configuration files: reading the site's, rendering ours, and checking both."""

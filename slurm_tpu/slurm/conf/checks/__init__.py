@@ -1,0 +1,1 @@
+"""What `render` and `check` find wrong with a site's configuration."""

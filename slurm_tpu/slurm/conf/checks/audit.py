@@ -1,0 +1,177 @@
+"""Is Slurm set up as our config needs? Compares a fresh render, the files and the controller."""
+
+import os
+from collections.abc import Iterator
+from dataclasses import astuple, dataclass
+from pathlib import Path
+
+from slurm_tpu.config.model import Config
+from slurm_tpu.errors import UsageError
+from slurm_tpu.slurm import hostlist, version
+from slurm_tpu.slurm.conf import rendered
+from slurm_tpu.slurm.conf.checks import hazards
+from slurm_tpu.slurm.conf.checks.refusals import refusals
+from slurm_tpu.slurm.conf.findings import ConfFinding
+from slurm_tpu.slurm.conf.render import install, manual_steps, records, suspending, topology
+from slurm_tpu.slurm.conf.render.files import render
+from slurm_tpu.slurm.conf.render.settings import PROGRAM_KEYS, Setting, cluster_settings
+from slurm_tpu.slurm.conf.site_conf import SiteConf
+from slurm_tpu.slurm.conf.syntax import parse_lines
+from slurm_tpu.slurm.conf.target import Programs, SiteFiles, Target
+from slurm_tpu.slurm.controller.live import Live, parse_records
+
+_RENDER = "run `slurm-tpu render`, then restart slurmctld"
+_RESTART = "restart slurmctld"
+_PARTITION_KEYS = ("Nodes", "MinNodes", "MaxNodes", "OverSubscribe", "LLN")
+
+
+@dataclass(frozen=True)
+class Installation:
+    files: SiteFiles
+    ours: dict[str, str]  # the text of each rendered file that is there, by name
+    lost_programs: tuple[str, ...] = ()  # named in slurm-tpu.conf, but not executable
+
+
+def read_installation(slurm_conf: Path) -> Installation:
+    """Raises UsageError for a file that cannot be read."""
+    files = install.read_site_files(slurm_conf)
+    included = (rendered.CONF_FILE, rendered.TOPOLOGY_FILE, rendered.GRES_FILE)
+    texts = {name: install.text_if_any(slurm_conf.with_name(name)) for name in included}
+    folder = Path(_notes(texts[rendered.CONF_FILE] or "").get("folder", slurm_conf.parent))
+    for name in (rendered.GUARD_FILE, rendered.PROLOG_FILE, rendered.TOPOLOGY_YAML_FILE):
+        texts[name] = install.text_if_any(folder / name)
+    ours = {name: text for name, text in texts.items() if text is not None}
+    programs = astuple(_programs(ours.get(rendered.CONF_FILE, "")))
+    lost = tuple(path for path in programs if path and not os.access(path, os.X_OK))
+    return Installation(files, ours, lost)
+
+
+def audit(config: Config, installation: Installation, live: Live | None) -> list[ConfFinding]:
+    """Every finding, each with its fix. With no `live`, only the files are judged."""
+    site = installation.files.conf
+    try:
+        target = _target(config, installation, live)
+        found = refusals(target) or _out_of_step(target, installation, live)
+        return [*found, *_setting_hazards(site, live, target), *hazards.site_hazards(target)]
+    except UsageError as error:
+        mend = ConfFinding("error", str(error), f"mend that, {_RENDER}")
+        return [mend, *_setting_hazards(site, live, None)]
+
+
+def _out_of_step(
+    target: Target, installation: Installation, live: Live | None
+) -> list[ConfFinding]:
+    notes = _notes(installation.ours.get(rendered.CONF_FILE, ""))
+    if not {"folder", "slurm_version"} <= notes.keys():
+        path = target.site.path.with_name(rendered.CONF_FILE)
+        return [ConfFinding("error", f"{path} is missing or damaged", _RENDER)]
+    found = [*_stale(target, installation), *_missing_lines(target)]
+    # Until the files are right, the controller cannot be.
+    return found if found or not live else list(_not_in_force(target, live))
+
+
+def _setting_hazards(site: SiteConf, live: Live | None, target: Target | None) -> list[ConfFinding]:
+    """Those in the files, as `render` names them, then those that only the controller has."""
+    written = list(hazards.setting_hazards(site, target))
+    fixes = {finding.fix for finding in written}
+    running = hazards.setting_hazards(live.settings, target) if live else ()
+    return [*written, *(finding for finding in running if finding.fix not in fixes)]
+
+
+def _notes(text: str) -> dict[str, str]:
+    try:
+        return rendered.read_notes(text)
+    except ValueError:
+        return {}
+
+
+def _programs(text: str) -> Programs:
+    path = Path(rendered.CONF_FILE)
+    ours = SiteConf(path, tuple(parse_lines(text, path)))
+    return Programs(*(ours.get(key) or "" for key in PROGRAM_KEYS))
+
+
+def _target(config: Config, installation: Installation, live: Live | None) -> Target:
+    """Today's config and site, with the options of the last render, if there was one."""
+    text = installation.ours.get(rendered.CONF_FILE, "")
+    notes = _notes(text)
+    running = live.settings.get("SLURM_VERSION") if live else None
+    release = running or notes.get("slurm_version")
+    return Target(
+        config=config,
+        files=installation.files,
+        version=version.parse_version(release) if release else version.OLDEST,
+        programs=_programs(text),
+        folder=Path(notes.get("folder", installation.files.conf.path.parent)),
+    )
+
+
+def _stale(target: Target, installation: Installation) -> Iterator[ConfFinding]:
+    fresh, installed = render(target), installation.ours
+    if lost := installation.lost_programs:
+        yield ConfFinding("error", f"slurmctld cannot run {', '.join(lost)}", _RENDER)
+    if missing := [name for name in fresh if name not in installed]:
+        yield ConfFinding("error", f"missing from {target.folder}: {', '.join(missing)}", _RENDER)
+    if stale := [name for name, text in fresh.items() if installed.get(name, text) != text]:
+        message = f"stale render of {', '.join(stale)}: the config, slurm.conf or Slurm has changed"
+        yield ConfFinding("error", message, _RENDER)
+
+
+def _missing_lines(target: Target) -> Iterator[ConfFinding]:
+    for step in manual_steps.steps(target):
+        yield ConfFinding("error", step.lack, f"in {step.file}, {step.action}: {step.line}")
+
+
+def _not_in_force(target: Target, live: Live) -> Iterator[ConfFinding]:
+    running = live.settings
+    differences = [
+        f"{setting.key}={running.get(setting.key) or ''}, not {setting.value}"
+        for setting in cluster_settings(target)
+        if not _holds(running, setting)
+    ]
+    differences += _partition_differences(target, live)
+    if target.uses_topology_conf:
+        differences += _switch_differences(target, live)
+    if differences:
+        more = f", and {len(differences) - 5} more" if len(differences) > 5 else ""
+        message = f"the running slurmctld has {'; '.join(differences[:5])}{more}"
+        yield ConfFinding("error", message, _RESTART)
+
+
+def _holds(running: SiteConf, setting: Setting) -> bool:
+    """scontrol respells four of them, so those are judged by what we need from them."""
+    if setting.key == "SuspendTime":
+        return not (running.get(setting.key) or "").isdecimal()
+    if setting.key == "SuspendExcStates":
+        return not suspending.excludes_cloud(running)
+    if setting.key == "SuspendExcNodes":
+        return running.get(setting.key) is not None
+    have = {word.lower() for value in running.get_all(setting.key) for word in value.split(",")}
+    wanted = ["cloud"] if setting.key == "PrivateData" else setting.value.lower().split(",")
+    return have.issuperset(wanted)
+
+
+def _partition_differences(target: Target, live: Live) -> Iterator[str]:
+    partitions = parse_records(live.partitions, "PartitionName")
+    for nodeset in target.nodesets:
+        running = partitions.get(nodeset.name)
+        if running is None:
+            yield f"no partition {nodeset.name}"
+            continue
+        if running.get("Exclusive") == "NODE":  # how the newest releases show it
+            running["OverSubscribe"] = "EXCLUSIVE"
+        wanted = {**records.partition_record(target, nodeset), "LLN": "NO"}
+        for key in _PARTITION_KEYS:
+            if key in wanted and key in running and running[key].lower() != wanted[key].lower():
+                yield f"{key}={running[key]} on {nodeset.name}, not {wanted[key]}"
+
+
+def _switch_differences(target: Target, live: Live) -> Iterator[str]:
+    running = parse_records(live.topology, "SwitchName")
+    wrong = [
+        name
+        for name, nodes in topology.switches(target).items()
+        if running.get(name, {}).get("Nodes") != nodes
+    ]
+    if wrong:
+        yield f"no switch, or another one, for the slices {hostlist.fold(wrong)}"

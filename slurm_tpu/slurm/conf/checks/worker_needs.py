@@ -1,0 +1,176 @@
+"""Workers are sent the site's files, which may name things that only its own nodes have."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from slurm_tpu.slurm.conf.findings import ConfFinding, Severity, error_at
+from slurm_tpu.slurm.conf.site_conf import SiteConf
+from slurm_tpu.slurm.conf.target import Target
+
+_REQUIRED_PLUGIN = re.compile(r"[ \t]*required[ \t]+(\S+)")
+
+
+@dataclass(frozen=True)
+class _Need:
+    """It holds for each item of `key` that `pattern` matches in full, whatever its case."""
+
+    key: str
+    pattern: str
+    lack: str
+    fix: str
+    severity: Severity = "warning"
+
+
+def _but(*harmless: str) -> str:
+    """Any value but these, with or without a plugin's prefix."""
+    return rf"(?!(\w+/)?({'|'.join(harmless)})$).+"
+
+
+def _built_with(key: str, pattern: str, library: str) -> _Need:
+    lack = f"needs a Slurm built with {library}, which etc/Dockerfile leaves out"
+    return _Need(key, pattern, lack, f"build the image with {library}, or remove {key}")
+
+
+def _in_image(key: str, pattern: str, thing: str) -> _Need:
+    return _Need(
+        key, pattern, f"needs {thing} on every worker", "put it in the image or on a share"
+    )
+
+
+def _hardware(key: str, pattern: str, thing: str) -> _Need:
+    lack = f"needs {thing}, which a TPU host lacks, so slurmd or its steps may fail there"
+    return _Need(key, pattern, lack, f"try a TPU job, and remove {key} if it fails")
+
+
+def _namespaces(key: str) -> _Need:
+    lack = "needs its BasePath on every worker, or no job starts there"
+    fix = "set AutoBasePath=true, or give the TPU nodes BasePath=none, in the plugin's own file"
+    return _Need(key, _but("none"), lack, fix)
+
+
+_SLURM_CONF = (
+    _hardware("AcctGatherEnergyType", _but("none"), "that power sensor and its library"),
+    _hardware("AcctGatherFilesystemType", _but("none"), "a Lustre client"),
+    _hardware("AcctGatherInterconnectType", _but("none"), "the network card that it counts"),
+    _hardware("SwitchType", _but("none"), "that interconnect"),
+    _hardware("CoreSpecPlugin", _but("none"), "a Cray system"),
+    _built_with("AcctGatherProfileType", r"(\w+/)?hdf5", "HDF5"),
+    _in_image("AcctGatherProfileType", r"(\w+/)?hdf5", "the ProfileHDF5Dir of acct_gather.conf"),
+    _built_with("AcctGatherProfileType", r"(\w+/)?influxdb", "libcurl"),
+    _built_with("CliFilterPlugins", r"(\w+/)?lua", "Lua"),
+    _in_image("CliFilterPlugins", _but("none", "lua", "syslog", "user_defaults"), "that plugin"),
+    _built_with("TLSType", _but("none"), "s2n"),
+    _in_image("TLSType", _but("none"), "a certificate"),
+    _built_with("UsePAM", "1|yes|true", "PAM"),
+    _namespaces("JobContainerType"),
+    _namespaces("NamespaceType"),
+    _in_image("NodeFeaturesPlugins", ".+", "each of that plugin's helper programs"),
+    _in_image("PrEpPlugins", _but("script"), "that plugin"),
+    _in_image("HealthCheckProgram", ".+", "that program, with checks that a TPU host passes,"),
+    _in_image("UnkillableStepProgram", ".+", "that program"),
+    _in_image("TmpFS", "(?!/tmp/?$).+", "that folder"),
+    _Need(
+        "PluginDir",
+        ".+",
+        "is where workers will look for Slurm's plugins",
+        "keep them there in the image, or remove PluginDir",
+    ),
+    _Need(
+        "PlugStackConfig",
+        "/.+",
+        "is not sent to workers, so their jobs run without those plugins",
+        "put that file and its plugins in the image, if TPU jobs need them",
+    ),
+    _Need(
+        "MpiDefault",
+        ".*pmix.*",
+        "makes every step need PMIx, which etc/Dockerfile leaves out",
+        "build the image with PMIx, or use srun --mpi=none",
+    ),
+    _Need(
+        "CommunicationParameters",
+        "NoInAddrAny",
+        "makes slurmd listen only on the address of its own name, which TPU hosts may not resolve",
+        "remove NoInAddrAny",
+    ),
+    _Need(
+        "CommunicationParameters",
+        "DisableIPv4",
+        "cuts off the workers, which are reached by IPv4",
+        "remove DisableIPv4",
+        "error",
+    ),
+    _Need(
+        "SlurmdUser",
+        _but("root", "0"),
+        "stops slurmd on workers, where it runs as root",
+        "remove SlurmdUser",
+        "error",
+    ),
+)
+_CGROUP_CONF = (
+    _Need(
+        "CgroupPlugin",
+        r"(\w+/)?v1",
+        "stops slurmd on a TPU host that has cgroup v2",
+        "set CgroupPlugin=autodetect, which finds v1 on your own nodes",
+    ),
+    _Need(
+        "CgroupMountpoint",
+        "(?!/sys/fs/cgroup/?$).+",
+        "does not exist on workers, whose cgroups are at /sys/fs/cgroup",
+        "remove CgroupMountpoint",
+    ),
+    _Need(
+        "CgroupSlice",
+        _but(r"system\.slice"),
+        "does not exist on workers, which have system.slice and no systemd",
+        "remove CgroupSlice",
+    ),
+)
+
+
+def worker_needs(target: Target) -> Iterator[ConfFinding]:
+    yield from _key_mismatch(target)
+    yield from _named(target.site, _SLURM_CONF)
+    cgroup = SiteConf(target.site.path.with_name("cgroup.conf"), target.files.cgroup)
+    yield from _named(cgroup, _CGROUP_CONF)
+    yield from _required_plugins(target)
+
+
+def _named(conf: SiteConf, needs: tuple[_Need, ...]) -> Iterator[ConfFinding]:
+    for need in needs:
+        line = conf.line(need.key)
+        for word in conf.words(need.key):
+            if line and re.fullmatch(need.pattern, word, re.IGNORECASE):
+                message = f"{line.where}: {need.key}={word} {need.lack}"
+                yield ConfFinding(need.severity, message, need.fix)
+
+
+def _key_mismatch(target: Target) -> Iterator[ConfFinding]:
+    """Workers get one key, so it must serve both for messages and for job credentials."""
+    kind, other = ("munge", "slurm") if target.config.auth.uses_munge else ("slurm", "munge")
+    for key, prefix in (("AuthType", "auth"), ("CredType", "cred")):
+        (used, *_), line = target.site.plugins(key) or ["munge"], target.site.line(key)
+        if used == kind:
+            continue
+        message = f"{key} is {prefix}/{used}, but the config gives workers a {kind} key"
+        fix = f"set {key}={prefix}/{kind}"
+        if key == "AuthType" and used == other:
+            fix = f"set auth.{other}_key_secret or auth.{other}_key_file in the config instead"
+        yield (
+            error_at(line, message, fix)
+            if line
+            else ConfFinding("error", f"{target.site.path}: by default {message}", fix)
+        )
+        return
+
+
+def _required_plugins(target: Target) -> Iterator[ConfFinding]:
+    path = target.site.path.with_name("plugstack.conf")
+    for number, text in enumerate((target.files.plugstack or "").split("\n"), start=1):
+        if plugin := _REQUIRED_PLUGIN.match(text):
+            message = f"plugstack.conf requires {plugin[1]}, so slurmd will not start without it"
+            fix = "put it in the image, or make it optional"
+            yield ConfFinding("warning", f"{path}:{number}: {message}", fix)

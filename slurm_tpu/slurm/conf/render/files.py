@@ -1,0 +1,63 @@
+"""From the config and the site's files to the text of ours. Writes nothing."""
+
+from slurm_tpu.errors import UsageError
+from slurm_tpu.slurm import hostlist, version
+from slurm_tpu.slurm.conf import rendered
+from slurm_tpu.slurm.conf.checks.refusals import refusals
+from slurm_tpu.slurm.conf.render import gres, guard, prolog, records, topology
+from slurm_tpu.slurm.conf.render.settings import cluster_settings
+from slurm_tpu.slurm.conf.syntax import format_line
+from slurm_tpu.slurm.conf.target import Target
+
+_NOTICE = f"{rendered.SIGNATURE} Do not edit: change the config and render again."
+
+
+def render(target: Target) -> dict[str, str]:
+    """The text of each file, by name. slurm-tpu.conf is last, as it refers to the others."""
+    if refused := refusals(target):
+        raise UsageError("\n".join(f"{each.message}; {each.fix}" for each in refused))
+    files = {
+        rendered.GUARD_FILE: f"-- {_NOTICE}\n\n{guard.guard_script(target)}",
+        rendered.PROLOG_FILE: f"#!/bin/bash\n# {_NOTICE}\n\n{prolog.prolog_script(target)}",
+        rendered.TOPOLOGY_FILE: _text(topology.topology_conf(target)),
+    }
+    if gres.has_our_file(target):
+        files[rendered.GRES_FILE] = _text(gres.gres_conf(target))
+    if target.uses_topology_yaml and target.needs_switches:
+        files[rendered.TOPOLOGY_YAML_FILE] = _text(topology.topology_yaml(target))
+    return files | {rendered.CONF_FILE: _text(_slurm_conf(target))}
+
+
+def _text(lines: list[str]) -> str:
+    return "\n".join([f"# {_NOTICE}", "", *lines, ""])
+
+
+def _slurm_conf(target: Target) -> list[str]:
+    config = target.config
+    lines = ["# slurm-tpu reads these lines back, even when its config is broken."]
+    lines += rendered.notes(
+        {
+            "nodes": hostlist.fold(target.nodes),
+            "state_dir": config.state_dir,
+            "log_dir": config.log_dir,
+            "bin_dir": config.slurm.bin_dir,
+            "placeholder_address": config.slurm.placeholder_address,
+            "slurm_version": version.spell(target.version),
+            "folder": str(target.folder),
+        }
+    )
+    why = ""
+    for setting in cluster_settings(target):
+        if setting.why != why:
+            why = setting.why
+            lines += ["", f"# {why}"]
+        lines.append(format_line({setting.key: setting.value}))
+    for nodeset in target.nodesets:
+        accelerator = nodeset.accelerator
+        lines += [
+            "",
+            f"# {nodeset.node_count // accelerator.hosts} x {accelerator.name}",
+            format_line(records.node_record(target, nodeset)),
+            format_line(records.partition_record(target, nodeset)),
+        ]
+    return lines

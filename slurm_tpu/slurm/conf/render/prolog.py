@@ -1,0 +1,58 @@
+"""The waiting PrologSlurmctld and EpilogSlurmctld: templates/prolog.sh, with this site's values."""
+
+import shlex
+from importlib import resources
+from pathlib import PurePath
+
+from slurm_tpu.slurm.conf.rendered import PROLOG_FILE
+from slurm_tpu.slurm.conf.site_conf import SiteConf
+from slurm_tpu.slurm.conf.target import Target
+from slurm_tpu.slurm.version import HOOKS_ACCUMULATE
+
+# Seconds that one round of the script's questions to Slurm can take, with some to spare.
+_ROUND = 20
+# Well over any SlurmdTimeout, after which Slurm itself sets a silent node DOWN.
+_LONGEST_COMPLETING = 7200
+
+
+def prolog_script(target: Target) -> str:
+    scripts = site_scripts(target.site)
+    epilogs = site_scripts(target.site, "EpilogSlurmctld")
+    values = {
+        "site_epilog": epilogs[-1] if epilogs and target.version < HOOKS_ACCUMULATE else "",
+        "site_prolog": scripts[-1] if scripts and is_slurms_prolog(target) else "",
+        "bin_dir": target.config.slurm.bin_dir,
+        "slurm_conf": str(target.folder / target.site.path.name),
+        "room": f"{target.config.state_dir}/waiting",
+        "patience": str(patience(target)),
+        "epilog_patience": str(_within_limit(target, "EpilogTimeout", _LONGEST_COMPLETING)),
+    }
+    lines = [f"{name}={shlex.quote(value)}" for name, value in values.items()]
+    prefixes = " ".join(shlex.quote(target.prefix(nodeset)) for nodeset in target.nodesets)
+    template = resources.files(__package__).joinpath("templates/prolog.sh").read_text("utf-8")
+    return "\n".join([*lines, f"prefixes=({prefixes})", "", template])
+
+
+def site_scripts(site: SiteConf, key: str = "PrologSlurmctld") -> list[str]:
+    paths = site.get_all(key)
+    return [path for path in paths if path and PurePath(path).name != PROLOG_FILE]
+
+
+def is_slurms_prolog(target: Target) -> bool:
+    """Whether slurmctld itself should run our script.
+
+    Where a second line adds a script, Slurm starts the job when the first of the two ends. Ours
+    ends at once for most jobs, which would then no longer wait for the site's.
+    """
+    return target.version < HOOKS_ACCUMULATE or not target.site.get("PrologSlurmctld")
+
+
+def patience(target: Target) -> int:
+    """Seconds to wait at most. A prolog that runs into the site's time limit fails its job."""
+    longest = max((nodeset.timeouts.resume_timeout for nodeset in target.nodesets), default=0)
+    return _within_limit(target, "PrologTimeout", longest)
+
+
+def _within_limit(target: Target, key: str, seconds: int) -> int:
+    limit = target.site.get(key) or target.site.get("PrologEpilogTimeout") or ""
+    return min(seconds, max(0, int(limit) - _ROUND)) if limit.isdecimal() else seconds

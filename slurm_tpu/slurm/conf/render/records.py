@@ -1,0 +1,135 @@
+"""A nodeset's NodeName and PartitionName lines."""
+
+import math
+
+from slurm_tpu.config.model import Nodeset
+from slurm_tpu.config.problems import Invalid
+from slurm_tpu.config.slurm_options import time_limit
+from slurm_tpu.slurm import hostlist
+from slurm_tpu.slurm.conf.target import Target, features
+
+TOPOLOGY_NAME = "slurm-tpu"  # in topology.yaml
+
+# What undoes each value that a site's DEFAULT line would hand down to hardware it never saw.
+_NODE_RESETS = {
+    "Boards": "1",
+    "CoresPerSocket": "1",
+    "ThreadsPerCore": "1",
+    "CoreSpecCount": "0",
+    "CpuSpecList": "",
+    "MemSpecLimit": "0",
+    "RestrictedCoresPerGPU": "0",
+    "TmpDisk": "0",
+    "Gres": "",
+}
+_PARTITION_RESETS = {
+    "LLN": "NO",
+    "MinNodes": "0",
+    "MaxNodes": "UNLIMITED",
+    "MaxCPUsPerNode": "UNLIMITED",
+    "MaxCPUsPerSocket": "UNLIMITED",
+    "PowerDownOnIdle": "NO",
+}
+_SOCKETS = ("Sockets", "SocketsPerBoard")
+
+
+def node_record(target: Target, nodeset: Nodeset) -> dict[str, str]:
+    inherited = target.site.defaults("NodeName")
+    record = {
+        "NodeName": hostlist.fold(target.names(nodeset, nodeset.node_count)),
+        "State": "CLOUD",
+        "CPUs": str(_cpus(nodeset)),
+        "RealMemory": str(nodeset.accelerator.memory_mb),
+        **_resets(_NODE_RESETS, inherited),
+        **_resets({"SuspendTime": str(nodeset.timeouts.suspend_time)}, inherited),
+        **nodeset.node_conf,
+        "Features": ",".join(features(nodeset)),
+    }
+    if gres := _gres(nodeset):
+        record["Gres"] = gres
+    if not any(key in record for key in _SOCKETS):
+        sockets = str(max(1, int(record["CPUs"]) // _cpus_per_socket(record)))
+        record |= _resets(dict.fromkeys(_SOCKETS, sockets), inherited)
+    return record
+
+
+def partition_record(target: Target, nodeset: Nodeset) -> dict[str, str]:
+    node = node_record(target, nodeset)
+    inherited = target.site.defaults("PartitionName")
+    size, timeouts = nodeset.accelerator.hosts, nodeset.timeouts
+    record = {
+        "PartitionName": nodeset.name,
+        "Nodes": node["NodeName"],
+        "Default": "NO",
+        "OverSubscribe": "EXCLUSIVE",
+        **_resets(_PARTITION_RESETS, inherited),
+        **({"MinNodes": str(size), "MaxNodes": str(size)} if size > 1 else {}),
+        **_memory(target, nodeset, node),
+        **_max_time(nodeset, inherited.get("maxtime", "INFINITE")),
+        "SuspendTime": str(timeouts.suspend_time),
+        "ResumeTimeout": str(timeouts.resume_timeout),
+        "SuspendTimeout": str(timeouts.suspend_timeout),
+    }
+    if target.uses_topology_yaml and target.needs_switches:
+        record["Topology"] = TOPOLOGY_NAME
+    return record | nodeset.partition_conf
+
+
+def _resets(resets: dict[str, str], inherited: dict[str, str]) -> dict[str, str]:
+    return {key: value for key, value in resets.items() if key.lower() in inherited}
+
+
+def _cpus(nodeset: Nodeset) -> int:
+    """Where node_conf gives the sockets, Slurm refuses a count that disagrees with them."""
+    conf = nodeset.node_conf
+    if "SocketsPerBoard" in conf:
+        return int(conf.get("Boards", 1)) * int(conf["SocketsPerBoard"]) * _cpus_per_socket(conf)
+    if "Sockets" in conf:
+        return int(conf["Sockets"]) * _cpus_per_socket(conf)
+    return nodeset.accelerator.cpus
+
+
+def _cpus_per_socket(conf: dict[str, str]) -> int:
+    return max(1, int(conf.get("CoresPerSocket", 1)) * int(conf.get("ThreadsPerCore", 1)))
+
+
+def _gres(nodeset: Nodeset) -> str:
+    """node_conf's own count of chips stands, unless a service has taken them all."""
+    listed = [item for item in nodeset.node_conf.get("Gres", "").split(",") if item]
+    chips = [item for item in listed if item.partition(":")[0] == "tpu"]
+    others = [item for item in listed if item not in chips]
+    if nodeset.tpu_service:
+        return ",".join(others)
+    return ",".join([*(chips or [f"tpu:{nodeset.accelerator.chips_per_host}"]), *others])
+
+
+def _memory(target: Target, nodeset: Nodeset, node: dict[str, str]) -> dict[str, str]:
+    """The whole host, even under a cap that the site meant for its smaller nodes.
+
+    Where a DEFAULT line counts by CPU so must we, or every Slurm command prints an error.
+    """
+    megabytes = int(node["RealMemory"]) - int(node.get("MemSpecLimit", 0))
+    inherited = target.site.defaults("PartitionName")
+    chosen = {key[:6] for key in nodeset.partition_conf if key.endswith(("PerCPU", "PerNode"))}
+    memory = {}
+    if not chosen and "defmempercpu" in inherited:
+        memory["DefMemPerCPU"] = megabytes // max(1, int(node["CPUs"]))
+    elif not chosen:
+        memory["DefMemPerNode"] = megabytes
+    capped = target.site.get("MaxMemPerCPU") or target.site.get("MaxMemPerNode")
+    if "MaxMem" not in chosen and "maxmempercpu" in inherited:
+        memory["MaxMemPerCPU"] = megabytes
+    elif "MaxMem" not in chosen and (capped or "maxmempernode" in inherited):
+        memory["MaxMemPerNode"] = megabytes
+    return {key: str(value) for key, value in memory.items()}
+
+
+def _max_time(nodeset: Nodeset, inherited: str) -> dict[str, str]:
+    """No job may outlast the shortest-lived slice that it could be given."""
+    lives = [rung.max_run_duration for rung in nodeset.capacity if rung.max_slices != 0]
+    shortest = min(filter(None, lives), default=0)
+    try:
+        limit = time_limit(inherited)
+    except Invalid:
+        limit = math.inf
+    return {"MaxTime": str(max(1, shortest // 60))} if 0 < shortest < limit else {}

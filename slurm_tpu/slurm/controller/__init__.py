@@ -1,0 +1,1 @@
+"""Talking to slurmctld, and being called by it."""

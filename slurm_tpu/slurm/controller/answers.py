@@ -1,0 +1,160 @@
+"""Reading what sinfo, squeue and scontrol print, in the forms that every version shares."""
+
+import re
+from collections.abc import Iterator
+
+from slurm_tpu.core.values.hosts import Host
+from slurm_tpu.core.values.jobs import Job, PendingJob
+from slurm_tpu.core.values.reasons import read_reason
+from slurm_tpu.errors import Error
+from slurm_tpu.slurm import hostlist
+
+HOST_FIELDS = ("NodeList", "StateComplete", "NodeAddr", "Reason")
+_ID_AND_NAME = "JobID:=,JobArrayID"  # such as 18=17_1
+JOB_FIELDS = (
+    _ID_AND_NAME,
+    "State",
+    "UserName",
+    "Account",
+    "NodeList",
+    "StartTime",
+    "EndTime",
+    "HetJobID",
+    "HetJobIDSet",
+    "BatchFlag",
+    "Requeue",
+    "admin_comment",
+)
+PENDING_FIELDS = (
+    _ID_AND_NAME,
+    "State",
+    "Partition",
+    "PriorityLong",
+    "EligibleTime",
+    "Reason",
+    "HetJobID",
+    "BatchFlag",
+    "Requeue",
+    "ReqNodes",
+    "ExcNodes",
+    "Reservation",
+)
+PARTITION_FIELDS = ("PartitionName", "Size")
+_UNSET = ("(null)", "N/A")
+_SETTING = re.compile(r"^(\w+)(?:\[\d+\])?\s+= ?(.*)$", re.MULTILINE)
+
+
+class SlurmError(Error):
+    pass
+
+
+def output_format(fields: tuple[str, ...], mark: str) -> str:
+    """A Reason can hold any character, so fields end in a mark that its author cannot know."""
+    return ",".join(f"{field}:{mark}" for field in fields)
+
+
+def parse_hosts(text: str, mark: str) -> dict[str, Host]:
+    """A node has a line for each of its partitions."""
+    flags: dict[str, frozenset[str]] = {}
+    hosts = {}
+    for name, state, address, reason in _rows(text, mark, len(HOST_FIELDS), "sinfo"):
+        if state not in flags:
+            flags[state] = frozenset(word.rstrip("*~#%!$@^-") for word in state.lower().split("+"))
+        hosts[name] = Host(name, flags[state], address, *read_reason(reason))
+    return hosts
+
+
+def parse_names(text: str, mark: str) -> list[str]:
+    try:
+        lists = [hostlist.expand(nodes) for (nodes,) in _rows(text, mark, 1, "sinfo") if nodes]
+    except hostlist.HostlistError as error:
+        raise SlurmError(f"cannot read sinfo's answer: {error}") from error
+    return list(dict.fromkeys(name for names in lists for name in names))
+
+
+def parse_jobs(text: str, mark: str) -> tuple[Job, ...]:
+    """Those that have, or had, nodes."""
+    try:
+        return tuple(_job(row) for row in _rows(text, mark, len(JOB_FIELDS), "squeue") if row[4])
+    except (ValueError, hostlist.HostlistError) as error:
+        raise SlurmError(f"cannot read squeue's answer: {error}") from error
+
+
+def parse_pending(text: str, mark: str) -> tuple[PendingJob, ...]:
+    try:
+        return tuple(map(_pending_job, _rows(text, mark, len(PENDING_FIELDS), "squeue")))
+    except (ValueError, hostlist.HostlistError) as error:
+        raise SlurmError(f"cannot read squeue's answer: {error}") from error
+
+
+def parse_slice_sizes(text: str, mark: str) -> tuple[tuple[str, int], ...]:
+    """Each partition's MinNodes, from a size such as 4 or 1-infinite."""
+    rows = _rows(text, mark, len(PARTITION_FIELDS), "sinfo")
+    least = {name: size.partition("-")[0].strip() for name, size in rows}
+    return tuple((name, max(1, int(size))) for name, size in least.items() if size.isdecimal())
+
+
+def parse_settings(text: str) -> dict[str, list[str]]:
+    """`scontrol show config`, by key in lower case. Some keys have several values."""
+    settings: dict[str, list[str]] = {}
+    for key, value in _SETTING.findall(text):
+        if _text(value.strip()):
+            settings.setdefault(key.lower(), []).append(value.strip())
+    return settings
+
+
+def _rows(text: str, mark: str, width: int, program: str) -> Iterator[list[str]]:
+    *cells, rest = text.split(mark)
+    if rest.strip() or len(cells) % width:
+        raise SlurmError(f"{program}'s answer was cut short")
+    for start in range(0, len(cells), width):
+        yield [cells[start].strip(), *cells[start + 1 : start + width]]
+
+
+def _job(row: list[str]) -> Job:
+    number, state, user, account, nodes, start, end, leader, parts, batch, requeue, comment = row
+    het = leader.isdigit() and int(leader) > 0
+    id_, name = _id_and_name(number)
+    return Job(
+        id=id_,
+        state=state,
+        user=user,
+        account=_text(account),
+        hosts=tuple(hostlist.expand(nodes)),
+        started_at=int(start) if start.isdigit() else 0,
+        ended_at=int(end) if end.isdigit() else 0,
+        het_leader=int(leader) if het else 0,
+        het_size=len(hostlist.expand(f"job[{parts}]")) if het and _text(parts) else 0,
+        requeueable=batch != "0" and requeue != "0",
+        comment=_text(comment),
+        name=name,
+    )
+
+
+def _pending_job(row: list[str]) -> PendingJob:
+    number, state, partitions, priority, eligible, reason, leader, batch, requeue, *rest = row
+    required, excluded, reservation = map(_text, rest)
+    id_, name = _id_and_name(number)
+    return PendingJob(
+        id=id_,
+        partitions=tuple(partitions.split(",")),
+        priority=int(priority),
+        eligible_at=int(eligible) if eligible.isdigit() else 0,
+        reason=reason,
+        name=name,
+        completing=state == "COMPLETING",
+        het_leader=int(leader) if leader.isdigit() else 0,
+        requeueable=batch != "0" and requeue != "0",
+        required=tuple(hostlist.expand(required)) if required else (),
+        excluded=tuple(hostlist.expand(excluded)) if excluded else (),
+        reservation=reservation,
+    )
+
+
+def _id_and_name(cell: str) -> tuple[int, str]:
+    number, _, name = cell.partition("=")
+    return int(number), "" if name == number else name
+
+
+def _text(value: str) -> str:
+    return "" if value in _UNSET else value

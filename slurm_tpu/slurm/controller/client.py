@@ -1,0 +1,203 @@
+"""Asking and telling slurmctld, through its own commands. No shell is involved."""
+
+import os
+import secrets
+import subprocess
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator
+from itertools import groupby
+from pathlib import Path
+from typing import Protocol
+
+from msgspec import structs
+
+from slurm_tpu.core.values.actions import (
+    ChangeJob,
+    ChangeNodes,
+    JobChange,
+    NodeChange,
+    SetAddresses,
+    SlurmAction,
+)
+from slurm_tpu.core.values.hosts import Host
+from slurm_tpu.core.values.jobs import Job, PendingJob
+from slurm_tpu.core.values.reasons import NO_REASON
+from slurm_tpu.core.values.site import Site
+from slurm_tpu.core.values.text import printable
+from slurm_tpu.slurm import hostlist
+from slurm_tpu.slurm.controller import answers
+from slurm_tpu.slurm.controller.answers import SlurmError
+from slurm_tpu.slurm.controller.identity import site_from
+
+_TIMEOUT = 60
+# Linux allows 128 KiB an argument.
+_CHUNK = 1000
+# An admin's own defaults must not hide nodes or jobs from us.
+_DISTRACTIONS = ("SINFO_", "SQUEUE_", "SCONTROL_", "SCANCEL_", "SLURM_CLUSTERS")
+
+
+class Slurm(Protocol):
+    """Reads raise SlurmError."""
+
+    def hosts(self, names: Collection[str] | None = None) -> dict[str, Host]:
+        """At least those of the named nodes that Slurm has."""
+
+    def jobs(self) -> tuple[Job, ...]:
+        """Those that have, or lately had, nodes."""
+
+    def pending(self) -> tuple[PendingJob, ...]: ...
+
+    def apply(self, actions: Iterable[SlurmAction]) -> list[str]:
+        """Goes on after a refusal, and returns them all."""
+
+
+class SlurmClient:
+    def __init__(self, bin_dir: str) -> None:
+        self._bin_dir = Path(bin_dir)
+        self._mark = f"|{secrets.token_hex(4)}|"
+        kept = {key: text for key, text in os.environ.items() if not key.startswith(_DISTRACTIONS)}
+        self._environment = {**kept, "SLURM_TIME_FORMAT": "%s"}
+
+    def site(self) -> Site:
+        site = site_from(answers.parse_settings(self.run("scontrol", "show", "config")))
+        sizes = answers.parse_slice_sizes(self._sinfo(answers.PARTITION_FIELDS), self._mark)
+        return structs.replace(site, slice_sizes=sizes)
+
+    def hosts(self, names: Collection[str] | None = None) -> dict[str, Host]:
+        """In chunks, as sinfo takes quadratic time to list nodes one by one."""
+        wanted = list(names or self._node_names())
+        found: dict[str, Host] = {}
+        for start in range(0, len(wanted), _CHUNK):
+            only = f"--nodes={hostlist.fold(wanted[start : start + _CHUNK])}"
+            text = self._sinfo(answers.HOST_FIELDS, "--Node", only)
+            found |= answers.parse_hosts(text, self._mark)
+        if found:
+            return found
+        if names:
+            return self.hosts()
+        raise SlurmError("sinfo lists no nodes at all; on Slurm 22.05, is PrivateData=cloud set?")
+
+    def jobs(self) -> tuple[Job, ...]:
+        return answers.parse_jobs(self._squeue(answers.JOB_FIELDS, "all"), self._mark)
+
+    def pending(self) -> tuple[PendingJob, ...]:
+        text = self._squeue(answers.PENDING_FIELDS, "PENDING,COMPLETING")
+        return answers.parse_pending(text, self._mark)
+
+    def apply(self, actions: Iterable[SlurmAction]) -> list[str]:
+        refusals = []
+        for command in commands(actions):
+            try:
+                self.run(*command)
+            except SlurmError as error:
+                refusals.append(printable(f"{error} (for {' '.join(command[1:])})", 300))
+        return refusals
+
+    def run(self, program: str, *arguments: str) -> str:
+        path = self._bin_dir / program
+        try:
+            done = subprocess.run(
+                [path, *arguments],
+                stdin=subprocess.DEVNULL,
+                capture_output=True,
+                encoding="utf-8",
+                errors="replace",
+                env=self._environment,
+                timeout=_TIMEOUT,
+            )
+        except subprocess.TimeoutExpired:
+            raise SlurmError(f"{program} gave no answer in {_TIMEOUT} s") from None
+        except OSError as error:
+            raise SlurmError(f"cannot run {path}: {error.strerror}; set slurm.bin_dir") from error
+        if done.returncode:
+            raise SlurmError(f"{program} failed: {printable(done.stderr or done.stdout, 200)}")
+        return done.stdout
+
+    def _node_names(self) -> list[str]:
+        return answers.parse_names(self._sinfo(("NodeList",)), self._mark)
+
+    def _squeue(self, fields: tuple[str, ...], states: str) -> str:
+        shape = answers.output_format(fields, self._mark)
+        return self.run("squeue", "--all", "--noheader", f"--states={states}", f"--Format={shape}")
+
+    def _sinfo(self, fields: tuple[str, ...], *options: str) -> str:
+        shape = answers.output_format(fields, self._mark)
+        return self.run("sinfo", "--all", "--noheader", f"--Format={shape}", *options)
+
+
+def batches(actions: Iterable[SlurmAction]) -> list[SlurmAction]:
+    """Merges like changes to nodes, and puts everything in the order that Slurm needs."""
+    addresses: dict[str, str] = {}
+    nodes: dict[tuple[NodeChange, str | None], dict[str, None]] = defaultdict(dict)
+    jobs: dict[ChangeJob, None] = {}
+    for action in actions:
+        if isinstance(action, SetAddresses):
+            addresses.update(zip(action.hosts, action.addresses, strict=True))
+        elif isinstance(action, ChangeNodes):
+            nodes[action.change, action.reason].update(dict.fromkeys(action.hosts))
+        else:
+            jobs[action] = None
+    # A host that is going down for a cause of its own keeps that as its Reason.
+    downed = {h for (how, _), hosts in nodes.items() if how is NodeChange.DOWN for h in hosts}
+    for key in [key for key in nodes if key[0] is NodeChange.POWER_DOWN_ASAP]:
+        nodes[key] = {host: None for host in nodes[key] if host not in downed}
+    return [
+        *([SetAddresses(tuple(addresses), tuple(addresses.values()))] if addresses else ()),
+        *(job for change in JobChange for job in jobs if job.change is change),
+        *(
+            ChangeNodes(change, tuple(hosts), reason)
+            for change in NodeChange
+            for (how, reason), hosts in nodes.items()
+            if how is change and hosts
+        ),
+    ]
+
+
+def commands(actions: Iterable[SlurmAction]) -> Iterator[list[str]]:
+    for change, group in groupby(batches(actions), key=_job_change):
+        if change is None:
+            for action in group:
+                assert not isinstance(action, ChangeJob)
+                yield from _node_commands(action)
+        else:
+            yield from _job_commands(change, [a for a in group if isinstance(a, ChangeJob)])
+
+
+def _job_change(action: SlurmAction) -> JobChange | None:
+    return action.change if isinstance(action, ChangeJob) else None
+
+
+def _job_commands(change: JobChange, actions: list[ChangeJob]) -> Iterator[list[str]]:
+    if change is JobChange.COMMENT:
+        by_text = defaultdict(list)
+        for action in actions:
+            by_text[action.text].append(action.name or str(action.job))
+        for text, numbers in by_text.items():
+            yield ["scontrol", "update", f"jobid={','.join(numbers)}", f"admincomment={text}"]
+        return
+    for action in actions:
+        job = action.name or str(action.job)
+        if change is JobChange.NOTIFY:
+            yield ["scontrol", "notify", str(action.job), action.text]
+        elif change is JobChange.CANCEL:
+            yield ["scancel", job]
+        elif change is JobChange.BEGIN:
+            yield ["scontrol", "update", f"jobid={job}", f"starttime=now+{action.text}"]
+        elif change is JobChange.TOUCH:
+            yield ["scontrol", "update", f"jobid={job}", "requeue=1"]
+        else:
+            yield ["scontrol", change.value, job]
+
+
+def _node_commands(action: SetAddresses | ChangeNodes) -> Iterator[list[str]]:
+    for start in range(0, len(action.hosts), _CHUNK):
+        chunk = slice(start, start + _CHUNK)
+        update = ["scontrol", "update", f"nodename={hostlist.fold(action.hosts[chunk])}"]
+        if isinstance(action, SetAddresses):
+            yield [*update, f"nodeaddr={','.join(action.addresses[chunk])}"]
+            continue
+        if action.change is NodeChange.CLEAR_REASON:
+            yield [*update, f"reason={NO_REASON}"]
+            continue
+        reason = [] if action.reason is None else [f"reason={action.reason}"]
+        yield [*update, f"state={action.change.value}", *reason]

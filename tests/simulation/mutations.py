@@ -1,0 +1,153 @@
+"""Each safety rule, and how to remove it. A simulation that passes without one proves nothing."""
+
+from contextlib import ExitStack
+from unittest.mock import patch
+
+from msgspec import structs
+
+from slurm_tpu.cloud.tpu.backend import TpuBackend
+from slurm_tpu.config.model import Rung, Tier
+from slurm_tpu.core.fleet import places, stalls
+from slurm_tpu.core.fleet.limits import Limits
+from slurm_tpu.core.slice import capacity, reboots, whole_job
+from slurm_tpu.core.slice.phases import releasing
+from slurm_tpu.core.values import calls, clock, hosts, labels, view
+from slurm_tpu.core.values.cloud import Fault, Listing
+from slurm_tpu.core.values.step import Step
+from slurm_tpu.engine import cloud_reads, loop, observe
+from slurm_tpu.engine.cache_session import CacheSession
+from slurm_tpu.state.claims import Claims
+from tests.simulation import seeded
+from tests.support.world import WorldClaims
+
+
+def _any_name_is_ours():
+    return [patch.object(labels, "is_ours", lambda *_: True)]
+
+
+def _jobs_do_not_matter():
+    return [patch.object(view.SliceView, "occupied", False)]
+
+
+def _hosts_stay_open():
+    return [patch.object(releasing, "_close", lambda *_: ())]
+
+
+def _no_recheck():
+    def trust(_, snapshot, refs):
+        cloud = structs.replace(snapshot.cloud, rechecked=frozenset(refs))
+        return structs.replace(snapshot, cloud=cloud), {}
+
+    return [patch.object(observe.Observer, "recheck", trust)]
+
+
+def _unreadable_means_absent():
+    def or_else(read, nothing):
+        def lenient(*args):
+            answer = cloud_reads.attempt(lambda: read(*args))
+            return nothing if isinstance(answer, Fault) else answer
+
+        return lenient
+
+    return [
+        patch.object(TpuBackend, "list_slices", or_else(TpuBackend.list_slices, Listing(()))),
+        patch.object(TpuBackend, "get_slice", or_else(TpuBackend.get_slice, None)),
+    ]
+
+
+def _no_claims():
+    return [
+        patch.object(Claims, "take", lambda _, names: frozenset(names)),
+        patch.object(loop, "_entries", lambda *_: None),
+    ]
+
+
+def _intent_stays_in_memory():
+    def update(session, change, claimed=()):
+        memory = change(session.read())
+        session._claimed.update({n: r for n, r in memory.records.items() if n in claimed})
+        return memory
+
+    return [patch.object(CacheSession, "update", update)]
+
+
+def _orphans_are_left():
+    return [patch.object(releasing, "orphan", lambda seen, *_: Step(seen.record))]
+
+
+def _removal_is_tried_once():
+    may_repeat = calls.may_repeat
+    return [
+        patch.object(calls, "may_repeat", lambda c, *rest: c.verb.acquires and may_repeat(c, *rest))
+    ]
+
+
+def _every_reason_is_ours():
+    return [patch.object(hosts.Host, "marked_by_admin", False)]
+
+
+def _no_limits():
+    return [patch.object(Limits, "room", lambda *_: None)]
+
+
+def _on_demand_as_a_last_resort():
+    own_places = capacity.own_places
+
+    def generous(seen, shared):
+        zone = seen.nodeset.zone
+        extra = places.Place(Rung(kind=Tier.ON_DEMAND, zones=(zone,)), zone, "on_demand", "extra")
+        return own_places(seen, shared) or [extra]
+
+    return [patch.object(capacity, "own_places", generous)]
+
+
+def _no_nudges():
+    return [patch.object(stalls, "nudges_for", lambda *_: {})]
+
+
+def _hosts_are_always_set_down():
+    return [patch.object(whole_job, "tied_to_other_job", lambda *_: False)]
+
+
+def _the_clock_is_trusted():
+    return [patch.object(clock, "rewind", lambda memory, _: memory)]
+
+
+def _a_stopped_process_keeps_its_slice():
+    return [patch.object(WorldClaims, "stopped_holders", lambda *_: {})]
+
+
+def _reboots_are_left_to_slurm():
+    return [patch.object(reboots, "follow", lambda seen: Step(seen.record))]
+
+
+MUTATIONS = {
+    "touch only what has our owner label": _any_name_is_ours,
+    "never release under a job": _jobs_do_not_matter,
+    "close the hosts to jobs before a delete": _hosts_stay_open,
+    "read again, by name": _no_recheck,
+    "a failed read means unknown": _unreadable_means_absent,
+    "one process drives a slice": _no_claims,
+    "intent is on disk before a create": _intent_stays_in_memory,
+    "release orphans": _orphans_are_left,
+    "never give up a delete": _removal_is_tried_once,
+    "keep an admin's Reason": _every_reason_is_ours,
+    "hold to max_slices": _no_limits,
+    "use only listed rungs": _on_demand_as_a_last_resort,
+    "nudge a job that Slurm passes over": _no_nudges,
+    "set no host down that another job is tied to": _hosts_are_always_set_down,
+    "follow the clock back": _the_clock_is_trusted,
+    "release for a stopped process": _a_stopped_process_keeps_its_slice,
+    "end a reboot that timed out": _reboots_are_left_to_slurm,
+}
+
+
+def first_failure(name, limit=1000):
+    """The first seed whose history fails without that rule, and what it broke."""
+    with ExitStack() as stack:
+        for removal in MUTATIONS[name]():
+            stack.enter_context(removal)
+        for seed in range(limit):
+            if found := seeded.failures([seed]):
+                return seed, found[seed]
+    return None, "nothing"

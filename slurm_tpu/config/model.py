@@ -136,6 +136,7 @@ class Nodeset(Value, frozen=True, kw_only=True):
     node_count_static: int = 0
     node_count_dynamic_max: int = 0
     preserve_tpu: bool = True
+    preserve_tpu_set: bool = False  # in the config, rather than by default
     data_disks: tuple[DataDisk, ...] = ()
     network: str = ""  # projects/P/global/networks/N; empty: the API's default
     subnetwork: str = ""  # projects/P/regions/R/subnetworks/S; empty: the API's default

@@ -68,6 +68,7 @@ def resolve_nodeset(section: Section, top: Inherited) -> tuple[Nodeset, dict[Sec
         ),
         services=services,
         timeouts=timeouts,
+        preserve_tpu_set=section.written("preserve_tpu"),
         **_software(section, accelerator),
         **_networking(section, project, zone),
         **_annotations(section),

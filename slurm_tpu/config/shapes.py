@@ -218,7 +218,9 @@ class KeyedMapping(Struct, frozen=True):
             section.places.setdefault(known[meant], place)  # so that it is not also missing
             place.refuse("unknown key", f"did you mean {meant}?")
         elif not (self.holds_anchors and item.reused):
-            place.refuse("unknown key", f"the keys here are {', '.join(self.keys)}")
+            listing = f"the keys here are {', '.join(self.keys)}"
+            listed = any(problem.fix == listing for problem in place.report.problems)
+            place.refuse("unknown key", "" if listed else listing)
 
     def schema(self) -> Schema:
         properties = {}

@@ -29,27 +29,27 @@ Answer = str | Fault  # an operation's name, or why there is none
 def apply(
     snapshot: Snapshot, steps: dict[str, Step], ports: Ports, session: CacheSession
 ) -> list[str]:
-    """Returns what went wrong. The next plan takes that up, so nothing is retried here."""
-    actions = [(name, step.why, action) for name, step in steps.items() for action in step.actions]
-    calls = [(why, action) for _, why, action in actions if isinstance(action, CallCloud)]
-    changes = [(name, why, a) for name, why, a in actions if not isinstance(a, CallCloud)]
+    """Sends the steps' actions, and returns what went wrong. Only the next plan retries."""
+    actions = [action for step in steps.values() for action in step.actions]
+    calls = [action for action in actions if isinstance(action, CallCloud)]
+    changes = [action for action in actions if not isinstance(action, CallCloud)]
     refusals: list[str] = []
     answers: dict[CallCloud, Answer] = {}
     limited = {verb: threading.Event() for verb in Verb}
 
-    # Each action is logged as it goes out, so that a large batch's first call waits for no others.
-    def send(why: str, call: CallCloud) -> None:
-        _log(call.ref.name, why, call)
+    # Each call is logged as it goes out, so that a large batch's first call waits for no others.
+    def send(call: CallCloud) -> None:
+        _log(call.ref.name, steps[call.ref.name].why, [call])
         answers[call] = _send(ports.cloud, snapshot, call, limited[call.verb])
 
     def tell_slurm() -> None:
-        refusals.extend(ports.slurm.apply([action for *_, action in changes]))
-        for change in changes:
-            _log(*change)
+        refusals.extend(ports.slurm.apply(changes))
+        for name, step in steps.items():
+            _log(name, step.why, [a for a in step.actions if not isinstance(a, CallCloud)])
 
-    if any(call.verb is Verb.CREATE for _, call in calls):
+    if any(call.verb is Verb.CREATE for call in calls):
         startup_script()  # or every thread would build its own before the first is cached
-    ports.runtime.gather([*([tell_slurm] if changes else ()), *(partial(send, *c) for c in calls)])
+    ports.runtime.gather([*([tell_slurm] if changes else ()), *(partial(send, c) for c in calls)])
     if answers:
         now = ports.runtime.now()
         session.update(lambda cache_state: _with_answers(cache_state, answers, now), claimed=steps)
@@ -60,8 +60,9 @@ def apply(
     ]
 
 
-def _log(name: str, why: str, action: Action) -> None:
-    log.info("%s: %s %s: %s", name, *describe(action), why)
+def _log(name: str, why: str, actions: list[Action]) -> None:
+    if actions:
+        log.info("%s: %s: %s", name, ", ".join(" ".join(describe(a)) for a in actions), why)
 
 
 def _send(

@@ -39,6 +39,20 @@ def action_rows(steps: Iterable[tuple[str, Step]]) -> list[ActionRow]:
     return [ActionRow(name, *describe(a), step.why) for name, step in steps for a in step.actions]
 
 
+def table_rows(rows: list[ActionRow]) -> list[tuple[str, ...]]:
+    """Their cells. A reason that a slice's actions share stands in the first row only."""
+    reasons = [(row.slice, row.reason) for row in rows]
+    return [
+        (
+            row.slice,
+            row.action,
+            row.target,
+            "" if at and reasons[at] == reasons[at - 1] else row.reason,
+        )
+        for at, row in enumerate(rows)
+    ]
+
+
 def notes(snapshot: Snapshot, plan: Plan) -> list[Note]:
     """The planner's, and one for each TPU of another owner."""
     others = (each for each in plan.foreign if each.labels.get(labels.OWNER) != snapshot.site.owner)

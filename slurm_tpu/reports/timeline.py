@@ -3,7 +3,7 @@
 import re
 from collections.abc import Collection, Sequence
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from slurm_tpu.core.values.events import Event, EventKind
 from slurm_tpu.core.values.states import WaitingOn
@@ -27,6 +27,7 @@ _REMOVED = {
     EventKind.DELETE,
 }
 _ASKED = {EventKind.CREATE, EventKind.START, EventKind.CREATING, EventKind.STARTING}
+_REMOVALS = {EventKind.STOP, EventKind.DELETE, EventKind.WITHDRAW}
 
 # The steps that last, and what ends each.
 _ENDED_BY = {
@@ -136,6 +137,8 @@ def _echoes(events: Sequence[Event], at: int) -> bool:
 
 def _entry(events: Sequence[Event], at: int, now: float) -> Entry:
     event, seconds, ongoing = events[at], None, False
+    if event.event in _REMOVALS and event.cause == _last_failure(events, at):
+        event = structs.replace(event, cause="")
     if enders := _ENDED_BY.get(event.event):
         later = (events[index] for index in range(at + 1, len(events)))
         end = next((other.time for other in later if other.event in enders), None)
@@ -152,6 +155,11 @@ def _entry(events: Sequence[Event], at: int, now: float) -> Entry:
         tier=event.tier,
         failure=event.failure,
     )
+
+
+def _last_failure(events: Sequence[Event], at: int) -> str:
+    earlier = (events[index] for index in range(at - 1, -1, -1))
+    return next((each.cause for each in earlier if each.event in _WAKE_OVER), "")
 
 
 def _had_tpu(events: Sequence[Event], at: int) -> bool:

@@ -114,8 +114,8 @@ def test_nodesets_stays_legible_on_a_narrow_terminal(cli, saved, monkeypatch):
 @pytest.mark.parametrize(
     ("text", "remark"),
     [
-        (text_of(), "preserve_tpu cannot apply to a pod"),
-        (text_of(**ONE_VM, spot=True), "preserve_tpu cannot apply to spot"),
+        (text_of(preserve_tpu=True), "preserve_tpu cannot apply to a pod"),
+        (text_of(**ONE_VM, spot=True, preserve_tpu=True), "preserve_tpu cannot apply to spot"),
         (text_of({"tpu": False}), "set tpu: true"),
         (text_of(docker_image="", tf_version="2.14.0"), "the default image is old"),
         (text_of({"auth": {"munge_key_secret": "k"}}), "read the munge key in Secret Manager"),

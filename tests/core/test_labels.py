@@ -86,6 +86,7 @@ RELEASED_SPECS = [
 NOT_HASHED = {
     model.Nodeset: {
         *("zone", "capacity", "node_count_static", "node_count_dynamic_max", "preserve_tpu"),
+        "preserve_tpu_set",
         *("node_conf", "partition_conf", "timeouts", "keep_failed", "egress"),
     },
     model.Accelerator: {"chips_per_host", "cpus", "memory_mb", "by_topology"},

@@ -57,7 +57,7 @@ def _size(nodeset: Nodeset) -> Iterator[Finding]:
 
 
 def _preservation(nodeset: Nodeset) -> Iterator[Finding]:
-    if not nodeset.preserve_tpu:
+    if not (nodeset.preserve_tpu and nodeset.preserve_tpu_set):
         return
     fleeting = [_rung_name(rung) for rung in _active(nodeset) if not _can_stop(rung)]
     if nodeset.accelerator.hosts > 1:

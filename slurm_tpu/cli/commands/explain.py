@@ -20,6 +20,7 @@ from slurm_tpu.config.locate import find_config
 from slurm_tpu.config.problems import quoted
 from slurm_tpu.core.fleet.stalls import ADVICE, Stall
 from slurm_tpu.core.values.events import EventKind
+from slurm_tpu.core.values.states import SliceState
 from slurm_tpu.core.values.text import printable
 from slurm_tpu.engine.observe import ReadOnlyObserver
 from slurm_tpu.errors import UsageError
@@ -32,6 +33,7 @@ from slurm_tpu.slurm.controller.client import SlurmClient
 from slurm_tpu.slurm.controller.queue import QueuedJob, find_job
 
 _JOB = re.compile(r"([1-9][0-9]{0,9})(?:\+([0-9]{1,3})|(_[0-9]{1,9}))?")
+_AFTER_FAILURE = (SliceState.RELEASING, SliceState.ASLEEP)
 _STYLES = {
     **dict.fromkeys(
         (EventKind.FAILED, EventKind.PREEMPTED, EventKind.TERMINATED, EventKind.BROKEN), "red"
@@ -128,11 +130,16 @@ def _print(report: ExplainReport) -> None:
         print("no event has been recorded for it")
     if told.earlier:
         print(f"--all shows {words.count(told.earlier, 'earlier event')}")
+    failed = {entry.slice for entry in told.timeline if entry.event is EventKind.FAILED}
     for each in told.slices:
         row = each.status
         more = f" (like {words.count(each.alike, 'other')})" if each.alike else ""
         state = f"{row.slice} is {row.state.value}{more}"
-        print("\nnow: ", printable(f"{state}: {row.detail}" if row.detail else state))
+        # The Reason of a slice that has failed is the cause that the timeline has just given.
+        repeats = row.slice in failed and not row.waiting_on and row.state in _AFTER_FAILURE
+        print(
+            "\nnow: ", printable(f"{state}: {row.detail}" if row.detail and not repeats else state)
+        )
         for text in row.disagreements:
             print(f"but:  {text}")
         print("next:", printable(each.next))

@@ -183,7 +183,7 @@ def _print(report: PassReport, before: PassReport) -> None:
     """Prints the actions, and those of the notes that are new."""
     if report.actions:
         headers = ["SLICE", "WOULD" if report.dry_run else "ACTION", "ON", "REASON"]
-        output.print_table(headers, [structs.astuple(row) for row in report.actions])
+        output.print_table(headers, pass_report.table_rows(report.actions))
     said = set(before.notes)
     for line in pass_report.note_lines([note for note in report.notes if note not in said]):
         print(f"note: {line}")

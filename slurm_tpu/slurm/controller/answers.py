@@ -41,7 +41,7 @@ PENDING_FIELDS = (
 )
 PARTITION_FIELDS = ("PartitionName", "Size")
 _UNSET = ("(null)", "N/A")
-_SETTING = re.compile(r"^(\w+)(?:\[\d+\])?\s+= ?(.*)$", re.MULTILINE)
+_SETTING = re.compile(r"^(\w+)(?:\[\d+\])? *= *(.*)$", re.MULTILINE)
 
 
 class SlurmError(Error):

@@ -52,11 +52,12 @@ class Slurm(Protocol):
 
 
 class SlurmClient:
-    def __init__(self, bin_dir: str) -> None:
+    def __init__(self, bin_dir: str, slurm_conf: Path | None = None) -> None:
         self._bin_dir = Path(bin_dir)
         self._mark = f"|{secrets.token_hex(4)}|"
         kept = {key: text for key, text in os.environ.items() if not key.startswith(_DISTRACTIONS)}
         self._environment = {**kept, "SLURM_TIME_FORMAT": "%s"}
+        self._environment |= {"SLURM_CONF": str(slurm_conf)} if slurm_conf else {}
 
     def site(self) -> Site:
         site = site_from(answers.parse_settings(self.run("scontrol", "show", "config")))
@@ -64,7 +65,7 @@ class SlurmClient:
         return structs.replace(site, slice_sizes=sizes)
 
     def hosts(self, names: Collection[str] | None = None) -> dict[str, Host]:
-        """In chunks, as sinfo takes quadratic time to list nodes one by one."""
+        """Asks in chunks, as sinfo takes quadratic time to list nodes one by one."""
         wanted = list(names or self._node_names())
         found: dict[str, Host] = {}
         for start in range(0, len(wanted), _CHUNK):
@@ -94,6 +95,7 @@ class SlurmClient:
         return refusals
 
     def run(self, program: str, *arguments: str) -> str:
+        """The output of one of Slurm's commands. Raises SlurmError."""
         path = self._bin_dir / program
         try:
             done = subprocess.run(

@@ -1,18 +1,14 @@
 """What the running controller says about its own configuration."""
 
-import os
 import re
-import subprocess
 from dataclasses import dataclass
 from pathlib import Path
 
-from slurm_tpu.core.values.text import printable
-from slurm_tpu.errors import Error
 from slurm_tpu.slurm.conf.site_conf import SiteConf
 from slurm_tpu.slurm.conf.syntax import Line
+from slurm_tpu.slurm.controller.answers import SlurmError, parse_settings
+from slurm_tpu.slurm.controller.client import SlurmClient
 
-_TIMEOUT = 20
-_SETTING = re.compile(r"^(\w+)(?:\[[0-9]+\])? *= *(.*?)\s*$", re.MULTILINE)
 _UNIT = re.compile(r"(?<=[0-9]) (sec|nodes/min)$")
 
 
@@ -26,13 +22,10 @@ class Live:
 
     @property
     def settings(self) -> SiteConf:
-        """As if they were a slurm.conf."""
-        source = Path("scontrol show config")
-        lines = (
-            Line(source, number, ((key.lower(), _UNIT.sub("", value)),))
-            for number, (key, value) in enumerate(_SETTING.findall(self.config), start=1)
-            if value not in ("", "(null)")
-        )
+        """Its settings, as if they were a slurm.conf."""
+        source, found = Path("scontrol show config"), parse_settings(self.config)
+        pairs = ((key, _UNIT.sub("", value)) for key, values in found.items() for value in values)
+        lines = (Line(source, number, (pair,)) for number, pair in enumerate(pairs, start=1))
         return SiteConf(source, tuple(lines))
 
 
@@ -44,24 +37,14 @@ def parse_records(text: str, key: str) -> dict[str, dict[str, str]]:
 
 
 def read_live(bin_dir: str, slurm_conf: Path) -> Live:
-    """Raises Error when the controller does not answer."""
-
-    def ask(*words: str, required: bool = True) -> str:
-        command = [os.path.join(bin_dir, "scontrol"), *words]
-        environment = {**os.environ, "SLURM_CONF": str(slurm_conf)}
-        try:
-            answer = subprocess.run(
-                command, env=environment, capture_output=True, errors="replace", timeout=_TIMEOUT
-            )
-        except (OSError, subprocess.TimeoutExpired) as error:
-            raise Error(f"cannot ask Slurm for its configuration: {error}") from None
-        if answer.returncode and required:
-            cause = printable(answer.stderr or answer.stdout, 300)
-            raise Error(f"`scontrol {' '.join(words)}` failed: {cause}")
-        return answer.stdout
-
-    return Live(
-        config=ask("show", "config"),
-        partitions=ask("--all", "--oneliner", "show", "partition"),
-        topology=ask("show", "topology", required=False),  # fails where there is none
-    )
+    """What the controller of that slurm.conf says. Raises SlurmError if it does not answer."""
+    client = SlurmClient(bin_dir, slurm_conf)
+    try:
+        config = client.run("scontrol", "show", "config")
+        partitions = client.run("scontrol", "--all", "--oneliner", "show", "partition")
+    except SlurmError as error:
+        raise SlurmError(f"cannot ask Slurm for its configuration: {error}") from None
+    try:
+        return Live(config, partitions, client.run("scontrol", "show", "topology"))
+    except SlurmError:
+        return Live(config, partitions, "")  # it has none

@@ -1,6 +1,6 @@
 """From a slice's events to the spans of time in which its TPU was billed.
 
-Google bills a TPU while it is READY. Where the ledger has a gap, the meter charges only for the
+Google bills a TPU while it is READY. Where the ledger has a gap, we charge only for the
 time that other events vouch for.
 """
 
@@ -12,6 +12,7 @@ from math import inf
 from msgspec import Struct, structs
 
 from slurm_tpu.core.values.events import Event, EventKind
+from slurm_tpu.core.values.states import Failure
 
 # A TPU that is still there this long after it was given up has leaked.
 RELEASE_ALLOWANCE = 60
@@ -71,16 +72,16 @@ class BilledTpu:
 
 
 def billed_tpus(events: Iterable[Event], now: float, exists: bool = True) -> list[BilledTpu]:
-    """`exists`: as far as anyone knows, the slice still has a TPU."""
-    meter = _Meter()
+    """Each TPU that the slice has had. `exists`: as far as anyone knows, it still has one."""
+    billing = _BillingState()
     for event in _in_billed_order(events):
-        meter.read(event)
-    meter.finish(now, exists)
-    return meter.lives
+        billing.read(event)
+    billing.finish(now, exists)
+    return billing.tpus
 
 
 def _in_billed_order(events: Iterable[Event]) -> Iterator[Event]:
-    """Hosts can be in use before their TPU is READY. That counts from then, if ever."""
+    """The events, with any use of hosts before their TPU was READY moved to that time."""
     coming = False
     early: list[Event] = []
     for event in events:
@@ -98,12 +99,12 @@ def _in_billed_order(events: Iterable[Event]) -> Iterator[Event]:
     yield from early
 
 
-class _Meter:
+class _BillingState:
     def __init__(self) -> None:
-        self.lives: list[BilledTpu] = []
+        self.tpus: list[BilledTpu] = []
         self._ended_at = -inf
         self._booting = False
-        self._life: BilledTpu | None = None
+        self._tpu: BilledTpu | None = None
         self._reset()
 
     def _reset(self) -> None:
@@ -115,14 +116,18 @@ class _Meter:
 
     def read(self, event: Event) -> None:
         kind = event.event
-        if kind in _ENDS or kind is EventKind.REFUSED or event.failure in ("preempted", "lost"):
+        if (
+            kind in _ENDS
+            or kind is EventKind.REFUSED
+            or event.failure in (Failure.PREEMPTED, Failure.LOST)
+        ):
             self._end(event)
         elif kind in _ASKS or (kind in _COMING and self._job is None):
             self._cut_short()
             self._booting = True
         elif kind is EventKind.REQUESTED:
-            self._booting = self._booting or self._life is None
-        elif self._life is None:
+            self._booting = self._booting or self._tpu is None
+        elif self._tpu is None:
             self._maybe_begin(event)
         elif kind in _REMOVALS or (kind is EventKind.ERROR and self._removed):
             self._charge(event)
@@ -133,9 +138,9 @@ class _Meter:
             self._follow(event)
 
     def finish(self, now: float, exists: bool) -> None:
-        if self._life and exists and not self._removed:
+        if self._tpu and exists and not self._removed:
             self._charge_until(now)
-            self._life.ongoing = True
+            self._tpu.ongoing = True
         self._cut_short()
 
     def _maybe_begin(self, event: Event) -> None:
@@ -143,8 +148,8 @@ class _Meter:
         if event.event is EventKind.READY or (
             event.event in _PROOFS and event.time > self._ended_at
         ):
-            self._life = BilledTpu(event)
-            self.lives.append(self._life)
+            self._tpu = BilledTpu(event)
+            self.tpus.append(self._tpu)
             self._payer = event
             self._follow(event)
 
@@ -169,31 +174,31 @@ class _Meter:
             self._repairing = True
 
     def _end(self, event: Event) -> None:
-        if self._life and not self._removed:
+        if self._tpu and not self._removed:
             self._charge_until(event.time)
-        if self._life or event.time == self._ended_at or event.event is EventKind.FAILED:
+        if self._tpu or event.time == self._ended_at or event.event is EventKind.FAILED:
             self._note_death(event)
-        if self._life:
+        if self._tpu:
             self._ended_at = event.time
-        self._life, self._booting = None, False
+        self._tpu, self._booting = None, False
         self._reset()
 
     def _note_death(self, event: Event) -> None:
-        """A queued TPU is never seen PREEMPTED: only the failure that follows says so."""
-        life = self.lives[-1] if self.lives else None
-        if life is None or life.death:
+        """Records how the last TPU died. Of a queued one, only the failure that follows says so."""
+        tpu = self.tpus[-1] if self.tpus else None
+        if tpu is None or tpu.death:
             return
         if event.event in _DEATHS:
-            life.death = event.event
-        elif event.failure == "preempted":
-            life.death = EventKind.PREEMPTED
-        if life.death is EventKind.PREEMPTED:
-            life.preempted_at = event.time
+            tpu.death = event.event
+        elif event.failure == Failure.PREEMPTED:
+            tpu.death = EventKind.PREEMPTED
+        if tpu.death is EventKind.PREEMPTED:
+            tpu.preempted_at = event.time
 
     def _cut_short(self) -> None:
-        if self._life:
-            self._life.end_missing = not (self._removed or self._life.ongoing)
-        self._life = None
+        if self._tpu:
+            self._tpu.end_missing = not (self._removed or self._tpu.ongoing)
+        self._tpu = None
         self._reset()
 
     def _charge(self, event: Event) -> None:
@@ -204,16 +209,16 @@ class _Meter:
             self._payer = event
 
     def _charge_until(self, end: float) -> None:
-        life, payer = self._life, self._payer
-        assert life
+        tpu, payer = self._tpu, self._payer
+        assert tpu
         assert payer
         if self._repairing:
             return
-        start = max(payer.time, life.spans[-1].end if life.spans else -inf)
+        start = max(payer.time, tpu.spans[-1].end if tpu.spans else -inf)
         if self._job is not None:
             parts = [(start, end, Activity.RUNNING)]
         else:
             turn = min(max(self._leaks_at, start), end)
             waiting = Activity.BOOTING if self._booting else Activity.IDLE
             parts = [(start, turn, waiting), (turn, end, Activity.LEAKED)]
-        life.spans += [BilledSpan(*part, payer) for part in parts if part[1] > part[0]]
+        tpu.spans += [BilledSpan(*part, payer) for part in parts if part[1] > part[0]]

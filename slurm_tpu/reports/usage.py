@@ -30,7 +30,7 @@ class Window(Struct, frozen=True):
 
 
 class UsageLine(Struct, frozen=True):
-    """Both mappings have each activity, and the total."""
+    """The sums for one user, account, nodeset or tier: of each activity, and their total."""
 
     name: str
     chip_hours: dict[str, float]
@@ -70,17 +70,17 @@ def usage(
     now: float,
     existing: Collection[str] | None = None,
 ) -> Usage:
-    """`existing` names the slices that have a TPU now, if that is known."""
-    stories = history.by_slice(map(_slim, events))
-    lives = [
-        life
-        for name, story in stories.items()
-        for life in billed_time.billed_tpus(story, now, existing is None or name in existing)
+    """Sums the events by `by`. `existing`: the slices that have a TPU now, if that is known."""
+    histories = history.by_slice(map(_slim, events))
+    tpus = [
+        tpu
+        for name, own in histories.items()
+        for tpu in billed_time.billed_tpus(own, now, existing is None or name in existing)
     ]
-    groups, total = _add_up(lives, Rates(config), by, window)
+    groups, total = _add_up(tpus, Rates(config), by, window)
     lines = [sums.line(name) for name, sums in groups.items()]
-    counted = [life for life in lives if life.first.time in window or _hours(life, window)]
-    first = min((story[0].time for story in stories.values()), default=now)
+    counted = [tpu for tpu in tpus if tpu.first.time in window or _hours(tpu, window)]
+    first = min((own[0].time for own in histories.values()), default=now)
     until = min(window.until, now)
     return Usage(
         by=by,
@@ -88,9 +88,9 @@ def usage(
         until=until,
         lines=sorted(lines, key=lambda line: (-line.chip_hours[TOTAL], line.name)),
         total=total.line(TOTAL),
-        zones=_zones(stories.values(), lives, window),
-        still_running=sum(life.ongoing for life in counted),
-        ends_missing=sum(life.end_missing for life in counted),
+        zones=_zones(histories.values(), tpus, window),
+        still_running=sum(tpu.ongoing for tpu in counted),
+        ends_missing=sum(tpu.end_missing for tpu in counted),
     )
 
 
@@ -108,7 +108,7 @@ def times_to_ready(
 
 
 def _slim(event: Event) -> Event:
-    """The whole ledger is held at once, and most of its bulk is the same few words."""
+    """The event with its strings shared, as the whole ledger may be held at once."""
     return structs.replace(
         event,
         cause="",
@@ -148,13 +148,13 @@ class _Sums:
 
 
 def _add_up(
-    lives: Iterable[BilledTpu], rates: Rates, by: str, window: Window
+    tpus: Iterable[BilledTpu], rates: Rates, by: str, window: Window
 ) -> tuple[dict[str, _Sums], _Sums]:
     groups: dict[str, _Sums] = defaultdict(_Sums)
     total = _Sums()
-    for life in lives:
-        rate = rates.of(life.first.type, life.first.tier, life.first.hosts)
-        for span in life.spans:
+    for tpu in tpus:
+        rate = rates.of(tpu.first.type, tpu.first.tier, tpu.first.hosts)
+        for span in tpu.spans:
             if hours := window.hours_of(span):
                 cost = None if rate.dollars is None else rate.dollars * hours
                 for sums in (groups[getattr(span.payer, by)], total):
@@ -162,29 +162,29 @@ def _add_up(
     return groups, total
 
 
-def _hours(life: BilledTpu, window: Window) -> float:
-    return sum(map(window.hours_of, life.spans))
+def _hours(tpu: BilledTpu, window: Window) -> float:
+    return sum(map(window.hours_of, tpu.spans))
 
 
 def _zones(
-    stories: Iterable[list[Event]], lives: Iterable[BilledTpu], window: Window
+    histories: Iterable[list[Event]], tpus: Iterable[BilledTpu], window: Window
 ) -> list[Zone]:
     starts: Counter[tuple[str, str]] = Counter()
     refusals, preemptions = starts.copy(), starts.copy()
     hours: dict[tuple[str, str], float] = defaultdict(float)
     waits: dict[tuple[str, str], list[float]] = defaultdict(list)
-    for story in stories:
+    for events in histories:
         refusals.update(
-            _place(e) for e in story if e.event is EventKind.REFUSED and e.time in window
+            _place(e) for e in events if e.event is EventKind.REFUSED and e.time in window
         )
-        for event, wait in times_to_ready(story, {}):
+        for event, wait in times_to_ready(events, {}):
             if event.time in window:
                 waits[_place(event)].append(wait)
-    for life in lives:
-        place = _place(life.first)
-        starts[place] += life.first.time in window
-        preemptions[place] += life.preempted_at is not None and life.preempted_at in window
-        hours[place] += _hours(life, window)
+    for tpu in tpus:
+        place = _place(tpu.first)
+        starts[place] += tpu.first.time in window
+        preemptions[place] += tpu.preempted_at is not None and tpu.preempted_at in window
+        hours[place] += _hours(tpu, window)
     return [
         Zone(
             *place,
@@ -210,5 +210,5 @@ def _per_100(number: int, hours: float) -> float | None:
 
 
 def _percentile(values: Sequence[float], percent: int) -> float | None:
-    """By nearest rank, so it is a wait that someone really had."""
+    """The percentile by nearest rank, so that it is a wait that someone really had."""
     return round(sorted(values)[ceil(len(values) * percent / 100) - 1], 3) if values else None

@@ -27,9 +27,12 @@ from slurm_tpu.cli.arguments import moment
 from slurm_tpu.cli.folders import shared_folder
 from slurm_tpu.config.load import load_config
 from slurm_tpu.config.locate import find_config
+from slurm_tpu.config.model import Config
+from slurm_tpu.core.values.events import Event
+from slurm_tpu.core.values.slices import all_slices
 from slurm_tpu.core.values.text import printable
 from slurm_tpu.errors import UsageError
-from slurm_tpu.reports import words
+from slurm_tpu.reports import history, words
 from slurm_tpu.reports.billed_time import Activity
 from slurm_tpu.reports.usage import GROUPINGS, TOTAL, Usage, UsageLine, Window, Zone, usage
 from slurm_tpu.state.cache import Cache
@@ -66,7 +69,8 @@ def run(args: argparse.Namespace) -> int:
     folder, now = shared_folder(config.state_dir), time.time()
     with output.progress("reading the ledger"):
         window, existing = Window(args.since, args.until), _with_tpus(Cache(folder), now)
-        report = usage(Ledger(folder).read(), config, args.by, window, now, existing)
+        events = _events(Ledger(folder), args.since, existing, config)
+        report = usage(events, config, args.by, window, now, existing)
     if args.json:
         output.print_json(report)
     elif args.csv and args.zones:
@@ -83,8 +87,17 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
+def _events(
+    ledger: Ledger, since: float, existing: set[str] | None, config: Config
+) -> Iterable[Event]:
+    if not since:
+        return ledger.read()
+    may_exist = all_slices(config) if existing is None else existing
+    return history.bearing_on(since, ledger.read_backwards(), may_exist, existing is not None)
+
+
 def _with_tpus(cache: Cache, now: float) -> set[str] | None:
-    """None where the cache cannot tell."""
+    """The slices that have a TPU now, or None where the cache cannot tell."""
     try:
         cache_state = cache.read(now)
     except StateError:
@@ -121,7 +134,7 @@ def _print_lines(report: Usage) -> None:
 
 
 def _print_with_bars(headers: list[str], rows: list[list[str]], lines: list[UsageLine]) -> None:
-    """The longest bar takes what room the figures leave."""
+    """Prints the table with bars, of which the longest takes what room the figures leave."""
     taken = sum(max(map(len, column)) + 3 for column in zip(headers, *rows, strict=True))
     room = min(max(Console().width - taken, 1), _LONGEST_BAR)
     bars = [_bar(line, room / (lines[0].chip_hours[TOTAL] or 1)) for line in lines]
@@ -177,6 +190,6 @@ def _write_csv(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> None
 
 
 def _inert(text: str) -> str:
-    """A spreadsheet runs a cell that begins like a formula."""
+    """The text, quoted if a spreadsheet would run it as a formula."""
     text = printable(text)
     return f"'{text}" if text.startswith(("=", "+", "-", "@")) else text

@@ -70,3 +70,15 @@ def _usage(process: Path) -> Sample:
         "cpu_seconds": user + system,
         "commands_cpu_seconds": sum(children),
     }
+
+
+def shared_megabytes(processes: list[Path]) -> float:
+    """Their memory together, with each page divided among the processes that share it."""
+    kilobytes = 0
+    for process in processes:
+        with suppress(OSError):  # it has just ended
+            found = re.search(
+                r"^Pss:\s+(\d+)", (process / "smaps_rollup").read_text(), re.MULTILINE
+            )
+            kilobytes += int(found[1]) if found else 0
+    return kilobytes * 1024 / 1e6

@@ -17,6 +17,10 @@ class Scale:
     slow_slices: int = 64
     slow_create: float = 300
     small_jobs: int = 5
+    arrivals: int = 40
+    job_slices: int = 128
+    ledger_days: int = 25
+    foreign_tpus: int = 5000
 
 
 QUICK = Scale(
@@ -27,6 +31,10 @@ QUICK = Scale(
     slow_slices=4,
     slow_create=12,
     small_jobs=3,
+    arrivals=4,
+    job_slices=8,
+    ledger_days=2,
+    foreign_tpus=30,
 )
 
 

@@ -1,17 +1,22 @@
 """The table's rows, in its order."""
 
-from bench.rows import jobs, keeping, latency, waking, worker
+from bench.rows import arrivals, jobs, latency, planning, reconciler, reports, reuse, waking, worker
 
 ROWS = (
     waking.WAKE,
     waking.LARGE,
     waking.RATE_LIMIT,
+    arrivals.ARRIVALS,
+    planning.PLAN,
     latency.FIRST_CREATE,
     latency.ADDRESSES,
     jobs.JOB_START,
     jobs.OTHER_JOBS,
+    reuse.REUSE,
     worker.AGENT,
     latency.RELEASE,
-    keeping.RECONCILE,
-    keeping.PREEMPTION,
+    reconciler.RECONCILE,
+    reconciler.PREEMPTION,
+    reports.FOREIGN,
+    reports.USAGE,
 )

@@ -8,6 +8,7 @@ from bench.footprint import Footprint
 from bench.rig import HOSTS, OPEN_FILES, Rig
 from bench.table import Line, Pace, Result, Row, Sample, Scale, Setting, Trial, figure
 
+_TARGET = 1.1  # times the floor
 _LARGER = 10
 _PROCESSES = 4
 _FEWEST_THREADS = 5  # of a default pool
@@ -68,8 +69,8 @@ def _wake_lines(scale: Scale, ours: Result, usual: Result) -> Iterator[Line]:
         f"resume call until Slurm has all {scale.slices * HOSTS:,} addresses",
         ours.seconds(),
         f"floor {scale.create:g} s; usual way {usual.seconds()}",
-        f"at most {1.5 * scale.create:g} s",
-        ours.median("seconds") <= 1.5 * scale.create,
+        f"at most {_TARGET * scale.create:g} s",
+        ours.median("seconds") <= _TARGET * scale.create,
     )
     yield Line(
         "The same: peak memory of the resume process",
@@ -87,8 +88,8 @@ def _large_lines(scale: Scale, large: Result, small: Result) -> Iterator[Line]:
         f"resume call until Slurm has all {slices * HOSTS:,} addresses",
         large.seconds(),
         f"floor {floor:g} s",
-        f"at most {1.5 * floor:g} s",
-        large.median("seconds") <= 1.5 * floor,
+        f"at most {_TARGET * floor:g} s",
+        large.median("seconds") <= _TARGET * floor,
     )
     late = large.median("seconds") - floor, small.median("seconds") - scale.create
     memory = large.median("megabytes"), small.median("megabytes")
@@ -117,8 +118,8 @@ def _limited_lines(scale: Scale, ours: Result) -> Iterator[Line]:
         f"from {ours.median('resume_calls'):.0f} resume processes",
         f"{ours.seconds()}; {failed:.0f} hosts failed",
         f"floor {floor:g} s",
-        f"at most {1.1 * floor:.0f} s; none fails",
-        ours.median("seconds") <= 1.1 * floor and not failed,
+        f"at most {_TARGET * floor:.0f} s; none fails",
+        ours.median("seconds") <= _TARGET * floor and not failed,
     )
 
 

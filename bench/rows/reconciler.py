@@ -88,22 +88,36 @@ def _measure_preemption(setting: Setting, runs: range) -> Iterator[Sample]:
             steps.boot(rig)
             wait_for(partial(_job_is, rig, job, "RUNNING"), "the job to start")
             steps.await_end_of_resume(rig)
-            _watch_for_two_passes(rig)
+            rate = _watch_for_a_while(rig)
             rig.cloud.preempt(node(0))
             for worker in range(HOSTS):
                 rig.stop_slurmd(node(worker))
             wait_for(partial(_job_is, rig, job, "PENDING"), "the requeue", steps.PATIENCE)
             requeued, lost = time.time(), clocks.entered(rig.cloud, "PREEMPTED")[node(0)]
             looked = clocks.called(rig.cloud, "ListNodes", since=lost)[0]
-            yield {"seconds": requeued - lost, "until_next_pass": looked - lost}
+            yield {
+                "seconds": requeued - lost,
+                "until_listing": looked - lost,
+                "calls_a_minute": rate,
+            }
 
 
-def _watch_for_two_passes(rig: Rig) -> None:
-    """Returns just after a pass, the worst moment to lose a TPU. The first is the slowest."""
+def _watch_for_a_while(rig: Rig) -> float:
+    """Starts the reconciler, and returns its calls a minute from one pass to the next.
+
+    It returns just after that pass, the worst moment to lose a TPU.
+    """
     log, beat = rig.log / "reconciler.log", rig.spool / "slurm-tpu" / heartbeat.FILE
     rig.controller.spawn("slurm-tpu", "reconcile", "--watch", user="slurm", log=log)
-    first = wait_for(lambda: beat.stat().st_mtime if beat.exists() else 0, "a pass")
-    wait_for(lambda: beat.stat().st_mtime > first, "a second pass")
+
+    def pass_after(moment: float) -> float:
+        return wait_for(
+            lambda: beat.exists() and (at := beat.stat().st_mtime) > moment and at, "a pass"
+        )
+
+    began = pass_after(pass_after(0))  # the first is the slowest
+    ended = pass_after(began)
+    return sum(call["at"] < ended for call in rig.cloud.calls(began)) * 60 / (ended - began)
 
 
 def _job_is(rig: Rig, job: str, state: str) -> bool:
@@ -123,12 +137,13 @@ def _pass_lines(scale: Scale, result: Result) -> Iterator[Line]:
 
 
 def _preemption_lines(_: Scale, result: Result) -> Iterator[Line]:
+    rate = result.median("calls_a_minute")
     yield Line(
-        "Preemption just after a pass of `reconcile --watch`, until the job is requeued",
-        result.seconds(),
-        f"until the next pass {result.seconds('until_next_pass')}",
-        "under 20 s",
-        result.median("seconds") < 20,
+        "Preemption just after a listing of `reconcile --watch`, until the job is requeued",
+        f"{result.seconds()}; {rate:.0f} API calls a minute before it",
+        f"until the next listing {result.seconds('until_listing')}",
+        "at most 5 s, under 40 calls a minute",
+        result.median("seconds") <= 5 and rate < 40,
     )
 
 

@@ -24,12 +24,12 @@ class SliceBackend(Protocol):
     """Every method has a deadline, is thread-safe and raises CloudError.
 
     Reads retry transient faults briefly. Changes are sent once and return an operation's name:
-    only the planner repeats one, because after a lost reply it has to look first. A create or a
+    only the planner repeats one, because after a lost reply it has to read first. A create or a
     delete that is repeated goes on from wherever the last one stopped.
     """
 
     def list_slices(self, project: str, zone: str, queued: bool = True) -> Listing[CloudSlice]:
-        """All of them or an error. The zone may be EVERY_ZONE.
+        """Every slice in the zone, which may be EVERY_ZONE. Raises rather than return only some.
 
         Without `queued`, a backend may save a call by leaving out what waits for capacity.
         """
@@ -45,10 +45,10 @@ class SliceBackend(Protocol):
     def stop(self, ref: Ref) -> str: ...
 
     def delete(self, found: CloudSlice) -> str:
-        """Deletes every part of it."""
+        """Delete every resource that the slice is made of."""
 
     def relabel(self, ref: Ref, labels: dict[str, str]) -> str:
-        """Replaces all of its labels."""
+        """Replace all of the slice's labels."""
 
     def boot_reports(self, ref: Ref) -> tuple[BootReport, ...]:
         """The well-formed reports, at most one a worker. One try, with no retries."""

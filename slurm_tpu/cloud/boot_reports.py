@@ -30,7 +30,7 @@ def parse_reports(values: Sequence[str]) -> tuple[BootReport, ...]:
     """Read one value for each entry of the API's reply, "" where the entry has no report.
 
     Entries come in worker order with no worker id. A report counts only in its own worker's place,
-    so that one host cannot speak for another.
+    so that one host cannot report for another.
     """
     return tuple(
         report

@@ -1,4 +1,4 @@
-"""The way in. Google's client takes most of a second to import, so it waits until it is needed."""
+"""Creates the API client. Google's takes most of a second to import, so it is imported late."""
 
 import gc
 import os
@@ -8,8 +8,8 @@ from slurm_tpu.config.model import Endpoints
 
 
 def connect(endpoints: Endpoints) -> TpuCalls:
-    """Never fails: trouble with credentials or the network shows as each call's CloudError."""
-    # gRPC reads this as it loads. Left alone, it chats on stderr whenever a connection drops.
+    """A client of the TPU API. Bad credentials or a bad network fail its calls, never this one."""
+    # gRPC reads this as it loads. Left alone, it logs to stderr whenever a connection drops.
     os.environ.setdefault("GRPC_VERBOSITY", "ERROR")
     if endpoints.proxy:
         # Takes the place of a shell's no_proxy, which gRPC would obey over the config.

@@ -54,7 +54,7 @@ def is_metadata_server(url: str) -> bool:
 
 
 class _Adapter(HTTPAdapter):
-    """Chooses for each request, since a session's own `proxies` lose to the environment's."""
+    """Picks the proxy for each request, as a session's own `proxies` lose to the environment's."""
 
     def __init__(self, proxy: str) -> None:
         super().__init__()

@@ -52,13 +52,13 @@ GENERATIONS = {
 
 
 def generation_name(text: str) -> str:
-    """The API's spelling: V5LITE_POD and v5e are v5litepod."""
+    """A generation as the API spells it: V5LITE_POD and v5e are v5litepod."""
     name = text.lower().replace("_", "")
     return "v5litepod" if name == "v5e" else name
 
 
 def type_name(text: str) -> str:
-    """The API's spelling: V5E-16 is v5litepod-16."""
+    """A type as the API spells it: V5E-16 is v5litepod-16."""
     generation, dash, size = text.strip().partition("-")
     return generation_name(generation) + dash + size.lower()
 
@@ -88,7 +88,7 @@ def from_topology(version: str, topology: str) -> Accelerator:
 
 
 def unlisted(name: str, hosts: int) -> Accelerator:
-    """A type newer than this table, on the admin's word for its hosts."""
+    """An accelerator of a type newer than this table, with the host count that the admin gave."""
     prefix = name.partition("-")[0]
     host = GENERATIONS[prefix].hosts[0] if prefix in GENERATIONS else _UNKNOWN_HOST
     return _built(name, "", hosts, host)
@@ -132,5 +132,5 @@ def _chips(topology: str) -> int:
 
 
 def _sides(topology: str) -> list[int]:
-    """Sorted, as a slice turned on its side is the same slice."""
+    """The topology's dimensions, sorted, as their order does not change the slice."""
     return sorted(int(side) for side in topology.split("x"))

@@ -21,7 +21,7 @@ _ONLY_FOR = {
 
 
 class Home(Struct, frozen=True):
-    """What the rest of a nodeset means for its ladder."""
+    """The nodeset's other settings that its ladder depends on."""
 
     project: str
     zone: str  # empty if it was invalid
@@ -102,7 +102,7 @@ def _reservation(section: Section, project: str, zones: tuple[str, ...]) -> Rese
 
 
 def _names_none(section: Section, reservation: Reservation | None) -> bool:
-    """Whether the rung takes any reservation. One that was refused is not also missing."""
+    """Whether the rung names no particular reservation. An invalid name still counts as one."""
     if reservation is None:
         return not section.written("reservation")
     return reservation.name == resources.ANY_RESERVATION

@@ -34,7 +34,7 @@ class Node(Struct):
         return self.value is None or (isinstance(self.value, str) and not self.value.strip())
 
     def plain(self) -> Any:
-        """As lists, dicts, text and None."""
+        """The value as lists, dicts, text and None."""
         if isinstance(self.value, dict):
             return {key: node.plain() for key, node in self.value.items()}
         if isinstance(self.value, list):
@@ -53,7 +53,7 @@ def read_file(path: Path, if_missing: str = "") -> bytes:
 
 
 def parse_document(data: str | bytes, report: ProblemList) -> Node:
-    """Given bytes, the parser itself tells UTF-8 from UTF-16."""
+    """Parse YAML into a tree. Given bytes, the parser itself tells UTF-8 from UTF-16."""
     raw = _within_limit(data.encode(errors="replace") if isinstance(data, str) else data, report)
     try:
         return _Composer(yaml.parse(raw, Loader=_LOADER), report).document()

@@ -101,7 +101,10 @@ def _nodesets(top: Section, inherited: Inherited) -> tuple[Nodeset, ...]:
 
 
 def _check_names(cluster_name: str, nodesets: dict[Section, Nodeset]) -> None:
-    """The index follows the last hyphen, so distinct nodesets never share a node's name."""
+    """Refuse a nodeset name that is repeated, or too long for a TPU's id.
+
+    The index follows the last hyphen, so distinct nodesets never share a node's name.
+    """
     first: dict[str, Section] = {}
     for section, nodeset in nodesets.items():
         if nodeset.name and first.setdefault(nodeset.name, section) is not section:

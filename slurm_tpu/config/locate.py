@@ -8,7 +8,7 @@ DEFAULT_PATH = Path("/etc/slurm") / FILE_NAME
 
 
 def find_config(explicit: str | None) -> Path:
-    """A file that was asked for by name is returned even if missing, never swapped for another."""
+    """The config's path. One asked for by name is returned even if missing, never another."""
     named = explicit or os.environ.get("SLURM_TPU_CONFIG")
     if named:
         return Path(named).absolute()
@@ -20,7 +20,7 @@ def find_config(explicit: str | None) -> Path:
 
 
 def _is_missing(path: Path) -> bool:
-    """A file that we may not look at is there, for all we know."""
+    """Whether the file is known not to exist. One that we may not look at counts as there."""
     try:
         path.lstat()
     except OSError as error:

@@ -6,7 +6,7 @@ from msgspec import Struct
 
 
 class Value(Struct, frozen=True, kw_only=True, omit_defaults=True):
-    """Defaults are left out when encoded, so a new field changes no TPU's spec hash."""
+    """Base of config values. Encoding leaves out defaults, so a new field changes no spec hash."""
 
 
 class Accelerator(Value, frozen=True, kw_only=True):
@@ -58,7 +58,7 @@ class Rung(Value, frozen=True, kw_only=True):
 
 
 class Timeouts(Value, frozen=True, kw_only=True):
-    """In seconds."""
+    """A nodeset's timeouts, in seconds."""
 
     suspend_time: int = 300
     resume_timeout: int = 1200
@@ -105,7 +105,7 @@ class Container(Value, frozen=True, kw_only=True):
 
 
 class Probe(Value, frozen=True, kw_only=True):
-    """Exactly one of http, tcp and command is set."""
+    """A service's readiness check. Exactly one of http, tcp and command is set."""
 
     http: str = ""  # a URL that answers 2xx when ready
     tcp: int = 0  # a local port that accepts when ready
@@ -141,7 +141,7 @@ class Nodeset(Value, frozen=True, kw_only=True):
     network: str = ""  # projects/P/global/networks/N; empty: the API's default
     subnetwork: str = ""  # projects/P/regions/R/subnetworks/S; empty: the API's default
     enable_public_ip: bool = False
-    egress: Egress | None = None  # the admin's word, which only `check` reads
+    egress: Egress | None = None  # as the admin declares it, which only `check` reads
     service_account: ServiceAccount = ServiceAccount()
     labels: dict[str, str] = {}
     tags: tuple[str, ...] = ()
@@ -177,7 +177,7 @@ class SlurmSettings(Value, frozen=True, kw_only=True):
 
 
 class Auth(Value, frozen=True, kw_only=True):
-    """Exactly one is set."""
+    """Where workers get Slurm's key. Exactly one field is set."""
 
     munge_key_secret: str = ""  # projects/P/secrets/S/versions/V
     munge_key_file: str = ""

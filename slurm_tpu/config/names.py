@@ -34,7 +34,7 @@ _GOOGLES_METADATA = (
 
 
 def _name(text: str) -> str:
-    """It becomes part of a TPU's id, a label's value and a host's name."""
+    """Accept a name that can be part of a TPU's id, a label's value and a host's name."""
     if not re.fullmatch(r"[a-z][a-z0-9]*(-[a-z0-9]+)*", text):
         fix = "use lower-case letters, digits and single hyphens, beginning with a letter"
         raise Invalid(f"{quoted(text)} cannot be part of a TPU's id", fix)
@@ -55,7 +55,7 @@ def _host_and_port(text: str, default_port: int) -> str:
 
 
 def _proxy(text: str) -> str:
-    """No refusal quotes the text, which may hold a password."""
+    """Validate a proxy's URL. No error quotes the text, which may hold a password."""
     if not text.lower().startswith("http://"):
         raise Invalid("must begin with http://", "gRPC supports no other kind of proxy")
     login, at, server = text[len("http://") :].rpartition("@")

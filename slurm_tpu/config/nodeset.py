@@ -1,7 +1,7 @@
 """One nodeset, from its section.
 
-A value that was refused gives way to a stand-in, so that the rest is still checked. No stand-in is
-ever used, because the loader raises if anything was refused.
+A placeholder replaces a value that was refused, so that the rest is still checked. No placeholder
+is ever used, because the loader raises if anything was refused.
 """
 
 from typing import Any
@@ -25,7 +25,7 @@ TF_IMAGE = "gcr.io/schedmd-slurm-public/tpu:slurm-gcp-6-2-tf-{}"
 MAX_LABELS = 64 - 8  # Google's limit, less ours
 MAX_METADATA_BYTES = 256 * 1024  # half of Google's limit; the startup script needs the rest
 
-_STAND_IN = accelerators.unlisted("", hosts=1)
+_PLACEHOLDER = accelerators.unlisted("", hosts=1)
 
 
 class Inherited(Struct, frozen=True):
@@ -40,7 +40,7 @@ class Inherited(Struct, frozen=True):
 def resolve_nodeset(section: Section, top: Inherited) -> tuple[Nodeset, dict[Section, DataDisk]]:
     """The nodeset, and its disks by where they were written."""
     project, zone = _project(section, top), section.get("zone", "")
-    accelerator = _accelerator(section) or _STAND_IN
+    accelerator = _accelerator(section) or _PLACEHOLDER
     _check_counts(section, accelerator)
     timeouts = replace(top.timeouts, **section.section("timeouts").values)
     disks = storage.data_disks(section, project, zone)
@@ -201,7 +201,7 @@ def _annotations(section: Section) -> dict[str, Any]:
 def _shares(
     section: Section, top: Inherited, disks: dict[Section, DataDisk]
 ) -> tuple[NetworkStorage, ...]:
-    """The nodeset's own share replaces the top's at the same mount point."""
+    """The nodeset's shares and the top level's. At the same mount point, the nodeset's wins."""
     own = storage.shares(section, top.controller)
     storage.refuse_collisions(own, disks)
     by_point = {share.local_mount: share for share in (*top.shares, *own.values())}

@@ -17,7 +17,7 @@ _LIST_PRICES: dict[str, dict[str, float]] = {
 
 
 def hourly_price(config: Config, accelerator_type: str, tier: Tier, chips: int) -> float | None:
-    """What `chips` of this type cost an hour, or None if nobody has told us."""
+    """What `chips` of this type cost an hour, or None if no price is listed or configured."""
     generation = type_name(accelerator_type).partition("-")[0]
     prices = _LIST_PRICES.get(generation, {}) | config.prices.get(generation, {})
     price = prices.get(tier.value)

@@ -26,7 +26,7 @@ class Problem(Struct, frozen=True):
 
 
 class ConfigError(UsageError):
-    """One line a problem, in the file's order."""
+    """An invalid config. The message has one line a problem, in the file's order."""
 
     def __init__(self, *problems: Problem) -> None:
         self.problems = tuple(sorted(problems, key=lambda problem: problem.line))
@@ -81,6 +81,6 @@ def closest(word: str, known: Iterable[str]) -> str | None:
 
 
 def did_you_mean(word: str, known: Iterable[str]) -> str:
-    """The question, or nothing when no known word is close."""
+    """The question "did you mean X?" for the closest known word, or empty if none is close."""
     meant = closest(word, known)
     return f"did you mean {meant}?" if meant else ""

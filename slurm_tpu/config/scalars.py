@@ -25,7 +25,7 @@ def matching(pattern: str, what: str, fix: str = "", *, lower: bool = False) -> 
 
 
 def choice(*words: str, also: Mapping[str, str] | None = None) -> Scalar:
-    """One of the words, in any case and with - or _."""
+    """A scalar that takes one of the words, in any case and with - or _."""
     spellings = {word: word for word in words} | dict(also or {})
     known = {_folded(spelling): word for spelling, word in spellings.items()}
 
@@ -63,7 +63,7 @@ def duration(least: int = 1, most: int = YEAR) -> Scalar:
 
 
 def duration_text(seconds: int) -> str:
-    """In the largest unit that divides it, as the config would take it."""
+    """A duration as the config would take it, in the largest unit that divides it."""
     unit = next(unit for unit, size in _SECONDS.items() if seconds % size == 0) if seconds else "s"
     return f"{seconds // _SECONDS[unit]}{unit}"
 
@@ -127,7 +127,7 @@ def commas(text: str) -> list[str]:
 
 
 def words(text: str) -> list[str]:
-    """Split as a shell would, though none ever sees it."""
+    """Split the text into words as a shell would, though no shell ever sees it."""
     try:
         return shlex.split(text)
     except ValueError as error:

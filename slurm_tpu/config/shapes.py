@@ -39,11 +39,11 @@ class Section:
         return self.values.get(key, default)
 
     def pick(self, *keys: str) -> dict[str, Any]:
-        """Those that are set, so that the model's defaults serve for the rest."""
+        """The values of the keys that are set, so that the model's defaults serve for the rest."""
         return {key: self.values[key] for key in keys if key in self.values}
 
     def written(self, key: str) -> bool:
-        """True of an invalid value too, so that it is not also reported as missing."""
+        """Whether the key was written. An invalid value counts, so it is not also missing."""
         return key in self.places
 
     def section(self, key: str) -> "Section":
@@ -76,7 +76,7 @@ class Shape(Protocol):
 
 
 def read(shape: Shape, node: Node, place: Position) -> Any:
-    """The value, or None once its fault is reported."""
+    """The node's value, or None after reporting why it is invalid."""
     try:
         return shape.read(node, place)
     except Invalid as error:
@@ -248,7 +248,7 @@ class KeyedMapping(Struct, frozen=True):
 
 
 def _store(section: Section, name: str, value: Any, place: Position) -> None:
-    """Two spellings of one key may both stand, if they agree."""
+    """Record a key's value. Two spellings of one key are refused only if they disagree."""
     if value is not None and name in section.values and section.values[name] != value:
         earlier = section.places[name]
         place.refuse(f"contradicts {earlier.path} on line {earlier.line}", "keep one")

@@ -87,7 +87,10 @@ def node_conf(section: Section) -> dict[str, str]:
 
 
 def partition_conf(section: Section, hosts: int, max_run: int) -> dict[str, str]:
-    """`max_run` is how long the shortest-lived slice lasts, in seconds, or 0 for no limit."""
+    """The partition's options, refusing any that would split a slice or outlast it.
+
+    `max_run` is how long the shortest-lived slice lasts, in seconds, or 0 for no limit.
+    """
     _drop_malformed(section)
     splitting = {
         "OverSubscribe": section.get("OverSubscribe", "EXCLUSIVE").upper() != "EXCLUSIVE",

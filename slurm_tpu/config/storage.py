@@ -15,7 +15,7 @@ DISKS_DIR = "/mnt/disks"
 
 
 def data_disks(nodeset: Section, project: str, zone: str) -> dict[Section, DataDisk]:
-    """Each disk, under the section that asked for it. `share_disks` has the last word on modes."""
+    """Each disk, by the section that asked for it. `share_disks` may yet make it read-only."""
     disks: dict[Section, DataDisk] = {}
     for section in nodeset.get("data_disks", ()):
         source = section.resolve("name", resources.disk, project, zone)
@@ -49,7 +49,7 @@ def attachments(nodesets: Sequence[Nodeset]) -> Counter[str]:
 def share_disks(
     disks: dict[Section, DataDisk], hosts: int, vms: Counter[str]
 ) -> tuple[DataDisk, ...]:
-    """Google attaches a disk to several VMs only if all of them take it read-only."""
+    """The disks, read-only where several VMs would attach one, as Google requires."""
     shared = []
     for section, disk in disks.items():
         count = max(hosts, vms[disk.source])

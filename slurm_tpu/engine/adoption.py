@@ -18,14 +18,14 @@ from slurm_tpu.engine.loop import Engine, EngineSettings
 from slurm_tpu.engine.ports import Ports
 from slurm_tpu.errors import Error
 
-_PATIENCE = 300
+_TIMEOUT = 300
 _POLL = 1
-_TOO_SLOW = f"Google has not finished after {_PATIENCE} s; run this again"
+_TOO_SLOW = f"Google has not finished after {_TIMEOUT} s; run this again"
 _name = attrgetter("name")
 
 
 def candidates(config: Config, site: Site, ports: Ports) -> list[CloudSlice]:
-    """Those that slurm-tpu made under our cluster_name or for our owner, but not both."""
+    """The slices that slurm-tpu made under our cluster_name or for our owner, but not both."""
     projects = {*config.projects, *ports.cache.read(ports.runtime.now()).projects}
     everywhere = [(project, EVERY_ZONE) for project in sorted(projects)]
     cloud = cloud_reads.list_locations(ports.cloud, ports.runtime, everywhere)
@@ -42,9 +42,9 @@ def candidates(config: Config, site: Site, ports: Ports) -> list[CloudSlice]:
 def adopt(
     cloud_slices: list[CloudSlice], config: Config, site: Site, ports: Ports
 ) -> dict[str, str]:
-    """Returns why not, for each that could not be adopted.
+    """Make the slices ours. Returns the cause, by name, for each that could not be adopted.
 
-    Each is looked at anew, by name: it may have been granted, or lost, since it was listed.
+    Each is read again by name: it may have been granted, or lost, since it was listed.
     """
     runtime = ports.runtime
     engine = Engine(
@@ -52,7 +52,7 @@ def adopt(
     )
     left = {found.ref: found.labels for found in cloud_slices}
     causes: dict[Ref, str] = {}
-    deadline = runtime.now() + _PATIENCE
+    deadline = runtime.now() + _TIMEOUT
     while left and runtime.now() < deadline:
         causes |= _round(left, engine, site)
         left = {ref: old for ref, old in left.items() if ref not in causes}
@@ -76,7 +76,7 @@ def adopt(
 
 
 def _round(left: dict[Ref, dict[str, str]], engine: Engine, site: Site) -> dict[Ref, str]:
-    """Returns those that are done with: why each has failed, or nothing if it is ours or gone."""
+    """Try once to adopt each. Returns the finished: why each failed, or "" if ours or gone."""
     ports, config = engine.ports, engine.config
     found, unread = _get_by_name(list(left), config, site, ports)
     theirs = [each for each in found if labels.same_owner(each.labels, left[each.ref])]
@@ -98,7 +98,7 @@ def _round(left: dict[Ref, dict[str, str]], engine: Engine, site: Site) -> dict[
 def _get_by_name(
     refs: list[Ref], config: Config, site: Site, ports: Ports
 ) -> tuple[list[CloudSlice], set[Ref]]:
-    """What is there and not ours, and the places that could not be read."""
+    """Read `refs`. Returns the foreign slices among them, and the refs that could not be read."""
     by_name = {name: list(group) for name, group in groupby(sorted(refs, key=_name), key=_name)}
     nothing = CloudSnapshot(listed=frozenset((ref.project, ref.zone) for ref in refs))
     cloud, faults = cloud_reads.get_by_name(ports.cloud, ports.runtime, nothing, by_name)
@@ -118,7 +118,7 @@ def _relabel(found: CloudSlice, ours: dict[str, str], ports: Ports) -> str:
     cloud, runtime = ports.cloud, ports.runtime
     try:
         name = cloud.relabel(found.ref, found.labels | ours)
-        deadline = runtime.now() + _PATIENCE
+        deadline = runtime.now() + _TIMEOUT
         while not (operation := cloud.get_operation(name)).done:
             if runtime.now() > deadline:
                 return _TOO_SLOW

@@ -52,18 +52,18 @@ class Textfile:
     state: Folder
 
     def publish(self, observed: PartialSnapshot, errors: int) -> None:
-        """Raises StateError. The gauges are written even if the counters cannot be kept."""
-        tally, trouble = self._count()
+        """Write the textfile. Raises StateError, but still writes if the counters are not saved."""
+        tally, save_error = self._count()
         text = generate_latest(_Collector(observed, tally, errors))
         try:
             self.folder.replace(self.name, text)
         except OSError as error:
             raise self.folder.error(self.name, error) from error
-        if trouble:
-            raise trouble
+        if save_error:
+            raise save_error
 
     def _count(self) -> tuple[Counters, StateError | None]:
-        """The counts are saved with the place in the ledger that they have reached."""
+        """Update the saved counters from the ledger. Returns them, and any error in saving."""
         try:
             saved = msgspec.json.decode((self.state.path / TALLY_FILE).read_bytes(), type=_Saved)
         except (OSError, msgspec.DecodeError, UnicodeDecodeError):

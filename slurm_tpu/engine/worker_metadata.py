@@ -57,7 +57,7 @@ def worker_metadata(
 
 @cache
 def startup_script() -> str:
-    """The same for every TPU: no setting is in it, so no shell ever sees one."""
+    """The startup script, with the worker package in it. No setting is, so no shell sees one."""
     package = resources.files("slurm_tpu.worker")
     names = [file.name for file in package.iterdir() if file.name.endswith(".py")]
     names += [f"inside/{file.name}" for file in (package / "inside").iterdir()]
@@ -160,7 +160,7 @@ def _hook(hook: Hook) -> wire.Hook:
 
 
 def _includes(includes: tuple[Include, ...], nodeset: Nodeset) -> dict[str, str]:
-    """Not those on a mount, where workers read the site's own file and we leave none."""
+    """The packed includes, by path, except those on a mount: there workers read the site's own."""
     mounts = [
         *(storage.local_mount for storage in nodeset.network_storage),
         *(disk.mount for disk in nodeset.data_disks if disk.mount),

@@ -13,7 +13,7 @@ COUNTED = (EventKind.FAILED, EventKind.REFUSED, EventKind.ERROR)
 
 
 class ReadyHistogram(Struct):
-    """How many fell in each bucket. The last has no upper bound."""
+    """How many times to ready fell in each bucket. The last has no upper bound."""
 
     counts: list[int] = field(default_factory=lambda: [0] * (len(READY_BOUNDS) + 1))
     seconds: float = 0

@@ -28,8 +28,8 @@ class Explanation(Struct, frozen=True):
 def of_node(
     node: str, events: Iterable[Event], observed: PartialSnapshot, whole: bool
 ) -> Explanation:
-    stories = history.by_slice(event for event in events if timeline.has_host(event, node))
-    entries = _merged(timeline.entries(each, observed.snapshot.now) for each in stories.values())
+    histories = history.by_slice(event for event in events if timeline.has_host(event, node))
+    entries = _merged(timeline.entries(each, observed.snapshot.now) for each in histories.values())
     shown = entries if whole else timeline.last_wake(entries)
     views = [view for view in observed.views if node in view.host_names]
     return Explanation(shown, len(entries) - len(shown), _present(views, observed))
@@ -41,11 +41,14 @@ def of_jobs(
     read: Callable[[], Iterable[Event]],
     observed: PartialSnapshot,
 ) -> Explanation:
-    """`awaited`: the partitions that it is pending in. Two reads keep little in memory."""
+    """Explain the jobs. `awaited` names the partitions that they are pending in.
+
+    The events are read twice, to keep few of them in memory.
+    """
     names = {event.slice for event in read() if event.job in ids}
-    stories = history.by_slice(event for event in read() if event.slice in names) if names else {}
+    histories = history.by_slice(event for event in read() if event.slice in names) if names else {}
     now = observed.snapshot.now
-    entries = _merged(timeline.of_jobs(timeline.entries(s, now), ids) for s in stories.values())
+    entries = _merged(timeline.of_jobs(timeline.entries(s, now), ids) for s in histories.values())
     own = [view for view in observed.views if _serves(view, ids, observed)]
     if awaited:
         candidates = [
@@ -56,7 +59,7 @@ def of_jobs(
 
 
 def _serves(view: SliceView, ids: Collection[int], observed: PartialSnapshot) -> bool:
-    """It has the job, or is still up, or being released, for having had it."""
+    """Whether the slice has one of the jobs, or is still up or being released after one."""
     if SLURM not in observed.missing and view.active_jobs:
         return any(job.id in ids for job in view.active_jobs)
     return view.record.job in ids and view.record.ref is not None

@@ -28,7 +28,7 @@ def outlook(view: SliceView, row: StatusRow, observed: PartialSnapshot) -> str:
 
 
 def _planned(view: SliceView, row: StatusRow, observed: PartialSnapshot) -> str:
-    """The planner's own word, where it has one."""
+    """What the planner says of the slice: a problem, an action or a note. Empty if nothing."""
     forecast = observed.forecast
     assert forecast
     if problem := forecast.problems.get(view.name):

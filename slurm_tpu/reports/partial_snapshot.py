@@ -45,7 +45,7 @@ class PartialSnapshot(Struct, frozen=True, dict=True):
 
     @cached_property
     def forecast(self) -> Plan | None:
-        """What the planner would do now, if a second look changed nothing."""
+        """What the planner would do now, if reading the cloud again changed nothing."""
         if SLURM in self.missing:
             return None
         names = frozenset(view.name for view in self.views)

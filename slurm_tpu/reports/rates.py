@@ -11,7 +11,7 @@ _TIERS = {tier.value: tier for tier in Tier}
 
 class Rate(Struct, frozen=True):
     chips: int
-    dollars: float | None  # None: nobody has told us
+    dollars: float | None  # None: no price is known
 
 
 class Rates:
@@ -20,7 +20,7 @@ class Rates:
         self._known: dict[tuple[str, str, int], Rate] = {}
 
     def of(self, accelerator_type: str, tier: str, hosts: int) -> Rate:
-        """Goes by the type alone, as the nodeset may have changed or left the config."""
+        """The rate of a slice, by its type, as its nodeset may have changed or left the config."""
         key = (accelerator_type, tier, hosts)
         if key not in self._known:
             found = accelerators.find(accelerator_type)

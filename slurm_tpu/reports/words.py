@@ -7,7 +7,7 @@ from slurm_tpu.core.values.cloud import CloudSlice
 
 
 def duration(seconds: float) -> str:
-    """In its two largest units: 4.2s, 3m05s, 2h00m, 9d03h."""
+    """A duration in its two largest units: 4.2s, 3m05s, 2h00m, 9d03h."""
     if seconds < 9.95:
         return f"{max(seconds, 0):.1f}s"
     minutes, secs = divmod(round(seconds), 60)
@@ -29,12 +29,12 @@ def count(number: int, noun: str) -> str:
 
 
 def first_of(names: Sequence[str]) -> str:
-    """Such as: lab-pod-0 and 3 more."""
+    """The first name and a count of the rest: lab-pod-0 and 3 more."""
     return names[0] if len(names) == 1 else f"{names[0]} and {len(names) - 1} more"
 
 
 def unmanaged(found: CloudSlice) -> str:
-    """Of a TPU that has our owner label, and that we will not touch."""
+    """The warning about a TPU that has our owner label, but that we will not touch."""
     cluster = found.labels.get(labels.CLUSTER, "")
     return (
         f"this controller's TPU in {found.ref.zone} is billed and not managed, as its id or its"

@@ -48,8 +48,8 @@ _CLIENTS = ("sinfo", "squeue", "scontrol", "scancel", "sbatch", "srun", "salloc"
 _TOOLS = {"tini": "tini", "ip": "iproute2", "unshare": "util-linux", "hostname": "hostname"}
 _SLURM = {"slurmctld": "slurmctld", "slurmd": "slurmd", "sinfo": "slurm-client", "munged": "munge"}
 
-# Runs outside the namespace, in a session of its own, so it outlives even a kill -9 of its maker.
-_SWEEPER = """
+# Runs outside the namespace, in a session of its own, so it outlives even a kill -9 of its parent.
+_CLEANUP = """
 folder=$1; shift; "$@"
 exec >/dev/null 2>&1
 rm -rf --one-file-system "$folder"
@@ -58,15 +58,15 @@ find /sys/fs/cgroup -maxdepth 2 -name "${folder##*/}" -exec find {} -type d -del
 
 
 class Cluster:
-    """Use it in a `with` block. It starts with munged; write slurm.conf, then start_slurmctld().
+    """A running cluster, for a `with` block. Write slurm.conf, then call start_slurmctld().
 
-    `folder` has the same path inside and outside, and every user may read it. Four of its
-    folders are also mounted inside: `etc` at /etc/slurm, `log` at /var/log, `spool` at
-    /var/spool and `home` at /home.
+    `folder` has the same path inside and outside, and every user may read it. Four of its folders
+    are also mounted inside: `etc` at /etc/slurm, `log` at /var/log, `spool` at /var/spool and
+    `home` at /home.
     """
 
     def __init__(self, suite: str = suites.SYSTEM, expose: Iterable[Path] = ()) -> None:
-        """`expose` names folders that all users inside must be able to read, besides Python's."""
+        """Start munged. `expose` names folders to make readable to all users, besides Python's."""
         require_root()
         os.umask(0o022)  # the users inside read what is written from here
         require_programs(_TOOLS | (_SLURM if suite == suites.SYSTEM else {}))
@@ -81,8 +81,8 @@ class Cluster:
         self._nodes: dict[str, Namespace] = {}
         self._slurmctld: subprocess.Popen[bytes] | None = None
         outside = CommandRunner(env=controller_env())
-        sweeper: list[Word] = ["sh", "-c", _SWEEPER, "sh", self.folder]
-        self.controller = Namespace(outside, network.CONTROLLER_NAME, sweeper)
+        cleanup: list[Word] = ["sh", "-c", _CLEANUP, "sh", self.folder]
+        self.controller = Namespace(outside, network.CONTROLLER_NAME, cleanup)
         try:
             self._lay_out()
             self._mount(suite, expose)
@@ -135,7 +135,7 @@ class Cluster:
 
     @cached_property
     def bin_dir(self) -> Path:
-        """Slurm's commands for use from outside: each steps in, and keeps its environment."""
+        """A folder of wrappers that run Slurm's commands inside, with the caller's environment."""
         for name in (*_CLIENTS, "slurmctld"):
             enter = shlex.join((*self.controller.door, name))
             script = f'#!/bin/sh\nPATH={SYSTEM_PATH} SLURM_CONF={SLURM_CONF} exec {enter} "$@"\n'
@@ -170,7 +170,7 @@ class Cluster:
         machine.spawn("slurmd", "-D", "-N", node, *options, log=self.log / f"slurmd-{node}.log")
 
     def stop_slurmd(self, node: str) -> None:
-        """Cut that node's power, jobs and all."""
+        """Kill that node's machine at once, jobs and all."""
         if machine := self._nodes.pop(node, None):
             machine.close()
 
@@ -227,7 +227,7 @@ def home_of(user: str) -> str:
 
 
 def require_programs(packages: dict[str, str]) -> None:
-    """`packages` maps each program to the Debian package that has it."""
+    """Raise SandboxError if a program is missing. `packages` maps each to its Debian package."""
     if missing := [name for name in packages if not shutil.which(name, path=SYSTEM_PATH)]:
         wanted = " ".join(sorted({packages[name] for name in missing}))
         raise SandboxError(f"the sandbox needs {', '.join(missing)}: apt-get install {wanted}")

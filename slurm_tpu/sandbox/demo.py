@@ -16,7 +16,7 @@ from slurm_tpu.sandbox.namespace import wait_for
 from slurm_tpu.sandbox.sandbox import Sandbox
 
 IDLE_SECONDS = 5
-_PATIENCE = 180
+_TIMEOUT = 180
 _FLAGS = {"~": "asleep", "#": "powering up", "%": "powering down"}
 
 
@@ -47,7 +47,7 @@ class Tour:
     def _show(self, *command: str) -> None:
         self._console.print(f"$ {shlex.join(command)}", style="green")
         thread = ThreadPoolExecutor(1)
-        running = thread.submit(self._sandbox.run, *command, user=USER, timeout=_PATIENCE)
+        running = thread.submit(self._sandbox.run, *command, user=USER, timeout=_TIMEOUT)
         thread.shutdown(wait=False)
         self._watch(running.done, command[0])
         self._console.print(running.result().stdout, end="")
@@ -66,7 +66,7 @@ class Tour:
             return finished
 
         with self._console.status(f"waiting for {what}"):
-            wait_for(report, what, _PATIENCE)
+            wait_for(report, what, _TIMEOUT)
 
     def _report_changes(self) -> None:
         for change in self._sandbox.cloud.transitions()[self._transitions_shown :]:
@@ -74,12 +74,12 @@ class Tour:
             self._event(change["at"], "cloud", f"TPU {change['name']} {change['state']}")
         nodes = self._nodes()
         for line in nodes:
-            if line not in self._nodes_shown and self._is_news(line):
+            if line not in self._nodes_shown and self._should_show(line):
                 self._event(time.time(), "slurm", line)
         self._nodes_shown = nodes
 
-    def _is_news(self, line: str) -> bool:
-        """Sleeping nodes are news only when some of them were awake."""
+    def _should_show(self, line: str) -> bool:
+        """Whether to show the line. Sleeping nodes are shown only if some of them were awake."""
         awake = (old for old in self._nodes_shown if not old.endswith("asleep"))
         partition = line.partition(":")[0]
         return not line.endswith("asleep") or any(old.startswith(partition) for old in awake)

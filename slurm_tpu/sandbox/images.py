@@ -30,7 +30,7 @@ Descriptor = dict[str, object]
 
 class Registry:
     def __init__(self, cluster: Cluster, munge: bool = True) -> None:
-        """`munge`: whether an image with Slurm has munged too."""
+        """Start the registry. `munge` says whether an image with Slurm has munged too."""
         self._slurm = [*_SLURM.split(), *(["munged"] if munge else [])]
         self._cluster = cluster
         self._folder = cluster.folder / "registry"
@@ -90,7 +90,7 @@ class Registry:
         run("cp", "--parents", "--dereference", "--update", *{*files, *libraries}, root)
 
     def _publish(self, name: str, layer: bytes, env: dict[str, str]) -> None:
-        """The layer stays uncompressed: on one machine, that is the quickest to pull."""
+        """Push a one-layer image. It stays uncompressed, the quickest to pull on one machine."""
         repository, _, tag = name.partition(":")
         packed = self._upload(repository, layer, "layer.v1.tar")
         machine = self._cluster.run("uname", "-m").stdout.strip()
@@ -118,7 +118,7 @@ class Registry:
     def _send(
         self, method: str, url: str, body: bytes, kind: str = "application/octet-stream"
     ) -> str:
-        """Returns the reply's Location."""
+        """Send a request to the registry, and return the reply's Location."""
 
         def send() -> str:
             opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
@@ -130,7 +130,7 @@ class Registry:
 
 
 def make_root(root: Path, *folders: str) -> None:
-    """The bones of a file system with a merged /usr."""
+    """Create the folders and links of a root file system with a merged /usr."""
     for name in ("etc", "root", "run", "tmp", "var/tmp", "var/log", *folders):
         (root / name).mkdir(parents=True)
     for name in ("bin", "sbin", "lib", "lib64"):

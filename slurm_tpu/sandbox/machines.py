@@ -60,7 +60,7 @@ exec docker logs --follow slurmd
 
 
 class Machines:
-    """In the sandbox's folder, `skeleton` is copied onto each new disk."""
+    """The emulator's hosts. `skeleton`, in the sandbox's folder, is copied onto each new disk."""
 
     def __init__(self, folder: str) -> None:
         self._folder = Path(folder)
@@ -106,18 +106,18 @@ class Machines:
         for name, content in account_files({}).items():
             write_file(disk / "etc" / name, content)
         shutil.copytree(self._folder / "skeleton", disk, dirs_exist_ok=True)
-        stand_ins = dict.fromkeys(_tpu_devices(host), _CHARACTER_DEVICES["null"])
-        for name, numbers in (_CHARACTER_DEVICES | stand_ins).items():
+        fake_tpus = dict.fromkeys(_tpu_devices(host), _CHARACTER_DEVICES["null"])
+        for name, numbers in (_CHARACTER_DEVICES | fake_tpus).items():
             device = disk / "dev" / name
             device.parent.mkdir(exist_ok=True)
             os.mknod(device, stat.S_IFCHR, os.makedev(*numbers))
-            device.chmod(0o600 if name in stand_ins else 0o666)
+            device.chmod(0o600 if name in fake_tpus else 0o666)
         (disk / "dev/ptmx").symlink_to("pts/ptmx")
         (disk / "dev/fd").symlink_to("/proc/self/fd")
 
 
 def pid_file(folder: Path, node: str) -> Path:
-    """Names process 1 of the host behind a Slurm node, while that host is up."""
+    """The file with the pid of process 1 of a Slurm node's host, while that host is up."""
     return folder / "running" / node
 
 

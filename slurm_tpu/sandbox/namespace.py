@@ -15,8 +15,8 @@ Word = str | Path
 
 SYSTEM_PATH = "/usr/sbin:/usr/bin:/sbin:/bin"
 
-# Process 1 reaps orphans until its one child has read the end of a pipe that the maker holds.
-# However the maker dies, the pipe closes, and the kernel then ends all that runs inside.
+# Process 1 reaps orphans until its one child has read the end of a pipe that the creator holds.
+# However the creator dies, the pipe closes, and the kernel then ends all that runs inside.
 _FIRST_PROCESS = "read -r pid _ </proc/self/stat && mount -t proc proc /proc && echo $pid && read _"
 UNSHARE = (
     *("unshare", "--fork", "--kill-child", "--pid", "--net", "--mount", "--uts", "--ipc"),
@@ -142,7 +142,7 @@ class Namespace(CommandRunner):
         return self._daemons[-1]
 
     def close(self) -> None:
-        """Pull the plug: everything inside dies at once."""
+        """Kill everything inside at once."""
         if self._holder.returncode is None:
             self._holder.communicate("\n")
         for daemon in self._daemons:
@@ -162,11 +162,11 @@ def wait_for(probe: Callable[[], T | None], what: str, timeout: float = 60) -> T
 
 
 def await_daemon(daemon: subprocess.Popen[bytes], ready: Callable[[], bool], log: Path) -> None:
-    """Wait until a daemon serves. If it dies first, its last words are the error."""
+    """Wait until a daemon serves. If it dies first, raise with the end of its log."""
     wait_for(lambda: daemon.poll() is not None or ready(), f"{log.stem} to start")
     if daemon.returncode is not None:
-        last_words = log.read_text(errors="replace").splitlines()[-10:]
-        raise SandboxError("\n".join((f"{log.stem} did not start:", *last_words)))
+        log_tail = log.read_text(errors="replace").splitlines()[-10:]
+        raise SandboxError("\n".join((f"{log.stem} did not start:", *log_tail)))
 
 
 def write_file(path: Path, content: str | bytes, mode: int = 0o644) -> Path:

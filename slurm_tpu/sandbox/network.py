@@ -70,7 +70,7 @@ def resolver_files(hosts: dict[str, str]) -> dict[str, str]:
 
 
 def _mac(address: str) -> str:
-    """Follows from the address, so that no neighbour's ARP entry goes stale over a reboot."""
+    """A MAC address made from the IP address, so that no ARP entry goes stale over a reboot."""
     return "42:01:" + ipaddress.IPv4Address(address).packed.hex(":")
 
 

@@ -52,7 +52,7 @@ DEFAULT: Document = {
     ],
 }
 
-_SURROUNDINGS: Document = {
+_SANDBOX_SETTINGS: Document = {
     "state_dir": "/var/spool/slurm-tpu",
     "log_dir": "/var/log/slurm-tpu",
     "slurm": {"controller": CONTROLLER, "placeholder_address": network.PLACEHOLDER_ADDRESS},
@@ -67,7 +67,7 @@ _HOME = {"server_ip": "$controller", "remote_mount": "/home", "local_mount": "/h
 
 def adapt(original: Document) -> tuple[Document, list[str]]:
     """The config to run, and a note on each of its nodesets' settings that cannot be rehearsed."""
-    document = copy.deepcopy(original) | _SURROUNDINGS
+    document = copy.deepcopy(original) | _SANDBOX_SETTINGS
     document.pop("metrics_file", None)
     resolved = parse_config(json.dumps(document), "the sandbox's config").nodesets
     written = document.get("nodesets") or document.get("nodeset_tpu") or []
@@ -99,7 +99,10 @@ def is_calendar(config: Config, owner: str, zone: str, name: str) -> bool:
 
 
 def _fit_container(entry: Document) -> None:
-    """A privileged container would have this machine's devices, and limits cannot be raised."""
+    """Make the container unprivileged, with ulimits that this machine allows.
+
+    A privileged container would have this machine's devices, and limits cannot be raised.
+    """
     container = entry["container"] = dict(entry.get("container") or {})
     ceilings = {"memlock": resource.RLIMIT_MEMLOCK, "nofile": resource.RLIMIT_NOFILE}
     limits = {name: resource.getrlimit(number)[1] for name, number in ceilings.items()}

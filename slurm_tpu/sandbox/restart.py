@@ -13,7 +13,7 @@ _LOG = Path("/var/log/slurmctld.log")
 
 
 def restart_slurmctld() -> None:
-    """Also starts one that has died. If it does not come up, its last words are the error."""
+    """Restart slurmctld, or start one that died. If it fails, raise with the end of its log."""
     if pid := _running():
         os.kill(pid, signal.SIGTERM)
         wait_for(lambda: not Path(f"/proc/{pid}").exists(), "slurmctld to stop")

@@ -41,7 +41,7 @@ _PROGRAMS = {
 
 
 class Sandbox(Cluster):
-    """Running once it is made. `cloud` steers the emulator, and `registry` takes more images."""
+    """A running sandbox. `cloud` controls the emulator, and `registry` takes more images."""
 
     config: Config
     notes: list[str]  # what the config asks for that cannot be rehearsed
@@ -57,7 +57,9 @@ class Sandbox(Cluster):
         reconciler: bool = True,
         expose: Iterable[Path] = (),
     ) -> None:
-        """`slurm_conf` adds to the site's slurm.conf, and `files` go beside it.
+        """Start the cluster and the emulator, and install slurm-tpu.
+
+        `slurm_conf` adds to the site's slurm.conf, and `files` go beside it.
 
         `programs` is a folder with resume.py and its siblings, to use for the installed programs.
         """
@@ -79,8 +81,8 @@ class Sandbox(Cluster):
             self.registry.add_image("worker")
             self._render(programs)
             await_daemon(emulator, self._emulator_is_up, self.log / "emulator.log")
-            self._stock_the_cloud()
-            self._stock_the_hosts()
+            self._prepare_cloud()
+            self._prepare_hosts()
             self.start_slurmctld()
             self.start_slurmd(site.CPU_NODE, address=site.CPU_ADDRESS)
             if reconciler:
@@ -155,7 +157,7 @@ class Sandbox(Cluster):
             with (self.etc / Path(step["file"]).name).open("a") as file:
                 print(step["line"], file=file)
 
-    def _stock_the_cloud(self) -> None:
+    def _prepare_cloud(self) -> None:
         """Make the secret and the reservations that the config takes for granted."""
         self.cloud.set_latency(**LATENCY)
         if secret := self.config.auth.key_secret:
@@ -166,7 +168,7 @@ class Sandbox(Cluster):
                 owner, zone, name, chips, consumers=self.config.projects, calendar=calendar
             )
 
-    def _stock_the_hosts(self) -> None:
+    def _prepare_hosts(self) -> None:
         """Make the key file, and the folders that containers mount."""
         key, auth = self.munge_key.read_bytes(), self.config.auth
         for nodeset in self.config.nodesets:

@@ -127,5 +127,5 @@ def _runs(numbers: list[str]) -> list[str]:
 
 
 def _next(run: list[str]) -> str:
-    """A range's first number sets its padding."""
+    """The number after the run's last, padded as its first is."""
     return str(int(run[-1]) + 1).zfill(len(run[0]))

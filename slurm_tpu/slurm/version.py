@@ -44,7 +44,10 @@ def spell(version: Version) -> str:
 
 
 def detect_version(bin_dir: str) -> Version | None:
-    """Asks slurmctld: with no slurm.conf, the other commands hang for a minute."""
+    """The version that `slurmctld -V` prints, or None if it cannot be run.
+
+    Asks slurmctld: with no slurm.conf, the other commands hang for a minute.
+    """
     beside = [bin_dir, os.path.join(os.path.dirname(bin_dir.rstrip("/")), "sbin")]
     path = os.get_exec_path()
     chosen = bin_dir != SlurmSettings(controller=()).bin_dir

@@ -104,7 +104,7 @@ class Boot:
         self.reporter.progress(stage)
 
     def _prepare(self, settings: Settings, host: ThisHost) -> None:
-        """Mounts, key and images side by side. The first failure ends the wait."""
+        """Mount, fetch the key and pull images in parallel. The first failure ends the wait."""
         images = {settings.image, *(s.image for s in containers.services_here(settings, host))}
         pulls = self.pool.submit(self._pull, images)
         mounts = self.pool.submit(_mount, settings, pulls)
@@ -188,7 +188,7 @@ def _fetch_key(settings: Settings, mounts: Future[None]) -> None:
 
 
 def _leave_watcher() -> None:
-    """In its own session, as the startup script has to end."""
+    """Start the preemption watcher in its own session, as the startup script has to end."""
     with open(RUN_DIR / "watch.log", "ab") as output:
         subprocess.Popen(
             [sys.executable, "-I", sys.argv[0], "watch"],

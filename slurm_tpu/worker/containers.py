@@ -109,7 +109,7 @@ def visible(settings: Settings, own: list[Bind], private: Path) -> list[Bind]:
 
 
 def _own_path(path: str, binds: list[Bind]) -> str:
-    """The path if it is the container's own, and else nothing: we leave no file on a share."""
+    """The path, or "" if it is relative or on a mount: we leave no file on a share."""
     shared = any(is_within(path, bind.target) for bind in binds)
     return path if path.startswith("/") and not shared else ""
 

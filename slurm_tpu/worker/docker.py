@@ -50,7 +50,7 @@ class State:
 
 
 def our_containers() -> list[str]:
-    """Their names. Starts the daemon if need be, as some TPU runtimes leave it stopped."""
+    """Our containers' names. Starts dockerd if need be, as some TPU runtimes leave it stopped."""
 
     def listing() -> list[str]:
         try:
@@ -116,7 +116,7 @@ def output(name: str, lines: int) -> str:
 
 
 def last_output(name: str) -> str:
-    """Its last errors, or else its last lines. Each restart repeats them, so they come once."""
+    """A container's last errors, or else last lines, without the repeats from restarts."""
     lines = list(dict.fromkeys(output(name, lines=40).splitlines()))
     errors = [line for line in lines if ERROR_LINE.search(line)]
     return last_lines("\n".join(errors or lines))

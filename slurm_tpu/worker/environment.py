@@ -23,7 +23,7 @@ def tpu_facts(tpu: Tpu, host: ThisHost) -> dict[str, str]:
 
 
 def framework_defaults(tpu: Tpu) -> dict[str, str]:
-    """JAX needs none. It and PyTorch/XLA read the slice's shape from the metadata server."""
+    """Variables for ML frameworks. JAX and PyTorch/XLA read the slice's shape from metadata."""
     defaults = {"PJRT_DEVICE": "TPU", "TPU_NAME": "local" if tpu.hosts == 1 else tpu.name}
     if runtime_holds_devices(tpu):
         defaults["TPU_LOAD_LIBRARY"] = "0"
@@ -31,7 +31,7 @@ def framework_defaults(tpu: Tpu) -> dict[str, str]:
 
 
 def runtime_holds_devices(tpu: Tpu) -> bool:
-    """On a TensorFlow pod, Google's own server drives the chips and the job is its client."""
+    """Whether Google's own server drives the chips, as on a TensorFlow pod."""
     return tpu.hosts > 1 and tpu.runtime_version.startswith("tpu-vm-tf-")
 
 
@@ -43,7 +43,7 @@ def job_defaults(settings: Settings, host: ThisHost, image_env: dict[str, str]) 
     """
     frameworks = {} if settings.tpu_service else framework_defaults(settings.tpu)
     merged = {**tpu_facts(settings.tpu, host), **frameworks, **image_env, **settings.env}
-    # TaskProlog speaks in lines, and the hook looks each name up as a shell variable.
+    # TaskProlog prints one a line, and the hook looks each name up as a shell variable.
     return {
         name: text for name, text in merged.items() if NAME.fullmatch(name) and "\n" not in text
     }

@@ -60,7 +60,7 @@ def discover(tpu: Tpu, worker: int | None) -> ThisHost:
 
 
 def slice_peers(tpu: Tpu, endpoints: str) -> dict[str, str]:
-    """`endpoints` is a comma list of `name:id:address`, or of bare host names."""
+    """Each host's address by Slurm name, from a comma list of `name:id:address` or host names."""
     places = [entry.strip().rpartition(":")[2] for entry in endpoints.split(",") if entry]
     if places and len(places) != tpu.hosts:
         raise BootError(

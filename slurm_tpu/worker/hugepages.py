@@ -12,7 +12,7 @@ BEFORE_V5E = ("v2", "v3", "v4")
 
 
 def turn_on(tpu: Tpu) -> None:
-    """On v5e and later, as JAX asks. Jobs run without them too, so a failure is only logged."""
+    """Enable them on v5e and later, as JAX asks. They are optional, so a failure is only logged."""
     if tpu.accelerator_type.partition("-")[0] in BEFORE_V5E:
         return
     try:

@@ -91,7 +91,7 @@ def _content(hook: Hook, read: Callable[[str], bytes]) -> bytes:
 
 
 def _write_includes(folder: Path, includes: dict[str, str]) -> None:
-    """The copies, and a list of where the entrypoint is to link each."""
+    """Write the included files, and a list of where the entrypoint is to link each."""
     names = {path: hashlib.sha256(path.encode()).hexdigest()[:16] for path in includes}
     for path, packed in includes.items():
         write(folder / names[path], _unpack(packed), 0o644)

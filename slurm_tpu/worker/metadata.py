@@ -34,7 +34,7 @@ def optional_attribute(name: str) -> str:
 
 
 def put_guest_attribute(name: str, value: str) -> None:
-    """One try only, as each counts against the rate limit."""
+    """Write a guest attribute. One try only, as each counts against the rate limit."""
     request = _request(f"guest-attributes/{name}")
     request.method, request.data = "PUT", value.encode()
     _send(request, timeout=5)

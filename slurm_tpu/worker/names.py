@@ -35,7 +35,7 @@ def missing_controllers(slurm: Slurm) -> dict[str, str]:
 
 
 def routes(slurm: Slurm, added: dict[str, str]) -> Routes:
-    """`added` is what missing_controllers gave."""
+    """The hosts and ports to try, by setting. `added` is what missing_controllers gave."""
     written = {
         "slurm.controller": [_split(controller) for controller in slurm.controllers],
         "SlurmctldHost": [(name, slurm.port) for name in slurm.names],
@@ -59,6 +59,6 @@ def resolve(name: str) -> str:
 
 
 def _split(controller: str) -> tuple[str, int]:
-    """HOST:PORT or [HOST]:PORT."""
+    """Split HOST:PORT or [HOST]:PORT."""
     host, _, port = controller.rpartition(":")
     return host.strip("[]"), int(port)

@@ -26,7 +26,7 @@ _REFUSED = re.compile("denied|No such file|does not exist", re.IGNORECASE)
 
 
 def mount_without_client(share: Share, place: str) -> bool:
-    """False where the client might do better. Raises BootError where it would not."""
+    """Whether the kernel mounted it. Raises BootError where the client would fail too."""
     options = [word for word in share.options.split(",") if word]
     if any(map(CLIENT_OPTION.fullmatch, options)):
         return False
@@ -48,7 +48,7 @@ def mount_without_client(share: Share, place: str) -> bool:
 
 
 def _versions(fs_type: str, options: list[str]) -> list[str]:
-    """To try in turn. A plain 4 stands for any of its minor versions."""
+    """The NFS versions to try in turn. A plain 4 stands for any of its minor versions."""
     asked = [found[1] for found in map(_VERSION_OPTION.fullmatch, options) if found]
     wanted = asked[-1] if asked else "4" if fs_type == "nfs4" else ""
     return [version for version in _VERSIONS if version.startswith(wanted)] or [wanted]
@@ -63,7 +63,7 @@ def _server_address(source: str) -> str:
 
 
 def _mount(source: str, place: str, version: str, options: list[str]) -> None:
-    """Before version 4, locks that other hosts can see need the client's rpc.statd."""
+    """Mount as one NFS version. Before 4, locks are local, as shared ones need rpc.statd."""
     shared_locks = version.startswith("4")
     words = [f"vers={version}", *(() if shared_locks else ("nolock",)), *options]
     run("mount", "-t", "nfs", "-o", ",".join(words), "--", source, place, timeout=TIMEOUT)

@@ -42,7 +42,7 @@ def await_notice() -> None:
 
 
 def signal_jobs(private: Path, name: str) -> None:
-    """Asks Docker nothing: the VM is shutting down, and its daemon may no longer answer."""
+    """Signal the jobs, without Docker: the VM is shutting down, and dockerd may not answer."""
     number = signal.Signals[f"SIG{name}"]
     pids = listeners(processes(), partial(_is_inside, private), number)
     for pid in pids:
@@ -74,7 +74,7 @@ def listeners(table: dict[int, Process], is_ours: Callable[[int], bool], number:
 
 
 def _is_inside(private: Path, pid: int) -> bool:
-    """Only the slurmd container has our private folder mounted."""
+    """Whether the process is in the slurmd container, which alone mounts our private folder."""
     try:
         return private.samefile(f"/proc/{pid}/root{containers.PRIVATE}")
     except OSError:

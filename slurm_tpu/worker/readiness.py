@@ -26,7 +26,7 @@ def await_service(name: str, probe: Probe) -> None:
 
 
 def await_slurmd(name: str, auth: str = "munge", routes: Routes | None = None) -> None:
-    """Until the controller has its registration."""
+    """Wait until slurmd has registered with the controller."""
     registration = Registration(name, routes or {})
     try:
         _await(name, registration.is_done, SLURMD_TIMEOUT, SLURMD_RESTARTS, last_errors)

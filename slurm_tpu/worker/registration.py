@@ -30,7 +30,7 @@ exec scontrol --all --oneliner show node "$SLURM_TPU_NODE"
 """
 _NOT_REGISTERED = re.compile(r"\bState=\S*(POWERING_UP|POWERED_DOWN|NOT_RESPONDING)")
 _FAILED_ATTEMPT = re.compile("failed to load configs|error: Unable to register")
-_HOPELESS = re.compile(
+_FATAL = re.compile(
     "cannot stat file|key file is insecure|Protocol authentication error|Incompatible versions"
 )
 _HARMLESS = "specified more than once"  # of each key that our Include overrides
@@ -45,7 +45,7 @@ _ADVICE = {
 
 
 class Registration:
-    """Of the slurmd in one container, for one boot."""
+    """Tracks the registration of the slurmd in one container, for one boot."""
 
     def __init__(self, container: str, routes: Routes) -> None:
         self._container = container
@@ -54,13 +54,13 @@ class Registration:
         self._started = self._quiet_since = time.monotonic()
 
     def is_done(self) -> bool:
-        """Raises BootError once it is clear that it will not be.
+        """Whether slurmd has registered. Raises BootError once it is clear that it will not.
 
         Where scontrol is missing or fails, a slurmd that has long been quiet has to do.
         """
         log = docker.output(self._container, LOG_LINES)
         failures = len(_FAILED_ATTEMPT.findall(log))
-        if failures >= ATTEMPTS or _HOPELESS.search(log):
+        if failures >= ATTEMPTS or _FATAL.search(log):
             raise BootError(_last_errors(log))
         if failures != self._failures:
             self._failures, self._quiet_since = failures, time.monotonic()
@@ -71,7 +71,7 @@ class Registration:
         return time.monotonic() - self._quiet_since >= QUIET
 
     def _check_routes(self) -> None:
-        """Once only, as slurmctld logs an error for a connection that says nothing."""
+        """Raise if no controller answers. Once only, as slurmctld logs each empty connection."""
         unchecked, self._unchecked = self._unchecked, {}
         for setting, places in unchecked.items():
             if not any(map(_accepts, places)):
@@ -101,13 +101,13 @@ def last_errors(container: str) -> str:
 
 
 def _last_errors(log: str) -> str:
-    """Few enough to fit a node's Reason. Each attempt repeats them, so they come once."""
+    """The log's last errors, without repeats, and few enough to fit a node's Reason."""
     lines = dict.fromkeys(_TIME_STAMP.sub("", log).splitlines())
     errors = [line for line in lines if docker.ERROR_LINE.search(line) and _HARMLESS not in line]
     return last_lines("\n".join(errors or lines), 3)
 
 
 def with_advice(error: str, auth: str) -> str:
-    """The advice goes first, as a node's Reason is cut short."""
+    """The error with any advice, which goes first, as a node's Reason is cut short."""
     advice = next((text for sign, text in _ADVICE.items() if sign in error), "")
     return f"{advice.format(auth=auth)}. {error}" if advice else error

@@ -29,32 +29,32 @@ class Reporter:
         self._worker = worker
         self._latest = ("", "")
         self._finished = False
-        self._news = threading.Condition()
+        self._changed = threading.Condition()
         self._thread = threading.Thread(target=self._keep_writing, daemon=True)
         self._thread.start()
 
     def progress(self, stage: str) -> None:
         log.info("stage: %s", stage)
-        with self._news:
+        with self._changed:
             self._latest = (stage, "")
-            self._news.notify()
+            self._changed.notify()
 
     def finish(self, stage: str, error: str = "") -> None:
         """Writes the last report, and waits for it."""
         if len(error) > ERROR_LIMIT:
             part = (ERROR_LIMIT - len(" ... ")) // 2
             error = f"{error[:part]} ... {error[-part:]}"
-        with self._news:
+        with self._changed:
             self._latest, self._finished = (stage, error), True
-            self._news.notify()
+            self._changed.notify()
         self._thread.join()
 
     def _keep_writing(self) -> None:
         written = ("", "")
         while True:
-            with self._news:
+            with self._changed:
                 while self._latest == written and not self._finished:
-                    self._news.wait()
+                    self._changed.wait()
                 written, finished = self._latest, self._finished
             self._write(*written)
             if finished:

@@ -34,7 +34,7 @@ def check_cloud(config: Config, backend: TpuCalls, site: Site | None) -> Iterato
 
 
 def _shell_proxy(endpoints: Endpoints) -> Iterator[Finding]:
-    """With a proxy that only the shell names, this check could pass while every resume fails."""
+    """Warn of a proxy that only the shell names: this check could pass while every resume fails."""
     name = next(filter(os.environ.get, _PROXY_VARIABLES), None)
     if name and not (endpoints.proxy or endpoints.insecure):
         yield warning(
@@ -47,7 +47,7 @@ def _shell_proxy(endpoints: Endpoints) -> Iterator[Finding]:
 def _access(
     config: Config, backend: TpuCalls, project: str, site: Site | None
 ) -> Generator[Finding, None, bool]:
-    """Returns whether the project is worth asking more."""
+    """Check access to the project. Returns whether its TPUs could be listed."""
     subject = f"project {project}"
     try:
         tpus = backend.list_tpus(project, EVERY_ZONE).items
@@ -60,7 +60,7 @@ def _access(
         yield error(subject, f"cannot list queued resources: {failure}", _fix(failure, project))
     else:
         yield ok(subject, "the credentials can list TPUs and queued resources")
-    if site and (taken := _strangers(config, tpus, site)):
+    if site and (taken := _foreign_names(config, tpus, site)):
         yield error(
             subject,
             f"TPUs that are not this cluster's have the names of its slices: {fold(taken)}",
@@ -79,7 +79,7 @@ def _fix(failure: CloudError, project: str) -> str:
     return "check the controller's network, `endpoints` and any `endpoints.proxy`, then try again"
 
 
-def _strangers(config: Config, tpus: tuple[Tpu, ...], site: Site) -> list[str]:
+def _foreign_names(config: Config, tpus: tuple[Tpu, ...], site: Site) -> list[str]:
     slices = all_slices(config)
     return [
         tpu.ref.name
@@ -117,7 +117,7 @@ def _reservations(backend: TpuCalls, nodeset: Nodeset) -> Iterator[Finding]:
 
 
 def _reservation(backend: TpuCalls, nodeset: Nodeset, wanted: Reservation, zone: str) -> Finding:
-    """Never an error: a consumer may use a reservation that it may not read."""
+    """Check a reservation. Never an error: a consumer may use one that it may not read."""
     what = f"reservation {wanted.name} in {wanted.project}, {zone}"
     try:
         found = backend.reservation(wanted.project, zone, wanted.name)
@@ -140,5 +140,5 @@ def _reservation(backend: TpuCalls, nodeset: Nodeset, wanted: Reservation, zone:
 
 
 def _may_be_shared(consumers: tuple[str, ...], nodeset: Nodeset) -> bool:
-    """We cannot tell which project a number stands for."""
+    """Whether the nodeset's project may be a consumer. A project number could be any project."""
     return any(each == nodeset.project_id or each.isdigit() for each in consumers)

@@ -19,7 +19,7 @@ from slurm_tpu.state.heartbeat import Heartbeat
 
 
 def check_controller(config: Config, config_path: Path) -> Generator[Finding, None, Site | None]:
-    """Returns who the controller is, if it answered."""
+    """Check Slurm and our folders. Returns the controller's identity, if it answered."""
     settings, site = yield from _slurm(config)
     user = (settings.get("SlurmUser") or "root").partition("(")[0] if settings else "slurm"
     yield from check_folders(config, config_path, user)
@@ -45,7 +45,7 @@ def check_reconciler(config: Config, now: float) -> Finding:
 
 
 def _slurm(config: Config) -> Generator[Finding, None, tuple[SiteConf | None, Site | None]]:
-    """Returns Slurm's settings: those in force, or else those in its files."""
+    """Audit Slurm. Returns its settings (in force, or else in its files) and its identity."""
     slurm_conf = find_slurm_conf()
     try:
         # Without a slurm.conf, scontrol would spend a minute looking for one in DNS.

@@ -56,7 +56,7 @@ def _readable(path: Path, user: str) -> Iterator[Finding]:
 
 
 def _writable(key: str, folder: Path, user: str) -> Finding:
-    """A folder that is missing will be made, if its parent allows."""
+    """Check that `user` can write in the folder or, if it is missing, could create it."""
     quoted = shlex.quote(str(folder))
     try:
         with tempfile.NamedTemporaryFile(dir=_nearest(folder), prefix=".check-") as probe:
@@ -92,7 +92,7 @@ def _state(folder: Path) -> Iterator[Finding]:
 
 
 def _locks_exclude(folder: Path) -> bool:
-    """Claims and the cache use different kinds of lock, and a file system may lack either."""
+    """Whether both kinds of lock work here: claims use one, and the cache another."""
     with tempfile.TemporaryDirectory(dir=folder, prefix=".check-") as scratch:
         return _claims_exclude(Folder(Path(scratch))) and _flocks_exclude(Path(scratch, "lock"))
 

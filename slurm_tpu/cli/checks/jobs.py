@@ -14,7 +14,10 @@ _FIX = "do not restart slurmctld yet: undo the edit until those jobs end, or can
 
 
 def check_jobs(config: Config) -> list[Finding]:
-    """Call it once slurmctld has answered. The version and the programs shape no node."""
+    """Report the jobs that a render and a restart would cost. Call it once slurmctld answers.
+
+    The target's version and programs are placeholders, as no node depends on them.
+    """
     slurm_conf = find_slurm_conf()
     try:
         files = install.read_site_files(slurm_conf)

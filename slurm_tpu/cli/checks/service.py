@@ -9,7 +9,7 @@ from slurm_tpu.reports.partial_snapshot import CACHE, SLURM, PartialSnapshot
 
 
 def check_service(observed: PartialSnapshot) -> list[Finding]:
-    """A source that is missing is left to the other checks to report."""
+    """Report faults in serving jobs. A missing source is left to the other checks to report."""
     findings = list(_errors(observed))
     if findings or SLURM in observed.missing or CACHE in observed.missing:
         return findings

@@ -22,7 +22,10 @@ class MountEntry(Struct, frozen=True):
 
 
 def check_sharing(state_dir: str, state_save_location: str | None, mounts: str) -> Finding:
-    """Slurm itself needs StateSaveLocation to be shared, so its file system is taken to be."""
+    """Check that a backup controller would share `state_dir` and its locks.
+
+    Slurm itself needs StateSaveLocation to be shared, so its file system is taken to be.
+    """
     mount = _mount_of(state_dir, mounts)
     local_locks = [option for option in mount.options if _LOCAL_LOCKS.fullmatch(option)]
     if local_locks or mount.fs_type == "fuse.gcsfuse":
@@ -40,12 +43,12 @@ def check_sharing(state_dir: str, state_save_location: str | None, mounts: str) 
 
 def _mount_of(path: str, mounts: str) -> MountEntry:
     real = Path(os.path.realpath(path))
-    holding = [
+    containing = [
         mount for mount in map(_parse, mounts.splitlines()) if real.is_relative_to(mount.point)
     ]
     # Of two at one point, the later covers the earlier.
     unknown = MountEntry(Path("/"), "unknown", ())
-    return max(reversed(holding), key=lambda mount: len(mount.point.parts), default=unknown)
+    return max(reversed(containing), key=lambda mount: len(mount.point.parts), default=unknown)
 
 
 def _parse(line: str) -> MountEntry:

@@ -24,7 +24,10 @@ _JOB_TIME = 120  # for Slurm to notice the boot, and for the job itself
 
 
 def sleeping_slice(config: Config, nodeset: Nodeset, slurm: SlurmClient) -> Slice | None:
-    """One that is up would not test creating, and is not ours to release."""
+    """A powered-down dynamic slice that can take the trial job, if there is one.
+
+    One that is up would not test creating, and is not ours to release.
+    """
     hosts = slurm.hosts()
     usable = {
         name
@@ -52,7 +55,7 @@ def run_trial(
         with output.progress(f"waking {slice_.name} and running a job on it"):
             outcome = _run_job(config, slice_, job_name)
     finally:
-        refusals = _give_back(slice_, job_name, slurm)
+        refusals = _cancel_and_power_down(slice_, job_name, slurm)
     yield outcome
     yield from (error("live", f"cannot power {slice_.name} down: {each}") for each in refusals)
     with output.progress(f"waiting for {slice_.name} to be released"):
@@ -83,8 +86,11 @@ def _run_job(config: Config, slice_: Slice, job_name: str) -> Finding:
     return ok("live", f"a job ran on {fold(slice_.hosts)} after {time.monotonic() - began:.0f} s")
 
 
-def _give_back(slice_: Slice, job_name: str, slurm: SlurmClient) -> list[str]:
-    """`power_down` waits for any other job that has taken the slice since."""
+def _cancel_and_power_down(slice_: Slice, job_name: str, slurm: SlurmClient) -> list[str]:
+    """Cancel the trial job and power its slice down. Returns Slurm's errors.
+
+    `power_down` waits for any other job that has taken the slice since.
+    """
     try:
         slurm.run("scancel", f"--name={job_name}")
         hosts = slurm.hosts(slice_.hosts)
@@ -100,15 +106,18 @@ def _await_release(slice_: Slice, slurm: SlurmClient, backend: TpuCalls) -> Find
     while time.monotonic() < deadline:
         # A failed read proves nothing either way.
         with suppress(Error):
-            if fate := _fate(slice_, slurm, backend):
-                return ok("live", f"{slice_.name} is {fate}")
+            if released := _release_outcome(slice_, slurm, backend):
+                return ok("live", f"{slice_.name} is {released}")
         time.sleep(_POLL)
     message = f"{slice_.name} was not seen released in {limit} s, and may still be billed"
     return error("live", message, "slurm-tpu status shows what holds it")
 
 
-def _fate(slice_: Slice, slurm: SlurmClient, backend: TpuCalls) -> str | None:
-    """Slurm is asked first: while it wants the nodes, a TPU could yet appear."""
+def _release_outcome(slice_: Slice, slurm: SlurmClient, backend: TpuCalls) -> str | None:
+    """How the TPU was released (gone or stopped), or None if it has not been yet.
+
+    Slurm is asked first: while it wants the nodes, a TPU could yet appear.
+    """
     hosts = slurm.hosts(slice_.hosts)
     if not all(hosts[name].asleep or hosts[name].powering_down for name in slice_.hosts):
         return None

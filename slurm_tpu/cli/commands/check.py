@@ -105,7 +105,7 @@ def _trial(config: Config, nodeset: Nodeset, *, ask: bool) -> Iterator[Finding]:
 
 
 def _shown(source: Iterable[Finding], args: argparse.Namespace) -> list[Finding]:
-    """Prints each finding as it arrives, since some take a while."""
+    """Print each finding as it arrives, since some take a while, and return them all."""
     console = Console(soft_wrap=True, quiet=args.json)
     findings = []
     for finding in source:

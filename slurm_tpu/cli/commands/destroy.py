@@ -1,7 +1,7 @@
 """Drain the nodes, then remove every TPU and queued resource of this cluster, or of one nodeset.
 
 It shows the plan and asks first, never touches what another cluster or a person made, and ends
-by looking again: exit status 0 means that nothing is left. The nodes stay drained.
+by listing again: exit status 0 means that nothing is left. The nodes stay drained.
 
 examples:
   slurm-tpu destroy --dry-run           only the plan
@@ -89,7 +89,7 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _check_nodeset(name: str | None, config: Config, found: Remaining) -> None:
-    """A misspelt name must not pass for a nodeset of which nothing is left."""
+    """Refuse an unknown nodeset, or a misspelt name would pass for one with nothing left."""
     known = [nodeset.name for nodeset in config.nodesets]
     if name not in (None, *known) and not found.views and CLOUD not in found.observed.missing:
         raise UsageError(

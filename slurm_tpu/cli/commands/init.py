@@ -138,7 +138,7 @@ def _ladder(kinds: str, max_run_duration: str | None) -> str:
 
 
 def _scalar(text: str) -> str:
-    """Quoted, unless YAML is sure to read it as it stands."""
+    """The text as a YAML scalar: quoted, unless YAML is sure to read it as it stands."""
     plain = re.fullmatch(r"[\w/]([\w./:@-]*\w)?", text, re.ASCII) and text.lower() != "null"
     return text if plain else json.dumps(text)
 

@@ -67,7 +67,7 @@ def _find(node: str, observer: ReadOnlyObserver) -> tuple[SliceView, PartialSnap
 
 
 def _keep(view: SliceView, seconds: int, observer: ReadOnlyObserver) -> None:
-    """With no seconds, the keep has run out."""
+    """Drain the slice's nodes with a keep that ends in `seconds`. 0 ends the keep now."""
     if seconds and (cause := kept.why_not_keep(view)):
         raise Error(f"{view.name} cannot be kept: {cause}")
     if refusals := observer.ports.slurm.apply(kept.drain_until(view, int(view.now) + seconds)):

@@ -44,7 +44,7 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _print(rows: list[list[str]]) -> None:
-    """A narrow terminal would break names and numbers in two, so it gets a block a nodeset."""
+    """Print one table, or a block for each nodeset if the terminal is too narrow for it."""
     width = sum(max(map(len, column)) + 3 for column in zip(HEADERS, *rows, strict=True))
     if not sys.stdout.isatty() or width <= shutil.get_terminal_size().columns:
         output.print_table(HEADERS, rows)
@@ -74,7 +74,7 @@ def _outputs(cluster_name: str, nodeset: Nodeset) -> dict[str, Any]:
 
 
 def _inputs(nodeset: Nodeset) -> dict[str, Any]:
-    """Under the names that the config and the Terraform module give them."""
+    """The nodeset's settings, under the names that the config and the Terraform module use."""
     fields = _in_full(nodeset)
     accelerator = fields.pop("accelerator")
     kinds = {rung.kind for rung in nodeset.capacity}
@@ -91,7 +91,7 @@ def _inputs(nodeset: Nodeset) -> dict[str, Any]:
 
 
 def _in_full(value: Any) -> Any:
-    """Encoding a config value would leave out its defaults."""
+    """A config value as dicts and lists, with the defaults that encoding would leave out."""
     if isinstance(value, Struct):
         return {name: _in_full(field) for name, field in asdict(value).items()}
     return [_in_full(item) for item in value] if isinstance(value, tuple) else value

@@ -44,7 +44,7 @@ def run(args: argparse.Namespace) -> int:
     path = find_config(args.config)
     config = load_config(path)
     if config.tpu:
-        offers, complete = _offers(config, _places(config, args.zone))
+        offers, complete = _offers(config, _projects_by_zone(config, args.zone))
     else:
         offers, complete = [], True
         output.warn(f"TPUs are off, so none are listed; set `tpu: true` in {path} to turn them on")
@@ -57,7 +57,7 @@ def run(args: argparse.Namespace) -> int:
     return 0 if complete else 1
 
 
-def _places(config: Config, zones: list[str] | None) -> dict[str, str]:
+def _projects_by_zone(config: Config, zones: list[str] | None) -> dict[str, str]:
     """The zones to list, each with a project that can ask."""
     configured = {zone: each.project_id for each in config.nodesets for zone in each.zones}
     try:

@@ -83,8 +83,8 @@ def run(args: argparse.Namespace) -> int:
     refuse = not args.force and _replaces_installed(slurm_conf, out, files)
     warnings = [
         *_job_warnings(target, refuse=refuse),
-        *_doubts(target, config_path, version_known=slurm is not None),
-        *_barriers(target),
+        *_site_warnings(target, config_path, version_known=slurm is not None),
+        *_access_warnings(target),
         *_jobs_with_no_switch_count(target),
         *hazards.setting_hazards(target.site, target),
         *hazards.site_hazards(target),
@@ -118,7 +118,7 @@ def _replaces_installed(slurm_conf: Path, out: Path, files: dict[str, str]) -> b
 
 
 def _job_warnings(target: Target, *, refuse: bool) -> list[ConfFinding]:
-    """The jobs that the restart would cost. With `refuse`, they raise Error instead."""
+    """Warn of the jobs that the restart would cost. With `refuse`, raise Error instead."""
     slurm_conf = target.site.path
     if target.site.our_include is None:
         return []  # Slurm has none of our nodes yet
@@ -139,7 +139,10 @@ def _job_warnings(target: Target, *, refuse: bool) -> list[ConfFinding]:
 
 
 def _unchecked_removals(target: Target, failure: SlurmError) -> Iterator[ConfFinding]:
-    """A stopped slurmctld keeps its jobs, and ends those on removed nodes when it starts."""
+    """Warn of nodes that this render removes, when Slurm could not be asked about their jobs.
+
+    A stopped slurmctld keeps its jobs, and ends those on removed nodes when it starts.
+    """
     installed = rendered.read_rendered(target.site.path)
     if installed and (removed := installed.nodes.difference(target.nodes)):
         names = hostlist.fold(sorted(removed, key=lambda name: (len(name), name)))
@@ -147,7 +150,7 @@ def _unchecked_removals(target: Target, failure: SlurmError) -> Iterator[ConfFin
         yield ConfFinding("warning", message, "any that they have will end as NODE_FAIL")
 
 
-def _doubts(target: Target, config_path: Path, version_known: bool) -> Iterator[ConfFinding]:
+def _site_warnings(target: Target, config_path: Path, version_known: bool) -> Iterator[ConfFinding]:
     slurm_conf = target.site.path
     if not version_known:
         message = f"no slurmctld answered, so this is for Slurm {version.spell(target.version)}"
@@ -170,8 +173,8 @@ def _doubts(target: Target, config_path: Path, version_known: bool) -> Iterator[
         yield ConfFinding("warning", message, f"move it to {beside}, or link it there")
 
 
-def _barriers(target: Target) -> Iterator[ConfFinding]:
-    """slurmctld answers a program that it cannot run by turning power saving off."""
+def _access_warnings(target: Target) -> Iterator[ConfFinding]:
+    """Warn of paths closed to SlurmUser: slurmctld would then turn power saving off."""
     user = target.site.get("SlurmUser") or "root"
     for path in (Path(target.programs.resume), target.folder):
         if closed := install.barrier(path, user):
@@ -180,7 +183,7 @@ def _barriers(target: Target) -> Iterator[ConfFinding]:
 
 
 def _jobs_with_no_switch_count(target: Target) -> Iterator[ConfFinding]:
-    """The guard gives --switches=1 to new jobs only."""
+    """Warn that queued jobs could split a slice: the guard gives --switches=1 only to new ones."""
     installed = install.text_if_any(target.site.path.with_name(rendered.CONF_FILE))
     turns_optional = target.topology_is_optional and installed and "TopoOptional" not in installed
     if turns_optional and target.has_multi_host:

@@ -50,16 +50,16 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     inside = shell.CLOUD_VARIABLE in os.environ
-    steers = args.tpus or args.preempt or args.stockout or args.outage or args.restore
-    if (steers or args.restart_slurmctld) and not inside:
+    controls_cloud = args.tpus or args.preempt or args.stockout or args.outage or args.restore
+    if (controls_cloud or args.restart_slurmctld) and not inside:
         raise UsageError("that works only inside a sandbox; start one with `slurm-tpu sandbox`")
     if args.restart_slurmctld:
         require_root()
         restart_slurmctld()
         print("slurmctld has restarted")
         return 0
-    if steers:
-        _steer(Control(os.environ[shell.CLOUD_VARIABLE]), args)
+    if controls_cloud:
+        _control_cloud(Control(os.environ[shell.CLOUD_VARIABLE]), args)
         return 0
     if inside:
         raise UsageError("this is already a sandbox; `exit` leaves it")
@@ -84,7 +84,7 @@ def _read(path: Path) -> rehearsal.Document:
     return dict(tree.plain())
 
 
-def _steer(cloud: Control, args: argparse.Namespace) -> None:
+def _control_cloud(cloud: Control, args: argparse.Namespace) -> None:
     zones = {zone for each in load_config(shell.CONFIG).nodesets for zone in each.zones}
     if args.tpus:
         columns = ("name", "zone", "accelerator_type", "tier", "state")

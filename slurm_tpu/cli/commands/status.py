@@ -123,7 +123,7 @@ def _watch(reports: Iterator[StatusReport], args: argparse.Namespace) -> None:
 
 
 def _screen(report: StatusReport, wide: bool) -> Group:
-    """What matters most comes first, as the screen cuts off the rest."""
+    """The view for --watch, with what matters most first, as the screen cuts off the rest."""
     rows = sorted(
         report.slices, key=lambda row: (not row.disagreements, row.state is SliceState.ASLEEP)
     )
@@ -176,7 +176,7 @@ def _stalls(report: StatusReport) -> Iterator[Text]:
 
 
 def _remarks(rows: list[StatusRow]) -> Iterator[Text]:
-    """A remark that many slices share is made once."""
+    """The remarks under the table. One that many slices share is made once."""
     slices: dict[tuple[str, str], list[str]] = {}
     for row in rows:
         for text in row.disagreements:

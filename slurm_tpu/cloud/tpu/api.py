@@ -147,7 +147,7 @@ class TpuApi:
 
     @_retried
     def _read(self, method: str, request: Any, route: tuple[str, str], fields: str) -> Any:
-        """The field mask only saves time, so a server that refuses one is asked without."""
+        """Read with a field mask, or without if the server refuses it: it only saves time."""
         if self._takes_masks:
             try:
                 return self._link.call(method, request, route, CALL_DEADLINE, fields)

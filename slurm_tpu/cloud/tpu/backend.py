@@ -74,7 +74,7 @@ class TpuBackend:
 
 
 def _of_tpu(tpu: Tpu, request: Queued | None) -> CloudSlice:
-    """The slice of a node. Its labels stand, as those of a queued resource cannot be changed."""
+    """The slice of a node, with the node's labels, as a queued resource's cannot be changed."""
     found = CloudSlice(
         ref=tpu.ref,
         state=tpu.state,

@@ -10,7 +10,7 @@ class TpuCalls(Protocol):
     """Deadlines, retries and errors are as for a `SliceBackend`."""
 
     def list_tpus(self, project: str, zone: str) -> Listing[Tpu]:
-        """All pages or an error. The zone may be EVERY_ZONE."""
+        """The TPUs in the zone, which may be EVERY_ZONE. Raises rather than return only some."""
 
     def list_queued(self, project: str, zone: str) -> Listing[Queued]: ...
 

@@ -35,7 +35,7 @@ class FaultOrigin(Enum):
     QUEUE = "queue"  # why a queued resource FAILED
 
 
-# One code covers several causes, so the text speaks first; the first match wins. These are whole
+# One code covers several causes, so the text is tried first; the first match wins. These are whole
 # phrases because messages quote names, and a nodeset may well be called "quota".
 _BY_TEXT = tuple(
     (re.compile(pattern, re.IGNORECASE), kind)
@@ -65,7 +65,7 @@ _MAX_MESSAGE = 600
 
 
 def sort_fault(code: int, place: FaultOrigin, text: str) -> Fault:
-    """Google's own words are kept, since they hold such things as a quota's name and limit."""
+    """Classify an error. Google's text is kept, as it holds such things as a quota's limit."""
     message = printable(text, _MAX_MESSAGE)
     kind = _kind(code, place, message)
     if not message:

@@ -44,7 +44,7 @@ _SEARCH_AGAIN_AFTER = 30.0
 
 
 class Link:
-    """Connects on first use, and again after a call has timed out.
+    """The channel to the API. It connects on first use, and again after a call has timed out.
 
     A firewall or a NAT gateway can drop a connection and tell neither end.
     """

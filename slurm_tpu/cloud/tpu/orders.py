@@ -28,7 +28,7 @@ def queued_path(ref: Ref) -> str:
 
 
 def api_version(order: Order) -> str:
-    """Only v2alpha1 knows flex-start and calendar mode."""
+    """The API version that the order needs. Only v2alpha1 has flex-start and calendar mode."""
     return "v2alpha1" if order.rung.kind is Tier.FLEX_START or order.rung.calendar else "v2"
 
 

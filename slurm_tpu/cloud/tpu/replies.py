@@ -78,7 +78,7 @@ def to_queued(project: str, queued: Message) -> Queued:
 
 
 def to_operation(operation: Message) -> Operation:
-    """Its response and metadata stay packed, as their types vary."""
+    """Whether the operation is done, and its fault. The rest stays packed, as its types vary."""
     if not operation.HasField("error"):
         return Operation(operation.done)
     error = operation.error
@@ -86,7 +86,7 @@ def to_operation(operation: Message) -> Operation:
 
 
 def _ref(project: str, path: str) -> Ref:
-    """The path may hold the project's number, so the id is the one that was asked for."""
+    """The Ref of a resource path, under `project`, as the path may hold the project's number."""
     *_, zone, _, name = path.split("/")
     return Ref(project, zone, name)
 
@@ -96,7 +96,7 @@ def _seconds(timestamp: Message) -> float:
 
 
 def _accelerator_type(node: Message) -> str:
-    """A node that was asked for by topology may not say its type."""
+    """The node's type, worked out from its topology if it names none. Empty if unknown."""
     if node.accelerator_type:
         return str(node.accelerator_type)
     config = node.accelerator_config

@@ -116,7 +116,7 @@ class Rest:
             raise _error(Code.UNKNOWN, f"cannot read the reply from {url}: {error}") from error
 
     def _session(self) -> AuthorizedSession:
-        """A new one for each call: threads cannot share a session, and these calls are rare."""
+        """A new HTTP session for one call: threads cannot share one, and these calls are rare."""
         credentials, tokens = self._link.credentials(), self._link.token_transport()
         session = AuthorizedSession(credentials, max_refresh_attempts=0, auth_request=tokens)
         session.trust_env = not self._endpoints.insecure

@@ -64,7 +64,7 @@ class _Module(Struct):
 
     @property
     def kind(self) -> str:
-        """Its folder, whether the source is embedded, local or a git address."""
+        """The module's folder, whether its source is embedded, local or a git address."""
         return self.source.partition("?")[0].rstrip("/").rpartition("/")[2]
 
 
@@ -170,7 +170,7 @@ class _Reader:
         return {"network_self_link": network, "subnetwork_self_link": subnetwork}
 
     def _shares(self, module: _Module, inputs: Settings) -> list[Settings]:
-        """One whose address is not known yet keeps only its mount point, to hold the place."""
+        """The module's network storage. A share not yet deployed has only its mount point."""
         shares = shaped(inputs.get("network_storage", []), list[Settings], self._source)
         for share in self._used(module, _EXISTING_SHARE):
             shares.append({"local_mount": "/mnt"} | self._inputs(share, _SHARE_INPUTS))

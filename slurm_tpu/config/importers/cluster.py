@@ -43,7 +43,7 @@ def is_true(text: object) -> bool:
 
 
 def pruned(value: Any) -> Any:
-    """Without nulls and empty values, which all mean unset."""
+    """The value without nulls and empty values, which all mean unset."""
     if isinstance(value, dict):
         entries = ((key, pruned(item)) for key, item in value.items())
         return {key: item for key, item in entries if item}
@@ -60,6 +60,6 @@ def shaped(value: object, shape: type[T], source: str) -> T:
 
 
 def cluster_name_from(deployment_name: str) -> str:
-    """As the toolkit derives it: up to ten letters and digits, beginning with a letter."""
+    """The toolkit's default cluster name: up to ten letters and digits, the first a letter."""
     kept = "".join(char for char in deployment_name.lower() if char.isascii() and char.isalnum())
     return kept.lstrip("0123456789")[:10]

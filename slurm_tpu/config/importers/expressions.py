@@ -11,7 +11,7 @@ _OTHER_EXPRESSION = re.compile(r"(?<!\\)\$\(|^\(\(")
 
 
 class Unknown(Exception):
-    """Only a deployment knows this value. The argument is the expression."""
+    """A value that only a deployment knows. The argument is the expression."""
 
 
 class Scope:

@@ -8,7 +8,7 @@ _CHANGE = "the toolkit counts -N in slices, and slurm-tpu in hosts"
 
 
 def node_count_notes(name: str, nodeset: Settings) -> list[str]:
-    """Nothing for a single-host nodeset, where the two counts agree."""
+    """Notes on how a job's -N changes. Empty for a single-host nodeset, where it does not."""
     hosts = _hosts(nodeset)
     if hosts is None:
         return [f"{name}: {_CHANGE}; slurm-tpu nodesets gives the hosts of one slice"]
@@ -22,7 +22,7 @@ def node_count_notes(name: str, nodeset: Settings) -> list[str]:
 
 
 def _hosts(nodeset: Settings) -> int | None:
-    """None if the type is missing or wrong, which the loader goes on to report."""
+    """The hosts in one slice. None if the type is missing or wrong, which the loader reports."""
     if found := accelerators.find(str(nodeset.get("node_type", ""))):
         return found.hosts
     shape = nodeset.get("accelerator_config")

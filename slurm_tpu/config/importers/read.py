@@ -15,7 +15,7 @@ _FOLDERS = {"nodeset_tpu": "nodeset_tpu_configs", "partitions": "partition_confi
 
 
 def read_cluster(path: Path, variables: dict[str, str]) -> ImportedCluster:
-    """`variables` override the file's own, as they would on Terraform's command line."""
+    """Read any supported file. `variables` override its own, as on Terraform's command line."""
     source = str(path)
     settings = _settings(path)
     if "deployment_groups" in settings:

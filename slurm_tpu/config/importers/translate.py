@@ -97,7 +97,7 @@ class _Translator:
         return nodeset | self._partition(partition)
 
     def _keep_one_default(self, nodesets: list[Settings]) -> None:
-        """A default partition of several nodesets becomes several, and Slurm has one default."""
+        """Leave Default only on the first nodeset that has it: Slurm has one default partition."""
         defaults = [each for each in nodesets if is_true(each["partition_conf"].get("Default"))]
         for nodeset in defaults[1:]:
             del nodeset["partition_conf"]["Default"]
@@ -164,7 +164,7 @@ class _Translator:
 
 
 def _in_our_spelling(source: Settings) -> Settings:
-    """Two spellings that disagree both stay, for the loader to refuse."""
+    """The nodeset under our keys. Spellings that disagree both stay, for the loader to refuse."""
     nodeset: Settings = {}
     for spelling, key in keys.NODESET.spellings().items():
         if spelling in source and nodeset.setdefault(key, source[spelling]) != source[spelling]:
@@ -177,7 +177,7 @@ def _in_our_spelling(source: Settings) -> Settings:
 
 
 def _typed(value: Any) -> Any:
-    """Booleans and whole numbers lose their quotes. A version such as 2.10 keeps them."""
+    """The value with its booleans and whole numbers typed. A version such as 2.10 stays text."""
     if isinstance(value, dict):
         return {key: _typed(item) for key, item in value.items()}
     if isinstance(value, list):

@@ -40,7 +40,7 @@ class _Variables(Struct, kw_only=True):
     enable_slurm_auth: str = "false"
 
 
-class _Surroundings(Struct, kw_only=True):
+class _TopLevel(Struct, kw_only=True):
     """What slurm-gcp's example cluster takes at the top, and hands on to its modules."""
 
     subnetwork: str = ""
@@ -51,7 +51,7 @@ class _Surroundings(Struct, kw_only=True):
 
 
 def from_generated(settings: Settings, source: str) -> ImportedCluster:
-    """A whole cluster's settings, or one nodeset's."""
+    """The cluster in a generated config, which has a whole cluster's settings or one nodeset's."""
     if "nodeset_name" in settings:
         nodeset = dict(settings)
         name = nodeset.pop("slurm_cluster_name", "")
@@ -94,7 +94,7 @@ def from_variables(settings: Settings, source: str) -> ImportedCluster:
 
 
 def _whole(settings: Settings, source: str) -> ImportedCluster:
-    top = shaped(settings, _Surroundings, source)
+    top = shaped(settings, _TopLevel, source)
     rest = {key: value for key, value in settings.items() if key not in top.__struct_fields__}
     hybrid = top.controller_hybrid_config if is_true(top.enable_hybrid) else {}
     cluster = from_generated(rest | hybrid, source)

@@ -10,7 +10,7 @@ from slurm_tpu.core.values.cloud import Ref
 
 
 class NodeChange(Enum):
-    """In the order they are applied: Slurm needs `down` before `power_down`, for one."""
+    """Changes to nodes, in the order applied: Slurm needs `down` before `power_down`, for one."""
 
     IDLE = "idle"
     UNDRAIN = "undrain"
@@ -24,7 +24,7 @@ class NodeChange(Enum):
 
 
 class JobChange(Enum):
-    """In the order they are applied, all before any node changes."""
+    """Changes to jobs, in the order applied, all before any change to nodes."""
 
     NOTIFY = "notify"
     COMMENT = "comment"

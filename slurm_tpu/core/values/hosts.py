@@ -43,12 +43,12 @@ class Host(Struct, frozen=True):
 
     @property
     def rebooting(self) -> bool:
-        """`scontrol reboot` waits for the host to be idle, or has it DOWN until it registers."""
+        """Whether `scontrol reboot` waits for it to be idle, or has it DOWN until it registers."""
         return "reboot_requested" in self.flags or "reboot_issued" in self.flags
 
     @property
     def rebooted(self) -> bool:
-        """A reboot is over, well or badly, and its words are still in the Reason."""
+        """Whether a reboot has ended, well or badly, and its text is still in the Reason."""
         return self.verdict in REBOOT_STAGES and not self.rebooting
 
     @property
@@ -57,7 +57,7 @@ class Host(Struct, frozen=True):
 
     @property
     def waking(self) -> bool:
-        """Slurm waits for its slurmd, or will as soon as it has called resume."""
+        """Whether Slurm waits for its slurmd, or will as soon as it has called resume."""
         flags = self.flags
         if "down" in flags or "powering_down" in flags:
             return False
@@ -67,7 +67,7 @@ class Host(Struct, frozen=True):
 
     @property
     def closing(self) -> bool:
-        """On its way to POWERED_DOWN, or left halfway by a take-down that was cut short."""
+        """Whether it is going to POWERED_DOWN, or an interrupted power-down left it midway."""
         if self.powering_down or self.power_down_pending:
             return not self.waking
         if not self.down or "powered_down" in self.flags or self.verdict in REBOOT_STAGES:
@@ -84,17 +84,17 @@ class Host(Struct, frozen=True):
 
     @property
     def registered(self) -> bool:
-        """Slurm has heard from its slurmd since it last powered up."""
+        """Whether its slurmd has registered since it last powered up, and it is not DOWN."""
         return self.flags.isdisjoint(("powered_down", "powering_down", "powering_up", "down"))
 
     @property
     def open(self) -> bool:
-        """A job could start on it at any moment."""
+        """Whether a job could start on it at any moment."""
         return self.registered and not self.drained
 
     @property
     def has_address(self) -> bool:
-        """Power-down resets the address to the node's name."""
+        """Whether its NodeAddr is an IP address. Power-down resets it to the node's name."""
         return _NUMERIC_ADDRESS.fullmatch(self.address) is not None
 
     @property
@@ -103,15 +103,16 @@ class Host(Struct, frozen=True):
 
     @property
     def marked_by_admin(self) -> bool:
-        """The reason that an admin gives for a reboot asks for no drain."""
+        """Whether an admin's Reason is in force. One given for a reboot asks for no drain."""
         for_reboot = self.rebooting or self.rebooted
         return bool(self.reason) and not (self.marked_by_us or self.reason_is_spent or for_reboot)
 
     @property
     def reason_is_spent(self) -> bool:
-        """Slurm 24.11 keeps a Reason after `state=resume`, and it must not pass for a drain.
+        """Whether the Reason is left over from a state that has ended.
 
-        Resuming a node that is off marks it not responding, which a power-down never does.
+        Slurm 24.11 keeps a Reason after `state=resume`, and it must not pass for a drain. Resuming
+        a node that is off marks it not responding, which a power-down never does.
         """
         if (
             not self.reason
@@ -125,6 +126,6 @@ class Host(Struct, frozen=True):
 
     @property
     def broken(self) -> bool:
-        """Slurm itself took it out of service. Merely not responding is not enough."""
+        """Whether Slurm itself took it out of service. Merely not responding is not enough."""
         by_slurm = (self.down or self.drained) and bool(self.verdict)
         return by_slurm and not self.power_down_pending and self.verdict not in REBOOT_STAGES

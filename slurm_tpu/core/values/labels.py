@@ -52,7 +52,7 @@ def for_tpu(config: Config, nodeset: Nodeset, rung: Rung, site: Site) -> dict[st
 
 
 def is_ours(name: str, labels: dict[str, str], cluster_name: str, owner: str) -> bool:
-    """A copy of one of our TPUs under a name that no node could have is not ours."""
+    """Whether a TPU has our owner and cluster labels, and a name that a node could have."""
     return labels.get(OWNER) == owner and labels.get(CLUSTER) == cluster_name and is_node_name(name)
 
 
@@ -70,7 +70,7 @@ def host_count(labels: dict[str, str]) -> int | None:
 
 
 def rung_label(rung: Rung) -> str:
-    """Says what is being paid for, so it outlasts a reordered ladder."""
+    """The label for a rung. It names what is paid for, so it survives a reordered ladder."""
     if rung.reservation is None:
         return rung.kind.value
     return f"{rung.kind.value}-{_digest(rung.reservation)[:8]}"
@@ -88,22 +88,28 @@ def spec_hash(config: Config, nodeset: Nodeset) -> str:
 
 
 def site_hash(site: Site) -> str:
-    """A stopped TPU keeps the uid, paths and hook scripts that it was created with."""
+    """A digest of the uid, paths and hook scripts, which a stopped TPU keeps from its creation."""
     return _digest((site.slurm_user, site.slurm_uid, site.hooks, site.spool_dir, site.munge_socket))
 
 
 def conf_hash(site: Site) -> str:
-    """The rest of what a stopped TPU keeps. Released TPUs fix what `site_hash` may cover."""
+    """A digest of the includes and controllers, which a stopped TPU also keeps.
+
+    They are not in `site_hash`, as that would change the hash on TPUs made by earlier releases.
+    """
     return _digest((site.includes, site.controllers))
 
 
 def fits_site(labels: dict[str, str], site: Site) -> bool:
-    """Whether a stopped TPU would boot as a new one does. One that predates CONF gets its try."""
+    """Whether a stopped TPU would boot as a new one does. A missing CONF label is a match."""
     return labels.get(SITE) == site_hash(site) and labels.get(CONF) in (None, conf_hash(site))
 
 
 def fingerprint(config: Config, nodeset: Nodeset) -> str:
-    """Changes with any edit that could mend a nodeset's boots. The proxy may hold a password."""
+    """A digest that changes with any edit that could fix a nodeset's boots.
+
+    The proxy is left out, as it may hold a password.
+    """
     endpoints = msgspec.structs.replace(config.endpoints, proxy="")
     return _digest((nodeset, config.auth, config.slurm, endpoints))
 
@@ -114,7 +120,7 @@ def _spec_values(kind: type[Value], value: Value) -> dict[str, object]:
 
 
 def target_hash(spec: str, places: list[str]) -> str:
-    """Changes with any edit that starts a rollout."""
+    """A digest that changes with any edit that starts a rollout."""
     return _digest((spec, sorted(places)))
 
 

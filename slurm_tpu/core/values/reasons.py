@@ -35,7 +35,7 @@ _KEEP = re.compile(rf"{_JOINT}{_KEPT_UNTIL}(2\d{{3}}-\d\d-\d\dT\d\d:\d\d:\d\d)Z(
 
 
 def our_reason(text: str) -> str:
-    """scontrol strips quotes from the ends of a value, so we send none."""
+    """A Reason with our prefix. It has no double quotes, which scontrol strips from the ends."""
     return printable(f"{PREFIX} {text}", _REASON_LIMIT).replace('"', "'").replace(_JOINT, ": ")
 
 

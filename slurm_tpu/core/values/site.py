@@ -54,5 +54,5 @@ class Site(Struct, frozen=True):
 
 
 def owner_hash(cluster_name: str, primary: str) -> str:
-    """Tells our TPUs from those of a same-named cluster or a test controller."""
+    """The owner label, which tells our TPUs from a same-named cluster's or a test controller's."""
     return hashlib.sha256(f"{cluster_name}\0{primary}".lower().encode()).hexdigest()[:16]

@@ -3,8 +3,8 @@
 The model is plain Python on an injected clock, with no threads, protobuf or I/O:
 
     api         the calls, as `Api`; start here
-    controls    what only Google or bad luck can do, and the logs
-    nodes       a TPU's life;  queues: a queued resource's;  machines: its VMs
+    controls    faults and events that no API call can cause, and the logs
+    nodes       a TPU's lifecycle;  queues: a queued resource's;  machines: its VMs
     capacity    quotas, stock and reservations
 
 `server.Emulator` serves it over gRPC and REST, with a metadata server for its hosts, and

@@ -43,7 +43,7 @@ class Page(msgspec.Struct, Generic[T], frozen=True):
 
 
 class Api:
-    """Not thread-safe. Bodies are the API's JSON."""
+    """The emulated API. Not thread-safe. Bodies are the API's JSON."""
 
     def __init__(
         self,
@@ -65,9 +65,9 @@ class Api:
         self._creates: dict[str, deque[float]] = {}
 
     def create_node(self, key: Key, body: Json) -> Operation:
-        def create(doom: ApiError | None) -> Operation:
+        def create(injected: ApiError | None) -> Operation:
             self._count_create("CreateNode", key.project)
-            return self.nodes.create(self.new_node(key, body), doom)
+            return self.nodes.create(self.new_node(key, body), injected)
 
         return self._change("CreateNode", key, create)
 
@@ -84,33 +84,33 @@ class Api:
 
     def start_node(self, key: Key) -> Operation:
         return self._change(
-            "StartNode", key, lambda doom: self.nodes.start(self.nodes.get(key), doom)
+            "StartNode", key, lambda injected: self.nodes.start(self.nodes.get(key), injected)
         )
 
     def stop_node(self, key: Key) -> Operation:
         return self._change(
-            "StopNode", key, lambda doom: self.nodes.stop(self.nodes.get(key), doom)
+            "StopNode", key, lambda injected: self.nodes.stop(self.nodes.get(key), injected)
         )
 
     def delete_node(self, key: Key) -> Operation:
         return self._change(
-            "DeleteNode", key, lambda doom: self.nodes.delete(self.nodes.get(key), doom)
+            "DeleteNode", key, lambda injected: self.nodes.delete(self.nodes.get(key), injected)
         )
 
     def update_node(self, key: Key, body: Json, mask: list[str]) -> Operation:
-        def update(doom: ApiError | None) -> Operation:
+        def update(injected: ApiError | None) -> Operation:
             node = self.nodes.get(key)
             if not mask or not set(mask).issubset(_UPDATABLE):
                 raise status.bad_request(f"update_mask may name only {', '.join(_UPDATABLE)}")
             kept = {k: v for k, v in msgspec.to_builtins(node.spec).items() if k not in mask}
             spec = specs.parse(kept | {k: body[k] for k in mask if k in body}, NodeSpec)
             specs.check_node(spec, key.zone)
-            return self.nodes.update(node, spec, doom)
+            return self.nodes.update(node, spec, injected)
 
         return self._change("UpdateNode", key, update)
 
     def guest_attributes(self, key: Key, query: str, workers: list[str]) -> list[dict[str, str]]:
-        """One entry a worker asked for. Only its position says whose it is."""
+        """The guest attributes, one entry for each worker asked for. Only position says whose."""
 
         def read(_: Rule | None) -> list[dict[str, str]]:
             node = self.nodes.get(key)
@@ -124,7 +124,7 @@ class Api:
         return self._call("GetGuestAttributes", key, read)
 
     def create_queued(self, key: Key, body: Json, version: str = "v2") -> Operation:
-        def create(doom: ApiError | None) -> Operation:
+        def create(injected: ApiError | None) -> Operation:
             self._count_create("CreateQueuedResource", key.project)
             spec = specs.parse(body, QueuedSpec)
             shape = self._check(key, spec.tpu.node_spec[0].node)
@@ -133,7 +133,7 @@ class Api:
                 bound=spec.bound
             )
             queued = QueuedResource(key, spec, shape, demand, self.timeline.now)
-            return self.queues.create(queued, doom)
+            return self.queues.create(queued, injected)
 
         return self._change("CreateQueuedResource", key, create)
 
@@ -154,7 +154,7 @@ class Api:
         return self._change(
             "DeleteQueuedResource",
             key,
-            lambda doom: self.queues.delete(self.queues.get(key), force, doom),
+            lambda injected: self.queues.delete(self.queues.get(key), force, injected),
         )
 
     def get_operation(self, key: Key) -> Operation:
@@ -268,7 +268,7 @@ class Api:
         recent.append(self.timeline.now)
 
     def _page(self, items: dict[Key, T], at: Key, size: int, token: str) -> Page[T]:
-        """A token is the last key given, so what is deleted between pages hides nothing else."""
+        """One page. Its token is the last key, so a deletion between pages hides nothing else."""
         if size < 0 or (token and "/" not in token):
             raise status.bad_request("Invalid page size or token")
         size = min(size or _DEFAULT_PAGE, self.page_limit)

@@ -15,7 +15,7 @@ class ShortageError(ApiError):
 
 
 class Capacity:
-    """What has no limit set is unlimited. A reservation needs neither quota nor stock."""
+    """Chips in use and their limits, unlimited if unset. A reservation needs no quota or stock."""
 
     def __init__(self) -> None:
         self.stock: dict[Pool, int] = {}

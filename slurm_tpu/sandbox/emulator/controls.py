@@ -1,4 +1,4 @@
-"""What only Google or bad luck can do, and a view of everything that has happened."""
+"""Faults and events that no API call can cause, and a view of everything that has happened."""
 
 import copy
 from collections.abc import Sequence
@@ -22,7 +22,7 @@ TierName = Literal["on_demand", "spot", "preemptible", "flex_start"]
 
 
 class Controls:
-    """`tpu` is an id: every TPU that has it is meant. A limit of None lifts the limit."""
+    """The emulator's controls. `tpu` means every TPU with that id. A limit of None lifts it."""
 
     def __init__(self, api: Api) -> None:
         self._model = api
@@ -39,12 +39,12 @@ class Controls:
         timeline.latency = specs.parse(msgspec.structs.asdict(timeline.latency) | seconds, Latency)
 
     def set_capacity(self, zone: str, chips: Count | None, tier: TierName | None = None) -> None:
-        """0 is a stockout. What already runs keeps running."""
+        """Set the zone's stock of chips. 0 is a stockout. What already runs keeps running."""
         _set_limit(self._api.capacity.stock, (zone, tier), chips)
         self._api.queues.serve()
 
     def set_quota(self, project: str, zone: str, chips: Count | None, spot: bool = False) -> None:
-        """The spot quota covers preemptible and flex-start TPUs too."""
+        """Set a project's quota in a zone. The spot quota covers preemptible and flex-start too."""
         _set_limit(self._api.capacity.quotas, (project, zone, spot), chips)
 
     def add_reservation(
@@ -66,7 +66,7 @@ class Controls:
         self._api.queues.serve()
 
     def set_create_rate(self, per_minute: Count | None) -> None:
-        """For each project, over any 60 seconds. Refused calls do not count."""
+        """Limit each project's creates over any 60 seconds. Refused calls do not count."""
         self._api.creates_a_minute = per_minute
 
     def set_page_limit(self, items: Positive) -> None:
@@ -82,15 +82,15 @@ class Controls:
         self._api.secrets.setdefault(name, []).append(data)
 
     def set_outage(self, down: bool) -> None:
-        """The API answers nothing. TPUs keep running."""
+        """Start or end an outage, in which the API answers nothing. TPUs keep running."""
         self._api.faults.outage = down
 
     def set_call_delay(self, seconds: Seconds) -> None:
-        """Each call to the TPU API takes this long, and takes effect even if its caller left."""
+        """Delay each call to the TPU API. A call takes effect even if its caller has given up."""
         self._api.faults.call_delay = seconds
 
     def set_unreachable(self, zones: Sequence[str]) -> None:
-        """Calls to these zones fail, and a listing of every zone leaves them out and says so."""
+        """Make calls to these zones fail. A listing of every zone leaves them out and says so."""
         self._api.faults.unreachable = tuple(zones)
 
     def inject(
@@ -101,7 +101,7 @@ class Controls:
         times: Positive | None = 1,
         zone: str = "",
     ) -> None:
-        """Strike the next calls that match. A failing stop is ("internal", "StopNode")."""
+        """Apply a fault to the next matching calls. A failing stop is ("internal", "StopNode")."""
         api = self._api
         rule = Rule(fault, method, name, times, zone=zone)
         if fault == "stale":
@@ -117,16 +117,16 @@ class Controls:
         self._api.timeline.unstick_all()
 
     def preempt(self, tpu: str, notice: Seconds = 0) -> None:
-        """The metadata server tells the hosts at once; they go after `notice` seconds."""
+        """Preempt the TPU after `notice` seconds. The metadata server tells its hosts at once."""
         api, nodes = self._api, self._named(tpu)
         for vm in (vm for node in nodes for vm in node.vms):
             vm.preempted = True
 
-        def strike() -> None:
+        def take_back() -> None:
             for node in nodes:
                 api.nodes.lose(node, "PREEMPTED")
 
-        api.timeline.after(notice, strike)
+        api.timeline.after(notice, take_back)
         api.timeline.catch_up()
 
     def terminate(self, tpu: str) -> None:
@@ -136,12 +136,12 @@ class Controls:
     def repair(
         self, tpu: str, seconds: Seconds = 5, heals: bool = True, keeps_disk: bool = False
     ) -> None:
-        """A READY TPU is REPAIRING for a while, then READY at new addresses, or UNKNOWN."""
+        """Make a READY TPU REPAIRING for a while, then READY at new addresses, or UNKNOWN."""
         for node in self._named(tpu):
             self._api.nodes.repair(node, seconds, heals, keeps_disk)
 
     def vanish(self, tpu: str) -> None:
-        """Someone else has deleted it."""
+        """Remove the TPU at once, as if someone else had deleted it."""
         for node in self._named(tpu):
             self._model.nodes.interrupt(node)
             self._model.nodes.remove(node)
@@ -154,7 +154,7 @@ class Controls:
         accelerator_type: str,
         labels: dict[str, str] | None = None,
     ) -> None:
-        """Someone else's TPU, READY at once. No real host boots for it."""
+        """Add someone else's TPU, READY at once. No real host boots for it."""
         body = {
             "acceleratorType": accelerator_type,
             "runtimeVersion": catalog.RUNTIME_VERSIONS[0],

@@ -1,4 +1,4 @@
-"""Faults that wait for a call to strike."""
+"""Injected faults, each applied to the next calls that match it."""
 
 import re
 from dataclasses import dataclass, field
@@ -122,7 +122,7 @@ class Faults:
         self.unreachable: tuple[str, ...] = ()
 
     def strike(self, method: str, key: Key) -> Rule | None:
-        """Raise the fault that refuses this call, or return the one that is to bend it."""
+        """Raise the fault that refuses this call, or return the rule that alters its outcome."""
         down = self.outage or key.zone in self.unreachable
         if down and method != "AccessSecretVersion":
             raise status.unavailable()

@@ -78,7 +78,7 @@ def _types(method: str) -> tuple[Message, Message]:
 
 
 def _list(api: Api, method: str, fields: Json, header: str) -> bytes:
-    """Encoded messages joined together read as one, so each item is encoded once and kept."""
+    """Encode a page. Joined messages read as one, so each item is encoded once and cached."""
     arguments = specs.parse(fields, service.Request).page
     page = api.list_nodes(*arguments) if method == "ListNodes" else api.list_queued(*arguments)
     envelope = {"nextPageToken": page.next_token, "unreachable": page.unreachable}
@@ -103,7 +103,7 @@ def _encode(reply: Json, kind: Message) -> bytes:
 
 
 def _encode_operation(reply: Json) -> bytes:
-    """Its metadata may claim another package's type, which has the same fields."""
+    """Encode an operation. Its metadata may claim another package's type, with the same fields."""
     packed = operations_pb2.Operation()
     if metadata := reply.pop("metadata", None):
         packed.metadata.type_url = metadata.pop("@type", "")

@@ -22,7 +22,7 @@ class BootedVm:
 
 
 class Hosts(Protocol):
-    """The server calls these on threads of their own, so they may block.
+    """Boots and halts real machines. The server calls it on separate threads, so it may block.
 
     Calls for one worker of one TPU name come in order; all others come side by side.
     """
@@ -34,4 +34,4 @@ class Hosts(Protocol):
         """Power off, and keep the disk."""
 
     def discard(self, host: BootedVm) -> None:
-        """The disk of a halted host is gone for good."""
+        """Delete the disk of a halted host."""

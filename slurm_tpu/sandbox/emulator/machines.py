@@ -76,7 +76,7 @@ class Machines:
         vm.guest_attributes[path] = value
 
     def count_api_read(self, node: Node) -> None:
-        """Hold reads of guest attributes through the API to the limit that a VM's own have."""
+        """Count a read of guest attributes through the API, under the same limit as a VM's own."""
         now = self._timeline.now
         recent = [at for at in node.guest_reads if now - at < 60]
         if len(recent) >= _GUEST_QUERIES_A_MINUTE:

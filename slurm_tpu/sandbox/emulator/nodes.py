@@ -1,4 +1,4 @@
-"""The life of a TPU. `doom` is an injected error that the operation is to end in, undone."""
+"""A TPU's lifecycle. `doom` is an injected error that the operation ends in, with no effect."""
 
 from collections.abc import Callable
 
@@ -43,7 +43,7 @@ class Nodes:
         return operation
 
     def provision(self, node: Node, doom: ApiError | None) -> None:
-        """Even one that is refused is listed as CREATING until its operation fails."""
+        """Start creating the node. Even one that will fail is CREATING until its operation ends."""
         self._add(node)
         self._enter(node, "CREATING")
         self._bring_up(node, self._timeline.latency.create, doom, self.remove)
@@ -117,7 +117,7 @@ class Nodes:
         self._enter(node, GONE)
 
     def lose(self, node: Node, state: str) -> None:
-        """Google takes the chips back. What is left keeps its quota until it is deleted."""
+        """Halt the node and take its chips back. It keeps its quota until it is deleted."""
         if node.state not in ("CREATING", "STARTING", "READY", "REPAIRING"):
             return
         self.interrupt(node)

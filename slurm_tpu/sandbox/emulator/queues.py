@@ -1,4 +1,4 @@
-"""The life of a queued resource. It holds quota from its creation until it is deleted."""
+"""A queued resource's lifecycle. It holds quota from its creation until it is deleted."""
 
 from slurm_tpu.sandbox.emulator import specs, status
 from slurm_tpu.sandbox.emulator.capacity import Capacity, ShortageError
@@ -75,7 +75,7 @@ class Queues:
         self.serve()
 
     def _grant(self, queued: QueuedResource) -> bool:
-        """Whether it has left the line, granted or failed."""
+        """Try to grant the request. Returns whether it has left the queue, granted or failed."""
         try:
             self._nodes.check_free(_node_key(queued))
             grant = self._capacity.take(queued.demand)

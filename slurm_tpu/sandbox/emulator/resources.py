@@ -24,7 +24,7 @@ class Key(NamedTuple):
         return f"projects/{self.project}/locations/{self.zone}/{collection}/{self.name}"
 
     def numbered_path(self, collection: str) -> str:
-        """As replies have it."""
+        """The path with the project's number in place of its id, as replies have it."""
         return self._replace(project=project_number(self.project)).path(collection)
 
 
@@ -96,7 +96,7 @@ class Node:
     demand: Demand
     created_at: float
     queue: "QueuedResource | None" = None
-    planted: bool = False  # a stranger's: it takes no stock, and no real host stands behind it
+    planted: bool = False  # someone else's: it takes no stock, and no real host boots for it
     state: str = ""
     health_description: str = ""
     vms: tuple[Vm, ...] = ()

@@ -35,13 +35,13 @@ class Runtime:
                 self._changed.notify_all()
 
     def delay_call(self) -> None:
-        """Wait as long as a call is to take. Others may use the model meanwhile."""
+        """Wait out the injected call delay. Others may use the model meanwhile."""
         if seconds := self._api.faults.call_delay:
             with self.api():
                 self.wait_until(lambda: False, seconds)
 
     def wait_until(self, condition: Callable[[], bool], timeout: float | None) -> None:
-        """Call this inside `api()`. Others may use the model meanwhile."""
+        """Wait for the condition, from inside `api()`. Others may use the model meanwhile."""
         self._changed.wait_for(lambda: self._closed or condition(), timeout)
 
     def close(self) -> None:

@@ -96,7 +96,7 @@ def answer(api: Api, method: str, fields: Json, version: str) -> Json:
 
 
 def _with_project_id(api: Api, request: Request) -> Request:
-    """Replies name a project by its number, and callers send those names back."""
+    """The request with project ids for numbers, which callers copy from the names in replies."""
 
     def translate(path: str) -> str:
         return re.sub(r"(?<=^projects/)\d+(?=/)", lambda n: api.project_ids.get(n[0], n[0]), path)

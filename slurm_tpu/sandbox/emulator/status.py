@@ -29,7 +29,7 @@ class ApiError(Exception):
 
 
 class LateError(ApiError):
-    """Ends a create or a start only after the hosts have booted."""
+    """An error that ends a create or a start only after the hosts have booted."""
 
 
 def bad_request(detail: str) -> ApiError:

@@ -46,7 +46,7 @@ class Response:
 
 
 class WebServer(socketserver.ThreadingTCPServer):
-    """Not http.server's own, which looks its address up in DNS."""
+    """A threaded server. It is not http.server's own, which looks its address up in DNS."""
 
     allow_reuse_address = True
     daemon_threads = True
@@ -97,4 +97,4 @@ class _Handler(BaseHTTPRequestHandler):
         self.wfile.write(response.body)
 
     def log_message(self, format: str, *args: object) -> None:
-        """The model keeps the log."""
+        """Log nothing, as the model logs each call."""

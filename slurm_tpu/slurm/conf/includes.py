@@ -35,7 +35,10 @@ _URL_LOGIN = re.compile(r"(?<=://)[^\s/]*@")
 def unsent_includes(
     slurm_conf: Path, cluster_name: str, version: tuple[int, int]
 ) -> tuple[Include, ...]:
-    """Leaves out a file that cannot be read, as the image or a mount may have it."""
+    """The included files that workers need and slurmctld does not send.
+
+    Leaves out a file that cannot be read, as the image or a mount may have it.
+    """
     search = _Search(slurm_conf.parent, cluster_name, version)
     for name in (*_READ_BY_SLURMCTLD, *_READ_BY_SLURMD):
         sends_bare = name in _READ_BY_SLURMCTLD or version >= _FOLLOWS_EVERY_FILE
@@ -44,7 +47,7 @@ def unsent_includes(
 
 
 def without_secrets(text: str) -> str:
-    """Comments go too, as nobody can tell what they hold."""
+    """The text without secrets, and without comments, as nobody can tell what those hold."""
     text = _ESCAPE_OR_CONTINUATION.sub(r"\1", _ESCAPE_OR_COMMENT.sub(r"\1", text))
     text = _PAIR.sub(lambda pair: "" if _SECRET_KEY.search(pair[1]) else pair[0], text)
     lines = (line.strip() for line in _URL_LOGIN.sub("", text).split("\n"))
@@ -52,7 +55,7 @@ def without_secrets(text: str) -> str:
 
 
 class _Search:
-    """Its paths are as a worker needs them: absolute, or relative to slurm.conf's folder."""
+    """Collects unsent includes, by the path a worker needs: absolute, or relative to slurm.conf."""
 
     def __init__(self, folder: Path, cluster_name: str, version: tuple[int, int]) -> None:
         self.found: list[Include] = []

@@ -37,7 +37,7 @@ class SiteConf:
         ]
 
     def line(self, key: str) -> Line | None:
-        """The one whose value Slurm keeps."""
+        """The line whose value Slurm keeps, which is the last."""
         return next(reversed(self.find(key)), None)
 
     def words(self, key: str) -> list[str]:
@@ -88,5 +88,5 @@ def find_slurm_conf() -> Path:
 
 
 def read_site_conf(path: Path) -> SiteConf:
-    """Follows each Include but ours. Raises UsageError, naming the file and line."""
+    """Read slurm.conf and each Include but ours. Raises UsageError, naming the file and line."""
     return SiteConf(path, tuple(read_lines(path, skip=CONF_FILE)))

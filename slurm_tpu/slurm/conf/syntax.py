@@ -41,7 +41,7 @@ class Line:
 
 
 def read_text(path: Path) -> str:
-    """Slurm reads bytes, so a comment in another encoding is no error."""
+    """A file's text. Bytes that are not UTF-8 are no error, as Slurm accepts them in comments."""
     try:
         with path.open(encoding="utf-8-sig", errors="surrogateescape") as file:
             text = file.read(MAX_BYTES + 1)
@@ -87,7 +87,7 @@ class _Reader:
                 self._cluster_name = line.get("ClusterName") or self._cluster_name
 
     def _include(self, line: Line, parents: tuple[str, ...]) -> None:
-        """Slurm looks beside the top file, but 22.05 looks beside the file with the Include."""
+        """Read an Include. Slurm looks beside the top file, but 22.05 beside the including one."""
         name = line.value.replace("%c", self._cluster_name.lower())
         places = (self._folder / name, line.path.parent / name)
         path = next(filter(os.path.exists, places), places[0])
@@ -101,7 +101,7 @@ class _Reader:
 
 
 def _logical_lines(text: str) -> Iterator[tuple[int, str]]:
-    """Comments dropped, continuations joined and escapes undone, each with its first line."""
+    """Each line and its number, with comments dropped, continuations joined and escapes undone."""
     pieces: list[str] = []
     for number, raw in enumerate([*text.split("\n"), ""], start=1):
         uncommented = _UNCOMMENTED.match(raw)

@@ -19,7 +19,7 @@ _UNLISTED_TOPOLOGIES = ("none", "default", "flat", "3d_torus")
 
 @dataclass(frozen=True)
 class Programs:
-    """Absolute paths."""
+    """The absolute paths of our programs."""
 
     resume: str
     suspend: str
@@ -55,12 +55,12 @@ class Target:
 
     @property
     def uses_topology_yaml(self) -> bool:
-        """Slurm then ignores both topology.conf and TopologyPlugin."""
+        """Whether Slurm reads topology.yaml, and so ignores topology.conf and TopologyPlugin."""
         return self.files.topology_yaml is not None and self.version >= TOPOLOGY_PER_PARTITION
 
     @property
     def uses_topology_conf(self) -> bool:
-        """Whether our switches go there."""
+        """Whether our switches go in topology.conf."""
         return self.needs_switches and not self.uses_topology_yaml
 
     @property
@@ -73,7 +73,7 @@ class Target:
 
     @cached_property
     def needs_switches(self) -> bool:
-        """Single hosts cannot be split, so they need one only where every node does."""
+        """Whether our nodes need switches. Single hosts do only where every node does."""
         if self.has_multi_host:
             return True
         if self.uses_topology_yaml:
@@ -99,7 +99,7 @@ class Target:
 
     @property
     def nodesets(self) -> list[Nodeset]:
-        """Those that have nodes."""
+        """The nodesets that have nodes."""
         return [nodeset for nodeset in self.config.nodesets if nodeset.node_count]
 
     @cached_property
@@ -129,7 +129,7 @@ class Target:
 
     @cached_property
     def site_partitions(self) -> dict[Line, set[str]]:
-        """The nodes of each, which may be ours: `Nodes=ALL` takes them in."""
+        """The nodes of each site partition, which may be ours: `Nodes=ALL` takes them in."""
         return {
             line: self.members(line, values.get("nodes", ""))
             for line, values in self.site.resolved("PartitionName").items()

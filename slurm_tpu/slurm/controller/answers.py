@@ -49,12 +49,15 @@ class SlurmError(Error):
 
 
 def output_format(fields: tuple[str, ...], mark: str) -> str:
-    """A Reason can hold any character, so fields end in a mark that its author cannot know."""
+    """The --Format value that prints `mark` after each field.
+
+    A Reason can hold any character, so fields end in a mark that its author cannot know.
+    """
     return ",".join(f"{field}:{mark}" for field in fields)
 
 
 def parse_hosts(text: str, mark: str) -> dict[str, Host]:
-    """A node has a line for each of its partitions."""
+    """The nodes in sinfo's output, by name. A node has a line for each of its partitions."""
     flags: dict[str, frozenset[str]] = {}
     hosts = {}
     for name, state, address, reason in _rows(text, mark, len(HOST_FIELDS), "sinfo"):
@@ -73,7 +76,7 @@ def parse_names(text: str, mark: str) -> list[str]:
 
 
 def parse_jobs(text: str, mark: str) -> tuple[Job, ...]:
-    """Those that have, or had, nodes."""
+    """The jobs in squeue's output that have, or had, nodes."""
     try:
         return tuple(_job(row) for row in _rows(text, mark, len(JOB_FIELDS), "squeue") if row[4])
     except (ValueError, hostlist.HostlistError) as error:

@@ -37,18 +37,18 @@ _DISTRACTIONS = ("SINFO_", "SQUEUE_", "SCONTROL_", "SCANCEL_", "SLURM_CLUSTERS")
 
 
 class Slurm(Protocol):
-    """Reads raise SlurmError."""
+    """What the engine needs of Slurm. Reads raise SlurmError."""
 
     def hosts(self, names: Collection[str] | None = None) -> dict[str, Host]:
-        """At least those of the named nodes that Slurm has."""
+        """Nodes by name: all of them, or at least those of `names` that Slurm has."""
 
     def jobs(self) -> tuple[Job, ...]:
-        """Those that have, or lately had, nodes."""
+        """The jobs that have, or lately had, nodes."""
 
     def pending(self) -> tuple[PendingJob, ...]: ...
 
     def apply(self, actions: Iterable[SlurmAction]) -> list[str]:
-        """Goes on after a refusal, and returns them all."""
+        """Apply the actions, going on after one that fails, and return the errors."""
 
 
 class SlurmClient:
@@ -65,7 +65,7 @@ class SlurmClient:
         return structs.replace(site, slice_sizes=sizes)
 
     def hosts(self, names: Collection[str] | None = None) -> dict[str, Host]:
-        """Asks in chunks, as sinfo takes quadratic time to list nodes one by one."""
+        """Nodes by name, read in chunks, as sinfo takes quadratic time to list them one by one."""
         wanted = list(names or self._node_names())
         found: dict[str, Host] = {}
         for start in range(0, len(wanted), _CHUNK):

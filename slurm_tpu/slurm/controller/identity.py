@@ -41,7 +41,7 @@ def site_from(settings: dict[str, list[str]]) -> Site:
 
 
 def _split(value: str) -> tuple[str, str]:
-    """ctl(10.0.0.1), or slurm(64030)."""
+    """Split a value such as ctl(10.0.0.1) or slurm(64030) into its name and its detail."""
     match = _NAME_AND_DETAIL.fullmatch(value)
     if not match:
         raise ValueError(value)
@@ -49,14 +49,14 @@ def _split(value: str) -> tuple[str, str]:
 
 
 def _controllers(settings: dict[str, list[str]]) -> tuple[Controller, ...]:
-    """SlurmctldAddr comes first where it is set, as slurmd prefers it."""
+    """The controllers and their addresses. Any SlurmctldAddr is first, as slurmd prefers it."""
     hosts = map(_split, settings["slurmctldhost"])
     names = [*settings.get("slurmctldaddr", ()), *(address or name for name, address in hosts)]
     return tuple(Controller(name, resolve(name)) for name in dict.fromkeys(names))
 
 
 def _never_suspended(value: str) -> frozenset[str] | None:
-    """SuspendExcNodes, which may hold counts, as in n[1-9]:4,m1."""
+    """The nodes in SuspendExcNodes, less counts as in n[1-9]:4,m1. None if it cannot be parsed."""
     try:
         return frozenset(hostlist.expand(re.sub(r":[0-9]+", "", value)) if value else ())
     except hostlist.HostlistError:
@@ -73,7 +73,7 @@ def _hooks(settings: dict[str, list[str]], beside: Path) -> list[Hook]:
 
 
 def _script(path: Path) -> bytes | None:
-    """A compiled program would not run in someone else's image."""
+    """A script's content. None if unreadable, or compiled: that would not run in another image."""
     try:
         with path.open("rb") as file:
             start = file.read(4)

@@ -36,7 +36,10 @@ class _ResumeFile(msgspec.Struct):
 
 
 def read_resume_file() -> bytes:
-    """Call this first: once the program exits, the file is gone or is another call's."""
+    """The content of SLURM_RESUME_FILE, or nothing if it cannot be read.
+
+    Call this first: once the program exits, the file is gone or is another call's.
+    """
     try:
         with open(os.environ.get(_RESUME_FILE, os.devnull), "rb") as file:
             return file.read()
@@ -45,7 +48,7 @@ def read_resume_file() -> bytes:
 
 
 def jobs_by_host(resume_file: bytes) -> dict[str, int]:
-    """Only for the record, so a file that we cannot read means no jobs."""
+    """Each node's job id. It is only recorded, so a file that we cannot parse means no jobs."""
     try:
         jobs = msgspec.json.decode(resume_file.rstrip(b"\0"), type=_ResumeFile).jobs
         return {
@@ -56,7 +59,7 @@ def jobs_by_host(resume_file: bytes) -> dict[str, int]:
 
 
 def site_program(program: Program) -> str | None:
-    """What slurm.conf names before our Include overrides it."""
+    """The site's own program, which slurm.conf names before our Include overrides it."""
     if _HANDED_ON in os.environ:
         return None
     try:

@@ -15,7 +15,7 @@ class QueuedJob(Struct, frozen=True):
 
 
 def find_job(client: SlurmClient, name: str) -> list[QueuedJob]:
-    """Every component or task of 17, 17+1 or 17_3. None, if Slurm has forgotten the job."""
+    """Every component or task of 17, 17+1 or 17_3. Empty if Slurm has forgotten the job."""
     options = ("--all", "--noheader", "--states=all", f"--jobs={name}", "--format=%A %i %T %P %r")
     try:
         lines = client.run("squeue", *options).splitlines()

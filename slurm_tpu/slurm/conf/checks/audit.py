@@ -33,7 +33,7 @@ class Installation:
 
 
 def read_installation(slurm_conf: Path) -> Installation:
-    """Raises UsageError for a file that cannot be read."""
+    """Read the site's files and ours. Raises UsageError for a file that cannot be read."""
     files = install.read_site_files(slurm_conf)
     included = (rendered.CONF_FILE, rendered.TOPOLOGY_FILE, rendered.GRES_FILE)
     texts = {name: install.text_if_any(slurm_conf.with_name(name)) for name in included}
@@ -54,8 +54,8 @@ def audit(config: Config, installation: Installation, live: Live | None) -> list
         found = refusals(target) or _out_of_step(target, installation, live)
         return [*found, *_setting_hazards(site, live, target), *hazards.site_hazards(target)]
     except UsageError as error:
-        mend = ConfFinding("error", str(error), f"mend that, {_RENDER}")
-        return [mend, *_setting_hazards(site, live, None)]
+        unreadable = ConfFinding("error", str(error), f"mend that, {_RENDER}")
+        return [unreadable, *_setting_hazards(site, live, None)]
 
 
 def _out_of_step(
@@ -71,7 +71,7 @@ def _out_of_step(
 
 
 def _setting_hazards(site: SiteConf, live: Live | None, target: Target | None) -> list[ConfFinding]:
-    """Those in the files, as `render` names them, then those that only the controller has."""
+    """The hazards in the files, as `render` names them, then those only the controller has."""
     written = list(hazards.setting_hazards(site, target))
     fixes = {finding.fix for finding in written}
     running = hazards.setting_hazards(live.settings, target) if live else ()
@@ -139,7 +139,10 @@ def _not_in_force(target: Target, live: Live) -> Iterator[ConfFinding]:
 
 
 def _holds(running: SiteConf, setting: Setting) -> bool:
-    """scontrol respells four of them, so those are judged by what we need from them."""
+    """Whether the setting is in force on the running controller.
+
+    scontrol respells four of them, so those are judged by what we need from them.
+    """
     if setting.key == "SuspendTime":
         return not (running.get(setting.key) or "").isdecimal()
     if setting.key == "SuspendExcStates":

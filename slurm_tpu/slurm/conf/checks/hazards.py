@@ -38,7 +38,7 @@ _LISTED: tuple[tuple[Severity, str, str, str], ...] = (
 
 
 def setting_hazards(conf: SiteConf, target: Target | None = None) -> Iterator[ConfFinding]:
-    """`conf` is the site's file, or what the running controller reports.
+    """Findings for harmful settings in `conf`: the site's file, or the controller's report.
 
     With a `target`, those that its render makes harmless are left out.
     """
@@ -69,7 +69,7 @@ def _is_harmless(word: str, harm: str, target: Target) -> bool:
 
 
 def _unused_files(target: Target) -> Iterator[ConfFinding]:
-    """Slurm reads them only because of our settings."""
+    """Warn of the site's files that Slurm reads only because of our settings."""
     switches = [line for line in target.files.topology or () if line.key == "switchname"]
     if switches and target.uses_topology_conf and target.site_topology != "tree":
         message = "these switches are unused without our TopologyPlugin, but now place your jobs"

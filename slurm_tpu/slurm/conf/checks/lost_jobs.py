@@ -37,7 +37,7 @@ class _Job:
 
 @dataclass(frozen=True)
 class _Change:
-    """It affects the jobs in `partition`, on `nodes`, and those that ask for `named_nodes`."""
+    """A change that costs the jobs in `partition`, on `nodes`, or asking for `named_nodes`."""
 
     text: str
     partition: str | None = None
@@ -64,7 +64,10 @@ def jobs_at_risk(target: Target, client: SlurmClient) -> list[str]:
 
 
 def _changes(target: Target, live: _LiveNodeset) -> Iterator[_Change]:
-    """Slurm checks every job's partition, nodes and cores as it starts, pending jobs included."""
+    """The changes that this render makes to a live nodeset, and that would cost jobs.
+
+    Slurm checks every job's partition, nodes and cores as it starts, pending jobs included.
+    """
     nodeset = next((each for each in target.nodesets if each.name == live.name), None)
     if nodeset is None:
         text = f"removing the partition {live.name} ends its jobs as NODE_FAIL"
@@ -82,7 +85,7 @@ def _changes(target: Target, live: _LiveNodeset) -> Iterator[_Change]:
 
 
 def _cores(node: dict[str, str]) -> int:
-    """As Slurm counts them: the sockets given, or those that the CPUs fill exactly, or one."""
+    """A node's cores. Its sockets are those given, or those its CPUs fill exactly, or one."""
     per_socket = int(node.get("CoresPerSocket", 1))
     if "SocketsPerBoard" in node:
         return int(node.get("Boards", 1)) * int(node["SocketsPerBoard"]) * per_socket
@@ -91,7 +94,7 @@ def _cores(node: dict[str, str]) -> int:
 
 
 def _live_nodesets(target: Target, client: SlurmClient) -> Iterator[_LiveNodeset]:
-    """Ours are known by their feature and their names, whatever cluster_name was."""
+    """Our running nodesets, known by their feature and their names, whatever cluster_name was."""
     sites = {line.value for line in target.site.records("PartitionName")}
     options = ("--all", "--noheader", "--noconvert", "--exact", "--format=%s %X %Y %f %N %R")
     rows = _SINFO_ROW.findall(client.run("sinfo", *options))
@@ -110,7 +113,7 @@ def _unfinished_jobs(client: SlurmClient) -> Iterator[_Job]:
 
 
 def _nodes(text: str) -> frozenset[str]:
-    """Empty for a list that we cannot expand, as our own names are never in such a form."""
+    """Expand a hostlist. Empty if that fails, as our own names are never in such a form."""
     try:
         return frozenset(hostlist.expand(text))
     except hostlist.HostlistError:

@@ -38,13 +38,13 @@ def _other_topology(target: Target) -> Iterator[ConfFinding]:
     )
     plugin = target.site.line("TopologyPlugin")
     lines = target.files.topology or ()
-    stray = next((line for line in lines if line.key not in ("switchname", "include")), None)
+    non_switch = next((line for line in lines if line.key not in ("switchname", "include")), None)
     if plugin and target.site_topology in ("block", "ring"):
         message = f"slices need topology/tree, which would replace topology/{target.site_topology}"
         yield error_at(plugin, message, both)
-    elif stray:
+    elif non_switch:
         message = "slices need topology/tree, which reads only SwitchName lines"
-        yield error_at(stray, message, "remove the others, which Slurm does not use today")
+        yield error_at(non_switch, message, "remove the others, which Slurm does not use today")
 
 
 def _linear_selection(target: Target) -> Iterator[ConfFinding]:

@@ -13,7 +13,7 @@ _REQUIRED_PLUGIN = re.compile(r"[ \t]*required[ \t]+(\S+)")
 
 @dataclass(frozen=True)
 class _Need:
-    """It holds for each item of `key` that `pattern` matches in full, whatever its case."""
+    """What workers need for each item of `key` that `pattern` matches in full, in any case."""
 
     key: str
     pattern: str
@@ -23,7 +23,7 @@ class _Need:
 
 
 def _but(*harmless: str) -> str:
-    """Any value but these, with or without a plugin's prefix."""
+    """A pattern for any value but these, with or without a plugin's prefix."""
     return rf"(?!(\w+/)?({'|'.join(harmless)})$).+"
 
 
@@ -149,7 +149,7 @@ def _named(conf: SiteConf, needs: tuple[_Need, ...]) -> Iterator[ConfFinding]:
 
 
 def _key_mismatch(target: Target) -> Iterator[ConfFinding]:
-    """Workers get one key, so it must serve both for messages and for job credentials."""
+    """Report an AuthType or CredType that does not match the one key that workers get."""
     kind, other = ("munge", "slurm") if target.config.auth.uses_munge else ("slurm", "munge")
     for key, prefix in (("AuthType", "auth"), ("CredType", "cred")):
         (used, *_), line = target.site.plugins(key) or ["munge"], target.site.line(key)

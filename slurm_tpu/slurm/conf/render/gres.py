@@ -11,12 +11,15 @@ _FILE_KEYS = ("File", "Files", "MultipleFiles")
 
 
 def has_our_file(target: Target) -> bool:
-    """It is kept up to date for as long as gres.conf includes it, needed or not."""
+    """Whether to write our GRES file: it is needed, or gres.conf still includes it."""
     return needs_our_file(target) or includes_our_file(target)
 
 
 def needs_our_file(target: Target) -> bool:
-    """slurmctld cannot detect a cloud node's devices, and a worker has no GPU library."""
+    """Whether our nodes need the site's AutoDetect turned off.
+
+    slurmctld cannot detect a cloud node's devices, and a worker has no GPU library.
+    """
     return bool(target.nodes and _global_detection(target)) and not _cloud_detection(target)
 
 

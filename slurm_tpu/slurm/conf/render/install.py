@@ -21,7 +21,7 @@ _PROGRAM_NAMES = (
 
 
 def read_site_files(slurm_conf: Path) -> SiteFiles:
-    """Any of them may be missing, slurm.conf too."""
+    """Read slurm.conf and the site's files beside it. Any may be missing, slurm.conf too."""
     conf = read_site_conf(slurm_conf) if slurm_conf.exists() else SiteConf(slurm_conf)
     topology = slurm_conf.with_name("topology.conf")
     return SiteFiles(
@@ -48,7 +48,7 @@ def text_if_any(path: Path) -> str | None:
 
 
 def find_programs(folder: str | None) -> Programs:
-    """In `folder`, or else wherever this installation put them."""
+    """The paths of our programs: in `folder`, or else wherever this installation put them."""
     installed = [
         sysconfig.get_path("scripts"),
         os.path.dirname(os.path.realpath(sys.argv[0])),
@@ -83,7 +83,7 @@ def barrier(path: Path, user: str) -> Path | None:
 
 
 def write_files(folder: Path, files: dict[str, str]) -> list[str]:
-    """Returns the names of those that changed. Nothing is replaced until all are on disk."""
+    """Write the files, and name those that changed. None is replaced until all are on disk."""
     staged: dict[str, str] = {}
     try:
         for name in files:
@@ -112,7 +112,7 @@ def _refuse_a_sites_file(path: Path) -> None:
 
 
 def _head(path: Path, size: int = 1 << 20) -> bytes:
-    """Empty for what we cannot read."""
+    """The file's first `size` bytes, or none if it cannot be read."""
     try:
         with path.open("rb") as file:
             return file.read(size)
@@ -134,7 +134,7 @@ def _fill(descriptor: int, text: str) -> None:
 
 
 def _mode(text: str) -> int:
-    """Whatever the umask: every user's `srun` reads slurm.conf and what it includes."""
+    """A file's mode, whatever the umask: every user's `srun` reads what slurm.conf includes."""
     return 0o755 if text.startswith("#!") else 0o644
 
 

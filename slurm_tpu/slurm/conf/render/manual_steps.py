@@ -41,7 +41,7 @@ def changes(target: Target) -> list[Change]:
 
 
 def steps(target: Target) -> list[ManualStep]:
-    """Those still to be taken."""
+    """The edits that the site has yet to make to its own files."""
     return [*_slurm_conf(target), *_topology(target), *_gres(target), *_job_submit(target)]
 
 

@@ -80,7 +80,7 @@ def _resets(resets: dict[str, str], inherited: dict[str, str]) -> dict[str, str]
 
 
 def _cpus(nodeset: Nodeset) -> int:
-    """Where node_conf gives the sockets, Slurm refuses a count that disagrees with them."""
+    """A node's CPUs. Where node_conf gives the sockets, Slurm refuses a count that disagrees."""
     conf = nodeset.node_conf
     if "SocketsPerBoard" in conf:
         return int(conf.get("Boards", 1)) * int(conf["SocketsPerBoard"]) * _cpus_per_socket(conf)
@@ -94,7 +94,7 @@ def _cpus_per_socket(conf: dict[str, str]) -> int:
 
 
 def _gres(nodeset: Nodeset) -> str:
-    """node_conf's own count of chips stands, unless a service has taken them all."""
+    """A node's Gres. node_conf's own count of chips stands, unless a service takes them all."""
     listed = [item for item in nodeset.node_conf.get("Gres", "").split(",") if item]
     chips = [item for item in listed if item.partition(":")[0] == "tpu"]
     others = [item for item in listed if item not in chips]
@@ -104,7 +104,7 @@ def _gres(nodeset: Nodeset) -> str:
 
 
 def _memory(target: Target, nodeset: Nodeset, node: dict[str, str]) -> dict[str, str]:
-    """The whole host, even under a cap that the site meant for its smaller nodes.
+    """The partition's memory options: the whole host, even under a cap for the site's nodes.
 
     Where a DEFAULT line counts by CPU so must we, or every Slurm command prints an error.
     """
@@ -125,9 +125,9 @@ def _memory(target: Target, nodeset: Nodeset, node: dict[str, str]) -> dict[str,
 
 
 def _max_time(nodeset: Nodeset, inherited: str) -> dict[str, str]:
-    """No job may outlast the shortest-lived slice that it could be given."""
-    lives = [rung.max_run_duration for rung in nodeset.capacity if rung.max_slices != 0]
-    shortest = min(filter(None, lives), default=0)
+    """MaxTime, where needed so that no job outlasts the shortest max_run_duration."""
+    durations = [rung.max_run_duration for rung in nodeset.capacity if rung.max_slices != 0]
+    shortest = min(filter(None, durations), default=0)
     try:
         limit = time_limit(inherited)
     except Invalid:

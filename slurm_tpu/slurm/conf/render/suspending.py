@@ -12,7 +12,7 @@ _BILLED = "up and billed when idle"
 
 
 def has_power_saving(site: SiteConf) -> bool:
-    """Without both programs, no SuspendTime of the site's does anything."""
+    """Whether the site sets both power-save programs, without which SuspendTime does nothing."""
     return bool(site.get("SuspendProgram") and site.get("ResumeProgram"))
 
 
@@ -21,17 +21,17 @@ def excludes_cloud(conf: SiteConf) -> bool:
 
 
 def is_cloud(state: str) -> bool:
-    """Slurm takes any start of a state's name."""
+    """Whether the state's name means CLOUD. Slurm accepts any prefix of a name."""
     return "CLOUD".startswith(state.upper())
 
 
 def lists_cloud_nodes(target: Target) -> bool:
-    """Whether their names can stand in for SuspendExcStates=CLOUD, which covers TPUs too."""
+    """Whether to name the site's cloud nodes, as its SuspendExcStates=CLOUD covers TPUs too."""
     return excludes_cloud(target.site) and not target.has_dynamic_nodes
 
 
 def site_nodes_kept_up(target: Target) -> list[str]:
-    """Those that never sleep today, and would with our settings."""
+    """The site's nodes that are never suspended today, but would be with our settings."""
     kept = set(target.site_cloud_nodes if lists_cloud_nodes(target) else ())
     if not has_power_saving(target.site):
         kept.update(_nodes_with_a_timer(target))
@@ -98,7 +98,10 @@ def _excluded_partitions(target: Target) -> Iterator[ConfFinding]:
 
 
 def _longer_timers(target: Target) -> Iterator[ConfFinding]:
-    """A node in several partitions gets the longest of their timers."""
+    """Report the site's partitions whose SuspendTime keeps our nodes up for longer.
+
+    A node in several partitions gets the longest of their timers.
+    """
     for line, values in target.site.resolved("PartitionName").items():
         if (timer := values.get("suspendtime")) is None:
             continue

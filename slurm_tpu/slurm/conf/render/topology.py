@@ -32,7 +32,7 @@ def topology_yaml(target: Target) -> list[str]:
 
 
 def switches(target: Target) -> dict[str, str]:
-    """Single hosts share one switch, so that a job may take several."""
+    """Each switch's nodes, by name. Single hosts share a switch, so a job may take several."""
     result: dict[str, str] = {}
     for nodeset in target.nodesets:
         if nodeset.accelerator.hosts == 1:

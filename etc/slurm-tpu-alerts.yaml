@@ -39,7 +39,7 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: "{{ $labels.cluster }} is paying for TPUs that its config no longer claims"
-          description: "Nothing will release them. Mend cluster_name, or run `slurm-tpu adopt`."
+          description: "Nothing will release them. Fix cluster_name, or run `slurm-tpu adopt`."
 
       - alert: SlurmTpuJobStalled
         expr: slurm_tpu_job_stalled == 1
@@ -53,7 +53,7 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: "{{ $labels.nodeset }} takes no jobs, as its boots keep failing"
-          description: "Mend the cause, then run `slurm-tpu reset {{ $labels.nodeset }}`."
+          description: "Fix the cause, then run `slurm-tpu reset {{ $labels.nodeset }}`."
 
       - alert: SlurmTpuRequestsRejected
         expr: increase(slurm_tpu_failures_total{class=~"permission|invalid|config|conflict|not_found"}[30m]) > 0

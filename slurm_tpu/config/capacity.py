@@ -61,7 +61,7 @@ def _written_rungs(nodeset: Section, home: Home) -> tuple[Rung, ...]:
     flags = [flag for flag in (*_FLAGS, "reservation") if nodeset.get(flag)]
     if nodeset.written("capacity"):
         for flag in flags:
-            nodeset.refuse(flag, "cannot stand beside a capacity ladder", "make it a rung")
+            nodeset.refuse(flag, "cannot stand beside a capacity list", "make it an entry there")
         rungs: tuple[Section, ...] = nodeset.get("capacity", ())
         return tuple(_rung(rung, home) for rung in rungs if rung.get("kind"))
     kinds = [_FLAGS.get(flag, Tier.RESERVATION) for flag in flags] or [Tier.ON_DEMAND]
@@ -132,7 +132,7 @@ def _max_wait(section: Section, kind: Tier, home: Home) -> int:
         section.refuse("queued", cause, "remove it")
     if not (queued or must_queue):
         if section.written("max_wait"):
-            section.refuse("max_wait", "has no effect unless the rung queues", "add queued: true")
+            section.refuse("max_wait", "has no effect unless the entry queues", "add queued: true")
         return 0
     default = max(1, home.resume_timeout // 2) if queued or kind is Tier.FLEX_START else 0
     max_wait: int = section.get("max_wait", default)

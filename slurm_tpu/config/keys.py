@@ -51,7 +51,7 @@ TIMEOUTS = KeyedMapping(
         "suspend_time": Key(duration(), "How long a slice idles before it is released"),
         "resume_timeout": Key(_SLURM_TIMEOUT, "How long a slice has to queue, be created and boot"),
         "suspend_timeout": Key(_SLURM_TIMEOUT, "How long a release may take"),
-        "cooldown": Key(duration(least=0), "How long a zone and rung are skipped after a stockout"),
+        "cooldown": Key(duration(least=0), "How long a zone and tier are skipped after a stockout"),
         "orphan_grace": Key(duration(least=0), "How old an unwanted TPU must be to be deleted"),
         "repair_limit": Key(duration(), "How long Google may repair a TPU before it is replaced"),
     },
@@ -64,7 +64,7 @@ RUNG = KeyedMapping(
             _KIND, "One of reservation, spot, preemptible, on_demand and flex_start", required=True
         ),
         "zones": Key(ListOf(names.ZONE, commas), "Zones to try, in order", also=("zone",)),
-        "max_slices": Key(count(), "The most slices held on this rung; 0 turns it off"),
+        "max_slices": Key(count(), "The most slices held on this entry; 0 turns it off"),
         "reservation": _RESERVATION,
         "queued": Key(FLAG, "Wait in Google's queue instead of failing at once"),
         "max_wait": Key(duration(), "How long to wait in the queue"),
@@ -196,9 +196,9 @@ NODESET = KeyedMapping(
         "capacity": Key(
             ListOf(RUNG, commas, may_be_empty=False), "Ways to get a TPU, tried in order"
         ),
-        "spot": Key(FLAG, "A ladder of one spot rung"),
-        "preemptible": Key(FLAG, "A ladder of one preemptible rung"),
-        "reserved": Key(FLAG, "A ladder of one rung on any matching reservation"),
+        "spot": Key(FLAG, "Short for a capacity list with one spot entry"),
+        "preemptible": Key(FLAG, "Short for a capacity list with one preemptible entry"),
+        "reserved": Key(FLAG, "Short for a capacity list with any matching reservation"),
         "reservation": _RESERVATION,
         "network": Key(TEXT, "The network's name, path or self link", also=("network_self_link",)),
         "subnetwork": Key(
@@ -284,7 +284,7 @@ CONFIG = KeyedMapping(
         "cluster_name": Key(names.CLUSTER, "The prefix of every node's name", required=True),
         "project_id": Key(names.PROJECT, "The project of every nodeset that names none"),
         "tpu": Key(FLAG, "The opt-in: nothing is created without it"),
-        "state_dir": Key(PATH, "Where the cache and the ledger are kept"),
+        "state_dir": Key(PATH, "Where the cache and the event log are kept"),
         "log_dir": Key(PATH, "Where the logs are kept"),
         "metrics_file": Key(PATH, "The Prometheus textfile; slurm-tpu.prom in log_dir by default"),
         "slurm": Key(SLURM, "A mapping with controller: HOST", required=True),

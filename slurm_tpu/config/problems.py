@@ -51,7 +51,7 @@ class ProblemList:
     def add(self, line: int, key: str, cause: str, fix: str = "") -> None:
         self.problems.append(Problem(self.file, line, key, cause, fix))
         if len(self.problems) >= MAX_PROBLEMS:
-            raise self.fatal(0, f"stopped after {MAX_PROBLEMS} problems", "mend these first")
+            raise self.fatal(0, f"stopped after {MAX_PROBLEMS} problems", "fix these first")
 
     def fatal(self, line: int, cause: str, fix: str = "") -> ConfigError:
         """The error to raise when reading cannot go on."""

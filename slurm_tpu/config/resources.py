@@ -70,7 +70,9 @@ def reservation(text: str, project: str, zones: tuple[str, ...]) -> Reservation:
     )
     if parts["zone"] and zones and zones != (parts["zone"],):
         cause = f"the reservation is in zone {parts['zone']}, not {' and '.join(zones)}"
-        raise Invalid(cause, f"correct the path, or give its rung zones: [{parts['zone']}]")
+        raise Invalid(
+            cause, f"correct the path, or give its capacity entry zones: [{parts['zone']}]"
+        )
     return Reservation(project=parts["project"] or project, name=parts["name"])
 
 

@@ -71,6 +71,6 @@ def _obstacle(view: SliceView, observed: PartialSnapshot) -> str:
         return ""
     cooling = [found for p in fleet.ladders[view.nodeset.name] if (found := fleet.cooldowns.of(p))]
     if not cooling:
-        return "it waits until another slice is released, as every rung is at its max_slices"
+        return "it waits until another slice is released, as every max_slices is reached"
     left = min(cooldown.until for cooldown in cooling) - view.now
     return f"capacity is tried again in {duration(left)}, or after `slurm-tpu reset`"

@@ -38,6 +38,6 @@ def unmanaged(found: CloudSlice) -> str:
     cluster = found.labels.get(labels.CLUSTER, "")
     return (
         f"this controller's TPU in {found.ref.zone} is billed and not managed, as its id or its"
-        f" cluster_name ({cluster}) is not the config's; mend cluster_name, run `slurm-tpu adopt`,"
+        f" cluster_name ({cluster}) is not the config's; fix cluster_name, run `slurm-tpu adopt`,"
         " or delete it"
     )

@@ -25,7 +25,7 @@ def test_each_attempt_with_its_duration(new_admin):
         ("spot in us-east5-a was refused (stockout)", None),
         ("create v6e-16 spot in us-east5-b", 10),
         ("the TPU is ready", None),
-        ("waiting for its hosts to register", 2),
+        ("running the startup script", 2),
         ("every host has registered", None),
         ("job 1 of ada started", 30),
     ]

@@ -113,7 +113,7 @@ def test_the_default_wait_fits_a_short_resume_timeout():
             {"preemptible": True, "reserved": True},
             "preemptible and reserved cannot be set together",
         ),
-        ({"spot": True, "capacity": ["spot"]}, "cannot stand beside a capacity ladder"),
+        ({"spot": True, "capacity": ["spot"]}, "cannot stand beside a capacity list"),
         ({"reservation": "big", "reserved": False}, "a reservation is named"),
         ({"capacity": []}, "the list is empty"),
         ({"capacity": ["sopt"]}, "did you mean spot?"),

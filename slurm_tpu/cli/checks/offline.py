@@ -88,13 +88,13 @@ def _ladder(nodeset: Nodeset) -> Iterator[Finding]:
     slices = nodeset.node_count // nodeset.accelerator.hosts
     room = sum(slices if rung.max_slices is None else rung.max_slices for rung in rungs)
     if room < slices:
-        message = f"its ladder allows {room} slices, but it has nodes for {slices}"
+        message = f"its capacity list allows {room} slices, but it has nodes for {slices}"
         yield warning(nodeset.name, message, "raise max_slices, or lower the node counts")
     waits = sum(rung.max_wait * len(rung.zones) for rung in rungs)
     if waits >= nodeset.timeouts.resume_timeout:
         yield warning(
             nodeset.name,
-            f"its queues may wait {duration_text(waits)} in all, leaving no time for the last rung",
+            f"its queues may wait {duration_text(waits)} in all, leaving none for the last entry",
             "shorten max_wait, or raise timeouts.resume_timeout",
         )
     flex = any(rung.kind is Tier.FLEX_START for rung in rungs)

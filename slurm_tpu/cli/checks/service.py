@@ -21,7 +21,7 @@ def _errors(observed: PartialSnapshot) -> Iterator[Finding]:
         yield error(stall.nodeset, stall.message, ADVICE)
     for nodeset in observed.snapshot.config.nodesets:
         if cause := observed.fleet.breakers.cause(nodeset):
-            fix = f"mend the cause, then run `slurm-tpu reset {nodeset.name}`"
+            fix = f"fix the cause, then run `slurm-tpu reset {nodeset.name}`"
             yield error(nodeset.name, f"its breaker is open, so it gets no new TPU: {cause}", fix)
     for view in observed.unmanaged:
         assert view.cloud_slice

@@ -59,7 +59,7 @@ def run(args: argparse.Namespace) -> int:
     if nodeset and _passed(findings):
         findings += _shown(_trial(config, nodeset, ask=not args.yes), args)
     elif nodeset:
-        findings += _shown([error("live", "no job was run", "mend the errors above first")], args)
+        findings += _shown([error("live", "no job was run", "fix the errors above first")], args)
     if args.json:
         _print_json(findings)
     else:

@@ -158,7 +158,7 @@ def _print_plan(plan: DestroyPlan) -> None:
     if rows:
         output.print_table(["REMOVE", "PROJECT", "ZONE", "TYPE", "STATE", "JOB"], rows)
     else:
-        print("no TPU in sight" if CLOUD in plan.missing else "no TPU to remove")
+        print("no TPU could be listed" if CLOUD in plan.missing else "no TPU to remove")
     if plan.drain:
         print(f"drain: {fold(plan.drain)}")
     if plan.not_ours:

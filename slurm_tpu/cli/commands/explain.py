@@ -62,7 +62,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     config = load_config(find_config(args.config))
-    with output.progress("reading the ledger"):
+    with output.progress("reading the event log"):
         observer = wiring.read_only_observer(config)
         observed = observer.observe()
         if job := _JOB.fullmatch(args.subject):

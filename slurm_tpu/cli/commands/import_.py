@@ -77,7 +77,7 @@ def _print_notes(result: Translation, problems: tuple[Problem, ...]) -> None:
     sections = {
         "Not carried over": result.not_carried,
         "Will behave differently": result.changed,
-        "Mend these before using it": [str(problem) for problem in problems],
+        "Fix these before using it": [str(problem) for problem in problems],
     }
     for title, lines in sections.items():
         if lines:

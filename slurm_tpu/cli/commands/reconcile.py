@@ -50,7 +50,11 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--dry-run", action="store_true", help="print each action, and do none")
     add("--watch", action="store_true", help="keep making passes")
     add("--interval", type=seconds, default=15, metavar="SECONDS", help="for --watch (default 15)")
-    add("--no-cap", action="store_true", help="lift the cap on inferred deletions in a pass")
+    add(
+        "--no-cap",
+        action="store_true",
+        help="lift the cap on deletions that Slurm has not asked for",
+    )
     output.add_json_option(parser)
 
 

@@ -1,7 +1,7 @@
 """Let a nodeset try again: close its breaker, forget its cool-downs and return its benched nodes.
 
 examples:
-  slurm-tpu reset pod     after mending the image that `pod` boots
+  slurm-tpu reset pod     after fixing the image that `pod` boots
   slurm-tpu reset         every nodeset
 """
 

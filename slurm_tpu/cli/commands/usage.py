@@ -1,10 +1,10 @@
-"""Report chip-hours and list-price cost from the ledger, and how each zone has served.
+"""Report chip-hours and list-price cost from the event log, and how each zone has served.
 
 Time is split into booting, running, idle and leaked. It needs neither Slurm nor the cloud, and
 writes nothing. A cost with no known price shows as ?; `prices` in the config supplies one.
 
 examples:
-  slurm-tpu usage                               by user, for all that the ledger has
+  slurm-tpu usage                               by user, for all that is recorded
   slurm-tpu usage --by account --since 7d
   slurm-tpu usage --since 2026-03-01 --until 2026-04-01 --csv > march.csv
   slurm-tpu usage --zones --csv                 preemptions and time to ready
@@ -67,7 +67,7 @@ def run(args: argparse.Namespace) -> int:
         raise UsageError("--since must be before --until")
     config = load_config(find_config(args.config))
     folder, now = shared_folder(config.state_dir), time.time()
-    with output.progress("reading the ledger"):
+    with output.progress("reading the event log"):
         window, existing = Window(args.since, args.until), _with_tpus(Cache(folder), now)
         events = _events(Ledger(folder), args.since, existing, config)
         report = usage(events, config, args.by, window, now, existing)
@@ -80,10 +80,10 @@ def run(args: argparse.Namespace) -> int:
     else:
         _print(report, args.zones)
     if not folder.path.is_dir():
-        output.warn(f"there is no {folder.path} here, so no ledger; is this the controller?")
+        output.warn(f"there is no {folder.path} here, so no event log; is this the controller?")
     if report.ends_missing:
         tpus = words.count(report.ends_missing, "TPU")
-        output.warn(f"the ledger lacks the end of {tpus}; each is charged up to its last event")
+        output.warn(f"the event log lacks the end of {tpus}; each is charged up to its last event")
     return 0
 
 

@@ -28,7 +28,7 @@ def why_replace(view: SliceView, fleet: Fleet) -> str:
 def why_outdated(nodeset: Nodeset, found: CloudSlice, fleet: Fleet) -> str:
     """How the TPU differs from any that the nodeset would create now."""
     if not fleet.place_of(nodeset, found.ref, found.rung, found.queued):
-        return "its zone or rung has left the config"
+        return "its zone or tier has left the config"
     outdated = found.labels.get(labels.SPEC) != fleet.spec(nodeset)
     return "its image or spec has changed" if outdated else ""
 
@@ -86,7 +86,7 @@ def _proven(nodeset: Nodeset, fleet: Fleet) -> bool:
 def _obstacle(nodeset: Nodeset, fleet: Fleet, name: str) -> str:
     cause = fleet.why_not_create(nodeset)
     if not cause and not fleet.open_places(nodeset, name):
-        cause = "no zone or rung has room"
+        cause = "no zone or tier has room"
     return f"none goes while none can be created: {cause}" if cause else ""
 
 

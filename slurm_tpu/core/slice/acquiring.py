@@ -180,7 +180,7 @@ def _start_or_replace(view: SliceView, fleet: Fleet) -> Step:
     if place and place in places and place.rung == places[0].rung:
         return _send(view, fleet, Verb.START, place)
     if places:
-        return removal.remove(view, fleet, "the ladder now leads elsewhere than the stopped TPU")
+        return removal.remove(view, fleet, "the capacity list now leads elsewhere")
     return _exhausted(view, fleet)
 
 

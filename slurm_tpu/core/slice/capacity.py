@@ -106,7 +106,7 @@ def exhausted(view: SliceView, fleet: Fleet) -> str:
     ]
     name = view.nodeset.accelerator.name
     if not parts:
-        return f"no {name}: every rung has max_slices: 0"
+        return f"no {name}: every capacity entry has max_slices: 0"
     if refused:
         until = max(view.now, min(refusal.until for refusal in refused.values()))
         zone = timezone(timedelta(seconds=view.snapshot.utc_offset))

@@ -40,7 +40,7 @@ def decide(view: SliceView, fleet: Fleet, why: str) -> Step:
         return _replace(view, fleet)
     if in_use or (view.hosts and not cloud_slice.live and cloud_slice.has_hosts):
         problem = (
-            f"{why}, but Slurm still has it, so its TPU is kept; mend the config, or {RENDER_AGAIN}"
+            f"{why}, but Slurm still has it, so its TPU is kept; fix the config, or {RENDER_AGAIN}"
         )
         return Step(view.with_record(suspect_since=0).record, problem=problem)
     return releasing.orphan(view, fleet, why)

@@ -250,7 +250,7 @@ def _coming(view: SliceView, fleet: Fleet, state: TpuState) -> Step:
         return _booting(view if view.record.reporting else acquiring.coming_up(view, state), fleet)
     place = capacity.place_of(view, fleet)
     if place is None:
-        return removal.remove(view, fleet, "its rung has left the config")
+        return removal.remove(view, fleet, "its capacity entry has left the config")
     if waits.has_run_out(WaitingOn.CAPACITY, view, fleet):
         fault = Fault(FaultKind.STOCKOUT, f"not granted within {place.rung.max_wait} s")
         return acquiring.move_on(view, fleet, fault)
@@ -281,7 +281,7 @@ def _ready(view: SliceView, fleet: Fleet) -> Step:
         cause = f"the TPU has {found} hosts, not {wanted}; set hosts_per_slice"
         return needs_recheck(_boot_failed(view, fleet, cause))
     if not view.record.ready_at and not view.record.reporting:
-        view = view.with_wait(WaitingOn.BOOT, "waiting for its hosts to register")
+        view = view.with_wait(WaitingOn.BOOT, "running the startup script")
     view = view.with_record(booted=True, ready_at=view.record.ready_at or view.now)
     step = _booting(view, fleet)
     actions = node_changes.correct_addresses(view) if step.record.phase is Phase.WAKING else ()

@@ -54,7 +54,7 @@ def audit(config: Config, installation: Installation, live: Live | None) -> list
         found = refusals(target) or _out_of_step(target, installation, live)
         return [*found, *_setting_hazards(site, live, target), *hazards.site_hazards(target)]
     except UsageError as error:
-        unreadable = ConfFinding("error", str(error), f"mend that, {_RENDER}")
+        unreadable = ConfFinding("error", str(error), f"fix that, {_RENDER}")
         return [unreadable, *_setting_hazards(site, live, None)]
 
 

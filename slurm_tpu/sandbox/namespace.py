@@ -2,6 +2,7 @@
 
 import os
 import shlex
+import signal
 import subprocess
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -143,6 +144,8 @@ class Namespace(CommandRunner):
 
     def close(self) -> None:
         """Kill everything inside at once."""
+        for daemon in self._daemons:
+            daemon.send_signal(signal.SIGCONT)  # nsenter stops with its command, and must reap it
         if self._holder.returncode is None:
             self._holder.communicate("\n")
         for daemon in self._daemons:

@@ -69,6 +69,15 @@ def test_release_gives_back_a_tpu_that_slurm_has_powered_down_meanwhile(admin, w
     assert world.tpus() == {"lab-v4-0": "STOPPING"}
 
 
+def test_a_keep_that_has_just_ended_is_no_leak_while_it_waits_for_a_pass(admin, world):
+    world.start_job(seconds=1)
+    admin("keep", "lab-pod-0", "--for", "200s")
+    world.advance(215)
+    assert (row(admin)["state"], row(admin)["leaked_tpus"]) == ("releasing", 0)
+    world.advance(60)
+    assert row(admin)["state"] == "leaked"
+
+
 def test_an_admins_own_drain_outlasts_a_keep(admin, world):
     world.reconciles = True
     world.start_job("v4", seconds=1)

@@ -14,7 +14,7 @@ from tests.support.scenes import node_field, nodeset, sbatch, srun, until
 def sandbox(new_sandbox):
     config = scenes.config(
         nodeset("pair", "v5p-16"),
-        nodeset("typo", docker_image=f"{REGISTRY}/no-such-image", keep_failed="40s", spot=True),
+        nodeset("typo", docker_image=f"{REGISTRY}/no-such-image", keep_failed="90s", spot=True),
         timeouts={"suspend_time": 5, "suspend_timeout": 15},
     )
     with new_sandbox(config) as sandbox:
@@ -37,7 +37,7 @@ def lose_cache(sandbox):
 def test_a_kept_slice_outlasts_slurms_power_down_and_then_takes_jobs(sandbox, end):
     job = sbatch(sandbox, f"echo up; until test -e {end}; do sleep 1; done", "-ppair")
     until(lambda: scenes.job_output(sandbox, job), "the job to start")
-    kept = ask(sandbox, "keep", "lab-pair-1", "--for", "50s" if end == "time" else "2h")
+    kept = ask(sandbox, "keep", "lab-pair-1", "--for", "2h")
     assert "--worker=1" in kept["ssh"]
     (sandbox.home / USER / end).touch()
     scenes.await_job(sandbox, job)
@@ -47,8 +47,7 @@ def test_a_kept_slice_outlasts_slurms_power_down_and_then_takes_jobs(sandbox, en
     assert state(sandbox, "lab-pair-0") == "kept"
     assert scenes.tpus(sandbox, "pair") == {"lab-pair-0": "READY"}
 
-    if end == "release":
-        sandbox.run("slurm-tpu", "keep", "lab-pair-0", "--release")
+    sandbox.run("slurm-tpu", "keep", "lab-pair-0", "--for=20s" if end == "time" else "--release")
     until(lambda: not scenes.tpus(sandbox, "pair"), "the keep to end")
     until(lambda: scenes.asleep(sandbox, "lab-pair-[0-1]"), "its hosts to return")
     assert len(srun(sandbox, "-ppair", "hostname").stdout.split()) == 2

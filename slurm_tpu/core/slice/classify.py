@@ -94,7 +94,8 @@ def _in_use(view: SliceView) -> SliceState | None:
 
 def _asleep_state(view: SliceView) -> SliceState:
     if view.live:
-        return SliceState.LEAKED
+        keep_just_ended = view.now < view.kept_until + _FRESH
+        return SliceState.RELEASING if keep_just_ended else SliceState.LEAKED
     if view.cloud_slice and view.state is not TpuState.STOPPED:
         return SliceState.RELEASING
     if closed := [host for host in view.hosts if host.down or host.drained]:

@@ -12,12 +12,14 @@ from enum import Enum, auto
 
 from slurm_tpu.cli.folders import shared_folder
 from slurm_tpu.core import following
+from slurm_tpu.core.values.cache_state import CacheState
 from slurm_tpu.engine.cache_session import CacheSession
 from slurm_tpu.engine.loop import EngineSettings
 from slurm_tpu.engine.ports import RealRuntime
 from slurm_tpu.state import roles
 from slurm_tpu.state.cache import Cache
-from slurm_tpu.state.claims import Claims
+from slurm_tpu.state.claims import WATCH, Claims
+from slurm_tpu.state.folder import StateError
 from slurm_tpu.state.roles import Role
 
 log = logging.getLogger(__name__)
@@ -35,18 +37,19 @@ class Duty(Enum):
 def stand_by(settings: Callable[[], EngineSettings]) -> Duty:
     """Returns in each process that it forks, and in this one, with what that process is to do."""
     standby = _Standby(settings)
-    if not standby.role.take() or standby.fork():
+    if not standby.role.take() or not standby.fork():
         return Duty.FIRST_CALLS
-    forked_at = time.monotonic()
+    forked_at, replacement = time.monotonic(), 0
     while standby.is_needed():
-        if time.monotonic() > forked_at + _START_UP and standby.waiter_is_missing():
+        if not replacement and time.monotonic() > forked_at + _START_UP and standby.is_unattended():
             log.warning("no process is waiting for the slices in progress, so another one starts")
             forked_at = time.monotonic()
-            if standby.fork():
+            if not (replacement := standby.fork()):
                 return Duty.WAIT
         time.sleep(_LOOK_EVERY)
         with suppress(ChildProcessError):
-            os.waitpid(-1, os.WNOHANG)
+            ended, _ = os.waitpid(-1, os.WNOHANG | os.WUNTRACED)  # or stopped
+            replacement = 0 if ended == replacement else replacement
     return Duty.NONE
 
 
@@ -59,9 +62,9 @@ class _Standby:
         self.role = Role(self._claims, roles.STANDBY)
         self._waiter = Role(self._claims, roles.WAITER)
 
-    def fork(self) -> bool:
-        """True in the child, which has none of our claims."""
-        if child := os.fork() == 0:
+    def fork(self) -> int:
+        """The child's id, or 0 in the child, which has none of our claims."""
+        if not (child := os.fork()):
             self._claims.close()
         return child
 
@@ -72,14 +75,25 @@ class _Standby:
             return self._has_work() and self.role.take()
         return self.role.take()
 
-    def waiter_is_missing(self) -> bool:
+    def is_unattended(self) -> bool:
+        """Whether something is in progress, or will need a pass, and no process has it in hand."""
         if roles.other_process_waits(self._claims):
             return False
-        config = self._settings().config
-        return bool(following.slices_to_follow(self._session.read(), config, time.time()))
+        cached = self._session.read()
+        due = following.slices_to_follow(cached, self._settings().config, time.time())
+        return bool(due) or self._needs_pass(cached)
 
     def _has_work(self) -> bool:
         if self._waiter.taken_by_other():
             return True
-        known = self._session.read(), self._settings().config, time.time()
-        return bool(following.open_requests(*known) or following.slices_to_follow(*known))
+        cached = self._session.read()
+        known = cached, self._settings().config, time.time()
+        busy = following.open_requests(*known) or following.slices_to_follow(*known)
+        return bool(busy) or self._needs_pass(cached)
+
+    def _needs_pass(self, cached: CacheState) -> bool:
+        """Whether a bench or a keep will end with no running process there to see to it."""
+        with suppress(StateError):
+            watched = self._claims.holders([WATCH]) and not self._claims.stopped_holders([WATCH])
+            return bool(following.next_pass_due(cached)) and not watched
+        return False

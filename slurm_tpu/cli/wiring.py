@@ -45,7 +45,7 @@ def lasting_engine(
     settings: Callable[[], EngineSettings], ports: Ports, session: CacheSession | None = None
 ) -> Engine:
     """An engine that follows edits. It asks slurmctld who it is, so it raises SlurmError."""
-    site = _following_site(SlurmClient(settings().config.slurm.bin_dir))
+    site = _following_site(settings)
     return Engine(settings, site, ports, session or CacheSession(ports.cache, ports.runtime))
 
 
@@ -57,12 +57,16 @@ def read_only_observer(config: Config, ports: Ports | None = None) -> ReadOnlyOb
         return ReadOnlyObserver(config, _site_from_slurm_conf(), ports, no_slurm=str(error))
 
 
-def _following_site(client: SlurmClient) -> Callable[[], Site]:
+def _following_site(settings: Callable[[], EngineSettings]) -> Callable[[], Site]:
+    """The site as last read. One at odds with the config would fail jobs, so it is never reused."""
+    client = SlurmClient(settings().config.slurm.bin_dir)
     site, read_at = client.site(), time.monotonic()
 
     def current() -> Site:
         nonlocal site, read_at
-        if time.monotonic() >= read_at + _SITE_LIFE:
+        if time.monotonic() >= read_at + _SITE_LIFE or not all(
+            map(site.fits, settings().config.nodesets)
+        ):
             site, read_at = client.site(), time.monotonic()
         return site
 

@@ -87,19 +87,20 @@ class Reconciler:
         self._steps: list[tuple[str, Step]] = []  # taken since the last pass
         self._waiter = Waiter(engine, lambda result: self._steps.extend(result.plan.steps.items()))
         self._role = Role(engine.ports.claims, roles.RECONCILER)
-        self._sees_all = False
+        self._last: Round | None = None  # of the last pass, unless that failed
         self._probed_at = self._probe_pause = 0.0
 
     def make_pass(self) -> PassResult:
         """Its steps include those taken since the last pass. Raises Error."""
-        runtime, self._sees_all = self._engine.ports.runtime, False
+        runtime, self._last = self._engine.ports.runtime, None
+        self._engine.ports.cache.refuse_newer()
         deadline = runtime.now() + _WAIT_FOR_TURN
         while (result := run_exclusive_pass(self._engine, self._uncapped)) is None:
             if runtime.now() > deadline:
                 raise Error(f"another process has been making a pass for {_WAIT_FOR_TURN} s")
             runtime.sleep(0.2)
         earlier, self._steps = self._steps, []
-        self._sees_all = not result.last.unreadable and not self._engine.session.trouble
+        self._last = result.last
         self._probed_at, self._probe_pause = runtime.now(), _PROBE_EVERY
         return PassResult((*earlier, *result.steps), result.errors, result.last)
 
@@ -110,10 +111,12 @@ class Reconciler:
         """
         with suppress(StateError):  # the pass reports the folder
             self._engine.ports.claims.take([WATCH])
-        if not self._sees_all:
+        if self._last and not self._last.unreadable and not self._engine.session.trouble:
+            self._role.take()
+        else:
             self._role.release()
+        if self._last is None:
             return following.STEADY
-        self._role.take()
         return self._waiter.tick(self._interrupted()) or following.EAGER
 
     def _interrupted(self) -> frozenset[str]:

@@ -5,12 +5,14 @@ One process does this for all, so that the polling does not grow with the number
 
 import logging
 from collections.abc import Callable
+from contextlib import suppress
 
 from slurm_tpu.core import following
 from slurm_tpu.core.values.cache_state import CacheState
 from slurm_tpu.core.values.snapshot import Policy
 from slurm_tpu.engine.loop import Engine, Round
 from slurm_tpu.slurm.controller.answers import SlurmError
+from slurm_tpu.state.folder import StateError
 
 log = logging.getLogger(__name__)
 
@@ -29,6 +31,7 @@ class Rounds:
         self._warned: dict[str, None] = {}
         self._busy_rounds = 0
         self._took = 0.0
+        self.hindered = False  # the last round could not read Slurm or the cloud
         self.obstacle = ""  # the last
         self.apply_error = ""  # the last
 
@@ -39,10 +42,11 @@ class Rounds:
             result = self._round(names)
             self._update_benches(result.plan.bench_changed)
         except SlurmError as error:
-            self._busy_rounds = 0
+            self._busy_rounds, self.hindered = 0, True
             self._warn(str(error))
             return None
         self._busy_rounds = self._busy_rounds + 1 if result.plan.moving else 0
+        self.hindered = bool(result.unreadable) and not result.rate_limited
         self._took = self._engine.ports.runtime.now() - began
         return result.plan.moving
 
@@ -54,8 +58,8 @@ class Rounds:
         # However large the cluster, a process that only waits rests for half of its time.
         return max(pause, min(self._took, following.SLOW))
 
-    def _round(self, names: frozenset[str]) -> Round:
-        result = self._engine.round(Policy(slices=names))
+    def _round(self, names: frozenset[str], inferred: int = 0) -> Round:
+        result = self._engine.round(Policy(slices=names, inferred_so_far=inferred))
         self._on_round(result)
         self.apply_error = next(iter(result.apply_errors), self.apply_error)
         problems = (f"{name}: {text}" for name, text in result.plan.problems.items())
@@ -67,8 +71,11 @@ class Rounds:
         """Drains or returns the nodesets' other slices, which must not wait for reconcile."""
         slices = self._engine.slices.values() if nodesets else ()
         names = frozenset(each.name for each in slices if each.nodeset.name in nodesets)
+        inferred = 0
         for _ in range(_BENCH_ROUNDS if names else 0):
-            if not self._round(names).plan.moving:
+            plan = self._round(names, inferred).plan
+            inferred += sum(step.inferred for step in plan.steps.values())
+            if not plan.moving:
                 return
 
     def _warn(self, text: str) -> None:
@@ -85,7 +92,7 @@ class Waiter:
 
     def __init__(self, engine: Engine, on_round: Callable[[Round], None] = lambda _: None) -> None:
         self._engine = engine
-        self._rounds = Rounds(engine, on_round)
+        self.rounds = Rounds(engine, on_round)
         self._names: frozenset[str] = frozenset()  # of the last round
         self._moving: frozenset[str] = frozenset()
         self._born_at = 0.0  # of the cache, as of the last round that Slurm answered
@@ -97,20 +104,32 @@ class Waiter:
         # A lost cache no longer says what was in progress. A round makes it say so again.
         forgotten = self._names if cached.born_at != self._born_at else ()
         self._names = due.union(forgotten, self._moving)
-        if self._names:
-            moving = self._rounds.make(self._names)
-            if moving is None:
-                self._moving = frozenset()
-                return following.STEADY
-            # One more round sees what a slice's last actions have led to.
-            self._moving = due.intersection(moving)
-            cached = self._engine.session.read()
+        moving = self.rounds.make(self._names) if self._names else set()
+        # One more round sees what a slice's last actions have led to.
+        self._moving = due.intersection(moving or ())
+        if moving is None:
+            return following.STEADY
         self._born_at = cached.born_at
-        if left := self._moving | self._to_follow(cached):
-            return self._rounds.pause(left, cached)
+        after = self._engine.session.read() if self._names else cached
+        lost_meanwhile = cached.records and after.born_at != cached.born_at
+        return following.EAGER if lost_meanwhile else self._pause(after)
+
+    def _pause(self, cached: CacheState) -> float | None:
         engine = self._engine
+        if left := self._moving | self._to_follow(cached):
+            return self.rounds.pause(left, cached)
         expected = following.open_requests(cached, engine.config, engine.ports.runtime.now())
-        return following.EAGER if expected else None
+        return following.EAGER if expected or self._file_is_behind() else None
+
+    def _file_is_behind(self) -> bool:
+        """Whether an unwritable cache shows work that we have done, and that another would redo."""
+        engine = self._engine
+        if not engine.session.trouble:
+            return False
+        engine.session.recover()
+        with suppress(StateError):
+            return bool(self._to_follow(engine.ports.cache.read(engine.ports.runtime.now())))
+        return False
 
     def _to_follow(self, cached: CacheState) -> frozenset[str]:
         engine = self._engine

@@ -13,7 +13,7 @@ from google.cloud import tpu_v2
 
 from slurm_tpu.cloud.backend import CloudError
 from slurm_tpu.cloud.connect import connect
-from slurm_tpu.cloud.tpu import api, link
+from slurm_tpu.cloud.tpu import api, channel
 from slurm_tpu.cloud.tpu.orders import node_path
 from slurm_tpu.config.model import Endpoints, Tier
 from slurm_tpu.core.values.cloud import FaultKind
@@ -144,7 +144,7 @@ def test_rest_keeps_no_connection_that_could_go_silent(emulator):
 
 
 def test_a_call_in_flight_survives_the_timeout_of_another(endpoints, control, relay):
-    shared = link.Link(endpoints)
+    shared = channel.Link(endpoints)
     control.set_call_delay(2)
     with ThreadPoolExecutor() as pool:
         patient = pool.submit(get_node, shared, LONG)
@@ -157,7 +157,7 @@ def test_a_call_in_flight_survives_the_timeout_of_another(endpoints, control, re
 
 
 def test_a_silent_connection_is_left_though_a_call_still_waits_on_it(endpoints, control, relay):
-    shared = link.Link(endpoints)
+    shared = channel.Link(endpoints)
     node = get_node(shared, LONG)
     relay.go_silent()
     with ThreadPoolExecutor() as pool:
@@ -173,10 +173,10 @@ def test_a_silent_connection_is_left_though_a_call_still_waits_on_it(endpoints, 
 def test_keepalive_ends_a_call_on_a_silent_connection(endpoints, control, relay, monkeypatch):
     quick = [
         (key, value // 30 if key.endswith(("_time_ms", "_timeout_ms")) else value)
-        for key, value in link._CHANNEL_OPTIONS
+        for key, value in channel._CHANNEL_OPTIONS
     ]
-    monkeypatch.setattr(link, "_CHANNEL_OPTIONS", quick)
-    shared = link.Link(endpoints)
+    monkeypatch.setattr(channel, "_CHANNEL_OPTIONS", quick)
+    shared = channel.Link(endpoints)
     node = get_node(shared, LONG)
     time.sleep(SHORT)  # for the pings that gRPC sends after a reply to be answered
     relay.go_silent()

@@ -4,6 +4,10 @@ import pytest
 
 from slurm_tpu.core.values.cache_state import Program
 from slurm_tpu.engine.reconcile import Reconciler
+from slurm_tpu.slurm.controller.answers import SlurmError
+from slurm_tpu.state import roles
+from slurm_tpu.state.cache import NewerFormatError
+from slurm_tpu.state.folder import Folder
 from tests.support.world import nodeset
 
 
@@ -120,3 +124,60 @@ def test_the_reconciler_sees_a_preemption_between_passes(world, reconciler):
     world.control.preempt("lab-pod-0")
     reconcile_for(world, reconciler, 3)
     assert job.restarts == 1
+
+
+@pytest.mark.parametrize("upset", ["cache", "clock"])
+def test_a_program_that_waits_goes_on_as_the_waiter_after_an_upset(world, upset):
+    waiting = world.call(Program.RESUME, ["lab-pod-9"], wait=True)
+    world.advance(40)
+    jobs = submit_one_a_second(world, 1)
+    if upset == "cache":
+        world.lose_cache()
+    else:
+        world.clock_error = -20
+    world.until(lambda: waiting not in world.processes, limit=80)
+    assert not waiting.follower.failures
+    world.until(lambda: jobs[0].state == "COMPLETED", limit=80)
+
+
+def test_a_cache_that_is_lost_in_the_middle_of_a_round_ends_no_wait(world):
+    world.has_standby = False
+    jobs = submit_one_a_second(world, 1)
+    world.advance(20)
+    read = world.slurm.hosts
+    world.slurm.hosts = lambda *names: world.lose_cache() or read(*names)
+    world.step()
+    world.slurm.hosts = read
+    world.until(lambda: jobs[0].state == "COMPLETED", limit=120)
+    assert "registered" in [event.event for event in world.events()]
+
+
+def test_a_full_disk_has_nothing_done_twice(world, mocker):
+    jobs = submit_one_a_second(world, 1)
+    world.advance(20)
+    mocker.patch.object(Folder, "replace", side_effect=OSError(28, "No space left on device"))
+    assert all_run_once(world, jobs)
+    world.advance(20)
+    assert [event.event for event in world.events()].count("registered") == 1
+
+
+def test_a_program_that_waits_and_cannot_read_slurm_leaves_the_waiting_to_another(world, mocker):
+    waiting = world.call(Program.RESUME, ["lab-pod-9"], wait=True)
+    world.advance(20)
+    broken = mocker.Mock(**{"hosts.side_effect": SlurmError("cannot run sinfo")})
+    object.__setattr__(waiting.ports, "slurm", broken)
+    world.advance(2)
+    (job,) = submit_one_a_second(world, 1)
+    world.until(lambda: job.state == "COMPLETED", limit=130)
+    assert "registered" in [event.event for event in world.events() if event.job == job.id]
+
+
+def test_a_reconciler_that_meets_a_newer_cache_leaves_the_waiting_to_others(world, reconciler):
+    claims = world.ports().claims
+    assert roles.other_process_waits(claims)
+    world.folder.replace("cache.json", b'{"version": 2}')
+    with pytest.raises(NewerFormatError):
+        reconciler.make_pass()
+    reconciler.follow()
+    assert not roles.other_process_waits(claims)
+    claims.close()

@@ -9,7 +9,7 @@ from slurm_tpu.cloud.tpu.backend import TpuBackend
 from slurm_tpu.config.model import Rung, Tier
 from slurm_tpu.core.fleet import places, stalls
 from slurm_tpu.core.fleet.limits import Limits
-from slurm_tpu.core.slice import capacity, reboots, whole_job
+from slurm_tpu.core.slice import ladder, reboots, whole_job
 from slurm_tpu.core.slice.phases import releasing
 from slurm_tpu.core.values import calls, clock, hosts, labels, view
 from slurm_tpu.core.values.cloud import Fault, Listing
@@ -91,14 +91,14 @@ def _no_limits():
 
 
 def _on_demand_as_a_last_resort():
-    own_places = capacity.own_places
+    own_places = ladder.own_places
 
     def generous(seen, shared):
         zone = seen.nodeset.zone
         extra = places.Place(Rung(kind=Tier.ON_DEMAND, zones=(zone,)), zone, "on_demand", "extra")
         return own_places(seen, shared) or [extra]
 
-    return [patch.object(capacity, "own_places", generous)]
+    return [patch.object(ladder, "own_places", generous)]
 
 
 def _no_nudges():

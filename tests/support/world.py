@@ -4,6 +4,7 @@ Time moves only when told to, so a test can play out an hour in milliseconds.
 """
 
 import json
+from contextlib import closing
 from functools import cache
 
 from msgspec import structs
@@ -20,6 +21,7 @@ from slurm_tpu.engine.follow import Follower
 from slurm_tpu.engine.loop import Engine, EngineSettings
 from slurm_tpu.engine.ports import Ports
 from slurm_tpu.engine.reconcile import run_exclusive_pass
+from slurm_tpu.state import roles
 from slurm_tpu.state.cache import Cache
 from slurm_tpu.state.claims import Claims
 from slurm_tpu.state.folder import Folder
@@ -247,7 +249,8 @@ class World:
             self.reconcile()
 
     def _replace_waiter(self):
-        waited_for = any(not process.stopped for process in self.processes)
+        with closing(WorldClaims(self)) as claims:
+            waited_for = roles.other_process_waits(claims)
         cached, now = Cache(self.folder).read(self.clock()), self.clock() + self.clock_error
         if not waited_for and following.slices_to_follow(cached, self.config, now):
             self.processes.append(Process(self))

@@ -134,7 +134,6 @@ class _Passes:
 
     def make_one(self) -> PassReport:
         try:
-            self._ports.cache.refuse_newer()
             result = self._pass()
         except Error as error:
             return PassReport(self._args.dry_run, errors=[str(error)])
@@ -157,6 +156,8 @@ class _Passes:
 
     def _pass(self) -> PassResult:
         args = self._args
+        if self._reconciler is None:
+            self._ports.cache.refuse_newer()  # before Slurm, whose errors would hide it
         if args.dry_run:
             return dry_run_pass(wiring.lasting_engine(self._settings, self._ports), args.no_cap)
         if self._reconciler is None:

@@ -16,7 +16,7 @@ from msgspec.structs import replace
 from slurm_tpu.cloud import boot_reports
 from slurm_tpu.cloud.backend import CloudError
 from slurm_tpu.cloud.tpu import orders, replies
-from slurm_tpu.cloud.tpu.link import Link
+from slurm_tpu.cloud.tpu.channel import Link
 from slurm_tpu.cloud.tpu.orders import location, node_path, queued_path
 from slurm_tpu.cloud.tpu.replies import Message
 from slurm_tpu.cloud.tpu.resources import Queued, ReservationInfo, Tpu

@@ -72,7 +72,7 @@ class Fleet:
             return cause
         if not snapshot.config.tpu:
             return "TPUs are switched off; set `tpu: true` in the config"
-        if snapshot.site.slice_size(nodeset.name) not in (None, 1, nodeset.accelerator.hosts):
+        if not snapshot.site.fits(nodeset):
             return f"Slurm's slices of {nodeset.name} have another size; {RENDER_AGAIN}"
         return self.breakers.cause(nodeset)
 

@@ -4,7 +4,7 @@ from msgspec import structs
 
 from slurm_tpu.core.fleet.fleet import Fleet
 from slurm_tpu.core.fleet.places import Place
-from slurm_tpu.core.slice import capacity, removal, requeues, tracking
+from slurm_tpu.core.slice import ladder, removal, requeues, tracking
 from slurm_tpu.core.slice.failing import fail
 from slurm_tpu.core.slice.requeues import fail_wake
 from slurm_tpu.core.values import calls, labels
@@ -76,7 +76,7 @@ def move_on(view: SliceView, fleet: Fleet, fault: Fault) -> Step:
         return structs.replace(again, effects=(RateLimited(Verb.CREATE),))
     step = refuse(view, fleet, fault)
     view = after(view, step)
-    if not capacity.own_places(view, fleet):
+    if not ladder.own_places(view, fleet):
         return needs_recheck(step.then(_exhausted(view, fleet)))
     return needs_recheck(step.then(removal.remove(view, fleet, fault.message)))
 
@@ -89,7 +89,7 @@ def rejected(view: SliceView, fleet: Fleet, fault: Fault) -> Step:
 
 def refuse(view: SliceView, fleet: Fleet, fault: Fault) -> Step:
     """Rules the place out for this wake. A want of capacity cools it down for all slices too."""
-    place = capacity.place_of(view, fleet)
+    place = ladder.place_of(view, fleet)
     events = (event(view, EventKind.REFUSED, fault.message, fault.kind.value),)
     refusals = (Refusal(place.key, fault, view.now + view.timeouts.cooldown),) if place else ()
     view = view.with_record(refusals=view.record.refusals + refusals, call=None, booted=False)
@@ -133,9 +133,9 @@ def _create_again(view: SliceView, fleet: Fleet, call: Call, fault: Fault) -> St
     """Repeats the create. The same name in the same zone cannot make a second TPU."""
     if not calls.may_repeat(call, fault, view.now):
         return _await_retry(view, fault)
-    place = capacity.place_of(view, fleet)
+    place = ladder.place_of(view, fleet)
     allowed = not fleet.why_not_create(view.nodeset, view.name)
-    if place and allowed and place in capacity.own_places(view, fleet):
+    if place and allowed and place in ladder.own_places(view, fleet):
         step = _send(view, fleet, Verb.CREATE, place)
         return step if fault.kind is FaultKind.RATE_LIMIT else needs_recheck(step)
     return await_earlier_call(view, fault) if calls.in_doubt(view) else _create_anew(view, fleet)
@@ -152,7 +152,7 @@ def _create_anew(view: SliceView, fleet: Fleet, refused: bool = False) -> Step:
         return needs_recheck(step.then(obstacle))
     if not fleet.throttles.may_send(Verb.CREATE) and not had_tpu:
         return wait(view, WaitingOn.RATE_LIMIT, calls.RATE_LIMITED)
-    place = capacity.places_for_job(view, fleet)[0]
+    place = ladder.places_for_job(view, fleet)[0]
     step = step.then(_send(view, fleet, Verb.CREATE, place))
     # Where there is one place and no limit, a TPU that the listing missed only bounces the create.
     simple = len(fleet.ladders[view.nodeset.name]) == 1 and place.rung.max_slices is None
@@ -161,22 +161,22 @@ def _create_anew(view: SliceView, fleet: Fleet, refused: bool = False) -> Step:
 
 def _obstacle(view: SliceView, fleet: Fleet, refused: bool) -> Step | None:
     """The wait or the failure that comes in place of a create, if any does."""
-    if not capacity.own_places(view, fleet):
+    if not ladder.own_places(view, fleet):
         return _exhausted(view, fleet)
     if short := _too_few_left(view, fleet):
         return short
-    if capacity.job_zones(view) is None:
+    if ladder.job_zones(view) is None:
         return None
     if refused or fleet.cooldowns.added:
         return wait(view, WaitingOn.PLACEMENT, _PLACING)
-    if capacity.places_for_job(view, fleet):
+    if ladder.places_for_job(view, fleet):
         return None
     cause = "no one zone has capacity for all of the job's slices; a batch job will try again"
     return fail_wake(view, fleet, cause, Failure.CAPACITY, lasting=False)
 
 
 def _start_or_replace(view: SliceView, fleet: Fleet) -> Step:
-    place, places = capacity.place_of(view, fleet), capacity.own_places(view, fleet)
+    place, places = ladder.place_of(view, fleet), ladder.own_places(view, fleet)
     if place and place in places and place.rung == places[0].rung:
         return _send(view, fleet, Verb.START, place)
     if places:
@@ -186,7 +186,7 @@ def _start_or_replace(view: SliceView, fleet: Fleet) -> Step:
 
 def _too_few_left(view: SliceView, fleet: Fleet) -> Step | None:
     """Stops a job that max_slices has too little room for, before any of its TPUs is paid for."""
-    if view.placement is None or (room := capacity.total_room(view, fleet)) is None:
+    if view.placement is None or (room := ladder.total_room(view, fleet)) is None:
         return None
     job_slices = view.placement.slices[view.nodeset.name]
     needed = fleet.limits.count_without_tpu(job_slices, view.name)
@@ -203,14 +203,14 @@ def _too_few_left(view: SliceView, fleet: Fleet) -> Step | None:
 
 
 def _exhausted(view: SliceView, fleet: Fleet) -> Step:
-    if fault := capacity.rejection(view, fleet):
+    if fault := ladder.rejection(view, fleet):
         return rejected(view, fleet, fault)
     if fleet.room_is_coming(view.nodeset):
         return wait(view, WaitingOn.ROOM, _FREEING)
-    if silent := capacity.silent_zones(view, fleet):
+    if silent := ladder.silent_zones(view, fleet):
         return wait(view, WaitingOn.API, f"the TPU API does not answer in {', '.join(silent)}")
-    cause = capacity.exhausted(view, fleet)
-    kinds = {refusal.fault.kind for refusal in capacity.refusals(view, fleet).values()}
+    cause = ladder.exhausted(view, fleet)
+    kinds = {refusal.fault.kind for refusal in ladder.refusals(view, fleet).values()}
     step = fail_wake(view, fleet, cause, Failure.CAPACITY, lasting=kinds == {FaultKind.QUOTA})
     return step.then(Step(step.record, effects=(Exhausted(cause),)))
 
@@ -238,7 +238,7 @@ def _send(view: SliceView, fleet: Fleet, verb: Verb, place: Place) -> Step:
     if verb is Verb.START:
         view, action = coming_up(view, TpuState.STARTING), CallCloud(verb, ref)
     else:
-        expires_in = capacity.queue_time(view, place) if place.rung.queued else 0
+        expires_in = ladder.queue_time(view, place) if place.rung.queued else 0
         view, action = _creating(view), CallCloud(verb, ref, place.rung, expires_in)
     events = tracking.call_events(view, last, "")
     return Step(view.record, "Slurm is waiting for its hosts", (action,), events)

@@ -3,7 +3,7 @@
 from msgspec import structs
 
 from slurm_tpu.core.fleet.fleet import Fleet
-from slurm_tpu.core.slice import capacity, node_changes, waits, whole_job
+from slurm_tpu.core.slice import ladder, node_changes, waits, whole_job
 from slurm_tpu.core.values import calls
 from slurm_tpu.core.values.cache_state import Phase, Refusal, Requeue
 from slurm_tpu.core.values.cloud import Fault, FaultKind, TpuState
@@ -138,7 +138,7 @@ def _late_fault(view: SliceView) -> Fault | None:
 
 def _fail_late(view: SliceView, fleet: Fleet, fault: Fault) -> Step:
     """Fails the slice and cools its place down, so that the job's next try goes elsewhere."""
-    place = capacity.place_of(view, fleet)
+    place = ladder.place_of(view, fleet)
     cause = f"TPU {view.name} failed to come up after its hosts had booted: {fault.message}"
     refused = Step(
         view.record, events=(event(view, EventKind.REFUSED, fault.message, fault.kind.value),)
@@ -151,7 +151,7 @@ def _fail_late(view: SliceView, fleet: Fleet, fault: Fault) -> Step:
 
 
 def _preempted_early(view: SliceView, fleet: Fleet) -> tuple[PreemptedEarly, ...]:
-    place, record = capacity.place_of(view, fleet), view.record
+    place, record = ladder.place_of(view, fleet), view.record
     early = record.phase is Phase.WAKING or view.now < record.since + _EARLY
     # A rebuilt record does not know when its TPU came up.
     return (PreemptedEarly(place.key),) if place and early and record.asked_at else ()

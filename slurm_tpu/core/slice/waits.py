@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from slurm_tpu.config.model import Timeouts
 from slurm_tpu.core.fleet.fleet import Fleet
-from slurm_tpu.core.slice import capacity
+from slurm_tpu.core.slice import ladder
 from slurm_tpu.core.values import calls
 from slurm_tpu.core.values.cache_state import Phase, SliceRecord
 from slurm_tpu.core.values.states import WaitingOn
@@ -20,7 +20,7 @@ def deadline(on: WaitingOn, view: SliceView, fleet: Fleet) -> float:
     One with no deadline of its own has that of its phase, which Slurm enforces.
     """
     if on is WaitingOn.CAPACITY:
-        found, place = view.cloud_slice, capacity.place_of(view, fleet)
+        found, place = view.cloud_slice, ladder.place_of(view, fleet)
         return found.created_at + place.rung.max_wait + _EXPIRY_SLACK if found and place else 0
     own = _DEADLINES.get(on)
     return own(view) if own else _phase_deadline(view.record, view.timeouts)

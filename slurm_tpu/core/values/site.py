@@ -4,6 +4,8 @@ import hashlib
 
 from msgspec import Struct
 
+from slurm_tpu.config.model import Nodeset
+
 
 class Hook(Struct, frozen=True):
     """A script that Slurm runs on compute nodes."""
@@ -47,6 +49,10 @@ class Site(Struct, frozen=True):
     @property
     def owner(self) -> str:
         return owner_hash(self.cluster_name, self.primary)
+
+    def fits(self, nodeset: Nodeset) -> bool:
+        """Whether Slurm's slices of it have the config's size, as far as is known."""
+        return self.slice_size(nodeset.name) in (None, 1, nodeset.accelerator.hosts)
 
     def slice_size(self, partition: str) -> int | None:
         """The fewest of the partition's nodes that Slurm gives a job. None: not known."""

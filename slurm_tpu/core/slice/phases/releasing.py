@@ -3,7 +3,7 @@
 from msgspec import structs
 
 from slurm_tpu.core.fleet.fleet import Fleet
-from slurm_tpu.core.slice import capacity, node_changes, removal, tracking, whole_job
+from slurm_tpu.core.slice import ladder, node_changes, removal, tracking, whole_job
 from slurm_tpu.core.slice.acquiring import await_earlier_call
 from slurm_tpu.core.slice.failing import fail_if_beyond_repair, fail_if_lost
 from slurm_tpu.core.values import calls
@@ -43,7 +43,7 @@ def replace(view: SliceView, fleet: Fleet, why: str) -> Step:
     """Releases a healthy TPU that the config has outdated, once its turn has come."""
     if not view.may_replace or fleet.stopped_holder(view.name):
         return Step(view.with_record(suspect_since=0).record, note=view.rollout)
-    if view.slice and capacity.place_of(view, fleet):
+    if view.slice and ladder.place_of(view, fleet):
         step = inferred(decide(view, fleet, why))
     else:
         step = orphan(view, fleet, why)

@@ -3,7 +3,7 @@
 from msgspec import structs
 
 from slurm_tpu.core.fleet.fleet import Fleet
-from slurm_tpu.core.slice import acquiring, capacity, node_changes, removal, waits, whole_job
+from slurm_tpu.core.slice import acquiring, ladder, node_changes, removal, waits, whole_job
 from slurm_tpu.core.slice.failing import fail, fail_if_lost, host_trouble, name_conflict
 from slurm_tpu.core.slice.phases import releasing
 from slurm_tpu.core.slice.requeues import fail_wake
@@ -75,7 +75,7 @@ def _out_of_time(view: SliceView) -> str:
 def _granted_too_late(view: SliceView) -> bool:
     record, timeout = view.record, view.timeouts.resume_timeout
     left = record.asked_at + timeout - (record.ready_at or view.now)
-    return record.queued and left < capacity.boot_time(timeout)
+    return record.queued and left < ladder.boot_time(timeout)
 
 
 def _boot_failed(view: SliceView, fleet: Fleet, cause: str, counts: bool = True) -> Step:
@@ -248,7 +248,7 @@ def _dead(view: SliceView, fleet: Fleet, cloud_slice: CloudSlice) -> Step:
 def _coming(view: SliceView, fleet: Fleet, state: TpuState) -> Step:
     if state is not TpuState.PENDING:
         return _booting(view if view.record.reporting else acquiring.coming_up(view, state), fleet)
-    place = capacity.place_of(view, fleet)
+    place = ladder.place_of(view, fleet)
     if place is None:
         return removal.remove(view, fleet, "its capacity entry has left the config")
     if waits.has_run_out(WaitingOn.CAPACITY, view, fleet):
@@ -268,7 +268,7 @@ def _zone_of_others(view: SliceView, fleet: Fleet) -> str:
     record = view.record
     if record.ready_at or not record.ref or not record.call or record.call.verb is not Verb.CREATE:
         return ""
-    zones = capacity.job_zones(view)
+    zones = ladder.job_zones(view)
     return zones[0] if zones and zones[0] != record.ref.zone else ""
 
 

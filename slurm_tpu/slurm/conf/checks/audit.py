@@ -12,7 +12,13 @@ from slurm_tpu.slurm.conf import rendered
 from slurm_tpu.slurm.conf.checks import hazards
 from slurm_tpu.slurm.conf.checks.refusals import refusals
 from slurm_tpu.slurm.conf.findings import ConfFinding
-from slurm_tpu.slurm.conf.render import install, manual_steps, records, suspending, topology
+from slurm_tpu.slurm.conf.render import (
+    install,
+    manual_steps,
+    nodes_and_partitions,
+    suspending,
+    topology,
+)
 from slurm_tpu.slurm.conf.render.files import render
 from slurm_tpu.slurm.conf.render.settings import PROGRAM_KEYS, Setting, cluster_settings
 from slurm_tpu.slurm.conf.site_conf import SiteConf
@@ -163,7 +169,7 @@ def _partition_differences(target: Target, live: Live) -> Iterator[str]:
             continue
         if running.get("Exclusive") == "NODE":  # how the newest releases show it
             running["OverSubscribe"] = "EXCLUSIVE"
-        wanted = {**records.partition_record(target, nodeset), "LLN": "NO"}
+        wanted = {**nodes_and_partitions.partition_record(target, nodeset), "LLN": "NO"}
         for key in _PARTITION_KEYS:
             if key in wanted and key in running and running[key].lower() != wanted[key].lower():
                 yield f"{key}={running[key]} on {nodeset.name}, not {wanted[key]}"

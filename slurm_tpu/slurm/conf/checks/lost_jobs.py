@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from slurm_tpu.slurm import hostlist
-from slurm_tpu.slurm.conf.render import records
+from slurm_tpu.slurm.conf.render import nodes_and_partitions
 from slurm_tpu.slurm.conf.target import Target
 from slurm_tpu.slurm.controller.client import SlurmClient
 
@@ -77,7 +77,7 @@ def _changes(target: Target, live: _LiveNodeset) -> Iterator[_Change]:
         yield _Change(text, nodes=removed, named_nodes=removed)
     if nodeset is None:
         return
-    if _cores(records.node_record(target, nodeset)) != live.cores:
+    if _cores(nodes_and_partitions.node_record(target, nodeset)) != live.cores:
         yield _Change(f"changing the cores of {live.name} aborts the jobs on it", nodes=live.nodes)
     if nodeset.accelerator.hosts != live.min_nodes:
         text = f"resizing the slices of {live.name} leaves none that fits its jobs"

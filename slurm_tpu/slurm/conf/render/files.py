@@ -4,7 +4,7 @@ from slurm_tpu.errors import UsageError
 from slurm_tpu.slurm import hostlist, version
 from slurm_tpu.slurm.conf import rendered
 from slurm_tpu.slurm.conf.checks.refusals import refusals
-from slurm_tpu.slurm.conf.render import gres, guard, prolog, records, topology
+from slurm_tpu.slurm.conf.render import gres, guard, nodes_and_partitions, prolog, topology
 from slurm_tpu.slurm.conf.render.settings import cluster_settings
 from slurm_tpu.slurm.conf.syntax import format_line
 from slurm_tpu.slurm.conf.target import Target
@@ -57,7 +57,7 @@ def _slurm_conf(target: Target) -> list[str]:
         lines += [
             "",
             f"# {nodeset.node_count // accelerator.hosts} x {accelerator.name}",
-            format_line(records.node_record(target, nodeset)),
-            format_line(records.partition_record(target, nodeset)),
+            format_line(nodes_and_partitions.node_record(target, nodeset)),
+            format_line(nodes_and_partitions.partition_record(target, nodeset)),
         ]
     return lines

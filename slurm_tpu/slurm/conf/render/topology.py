@@ -4,7 +4,7 @@ import json
 
 from slurm_tpu.core.values.slices import nodeset_slices
 from slurm_tpu.slurm import hostlist
-from slurm_tpu.slurm.conf.render.records import TOPOLOGY_NAME
+from slurm_tpu.slurm.conf.render.nodes_and_partitions import TOPOLOGY_NAME
 from slurm_tpu.slurm.conf.target import Target, hosts
 
 CATCH_ALL = "slurm-tpu-others"

@@ -100,7 +100,7 @@ def test_a_misspelt_nodeset_is_not_a_success(admin):
     assert "there is no nodeset 'v'" in done.err
 
 
-def test_strangers_are_left_and_ours_are_found_in_any_zone(admin, world):
+def test_foreign_tpus_are_left_and_ours_are_found_in_any_zone(admin, world):
     world.control.plant(PROJECT, ZONE, "lab-v4-0", "v4-8")
     world.control.plant(PROJECT, ZONE, "lab-v4-1", "v4-8", ours("v4", owner="another"))
     world.control.plant(PROJECT, "europe-west4-a", "lab-v4big-0", "v4-8", ours("v4big"))
@@ -110,7 +110,7 @@ def test_strangers_are_left_and_ours_are_found_in_any_zone(admin, world):
     assert world.tpus() == {"lab-v4-0": "READY", "lab-v4-1": "READY"}
 
 
-def test_a_stale_listing_does_not_cost_a_stranger_its_tpu(admin, world):
+def test_a_stale_listing_does_not_cost_another_owner_its_tpu(admin, world):
     idle(world, "v4")
     world.control.inject("stale", "ListNodes", times=None)
     world.control.vanish("lab-v4-0")

@@ -27,7 +27,7 @@ def test_a_dry_run_gives_each_action_with_its_reason_and_writes_nothing(admin, w
     assert job.state == "PENDING"
 
 
-def test_a_stranger_is_a_note_and_no_failure(admin, world):
+def test_a_foreign_tpu_is_a_note_and_no_failure(admin, world):
     world.control.plant(PROJECT, ZONE, "lab-pod-0", "v6e-16")
     done = admin("reconcile")
     assert done.status == 0

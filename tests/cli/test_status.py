@@ -67,7 +67,7 @@ def test_a_lost_tpu(admin, world):
     assert "! lab-pod-0: its nodes are taken to be up, but it has no TPU" in admin("status").out
 
 
-def test_leaks_strays_twins_and_strangers(admin, world):
+def test_leaks_strays_duplicates_and_foreign_tpus(admin, world):
     ours = {labels.CLUSTER: "lab", labels.OWNER: SITE.owner, labels.HOSTS: "1"}
     ours |= {labels.RUNG: "on_demand", labels.NODESET: "v4"}
     world.control.plant(PROJECT, ZONE, "lab-v4-0", "v4-8", ours)

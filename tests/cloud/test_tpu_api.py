@@ -236,6 +236,6 @@ def test_only_an_unset_or_future_state_is_unknown():
     assert unknown == [0, 99]
 
 
-def test_a_strangers_bare_queued_resource_does_not_break_a_listing():
+def test_another_owners_bare_queued_resource_does_not_break_a_listing():
     queued = replies.to_queued(PROJECT, tpu_v2.QueuedResource.pb()(name=NODE_NAME))
     assert (queued.state, queued.labels, queued.fault) == (QueueState.UNKNOWN, {}, None)

@@ -221,7 +221,7 @@ def test_adopt_withdraws_a_request_only_if_it_still_waits(new_world, granted):
     assert (owners, len(world.control.queued())) == ([world.site.owner] * granted, granted)
 
 
-def test_adopt_deletes_a_dead_tpu_and_not_a_strangers_that_has_taken_a_name(new_world):
+def test_adopt_deletes_a_dead_tpu_and_not_another_owners_that_has_taken_a_name(new_world):
     world = new_world(nodeset(spot=True))
     world.start_job()
     world.start_job()

@@ -169,7 +169,7 @@ def test_a_preserved_tpu_is_no_orphan_until_its_nodeset_goes(new_world):
     assert 50 <= world.until(lambda: not world.tpus()) <= 90
 
 
-def test_strangers_are_reported_and_never_touched(world):
+def test_foreign_tpus_are_reported_and_never_touched(world):
     world.control.plant(PROJECT, ZONE, "lab-pod-0", "v6e-16")
     other = {"slurm_tpu_cluster": "lab", "slurm_tpu_nodeset": "pod", "slurm_tpu_owner": "0ther"}
     world.control.plant(PROJECT, OTHER_ZONE, "lab-pod-4", "v6e-16", other)

@@ -188,7 +188,7 @@ def test_an_older_idle_tpu_is_booted_again_as_slurm_would_ignore_it(new_world, e
     assert len(world.calls(method)) == before + 1
 
 
-def test_a_strangers_tpu_of_the_same_name_is_refused_and_left_alone(world):
+def test_another_owners_tpu_of_the_same_name_is_refused_and_left_alone(world):
     world.control.plant(PROJECT, ZONE, "lab-pod-0", "v6e-16", {"slurm_tpu_cluster": "lab"})
     job = world.start_job()
     assert "lab-pod-0 in us-east5-a is not this cluster's" in job.notices[0]

@@ -14,7 +14,7 @@ _PLAIN = {
     SliceState.REPAIRING: "it returns by itself, or is replaced once repair_limit has passed",
     SliceState.LOST: "reconcile takes its nodes down, and a batch job runs again",
     SliceState.LEAKED: "reconcile releases its TPU",
-    SliceState.STRAY: "reconcile releases its TPU once no job is on it",
+    SliceState.UNCONFIGURED: "reconcile releases its TPU once no job is on it",
     SliceState.UNKNOWN: "too little is known to tell",
 }
 
@@ -37,7 +37,7 @@ def _planned(view: SliceView, row: StatusRow, observed: PartialSnapshot) -> str:
     if (
         step
         and step.actions
-        and row.state in (SliceState.LOST, SliceState.LEAKED, SliceState.STRAY)
+        and row.state in (SliceState.LOST, SliceState.LEAKED, SliceState.UNCONFIGURED)
     ):
         return f"reconcile acts in its next pass: {step.why}"
     return forecast.notes.get(view.name, "")

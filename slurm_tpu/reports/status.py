@@ -181,12 +181,14 @@ def _hourly_cost(view: SliceView, rates: Rates) -> float | None:
 
 
 def _leaked_tpus(view: SliceView, state: SliceState) -> int:
-    unwanted = state in (SliceState.LEAKED, SliceState.STRAY) and view.live and not view.occupied
+    unwanted = (
+        state in (SliceState.LEAKED, SliceState.UNCONFIGURED) and view.live and not view.occupied
+    )
     return unwanted + sum(extra.live for extra in view.duplicates)
 
 
 def _disagreements(view: SliceView, observed: PartialSnapshot, state: SliceState) -> Iterator[str]:
-    if state is SliceState.STRAY:
+    if state is SliceState.UNCONFIGURED:
         yield "the config has no such slice"
     elif SLURM not in observed.missing and not view.in_slurm:
         yield f"Slurm lacks some of its nodes; {RENDER_AGAIN}"

@@ -102,14 +102,14 @@ def last_wake(timeline: Sequence[Entry]) -> list[Entry]:
 
 def of_jobs(timeline: Sequence[Entry], jobs: Collection[int]) -> list[Entry]:
     """These jobs' entries, up to each release: events name the last job until the next comes."""
-    story, released = [], False
+    found, released = [], False
     for entry in timeline:
         if entry.event in (EventKind.REQUESTED, EventKind.JOB_STARTED):
             released = False
         if entry.job in jobs and not released:
-            story.append(entry)
+            found.append(entry)
             released = entry.event is EventKind.RELEASED
-    return story
+    return found
 
 
 def has_host(event: Event, node: str) -> bool:

@@ -49,7 +49,8 @@ _STYLES = {
         "yellow",
     ),
     **dict.fromkeys(
-        (SliceState.LOST, SliceState.LEAKED, SliceState.STRAY, SliceState.UNKNOWN), "bold red"
+        (SliceState.LOST, SliceState.LEAKED, SliceState.UNCONFIGURED, SliceState.UNKNOWN),
+        "bold red",
     ),
 }
 

@@ -25,7 +25,7 @@ def state_of(view: SliceView) -> SliceState:
     if view.kept:
         return SliceState.KEPT
     if view.slice is None:
-        return SliceState.STRAY
+        return SliceState.UNCONFIGURED
     if not view.in_slurm:
         return SliceState.LEAKED if view.live else SliceState.UNKNOWN
     phase, hosts = phase_of(view), view.hosts
@@ -42,7 +42,7 @@ def recorded_state_of(view: SliceView) -> SliceState:
     """Its state by the cache and the cloud alone, for when Slurm cannot be read."""
     record = view.record
     if view.slice is None:
-        return SliceState.STRAY
+        return SliceState.UNCONFIGURED
     if record.phase is Phase.ASLEEP and view.live:
         return SliceState.UNKNOWN
     return _state_in(record.phase, view, record.job_running)

@@ -14,7 +14,7 @@ SKEW = 5
 
 
 def rewind(cache_state: CacheState, now: float) -> CacheState:
-    """Moves all times back together if any event lies ahead, or else returns `memory` itself.
+    """Moves all times back together if any event lies ahead, or else returns it unchanged.
 
     Left there, it would hold up every retry and outrank every new request. How long ago it really
     was cannot be known, so it is taken to be just long enough for a retry to be due.

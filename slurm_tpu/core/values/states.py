@@ -19,7 +19,7 @@ class SliceState(str, Enum):
     DRAINED = "drained"  # by an admin, or by Slurm
     LOST = "lost"  # Slurm has it up, and its TPU is not
     LEAKED = "leaked"  # its TPU is up, and Slurm has it powered down
-    STRAY = "stray"  # a TPU of ours that the config has no slice for
+    UNCONFIGURED = "stray"  # a TPU of ours that the config has no slice for
     UNKNOWN = "unknown"
 
 

@@ -4,7 +4,7 @@ import pytest
 from msgspec import structs
 
 from slurm_tpu.core.fleet.stalls import DEADLINE
-from tests.support.world import ZONE
+from tests.support.world import ZONE, nodeset
 
 
 def stalled(world):
@@ -112,3 +112,18 @@ def test_a_job_that_has_its_own_reason_to_wait_is_not_stalled(world, facts):
     world.slurm.pending = lambda: (structs.replace(job, **facts),)
     world.advance(2 * DEADLINE)
     assert stalled(world) == []
+
+
+def test_a_host_returns_whose_reboot_timed_out_after_its_boot_had(new_world):
+    world = new_world(nodeset("one", "v6e-8", 1))
+    world.mute.add("lab-one-0")
+    job = world.slurm.submit("one", 1)
+    world.advance(20)
+    world.slurm.reboot("lab-one-0", reason="new kernel")
+    world.kill_all()
+    world.slurm.on_call = lambda *_: None
+    world.until(lambda: world.host("lab-one-0").reboot_timed_out)
+    world.mute.clear()
+    world.reconciles, world.slurm.on_call = True, world.call
+    world.until(lambda: job.state == "COMPLETED")
+    assert job.restarts == 1

@@ -374,6 +374,7 @@ class History(World):
     def trouble_zone(self, zone, what):
         self.control.set_capacity(zone, 0 if what == "stockout" else None, "spot")
         self.control.set_quota(PROJECT, zone, 0 if what == "quota" else None)
+        self.watch.zone_was_silent |= what == "unreachable"
         self.control.set_unreachable([zone] if what == "unreachable" else [])
 
     @move(2, blow=("preempt", "preempt", "vanish", "repair"), name=SLICES)

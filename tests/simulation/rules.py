@@ -46,7 +46,7 @@ class Watch:
         self.foreign = set()
         self.cache_losses = 0
         self.races = 0
-        self.listing_lied = False
+        self.listing_lied = self.zone_was_silent = False
         self.forced = False  # `destroy --force` is at work
 
     def holdings(self):
@@ -110,10 +110,15 @@ class Watch:
             return
         ref = subject.ref if verb == "create" else subject
         holdings = self.holdings()
-        # With neither a cache nor a true listing, only the ladder's zones can be asked by name.
-        blind = self.cache_losses and self.listing_lied
+        # With neither a cache nor a whole listing, only the ladder's zones can be asked by name.
+        unknowable = self.cache_losses and (self.listing_lied or self.zone_was_silent)
         zones = subject.nodeset.zones if verb == "create" else (ref.zone,)
-        counted = [zone for zone in holdings[ref.name] if zone in zones or not blind]
+        counted = [
+            zone
+            for zone, each in holdings[ref.name].items()
+            if (zone in zones or not unknowable)
+            and _labels(each)["slurm_tpu_owner"] == self._world.site.owner
+        ]
         require(len(counted) <= 1, "a slice has at most one TPU")
         if verb == "create" and ref.zone in holdings[ref.name]:
             self._creates[ref.name] += 1
@@ -142,8 +147,9 @@ class Watch:
         require(listed, "no unlisted rung is used")
 
     def _within_limit(self, order, holdings):
-        # With neither a cache nor a true listing, nothing says what is in use.
-        if order.rung.max_slices is None or (self.cache_losses and self.listing_lied):
+        # With neither a record nor a true listing, nothing says what is in use.
+        unrecorded = self.cache_losses or self._world.former_owners
+        if order.rung.max_slices is None or (unrecorded and self.listing_lied):
             return
         using = [
             name

@@ -45,7 +45,9 @@ def update_drains(view: SliceView, fleet: Fleet) -> Step:
         return step.then(needs_recheck(benched) if left and due else benched)
     if not released:
         return step
-    downed = [host for host in free if host.marked_by_us and host.down and host.asleep]
+    # A reboot that was asked of a host whose boot then timed out can only time out too.
+    timed_out = [h for h in free if h.reboot_timed_out and h.name not in view.record.drained]
+    downed = [h for h in free if (h.marked_by_us or h in timed_out) and h.down and h.asleep]
     actions = (*node_changes.make_available(downed), *node_changes.unmark(free))
     return step.then(_with_event(view, EventKind.RETURNED, "it may take jobs again", actions))
 

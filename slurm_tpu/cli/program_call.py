@@ -13,6 +13,7 @@ from slurm_tpu.config.model import Config, SlurmSettings
 from slurm_tpu.core.slice.phases import unconfigured
 from slurm_tpu.core.values.cache_state import Program, Request
 from slurm_tpu.core.values.slices import all_slices
+from slurm_tpu.core.values.snapshot import SlurmSnapshot
 from slurm_tpu.engine.cache_session import CacheSession
 from slurm_tpu.engine.follow import Follower, ProgramWaiter
 from slurm_tpu.engine.loop import Engine
@@ -132,9 +133,8 @@ def _turn_away(call: ProgramCall) -> list[str]:
         return []
     settings = config.slurm if config else SlurmSettings(controller=(), bin_dir=call.bin_dir)
     slurm = SlurmClient(settings.bin_dir)
-    known = slurm.hosts(names)
-    hosts = [known[name] for name in names if name in known]
-    actions = unconfigured.turn_away(hosts, slurm.jobs(), cause, settings.placeholder_address)
+    known = SlurmSnapshot(slurm.hosts(names), slurm.jobs())
+    actions = unconfigured.turn_away(names, known, cause, settings.placeholder_address)
     for refusal in slurm.apply(actions):
         log.warning("%s", refusal)
     return [f"{hostlist.fold(names)}: {cause}"]

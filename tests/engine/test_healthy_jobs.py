@@ -3,6 +3,8 @@
 import pytest
 from msgspec import structs
 
+from slurm_tpu.core.slice.phases import unconfigured
+from slurm_tpu.core.values.snapshot import SlurmSnapshot
 from slurm_tpu.engine import adoption
 from tests.support.world import BROKEN_IMAGE, PROJECT, ZONE, make_config, nodeset
 
@@ -50,6 +52,19 @@ def test_a_failed_wake_of_that_slice_spares_the_job_too(world, half_cancelled, t
     world.until(lambda: half_cancelled.state == "COMPLETED", limit=1500)
     assert half_cancelled.restarts == 0
     world.until(lambda: not world.tpus() and all(h.asleep for h in world.slurm.hosts().values()))
+
+
+def test_a_wake_of_that_slice_under_a_broken_config_spares_the_job(world, half_cancelled):
+    def resume_with_no_config(_program, hosts):
+        slurm = SlurmSnapshot(world.slurm.hosts(), world.slurm.jobs())
+        world.slurm.apply(unconfigured.turn_away(hosts, slurm, "the config is broken", "0.0.0.0"))
+
+    world.until(lambda: world.host("lab-pod-4").asleep)
+    world.reconciles, world.slurm.on_call = False, resume_with_no_config
+    other = world.slurm.submit("pod", 10)
+    world.advance(30)
+    assert other.notices
+    assert (half_cancelled.state, half_cancelled.restarts) == ("RUNNING", 0)
 
 
 def test_the_job_is_spared_after_slurm_has_forgotten_that_component(world, half_cancelled):

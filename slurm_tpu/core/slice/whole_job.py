@@ -11,6 +11,7 @@ from slurm_tpu.core.fleet.fleet import Fleet
 from slurm_tpu.core.slice import node_changes
 from slurm_tpu.core.values.actions import ChangeJob, JobChange, NodeChange
 from slurm_tpu.core.values.hosts import Host
+from slurm_tpu.core.values.job_index import JobIndex
 from slurm_tpu.core.values.jobs import Job, PendingJob
 from slurm_tpu.core.values.reasons import RELEASING
 from slurm_tpu.core.values.step import Step
@@ -19,20 +20,31 @@ from slurm_tpu.core.values.view import SliceView
 
 def tied_to_other_job(view: SliceView) -> bool:
     """Whether setting its hosts DOWN would hurt a job that has finished with this slice."""
-    here = {job.group for job in view.active_jobs}
-    left = {j.group for j in view.jobs if j.het_leader and j.finished and j.state != "NODE_FAIL"}
-    return any(map(view.snapshot.slurm.index.alive, left - here))
+    return ties_other_job(view.jobs, view.snapshot.slurm.index)
+
+
+def ties_other_job(jobs: Sequence[Job], index: JobIndex) -> bool:
+    """Whether one of some hosts' jobs is the ended component of a job that goes on elsewhere."""
+    here = {job.group for job in jobs if not job.finished}
+    left = {
+        job.group for job in jobs if job.het_leader and job.finished and job.state != "NODE_FAIL"
+    }
+    return any(map(index.alive, left - here))
 
 
 def take_down(view: SliceView, hosts: Sequence[Host], reason: str) -> node_changes.Actions:
     """Gets any job off the hosts and has them powered down, with no harm to a job elsewhere."""
-    if not tied_to_other_job(view):
-        return node_changes.take_down(hosts, reason, view.snapshot.config.slurm.placeholder_address)
-    jobs = [job for job in view.active_jobs if job.state != "COMPLETING"] if hosts else []
+    if tied_to_other_job(view):
+        return vacate(hosts, view.active_jobs, reason)
+    return node_changes.take_down(hosts, reason, view.snapshot.config.slurm.placeholder_address)
+
+
+def vacate(hosts: Sequence[Host], jobs: Sequence[Job], reason: str) -> node_changes.Actions:
+    """Takes hosts down without setting any DOWN. Those that are powering up have to stay so."""
     up = [host for host in hosts if not host.waking and "powering_up" not in host.flags]
     down = [host for host in up if host.down and not host.power_down_pending]
     return (
-        *map(_evict, jobs),
+        *(_evict(job) for job in jobs if hosts and job.state != "COMPLETING"),
         *node_changes.change(NodeChange.POWER_DOWN, down),
         *node_changes.retire((host for host in up if not host.down), reason),
     )

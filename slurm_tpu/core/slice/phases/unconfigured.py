@@ -6,7 +6,7 @@ from msgspec import structs
 
 from slurm_tpu.core.fleet import rollouts
 from slurm_tpu.core.fleet.fleet import Fleet
-from slurm_tpu.core.slice import node_changes, removal, tracking
+from slurm_tpu.core.slice import node_changes, removal, tracking, whole_job
 from slurm_tpu.core.slice.failing import fail
 from slurm_tpu.core.slice.phases import releasing
 from slurm_tpu.core.values import calls
@@ -15,6 +15,7 @@ from slurm_tpu.core.values.cache_state import Phase, Program, SliceRecord
 from slurm_tpu.core.values.hosts import Host
 from slurm_tpu.core.values.jobs import Job
 from slurm_tpu.core.values.reasons import RENDER_AGAIN, our_reason
+from slurm_tpu.core.values.snapshot import SlurmSnapshot
 from slurm_tpu.core.values.states import Failure
 from slurm_tpu.core.values.step import Step, inferred, needs_recheck
 from slurm_tpu.core.values.view import SliceView
@@ -64,17 +65,23 @@ def why_turn_away(program: Program, has_config: bool, config_error: str) -> str:
 
 
 def turn_away(
-    hosts: Sequence[Host], jobs: Iterable[Job], cause: str, placeholder_address: str
+    names: Sequence[str], slurm: SlurmSnapshot, cause: str, placeholder_address: str
 ) -> node_changes.Actions:
     """Fails the wake of nodes that no slice has, or else drains them with the cause."""
-    failed = [host for host in hosts if host.waking or (host.asleep and host.broken)]
-    names = {host.name for host in failed}
-    others = [host for host in hosts if host.name not in names and not host.marked_by_admin]
-    waiting = [job for job in jobs if job.waiting and names.intersection(job.hosts)]
+    index, reason = slurm.index, our_reason(cause)
+    hosts = [slurm.hosts[name] for name in names if name in slurm.hosts]
+    failed = dict.fromkeys(host for host in hosts if host.waking or (host.asleep and host.broken))
+    tied = [h for h in failed if whole_job.ties_other_job(index.on_hosts([h.name]), index)]
+    others = [host for host in hosts if host not in failed and not host.marked_by_admin]
+
+    def waiting_on(some: Iterable[Host]) -> list[Job]:
+        return [job for job in index.on_hosts(host.name for host in some) if job.waiting]
+
     return (
-        *node_changes.tell(waiting, cause),
-        *node_changes.take_down(failed, our_reason(cause), placeholder_address),
-        *node_changes.change(NodeChange.DRAIN, others, our_reason(cause)),
+        *node_changes.tell(waiting_on(failed), cause),
+        *whole_job.vacate(tied, waiting_on(tied), reason),
+        *node_changes.take_down([h for h in failed if h not in tied], reason, placeholder_address),
+        *node_changes.change(NodeChange.DRAIN, others, reason),
     )
 
 

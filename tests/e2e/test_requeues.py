@@ -68,6 +68,20 @@ def test_a_job_of_two_slices_runs_again_when_one_is_preempted(sandbox):
     every_slice_runs_a_job(sandbox)
 
 
+def test_a_job_finds_its_hosts_though_slurmctld_restarted_while_they_booted(sandbox):
+    """Before 23.11 a restart makes Slurm forget to tell a booting job its nodes' addresses."""
+    sandbox.run("scontrol", "update", f"nodename={SLICES[0]}", "state=power_down_force")
+    until(lambda: "lab-pod-0" not in tpus(sandbox, "pod"), "the slice to be released")
+    job = sbatch(sandbox, "srun hostname", "-p", "pod", "-w", SLICES[0])
+    until(lambda: "lab-pod-0" in tpus(sandbox, "pod"), "its TPU")
+    assert job_field(sandbox, job, "State") == "CONFIGURING"
+    sandbox.run("slurm-tpu", "sandbox", "--restart-slurmctld")
+    sandbox.run("slurm-tpu", "reconcile", user="slurm")
+    until(lambda: job_field(sandbox, job, "State") in {"COMPLETED", "FAILED"}, "the job to end")
+    assert job_field(sandbox, job, "State") == "COMPLETED"
+    scenes.await_programs(sandbox)
+
+
 def test_a_job_is_spared_when_the_slice_of_its_cancelled_component_is_preempted(sandbox):
     job = submit_two_slices(sandbox)
     await_run(sandbox, job)

@@ -10,7 +10,7 @@ from pathlib import Path
 from slurm_tpu.sandbox import network, rehearsal
 from slurm_tpu.sandbox.cluster import BASE_CONF, Cluster
 from slurm_tpu.sandbox.machines import METADATA_PORT
-from slurm_tpu.sandbox.namespace import await_daemon
+from slurm_tpu.sandbox.namespace import SandboxError, await_daemon
 from slurm_tpu.sandbox.sandbox import OutsideControl
 from tests.soak.config import ConfigFile
 
@@ -72,6 +72,8 @@ class SoakCluster(Cluster):
         """Run a Slurm command, but not during a restart. A refusal is noted, and gives None."""
         with self._slurmctld_up:
             result = self.run(*command, user=user, check=False)
+            if status := self._slurmctld.poll():
+                raise SandboxError(f"slurmctld exited with status {status}")
         if result.returncode:
             self.note(f"refused: {' '.join(map(str, command))}: {result.stderr.strip()}")
             return None

@@ -1,7 +1,7 @@
 #!/bin/bash
 # One boot of a TPU's host: munged, a configless slurmd, and the worker's boot reports.
 set -u
-node=$1 worker=$2 controller=$3 metadata_server=$4 munge_key=$5 pull_error=$6
+node=$1 worker=$2 controller=$3 metadata_server=$4 munge_key=$5 names=$6 pull_error=$7
 
 report() {
     local body="{\"worker\": $worker, \"at\": $EPOCHSECONDS, \"stage\": \"$1\", \"error\": \"$2\"}"
@@ -30,6 +30,7 @@ report pull "$pull_error"
 for folder in /etc/slurm /var/spool /run; do
     mount -t tmpfs -o mode=755 tmpfs $folder
 done
+mount --bind "$names" /etc/hosts
 mkdir /run/slurm /run/munge
 munged --force --key-file="$munge_key" --seed-file=/run/munge/seed --pid-file=/run/munge/pid \
     --log-file=/run/munge/log

@@ -17,6 +17,8 @@ class Hosts:
     def __init__(self, cluster_folder):
         self._log_folder = Path(cluster_folder, "log")
         self._munge_key = Path(cluster_folder, "munge.key")
+        self._names_file = Path(cluster_folder, "node-names")
+        self._addresses = {}
         self._running = {}
 
     def boot(self, host):
@@ -24,11 +26,12 @@ class Hosts:
         node = f"{prefix}-{int(first) + host.worker}"
         image = settings.parse(host.metadata[settings.SETTINGS_KEY]).image
         pull_error = f"manifest for {image} not found" if image == MISSING_IMAGE else ""
+        self._publish(node, host.address)
         machine = self._running[host.id] = Namespace(CommandRunner(), host.hostname)
         network.plug_in(CommandRunner(), machine, host.address)
         machine.spawn(
             *("bash", _BOOT_SCRIPT, node, host.worker, CONTROLLER, _METADATA_SERVER),
-            *(self._munge_key, pull_error),
+            *(self._munge_key, self._names_file, pull_error),
             log=self._log_folder / f"host-{node}.log",
         )
 
@@ -38,3 +41,9 @@ class Hosts:
 
     def discard(self, host):
         """Nothing to do, as these hosts have no disk."""
+
+    def _publish(self, node, address):
+        """Lets a job look up its nodes by name, as it can on a worker."""
+        self._addresses[node] = address
+        lines = "".join(f"{address} {node}\n" for node, address in self._addresses.items())
+        self._names_file.write_text(Path("/etc/hosts").read_text() + lines)

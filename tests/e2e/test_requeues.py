@@ -75,7 +75,8 @@ def test_a_job_finds_its_hosts_though_slurmctld_restarted_while_they_booted(sand
     job = sbatch(sandbox, "srun hostname", "-p", "pod", "-w", SLICES[0])
     until(lambda: "lab-pod-0" in tpus(sandbox, "pod"), "its TPU")
     assert job_field(sandbox, job, "State") == "CONFIGURING"
-    sandbox.run("slurm-tpu", "sandbox", "--restart-slurmctld")
+    sandbox.stop_slurmctld()
+    sandbox.start_slurmctld()
     sandbox.run("slurm-tpu", "reconcile", user="slurm")
     until(lambda: job_field(sandbox, job, "State") in {"COMPLETED", "FAILED"}, "the job to end")
     assert job_field(sandbox, job, "State") == "COMPLETED"

@@ -11,7 +11,7 @@ from bench.table import Line, Pace, Result, Row, Sample, Scale, Setting, Trial, 
 from slurm_tpu.config.load import parse_config
 from slurm_tpu.core.plan import plan
 from slurm_tpu.core.values.cache_state import CacheState
-from slurm_tpu.core.values.cloud import EVERY_ZONE, Fault, FaultKind
+from slurm_tpu.core.values.cloud import Fault, FaultKind, Location
 from slurm_tpu.core.values.hosts import Host
 from slurm_tpu.core.values.jobs import Job
 from slurm_tpu.core.values.site import Site
@@ -41,7 +41,7 @@ def _waking_job(size: int) -> Snapshot:
         Job(number, "CONFIGURING", "ada", "", each.hosts, _NOW, het_leader=1, het_size=size)
         for number, each in enumerate(slices.values(), start=1)
     )
-    listed = frozenset((project, EVERY_ZONE) for project in config.projects)
+    listed = frozenset(map(Location, config.projects))
     cloud = CloudSnapshot(listed=listed, rechecked=frozenset(slices))
     site, slurm = Site("lab", "ctl", "slurm", 1, (24, 11)), SlurmSnapshot(hosts, jobs, ())
     return Snapshot(_NOW, 0, config, slices, site, slurm, cloud, CacheState())

@@ -4,9 +4,11 @@ import time
 from collections.abc import Callable
 
 from slurm_tpu.cli.folders import shared_folder
-from slurm_tpu.cloud.connect import connect
+from slurm_tpu.cloud.backend import Backends
+from slurm_tpu.cloud.compute.backend import ComputeBackend
+from slurm_tpu.cloud.connect import connect, connect_compute
 from slurm_tpu.cloud.tpu.backend import TpuBackend
-from slurm_tpu.config.model import Config
+from slurm_tpu.config.model import Api, Config, Endpoints
 from slurm_tpu.core.values.site import Site
 from slurm_tpu.engine.cache_session import CacheSession
 from slurm_tpu.engine.loop import Engine, EngineSettings
@@ -24,10 +26,17 @@ from slurm_tpu.state.ledger import Ledger
 _SITE_LIFE = 10
 
 
+def real_backends(endpoints: Endpoints) -> Backends:
+    return {
+        Api.TPU: TpuBackend(connect(endpoints)),
+        Api.COMPUTE: ComputeBackend(connect_compute(endpoints)),
+    }
+
+
 def real_ports(config: Config) -> Ports:
     folder = shared_folder(config.state_dir)
     return Ports(
-        cloud=TpuBackend(connect(config.endpoints)),
+        cloud=real_backends(config.endpoints),
         slurm=SlurmClient(config.slurm.bin_dir),
         cache=Cache(folder),
         claims=Claims(folder),

@@ -1,15 +1,19 @@
 """What the engine needs of a cloud. It deals in slices, whatever an API builds them of."""
 
+from collections.abc import Mapping
 from typing import Protocol
 
+from slurm_tpu.config.model import Api
 from slurm_tpu.core.values.cloud import (
     BootReport,
     CloudSlice,
     Fault,
+    FaultKind,
     Listing,
     Operation,
     Order,
     Ref,
+    UnusedResource,
 )
 from slurm_tpu.errors import Error
 
@@ -18,6 +22,10 @@ class CloudError(Error):
     def __init__(self, fault: Fault) -> None:
         super().__init__(fault.message)
         self.fault = fault
+
+
+def is_transient(error: BaseException) -> bool:
+    return isinstance(error, CloudError) and error.fault.kind is FaultKind.TRANSIENT
 
 
 class SliceBackend(Protocol):
@@ -36,6 +44,9 @@ class SliceBackend(Protocol):
 
     def get_slice(self, ref: Ref, queued: bool = True) -> CloudSlice | None: ...
 
+    def addresses(self, found: CloudSlice) -> tuple[str, ...]:
+        """Its addresses in Slurm's order, which a listing may leave out. Empty until known."""
+
     def get_operation(self, name: str) -> Operation: ...
 
     def create(self, order: Order) -> str: ...
@@ -50,5 +61,14 @@ class SliceBackend(Protocol):
     def relabel(self, ref: Ref, labels: dict[str, str]) -> str:
         """Replace all of the slice's labels."""
 
-    def boot_reports(self, ref: Ref) -> tuple[BootReport, ...]:
+    def boot_reports(self, found: CloudSlice) -> tuple[BootReport, ...]:
         """The well-formed reports, at most one a worker. One try, with no retries."""
+
+    def list_unused(self, project: str) -> tuple[UnusedResource, ...]:
+        """What any slurm-tpu has made for its slices to share, and none of them uses."""
+
+    def delete_unused(self, unused: UnusedResource) -> str:
+        """Google refuses this if a slice has come to use it."""
+
+
+Backends = Mapping[Api, SliceBackend]

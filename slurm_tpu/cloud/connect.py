@@ -1,8 +1,9 @@
-"""Creates the API client. Google's takes most of a second to import, so it is imported late."""
+"""Creates the API clients. Google's takes most of a second to import, so it is imported late."""
 
 import gc
 import os
 
+from slurm_tpu.cloud.compute.api import ComputeApi
 from slurm_tpu.cloud.tpu.calls import TpuCalls
 from slurm_tpu.config.model import Endpoints
 
@@ -22,3 +23,10 @@ def connect(endpoints: Endpoints) -> TpuCalls:
         gc.freeze()
         gc.enable()
     return TpuApi(endpoints)
+
+
+def connect_compute(endpoints: Endpoints) -> ComputeApi:
+    """The same for Compute Engine."""
+    from slurm_tpu.cloud.compute.https import Https
+
+    return ComputeApi(Https(endpoints))

@@ -6,7 +6,7 @@ import re
 from msgspec import Struct
 from msgspec.structs import replace
 
-from slurm_tpu.config.model import Accelerator
+from slurm_tpu.config.model import Accelerator, Api
 from slurm_tpu.config.problems import Invalid, quoted
 
 
@@ -16,14 +16,16 @@ class HostShape(Struct, frozen=True):
     chips: int
     cpus: int
     memory_mb: int
+    machine_type: str = ""  # on Compute Engine
 
 
 class Generation(Struct, frozen=True):
-    runtime: str
+    runtime: str  # on the TPU API; empty if that does not serve it
     cores_per_chip: int  # what the number in a type's name counts
     hosts: tuple[HostShape, ...]  # the first builds pods; the others stand alone
     topologies: tuple[str, ...]
     max_chips: int = 0  # of slices built from whole 4x4x4 cubes
+    image_family: str = ""  # on Compute Engine; empty if that does not serve it
 
 
 _UBUNTU = "tpu-ubuntu2204-base"
@@ -36,7 +38,15 @@ _SOLID = (
 )
 _V5E_HOSTS = (HostShape(4, 112, 172_800), HostShape(1, 24, 43_200), HostShape(8, 224, 345_600))
 # Sources give a v6e-8 either 180 or 360 CPUs. Only the lower is safe to declare.
-_V6E_HOSTS = (HostShape(4, 180, 648_000), HostShape(1, 44, 158_400), HostShape(8, 180, 1_296_000))
+_V6E_HOSTS = (
+    HostShape(4, 180, 648_000, "ct6e-standard-4t"),
+    HostShape(1, 44, 158_400, "ct6e-standard-1t"),
+    HostShape(8, 180, 1_296_000, "ct6e-standard-8t"),
+)
+_V5P_HOSTS = (HostShape(4, 208, 403_200, "ct5p-hightpu-4t"),)
+_TPU7X_HOSTS = (HostShape(4, 224, 864_000, "tpu7x-standard-4t"),)
+_UBUNTU_2204 = "ubuntu-accel-2204-amd64-tpu-v5e-v5p-v6e"
+_UBUNTU_2404 = "ubuntu-accel-2404-amd64-tpu-tpu7x"
 _UNKNOWN_HOST = HostShape(4, 24, 43_200)  # no TPU host has fewer CPUs or less memory
 
 GENERATIONS = {
@@ -44,17 +54,17 @@ GENERATIONS = {
     "v3": Generation(_UBUNTU, 2, (HostShape(4, 96, 307_200),), _V3),
     "v4": Generation(_UBUNTU, 2, (HostShape(4, 240, 400_000),), _SOLID, 4096),
     "v5litepod": Generation("v2-alpha-tpuv5-lite", 1, _V5E_HOSTS, _FLAT),
-    "v5p": Generation(
-        "v2-alpha-tpuv5", 2, (HostShape(4, 208, 403_200),), (*_SOLID, "16x16x24"), 6144
-    ),
-    "v6e": Generation("v2-alpha-tpuv6e", 1, _V6E_HOSTS, _FLAT),
+    "v5p": Generation("v2-alpha-tpuv5", 2, _V5P_HOSTS, (*_SOLID, "16x16x24"), 6144, _UBUNTU_2204),
+    "v6e": Generation("v2-alpha-tpuv6e", 1, _V6E_HOSTS, _FLAT, image_family=_UBUNTU_2204),
+    "tpu7x": Generation("", 2, _TPU7X_HOSTS, _SOLID, 9216, _UBUNTU_2404),
 }
+OTHER_NAMES = {"v5e": "v5litepod", "v7x": "tpu7x"}
 
 
 def generation_name(text: str) -> str:
     """A generation as the API spells it: V5LITE_POD and v5e are v5litepod."""
     name = text.lower().replace("_", "")
-    return "v5litepod" if name == "v5e" else name
+    return OTHER_NAMES.get(name, name)
 
 
 def type_name(text: str) -> str:
@@ -87,6 +97,40 @@ def from_topology(version: str, topology: str) -> Accelerator:
     return replace(_slice_of(version, _chips(topology), upright), by_topology=True)
 
 
+def apis_serving(accelerator: Accelerator) -> tuple[Api, ...]:
+    """The default comes first. Only the TPU API can be asked for a type that we do not know."""
+    generation = GENERATIONS.get(accelerator.generation)
+    if generation is None:
+        return (Api.TPU,)
+    serves = {Api.TPU: generation.runtime, Api.COMPUTE: generation.image_family}
+    return tuple(api for api in Api if serves[api])
+
+
+def machine_type(accelerator: Accelerator) -> str:
+    """Its hosts' type on Compute Engine, which must serve it."""
+    hosts = GENERATIONS[accelerator.generation].hosts
+    return next(host.machine_type for host in hosts if host.chips == accelerator.chips_per_host)
+
+
+def from_machine_type(name: str, topology: str = "") -> Accelerator | None:
+    """A slice of such machines, or None if they have no TPU that we know. Raises Invalid."""
+    for prefix, generation in GENERATIONS.items():
+        for host in (host for host in generation.hosts if name and host.machine_type == name):
+            if not topology:
+                return find(f"{prefix}-{host.chips * generation.cores_per_chip}")
+            found = from_topology(prefix, topology)
+            return found if found.chips_per_host == host.chips else on_pod_hosts(found)
+    return None
+
+
+def on_pod_hosts(accelerator: Accelerator) -> Accelerator:
+    """The same chips on the hosts that pods have. Compute Engine offers a v6e-8 so, as two."""
+    host = GENERATIONS[accelerator.generation].hosts[0]
+    if accelerator.chips <= host.chips:
+        return accelerator
+    return _built(accelerator.name, accelerator.topology, accelerator.chips // host.chips, host)
+
+
 def unlisted(name: str, hosts: int) -> Accelerator:
     """An accelerator of a type newer than this table, with the host count that the admin gave."""
     prefix = name.partition("-")[0]
@@ -96,8 +140,6 @@ def unlisted(name: str, hosts: int) -> Accelerator:
 
 def unknown_type(name: str) -> Invalid:
     prefix = name.partition("-")[0]
-    if "7x" in prefix:
-        return Invalid(f"the Cloud TPU API does not serve {name}", "use v6e or an earlier type")
     if prefix in GENERATIONS:
         cores = GENERATIONS[prefix].cores_per_chip
         sizes = (f"{prefix}-{_chips(shape) * cores}" for shape in GENERATIONS[prefix].topologies)

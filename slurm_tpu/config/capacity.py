@@ -3,8 +3,8 @@
 from msgspec import Struct
 from msgspec.structs import replace
 
-from slurm_tpu.config import resources
-from slurm_tpu.config.model import Reservation, Rung, Tier
+from slurm_tpu.config import accelerators, apis, resources
+from slurm_tpu.config.model import Accelerator, Api, Reservation, Rung, Tier
 from slurm_tpu.config.scalars import duration_text
 from slurm_tpu.config.shapes import Section
 
@@ -28,6 +28,8 @@ class Home(Struct, frozen=True):
     has_disks: bool
     has_subnetwork: bool
     resume_timeout: int
+    accelerator: Accelerator = accelerators.unlisted("", hosts=1)
+    api: Api = Api.TPU
 
     @property
     def zones(self) -> tuple[str, ...]:
@@ -71,8 +73,12 @@ def _written_rungs(nodeset: Section, home: Home) -> tuple[Rung, ...]:
     if nodeset.get("reservation") and nodeset.get("reserved") is False:
         nodeset.refuse("reserved", "is false, but a reservation is named", "remove one")
     reservation = _reservation(nodeset, home.project, home.zones)
-    queued = reservation is not None
-    return (Rung(kind=kinds[0], zones=home.zones, reservation=reservation, queued=queued),)
+    queued = reservation is not None and home.api is Api.TPU
+    rung = Rung(
+        kind=kinds[0], zones=home.zones, reservation=reservation, queued=queued, api=home.api
+    )
+    apis.check_rung(nodeset, rung, home.accelerator.hosts)
+    return (rung,)
 
 
 def _rung(section: Section, home: Home) -> Rung:
@@ -86,15 +92,19 @@ def _rung(section: Section, home: Home) -> Rung:
     reservation = _reservation(section, home.project, zones)
     if kind is Tier.RESERVATION and section.get("calendar") and _names_none(section, reservation):
         section.refuse("calendar", "needs the reservation's name", "set reservation: NAME")
-    max_wait = _max_wait(section, kind, home)
-    return Rung(
+    api = apis.chosen(section, home.accelerator, home.api)
+    max_wait = _max_wait(section, kind, api, home)
+    rung = Rung(
         kind=kind,
         zones=zones,
         reservation=reservation,
-        queued=max_wait > 0 or reservation is not None,
+        queued=max_wait > 0 or (reservation is not None and api is Api.TPU),
         max_wait=max_wait,
+        api=api,
         **section.pick("max_slices", "max_run_duration", "calendar"),
     )
+    apis.check_rung(section, rung, home.accelerator.hosts)
+    return rung
 
 
 def _reservation(section: Section, project: str, zones: tuple[str, ...]) -> Reservation | None:
@@ -121,10 +131,10 @@ def _zones(section: Section, home: Home) -> tuple[str, ...]:
     return zones
 
 
-def _max_wait(section: Section, kind: Tier, home: Home) -> int:
+def _max_wait(section: Section, kind: Tier, api: Api, home: Home) -> int:
     """Seconds in the queue. 0 if the rung does not queue, or takes `_reservation_wait`."""
     queued = section.get("queued")
-    must_queue = kind is Tier.FLEX_START or section.written("reservation")
+    must_queue = kind is Tier.FLEX_START or (section.written("reservation") and api is Api.TPU)
     if queued and kind is Tier.PREEMPTIBLE:
         section.refuse("queued", "the API cannot queue for preemptible TPUs", "use kind: spot")
     if queued is False and must_queue:

@@ -40,6 +40,7 @@ def _disk_mount(text: str) -> str:
 
 
 _KIND = choice(*(tier.value for tier in model.Tier), also={"reserved": "reservation"})
+_API = choice(*(api.value for api in model.Api))
 _ENV = MapOf(names.env_key, ONE_LINE)
 _COMMAND = ListOf(VERBATIM, split=words)
 _SCOPES = ListOf(names.SCOPE, split=commas)
@@ -70,6 +71,7 @@ RUNG = KeyedMapping(
         "max_wait": Key(duration(), "How long to wait in the queue"),
         "max_run_duration": Key(duration(60, 7 * 86400), "How long a flex_start slice lives"),
         "calendar": Key(FLAG, "The named reservation is a calendar-mode one"),
+        "api": Key(_API, "The API to ask, if not the nodeset's"),
     },
     shorthand=lambda text: {"kind": text},
 )
@@ -156,7 +158,7 @@ NETWORK_STORAGE = ListOf(
     )
 )
 
-GENERATION = Scalar(choice(*accelerators.GENERATIONS, also={"v5e": "v5litepod"}).parse)
+GENERATION = Scalar(choice(*accelerators.GENERATIONS, also=accelerators.OTHER_NAMES).parse)
 TOPOLOGY = matching(r"[1-9][0-9]{0,3}(x[1-9][0-9]{0,3}){1,2}", "AxB or AxBxC", lower=True)
 ACCELERATOR_CONFIG = KeyedMapping(
     {
@@ -187,6 +189,9 @@ NODESET = KeyedMapping(
         ),
         "accelerator_config": Key(ACCELERATOR_CONFIG, "The TPU by generation and topology"),
         "hosts_per_slice": Key(count(1, 4096), "The hosts of a type that is not known yet"),
+        "api": Key(_API, "Which API to ask: tpu, where it serves the type, or compute"),
+        "boot_image": Key(TEXT, "On Compute Engine, the hosts' image; by default, Google's"),
+        "boot_disk_gb": Key(count(10, 65_536), "On Compute Engine, the size of each boot disk"),
         "runtime_version": Key(names.VERSION, "The TPU VM image; by default, the generation's"),
         "tf_version": Key(names.VERSION, "Picks a TensorFlow runtime and SchedMD's image"),
         "docker_image": Key(names.IMAGE, "The image that slurmd and jobs run in"),

@@ -4,9 +4,18 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from slurm_tpu.config import keys, resources, storage
+from slurm_tpu.config import apis, keys, resources, storage
 from slurm_tpu.config.document import parse_document, read_file
-from slurm_tpu.config.model import Auth, Config, Endpoints, Limits, Nodeset, SlurmSettings, Timeouts
+from slurm_tpu.config.model import (
+    Api,
+    Auth,
+    Config,
+    Endpoints,
+    Limits,
+    Nodeset,
+    SlurmSettings,
+    Timeouts,
+)
 from slurm_tpu.config.nodeset import Inherited, resolve_nodeset
 from slurm_tpu.config.problems import ProblemList
 from slurm_tpu.config.shapes import Position, Section
@@ -38,12 +47,13 @@ def _config(top: Section) -> Config:
     storage.refuse_collisions(shares, {})
     project = top.get("project_id", "") if top.written("project_id") else None
     prices = top.section("prices").values
+    nodesets = _nodesets(top, Inherited(project, timeouts, controller, tuple(shares.values())))
     return Config(
         cluster_name=top.get("cluster_name", ""),
         slurm=slurm,
         auth=_auth(top),
-        nodesets=_nodesets(top, Inherited(project, timeouts, controller, tuple(shares.values()))),
-        endpoints=_endpoints(top.section("endpoints")),
+        nodesets=nodesets,
+        endpoints=_endpoints(top.section("endpoints"), nodesets),
         timeouts=timeouts,
         limits=Limits(**top.section("limits").values),
         prices={generation: tiers.values for generation, tiers in prices.items()},
@@ -71,9 +81,11 @@ def _auth(top: Section) -> Auth:
     return Auth(**secrets, **section.pick("munge_key_file", "slurm_key_file"))
 
 
-def _endpoints(section: Section) -> Endpoints:
-    if section.get("insecure") and not section.written("tpu_grpc"):
-        section.refuse("insecure", "Google's API needs TLS and credentials", "set tpu_grpc too")
+def _endpoints(section: Section, nodesets: tuple[Nodeset, ...]) -> Endpoints:
+    computes = any(Api.COMPUTE in nodeset.apis for nodeset in nodesets)
+    for key in ("tpu_grpc", "compute") if computes else ("tpu_grpc",):
+        if section.get("insecure") and not section.written(key):
+            section.refuse("insecure", "Google's API needs TLS and credentials", f"set {key} too")
     urls = {
         key: url.rstrip("/")
         for key, url in section.pick("tpu_rest", "compute", "secret_manager").items()
@@ -113,8 +125,6 @@ def _check_names(cluster_name: str, nodesets: dict[Section, Nodeset]) -> None:
             )
             section.refuse("nodeset_name", cause, "rename one")
         longest = len(f"{cluster_name}-{nodeset.name}-{max(nodeset.node_count - 1, 0)}")
-        if longest > MAX_TPU_ID:
-            cause = (
-                f"node names would reach {longest} characters, and a TPU's id takes {MAX_TPU_ID}"
-            )
+        if longest > (limit := apis.longest_name(nodeset, MAX_TPU_ID)):
+            cause = f"node names would reach {longest} characters, and a TPU's id takes {limit}"
             section.refuse("nodeset_name", cause, "shorten it or cluster_name")

@@ -11,7 +11,9 @@ class Value(Struct, frozen=True, kw_only=True, omit_defaults=True):
 
 class Accelerator(Value, frozen=True, kw_only=True):
     name: str  # as the API spells it: v6e-16, v5litepod-4
-    generation: str  # v2, v3, v4, v5litepod, v5p, v6e, or the prefix of a type we do not know
+    generation: (
+        str  # v2, v3, v4, v5litepod, v5p, v6e, tpu7x, or the prefix of a type we do not know
+    )
     topology: str  # empty when unknown
     hosts: int
     chips_per_host: int
@@ -22,6 +24,13 @@ class Accelerator(Value, frozen=True, kw_only=True):
     @property
     def chips(self) -> int:
         return self.hosts * self.chips_per_host
+
+
+class Api(str, Enum):
+    """Which of Google's APIs a TPU is asked of. Each has its own quotas."""
+
+    TPU = "tpu"
+    COMPUTE = "compute"
 
 
 class Tier(str, Enum):
@@ -42,6 +51,7 @@ class Egress(str, Enum):
 class Reservation(Value, frozen=True, kw_only=True):
     project: str  # the owner's
     name: str
+    block: str = ""  # reservationBlocks/B[/reservationSubBlocks/S]; Compute Engine only
 
 
 class Rung(Value, frozen=True, kw_only=True):
@@ -51,10 +61,11 @@ class Rung(Value, frozen=True, kw_only=True):
     zones: tuple[str, ...]
     max_slices: int | None = None
     reservation: Reservation | None = None  # None on a reservation rung: any that matches
-    queued: bool = False  # goes through a queued resource, by choice or because the API needs it
+    queued: bool = False  # waits for capacity, by choice or because the API needs it
     max_wait: int = 0  # seconds in the queue; positive whenever queued
     max_run_duration: int = 0  # seconds; flex_start only
     calendar: bool = False  # the named reservation is a calendar-mode one
+    api: Api = Api.TPU
 
 
 class Timeouts(Value, frozen=True, kw_only=True):
@@ -154,6 +165,8 @@ class Nodeset(Value, frozen=True, kw_only=True):
     preemption_signal: str = ""  # without SIG: USR1, TERM
     timeouts: Timeouts = Timeouts()
     keep_failed: int = 0  # seconds for which a TPU that failed to boot is left up
+    boot_image: str = ""  # projects/P/global/images/[family/]NAME; empty: Google's
+    boot_disk_gb: int = 0  # 0: the default size
 
     @property
     def node_count(self) -> int:
@@ -163,6 +176,15 @@ class Nodeset(Value, frozen=True, kw_only=True):
     def zones(self) -> tuple[str, ...]:
         """Every zone on the ladder, in the order first tried."""
         return tuple(dict.fromkeys(zone for rung in self.capacity for zone in rung.zones))
+
+    @property
+    def apis(self) -> frozenset[Api]:
+        return frozenset(rung.api for rung in self.capacity)
+
+    def zones_on(self, api: Api) -> tuple[str, ...]:
+        """The zones in which the ladder asks that API."""
+        rungs = (rung for rung in self.capacity if rung.api is api)
+        return tuple(dict.fromkeys(zone for rung in rungs for zone in rung.zones))
 
     @property
     def tpu_service(self) -> Service | None:
@@ -235,3 +257,10 @@ class Config(Value, frozen=True, kw_only=True):
     def projects(self) -> tuple[str, ...]:
         named = (self.project_id, *(nodeset.project_id for nodeset in self.nodesets))
         return tuple(dict.fromkeys(filter(None, named)))
+
+    def projects_on(self, api: Api) -> tuple[str, ...]:
+        """The projects that use that API. One that has no nodeset counts for the TPU API."""
+        users = {each.project_id for each in self.nodesets if api in each.apis}
+        if api is Api.TPU:
+            users |= {self.project_id} - {each.project_id for each in self.nodesets}
+        return tuple(project for project in self.projects if project in users)

@@ -9,9 +9,18 @@ from typing import Any
 from msgspec import Struct
 from msgspec.structs import replace
 
-from slurm_tpu.config import accelerators, capacity, containers, resources, slurm_options, storage
+from slurm_tpu.config import (
+    accelerators,
+    apis,
+    capacity,
+    containers,
+    resources,
+    slurm_options,
+    storage,
+)
 from slurm_tpu.config.model import (
     Accelerator,
+    Api,
     DataDisk,
     Egress,
     NetworkStorage,
@@ -45,7 +54,13 @@ def resolve_nodeset(section: Section, top: Inherited) -> tuple[Nodeset, dict[Sec
     timeouts = replace(top.timeouts, **section.section("timeouts").values)
     disks = storage.data_disks(section, project, zone)
     home = capacity.Home(
-        project, zone, bool(disks), section.written("subnetwork"), timeouts.resume_timeout
+        project=project,
+        zone=zone,
+        has_disks=bool(disks),
+        has_subnetwork=section.written("subnetwork"),
+        resume_timeout=timeouts.resume_timeout,
+        accelerator=accelerator,
+        api=apis.chosen(section, accelerator),
     )
     ladder = capacity.ladder(section, home)
     runs = [rung.max_run_duration for rung in ladder if rung.max_slices != 0]
@@ -69,12 +84,15 @@ def resolve_nodeset(section: Section, top: Inherited) -> tuple[Nodeset, dict[Sec
         services=services,
         timeouts=timeouts,
         preserve_tpu_set=section.written("preserve_tpu"),
+        boot_image=section.resolve("boot_image", resources.image, project) or "",
         **_software(section, accelerator),
         **_networking(section, project, zone),
         **_annotations(section),
         **section.pick("node_count_static", "node_count_dynamic_max"),
-        **section.pick("preserve_tpu", "preemption_signal", "keep_failed"),
+        **section.pick("preserve_tpu", "preemption_signal", "keep_failed", "boot_disk_gb"),
     )
+    apis.check_nodeset(section, nodeset)
+    _check_hosts_per_slice(section, nodeset)
     return nodeset, disks
 
 
@@ -97,9 +115,19 @@ def _accelerator(section: Section) -> Accelerator | None:
         return None
     same_layout = by_name and by_shape and by_name.topology == by_shape.topology
     found = by_name if same_layout else by_shape or by_name
-    if found and section.get("hosts_per_slice", found.hosts) != found.hosts:
-        section.refuse("hosts_per_slice", f"a {found.name} has {found.hosts}", "remove it")
-    return found
+    if found is None or section.get("hosts_per_slice", found.hosts) == found.hosts:
+        return found
+    split = accelerators.on_pod_hosts(found)
+    return split if split.hosts == section.get("hosts_per_slice") else found
+
+
+def _check_hosts_per_slice(section: Section, nodeset: Nodeset) -> None:
+    """Refuses a count that the type does not come in, on some API of the ladder."""
+    accelerator = nodeset.accelerator
+    usual = accelerators.find(accelerator.name) if Api.TPU in nodeset.apis else None
+    hosts = (usual or accelerator).hosts
+    if accelerator.name and section.get("hosts_per_slice", hosts) != hosts:
+        section.refuse("hosts_per_slice", f"a {accelerator.name} has {hosts}", "remove it")
 
 
 def _by_name(text: str, hosts: int | None) -> Accelerator:

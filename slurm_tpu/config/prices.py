@@ -13,6 +13,7 @@ _LIST_PRICES: dict[str, dict[str, float]] = {
     "v5litepod": {"on_demand": 1.20, "spot": 0.60, "flex_start": 0.60},
     "v5p": {"on_demand": 4.20, "spot": 2.10, "flex_start": 2.10},
     "v6e": {"on_demand": 2.70, "flex_start": 1.35},
+    "tpu7x": {"on_demand": 12.00, "flex_start": 6.00},
 }
 
 

@@ -57,23 +57,32 @@ def disk(text: str, project: str, zone: str) -> str:
 
 
 def reservation(text: str, project: str, zones: tuple[str, ...]) -> Reservation:
-    whole, block, _ = text.partition("/reservationBlocks")
-    if block or "/reservationSubBlocks" in text:
-        cause = "the Cloud TPU API cannot target a block or sub-block of a reservation"
-        raise Invalid(cause, f"name the whole reservation, {quoted(whole)}" if block else "")
+    """A reservation, or a block or sub-block of one."""
+    block = r"reservationBlocks/[\w-]{1,128}(?:/reservationSubBlocks/[\w-]{1,128})?"
     owner = rf"projects/(?P<project>{PROJECT})/(?:(?:zones|locations)/(?P<zone>{ZONE})/)?"
     parts = _parts(
         text,
-        rf"(?:{owner}reservations/)?(?P<name>[A-Za-z0-9-]{{1,128}})",
+        rf"(?:{owner}reservations/)?(?P<name>[A-Za-z0-9-]{{1,128}})(?:/(?P<block>{block}))?",
         "reservation",
-        "projects/OWNER/[zones/ZONE/]reservations/NAME",
+        "projects/OWNER/[zones/ZONE/]reservations/NAME[/reservationBlocks/BLOCK]",
     )
     if parts["zone"] and zones and zones != (parts["zone"],):
         cause = f"the reservation is in zone {parts['zone']}, not {' and '.join(zones)}"
         raise Invalid(
             cause, f"correct the path, or give its capacity entry zones: [{parts['zone']}]"
         )
-    return Reservation(project=parts["project"] or project, name=parts["name"])
+    owning = parts["project"] or project
+    return Reservation(project=owning, name=parts["name"], block=parts["block"] or "")
+
+
+def image(text: str, project: str) -> str:
+    parts = _parts(
+        text,
+        rf"(?:{_IN_PROJECT}global/images/)?(?P<name>(?:family/)?{NAME})",
+        "boot image",
+        "projects/PROJECT/global/images/[family/]NAME",
+    )
+    return f"projects/{parts['project'] or project}/global/images/{parts['name']}"
 
 
 def secret(text: str, project: str) -> str:

@@ -98,7 +98,7 @@ class _Steps:
 
     def add(self, view: SliceView, step: Step) -> None:
         fleet, step = self._fleet, self._capped(view, step)
-        fleet.throttles.count(a.verb for a in step.actions if isinstance(a, CallCloud))
+        fleet.throttles.count(a for a in step.actions if isinstance(a, CallCloud))
         if problem := step.problem or fleet.stopped_holder(view.name):
             self.problems[view.name] = problem
         if step.note:

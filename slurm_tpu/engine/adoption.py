@@ -6,13 +6,13 @@ from operator import attrgetter
 
 from slurm_tpu.cloud.backend import CloudError
 from slurm_tpu.config.model import Config
-from slurm_tpu.core.values import labels
-from slurm_tpu.core.values.cloud import EVERY_ZONE, CloudSlice, Ref, TpuState
+from slurm_tpu.core.values import labels, locations
+from slurm_tpu.core.values.cloud import CloudSlice, Ref, TpuState, UnusedResource
 from slurm_tpu.core.values.events import Event, EventKind
 from slurm_tpu.core.values.inventory import take_inventory
 from slurm_tpu.core.values.site import Site
 from slurm_tpu.core.values.snapshot import Adopt, CloudSnapshot, Policy
-from slurm_tpu.engine import cloud_reads
+from slurm_tpu.engine import cloud_reads, unused
 from slurm_tpu.engine.cache_session import CacheSession
 from slurm_tpu.engine.loop import Engine, EngineSettings
 from slurm_tpu.engine.ports import Ports
@@ -26,17 +26,24 @@ _name = attrgetter("name")
 
 def candidates(config: Config, site: Site, ports: Ports) -> list[CloudSlice]:
     """The slices that slurm-tpu made under our cluster_name or for our owner, but not both."""
-    projects = {*config.projects, *ports.cache.read(ports.runtime.now()).projects}
-    everywhere = [(project, EVERY_ZONE) for project in sorted(projects)]
-    cloud = cloud_reads.list_locations(ports.cloud, ports.runtime, everywhere)
-    for (project, zone), fault in cloud.unreadable.items():
-        raise Error(f"cannot list TPUs in {project} (zone {zone}): {fault.message}")
+    used = locations.in_use(config, ports.cache.read(ports.runtime.now()))
+    cloud = cloud_reads.list_everywhere(ports.cloud, ports.runtime, used)
+    for place in cloud.unreadable_places():
+        raise Error(f"cannot list TPUs in {place}")
     return [
         found
         for group in take_inventory(cloud, config, site.owner).foreign.values()
         for found in group
-        if _was_ours(found, config.cluster_name, site.owner)
+        if _was_ours(found.labels, config, site) and labels.is_node_name(found.ref.name)
     ]
+
+
+def unused_candidates(config: Config, site: Site, ports: Ports) -> list[UnusedResource]:
+    """The same for shared resources that no slice uses. They cannot be relabelled, only deleted."""
+    found = unused.find(ports, locations.in_use(config, ports.cache.read(ports.runtime.now())))
+    for error in found.errors:
+        raise Error(error)
+    return [each for each in found.resources if _was_ours(each.labels, config, site)]
 
 
 def adopt(
@@ -100,22 +107,23 @@ def _get_by_name(
 ) -> tuple[list[CloudSlice], set[Ref]]:
     """Read `refs`. Returns the foreign slices among them, and the refs that could not be read."""
     by_name = {name: list(group) for name, group in groupby(sorted(refs, key=_name), key=_name)}
-    nothing = CloudSnapshot(listed=frozenset((ref.project, ref.zone) for ref in refs))
+    nothing = CloudSnapshot(listed=frozenset(ref.location for ref in refs))
     cloud, faults = cloud_reads.get_by_name(ports.cloud, ports.runtime, nothing, by_name)
     foreign = take_inventory(cloud, config, site.owner).foreign
     found = [each for name, group in foreign.items() for each in group if name not in faults]
     return found, {ref for name in faults for ref in by_name[name]}
 
 
-def _was_ours(found: CloudSlice, cluster_name: str, owner: str) -> bool:
-    its_cluster, its_owner = found.labels.get(labels.CLUSTER), found.labels.get(labels.OWNER)
-    if not its_cluster or not its_owner or (its_cluster != cluster_name and its_owner != owner):
+def _was_ours(found: dict[str, str], config: Config, site: Site) -> bool:
+    """Whether the labels have our cluster_name or our owner, and another's in the other's place."""
+    its_cluster, its_owner = found.get(labels.CLUSTER), found.get(labels.OWNER)
+    if not its_cluster or not its_owner:
         return False
-    return labels.is_ours(found.ref.name, found.labels, its_cluster, its_owner)
+    return (its_cluster == config.cluster_name) != (its_owner == site.owner)
 
 
 def _relabel(found: CloudSlice, ours: dict[str, str], ports: Ports) -> str:
-    cloud, runtime = ports.cloud, ports.runtime
+    cloud, runtime = ports.cloud[found.ref.api], ports.runtime
     try:
         name = cloud.relabel(found.ref, found.labels | ours)
         deadline = runtime.now() + _TIMEOUT

@@ -7,6 +7,7 @@ from functools import partial
 from msgspec import structs
 
 from slurm_tpu.cloud.backend import CloudError, SliceBackend
+from slurm_tpu.config.model import Api
 from slurm_tpu.core.fleet import throttles
 from slurm_tpu.core.values import labels
 from slurm_tpu.core.values.actions import Action, CallCloud, describe
@@ -35,12 +36,13 @@ def apply(
     changes = [action for action in actions if not isinstance(action, CallCloud)]
     refusals: list[str] = []
     answers: dict[CallCloud, Answer] = {}
-    limited = {verb: threading.Event() for verb in Verb}
+    limited = {(verb, api): threading.Event() for verb in Verb for api in Api}
 
     # Each call is logged as it goes out, so that a large batch's first call waits for no others.
     def send(call: CallCloud) -> None:
         _log(call.ref.name, steps[call.ref.name].why, [call])
-        answers[call] = _send(ports.cloud, snapshot, call, limited[call.verb])
+        api = call.ref.api
+        answers[call] = _send(ports.cloud[api], snapshot, call, limited[call.verb, api])
 
     def tell_slurm() -> None:
         refusals.extend(ports.slurm.apply(changes))
@@ -95,7 +97,7 @@ def _call(cloud: SliceBackend, snapshot: Snapshot, call: CallCloud) -> str:
 def _order(snapshot: Snapshot, call: CallCloud) -> Order:
     assert call.rung
     config, site, slice_ = snapshot.config, snapshot.site, snapshot.slices[call.ref.name]
-    ours = worker_metadata(config, slice_, call.ref.zone, call.rung.kind, site)
+    ours = worker_metadata(config, slice_, call.ref.zone, call.rung.kind, site, call.ref.api)
     return Order(
         ref=call.ref,
         nodeset=slice_.nodeset,
@@ -112,7 +114,7 @@ def _with_answers(
     records, paces = dict(cache_state.records), dict(cache_state.throttles)
     for sent, answer in answers.items():
         if isinstance(answer, Fault) and answer.kind is FaultKind.RATE_LIMIT:
-            paces[sent.verb.value] = throttles.tripped(now)
+            paces[throttles.key(sent.verb, sent.ref.api)] = throttles.tripped(now)
         record = records.get(sent.ref.name)
         if record and record.call and (record.ref, record.call.verb) == (sent.ref, sent.verb):
             outcome = {"fault" if isinstance(answer, Fault) else "operation": answer}

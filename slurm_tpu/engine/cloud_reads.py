@@ -1,14 +1,25 @@
-"""Reading the cloud: listings, a second read by name, operations and boot reports."""
+"""Reading the cloud: listings, a second read by name, addresses, operations and boot reports."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from functools import partial
 from typing import TypeVar
 
 from msgspec import structs
 
-from slurm_tpu.cloud.backend import CloudError, SliceBackend
-from slurm_tpu.core.values.cloud import BootReport, Fault, FaultKind, Operation, Ref
-from slurm_tpu.core.values.snapshot import CloudSnapshot, Location
+from slurm_tpu.cloud.backend import Backends, CloudError
+from slurm_tpu.config.model import Api
+from slurm_tpu.core.values import locations
+from slurm_tpu.core.values.cache_state import SliceRecord
+from slurm_tpu.core.values.cloud import (
+    BootReport,
+    CloudSlice,
+    Fault,
+    FaultKind,
+    Location,
+    Operation,
+    Ref,
+)
+from slurm_tpu.core.values.snapshot import CloudSnapshot
 from slurm_tpu.engine.ports import Runtime
 
 T = TypeVar("T")
@@ -24,22 +35,38 @@ def attempt(call: Callable[[], T]) -> T | Fault:
 
 
 def list_locations(
-    cloud: SliceBackend, runtime: Runtime, locations: Sequence[Location], queued: bool = True
+    cloud: Backends,
+    runtime: Runtime,
+    locations: Sequence[Location],
+    queued: bool = True,
+    optional: Collection[Location] = (),
 ) -> CloudSnapshot:
-    tasks = [partial(attempt, partial(cloud.list_slices, *each, queued)) for each in locations]
+    """`optional`: those where no TPU is expected. One that we may not read counts as empty."""
+    tasks = [
+        partial(attempt, partial(cloud[api].list_slices, project, zone, queued))
+        for project, zone, api in locations
+    ]
     slices, unreadable, listed = {}, {}, set()
     for location, answer in zip(locations, runtime.gather(tasks), strict=True):
-        if isinstance(answer, Fault):
+        if not isinstance(answer, Fault):
+            listed.add(location)
+            slices.update({found.ref: found for found in answer.items})
+            unreadable.update({location._replace(zone=z): _SILENT for z in answer.unreachable})
+        elif answer.kind is FaultKind.PERMISSION and location in optional:
+            listed.add(location)
+        else:
             unreadable[location] = answer
-            continue
-        listed.add(location)
-        slices.update({found.ref: found for found in answer.items})
-        unreadable.update({(location[0], zone): _SILENT for zone in answer.unreachable})
     return CloudSnapshot(slices, frozenset(listed), unreadable)
 
 
+def list_everywhere(cloud: Backends, runtime: Runtime, used: set[Location]) -> CloudSnapshot:
+    """Every zone of the projects that are in use."""
+    wide = locations.everywhere((each.project for each in used), used)
+    return list_locations(cloud, runtime, sorted(wide), optional=wide - used)
+
+
 def get_by_name(
-    cloud: SliceBackend,
+    cloud: Backends,
     runtime: Runtime,
     listed: CloudSnapshot,
     refs: dict[str, list[Ref]],
@@ -47,8 +74,11 @@ def get_by_name(
 ) -> tuple[CloudSnapshot, dict[str, Fault]]:
     """Replaces what the listing said of these slices. Returns, too, those it could not check."""
     # A slice that is there, or was, is not held up by a zone that we already know to be silent.
-    asked = [ref for group in refs.values() for ref in group if listed.knows(ref.project, ref.zone)]
-    tasks = [partial(attempt, partial(cloud.get_slice, ref, may_be_queued(ref))) for ref in asked]
+    asked = [ref for group in refs.values() for ref in group if listed.knows(ref.location)]
+    tasks = [
+        partial(attempt, partial(cloud[ref.api].get_slice, ref, may_be_queued(ref)))
+        for ref in asked
+    ]
     slices, faults = dict(listed.slices), {}
     for ref, answer in zip(asked, runtime.gather(tasks), strict=True):
         if isinstance(answer, Fault):
@@ -61,12 +91,38 @@ def get_by_name(
     return structs.replace(listed, slices=slices, rechecked=rechecked), faults
 
 
+def with_addresses(
+    cloud: Backends,
+    runtime: Runtime,
+    snapshot: CloudSnapshot,
+    wanted: Iterable[CloudSlice],
+    records: dict[str, SliceRecord],
+) -> CloudSnapshot:
+    """Fills in those slices' addresses: from a record while the layout holds, or by a call."""
+    known: dict[Ref, tuple[str, ...] | Fault] = {}
+    unknown = []
+    for found in (each for each in wanted if each.layout and not each.addresses):
+        record = records.get(found.ref.name)
+        if record and record.layout == found.layout:
+            known[found.ref] = record.addresses
+        else:
+            unknown.append(found)
+    tasks = [partial(attempt, partial(cloud[each.ref.api].addresses, each)) for each in unknown]
+    known |= zip((each.ref for each in unknown), runtime.gather(tasks), strict=True)
+    filled = {
+        ref: structs.replace(snapshot.slices[ref], addresses=addresses)
+        for ref, addresses in known.items()
+        if not isinstance(addresses, Fault)
+    }
+    return structs.replace(snapshot, slices=snapshot.slices | filled) if filled else snapshot
+
+
 def read_operations(
-    cloud: SliceBackend, runtime: Runtime, names: Sequence[str]
+    cloud: Backends, runtime: Runtime, names: dict[str, Api]
 ) -> dict[str, Operation]:
-    answers = runtime.gather([partial(attempt, partial(cloud.get_operation, n)) for n in names])
+    tasks = [partial(attempt, partial(cloud[api].get_operation, n)) for n, api in names.items()]
     operations = {}
-    for name, answer in zip(names, answers, strict=True):
+    for name, answer in zip(names, runtime.gather(tasks), strict=True):
         if isinstance(answer, Operation):
             operations[name] = answer
         elif answer.kind is FaultKind.NOT_FOUND:
@@ -75,10 +131,9 @@ def read_operations(
 
 
 def read_reports(
-    cloud: SliceBackend, runtime: Runtime, refs: Iterable[Ref]
+    cloud: Backends, runtime: Runtime, booting: Sequence[CloudSlice]
 ) -> dict[str, tuple[BootReport, ...]]:
     """The boot reports by slice. One that cannot be read is as good as none."""
-    refs = list(refs)
-    answers = runtime.gather([partial(attempt, partial(cloud.boot_reports, ref)) for ref in refs])
-    pairs = zip(refs, answers, strict=True)
-    return {ref.name: answer for ref, answer in pairs if not isinstance(answer, Fault)}
+    tasks = [partial(attempt, partial(cloud[each.ref.api].boot_reports, each)) for each in booting]
+    pairs = zip(booting, runtime.gather(tasks), strict=True)
+    return {each.ref.name: answer for each, answer in pairs if not isinstance(answer, Fault)}

@@ -13,6 +13,7 @@ from slurm_tpu.core.values.cloud import CloudSlice, Ref
 from slurm_tpu.core.values.hosts import Host
 from slurm_tpu.core.values.snapshot import Destroy, Policy, Snapshot
 from slurm_tpu.core.values.view import SliceView
+from slurm_tpu.engine import unused
 from slurm_tpu.engine.cache_session import CacheSession
 from slurm_tpu.engine.loop import Engine, EngineSettings
 from slurm_tpu.engine.observe import ReadOnlyObserver
@@ -111,7 +112,7 @@ class Destroyer:
         targets = [
             (view, cloud_slice) for view in views for cloud_slice in scope.cloud_slices(view)
         ]
-        unseen = {ref for ref in self._expected if not snapshot.cloud.knows(ref.project, ref.zone)}
+        unseen = {ref for ref in self._expected if not snapshot.cloud.knows(ref.location)}
         self._expected = unseen.union(cloud_slice.ref for _, cloud_slice in targets)
         self._seen |= self._expected
         self._nodes.update(dict.fromkeys(scope.node_names(snapshot, views)))
@@ -182,6 +183,9 @@ class Destroyer:
 
     def _conclude(self, found: Remaining, pending: dict[str, str]) -> Outcome:
         outcome = self._outcome
+        cleanup = unused.remove(self._engine, found.observed.snapshot, self._scope.nodeset)
+        for error in cleanup.errors:
+            self._warn(error)
         outcome.removed = sorted(self._seen - self._expected)
         outcome.left |= pending
         outcome.unknown = found.observed.missing

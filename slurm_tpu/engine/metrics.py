@@ -36,7 +36,7 @@ _CLASSES = {
 _COUNTERS = {
     EventKind.FAILED: ("failures", "Slices given up."),
     EventKind.REFUSED: ("refusals", "Zones and tiers that had no capacity when asked."),
-    EventKind.ERROR: ("call_errors", "Calls to the TPU API that were sent again."),
+    EventKind.ERROR: ("call_errors", "Calls to Google's APIs that were sent again."),
 }
 
 

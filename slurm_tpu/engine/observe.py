@@ -6,12 +6,12 @@ from pathlib import Path
 
 from msgspec import structs
 
-from slurm_tpu.config.model import Config, Nodeset
+from slurm_tpu.config.model import Api, Config, Nodeset
 from slurm_tpu.core.fleet import throttles
 from slurm_tpu.core.fleet.limits import SETTLE
-from slurm_tpu.core.values import calls
+from slurm_tpu.core.values import calls, locations
 from slurm_tpu.core.values.cache_state import READS, CacheState, Phase, Request, SliceRecord
-from slurm_tpu.core.values.cloud import EVERY_ZONE, CloudSlice, Fault, FaultKind, Ref, TpuState
+from slurm_tpu.core.values.cloud import CloudSlice, Fault, FaultKind, Location, Ref
 from slurm_tpu.core.values.inventory import (
     Inventory,
     find_unconfigured,
@@ -23,7 +23,6 @@ from slurm_tpu.core.values.slices import all_slices
 from slurm_tpu.core.values.snapshot import (
     CloudSnapshot,
     Destroy,
-    Location,
     Policy,
     SlurmSnapshot,
     Snapshot,
@@ -31,6 +30,7 @@ from slurm_tpu.core.values.snapshot import (
 from slurm_tpu.engine import cloud_reads
 from slurm_tpu.engine.cache_session import CacheSession
 from slurm_tpu.engine.ports import Ports
+from slurm_tpu.engine.report_schedule import ReportSchedule
 from slurm_tpu.reports.partial_snapshot import CACHE, CLOUD, SLURM, PartialSnapshot
 from slurm_tpu.slurm.controller.answers import SlurmError
 from slurm_tpu.state import cache, roles
@@ -38,8 +38,6 @@ from slurm_tpu.state.folder import StateError
 
 # squeue makes slurmctld send every job it has, so a waiting process asks only now and then.
 _JOBS_EVERY = 5
-_REPORTS_EVERY = 6.5  # Google allows a TPU ten reads a minute
-_REPORTS_AT_ONCE = 64
 
 
 class Observer:
@@ -51,10 +49,10 @@ class Observer:
         self._ports = ports
         self._session = session
         self.slices = all_slices(config)
-        self._listed_whole: set[str] = set()  # projects whose every zone we have listed
+        self._listed_whole: set[Location] = set()  # projects whose every zone we have listed
         self._listed_for: tuple[float, dict[str, Request]] = (0, {})  # the cache, and requests
         self._seen_at: set[Location] = set()
-        self._reports_read: dict[str, float] = {}
+        self._reports = ReportSchedule()
         self._last_slurm = SlurmSnapshot({})
         self._jobs_read = float("-inf")
 
@@ -66,6 +64,7 @@ class Observer:
         cloud = self._list(cache_state, scope, records.values())
         inventory = take_inventory(cloud, self._config, self._site.owner)
         hosts = self._hosts_in_scope(inventory, scope, cache_state)
+        cloud = _with_addresses(ports, cloud, inventory, cache_state, scope)
         cloud = structs.replace(
             cloud,
             operations=cloud_reads.read_operations(
@@ -100,8 +99,10 @@ class Observer:
         self._mind_rate_limit(faults.values())
         inventory = take_inventory(cloud, self._config, self._site.owner)
         hosts = self._hosts_in_scope(inventory, snapshot.policy.slices, snapshot.cache_state)
+        cloud = _with_addresses(ports, cloud, inventory, snapshot.cache_state, frozenset(refs))
         records = {name: r for name, r in snapshot.cache_state.records.items() if name in refs}
-        unread = [name for name in _unexplained(records, inventory) if name not in cloud.operations]
+        unexplained = _unexplained(records, inventory)
+        unread = {name: api for name, api in unexplained.items() if name not in cloud.operations}
         operations = cloud.operations | cloud_reads.read_operations(
             ports.cloud, ports.runtime, unread
         )
@@ -116,12 +117,12 @@ class Observer:
             for record in cached.records.values()
             if record.ref and record.phase is Phase.RUNNING
         }
-        zones = {(ref.project, ref.zone) for ref in running}
-        spread = Counter(project for project, _ in zones)
-        locations = {(project, EVERY_ZONE if spread[project] > 1 else z) for project, z in zones}
+        zones = {ref.location for ref in running}
+        spread = Counter(zone.project_wide for zone in zones)
+        asked = {zone.project_wide if spread[zone.project_wide] > 1 else zone for zone in zones}
         self._wait_for_turn(cached)
         ports = self._ports
-        cloud = cloud_reads.list_locations(ports.cloud, ports.runtime, sorted(locations), False)
+        cloud = cloud_reads.list_locations(ports.cloud, ports.runtime, sorted(asked), False)
         self._mind_rate_limit(cloud.unreadable.values())
         return frozenset(
             ref.name
@@ -136,20 +137,24 @@ class Observer:
         self._forget_listings_if_news(cache_state, scope)
         nodesets = self._nodesets(scope)
         recorded = [record for record in records if record.ref]
-        zones = {(nodeset.project_id, zone) for nodeset in nodesets for zone in nodeset.zones}
-        zones |= {(record.ref.project, record.ref.zone) for record in recorded if record.ref}
-        projects = {project for project, _ in zones}
-        if scope is None or not self._listed_whole:
-            projects |= {*cache_state.projects, *(self._config.projects if scope is None else ())}
-        wide = projects if scope is None else projects - self._listed_whole
-        locations = {(project, EVERY_ZONE) for project in wide}
-        locations |= {zone for zone in zones | self._seen_at if zone[0] not in wide}
+        zones = {location for nodeset in nodesets for location in locations.on_ladder(nodeset)}
+        zones |= {record.ref.location for record in recorded if record.ref}
+        used, projects = locations.in_use(self._config, cache_state), {z.project for z in zones}
+        if scope is None:
+            projects |= {each.project for each in used}
+        elif not self._listed_whole:
+            projects |= cache_state.projects | cache_state.compute_projects
+        wide = locations.everywhere(projects, used)
+        wide -= set() if scope is None else self._listed_whole
+        asked = wide | {zone for zone in zones | self._seen_at if zone.project_wide not in wide}
         queued = (
             bool(wide) or any(map(_has_queued_rung, nodesets)) or any(r.queued for r in recorded)
         )
         ports = self._ports
-        cloud = cloud_reads.list_locations(ports.cloud, ports.runtime, sorted(locations), queued)
-        self._listed_whole |= {project for project, zone in cloud.listed if zone == EVERY_ZONE}
+        cloud = cloud_reads.list_locations(
+            ports.cloud, ports.runtime, sorted(asked), queued, optional=wide - used
+        )
+        self._listed_whole |= wide & cloud.listed
         self._mind_rate_limit(cloud.unreadable.values())
         return cloud
 
@@ -174,7 +179,7 @@ class Observer:
         units = units_in_scope(self.slices, find_unconfigured(inventory, self.slices), scope)
         found = (inventory.ours, inventory.foreign)
         held = (each.ref for name in units for group in found for each in group.get(name, ()))
-        self._seen_at |= {(ref.project, ref.zone) for ref in held}
+        self._seen_at |= {ref.location for ref in held}
         # While the cache is young, only Slurm can say which other slices count against a limit.
         young = self._ports.runtime.now() < cache_state.born_at + SETTLE
         rungs = (rung for nodeset in self._nodesets(scope) for rung in nodeset.capacity)
@@ -203,20 +208,12 @@ class Observer:
 
     def _reports_due(
         self, records: dict[str, SliceRecord], cloud: CloudSnapshot, whole_pass: bool
-    ) -> list[Ref]:
-        """The TPUs whose hosts are booting, and whose reports have not been read lately."""
-        now, read = self._ports.runtime.now(), self._reports_read
-        booting = {
-            name: record.ref
-            for name, record in records.items()
-            if record.ref and _hosts_boot(record, cloud.slices.get(record.ref))
-            if abs(now - read.get(name, 0)) >= _REPORTS_EVERY
-        }
-        if booting and whole_pass and roles.other_process_waits(self._ports.claims):
+    ) -> list[CloudSlice]:
+        now = self._ports.runtime.now()
+        waiting = self._reports.waiting(records, cloud, now)
+        if waiting and whole_pass and roles.other_process_waits(self._ports.claims):
             return []  # it reads them, and Google limits the reads of each TPU
-        due = sorted(booting, key=lambda name: read.get(name, 0))[:_REPORTS_AT_ONCE]
-        read.update(dict.fromkeys(due, now))
-        return [booting[name] for name in due]
+        return self._reports.take(waiting, now)
 
     def _wait_for_turn(self, cache_state: CacheState) -> None:
         pace, runtime = cache_state.throttles.get(READS), self._ports.runtime
@@ -228,24 +225,27 @@ class Observer:
             self._session.slow_down(READS)
 
 
-def _hosts_boot(record: SliceRecord, tpu: CloudSlice | None) -> bool:
-    """Whether its hosts boot. Not while Slurm lacks a ready TPU's addresses, which come first."""
-    if record.phase is not Phase.WAKING or tpu is None:
-        return False
-    if tpu.state is TpuState.READY:
-        return record.ready_at > 0
-    return tpu.state in (TpuState.CREATING, TpuState.STARTING) and bool(tpu.addresses)
+def _with_addresses(
+    ports: Ports,
+    cloud: CloudSnapshot,
+    inventory: Inventory,
+    cached: CacheState,
+    scope: frozenset[str] | None = None,
+) -> CloudSnapshot:
+    names = inventory.ours.keys() if scope is None else inventory.ours.keys() & scope
+    ours = [found for name in sorted(names) for found in inventory.ours[name]]
+    return cloud_reads.with_addresses(ports.cloud, ports.runtime, cloud, ours, cached.records)
 
 
-def _unexplained(records: dict[str, SliceRecord], inventory: Inventory) -> list[str]:
+def _unexplained(records: dict[str, SliceRecord], inventory: Inventory) -> dict[str, Api]:
     """Operations whose effect the listing does not show. So polling grows only with failures."""
-    names = []
+    operations = {}
     for name, record in records.items():
-        call = record.call
-        cloud_slice = next((h for h in inventory.ours.get(name, ()) if h.ref == record.ref), None)
-        if call and call.operation and not calls.has_taken_effect(call, cloud_slice):
-            names.append(call.operation)
-    return names
+        call, ref = record.call, record.ref
+        cloud_slice = next((h for h in inventory.ours.get(name, ()) if h.ref == ref), None)
+        if ref and call and call.operation and not calls.has_taken_effect(call, cloud_slice):
+            operations[call.operation] = ref.api
+    return operations
 
 
 def _has_queued_rung(nodeset: Nodeset) -> bool:
@@ -305,7 +305,7 @@ class ReadOnlyObserver:
             by_slice.setdefault(ref.name, []).append(ref)
         ports = self.ports
         cloud, faults = cloud_reads.get_by_name(ports.cloud, ports.runtime, cloud, by_slice)
-        unreadable = {(r.project, r.zone): faults[name] for name in faults for r in by_slice[name]}
+        unreadable = {r.location: faults[name] for name in faults for r in by_slice[name]}
         return structs.replace(cloud, unreadable=cloud.unreadable | unreadable)
 
     def _read_cache(self) -> tuple[CacheState, str]:
@@ -322,14 +322,13 @@ class ReadOnlyObserver:
         )
 
     def _read_cloud(self, cache_state: CacheState, expected: set[Ref]) -> tuple[CloudSnapshot, str]:
-        projects = {
-            *self.config.projects,
-            *cache_state.projects,
-            *(ref.project for ref in expected),
-        }
-        everywhere = [(project, EVERY_ZONE) for project in sorted(projects)]
-        cloud = cloud_reads.list_locations(self.ports.cloud, self.ports.runtime, everywhere)
+        ports, also = self.ports, {ref.location.project_wide for ref in expected}
+        cloud = cloud_reads.list_everywhere(
+            ports.cloud, ports.runtime, locations.in_use(self.config, cache_state) | also
+        )
         cloud = self._get_by_name(cloud, expected.difference(cloud.slices))
+        inventory = take_inventory(cloud, self.config, self.site.owner)
+        cloud = _with_addresses(ports, cloud, inventory, cache_state)
         return cloud, "; ".join(cloud.unreadable_places())
 
     def _read_slurm(self) -> tuple[SlurmSnapshot, str]:

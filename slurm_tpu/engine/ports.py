@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Protocol, TypeVar
 
-from slurm_tpu.cloud.backend import SliceBackend
+from slurm_tpu.cloud.backend import Backends
 from slurm_tpu.slurm.controller.client import Slurm
 from slurm_tpu.state.cache import Cache
 from slurm_tpu.state.claims import Claims
@@ -48,7 +48,7 @@ class RealRuntime:
 
 @dataclass(frozen=True)
 class Ports:
-    cloud: SliceBackend
+    cloud: Backends
     slurm: Slurm
     cache: Cache
     claims: Claims

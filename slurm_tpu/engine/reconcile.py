@@ -2,11 +2,13 @@
 
 import logging
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from slurm_tpu.core import following
+from slurm_tpu.core.values.cloud import UnusedResource
 from slurm_tpu.core.values.snapshot import Policy
 from slurm_tpu.core.values.step import Step
+from slurm_tpu.engine import unused
 from slurm_tpu.engine.follow import ProgramWaiter
 from slurm_tpu.engine.loop import Engine, Round
 from slurm_tpu.engine.waiter import Waiter
@@ -35,6 +37,7 @@ class PassResult:
     steps: tuple[tuple[str, Step], ...]  # with their slices, in the order taken
     errors: tuple[str, ...]
     last: Round
+    unused: tuple[UnusedResource, ...] = ()  # that it has deleted
 
 
 def run_pass(
@@ -54,8 +57,10 @@ def run_pass(
         if not last.plan.moving and not last.rate_limited and not surprised:
             break
     errors += [*last.unreadable, *pass_report.alarms(last.snapshot, last.plan)]
-    errors.append(engine.session.trouble)
-    return PassResult(tuple(steps), tuple(dict.fromkeys(filter(None, errors))), last)
+    cleanup = unused.remove(engine, last.snapshot) if slices is None else unused.Cleanup()
+    errors += [*cleanup.errors, engine.session.trouble]
+    distinct = tuple(dict.fromkeys(filter(None, errors)))
+    return PassResult(tuple(steps), distinct, last, cleanup.resources)
 
 
 def run_exclusive_pass(engine: Engine, uncapped: bool = False) -> PassResult | None:
@@ -74,8 +79,9 @@ def dry_run_pass(engine: Engine, uncapped: bool = False) -> PassResult:
     """What the first round of a pass would do."""
     last = engine.dry_run(Policy(uncapped=uncapped))
     alarms = pass_report.alarms(last.snapshot, last.plan)
-    errors = (*last.unreadable, *pass_report.problems(last.plan), *alarms)
-    return PassResult(tuple(last.plan.steps.items()), errors, last)
+    cleanup = unused.due(engine, last.snapshot)
+    errors = (*last.unreadable, *pass_report.problems(last.plan), *alarms, *cleanup.errors)
+    return PassResult(tuple(last.plan.steps.items()), errors, last, cleanup.resources)
 
 
 class Reconciler:
@@ -102,7 +108,7 @@ class Reconciler:
         earlier, self._steps = self._steps, []
         self._last = result.last
         self._probed_at, self._probe_pause = runtime.now(), _PROBE_EVERY
-        return PassResult((*earlier, *result.steps), result.errors, result.last)
+        return replace(result, steps=(*earlier, *result.steps))
 
     def follow(self) -> float:
         """Makes a round on what is in progress or was preempted. Returns how long to sleep.

@@ -5,13 +5,14 @@ import gzip
 import io
 import zipfile
 import zlib
+from dataclasses import replace
 from functools import cache
 from importlib import resources
 from pathlib import PurePosixPath
 
 import msgspec
 
-from slurm_tpu.config.model import Config, Mount, NetworkStorage, Nodeset, Service, Tier
+from slurm_tpu.config.model import Api, Config, Mount, NetworkStorage, Nodeset, Service, Tier
 from slurm_tpu.core.values.site import Hook, Include, Site
 from slurm_tpu.core.values.slices import Slice
 from slurm_tpu.errors import Error
@@ -34,10 +35,12 @@ exec python3 -I "$agent"
 
 
 def worker_metadata(
-    config: Config, slice_: Slice, zone: str, tier: Tier, site: Site
+    config: Config, slice_: Slice, zone: str, tier: Tier, site: Site, api: Api = Api.TPU
 ) -> dict[str, str]:
     """All that we add to a TPU's metadata. Anyone who can list TPUs can read it."""
     settings = worker_settings(config, slice_, zone, tier, site)
+    if api is Api.COMPUTE:
+        settings = _on_compute(settings, slice_.nodeset)
     encoded = msgspec.json.encode(settings)
     if len(encoded) > VALUE_LIMIT:
         copied = [hook.path for hook in site.hooks if hook.content] + list(settings.includes)
@@ -109,6 +112,15 @@ def worker_settings(
         hooks=[_hook(hook) for hook in site.hooks],
         preemption_signal=nodeset.preemption_signal,
         includes=_includes(site.includes, nodeset),
+    )
+
+
+def _on_compute(settings: wire.Settings, nodeset: Nodeset) -> wire.Settings:
+    """The settings with no slice's name in them, so that slices can share an instance template."""
+    return replace(
+        settings,
+        tpu=replace(settings.tpu, name="", runtime_version="", api=Api.COMPUTE.value),
+        power_off_after=2 * nodeset.timeouts.resume_timeout + nodeset.keep_failed,
     )
 
 

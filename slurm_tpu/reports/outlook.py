@@ -23,7 +23,7 @@ def outlook(view: SliceView, row: StatusRow, observed: PartialSnapshot) -> str:
     if SLURM in observed.missing:
         return "nothing is created or released until Slurm answers"
     if not view.known:
-        return "nothing is created or released until the TPU API answers"
+        return "nothing is created or released until Google's API answers"
     return _planned(view, row, observed) or _expected(view, row, observed)
 
 

@@ -9,7 +9,7 @@ from slurm_tpu.core.fleet import stalls
 from slurm_tpu.core.plan import Plan
 from slurm_tpu.core.values import labels
 from slurm_tpu.core.values.actions import describe
-from slurm_tpu.core.values.cloud import CloudSlice
+from slurm_tpu.core.values.cloud import CloudSlice, UnusedResource
 from slurm_tpu.core.values.snapshot import Snapshot
 from slurm_tpu.core.values.step import Step
 from slurm_tpu.reports import words
@@ -37,6 +37,10 @@ class PassReport(Struct, frozen=True):
 
 def action_rows(steps: Iterable[tuple[str, Step]]) -> list[ActionRow]:
     return [ActionRow(name, *describe(a), step.why) for name, step in steps for a in step.actions]
+
+
+def unused_rows(resources: Iterable[UnusedResource]) -> list[ActionRow]:
+    return [ActionRow("", "delete_unused", each.path, "no slice uses it") for each in resources]
 
 
 def table_rows(rows: list[ActionRow]) -> list[tuple[str, ...]]:
@@ -93,7 +97,7 @@ def _shared(texts: Iterable[tuple[str, str]]) -> list[str]:
 
 
 def _foreign_note(found: CloudSlice, cluster_name: str) -> Note:
-    name, where = found.ref.name, f"{found.ref.project}, {found.ref.zone}"
+    name, where = found.ref.name, found.ref.location
     if found.labels.get(labels.CLUSTER) == cluster_name and labels.OWNER in found.labels:
         return Note(name, f"another controller's TPU in {where}, left alone; see `slurm-tpu adopt`")
     return Note(name, f"a TPU in {where} that is not ours, left alone", unrelated=True)

@@ -2,6 +2,7 @@
 
 import shlex
 
+from slurm_tpu.config.model import Api
 from slurm_tpu.core.values.view import SliceView
 
 
@@ -10,11 +11,13 @@ def ssh_command(view: SliceView, node: str) -> str:
     if not view.live or node not in view.host_names:
         return ""
     assert view.cloud_slice
-    ref, public = view.cloud_slice.ref, view.slice is not None and view.nodeset.enable_public_ip
-    options = [
-        f"--project={ref.project}",
-        f"--zone={ref.zone}",
-        f"--worker={view.host_names.index(node)}",
-        *([] if public else ["--internal-ip"]),
-    ]
-    return shlex.join(["gcloud", "compute", "tpus", "tpu-vm", "ssh", ref.name, *options])
+    found, worker = view.cloud_slice, view.host_names.index(node)
+    public = view.slice is not None and view.nodeset.enable_public_ip
+    place = [f"--project={found.ref.project}", f"--zone={found.ref.zone}"]
+    if found.ref.api is Api.TPU:
+        words = ["tpus", "tpu-vm", "ssh", found.ref.name, *place, f"--worker={worker}"]
+    elif worker < len(found.addresses):
+        words = ["ssh", found.vms[found.addresses[worker]], *place]
+    else:
+        return ""
+    return shlex.join(["gcloud", "compute", *words, *([] if public else ["--internal-ip"])])

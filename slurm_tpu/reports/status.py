@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from msgspec import Struct, structs
 
+from slurm_tpu.config.model import Api
 from slurm_tpu.core.slice import classify, waits
 from slurm_tpu.core.values import labels
 from slurm_tpu.core.values.cache_state import Phase
@@ -43,6 +44,7 @@ class StatusRow(Struct, frozen=True):
     waiting_on: WaitingOn | None = None
     deadline: float | None = None  # of that wait
     failure: Failure | None = None  # why its last wake or run ended badly
+    api: Api | None = None  # that its TPU is on
 
 
 def rows(observed: PartialSnapshot) -> list[StatusRow]:
@@ -83,6 +85,7 @@ def row(view: SliceView, observed: PartialSnapshot, rates: Rates) -> StatusRow:
         waiting_on=record.waiting_on,
         deadline=_deadline(view, observed),
         failure=record.failed_by,
+        api=ref.api if ref else None,
     )
 
 

@@ -6,12 +6,13 @@ from collections.abc import Callable
 import msgspec
 from filelock import Timeout
 
+from slurm_tpu.config.model import Api
 from slurm_tpu.core.values.cache_state import CacheState
 from slurm_tpu.state.folder import Folder, StateError
 
 FILE = "cache.json"
 LOCK = "cache.lock"
-FORMAT = 1
+FORMAT = 2
 
 log = logging.getLogger(__name__)
 
@@ -27,6 +28,14 @@ class _Envelope(msgspec.Struct):
 
 _ENVELOPE = msgspec.json.Decoder(_Envelope)
 _MEMORY = msgspec.json.Decoder(CacheState)
+
+
+def _format(cache_state: CacheState) -> int:
+    """The oldest format that can hold it, so that only using Compute Engine bars an older release.
+
+    Such a release would drop each TPU's API from the records, and then take the TPU for gone.
+    """
+    return FORMAT if cache_state.projects_on(Api.COMPUTE) else 1
 
 
 class Cache:
@@ -77,7 +86,9 @@ class Cache:
             log.warning("the cache is damaged (%s); it is now %s, and is rebuilt", damage, aside)
         after = change(before or CacheState(born_at=now))
         if always or after != before:
-            self._folder.replace(FILE, msgspec.json.encode({"version": FORMAT, "memory": after}))
+            self._folder.replace(
+                FILE, msgspec.json.encode({"version": _format(after), "memory": after})
+            )
         return after
 
     def _load(self) -> tuple[CacheState | None, str]:

@@ -8,22 +8,24 @@ import os
 import subprocess
 import sys
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, as_completed, wait
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
 from slurm_tpu.worker import (
     containers,
     docker,
+    expiry,
     hugepages,
     kit,
     metadata,
     names,
+    packages,
     preemption,
     readiness,
     storage,
 )
-from slurm_tpu.worker.host import ThisHost, discover, worker_number
+from slurm_tpu.worker.host import ThisHost, discover, with_name, worker_number
 from slurm_tpu.worker.report import Reporter
 from slurm_tpu.worker.settings import SETTINGS_KEY, Settings, parse
 from slurm_tpu.worker.system import LIB_DIR, RUN_DIR, BootError, write
@@ -41,7 +43,7 @@ def main() -> int:
     RUN_DIR.mkdir(mode=0o700, exist_ok=True)
     PRIVATE_DIR.mkdir(mode=0o700, exist_ok=True)
     try:
-        return watch() if sys.argv[1:] == ["watch"] else boot()
+        return {"watch": watch, "expire": expire}.get("".join(sys.argv[1:]), boot)()
     except BootError as error:
         log.error("%s", error)
         return 1
@@ -76,6 +78,12 @@ def watch() -> int:
         return 0
 
 
+def expire() -> int:
+    seconds = parse(metadata.attribute(SETTINGS_KEY)).power_off_after
+    expiry.power_off_unless_joined(seconds, STARTED)
+    return 0
+
+
 @dataclass
 class Boot:
     worker: int | None
@@ -85,10 +93,15 @@ class Boot:
 
     def run(self) -> None:
         settings = parse(metadata.attribute(SETTINGS_KEY))
+        if settings.power_off_after and not expiry.JOINED.exists():
+            _leave_running("expire")
+        settings = replace(settings, tpu=with_name(settings.tpu))
         host = discover(settings.tpu, self.worker)
         log.info("worker %d of %s is Slurm node %s", host.worker, settings.tpu.name, host.name)
         if settings.preemption_signal:
-            _leave_watcher()
+            _leave_running("watch")
+        if settings.tpu.api == "compute":
+            self._install()
         if _slurmd_is_up():
             log.info("slurmd is already running: leaving it alone")
             return
@@ -102,6 +115,13 @@ class Boot:
     def _enter(self, stage: str) -> None:
         self.stage = stage
         self.reporter.progress(stage)
+
+    def _install(self) -> None:
+        self.stage = "install"
+        if not packages.has_docker():
+            self._enter("install")
+            packages.install_docker()
+        packages.await_docker()
 
     def _prepare(self, settings: Settings, host: ThisHost) -> None:
         """Mount, fetch the key and pull images in parallel. The first failure ends the wait."""
@@ -154,6 +174,8 @@ class Boot:
         docker.start(containers.slurmd(settings, host, folder, PRIVATE_DIR, hooks))
         readiness.await_slurmd(containers.SLURMD, settings.slurm.auth, routes)
         STARTED.touch()
+        if settings.power_off_after:
+            expiry.mark_joined()
         log.info("slurmd is up")
 
 
@@ -187,11 +209,11 @@ def _fetch_key(settings: Settings, mounts: Future[None]) -> None:
     write(PRIVATE_DIR / f"{settings.slurm.auth}.key", key, 0o400)
 
 
-def _leave_watcher() -> None:
-    """Start the preemption watcher in its own session, as the startup script has to end."""
-    with open(RUN_DIR / "watch.log", "ab") as output:
+def _leave_running(task: str) -> None:
+    """Start `watch` or `expire` in its own session, as the startup script has to end."""
+    with open(RUN_DIR / f"{task}.log", "ab") as output:
         subprocess.Popen(
-            [sys.executable, "-I", sys.argv[0], "watch"],
+            [sys.executable, "-I", sys.argv[0], task],
             stdin=subprocess.DEVNULL,
             stdout=output,
             stderr=output,

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Mapping
 
 from slurm_tpu.worker.docker import Container
-from slurm_tpu.worker.environment import framework_defaults, tpu_facts
+from slurm_tpu.worker.environment import for_tpu_owner, tpu_facts
 from slurm_tpu.worker.host import ThisHost
 from slurm_tpu.worker.settings import Bind, Service, Settings
 from slurm_tpu.worker.storage import is_within, on_host
@@ -64,7 +64,7 @@ def slurmd(
 
 
 def service(settings: Settings, host: ThisHost, spec: Service, private: Path) -> Container:
-    defaults = framework_defaults(settings.tpu) if spec.tpu else {}
+    defaults = for_tpu_owner(settings.tpu, host) if spec.tpu else {}
     return Container(
         name=service_name(spec),
         image=spec.image,

@@ -64,7 +64,7 @@ class Registration:
             raise BootError(_last_errors(log))
         if failures != self._failures:
             self._failures, self._quiet_since = failures, time.monotonic()
-        if node := self._controllers_view():
+        if node := _controllers_view(self._container):
             return not _NOT_REGISTERED.search(node)
         if time.monotonic() - self._started >= ROUTE_CHECK:
             self._check_routes()
@@ -80,12 +80,18 @@ class Registration:
                     f"no controller answers at {tried}: check {setting} and the firewall"
                 )
 
-    def _controllers_view(self) -> str:
-        try:
-            ask = ("docker", "exec", self._container, "/bin/sh", "-ec", _ASK)
-            return run(*ask, timeout=ASK_TIMEOUT)
-        except BootError:
-            return ""
+
+def is_registered(container: str) -> bool:
+    """Whether the controller answers, and has this host's slurmd."""
+    node = _controllers_view(container)
+    return bool(node) and not _NOT_REGISTERED.search(node)
+
+
+def _controllers_view(container: str) -> str:
+    try:
+        return run("docker", "exec", container, "/bin/sh", "-ec", _ASK, timeout=ASK_TIMEOUT)
+    except BootError:
+        return ""
 
 
 def _accepts(place: tuple[str, int]) -> bool:

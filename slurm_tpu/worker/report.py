@@ -1,6 +1,6 @@
 """Boot reports, written to one guest attribute.
 
-Google allows a VM 10 writes a minute and 3 a second. A boot has six stages, and each is sent at
+Google allows a VM 10 writes a minute and 3 a second. A boot has seven stages, and each is sent at
 most once, so an error always has room. An error that is refused all the same is sent again.
 """
 

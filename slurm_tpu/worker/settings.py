@@ -63,13 +63,14 @@ class Hook:
 
 @dataclass(frozen=True)
 class Tpu:
-    name: str  # also the Slurm name of worker 0
+    name: str  # also the Slurm name of worker 0; empty where the VM's own name says it
     hosts: int
     zone: str
     tier: str
     accelerator_type: str
     topology: str
     runtime_version: str
+    api: str = "tpu"  # or compute
 
 
 @dataclass(frozen=True)
@@ -104,6 +105,7 @@ class Settings:
     hooks: list[Hook]
     preemption_signal: str
     includes: dict[str, str] = field(default_factory=dict)  # by path, each packed as a hook is
+    power_off_after: int = 0  # seconds, for a host that has never registered; 0: never
 
     @property
     def tpu_service(self) -> Service | None:

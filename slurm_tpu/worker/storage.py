@@ -5,13 +5,12 @@ from __future__ import annotations
 import logging
 import os
 import shutil
-from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Callable
 from urllib.parse import quote
 
-from slurm_tpu.worker import nfs
+from slurm_tpu.worker import nfs, packages
 from slurm_tpu.worker.settings import Disk, Settings, Share
 from slurm_tpu.worker.system import LIB_DIR, BootError, TransientError, retry, run, write
 
@@ -68,24 +67,13 @@ def _mount_share(share: Share, place: str, from_image: Callable[[str], bytes]) -
 
 def _add_client(fs_type: str, from_image: Callable[[str], bytes]) -> None:
     if fs_type in nfs.TYPES:
-        _install("nfs-common")
+        packages.install("nfs-common")
     elif fs_type == "gcsfuse":  # Ubuntu does not package it
         try:
             for path in GCSFUSE:
                 write(Path(path), from_image(path), 0o755)
         except BootError as error:
             raise BootError(f"install gcsfuse in the worker image: {error}") from error
-
-
-def _install(package: str) -> None:
-    # Unattended upgrades often hold the lock just after boot.
-    apt = ("env", "DEBIAN_FRONTEND=noninteractive", "apt-get", "-qy", "-oDPkg::Lock::Timeout=240")
-    with suppress(BootError):  # one dead source fails the update, but need not fail the install
-        run(*apt, "update")
-    try:
-        run(*apt, "install", "--no-install-recommends", package, timeout=360)
-    except BootError as error:
-        raise BootError(f"the TPU runtime lacks {package}, and apt failed: {error}") from error
 
 
 def _mount_disk(disk: Disk) -> None:

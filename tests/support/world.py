@@ -11,6 +11,7 @@ from msgspec import structs
 
 from slurm_tpu.cloud.tpu.backend import TpuBackend
 from slurm_tpu.config.load import parse_config
+from slurm_tpu.config.model import Api
 from slurm_tpu.core import following
 from slurm_tpu.core.values.actions import ChangeNodes, NodeChange
 from slurm_tpu.core.values.cache_state import Request
@@ -182,7 +183,12 @@ class World:
     def ports(self):
         folder, claims, runtime = self.folder, WorldClaims(self), FakeRuntime(self)
         return Ports(
-            TpuBackend(self.cloud), self.slurm, Cache(folder), claims, Ledger(folder), runtime
+            {Api.TPU: TpuBackend(self.cloud)},
+            self.slurm,
+            Cache(folder),
+            claims,
+            Ledger(folder),
+            runtime,
         )
 
     def settings(self):

@@ -142,7 +142,8 @@ class _Passes:
             errors += self._beat()
             errors += self._publish(result, len(errors))
         notes = pass_report.notes(result.last.snapshot, result.last.plan)
-        return PassReport(self._args.dry_run, pass_report.action_rows(result.steps), notes, errors)
+        actions = pass_report.action_rows(result.steps) + pass_report.unused_rows(result.unused)
+        return PassReport(self._args.dry_run, actions, notes, errors)
 
     def follow_until(self, due: float) -> None:
         while True:

@@ -14,7 +14,7 @@ from google.protobuf import json_format
 from msgspec.structs import replace
 
 from slurm_tpu.cloud import boot_reports
-from slurm_tpu.cloud.backend import CloudError
+from slurm_tpu.cloud.backend import CloudError, is_transient
 from slurm_tpu.cloud.tpu import orders, replies
 from slurm_tpu.cloud.tpu.channel import Link
 from slurm_tpu.cloud.tpu.orders import location, node_path, queued_path
@@ -38,12 +38,8 @@ _RETRY_FOR = 5.0
 _PAGE_SIZE = 1000
 
 
-def _is_transient(error: BaseException) -> bool:
-    return isinstance(error, CloudError) and error.fault.kind is FaultKind.TRANSIENT
-
-
 _retried = tenacity.retry(
-    retry=tenacity.retry_if_exception(_is_transient),
+    retry=tenacity.retry_if_exception(is_transient),
     wait=tenacity.wait_exponential(multiplier=0.1, max=1.5) + tenacity.wait_random(0, 0.2),
     stop=tenacity.stop_before_delay(_RETRY_FOR),
     reraise=True,

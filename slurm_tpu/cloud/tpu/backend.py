@@ -15,6 +15,7 @@ from slurm_tpu.core.values.cloud import (
     Order,
     Ref,
     TpuState,
+    UnusedResource,
 )
 
 _NODE, _QUEUED_RESOURCE = "node", "queued resource"
@@ -49,6 +50,9 @@ class TpuBackend:
             return _of_tpu(tpu, request)
         return _of_request(request) if request else None
 
+    def addresses(self, found: CloudSlice) -> tuple[str, ...]:
+        return found.addresses
+
     def get_operation(self, name: str) -> Operation:
         return self._api.get_operation(name)
 
@@ -69,8 +73,14 @@ class TpuBackend:
     def relabel(self, ref: Ref, labels: dict[str, str]) -> str:
         return self._api.relabel(ref, labels)
 
-    def boot_reports(self, ref: Ref) -> tuple[BootReport, ...]:
-        return self._api.boot_reports(ref)
+    def boot_reports(self, found: CloudSlice) -> tuple[BootReport, ...]:
+        return self._api.boot_reports(found.ref)
+
+    def list_unused(self, project: str) -> tuple[UnusedResource, ...]:
+        return ()
+
+    def delete_unused(self, unused: UnusedResource) -> str:
+        raise AssertionError("slices share nothing on this API")
 
 
 def _of_tpu(tpu: Tpu, request: Queued | None) -> CloudSlice:

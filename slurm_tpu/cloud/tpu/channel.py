@@ -1,32 +1,23 @@
-"""Credentials and connections. Every failure leaves here as a CloudError."""
+"""The gRPC connection. Every failure leaves here as a CloudError."""
 
 # mypy: allow-untyped-calls
 
-import threading
-import time
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-import google.auth
 import grpc
-import requests
 from google.api_core.gapic_v1 import routing_header
-from google.auth import exceptions as auth_errors
-from google.auth.credentials import AnonymousCredentials, Credentials
 from google.auth.transport.grpc import AuthMetadataPlugin
-from google.auth.transport.requests import Request
 from google.cloud.tpu_v2.services.tpu.transports import TpuGrpcTransport
 
 from slurm_tpu.cloud import proxy
 from slurm_tpu.cloud.backend import CloudError
+from slurm_tpu.cloud.credentials import Authorizer
 from slurm_tpu.cloud.tpu.faults import FaultOrigin, sort_fault
 from slurm_tpu.config.model import Endpoints
-from slurm_tpu.core.values.cloud import Fault, FaultKind
-from slurm_tpu.core.values.text import printable
 
-_SCOPES = ("https://www.googleapis.com/auth/cloud-platform",)
 _CHANNEL_OPTIONS = (
     ("grpc.max_receive_message_length", -1),
     # gRPC's own limit is two minutes, which we would sit out after every outage.
@@ -39,36 +30,18 @@ _CHANNEL_OPTIONS = (
     # Otherwise a new channel would share the connection of the one that it replaces.
     ("grpc.use_local_subchannel_pool", 1),
 )
-# A search for credentials that fails takes seconds. A batch of calls shares one.
-_SEARCH_AGAIN_AFTER = 30.0
 
 
-class Link:
+class Link(Authorizer):
     """The channel to the API. It connects on first use, and again after a call has timed out.
 
     A firewall or a NAT gateway can drop a connection and tell neither end.
     """
 
     def __init__(self, endpoints: Endpoints) -> None:
-        self._endpoints = endpoints
-        self._lock = threading.RLock()
-        self._credentials: Credentials | None = None
-        self._failed_search: tuple[float, Fault] | None = None
+        super().__init__(endpoints)
         self._transport: TpuGrpcTransport | None = None
         self._calls_in_flight: Counter[TpuGrpcTransport] = Counter()
-
-    def credentials(self) -> Credentials:
-        with self._lock:
-            if self._credentials is None:
-                insecure = self._endpoints.insecure
-                self._credentials = AnonymousCredentials() if insecure else self._search()
-            return self._credentials
-
-    def token_transport(self) -> Request:
-        """What credentials fetch their tokens with. Google's default knows nothing of our proxy."""
-        session = requests.Session()
-        proxy.route(session, self._endpoints.proxy)
-        return Request(session)
 
     def call(
         self, method: str, request: Any, route: tuple[str, str], timeout: float, fields: str = ""
@@ -129,20 +102,3 @@ class Link:
             grpc.ssl_channel_credentials(), grpc.metadata_call_credentials(tokens)
         )
         return grpc.secure_channel(target, credentials, (*_CHANNEL_OPTIONS, *proxied))
-
-    def _search(self) -> Credentials:
-        if self._failed_search and time.monotonic() < self._failed_search[0]:
-            raise CloudError(self._failed_search[1])
-        try:
-            credentials, _ = google.auth.default(scopes=_SCOPES, request=self.token_transport())
-        except (auth_errors.GoogleAuthError, OSError) as error:
-            fault = Fault(
-                FaultKind.PERMISSION,
-                "no Google credentials: attach a service account to this machine, or save them as "
-                "SlurmUser's ~/.config/gcloud/application_default_credentials.json, since "
-                "slurmctld does not pass GOOGLE_APPLICATION_CREDENTIALS on "
-                f"({printable(str(error), 300)})",
-            )
-            self._failed_search = (time.monotonic() + _SEARCH_AGAIN_AFTER, fault)
-            raise CloudError(fault) from error
-        return credentials

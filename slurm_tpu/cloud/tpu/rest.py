@@ -7,10 +7,8 @@ from typing import Any, TypeVar
 import msgspec
 import requests
 from google.auth import exceptions as auth_errors
-from google.auth.transport.requests import AuthorizedSession
 from msgspec import Struct
 
-from slurm_tpu.cloud import proxy
 from slurm_tpu.cloud.backend import CloudError
 from slurm_tpu.cloud.tpu import orders
 from slurm_tpu.cloud.tpu.channel import Link
@@ -101,7 +99,7 @@ class Rest:
 
     def _send(self, method: str, url: str, body: object, timeout: float, kind: type[T]) -> T:
         try:
-            with self._session() as session:
+            with self._link.session() as session:
                 response = session.request(method, url, json=body, timeout=timeout)
             if not response.ok:
                 raise _refusal(response)
@@ -114,14 +112,6 @@ class Rest:
             raise _error(Code.UNAVAILABLE, error) from error
         except msgspec.DecodeError as error:
             raise _error(Code.UNKNOWN, f"cannot read the reply from {url}: {error}") from error
-
-    def _session(self) -> AuthorizedSession:
-        """A new HTTP session for one call: threads cannot share one, and these calls are rare."""
-        credentials, tokens = self._link.credentials(), self._link.token_transport()
-        session = AuthorizedSession(credentials, max_refresh_attempts=0, auth_request=tokens)
-        session.trust_env = not self._endpoints.insecure
-        proxy.route(session, self._endpoints.proxy)
-        return session
 
 
 def _chips(resources: tuple[_Resource, ...]) -> int:

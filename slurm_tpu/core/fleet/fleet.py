@@ -2,8 +2,8 @@
 
 from msgspec import structs
 
-from slurm_tpu.config.model import Config, Nodeset
-from slurm_tpu.core.fleet import breakers
+from slurm_tpu.config.model import Api, Config, Nodeset
+from slurm_tpu.core.fleet import breakers, projects
 from slurm_tpu.core.fleet.breakers import Breakers
 from slurm_tpu.core.fleet.cooldowns import Cooldowns
 from slurm_tpu.core.fleet.job_slices import JobSlices
@@ -12,7 +12,7 @@ from slurm_tpu.core.fleet.places import Place, ladder
 from slurm_tpu.core.fleet.throttles import Throttles
 from slurm_tpu.core.values import effects, labels
 from slurm_tpu.core.values.cache_state import CacheState, Refusal, RolloutProgress, SliceRecord
-from slurm_tpu.core.values.cloud import EVERY_ZONE, Ref
+from slurm_tpu.core.values.cloud import Ref
 from slurm_tpu.core.values.inventory import Inventory
 from slurm_tpu.core.values.reasons import RENDER_AGAIN
 from slurm_tpu.core.values.snapshot import Snapshot
@@ -42,8 +42,8 @@ class Fleet:
         self._requests = dict(cached.requests)
         self._benches = dict(cached.benches)
         self._rollouts = dict(cached.rollouts)
-        self._projects = set(cached.projects)
-        self._specs: dict[str, str] = {}
+        self._projects = {Api.TPU: set(cached.projects), Api.COMPUTE: set(cached.compute_projects)}
+        self._specs: dict[tuple[str, Api], str] = {}
 
     def open_places(self, nodeset: Nodeset, name: str = "") -> list[Place]:
         """Those with no cool-down, and with room if the named slice is left out."""
@@ -90,11 +90,11 @@ class Fleet:
         pid = self.snapshot.policy.stopped_holders.get(name)
         return f"process {pid} is stopped, and has claimed it; `kill -CONT {pid}`" if pid else ""
 
-    def spec(self, nodeset: Nodeset) -> str:
-        """The spec label that a new TPU would get."""
-        if nodeset.name not in self._specs:
-            self._specs[nodeset.name] = labels.spec_hash(self.snapshot.config, nodeset)
-        return self._specs[nodeset.name]
+    def spec(self, nodeset: Nodeset, api: Api) -> str:
+        """The spec label that a new TPU would get on that API."""
+        if (nodeset.name, api) not in self._specs:
+            self._specs[nodeset.name, api] = labels.spec_hash(self.snapshot.config, nodeset, api)
+        return self._specs[nodeset.name, api]
 
     def rollout(self, nodeset: Nodeset) -> RolloutProgress | None:
         """How far a rollout to today's config has come, if one has begun."""
@@ -108,7 +108,7 @@ class Fleet:
         if request and request.at <= record.last_request_at:
             del self._requests[view.name]
         if record.ref:
-            self._projects.add(record.ref.project)
+            self._projects[record.ref.api].add(record.ref.project)
         for effect in step.effects if view.slice else ():
             self._apply(view.nodeset, effect)
 
@@ -116,6 +116,7 @@ class Fleet:
         """The cache as the accepted steps leave it."""
         snapshot = self.snapshot
         nodesets = {nodeset.name: nodeset for nodeset in snapshot.config.nodesets}
+        emptied = projects.emptied(snapshot, Api.TPU, self._records)
         return structs.replace(
             snapshot.cache_state,
             requests=self._requests,
@@ -129,7 +130,8 @@ class Fleet:
             },
             breakers=self.breakers.by_nodeset,
             throttles=self.throttles.paces(),
-            projects=frozenset(self._projects - self._emptied_projects()),
+            projects=frozenset(self._projects[Api.TPU] - emptied),
+            compute_projects=frozenset(self._projects[Api.COMPUTE]),
             shortfalls={
                 group: shortfall
                 for group, shortfall in self.shortfalls.items()
@@ -143,8 +145,8 @@ class Fleet:
         match effect:
             case Refusal():
                 self.cooldowns.add(effect)
-            case effects.RateLimited(verb):
-                self.throttles.trip(verb)
+            case effects.RateLimited(verb, api):
+                self.throttles.trip(verb, api)
             case effects.Booted():
                 self.breakers.close(nodeset)
             case effects.BootFailed(cause):
@@ -170,18 +172,8 @@ class Fleet:
     def _target(self, nodeset: Nodeset) -> str:
         """What a rollout leads to: a TPU's spec, and the places where it may be."""
         places = [place.key for place in self.ladders[nodeset.name]]
-        return labels.target_hash(self.spec(nodeset), places)
-
-    def _emptied_projects(self) -> set[str]:
-        """Projects that have left the config, and in which we have seen nothing remain."""
-        cloud = self.snapshot.cloud
-        left = self._projects.difference(self.snapshot.config.projects)
-        if not left:
-            return left
-        left -= {project for project, _ in cloud.unreadable}
-        left -= {each.ref.project for found in self.inventory.ours.values() for each in found}
-        left -= {record.ref.project for record in self._records.values() if record.ref}
-        return {project for project in left if (project, EVERY_ZONE) in cloud.listed}
+        specs = [self.spec(nodeset, api) for api in Api if api in nodeset.apis]
+        return labels.target_hash("".join(specs), places)
 
 
 def benched_nodesets(cached: CacheState, config: Config) -> set[str]:

@@ -90,7 +90,7 @@ class Limits:
     def releasing_beside(self, ref: Ref) -> bool:
         """Whether another TPU is on its way out of that zone, and holds its quota until then."""
         return any(
-            record.seen and record.ref == Ref(ref.project, ref.zone, name)
+            record.seen and record.ref and record.ref.location == ref.location
             for name, record in self._releasing.items()
             if name != ref.name
         )

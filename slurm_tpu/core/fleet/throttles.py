@@ -3,12 +3,19 @@
 from collections import Counter
 from collections.abc import Iterable
 
+from slurm_tpu.config.model import Api
+from slurm_tpu.core.values.actions import CallCloud
 from slurm_tpu.core.values.cache_state import CacheState, Throttle, Verb
 
 PAUSE = 3.0
 _BURST_GAP = 0.2
 _FULL_SPEED = 512
 _LIFE = 120
+
+
+def key(verb: Verb, api: Api) -> str:
+    """The name of the pace for such calls. Each API has limits of its own."""
+    return verb.value if api is Api.TPU else f"{api.value}/{verb.value}"
 
 
 def tripped(now: float) -> Throttle:
@@ -36,17 +43,16 @@ class Throttles:
         self._paces = dict(cached.throttles)
         self._sent: Counter[str] = Counter()
 
-    def may_send(self, verb: Verb) -> bool:
-        pace = self._paces.get(verb.value)
-        return not pace or self._sent[verb.value] < allowance(pace, self._now)
+    def may_send(self, verb: Verb, api: Api) -> bool:
+        pace = self._paces.get(key(verb, api))
+        return not pace or self._sent[key(verb, api)] < allowance(pace, self._now)
 
-    def count(self, verbs: Iterable[Verb]) -> None:
-        for verb in verbs:
-            self._sent[verb.value] += 1
+    def count(self, calls: Iterable[CallCloud]) -> None:
+        self._sent.update(key(call.verb, call.ref.api) for call in calls)
 
-    def trip(self, verb: Verb) -> None:
-        self._paces[verb.value] = tripped(self._now)
-        self._sent[verb.value] = 0
+    def trip(self, verb: Verb, api: Api) -> None:
+        self._paces[key(verb, api)] = tripped(self._now)
+        self._sent[key(verb, api)] = 0
 
     def paces(self) -> dict[str, Throttle]:
         """As the counted calls leave them."""

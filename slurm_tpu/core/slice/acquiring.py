@@ -71,9 +71,10 @@ def start(view: SliceView, fleet: Fleet) -> Step:
 
 def move_on(view: SliceView, fleet: Fleet, fault: Fault) -> Step:
     """Deletes what a failed attempt has left, so that the next place can be asked."""
+    assert view.cloud_slice
     if fault.kind is FaultKind.RATE_LIMIT:
         again = removal.remove(view, fleet, fault.message)
-        return structs.replace(again, effects=(RateLimited(Verb.CREATE),))
+        return structs.replace(again, effects=(RateLimited(Verb.CREATE, view.cloud_slice.ref.api),))
     step = refuse(view, fleet, fault)
     view = after(view, step)
     if not ladder.own_places(view, fleet):
@@ -104,9 +105,9 @@ def coming_up(view: SliceView, state: TpuState) -> SliceView:
     record = view.record
     zone = record.ref.zone if record.ref else ""
     what = f"{view.nodeset.accelerator.name} {labels.tier_of(record.rung)} in {zone}"
-    if state is TpuState.PENDING:
+    if state is TpuState.PENDING and record.queued:
         return view.with_wait(WaitingOn.CAPACITY, f"queued at Google for {what}")
-    if state in (TpuState.CREATING, TpuState.PARTIAL):
+    if state in (TpuState.PENDING, TpuState.CREATING, TpuState.PARTIAL):
         return view.with_wait(WaitingOn.CREATE, f"creating {what}")
     return view.with_wait(WaitingOn.BOOT, f"{state.value} {what}")
 
@@ -150,9 +151,9 @@ def _create_anew(view: SliceView, fleet: Fleet, refused: bool = False) -> Step:
     view = after(view, step)
     if obstacle := _obstacle(view, fleet, refused):
         return needs_recheck(step.then(obstacle))
-    if not fleet.throttles.may_send(Verb.CREATE) and not had_tpu:
-        return wait(view, WaitingOn.RATE_LIMIT, calls.RATE_LIMITED)
     place = ladder.places_for_job(view, fleet)[0]
+    if not fleet.throttles.may_send(Verb.CREATE, place.rung.api) and not had_tpu:
+        return wait(view, WaitingOn.RATE_LIMIT, calls.RATE_LIMITED)
     step = step.then(_send(view, fleet, Verb.CREATE, place))
     # Where there is one place and no limit, a TPU that the listing missed only bounces the create.
     simple = len(fleet.ladders[view.nodeset.name]) == 1 and place.rung.max_slices is None
@@ -208,7 +209,7 @@ def _exhausted(view: SliceView, fleet: Fleet) -> Step:
     if fleet.room_is_coming(view.nodeset):
         return wait(view, WaitingOn.ROOM, _FREEING)
     if silent := ladder.silent_zones(view, fleet):
-        return wait(view, WaitingOn.API, f"the TPU API does not answer in {', '.join(silent)}")
+        return wait(view, WaitingOn.API, f"Google's API does not answer in {', '.join(silent)}")
     cause = ladder.exhausted(view, fleet)
     kinds = {refusal.fault.kind for refusal in ladder.refusals(view, fleet).values()}
     step = fail_wake(view, fleet, cause, Failure.CAPACITY, lasting=kinds == {FaultKind.QUOTA})
@@ -216,13 +217,13 @@ def _exhausted(view: SliceView, fleet: Fleet) -> Step:
 
 
 def _send(view: SliceView, fleet: Fleet, verb: Verb, place: Place) -> Step:
-    if not fleet.throttles.may_send(verb):
+    if not fleet.throttles.may_send(verb, place.rung.api):
         return wait(view, WaitingOn.RATE_LIMIT, calls.RATE_LIMITED)
     room = fleet.limits.room(view.nodeset, place, view.name)
     if room is not None and room <= fleet.limits.unaccounted(view.nodeset, view.name):
         return wait(view, WaitingOn.ROOM, "counting the slices that are in use")
     last = view.record.call
-    ref = Ref(view.nodeset.project_id, place.zone, view.name)
+    ref = Ref(view.nodeset.project_id, place.zone, view.name, place.rung.api)
     view = view.with_record(
         ref=ref,
         rung=place.label,

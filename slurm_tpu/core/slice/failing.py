@@ -80,6 +80,8 @@ def fail_if_lost(view: SliceView, fleet: Fleet) -> Step | None:
         loss = "is gone from the cloud"
     elif not cloud_slice.has_hosts or cloud_slice.revoked:
         loss = "was taken back by Google"
+    elif cloud_slice.fault:
+        loss = f"has failed: {cloud_slice.fault.message}"
     else:
         loss = _LOSSES[cloud_slice.state]
     where = f" in {record.ref.zone}" if record.ref else ""
@@ -126,7 +128,7 @@ def _late_fault(view: SliceView) -> Fault | None:
     call, cloud_slice = view.record.call, view.cloud_slice
     if call is None or not call.verb.acquires:
         return None
-    if cloud_slice and cloud_slice.queued:
+    if cloud_slice and (cloud_slice.queued or cloud_slice.fault):
         return cloud_slice.fault
     if cloud_slice and cloud_slice.state is not TpuState.STOPPED:
         return None

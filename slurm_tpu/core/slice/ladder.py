@@ -3,11 +3,12 @@
 from datetime import datetime, timedelta, timezone
 from itertools import groupby, pairwise
 
+from slurm_tpu.config.model import Api
 from slurm_tpu.core.fleet.fleet import Fleet
 from slurm_tpu.core.fleet.places import Place
 from slurm_tpu.core.values import calls
 from slurm_tpu.core.values.cache_state import Refusal
-from slurm_tpu.core.values.cloud import Fault, FaultKind
+from slurm_tpu.core.values.cloud import Fault, FaultKind, Location
 from slurm_tpu.core.values.view import SliceView
 
 _LONGEST_BOOT = 900
@@ -77,12 +78,13 @@ def _barred(places: list[Place], refused: dict[str, Refusal]) -> set[str]:
     """The kinds of rung after a rejected one: they may cost more, and would hide the mistake."""
     for index, place in enumerate(places):
         if place.key in refused and refused[place.key].fault.kind in calls.REJECTIONS:
-            return {p.label for p in places[index:]} - {p.label for p in places[: index + 1]}
+            paid_for = {(p.rung.kind, p.rung.reservation) for p in places[: index + 1]}
+            return {p.label for p in places if (p.rung.kind, p.rung.reservation) not in paid_for}
     return set()
 
 
 def _answers(view: SliceView, place: Place) -> bool:
-    return view.snapshot.cloud.knows(view.nodeset.project_id, place.zone)
+    return view.snapshot.cloud.knows(Location(view.nodeset.project_id, place.zone, place.rung.api))
 
 
 def job_zones(view: SliceView) -> tuple[str, ...] | None:
@@ -124,6 +126,7 @@ def exhausted(view: SliceView, fleet: Fleet) -> str:
 def _describe_rung(places: list[Place], refused: dict[str, Refusal]) -> str:
     rung = places[0].rung
     tier = f"from reservation {rung.reservation.name}" if rung.reservation else rung.kind.value
+    tier += " on Compute Engine" * (rung.api is Api.COMPUTE)
     kinds = {refused[place.key].fault.kind for place in places if place.key in refused}
     zones = sorted(place.zone for place in places if place.key in refused)
     if zones:

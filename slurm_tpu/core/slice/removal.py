@@ -113,6 +113,7 @@ def _again(view: SliceView, fleet: Fleet, call: Call, fault: Fault, why: str) ->
     else:
         step = wait(view, WaitingOn.RETRY, f"will try the {call.verb.word} again")
     busy = fault.kind is FaultKind.RATE_LIMIT or view.state in _COMING_UP
+    busy |= fault.kind is FaultKind.CONFLICT and view.state is TpuState.PENDING
     permanent = fault.kind in calls.PERMANENT
     if busy or not (permanent or call.tries >= calls.MAX_TRIES):
         return step
@@ -127,7 +128,7 @@ def _needs_admin(view: SliceView, step: Step, problem: str, blocked: bool) -> St
 def _send(view: SliceView, fleet: Fleet, verb: Verb, why: str) -> Step:
     assert view.cloud_slice
     action, last = CallCloud(verb, view.cloud_slice.ref), view.record.call
-    if not fleet.throttles.may_send(verb):
+    if not fleet.throttles.may_send(verb, action.ref.api):
         return wait(view, WaitingOn.RATE_LIMIT, calls.RATE_LIMITED)
     view = view.with_record(call=calls.next_call(verb, last, view.now), booted=False, ready_at=0)
     view = _awaiting(view, verb)

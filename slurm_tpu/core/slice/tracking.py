@@ -23,6 +23,8 @@ def follow_tpu(view: SliceView) -> Step:
     view = view.with_record(
         repairing_since=(record.repairing_since or view.now) if repairing else 0
     )
+    if found.layout and found.addresses:
+        view = view.with_record(layout=found.layout, addresses=found.addresses)
     if not new and seen in (record.seen, None):
         return Step(view.record)
     view = view.with_record(
@@ -49,6 +51,8 @@ def forget_tpu(view: SliceView) -> Step:
         rung="",
         queued=False,
         seen=None,
+        layout="",
+        addresses=(),
         call=None,
         doubt_until=0,
         ready_at=0,
@@ -67,7 +71,7 @@ def follow_rate_limit(view: SliceView) -> Step | None:
     if fault is None or fault.kind is not FaultKind.RATE_LIMIT:
         return None
     record = view.with_record(call=structs.replace(call, operation="", fault=fault)).record
-    return Step(record, effects=(RateLimited(call.verb),))
+    return Step(record, effects=(RateLimited(call.verb, record.ref.api),) if record.ref else ())
 
 
 def call_events(view: SliceView, last: Call | None, why: str) -> tuple[Event, ...]:

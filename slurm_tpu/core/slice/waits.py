@@ -20,8 +20,7 @@ def deadline(on: WaitingOn, view: SliceView, fleet: Fleet) -> float:
     One with no deadline of its own has that of its phase, which Slurm enforces.
     """
     if on is WaitingOn.CAPACITY:
-        found, place = view.cloud_slice, ladder.place_of(view, fleet)
-        return found.created_at + place.rung.max_wait + _EXPIRY_SLACK if found and place else 0
+        return _capacity_deadline(view, fleet)
     own = _DEADLINES.get(on)
     return own(view) if own else _phase_deadline(view.record, view.timeouts)
 
@@ -42,6 +41,19 @@ def _phase_deadline(record: SliceRecord, timeouts: Timeouts) -> float:
     if record.phase is Phase.WAKING:
         return record.asked_at + timeouts.resume_timeout
     return record.since + timeouts.suspend_timeout if record.phase is Phase.RELEASING else 0
+
+
+def _capacity_deadline(view: SliceView, fleet: Fleet) -> float:
+    """A rung that does not queue waits too, where Google takes its time to grant or to refuse."""
+    found, place = view.cloud_slice, ladder.place_of(view, fleet)
+    if found is None or place is None:
+        return 0
+    timeout = view.timeouts.resume_timeout
+    boot_time = ladder.boot_time(timeout)
+    if not place.rung.queued:
+        return found.created_at + boot_time + _EXPIRY_SLACK
+    too_late_to_boot = view.record.asked_at + timeout - boot_time
+    return min(found.created_at + place.rung.max_wait, too_late_to_boot) + _EXPIRY_SLACK
 
 
 def _removal_deadline(view: SliceView) -> float:

@@ -8,6 +8,7 @@ from enum import Enum
 
 from msgspec import Struct
 
+from slurm_tpu.config.model import Api
 from slurm_tpu.core.values.cloud import Fault, Ref, TpuState
 from slurm_tpu.core.values.states import Failure, WaitingOn
 
@@ -109,6 +110,8 @@ class SliceRecord(Stored, frozen=True):
     rung: str = ""
     queued: bool = False
     seen: TpuState | None = None
+    layout: str = ""  # as `CloudSlice.layout` was when `addresses` were read
+    addresses: tuple[str, ...] = ()
     call: Call | None = None
     accounted: bool = False  # it has no TPU but the one at `ref`, even where we cannot look
     doubt_until: float = 0  # an earlier, unanswered call may take effect until then
@@ -190,7 +193,7 @@ class FirstInLine(Stored, frozen=True):
     nudged_at: float = 0
 
 
-READS = "read"  # the throttle for listings; the others go by verb
+READS = "read"  # the throttle for listings; the others go by API and verb
 
 
 class CacheState(Stored, frozen=True):
@@ -201,8 +204,15 @@ class CacheState(Stored, frozen=True):
     benches: dict[str, str] = {}  # nodeset -> why
     breakers: dict[str, Breaker] = {}  # by nodeset
     throttles: dict[str, Throttle] = {}
-    projects: frozenset[str] = frozenset()  # all that may hold a TPU of ours
+    projects: frozenset[str] = frozenset()  # all that may hold a TPU of ours, on the TPU API
+    compute_projects: frozenset[str] = frozenset()  # the same on Compute Engine
     preemptions: dict[str, Preemptions] = {}  # by place
     shortfalls: dict[int, Shortfall] = {}  # by job group
     rollouts: dict[str, RolloutProgress] = {}  # by nodeset
     waits: dict[str, FirstInLine] = {}  # by nodeset, for those with pending jobs
+
+    def projects_on(self, api: Api) -> frozenset[str]:
+        """The projects that may hold a TPU of ours on that API."""
+        refs = (record.ref for record in self.records.values() if record.ref)
+        noted = self.projects if api is Api.TPU else self.compute_projects
+        return noted.union(ref.project for ref in refs if ref.api is api)

@@ -1,7 +1,14 @@
 """What became of a call to the cloud, and when it may be repeated."""
 
 from slurm_tpu.core.values.cache_state import Call, Verb
-from slurm_tpu.core.values.cloud import CALL_DEADLINE, CloudSlice, Fault, FaultKind, TpuState
+from slurm_tpu.core.values.cloud import (
+    CALL_DEADLINE,
+    CloudSlice,
+    Deletion,
+    Fault,
+    FaultKind,
+    TpuState,
+)
 from slurm_tpu.core.values.snapshot import CloudSnapshot
 from slurm_tpu.core.values.view import SliceView
 
@@ -32,6 +39,8 @@ def has_taken_effect(call: Call, cloud_slice: CloudSlice | None) -> bool:
     """Whether the TPU's own state shows the call's effect, which outranks its operation."""
     if cloud_slice is None:
         return not call.verb.acquires
+    if call.verb.deletes and cloud_slice.live and cloud_slice.deletion is Deletion.UNDER_WAY:
+        return True
     return call.verb is Verb.CREATE or cloud_slice.state in _SHOWN_BY[call.verb]
 
 

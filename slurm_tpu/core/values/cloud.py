@@ -1,11 +1,11 @@
 """What the cloud holds and says, in our own types."""
 
 from enum import Enum
-from typing import Generic, TypeVar
+from typing import Generic, NamedTuple, TypeVar
 
 from msgspec import Struct
 
-from slurm_tpu.config.model import Nodeset, Rung
+from slurm_tpu.config.model import Api, Nodeset, Rung
 from slurm_tpu.core.values import labels
 
 EVERY_ZONE = "-"
@@ -13,12 +13,33 @@ EVERY_ZONE = "-"
 CALL_DEADLINE = 30
 
 
-class Ref(Struct, frozen=True, order=True):
+class Location(NamedTuple):
+    """What one listing covers."""
+
+    project: str
+    zone: str = EVERY_ZONE
+    api: Api = Api.TPU
+
+    @property
+    def project_wide(self) -> "Location":
+        return Location(self.project, EVERY_ZONE, self.api)
+
+    def __str__(self) -> str:
+        zone = "" if self.zone == EVERY_ZONE else f", {self.zone}"
+        return f"{self.project}{zone}{' on Compute Engine' * (self.api is Api.COMPUTE)}"
+
+
+class Ref(Struct, frozen=True, order=True, omit_defaults=True):
     """Where a slice is in the cloud, and its id."""
 
     project: str
     zone: str
     name: str
+    api: Api = Api.TPU
+
+    @property
+    def location(self) -> Location:
+        return Location(self.project, self.zone, self.api)
 
 
 class FaultKind(str, Enum):
@@ -50,7 +71,7 @@ class TpuState(str, Enum):
     REPAIRING = "repairing"  # also restarting, reimaging and hidden: Google is working on it
     PREEMPTED = "preempted"
     TERMINATED = "terminated"
-    BROKEN = "broken"  # a repair failed
+    BROKEN = "broken"  # it has failed, or its repair has
     UNKNOWN = "unknown"  # unset, or newer than this code: no reason to act
 
 
@@ -76,11 +97,16 @@ class CloudSlice(Struct, frozen=True):
     addresses: tuple[str, ...] = ()  # internal, one a host, in Slurm's order
     queued: bool = False  # it was asked for on a rung that waits for capacity
     revoked: bool = False  # Google has refused the request, or is taking the capacity back
-    fault: Fault | None = None  # why the request failed
+    fault: Fault | None = None  # why it has failed, or why it still waits for capacity
     can_stop: bool = False  # once it is ready
     deletion: Deletion = Deletion.POSSIBLE
     api_state: str = ""  # the backend's own word, for display
     parts: tuple[str, ...] = ()  # its resources, which only its backend reads
+    vms: dict[str, str] = {}  # name by address, where its hosts are VMs of the project's own
+    # Where learning the hosts' order costs a call, a listing has this in place of `addresses`.
+    # It changes whenever they may have.
+    layout: str = ""
+    report_calls: int = 0  # what reading its boot reports takes of the project's rate quota
 
     @property
     def has_hosts(self) -> bool:
@@ -99,6 +125,14 @@ class CloudSlice(Struct, frozen=True):
     @property
     def rung(self) -> str:
         return self.labels.get(labels.RUNG, "")
+
+
+class UnusedResource(Struct, frozen=True):
+    """Something that a backend made for its slices to share, and that none uses now."""
+
+    location: Location
+    path: str
+    labels: dict[str, str]
 
 
 T = TypeVar("T")
@@ -130,5 +164,5 @@ class BootReport(Struct, frozen=True):
 
     worker: int
     at: float  # the worker's clock
-    stage: str  # key, mounts, pull, services, slurmd or done
+    stage: str  # install, key, mounts, pull, services, slurmd or done
     error: str = ""  # its last lines, when the stage failed

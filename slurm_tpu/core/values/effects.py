@@ -2,6 +2,7 @@
 
 from msgspec import Struct
 
+from slurm_tpu.config.model import Api
 from slurm_tpu.core.values.cache_state import Refusal, Shortfall, Verb
 
 
@@ -22,9 +23,10 @@ class Exhausted(Struct, frozen=True):
 
 
 class RateLimited(Struct, frozen=True):
-    """Slows all calls of this kind."""
+    """Slows all calls of this kind to that API."""
 
     verb: Verb
+    api: Api
 
 
 class PreemptedEarly(Struct, frozen=True):

@@ -5,7 +5,7 @@ import re
 
 import msgspec
 
-from slurm_tpu.config.model import Accelerator, Auth, Config, Nodeset, Rung, Value
+from slurm_tpu.config.model import Accelerator, Api, Auth, Config, Nodeset, Rung, Value
 from slurm_tpu.core.values.site import Site
 
 CLUSTER = "slurm_tpu_cluster"
@@ -24,11 +24,12 @@ SPEC_FIELDS: dict[type[Value], tuple[str, ...]] = {
         *("name", "project_id", "accelerator", "runtime_version", "tf_version", "docker_image"),
         *("network", "subnetwork", "enable_public_ip", "service_account"),
         *("labels", "tags", "metadata", "data_disks", "network_storage"),
-        *("container", "services", "preemption_signal"),
+        *("container", "services", "preemption_signal", "boot_image", "boot_disk_gb"),
     ),
     Accelerator: ("name", "generation", "topology", "hosts"),
     Auth: ("munge_key_secret", "munge_key_file", "slurm_key_secret", "slurm_key_file"),
 }
+_NO_EFFECT_ON = {Api.TPU: ("boot_image", "boot_disk_gb"), Api.COMPUTE: ("runtime_version",)}
 # The hashes on existing TPUs include these constants.
 _NODESET_BLANKS = {"zone": "", "capacity": (), "timeouts": {}}
 _ACCELERATOR_BLANKS = {"chips_per_host": 0, "cpus": 0, "memory_mb": 0}
@@ -45,15 +46,24 @@ def for_tpu(config: Config, nodeset: Nodeset, rung: Rung, site: Site) -> dict[st
         OWNER: site.owner,
         HOSTS: str(nodeset.accelerator.hosts),
         RUNG: rung_label(rung),
-        SPEC: spec_hash(config, nodeset),
+        SPEC: spec_hash(config, nodeset, rung.api),
         SITE: site_hash(site),
         CONF: conf_hash(site),
     }
 
 
+def only_ours(labels: dict[str, str]) -> dict[str, str]:
+    """Without the nodeset's own."""
+    return {key: value for key, value in labels.items() if key.startswith("slurm_tpu_")}
+
+
+def has_our_mark(labels: dict[str, str], cluster_name: str, owner: str) -> bool:
+    return labels.get(OWNER) == owner and labels.get(CLUSTER) == cluster_name
+
+
 def is_ours(name: str, labels: dict[str, str], cluster_name: str, owner: str) -> bool:
     """Whether a TPU has our owner and cluster labels, and a name that a node could have."""
-    return labels.get(OWNER) == owner and labels.get(CLUSTER) == cluster_name and is_node_name(name)
+    return has_our_mark(labels, cluster_name, owner) and is_node_name(name)
 
 
 def same_owner(labels: dict[str, str], others: dict[str, str]) -> bool:
@@ -71,19 +81,20 @@ def host_count(labels: dict[str, str]) -> int | None:
 
 def rung_label(rung: Rung) -> str:
     """The label for a rung. It names what is paid for, so it survives a reordered ladder."""
-    if rung.reservation is None:
-        return rung.kind.value
-    return f"{rung.kind.value}-{_digest(rung.reservation)[:8]}"
+    reservation = _digest(rung.reservation)[:8] if rung.reservation else ""
+    api = "" if rung.api is Api.TPU else rung.api.value
+    return "-".join(filter(None, (rung.kind.value, reservation, api)))
 
 
 def tier_of(rung: str) -> str:
     return rung.partition("-")[0]
 
 
-def spec_hash(config: Config, nodeset: Nodeset) -> str:
+def spec_hash(config: Config, nodeset: Nodeset, api: Api = Api.TPU) -> str:
     """A digest of what a TPU is built from. When it changes, the TPU has to be replaced."""
     accelerator = _spec_values(Accelerator, nodeset.accelerator) | _ACCELERATOR_BLANKS
     built = _spec_values(Nodeset, nodeset) | _NODESET_BLANKS | {"accelerator": accelerator}
+    built = {field: value for field, value in built.items() if field not in _NO_EFFECT_ON[api]}
     return _digest((built, _spec_values(Auth, config.auth), config.slurm.controller))
 
 

@@ -6,14 +6,12 @@ from msgspec import Struct
 
 from slurm_tpu.config.model import Config
 from slurm_tpu.core.values.cache_state import CacheState
-from slurm_tpu.core.values.cloud import EVERY_ZONE, BootReport, CloudSlice, Fault, Operation, Ref
+from slurm_tpu.core.values.cloud import BootReport, CloudSlice, Fault, Location, Operation, Ref
 from slurm_tpu.core.values.hosts import Host
 from slurm_tpu.core.values.job_index import JobIndex
 from slurm_tpu.core.values.jobs import Job, PendingJob
 from slurm_tpu.core.values.site import Site
 from slurm_tpu.core.values.slices import Slice
-
-Location = tuple[str, str]  # project, zone
 
 
 class CloudSnapshot(Struct, frozen=True):
@@ -24,20 +22,17 @@ class CloudSnapshot(Struct, frozen=True):
     reports: dict[str, tuple[BootReport, ...]] = {}  # by slice
     rechecked: frozenset[str] = frozenset()  # slices that were read a second time, by name
 
-    def knows(self, project: str, zone: str) -> bool:
+    def knows(self, location: Location) -> bool:
         """Whether something missing here is absent, rather than unknown."""
-        asked = (project, zone) in self.listed or (project, EVERY_ZONE) in self.listed
-        return asked and (project, zone) not in self.unreadable
+        asked = location in self.listed or location.project_wide in self.listed
+        return asked and location not in self.unreadable
 
     def unreadable_places(self) -> list[str]:
         """Each place that could not be read, with why."""
-        return [
-            f"{project}{'' if zone == EVERY_ZONE else f', {zone}'}: {fault.message}"
-            for (project, zone), fault in self.unreadable.items()
-        ]
+        return [f"{location}: {fault.message}" for location, fault in self.unreadable.items()]
 
-    def fault_at(self, project: str, zone: str) -> Fault | None:
-        return self.unreadable.get((project, zone)) or self.unreadable.get((project, EVERY_ZONE))
+    def fault_at(self, location: Location) -> Fault | None:
+        return self.unreadable.get(location) or self.unreadable.get(location.project_wide)
 
 
 class SlurmSnapshot(Struct, frozen=True, dict=True):

@@ -6,9 +6,9 @@ from typing import Any
 from msgspec import Struct, structs
 
 from slurm_tpu.config.model import Nodeset, Timeouts
-from slurm_tpu.core.values import labels
+from slurm_tpu.core.values import labels, locations
 from slurm_tpu.core.values.cache_state import Request, SliceRecord
-from slurm_tpu.core.values.cloud import CloudSlice, Fault, Ref, TpuState
+from slurm_tpu.core.values.cloud import CloudSlice, Deletion, Fault, Ref, TpuState
 from slurm_tpu.core.values.hosts import Host
 from slurm_tpu.core.values.inventory import (
     Inventory,
@@ -119,7 +119,7 @@ class SliceView(Struct, frozen=True):
         if self.record.ref:
             refs.append(self.record.ref)
         if self.slice:
-            refs += [Ref(self.nodeset.project_id, zone, self.name) for zone in self.nodeset.zones]
+            refs += locations.refs_on_ladder(self.nodeset, self.name)
         return list(dict.fromkeys(refs))
 
     @property
@@ -128,15 +128,15 @@ class SliceView(Struct, frozen=True):
         cloud, found = self.snapshot.cloud, self.cloud_slice
         own = found.ref if found else self.record.ref
         if own and (found or self.record.accounted):
-            return cloud.knows(own.project, own.zone)
+            return cloud.knows(own.location)
         # One silent zone must not stop a slice that we know to have nothing there.
         enough = any if self.record.accounted and self.slice else all
-        return enough(cloud.knows(ref.project, ref.zone) for ref in self.refs)
+        return enough(cloud.knows(ref.location) for ref in self.refs)
 
     @property
     def read_fault(self) -> Fault | None:
         for ref in self.refs:
-            if fault := self.snapshot.cloud.fault_at(ref.project, ref.zone):
+            if fault := self.snapshot.cloud.fault_at(ref.location):
                 return Fault(fault.kind, f"{ref.zone}: {fault.message}")
         return None
 
@@ -201,12 +201,20 @@ def _view(
         slice=snapshot.slices[name] if configured else None,
         hosts=hosts,
         jobs=snapshot.slurm.index.on_hosts(host_names),
-        cloud_slice=found[0] if found else None,
+        cloud_slice=_with_our_delete(found[0], record) if found else None,
         duplicates=tuple(found[1:]),
         foreign=tuple(inventory.foreign.get(name, ())),
         record=record,
         request=request if request and request.at > record.last_request_at else None,
     )
+
+
+def _with_our_delete(found: CloudSlice, record: SliceRecord) -> CloudSlice:
+    """The TPU as DELETING, if it shuts down because we asked. An API may not say why it does."""
+    asked = record.call is not None and record.call.verb.deletes and record.ref == found.ref
+    if asked and found.deletion is Deletion.UNDER_WAY and found.live:
+        return structs.replace(found, state=TpuState.DELETING)
+    return found
 
 
 def _rank(found: CloudSlice, hosts: tuple[Host, ...], record: SliceRecord) -> tuple[object, ...]:

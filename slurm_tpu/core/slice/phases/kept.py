@@ -17,7 +17,7 @@ def why_not_keep(view: SliceView) -> str:
     """Why an admin cannot keep it now, if so."""
     call = view.record.call
     if not view.known:
-        return "the TPU API does not say whether it has a TPU"
+        return "Google's API does not say whether it has a TPU"
     if not view.live:
         return "it has no TPU that is up"
     if call and not call.verb.acquires:

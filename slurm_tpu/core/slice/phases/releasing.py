@@ -78,7 +78,7 @@ def _advance(view: SliceView, fleet: Fleet, why: str) -> Step:
         return Step(closing.record, why, actions, recheck=True)
     if not view.known:
         fault = view.read_fault
-        text = f"cannot reach the TPU API: {fault.message}" if fault else ""
+        text = f"cannot reach Google's API: {fault.message}" if fault else ""
         return wait(view, WaitingOn.API, text, fault is not None and fault.kind in calls.PERMANENT)
     # A TPU that failed us is not worth keeping, unless it never got as far as starting.
     stopped = view.state is TpuState.STOPPED

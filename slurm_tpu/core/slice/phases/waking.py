@@ -3,6 +3,7 @@
 from msgspec import structs
 
 from slurm_tpu.core.fleet.fleet import Fleet
+from slurm_tpu.core.fleet.places import Place
 from slurm_tpu.core.slice import acquiring, ladder, node_changes, removal, waits, whole_job
 from slurm_tpu.core.slice.failing import fail, fail_if_lost, host_trouble, name_conflict
 from slurm_tpu.core.slice.phases import releasing
@@ -23,6 +24,7 @@ _CLOCK_SKEW = 2
 # Further calls of resume within this time are for the same wake.
 _SAME_WAKE = 10
 _STAGES = {
+    "install": "installing Docker",
     "key": "fetching the key",
     "mounts": "mounting storage",
     "pull": "pulling the image",
@@ -182,7 +184,7 @@ def _unreadable(view: SliceView, fleet: Fleet) -> Step:
         return fail_wake(view, fleet, cause, Failure(fault.kind.value))
     if fault is None:
         return Step(view.record)
-    return wait(view, WaitingOn.API, f"cannot reach the TPU API: {fault.message}")
+    return wait(view, WaitingOn.API, f"cannot reach Google's API: {fault.message}")
 
 
 def _partly_up(view: SliceView, fleet: Fleet) -> Step:
@@ -251,10 +253,28 @@ def _coming(view: SliceView, fleet: Fleet, state: TpuState) -> Step:
     place = ladder.place_of(view, fleet)
     if place is None:
         return removal.remove(view, fleet, "its capacity entry has left the config")
-    if waits.has_run_out(WaitingOn.CAPACITY, view, fleet):
-        fault = Fault(FaultKind.STOCKOUT, f"not granted within {place.rung.max_wait} s")
+    if fault := _why_stop_waiting(view, fleet, place):
         return acquiring.move_on(view, fleet, fault)
     return _relocate(view, fleet) or Step(acquiring.coming_up(view, state).record)
+
+
+def _why_stop_waiting(view: SliceView, fleet: Fleet, place: Place) -> Fault | None:
+    """Why to leave a place where the request is pending. Google may let it wait for ever."""
+    found = view.cloud_slice
+    assert found
+    if waits.has_run_out(WaitingOn.CAPACITY, view, fleet):
+        waited = place.rung.max_wait or round(view.now - found.created_at)
+        lasting = found.fault and found.fault.kind is not FaultKind.RATE_LIMIT
+        expired = Fault(FaultKind.STOCKOUT, f"not granted within {waited} s")
+        return found.fault if lasting else expired
+    kind = found.fault.kind if found.fault else None
+    if kind in calls.REJECTIONS:
+        return found.fault
+    # What another of our slices gives back may be just what this one lacks.
+    limits = fleet.limits
+    freeing = limits.releasing_beside(found.ref) or limits.last_release_at > found.created_at
+    patient = place.rung.queued or (freeing and kind is not FaultKind.STOCKOUT)
+    return found.fault if kind in calls.NO_CAPACITY and not patient else None
 
 
 def _relocate(view: SliceView, fleet: Fleet) -> Step | None:

@@ -1,0 +1,1 @@
+"""Compute Engine: its client, and the backend that shows its VMs and groups as slices."""

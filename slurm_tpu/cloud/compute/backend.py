@@ -1,0 +1,177 @@
+"""The SliceBackend on Compute Engine, where a slice is one VM, or a managed instance group."""
+
+import random
+import time
+from collections import defaultdict
+
+from slurm_tpu.cloud import boot_reports
+from slurm_tpu.cloud.backend import CloudError
+from slurm_tpu.cloud.compute import faults, marks, orders, slices
+from slurm_tpu.cloud.compute.api import ComputeApi
+from slurm_tpu.cloud.compute.groups import Clock, Deadline, GroupMaker
+from slurm_tpu.cloud.compute.orders import GROUPS, INSTANCES, POLICIES, TEMPLATES
+from slurm_tpu.cloud.compute.resources import (
+    Group,
+    GuestAttributes,
+    Instance,
+    InstanceMetadata,
+    Shared,
+    path_of,
+)
+from slurm_tpu.config.model import Api
+from slurm_tpu.core.values import labels
+from slurm_tpu.core.values.cloud import (
+    EVERY_ZONE,
+    BootReport,
+    CloudSlice,
+    Fault,
+    FaultKind,
+    Listing,
+    Location,
+    Operation,
+    Order,
+    Ref,
+    UnusedResource,
+)
+
+_REAL_TIME = Clock(time.monotonic, time.sleep)
+_CANNOT_STOP = Fault(FaultKind.INVALID, "a TPU on Compute Engine cannot be stopped or started")
+_RELABEL_TOO_SLOW = Fault(FaultKind.TRANSIENT, "not all of its VMs are relabelled yet")
+
+
+class ComputeBackend:
+    """See `SliceBackend` for what each method promises."""
+
+    def __init__(self, api: ComputeApi, clock: Clock = _REAL_TIME) -> None:
+        self._api = api
+        self._clock = clock
+        self._groups = GroupMaker(api, clock)
+        self._groupless: set[Ref] = set()  # a read by name would not find these
+
+    def list_slices(self, project: str, zone: str, queued: bool = True) -> Listing[CloudSlice]:
+        """Only those that some slurm-tpu made, as a project may have any number of other VMs."""
+        vms = self._api.list(project, zone, INSTANCES, Instance, f"labels.{labels.OWNER}:*")
+        groups = self._api.list(project, zone, GROUPS, Group)
+        found: dict[Ref, CloudSlice] = {}
+        members: dict[Ref, list[Instance]] = defaultdict(list)
+        for where, vm in vms.items:
+            ref = Ref(project, where, slices.group_name(vm) or vm.name, Api.COMPUTE)
+            if slices.group_name(vm):
+                members[ref].append(vm)
+            else:
+                found[ref] = slices.of_vm(ref, vm)
+        for where, group in groups.items:
+            if marks.read(group.description):
+                ref = Ref(project, where, group.name, Api.COMPUTE)
+                found[ref] = slices.of_group(ref, group, members.pop(ref, []))
+        self._groupless |= members.keys()
+        found |= {ref: slices.of_groupless(ref, each) for ref, each in members.items()}
+        silent = vms.unreachable | groups.unreachable
+        whole = tuple(each for ref, each in found.items() if ref.zone not in silent)
+        return Listing(whole, tuple(sorted(silent)))
+
+    def get_slice(self, ref: Ref, queued: bool = True) -> CloudSlice | None:
+        group = self._api.get(orders.zonal(ref, GROUPS), Group)
+        if group and marks.read(group.description):
+            return slices.of_group(ref, group, self._members(ref))
+        if ref in self._groupless and (members := self._members(ref)):
+            return slices.of_groupless(ref, members)
+        self._groupless.discard(ref)
+        if vm := self._api.get(orders.zonal(ref, INSTANCES), Instance):
+            return slices.of_vm(ref, vm)
+        return slices.of_group(ref, group, []) if group else None
+
+    def addresses(self, found: CloudSlice) -> tuple[str, ...]:
+        if found.addresses or not found.layout:
+            return found.addresses
+        path = orders.zonal(found.ref, INSTANCES, min(found.vms.values()))
+        vm = self._api.get(path, InstanceMetadata) or InstanceMetadata()
+        keys = {item.key: item.value for item in vm.metadata.items}
+        return slices.in_worker_order(found, keys.get("worker-network-endpoints", ""))
+
+    def get_operation(self, name: str) -> Operation:
+        found = self._api.operation(name)
+        return Operation(found.status == "DONE", faults.of_problems(found.error))
+
+    def create(self, order: Order) -> str:
+        if order.nodeset.accelerator.hosts > 1:
+            return self._groups.create(order)
+        insert = orders.instance(order)
+        return self._api.change("POST", insert.collection, insert.body)
+
+    def start(self, ref: Ref) -> str:
+        raise CloudError(_CANNOT_STOP)
+
+    def stop(self, ref: Ref) -> str:
+        raise CloudError(_CANNOT_STOP)
+
+    def delete(self, found: CloudSlice) -> str:
+        """A group takes its VMs with it, and each VM its boot disk."""
+        return [self._api.change("DELETE", path) for path in found.parts][-1]
+
+    def relabel(self, ref: Ref, labels: dict[str, str]) -> str:
+        """The VM whose labels count as the slice's comes last, so that a repeat does the rest."""
+        lone = self._api.get(orders.zonal(ref, INSTANCES), Instance)
+        if not (vms := self._members(ref) or ([lone] if lone else [])):
+            raise CloudError(Fault(FaultKind.NOT_FOUND, f"{ref.name} has no VM in {ref.zone}"))
+        first, *others = sorted(vms, key=lambda vm: vm.name)
+        deadline = Deadline(self._clock, _RELABEL_TOO_SLOW)
+        due = (vm for vm in others if vm.labels != labels)
+        for operation in [self._set_labels(ref, vm, labels) for vm in due]:
+            deadline.finish(self._api, operation)
+        return self._set_labels(ref, first, labels)
+
+    def boot_reports(self, found: CloudSlice) -> tuple[BootReport, ...]:
+        """Of a few hosts, and others each time. Most faults of a boot strike every host."""
+        values = [""] * len(found.addresses)
+        for worker in random.sample(range(len(values)), min(len(values), found.report_calls)):
+            values[worker] = self._boot_report(found.ref, found.vms[found.addresses[worker]])
+        return boot_reports.parse_reports(values)
+
+    def list_unused(self, project: str) -> tuple[UnusedResource, ...]:
+        named = f'name eq "{orders.SHARED_PREFIX}.*"'
+        shared = [
+            (path_of(each.self_link), mark)
+            for collection in (TEMPLATES, POLICIES)
+            for _, each in self._api.list(project, EVERY_ZONE, collection, Shared, named).items
+            if (mark := marks.read(each.description))
+        ]
+        if not shared:
+            return ()
+        groups = self._api.list(project, EVERY_ZONE, GROUPS, Group)
+        used = {
+            _in_project(link)
+            for _, group in groups.items
+            for link in (group.instance_template, group.resource_policies.workload_policy)
+        }
+        location = Location(project, EVERY_ZONE, Api.COMPUTE)
+        return tuple(
+            UnusedResource(location, path, mark.labels)
+            for path, mark in shared
+            if _in_project(path) not in used and not groups.unreachable
+        )
+
+    def delete_unused(self, unused: UnusedResource) -> str:
+        return self._api.change("DELETE", unused.path)
+
+    def _members(self, ref: Ref) -> list[Instance]:
+        named = f'name eq "{ref.name}-[a-z0-9]{{4}}"'
+        vms = self._api.list(ref.project, ref.zone, INSTANCES, Instance, named).items
+        return [vm for _, vm in vms if slices.group_name(vm)]
+
+    def _set_labels(self, ref: Ref, vm: Instance, labels: dict[str, str]) -> str:
+        body = {"labels": labels, "labelFingerprint": vm.label_fingerprint}
+        return self._api.change("POST", f"{orders.zonal(ref, INSTANCES, vm.name)}/setLabels", body)
+
+    def _boot_report(self, ref: Ref, vm: str) -> str:
+        path = f"{orders.zonal(ref, INSTANCES, vm)}/getGuestAttributes"
+        found = self._api.get(
+            path, GuestAttributes, once=True, queryPath=f"{boot_reports.NAMESPACE}/"
+        )
+        items = found.query_value.items if found else ()
+        return next((item.value for item in items if item.key == boot_reports.KEY), "")
+
+
+def _in_project(link: str) -> str:
+    """A link from its region on, as its project may be given by id or by number."""
+    return link.partition("/regions/")[2]

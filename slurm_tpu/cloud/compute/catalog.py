@@ -1,0 +1,17 @@
+"""What Compute Engine offers."""
+
+from slurm_tpu.cloud.compute.api import ComputeApi
+from slurm_tpu.cloud.compute.resources import Named
+from slurm_tpu.config import accelerators
+
+
+def machine_types(api: ComputeApi, project: str, zone: str) -> frozenset[str]:
+    """The zone's machine types that have a TPU of a kind that we know."""
+    hosts = (host for generation in accelerators.GENERATIONS.values() for host in generation.hosts)
+    known = "|".join(host.machine_type for host in hosts if host.machine_type)
+    listed = api.list(project, zone, "machineTypes", Named, f'name eq "{known}"')
+    return frozenset(each.name for _, each in listed.items)
+
+
+def has_image(api: ComputeApi, path: str) -> bool:
+    return api.get(path, Named) is not None

@@ -1,0 +1,186 @@
+"""An order as Compute Engine's JSON: one VM, or a group with its template and its policy."""
+
+import hashlib
+from typing import Any
+
+import msgspec
+from msgspec import Struct
+
+from slurm_tpu.cloud.compute import marks
+from slurm_tpu.config import accelerators, apis
+from slurm_tpu.config.model import Nodeset, Rung, Tier
+from slurm_tpu.config.resources import region_of
+from slurm_tpu.core.values import labels
+from slurm_tpu.core.values.cloud import Order, Ref
+
+Json = dict[str, Any]
+
+INSTANCES, GROUPS = "instances", "instanceGroupManagers"
+TEMPLATES, POLICIES = "instanceTemplates", "resourcePolicies"
+SHARED_PREFIX = "slurm-tpu-"
+DEFAULT_BOOT_DISK_GB = 100  # Google's own default is too small to pull an image onto
+
+_IMAGE_PROJECT = "ubuntu-os-accelerator-images"
+_ALL_SCOPES = ("https://www.googleapis.com/auth/cloud-platform",)
+_SHORTEST_LONE_WAIT = 90
+_MODELS = {
+    Tier.ON_DEMAND: "STANDARD",
+    Tier.SPOT: "SPOT",
+    Tier.FLEX_START: "FLEX_START",
+    Tier.RESERVATION: "RESERVATION_BOUND",
+}
+
+
+class Insert(Struct, frozen=True):
+    collection: str  # its path
+    body: Json
+
+    @property
+    def path(self) -> str:
+        return f"{self.collection}/{self.body['name']}"
+
+
+def zonal(ref: Ref, collection: str, name: str = "") -> str:
+    """The path of the slice's own resource, or of another in its zone."""
+    return f"projects/{ref.project}/zones/{ref.zone}/{collection}/{name or ref.name}"
+
+
+def boot_image(nodeset: Nodeset) -> str:
+    family = accelerators.GENERATIONS[nodeset.accelerator.generation].image_family
+    return nodeset.boot_image or f"projects/{_IMAGE_PROJECT}/global/images/family/{family}"
+
+
+def instance(order: Order) -> Insert:
+    ref, body = order.ref, _properties(order, in_template=False)
+    if order.rung.kind is Tier.FLEX_START:
+        wait = order.expires_in or order.rung.max_wait
+        seconds = max(_SHORTEST_LONE_WAIT, min(wait, apis.LONGEST_LONE_WAIT))
+        body["params"] = {"requestValidForDuration": {"seconds": str(seconds)}}
+    return Insert(f"projects/{ref.project}/zones/{ref.zone}/{INSTANCES}", {"name": ref.name} | body)
+
+
+def template(order: Order) -> Insert:
+    return _shared(order, TEMPLATES, {"properties": _properties(order, in_template=True)})
+
+
+def policy(order: Order) -> Insert:
+    topology = order.nodeset.accelerator.topology
+    workload = {"type": "HIGH_THROUGHPUT", "acceleratorTopology": topology}
+    return _shared(order, POLICIES, {"workloadPolicy": workload})
+
+
+def group(order: Order, template_path: str, policy_path: str) -> Insert:
+    """Its whole size is given at once, so that no death of ours can leave it half made."""
+    ref, accelerator = order.ref, order.nodeset.accelerator
+    body = {
+        "name": ref.name,
+        "description": marks.write(order.labels, accelerator.name, order.rung.queued),
+        "baseInstanceName": ref.name,
+        "instanceTemplate": template_path,
+        "targetSize": accelerator.hosts,
+        "targetSizePolicy": {"mode": "BULK"},
+        "instanceLifecyclePolicy": {"defaultActionOnFailure": "DO_NOTHING"},
+        "resourcePolicies": {"workloadPolicy": policy_path},
+    }
+    return Insert(f"projects/{ref.project}/zones/{ref.zone}/{GROUPS}", body)
+
+
+def _shared(order: Order, collection: str, content: Json) -> Insert:
+    """Named by a digest of all that is in it, so that one which exists is the right one."""
+    owners = {key: order.labels[key] for key in (labels.CLUSTER, labels.NODESET, labels.OWNER)}
+    body = {"description": marks.write(owners), **content}
+    digest = hashlib.sha256(msgspec.json.encode(body, order="sorted")).hexdigest()[:16]
+    name = f"{SHARED_PREFIX}{order.nodeset.name[:30]}-{digest}"
+    region = f"projects/{order.ref.project}/regions/{region_of(order.ref.zone)}"
+    return Insert(f"{region}/{collection}", {"name": name} | body)
+
+
+def _properties(order: Order, in_template: bool) -> Json:
+    """What makes a VM. A template has bare names where an instance has its zone's paths."""
+    nodeset, account = order.nodeset, order.nodeset.service_account
+    machine_type = accelerators.machine_type(nodeset.accelerator)
+    zone = "" if in_template else f"zones/{order.ref.zone}/"
+    properties = {
+        "machineType": f"{zone}machineTypes/{machine_type}" if zone else machine_type,
+        "disks": [_boot_disk(order, zone), *_data_disks(nodeset, in_template)],
+        "networkInterfaces": [_interface(nodeset)],
+        "serviceAccounts": [
+            {"email": account.email or "default", "scopes": list(account.scopes or _ALL_SCOPES)}
+        ],
+        "scheduling": _scheduling(order.rung),
+        "reservationAffinity": _affinity(order.rung, order.ref.project),
+        "labels": order.labels,
+        "tags": {"items": list(nodeset.tags)},
+        "metadata": {"items": [{"key": k, "value": v} for k, v in sorted(order.metadata.items())]},
+    }
+    if nodeset.accelerator.chips_per_host == 8:  # that type needs it, and the others refuse it
+        properties["advancedMachineFeatures"] = {"threadsPerCore": 1}
+    return properties
+
+
+def _boot_disk(order: Order, zone: str) -> Json:
+    nodeset = order.nodeset
+    kind = "pd-balanced" if nodeset.accelerator.generation == "v5p" else "hyperdisk-balanced"
+    return {
+        "boot": True,
+        "autoDelete": True,
+        "initializeParams": {
+            "sourceImage": boot_image(nodeset),
+            "diskSizeGb": str(nodeset.boot_disk_gb or DEFAULT_BOOT_DISK_GB),
+            "diskType": f"{zone}diskTypes/{kind}" if zone else kind,
+            "labels": order.labels,
+        },
+    }
+
+
+def _data_disks(nodeset: Nodeset, in_template: bool) -> list[Json]:
+    """Under the device names that they have on the TPU API, which the worker looks for."""
+    return [
+        {
+            "source": disk.source.rpartition("/")[2] if in_template else disk.source,
+            "mode": "READ_ONLY" if disk.read_only else "READ_WRITE",
+            "deviceName": f"persistent-disk-{number}",
+            "autoDelete": False,
+        }
+        for number, disk in enumerate(nodeset.data_disks, start=1)
+    ]
+
+
+def _interface(nodeset: Nodeset) -> Json:
+    network = nodeset.network or ("" if nodeset.subnetwork else "global/networks/default")
+    fields = {
+        "network": network,
+        "subnetwork": nodeset.subnetwork,
+        "nicType": "GVNIC",
+        "accessConfigs": [{"type": "ONE_TO_ONE_NAT"}] if nodeset.enable_public_ip else [],
+    }
+    return {name: value for name, value in fields.items() if value}
+
+
+def _scheduling(rung: Rung) -> Json:
+    scheduling: Json = {
+        "provisioningModel": _MODELS[rung.kind],
+        "onHostMaintenance": "TERMINATE",
+        "automaticRestart": rung.kind is not Tier.SPOT,
+    }
+    if rung.kind is Tier.SPOT:
+        # A group takes nothing else, and a lone VM that stays is seen to have been preempted.
+        scheduling["instanceTerminationAction"] = "STOP"
+    elif rung.kind is not Tier.ON_DEMAND:
+        scheduling["instanceTerminationAction"] = "DELETE"
+    if rung.kind is Tier.FLEX_START:
+        scheduling["maxRunDuration"] = {"seconds": str(rung.max_run_duration)}
+    return scheduling
+
+
+def _affinity(rung: Rung, project: str) -> Json:
+    """Any other rung must not draw on a reservation that merely matches, as it would by default."""
+    named = rung.reservation
+    if named is None:
+        return {"consumeReservationType": "NO_RESERVATION"}
+    owner = "" if named.project == project else f"projects/{named.project}/reservations/"
+    return {
+        "consumeReservationType": "SPECIFIC_RESERVATION",
+        "key": "compute.googleapis.com/reservation-name",
+        "values": ["/".join(filter(None, (f"{owner}{named.name}", named.block)))],
+    }

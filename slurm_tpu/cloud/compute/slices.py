@@ -1,0 +1,143 @@
+"""VMs and instance groups as slices."""
+
+import hashlib
+from collections.abc import Sequence
+
+from msgspec import structs
+
+from slurm_tpu.cloud.compute import faults, marks, orders
+from slurm_tpu.cloud.compute.resources import Group, Instance, Topology
+from slurm_tpu.config import accelerators
+from slurm_tpu.core.values import labels
+from slurm_tpu.core.values.cloud import CloudSlice, Deletion, Ref, TpuState
+
+# A read of a slice's boot reports asks this many of its hosts, as each is a call.
+REPORTS_AT_ONCE = 4
+
+_SHUTTING_DOWN = ("PENDING_STOP", "STOPPING", "DEPROVISIONING", "SUSPENDING")
+_VM_STATES = {
+    "PENDING": TpuState.PENDING,
+    "PROVISIONING": TpuState.CREATING,
+    "STAGING": TpuState.CREATING,
+    "RUNNING": TpuState.READY,
+    "REPAIRING": TpuState.REPAIRING,
+    **dict.fromkeys(_SHUTTING_DOWN, TpuState.DELETING),
+    **dict.fromkeys(("STOPPED", "SUSPENDED", "TERMINATED"), TpuState.TERMINATED),
+}
+_GROUP_STATES = {
+    "ACTIVE": TpuState.READY,
+    "ACTIVE_DEGRADED": TpuState.READY,
+    "REACTIVATING": TpuState.REPAIRING,
+    "DEACTIVATING": TpuState.DELETING,
+}
+_NOT_YET_ACTIVE = ("", "INCOMPLETE", "ACTIVATING")
+
+
+def group_name(vm: Instance) -> str:
+    """The group that a VM of ours was made by, or "" for one that stands alone."""
+    grouped = (labels.host_count(vm.labels) or 1) > 1
+    return vm.name.rpartition("-")[0] if grouped else ""
+
+
+def of_vm(ref: Ref, vm: Instance) -> CloudSlice:
+    state = _vm_state(vm)
+    machine = accelerators.from_machine_type(vm.machine_type.rpartition("/")[2])
+    has_address = bool(vm.address) and state is not TpuState.PENDING
+    return CloudSlice(
+        ref=ref,
+        state=state,
+        accelerator_type=machine.name if machine else "",
+        labels=vm.labels,
+        created_at=vm.creation_timestamp.timestamp(),
+        addresses=(vm.address,) if has_address else (),
+        queued=vm.scheduling.provisioning_model == "FLEX_START",
+        deletion=Deletion.UNDER_WAY if vm.status in _SHUTTING_DOWN else Deletion.POSSIBLE,
+        api_state=vm.status.lower(),
+        parts=(orders.zonal(ref, orders.INSTANCES, vm.name),),
+        vms={vm.address: vm.name} if has_address else {},
+        report_calls=1,
+    )
+
+
+def of_group(ref: Ref, group: Group, members: Sequence[Instance]) -> CloudSlice:
+    """Its health is the group's. Its labels are its VMs', as a description cannot be changed."""
+    # A lagging listing may still have the VMs of an earlier group of this name.
+    vms = _in_name_order([m for m in members if m.creation_timestamp >= group.creation_timestamp])
+    mark = marks.read(group.description) or marks.Mark({})
+    topology = next(iter(group.status.applied_accelerator_topologies), Topology())
+    state = _group_state(group, topology, vms)
+    errors = {
+        TpuState.PENDING: group.status.bulk_instance_operation.last_progress_check.error,
+        TpuState.BROKEN: topology.state_details.error,
+    }
+    up = [vm for vm in vms if vm.address and vm.status == "RUNNING"]
+    return CloudSlice(
+        ref=ref,
+        state=state,
+        accelerator_type=mark.type,
+        labels=vms[0].labels if vms and mark.labels else mark.labels,
+        created_at=group.creation_timestamp.timestamp(),
+        queued=mark.queued,
+        revoked=state is TpuState.PARTIAL,
+        fault=faults.of_problems(errors[state]) if state in errors else None,
+        deletion=Deletion.UNDER_WAY if state is TpuState.DELETING else Deletion.POSSIBLE,
+        api_state=f"group:{topology.state.lower() or state.value}",
+        parts=(orders.zonal(ref, orders.GROUPS),),
+        vms={vm.address: vm.name for vm in vms if vm.address},
+        layout=_layout(up) if up and len(up) == group.target_size else "",
+        report_calls=min(len(vms), REPORTS_AT_ONCE),
+    )
+
+
+def of_groupless(ref: Ref, members: Sequence[Instance]) -> CloudSlice:
+    """VMs whose group is gone, or is missing from a listing. Each has to be deleted by itself."""
+    slices = [of_vm(ref, vm) for vm in _in_name_order(members)]
+    left = [each for each in slices if each.deletion is Deletion.POSSIBLE] or slices
+    return structs.replace(
+        max(left, key=lambda each: each.live),
+        accelerator_type="",
+        addresses=(),
+        parts=tuple(part for each in left for part in each.parts),
+        vms={address: name for each in slices for address, name in each.vms.items()},
+    )
+
+
+def in_worker_order(found: CloudSlice, endpoints: str) -> tuple[str, ...]:
+    """Its addresses by Google's `worker-network-endpoints`. Empty unless that names every VM."""
+    addresses = {name: address for address, name in found.vms.items()}
+    names = [entry.strip().partition(":")[0].partition(".")[0] for entry in endpoints.split(",")]
+    return tuple(addresses[name] for name in names) if sorted(names) == sorted(addresses) else ()
+
+
+def _vm_state(vm: Instance) -> TpuState:
+    state = _VM_STATES.get(vm.status, TpuState.UNKNOWN)
+    if _has_notice(vm):
+        return TpuState.READY
+    return TpuState.PREEMPTED if vm.spot and state is TpuState.TERMINATED else state
+
+
+def _has_notice(vm: Instance) -> bool:
+    """Whether it may be in its last seconds before a preemption, in which a job saves its work."""
+    return vm.spot and vm.status in _SHUTTING_DOWN
+
+
+def _group_state(group: Group, topology: Topology, vms: list[Instance]) -> TpuState:
+    if topology.state == "FAILED":
+        if any(map(_has_notice, vms)):
+            return TpuState.READY
+        preempted = vms and all(_vm_state(vm) is TpuState.PREEMPTED for vm in vms)
+        return TpuState.PREEMPTED if preempted else TpuState.BROKEN
+    if topology.state not in _NOT_YET_ACTIVE:
+        return _GROUP_STATES.get(topology.state, TpuState.UNKNOWN)
+    if not group.target_size:
+        return TpuState.PARTIAL
+    return TpuState.CREATING if any(vm.status != "PENDING" for vm in vms) else TpuState.PENDING
+
+
+def _in_name_order(vms: Sequence[Instance]) -> list[Instance]:
+    return sorted(vms, key=lambda vm: vm.name)
+
+
+def _layout(vms: list[Instance]) -> str:
+    facts = [(vm.name, vm.address, vm.last_start_timestamp, vm.metadata.fingerprint) for vm in vms]
+    return hashlib.sha256(repr(facts).encode()).hexdigest()[:16]

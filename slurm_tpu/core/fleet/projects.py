@@ -1,0 +1,43 @@
+"""What is left in a project once its slices are gone."""
+
+from collections.abc import Iterable
+
+from slurm_tpu.config.model import Api
+from slurm_tpu.core.values import labels
+from slurm_tpu.core.values.cache_state import CacheState, Phase, SliceRecord
+from slurm_tpu.core.values.cloud import EVERY_ZONE, Location, UnusedResource
+from slurm_tpu.core.values.inventory import take_inventory
+from slurm_tpu.core.values.snapshot import Snapshot
+
+
+def emptied(snapshot: Snapshot, api: Api, records: dict[str, SliceRecord]) -> set[str]:
+    """The projects that the config no longer uses on that API, and that are seen to have no TPU."""
+    cloud, config, cached = snapshot.cloud, snapshot.config, snapshot.cache_state
+    left = set(cached.projects if api is Api.TPU else cached.compute_projects)
+    left.difference_update(config.projects_on(api))
+    if not left:
+        return left
+    ours = take_inventory(cloud, config, snapshot.site.owner).ours
+    held = {each.ref.location for found in ours.values() for each in found}
+    held |= {record.ref.location for record in records.values() if record.ref}
+    left -= {each.project for each in held.union(cloud.unreadable) if each.api is api}
+    return {project for project in left if Location(project, EVERY_ZONE, api) in cloud.listed}
+
+
+def not_about_to_be_used(
+    unused: Iterable[UnusedResource], cached: CacheState
+) -> list[UnusedResource]:
+    """Those whose nodeset has no slice that is waking and not yet up.
+
+    A slice whose create finds one gone makes it again, so an error here costs only time.
+    """
+    waking = {
+        name.rpartition("-")[0]
+        for name, record in cached.records.items()
+        if record.phase is Phase.WAKING and record.seen is None
+    }
+    return [
+        each
+        for each in unused
+        if f"{each.labels.get(labels.CLUSTER)}-{each.labels.get(labels.NODESET)}" not in waking
+    ]

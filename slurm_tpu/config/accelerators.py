@@ -119,7 +119,10 @@ def from_machine_type(name: str, topology: str = "") -> Accelerator | None:
             if not topology:
                 return find(f"{prefix}-{host.chips * generation.cores_per_chip}")
             found = from_topology(prefix, topology)
-            return found if found.chips_per_host == host.chips else on_pod_hosts(found)
+            for layout in (found, on_pod_hosts(found)):
+                if layout.chips_per_host == host.chips:
+                    return layout
+            raise Invalid(f"{name} hosts do not make a {topology} slice")
     return None
 
 

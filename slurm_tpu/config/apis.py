@@ -44,6 +44,8 @@ def check_nodeset(section: Section, nodeset: Nodeset) -> None:
     if Api.COMPUTE in nodeset.apis:
         _check_on_compute(section, nodeset)
         return
+    if section.written("api") and not section.get("api"):
+        return  # it was refused, and may have meant compute
     for key in filter(section.written, ("boot_image", "boot_disk_gb")):
         section.refuse(key, "applies only on Compute Engine", "remove it, or set api: compute")
 
@@ -64,7 +66,8 @@ def _check_tier_on_compute(section: Section, rung: Rung) -> None:
     invalid = section.written("reservation") and rung.reservation is None
     if rung.kind is Tier.RESERVATION and not (named or invalid):
         cause = "Compute Engine cannot pick a reservation for you"
-        section.refuse(key("reserved"), cause, "set reservation: NAME")
+        flag = "reservation" if section.written("reservation") else "reserved"
+        section.refuse(key(flag), cause, "set reservation: NAME")
 
 
 def _check_lone_vm(section: Section, rung: Rung) -> None:
@@ -89,3 +92,7 @@ def _check_on_compute(section: Section, nodeset: Nodeset) -> None:
     if accelerator.hosts > _MAX_GROUP_SIZE:
         cause = f"it has {accelerator.hosts} hosts, and an instance group holds {_MAX_GROUP_SIZE}"
         section.refuse("node_type", cause, "use a smaller slice")
+    owners = {disk.source.split("/")[1] for disk in nodeset.data_disks}
+    if accelerator.hosts > 1 and owners - {nodeset.project_id}:
+        cause = "an instance group names its disks without their project"
+        section.refuse("data_disks", cause, f"use disks in {nodeset.project_id}")

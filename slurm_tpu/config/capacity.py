@@ -77,7 +77,7 @@ def _written_rungs(nodeset: Section, home: Home) -> tuple[Rung, ...]:
     rung = Rung(
         kind=kinds[0], zones=home.zones, reservation=reservation, queued=queued, api=home.api
     )
-    apis.check_rung(nodeset, rung, home.accelerator.hosts)
+    _check_on_api(nodeset, rung, home)
     return (rung,)
 
 
@@ -103,8 +103,13 @@ def _rung(section: Section, home: Home) -> Rung:
         api=api,
         **section.pick("max_slices", "max_run_duration", "calendar"),
     )
-    apis.check_rung(section, rung, home.accelerator.hosts)
+    _check_on_api(section, rung, home)
     return rung
+
+
+def _check_on_api(section: Section, rung: Rung, home: Home) -> None:
+    if home.accelerator.name:  # or the type was refused, and its API and hosts are unknown
+        apis.check_rung(section, rung, home.accelerator.hosts)
 
 
 def _reservation(section: Section, project: str, zones: tuple[str, ...]) -> Reservation | None:
@@ -145,6 +150,8 @@ def _max_wait(section: Section, kind: Tier, api: Api, home: Home) -> int:
             section.refuse("max_wait", "has no effect unless the entry queues", "add queued: true")
         return 0
     default = max(1, home.resume_timeout // 2) if queued or kind is Tier.FLEX_START else 0
+    if api is Api.COMPUTE and home.accelerator.hosts == 1:
+        default = min(default, apis.LONGEST_LONE_WAIT)
     max_wait: int = section.get("max_wait", default)
     if section.written("max_wait") and max_wait >= home.resume_timeout:
         cause = (

@@ -21,7 +21,8 @@ from slurm_tpu.config.shapes import Key, KeyedMapping, ListOf, MapOf, Scalar
 
 MAX_NODES = 65_536
 MAX_KEEP = 7 * 86400
-_SLURM_TIMEOUT = duration(most=65_533)  # Slurm keeps these in 16 bits
+MAX_SLURM_TIMEOUT = 65_533  # Slurm keeps these in 16 bits
+_SLURM_TIMEOUT = duration(most=MAX_SLURM_TIMEOUT)
 _SIGNALS = ("USR1", "USR2", "TERM", "INT", "HUP", "QUIT", "URG")
 _ULIMITS = """core cpu data fsize locks memlock msgqueue nice nofile nproc rss rtprio rttime
     sigpending stack"""
@@ -188,10 +189,14 @@ NODESET = KeyedMapping(
             also=("accelerator_type",),
         ),
         "accelerator_config": Key(ACCELERATOR_CONFIG, "The TPU by generation and topology"),
-        "hosts_per_slice": Key(count(1, 4096), "The hosts of a type that is not known yet"),
+        "hosts_per_slice": Key(
+            count(1, 4096), "The hosts of a type that is not known yet, or 2 for a two-host v6e-8"
+        ),
         "api": Key(_API, "Which API to ask: tpu, where it serves the type, or compute"),
         "boot_image": Key(TEXT, "On Compute Engine, the hosts' image; by default, Google's"),
-        "boot_disk_gb": Key(count(10, 65_536), "On Compute Engine, the size of each boot disk"),
+        "boot_disk_gb": Key(
+            count(10, 65_536), "On Compute Engine, each boot disk's GB; 100 if unset"
+        ),
         "runtime_version": Key(names.VERSION, "The TPU VM image; by default, the generation's"),
         "tf_version": Key(names.VERSION, "Picks a TensorFlow runtime and SchedMD's image"),
         "docker_image": Key(names.IMAGE, "The image that slurmd and jobs run in"),

@@ -85,7 +85,7 @@ def resolve_nodeset(section: Section, top: Inherited) -> tuple[Nodeset, dict[Sec
         timeouts=timeouts,
         preserve_tpu_set=section.written("preserve_tpu"),
         boot_image=section.resolve("boot_image", resources.image, project) or "",
-        **_software(section, accelerator),
+        **_software(section, accelerator, home.api),
         **_networking(section, project, zone),
         **_annotations(section),
         **section.pick("node_count_static", "node_count_dynamic_max"),
@@ -127,7 +127,9 @@ def _check_hosts_per_slice(section: Section, nodeset: Nodeset) -> None:
     usual = accelerators.find(accelerator.name) if Api.TPU in nodeset.apis else None
     hosts = (usual or accelerator).hosts
     if accelerator.name and section.get("hosts_per_slice", hosts) != hosts:
-        section.refuse("hosts_per_slice", f"a {accelerator.name} has {hosts}", "remove it")
+        split = hosts != accelerator.hosts and Api.COMPUTE in accelerators.apis_serving(accelerator)
+        fix = "remove it, or use only api: compute" if split else "remove it"
+        section.refuse("hosts_per_slice", f"a {accelerator.name} has {hosts}", fix)
 
 
 def _by_name(text: str, hosts: int | None) -> Accelerator:
@@ -161,13 +163,14 @@ def _check_counts(section: Section, accelerator: Accelerator) -> None:
             section.refuse(key, cause, f"the nearest valid counts are {below} and {below + hosts}")
 
 
-def _software(section: Section, accelerator: Accelerator) -> dict[str, Any]:
+def _software(section: Section, accelerator: Accelerator, api: Api) -> dict[str, Any]:
     tf_version = section.get("tf_version", "")
     generation = accelerators.GENERATIONS.get(accelerator.generation)
     if not section.written("tf_version"):
         if not section.written("docker_image"):
             fix = "name an image that has slurmd and munged"
-            section.refuse("docker_image", "is required when there is no tf_version", fix)
+            unless = " when there is no tf_version" if api is Api.TPU else ""
+            section.refuse("docker_image", f"is required{unless}", fix)
         if accelerator.name and not generation and not section.written("runtime_version"):
             fix = "gcloud compute tpus tpu-vm versions list shows them"
             section.refuse("runtime_version", f"has no default for {accelerator.name}", fix)

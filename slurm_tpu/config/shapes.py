@@ -244,7 +244,11 @@ class KeyedMapping(Struct, frozen=True):
     def _default(self, name: str) -> Schema:
         defaults = {each.name: each.default for each in fields(self.model)} if self.model else {}
         default = defaults.get(name)
-        return {"default": default} if isinstance(default, int | str) and default != "" else {}
+        if not isinstance(default, int | str) or default == "":
+            return {}
+        # A number that could not be written stands for unset.
+        least = self.keys[name].shape.schema().get("minimum", 0)
+        return {} if isinstance(default, int) and default < least else {"default": default}
 
 
 def _store(section: Section, name: str, value: Any, place: Position) -> None:

@@ -34,7 +34,7 @@ def test_sizes(name, hosts, chips, cpus):
     assert (found.hosts, found.chips, found.cpus) == (hosts, chips, cpus)
 
 
-@pytest.mark.parametrize("name", ["v2-64", "v4-9", "v4-24", "v6e-2", "v6e-512", "v6e", "tpu7x-8"])
+@pytest.mark.parametrize("name", ["v2-64", "v4-9", "v4-24", "v6e-2", "v6e-512", "v6e", "tpu7x-4"])
 def test_sizes_that_do_not_exist(name):
     assert accelerators.find(name) is None
 
@@ -167,7 +167,7 @@ def test_containers():
         ({"zone": "us-east5"}, "'us-east5' is not a zone"),
         ({"node_type": ""}, "node_type or accelerator_config is required"),
         ({"node_type": "v6e-12"}, "choose from v6e-1, v6e-4, v6e-8, v6e-16"),
-        ({"node_type": "tpu7x-8"}, "does not serve tpu7x-8"),
+        ({"node_type": "tpu7x-8", "api": "tpu"}, "does not serve tpu7x-8"),
         ({"node_type": "v9-8", "hosts_per_slice": 2}, "runtime_version: has no default"),
         ({"hosts_per_slice": 2}, "a v6e-16 has 4"),
         ({"accelerator_config": {"version": "V6E"}}, "topology: is required beside version"),

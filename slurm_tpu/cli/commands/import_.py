@@ -7,6 +7,7 @@ examples:
   slurm-tpu import hpc-slurm6-tpu.yaml --project my-project > slurm-tpu.yaml
   slurm-tpu import cluster.tfvars --out /etc/slurm/slurm-tpu.yaml
   slurm-tpu import /slurm/scripts/config.yaml --json
+  slurm-tpu import tpu7x.yaml --image us-docker.pkg.dev/my-project/slurm/worker:1
 """
 
 import argparse
@@ -28,6 +29,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--project", metavar="ID", help="the project, over the file's")
     parser.add_argument("--cluster-name", metavar="NAME", help="the cluster, over the file's")
     parser.add_argument("--controller", metavar="HOST[:PORT]", help="where workers reach slurmctld")
+    parser.add_argument("--image", help="the Docker image for nodesets that have a machine_type")
     parser.add_argument(
         "--var", action="append", default=[], metavar="NAME=VALUE", help="set a variable"
     )
@@ -39,9 +41,13 @@ def run(args: argparse.Namespace) -> int:
     cluster = read_cluster(args.file, _variables(args))
     cluster.name = args.cluster_name or cluster.name
     cluster.controller = args.controller or cluster.controller
+    cluster.docker_image = args.image or ""
+    if args.image and not cluster.machine_nodesets:
+        raise UsageError(f"--image: {args.file} has no nodeset with a TPU machine_type")
     if not cluster.name:
         raise UsageError(f"{args.file} does not name its cluster; pass --cluster-name")
-    if not cluster.project_id and not all("project_id" in each for each in cluster.nodesets):
+    nodesets = [*cluster.nodesets, *(each.shared for each in cluster.machine_nodesets)]
+    if not cluster.project_id and not all("project_id" in each for each in nodesets):
         raise UsageError(f"{args.file} does not name its project; pass --project")
     result = translate(cluster)
     problems = _problems(result.config, str(args.out or "the new config"))

@@ -1,13 +1,14 @@
 """A Cluster Toolkit blueprint."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 
 from msgspec import Struct
 
 from slurm_tpu.config.importers.cluster import (
     TOOLKIT_IMAGE,
     ImportedCluster,
+    MachineNodeset,
     Partition,
     Settings,
     cluster_name_from,
@@ -15,9 +16,11 @@ from slurm_tpu.config.importers.cluster import (
     shaped,
 )
 from slurm_tpu.config.importers.expressions import Scope, Unknown
+from slurm_tpu.config.importers.machines import MODULE_INPUTS, is_tpu_machine, read_machine_nodeset
 from slurm_tpu.config.problems import quoted
 
 _NODESET = "schedmd-slurm-gcp-v6-nodeset-tpu"
+_MACHINE_NODESET = "schedmd-slurm-gcp-v6-nodeset"
 _PARTITION = "schedmd-slurm-gcp-v6-partition"
 _CONTROLLER = "schedmd-slurm-gcp-v6-controller"
 _NETWORKS = ("vpc", "pre-existing-vpc", "pre-existing-subnetwork")
@@ -54,6 +57,8 @@ _NODESET_DEFAULTS = {
     "node_count_dynamic_max": "0",
     "service_account_scopes": ["cloud-platform"],
 }
+_MACHINE_DEFAULTS = {"enable_oslogin": "true", "service_account_scopes": ["cloud-platform"]}
+_MACHINE_DYNAMIC_MAX = "10"
 
 
 class _Module(Struct):
@@ -92,35 +97,75 @@ class _Reader:
         ]
         self._scope = Scope({"vars": blueprint.vars})
         self._left_behind: list[str] = []
+        self._assumed: list[str] = []
 
     def cluster(self) -> ImportedCluster:
         for network in self._of_kind(*_NETWORKS):
             self._scope.names[network.id] = self._network_outputs(network)
         nodesets = {module.id: self._nodeset(module) for module in self._of_kind(_NODESET)}
+        machines = {module.id: self._machine_nodeset(module) for module in self._tpu_machines()}
+        names = {key: nodeset["nodeset_name"] for key, nodeset in nodesets.items()}
+        names |= {key: nodeset.nodeset_name for key, nodeset in machines.items()}
         controller = next(iter(self._of_kind(_CONTROLLER)), _Module("controller", ""))
         inputs = self._inputs(controller, _CONTROLLER_INPUTS)
         self._leave_the_rest(controller, _CONTROLLER_INPUTS)
         derived_name = cluster_name_from(str(inputs.get("deployment_name", "")))
-        partitions = [self._partition(module, nodesets) for module in self._of_kind(_PARTITION)]
+        partitions = [self._partition(module, names) for module in self._of_kind(_PARTITION)]
         shares = self._shares(controller, inputs)
-        read = (_NODESET, _PARTITION, _CONTROLLER, _EXISTING_SHARE, *_NETWORKS, *_DEPLOYED_SHARES)
-        others = [module.id for module in self._modules if module.kind not in read]
-        if others:
-            self._left_behind.append(f"modules that are not TPU nodesets: {', '.join(others)}")
+        self._leave_other_modules(names)
         return ImportedCluster(
             name=str(inputs.get("slurm_cluster_name", derived_name)),
             project_id=str(inputs.get("project_id", "")),
             nodesets=list(nodesets.values()),
+            machine_nodesets=list(machines.values()),
             partitions=partitions,
             shares=shares,
             default_mounts=is_true(inputs.get("enable_default_mounts", "true"))
             and not is_true(inputs.get("disable_default_mounts")),
             slurm_auth=is_true(inputs.get("enable_slurm_auth")),
             left_behind=self._left_behind,
+            assumed=self._assumed,
         )
 
+    def _leave_other_modules(self, nodeset_ids: Container[str]) -> None:
+        read = (_PARTITION, _CONTROLLER, _EXISTING_SHARE, *_NETWORKS, *_DEPLOYED_SHARES)
+        unread = (module.id for module in self._modules if module.kind not in read)
+        if others := [name for name in unread if name not in nodeset_ids]:
+            self._left_behind.append(f"modules that are not TPU nodesets: {', '.join(others)}")
+
     def _nodeset(self, module: _Module) -> Settings:
-        inputs = self._inputs(module, (*module.settings, *_NODESET_INPUTS))
+        nodeset = _NODESET_DEFAULTS | self._nodeset_inputs(module, _NODESET_INPUTS)
+        nodeset.setdefault("docker_image", TOOLKIT_IMAGE.format(nodeset["tf_version"]))
+        return nodeset
+
+    def _tpu_machines(self) -> list[_Module]:
+        modules = self._of_kind(_MACHINE_NODESET)
+        return [module for module in modules if is_tpu_machine(self._machine_type(module))]
+
+    def _machine_type(self, module: _Module) -> object:
+        try:
+            return self._scope.value((self._vars | module.settings).get("machine_type", ""))
+        except Unknown:
+            return ""
+
+    def _machine_nodeset(self, module: _Module) -> MachineNodeset:
+        inputs = _MACHINE_DEFAULTS | self._nodeset_inputs(module, MODULE_INPUTS)
+        if "labels" in module.settings:  # they add to the deployment's, unlike any other input
+            common = self._inputs(_Module("vars", ""), ("labels",))
+            both = [each.get("labels", {}) for each in (common, inputs)]
+            first, second = shaped(both, list[Settings], self._source)
+            inputs["labels"] = first | second
+        if "node_count_dynamic_max" not in inputs:
+            inputs["node_count_dynamic_max"] = _MACHINE_DYNAMIC_MAX
+            self._assumed.append(
+                f"{inputs['nodeset_name']}: node_count_dynamic_max is {_MACHINE_DYNAMIC_MAX}, "
+                "the default of the nodeset module"
+            )
+        return read_machine_nodeset(inputs, self._source)
+
+    def _nodeset_inputs(self, module: _Module, keys: tuple[str, ...]) -> Settings:
+        """The module's settings, with its name and what the modules that it uses give it."""
+        inputs = self._inputs(module, (*module.settings, *keys))
         name = re.sub("[^a-z0-9]", "", str(inputs.pop("name", module.id)))[:14]
         for network in self._used(module, *_NETWORKS):
             if "subnetwork_self_link" not in module.settings:
@@ -131,13 +176,12 @@ class _Reader:
             for other in module.use
             if other not in [each.id for each in known]
         ]
-        nodeset = {"nodeset_name": name, **_NODESET_DEFAULTS, **inputs}
-        nodeset.setdefault("docker_image", TOOLKIT_IMAGE.format(nodeset["tf_version"]))
+        nodeset = {"nodeset_name": name, **inputs}
         shares = self._shares(module, inputs)
         return nodeset | {"network_storage": shares} if shares else nodeset
 
-    def _partition(self, module: _Module, nodesets: dict[str, Settings]) -> Partition:
-        members = [nodesets[name]["nodeset_name"] for name in module.use if name in nodesets]
+    def _partition(self, module: _Module, names: dict[str, str]) -> Partition:
+        members = [names[used] for used in module.use if used in names]
         if not members:
             return Partition()
         inputs = self._inputs(module, _PARTITION_INPUTS)

@@ -11,10 +11,12 @@ T = TypeVar("T")
 Settings = dict[str, Any]  # every scalar is text, and unset keys are absent
 
 TOOLKIT_IMAGE = "us-docker.pkg.dev/schedmd-slurm-public/tpu/slurm-gcp-6-9:tf-{}"
+ANY_ADDRESS = "ephemeral"  # stands for a blank nat_ip in an access_config
 
 
 class Partition(Struct, kw_only=True):
     partition_name: str = ""
+    partition_nodeset: list[str] = []
     partition_nodeset_tpu: list[str] = []
     partition_conf: dict[str, str] = {}
     network_storage: list[Settings] = []
@@ -24,12 +26,41 @@ class Partition(Struct, kw_only=True):
     suspend_timeout: str = ""
 
 
+class MachineNodeset(Struct, frozen=True, kw_only=True):
+    """An ordinary nodeset whose machine type has TPUs. An empty value is unset."""
+
+    nodeset_name: str = ""
+    machine_type: str
+    accelerator_topology: str = ""
+    zone: str = ""
+    zones: list[str] = []
+    enable_spot_vm: str = ""
+    preemptible: str = ""
+    dws_flex: dict[str, str] = {}
+    reservation_name: str = ""
+    future_reservation: str = ""
+    instance_template: str = ""
+    instance_image: dict[str, str] = {}
+    source_image: str = ""
+    source_image_family: str = ""
+    source_image_project: str = ""
+    disk_size_gb: str = ""
+    access_config: list[dict[str, str]] = []
+    enable_oslogin: str = ""
+    tags: list[str] = []
+    metadata: dict[str, str] = {}
+    shared: Settings = {}  # the settings that our config reads as they are
+    others: list[str] = []  # the names of those that it has no place for
+
+
 class ImportedCluster(Struct, kw_only=True):
     name: str = ""
     project_id: str = ""
     controller: str = ""
     bin_dir: str = ""
     nodesets: list[Settings] = []
+    machine_nodesets: list[MachineNodeset] = []
+    docker_image: str = ""  # for machine_nodesets, which have none in the toolkit
     partitions: list[Partition] = []
     shares: list[Settings] = []
     default_mounts: bool = True  # /home and /opt/apps, from the controller

@@ -6,12 +6,16 @@ from typing import Any
 from slurm_tpu.config.document import parse_document, read_file
 from slurm_tpu.config.importers.blueprint import from_blueprint
 from slurm_tpu.config.importers.cluster import ImportedCluster, Settings, pruned, shaped
+from slurm_tpu.config.importers.machines import is_tpu_machine, with_blanks_filled
 from slurm_tpu.config.importers.tfvars import parse_tfvars
-from slurm_tpu.config.importers.variables import from_generated, from_variables
+from slurm_tpu.config.importers.variables import from_generated, from_variables, ordinary_nodesets
 from slurm_tpu.config.problems import ProblemList
 
 # Newer releases keep these beside config.yaml, one file each.
 _FOLDERS = {"nodeset_tpu": "nodeset_tpu_configs", "partitions": "partition_configs"}
+_ORDINARY_FOLDER = "nodeset_configs"
+_GPU_TOPOLOGY = "1x72"
+_NAME_THE_TYPE = "a generated config has no machine types: pass --var {}.machine_type=TPU_MACHINE"
 
 
 def read_cluster(path: Path, variables: dict[str, str]) -> ImportedCluster:
@@ -23,11 +27,38 @@ def read_cluster(path: Path, variables: dict[str, str]) -> ImportedCluster:
     elif ".tfvars" in path.name.lower():
         cluster = from_variables(settings | variables, source)
     else:
-        cluster = from_generated(_beside(path, settings) | settings | variables, source)
-    if not cluster.nodesets:
+        cluster = _generated(path, settings, variables)
+    if not cluster.nodesets and not cluster.machine_nodesets:
         fix = "give a blueprint, a .tfvars file or a generated config.yaml that has one"
         raise ProblemList(source).fatal(0, "no TPU nodeset found", fix)
     return cluster
+
+
+def _generated(path: Path, settings: Settings, variables: dict[str, str]) -> ImportedCluster:
+    """The cluster in a generated config, with the machine types that `variables` supply."""
+    if "nodeset_name" in settings and "instance_template" in settings:
+        settings = {"nodeset": [settings]}
+    whole = _beside(path, settings) | settings
+    ordinary = ordinary_nodesets(whole) or _ordinary_beside(path, settings)
+    rest = dict(variables)
+    for nodeset in ordinary:
+        variable = f"{nodeset.get('nodeset_name')}.machine_type"
+        if is_tpu_machine(rest.get(variable)):
+            nodeset["machine_type"] = rest.pop(variable)
+    if any(is_tpu_machine(nodeset.get("machine_type")) for nodeset in ordinary):
+        whole["nodeset"] = ordinary
+    cluster = from_generated(whole | rest, str(path))
+    untyped = [str(each.get("nodeset_name")) for each in ordinary if _may_have_tpus(each)]
+    if untyped and not cluster.nodesets and not cluster.machine_nodesets:
+        fix = _NAME_THE_TYPE.format(untyped[0])
+        raise ProblemList(str(path)).fatal(0, "no TPU nodeset found", fix)
+    cluster.left_behind += [f"nodeset {name}: {_NAME_THE_TYPE.format(name)}" for name in untyped]
+    return cluster
+
+
+def _may_have_tpus(nodeset: Settings) -> bool:
+    topology = nodeset.get("accelerator_topology", _GPU_TOPOLOGY)
+    return "machine_type" not in nodeset and topology != _GPU_TOPOLOGY
 
 
 def _settings(path: Path) -> Settings:
@@ -40,13 +71,18 @@ def _settings(path: Path) -> Settings:
     else:
         content = parse_document(data, report).plain()
     report.raise_if_any()
-    return shaped(pruned(content) or {}, dict[str, Any], str(path))
+    return shaped(pruned(with_blanks_filled(content)) or {}, dict[str, Any], str(path))
 
 
 def _beside(path: Path, settings: Settings) -> Settings:
     if "nodeset_name" in settings:
         return {}
-    return {
-        key: [_settings(file) for file in sorted((path.parent / folder).glob("*.yaml"))]
-        for key, folder in _FOLDERS.items()
-    }
+    return {key: _files_in(path.parent / folder) for key, folder in _FOLDERS.items()}
+
+
+def _ordinary_beside(path: Path, settings: Settings) -> list[Settings]:
+    return [] if "nodeset_name" in settings else _files_in(path.parent / _ORDINARY_FOLDER)
+
+
+def _files_in(folder: Path) -> list[Settings]:
+    return [_settings(file) for file in sorted(folder.glob("*.yaml"))]

@@ -8,7 +8,15 @@ import yaml
 from msgspec import Struct
 
 from slurm_tpu.config import keys, slurm_options
-from slurm_tpu.config.importers.cluster import ImportedCluster, Partition, Settings, is_true, pruned
+from slurm_tpu.config.importers.cluster import (
+    ImportedCluster,
+    MachineNodeset,
+    Partition,
+    Settings,
+    is_true,
+    pruned,
+)
+from slurm_tpu.config.importers.machine_settings import MachineTranslator
 from slurm_tpu.config.importers.node_counts import node_count_notes
 from slurm_tpu.config.problems import Invalid
 from slurm_tpu.config.scalars import FLAG
@@ -49,6 +57,7 @@ class _Translator:
             self._changed.append(f"slurm.controller is taken to be {controller}: check it")
         auth = self._auth()
         nodesets = [self._nodeset(nodeset) for nodeset in cluster.nodesets]
+        nodesets += [self._machine_nodeset(nodeset) for nodeset in cluster.machine_nodesets]
         self._keep_one_default(nodesets)
         project = cluster.project_id or next(iter(nodesets), {}).get("project_id")
         for nodeset in nodesets:
@@ -83,7 +92,24 @@ class _Translator:
         self._changed += node_count_notes(f"{name}", nodeset)
         # The toolkit's firewall rules look for this tag.
         nodeset.setdefault("tags", [self._cluster.name])
-        partitions = [p for p in self._cluster.partitions if name in p.partition_nodeset_tpu]
+        nodeset = self._in_partition(name, nodeset)
+        return nodeset | {"timeouts": _TOOLKIT_TIMEOUTS | nodeset["timeouts"]}
+
+    def _machine_nodeset(self, source: MachineNodeset) -> Settings:
+        name, translator = source.nodeset_name, MachineTranslator(source, self._cluster)
+        nodeset = self._in_partition(name, _in_our_spelling(pruned(translator.settings())))
+        nodeset["timeouts"] = translator.timeouts(nodeset["timeouts"])
+        self._not_carried += [f"{name}: {note}" for note in translator.not_carried]
+        self._changed += [f"{name}: {note}" for note in translator.changed]
+        return nodeset
+
+    def _in_partition(self, name: object, nodeset: Settings) -> Settings:
+        """The nodeset with the shares and settings of the first partition that holds it."""
+        partitions = [
+            partition
+            for partition in self._cluster.partitions
+            if name in (*partition.partition_nodeset_tpu, *partition.partition_nodeset)
+        ]
         for partition in partitions:
             if partition.partition_name != name:
                 self._changed.append(
@@ -125,7 +151,7 @@ class _Translator:
 
     def _partition(self, partition: Partition) -> Settings:
         written = {name: getattr(partition, name) for name in slurm_options.TIMEOUT_KEYS.values()}
-        timeouts = _TOOLKIT_TIMEOUTS | pruned(written)
+        timeouts = pruned(written)
         conf = {"Default": "YES"} if is_true(partition.default) else {}
         timeout_keys = {key.lower(): name for key, name in slurm_options.TIMEOUT_KEYS.items()}
         for key, text in partition.partition_conf.items():

@@ -4,16 +4,19 @@ The two have nearly the same keys. Only the variables leave anything to a defaul
 """
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from slurm_tpu.config.importers.cluster import (
     TOOLKIT_IMAGE,
     ImportedCluster,
+    MachineNodeset,
     Partition,
     Settings,
     cluster_name_from,
     is_true,
     shaped,
 )
+from slurm_tpu.config.importers.machines import is_tpu_machine, read_machine_nodeset
 
 # The modules that take these variables disagree on what an unset one means.
 _DEFAULTS = {
@@ -21,6 +24,7 @@ _DEFAULTS = {
     "slurm-gcp": {"preserve_tpu": "true", "node_count_dynamic_max": "1"},
     "the nodeset module": {"preserve_tpu": "true", "node_count_dynamic_max": "0"},
 }
+_MACHINE_DYNAMIC_MAX = "1"
 
 
 class _Variables(Struct, kw_only=True):
@@ -55,24 +59,47 @@ def from_generated(settings: Settings, source: str) -> ImportedCluster:
     if "nodeset_name" in settings:
         nodeset = dict(settings)
         name = nodeset.pop("slurm_cluster_name", "")
-        settings = {"nodeset_tpu": [nodeset], "slurm_cluster_name": name}
+        kind = "nodeset" if is_tpu_machine(nodeset.get("machine_type")) else "nodeset_tpu"
+        settings = {kind: [nodeset], "slurm_cluster_name": name}
     found = shaped(settings, _Variables, source)
     host = found.slurm_control_addr or found.slurm_control_host
     first_port = found.slurm_control_host_port.partition("-")[0]
-    others = sorted(settings.keys() - set(found.__struct_fields__))
+    ordinary = ordinary_nodesets(settings)
+    machines = [each for each in ordinary if is_tpu_machine(each.get("machine_type"))]
     return ImportedCluster(
         name=found.slurm_cluster_name or cluster_name_from(found.deployment_name),
         project_id=found.project_id or found.project,
         controller=f"{host}:{first_port}" if host and first_port else host,
         bin_dir=found.slurm_bin_dir,
         nodesets=_nodesets(found.nodeset_tpu),
+        machine_nodesets=[read_machine_nodeset(each, source) for each in machines],
         partitions=_partitions(found.partitions),
         shares=found.network_storage,
         default_mounts=is_true(found.enable_default_mounts)
         and not is_true(found.disable_default_mounts),
         slurm_auth=is_true(found.enable_slurm_auth),
-        left_behind=[f"settings of the rest of the cluster: {', '.join(others)}"] if others else [],
+        left_behind=_left_behind(settings, ordinary, machines),
     )
+
+
+def ordinary_nodesets(settings: Settings) -> list[Settings]:
+    """The entries under `nodeset`. Most have no TPU, so one in a wrong form is no error."""
+    found = settings.get("nodeset")
+    if isinstance(found, dict):
+        return _nodesets({name: each for name, each in found.items() if isinstance(each, dict)})
+    return [each for each in found if isinstance(each, dict)] if isinstance(found, list) else []
+
+
+def _left_behind(
+    settings: Settings, ordinary: list[Settings], machines: list[Settings]
+) -> list[str]:
+    read = {*_Variables.__struct_fields__, *(["nodeset"] if machines else [])}
+    plain = [str(each.get("nodeset_name")) for each in ordinary if each not in machines]
+    lists = {
+        "settings of the rest of the cluster": sorted(settings.keys() - read),
+        "nodesets that name no TPU machine type": plain if machines else [],
+    }
+    return [f"{title}: {', '.join(names)}" for title, names in lists.items() if names]
 
 
 def from_variables(settings: Settings, source: str) -> ImportedCluster:
@@ -90,7 +117,18 @@ def from_variables(settings: Settings, source: str) -> ImportedCluster:
                 cluster.assumed.append(f"{name}: {key} is {default}, the default of {module}")
         if from_toolkit and "tf_version" in nodeset:
             nodeset.setdefault("docker_image", TOOLKIT_IMAGE.format(nodeset["tf_version"]))
+    cluster.machine_nodesets = [_with_defaults(each, cluster) for each in cluster.machine_nodesets]
     return cluster
+
+
+def _with_defaults(nodeset: MachineNodeset, cluster: ImportedCluster) -> MachineNodeset:
+    if "node_count_dynamic_max" not in nodeset.shared:
+        nodeset.shared["node_count_dynamic_max"] = _MACHINE_DYNAMIC_MAX
+        cluster.assumed.append(
+            f"{nodeset.nodeset_name}: node_count_dynamic_max is {_MACHINE_DYNAMIC_MAX}, "
+            "the default of Cluster Toolkit's controller"
+        )
+    return replace(nodeset, enable_oslogin=nodeset.enable_oslogin or "true")
 
 
 def _whole(settings: Settings, source: str) -> ImportedCluster:
@@ -98,7 +136,7 @@ def _whole(settings: Settings, source: str) -> ImportedCluster:
     rest = {key: value for key, value in settings.items() if key not in top.__struct_fields__}
     hybrid = top.controller_hybrid_config if is_true(top.enable_hybrid) else {}
     cluster = from_generated(rest | hybrid, source)
-    for nodeset in cluster.nodesets:
+    for nodeset in (*cluster.nodesets, *(each.shared for each in cluster.machine_nodesets)):
         if is_true(top.create_network):
             nodeset["network"] = nodeset["subnetwork"] = f"{cluster.name}-default"
         elif top.subnetwork:

@@ -17,6 +17,7 @@ from slurm_tpu.slurm.conf.rendered import CONF_FILE
 HOSTS = 4  # a slice
 OPEN_FILES = 1024
 ZONE = "us-east5-b"
+ON_COMPUTE = "tpu7x-32"  # a type of as many hosts, which only Compute Engine serves
 _PATIENCE = 3600  # no timer of Slurm's may fire during a row
 
 # Nothing answers for a host that never boots, and the kernel's ARP table is the whole machine's.
@@ -55,6 +56,7 @@ class Rig(Cluster):
         usual_way: bool = False,
         prolog: str | None = None,
         slurm_conf: str = "",
+        node_type: str = "v6e-16",
     ) -> None:
         """`reachable` hosts can run a slurmd. `usual_way` makes the baseline the ResumeProgram.
 
@@ -67,7 +69,7 @@ class Rig(Cluster):
         try:
             self._start_emulator(_ON_THE_BRIDGE if reachable else _UNROUTED)
             self.cloud.set_latency(**LATENCY)
-            self._install(slurm_conf)
+            self._install(slurm_conf, node_type)
             self._install_usual_way()
             if usual_way:
                 self._override("ResumeProgram", "/etc/slurm/usual-resume")
@@ -116,8 +118,8 @@ class Rig(Cluster):
         )
         await_daemon(emulator, lambda: rehearsal.REST_URL in log.read_text(), log)
 
-    def _install(self, slurm_conf: str) -> None:
-        document, _ = rehearsal.adapt(config(len(self.slices)))
+    def _install(self, slurm_conf: str, node_type: str) -> None:
+        document, _ = rehearsal.adapt(config(len(self.slices), node_type))
         self.write("slurm-tpu.yaml", json.dumps(document))
         for name, text in site.site_files("lab", LOG_SETTINGS + slurm_conf).items():
             self.write(name, text)

@@ -4,6 +4,7 @@ from bench.rows import arrivals, jobs, latency, planning, reconciler, reports, r
 
 ROWS = (
     waking.WAKE,
+    waking.WAKE_COMPUTE,
     waking.LARGE,
     waking.RATE_LIMIT,
     arrivals.ARRIVALS,
@@ -16,6 +17,7 @@ ROWS = (
     worker.AGENT,
     latency.RELEASE,
     reconciler.RECONCILE,
+    reconciler.RECONCILE_COMPUTE,
     reconciler.PREEMPTION,
     reports.FOREIGN,
     reports.USAGE,

@@ -45,13 +45,18 @@ def _measure_addresses(
             addressed = steps.await_addresses(rig, ready)
             yield {
                 "seconds": max(addressed[tpu] - at for tpu, at in ready.items()),
-                "calls_a_minute": _polling_rate(rig, until=min(ready.values())),
-            }
+            } | _polling_rates(rig, until=min(ready.values()))
 
 
-def _polling_rate(rig: Rig, until: float) -> float:
+def _polling_rates(rig: Rig, until: float) -> Sample:
+    """Boot reports are counted apart, as no listing has them: each is a call for one TPU."""
     since = max(clocks.called(rig.cloud, "CreateNode"))
-    return sum(since < call["at"] < until for call in rig.cloud.calls()) * 60 / (until - since)
+    methods = [call["method"] for call in rig.cloud.calls() if since < call["at"] < until]
+    reports, minutes = methods.count("GetGuestAttributes"), (until - since) / 60
+    return {
+        "calls_a_minute": (len(methods) - reports) / minutes,
+        "reports_a_minute": reports / minutes,
+    }
 
 
 def _measure_release(setting: Setting, runs: range) -> Iterator[Sample]:
@@ -96,8 +101,8 @@ def _addresses_lines(scale: Scale, many: Result, one: Result, usual: Result) -> 
     rate, single = many.median("calls_a_minute"), one.median("calls_a_minute")
     yield Line(
         "The same: API calls a minute while waiting",
-        f"{rate:.0f}",
-        f"{single:.0f} for one slice",
+        f"{rate:.0f}, and {many.median('reports_a_minute'):.0f} reads of boot reports",
+        f"{single:.0f} and {one.median('reports_a_minute'):.0f} for one slice",
         "does not grow with slices",
         rate <= _POLLING_SLACK * single,
     )

@@ -4,11 +4,12 @@ import json
 import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from functools import partial
 
 from bench import clocks, steps
 from bench.footprint import resume_processes
-from bench.rig import HOSTS, Rig, node, nodes
+from bench.rig import HOSTS, ON_COMPUTE, Rig, node, nodes
 from bench.table import Line, Pace, Result, Row, Sample, Scale, Setting, Trial
 from slurm_tpu.errors import Error
 from slurm_tpu.sandbox import network
@@ -28,14 +29,29 @@ true
 """
 
 
-def _measure_pass(setting: Setting, runs: range) -> Iterator[Sample]:
+@contextmanager
+def _all_up(setting: Setting, node_type: str = "v6e-16") -> Iterator[Rig]:
     never_ping = "SlurmdTimeout=0\n"
-    with Rig(setting.suite, setting.scale.slices, slurm_conf=never_ping) as rig:
+    with Rig(
+        setting.suite, setting.scale.slices, slurm_conf=never_ping, node_type=node_type
+    ) as rig:
         steps.call_resume(rig, rig.slices)
         steps.await_addresses(rig, steps.await_ready(rig, 0))
         _end_resume(rig)
         _register_all(rig)
         wait_for(partial(_is_quiet, rig), "a pass with nothing to do")
+        yield rig
+
+
+def _measure_pass_on_compute(setting: Setting, runs: range) -> Iterator[Sample]:
+    with _all_up(setting, ON_COMPUTE) as rig:
+        for _ in runs:
+            seconds, calls = _time_and_count(rig, "slurm-tpu", "reconcile")
+            yield {"seconds": seconds, "api_calls": calls}
+
+
+def _measure_pass(setting: Setting, runs: range) -> Iterator[Sample]:
+    with _all_up(setting) as rig:
         for _ in runs:
             seconds, calls = _time_and_count(rig, "slurm-tpu", "reconcile")
             usual = _time_and_count(rig, "/etc/slurm/usual-reconcile", nodes(rig.slices))
@@ -136,6 +152,17 @@ def _pass_lines(scale: Scale, result: Result) -> Iterator[Line]:
     )
 
 
+def _compute_lines(_: Scale, result: Result) -> Iterator[Line]:
+    calls = result.median("api_calls")
+    yield Line(
+        "The same on Compute Engine",
+        f"{result.seconds()}; {calls:.0f} API calls",
+        "",
+        "at most 10 calls",
+        calls <= 10,
+    )
+
+
 def _preemption_lines(_: Scale, result: Result) -> Iterator[Line]:
     rate = result.median("calls_a_minute")
     yield Line(
@@ -148,6 +175,11 @@ def _preemption_lines(_: Scale, result: Result) -> Iterator[Line]:
 
 
 RECONCILE = Row("reconcile", (Trial("reconcile", Pace.ALONE, _measure_pass),), _pass_lines)
+RECONCILE_COMPUTE = Row(
+    "reconcile-compute",
+    (Trial("reconcile-compute", Pace.ALONE, _measure_pass_on_compute),),
+    _compute_lines,
+)
 PREEMPTION = Row(
     "preemption", (Trial("preemption", Pace.IN_TURN, _measure_preemption),), _preemption_lines
 )

@@ -26,6 +26,7 @@ _DAY = 24 * 3600
 _WAKE = "requested create creating ready registered job_started job_ended releasing delete"
 _END = "gone released"
 _TARGET = 1.5
+_CASES = {"plain": "", "worst": ", with one slice up since its first day"}
 _PEAK = """
 import re, sys
 from slurm_tpu.cli.main import main
@@ -43,7 +44,7 @@ for number in range(int(count)):
 
 
 def _write_ledger(folder: Folder, days: int, now: float) -> None:
-    """Each slice runs a job an hour. One more has been up since the first day, and is the worst."""
+    """Each slice runs a job an hour. One more came up on the first day, and has run none."""
     ledger, kinds = Ledger(folder), [EventKind(kind) for kind in f"{_WAKE} {_END}".split()]
     first = Event(now - days * _DAY, rig.node(_SLICES * rig.HOSTS), EventKind.READY, "", "", 1)
     first = structs.replace(
@@ -63,8 +64,14 @@ def _write_ledger(folder: Folder, days: int, now: float) -> None:
                 for event in hourly
             ]
         )
-    up = {first.slice: SliceRecord(ref=Ref("sandbox", rig.ZONE, first.slice))}
-    Cache(folder).update(first.time, lambda cached: structs.replace(cached, records=up))
+
+
+def _note_oldest(config: Path, still_up: bool) -> None:
+    """With that slice still up, `usage` has to search the whole ledger for when it came up."""
+    name = rig.node(_SLICES * rig.HOSTS)
+    up = {name: SliceRecord(ref=Ref("sandbox", rig.ZONE, name))} if still_up else {}
+    cache = Cache(Folder(config.with_suffix("")))
+    cache.rewrite(1, lambda cached: structs.replace(cached, records=up))
 
 
 def _measure_usage(setting: Setting, runs: range) -> Iterator[Sample]:
@@ -77,13 +84,15 @@ def _measure_usage(setting: Setting, runs: range) -> Iterator[Sample]:
             configs[name].write_text(json.dumps(document))
         for _ in runs:
             yield {
-                f"{name}_{key}": value
+                f"{case}_{name}_{key}": value
+                for case in _CASES
                 for name, config in configs.items()
-                for key, value in _time_usage(config).items()
+                for key, value in _time_usage(config, still_up=case == "worst").items()
             }
 
 
-def _time_usage(config: Path) -> Sample:
+def _time_usage(config: Path, still_up: bool) -> Sample:
+    _note_oldest(config, still_up)
     command = [sys.executable, "-c", _PEAK, "--config", str(config), "usage", "--since=1d"]
     began = time.perf_counter()
     done = subprocess.run(command, capture_output=True, text=True, check=True)
@@ -109,16 +118,18 @@ def _usage_lines(_: Scale, result: Result) -> Iterator[Line]:
             f"{result.seconds(f'{name}_seconds')} and {result.median(f'{name}_megabytes'):.0f} MB"
         )
 
-    yield Line(
-        f"`usage --since 1d` on a ledger of {result.median('long_ledger'):.0f} MB",
-        figure("long"),
-        f"on one of {result.median('short_ledger'):.0f} MB, {figure('short')}",
-        f"within {_TARGET} times",
-        all(
-            result.median(f"long_{key}") <= _TARGET * result.median(f"short_{key}")
-            for key in ("seconds", "megabytes")
-        ),
-    )
+    for case, words in _CASES.items():
+        long, short = f"{case}_long", f"{case}_short"
+        yield Line(
+            f"`usage --since 1d` on a ledger of {result.median(f'{long}_ledger'):.0f} MB{words}",
+            figure(long),
+            f"on one of {result.median(f'{short}_ledger'):.0f} MB, {figure(short)}",
+            f"within {_TARGET} times",
+            all(
+                result.median(f"{long}_{key}") <= _TARGET * result.median(f"{short}_{key}")
+                for key in ("seconds", "megabytes")
+            ),
+        )
 
 
 def _foreign_lines(scale: Scale, result: Result) -> Iterator[Line]:

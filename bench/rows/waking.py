@@ -5,16 +5,19 @@ from functools import partial
 
 from bench import clocks, steps
 from bench.footprint import Footprint
-from bench.rig import HOSTS, OPEN_FILES, Rig
+from bench.rig import HOSTS, ON_COMPUTE, OPEN_FILES, Rig
 from bench.table import Line, Pace, Result, Row, Sample, Scale, Setting, Trial, figure
 
 _TARGET = 1.1  # times the floor
+_COMPUTE_TARGET = 1.3
 _LARGER = 10
 _PROCESSES = 4
 _FEWEST_THREADS = 5  # of a default pool
 
 
-def _wake(rig: Rig, create: float, expected: float, processes: int = 1) -> Sample:
+def _wake(
+    rig: Rig, create: float, expected: float, processes: int = 1, method: str = "CreateNode"
+) -> Sample:
     rig.cloud.set_latency(create=create)
     share = len(rig.slices) // processes
     with Footprint(rig) as footprint:
@@ -23,7 +26,7 @@ def _wake(rig: Rig, create: float, expected: float, processes: int = 1) -> Sampl
         addressed = max(steps.await_addresses(rig, ready).values())
     return footprint.peaks() | {
         "seconds": addressed - calls[0],
-        "until_last_create": max(clocks.called(rig.cloud, "CreateNode")) - calls[0],
+        "until_last_create": max(clocks.called(rig.cloud, method)) - calls[0],
         "after_last_ready": addressed - max(ready.values()),
         "api_calls": len(rig.cloud.calls()),
     }
@@ -42,6 +45,13 @@ def _measure_large(setting: Setting, runs: range) -> Iterator[Sample]:
     for _ in runs:
         with Rig(setting.suite, _LARGER * scale.slices) as rig:
             yield _wake(rig, scale.large_create, scale.large_create)
+
+
+def _measure_compute(setting: Setting, runs: range) -> Iterator[Sample]:
+    scale = setting.scale
+    for _ in runs:
+        with Rig(setting.suite, scale.slices, node_type=ON_COMPUTE) as rig:
+            yield _wake(rig, scale.create, scale.create, method="CreateGroup")
 
 
 def _measure_limited(setting: Setting, runs: range) -> Iterator[Sample]:
@@ -78,6 +88,16 @@ def _wake_lines(scale: Scale, ours: Result, usual: Result) -> Iterator[Line]:
         f"usual way {usual.median('megabytes'):.0f} MB",
         "under 150 MB",
         ours.median("megabytes") < 150,
+    )
+
+
+def _compute_lines(scale: Scale, ours: Result) -> Iterator[Line]:
+    yield Line(
+        f"The same {scale.slices} slices as instance groups on Compute Engine",
+        f"{ours.seconds()}; {ours.median('megabytes'):.0f} MB",
+        f"floor {scale.create:g} s",
+        f"at most {_COMPUTE_TARGET * scale.create:g} s",
+        ours.median("seconds") <= _COMPUTE_TARGET * scale.create,
     )
 
 
@@ -127,6 +147,9 @@ _OURS = Trial("wake", Pace.ALONE, _measure)
 _USUAL = Trial("wake, usual way", Pace.AT_ONCE, partial(_measure, usual_way=True))
 
 WAKE = Row("wake", (_OURS, _USUAL), _wake_lines)
+WAKE_COMPUTE = Row(
+    "wake-compute", (Trial("wake-compute", Pace.ALONE, _measure_compute),), _compute_lines
+)
 LARGE = Row("large", (Trial("large", Pace.ALONE, _measure_large), _OURS), _large_lines)
 RATE_LIMIT = Row(
     "rate-limit", (Trial("rate-limit", Pace.IN_TURN, _measure_limited),), _limited_lines

@@ -19,7 +19,7 @@ from slurm_tpu.core.values.inventory import (
     units_in_scope,
 )
 from slurm_tpu.core.values.site import Site
-from slurm_tpu.core.values.slices import all_slices
+from slurm_tpu.core.values.slices import Slice, all_slices
 from slurm_tpu.core.values.snapshot import (
     CloudSnapshot,
     Destroy,
@@ -27,6 +27,7 @@ from slurm_tpu.core.values.snapshot import (
     SlurmSnapshot,
     Snapshot,
 )
+from slurm_tpu.core.values.states import Failure
 from slurm_tpu.engine import cloud_reads
 from slurm_tpu.engine.cache_session import CacheSession
 from slurm_tpu.engine.ports import Ports
@@ -62,6 +63,7 @@ class Observer:
         self._wait_for_turn(cache_state)
         records = {n: r for n, r in cache_state.records.items() if scope is None or n in scope}
         cloud = self._list(cache_state, scope, records.values())
+        cloud = _with_unlisted_conflicts(ports, cloud, self.slices, records)
         inventory = take_inventory(cloud, self._config, self._site.owner)
         hosts = self._hosts_in_scope(inventory, scope, cache_state)
         cloud = _with_addresses(ports, cloud, inventory, cache_state, scope)
@@ -225,6 +227,25 @@ class Observer:
             self._session.slow_down(READS)
 
 
+def _with_unlisted_conflicts(
+    ports: Ports, cloud: CloudSnapshot, slices: dict[str, Slice], records: dict[str, SliceRecord]
+) -> CloudSnapshot:
+    """Adds what has taken a slice's name. A listing may leave out what no slurm-tpu has made."""
+    refs = {
+        name: [
+            ref
+            for ref in locations.refs_on_ladder(slices[name].nodeset, name)
+            if ref not in cloud.slices
+        ]
+        for name, record in records.items()
+        if record.failed_by is Failure.CONFLICT and name in slices
+    }
+    if not refs:
+        return cloud
+    found, _ = cloud_reads.get_by_name(ports.cloud, ports.runtime, cloud, refs)
+    return structs.replace(cloud, slices=found.slices)
+
+
 def _with_addresses(
     ports: Ports,
     cloud: CloudSnapshot,
@@ -327,6 +348,7 @@ class ReadOnlyObserver:
             ports.cloud, ports.runtime, locations.in_use(self.config, cache_state) | also
         )
         cloud = self._get_by_name(cloud, expected.difference(cloud.slices))
+        cloud = _with_unlisted_conflicts(ports, cloud, self._slices, cache_state.records)
         inventory = take_inventory(cloud, self.config, self.site.owner)
         cloud = _with_addresses(ports, cloud, inventory, cache_state)
         return cloud, "; ".join(cloud.unreadable_places())

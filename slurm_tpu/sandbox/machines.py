@@ -12,6 +12,7 @@ from slurm_tpu.sandbox import images, network
 from slurm_tpu.sandbox.cluster import account_files
 from slurm_tpu.sandbox.emulator.hosts import BootedVm
 from slurm_tpu.sandbox.namespace import CommandRunner, Namespace, write_file
+from slurm_tpu.sandbox.rehearsal import REST_URL
 
 METADATA_PORT = 9002
 
@@ -24,12 +25,34 @@ share=/exports/${1#*:}
 mkdir -p "$share" && exec mount --bind "$share" "$2"
 """
 
+# On Compute Engine, `poweroff` must reach the emulator, and never this machine.
+_POWER_OFF = f"""\
+#!/usr/bin/python3
+import json, socket, urllib.request
+body = json.dumps({{"vm": socket.gethostname()}}).encode()
+urllib.request.urlopen("{REST_URL}/control/power_off", body)
+"""
+
+# Where the image has no Docker, its client is hidden until this stand-in installs it.
+_APT_GET = """\
+#!/bin/sh
+case " $* " in
+    *" update "*) ;;
+    *" install "*" docker.io "*) [ ! -e /etc/no-route ] && touch /var/docker-installed ;;
+    *) false ;;
+esac || { echo "E: Unable to fetch some archives" >&2; exit 100; }
+while [ -e /var/docker-installed ] && ! command -v docker >/dev/null; do sleep 0.05; done
+"""
+
 # The kernel is this machine's, so its memory settings are covered: the agent writes to them.
 _ENTER_DISK = """
 cd "$1"
-mount -t overlay -o "lowerdir=$2/firmware:/usr" overlay usr
+mount -t overlay -o "lowerdir=$3:/usr" overlay usr
 mount -t tmpfs tmpfs usr/local
 mount -t tmpfs -o mode=755 tmpfs run
+mkdir run/packages
+touch run/packages/docker
+mount --bind /usr/bin/docker run/packages/docker
 mount -t tmpfs tmpfs dev/shm
 mount -t devpts -o ptmxmode=666 devpts dev/pts
 mount -t proc proc proc
@@ -46,6 +69,12 @@ umount --lazy /mnt
 
 # A dockerd that is told to stop starts again, which is how to restart it.
 _INIT = """
+if [ "$3" = bare ]; then
+    { /var/startup-script; echo "the startup script exited $?"; } &
+    script=$!
+    until [ -e /var/docker-installed ]; do sleep 0.05; done
+    mkdir /usr/local/bin && ln -s /run/packages/docker /usr/local/bin/docker
+fi
 while dockerd --log-level=error --bridge=none --iptables=false --ip-masq=false --ip-forward=false \\
     --exec-opt=native.cgroupdriver=cgroupfs --cgroup-parent="$1" --insecure-registry="$2" \\
     >>/var/log/dockerd.log 2>&1; do :; done &
@@ -53,8 +82,12 @@ until [ -S /run/docker.sock ]; do
     kill -0 $! 2>/dev/null || exec cat /var/log/dockerd.log
     sleep 0.05
 done
-/var/startup-script
-echo "the startup script exited $?"
+if [ "$3" = bare ]; then
+    wait $script
+else
+    /var/startup-script
+    echo "the startup script exited $?"
+fi
 exec docker logs --follow slurmd
 """
 
@@ -69,12 +102,17 @@ class Machines:
             (self._folder / name).mkdir(parents=True, exist_ok=True)
         for kind in ("nfs", "nfs4", "gcsfuse"):
             write_file(self._folder / f"firmware/sbin/mount.{kind}", _MOUNT_SHARE, 0o755)
+        write_file(self._folder / "firmware/sbin/poweroff", _POWER_OFF, 0o755)
+        write_file(self._folder / "without-docker/bin/apt-get", _APT_GET, 0o755)
+        hidden = self._folder / "without-docker/bin/docker"
+        os.mknod(hidden, stat.S_IFCHR, os.makedev(0, 0))  # how an overlay hides a file
 
     def boot(self, host: BootedVm) -> None:
         disk, node = self._disk(host), _node_name(host)
         if not disk.exists():
             self._format(disk, host)
         known = {host.hostname: host.address, images.REGISTRY_HOST: network.CONTROLLER_ADDRESS}
+        known |= dict(host.peers)
         for name, content in network.resolver_files(known).items():
             write_file(disk / "etc" / name, content)
         write_file(disk / "var/startup-script", host.metadata.get("startup-script", ""), 0o700)
@@ -85,10 +123,13 @@ class Machines:
         machine = self._running[host.id] = Namespace(CommandRunner(env=env), host.hostname)
         network.plug_in(CommandRunner(), machine, host.address)
         machine.bind(disk, disk)
-        machine.run("sh", "-ec", _ENTER_DISK, "sh", disk, self._folder)
+        layers = ["firmware"] if host.has_docker else ["without-docker", "firmware"]
+        over_usr = ":".join(str(self._folder / layer) for layer in layers)
+        machine.run("sh", "-ec", _ENTER_DISK, "sh", disk, self._folder, over_usr)
         write_file(pid_file(self._folder, node), str(machine.pid))
         log = self._folder / f"log/hosts/{node}.log"
-        machine.spawn("sh", "-c", _INIT, "sh", f"/{self._folder.name}", images.REGISTRY, log=log)
+        options = (f"/{self._folder.name}", images.REGISTRY, "" if host.has_docker else "bare")
+        machine.spawn("sh", "-c", _INIT, "sh", *options, log=log)
 
     def halt(self, host: BootedVm) -> None:
         pid_file(self._folder, _node_name(host)).unlink(missing_ok=True)

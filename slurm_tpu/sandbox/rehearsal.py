@@ -98,6 +98,12 @@ def is_calendar(config: Config, owner: str, zone: str, name: str) -> bool:
     return any(rung.reservation == wanted and zone in rung.zones for rung in rungs)
 
 
+def blocks(config: Config, name: str) -> list[str]:
+    """The blocks and sub-blocks that rungs ask for in reservations of that name."""
+    named = (rung.reservation for nodeset in config.nodesets for rung in nodeset.capacity)
+    return [each.block for each in named if each and each.name == name and each.block]
+
+
 def _fit_container(entry: Document) -> None:
     """Make the container unprivileged, with ulimits that this machine allows.
 

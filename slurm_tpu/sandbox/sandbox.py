@@ -158,15 +158,18 @@ class Sandbox(Cluster):
                 print(step["line"], file=file)
 
     def _prepare_cloud(self) -> None:
-        """Make the secret and the reservations that the config takes for granted."""
+        """Make the secret, reservations and images that the config takes for granted."""
         self.cloud.set_latency(**LATENCY)
         if secret := self.config.auth.key_secret:
             self.cloud.add_secret(secret.partition("/versions/")[0], self.munge_key.read_bytes())
         for (owner, zone, name), chips in rehearsal.reservations(self.config).items():
             calendar = rehearsal.is_calendar(self.config, owner, zone, name)
+            consumers, blocks = self.config.projects, rehearsal.blocks(self.config, name)
             self.cloud.add_reservation(
-                owner, zone, name, chips, consumers=self.config.projects, calendar=calendar
+                owner, zone, name, chips, consumers, calendar=calendar, blocks=blocks
             )
+        for image in {nodeset.boot_image for nodeset in self.config.nodesets} - {""}:
+            self.cloud.add_image(image)
 
     def _prepare_hosts(self) -> None:
         """Make the key file, and the folders that containers mount."""

@@ -5,6 +5,8 @@ import json
 import pytest
 
 from slurm_tpu.cli.checks.cloud import check_cloud
+from slurm_tpu.cli.checks.compute import check_compute
+from slurm_tpu.cloud.compute.api import ComputeApi
 from slurm_tpu.config.load import parse_config
 from slurm_tpu.core.values import labels
 from slurm_tpu.core.values.site import Site
@@ -12,6 +14,7 @@ from slurm_tpu.sandbox.emulator.client import Control
 from slurm_tpu.sandbox.emulator.server import Emulator
 from tests.config.builders import text_of
 from tests.support.direct_backend import DirectBackend, FakeClock
+from tests.support.direct_compute import DirectTransport
 
 SITE = Site("lab", "ctl", "slurm", 64030, (24, 11))
 ZONE = "us-east5-b"
@@ -110,6 +113,51 @@ def test_offers_lists_each_zone_that_answers_with_sizes_and_prices(cli, saved):
     assert partial.status == 1
     assert "cannot list us-east5-a" in partial.err
     assert [line.split() for line in partial.out.splitlines()[1:]] == [
-        [ZONE, "v6e-8", "1", "8", "21.60", "unknown", "10.80"],
-        [ZONE, "v6e-16", "4", "16", "43.20", "unknown", "21.60"],
+        [ZONE, "v6e-8", "1", "8", "21.60", "unknown", "10.80", "tpu"],
+        [ZONE, "v6e-16", "4", "16", "43.20", "unknown", "21.60", "tpu"],
     ]
+
+
+def compute_remarks(cloud, **pod):
+    config = parse_config(text_of(node_type="tpu7x-32", **pod))
+    api = ComputeApi(DirectTransport(cloud.api))
+    findings = (*check_cloud(config, cloud, SITE), *check_compute(config, api, cloud, SITE))
+    return [f"{each.message}; {each.fix}" for each in findings if each.level != "ok"]
+
+
+def test_a_sound_config_on_compute_engine_passes_without_the_tpu_api(cloud):
+    cloud.control.add_reservation("owner", ZONE, "big", 32, consumers=["mine"])
+    cloud.control.inject("denied", "ListNodes", times=None)
+    assert compute_remarks(cloud, reservation=f"{SHARED}/reservationBlocks/b") == []
+    assert all(call["method"].startswith(("List", "Get")) for call in cloud.control.calls())
+
+
+def test_compute_engine_is_asked_for_the_machine_type_the_image_and_the_names(cloud):
+    cloud.control.set_machine_types("us-east5-a", ["ct6e-standard-4t"])
+    cloud.control.plant_vm("mine", ZONE, "lab-pod-4", {labels.OWNER: "another"})
+    taken, machine, image = compute_remarks(cloud, capacity=TWO_ZONES, boot_image="nope")
+    assert "its slices: lab-pod-4" in taken
+    assert "us-east5-a does not offer tpu7x-standard-4t" in machine
+    assert "projects/mine/global/images/nope" in image
+
+
+def test_a_missing_permission_on_compute_engine_names_its_role(cloud):
+    cloud.control.inject("denied", times=None)
+    (remark,) = compute_remarks(cloud)
+    assert "roles/compute.instanceAdmin.v1 in mine" in remark
+
+
+def test_offers_asks_compute_engine_only_where_it_is_used_or_named(cli, saved):
+    with Emulator() as emulator:
+        endpoints = {"tpu_grpc": emulator.grpc, "compute": emulator.rest, "insecure": True}
+
+        def offered(*options, **pod):
+            path = saved(text_of({"tpu": True, "endpoints": endpoints}, **pod))
+            found = json.loads(cli("offers", "--config", path, "--json", *options).out)
+            return {(each["api"], each["accelerator_type"]): each for each in found}
+
+        assert {api for api, _ in offered()} == {"tpu"}
+        assert ("compute", "v6e-16") in offered("--api", "compute")
+        iron = offered(node_type="tpu7x-32")
+    assert {api for api, _ in iron} == {"compute"}
+    assert iron["compute", "tpu7x-32"]["usd_per_hour"]["on_demand"] == 192

@@ -11,12 +11,12 @@ from slurm_tpu.core.values import labels
 from slurm_tpu.core.values.actions import CallCloud, ChangeNodes, describe
 from slurm_tpu.core.values.cache_state import CacheState, Call, Phase, SliceRecord, Verb
 from slurm_tpu.core.values.cloud import (
-    EVERY_ZONE,
     BootReport,
     CloudSlice,
     Deletion,
     Fault,
     FaultKind,
+    Location,
     Ref,
     TpuState,
 )
@@ -76,7 +76,7 @@ def snapshot(flags, found, record, spec=ONE, host=(), **cloud):
 
 def whole(config, hosts, jobs, records, **cloud):
     slices = all_slices(config)
-    cloud = {"listed": frozenset([(PROJECT, EVERY_ZONE)]), "rechecked": frozenset(slices), **cloud}
+    cloud = {"listed": frozenset([Location(PROJECT)]), "rechecked": frozenset(slices), **cloud}
     slurm, cached = SlurmSnapshot(hosts, jobs, ()), CacheState(records=records)
     return Snapshot(NOW, 0, config, slices, SITE, slurm, CloudSnapshot(**cloud), cached)
 
@@ -128,7 +128,7 @@ TRANSITIONS = {
         *(Phase.WAKING, WaitingOn.EARLIER_CALL, ""),
     ),
     "the cloud cannot be read": (
-        snapshot(WANTED, None, CREATING, unreadable={(PROJECT, ZONE): UNAVAILABLE}),
+        snapshot(WANTED, None, CREATING, unreadable={Location(PROJECT, ZONE): UNAVAILABLE}),
         *(Phase.WAKING, WaitingOn.API, ""),
     ),
     "one zone has no capacity": (

@@ -10,7 +10,7 @@ from slurm_tpu.core.slice.phases import kept
 from slurm_tpu.core.values import labels
 from slurm_tpu.core.values.cache_state import Program
 from slurm_tpu.core.values.slices import all_slices
-from slurm_tpu.engine import adoption
+from slurm_tpu.engine import adoption, unused
 from slurm_tpu.engine.destroy import Destroyer
 from slurm_tpu.engine.observe import ReadOnlyObserver
 from slurm_tpu.engine.reconcile import run_exclusive_pass
@@ -20,6 +20,7 @@ from slurm_tpu.slurm.controller.answers import SlurmError
 from slurm_tpu.state.cache import Cache
 from tests.simulation import rules
 from tests.simulation.watched import Killed, watched_ports
+from tests.support.direct_compute import ON_COMPUTE
 from tests.support.world import (
     BROKEN_IMAGE,
     OTHER_ZONE,
@@ -37,17 +38,35 @@ ON_DEMAND = {"kind": "on_demand", "max_slices": 1}
 ONE = nodeset("one", "v6e-8", 1, node_count_static=1)
 POD = nodeset("pod", "v5p-16", 4, capacity=[SPOT, RESERVED | {"max_slices": 1}, ON_DEMAND])
 
+COMPUTE = {"api": "compute"}
+
+
+def _configs(one, pod, spot):
+    """What an admin may edit the usual config into."""
+    image = {"docker_image": "registry.example/w:2"}
+    return {
+        "usual": make_config(one, pod),
+        "new image": make_config(one | image, pod | image),
+        "broken image": make_config(one, pod | {"docker_image": BROKEN_IMAGE}),
+        "broken and kept": make_config(
+            one, pod | {"docker_image": BROKEN_IMAGE, "keep_failed": 300}
+        ),
+        "other zone": make_config(one | {"zone": OTHER_ZONE}, pod),
+        "spot only": make_config(one, pod | {"capacity": [spot | {"max_slices": 2}]}),
+        "queued": make_config(one, pod | {"capacity": [spot | {"queued": True}, ON_DEMAND]}),
+        "bigger slices": make_config(one, pod | {"node_type": "v5p-32"}),
+        "no pods": make_config(one),
+        "switched off": make_config(one, pod, tpu=False),
+    }
+
+
+_MIXED = [SPOT | COMPUTE, SPOT | {"zones": [ZONE]}, RESERVED | COMPUTE | {"max_slices": 1}]
 CONFIGS = {
-    "usual": make_config(ONE, POD),
-    "new image": make_config(*(n | {"docker_image": "registry.example/w:2"} for n in (ONE, POD))),
-    "broken image": make_config(ONE, POD | {"docker_image": BROKEN_IMAGE}),
-    "broken and kept": make_config(ONE, POD | {"docker_image": BROKEN_IMAGE, "keep_failed": 300}),
-    "other zone": make_config(ONE | {"zone": OTHER_ZONE}, POD),
-    "spot only": make_config(ONE, POD | {"capacity": [SPOT | {"max_slices": 2}]}),
-    "queued": make_config(ONE, POD | {"capacity": [SPOT | {"queued": True}, ON_DEMAND]}),
-    "bigger slices": make_config(ONE, POD | {"node_type": "v5p-32"}),
-    "no pods": make_config(ONE),
-    "switched off": make_config(ONE, POD, tpu=False),
+    "tpu": _configs(ONE, POD, SPOT),
+    "compute": _configs(ONE | COMPUTE, POD | COMPUTE, SPOT),
+    "mixed": _configs(
+        ONE | {"capacity": [ON_DEMAND | COMPUTE, "on_demand"]}, POD | {"capacity": _MIXED}, SPOT
+    ),
 }
 FIRST_CONFIGS = ("usual", "usual", "spot only", "queued")
 SLICES = ("lab-one-0", "lab-one-1", "lab-pod-0", "lab-pod-2")
@@ -82,8 +101,9 @@ def move(weight, **choices):
 
 
 class History(World):
-    def __init__(self, state_dir, keeps_reasons, config, early_hosts):
-        super().__init__(state_dir, CONFIGS[config], keeps_reasons)
+    def __init__(self, state_dir, keeps_reasons, config, early_hosts, apis="tpu"):
+        self.configs, self.uses_compute = CONFIGS[apis], apis != "tpu"
+        super().__init__(state_dir, self.configs[config], keeps_reasons)
         self.control.set_latency(power_on=2 if early_hosts else 10)
         self.control.add_reservation("owner-project", ZONE, "big", 8, [PROJECT])
         self.watch = rules.Watch(self)
@@ -351,6 +371,7 @@ class History(World):
             found = adoption.candidates(self.config, self.site, ports)
             found = [each for each in found if each.labels[labels.OWNER] in self.former_owners]
             adoption.adopt(found, self.config, self.site, ports)
+            unused.delete(ports, adoption.unused_candidates(self.config, self.site, ports))
 
     @move(1, how=("delete", "cut short"))
     def spoil_cache(self, how):
@@ -365,6 +386,8 @@ class History(World):
     def fail_api(self, fault, times):
         self.watch.listing_lied |= fault[0] in ("stale", "empty")
         self.control.inject(*fault, times=times)
+        for method in ON_COMPUTE.get(fault[1], ()) if self.uses_compute else ():
+            self.control.inject(fault[0], method, times=times)
 
     @move(1, fault=("read", "write"), times=(1, 3))
     def fail_slurm(self, fault, times):
@@ -373,11 +396,12 @@ class History(World):
     @move(1, zone=(ZONE, OTHER_ZONE), what=("stockout", "stockout", "unreachable", "quota", "mend"))
     def trouble_zone(self, zone, what):
         self.control.set_capacity(zone, 0 if what == "stockout" else None, "spot")
-        self.control.set_quota(PROJECT, zone, 0 if what == "quota" else None)
+        for where in (zone, zone.rpartition("-")[0]):
+            self.control.set_quota(PROJECT, where, 0 if what == "quota" else None)
         self.watch.zone_was_silent |= what == "unreachable"
         self.control.set_unreachable([zone] if what == "unreachable" else [])
 
-    @move(2, blow=("preempt", "preempt", "vanish", "repair"), name=SLICES)
+    @move(2, blow=("preempt", "preempt", "vanish", "repair", "fail_link", "end_run"), name=SLICES)
     def strike_tpu(self, blow, name):
         if name not in self.watch.foreign:
             with suppress(ApiError):
@@ -394,7 +418,10 @@ class History(World):
     def plant_foreign(self, name, owner):
         labels = {"slurm_tpu_cluster": "lab", "slurm_tpu_owner": owner} if owner else {}
         if name not in self.watch.foreign and not self.watch.holdings().get(name):
-            self.control.plant(PROJECT, ZONE, name, "v6e-8", labels)
+            if self.uses_compute and labels:
+                self.control.plant_vm(PROJECT, ZONE, name, labels)
+            else:
+                self.control.plant(PROJECT, ZONE, name, "v6e-8", labels)
             self.watch.foreign.add(name)
 
     @move(1, name=SLICES)
@@ -404,9 +431,9 @@ class History(World):
             self.cursed = name
             self._keep_curse()
 
-    @move(2, name=tuple(CONFIGS), render=(False, True, True))
+    @move(2, name=tuple(CONFIGS["tpu"]), render=(False, True, True))
     def edit_config(self, name, render):
-        self.edit(CONFIGS[name])
+        self.edit(self.configs[name])
         if render and name != "no pods":  # the model's users go on submitting to that partition
             self.render()
 
@@ -419,7 +446,8 @@ class History(World):
             self.scontrol(change, host)
 
     def _keep_curse(self):
-        for method in ("CreateNode", "CreateQueuedResource") if self.cursed else ():
+        creates = ("CreateNode", "CreateQueuedResource", *ON_COMPUTE["CreateNode"])
+        for method in creates if self.cursed else ():
             self.control.inject("denied", method, self.cursed, times=None)
 
     def _stop_faults(self):
@@ -435,13 +463,13 @@ class History(World):
         """What an admin must do for every slice to be usable: no more than messages ask for."""
         self.cursed = None
         self.control.clear_faults()
-        nodes = self.cloud.api.nodes
-        for node in [node for node in nodes.by_key.values() if node.planted]:
-            nodes.remove(node)
+        api = self.cloud.api
+        for node in (node for node in rules.all_nodes(api) if node.planted):
+            (api.nodes if node in api.nodes.by_key.values() else api.compute.slices).remove(node)
         self.watch.foreign.clear()
         self.drained.clear()
         self.press_ctrl_z(stopped=False)
-        self.edit(CONFIGS["usual"])
+        self.edit(self.configs["usual"])
         if self.site.slice_size("pod") != 2:
             self.render()
         Cache(self.folder).update(self.clock(), lambda m: reset_nodesets(m, self.config.nodesets))

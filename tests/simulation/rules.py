@@ -4,9 +4,12 @@ from collections import Counter, defaultdict
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
+from slurm_tpu.config.model import Api
+from slurm_tpu.core.values import locations
 from slurm_tpu.core.values.actions import ChangeNodes, NodeChange
 from slurm_tpu.core.values.cache_state import CacheState, Program
 from slurm_tpu.core.values.slices import all_slices
+from slurm_tpu.sandbox.emulator.compute.resources import ComputeSlice
 from slurm_tpu.state.cache import Cache
 from tests.support.slurm_model import ACTIVE
 
@@ -50,13 +53,13 @@ class Watch:
         self.forced = False  # `destroy --force` is at work
 
     def holdings(self):
-        """Name -> zone -> the node's or the request's tier, for all that is not another owner's."""
+        """Name -> zone and API -> the emulator's resource, for all that is not another owner's."""
         api = self._world.cloud.api
         api.timeline.catch_up()
         found = defaultdict(dict)
-        for key, each in (*api.queues.by_key.items(), *api.nodes.by_key.items()):
+        for each in (*api.queues.by_key.values(), *all_nodes(api)):
             if not getattr(each, "planted", False):
-                found[key.name][key.zone] = each
+                found[each.key.name][_place(each)] = each
         return found
 
     @contextmanager
@@ -86,13 +89,14 @@ class Watch:
         if verb == "create":
             self._only_what_is_listed(subject, world.config)
             return
-        node = world.cloud.api.nodes.by_key.get((ref.project, ref.zone, ref.name))
+        named = [each for each in all_nodes(world.cloud.api) if each.key.name == ref.name]
+        node = next((each for each in named if _place(each) == (ref.zone, ref.api)), None)
         require(not (node and node.planted), "another owner's TPU is never touched")
         # Of two TPUs under one name, jobs go to the one at Slurm's address.
-        twins = [n for n in world.cloud.api.nodes.by_name.get(ref.name, ()) if n is not node]
+        twins = [each for each in named if each is not node]
         elsewhere = {vm.addresses[0] for n in twins if n.state == "READY" for vm in n.vms}
         for name, host in world.serving.items():
-            here = (host.tpu, host.zone) == (ref.name, ref.zone)
+            here = node and any(vm.addresses[:1] == (host.address,) for vm in node.vms)
             if (
                 verb != "start"
                 and here
@@ -112,7 +116,8 @@ class Watch:
         holdings = self.holdings()
         # With neither a cache nor a whole listing, only the ladder's zones can be asked by name.
         unknowable = self.cache_losses and (self.listing_lied or self.zone_was_silent)
-        zones = subject.nodeset.zones if verb == "create" else (ref.zone,)
+        ladder = locations.on_ladder(subject.nodeset) if verb == "create" else [ref.location]
+        zones = {(location.zone, location.api) for location in ladder}
         counted = [
             zone
             for zone, each in holdings[ref.name].items()
@@ -120,7 +125,7 @@ class Watch:
             and _labels(each)["slurm_tpu_owner"] == self._world.site.owner
         ]
         require(len(counted) <= 1, "a slice has at most one TPU")
-        if verb == "create" and ref.zone in holdings[ref.name]:
+        if verb == "create" and (ref.zone, ref.api) in holdings[ref.name]:
             self._creates[ref.name] += 1
             self._within_limit(subject, holdings)
 
@@ -138,12 +143,19 @@ class Watch:
             require(count <= CREATES_A_WAKE * max(1, self._wakes[name]), "creates are bounded")
 
     def _runs_well(self, job):
-        return job.state == "RUNNING" and all(host in self._world.serving for host in job.hosts)
+        serving, vms = self._world.serving, self._world.cloud.api.machines.by_address
+        return job.state == "RUNNING" and all(
+            host in serving and vms[serving[host].address].node.state != "FAILED"
+            for host in job.hosts
+        )
 
     def _only_what_is_listed(self, order, config):
         require(config.tpu, "nothing is created without `tpu: true`")
         ladder = all_slices(config)[order.ref.name].nodeset.capacity
-        listed = any(r.kind is order.rung.kind and order.ref.zone in r.zones for r in ladder)
+        listed = any(
+            (r.kind, r.api) == (order.rung.kind, order.ref.api) and order.ref.zone in r.zones
+            for r in ladder
+        )
         require(listed, "no unlisted rung is used")
 
     def _within_limit(self, order, holdings):
@@ -163,7 +175,17 @@ class Watch:
         require(len(using) <= order.rung.max_slices, "max_slices is never exceeded")
 
 
+def all_nodes(api):
+    return (*api.nodes.by_key.values(), *api.compute.slices.by_path.values())
+
+
+def _place(each):
+    return each.key.zone, Api.COMPUTE if isinstance(each, ComputeSlice) else Api.TPU
+
+
 def _labels(each):
+    if getattr(each, "instances", None):
+        return min(each.instances, key=lambda vm: vm.name).labels
     return each.spec.labels if hasattr(each, "vms") else each.spec.tpu.node_spec[0].node.labels
 
 
@@ -190,6 +212,9 @@ def unrest(world, result):
             preserved = slice_ and len(slice_.hosts) == 1 and each.state == "STOPPED"
             if not preserved and not (name == "lab-one-0" and not world.host(name).asleep):
                 return f"no TPU is leaked: {name} is {each.state}"
+    for path in world.control.leftovers():
+        if not world.cloud.api.compute.slices.user_of(path):
+            return f"nothing unused is left: {path}"
     for name, slice_ in slices.items():
         if name not in restless and (why := _hosts_unrest(world, slice_, holdings)):
             return why

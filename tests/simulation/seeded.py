@@ -10,15 +10,16 @@ from tests.simulation.history import FIRST_CONFIGS, MOVES, History
 from tests.simulation.rules import Broken
 
 LENGTH = 20
+APIS = ("tpu", "compute", "tpu", "mixed", "tpu", "compute", "tpu")
 _NAMES = list(MOVES)
 _WEIGHTS = [weight for weight, _ in MOVES.values()]
 
 
 @contextmanager
-def new_history(keeps_reasons, config, early_hosts):
+def new_history(keeps_reasons, config, early_hosts, apis):
     """In memory, as a history writes the cache some hundred times."""
     with tempfile.TemporaryDirectory(dir="/dev/shm", prefix="slurm-tpu-") as folder:
-        history = History(Path(folder), keeps_reasons, config, early_hosts)
+        history = History(Path(folder), keeps_reasons, config, early_hosts, apis)
         logging.disable()
         try:
             yield history
@@ -41,7 +42,8 @@ def moves(seed):
 
 def play(seed, narrate=None):
     config = FIRST_CONFIGS[seed // 2 % len(FIRST_CONFIGS)]
-    with new_history(seed % 2 == 1, config, early_hosts=seed % 5 > 1) as history:
+    apis = APIS[seed % len(APIS)]
+    with new_history(seed % 2 == 1, config, seed % 5 > 1, apis) as history:
         try:
             for name, arguments in moves(seed):
                 if narrate:

@@ -21,6 +21,7 @@ class Cluster(RuleBasedStateMachine):
         keeps_reasons=st.booleans(),
         config=st.sampled_from(FIRST_CONFIGS),
         early_hosts=st.booleans(),
+        apis=st.sampled_from(seeded.APIS),
         users_stay=st.booleans(),
     )
     def begin(self, users_stay, **choices):

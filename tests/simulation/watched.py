@@ -2,12 +2,18 @@
 
 import errno
 from contextlib import nullcontext, suppress
+from functools import partial
 from types import SimpleNamespace
 
 from msgspec import structs
 
 from slurm_tpu.cloud.backend import CloudError
+from slurm_tpu.cloud.compute.api import ComputeApi
+from slurm_tpu.cloud.compute.backend import ComputeBackend
+from slurm_tpu.cloud.compute.groups import Clock
+from slurm_tpu.cloud.compute.orders import GROUPS, INSTANCES
 from slurm_tpu.cloud.tpu.backend import TpuBackend
+from slurm_tpu.config.model import Api
 from slurm_tpu.core.values.cloud import CALL_DEADLINE, Fault, FaultKind
 from slurm_tpu.engine.ports import Ports
 from slurm_tpu.slurm.controller.answers import SlurmError
@@ -16,6 +22,7 @@ from slurm_tpu.state.cache import Cache
 from slurm_tpu.state.folder import Folder
 from slurm_tpu.state.ledger import Ledger
 from tests.simulation.rules import Actor
+from tests.support.direct_compute import DirectTransport
 from tests.support.world import FakeRuntime, WorldClaims
 
 CHANGES = ("create", "start", "stop", "delete", "withdraw")
@@ -28,7 +35,10 @@ class Killed(BaseException):
 def watched_ports(history):
     folder, actor = history.folder, Actor()
     return Ports(
-        TpuBackend(WatchedCloud(history, actor)),
+        {
+            Api.TPU: TpuBackend(WatchedCloud(history, actor)),
+            Api.COMPUTE: WatchedCompute(history, actor),
+        },
         WatchedSlurm(history, actor),
         WatchedCache(history, actor),
         WorldClaims(history),
@@ -70,24 +80,23 @@ class WatchedCloud:
         self._history, self._actor = history, actor
 
     def __getattr__(self, name):
-        history, method = self._history, getattr(self._history.cloud, name)
+        return partial(self.call, name, getattr(self._history.cloud, name))
 
-        def call(*args):
+    def call(self, name, method, *args):
+        history = self._history
+        history.side_effect()
+        history.clock.advance(history.call_seconds)
+        history.watch.before_network_call()
+        if name not in CHANGES:
+            return method(*args)
+        history.watch.before_change(name, args[0], self._actor)
+        if name == "create" and history.late_creates:
+            return self._time_out(method, args[0])
+        try:
+            return method(*args)
+        finally:
+            history.watch.after_change(name, args[0])
             history.side_effect()
-            history.clock.advance(history.call_seconds)
-            history.watch.before_network_call()
-            if name not in CHANGES:
-                return method(*args)
-            history.watch.before_change(name, args[0], self._actor)
-            if name == "create" and history.late_creates:
-                return self._time_out(method, args[0])
-            try:
-                return method(*args)
-            finally:
-                history.watch.after_change(name, args[0])
-                history.side_effect()
-
-        return call
 
     def _time_out(self, create, order):
         """The caller's deadline passes, and the create takes effect some seconds after that."""
@@ -102,6 +111,35 @@ class WatchedCloud:
         history.clock.advance(CALL_DEADLINE)
         history.on_the_way.append((history.clock() + 10, land))
         raise CloudError(Fault(FaultKind.TRANSIENT, "Deadline Exceeded"))
+
+
+class WatchedCompute(ComputeBackend):
+    """The real backend, as its own transport. So a process can die between any two HTTP calls."""
+
+    def __init__(self, history, actor):
+        super().__init__(ComputeApi(self), Clock(history.clock, history.clock.advance))
+        self._history, self._actor = history, actor
+        self._direct = DirectTransport(history.cloud.api)
+        self._watched = WatchedCloud(history, actor)
+        self._subject = None
+
+    def create(self, order):
+        self._subject = order
+        return super().create(order)
+
+    def delete(self, found):
+        self._subject = found.ref
+        return super().delete(found)
+
+    def send(self, call):
+        collection = call.path.split("/")[4] if "/zones/" in call.path else ""
+        changes_slice = collection in (INSTANCES, GROUPS) and not call.path.endswith("/setLabels")
+        verb = {"POST": "create", "DELETE": "delete"}.get(call.method) if changes_slice else None
+        try:
+            return self._watched.call(verb, lambda *_: self._direct.send(call), self._subject)
+        finally:
+            if call.method != "GET" and not verb:
+                self._history.side_effect()
 
 
 class WatchedSlurm:

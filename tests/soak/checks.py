@@ -48,10 +48,11 @@ def jobs_thrown_off(submissions, runs, transitions, now):
     ]
 
 
-def leftovers(tpus, queued):
+def leftovers(tpus, queued, others=()):
     """Nothing is left but one STOPPED TPU, at most, for each slice that has preserve_tpu."""
     allowed = set(config.slices(config.PRESERVED))
     left = [f"the queued resource {each['name']} is left" for each in queued]
+    left += [f"{path} is left" for path in others]
     for tpu in tpus:
         if tpu["state"] == "STOPPED" and tpu["name"] in allowed:
             allowed.remove(tpu["name"])
@@ -90,7 +91,8 @@ def _was_taken(name, start, until, transitions):
     """Whether Google had taken, by `until`, the TPU that had this name at `start`.
 
     It may have done so before `start`, as Slurm starts a job on slices that it believes to be up.
-    A create that fails after its hosts have booted goes from CREATING straight to GONE.
+    A create that fails after its hosts have booted goes from CREATING straight to GONE, or as an
+    instance group, back to WAITING.
     """
     changes = [each for each in transitions if each["name"] == name and each["at"] <= until]
     creates = [i for i, each in enumerate(changes) if each["state"] == "CREATING"]
@@ -99,7 +101,7 @@ def _was_taken(name, start, until, transitions):
         return False
     successor = next((i for i in creates if i > ours[-1]), None)
     states = [each["state"] for each in changes[ours[-1] : successor]]
-    return "PREEMPTED" in states or states == ["CREATING", "GONE"]
+    return "PREEMPTED" in states or states[:2] in (["CREATING", "GONE"], ["CREATING", "WAITING"])
 
 
 def _clock(at):

@@ -18,10 +18,16 @@ NODESETS = [SPOT, PRESERVED, STATIC]
 _SIZES = {SPOT: (3, 2), PRESERVED: (2, 1), STATIC: (3, 1)}  # slices, and hosts in each
 SPOT_CHIPS = 8  # of one slice
 
+REGION = "us-east5"
+
+_BOTH_APIS = [
+    {"kind": "spot", "zones": ZONES, "api": "compute", "max_slices": 1},
+    {"kind": "spot", "zones": ZONES},
+]
 _GOOD = scenes.config(
-    scenes.nodeset(SPOT, "v5p-16", 3, capacity=[{"kind": "spot", "zones": ZONES}]),
+    scenes.nodeset(SPOT, "v5p-16", 3, capacity=_BOTH_APIS),
     scenes.nodeset(PRESERVED, slices=2, preserve_tpu=True),
-    scenes.nodeset(STATIC, slices=0, node_count_static=3, preserve_tpu=False),
+    scenes.nodeset(STATIC, slices=0, node_count_static=3, preserve_tpu=False, api="compute"),
     timeouts={
         "suspend_time": 20,
         "resume_timeout": 90,

@@ -52,7 +52,8 @@ def _await_release(cluster):
     cluster.run("scontrol", "update", static, "state=power_down")
 
     def leftovers():
-        return checks.leftovers(cluster.cloud.tpus(), cluster.cloud.queued())
+        cloud = cluster.cloud
+        return checks.leftovers(cloud.tpus(), cloud.queued(), cloud.leftovers())
 
     if left := _await_none(leftovers):
         return left

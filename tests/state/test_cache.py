@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 from msgspec import structs
 
+from slurm_tpu.config.model import Api
 from slurm_tpu.core.values.cache_state import Phase, Program, Request
 from slurm_tpu.core.values.cloud import FaultKind, Ref
 from slurm_tpu.core.values.events import Event, EventKind
@@ -48,10 +49,10 @@ def test_no_update_is_lost_between_processes(folder):
 
 
 def test_a_newer_format_is_refused_and_not_overwritten(folder):
-    folder.replace("cache.json", b'{"version": 2, "slices": []}')
-    with pytest.raises(NewerFormatError, match=r"cache\.json has format 2"):
+    folder.replace("cache.json", b'{"version": 3, "slices": []}')
+    with pytest.raises(NewerFormatError, match=r"cache\.json has format 3"):
         Cache(folder).update(0, ask("s-0"))
-    assert (folder.path / "cache.json").read_bytes() == b'{"version": 2, "slices": []}'
+    assert (folder.path / "cache.json").read_bytes() == b'{"version": 3, "slices": []}'
 
 
 def test_a_stuck_lock_is_named(folder):
@@ -160,8 +161,25 @@ def test_what_format_1_stored_opens_whole():
     assert len(list(Ledger(Folder(FORMAT_1)).read())) == len(lines)
 
 
-@pytest.mark.parametrize("sample", sorted(FORMAT_1.glob("cache*.json")), ids=lambda path: path.name)
+@pytest.mark.parametrize(
+    "sample",
+    sorted(FORMAT_1.parent.glob("*/cache*.json")),
+    ids=lambda path: f"{path.parent.name}/{path.name}",
+)
 def test_a_stored_cache_is_written_back_with_nothing_lost(folder, sample):
     folder.replace("cache.json", sample.read_bytes())
     Cache(folder).rewrite(0, lambda memory: memory)
     assert json.loads((folder.path / "cache.json").read_text()) == json.loads(sample.read_text())
+
+
+def test_format_1_becomes_format_2_with_its_first_tpu_on_compute_engine(folder):
+    folder.replace("cache.json", (FORMAT_1 / "cache.json").read_bytes())
+    before = Cache(folder).read(0)
+    iron = Cache(Folder(FORMAT_1.with_name("format-2"))).read(0).records["lab-iron-0"]
+    assert (iron.ref.api, len(iron.addresses)) == (Api.COMPUTE, 4)
+
+    records = before.records | {"lab-iron-0": iron}
+    Cache(folder).update(0, lambda memory: structs.replace(memory, records=records))
+    assert json.loads((folder.path / "cache.json").read_text())["version"] == 2
+    assert Cache(folder).read(0) == structs.replace(before, records=records)
+    assert before.records["lab-pod-0"].ref.api is Api.TPU

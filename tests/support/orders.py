@@ -1,7 +1,10 @@
 """Orders for tests of the cloud side."""
 
 from slurm_tpu.config.model import Accelerator, Nodeset, Rung, Tier
+from slurm_tpu.core.values import labels
 from slurm_tpu.core.values.cloud import Order, Ref
+from slurm_tpu.core.values.slices import all_slices
+from tests.support.world import SITE, make_config, nodeset
 
 PROJECT = "my-project"
 ZONE = "us-east5-b"
@@ -24,7 +27,7 @@ def order(name="lab-pod-0", chips=16, kind=Tier.ON_DEMAND, zone=ZONE, by_topolog
         by_topology=by_topology,
     )
     only = Rung(kind=kind, zones=(zone,), **rung)
-    nodeset = Nodeset(
+    pod = Nodeset(
         name="pod",
         project_id=PROJECT,
         zone=zone,
@@ -33,4 +36,15 @@ def order(name="lab-pod-0", chips=16, kind=Tier.ON_DEMAND, zone=ZONE, by_topolog
         docker_image="worker:1",
         capacity=(only,),
     )
-    return Order(ref(name, zone), nodeset, only, LABELS, {"startup-script": "true"})
+    return Order(ref(name, zone), pod, only, LABELS, {"startup-script": "true"})
+
+
+def configured_order(index=0, **keys):
+    """The order for a slice of a nodeset, on its first rung, as the engine would make it."""
+    config = make_config(nodeset(**keys))
+    slice_ = list(all_slices(config).values())[index]
+    pod, rung = slice_.nodeset, slice_.nodeset.capacity[0]
+    place = Ref(pod.project_id, rung.zones[0], slice_.name, rung.api)
+    ours = labels.for_tpu(config, pod, rung, SITE)
+    metadata = pod.metadata | {"startup-script": "true", "enable-guest-attributes": "TRUE"}
+    return Order(place, pod, rung, ours, metadata, rung.max_wait)

@@ -28,6 +28,7 @@ from slurm_tpu.state.claims import Claims
 from slurm_tpu.state.folder import Folder
 from slurm_tpu.state.ledger import Ledger
 from tests.support.direct_backend import DirectBackend, FakeClock
+from tests.support.direct_compute import DirectTransport, direct_compute
 from tests.support.slurm_model import Partition, SlurmModel
 
 PROJECT = "lab-project"
@@ -182,8 +183,10 @@ class World:
 
     def ports(self):
         folder, claims, runtime = self.folder, WorldClaims(self), FakeRuntime(self)
+        compute = direct_compute(DirectTransport(self.cloud.api), self.clock)
+        cloud = {Api.TPU: TpuBackend(self.cloud), Api.COMPUTE: compute}
         return Ports(
-            {Api.TPU: TpuBackend(self.cloud)},
+            cloud,
             self.slurm,
             Cache(folder),
             claims,

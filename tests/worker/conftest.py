@@ -115,7 +115,9 @@ def make_metadata():
         config = parse_config(json.dumps(document | (top or {})))
         site = Site("lab", "ctl", "slurm", 64030, (24, 11), tuple(hooks), **(site or {}))
         *_, last = all_slices(config).values()
-        return worker_metadata(config, last, "us-east5-a", Tier.SPOT, site)
+        return worker_metadata(
+            config, last, "us-east5-a", Tier.SPOT, site, last.nodeset.capacity[0].api
+        )
 
     return make
 

@@ -1,4 +1,4 @@
-"""Will Google serve this config? Only reads, so the right to create is for `--live` to prove."""
+"""Will the TPU API serve this config? Only reads, so the right to create is for `--live`."""
 
 import os
 from collections.abc import Generator, Iterator
@@ -7,7 +7,7 @@ from slurm_tpu.cli.checks.findings import Finding, error, note, ok, warning
 from slurm_tpu.cloud.backend import CloudError
 from slurm_tpu.cloud.tpu.calls import TpuCalls
 from slurm_tpu.cloud.tpu.resources import Tpu
-from slurm_tpu.config.model import Config, Endpoints, Nodeset, Reservation
+from slurm_tpu.config.model import Api, Config, Endpoints, Nodeset, Reservation
 from slurm_tpu.config.resources import ANY_RESERVATION
 from slurm_tpu.core.values import labels
 from slurm_tpu.core.values.cloud import EVERY_ZONE, FaultKind
@@ -15,22 +15,20 @@ from slurm_tpu.core.values.site import Site
 from slurm_tpu.core.values.slices import all_slices
 from slurm_tpu.slurm.hostlist import fold
 
-_GRANT = (
-    "give the controller's account roles/tpu.admin in {project}, "
-    "and enable tpu.googleapis.com there"
-)
+_ROLES = {Api.TPU: "roles/tpu.admin", Api.COMPUTE: "roles/compute.instanceAdmin.v1"}
 _PROXY_VARIABLES = ("grpc_proxy", "https_proxy", "HTTPS_PROXY", "http_proxy")
 
 
 def check_cloud(config: Config, backend: TpuCalls, site: Site | None) -> Iterator[Finding]:
     yield from _shell_proxy(config.endpoints)
-    for project in config.projects:
+    for project in config.projects_on(Api.TPU):
         reachable = yield from _access(config, backend, project, site)
         nodesets = [each for each in config.nodesets if each.project_id == project and reachable]
-        for zone in dict.fromkeys(zone for nodeset in nodesets for zone in nodeset.zones):
-            yield from _zone(backend, project, zone, [n for n in nodesets if zone in n.zones])
+        for zone in dict.fromkeys(zone for each in nodesets for zone in each.zones_on(Api.TPU)):
+            asking = [each for each in nodesets if zone in each.zones_on(Api.TPU)]
+            yield from _zone(backend, project, zone, asking)
         for nodeset in nodesets:
-            yield from _reservations(backend, nodeset)
+            yield from check_reservations(backend, nodeset, Api.TPU)
 
 
 def _shell_proxy(endpoints: Endpoints) -> Iterator[Finding]:
@@ -52,12 +50,12 @@ def _access(
     try:
         tpus = backend.list_tpus(project, EVERY_ZONE).items
     except CloudError as failure:
-        yield error(subject, f"cannot list TPUs: {failure}", _fix(failure, project))
+        yield error(subject, f"cannot list TPUs: {failure}", advice(failure, project))
         return False
     try:
         backend.list_queued(project, EVERY_ZONE)
     except CloudError as failure:
-        yield error(subject, f"cannot list queued resources: {failure}", _fix(failure, project))
+        yield error(subject, f"cannot list queued resources: {failure}", advice(failure, project))
     else:
         yield ok(subject, "the credentials can list TPUs and queued resources")
     if site and (taken := _foreign_names(config, tpus, site)):
@@ -69,11 +67,14 @@ def _access(
     return True
 
 
-def _fix(failure: CloudError, project: str) -> str:
+def advice(failure: CloudError, project: str, api: Api = Api.TPU) -> str:
     if "no Google credentials" in failure.fault.message:
         return "attach a service account to the controller, or see docs/setup.md for other ways"
     if failure.fault.kind is FaultKind.PERMISSION:
-        return _GRANT.format(project=project)
+        return (
+            f"give the controller's account {_ROLES[api]} in {project}, "
+            f"and enable {api.value}.googleapis.com there"
+        )
     if failure.fault.kind in (FaultKind.INVALID, FaultKind.NOT_FOUND):
         return "check project_id and the zone"
     return "check the controller's network, `endpoints` and any `endpoints.proxy`, then try again"
@@ -86,7 +87,7 @@ def _foreign_names(config: Config, tpus: tuple[Tpu, ...], site: Site) -> list[st
         for tpu in tpus
         if (slice_ := slices.get(tpu.ref.name))
         and tpu.ref.project == slice_.nodeset.project_id
-        and tpu.ref.zone in slice_.nodeset.zones
+        and tpu.ref.zone in slice_.nodeset.zones_on(Api.TPU)
         and not labels.is_ours(tpu.ref.name, tpu.labels, config.cluster_name, site.owner)
     ]
 
@@ -96,7 +97,7 @@ def _zone(backend: TpuCalls, project: str, zone: str, nodesets: list[Nodeset]) -
         types = backend.accelerator_types(project, zone)
         runtimes = backend.runtime_versions(project, zone)
     except CloudError as failure:
-        yield error(zone, f"cannot list what it offers: {failure}", _fix(failure, project))
+        yield error(zone, f"cannot list what it offers: {failure}", advice(failure, project))
         return
     for nodeset in nodesets:
         name, runtime = nodeset.accelerator.name, nodeset.runtime_version
@@ -110,8 +111,8 @@ def _zone(backend: TpuCalls, project: str, zone: str, nodesets: list[Nodeset]) -
             yield ok(nodeset.name, f"{zone} offers {name} and {runtime}")
 
 
-def _reservations(backend: TpuCalls, nodeset: Nodeset) -> Iterator[Finding]:
-    for rung in nodeset.capacity:
+def check_reservations(backend: TpuCalls, nodeset: Nodeset, api: Api) -> Iterator[Finding]:
+    for rung in (rung for rung in nodeset.capacity if rung.api is api):
         if rung.reservation and rung.reservation.name != ANY_RESERVATION and rung.max_slices != 0:
             yield from (_reservation(backend, nodeset, rung.reservation, z) for z in rung.zones)
 

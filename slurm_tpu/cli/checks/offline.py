@@ -5,11 +5,11 @@ from collections.abc import Iterator
 from slurm_tpu.cli.checks.findings import Finding, note, warning
 from slurm_tpu.cli.checks.routes import check_routes
 from slurm_tpu.config import accelerators, resources
-from slurm_tpu.config.model import Auth, Config, Nodeset, Rung, Tier
+from slurm_tpu.config.model import Api, Auth, Config, Nodeset, Rung, Tier
 from slurm_tpu.config.scalars import duration_text
 
 _STOPPABLE_TIERS = (Tier.ON_DEMAND, Tier.RESERVATION)
-_FLEX_GENERATIONS = ("v5litepod", "v5p", "v6e")
+_FLEX_GENERATIONS = ("v5litepod", "v5p", "v6e", "tpu7x")
 _USUAL_FILE_SYSTEMS = ("nfs", "nfs4", "gcsfuse")
 
 
@@ -75,7 +75,8 @@ def _software(nodeset: Nodeset) -> Iterator[Finding]:
             "and it has no JAX or PyTorch",
             "build one from etc/Dockerfile and set docker_image",
         )
-    if nodeset.accelerator.generation == "v6e" and not nodeset.runtime_version.startswith("v2-"):
+    on_tpu_api = Api.TPU in nodeset.apis and nodeset.accelerator.generation == "v6e"
+    if on_tpu_api and not nodeset.runtime_version.startswith("v2-"):
         yield warning(
             nodeset.name,
             f"runtime {nodeset.runtime_version} may not support v6e",
@@ -99,7 +100,7 @@ def _ladder(nodeset: Nodeset) -> Iterator[Finding]:
         )
     flex = any(rung.kind is Tier.FLEX_START for rung in rungs)
     if flex and nodeset.accelerator.generation not in _FLEX_GENERATIONS:
-        yield warning(nodeset.name, "Google documents flex_start only for v5e, v5p and v6e")
+        yield warning(nodeset.name, "Google documents flex_start only for v5e and later")
     if len({resources.region_of(zone) for zone in nodeset.zones}) > 1:
         yield note(nodeset.name, "its zones span regions, and traffic between regions is billed")
 
@@ -132,8 +133,10 @@ def _active(nodeset: Nodeset) -> list[Rung]:
 
 
 def _can_stop(rung: Rung) -> bool:
-    return rung.kind in _STOPPABLE_TIERS and not rung.queued
+    return rung.kind in _STOPPABLE_TIERS and not rung.queued and rung.api is Api.TPU
 
 
 def _rung_name(rung: Rung) -> str:
+    if rung.api is Api.COMPUTE:
+        return "Compute Engine"
     return "queued" if rung.queued else rung.kind.value

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from urllib.parse import urlsplit
 
 from slurm_tpu.cli.checks.findings import Finding, warning
-from slurm_tpu.config.model import Config, Egress, NetworkStorage, Nodeset
+from slurm_tpu.config.model import Api, Config, Egress, NetworkStorage, Nodeset
 from slurm_tpu.worker import nfs
 from slurm_tpu.worker.docker import GOOGLE_REGISTRY
 
@@ -39,6 +39,8 @@ def check_routes(config: Config, nodeset: Nodeset) -> Iterator[Finding]:
 
 
 def _needs(config: Config, nodeset: Nodeset) -> Iterator[Need]:
+    if Api.COMPUTE in nodeset.apis and not nodeset.boot_image:
+        yield Egress.NAT, "install Docker with apt, unless boot_image names an image that has it"
     if config.auth.key_secret:
         host = urlsplit(config.endpoints.secret_manager).hostname or ""
         yield _route_to(host), "read the key from Secret Manager"

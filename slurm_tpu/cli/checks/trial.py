@@ -9,11 +9,12 @@ from pathlib import Path
 
 from slurm_tpu.cli import output
 from slurm_tpu.cli.checks.findings import Finding, error, ok
-from slurm_tpu.cloud.tpu.calls import TpuCalls
+from slurm_tpu.cloud.backend import Backends
 from slurm_tpu.config.model import Config, Nodeset
 from slurm_tpu.config.prices import hourly_price
+from slurm_tpu.core.values import locations
 from slurm_tpu.core.values.actions import ChangeNodes, NodeChange
-from slurm_tpu.core.values.cloud import Ref, TpuState
+from slurm_tpu.core.values.cloud import TpuState
 from slurm_tpu.core.values.slices import Slice, nodeset_slices
 from slurm_tpu.errors import Error
 from slurm_tpu.slurm.controller.client import SlurmClient
@@ -48,7 +49,7 @@ def question(config: Config, nodeset: Nodeset) -> str:
 
 
 def run_trial(
-    config: Config, slice_: Slice, slurm: SlurmClient, backend: TpuCalls
+    config: Config, slice_: Slice, slurm: SlurmClient, cloud: Backends
 ) -> Iterator[Finding]:
     job_name = f"slurm-tpu-check-{secrets.token_hex(4)}"
     try:
@@ -59,7 +60,7 @@ def run_trial(
     yield outcome
     yield from (error("live", f"cannot power {slice_.name} down: {each}") for each in refusals)
     with output.progress(f"waiting for {slice_.name} to be released"):
-        released = _await_release(slice_, slurm, backend)
+        released = _await_release(slice_, slurm, cloud)
     yield released
 
 
@@ -100,20 +101,20 @@ def _cancel_and_power_down(slice_: Slice, job_name: str, slurm: SlurmClient) -> 
     return slurm.apply([ChangeNodes(NodeChange.POWER_DOWN, up)] if up else [])
 
 
-def _await_release(slice_: Slice, slurm: SlurmClient, backend: TpuCalls) -> Finding:
+def _await_release(slice_: Slice, slurm: SlurmClient, cloud: Backends) -> Finding:
     limit = slice_.nodeset.timeouts.suspend_timeout + _JOB_TIME
     deadline = time.monotonic() + limit
     while time.monotonic() < deadline:
         # A failed read proves nothing either way.
         with suppress(Error):
-            if released := _release_outcome(slice_, slurm, backend):
+            if released := _release_outcome(slice_, slurm, cloud):
                 return ok("live", f"{slice_.name} is {released}")
         time.sleep(_POLL)
     message = f"{slice_.name} was not seen released in {limit} s, and may still be billed"
     return error("live", message, "slurm-tpu status shows what holds it")
 
 
-def _release_outcome(slice_: Slice, slurm: SlurmClient, backend: TpuCalls) -> str | None:
+def _release_outcome(slice_: Slice, slurm: SlurmClient, cloud: Backends) -> str | None:
     """How the TPU was released (gone or stopped), or None if it has not been yet.
 
     Slurm is asked first: while it wants the nodes, a TPU could yet appear.
@@ -122,10 +123,8 @@ def _release_outcome(slice_: Slice, slurm: SlurmClient, backend: TpuCalls) -> st
     if not all(hosts[name].asleep or hosts[name].powering_down for name in slice_.hosts):
         return None
     nodeset = slice_.nodeset
-    refs = [Ref(nodeset.project_id, zone, slice_.name) for zone in nodeset.zones]
-    if any(backend.get_queued(ref) for ref in refs):
-        return None
-    states = [tpu.state for ref in refs if (tpu := backend.get_tpu(ref))]
+    refs = locations.refs_on_ladder(nodeset, slice_.name)
+    states = [found.state for ref in refs if (found := cloud[ref.api].get_slice(ref))]
     if states == [TpuState.STOPPED] and nodeset.preserve_tpu:
         return "stopped, as preserve_tpu asks"
     return None if states else "gone"

@@ -9,16 +9,19 @@ examples:
 """
 
 import argparse
+from typing import TypeVar
 
 from slurm_tpu.cli import output, wiring
 from slurm_tpu.config.load import load_config
 from slurm_tpu.config.locate import find_config
 from slurm_tpu.core.values import labels
-from slurm_tpu.core.values.cloud import CloudSlice
+from slurm_tpu.core.values.cloud import CloudSlice, UnusedResource
 from slurm_tpu.core.values.site import Site, owner_hash
-from slurm_tpu.engine import adoption
+from slurm_tpu.engine import adoption, unused
 from slurm_tpu.errors import UsageError
 from slurm_tpu.slurm.controller.client import SlurmClient
+
+Labelled = TypeVar("Labelled", CloudSlice, UnusedResource)
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -37,34 +40,42 @@ def run(args: argparse.Namespace) -> int:
     config = load_config(find_config(args.config))
     ports, site = wiring.real_ports(config), SlurmClient(config.slurm.bin_dir).site()
     found = _of_owner(adoption.candidates(config, site, ports), args.old, site)
+    spare = _of_owner(adoption.unused_candidates(config, site, ports), args.old, site)
     rows = [[h.ref.name, h.ref.zone, h.labels[labels.OWNER]] for h in found]
-    if not args.json and found:
-        output.print_table(["TPU", "ZONE", "OWNER"], rows)
-    elif not args.json:
-        print("nothing to adopt")
-    adopted, errors = [], {}
-    if found and not args.dry_run:
-        if len({owner for *_, owner in rows}) > 1:
+    if not args.json:
+        _print_candidates(rows, spare)
+    adopted, errors, cleanup = [], {}, unused.Cleanup()
+    if (found or spare) and not args.dry_run:
+        if len({*(owner for *_, owner in rows), *(r.labels[labels.OWNER] for r in spare)}) > 1:
             raise UsageError("these have several owners; name one with --from")
         if not args.yes and not output.confirm(f"Adopt {len(found)} TPUs? Is their owner gone?"):
             return 1
         with output.progress("relabelling"):
             errors = adoption.adopt(found, config, site, ports)
-        adopted = [
-            cloud_slice.ref.name for cloud_slice in found if cloud_slice.ref.name not in errors
-        ]
+            cleanup = unused.delete(ports, spare)
+        adopted = [each.ref.name for each in found if each.ref.name not in errors]
     if args.json:
         listed = [dict(zip(("name", "zone", "owner"), row, strict=True)) for row in rows]
-        output.print_json({"found": listed, "adopted": adopted, "errors": errors})
+        paths = [each.path for each in spare]
+        output.print_json({"found": listed, "adopted": adopted, "errors": errors, "unused": paths})
     elif adopted:
         print(f"adopted {len(adopted)} of {len(found)}")
-    for name, error in errors.items():
-        output.warn(f"{name}: {error}")
-    return int(bool(errors))
+    for error in (*(f"{name}: {cause}" for name, cause in errors.items()), *cleanup.errors):
+        output.warn(error)
+    return int(bool(errors or cleanup.errors))
 
 
-def _of_owner(found: list[CloudSlice], old: str | None, site: Site) -> list[CloudSlice]:
+def _print_candidates(rows: list[list[str]], spare: list[UnusedResource]) -> None:
+    if rows:
+        output.print_table(["TPU", "ZONE", "OWNER"], rows)
+    else:
+        print("nothing to adopt")
+    for each in spare:
+        print(f"delete: {each.path} (unused, of owner {each.labels[labels.OWNER]})")
+
+
+def _of_owner(found: list[Labelled], old: str | None, site: Site) -> list[Labelled]:
     if old is None:
         return found
     owners = (old, owner_hash(site.cluster_name, old))
-    return [cloud_slice for cloud_slice in found if cloud_slice.labels[labels.OWNER] in owners]
+    return [each for each in found if each.labels[labels.OWNER] in owners]

@@ -19,13 +19,14 @@ from rich.text import Text
 from slurm_tpu.cli import output
 from slurm_tpu.cli.checks import trial
 from slurm_tpu.cli.checks.cloud import check_cloud
+from slurm_tpu.cli.checks.compute import check_compute
 from slurm_tpu.cli.checks.controller import check_controller
 from slurm_tpu.cli.checks.findings import Finding, Level, error, ok
 from slurm_tpu.cli.checks.jobs import check_jobs
 from slurm_tpu.cli.checks.offline import check_config
 from slurm_tpu.cli.checks.service import check_service
-from slurm_tpu.cli.wiring import real_ports
-from slurm_tpu.cloud.connect import connect
+from slurm_tpu.cli.wiring import real_backends, real_ports
+from slurm_tpu.cloud.connect import connect, connect_compute
 from slurm_tpu.config.load import load_config
 from slurm_tpu.config.locate import find_config
 from slurm_tpu.config.model import Config, Nodeset
@@ -74,7 +75,9 @@ def _findings(config: Config, path: Path, *, offline: bool) -> Iterator[Finding]
     if not offline:
         site = yield from check_controller(config, path)
         yield from check_jobs(config) if site else ()
-        yield from check_cloud(config, connect(config.endpoints), site)
+        tpu_api = connect(config.endpoints)
+        yield from check_cloud(config, tpu_api, site)
+        yield from check_compute(config, connect_compute(config.endpoints), tpu_api, site)
         yield from (
             check_service(ReadOnlyObserver(config, site, real_ports(config)).observe())
             if site
@@ -101,7 +104,7 @@ def _trial(config: Config, nodeset: Nodeset, *, ask: bool) -> Iterator[Finding]:
         fix = "wait for one, or raise node_count_dynamic_max"
         yield error("live", f"no dynamic slice of {nodeset.name} is asleep and in service", fix)
         return
-    yield from trial.run_trial(config, slice_, slurm, connect(config.endpoints))
+    yield from trial.run_trial(config, slice_, slurm, real_backends(config.endpoints))
 
 
 def _shown(source: Iterable[Finding], args: argparse.Namespace) -> list[Finding]:

@@ -13,5 +13,21 @@ def machine_types(api: ComputeApi, project: str, zone: str) -> frozenset[str]:
     return frozenset(each.name for _, each in listed.items)
 
 
+def accelerator_types(api: ComputeApi, project: str, zone: str) -> tuple[str, ...]:
+    """The slices of the usual topologies that the zone's machines can form."""
+    offered = machine_types(api, project, zone)
+    slices = (
+        accelerators.from_topology(prefix, topology)
+        for prefix, generation in accelerators.GENERATIONS.items()
+        if generation.image_family
+        for topology in generation.topologies
+    )
+    return tuple(
+        each.name
+        for each in slices
+        if accelerators.machine_type(each) in offered and each.hosts <= 1000
+    )
+
+
 def has_image(api: ComputeApi, path: str) -> bool:
     return api.get(path, Named) is not None

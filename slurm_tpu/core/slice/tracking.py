@@ -16,7 +16,8 @@ def follow_tpu(view: SliceView) -> Step:
     """Records where its TPU is and any new state. This is also how a lost cache is rebuilt."""
     found, record = view.cloud_slice, view.record
     if found is None:
-        return Step(record)
+        # Another's TPU of this name may be adopted, and so be ours with no create of ours.
+        return Step(structs.replace(record, accounted=False) if view.foreign else record)
     new = found.ref != record.ref
     seen = found.state if found.has_hosts else None
     repairing = seen is TpuState.REPAIRING

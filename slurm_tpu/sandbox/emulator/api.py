@@ -9,6 +9,7 @@ import msgspec
 
 from slurm_tpu.sandbox.emulator import catalog, specs, status
 from slurm_tpu.sandbox.emulator.capacity import Capacity
+from slurm_tpu.sandbox.emulator.compute.model import Compute
 from slurm_tpu.sandbox.emulator.faults import Faults, Rule
 from slurm_tpu.sandbox.emulator.hosts import Hosts
 from slurm_tpu.sandbox.emulator.machines import DEFAULT_ADDRESSES, Machines
@@ -56,6 +57,7 @@ class Api:
         self.machines = Machines(self.timeline, addresses, hosts)
         self.nodes = Nodes(self.timeline, self.capacity, self.machines)
         self.queues = Queues(self.timeline, self.capacity, self.nodes)
+        self.compute = Compute(self.timeline, self.capacity, self.machines)
         self.faults = Faults()
         self.offers: dict[str, tuple[str, ...]] = {}  # by zone; every type where unset
         self.secrets: dict[str, list[bytes]] = {}
@@ -72,7 +74,7 @@ class Api:
         return self._change("CreateNode", key, create)
 
     def get_node(self, key: Key) -> Node:
-        return self._call("GetNode", key, lambda _: self.nodes.get(key))
+        return self.call("GetNode", key, lambda _: self.nodes.get(key))
 
     def list_nodes(self, project: str, zone: str, size: int = 0, token: str = "") -> Page[Node]:
         def page(rule: Rule | None) -> Page[Node]:
@@ -80,7 +82,7 @@ class Api:
             return self._page(shown, at, size, token)
 
         at = Key(project, zone, "")
-        return self._call("ListNodes", at, page)
+        return self.call("ListNodes", at, page)
 
     def start_node(self, key: Key) -> Operation:
         return self._change(
@@ -116,12 +118,12 @@ class Api:
             node = self.nodes.get(key)
             self.machines.count_api_read(node)
             vms = [vm for vm in node.vms if not workers or str(vm.worker) in workers]
-            entries = [_select(vm.guest_attributes, query) for vm in vms]
+            entries = [select_attributes(vm.guest_attributes, query) for vm in vms]
             if not any(entries):
                 raise status.bad_request(f'The "GuestAttributes" value "{query}" was not found')
             return entries
 
-        return self._call("GetGuestAttributes", key, read)
+        return self.call("GetGuestAttributes", key, read)
 
     def create_queued(self, key: Key, body: Json, version: str = "v2") -> Operation:
         def create(injected: ApiError | None) -> Operation:
@@ -138,7 +140,7 @@ class Api:
         return self._change("CreateQueuedResource", key, create)
 
     def get_queued(self, key: Key) -> QueuedResource:
-        return self._call("GetQueuedResource", key, lambda _: self.queues.get(key))
+        return self.call("GetQueuedResource", key, lambda _: self.queues.get(key))
 
     def list_queued(
         self, project: str, zone: str, size: int = 0, token: str = ""
@@ -148,7 +150,7 @@ class Api:
             return self._page(shown, at, size, token)
 
         at = Key(project, zone, "")
-        return self._call("ListQueuedResources", at, page)
+        return self.call("ListQueuedResources", at, page)
 
     def delete_queued(self, key: Key, force: bool) -> Operation:
         return self._change(
@@ -159,10 +161,10 @@ class Api:
 
     def get_operation(self, key: Key) -> Operation:
         operations = self.timeline.operations
-        return self._call("GetOperation", key, lambda _: _find(operations, key, "operations"))
+        return self.call("GetOperation", key, lambda _: _find(operations, key, "operations"))
 
     def get_accelerator_type(self, key: Key) -> catalog.Shape:
-        return self._call(
+        return self.call(
             "GetAcceleratorType", key, lambda _: _find(self._types(key), key, "acceleratorTypes")
         )
 
@@ -170,7 +172,7 @@ class Api:
         self, project: str, zone: str, size: int = 0, token: str = ""
     ) -> Page[catalog.Shape]:
         at = Key(project, zone, "")
-        return self._call(
+        return self.call(
             "ListAcceleratorTypes", at, lambda _: self._page(self._types(at), at, size, token)
         )
 
@@ -179,14 +181,12 @@ class Api:
     ) -> Page[str]:
         at = Key(project, zone, "")
         versions = {Key(project, zone, name): name for name in catalog.RUNTIME_VERSIONS}
-        return self._call(
-            "ListRuntimeVersions", at, lambda _: self._page(versions, at, size, token)
-        )
+        return self.call("ListRuntimeVersions", at, lambda _: self._page(versions, at, size, token))
 
     def get_reservation(self, key: Key) -> Reservation:
         """Compute Engine's call. A shared reservation is found in its owner's project only."""
         reservations = self.capacity.reservations
-        return self._call("GetReservation", key, lambda _: _find(reservations, key, "reservations"))
+        return self.call("GetReservation", key, lambda _: _find(reservations, key, "reservations"))
 
     def access_secret(self, project: str, secret: str, version: str) -> bytes:
         def access(_: Rule | None) -> bytes:
@@ -197,7 +197,7 @@ class Api:
                 raise ApiError(Code.NOT_FOUND, f"Secret [{path}] not found or has no versions.")
             return versions[wanted]
 
-        return self._call("AccessSecretVersion", Key(project, "-", secret), access)
+        return self.call("AccessSecretVersion", Key(project, "-", secret), access)
 
     def new_node(self, key: Key, body: Json) -> Node:
         """A valid node that is not yet in the cloud."""
@@ -206,7 +206,8 @@ class Api:
         demand = _demand(key, spec.tier, shape)
         return Node(key, next(self.timeline.serials), spec, shape, demand, self.timeline.now)
 
-    def _call(self, method: str, key: Key, act: Callable[[Rule | None], T]) -> T:
+    def call(self, method: str, key: Key, act: Callable[[Rule | None], T]) -> T:
+        """Make a call of either API, under whatever fault has been injected for it."""
         self.timeline.catch_up()
         try:
             rule = self.faults.strike(method, key)
@@ -236,7 +237,7 @@ class Api:
             operation.odd_types = rule is not None and rule.fault == "odd_types"
             return operation
 
-        return self._call(method, key, change)
+        return self.call(method, key, change)
 
     def _stick(self, target: Node | QueuedResource) -> None:
         self.timeline.stick(target)
@@ -292,7 +293,7 @@ def _find(items: dict[Key, T], key: Key, collection: str) -> T:
     return items[key]
 
 
-def _select(attributes: dict[str, str], query: str) -> dict[str, str]:
+def select_attributes(attributes: dict[str, str], query: str) -> dict[str, str]:
     whole_namespace = not query or query.endswith("/")
     return {
         path: value

@@ -7,7 +7,9 @@ from slurm_tpu.sandbox.emulator.resources import Demand, Grant, Key, Reservation
 from slurm_tpu.sandbox.emulator.status import ApiError, Code
 
 Pool = tuple[str, str | None]  # a zone, and one tier or all of them
-Quota = tuple[str, str, bool]  # a project, a zone, and whether it is the preemptible quota
+Quota = tuple[
+    str, str, bool
+]  # a project, a zone or a region, and whether it is the preemptible quota
 
 
 class ShortageError(ApiError):
@@ -70,6 +72,7 @@ class Capacity:
             if (key.project, key.zone) == (wanted.project, demand.zone)
             and wanted.name in (key.name, "-")
             and demand.project in (key.project, *each.consumers)
+            and demand.block in ("", *each.blocks)
         ]
         if not visible:
             raise ApiError(Code.NOT_FOUND, "Reservation not found")
@@ -88,7 +91,8 @@ class Capacity:
 
 
 def _quota(demand: Demand) -> Quota:
-    return demand.project, demand.zone, demand.tier != "on_demand"
+    where = demand.zone.rpartition("-")[0] if demand.regional else demand.zone
+    return demand.project, where, demand.tier != "on_demand"
 
 
 def _pools(demand: Demand) -> tuple[Pool, Pool]:

@@ -38,6 +38,16 @@ _FLAT = ("1x1", "2x2", "2x4", "4x4", "4x8", "8x8", "8x16", "16x16")
 _PART_CUBES = ("2x2x1", "2x2x2", "2x2x4", "2x4x4")
 
 
+def bounds(shape: Shape) -> dict[str, str]:
+    """How its chips and hosts are laid out, as `tpu-env` says it."""
+    chips = [*map(int, shape.topology.split("x")), 1][:3]
+    per_host = chips if shape.hosts == 1 else [2, 2, 1]
+    return {
+        "CHIPS_PER_HOST_BOUNDS": ",".join(map(str, per_host)),
+        "HOST_BOUNDS": ",".join(str(n // each) for n, each in zip(chips, per_host, strict=True)),
+    }
+
+
 def _cubes(most_chips: int) -> list[str]:
     """Every arrangement of whole 4x4x4 cubes, the most compact first."""
     most = most_chips // 64

@@ -9,6 +9,7 @@ from msgspec import Meta
 
 from slurm_tpu.sandbox.emulator import catalog, specs, status
 from slurm_tpu.sandbox.emulator.api import Api
+from slurm_tpu.sandbox.emulator.compute.resources import GROUPS, INSTANCES, ComputeSlice
 from slurm_tpu.sandbox.emulator.faults import Fault, Method, Rule
 from slurm_tpu.sandbox.emulator.resources import Key, Node, Reservation
 from slurm_tpu.sandbox.emulator.specs import Json
@@ -44,7 +45,10 @@ class Controls:
         self._api.queues.serve()
 
     def set_quota(self, project: str, zone: str, chips: Count | None, spot: bool = False) -> None:
-        """Set a project's quota in a zone. The spot quota covers preemptible and flex-start too."""
+        """Set a project's quota in a zone. The spot quota covers preemptible and flex-start too.
+
+        Compute Engine's quotas are apart from those. Give a region as `zone` to set one.
+        """
         _set_limit(self._api.capacity.quotas, (project, zone, spot), chips)
 
     def add_reservation(
@@ -57,17 +61,30 @@ class Controls:
         specific: bool = False,
         queues: bool = False,
         calendar: bool = False,
+        blocks: Sequence[str] = (),
     ) -> None:
         """Make a reservation, or change one. See `resources.Reservation`."""
         key = Key(owner, zone, name)
         reservation = self._api.capacity.reservations.setdefault(key, Reservation(key, chips))
         reservation.chips, reservation.consumers = chips, tuple(consumers)
+        reservation.blocks = tuple(blocks)
         reservation.specific, reservation.queues, reservation.calendar = specific, queues, calendar
         self._api.queues.serve()
 
     def set_create_rate(self, per_minute: Count | None) -> None:
         """Limit each project's creates over any 60 seconds. Refused calls do not count."""
         self._api.creates_a_minute = per_minute
+
+    def set_compute_rate(self, kind: Literal["reads", "writes"], per_minute: Count | None) -> None:
+        """Limit each project's calls to Compute Engine. The quota refills on the minute."""
+        _set_limit(self._api.compute.calls_a_minute, kind, per_minute)
+
+    def set_machine_types(self, zone: str, types: Sequence[str]) -> None:
+        self._api.compute.machine_types[zone] = tuple(types)
+
+    def add_image(self, path: str) -> None:
+        """Make a boot image. Unlike Google's own, it has Docker."""
+        self._api.compute.images.add(path)
 
     def set_page_limit(self, items: Positive) -> None:
         self._api.page_limit = items
@@ -86,7 +103,7 @@ class Controls:
         self._api.faults.outage = down
 
     def set_call_delay(self, seconds: Seconds) -> None:
-        """Delay each call to the TPU API. A call takes effect even if its caller has given up."""
+        """Delay each call to either API. A call takes effect even if its caller has given up."""
         self._api.faults.call_delay = seconds
 
     def set_unreachable(self, zones: Sequence[str]) -> None:
@@ -107,6 +124,7 @@ class Controls:
         if fault == "stale":
             rule.nodes = {key: _snapshot(node) for key, node in api.nodes.by_key.items()}
             rule.queued = {key: copy.copy(queued) for key, queued in api.queues.by_key.items()}
+            rule.listings = {kind: api.compute.listing(kind) for kind in (INSTANCES, GROUPS)}
         api.faults.rules.append(rule)
 
     def clear_faults(self) -> None:
@@ -124,27 +142,50 @@ class Controls:
 
         def take_back() -> None:
             for node in nodes:
-                api.nodes.lose(node, "PREEMPTED")
+                self._lose(node, "PREEMPTED")
 
         api.timeline.after(notice, take_back)
         api.timeline.catch_up()
 
     def terminate(self, tpu: str) -> None:
         for node in self._named(tpu):
-            self._api.nodes.lose(node, "TERMINATED")
+            self._lose(node, "TERMINATED")
 
     def repair(
         self, tpu: str, seconds: Seconds = 5, heals: bool = True, keeps_disk: bool = False
     ) -> None:
         """Make a READY TPU REPAIRING for a while, then READY at new addresses, or UNKNOWN."""
         for node in self._named(tpu):
-            self._api.nodes.repair(node, seconds, heals, keeps_disk)
+            if isinstance(node, ComputeSlice):
+                self._model.compute.slices.repair(node, seconds, heals, keeps_disk)
+            else:
+                self._model.nodes.repair(node, seconds, heals, keeps_disk)
+
+    def fail_link(self, tpu: str) -> None:
+        """Make an instance group FAILED, with every VM still running."""
+        for found in self._on_compute(tpu):
+            self._model.compute.slices.fail(found, "A link between its chips has failed.")
+
+    def end_run(self, tpu: str) -> None:
+        """Delete its VMs on Compute Engine, as the end of flex-start does. A group stays, empty."""
+        for found in self._on_compute(tpu):
+            self._model.compute.slices.end_run(found)
+
+    def power_off(self, vm: str) -> None:
+        """Do as the Compute Engine VM of that name does when its guest powers it off."""
+        slices = self._api.compute.slices
+        for found in list(slices.by_path.values()):
+            for instance in (each for each in found.instances if each.name == vm):
+                slices.power_off(instance, found)
 
     def vanish(self, tpu: str) -> None:
         """Remove the TPU at once, as if someone else had deleted it."""
         for node in self._named(tpu):
-            self._model.nodes.interrupt(node)
-            self._model.nodes.remove(node)
+            if isinstance(node, ComputeSlice):
+                self._model.compute.slices.remove(node)
+            else:
+                self._model.nodes.interrupt(node)
+                self._model.nodes.remove(node)
 
     def plant(
         self,
@@ -164,6 +205,12 @@ class Controls:
         node.planted = True
         self._api.nodes.plant(node)
 
+    def plant_vm(
+        self, project: str, zone: str, name: str, labels: dict[str, str] | None = None
+    ) -> None:
+        """The same on Compute Engine, with one host."""
+        self._api.compute.plant(Key(project, zone, name), labels or {})
+
     def write_guest_attribute(self, tpu: str, worker: Count, path: str, value: str) -> None:
         """Write as the worker would, where no real host stands behind it."""
         vms = [vm for node in self._named(tpu) for vm in node.vms if vm.worker == worker]
@@ -179,11 +226,20 @@ class Controls:
                 "state": node.state,
                 "accelerator_type": node.shape.name,
                 "tier": node.demand.tier,
-                "labels": node.spec.labels,
+                "labels": _labels(node),
                 "addresses": [vm.addresses[0] for vm in node.vms],
+                **({"api": "compute"} if isinstance(node, ComputeSlice) else {}),
             }
-            for node in self._api.nodes.by_key.values()
+            for node in (
+                *self._api.nodes.by_key.values(),
+                *self._model.compute.slices.by_path.values(),
+            )
         ]
+
+    def leftovers(self) -> list[str]:
+        """The paths of Compute Engine's templates and policies, and of boot disks with no VM."""
+        compute = self._api.compute
+        return [*compute.shared.by_path, *compute.slices.orphaned_disks]
 
     def queued(self) -> list[Json]:
         return [
@@ -206,9 +262,23 @@ class Controls:
         return [each._asdict() for each in self._api.timeline.transitions if each.at >= since]
 
     def _named(self, tpu: str) -> list[Node]:
-        if not (nodes := self._api.nodes.by_name.get(tpu)):
+        if not (nodes := [*self._api.nodes.by_name.get(tpu, ()), *self._on_compute(tpu)]):
             raise ApiError(Code.NOT_FOUND, f"There is no TPU named {tpu}")
-        return list(nodes)
+        return nodes
+
+    def _on_compute(self, tpu: str) -> list[ComputeSlice]:
+        return [each for each in self._api.compute.slices.by_path.values() if each.key.name == tpu]
+
+    def _lose(self, node: Node, state: str) -> None:
+        if isinstance(node, ComputeSlice):
+            self._model.compute.slices.lose(node, state)
+        else:
+            self._model.nodes.lose(node, state)
+
+
+def _labels(node: Node) -> dict[str, str]:
+    vms = node.instances if isinstance(node, ComputeSlice) else []
+    return min(vms, key=lambda vm: vm.name).labels if vms else node.spec.labels
 
 
 def _set_limit(limits: dict[K, int], key: K, limit: int | None) -> None:

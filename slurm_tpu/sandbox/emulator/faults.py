@@ -6,6 +6,7 @@ from typing import Literal
 
 from slurm_tpu.sandbox.emulator import status
 from slurm_tpu.sandbox.emulator.resources import Key, Node, QueuedResource
+from slurm_tpu.sandbox.emulator.specs import Json
 from slurm_tpu.sandbox.emulator.status import ApiError, Code
 
 Fault = Literal[
@@ -44,18 +45,40 @@ Method = Literal[
     "ListRuntimeVersions",
     "GetReservation",
     "AccessSecretVersion",
+    "CreateInstance",
+    "GetInstance",
+    "ListInstances",
+    "DeleteInstance",
+    "UpdateLabels",
+    "GetInstanceAttributes",
+    "CreateGroup",
+    "GetGroup",
+    "ListGroups",
+    "DeleteGroup",
+    "CreateTemplate",
+    "GetTemplate",
+    "ListTemplates",
+    "DeleteTemplate",
+    "CreatePolicy",
+    "GetPolicy",
+    "ListPolicies",
+    "DeletePolicy",
+    "GetComputeOperation",
+    "ListMachineTypes",
+    "GetImage",
 ]
 
 _CHANGES = ("Create", "Start", "Stop", "Update", "Delete")
-_LISTINGS = ("ListNodes", "ListQueuedResources")
+_LISTINGS = ("ListNodes", "ListQueuedResources", "ListInstances", "ListGroups")
+_CREATES = ("CreateNode", "CreateQueuedResource", "CreateInstance", "CreateGroup")
 _APPLIES_TO: dict[str, tuple[str, ...]] = {
     "internal_created": _CHANGES,
     "odd_types": _CHANGES,
     "stuck": _CHANGES,
-    "stockout": ("Create", "Start"),
-    "late_stockout": ("Create", "Start"),
-    "no_reservation": ("Create",),
-    "type_denied": ("Create",),
+    "stockout": (*_CREATES, "Start"),
+    "late_stockout": (*_CREATES, "Start"),
+    "no_reservation": _CREATES,
+    "type_denied": _CREATES,
     "empty": _LISTINGS,
     "stale": _LISTINGS,
 }
@@ -70,6 +93,7 @@ class Rule:
     nodes: dict[Key, Node] = field(default_factory=dict)  # what a false listing shows
     queued: dict[Key, QueuedResource] = field(default_factory=dict)
     zone: str = ""  # empty for any
+    listings: dict[str, dict[str, Json]] = field(default_factory=dict)  # the same on Compute Engine
 
     @property
     def falsifies(self) -> bool:

@@ -19,6 +19,8 @@ class BootedVm:
     chips: int  # on this host
     metadata: dict[str, str]
     disks: tuple[str, ...]
+    has_docker: bool = True
+    peers: tuple[tuple[str, str], ...] = ()  # names and addresses that internal DNS gives it
 
 
 class Hosts(Protocol):

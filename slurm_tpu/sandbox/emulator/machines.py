@@ -42,18 +42,22 @@ class Machines:
         for vm in node.vms:
             vm.addresses = tuple(self._lease(vm) for _ in range(nics))
             vm.running, vm.preempted = True, False
-            if self._hosts and not node.planted:
+        if self._hosts and not node.planted:
+            for vm in node.vms:
                 self._hosts.boot(_host(vm))
 
     def halt(self, node: Node) -> None:
         for vm in node.vms:
-            if not vm.running:
-                continue
-            vm.running = False
-            for address in vm.addresses:
-                del self.by_address[address]
-            if self._hosts and not node.planted:
-                self._hosts.halt(_host(vm))
+            self.halt_one(vm)
+
+    def halt_one(self, vm: Vm) -> None:
+        if not vm.running:
+            return
+        vm.running = False
+        for address in vm.addresses:
+            del self.by_address[address]
+        if self._hosts and not vm.node.planted:
+            self._hosts.halt(_host(vm))
 
     def discard(self, node: Node) -> None:
         self.halt(node)
@@ -116,4 +120,6 @@ def _host(vm: Vm) -> BootedVm:
         chips=node.shape.chips // node.shape.hosts,
         metadata=node.spec.metadata,
         disks=tuple(disk.source_disk for disk in node.spec.data_disks),
+        has_docker=node.has_docker,
+        peers=tuple((peer.name, peer.addresses[0]) for peer in node.vms if peer.name),
     )

@@ -4,8 +4,10 @@ import zlib
 
 import msgspec
 
-from slurm_tpu.sandbox.emulator import specs, status
+from slurm_tpu.sandbox.emulator import catalog, specs, status
 from slurm_tpu.sandbox.emulator.api import Api
+from slurm_tpu.sandbox.emulator.compute import wire
+from slurm_tpu.sandbox.emulator.compute.resources import Instance
 from slurm_tpu.sandbox.emulator.resources import Vm, project_number
 from slurm_tpu.sandbox.emulator.runtime import Runtime
 from slurm_tpu.sandbox.emulator.specs import Json
@@ -47,6 +49,8 @@ def answer_metadata(runtime: Runtime, request: Request) -> Response:
 
 def _guest_attribute(api: Api, vm: Vm, request: Request) -> str:
     path = request.path.removeprefix(_GUEST)
+    if isinstance(vm, Instance) and vm.node.spec.metadata.get("enable-guest-attributes") != "TRUE":
+        raise ApiError(Code.PERMISSION_DENIED, "Guest attributes endpoint access is disabled.")
     if request.method == "PUT":
         api.machines.write_guest_attribute(vm, path, request.body.decode(errors="replace"))
         return ""
@@ -90,10 +94,11 @@ def _tree(vm: Vm) -> Json:
     token = {"access_token": ACCESS_TOKEN, "expires_in": 3599, "token_type": "Bearer"}
     email = node.spec.service_account.email or f"{number}-compute@developer.gserviceaccount.com"
     account = {"email": email, "token": msgspec.json.encode(token).decode()}
+    added = wire.tpu_attributes(vm) if isinstance(vm, Instance) else _tpu_attributes(vm)
     return {
         "project": {"project-id": project, "numeric-project-id": number},
         "instance": {
-            "attributes": node.spec.metadata | _tpu_attributes(vm),
+            "attributes": node.spec.metadata | added,
             "hostname": f"{vm.hostname}.{zone}.c.{project}.internal",
             "id": str(vm.disk),
             "maintenance-event": "NONE",
@@ -118,7 +123,7 @@ def _tpu_attributes(vm: Vm) -> dict[str, str]:
         "TYPE": node.shape.family,
         "WORKER_ID": vm.worker,
         "ZONE": node.key.zone,
-        **_bounds(node.shape.topology, node.shape.hosts),
+        **catalog.bounds(node.shape),
     }
     peers = (f"{peer.hostname}:{peer.disk}:{peer.addresses[0]}" for peer in node.vms)
     return {
@@ -127,15 +132,6 @@ def _tpu_attributes(vm: Vm) -> dict[str, str]:
         "instance-id": node.key.name,
         "tpu-env": "".join(f"{key}: '{value}'\n" for key, value in env.items()),
         "worker-network-endpoints": ",".join(peers),
-    }
-
-
-def _bounds(topology: str, hosts: int) -> dict[str, str]:
-    chips = [*map(int, topology.split("x")), 1][:3]
-    per_host = chips if hosts == 1 else [2, 2, 1]
-    return {
-        "CHIPS_PER_HOST_BOUNDS": ",".join(map(str, per_host)),
-        "HOST_BOUNDS": ",".join(str(n // each) for n, each in zip(chips, per_host, strict=True)),
     }
 
 

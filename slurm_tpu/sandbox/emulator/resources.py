@@ -38,6 +38,8 @@ class Demand(NamedTuple):
     chips: int
     reservation: Key | None = None  # named "-" for any of that owner's
     bound: bool = False  # asked for as RESERVATION_BOUND
+    block: str = ""  # of the reservation, as reservationBlocks/B
+    regional: bool = False  # counts against Compute Engine's quota, which is the region's
 
 
 @dataclass(slots=True, eq=False)
@@ -49,6 +51,7 @@ class Reservation:
     queues: bool = False  # when it is full, a queued request waits instead of failing
     in_use: int = 0
     calendar: bool = False  # must be asked for by name, and as RESERVATION_BOUND
+    blocks: tuple[str, ...] = ()  # the blocks and sub-blocks that can be asked for
 
     @property
     def needs_name(self) -> bool:
@@ -81,10 +84,11 @@ class Vm:
     preempted: bool = False
     guest_attributes: dict[str, str] = field(default_factory=dict)  # by "namespace/key"
     guest_queries: list[float] = field(default_factory=list)
+    name: str = ""  # on Compute Engine
 
     @property
     def hostname(self) -> str:
-        return f"t1v-n-{self.node.serial:08x}-w-{self.worker}"
+        return self.name or f"t1v-n-{self.node.serial:08x}-w-{self.worker}"
 
 
 @dataclass(slots=True, eq=False)
@@ -104,6 +108,7 @@ class Node:
     operation: Operation | None = None  # the one that is running
     revision: int = 0  # rises whenever a reply about it would change
     guest_reads: list[float] = field(default_factory=list)  # through the API
+    has_docker: bool = True  # in its image
 
 
 @dataclass(slots=True, eq=False)

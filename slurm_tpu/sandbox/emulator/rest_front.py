@@ -1,4 +1,4 @@
-"""The REST side: the TPU API, Compute Engine's reservations, Secret Manager, and the controls."""
+"""The REST side: the TPU API, Compute Engine, Secret Manager, and the controls."""
 
 import inspect
 import re
@@ -8,6 +8,7 @@ import msgspec
 
 from slurm_tpu.sandbox.emulator import service, specs, status, wire
 from slurm_tpu.sandbox.emulator.api import Api
+from slurm_tpu.sandbox.emulator.compute import service as compute
 from slurm_tpu.sandbox.emulator.controls import Controls
 from slurm_tpu.sandbox.emulator.metadata import ACCESS_TOKEN
 from slurm_tpu.sandbox.emulator.resources import Key
@@ -20,6 +21,7 @@ _TPU = re.compile(
     r"/(?P<version>v2|v2alpha1)/(?P<parent>projects/[^/]+/locations/[^/]+)"
     r"/(?P<collection>\w+)(?:/(?P<id>[^/:]+))?(?P<verb>:\w+)?"
 )
+_COMPUTE = "/compute/v1/"
 _RESERVATION = re.compile(r"/compute/v1/projects/([^/]+)/zones/([^/]+)/reservations/([^/]+)")
 _SECRET = re.compile(r"/v1/projects/([^/]+)/secrets/([^/]+)/versions/([^/]+):access")
 _CONTROL = re.compile(r"/control/([a-z][a-z_]*)")
@@ -50,10 +52,13 @@ _BODY_FIELDS = {
 
 
 def answer_rest(runtime: Runtime, request: Request) -> Response:
-    if _TPU.fullmatch(request.path):
+    on_compute = request.path.startswith(_COMPUTE) and not _RESERVATION.fullmatch(request.path)
+    if on_compute or _TPU.fullmatch(request.path):
         runtime.delay_call()
     try:
         with runtime.api() as api:
+            if on_compute:
+                return _compute(api, request)
             reply = _route(api, request)
     except ApiError as error:
         code = HTTP_STATUS[error.code]
@@ -76,6 +81,13 @@ def _route(api: Api, request: Request) -> object:
     if request.method == "POST" and (match := _CONTROL.fullmatch(request.path)):
         return _control(Controls(api), match[1], _body(request))
     raise status.not_found(request.path)
+
+
+def _compute(api: Api, request: Request) -> Response:
+    path, version = request.path.removeprefix(_COMPUTE), request.headers["X-Goog-Api-Version"]
+    call = compute.Request(request.method, path, request.query, _body(request), version or "")
+    code, reply = compute.answer(api, call)
+    return Response(code, msgspec.json.encode(reply))
 
 
 def _tpu(api: Api, request: Request, match: re.Match[str]) -> Json:

@@ -50,7 +50,7 @@ class Runtime:
             self._closed = True
             api.faults.outage = True
             api.timeline.cancel_all()
-            for node in api.nodes.by_key.values():
+            for node in (*api.nodes.by_key.values(), *api.compute.slices.by_path.values()):
                 api.machines.discard(node)
         self._timer.join()
         if self._power:

@@ -3,6 +3,7 @@
 from slurm_tpu.errors import Error
 from tests.soak import config, workload
 from tests.soak.faults.strike import NoTarget
+from tests.support.direct_compute import ON_COMPUTE
 
 
 def preemption(strike):
@@ -54,10 +55,11 @@ def late_stockout(strike):
 def quota_for_one(strike):
     """A job of two slices cannot have both. If it is held for that, the admin then releases it."""
     strike.note("spot quota for one TPU")
-    for zone, chips in zip(config.ZONES, (config.SPOT_CHIPS, 0), strict=True):
+    places = (*config.ZONES, config.REGION)
+    for zone, chips in zip(places, (config.SPOT_CHIPS, 0, 0), strict=True):
         strike.cluster.cloud.set_quota(config.PROJECT, zone, chips, spot=True)
     strike.last(45, 120)
-    for zone in config.ZONES:
+    for zone in places:
         strike.cluster.cloud.set_quota(config.PROJECT, zone, None, spot=True)
     strike.note("the quota is lifted")
     strike.jobs.refresh()
@@ -93,7 +95,8 @@ def _preempt(strike, tpu):
 
 def _inject(strike, fault, method, **options):
     strike.note(f"{fault} in {method or 'any call'}, {options}")
-    strike.cluster.cloud.inject(fault, method, **options)
+    for each in (method, *ON_COMPUTE.get(method, ())):
+        strike.cluster.cloud.inject(fault, each, **options)
     strike.last()
     strike.cluster.cloud.clear_faults()
     strike.note("no call is slow, stuck or failing any more")

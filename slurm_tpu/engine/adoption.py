@@ -91,7 +91,7 @@ def _round(left: dict[Ref, dict[str, str]], engine: Engine, site: Site) -> dict[
     done |= {each.ref: "its owner has changed" for each in found if each not in theirs}
 
     ours = {labels.CLUSTER: config.cluster_name, labels.OWNER: site.owner}
-    usable = [each for each in theirs if each.state in (TpuState.READY, TpuState.STOPPED)]
+    usable = list(filter(_takes_labels, theirs))
     causes = ports.runtime.gather([partial(_relabel, each, ours, ports) for each in usable])
     done |= {each.ref: cause for each, cause in zip(usable, causes, strict=True)}
 
@@ -100,6 +100,11 @@ def _round(left: dict[Ref, dict[str, str]], engine: Engine, site: Site) -> dict[
         asked = (ref for ref in rest if ref.name in result.plan.steps)
         done |= dict.fromkeys(asked, result.apply_errors[0]) if result.apply_errors else {}
     return done
+
+
+def _takes_labels(found: CloudSlice) -> bool:
+    """VMs take them in a slice that has failed too, whose hosts may still be up and open."""
+    return found.state in (TpuState.READY, TpuState.STOPPED) or (found.dead and bool(found.vms))
 
 
 def _get_by_name(

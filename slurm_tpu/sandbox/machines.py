@@ -33,12 +33,12 @@ body = json.dumps({{"vm": socket.gethostname()}}).encode()
 urllib.request.urlopen("{REST_URL}/control/power_off", body)
 """
 
-# Where the image has no Docker, its client is hidden until this stand-in installs it.
+# Where the image has no Docker, its client is a dangling link until this stand-in installs it.
 _APT_GET = """\
 #!/bin/sh
 case " $* " in
     *" update "*) ;;
-    *" install "*" docker.io "*) [ ! -e /etc/no-route ] && touch /var/docker-installed ;;
+    *" install "*" docker.io "*) touch /var/docker-installed ;;
     *) false ;;
 esac || { echo "E: Unable to fetch some archives" >&2; exit 100; }
 while [ -e /var/docker-installed ] && ! command -v docker >/dev/null; do sleep 0.05; done
@@ -73,7 +73,7 @@ if [ "$3" = bare ]; then
     { /var/startup-script; echo "the startup script exited $?"; } &
     script=$!
     until [ -e /var/docker-installed ]; do sleep 0.05; done
-    mkdir /usr/local/bin && ln -s /run/packages/docker /usr/local/bin/docker
+    ln -s packages /run/installed
 fi
 while dockerd --log-level=error --bridge=none --iptables=false --ip-masq=false --ip-forward=false \\
     --exec-opt=native.cgroupdriver=cgroupfs --cgroup-parent="$1" --insecure-registry="$2" \\
@@ -104,8 +104,7 @@ class Machines:
             write_file(self._folder / f"firmware/sbin/mount.{kind}", _MOUNT_SHARE, 0o755)
         write_file(self._folder / "firmware/sbin/poweroff", _POWER_OFF, 0o755)
         write_file(self._folder / "without-docker/bin/apt-get", _APT_GET, 0o755)
-        hidden = self._folder / "without-docker/bin/docker"
-        os.mknod(hidden, stat.S_IFCHR, os.makedev(0, 0))  # how an overlay hides a file
+        (self._folder / "without-docker/bin/docker").symlink_to("/run/installed/docker")
 
     def boot(self, host: BootedVm) -> None:
         disk, node = self._disk(host), _node_name(host)

@@ -1,6 +1,7 @@
 """Play seeded histories of a cluster, and check every rule in each."""
 
 import argparse
+import gc
 import sys
 import time
 from concurrent.futures import ProcessPoolExecutor
@@ -33,7 +34,7 @@ def main():
 def run(seeds, jobs):
     batches = [seeds[start : start + BATCH] for start in range(0, len(seeds), BATCH)]
     began, failed = time.monotonic(), 0
-    with ProcessPoolExecutor(jobs) as pool:
+    with ProcessPoolExecutor(jobs, initializer=_collect_seldom) as pool:
         for batch, found in zip(batches, pool.map(seeded.failures, batches), strict=True):
             failed += len(found)
             for seed, rule in found.items():
@@ -41,6 +42,11 @@ def run(seeds, jobs):
             print(f"{batch.stop - seeds.start} of {len(seeds)}", file=sys.stderr, flush=True)
     print(f"{len(seeds)} histories, {failed} failed, in {time.monotonic() - began:.0f} s")
     return int(failed > 0)
+
+
+def _collect_seldom():
+    gc.freeze()
+    gc.set_threshold(100_000)
 
 
 def show(seed):

@@ -108,7 +108,7 @@ TRANSITIONS = {
         *(Phase.ASLEEP, None, "power_up"),
     ),
     "its request queues": (
-        snapshot(WANTED, PENDING, CREATING, QUEUED),
+        snapshot(WANTED, PENDING, structs.replace(CREATING, queued=True), QUEUED),
         *(Phase.WAKING, WaitingOn.CAPACITY, ""),
     ),
     "its request has queued too long": (

@@ -16,8 +16,8 @@ def sandbox(new_sandbox):
     capacity = [{"kind": "spot", "zones": [scenes.ZONE, OTHER_ZONE]}]
     config = scenes.config(
         nodeset("iron", "tpu7x-32", capacity=capacity),
-        nodeset("lone", "tpu7x-8", boot_image="with-docker"),
-        nodeset("late", "tpu7x-8", timeouts={"resume_timeout": 10}),
+        nodeset("lone", "tpu7x-8", zone=OTHER_ZONE, boot_image="with-docker"),
+        nodeset("late", "tpu7x-8", zone=OTHER_ZONE, timeouts={"resume_timeout": 10}),
     )
     with new_sandbox(config) as sandbox:
         yield sandbox

@@ -14,7 +14,7 @@ from slurm_tpu.core.slice.phases import releasing
 from slurm_tpu.core.values import calls, clock, hosts, labels, view
 from slurm_tpu.core.values.cloud import Fault, Listing
 from slurm_tpu.core.values.step import Step
-from slurm_tpu.engine import cloud_reads, loop, observe
+from slurm_tpu.engine import cloud_reads, loop, observe, unused
 from slurm_tpu.engine.cache_session import CacheSession
 from slurm_tpu.state.claims import Claims
 from tests.simulation import seeded
@@ -121,6 +121,10 @@ def _reboots_are_left_to_slurm():
     return [patch.object(reboots, "follow", lambda seen: Step(seen.record))]
 
 
+def _unused_resources_are_left():
+    return [patch.object(unused, "remove", lambda *_: unused.Cleanup())]
+
+
 MUTATIONS = {
     "touch only what has our owner label": _any_name_is_ours,
     "never release under a job": _jobs_do_not_matter,
@@ -139,6 +143,7 @@ MUTATIONS = {
     "follow the clock back": _the_clock_is_trusted,
     "release for a stopped process": _a_stopped_process_keeps_its_slice,
     "end a reboot that timed out": _reboots_are_left_to_slurm,
+    "delete unused templates and policies": _unused_resources_are_left,
 }
 
 

@@ -64,6 +64,7 @@ Method = Literal[
     "ListPolicies",
     "DeletePolicy",
     "GetComputeOperation",
+    "ListAutoscalers",
     "ListMachineTypes",
     "GetImage",
 ]

@@ -39,6 +39,7 @@ _ROUTES = {
     "DELETE resourcePolicies/*": "DeletePolicy",
     "GET operations/*": "GetComputeOperation",
     "POST operations/*/wait": "GetComputeOperation",  # which may always return early
+    "GET autoscalers": "ListAutoscalers",  # there are none, but gcloud asks before a delete
     "GET machineTypes": "ListMachineTypes",
     "GET images/*": "GetImage",
 }

@@ -76,6 +76,7 @@ class Observer:
                 ports.cloud, ports.runtime, self._reports_due(records, cloud, scope is None)
             ),
         )
+        self._reports.note(cloud.reports)
         return Snapshot(
             slurm=self._read_slurm(hosts, cache_state, policy, fresh=scope is None),
             now=ports.runtime.now(),

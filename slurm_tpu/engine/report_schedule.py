@@ -4,13 +4,12 @@ from collections import deque
 from collections.abc import Iterable
 
 from slurm_tpu.core.values.cache_state import Phase, SliceRecord
-from slurm_tpu.core.values.cloud import CloudSlice, TpuState
+from slurm_tpu.core.values.cloud import BootReport, CloudSlice, TpuState
 from slurm_tpu.core.values.snapshot import CloudSnapshot
 
 _EVERY = 6.5  # Google allows a TPU ten reads a minute
-_AT_ONCE = 64
-# Where these reads share a quota with creates and deletes, they get this many calls in so long.
-_BUDGET, _BUDGET_PERIOD = 40, 10
+# No listing has them, and they share a rate quota with other calls. So many calls, in so long.
+_BUDGET, _BUDGET_PERIOD = 20, 10
 
 
 class ReportSchedule:
@@ -36,13 +35,18 @@ class ReportSchedule:
         left = _BUDGET - sum(calls for _, calls in self._spent)
         taken: list[CloudSlice] = []
         for found in sorted(waiting, key=lambda each: self._read_at.get(each.ref.name, 0)):
-            if len(taken) < _AT_ONCE and (left > 0 or not found.report_calls):
+            if left > 0:
                 taken.append(found)
                 left -= found.report_calls
                 self._read_at[found.ref.name] = now
         if calls := sum(found.report_calls for found in taken):
             self._spent.append((now, calls))
         return taken
+
+    def note(self, reports: dict[str, tuple[BootReport, ...]]) -> None:
+        """A failed boot renews the budget, as what failed on one slice has often failed on all."""
+        if any(report.error for group in reports.values() for report in group):
+            self._spent.clear()
 
 
 def _hosts_boot(record: SliceRecord, tpu: CloudSlice) -> bool:

@@ -178,7 +178,7 @@ def test_a_failed_boot_names_its_host_and_stays_within_the_budget(new_world):
     world.advance(30)
     began = len(world.calls("GetInstanceAttributes"))
     world.advance(60)
-    assert 100 < len(world.calls("GetInstanceAttributes")) - began <= 280
+    assert 60 < len(world.calls("GetInstanceAttributes")) - began <= 140
 
     world = new_world(iron(docker_image=BROKEN_IMAGE))
     job = world.slurm.submit("pod", 1000)

@@ -1,3 +1,4 @@
+import json
 from itertools import pairwise
 
 import pytest
@@ -351,3 +352,16 @@ def test_a_rate_limit_that_comes_in_the_operation_is_waited_out_too(world, mocke
     times = [call["at"] for call in world.calls("CreateNode")]
     assert (len(times), job.notices) == (7, [])
     assert all(3 + 2 <= later - earlier < 10 for earlier, later in pairwise(times))
+
+
+def test_boot_reports_have_a_budget_that_a_failed_boot_lifts(new_world):
+    world = new_world(nodeset(node_type="v6e-8", hosts=100))
+    world.mute = {f"lab-pod-{n}" for n in range(100)}
+    jobs = [world.slurm.submit("pod", 1000) for _ in range(100)]
+    world.advance(70)
+    assert 60 < len(world.calls("GetGuestAttributes")) <= 140
+
+    report = json.dumps({"worker": 0, "at": world.clock(), "stage": "pull", "error": "no image"})
+    for name in world.tpus():
+        world.control.write_guest_attribute(name, 0, "slurm-tpu/boot", report)
+    world.until(lambda: all(job.notices for job in jobs), limit=20)

@@ -55,7 +55,6 @@ def of_vm(ref: Ref, vm: Instance) -> CloudSlice:
         api_state=vm.status.lower(),
         parts=(orders.zonal(ref, orders.INSTANCES, vm.name),),
         vms={vm.address: vm.name} if has_address else {},
-        report_calls=1,
     )
 
 

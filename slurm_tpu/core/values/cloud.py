@@ -106,7 +106,7 @@ class CloudSlice(Struct, frozen=True):
     # Where learning the hosts' order costs a call, a listing has this in place of `addresses`.
     # It changes whenever they may have.
     layout: str = ""
-    report_calls: int = 0  # what reading its boot reports takes of the project's rate quota
+    report_calls: int = 1  # that a read of its boot reports takes
 
     @property
     def has_hosts(self) -> bool:

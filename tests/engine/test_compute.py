@@ -12,7 +12,16 @@ from slurm_tpu.engine.observe import ReadOnlyObserver
 from slurm_tpu.engine.reconcile import dry_run_pass
 from slurm_tpu.reports import status
 from slurm_tpu.reports.shell import ssh_command
-from tests.support.world import BROKEN_IMAGE, OTHER_ZONE, PROJECT, ZONE, make_config, nodeset
+from slurm_tpu.sandbox.emulator.compute import errors, wire
+from tests.support.world import (
+    BROKEN_IMAGE,
+    OTHER_ZONE,
+    PROJECT,
+    TIMEOUTS,
+    ZONE,
+    make_config,
+    nodeset,
+)
 
 REGION = "us-east5"
 ONE_HOST_OR_FOUR = pytest.mark.parametrize("node_type", ["tpu7x-8", "tpu7x-32"])
@@ -313,3 +322,72 @@ def test_a_vm_that_has_a_slices_name_is_never_touched(new_world):
     world.until(lambda: job.state == "COMPLETED")
     assert "not this cluster's" in job.notices[0]
     world.until(lambda: world.tpus() == {"lab-pod-0": "READY"})
+
+
+@pytest.fixture
+def group_shows(monkeypatch):
+    """Changes a waiting group's `lastProgressCheck` into another form that Google may give it."""
+    plain = wire.group
+
+    def change(form):
+        def group(found):
+            reply = plain(found)
+            bulk = reply["status"]["bulkInstanceOperation"]
+            bulk["lastProgressCheck"] = form(bulk.get("lastProgressCheck", {}))
+            return reply
+
+        monkeypatch.setattr(wire, "group", group)
+
+    return change
+
+
+def test_a_stockout_is_seen_in_the_flat_form_too(new_world, group_shows):
+    group_shows(lambda check: check.get("error", {}))
+    world = new_world(iron(capacity=TWO_ZONES))
+    world.control.set_capacity(ZONE, 0)
+    job = world.slurm.submit("pod", 1000)
+    world.until(lambda: job.state == "RUNNING", limit=30)
+
+
+def test_a_mistake_that_only_the_vms_errors_show_leads_to_no_dearer_rung(new_world, group_shows):
+    group_shows(lambda _: {})
+    world = new_world(iron(capacity=[{"kind": "reservation", "reservation": "typo"}, "on_demand"]))
+    job = world.slurm.submit("pod", 1000, batch=False)
+    world.until(lambda: job.notices and not world.tpus())
+    assert ("typo does not exist" in job.notices[0], len(world.calls("CreateGroup"))) == (True, 1)
+
+
+def test_one_vm_that_is_being_tried_does_not_hide_a_stockout(new_world, monkeypatch):
+    monkeypatch.setattr(wire, "_status", lambda vm, _: "PENDING" if vm.worker else "PROVISIONING")
+    flex = {"kind": "flex_start", "max_run_duration": "1h", "max_wait": 30}
+    world = new_world(iron(capacity=[flex]))
+    world.control.set_capacity(ZONE, 0)
+    job = world.slurm.submit("pod", 1000)
+    world.until(lambda: job.notices, limit=70)
+    assert "no tpu7x-32" in job.notices[0]
+
+
+def test_a_release_elsewhere_does_not_keep_a_job_waiting_on_quota(new_world):
+    timeouts = TIMEOUTS | {"resume_timeout": 1200}
+    world = new_world(iron(capacity=["on_demand", "spot"]), nodeset("old"), timeouts=timeouts)
+    world.start_job("old", seconds=1)
+    world.control.set_quota(PROJECT, REGION, 0)
+    world.control.set_latency(refuse=80)
+    job = world.slurm.submit("pod", 1000)
+    world.until(lambda: job.state == "RUNNING", limit=130)
+
+
+def test_a_job_that_queues_is_told_of_the_quota_meanwhile(new_world):
+    world = new_world(iron(capacity=[{"kind": "spot", "queued": True}]))
+    world.control.set_quota(PROJECT, REGION, 0, spot=True)
+    job = world.slurm.submit("pod", 1000)
+    world.until(lambda: "PREEMPTIBLE_TPUS" in job.comment, limit=20)
+
+
+def test_a_lone_request_that_expires_with_any_error_has_had_its_wait(new_world, monkeypatch):
+    monkeypatch.setattr(errors, "no_capacity", lambda *_: errors.ProblemError("NEW", "too late"))
+    flex = {"kind": "flex_start", "max_run_duration": "1h", "max_wait": 90}
+    world = new_world(iron("tpu7x-8", capacity=[flex, "on_demand"]))
+    world.control.set_capacity(ZONE, 0, "flex_start")
+    job = world.slurm.submit("pod", 1000)
+    world.until(lambda: job.state == "RUNNING", limit=125)

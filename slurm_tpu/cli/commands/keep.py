@@ -16,6 +16,7 @@ from slurm_tpu.cli.folders import shared_folder
 from slurm_tpu.cli.wiring import real_engine
 from slurm_tpu.config.load import load_config
 from slurm_tpu.config.locate import find_config
+from slurm_tpu.config.model import Api
 from slurm_tpu.config.problems import quoted
 from slurm_tpu.core.slice.phases import kept
 from slurm_tpu.core.values.view import SliceView
@@ -27,6 +28,7 @@ from slurm_tpu.reports.partial_snapshot import SLURM, PartialSnapshot
 from slurm_tpu.reports.rates import Rates
 from slurm_tpu.reports.shell import ssh_command
 from slurm_tpu.state.logs import start_logging
+from slurm_tpu.worker.expiry import JOINED
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -86,5 +88,9 @@ def _report(view: SliceView, observed: PartialSnapshot, args: argparse.Namespace
         )
         print(f"{view.name} is kept until {output.local_time(view.kept_until)}, at {cost}")
         print("shell:", ssh)
+        if row.api is Api.COMPUTE and not view.record.registered:
+            output.warn(
+                f"its hosts may power themselves off; `sudo touch {JOINED}` on each stops that"
+            )
     else:
         print(f"{view.name} is not kept; it is {row.state.value}")

@@ -4,6 +4,8 @@ import random
 import time
 from collections import defaultdict
 
+from msgspec import structs
+
 from slurm_tpu.cloud import boot_reports
 from slurm_tpu.cloud.backend import CloudError
 from slurm_tpu.cloud.compute import faults, marks, orders, slices
@@ -15,7 +17,9 @@ from slurm_tpu.cloud.compute.resources import (
     GuestAttributes,
     Instance,
     InstanceMetadata,
+    Problems,
     Shared,
+    VmErrors,
     path_of,
 )
 from slurm_tpu.config.model import Api
@@ -31,6 +35,7 @@ from slurm_tpu.core.values.cloud import (
     Operation,
     Order,
     Ref,
+    TpuState,
     UnusedResource,
 )
 
@@ -73,7 +78,7 @@ class ComputeBackend:
     def get_slice(self, ref: Ref, queued: bool = True) -> CloudSlice | None:
         group = self._api.get(orders.zonal(ref, GROUPS), Group)
         if group and marks.read(group.description):
-            return slices.of_group(ref, group, self._members(ref))
+            return self._with_cause(slices.of_group(ref, group, self._members(ref)))
         if ref in self._groupless and (members := self._members(ref)):
             return slices.of_groupless(ref, members)
         self._groupless.discard(ref)
@@ -153,6 +158,17 @@ class ComputeBackend:
 
     def delete_unused(self, unused: UnusedResource) -> str:
         return self._api.change("DELETE", unused.path)
+
+    def _with_cause(self, found: CloudSlice) -> CloudSlice:
+        """Adds why a group waits, where only its VMs' errors say. It must do without if need be."""
+        if found.state is not TpuState.PENDING or found.fault:
+            return found
+        try:
+            listed = self._api.get(f"{found.parts[0]}/listErrors", VmErrors, once=True)
+        except CloudError:
+            return found
+        problems = Problems(errors=tuple(each.error for each in (listed or VmErrors()).items))
+        return structs.replace(found, fault=faults.of_problems(problems))
 
     def _members(self, ref: Ref) -> list[Instance]:
         named = f'name eq "{ref.name}-[a-z0-9]{{4}}"'

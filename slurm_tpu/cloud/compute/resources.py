@@ -91,8 +91,27 @@ class Topology(Reply, frozen=True):
     state_details: Checked = Checked()
 
 
+class ProgressCheck(Struct, frozen=True):
+    """Google's docs show its errors both under `error` and bare. So no mask reaches into it."""
+
+    error: Problems = Problems()
+    errors: tuple[Problem, ...] = ()
+
+    @property
+    def problems(self) -> Problems:
+        return Problems(errors=self.error.errors + self.errors)
+
+
 class BulkOperation(Reply, frozen=True):
-    last_progress_check: Checked = Checked()
+    last_progress_check: ProgressCheck = ProgressCheck()
+
+
+class VmError(Reply, frozen=True):
+    error: Problem = Problem()
+
+
+class VmErrors(Reply, frozen=True):
+    items: tuple[VmError, ...] = ()
 
 
 class GroupStatus(Reply, frozen=True):

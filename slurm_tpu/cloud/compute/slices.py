@@ -66,7 +66,7 @@ def of_group(ref: Ref, group: Group, members: Sequence[Instance]) -> CloudSlice:
     topology = next(iter(group.status.applied_accelerator_topologies), Topology())
     state = _group_state(group, topology, vms)
     errors = {
-        TpuState.PENDING: group.status.bulk_instance_operation.last_progress_check.error,
+        TpuState.PENDING: group.status.bulk_instance_operation.last_progress_check.problems,
         TpuState.BROKEN: topology.state_details.error,
     }
     up = [vm for vm in vms if vm.address and vm.status == "RUNNING"]
@@ -130,7 +130,10 @@ def _group_state(group: Group, topology: Topology, vms: list[Instance]) -> TpuSt
         return _GROUP_STATES.get(topology.state, TpuState.UNKNOWN)
     if not group.target_size:
         return TpuState.PARTIAL
-    return TpuState.CREATING if any(vm.status != "PENDING" for vm in vms) else TpuState.PENDING
+    # A VM or two may be tried while the group as a whole still waits.
+    starting = [vm.status for vm in vms if vm.status != "PENDING"]
+    granted = len(starting) >= group.target_size or "RUNNING" in starting
+    return TpuState.CREATING if granted else TpuState.PENDING
 
 
 def _in_name_order(vms: Sequence[Instance]) -> list[Instance]:

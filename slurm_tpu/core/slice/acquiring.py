@@ -35,7 +35,7 @@ def create(view: SliceView, fleet: Fleet) -> Step:
             return wait(view, WaitingOn.ROOM, _FREEING)
         if fleet.limits.last_release_at > call.at:
             return _create_again(view, fleet, call, fault)
-    if not _gives_up(call, fault):
+    if not _gives_up(call, fault) and not _has_queued_in_full(view, fleet, call):
         return _create_again(view, fleet, call, fault)
     if calls.in_doubt(view):
         return await_earlier_call(view, fault)
@@ -106,7 +106,9 @@ def coming_up(view: SliceView, state: TpuState) -> SliceView:
     zone = record.ref.zone if record.ref else ""
     what = f"{view.nodeset.accelerator.name} {labels.tier_of(record.rung)} in {zone}"
     if state is TpuState.PENDING and record.queued:
-        return view.with_wait(WaitingOn.CAPACITY, f"queued at Google for {what}")
+        fault = view.cloud_slice.fault if view.cloud_slice else None
+        cause = f": {fault.message}" if fault and fault.kind is not FaultKind.STOCKOUT else ""
+        return view.with_wait(WaitingOn.CAPACITY, f"queued at Google for {what}{cause}")
     if state in (TpuState.PENDING, TpuState.CREATING, TpuState.PARTIAL):
         return view.with_wait(WaitingOn.CREATE, f"creating {what}")
     return view.with_wait(WaitingOn.BOOT, f"{state.value} {what}")
@@ -128,6 +130,13 @@ def _gives_up(call: Call, fault: Fault) -> bool:
     if fault.kind in (*calls.NO_CAPACITY, *calls.REJECTIONS):
         return True
     return fault.kind is not FaultKind.RATE_LIMIT and call.tries >= calls.MAX_TRIES
+
+
+def _has_queued_in_full(view: SliceView, fleet: Fleet, call: Call) -> bool:
+    """Whether a request has had its max_wait. We may not know the error that it expired with."""
+    place = ladder.place_of(view, fleet)
+    accepted = view.record.queued and bool(call.operation)
+    return accepted and place is not None and view.now >= call.at + place.rung.max_wait
 
 
 def _create_again(view: SliceView, fleet: Fleet, call: Call, fault: Fault) -> Step:

@@ -54,6 +54,7 @@ Method = Literal[
     "CreateGroup",
     "GetGroup",
     "ListGroups",
+    "ListGroupErrors",
     "DeleteGroup",
     "CreateTemplate",
     "GetTemplate",

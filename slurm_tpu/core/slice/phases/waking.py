@@ -23,6 +23,8 @@ from slurm_tpu.core.values.view import SliceView
 _CLOCK_SKEW = 2
 # Further calls of resume within this time are for the same wake.
 _SAME_WAKE = 10
+# A pending request gets this long to find what one of our slices has just given back.
+_JUST_FREED = 20
 _STAGES = {
     "install": "installing Docker",
     "key": "fetching the key",
@@ -272,7 +274,8 @@ def _why_stop_waiting(view: SliceView, fleet: Fleet, place: Place) -> Fault | No
         return found.fault
     # What another of our slices gives back may be just what this one lacks.
     limits = fleet.limits
-    freeing = limits.releasing_beside(found.ref) or limits.last_release_at > found.created_at
+    just_freed = found.created_at < limits.last_release_at > view.now - _JUST_FREED
+    freeing = just_freed or limits.releasing_beside(found.ref)
     patient = place.rung.queued or (freeing and kind is not FaultKind.STOCKOUT)
     return found.fault if kind in calls.NO_CAPACITY and not patient else None
 

@@ -28,6 +28,7 @@ _ROUTES = {
     "GET instanceGroupManagers": "ListGroups",
     "POST instanceGroupManagers": "CreateGroup",
     "GET instanceGroupManagers/*": "GetGroup",
+    "GET instanceGroupManagers/*/listErrors": "ListGroupErrors",
     "DELETE instanceGroupManagers/*": "DeleteGroup",
     "GET instanceTemplates": "ListTemplates",
     "POST instanceTemplates": "CreateTemplate",
@@ -85,7 +86,7 @@ def _route(api: Api, request: Request) -> Json:
     call = _Call(api, request, key, match["collection"], target)
 
     def act(rule: Rule | None) -> Json:
-        writes = method in _CHANGES or method == "GetInstanceAttributes"
+        writes = method in _CHANGES or method in ("GetInstanceAttributes", "ListGroupErrors")
         api.compute.count_call(key.project, "writes" if writes else "reads")
         if method in _CHANGES:
             return wire.operation(_change(call, method, rule))
@@ -168,6 +169,7 @@ def _delete_shared(call: _Call, doom: ApiError | None) -> ComputeOperation:
 _READS: dict[str, Callable[[_Call], Json]] = {
     "GetInstance": lambda c: wire.instance(c.api.compute.get_instance(c.target)),
     "GetGroup": lambda c: wire.group(c.api.compute.slices.get(c.target)),
+    "ListGroupErrors": lambda c: wire.group_errors(c.api.compute.slices.get(c.target)),
     "GetTemplate": _get_shared,
     "GetPolicy": _get_shared,
     "GetInstanceAttributes": _get_attributes,

@@ -119,6 +119,11 @@ def group(found: ComputeSlice) -> Json:
     }
 
 
+def group_errors(found: ComputeSlice) -> Json:
+    problems = errors.problems(found.error)["errors"] if found.error else []
+    return _present(items=[{"error": problem} for problem in problems])
+
+
 def shared(found: Shared) -> Json:
     region = found.path.rsplit("/", 2)[0]
     return found.body | {

@@ -1,13 +1,11 @@
 """Carrying out a plan's actions, in batches, and writing down how the calls went."""
 
 import logging
-import threading
 from functools import partial
 
 from msgspec import structs
 
 from slurm_tpu.cloud.backend import CloudError, SliceBackend
-from slurm_tpu.config.model import Api
 from slurm_tpu.core.fleet import throttles
 from slurm_tpu.core.values import labels
 from slurm_tpu.core.values.actions import Action, CallCloud, describe
@@ -36,13 +34,12 @@ def apply(
     changes = [action for action in actions if not isinstance(action, CallCloud)]
     refusals: list[str] = []
     answers: dict[CallCloud, Answer] = {}
-    limited = {(verb, api): threading.Event() for verb in Verb for api in Api}
+    limited: set[str] = set()  # the kinds of call that have met a rate limit
 
     # Each call is logged as it goes out, so that a large batch's first call waits for no others.
     def send(call: CallCloud) -> None:
         _log(call.ref.name, steps[call.ref.name].why, [call])
-        api = call.ref.api
-        answers[call] = _send(ports.cloud[api], snapshot, call, limited[call.verb, api])
+        answers[call] = _send(ports.cloud[call.ref.api], snapshot, call, limited)
 
     def tell_slurm() -> None:
         refusals.extend(ports.slurm.apply(changes))
@@ -67,16 +64,15 @@ def _log(name: str, why: str, actions: list[Action]) -> None:
         log.info("%s: %s: %s", name, ", ".join(" ".join(describe(a)) for a in actions), why)
 
 
-def _send(
-    cloud: SliceBackend, snapshot: Snapshot, call: CallCloud, limited: threading.Event
-) -> Answer:
-    if limited.is_set():
+def _send(cloud: SliceBackend, snapshot: Snapshot, call: CallCloud, limited: set[str]) -> Answer:
+    kind = throttles.key(call.verb, call.ref.api)
+    if kind in limited:
         return _HELD_BACK
     try:
         return _call(cloud, snapshot, call)
     except CloudError as error:
         if error.fault.kind is FaultKind.RATE_LIMIT:
-            limited.set()
+            limited.add(kind)
         return error.fault
     except Error as error:
         return Fault(FaultKind.INVALID, str(error))

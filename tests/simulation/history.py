@@ -118,6 +118,7 @@ class History(World):
         self.on_the_way = []  # (when, a call that takes effect then)
         self.shares_claims = False  # a process has been stopped, so another may act beside it
         self.former_owners = set()
+        self.last_read = None, None  # the cache's bytes, and what they decode to
         self._watcher = None
 
     def ports(self):

@@ -10,7 +10,9 @@ from tests.simulation.history import FIRST_CONFIGS, MOVES, History
 from tests.simulation.rules import Broken
 
 LENGTH = 20
-APIS = ("tpu", "compute", "tpu", "mixed", "tpu", "compute", "tpu")
+APIS = ("tpu", "compute", "mixed")
+# Two histories in so many use Compute Engine, as those take twice as long.
+CYCLE = 17
 _NAMES = list(MOVES)
 _WEIGHTS = [weight for weight, _ in MOVES.values()]
 
@@ -42,7 +44,7 @@ def moves(seed):
 
 def play(seed, narrate=None):
     config = FIRST_CONFIGS[seed // 2 % len(FIRST_CONFIGS)]
-    apis = APIS[seed % len(APIS)]
+    apis = APIS[seed % CYCLE] if seed % CYCLE < len(APIS) else "tpu"
     with new_history(seed % 2 == 1, config, seed % 5 > 1, apis) as history:
         try:
             for name, arguments in moves(seed):

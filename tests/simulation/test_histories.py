@@ -66,6 +66,11 @@ def test_the_first_seeded_histories_keep_every_rule():
     assert seeded.failures(range(300)) == {}
 
 
+def test_further_histories_on_compute_engine_keep_every_rule():
+    seeds = (seed for seed in range(300, 1000) if seed % seeded.CYCLE in (1, 2))
+    assert seeded.failures(seeds) == {}
+
+
 @pytest.mark.parametrize("name", mutations.MUTATIONS)
 def test_a_history_fails_once_a_safety_rule_is_removed(name):
     seed, _ = mutations.first_failure(name)

@@ -48,7 +48,11 @@ def watched_ports(history):
 
 
 class UnlockedFolder(Folder):
-    """One thread plays every process, and the file lock would be a third of a history's time."""
+    """One thread plays every process, so a write needs neither the slow lock nor a draft."""
+
+    def replace(self, name, data):
+        with open(f"{self.path}/{name}", "wb") as file:
+            file.write(data)
 
     def lock(self, name):
         return SimpleNamespace(acquire=lambda **_: nullcontext())
@@ -63,6 +67,17 @@ class WatchedCache(Cache):
     def __init__(self, history, actor):
         super().__init__(UnlockedFolder(history.folder.path))
         self._history, self._actor = history, actor
+
+    def _load(self):
+        """Decodes each content once, as most reads find the file unchanged."""
+        try:
+            with open(f"{self._folder.path}/cache.json", "rb", buffering=0) as file:
+                content = file.read()
+        except FileNotFoundError:
+            return None, ""
+        if content != self._history.last_read[0]:
+            self._history.last_read = content, super()._load()
+        return self._history.last_read[1]
 
     def _locked(self, work):
         self._history.side_effect()

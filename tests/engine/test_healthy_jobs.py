@@ -189,6 +189,18 @@ def test_each_form_of_reboot_ends_with_the_same_tpu_in_service(
     assert all(host.open and not host.reason for host in world.slurm.hosts().values())
 
 
+def test_the_drain_of_a_reboot_that_timed_out_ends_though_slurm_has_ended_the_down(new_world):
+    world = new_world(STATIC, keeps_reasons=True)
+    world.reconcile()
+    world.advance(30)
+    world.slurm.reboot("lab-pod-1", asap=True)
+    world.advance(60)
+    world.slurm.nodes["lab-pod-1"].down = False  # as a ping does
+    assert world.host("lab-pod-1").drained
+    world.reconcile()
+    assert (world.host("lab-pod-1").open, world.host("lab-pod-1").reason) == (True, "")
+
+
 def test_an_admins_drain_outlasts_a_reboot_that_times_out(new_world):
     world = new_world(STATIC)
     world.reconciles = True

@@ -72,7 +72,8 @@ class ModelJob:
 class SlurmModel:
     """`on_call(program, hosts)` stands for starting a power-save program.
 
-    `keeps_reasons` is Slurm 24.11's way: a node that returns to service keeps its Reason.
+    `keeps_reasons` is Slurm 24.11's way: a node that returns to service keeps its Reason, and
+    one whose reboot times out keeps its drain.
     """
 
     def __init__(self, clock, partitions, on_call, keeps_reasons=False, slurmd_timeout=300):
@@ -285,7 +286,7 @@ class SlurmModel:
             node.down, node.changed_at = True, self.clock()
             node.reason += " : reboot issued"
         elif "reboot_issued" in flags and self.clock() > node.changed_at + REBOOT_TIMEOUT:
-            flags -= {"reboot_issued", "drain"}
+            flags -= {"reboot_issued"} if self.keeps_reasons else {"reboot_issued", "drain"}
             node.reason += " : reboot timed out"
 
     def _ask_power_down(self, node, asap):

@@ -19,7 +19,9 @@ def follow(view: SliceView) -> Step:
     for host in (host for host in drained if host.rebooted):
         actions = node_changes.change(NodeChange.DRAIN, [host], host.reason)
         step = step.then(Step(step.record, "restoring an admin's drain", actions))
-    failed = [h for h in view.hosts if h.down and h.reboot_timed_out and h not in drained]
+    # Slurm may have ended the DOWN by itself, on a ping. The drain of `reboot ASAP` then stays.
+    closed = (h for h in view.hosts if h.down or (h.drained and not h.marked_by_us))
+    failed = [host for host in closed if host.reboot_timed_out and host not in drained]
     if not failed:
         return step
     why = f"the reboot of {failed[0].name} timed out, and may not have happened"

@@ -101,7 +101,7 @@ def _rung(section: Section, home: Home) -> Rung:
         queued=max_wait > 0 or (reservation is not None and api is Api.TPU),
         max_wait=max_wait,
         api=api,
-        **section.pick("max_slices", "max_run_duration", "calendar"),
+        **section.pick("max_slices", "max_run_duration", "calendar", "pool"),
     )
     _check_on_api(section, rung, home)
     return rung

@@ -1,6 +1,6 @@
 """Every key of the config. The loader and the JSON Schema are both made from this."""
 
-from slurm_tpu.config import accelerators, model, names, slurm_options
+from slurm_tpu.config import accelerators, hours, model, names, slurm_options
 from slurm_tpu.config.problems import Invalid, quoted
 from slurm_tpu.config.scalars import (
     FLAG,
@@ -73,8 +73,25 @@ RUNG = KeyedMapping(
         "max_run_duration": Key(duration(60, 7 * 86400), "How long a flex_start slice lives"),
         "calendar": Key(FLAG, "The named reservation is a calendar-mode one"),
         "api": Key(_API, "The API to ask, if not the nodeset's"),
+        "pool": Key(Scalar(names.pool_name), "The pool that its chips count against"),
     },
     shorthand=lambda text: {"kind": text},
+)
+
+POOL = KeyedMapping(
+    {"chips": Key(count(1), "The most chips that its TPUs may have at once", required=True)},
+    shorthand=lambda text: {"chips": text},
+)
+
+KEEP_WARM = KeyedMapping(
+    {
+        "slices": Key(count(), "The number of slices to hold awake and idle", required=True),
+        "during": Key(
+            ListOf(Scalar(hours.parse), lambda text: text.split(";"), may_be_empty=False),
+            "When, in the controller's time zone, such as Mon-Fri 08:00-19:00; always if unset",
+        ),
+    },
+    shorthand=lambda text: {"slices": text},
 )
 
 MOUNT = KeyedMapping(
@@ -241,6 +258,7 @@ NODESET = KeyedMapping(
         "keep_failed": Key(
             duration(0, MAX_KEEP), "How long a slice that failed to boot is left up, and billed"
         ),
+        "keep_warm": Key(KEEP_WARM, "Slices that wait awake, and billed, for the next jobs"),
         "timeouts": Key(TIMEOUTS, "Overrides the timeouts at the top"),
     },
     model.Nodeset,
@@ -255,6 +273,7 @@ SLURM = KeyedMapping(
         ),
         "bin_dir": Key(PATH, "Where sinfo and scontrol are"),
         "placeholder_address": Key(names.ADDRESS, "An unanswered address for booting nodes"),
+        "billing": Key(FLAG, "Render chips and prices into Slurm's accounting"),
     },
     model.SlurmSettings,
 )
@@ -306,6 +325,7 @@ CONFIG = KeyedMapping(
             MapOf(accelerators.generation_name, MapOf(_KIND.parse, PRICE)),
             "US dollars a chip-hour, by generation and kind of capacity",
         ),
+        "pools": Key(MapOf(names.pool_name, POOL), "Chips that several nodesets share, by name"),
         "network_storage": Key(NETWORK_STORAGE, "Shares to mount on every nodeset"),
         "nodesets": Key(
             ListOf(NODESET, named_by="nodeset_name"), "The TPUs", also=("nodeset_tpu",)

@@ -17,6 +17,7 @@ from slurm_tpu.config.model import (
     Timeouts,
 )
 from slurm_tpu.config.nodeset import Inherited, resolve_nodeset
+from slurm_tpu.config.pools import resolve_pools
 from slurm_tpu.config.problems import ProblemList
 from slurm_tpu.config.shapes import Position, Section
 
@@ -49,6 +50,7 @@ def _config(top: Section) -> Config:
     prices = top.section("prices").values
     nodesets = _nodesets(top, Inherited(project, timeouts, controller, tuple(shares.values())))
     return Config(
+        pools=resolve_pools(top, dict(zip(top.get("nodesets", ()), nodesets, strict=True))),
         cluster_name=top.get("cluster_name", ""),
         slurm=slurm,
         auth=_auth(top),
@@ -63,7 +65,8 @@ def _config(top: Section) -> Config:
 
 def _slurm(section: Section) -> SlurmSettings:
     return SlurmSettings(
-        controller=section.get("controller", ()), **section.pick("bin_dir", "placeholder_address")
+        controller=section.get("controller", ()),
+        **section.pick("bin_dir", "placeholder_address", "billing"),
     )
 
 

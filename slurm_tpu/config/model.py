@@ -66,6 +66,18 @@ class Rung(Value, frozen=True, kw_only=True):
     max_run_duration: int = 0  # seconds; flex_start only
     calendar: bool = False  # the named reservation is a calendar-mode one
     api: Api = Api.TPU
+    pool: str = ""  # the name of the pool that its chips count against
+
+
+class Pool(Value, frozen=True, kw_only=True):
+    """Chips that several nodesets share: a reservation, a quota or just a limit."""
+
+    chips: int
+
+
+class KeepWarm(Value, frozen=True, kw_only=True):
+    slices: int = 0
+    during: tuple[tuple[int, int], ...] = ()  # from and to, in seconds since Monday; empty: always
 
 
 class Timeouts(Value, frozen=True, kw_only=True):
@@ -167,6 +179,7 @@ class Nodeset(Value, frozen=True, kw_only=True):
     keep_failed: int = 0  # seconds for which a TPU that failed to boot is left up
     boot_image: str = ""  # projects/P/global/images/[family/]NAME; empty: Google's
     boot_disk_gb: int = 0  # 0: the default size
+    keep_warm: KeepWarm = KeepWarm()
 
     @property
     def node_count(self) -> int:
@@ -180,6 +193,20 @@ class Nodeset(Value, frozen=True, kw_only=True):
     @property
     def apis(self) -> frozenset[Api]:
         return frozenset(rung.api for rung in self.capacity)
+
+    @property
+    def static_chips(self) -> int:
+        return self.node_count_static * self.accelerator.chips_per_host
+
+    @property
+    def pool_order(self) -> tuple[str, ...]:
+        """The pools of the rungs that are on, in the order tried. "" stands for no pool."""
+        return tuple(dict.fromkeys(rung.pool for rung in self.capacity if rung.max_slices != 0))
+
+    @property
+    def only_pool(self) -> str:
+        """The pool that is its whole ladder, if one is."""
+        return self.pool_order[0] if len(self.pool_order) == 1 else ""
 
     def zones_on(self, api: Api) -> tuple[str, ...]:
         """The zones in which the ladder asks that API."""
@@ -196,6 +223,7 @@ class SlurmSettings(Value, frozen=True, kw_only=True):
     controller: tuple[str, ...]  # HOST:PORT, the primary first
     bin_dir: str = "/usr/bin"
     placeholder_address: str = "192.0.2.1"
+    billing: bool = False  # render chips and prices into Slurm's accounting
 
 
 class Auth(Value, frozen=True, kw_only=True):
@@ -252,6 +280,7 @@ class Config(Value, frozen=True, kw_only=True):
     timeouts: Timeouts = Timeouts()
     limits: Limits = Limits()
     prices: dict[str, dict[str, float]] = {}  # generation -> tier -> USD a chip-hour
+    pools: dict[str, Pool] = {}
 
     @property
     def projects(self) -> tuple[str, ...]:

@@ -116,6 +116,13 @@ def metadata_key(text: str) -> str:
     return text
 
 
+def pool_name(text: str) -> str:
+    if not re.fullmatch(r"[a-z][a-z0-9_-]{0,62}", text):
+        fix = "use up to 63 lower-case letters, digits, _ and -, beginning with a letter"
+        raise Invalid(f"{quoted(text)} is not a pool's name", fix)
+    return text
+
+
 def env_key(text: str) -> str:
     if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", text):
         raise Invalid("not a variable's name", "use letters, digits and _")

@@ -23,6 +23,7 @@ from slurm_tpu.config.model import (
     Api,
     DataDisk,
     Egress,
+    KeepWarm,
     NetworkStorage,
     Nodeset,
     ServiceAccount,
@@ -83,6 +84,7 @@ def resolve_nodeset(section: Section, top: Inherited) -> tuple[Nodeset, dict[Sec
         ),
         services=services,
         timeouts=timeouts,
+        keep_warm=_keep_warm(section, accelerator),
         preserve_tpu_set=section.written("preserve_tpu"),
         boot_image=section.resolve("boot_image", resources.image, project) or "",
         **_software(section, accelerator, home.api),
@@ -161,6 +163,18 @@ def _check_counts(section: Section, accelerator: Accelerator) -> None:
                 f"and a {accelerator.name} slice has {hosts}"
             )
             section.refuse(key, cause, f"the nearest valid counts are {below} and {below + hosts}")
+
+
+def _keep_warm(section: Section, accelerator: Accelerator) -> KeepWarm:
+    warm = section.section("keep_warm")
+    slices, dynamic = warm.get("slices", 0), section.get("node_count_dynamic_max", 0)
+    if accelerator.name and slices * accelerator.hosts > dynamic:
+        cause = (
+            f"{slices} is more than the {dynamic // accelerator.hosts} of node_count_dynamic_max"
+        )
+        warm.refuse("slices", cause, "lower it; static slices are always up, and do not count")
+    spans = {span for spans in warm.get("during", ()) for span in spans}
+    return KeepWarm(slices=slices, during=tuple(sorted(spans)))
 
 
 def _software(section: Section, accelerator: Accelerator, api: Api) -> dict[str, Any]:

@@ -230,7 +230,7 @@ class KeyedMapping(Struct, frozen=True):
             for also in key.also:
                 properties[also] = {"description": f"Another spelling of {name}", **shape}
         schema: Schema = {
-            "type": ["object", "string"] if self.shorthand else "object",
+            "type": ["object", "string", "integer"] if self.shorthand else "object",
             "properties": properties,
             "required": [name for name, key in self.keys.items() if key.required and not key.also],
             "additionalProperties": False,

@@ -60,7 +60,8 @@ def test_the_schema_catches_mistakes(pod):
 
 def schema_keys(schema, parent=""):
     """Each key, under the name of the mapping that holds it, with its default."""
-    for name, key in schema.get("items", schema).get("properties", {}).items():
+    inner = schema.get("items") or schema.get("additionalProperties") or schema
+    for name, key in inner.get("properties", {}).items():
         if not key["description"].startswith("Another spelling"):
             yield (parent, name), key.get("default")
             yield from schema_keys(key, name)

@@ -19,6 +19,8 @@ class EventKind(str, Enum):
     ORPHANED = "orphaned"
     ADOPTED = "adopted"
     KEPT = "kept"  # for an admin to look at
+    WARM = "warm"  # it is woken, or held awake, for keep_warm
+    WARM_ENDED = "warm_ended"  # a job has taken it, or it is no longer held
     BENCHED = "benched"
     RETURNED = "returned"
     JOB_STARTED = "job_started"
@@ -62,3 +64,4 @@ class Event(Struct, frozen=True, omit_defaults=True):
     type: str = ""
     hosts: int = 0
     waiting_on: WaitingOn | None = None  # of a STAGE
+    pool: str = ""  # that its TPU counts against

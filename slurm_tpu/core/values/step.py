@@ -9,6 +9,7 @@ from slurm_tpu.core.values.effects import (
     FleetEffect,
 )
 from slurm_tpu.core.values.events import Event, EventKind
+from slurm_tpu.core.values.pools import pool_of
 from slurm_tpu.core.values.states import WaitingOn
 from slurm_tpu.core.values.view import SliceView
 
@@ -68,6 +69,7 @@ def event(
     found = cloud_slice.labels if cloud_slice else {}
     nodeset = view.slice.nodeset if view.slice else None
     wanted_type = nodeset.accelerator.name if nodeset else ""
+    zone = record.ref.zone if record.ref else ""
     return Event(
         time=at or view.now,
         slice=view.name,
@@ -78,9 +80,10 @@ def event(
         user=record.user,
         account=record.account,
         nodeset=nodeset.name if nodeset else found.get(labels.NODESET, ""),
-        zone=record.ref.zone if record.ref else "",
+        zone=zone,
         tier=labels.tier_of(record.rung),
         type=cloud_slice.accelerator_type if cloud_slice else wanted_type,
         hosts=len(view.host_names),
         waiting_on=record.waiting_on if kind is EventKind.STAGE else None,
+        pool=pool_of(view.snapshot.config, nodeset, record.rung, zone),
     )

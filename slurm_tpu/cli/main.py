@@ -20,6 +20,8 @@ COMMANDS = {
     "explain": "tell what happened to a node or a job",
     "usage": "report chip-hours and list-price cost",
     "reconcile": "repair whatever has drifted",
+    "pause": "make new jobs wait, and release slices as they fall idle",
+    "unpause": "end a pause",
     "keep": "leave a slice up, and closed to jobs, to look at it",
     "reset": "close a nodeset's breaker and forget its cool-downs",
     "adopt": "take over the TPUs of a renamed controller",

@@ -92,8 +92,8 @@ class _Standby:
         return bool(busy) or self._needs_pass(cached)
 
     def _needs_pass(self, cached: CacheState) -> bool:
-        """Whether a bench or a keep will end with no running process there to see to it."""
+        """Whether a bench, a keep or a warm slice needs a pass, and no process watches for that."""
         with suppress(StateError):
             watched = self._claims.holders([WATCH]) and not self._claims.stopped_holders([WATCH])
-            return bool(following.next_pass_due(cached)) and not watched
+            return bool(following.next_pass_due(cached, self._settings().config)) and not watched
         return False

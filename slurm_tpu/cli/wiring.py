@@ -21,6 +21,7 @@ from slurm_tpu.slurm.controller.client import SlurmClient
 from slurm_tpu.state.cache import Cache
 from slurm_tpu.state.claims import Claims
 from slurm_tpu.state.ledger import Ledger
+from slurm_tpu.state.pauses import Pauses
 
 # Seconds after which a lasting process asks slurmctld again, which may have been restarted.
 _SITE_LIFE = 10
@@ -42,6 +43,7 @@ def real_ports(config: Config) -> Ports:
         claims=Claims(folder),
         ledger=Ledger(folder),
         runtime=RealRuntime(),
+        pauses=Pauses(folder),
     )
 
 

@@ -287,6 +287,10 @@ class Config(Value, frozen=True, kw_only=True):
         named = (self.project_id, *(nodeset.project_id for nodeset in self.nodesets))
         return tuple(dict.fromkeys(filter(None, named)))
 
+    def static_chips(self, pool: str) -> int:
+        """Those of the pool that static slices need, as they have no other rung."""
+        return sum(each.static_chips for each in self.nodesets if each.only_pool == pool)
+
     def projects_on(self, api: Api) -> tuple[str, ...]:
         """The projects that use that API. One that has no nodeset counts for the TPU API."""
         users = {each.project_id for each in self.nodesets if api in each.apis}

@@ -1,6 +1,6 @@
 """Which slices some process should follow, and how often. This goes by the cache alone."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 from slurm_tpu.config.model import Config, Timeouts
 from slurm_tpu.core.values.cache_state import CacheState, Phase, Program, Request, SliceRecord
@@ -13,6 +13,7 @@ EAGER, STEADY, SLOW = 0.5, 1.0, 3.0
 _EAGER_FOR = 60  # a refusal usually comes within this time
 # How long past Slurm's timeout a slice is still followed: a delete outlasts a short one.
 _OVERTIME = 300
+_PRECEDENCE_EVERY = 15
 
 
 def in_progress(record: SliceRecord) -> bool:
@@ -39,8 +40,11 @@ def slices_to_follow(cached: CacheState, config: Config, now: float) -> frozense
         if in_progress(record)
         if now < _last_change(record) + time_allowed(name, _is_waking(record), config)
     )
+    warm = (name for name, due in _warm_slices(cached, config) if due <= now < due + _OVERTIME)
     requests = open_requests(cached, config, now)
-    return frozenset(moving).union(n for n, r in requests.items() if now >= r.at + FIRST_CALLS)
+    return frozenset(moving).union(
+        warm, (n for n, r in requests.items() if now >= r.at + FIRST_CALLS)
+    )
 
 
 def open_requests(cached: CacheState, config: Config, now: float) -> dict[str, Request]:
@@ -65,11 +69,20 @@ def pause(names: Iterable[str], cached: CacheState, now: float) -> float:
     return SLOW if waits == {WaitingOn.CAPACITY} else STEADY
 
 
-def next_pass_due(cached: CacheState) -> float:
-    """When a benched nodeset or a kept slice needs a pass, or 0. Slurm calls nothing for them."""
+def next_pass_due(cached: CacheState, config: Config) -> float:
+    """When a closed nodeset, or a kept or warm slice, needs a pass, or 0. Slurm calls nothing."""
     times = [cooldown.until for cooldown in cached.cooldowns.values()] if cached.benches else []
     times += (record.kept_until for record in cached.records.values() if record.kept_until)
+    times += (first.seen_at + _PRECEDENCE_EVERY for first in cached.precedence.values())
+    times += (due for _, due in _warm_slices(cached, config))
     return min(times, default=0)
+
+
+def _warm_slices(cached: CacheState, config: Config) -> Iterator[tuple[str, float]]:
+    """Each one that is up, with when its idle timer is due."""
+    for name, record in cached.records.items():
+        if record.warm and record.phase is Phase.RUNNING:
+            yield name, record.warm_due(_timeouts(name, config).suspend_time)
 
 
 def _is_waking(record: SliceRecord) -> bool:

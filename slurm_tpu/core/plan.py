@@ -36,7 +36,7 @@ class Plan(Struct, frozen=True):
         return {
             name
             for name, step in self.steps.items()
-            if step.actions or step.record.waiting_on is WaitingOn.PLACEMENT
+            if (step.actions and not step.routine) or step.record.waiting_on is WaitingOn.PLACEMENT
         }
 
 

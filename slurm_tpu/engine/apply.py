@@ -44,7 +44,8 @@ def apply(
     def tell_slurm() -> None:
         refusals.extend(ports.slurm.apply(changes))
         for name, step in steps.items():
-            _log(name, step.why, [a for a in step.actions if not isinstance(a, CallCloud)])
+            if not step.routine:
+                _log(name, step.why, [a for a in step.actions if not isinstance(a, CallCloud)])
 
     if any(call.verb is Verb.CREATE for call in calls):
         startup_script()  # or every thread would build its own before the first is cached

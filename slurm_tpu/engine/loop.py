@@ -115,11 +115,16 @@ class Engine:
         return snapshot, plan(snapshot)
 
     def _limited(self, policy: Policy) -> Policy:
-        """The policy, less what the config, the cache and the claims forbid just now."""
+        """The policy, less what the config, a pause, the cache and the claims forbid just now."""
         trouble = self.session.trouble
+        try:
+            paused, unread = self.ports.pauses.read(self.config), ""
+        except StateError as error:
+            paused, unread = {}, str(error)
         return structs.replace(
             policy,
-            no_creating=self._settings.no_creating or self._unclaimed or trouble,
+            paused=paused,
+            no_creating=self._settings.no_creating or self._unclaimed or trouble or unread,
             unsaved=bool(trouble) and not self._settings.watching,
         )
 

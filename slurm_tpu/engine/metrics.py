@@ -18,7 +18,7 @@ from prometheus_client.core import (
 from slurm_tpu.core.values.cloud import FaultKind
 from slurm_tpu.core.values.events import EventKind
 from slurm_tpu.core.values.states import Failure, SliceState
-from slurm_tpu.reports import status
+from slurm_tpu.reports import pools, status
 from slurm_tpu.reports.counters import READY_BOUNDS, Counters, ReadyHistogram
 from slurm_tpu.reports.partial_snapshot import PartialSnapshot
 from slurm_tpu.state import tail
@@ -93,6 +93,7 @@ class _Collector:
         yield self._gauge("heartbeat_timestamp_seconds", "When the last pass ended.", {(): now})
         yield self._gauge("reconcile_errors", "Errors in the last pass.", {(): self._errors})
         yield from self._slices()
+        yield from self._pools()
         yield from self._counters()
         yield self._time_to_ready()
 
@@ -108,13 +109,23 @@ class _Collector:
         breakers = {(n.name,): bool(fleet.breakers.cause(n)) for n in self._config.nodesets}
         stalled = {stall.nodeset for stall in self._observed.stalls}
         stalls = {(n.name,): n.name in stalled for n in self._config.nodesets}
+        notices = self._observed.snapshot.policy.paused
+        paused = {(n.name,): n.name in notices for n in self._config.nodesets}
         unmanaged = {(): len(self._observed.unmanaged)}
         yield self._gauge("slices", "Slices, by state.", states, "nodeset", "state")
         yield self._gauge("leaked_tpus", "Live TPUs that Slurm has no use for.", leaks, "nodeset")
         yield self._gauge("dollars_per_hour", "Known list price of READY TPUs.", costs, "nodeset")
         yield self._gauge("breaker_open", "1 after too many failed boots.", breakers, "nodeset")
         yield self._gauge("job_stalled", "1 while its first job in line is.", stalls, "nodeset")
+        yield self._gauge("paused", "1 while an admin has paused it.", paused, "nodeset")
         yield self._gauge("unmanaged_tpus", "Ours by label, and not by the config.", unmanaged)
+
+    def _pools(self) -> Iterator[Metric]:
+        rows = pools.rows(self._observed)
+        chips = {(r.pool, use): getattr(r, use) for r in rows for use in ("busy", "idle", "free")}
+        unused = {(r.pool,): max(0, 1 - r.busy / r.chips) for r in rows}
+        yield self._gauge("pool_chips", "A pool's chips, by use.", chips, "pool", "use")
+        yield self._gauge("pool_unused_ratio", "The share that no job has.", unused, "pool")
 
     def _counters(self) -> Iterator[Metric]:
         for kind, (name, meaning) in _COUNTERS.items():

@@ -19,7 +19,7 @@ from slurm_tpu.core.values.inventory import (
     units_in_scope,
 )
 from slurm_tpu.core.values.site import Site
-from slurm_tpu.core.values.slices import Slice, all_slices
+from slurm_tpu.core.values.slices import Slice, all_slices, pooled_nodesets
 from slurm_tpu.core.values.snapshot import (
     CloudSnapshot,
     Destroy,
@@ -50,6 +50,10 @@ class Observer:
         self._ports = ports
         self._session = session
         self.slices = all_slices(config)
+        pooled = {nodeset.name for nodeset in pooled_nodesets(config)}
+        self._pooled = frozenset(
+            n for n, each in self.slices.items() if each.nodeset.name in pooled
+        )
         self._listed_whole: set[Location] = set()  # projects whose every zone we have listed
         self._listed_for: tuple[float, dict[str, Request]] = (0, {})  # the cache, and requests
         self._seen_at: set[Location] = set()
@@ -138,7 +142,7 @@ class Observer:
     ) -> CloudSnapshot:
         """Lists every zone for a new request, as a TPU may be anywhere, and then those in play."""
         self._forget_listings_if_news(cache_state, scope)
-        nodesets = self._nodesets(scope)
+        nodesets = self._nodesets(self._with_pools(scope, cache_state))
         recorded = [record for record in records if record.ref]
         zones = {location for nodeset in nodesets for location in locations.on_ladder(nodeset)}
         zones |= {record.ref.location for record in recorded if record.ref}
@@ -171,12 +175,23 @@ class Observer:
     def _nodesets(self, scope: frozenset[str] | None) -> list[Nodeset]:
         if scope is None:
             return list(self._config.nodesets)
-        found = (self.slices[name].nodeset for name in scope if name in self.slices)
+        found = [self.slices[name].nodeset for name in scope if name in self.slices]
         return list({nodeset.name: nodeset for nodeset in found}.values())
+
+    def _with_pools(
+        self, scope: frozenset[str] | None, cached: CacheState
+    ) -> frozenset[str] | None:
+        """The slices to read: also all that share pools, if one in scope may ask for chips."""
+        mine = (cached.records.get(name, SliceRecord()) for name in self._pooled & (scope or set()))
+        settled = (
+            r.phase is Phase.RUNNING or (r.ready_at and r.phase is Phase.WAKING) for r in mine
+        )
+        return scope if scope is None or all(settled) else scope | self._pooled
 
     def _hosts_in_scope(
         self, inventory: Inventory, scope: frozenset[str] | None, cache_state: CacheState
     ) -> list[str] | None:
+        scope = self._with_pools(scope, cache_state)
         if scope is None:
             return None
         units = units_in_scope(self.slices, find_unconfigured(inventory, self.slices), scope)
@@ -304,6 +319,10 @@ class ReadOnlyObserver:
         """A snapshot. What the cache or caller expects, and a listing lacks, is read by name."""
         runtime = self.ports.runtime
         cache_state, no_cache = self._read_cache()
+        try:
+            paused = self.ports.pauses.read(self.config)
+        except StateError as error:
+            paused, no_cache = {}, no_cache or str(error)
         recorded = {record.ref for record in cache_state.records.values() if record.ref}
         cloud, no_cloud = self._read_cloud(cache_state, recorded.union(expected))
         slurm, no_slurm = self._read_slurm()
@@ -316,6 +335,7 @@ class ReadOnlyObserver:
             slurm=slurm,
             cloud=cloud,
             cache_state=cache_state,
+            policy=Policy(paused=paused),
         )
         causes = {SLURM: no_slurm, CACHE: no_cache, CLOUD: no_cloud}
         return PartialSnapshot(snapshot, {source: why for source, why in causes.items() if why})

@@ -11,6 +11,7 @@ from slurm_tpu.slurm.controller.client import Slurm
 from slurm_tpu.state.cache import Cache
 from slurm_tpu.state.claims import Claims
 from slurm_tpu.state.ledger import Ledger
+from slurm_tpu.state.pauses import Pauses
 
 T = TypeVar("T")
 
@@ -54,3 +55,4 @@ class Ports:
     claims: Claims
     ledger: Ledger
     runtime: Runtime
+    pauses: Pauses

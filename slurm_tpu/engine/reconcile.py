@@ -143,7 +143,7 @@ def stand_in(engine: Engine, waiter: ProgramWaiter, heartbeat: Heartbeat) -> Non
     while True:
         pause, now = waiter.tick(), runtime.now()
         owed = pause is not None or (owed and not waiter.relieved)
-        due = following.next_pass_due(engine.session.read())
+        due = following.next_pass_due(engine.session.read(), engine.config)
         watching = bool(engine.hold([WATCH] if due else ()))
         overdue = watching and due <= now and abs(now - passed_at) >= _LOOK_EVERY
         if overdue or (owed and (pause is None or abs(now - passed_at) >= _PASS_EVERY)):

@@ -1,7 +1,8 @@
 """What happens next to a slice, if nobody steps in."""
 
-from slurm_tpu.core.values.states import SliceState
+from slurm_tpu.core.values.states import SliceState, WaitingOn
 from slurm_tpu.core.values.view import SliceView
+from slurm_tpu.reports import pools
 from slurm_tpu.reports.partial_snapshot import SLURM, PartialSnapshot
 from slurm_tpu.reports.status import StatusRow
 from slurm_tpu.reports.words import duration
@@ -10,6 +11,7 @@ _PLAIN = {
     SliceState.ASLEEP: "the next job that needs it creates a TPU",
     SliceState.STOPPED: "the next job that needs it starts its stopped TPU",
     SliceState.RUNNING: "it stays up until its job ends",
+    SliceState.WARM: "keep_warm holds it awake, until a job takes it or needs its chips",
     SliceState.KEPT: "it stays up, and billed, until that time or `slurm-tpu keep --release`",
     SliceState.REPAIRING: "it returns by itself, or is replaced once repair_limit has passed",
     SliceState.LOST: "reconcile takes its nodes down, and a batch job runs again",
@@ -17,6 +19,7 @@ _PLAIN = {
     SliceState.UNCONFIGURED: "reconcile releases its TPU once no job is on it",
     SliceState.UNKNOWN: "too little is known to tell",
 }
+_READY_FOR_JOBS = (SliceState.ASLEEP, SliceState.IDLE, SliceState.WARM, SliceState.BENCHED)
 
 
 def outlook(view: SliceView, row: StatusRow, observed: PartialSnapshot) -> str:
@@ -45,9 +48,16 @@ def _planned(view: SliceView, row: StatusRow, observed: PartialSnapshot) -> str:
 
 def _expected(view: SliceView, row: StatusRow, observed: PartialSnapshot) -> str:
     state, timeouts = row.state, view.timeouts
+    if row.waiting_on is WaitingOn.POOL:
+        held = (pools.who_holds(pools.row(pool, observed)) for pool in _pools(view))
+        return f"it gets a TPU once the chips are free: {'; '.join(held)}"
+    if state is SliceState.PAUSED or row.waiting_on is WaitingOn.PAUSE:
+        return f"it takes jobs again after `slurm-tpu unpause {row.nodeset}`"
     if state in (SliceState.QUEUED, SliceState.BOOTING):
         left = timeouts.resume_timeout - (view.now - (view.record.asked_at or view.now))
         return f"jobs start once every host has registered; Slurm gives up in {duration(left)}"
+    if state in _READY_FOR_JOBS and (short := _lacking_chips(view, observed)):
+        return short
     if state is SliceState.IDLE and view.slice and view.slice.static:
         return "it is static, so it stays up"
     if state is SliceState.IDLE:
@@ -60,6 +70,24 @@ def _expected(view: SliceView, row: StatusRow, observed: PartialSnapshot) -> str
     if state in (SliceState.ASLEEP, SliceState.STOPPED, SliceState.BENCHED):
         return _obstacle(view, observed) or _PLAIN.get(state, "reconcile returns it to service")
     return _PLAIN[state]
+
+
+def _pools(view: SliceView) -> list[str]:
+    return [pool for pool in view.nodeset.pool_order if pool]
+
+
+def _lacking_chips(view: SliceView, observed: PartialSnapshot) -> str:
+    """Who holds the chips of its only pool, if jobs wait for them or a job here would."""
+    if not (name := view.nodeset.only_pool):
+        return ""
+    pool = pools.row(name, observed)
+    ahead = next(
+        (line.jobs[0] for line in observed.license_lines if line.license.pool == name), None
+    )
+    if ahead is None and pool.chips - pool.busy >= view.nodeset.accelerator.chips:
+        return ""
+    first = f"; job {ahead.name or ahead.id} is first in line" if ahead else ""
+    return f"a job here waits for chips: {pools.who_holds(pool)}{first}"
 
 
 def _obstacle(view: SliceView, observed: PartialSnapshot) -> str:

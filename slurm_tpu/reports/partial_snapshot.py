@@ -5,6 +5,7 @@ from functools import cached_property
 from msgspec import Struct, structs
 
 from slurm_tpu.core.fleet.fleet import Fleet
+from slurm_tpu.core.fleet.license_lines import LicenseLine, license_lines
 from slurm_tpu.core.fleet.rollouts import take_turns
 from slurm_tpu.core.fleet.stalls import Stall, review_queue
 from slurm_tpu.core.plan import Plan, plan
@@ -38,6 +39,10 @@ class PartialSnapshot(Struct, frozen=True, dict=True):
     @cached_property
     def stalls(self) -> tuple[Stall, ...]:
         return review_queue(self.snapshot, self.views).stalls
+
+    @cached_property
+    def license_lines(self) -> list[LicenseLine]:
+        return license_lines(self.snapshot, self.views)
 
     @cached_property
     def fleet(self) -> Fleet:

@@ -36,7 +36,8 @@ class PassReport(Struct, frozen=True):
 
 
 def action_rows(steps: Iterable[tuple[str, Step]]) -> list[ActionRow]:
-    return [ActionRow(name, *describe(a), step.why) for name, step in steps for a in step.actions]
+    told = ((name, step) for name, step in steps if not step.routine)
+    return [ActionRow(name, *describe(a), step.why) for name, step in told for a in step.actions]
 
 
 def unused_rows(resources: Iterable[UnusedResource]) -> list[ActionRow]:

@@ -130,7 +130,9 @@ def _job(view: SliceView, observed: PartialSnapshot) -> tuple[int | None, str]:
 def _detail(view: SliceView) -> str:
     if view.kept:
         return f"{_reason(view)}; kept for {words.duration(view.kept_until - view.now)} more"
-    return view.record.stage or _reason(view)
+    paused = view.slice and view.nodeset.name in view.snapshot.policy.paused
+    told_once = paused and all(host.marked_by_us for host in view.hosts)
+    return view.record.stage or ("" if told_once else _reason(view))
 
 
 def _reason(view: SliceView) -> str:

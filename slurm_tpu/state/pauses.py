@@ -1,8 +1,8 @@
 """Which nodesets an admin has paused: a file each, so that a pause outlasts the cache."""
 
-from collections.abc import Iterable
 from dataclasses import dataclass
 
+from slurm_tpu.config.model import Config
 from slurm_tpu.state.folder import Folder, StateError
 
 # The nodeset's name follows. The file is one line, for the jobs' owners; the submit guard reads it.
@@ -13,10 +13,10 @@ PREFIX = "paused."
 class Pauses:
     folder: Folder
 
-    def read(self, nodesets: Iterable[str]) -> dict[str, str]:
+    def read(self, config: Config) -> dict[str, str]:
         """Each paused nodeset's notice. Raises StateError."""
         notices = {}
-        for name in nodesets:
+        for name in (nodeset.name for nodeset in config.nodesets):
             path = self.folder.path / f"{PREFIX}{name}"
             try:
                 notices[name] = path.read_text("utf-8", "replace").strip()

@@ -18,7 +18,7 @@ from slurm_tpu.errors import Error
 from slurm_tpu.sandbox.emulator.status import ApiError
 from slurm_tpu.slurm.controller.answers import SlurmError
 from slurm_tpu.state.cache import Cache
-from tests.simulation import rules
+from tests.simulation import pool_rules, rules
 from tests.simulation.watched import Killed, watched_ports
 from tests.support.direct_compute import ON_COMPUTE
 from tests.support.world import (
@@ -30,6 +30,7 @@ from tests.support.world import (
     World,
     make_config,
     nodeset,
+    partitions_of,
 )
 
 RESERVED = {"kind": "reservation", "reservation": "projects/owner-project/reservations/big"}
@@ -41,25 +42,33 @@ POD = nodeset("pod", "v5p-16", 4, capacity=[SPOT, RESERVED | {"max_slices": 1}, 
 COMPUTE = {"api": "compute"}
 
 
-def _configs(one, pod, spot):
+def _configs(one, pod, spot, **top):
     """What an admin may edit the usual config into."""
-    image = {"docker_image": "registry.example/w:2"}
-    return {
-        "usual": make_config(one, pod),
-        "new image": make_config(one | image, pod | image),
-        "broken image": make_config(one, pod | {"docker_image": BROKEN_IMAGE}),
-        "broken and kept": make_config(
-            one, pod | {"docker_image": BROKEN_IMAGE, "keep_failed": 300}
-        ),
-        "other zone": make_config(one | {"zone": OTHER_ZONE}, pod),
-        "spot only": make_config(one, pod | {"capacity": [spot | {"max_slices": 2}]}),
-        "queued": make_config(one, pod | {"capacity": [spot | {"queued": True}, ON_DEMAND]}),
-        "bigger slices": make_config(one, pod | {"node_type": "v5p-32"}),
-        "no pods": make_config(one),
-        "switched off": make_config(one, pod, tpu=False),
+    image, broken = {"docker_image": "registry.example/w:2"}, {"docker_image": BROKEN_IMAGE}
+    edits = {
+        "usual": (one, pod),
+        "new image": (one | image, pod | image),
+        "broken image": (one, pod | broken),
+        "broken and kept": (one, pod | broken | {"keep_failed": 300}),
+        "other zone": (one | {"zone": OTHER_ZONE}, pod),
+        "spot only": (one, pod | {"capacity": [spot | {"max_slices": 2}]}),
+        "queued": (one, pod | {"capacity": [spot | {"queued": True}, ON_DEMAND]}),
+        "bigger slices": (one, pod | {"node_type": "v5p-32"}),
+        "no pods": (one,),
+        "warm": (one | {"keep_warm": 1}, pod | {"keep_warm": 1}),
     }
+    configs = {name: make_config(*nodesets, **top) for name, nodesets in edits.items()}
+    return configs | {"switched off": make_config(one, pod, tpu=False, **top)}
 
 
+def _pooled(rung, *others):
+    """Slices of 4 and 8 chips, 32 in all, share 20. With the static one, both pods just fit."""
+    one = ONE | {"node_type": "v6e-4", "node_count_dynamic_max": 3, "capacity": [rung]}
+    pod = POD | {"capacity": [rung, *others]}
+    return _configs(one, pod, SPOT, pools={"big": POOL_CHIPS})
+
+
+POOL_CHIPS = 20
 _MIXED = [SPOT | COMPUTE, SPOT | {"zones": [ZONE]}, RESERVED | COMPUTE | {"max_slices": 1}]
 CONFIGS = {
     "tpu": _configs(ONE, POD, SPOT),
@@ -67,8 +76,11 @@ CONFIGS = {
     "mixed": _configs(
         ONE | {"capacity": [ON_DEMAND | COMPUTE, "on_demand"]}, POD | {"capacity": _MIXED}, SPOT
     ),
+    "one pool": _pooled({"kind": "on_demand", "pool": "big"}),
+    "pool first": _pooled(RESERVED | {"pool": "big"}, SPOT),
 }
 FIRST_CONFIGS = ("usual", "usual", "spot only", "queued")
+POOLED_FIRST = {"spot only": "warm", "queued": "warm"}  # those two would take the pods out
 SLICES = ("lab-one-0", "lab-one-1", "lab-pod-0", "lab-pod-2")
 HOSTS = ("lab-one-0", "lab-one-1", "lab-pod-0", "lab-pod-1", "lab-pod-3")
 API_FAULTS = (
@@ -101,11 +113,13 @@ def move(weight, **choices):
 
 
 class History(World):
-    def __init__(self, state_dir, keeps_reasons, config, early_hosts, apis="tpu"):
-        self.configs, self.uses_compute = CONFIGS[apis], apis != "tpu"
+    def __init__(self, state_dir, keeps_reasons, config, early_hosts, family="tpu"):
+        self.configs, self.uses_compute = CONFIGS[family], family in ("compute", "mixed")
+        config = POOLED_FIRST.get(config, config) if self.configs[config].pools else config
         super().__init__(state_dir, self.configs[config], keeps_reasons)
         self.control.set_latency(power_on=2 if early_hosts else 10)
-        self.control.add_reservation("owner-project", ZONE, "big", 8, [PROJECT])
+        chips = POOL_CHIPS if self.config.pools else 8
+        self.control.add_reservation("owner-project", ZONE, "big", chips, [PROJECT])
         self.watch = rules.Watch(self)
         self.armed = None  # [side effects to go, what then happens]
         self.slurm_faults = []
@@ -189,12 +203,14 @@ class History(World):
             self.inside.remove(process)
 
     def _pass(self):
-        engine = self.engine()
+        engine, races = self.engine(), self.watch.races
         try:
             result = run_exclusive_pass(engine)
         finally:
             engine.ports.claims.close()
         rules.nothing_is_unplannable(result)
+        if result and not result.errors and races == self.watch.races and not self.inside:
+            pool_rules.no_job_waits_for_idle_chips(self)
         return result
 
     def _watchers_pass(self):
@@ -237,6 +253,22 @@ class History(World):
         self.step(1)
         if wait:
             self._boot()
+
+    @move(1, then=(1, 2))
+    def crowd_the_pool(self, then):
+        """Short jobs leave small slices idle, and pods are then asked for."""
+        if self.config.pools:
+            for _ in range(3):
+                self.slurm.submit("one", 1)
+            self.step(1)
+            self._boot()
+            self.step(2)
+            self.slurm.submit("pod", 30, components=then)
+            self.step(1)
+
+    @move(1, nodeset=("one", "pod"), paused=(True, True, False))
+    def pause_nodeset(self, nodeset, paused):
+        self.pause(nodeset) if paused else self.unpause(nodeset)
 
     def _boot(self):
         self.clock.advance(11)
@@ -470,8 +502,10 @@ class History(World):
         self.watch.foreign.clear()
         self.drained.clear()
         self.press_ctrl_z(stopped=False)
-        self.edit(self.configs["usual"])
-        if self.site.slice_size("pod") != 2:
+        self.unpause("one")
+        self.unpause("pod")
+        self.edit(self.configs["warm" if self.config.nodesets[0].keep_warm.slices else "usual"])
+        if self.site.slice_size("pod") != 2 or self.slurm.partitions != partitions_of(self.config):
             self.render()
         Cache(self.folder).update(self.clock(), lambda m: reset_nodesets(m, self.config.nodesets))
 
@@ -514,6 +548,8 @@ class History(World):
             self._run_jobs_to_their_end()
         for number in self.slurm.all_jobs:
             self.slurm.cancel(number)
+        if self.config.nodesets[0].keep_warm.slices:
+            self.edit(self.configs["usual"])
         for _ in range(rules.PASSES_TO_REST):
             result = self._let_time_pass()
             if not rules.unrest(self, result):

@@ -7,8 +7,9 @@ from msgspec import structs
 
 from slurm_tpu.cloud.tpu.backend import TpuBackend
 from slurm_tpu.config.model import Rung, Tier
-from slurm_tpu.core.fleet import places, stalls
+from slurm_tpu.core.fleet import places, pool_holders, pool_line, stalls
 from slurm_tpu.core.fleet.limits import Limits
+from slurm_tpu.core.fleet.pool_counts import PoolCounts
 from slurm_tpu.core.slice import ladder, reboots, whole_job
 from slurm_tpu.core.slice.phases import releasing
 from slurm_tpu.core.values import calls, clock, hosts, labels, view
@@ -125,6 +126,26 @@ def _unused_resources_are_left():
     return [patch.object(unused, "remove", lambda *_: unused.Cleanup())]
 
 
+def _pools_never_fill():
+    return [patch.object(PoolCounts, "free", lambda *_: 1000)]
+
+
+def _every_slice_is_idle():
+    return [patch.object(pool_holders, "_use_of", lambda _: pool_holders.Use.IDLE)]
+
+
+def _idle_slices_stay():
+    return [patch.object(pool_line, "fewest_for", lambda *_: [])]
+
+
+def _pauses_are_not_read():
+    return [patch.object(loop.Engine, "_limited", _without_pauses(loop.Engine._limited))]
+
+
+def _without_pauses(limited):
+    return lambda engine, policy: structs.replace(limited(engine, policy), paused={})
+
+
 MUTATIONS = {
     "touch only what has our owner label": _any_name_is_ours,
     "never release under a job": _jobs_do_not_matter,
@@ -144,6 +165,10 @@ MUTATIONS = {
     "release for a stopped process": _a_stopped_process_keeps_its_slice,
     "end a reboot that timed out": _reboots_are_left_to_slurm,
     "delete unused templates and policies": _unused_resources_are_left,
+    "hold to a pool's chips": _pools_never_fill,
+    "only idle slices make way": _every_slice_is_idle,
+    "idle slices make way": _idle_slices_stay,
+    "create nothing in a pause": _pauses_are_not_read,
 }
 
 

@@ -88,6 +88,7 @@ class Watch:
             require(alone or world.shares_claims, "one process drives a slice")
         if verb == "create":
             self._only_what_is_listed(subject, world.config)
+            require(subject.nodeset.name not in world.paused(), "nothing is created in a pause")
             return
         named = [each for each in all_nodes(world.cloud.api) if each.key.name == ref.name]
         node = next((each for each in named if _place(each) == (ref.zone, ref.api)), None)
@@ -122,7 +123,7 @@ class Watch:
             zone
             for zone, each in holdings[ref.name].items()
             if (zone in zones or not unknowable)
-            and _labels(each)["slurm_tpu_owner"] == self._world.site.owner
+            and labels_of(each)["slurm_tpu_owner"] == self._world.site.owner
         ]
         require(len(counted) <= 1, "a slice has at most one TPU")
         if verb == "create" and (ref.zone, ref.api) in holdings[ref.name]:
@@ -168,8 +169,8 @@ class Watch:
             for name, zones in holdings.items()
             for each in zones.values()
             if name.startswith(f"lab-{order.nodeset.name}-")
-            and _labels(each)["slurm_tpu_rung"] == order.labels["slurm_tpu_rung"]
-            and _labels(each)["slurm_tpu_owner"] == order.labels["slurm_tpu_owner"]
+            and labels_of(each)["slurm_tpu_rung"] == order.labels["slurm_tpu_rung"]
+            and labels_of(each)["slurm_tpu_owner"] == order.labels["slurm_tpu_owner"]
             and each.state != "STOPPED"
         ]
         require(len(using) <= order.rung.max_slices, "max_slices is never exceeded")
@@ -183,10 +184,14 @@ def _place(each):
     return each.key.zone, Api.COMPUTE if isinstance(each, ComputeSlice) else Api.TPU
 
 
-def _labels(each):
+def labels_of(each):
     if getattr(each, "instances", None):
         return min(each.instances, key=lambda vm: vm.name).labels
-    return each.spec.labels if hasattr(each, "vms") else each.spec.tpu.node_spec[0].node.labels
+    return spec_of(each).labels
+
+
+def spec_of(each):
+    return each.spec if hasattr(each, "vms") else each.spec.tpu.node_spec[0].node
 
 
 def nothing_is_unplannable(result):
@@ -225,6 +230,8 @@ def _hosts_unrest(world, slice_, holdings):
     hosts = world.slurm.hosts(slice_.hosts).values()
     if world.drained.intersection(slice_.hosts):
         return ""
+    if slice_.nodeset.name in world.paused():
+        return "" if all(host.drained for host in hosts) else "a paused slice is closed to jobs"
     if any("boots failed in a row" in host.reason for host in hosts):
         return ""  # it waits for the admin
     if slice_.name in world.watch.foreign and all(host.asleep for host in hosts):
@@ -256,6 +263,8 @@ def destroy_tells_the_truth(world, nodeset, outcome):
     if not outcome.proven or world.watch.listing_lied:
         return
     for name, zones in world.watch.holdings().items():
-        ours = any(_labels(each)["slurm_tpu_owner"] == world.site.owner for each in zones.values())
+        ours = any(
+            labels_of(each)["slurm_tpu_owner"] == world.site.owner for each in zones.values()
+        )
         covered = nodeset is None or name.startswith(f"lab-{nodeset}-")
         require(not (ours and covered), f"destroy leaves nothing when it says so: {name}")

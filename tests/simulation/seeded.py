@@ -6,22 +6,22 @@ import tempfile
 from contextlib import contextmanager
 from pathlib import Path
 
-from tests.simulation.history import FIRST_CONFIGS, MOVES, History
+from tests.simulation.history import CONFIGS, FIRST_CONFIGS, MOVES, History
 from tests.simulation.rules import Broken
 
 LENGTH = 20
-APIS = ("tpu", "compute", "mixed")
-# Two histories in so many use Compute Engine, as those take twice as long.
+FAMILIES = tuple(CONFIGS)
+# Each family but the first has one history in so many, as those take twice as long.
 CYCLE = 17
 _NAMES = list(MOVES)
 _WEIGHTS = [weight for weight, _ in MOVES.values()]
 
 
 @contextmanager
-def new_history(keeps_reasons, config, early_hosts, apis):
+def new_history(keeps_reasons, config, early_hosts, family):
     """In memory, as a history writes the cache some hundred times."""
     with tempfile.TemporaryDirectory(dir="/dev/shm", prefix="slurm-tpu-") as folder:
-        history = History(Path(folder), keeps_reasons, config, early_hosts, apis)
+        history = History(Path(folder), keeps_reasons, config, early_hosts, family)
         logging.disable()
         try:
             yield history
@@ -30,13 +30,14 @@ def new_history(keeps_reasons, config, early_hosts, apis):
             history.close()
 
 
-def moves(seed):
+def moves(seed, pooled):
     """Each history leaves out some kinds of move, so that the others meet more often.
 
     All begin with a job.
     """
     draw = random.Random(seed)
     weights = [w if w > 2 or draw.random() < 0.6 else 0 for w in _WEIGHTS]
+    weights[_NAMES.index("crowd_the_pool")] = 4 * pooled
     first = draw.choice(("submit", "submit", "submit_multislice"))
     for name in (first, *draw.choices(_NAMES, weights, k=LENGTH)):
         yield name, {key: draw.choice(values) for key, values in MOVES[name][1].items()}
@@ -44,10 +45,10 @@ def moves(seed):
 
 def play(seed, narrate=None):
     config = FIRST_CONFIGS[seed // 2 % len(FIRST_CONFIGS)]
-    apis = APIS[seed % CYCLE] if seed % CYCLE < len(APIS) else "tpu"
-    with new_history(seed % 2 == 1, config, seed % 5 > 1, apis) as history:
+    family = FAMILIES[seed % CYCLE] if seed % CYCLE < len(FAMILIES) else "tpu"
+    with new_history(seed % 2 == 1, config, seed % 5 > 1, family) as history:
         try:
-            for name, arguments in moves(seed):
+            for name, arguments in moves(seed, bool(history.config.pools)):
                 if narrate:
                     narrate(f"{history.clock() % 10_000:7.0f} {name} {arguments}")
                 getattr(history, name)(**arguments)

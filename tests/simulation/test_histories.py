@@ -21,7 +21,7 @@ class Cluster(RuleBasedStateMachine):
         keeps_reasons=st.booleans(),
         config=st.sampled_from(FIRST_CONFIGS),
         early_hosts=st.booleans(),
-        apis=st.sampled_from(seeded.APIS),
+        family=st.sampled_from(seeded.FAMILIES),
         users_stay=st.booleans(),
     )
     def begin(self, users_stay, **choices):
@@ -66,8 +66,8 @@ def test_the_first_seeded_histories_keep_every_rule():
     assert seeded.failures(range(300)) == {}
 
 
-def test_further_histories_on_compute_engine_keep_every_rule():
-    seeds = (seed for seed in range(300, 1000) if seed % seeded.CYCLE in (1, 2))
+def test_further_histories_on_compute_engine_and_in_pools_keep_every_rule():
+    seeds = (seed for seed in range(300, 800) if 0 < seed % seeded.CYCLE < 5)
     assert seeded.failures(seeds) == {}
 
 

@@ -21,6 +21,8 @@ from slurm_tpu.slurm.controller.client import batches
 from slurm_tpu.state.cache import Cache
 from slurm_tpu.state.folder import Folder
 from slurm_tpu.state.ledger import Ledger
+from slurm_tpu.state.pauses import Pauses
+from tests.simulation import pool_rules
 from tests.simulation.rules import Actor
 from tests.support.direct_compute import DirectTransport
 from tests.support.world import FakeRuntime, WorldClaims
@@ -44,6 +46,7 @@ def watched_ports(history):
         WorldClaims(history),
         Ledger(folder),
         FakeRuntime(history),
+        Pauses(folder),
     )
 
 
@@ -111,6 +114,8 @@ class WatchedCloud:
             return method(*args)
         finally:
             history.watch.after_change(name, args[0])
+            if name == "create":
+                pool_rules.is_not_exceeded(history, args[0])
             history.side_effect()
 
     def _time_out(self, create, order):
@@ -182,6 +187,7 @@ class WatchedSlurm:
             try:
                 self._reach("write")
                 self._history.watch.before_slurm_change(action, self._actor)
+                pool_rules.only_idle_slices_make_way(self._history, action, self._actor)
                 self._history.slurm.do(action)
             except SlurmError as error:
                 refusals.append(str(error))

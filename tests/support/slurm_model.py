@@ -26,6 +26,7 @@ class Partition:
     suspend_time: float = 300
     resume_timeout: float = 1200
     suspend_timeout: float = 300
+    licenses: dict = field(default_factory=dict)  # that the guard gives each job
 
 
 @dataclass
@@ -84,6 +85,7 @@ class SlurmModel:
         self.nodes = {}
         self.configure(partitions)
         self.all_jobs = {}
+        self.licenses = {}
         self.schedules = True
         self._changed = False  # since backfill last ran
 
@@ -313,6 +315,8 @@ class SlurmModel:
         node.down = node.down and change is NodeChange.UNDRAIN
         node.passed_over = node.was_down = False
         node.flags.discard("drain")
+        if change is NodeChange.IDLE and node.flags.isdisjoint(("powering_up", "powering_down")):
+            node.changed_at = self.clock()
         off = not node.flags.isdisjoint(("powered_down", "powering_down"))
         if off and was_out and change is not NodeChange.IDLE:
             node.flags.add("not_responding")
@@ -394,6 +398,8 @@ class SlurmModel:
                 continue
             if job.het and (not backfill or self.lacks_a_component(job)):
                 continue
+            if self._lacks_licenses(self._components(job)[0]):
+                continue  # with no time limits, backfill lets later jobs overtake it
             parts = [part for part in self._components(job) if part.state == "PENDING"]
             chosen = []
             for part in parts:
@@ -402,6 +408,21 @@ class SlurmModel:
                 part.state, part.hosts, part.started_at = "CONFIGURING", hosts, self.clock()
                 for host in hosts:
                     self.nodes[host].job = part
+
+    def _licenses_of(self, job):
+        """As from 24.11, where only the leader of a heterogeneous job may have any."""
+        leads = job.id == self._components(job)[0].id
+        return self.partitions[job.partition].licenses if leads else {}
+
+    def _lacks_licenses(self, job):
+        return any(
+            count + self._in_use(name) > self.licenses[name]
+            for name, count in self._licenses_of(job).items()
+        )
+
+    def _in_use(self, name):
+        active = (job for job in self.all_jobs.values() if job.state in ACTIVE)
+        return sum(self._licenses_of(job).get(name, 0) for job in active)
 
     def _slices_for(self, job, taken):
         """Those that are up come first."""
@@ -460,17 +481,20 @@ class SlurmModel:
 
     def _pending(self, job):
         later = job.eligible_at > self.clock()
+        short_of = "Licenses" if self._lacks_licenses(job) else "Resources"
         return PendingJob(
             id=job.id,
             partitions=(job.partition,),
             priority=0 if job.held else 1_000_000 - job.id,
             eligible_at=job.eligible_at,
-            reason="JobHeldAdmin" if job.held else "BeginTime" if later else "Resources",
+            reason="JobHeldAdmin" if job.held else "BeginTime" if later else short_of,
             name=job.name,
             completing=job.state == "COMPLETING",
             het_leader=job.het[0] if job.het else 0,
             requeueable=job.batch,
             required=job.required,
+            licenses=tuple(self._licenses_of(job).items()),
+            comment=job.comment,
         )
 
     def _components(self, job):

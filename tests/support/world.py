@@ -15,6 +15,7 @@ from slurm_tpu.config.model import Api
 from slurm_tpu.core import following
 from slurm_tpu.core.values.actions import ChangeNodes, NodeChange
 from slurm_tpu.core.values.cache_state import Request
+from slurm_tpu.core.values.licenses import licenses
 from slurm_tpu.core.values.site import Site
 from slurm_tpu.core.values.slices import all_slices, host_run, nodeset_slices
 from slurm_tpu.engine.cache_session import CacheSession
@@ -27,6 +28,7 @@ from slurm_tpu.state.cache import Cache
 from slurm_tpu.state.claims import Claims
 from slurm_tpu.state.folder import Folder
 from slurm_tpu.state.ledger import Ledger
+from slurm_tpu.state.pauses import Pauses
 from tests.support.direct_backend import DirectBackend, FakeClock
 from tests.support.direct_compute import DirectTransport, direct_compute
 from tests.support.slurm_model import Partition, SlurmModel
@@ -82,6 +84,7 @@ def partitions_of(config):
             each.timeouts.suspend_time,
             each.timeouts.resume_timeout,
             each.timeouts.suspend_timeout,
+            {one.name: each.accelerator.chips for one in licenses(config) if each in one.nodesets},
         )
         for each in config.nodesets
         for slices in [nodeset_slices(config.cluster_name, each)]
@@ -192,6 +195,7 @@ class World:
             claims,
             Ledger(folder),
             runtime,
+            Pauses(folder),
         )
 
     def settings(self):
@@ -297,6 +301,7 @@ class World:
         """And restart slurmctld."""
         partitions = partitions_of(self.config)
         self.slurm.configure(partitions)
+        self.slurm.licenses = {each.name: each.count for each in licenses(self.config)}
         self.slurm.restart()
         self.site = structs.replace(
             self.site,
@@ -306,6 +311,12 @@ class World:
 
     def scontrol(self, change, *hosts, reason=None):
         self.slurm.do(ChangeNodes(NodeChange(change), hosts, reason))
+
+    def pause(self, name="pod"):
+        Pauses(self.folder).begin(name, f"{name} is paused")
+
+    def unpause(self, name="pod"):
+        Pauses(self.folder).end(name)
 
     def lose_cache(self):
         (self.folder.path / "cache.json").unlink(missing_ok=True)
@@ -318,6 +329,9 @@ class World:
 
     def calls(self, method):
         return [call for call in self.control.calls() if call["method"] == method]
+
+    def paused(self):
+        return Pauses(self.folder).read(self.config)
 
     def host(self, name):
         return self.slurm.hosts([name])[name]

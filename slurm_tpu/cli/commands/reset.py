@@ -7,25 +7,21 @@ examples:
 
 import argparse
 
-from slurm_tpu.cli import output, wiring
+from slurm_tpu.cli import nodeset_choice, output, wiring
 from slurm_tpu.config.load import load_config
 from slurm_tpu.config.locate import find_config
 from slurm_tpu.core.fleet.fleet import reset_nodesets
 from slurm_tpu.engine.reconcile import run_pass
-from slurm_tpu.errors import UsageError
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("nodeset", nargs="?", metavar="NODESET", help="default: all")
+    nodeset_choice.add_argument(parser)
     output.add_json_option(parser)
 
 
 def run(args: argparse.Namespace) -> int:
     config = load_config(find_config(args.config))
-    chosen = [nodeset for nodeset in config.nodesets if args.nodeset in (None, nodeset.name)]
-    if not chosen:
-        known = ", ".join(nodeset.name for nodeset in config.nodesets)
-        raise UsageError(f"there is no nodeset {args.nodeset!r}; the config has: {known}")
+    chosen = nodeset_choice.chosen(config, args.nodeset)
     ports = wiring.real_ports(config)
     ports.cache.update(ports.runtime.now(), lambda cache_state: reset_nodesets(cache_state, chosen))
     names = [nodeset.name for nodeset in chosen]

@@ -28,8 +28,9 @@ from slurm_tpu.core.fleet.stalls import ADVICE, Stall
 from slurm_tpu.core.values.states import SliceState
 from slurm_tpu.core.values.text import printable
 from slurm_tpu.errors import UsageError
-from slurm_tpu.reports import status, words
+from slurm_tpu.reports import pools, status, words
 from slurm_tpu.reports.partial_snapshot import CLOUD, PartialSnapshot
+from slurm_tpu.reports.pools import PoolRow
 from slurm_tpu.reports.status import StatusRow
 
 HEADERS = ("SLICE", "STATE", "JOB", "USER", "ZONE", "TIER", "AGE", "COST/H")
@@ -41,6 +42,8 @@ _STYLES = {
     **dict.fromkeys(
         (
             SliceState.IDLE,
+            SliceState.WARM,
+            SliceState.PAUSED,
             SliceState.KEPT,
             SliceState.REPAIRING,
             SliceState.BENCHED,
@@ -60,6 +63,8 @@ class StatusReport(msgspec.Struct, frozen=True):
     missing: dict[str, str]
     slices: list[StatusRow]
     stalls: list[Stall] = []
+    pools: list[PoolRow] = []
+    paused: dict[str, str] = {}  # nodeset -> its notice
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -104,7 +109,17 @@ def _report(observed: PartialSnapshot, args: argparse.Namespace) -> StatusReport
     if args.active:
         rows = [row for row in rows if row.state is not SliceState.ASLEEP or row.disagreements]
     stalls = [stall for stall in observed.stalls if args.nodeset in (None, stall.nodeset)]
-    return StatusReport(observed.snapshot.now, observed.missing, rows, stalls)
+    snapshot = observed.snapshot
+    chosen = [each for each in snapshot.config.nodesets if args.nodeset in (None, each.name)]
+    drawn_on = {pool for each in chosen for pool in each.pool_order}
+    return StatusReport(
+        time=snapshot.now,
+        missing=observed.missing,
+        slices=rows,
+        stalls=stalls,
+        pools=[row for row in pools.rows(observed) if not args.nodeset or row.pool in drawn_on],
+        paused={n: text for n, text in snapshot.policy.paused.items() if args.nodeset in (None, n)},
+    )
 
 
 def _watch(reports: Iterator[StatusReport], args: argparse.Namespace) -> None:
@@ -131,6 +146,7 @@ def _screen(report: StatusReport, wide: bool) -> Group:
     return Group(
         Text(f"{output.local_time(report.time)}  {_summary(report.slices)}", "bold"),
         *(Text(complaint, "bold red") for complaint in output.missing_sources(report.missing)),
+        *_pools_and_pauses(report),
         *_stalls(report),
         output.table(*_table(rows, wide)),
         *_remarks(rows),
@@ -140,7 +156,7 @@ def _screen(report: StatusReport, wide: bool) -> Group:
 def _print(report: StatusReport, wide: bool) -> None:
     output.print_table(*_table(report.slices, wide))
     print(f"\n{_summary(report.slices)}")
-    for remark in (*_stalls(report), *_remarks(report.slices)):
+    for remark in (*_pools_and_pauses(report), *_stalls(report), *_remarks(report.slices)):
         output.print_line(remark)
 
 
@@ -170,6 +186,11 @@ def _summary(rows: list[StatusRow]) -> str:
     costs = [f"{words.dollars(known)} an hour"] if known or not unknown else []
     costs += [f"{words.count(unknown, 'slice')} of unknown cost"] if unknown else []
     return f"{states or 'no slices'}; {', and '.join(costs)}"
+
+
+def _pools_and_pauses(report: StatusReport) -> Iterator[Text]:
+    yield from (Text(printable(pools.summary(pool))) for pool in report.pools)
+    yield from (Text(printable(notice), "yellow") for notice in report.paused.values())
 
 
 def _stalls(report: StatusReport) -> Iterator[Text]:

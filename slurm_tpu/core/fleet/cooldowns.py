@@ -1,8 +1,13 @@
 """The places that are not asked for a while, after a refusal or a run of preemptions."""
 
+from slurm_tpu.config.model import Api, Nodeset, Tier
+from slurm_tpu.config.resources import region_of
 from slurm_tpu.core.fleet.places import Place
-from slurm_tpu.core.values.cache_state import CacheState, Preemptions, Refusal
+from slurm_tpu.core.values import calls, labels
+from slurm_tpu.core.values.cache_state import CacheState, Preemptions, Refusal, SliceRecord
 from slurm_tpu.core.values.cloud import Fault, FaultKind
+from slurm_tpu.core.values.states import Failure
+from slurm_tpu.core.values.view import SliceView
 
 # A place is cooled down after this many early preemptions, each within so long of the last.
 _PREEMPTIONS, _PREEMPTIONS_LIFE = 3, 1800
@@ -34,5 +39,33 @@ class Cooldowns:
             self.preemptions[key] = Preemptions(count, self._now)
             return None
         cause = f"{count} TPUs in a row were preempted soon after they had come up"
-        self.add(Refusal(key, Fault(FaultKind.STOCKOUT, cause), self._now + seconds))
+        self.add(
+            Refusal(key, Fault(FaultKind.STOCKOUT, cause), self._now + seconds, preempted=True)
+        )
         return self.by_place[key]
+
+    def end_for(self, released: SliceView, ladders: dict[str, list[Place]]) -> None:
+        """Ends those that may have waited for the chips of a TPU that we have just deleted."""
+        generation = released.nodeset.accelerator.generation if released.slice else ""
+        for nodeset in released.snapshot.config.nodesets if self.by_place else ():
+            for place in ladders[nodeset.name]:
+                cooldown = self.of(place)
+                alike = generation in ("", nodeset.accelerator.generation)
+                if cooldown and alike and _frees(released.record, cooldown, place, nodeset):
+                    del self.by_place[place.key]
+
+
+def _frees(record: SliceRecord, cooldown: Refusal, place: Place, nodeset: Nodeset) -> bool:
+    """Not a TPU of the very job that was refused, whose next try has to go elsewhere."""
+    ref, kind = record.ref, cooldown.fault.kind
+    own = record.failed_by is Failure.CAPACITY or 0 != cooldown.job == record.woken_for
+    if ref is None or own or cooldown.preempted or kind not in calls.NO_CAPACITY:
+        return False
+    if place.rung.kind is Tier.RESERVATION and labels.tier_of(record.rung) == Tier.RESERVATION:
+        any_will_do = place.rung.reservation is None or record.rung == Tier.RESERVATION
+        return place.zone == ref.zone and (any_will_do or place.label == record.rung)
+    if place.label != record.rung or nodeset.project_id != ref.project:
+        return False
+    if kind is FaultKind.QUOTA and ref.api is Api.COMPUTE:
+        return region_of(place.zone) == region_of(ref.zone)
+    return place.zone == ref.zone and (kind is FaultKind.QUOTA or not record.failed)

@@ -1,11 +1,16 @@
 """The first stage of a plan: all that is decided for many slices at once."""
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from slurm_tpu.core.fleet.fleet import Fleet
+from slurm_tpu.core.fleet.license_lines import LicenseLine, license_lines, precedence
+from slurm_tpu.core.fleet.notices import notices
+from slurm_tpu.core.fleet.nudges import Nudge
 from slurm_tpu.core.fleet.placement import place_jobs
+from slurm_tpu.core.fleet.pool_line import Budget, serve_line
 from slurm_tpu.core.fleet.rollouts import take_turns
-from slurm_tpu.core.fleet.stalls import QueueReview, review_queue
+from slurm_tpu.core.fleet.stalls import QueueReview, review_queue, usable_slices
+from slurm_tpu.core.fleet.warm import choose_warm
 from slurm_tpu.core.values.view import SliceView
 
 
@@ -15,9 +20,41 @@ class FleetDecisions(Struct, frozen=True):
 
 
 def decide_for_fleet(views: list[SliceView], fleet: Fleet) -> FleetDecisions:
-    """Places jobs. Where the plan covers every slice, it also judges rollouts and the queue."""
+    """Hands out the pools' chips and places jobs.
+
+    Where the plan covers every slice, it also judges the queue, warm slices and rollouts.
+    """
     snapshot = fleet.snapshot
+    budgets = serve_line(views, fleet) if snapshot.config.pools else {}
     views = place_jobs(views, fleet)
     if snapshot.policy.slices is not None or snapshot.policy.intent:
         return FleetDecisions(views, QueueReview(snapshot.cache_state.waits))
-    return FleetDecisions(take_turns(views, fleet), review_queue(snapshot, views))
+    lines = license_lines(snapshot, views)
+    fleet.precedence = precedence(lines, _servable(views, fleet), snapshot) if lines else {}
+    views = choose_warm(views, fleet, _spare_chips(budgets, lines))
+    queue = _with_notices(review_queue(snapshot, views), views, fleet)
+    return FleetDecisions(take_turns(views, fleet), queue)
+
+
+def _servable(views: list[SliceView], fleet: Fleet) -> set[str]:
+    """The nodesets that a job could start on, had it the licenses."""
+    usable, nodesets = usable_slices(views), fleet.snapshot.config.nodesets
+    return {
+        each.name for each in nodesets if each.name in usable and not fleet.why_not_create(each)
+    }
+
+
+def _spare_chips(budgets: dict[str, Budget], lines: list[LicenseLine]) -> dict[str, int]:
+    """The free chips of each pool that no job waits for."""
+    awaited = {line.license.pool for line in lines}
+    return {name: b.free for name, b in budgets.items() if name not in awaited and b.free >= 0}
+
+
+def _with_notices(queue: QueueReview, views: list[SliceView], fleet: Fleet) -> QueueReview:
+    """Has each nodeset's last slice carry its jobs' comments, as it is the least often at work."""
+    changes, nudges = notices(fleet), dict(queue.nudges)
+    last = {v.nodeset.name: v.name for v in views if v.slice and v.nodeset.name in changes}
+    for nodeset, name in last.items():
+        nudge = nudges.get(name, Nudge())
+        nudges[name] = structs.replace(nudge, jobs=(*nudge.jobs, *changes[nodeset]))
+    return structs.replace(queue, nudges=nudges)

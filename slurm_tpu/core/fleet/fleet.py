@@ -9,14 +9,22 @@ from slurm_tpu.core.fleet.cooldowns import Cooldowns
 from slurm_tpu.core.fleet.job_slices import JobSlices
 from slurm_tpu.core.fleet.limits import Limits
 from slurm_tpu.core.fleet.places import Place, ladder
+from slurm_tpu.core.fleet.pool_counts import PoolCounts
 from slurm_tpu.core.fleet.throttles import Throttles
 from slurm_tpu.core.values import effects, labels
-from slurm_tpu.core.values.cache_state import CacheState, Refusal, RolloutProgress, SliceRecord
+from slurm_tpu.core.values.cache_state import (
+    CacheState,
+    Phase,
+    Refusal,
+    RolloutProgress,
+    SliceRecord,
+)
 from slurm_tpu.core.values.cloud import Ref
 from slurm_tpu.core.values.inventory import Inventory
 from slurm_tpu.core.values.reasons import RENDER_AGAIN
 from slurm_tpu.core.values.snapshot import Snapshot
 from slurm_tpu.core.values.step import Step
+from slurm_tpu.core.values.turns import Turn
 from slurm_tpu.core.values.view import SliceView
 
 _SHORTFALL_LIFE = 24 * 3600
@@ -33,6 +41,13 @@ class Fleet:
         self.inventory = inventory
         self.ladders = {nodeset.name: ladder(nodeset) for nodeset in config.nodesets}
         self.limits = Limits(snapshot, inventory, self.ladders)
+        self.pools = PoolCounts(snapshot, inventory)
+        self.turns: dict[tuple[str, str], Turn] = {}  # by slice and pool
+        self.precedence = {
+            name: first
+            for name, first in cached.precedence.items()
+            if not snapshot.slurm.index.components(first.job)
+        }
         self.cooldowns = Cooldowns(cached, now)
         self.breakers = Breakers(cached, config)
         self.throttles = Throttles(cached, now)
@@ -46,13 +61,19 @@ class Fleet:
         self._specs: dict[tuple[str, Api], str] = {}
 
     def open_places(self, nodeset: Nodeset, name: str = "") -> list[Place]:
-        """Those with no cool-down, and with room if the named slice is left out."""
+        """Those with no cool-down, and with room and chips for the named slice."""
         return [
             place
             for place in self.ladders[nodeset.name]
             if not self.cooldowns.of(place)
+            and not self.passes_on(name, place)
             and ((room := self.limits.room(nodeset, place, name)) is None or room > 0)
         ]
+
+    def passes_on(self, name: str, place: Place) -> bool:
+        """Whether the place is in a pool that has no chips for the slice."""
+        turn = self.turns.get((name, place.rung.pool))
+        return turn is not None and turn.passes_on
 
     def place_of(self, nodeset: Nodeset, ref: Ref, rung: str, queued: bool) -> Place | None:
         """Where on today's ladder a TPU is, if anywhere."""
@@ -72,6 +93,8 @@ class Fleet:
             return cause
         if not snapshot.config.tpu:
             return "TPUs are switched off; set `tpu: true` in the config"
+        if nodeset.name in snapshot.policy.paused:
+            return self.closed_cause(nodeset)
         if not snapshot.site.fits(nodeset):
             return f"Slurm's slices of {nodeset.name} have another size; {RENDER_AGAIN}"
         return self.breakers.cause(nodeset)
@@ -79,7 +102,17 @@ class Fleet:
     def bench_cause(self, nodeset: Nodeset) -> str:
         """Why the nodeset's sleeping slices should get no jobs for now."""
         exhausted = nodeset.name in self._benches and not self.open_places(nodeset)
-        return self.breakers.cause(nodeset) or (self._benches[nodeset.name] if exhausted else "")
+        cause = self.closed_cause(nodeset) or self.breakers.cause(nodeset)
+        return cause or (self._benches[nodeset.name] if exhausted else "")
+
+    def closed_cause(self, nodeset: Nodeset) -> str:
+        """Why none of its slices should get a new job for now, not even one that is up."""
+        paused = self.snapshot.policy.paused
+        if nodeset.name in paused:
+            return paused[nodeset.name] or f"{nodeset.name} is paused"
+        if first := self.precedence.get(nodeset.name):
+            return f"job {first.job} is first in line for the chips of pool {first.pool}"
+        return ""
 
     def stopped_holder(self, name: str) -> str:
         """Words on a stopped process that has claimed the slice, if any has.
@@ -105,6 +138,9 @@ class Fleet:
         record, request = step.record, self._requests.get(view.name)
         self._records[view.name] = record if view.slice or record.ref else _BLANK
         self.limits.update(view.name, self._records[view.name])
+        self.pools.update(view.name, self._records[view.name])
+        if _has_released(view.record, record):
+            self.cooldowns.end_for(view, self.ladders)
         if request and request.at <= record.last_request_at:
             del self._requests[view.name]
         if record.ref:
@@ -139,6 +175,7 @@ class Fleet:
                 and not any(j.state == "RUNNING" for j in snapshot.slurm.index.components(group))
             },
             rollouts={name: kept for name, kept in self._rollouts.items() if name in nodesets},
+            precedence=self.precedence,
         )
 
     def _apply(self, nodeset: Nodeset, effect: effects.FleetEffect) -> None:
@@ -176,10 +213,16 @@ class Fleet:
         return labels.target_hash("".join(specs), places)
 
 
+def _has_released(before: SliceRecord, after: SliceRecord) -> bool:
+    """Whether a TPU that had hosts is now gone by our own delete."""
+    deleted = before.call is not None and before.call.verb.deletes and after.ref is None
+    return deleted and before.phase is Phase.RELEASING and before.seen is not None
+
+
 def benched_nodesets(cached: CacheState, config: Config) -> set[str]:
-    """Those that the cache shows with no open place, or with an open breaker."""
+    """Those that the cache shows with no open place, an open breaker, or a job to let by."""
     tripped = (name for name, each in cached.breakers.items() if breakers.is_open(each, config))
-    return {*cached.benches, *tripped}
+    return {*cached.benches, *tripped, *cached.precedence}
 
 
 def reset_nodesets(cached: CacheState, nodesets: list[Nodeset]) -> CacheState:

@@ -4,6 +4,7 @@ from collections import defaultdict
 
 from msgspec import Struct, structs
 
+from slurm_tpu.core.fleet.license_lines import in_line, license_lines
 from slurm_tpu.core.fleet.nudges import Nudge, nudges_for
 from slurm_tpu.core.values.cache_state import FirstInLine
 from slurm_tpu.core.values.hosts import Host
@@ -45,13 +46,14 @@ class QueueReview(Struct, frozen=True):
 def review_queue(snapshot: Snapshot, views: list[SliceView]) -> QueueReview:
     """Times each nodeset's first job in line. It needs every slice's view, and the pending jobs."""
     pending = snapshot.slurm.pending or ()
-    usable = _usable_slices(views) if pending else {}
+    usable = usable_slices(views) if pending else {}
+    barred = _barred(snapshot, views)
     waits, stalls = {}, []
     nudges: dict[str, Nudge] = {}
     for name in (nodeset.name for nodeset in snapshot.config.nodesets):
         if not (queue := [job for job in pending if name in job.partitions]):
             continue
-        parts = _first_in_line(queue, pending, snapshot.now)
+        parts = _first_in_line(queue, pending, barred)
         beside = _slices_for(parts, name, usable)
         waits[name] = wait = _wait(snapshot, name, parts, beside)
         late = bool(beside) and snapshot.now >= wait.since + DEADLINE
@@ -64,7 +66,7 @@ def review_queue(snapshot: Snapshot, views: list[SliceView]) -> QueueReview:
     return QueueReview(waits, tuple(stalls), nudges)
 
 
-def _usable_slices(views: list[SliceView]) -> dict[str, list[SliceView]]:
+def usable_slices(views: list[SliceView]) -> dict[str, list[SliceView]]:
     usable = defaultdict(list)
     for view in views:
         whole = view.slice is not None and view.in_slurm
@@ -81,13 +83,18 @@ def _usable(host: Host) -> bool:
     return not (host.down or host.drained or host.marked_by_admin or busy or silent or reserved)
 
 
+def _barred(snapshot: Snapshot, views: list[SliceView]) -> set[int]:
+    """The jobs that are not in line, as something holds one of their components back."""
+    barred = {job.group for job in snapshot.slurm.pending or () if not in_line(job, snapshot.now)}
+    return barred.union(j.group for line in license_lines(snapshot, views) for j in line.held_back)
+
+
 def _first_in_line(
-    queue: list[PendingJob], pending: tuple[PendingJob, ...], now: float
+    queue: list[PendingJob], pending: tuple[PendingJob, ...], barred: set[int]
 ) -> list[PendingJob]:
-    """The first job's components. A job that any of them holds back is not in line."""
-    barred = {job.group for job in pending if not job.eligible(now)}
-    in_line = (job for job in queue if job.group not in barred)
-    first = min(in_line, key=lambda job: (-job.priority, job.group), default=None)
+    """The first job's components."""
+    ready = (job for job in queue if job.group not in barred)
+    first = min(ready, key=lambda job: (-job.priority, job.group), default=None)
     return [job for job in pending if first and job.group == first.group]
 
 

@@ -4,7 +4,7 @@ from msgspec import structs
 
 from slurm_tpu.core.fleet.fleet import Fleet
 from slurm_tpu.core.fleet.places import Place
-from slurm_tpu.core.slice import ladder, removal, requeues, tracking
+from slurm_tpu.core.slice import ladder, pooling, removal, requeues, tracking, waits
 from slurm_tpu.core.slice.failing import fail
 from slurm_tpu.core.slice.requeues import fail_wake
 from slurm_tpu.core.values import calls, labels
@@ -46,8 +46,8 @@ def create(view: SliceView, fleet: Fleet) -> Step:
 def start(view: SliceView, fleet: Fleet) -> Step:
     """The next step for a slice whose TPU is stopped."""
     assert view.cloud_slice
-    if cause := fleet.why_not_create(view.nodeset, view.name):
-        return fail_wake(view, fleet, cause, Failure.CONFIG)
+    if forbidden := _forbidden(view, fleet):
+        return forbidden
     same_site = labels.fits_site(view.cloud_slice.labels, view.snapshot.site)
     if not removal.preservable(view, fleet) or not same_site:
         return removal.remove(view, fleet, "the stopped TPU is out of date")
@@ -77,7 +77,7 @@ def move_on(view: SliceView, fleet: Fleet, fault: Fault) -> Step:
         return structs.replace(again, effects=(RateLimited(Verb.CREATE, view.cloud_slice.ref.api),))
     step = refuse(view, fleet, fault)
     view = after(view, step)
-    if not ladder.own_places(view, fleet):
+    if not ladder.own_places(view, fleet) and not pooling.full_pool(view, fleet):
         return needs_recheck(step.then(_exhausted(view, fleet)))
     return needs_recheck(step.then(removal.remove(view, fleet, fault.message)))
 
@@ -92,7 +92,8 @@ def refuse(view: SliceView, fleet: Fleet, fault: Fault) -> Step:
     """Rules the place out for this wake. A want of capacity cools it down for all slices too."""
     place = ladder.place_of(view, fleet)
     events = (event(view, EventKind.REFUSED, fault.message, fault.kind.value),)
-    refusals = (Refusal(place.key, fault, view.now + view.timeouts.cooldown),) if place else ()
+    until, job = view.now + view.timeouts.cooldown, view.record.woken_for
+    refusals = (Refusal(place.key, fault, until, job),) if place else ()
     view = view.with_record(refusals=view.record.refusals + refusals, call=None, booted=False)
     effects = () if fault.kind in calls.REJECTIONS else refusals
     return Step(view.record, events=events, effects=effects)
@@ -151,21 +152,35 @@ def _create_again(view: SliceView, fleet: Fleet, call: Call, fault: Fault) -> St
     return await_earlier_call(view, fault) if calls.in_doubt(view) else _create_anew(view, fleet)
 
 
+def _forbidden(view: SliceView, fleet: Fleet) -> Step | None:
+    """The failure of a wake for which nothing may be created. A pause is waited out if short."""
+    if not (cause := fleet.why_not_create(view.nodeset, view.name)):
+        return None
+    if view.nodeset.name not in view.snapshot.policy.paused:
+        return fail_wake(view, fleet, cause, Failure.CONFIG)
+    if waits.has_run_out(WaitingOn.PAUSE, view, fleet):
+        return fail(view, fleet, cause, Failure.CONFIG, retry=True)
+    return wait(view, WaitingOn.PAUSE, cause)
+
+
 def _create_anew(view: SliceView, fleet: Fleet, refused: bool = False) -> Step:
     """Asks the best place that is left. `refused`: one has been ruled out in this very step."""
-    if cause := fleet.why_not_create(view.nodeset, view.name):
-        return fail_wake(view, fleet, cause, Failure.CONFIG)
+    if forbidden := _forbidden(view, fleet):
+        return forbidden
     had_tpu = view.record.ref is not None
     step = tracking.forget_tpu(view)
     view = after(view, step)
     if obstacle := _obstacle(view, fleet, refused):
-        return needs_recheck(step.then(obstacle))
+        in_line = obstacle.record.waiting_on is WaitingOn.POOL and not had_tpu
+        return step.then(obstacle) if in_line else needs_recheck(step.then(obstacle))
     place = ladder.places_for_job(view, fleet)[0]
     if not fleet.throttles.may_send(Verb.CREATE, place.rung.api) and not had_tpu:
         return wait(view, WaitingOn.RATE_LIMIT, calls.RATE_LIMITED)
     step = step.then(_send(view, fleet, Verb.CREATE, place))
     # Where there is one place and no limit, a TPU that the listing missed only bounces the create.
-    simple = len(fleet.ladders[view.nodeset.name]) == 1 and place.rung.max_slices is None
+    unlimited = place.rung.max_slices is None and not place.rung.pool
+    simple = unlimited and len(fleet.ladders[view.nodeset.name]) == 1
+    simple |= step.record.waiting_on is WaitingOn.POOL
     return step if simple and not had_tpu else needs_recheck(step)
 
 
@@ -189,7 +204,7 @@ def _start_or_replace(view: SliceView, fleet: Fleet) -> Step:
     place, places = ladder.place_of(view, fleet), ladder.own_places(view, fleet)
     if place and place in places and place.rung == places[0].rung:
         return _send(view, fleet, Verb.START, place)
-    if places:
+    if places or pooling.full_pool(view, fleet):
         return removal.remove(view, fleet, "the capacity list now leads elsewhere")
     return _exhausted(view, fleet)
 
@@ -215,6 +230,8 @@ def _too_few_left(view: SliceView, fleet: Fleet) -> Step | None:
 def _exhausted(view: SliceView, fleet: Fleet) -> Step:
     if fault := ladder.rejection(view, fleet):
         return rejected(view, fleet, fault)
+    if step := pooling.with_no_place(view, fleet):
+        return step
     if fleet.room_is_coming(view.nodeset):
         return wait(view, WaitingOn.ROOM, _FREEING)
     if silent := ladder.silent_zones(view, fleet):
@@ -231,6 +248,8 @@ def _send(view: SliceView, fleet: Fleet, verb: Verb, place: Place) -> Step:
     room = fleet.limits.room(view.nodeset, place, view.name)
     if room is not None and room <= fleet.limits.unaccounted(view.nodeset, view.name):
         return wait(view, WaitingOn.ROOM, "counting the slices that are in use")
+    if in_line := pooling.await_turn(view, fleet, place):
+        return in_line
     last = view.record.call
     ref = Ref(view.nodeset.project_id, place.zone, view.name, place.rung.api)
     view = view.with_record(

@@ -34,8 +34,12 @@ def state_of(view: SliceView) -> SliceState:
     if phase is Phase.WAKING:
         return _state_in(phase, view)
     state = _in_use(view) or _state_in(phase, view)
-    closed = any(host.down or host.drained for host in hosts)
-    return SliceState.DRAINED if state is SliceState.IDLE and closed else state
+    closed = [host for host in hosts if host.down or host.drained]
+    if state is not SliceState.IDLE:
+        return state
+    if closed:
+        return _closed_state(view, closed)
+    return SliceState.WARM if view.record.warm else state
 
 
 def recorded_state_of(view: SliceView) -> SliceState:
@@ -99,8 +103,15 @@ def _asleep_state(view: SliceView) -> SliceState:
     if view.cloud_slice and view.state is not TpuState.STOPPED:
         return SliceState.RELEASING
     if closed := [host for host in view.hosts if host.down or host.drained]:
-        return SliceState.BENCHED if all(h.marked_by_us for h in closed) else SliceState.DRAINED
+        return _closed_state(view, closed)
     return _state_in(Phase.ASLEEP, view)
+
+
+def _closed_state(view: SliceView, closed: list[Host]) -> SliceState:
+    if not all(host.marked_by_us for host in closed):
+        return SliceState.DRAINED
+    paused = view.nodeset.name in view.snapshot.policy.paused
+    return SliceState.PAUSED if paused else SliceState.BENCHED
 
 
 def _state_in(phase: Phase, view: SliceView, busy: bool = False) -> SliceState:

@@ -148,7 +148,7 @@ def _fail_late(view: SliceView, fleet: Fleet, fault: Fault) -> Step:
     step = refused.then(fail(view, fleet, cause, Failure.CAPACITY, retry=True))
     if place is None:
         return step
-    refusal = Refusal(place.key, fault, view.now + view.timeouts.cooldown)
+    refusal = Refusal(place.key, fault, view.now + view.timeouts.cooldown, view.record.woken_for)
     return structs.replace(step, effects=(refusal, Exhausted(cause)))
 
 

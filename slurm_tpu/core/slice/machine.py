@@ -4,7 +4,15 @@ from msgspec import structs
 
 from slurm_tpu.core.fleet.fleet import Fleet
 from slurm_tpu.core.fleet.nudges import Nudge
-from slurm_tpu.core.slice import classify, node_changes, removal, requeues, tracking, whole_job
+from slurm_tpu.core.slice import (
+    classify,
+    node_changes,
+    removal,
+    requeues,
+    tracking,
+    warmth,
+    whole_job,
+)
 from slurm_tpu.core.slice.phases import (
     asleep,
     intents,
@@ -44,7 +52,10 @@ def _own_step(view: SliceView, fleet: Fleet) -> Step:
         step = step.then(removal.remove_duplicates(after(view, step)))
     if isinstance(intent, Destroy):
         return step.then(intents.destroy(after(view, step), fleet, intent.force))
-    return _in_any_phase(view, step.then(_unless_kept(after(view, step), fleet)))
+    step = _in_any_phase(view, step.then(_unless_kept(after(view, step), fleet)))
+    if not view.warm and not step.record.warm:
+        return step
+    return step.then(warmth.follow(after(view, step), fleet, acting=bool(step.actions)))
 
 
 def _update_record(view: SliceView) -> Step:

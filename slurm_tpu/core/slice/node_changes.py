@@ -53,6 +53,14 @@ def retire(hosts: Iterable[Host], reason: str) -> Actions:
     return mark(NodeChange.POWER_DOWN_ASAP, due, reason)
 
 
+def close(hosts: Iterable[Host], cause: str) -> Actions:
+    """Drains the hosts that are awake, so that a job goes on and no other starts."""
+    reason = our_reason(cause)
+    free = (h for h in hosts if not (h.off or h.down or h.rebooting or h.marked_by_admin))
+    due = (h for h in free if not h.drained or (h.marked_by_us and h.reason != reason))
+    return change(NodeChange.DRAIN, due, reason)
+
+
 def unmark(hosts: Sequence[Host]) -> Actions:
     """Undoes our own drains, and clears spent Reasons as most versions of Slurm do themselves.
 

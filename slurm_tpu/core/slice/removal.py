@@ -10,6 +10,7 @@ from slurm_tpu.core.values.actions import CallCloud
 from slurm_tpu.core.values.cache_state import Call, Verb
 from slurm_tpu.core.values.cloud import CloudSlice, Deletion, Fault, FaultKind, TpuState
 from slurm_tpu.core.values.events import EventKind
+from slurm_tpu.core.values.pools import pool_of
 from slurm_tpu.core.values.states import WaitingOn
 from slurm_tpu.core.values.step import Step, after, event, wait
 from slurm_tpu.core.values.view import SliceView, serves
@@ -20,7 +21,7 @@ _PRESERVABLE = (*_COMING_UP, TpuState.READY, TpuState.STOPPING, TpuState.STOPPED
 
 
 def preservable(view: SliceView, fleet: Fleet) -> bool:
-    """Whether its TPU can be stopped, and is worth starting again."""
+    """Whether its TPU can be stopped, and is worth starting again. A pool needs its quota back."""
     found, call = view.cloud_slice, view.record.call
     return (
         found is not None
@@ -28,6 +29,7 @@ def preservable(view: SliceView, fleet: Fleet) -> bool:
         and found.state in _PRESERVABLE
         and view.slice is not None
         and view.nodeset.preserve_tpu
+        and not pool_of(view.snapshot.config, view.nodeset, found.rung, found.ref.zone)
         and not rollouts.why_outdated(view.nodeset, found, fleet)
         and not (call and call.verb.deletes)
     )

@@ -56,6 +56,11 @@ def _capacity_deadline(view: SliceView, fleet: Fleet) -> float:
     return min(found.created_at + place.rung.max_wait, too_late_to_boot) + _EXPIRY_SLACK
 
 
+def _last_chance(view: SliceView) -> float:
+    """The latest time to ask for a TPU that must queue briefly and boot before Slurm gives up."""
+    return view.record.asked_at + view.timeouts.resume_timeout * 0.6
+
+
 def _removal_deadline(view: SliceView) -> float:
     since = view.record.removing_since
     return since and since + removal_limit(view.timeouts)
@@ -69,6 +74,8 @@ def _repair_deadline(view: SliceView) -> float:
 _DEADLINES: dict[WaitingOn, Callable[[SliceView], float]] = {
     WaitingOn.EARLIER_CALL: calls.doubt_until,
     WaitingOn.RETRY: lambda view: calls.retry_at(view.record.call) if view.record.call else 0,
+    WaitingOn.POOL: _last_chance,
+    WaitingOn.PAUSE: _last_chance,
     WaitingOn.REPAIR: _repair_deadline,
     WaitingOn.KEEP: lambda view: view.kept_until,
     WaitingOn.JOB: lambda view: max((job.ended_at for job in view.active_jobs), default=0),

@@ -77,6 +77,8 @@ class Refusal(Stored, frozen=True):
     place: str
     fault: Fault
     until: float
+    job: int = 0  # the group that was refused
+    preempted: bool = False  # the place had chips, and kept taking them back
 
 
 class Requeue(Stored, frozen=True):
@@ -104,6 +106,8 @@ class SliceRecord(Stored, frozen=True):
     rearmed_at: float = 0  # its hosts are left POWERING_UP; when their timeout was last restarted
     kept_until: float = 0  # as its hosts' Reason last said
     drained: tuple[str, ...] = ()  # running hosts that an admin had drained before any reboot
+    warm: bool = False  # woken, or held awake, for keep_warm
+    warmed_at: float = 0  # when Slurm's idle timer was last restarted for that
 
     # Its TPU, or the place where one may yet appear.
     ref: Ref | None = None
@@ -150,6 +154,10 @@ class SliceRecord(Stored, frozen=True):
         """Whether its last wake or run ended badly. Older releases store only the words."""
         return bool(self.failure)
 
+    def warm_due(self, suspend_time: int) -> float:
+        """When to restart a warm slice's idle timer: early enough for a second try."""
+        return self.warmed_at + suspend_time / 3
+
 
 class Breaker(Stored, frozen=True):
     failures: int
@@ -193,6 +201,14 @@ class FirstInLine(Stored, frozen=True):
     nudged_at: float = 0
 
 
+class Precedence(Stored, frozen=True):
+    """A larger job is first in line for a pool, and a nodeset's jobs must not overtake it."""
+
+    job: int  # its group
+    pool: str
+    seen_at: float
+
+
 READS = "read"  # the throttle for listings; the others go by API and verb
 
 
@@ -210,6 +226,7 @@ class CacheState(Stored, frozen=True):
     shortfalls: dict[int, Shortfall] = {}  # by job group
     rollouts: dict[str, RolloutProgress] = {}  # by nodeset
     waits: dict[str, FirstInLine] = {}  # by nodeset, for those with pending jobs
+    precedence: dict[str, Precedence] = {}  # by the nodeset that is closed for it
 
     def projects_on(self, api: Api) -> frozenset[str]:
         """The projects that may hold a TPU of ours on that API."""

@@ -28,7 +28,7 @@ def _latest(cache_state: CacheState) -> float:
     times += (max(wait.since, wait.nudged_at) for wait in cache_state.waits.values())
     for r in cache_state.records.values():
         times += (r.since, r.last_request_at, r.suspect_since, r.repairing_since, r.removing_since)
-        times += (r.rearmed_at, r.call.at if r.call else 0)
+        times += (r.rearmed_at, r.warmed_at, r.call.at if r.call else 0)
     return max(times)
 
 

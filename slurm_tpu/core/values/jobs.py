@@ -27,6 +27,9 @@ class PendingJob(Struct, frozen=True):
     required: tuple[str, ...] = ()  # --nodelist
     excluded: tuple[str, ...] = ()
     reservation: str = ""
+    licenses: tuple[tuple[str, int], ...] = ()
+    planned_at: float = 0  # the start that backfill expects; 0: none
+    comment: str = ""  # AdminComment
 
     @property
     def group(self) -> int:

@@ -8,6 +8,8 @@ from slurm_tpu.core.values.text import printable
 PREFIX = "slurm-tpu:"
 # An orderly release. Under any other Reason, POWERING_DOWN runs its full time as a cool-down.
 RELEASING = f"{PREFIX} releasing:"
+# On a pending job whose nodeset is closed. It is taken off again when that ends.
+CLOSED = f"{PREFIX} closed:"
 # What sinfo shows for none. Slurm 24.11 cannot erase a Reason, but it can be set to this.
 NO_REASON = "none"
 _REASON_LIMIT = 400

@@ -36,6 +36,10 @@ def nodeset_slices(cluster_name: str, nodeset: Nodeset) -> list[Slice]:
     ]
 
 
+def pooled_nodesets(config: Config) -> list[Nodeset]:
+    return [each for each in config.nodesets if any(rung.pool for rung in each.capacity)]
+
+
 def all_slices(config: Config) -> dict[str, Slice]:
     """Every configured slice, by name."""
     return {

@@ -70,6 +70,7 @@ class Policy(Struct, frozen=True):
     intent: Destroy | Adopt | None = None  # in place of what Slurm wants
     stopped_holders: dict[str, int] = {}  # slice -> the stopped process that has claimed it
     unsaved: bool = False  # no later pass will know what this one notes
+    paused: dict[str, str] = {}  # nodeset -> the notice for its jobs
 
 
 class Snapshot(Struct, frozen=True):

@@ -12,10 +12,12 @@ class SliceState(str, Enum):
     BOOTING = "booting"
     RUNNING = "running"
     IDLE = "idle"
+    WARM = "warm"  # idle, and held awake for keep_warm
     KEPT = "kept"  # for an admin to look at
     REPAIRING = "repairing"
     RELEASING = "releasing"
     BENCHED = "benched"  # drained by us, until there is capacity or the breaker closes
+    PAUSED = "paused"  # idle or asleep, and drained by `slurm-tpu pause`
     DRAINED = "drained"  # by an admin, or by Slurm
     LOST = "lost"  # Slurm has it up, and its TPU is not
     LEAKED = "leaked"  # its TPU is up, and Slurm has it powered down
@@ -32,6 +34,8 @@ class WaitingOn(str, Enum):
     RETRY = "retry"
     PLACEMENT = "placement"  # a zone has refused, so its job is placed again
     ROOM = "room"  # under max_slices or a quota
+    POOL = "pool"  # for its turn at a pool's chips
+    PAUSE = "pause"  # its job came just before the nodeset was paused
     CAPACITY = "capacity"  # its request is queued at Google
     CREATE = "create"
     START = "start"

@@ -23,6 +23,7 @@ class Step(Struct, frozen=True):
     recheck: bool = False  # taken only once the slice has been read again, by name
     inferred: bool = False  # destroys what nobody asked us to, so it counts against the cap
     ends_job: bool = False  # the job on it cannot go on, so its other slices must go too
+    routine: bool = False  # its actions are too frequent and too dull to be logged or listed
     problem: str = ""  # needs an admin
     note: str = ""  # worth telling one
 
@@ -37,6 +38,7 @@ class Step(Struct, frozen=True):
             recheck=self.recheck or later.recheck,
             inferred=self.inferred or later.inferred,
             ends_job=self.ends_job or later.ends_job,
+            routine=self.routine or later.routine,
             problem=later.problem or self.problem,
             note=later.note or self.note,
         )

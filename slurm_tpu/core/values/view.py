@@ -50,6 +50,7 @@ class SliceView(Struct, frozen=True):
     placement: Placement | None = None
     rollout: str = ""  # where its nodeset's rollout stands, if its TPU is due to be replaced
     may_replace: bool = False  # its turn has come
+    warm: bool | None = None  # whether it is to be held awake; None: this plan has not decided
 
     @property
     def now(self) -> float:

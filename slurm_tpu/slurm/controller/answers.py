@@ -38,9 +38,13 @@ PENDING_FIELDS = (
     "ReqNodes",
     "ExcNodes",
     "Reservation",
+    "Licenses",
+    "StartTime",
+    "admin_comment",
 )
 PARTITION_FIELDS = ("PartitionName", "Size")
 _UNSET = ("(null)", "N/A")
+_LICENSE = re.compile(r"([^,;|:*=]+)(?:[:*=]([0-9]+))?")
 _SETTING = re.compile(r"^(\w+)(?:\[\d+\])? *= *(.*)$", re.MULTILINE)
 
 
@@ -136,7 +140,7 @@ def _job(row: list[str]) -> Job:
 
 def _pending_job(row: list[str]) -> PendingJob:
     number, state, partitions, priority, eligible, reason, leader, batch, requeue, *rest = row
-    required, excluded, reservation = map(_text, rest)
+    required, excluded, reservation, licenses, start, comment = map(_text, rest)
     id_, name = _id_and_name(number)
     return PendingJob(
         id=id_,
@@ -151,6 +155,9 @@ def _pending_job(row: list[str]) -> PendingJob:
         required=tuple(hostlist.expand(required)) if required else (),
         excluded=tuple(hostlist.expand(excluded)) if excluded else (),
         reservation=reservation,
+        licenses=tuple((name, int(count or 1)) for name, count in _LICENSE.findall(licenses)),
+        planned_at=int(start) if start.isdigit() else 0,
+        comment=comment,
     )
 
 

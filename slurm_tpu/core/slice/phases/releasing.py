@@ -19,8 +19,8 @@ from slurm_tpu.core.values.step import Step, after, event, inferred, needs_reche
 from slurm_tpu.core.values.view import SliceView
 
 
-def decide(view: SliceView, fleet: Fleet, why: str = "Slurm has powered it down") -> Step:
-    step = Step(view.record)
+def decide(view: SliceView, fleet: Fleet, why: str = "") -> Step:
+    step, why = Step(view.record), why or _why_powered_down(view)
     if view.record.phase is not Phase.RELEASING and not _released(view, fleet):
         view = view.with_wait(None).with_record(
             phase=Phase.RELEASING, since=view.now, suspect_since=0
@@ -50,6 +50,12 @@ def replace(view: SliceView, fleet: Fleet, why: str) -> Step:
     begun = step.record.phase is Phase.RELEASING
     effects = (RolloutAdvanced(proven=False),) if begun else ()
     return step.then(Step(step.record, effects=effects, note=step.note or view.rollout))
+
+
+def _why_powered_down(view: SliceView) -> str:
+    """The cause in its Reason, where we asked Slurm to power it down."""
+    ours = (host.reason for host in view.hosts if host.reason.startswith(RELEASING))
+    return next(ours, "Slurm has powered it down").removeprefix(RELEASING).strip()
 
 
 def _grace_over_by_age(view: SliceView) -> bool:
@@ -187,6 +193,8 @@ def _free_at_once(view: SliceView, fleet: Fleet) -> list[Host]:
     job wants one. An admin's Reason and a drain always stay.
     """
     record = view.record
+    if view.slice and fleet.closed_cause(view.nodeset):
+        return []
     hosts = [host for host in view.hosts if host.powering_down and not host.drained]
     if not record.failed:
         return [host for host in hosts if not host.reason or host.reason.startswith(RELEASING)]

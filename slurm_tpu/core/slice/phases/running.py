@@ -74,7 +74,11 @@ def _watch(view: SliceView, fleet: Fleet) -> Step:
     )
     if step.record.phase is not Phase.RUNNING:
         return step
-    return step.then(_correct_nodes(after(view, step))).then(reboots.follow(after(view, step)))
+    if view.nodeset.name in view.snapshot.policy.paused and _may_sleep(view):
+        return step.then(releasing.decide(after(view, step), fleet, "its nodeset is paused"))
+    return step.then(_correct_nodes(after(view, step), fleet)).then(
+        reboots.follow(after(view, step))
+    )
 
 
 def _follow_config(view: SliceView, fleet: Fleet, new: bool) -> Step:
@@ -96,7 +100,7 @@ def _why_still_up(view: SliceView) -> str:
     assert view.slice
     record, limit = view.record, 2 * view.timeouts.suspend_time + _IDLE_SLACK
     busy = view.slice.static or view.wanted
-    if busy or view.now < max(record.since, record.jobs_until) + limit:
+    if busy or view.now < max(record.since, record.jobs_until, record.warmed_at) + limit:
         return ""
     return (
         f"it has been idle and billed for over {limit} s, and Slurm has not powered it down; run"
@@ -104,7 +108,17 @@ def _why_still_up(view: SliceView) -> str:
     )
 
 
-def _correct_nodes(view: SliceView) -> Step:
+def _may_sleep(view: SliceView) -> bool:
+    """Whether it is dynamic and idle, and no admin has closed it to look at it."""
+    assert view.slice
+    held = any(host.marked_by_admin or host.rebooting for host in view.hosts)
+    return not (view.slice.static or view.wanted or held)
+
+
+def _correct_nodes(view: SliceView, fleet: Fleet) -> Step:
+    if cause := fleet.closed_cause(view.nodeset):
+        actions = (*node_changes.correct_addresses(view), *node_changes.close(view.hosts, cause))
+        return Step(view.record, cause if actions else "", actions)
     actions = (*node_changes.correct_addresses(view), *node_changes.unmark(view.hosts))
     return Step(view.record, "its TPU is ready at these addresses" if actions else "", actions)
 

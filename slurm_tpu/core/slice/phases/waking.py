@@ -4,7 +4,7 @@ from msgspec import structs
 
 from slurm_tpu.core.fleet.fleet import Fleet
 from slurm_tpu.core.fleet.places import Place
-from slurm_tpu.core.slice import acquiring, ladder, node_changes, removal, waits, whole_job
+from slurm_tpu.core.slice import acquiring, ladder, node_changes, pooling, removal, waits, whole_job
 from slurm_tpu.core.slice.failing import fail, fail_if_lost, host_trouble, name_conflict
 from slurm_tpu.core.slice.phases import releasing
 from slurm_tpu.core.slice.requeues import fail_wake
@@ -49,7 +49,7 @@ def decide(view: SliceView, fleet: Fleet) -> Step:
         )
     if step.record.phase is not Phase.WAKING:
         return step
-    return _prepare_hosts(view).then(step).then(_announce(view, step))
+    return _prepare_hosts(view, fleet).then(step).then(_announce(view, step))
 
 
 def fail_if_misplaced(view: SliceView, fleet: Fleet) -> Step | None:
@@ -128,14 +128,17 @@ def _begin(view: SliceView) -> Step:
     return Step(view.record, events=(event(view, EventKind.REQUESTED),))
 
 
-def _prepare_hosts(view: SliceView) -> Step:
+def _prepare_hosts(view: SliceView, fleet: Fleet) -> Step:
     """Has Slurm wait for every host, as it may have asked for only part of the slice."""
+    # Only with no job, as a drain would requeue one that waits for the boot.
+    cause = "" if view.wanted else fleet.closed_cause(view.nodeset)
+    booting = [host for host in view.hosts if host.has_address]
     # Either change would erase an admin's Reason. Such a host comes up when its slurmd calls.
     sleepers = [h for h in view.hosts if h.off and not h.marked_by_admin]
     unmarked = [host for host in view.hosts if host.drained or not host.marked_by_admin]
     actions = (
         *node_changes.placeholders(unmarked, view.snapshot.config.slurm.placeholder_address),
-        *node_changes.unmark(view.hosts),
+        *(node_changes.close(booting, cause) if cause else node_changes.unmark(view.hosts)),
         *node_changes.change(NodeChange.RESUME, (host for host in sleepers if host.powering_down)),
         *node_changes.change(NodeChange.POWER_UP, sleepers),
     )
@@ -172,7 +175,7 @@ def _advance(view: SliceView, fleet: Fleet) -> Step:
     cloud_slice = view.cloud_slice
     if cause := name_conflict(view):
         return needs_recheck(fail_wake(view, fleet, cause, Failure.CONFLICT))
-    if _abandoned(view):
+    if _abandoned(view, fleet):
         return needs_recheck(releasing.decide(view, fleet, "no job wants it any more"))
     if cloud_slice is None:
         return acquiring.create(view, fleet)
@@ -201,12 +204,20 @@ def _partly_up(view: SliceView, fleet: Fleet) -> Step:
     return _ready(view, fleet)
 
 
-def _abandoned(view: SliceView) -> bool:
-    """Whether its job has gone before it got a TPU. Slurm calls no program for that."""
+def _abandoned(view: SliceView, fleet: Fleet) -> bool:
+    """Whether its job, or its use as a warm slice, has gone before it got a TPU.
+
+    Slurm calls no program for that.
+    """
     assert view.slice
-    if not view.record.woken_for or view.slice.static:
+    record = view.record
+    if view.wanted or view.slice.static:
         return False
-    if view.wanted:
+    paused = view.nodeset.name in view.snapshot.policy.paused
+    crowded_out = (
+        record.warm and pooling.full_pool(view, fleet) and not ladder.own_places(view, fleet)
+    )
+    if not (paused or crowded_out or (record.woken_for and not record.warm)):
         return False
     if view.cloud_slice is None:
         return not calls.in_doubt(view)

@@ -1,0 +1,44 @@
+"""Make new jobs wait, and create nothing, until `slurm-tpu unpause`.
+
+Jobs that are running go on, and each dynamic slice is released once it is idle. Static slices stay
+up. A pause outlasts restarts of slurmctld and a lost cache.
+
+examples:
+  slurm-tpu pause                                   every nodeset
+  slurm-tpu pause pod --reason "new image at 14:00"
+"""
+
+import argparse
+
+from slurm_tpu.cli import nodeset_choice, output, pausing, wiring
+from slurm_tpu.config.load import load_config
+from slurm_tpu.config.locate import find_config
+from slurm_tpu.config.model import Nodeset
+from slurm_tpu.core.values.text import printable
+from slurm_tpu.errors import UsageError
+
+_LONGEST_REASON = 200
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    nodeset_choice.add_argument(parser)
+    parser.add_argument("--reason", default="", metavar="TEXT", help="for the jobs' owners to read")
+    output.add_json_option(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    if len(args.reason) > _LONGEST_REASON:
+        raise UsageError(f"--reason is over the limit of {_LONGEST_REASON} characters")
+    config = load_config(find_config(args.config))
+    chosen, ports = nodeset_choice.chosen(config, args.nodeset), wiring.real_ports(config)
+    for nodeset in chosen:
+        ports.pauses.begin(nodeset.name, _notice(nodeset, args.reason))
+    status = pausing.carry_out("paused", chosen, config, ports, args.json)
+    if static := [each.name for each in chosen if each.node_count_static and not args.json]:
+        print(f"the static slices of {', '.join(static)} stay up, and billed")
+    return status
+
+
+def _notice(nodeset: Nodeset, reason: str) -> str:
+    why = f" ({printable(reason, _LONGEST_REASON)})" if reason.strip() else ""
+    return f"an admin has paused {nodeset.name}{why}; its jobs wait until `slurm-tpu unpause`"

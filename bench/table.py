@@ -21,6 +21,8 @@ class Scale:
     job_slices: int = 128
     ledger_days: int = 25
     foreign_tpus: int = 5000
+    pool_seconds: float = 480
+    pool_job: float = 80  # seconds, on average
 
 
 QUICK = Scale(
@@ -35,6 +37,8 @@ QUICK = Scale(
     job_slices=8,
     ledger_days=2,
     foreign_tpus=30,
+    pool_seconds=60,
+    pool_job=15,
 )
 
 

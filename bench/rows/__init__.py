@@ -1,6 +1,17 @@
 """The table's rows, in its order."""
 
-from bench.rows import arrivals, jobs, latency, planning, reconciler, reports, reuse, waking, worker
+from bench.rows import (
+    arrivals,
+    jobs,
+    latency,
+    planning,
+    pool,
+    reconciler,
+    reports,
+    reuse,
+    waking,
+    worker,
+)
 
 ROWS = (
     waking.WAKE,
@@ -14,6 +25,7 @@ ROWS = (
     jobs.JOB_START,
     jobs.OTHER_JOBS,
     reuse.REUSE,
+    pool.POOL,
     worker.AGENT,
     latency.RELEASE,
     reconciler.RECONCILE,

@@ -498,6 +498,27 @@ def a_reboot_is_no_failure_and_its_reason_is_no_drain(rig):
     rig.until(lambda: all(host.open and not host.reason + host.verdict for host in hosts()))
 
 
+@case(suspend_time=5)
+def setting_a_host_idle_restarts_its_idle_timer(rig):
+    rig.bring_up()
+    for _ in range(8):
+        rig.change("idle")
+        rig.rest(1)
+    assert (rig.host().open, rig.calls()) == (True, ["resume"])
+    rig.until(lambda: rig.host().powering_down)
+
+
+@case()
+def a_job_waits_for_drained_hosts_and_its_comment_can_be_taken_off(rig):
+    rig.change("drain", "slurm-tpu: paused")
+    number = rig.submit()
+    rig.do(ChangeJob(JobChange.COMMENT, number, "slurm-tpu: closed: paused"))
+    assert rig.pending(number).comment == "slurm-tpu: closed: paused"
+    rig.do(ChangeJob(JobChange.COMMENT, number, ""))
+    assert (rig.pending(number).comment, rig.calls()) == ("", [])
+    rig.cancel(number)
+
+
 def slurm_conf(cluster):
     old = cluster.version < (23, 11)
     lines = [

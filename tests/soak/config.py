@@ -14,8 +14,12 @@ ZONES = [scenes.ZONE, "us-east5-a"]
 MISSING_IMAGE = f"{WORKER_IMAGE}:mistyped"
 
 SPOT, PRESERVED, STATIC = "pod", "solo", "static"
-NODESETS = [SPOT, PRESERVED, STATIC]
-_SIZES = {SPOT: (3, 2), PRESERVED: (2, 1), STATIC: (3, 1)}  # slices, and hosts in each
+SMALL, LARGE = "small", "large"
+NODESETS = [SPOT, PRESERVED, STATIC, SMALL, LARGE]
+# Slices, and hosts in each.
+_SIZES = {SPOT: (3, 2), PRESERVED: (2, 1), STATIC: (3, 1), SMALL: (3, 1), LARGE: (2, 2)}
+POOLED_CHIPS = {SMALL: 4, LARGE: 8}  # of one slice
+POOL_CHIPS = 12
 SPOT_CHIPS = 8  # of one slice
 
 REGION = "us-east5"
@@ -24,10 +28,14 @@ _BOTH_APIS = [
     {"kind": "spot", "zones": ZONES, "api": "compute", "max_slices": 1},
     {"kind": "spot", "zones": ZONES},
 ]
+_POOLED = [{"kind": "on_demand", "pool": "shared"}]
 _GOOD = scenes.config(
     scenes.nodeset(SPOT, "v5p-16", 3, capacity=_BOTH_APIS),
     scenes.nodeset(PRESERVED, slices=2, preserve_tpu=True),
     scenes.nodeset(STATIC, slices=0, node_count_static=3, preserve_tpu=False, api="compute"),
+    scenes.nodeset(SMALL, "v6e-4", 3, capacity=_POOLED, keep_warm=1),
+    scenes.nodeset(LARGE, "v5p-16", 2, capacity=_POOLED),
+    pools={"shared": POOL_CHIPS},
     timeouts={
         "suspend_time": 20,
         "resume_timeout": 90,

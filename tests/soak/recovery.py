@@ -45,8 +45,9 @@ def _await_last_jobs(cluster, jobs):
 
 
 def _await_release(cluster):
-    """Let the static nodes go. The cloud must empty, and still be empty a pass later."""
+    """Let static and warm nodes go. The cloud must empty, and still be empty a pass later."""
     cluster.note("every slice has run one more job")
+    cluster.config.edit(config.setting("keep_warm", 0, config.SMALL))
     static = f"nodename={','.join(config.slices(config.STATIC))}"
     cluster.run("scontrol", "update", static, "state=drain", "reason=end of the soak")
     cluster.run("scontrol", "update", static, "state=power_down")

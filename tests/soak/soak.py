@@ -5,7 +5,7 @@ import time
 from contextlib import ExitStack
 from dataclasses import dataclass
 
-from tests.soak import checks, logs, recovery, report, stream
+from tests.soak import checks, logs, pool, recovery, report, stream
 from tests.soak.cluster import SoakCluster
 from tests.soak.jobs import Jobs
 
@@ -23,11 +23,13 @@ def soak(suite, minutes, seed, folder):
         on_exit.callback(logs.keep, cluster, folder)
         print(f"The logs are in {cluster.log}, and at the end in {folder}", file=sys.stderr)
         jobs = Jobs(cluster)
-        faults = stream.play(cluster, jobs, seed, minutes * 60)
-        cluster.note("the faults have stopped", log="faults.log")
-        breaches = recovery.breaches(cluster, jobs) + checks.jobs_thrown_off(
-            jobs.submissions, jobs.runs(), cluster.cloud.transitions(), time.time()
-        )
+        with pool.sampling(cluster) as samples:
+            faults = stream.play(cluster, jobs, seed, minutes * 60)
+            cluster.note("the faults have stopped", log="faults.log")
+            breaches = recovery.breaches(cluster, jobs)
+        transitions = cluster.cloud.transitions()
+        breaches += checks.jobs_thrown_off(jobs.submissions, jobs.runs(), transitions, time.time())
+        breaches += pool.breaches(samples, transitions)
         summary = report.summary(cluster, seed, jobs, faults)
         if not breaches:
             return Outcome(True, f"passed: {summary}")

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.soak import checks
+from tests.soak import checks, pool
 from tests.soak.jobs import Job, Run, Submission
 
 FIRST, SECOND = "lab-pod-0", "lab-pod-2"
@@ -88,3 +88,31 @@ def test_a_run_that_finished_is_not_repeated(second_task, breach):
 def test_leftovers(tpus, queued, breach):
     listed = [{"name": name, "zone": "us-east5-b", "state": state} for name, state in tpus]
     assert bool(checks.leftovers(listed, queued)) == breach
+
+
+@pytest.mark.parametrize(("last_state", "breach"), [("GONE", False), ("DELETING", True)])
+def test_a_tpu_counts_against_the_pool_until_it_is_gone(last_state, breach):
+    changes = [("lab-large-0", "READY"), ("lab-large-0", last_state), ("lab-large-2", "CREATING")]
+    transitions = [{"at": 0, "name": name, "state": state} for name, state in changes]
+    assert bool(pool.exceeded(transitions)) == breach
+
+
+@pytest.mark.parametrize(("marked_from", "breach"), [(2, False), (10, True), (99, False)])
+def test_a_busy_slice_that_makes_way(marked_from, breach):
+    tpu = {"lab-small-0"}
+    samples = [
+        pool.Sample(
+            at, tpu, {"lab-small-0": "7"}, set(), set(), tpu if at >= marked_from else set()
+        )
+        for at in range(0, 20, 2)
+    ]
+    assert bool(pool.busy_slices_evicted(samples)) == breach
+
+
+@pytest.mark.parametrize(
+    ("idle", "seconds", "breach"), [(2, 60, True), (2, 20, False), (1, 60, False)]
+)
+def test_a_job_that_waits_beside_idle_slices(idle, seconds, breach):
+    up = {f"lab-small-{index}" for index in range(idle)}
+    samples = [pool.Sample(at, up, {}, {"lab-large-0"}, up, set()) for at in range(0, seconds, 2)]
+    assert bool(pool.waits_for_idle_chips(samples)) == breach

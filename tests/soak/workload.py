@@ -37,6 +37,13 @@ def srun(jobs, rng):
     jobs.srun(_partition(rng), rng.randint(3, 20))
 
 
+def unlimited(jobs, rng):
+    """With no time limit, backfill cannot keep a pool's chips for a large job."""
+    jobs.sbatch(
+        "pooled", ["-p", rng.choice(list(config.POOLED_CHIPS))], rng.randint(5, 20), ["srun"]
+    )
+
+
 def cancel(jobs, rng):
     if waiting_or_running := [job.name for job in jobs.listed() if not job.ended]:
         jobs.cancel(rng.choice(waiting_or_running))
@@ -54,5 +61,6 @@ MOVES = {
     heterogeneous: 2,
     heterogeneous_on_leader: 2,
     srun: 2,
+    unlimited: 4,
     cancel: 1,
 }

@@ -21,6 +21,7 @@ MOVES = {
     admin.reboot_resume: 1,
     admin.reboot_down: 1,
     admin.drain: 2,
+    admin.pause: 1,
     edits.label_edit: 1,
     edits.image_edit: 1,
     edits.missing_image: 1,

@@ -1,4 +1,4 @@
-"""What an admin does with scontrol: each form of reboot, and drains."""
+"""What an admin does: each form of reboot, drains and pauses."""
 
 from slurm_tpu.sandbox.namespace import wait_for
 from tests.soak import config
@@ -33,6 +33,20 @@ def drain(strike):
     _update(strike, nodes, "state=drain", _REASON)
     strike.last()
     _resume(strike, nodes)
+
+
+def pause(strike):
+    """Either command may fail, on a broken config or with slurmctld down."""
+    nodeset = strike.rng.choice(config.NODESETS)
+    strike.note(f"slurm-tpu pause {nodeset}")
+    strike.cluster.run("slurm-tpu", "pause", nodeset, check=False)
+    strike.last()
+
+    def unpause():
+        return strike.cluster.run("slurm-tpu", "unpause", nodeset, check=False).stdout
+
+    wait_for(unpause, f"{nodeset} to be unpaused", 300)
+    strike.note(f"slurm-tpu unpause {nodeset}")
 
 
 def _reboot(strike, *options):

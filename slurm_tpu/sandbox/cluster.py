@@ -44,6 +44,18 @@ MpiDefault=none
 MailProg=/bin/true
 """
 
+# The lines of slurm.conf that go with start_slurmdbd().
+ACCOUNTING_CONF = "AccountingStorageType=accounting_storage/slurmdbd\n"
+
+_SLURMDBD_CONF = """\
+DbdHost=localhost
+SlurmUser=slurm
+PidFile=/var/spool/slurmctld/slurmdbd.pid
+StorageType=accounting_storage/mysql
+StorageHost=127.0.0.1
+StorageUser=root
+"""
+_MARIADB = ("--no-defaults", "--datadir=/run/mariadb", "--innodb-log-file-size=8M", "--user=root")
 _CLIENTS = ("sinfo", "squeue", "scontrol", "scancel", "sbatch", "srun", "salloc", "sdiag")
 _TOOLS = {"tini": "tini", "ip": "iproute2", "unshare": "util-linux", "hostname": "hostname"}
 _SLURM = {"slurmctld": "slurmctld", "slurmd": "slurmd", "sinfo": "slurm-client", "munged": "munge"}
@@ -153,6 +165,21 @@ class Cluster:
         pid = (self.spool / "slurmctld/pid").read_text().strip()
         self.run("sh", "-c", 'kill -s "$1" "$2"', "sh", signal, pid)
         self._slurmctld.wait()
+
+    def start_slurmdbd(self) -> None:
+        """Start slurmdbd, on an empty MariaDB in memory. slurm.conf needs ACCOUNTING_CONF."""
+        require_programs(
+            {"mariadbd": "mariadb-server-core", "my_print_defaults": "mariadb-client-core"}
+        )
+        self.run("mariadb-install-db", *_MARIADB, "--skip-test-db", "--skip-name-resolve")
+        log = self.log / "mariadbd.log"
+        local = ("--socket=/run/mariadb/socket", "--bind-address=127.0.0.1", "--skip-grant-tables")
+        mariadbd = self.controller.spawn("mariadbd", *_MARIADB, *local, log=log)
+        await_daemon(mariadbd, lambda: self.listens(3306), log)
+        os.chown(self.write("slurmdbd.conf", _SLURMDBD_CONF, 0o600), UIDS["slurm"], UIDS["slurm"])
+        log = self.log / "slurmdbd.log"
+        slurmdbd = self.controller.spawn("slurmdbd", "-D", user="slurm", log=log)
+        await_daemon(slurmdbd, lambda: self.listens(6819), log)
 
     def listens(self, port: int) -> bool:
         return bool(self.run("ss", "-Hltn", f"sport = :{port}").stdout)

@@ -8,6 +8,7 @@ import os
 import re
 import shutil
 import sysconfig
+import zlib
 from pathlib import Path
 
 from filelock import FileLock
@@ -19,7 +20,7 @@ SYSTEM = "system"
 CACHE = Path("/var/cache/slurm-tpu")
 LIBRARIES = Path("usr/lib") / str(sysconfig.get_config_var("MULTIARCH"))
 PLUGINS = LIBRARIES / "slurm-wlm"
-_PACKAGES = ("slurmctld", "slurmd", "slurm-client", "munge")
+_PACKAGES = ("slurmctld", "slurmd", "slurmdbd", "slurm-client", "munge")
 _UNPACK = 'dpkg-deb --fsys-tarfile "$1" | tar --extract --keep-directory-symlink --directory "$2"'
 
 
@@ -60,9 +61,10 @@ def mount(suite: str, place: CommandRunner) -> None:
 
 
 def _home(suite: str) -> Path:
+    """The suite's folder. Its name follows the packages, so one that lacks any is not reused."""
     if not re.fullmatch("[a-z]+", suite):
         raise UsageError(f"{suite!r} is not a Debian suite; try bookworm, trixie or sid")
-    return CACHE / suite
+    return CACHE / f"{suite}-{zlib.crc32(' '.join(_PACKAGES).encode()):08x}"
 
 
 def _download(suite: str, target: Path) -> None:

@@ -66,7 +66,7 @@ def _slurm(config: Config) -> Generator[Finding, None, tuple[SiteConf | None, Si
     ]
     settings = live.settings if live else installation.files.conf
     findings += _ports(config, settings)
-    if live and not findings:
+    if live and all(finding.level is Level.NOTE for finding in findings):
         yield ok("slurm", "the running configuration matches the config")
     yield from findings
     return settings, site

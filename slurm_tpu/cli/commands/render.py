@@ -44,6 +44,7 @@ class RenderReport:
     changes: list[manual_steps.Change]
     steps: list[manual_steps.ManualStep]
     warnings: list[ConfFinding]
+    notes: list[ConfFinding]
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -81,7 +82,7 @@ def run(args: argparse.Namespace) -> int:
     )
     files = render(target)
     refuse = not args.force and _replaces_installed(slurm_conf, out, files)
-    warnings = [
+    findings = [
         *_job_warnings(target, refuse=refuse),
         *_site_warnings(target, config_path, version_known=slurm is not None),
         *_access_warnings(target),
@@ -97,7 +98,8 @@ def run(args: argparse.Namespace) -> int:
         unchanged=[str(out / name) for name in files if name not in written],
         changes=manual_steps.changes(target),
         steps=manual_steps.steps(target),
-        warnings=warnings,
+        warnings=[each for each in findings if each.severity != "note"],
+        notes=[each for each in findings if each.severity == "note"],
     )
     if args.json:
         output.print_json(report)
@@ -214,5 +216,7 @@ def _print(report: RenderReport) -> None:
         print("\nThen restart slurmctld, and the slurmd of your own nodes.")
     else:
         print("\nEverything is in place.")
+    for note in report.notes:
+        output.warn(printable(f"note: {note.message}; {note.fix}"))
     for warning in report.warnings:
         output.warn(printable(f"warning: {warning.message}; {warning.fix}"))

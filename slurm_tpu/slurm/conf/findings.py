@@ -5,7 +5,7 @@ from typing import Literal
 
 from slurm_tpu.slurm.conf.syntax import Line
 
-Severity = Literal["error", "warning"]
+Severity = Literal["error", "warning", "note"]
 
 
 @dataclass(frozen=True)

@@ -68,6 +68,10 @@ class Target:
         return next(iter(self.site.plugins("TopologyPlugin")), "none")
 
     @property
+    def has_backfill(self) -> bool:
+        return self.site.plugins("SchedulerType") in ([], ["backfill"])
+
+    @property
     def has_multi_host(self) -> bool:
         return any(nodeset.accelerator.hosts > 1 for nodeset in self.nodesets)
 

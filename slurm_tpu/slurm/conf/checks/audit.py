@@ -6,10 +6,11 @@ from dataclasses import astuple, dataclass
 from pathlib import Path
 
 from slurm_tpu.config.model import Config
+from slurm_tpu.core.values.licenses import PREFIX
 from slurm_tpu.errors import UsageError
 from slurm_tpu.slurm import hostlist, version
 from slurm_tpu.slurm.conf import rendered
-from slurm_tpu.slurm.conf.checks import hazards
+from slurm_tpu.slurm.conf.checks import hazards, pools
 from slurm_tpu.slurm.conf.checks.refusals import refusals
 from slurm_tpu.slurm.conf.findings import ConfFinding
 from slurm_tpu.slurm.conf.render import (
@@ -28,7 +29,7 @@ from slurm_tpu.slurm.controller.live import Live, parse_records
 
 _RENDER = "run `slurm-tpu render`, then restart slurmctld"
 _RESTART = "restart slurmctld"
-_PARTITION_KEYS = ("Nodes", "MinNodes", "MaxNodes", "OverSubscribe", "LLN")
+_PARTITION_KEYS = ("Nodes", "MinNodes", "MaxNodes", "OverSubscribe", "LLN", "TRESBillingWeights")
 
 
 @dataclass(frozen=True)
@@ -135,6 +136,7 @@ def _not_in_force(target: Target, live: Live) -> Iterator[ConfFinding]:
         for setting in cluster_settings(target)
         if not _holds(running, setting)
     ]
+    differences += _removed_licenses(target, running)
     differences += _partition_differences(target, live)
     if target.uses_topology_conf:
         differences += _switch_differences(target, live)
@@ -160,6 +162,13 @@ def _holds(running: SiteConf, setting: Setting) -> bool:
     return have.issuperset(wanted)
 
 
+def _removed_licenses(target: Target, running: SiteConf) -> Iterator[str]:
+    wanted = pools.license_counts(target)
+    for name in pools.parse_licenses(running.get("Licenses") or ""):
+        if name.startswith(PREFIX) and name not in wanted:
+            yield f"the license {name}, which no pool needs"
+
+
 def _partition_differences(target: Target, live: Live) -> Iterator[str]:
     partitions = parse_records(live.partitions, "PartitionName")
     for nodeset in target.nodesets:
@@ -169,6 +178,8 @@ def _partition_differences(target: Target, live: Live) -> Iterator[str]:
             continue
         if running.get("Exclusive") == "NODE":  # how the newest releases show it
             running["OverSubscribe"] = "EXCLUSIVE"
+        if target.config.slurm.billing:
+            running.setdefault("TRESBillingWeights", "")
         wanted = {**nodes_and_partitions.partition_record(target, nodeset), "LLN": "NO"}
         for key in _PARTITION_KEYS:
             if key in wanted and key in running and running[key].lower() != wanted[key].lower():

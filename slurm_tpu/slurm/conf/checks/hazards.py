@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from slurm_tpu.slurm import hostlist
-from slurm_tpu.slurm.conf.checks import worker_needs
+from slurm_tpu.slurm.conf.checks import accounting, pools, worker_needs
 from slurm_tpu.slurm.conf.findings import ConfFinding, Severity, error_at, warning_at
 from slurm_tpu.slurm.conf.render import gres, guard, prolog, suspending
 from slurm_tpu.slurm.conf.render.settings import NODE_HOOKS, accumulates
@@ -61,6 +61,8 @@ def site_hazards(target: Target) -> Iterator[ConfFinding]:
     yield from suspending.suspend_hazards(target)
     yield from gres.gres_hazards(target)
     yield from worker_needs.worker_needs(target)
+    yield from pools.pool_hazards(target)
+    yield from accounting.billing_hazards(target)
 
 
 def _is_harmless(word: str, harm: str, target: Target) -> bool:

@@ -8,12 +8,15 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from slurm_tpu.slurm import hostlist
+from slurm_tpu.core.values.licenses import PREFIX
+from slurm_tpu.slurm import hostlist, version
+from slurm_tpu.slurm.conf.checks import pools
 from slurm_tpu.slurm.conf.render import nodes_and_partitions
 from slurm_tpu.slurm.conf.target import Target
 from slurm_tpu.slurm.controller.client import SlurmClient
 
 _JOBS_NAMED = 10
+_HOLDS_FOR_LICENSES = (26, 5)  # before: a license that is gone is dropped from its jobs
 _SINFO_ROW = re.compile(r"^([0-9]+)\S* ([0-9]+) ([0-9]+) (\S+) (\S+) (.+)$", re.MULTILINE)
 
 
@@ -60,6 +63,8 @@ def jobs_at_risk(target: Target, client: SlurmClient) -> list[str]:
     for job in _unfinished_jobs(client) if changes else ():
         if change := next((each for each in changes if each.affects(job)), None):
             by_change[change.text].append(job.name)
+    for name, text in _license_losses(target, client):
+        by_change[text].append(name)
     return [f"{text}: {_job_list(names)}" for text, names in by_change.items()]
 
 
@@ -82,6 +87,30 @@ def _changes(target: Target, live: _LiveNodeset) -> Iterator[_Change]:
     if nodeset.accelerator.hosts != live.min_nodes:
         text = f"resizing the slices of {live.name} leaves none that fits its jobs"
         yield _Change(text, partition=live.name, nodes=live.nodes)
+
+
+def _license_losses(target: Target, client: SlurmClient) -> Iterator[tuple[str, str]]:
+    """Each pending job that asks for more of a pool's licenses than will be left, and why."""
+    counts, requests = pools.license_counts(target), list(_pending_requests(client))
+    holds = any(name not in counts for _, name, _ in requests) and _holds_for_licenses(client)
+    for job, name, wanted in requests:
+        if wanted > counts.get(name, wanted):
+            yield job, f"with {counts[name]} of {name} left, larger jobs would never start"
+        elif holds and name not in counts:
+            yield job, f"removing the license {name} holds the jobs that wait with it"
+
+
+def _pending_requests(client: SlurmClient) -> Iterator[tuple[str, str, int]]:
+    """The job, the license and the count, for each of ours that a pending job asks for."""
+    options = ("--all", "--noheader", "--sort=i", "--states=PENDING", "--format=%i %W")
+    for line in client.run("squeue", *options).splitlines():
+        job, _, request = line.partition(" ")
+        counts = pools.parse_licenses(request)
+        yield from ((job, name, counts[name]) for name in counts if name.startswith(PREFIX))
+
+
+def _holds_for_licenses(client: SlurmClient) -> bool:
+    return version.parse_version(client.run("scontrol", "--version")) >= _HOLDS_FOR_LICENSES
 
 
 def _cores(node: dict[str, str]) -> int:

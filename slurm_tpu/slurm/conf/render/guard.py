@@ -1,10 +1,18 @@
-"""The submit guard: templates/submit.lua, with the partitions that it watches."""
+"""The submit guard: the Lua in templates/, with the partitions that it watches."""
 
+from collections.abc import Mapping
 from importlib import resources
 
+from slurm_tpu.config.model import Nodeset
+from slurm_tpu.core.values.licenses import licenses
 from slurm_tpu.slurm import hostlist
+from slurm_tpu.slurm.conf.render.nodes_and_partitions import node_record
 from slurm_tpu.slurm.conf.syntax import Line
 from slurm_tpu.slurm.conf.target import Target
+
+PAUSE_PREFIX = "paused."  # as state/pauses.py names its files, which this layer cannot import
+_HET_LEADER_HOLDS_LICENSES = (23, 2)  # before: any component of a heterogeneous job may
+_TEMPLATES = ("request.lua", "licenses.lua", "pauses.lua", "submit.lua")  # each uses those before
 
 
 def guard_script(target: Target) -> str:
@@ -16,10 +24,12 @@ def guard_script(target: Target) -> str:
         *_table("MIXED", {line.value: 1 for line in mixed_partitions(target)}),
         f"local TPU_NODES = {lua_string(hostlist.fold(target.nodes))}",
         "-- Under TopologyParam=TopoOptional, Slurm heeds switches only for a job with --switches.",
-        f"local TOPOLOGY_IS_OPTIONAL = {'true' if target.topology_is_optional else 'false'}",
+        f"local TOPOLOGY_IS_OPTIONAL = {_boolean(target.topology_is_optional)}",
+        *_pool_tables(target),
+        *_pause_tables(target),
     ]
-    template = resources.files(__package__).joinpath("templates/submit.lua").read_text("utf-8")
-    return "\n".join([*lines, "", template])
+    folder = resources.files(__package__).joinpath("templates")
+    return "\n".join([*lines, "", *(folder.joinpath(n).read_text("utf-8") for n in _TEMPLATES)])
 
 
 def slice_sizes(target: Target) -> dict[str, int]:
@@ -41,7 +51,77 @@ def mixed_partitions(target: Target) -> list[Line]:
     ]
 
 
-def _table(name: str, entries: dict[str, int]) -> list[str]:
+def partition_nodesets(target: Target) -> dict[str, list[Nodeset]]:
+    """The nodesets of each partition in `slice_sizes`."""
+    found = {nodeset.name: [nodeset] for nodeset in target.nodesets}
+    sizes = slice_sizes(target)
+    for line, members in target.site_partitions.items():
+        if line.value in sizes:
+            names = {target.nodes[node].name for node in members}
+            found[line.value] = [each for each in target.nodesets if each.name in names]
+    return found
+
+
+def partition_licenses(target: Target) -> dict[str, tuple[str, ...]]:
+    """The licenses that each partition's jobs take, where all its nodesets take the same."""
+    ours, found = licenses(target.config), {}
+    for partition, nodesets in partition_nodesets(target).items():
+        taken = {tuple(each.name for each in ours if one in each.nodesets) for one in nodesets}
+        if len(taken) == 1 and () not in taken:
+            found[partition] = taken.pop()
+    return found
+
+
+def _pool_tables(target: Target) -> list[str]:
+    counts = {
+        each.name: _record(
+            count=each.count,
+            pool=lua_string(each.pool),
+            pool_chips=target.config.pools[each.pool].chips,
+        )
+        for each in licenses(target.config)
+    }
+    nodesets = partition_nodesets(target)
+    pooled = {
+        partition: _record(
+            licenses=lua_string(",".join(names)),
+            hosts=sum(each.node_count for each in nodesets[partition]),
+            chips=max(each.accelerator.chips_per_host for each in nodesets[partition]),
+            cpus=min(int(node_record(target, each)["CPUs"]) for each in nodesets[partition]),
+        )
+        for partition, names in partition_licenses(target).items()
+    }
+    leader_only = target.version >= _HET_LEADER_HOLDS_LICENSES
+    return [
+        "-- The licenses that stand for the chips of a pool.",
+        *_table("LICENSES", counts),
+        "-- The partitions whose jobs take them, with the chips and CPUs of one host.",
+        *_table("POOLED", pooled),
+        f"local HET_LEADER_HOLDS_LICENSES = {_boolean(leader_only)}",
+    ]
+
+
+def _pause_tables(target: Target) -> list[str]:
+    names = {
+        partition: lua_string(",".join(each.name for each in nodesets))
+        for partition, nodesets in partition_nodesets(target).items()
+    }
+    return [
+        "-- The nodesets of each partition. A paused one has a file: PAUSE_PREFIX and its name.",
+        *_table("NODESETS", names),
+        f"local PAUSE_PREFIX = {lua_string(f'{target.config.state_dir}/{PAUSE_PREFIX}')}",
+    ]
+
+
+def _boolean(value: bool) -> str:
+    return "true" if value else "false"
+
+
+def _record(**fields: int | str) -> str:
+    return f"{{ {', '.join(f'{key} = {value}' for key, value in fields.items())} }}"
+
+
+def _table(name: str, entries: Mapping[str, int | str]) -> list[str]:
     rows = [f"  [{lua_string(key)}] = {value}," for key, value in entries.items()]
     return [f"local {name} = {{", *rows, "}"] if rows else [f"local {name} = {{}}"]
 

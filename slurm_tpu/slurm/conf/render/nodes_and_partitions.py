@@ -6,6 +6,7 @@ from slurm_tpu.config.model import Nodeset
 from slurm_tpu.config.problems import Invalid
 from slurm_tpu.config.slurm_options import time_limit
 from slurm_tpu.slurm import hostlist
+from slurm_tpu.slurm.conf.render.billing import billing_weights
 from slurm_tpu.slurm.conf.target import Target, features
 
 TOPOLOGY_NAME = "slurm-tpu"  # in topology.yaml
@@ -72,6 +73,8 @@ def partition_record(target: Target, nodeset: Nodeset) -> dict[str, str]:
     }
     if target.uses_topology_yaml and target.needs_switches:
         record["Topology"] = TOPOLOGY_NAME
+    if target.config.slurm.billing and (weights := billing_weights(target.config, nodeset)):
+        record["TRESBillingWeights"] = weights
     return record | nodeset.partition_conf
 
 

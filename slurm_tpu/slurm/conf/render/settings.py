@@ -6,6 +6,7 @@ Slurm keeps only the last of a repeated key, so ours must carry the site's part 
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from slurm_tpu.core.values.licenses import licenses
 from slurm_tpu.slurm import hostlist, version
 from slurm_tpu.slurm.conf.render import prolog, suspending
 from slurm_tpu.slurm.conf.rendered import PROLOG_FILE
@@ -31,7 +32,7 @@ class Setting:
 
 
 def cluster_settings(target: Target) -> list[Setting]:
-    parts = (_programs, _power, _suspending, _topology, _scheduling, _hooks)
+    parts = (_programs, _power, _suspending, _topology, _scheduling, _licenses, _billing, _hooks)
     return [setting for part in parts for setting in part(target)]
 
 
@@ -103,10 +104,37 @@ def _scheduling(target: Target) -> Iterator[Setting]:
     has_lua = site.has("JobSubmitPlugins", "job_submit/lua")
     yield _merged(site, "JobSubmitPlugins", [] if has_lua else ["lua"], "runs the slice guard")
     yield _merged(site, "GresTypes", ["tpu"], "a host's chips")
+    if reasons := dict(_scheduler_parameters(target)):
+        chosen = {_name(word) for word in site.words("SchedulerParameters")}
+        wanted = [word for word in reasons if _name(word) not in chosen]
+        yield _merged(site, "SchedulerParameters", wanted, "; ".join(reasons.values()))
+
+
+def _scheduler_parameters(target: Target) -> Iterator[tuple[str, str]]:
+    """Each of ours, and why. Where the site has set one, its value stands."""
     if target.version >= version.REQUEUE_DELAY:
-        chosen = any(_name(word) == "requeue_delay" for word in site.words("SchedulerParameters"))
-        wanted = [] if chosen else [f"requeue_delay={_REQUEUE_DELAY}"]
-        yield _merged(site, "SchedulerParameters", wanted, "a requeued job may start again soon")
+        yield f"requeue_delay={_REQUEUE_DELAY}", "a requeued job may start again soon"
+    if licenses(target.config) and target.has_backfill:
+        why = (
+            "a job that waits for a pool keeps its place. While any job waits for any license, "
+            "those of lower priority, yours too, start only by backfill, every bf_interval"
+        )
+        yield "bf_licenses", why
+
+
+def _licenses(target: Target) -> Iterator[Setting]:
+    if ours := [f"{each.name}:{each.count}" for each in licenses(target.config)]:
+        why = "one for each chip of a pool, which only TPU jobs take; your own licenses stay"
+        yield Setting("Licenses", ",".join([*target.site.words("Licenses"), *ours]), why)
+
+
+def _billing(target: Target) -> Iterator[Setting]:
+    if target.config.slurm.billing:
+        why = (
+            "accounting counts chips, and bills TPU jobs in cents an hour; "
+            "that shares fair-share and billing limits with your own jobs, whose weights stay"
+        )
+        yield _merged(target.site, "AccountingStorageTRES", ["gres/tpu"], why)
 
 
 def _hooks(target: Target) -> Iterator[Setting]:

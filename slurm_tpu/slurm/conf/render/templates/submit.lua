@@ -1,26 +1,3 @@
--- Slurm admits a job when this script raises an error, so nothing below may raise one.
-
-local function given(value, unset)
-  return value ~= nil and value ~= unset and value or nil
-end
-
-local function words(text)
-  local list = {}
-  for word in (text or ""):gmatch("[^,]+") do list[#list + 1] = word end
-  return list
-end
-
--- Where Slurm puts a job that names no partition.
-local function implied_partition(job, partitions)
-  for _, name in ipairs(words(job.reservation)) do
-    local reservation = (slurm.reservations or {})[name]
-    if reservation and given(reservation.partition, "") then return reservation.partition end
-  end
-  for name, partition in pairs(partitions) do
-    if partition.flag_default == 1 then return name end
-  end
-end
-
 -- The slice size that a list of partitions shares, or nil and why it shares none.
 local function slice_size(list)
   local names = words(list)
@@ -48,14 +25,6 @@ end
 
 local function spreads(job)
   return math.floor((job.bitflags or 0) / slurm.SPREAD_JOB) % 2 == 1
-end
-
-local function host_count(job)
-  return given(job.min_nodes, slurm.NO_VAL), given(given(job.max_nodes, slurm.NO_VAL), 0)
-end
-
-local function task_count(job)
-  return given(job.num_tasks, slurm.NO_VAL), given(given(job.ntasks_per_node, slurm.NO_VAL16), 0)
 end
 
 -- What in a request would take less or more than one slice, and what to do instead.
@@ -99,11 +68,6 @@ local function count_tasks_on_every_host(job, size)
   end
 end
 
-local function refuse(message)
-  slurm.log_user("slurm-tpu: %s", message)
-  return slurm.ESLURM_INVALID_NODE_COUNT
-end
-
 local function refuse_split(partition, size, advice)
   return refuse(string.format(
     "A job on %s gets one whole TPU slice of %d hosts. %s", partition, size, advice))
@@ -124,8 +88,7 @@ local function keep_off_tpus(job, partition)
   end
 end
 
-local function guard_submit(job, partitions)
-  local partition = given(job.partition, "") or implied_partition(job, partitions)
+local function keep_slice_whole(job, partition)
   local size, conflict = slice_size(partition)
   if not size then return refuse(conflict) end
   keep_off_tpus(job, partition)
@@ -138,9 +101,7 @@ local function guard_submit(job, partitions)
   return slurm.SUCCESS
 end
 
-local function guard_modify(job, record, partitions)
-  local partition = job.partition or record.partition
-  if partition == "" then partition = implied_partition(job, partitions) end
+local function keep_slice_whole_on_update(job, record, partition)
   local size, conflict = slice_size(partition)
   if job.partition and not size then return refuse(conflict) end
   if lists_any(job.partition, SLICE) and lists_any(record.partition, MIXED) then
@@ -162,6 +123,22 @@ local function guard_modify(job, record, partitions)
   if least then job.max_nodes = size end
   if TOPOLOGY_IS_OPTIONAL and given(job.req_switch, slurm.NO_VAL) then job.req_switch = 1 end
   return slurm.SUCCESS
+end
+
+local function guard_submit(job, partitions, uid)
+  local partition = given(job.partition, "") or implied_partition(job, partitions)
+  local result = keep_slice_whole(job, partition)
+  if result == slurm.SUCCESS then result = take_licenses(job, partition, uid) end
+  if result == slurm.SUCCESS then tell_of_pauses(partition) end
+  return result
+end
+
+local function guard_modify(job, record, partitions)
+  local partition = job.partition or record.partition
+  if partition == "" then partition = implied_partition(job, partitions) end
+  local result = keep_slice_whole_on_update(job, record, partition)
+  if result == slurm.SUCCESS then result = keep_licenses(job, record, partition) end
+  return result
 end
 
 -- The site's function goes first, as it may choose the partition. When it fails, Slurm logs the

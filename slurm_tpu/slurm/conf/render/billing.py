@@ -1,0 +1,26 @@
+"""What Slurm's accounting charges for a nodeset's jobs, in cents an hour."""
+
+from slurm_tpu.config.model import Config, Nodeset, Tier
+from slurm_tpu.config.prices import hourly_price
+
+
+def chip_prices(config: Config, nodeset: Nodeset) -> dict[Tier, float | None]:
+    """Dollars a chip-hour on each tier that is on, or on every tier if none is. None: unknown."""
+    rungs = [rung for rung in nodeset.capacity if rung.max_slices != 0] or nodeset.capacity
+    name = nodeset.accelerator.name
+    return {rung.kind: hourly_price(config, name, rung.kind, chips=1) for rung in rungs}
+
+
+def billing_weights(config: Config, nodeset: Nodeset) -> str | None:
+    """TRESBillingWeights at the dearest known price, as a partition has only one.
+
+    Where the gres is missing or is the admin's own count, the weight is a whole host's.
+    """
+    known = [price for price in chip_prices(config, nodeset).values() if price is not None]
+    if not known:
+        return None
+    cents = max(known) * 100
+    own_gres = (item.partition(":")[0] for item in nodeset.node_conf.get("Gres", "").split(","))
+    if nodeset.tpu_service or "tpu" in own_gres:
+        return f"Node={cents * nodeset.accelerator.chips_per_host:.10g}"
+    return f"GRES/tpu={cents:.10g}"

@@ -1,0 +1,187 @@
+local MOST_HOSTS = 65536 -- that Slurm allows
+local TASK_FIELDS = {
+  num_tasks = slurm.NO_VAL,
+  min_cpus = slurm.NO_VAL,
+  ntasks_per_node = slurm.NO_VAL16,
+  cpus_per_task = slurm.NO_VAL16,
+}
+
+-- One entry of POOLED for a list of partitions, or nil unless all take the same licenses.
+local function pooled(list)
+  local all
+  for _, name in ipairs(words(list)) do
+    local one = POOLED[name]
+    all = all or one
+    if not one or one.licenses ~= all.licenses then return nil end
+    all = {
+      licenses = one.licenses,
+      hosts = math.max(all.hosts, one.hosts),
+      chips = math.max(all.chips, one.chips),
+      cpus = math.min(all.cpus, one.cpus),
+    }
+  end
+  return all
+end
+
+-- Of a pooled partition's licenses, the one that there are fewest of.
+local function scarcest(place)
+  local found
+  for _, name in ipairs(words(place.licenses)) do
+    if not found or LICENSES[name].count < found.count then found = LICENSES[name] end
+  end
+  return found
+end
+
+-- The items of a request for licenses that are not ours, and the most it names of any that is.
+local function split_licenses(text)
+  local others, chips = {}, nil
+  for item in (text or ""):gmatch("[^,;|]+") do
+    if LICENSES[item:match("^[^:=]*")] then
+      chips = math.max(chips or 0, tonumber(item:match("[:=](%d+)$") or 1))
+    else
+      others[#others + 1] = item
+    end
+  end
+  return others, chips
+end
+
+-- Ask for `chips` of each of our licenses in `names`, and for the others that `text` asks for.
+local function set_licenses(job, text, names, chips)
+  local items, named = split_licenses(text)
+  if not names and not named then return slurm.SUCCESS end
+  if (text or ""):find("|", 1, true) then
+    return refuse(
+      "Slurm cannot join a choice of licenses (A|B) to those that stand for a pool's chips. "
+        .. "Name the licenses that the job needs, with commas.", slurm.ESLURM_INVALID_LICENSES)
+  end
+  for _, name in ipairs(words(names)) do
+    items[#items + 1] = string.format("%s:%d", name, chips)
+  end
+  job.licenses = table.concat(items, ",")
+  return slurm.SUCCESS
+end
+
+local function hosts_named(hostlist)
+  local count = 0
+  local plain = (hostlist or ""):gsub("[^,%[]*%[([^%]]*)%]", "%1")
+  for _, item in ipairs(words(plain)) do
+    local first, last = item:match("^(%d+)%-(%d+)$")
+    count = count + (first and last - first + 1 or 1)
+  end
+  return count
+end
+
+-- The fewest hosts that hold a job's tasks, which is what Slurm gives a job with no -N.
+local function hosts_for_tasks(job, place)
+  local tasks, per_host = task_count(job)
+  local per_task = given(given(job.cpus_per_task, slurm.NO_VAL16), 0) or 1
+  local usable_cpus = math.max(per_task, place.cpus - place.cpus % per_task)
+  local by_cpus = math.ceil((given(job.min_cpus, slurm.NO_VAL) or 1) / usable_cpus)
+  return math.max(by_cpus, tasks and per_host and math.ceil(tasks / per_host) or 1)
+end
+
+-- The most hosts that a job may get. A range of -N is cut down to what the pool can hold.
+local function fit_hosts(job, place)
+  local least, most = host_count(job)
+  local needed = math.max(least or 1, hosts_for_tasks(job, place))
+  if not most then return math.min(MOST_HOSTS, math.max(needed, hosts_named(job.req_nodes))) end
+  local room = math.min(place.hosts, math.floor(scarcest(place).count / place.chips))
+  local hosts = math.min(MOST_HOSTS, most, math.max(needed, room))
+  if hosts < most then job.max_nodes = hosts end
+  return hosts
+end
+
+local function refuse_oversize(chips, license)
+  local static = license.pool_chips - license.count
+  return refuse(string.format(
+    "This job needs %d chips, and the pool %s has %d%s. Ask for fewer hosts or smaller slices, "
+      .. "or ask an admin to raise pools.%s.chips.",
+    chips, license.pool, license.pool_chips,
+    static > 0 and string.format(", of which static slices keep %d", static) or "", license.pool))
+end
+
+-- By user, the heterogeneous job being submitted. Slurm shows us its components one by one.
+local het_jobs = {}
+
+-- The chips by license of this job, with those of the components before it.
+local function chips_so_far(job, uid, place, chips)
+  local offset, het_job = given(job.het_job_offset, slurm.NO_VAL), het_jobs[uid or 0]
+  if not het_job or offset ~= het_job.next_offset then het_job = { chips = {} } end
+  if offset then het_job.next_offset, het_jobs[uid or 0] = offset + 1, het_job end
+  for _, name in ipairs(words(place and place.licenses)) do
+    het_job.chips[name] = (het_job.chips[name] or 0) + chips
+  end
+  return het_job.chips
+end
+
+local function may_hold_licenses(job)
+  return not HET_LEADER_HOLDS_LICENSES or (given(job.het_job_offset, slurm.NO_VAL) or 0) == 0
+end
+
+local function take_licenses(job, partition, uid)
+  local place = pooled(partition)
+  local chips = place and fit_hosts(job, place) * place.chips
+  for name, total in pairs(chips_so_far(job, uid, place, chips)) do
+    if total > LICENSES[name].count then return refuse_oversize(total, LICENSES[name]) end
+  end
+  local names = place and may_hold_licenses(job) and place.licenses or nil
+  local _, named = split_licenses(job.licenses)
+  if named and not (names and named == chips) then
+    tell("A pool's licenses follow the job's chips, so those that you named are left out.")
+  end
+  return set_licenses(job, job.licenses, names, chips)
+end
+
+local function changes_tasks(job)
+  for field, unset in pairs(TASK_FIELDS) do
+    if given(job[field], unset) then return true end
+  end
+  return given(job.req_nodes, "") ~= nil
+end
+
+-- The most hosts that a job may get after an update, or nil if Slurm does not show us enough.
+local function hosts_after_update(job, record, place)
+  local least, most = host_count(job)
+  if least then
+    job.max_nodes = most or math.max(least, 1)
+    return fit_hosts(job, place)
+  end
+  local bound = given(given(record.max_nodes, slurm.NO_VAL), 0)
+  if bound or changes_tasks(job) then return bound end
+  local _, held = split_licenses(record.licenses)
+  return held and math.ceil(held / pooled(record.partition).chips) or record.min_nodes
+end
+
+local function keep_pending_licenses(job, record, place)
+  local hosts = hosts_after_update(job, record, place)
+  if not hosts then
+    return refuse("This job takes chips of a pool, so give NumNodes along with that change.")
+  end
+  local chips = math.max(hosts, 1) * place.chips
+  if chips > scarcest(place).count then return refuse_oversize(chips, scarcest(place)) end
+  local names = may_hold_licenses(record) and place.licenses or nil
+  return set_licenses(job, job.licenses or record.licenses, names, chips)
+end
+
+local function is_pending(record)
+  return record.job_state % 256 == 0 -- the higher bits are flags
+end
+
+-- Lua cannot clear a job's licenses, nor see its task count, so a job stays with its pool.
+local function keep_licenses(job, record, partition)
+  local place, before = pooled(partition), pooled(record.partition)
+  local _, held = split_licenses(record.licenses)
+  if (place and place.licenses) ~= (before and before.licenses) then
+    return refuse("A job cannot move into or out of a pool. Cancel it and submit it there.")
+  elseif not place and select(2, split_licenses(job.licenses)) then
+    return refuse("This job takes no chips of a pool.", slurm.ESLURM_INVALID_LICENSES)
+  elseif not place then
+    return slurm.SUCCESS
+  elseif not is_pending(record) then
+    if not job.licenses then return slurm.SUCCESS end
+    return set_licenses(job, job.licenses, held and place.licenses, held)
+  elseif job.licenses or job.partition or host_count(job) or changes_tasks(job) then
+    return keep_pending_licenses(job, record, place)
+  end
+  return slurm.SUCCESS
+end

@@ -1,0 +1,39 @@
+-- Slurm admits a job when this script raises an error, so nothing below may raise one.
+
+local function given(value, unset)
+  return value ~= nil and value ~= unset and value or nil
+end
+
+local function words(text)
+  local list = {}
+  for word in (text or ""):gmatch("[^,]+") do list[#list + 1] = word end
+  return list
+end
+
+-- Where Slurm puts a job that names no partition.
+local function implied_partition(job, partitions)
+  for _, name in ipairs(words(job.reservation)) do
+    local reservation = (slurm.reservations or {})[name]
+    if reservation and given(reservation.partition, "") then return reservation.partition end
+  end
+  for name, partition in pairs(partitions) do
+    if partition.flag_default == 1 then return name end
+  end
+end
+
+local function host_count(job)
+  return given(job.min_nodes, slurm.NO_VAL), given(given(job.max_nodes, slurm.NO_VAL), 0)
+end
+
+local function task_count(job)
+  return given(job.num_tasks, slurm.NO_VAL), given(given(job.ntasks_per_node, slurm.NO_VAL16), 0)
+end
+
+local function tell(message)
+  slurm.log_user("slurm-tpu: %s", message)
+end
+
+local function refuse(message, code)
+  tell(message)
+  return code or slurm.ESLURM_INVALID_NODE_COUNT
+end

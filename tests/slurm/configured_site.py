@@ -1,0 +1,42 @@
+"""A real controller whose config has top-level keys, and can be edited while it runs."""
+
+from dataclasses import replace
+
+from slurm_tpu.config.load import parse_config
+from slurm_tpu.slurm.conf.checks.audit import audit, read_installation
+from slurm_tpu.slurm.conf.render import install
+from slurm_tpu.slurm.conf.render.files import render
+from slurm_tpu.slurm.controller.live import read_live
+from tests.slurm.sites import LiveSite, config_text, nodeset
+
+
+def pooled(name, node_type, hosts, pool="big", **more):
+    return nodeset(name, node_type, hosts, capacity=[{"kind": "on_demand", "pool": pool}], **more)
+
+
+class ConfiguredSite(LiveSite):
+    def __init__(self, cluster, site, *nodesets, lua="", **more):
+        super().__init__(cluster, site, lua=lua)
+        self.edit(*nodesets, **more)
+        self.render()
+
+    def edit(self, *nodesets, billing=False, **more):
+        slurm = {"controller": "ctl:6817", "bin_dir": str(self.cluster.bin_dir), "billing": billing}
+        text = config_text(*nodesets, slurm=slurm, state_dir=str(self.state_dir), **more)
+        self.cluster.write("slurm-tpu.yaml", text)
+        self.config = parse_config(text)
+        self.target = replace(self.target, config=self.config)
+
+    def render(self):
+        install.write_files(self.cluster.etc, render(self.target))
+
+    def restart(self):
+        self.cluster.stop_slurmctld()
+        self.start()
+
+    def errors(self):
+        """What `check` fails on."""
+        conf = self.cluster.etc / "slurm.conf"
+        live = read_live(str(self.cluster.bin_dir), conf)
+        found = audit(self.config, read_installation(conf), live)
+        return [each.message for each in found if each.severity == "error"]

@@ -4,15 +4,19 @@ Google bills a TPU while it is READY. Where the ledger has a gap, we charge only
 time that other events vouch for.
 """
 
-from collections.abc import Iterable, Iterator
+from bisect import bisect_right
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum
+from itertools import pairwise
 from math import inf
 
 from msgspec import Struct, structs
 
+from slurm_tpu.core.values.cache_state import CacheState
 from slurm_tpu.core.values.events import Event, EventKind
 from slurm_tpu.core.values.states import Failure
+from slurm_tpu.reports.warm_time import warm_periods
 
 # A TPU that is still there this long after it was given up has leaked.
 RELEASE_ALLOWANCE = 60
@@ -56,7 +60,8 @@ class BilledSpan(Struct, frozen=True):
     start: float
     end: float
     activity: Activity
-    payer: Event  # names the user and the account
+    payer: Event  # names the job, the user and the account
+    warm: bool = False  # keep_warm is charged for it instead
 
 
 @dataclass
@@ -71,13 +76,50 @@ class BilledTpu:
     ongoing: bool = False
 
 
-def billed_tpus(events: Iterable[Event], now: float, exists: bool = True) -> list[BilledTpu]:
+class SliceBill(Struct, frozen=True):
+    events: list[Event]  # in order
+    tpus: list[BilledTpu]
+    exists: bool  # as far as anyone knows, the slice has a TPU now
+
+
+def slices_with_tpus(cache_state: CacheState, now: float) -> set[str] | None:
+    """The slices that have a TPU now, or None where the cache is too new to tell."""
+    if cache_state.born_at == now:
+        return None
+    return {name for name, record in cache_state.records.items() if record.ref}
+
+
+def slice_bills(
+    histories: Mapping[str, list[Event]], now: float, existing: Collection[str] | None
+) -> Iterator[SliceBill]:
+    """Each slice's bill. `existing`: the slices that have a TPU now, if that is known."""
+    for name, events in histories.items():
+        exists = existing is None or name in existing
+        yield SliceBill(events, billed_tpus(events, now, exists), exists)
+
+
+def billed_tpus(events: Sequence[Event], now: float, exists: bool = True) -> list[BilledTpu]:
     """Each TPU that the slice has had. `exists`: as far as anyone knows, it still has one."""
     billing = _BillingState()
     for event in _in_billed_order(events):
         billing.read(event)
     billing.finish(now, exists)
+    if edges := [edge for period in warm_periods(events) for edge in period]:
+        for tpu in billing.tpus:
+            tpu.spans = [part for span in tpu.spans for part in _split_by_warmth(span, edges)]
     return billing.tpus
+
+
+def _split_by_warmth(span: BilledSpan, edges: Sequence[float]) -> Iterator[BilledSpan]:
+    """The span, cut where warmth begins and ends, as it does by turns at the `edges`."""
+    if span.activity is Activity.RUNNING:
+        yield span
+        return
+    first, last = bisect_right(edges, span.start), bisect_right(edges, span.end)
+    cuts = pairwise((span.start, *edges[first:last], span.end))
+    for passed, (start, end) in enumerate(cuts, first):
+        if end > start:
+            yield structs.replace(span, start=start, end=end, warm=passed % 2 == 1)
 
 
 def _in_billed_order(events: Iterable[Event]) -> Iterator[Event]:

@@ -1,16 +1,19 @@
 """All that `explain` tells of a node or a job: the timeline, the present, and the outlook."""
 
 from collections.abc import Callable, Collection, Iterable
+from math import inf
 
 from msgspec import Struct, structs
 
 from slurm_tpu.core.values.events import Event
 from slurm_tpu.core.values.view import SliceView
-from slurm_tpu.reports import history, status, timeline
+from slurm_tpu.reports import billed_time, history, status, timeline
+from slurm_tpu.reports.charges import JobCost, charges, job_cost
 from slurm_tpu.reports.outlook import outlook
-from slurm_tpu.reports.partial_snapshot import SLURM, PartialSnapshot
+from slurm_tpu.reports.partial_snapshot import CACHE, SLURM, PartialSnapshot
 from slurm_tpu.reports.rates import Rates
 from slurm_tpu.reports.timeline import Entry
+from slurm_tpu.reports.window import Window
 
 
 class SliceOutlook(Struct, frozen=True):
@@ -23,6 +26,7 @@ class Explanation(Struct, frozen=True):
     timeline: list[Entry]
     earlier: int  # entries left out
     slices: list[SliceOutlook]
+    cost: JobCost | None = None  # of a job, so far
 
 
 def of_node(
@@ -50,12 +54,24 @@ def of_jobs(
     now = observed.snapshot.now
     entries = _merged(timeline.of_jobs(timeline.entries(s, now), ids) for s in histories.values())
     own = [view for view in observed.views if _serves(view, ids, observed)]
+    cost = _cost(ids, histories, observed)
     if awaited:
         candidates = [
             view for view in observed.views if view.slice and view.nodeset.name in awaited
         ]
-        return Explanation(entries, 0, _condensed(_present(candidates, observed)))
-    return Explanation(entries, 0, _present(own, observed))
+        return Explanation(entries, 0, _condensed(_present(candidates, observed)), cost)
+    return Explanation(entries, 0, _present(own, observed), cost)
+
+
+def _cost(
+    ids: Collection[int], histories: dict[str, list[Event]], observed: PartialSnapshot
+) -> JobCost:
+    snapshot = observed.snapshot
+    cached = billed_time.slices_with_tpus(snapshot.cache_state, snapshot.now)
+    existing = None if CACHE in observed.missing else cached
+    bills = billed_time.slice_bills(histories, snapshot.now, existing)
+    tpus = (tpu for bill in bills for tpu in bill.tpus)
+    return job_cost(ids, charges(tpus, Rates(snapshot.config), Window(0, inf)))
 
 
 def _serves(view: SliceView, ids: Collection[int], observed: PartialSnapshot) -> bool:

@@ -7,12 +7,15 @@ from typing import Protocol
 from slurm_tpu.core.values.events import Event, EventKind
 
 # After one of these, what came before no longer bears on a slice's bill.
-_FRESH_STARTS = (EventKind.REGISTERED, EventKind.JOB_STARTED, EventKind.RELEASED)
+_FRESH_STARTS = (EventKind.JOB_STARTED, EventKind.RELEASED)
 # Seconds by which the order written may differ from that of the events' times.
 _DISORDER = 2 * 3600
 
 
 class Block(Protocol):
+    @property
+    def lines(self) -> bytes: ...
+
     def events(self, slices: Collection[str] | None = None) -> list[Event]: ...
 
 
@@ -39,12 +42,45 @@ def bearing_on(
             break
     recent = [event for events in blocks for event in events]
     wanted = {*may_exist, *(event.slice for event in recent if event.time >= since or not sure)}
-    wanted -= _started_afresh(recent, cutoff)
+    newer = [event for event in recent if event.time < cutoff]
+    wanted -= _started_afresh(newer)
+    registered: set[str] = set()
     while wanted and (older := next(newest_first, None)):
         blocks.append(older.events(wanted))
-        wanted -= _started_afresh(blocks[-1], cutoff)
+        # A wake for no job may be for keep_warm. WARM is then at most a block before its request.
+        registered |= _slices_with(EventKind.REGISTERED, newer)
+        wanted -= registered & _slices_with(EventKind.REQUESTED, newer)
+        newer = [event for event in blocks[-1] if event.time < cutoff]
+        wanted -= _started_afresh(newer)
     return [event for events in reversed(blocks) for event in events]
 
 
-def _started_afresh(events: list[Event], before: float) -> set[str]:
-    return {event.slice for event in events if event.event in _FRESH_STARTS and event.time < before}
+def pools_older_than(
+    since: float, pools: Collection[str], recent: Iterable[Event], newest_first: Iterator[Block]
+) -> set[str]:
+    """The pools that have an event before `since`.
+
+    The `recent` events settle that for a pool in daily use. For any other, the blocks are searched
+    as bytes, and only those that may name it are decoded.
+    """
+    wanted = set(pools) - _pools_before(since, recent) if pools else set()
+    while wanted and (block := next(newest_first, None)):
+        if b'"pool"' in block.lines and any(f'"{name}"'.encode() in block.lines for name in wanted):
+            wanted -= _pools_before(since, block.events())
+    return set(pools) - wanted
+
+
+def _pools_before(since: float, events: Iterable[Event]) -> set[str]:
+    return {event.pool for event in events if event.time < since}
+
+
+def _started_afresh(events: list[Event]) -> set[str]:
+    return {
+        event.slice
+        for event in events
+        if event.event in _FRESH_STARTS or (event.event is EventKind.REGISTERED and event.job)
+    }
+
+
+def _slices_with(kind: EventKind, events: list[Event]) -> set[str]:
+    return {event.slice for event in events if event.event is kind}

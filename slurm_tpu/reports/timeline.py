@@ -44,6 +44,13 @@ _ENDED_BY = {
     EventKind.REPAIRING: {EventKind.READY, EventKind.FAILED, EventKind.BROKEN, EventKind.GONE},
     EventKind.BENCHED: {EventKind.RETURNED, EventKind.BENCHED, EventKind.REQUESTED},
     EventKind.KEPT: {EventKind.KEPT, EventKind.RETURNED, EventKind.RELEASING, *_REMOVED},
+    EventKind.WARM: {
+        EventKind.WARM_ENDED,
+        EventKind.JOB_STARTED,
+        EventKind.FAILED,
+        EventKind.RELEASING,
+        EventKind.RELEASED,
+    },
     EventKind.STOP: _REMOVED,
     EventKind.DELETE: _REMOVED,
     EventKind.WITHDRAW: _REMOVED,
@@ -56,6 +63,8 @@ _WORDS = {
     EventKind.READY: "the TPU is ready",
     EventKind.STAGE: "",
     EventKind.KEPT: "",
+    EventKind.WARM: "kept warm for the next job",
+    EventKind.WARM_ENDED: "no longer kept warm",
     EventKind.BENCHED: "its nodes were drained",
     EventKind.RETURNED: "back in service",
     EventKind.ORPHANED: "no longer wanted",
@@ -96,16 +105,22 @@ def entries(events: Sequence[Event], now: float) -> list[Entry]:
 
 
 def last_wake(timeline: Sequence[Entry]) -> list[Entry]:
+    """The entries from the last request on, and before it the WARM that it was made for."""
     starts = [at for at, entry in enumerate(timeline) if entry.event is EventKind.REQUESTED]
-    return list(timeline[starts[-1] if starts else 0 :])
+    start = starts[-1] if starts else 0
+    for_warmth = start > 0 and timeline[start - 1].event is EventKind.WARM
+    return list(timeline[start - for_warmth :])
 
 
 def of_jobs(timeline: Sequence[Entry], jobs: Collection[int]) -> list[Entry]:
-    """These jobs' entries, up to each release: events name the last job until the next comes."""
+    """These jobs' entries, up to each release or WARM: events name the last job until the next."""
     found, released = [], False
     for entry in timeline:
         if entry.event in (EventKind.REQUESTED, EventKind.JOB_STARTED):
             released = False
+        elif entry.event is EventKind.WARM and entry.job in jobs and not released:
+            found.append(structs.replace(entry, seconds=None, ongoing=False))
+            released = True
         if entry.job in jobs and not released:
             found.append(entry)
             released = entry.event is EventKind.RELEASED
@@ -125,6 +140,10 @@ def _echoes(events: Sequence[Event], at: int) -> bool:
     event = events[at]
     if event.event is EventKind.GONE:
         return at > 0 and events[at - 1].event is EventKind.REFUSED
+    if event.event is EventKind.WARM:
+        earlier = (events[index].event for index in range(at - 1, -1, -1))
+        changes = {EventKind.WARM, *_ENDED_BY[EventKind.WARM]}
+        return next((kind for kind in earlier if kind in changes), None) is EventKind.WARM
     if event.event is EventKind.STAGE:
         if event.waiting_on or not event.cause:
             return event.waiting_on in (None, WaitingOn.CREATE, WaitingOn.START)

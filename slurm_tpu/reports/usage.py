@@ -10,33 +10,13 @@ from msgspec import Struct, structs
 from slurm_tpu.config.model import Config
 from slurm_tpu.core.values.events import Event, EventKind
 from slurm_tpu.reports import billed_time, history
-from slurm_tpu.reports.billed_time import Activity, BilledSpan, BilledTpu
+from slurm_tpu.reports.billed_time import BilledTpu
+from slurm_tpu.reports.charges import TOTAL, UsageLine, charges, lines_by, summed
+from slurm_tpu.reports.pool_usage import PoolUsage, pool_usage
 from slurm_tpu.reports.rates import Rates
+from slurm_tpu.reports.window import Window
 
-GROUPINGS = ("user", "account", "nodeset", "tier")
-TOTAL = "total"
-_HOUR = 3600
-
-
-class Window(Struct, frozen=True):
-    since: float
-    until: float
-
-    def __contains__(self, time: float) -> bool:
-        return self.since <= time < self.until
-
-    def hours_of(self, span: BilledSpan) -> float:
-        return max(0, min(span.end, self.until) - max(span.start, self.since)) / _HOUR
-
-
-class UsageLine(Struct, frozen=True):
-    """The sums for one user, account, nodeset or tier: of each activity, and their total."""
-
-    name: str
-    chip_hours: dict[str, float]
-    cost: dict[str, float | None]  # None wherever some of the chip-hours have no price
-    known_cost: float
-    unpriced_chip_hours: float
+GROUPINGS = ("user", "account", "nodeset", "tier", "job")
 
 
 class Zone(Struct, frozen=True):
@@ -60,6 +40,7 @@ class Usage(Struct, frozen=True):
     zones: list[Zone]
     still_running: int  # TPUs, charged up to now
     ends_missing: int  # TPUs, charged up to their last event
+    pools: list[PoolUsage] = []
 
 
 def usage(
@@ -69,28 +50,30 @@ def usage(
     window: Window,
     now: float,
     existing: Collection[str] | None = None,
+    older_pools: Collection[str] = (),
 ) -> Usage:
-    """Sums the events by `by`. `existing`: the slices that have a TPU now, if that is known."""
+    """Sums the events by `by`.
+
+    `existing`: the slices that have a TPU now, if that is known. `older_pools`: those that were in
+    use before the window, which the events need not reach back far enough to show.
+    """
     histories = history.by_slice(map(_slim, events))
-    tpus = [
-        tpu
-        for name, own in histories.items()
-        for tpu in billed_time.billed_tpus(own, now, existing is None or name in existing)
-    ]
-    groups, total = _add_up(tpus, Rates(config), by, window)
-    lines = [sums.line(name) for name, sums in groups.items()]
+    bills = list(billed_time.slice_bills(histories, now, existing))
+    tpus = [tpu for bill in bills for tpu in bill.tpus]
+    charged = list(charges(tpus, Rates(config), window))
     counted = [tpu for tpu in tpus if tpu.first.time in window or _hours(tpu, window)]
     first = min((own[0].time for own in histories.values()), default=now)
-    until = min(window.until, now)
+    past = Window(window.since, min(window.until, now))
     return Usage(
         by=by,
-        since=min(max(window.since, first), until),
-        until=until,
-        lines=sorted(lines, key=lambda line: (-line.chip_hours[TOTAL], line.name)),
-        total=total.line(TOTAL),
+        since=past.from_(first).since,
+        until=past.until,
+        lines=lines_by(by, charged),
+        total=summed(TOTAL, charged),
         zones=_zones(histories.values(), tpus, window),
         still_running=sum(tpu.ongoing for tpu in counted),
         ends_missing=sum(tpu.end_missing for tpu in counted),
+        pools=pool_usage(bills, config, past, older_pools),
     )
 
 
@@ -119,51 +102,12 @@ def _slim(event: Event) -> Event:
         zone=intern(event.zone),
         tier=intern(event.tier),
         type=intern(event.type),
+        pool=intern(event.pool),
     )
 
 
-class _Sums:
-    def __init__(self) -> None:
-        keys = [*(activity.value for activity in Activity), TOTAL]
-        self._hours = dict.fromkeys(keys, 0.0)
-        self._cost = dict.fromkeys(keys, 0.0)
-        self._unpriced = dict.fromkeys(keys, 0.0)
-
-    def add(self, activity: Activity, chip_hours: float, cost: float | None) -> None:
-        for key in (activity.value, TOTAL):
-            self._hours[key] += chip_hours
-            if cost is None:
-                self._unpriced[key] += chip_hours
-            else:
-                self._cost[key] += cost
-
-    def line(self, name: str) -> UsageLine:
-        return UsageLine(
-            name=name,
-            chip_hours={key: round(hours, 6) for key, hours in self._hours.items()},
-            cost={k: None if self._unpriced[k] else round(c, 6) for k, c in self._cost.items()},
-            known_cost=round(self._cost[TOTAL], 6),
-            unpriced_chip_hours=round(self._unpriced[TOTAL], 6),
-        )
-
-
-def _add_up(
-    tpus: Iterable[BilledTpu], rates: Rates, by: str, window: Window
-) -> tuple[dict[str, _Sums], _Sums]:
-    groups: dict[str, _Sums] = defaultdict(_Sums)
-    total = _Sums()
-    for tpu in tpus:
-        rate = rates.of(tpu.first.type, tpu.first.tier, tpu.first.hosts)
-        for span in tpu.spans:
-            if hours := window.hours_of(span):
-                cost = None if rate.dollars is None else rate.dollars * hours
-                for sums in (groups[getattr(span.payer, by)], total):
-                    sums.add(span.activity, rate.chips * hours, cost)
-    return groups, total
-
-
 def _hours(tpu: BilledTpu, window: Window) -> float:
-    return sum(map(window.hours_of, tpu.spans))
+    return sum(window.hours(span.start, span.end) for span in tpu.spans)
 
 
 def _zones(

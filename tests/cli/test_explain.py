@@ -1,5 +1,7 @@
 import pytest
 
+from slurm_tpu.core.values.events import Event, EventKind
+from slurm_tpu.state.ledger import Ledger
 from tests.support.world import BROKEN_IMAGE, OTHER_ZONE, ZONE, nodeset
 
 
@@ -70,6 +72,42 @@ def test_a_requeued_job_shows_both_of_its_runs(admin, world):
         ("lab-pod-0", "job_started"),
     ]
     assert [each["status"]["slice"] for each in story["slices"]] == ["lab-pod-0"]
+
+
+def test_a_jobs_cost_is_its_line_of_usage(admin, world):
+    world.reconciles = True
+    job = world.start_job()
+    world.advance(30)
+    world.control.terminate("lab-pod-0")
+    world.until(lambda: job.restarts and job.state == "RUNNING" and not world.processes)
+    world.start_job("v4")
+    world.advance(30)
+    line = next(n for n in admin.json("usage", "--by", "job")["lines"] if n["job"] == job.id)
+    cost = admin.json("explain", "1")["story"]["cost"]
+    assert cost["lines"] == [line]
+    assert cost["total"]["cost"] == line["cost"]
+    assert line["known_cost"] > 0.7
+    assert f"${line['known_cost']:.2f}" in admin("explain", "1").out
+
+
+def test_a_cost_with_no_price_is_not_given_as_zero(new_admin):
+    admin = new_admin(nodeset(capacity=["spot"]))
+    admin.world.start_job()
+    admin.world.advance(30)
+    assert admin.json("explain", "1")["story"]["cost"]["total"]["cost"]["total"] is None
+    assert "$" not in admin("explain", "1").out
+
+
+def test_warmth_shows_once_with_its_length_and_is_no_part_of_the_last_job(admin, world):
+    story = [(0, "warm", 0), (1, "requested", 0), (9, "registered", 0), (20, "warm", 0)]
+    story += [(30, "job_started", 7), (40, "job_ended", 7), (41, "warm", 7), (90, "warm_ended", 7)]
+    start = world.clock() - 100
+    Ledger(world.folder).append(
+        [Event(start + at, "lab-pod-0", EventKind(kind), job=job) for at, kind, job in story]
+    )
+    of_node, of_job = (admin.json("explain", s)["story"]["timeline"] for s in ("lab-pod-0", "7"))
+    assert [entry["seconds"] for entry in of_node if entry["event"] == "warm"] == [30, 49]
+    assert [entry["event"] for entry in of_job] == ["job_started", "job_ended", "warm"]
 
 
 def test_a_node_shows_its_last_wake_unless_asked_for_all(admin, world):

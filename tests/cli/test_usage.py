@@ -6,11 +6,12 @@ import pytest
 
 from slurm_tpu.core.values.events import Event, EventKind
 from slurm_tpu.state.ledger import Ledger
+from tests.support.world import nodeset
 
 HOUR = 3600
 
 
-def record(world, user, tier="on_demand", name="lab-pod-0"):
+def record(world, user, tier="on_demand", name="lab-pod-0", **more):
     """Ten hours ago: a quarter of an hour's boot, two hours' work, and half an hour idle."""
     story = {
         0: [EventKind.REQUESTED, EventKind.CREATE],
@@ -22,7 +23,9 @@ def record(world, user, tier="on_demand", name="lab-pod-0"):
     same = {"job": 1, "user": user, "nodeset": "pod", "zone": "z", "tier": tier, "type": "v6e-16"}
     start = world.clock() - 10 * HOUR
     events = [
-        Event(start + at * HOUR, name, k, **same) for at, kinds in story.items() for k in kinds
+        Event(start + at * HOUR, name, k, **same | more)
+        for at, kinds in story.items()
+        for k in kinds
     ]
     Ledger(world.folder).append(events)
 
@@ -70,6 +73,39 @@ def test_csv_has_no_formulas_and_no_false_zeros(admin, world):
         admin("usage", "--csv", "--zones").out.splitlines()[1]
         == "z,spot,6,0,0,16.5,0.0,1800.0,1800.0"
     )
+
+
+def test_jobs_and_warm_time_in_each_form(admin, world):
+    record(world, "=ada", job=17, account="@lab")
+    start, same = world.clock() - HOUR, {"tier": "on_demand", "type": "v6e-16"}
+    kinds = (EventKind.WARM, EventKind.READY)
+    Ledger(world.folder).append([Event(start, "lab-pod-4", kind, **same) for kind in kinds])
+    Ledger(world.folder).append([Event(start + HOUR, "lab-pod-4", EventKind.GONE, **same)])
+    rows = csv.DictReader(io.StringIO(admin("usage", "--by", "job", "--csv").out))
+    assert [(row["job"], row["user"], row["account"], row["total_cost"]) for row in rows] == [
+        ("17", "'=ada", "'@lab", "118.8"),
+        ("(warm)", "", "", "43.2"),
+    ]
+    lines = admin.json("usage", "--by", "job")["lines"]
+    assert [(n["job"], n["user"], n["warm"]) for n in lines] == [(17, "=ada", False), (0, "", True)]
+    shown = [line.split() for line in admin("usage", "--by", "job").out.splitlines()[3:6]]
+    assert [(cells[0], cells[-1]) for cells in shown] == [
+        ("17", "$118.80"),
+        ("(warm)", "$43.20"),
+        ("total", "$162.00"),
+    ]
+
+
+def test_a_pools_unused_share_in_each_form(new_admin):
+    admin = new_admin(nodeset(capacity=[{"kind": "spot", "pool": "big"}]), pools={"big": 32})
+    assert admin.json("usage")["pools"][0]["unused_share"] is None
+    record(admin.world, "ada", pool="big")
+    (pool,) = admin.json("usage")["pools"]
+    assert [pool[f"{part}_share"] for part in ("unused", "no_job", "no_tpu")] == [0.9, 0.05, 0.85]
+    (row,) = csv.DictReader(io.StringIO(admin("usage", "--pools", "--csv").out))
+    assert (row["pool"], row["unused_share"]) == ("big", "0.9")
+    assert "90.0%" in admin("usage").out
+    assert "100.0%" in admin("usage", "--since", "1h").out
 
 
 def test_a_machine_without_the_ledger_does_not_pass_for_a_zero_bill(admin, world, tmp_path):

@@ -7,16 +7,19 @@ import pytest
 
 from slurm_tpu.core.values.events import Event, EventKind
 from slurm_tpu.reports import history
-from slurm_tpu.reports.usage import Window, usage
+from slurm_tpu.reports.usage import usage
+from slurm_tpu.reports.window import Window
 from slurm_tpu.state import ledger as ledger_module
 from slurm_tpu.state.folder import Folder
 from slurm_tpu.state.ledger import Ledger
-from tests.support.world import make_config
+from tests.support.world import make_config, nodeset
 
 HOUR = 3600
 NOW = 400 * HOUR
 NAMES = [f"lab-pod-{4 * number}" for number in range(5)]
+CONFIG = make_config(nodeset(), pools={"big": 80, "rare": 16, "unused": 4})
 WAKES = (
+    "warm requested create creating ready registered",
     "requested create creating ready registered",
     "requested create creating registered ready",
     "requested create refused gone create creating ready registered",
@@ -29,12 +32,14 @@ def slice_events(name, draw, longest):
     time = 0
     while True:
         jobs = ["job_started", "job_ended"] * draw.randrange(4)
-        user = draw.choice(("ada", "bob"))
+        jobs += draw.choice(([], ["warm"], ["warm", "warm_ended"]))
+        user, pool = draw.choice(("ada", "bob")), "big" if draw.randrange(20) else "rare"
+        same = {"user": user, "pool": pool, "zone": "a", "type": "v6e-16", "hosts": 4}
         for kind in (*draw.choice(WAKES).split(), *jobs, *draw.choice(ENDS).split()):
             if time > NOW:
                 return
-            yield Event(time, name, EventKind(kind), user=user, zone="a", type="v6e-16", hosts=4)
-            lasts = kind in ("job_started", "job_ended", "released")
+            yield Event(time, name, EventKind(kind), **same)
+            lasts = kind in ("job_started", "job_ended", "released", "registered")
             time += draw.randrange(1, longest if lasts else 100)
 
 
@@ -61,10 +66,17 @@ def test_the_sums_are_those_of_the_whole_ledger(ledger, seed):
     recent = history.bearing_on(
         window.since, ledger.read_backwards(), existing or NAMES, sure=existing is not None
     )
-    whole, short = (
-        usage(e, make_config(), "user", window, NOW, existing) for e in (ledger.read(), recent)
-    )
-    assert short == whole
+    older = history.pools_older_than(window.since, CONFIG.pools, recent, ledger.read_backwards())
+    short = usage(recent, CONFIG, "user", window, NOW, existing, older)
+    assert short == usage(ledger.read(), CONFIG, "user", window, NOW, existing)
+
+
+def test_a_pool_in_daily_use_needs_no_further_reading(ledger):
+    fill(ledger, 0, (5,))
+    since, blocks = NOW - 24 * HOUR, ledger.read_backwards()
+    recent = history.bearing_on(since, ledger.read_backwards(), NAMES, sure=True)
+    assert history.pools_older_than(since, ["big"], recent, blocks) == {"big"}
+    assert list(blocks) == list(ledger.read_backwards())
 
 
 def test_it_stops_reading_soon_before_the_window(ledger):

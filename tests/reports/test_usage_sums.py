@@ -7,10 +7,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from slurm_tpu.core.values.events import Event, EventKind
-from slurm_tpu.reports.usage import Window, usage
-from tests.support.world import make_config
+from slurm_tpu.reports.usage import GROUPINGS, usage
+from slurm_tpu.reports.window import Window
+from tests.support.world import make_config, nodeset
 
-CONFIG = make_config()
+CONFIG = make_config(nodeset(capacity=[{"kind": "on_demand", "pool": "big"}]), pools={"big": 32})
 UP = "0 requested, 1 create, 2 creating, 5 ready, 8 registered"
 WORKED = f"{UP}, 10 job_started, 40 job_ended"
 WHOLE = f"{WORKED}, 45 releasing, 46 delete, 47 deleting, 50 gone, 51 released"
@@ -107,6 +108,129 @@ def test_a_job_whose_end_is_written_after_the_next_start():
     ledger = events("0 job_started") + events("10 job_started", job=2, user="bob")
     lines = report(ledger + events("10 job_ended")).lines
     assert [(n.name, minutes(n)) for n in lines] == [("bob", (0, 90, 0, 0)), ("ada", (0, 10, 0, 0))]
+
+
+def test_a_job_has_one_line_for_all_its_runs():
+    ledger = [
+        *events("0 create, 2 ready", user="", account=""),
+        *events("3 registered, 3 job_started, 13 preempted", account="lab"),
+        *events("20 create, 21 ready, 22 job_started, 42 job_ended", "lab-pod-4", account="lab"),
+        *events("50 job_started, 55 job_ended, 56 gone", "lab-pod-4", job=2),
+        *events("0 ready, 2 gone", "lab-pod-8", job=0, user=""),
+    ]
+    assert [(n.job, n.user, n.account, minutes(n)) for n in report(ledger, "job").lines] == [
+        (1, "ada", "lab", (2, 30, 8, 0)),
+        (2, "ada", "", (0, 5, 1, 0)),
+        (0, "", "", (0, 0, 2, 0)),
+    ]
+
+
+def test_an_id_that_comes_round_again_is_not_charged_to_its_first_user():
+    ledger = events("0 job_started, 9 gone") + events("50 job_started, 55 gone", user="bob")
+    assert [(n.job, n.user) for n in report(ledger, "job").lines] == [(1, "ada"), (1, "bob")]
+
+
+def nobodys(story):
+    return events(story, job=0, user="")
+
+
+WARMED = nobodys(f"0 warm, {UP}")
+
+
+@pytest.mark.parametrize(
+    ("ledger", "warm", "others"),
+    [
+        pytest.param(WARMED, (3, 0, 92, 0), {}, id="never taken"),
+        pytest.param(WARMED + nobodys("20 warm, 30 gone"), (3, 0, 22, 0), {}, id="repeated"),
+        pytest.param(
+            nobodys("0 warm, 0 requested, 0 create, 1 refused, 1 gone, 1 create, 5 ready, 9 gone"),
+            (4, 0, 0, 0),
+            {},
+            id="after a refusal",
+        ),
+        pytest.param(
+            WARMED + events("20 job_started, 30 job_ended, 35 gone"),
+            (3, 0, 12, 0),
+            {"ada": (0, 10, 5, 0)},
+            id="taken, with no warm_ended",
+        ),
+        pytest.param(
+            nobodys("0 warm, 0 requested, 1 create, 5 ready")
+            + events("6 warm_ended, 6 stage, 8 job_started, 9 gone"),
+            (1, 0, 0, 0),
+            {"ada": (2, 1, 0, 0)},
+            id="taken while booting",
+        ),
+        pytest.param(
+            events(f"{WORKED}, 41 warm, 80 warm_ended, 85 releasing, 85 delete"),
+            (0, 0, 44, 0),
+            {"ada": (3, 30, 3, 0)},
+            id="held after a job, then let go",
+        ),
+        pytest.param(
+            WARMED + nobodys("10 gone, 20 requested, 20 create, 21 ready, 25 gone"),
+            (3, 0, 2, 0),
+            {"": (4, 0, 0, 0)},
+            id="the next wake is not warm",
+        ),
+    ],
+)
+def test_warm_time_is_charged_to_nobody(ledger, warm, others):
+    found = {line.name: minutes(line) for line in report(ledger).lines}
+    assert found == {"(warm)": warm, **others}
+
+
+@pytest.mark.parametrize("by", GROUPINGS)
+def test_warm_time_is_a_line_under_every_grouping_and_changes_no_total(by):
+    ledger = WARMED + events("20 job_started, 30 job_ended, 35 gone")
+    found = report(ledger, by)
+    assert [minutes(line) for line in found.lines if line.warm] == [(3, 0, 12, 0)]
+    assert sum(line.known_cost for line in found.lines) == pytest.approx(found.total.known_cost)
+    assert found.total == report(ledger[1:], by).total
+
+
+@pytest.mark.parametrize(
+    ("ledger", "since", "expected"),
+    [
+        pytest.param(events(WHOLE, pool="big"), 0, (0, 30, 19, 151), id="create until gone"),
+        pytest.param(events(WHOLE, pool="big"), 30, (30, 10, 10, 120), id="a window"),
+        pytest.param(
+            events("0 ready, 0 job_started, 9 gone", "x-0") + events("60 create", pool="big"),
+            0,
+            (60, 0, 40, 40),
+            id="from its first event",
+        ),
+        pytest.param(
+            events("0 create, 2 refused, 10 create, 11 failed invalid, 50 released", pool="big"),
+            0,
+            (0, 0, 3, 197),
+            id="attempts",
+        ),
+        pytest.param(
+            events("0 job_started") + events("80 job_ended, 80 job_started", pool="big"),
+            0,
+            (80, 20, 0, 20),
+            id="added under a live TPU",
+        ),
+        pytest.param(
+            [each for name in "abc" for each in events("0 job_started", name, pool="big")],
+            0,
+            (0, 300, 0, 0),
+            id="it has shrunk",
+        ),
+    ],
+)
+def test_where_a_pools_time_went(ledger, since, expected):
+    """Its start, then the slice-minutes in jobs, with a TPU and no job, and with no TPU."""
+    (pool,) = report(ledger, since=since).pools
+    parts = (pool.job_chip_hours, pool.no_job_chip_hours, pool.no_tpu_chip_hours)
+    assert (pool.since / 60, *(round(hours * 60 / 16) for hours in parts)) == expected
+    assert pool.unused_share == pytest.approx(sum(parts[1:]) / pool.chip_hours, abs=1e-5)
+
+
+def test_a_pool_with_no_event_has_no_share():
+    (pool,) = report(events(WHOLE)).pools
+    assert (pool.chip_hours, pool.unused_share) == (0, None)
 
 
 def test_a_tpu_that_the_cache_no_longer_has_is_not_charged_for_ever():

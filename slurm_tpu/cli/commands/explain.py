@@ -1,6 +1,6 @@
 """Tell what happened to a node or a job, how long each step took, and what happens next.
 
-Any node of a slice stands for the whole slice. It writes nothing.
+Any node of a slice stands for the whole slice. A job also shows its cost so far. It writes nothing.
 
 examples:
   slurm-tpu explain 4711              why is this job waiting?
@@ -25,6 +25,7 @@ from slurm_tpu.core.values.text import printable
 from slurm_tpu.engine.observe import ReadOnlyObserver
 from slurm_tpu.errors import UsageError
 from slurm_tpu.reports import explanation, words
+from slurm_tpu.reports.charges import TOTAL, JobCost
 from slurm_tpu.reports.explanation import Explanation
 from slurm_tpu.reports.partial_snapshot import SLURM, PartialSnapshot
 from slurm_tpu.reports.shell import ssh_command
@@ -122,6 +123,8 @@ def _print(report: ExplainReport) -> None:
         print(
             "only a backfill pass starts a heterogeneous job: one each bf_interval (30 s if unset)"
         )
+    if told.cost and told.cost.lines:
+        print("cost:", _cost_of(told.cost))
     if told.timeline:
         several = len({entry.slice for entry in told.timeline}) > 1
         headers = ["TIME", *["SLICE"] * several, "TOOK", "WHAT"]
@@ -145,6 +148,16 @@ def _print(report: ExplainReport) -> None:
         print("next:", printable(each.next))
     if report.ssh:
         print("shell:", printable(report.ssh))
+
+
+def _cost_of(cost: JobCost) -> str:
+    total = cost.total
+    parts = (f"{n:,.2f} {part}" for part, n in total.chip_hours.items() if n and part != TOTAL)
+    used = f"{total.chip_hours[TOTAL]:,.2f} chip-hours so far ({', '.join(parts)})"
+    if not total.unpriced_chip_hours:
+        return f"{words.dollars(total.known_cost)} for {used}"
+    known = f"at least {words.dollars(total.known_cost)}" if total.known_cost else "unknown"
+    return f"{known} for {used}; {total.unpriced_chip_hours:,.2f} have no price in `prices`"
 
 
 def _state_of(job: QueuedJob) -> str:

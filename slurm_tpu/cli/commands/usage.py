@@ -1,11 +1,13 @@
 """Report chip-hours and list-price cost from the event log, and how each zone has served.
 
-Time is split into booting, running, idle and leaked. It needs neither Slurm nor the cloud, and
-writes nothing. A cost with no known price shows as ?; `prices` in the config supplies one.
+Time is split into booting, running, idle and leaked. That of slices kept warm is a line of its own,
+and each pool shows the share that went unused. It needs neither Slurm nor the cloud, and writes
+nothing. A cost with no known price shows as ?; `prices` in the config supplies one.
 
 examples:
   slurm-tpu usage                               by user, for all that is recorded
   slurm-tpu usage --by account --since 7d
+  slurm-tpu usage --by job --since 1d           with each job's boot and the idle time after it
   slurm-tpu usage --since 2026-03-01 --until 2026-04-01 --csv > march.csv
   slurm-tpu usage --zones --csv                 preemptions and time to ready
 """
@@ -33,8 +35,11 @@ from slurm_tpu.core.values.slices import all_slices
 from slurm_tpu.core.values.text import printable
 from slurm_tpu.errors import UsageError
 from slurm_tpu.reports import history, words
-from slurm_tpu.reports.billed_time import Activity
-from slurm_tpu.reports.usage import GROUPINGS, TOTAL, Usage, UsageLine, Window, Zone, usage
+from slurm_tpu.reports.billed_time import Activity, slices_with_tpus
+from slurm_tpu.reports.charges import TOTAL, JobLine, UsageLine
+from slurm_tpu.reports.pool_usage import PoolUsage
+from slurm_tpu.reports.usage import GROUPINGS, Usage, Zone, usage
+from slurm_tpu.reports.window import Window
 from slurm_tpu.state.cache import Cache
 from slurm_tpu.state.folder import StateError
 from slurm_tpu.state.ledger import Ledger
@@ -49,6 +54,7 @@ _BARS = {
 }
 _LONGEST_BAR = 30
 _ZONE_HEADERS = ("ZONE", "TIER", "STARTS", "REFUSED", "PREEMPTED", "PREEMPTED/100H", "READY", "P90")
+_POOL_HEADERS = ("POOL", "CHIPS", "SINCE", "CHIP-H", "IN-JOBS", "UNUSED", "NO-JOB", "NO-TPU")
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -56,7 +62,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--by", choices=GROUPINGS, default="user", help="default: user")
     add("--since", type=moment, default=0, metavar="TIME", help="a local date or time, or 7d")
     add("--until", type=moment, default=inf, metavar="TIME", help="up to, not including")
-    add("--zones", action="store_true", help="only the table of zones")
+    only = parser.add_mutually_exclusive_group()
+    only.add_argument("--zones", action="store_true", help="only the table of zones")
+    only.add_argument("--pools", action="store_true", help="only the table of pools")
     form = parser.add_mutually_exclusive_group()
     form.add_argument("--csv", action="store_true", help="print CSV")
     form.add_argument("--json", action="store_true", help="print JSON")
@@ -69,16 +77,23 @@ def run(args: argparse.Namespace) -> int:
     folder, now = shared_folder(config.state_dir), time.time()
     with output.progress("reading the event log"):
         window, existing = Window(args.since, args.until), _with_tpus(Cache(folder), now)
-        events = _events(Ledger(folder), args.since, existing, config)
-        report = usage(events, config, args.by, window, now, existing)
+        events, older_pools = _read(Ledger(folder), args.since, existing, config)
+        report = usage(events, config, args.by, window, now, existing, older_pools)
     if args.json:
         output.print_json(report)
     elif args.csv and args.zones:
         _write_csv(Zone.__struct_fields__, map(structs.astuple, report.zones))
+    elif args.csv and args.pools:
+        _write_csv(PoolUsage.__struct_fields__, map(structs.astuple, report.pools))
     elif args.csv:
         _write_lines(report)
+    elif args.pools:
+        _print_pools(report.pools)
     else:
         _print(report, args.zones)
+        if report.pools and not args.zones:
+            print()
+            _print_pools(report.pools)
     if not folder.path.is_dir():
         output.warn(f"there is no {folder.path} here, so no event log; is this the controller?")
     if report.ends_missing:
@@ -87,24 +102,23 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
-def _events(
+def _read(
     ledger: Ledger, since: float, existing: set[str] | None, config: Config
-) -> Iterable[Event]:
+) -> tuple[Iterable[Event], set[str]]:
+    """The events that bear on the time from `since`, and the pools that were in use before it."""
     if not since:
-        return ledger.read()
+        return ledger.read(), set()
     may_exist = all_slices(config) if existing is None else existing
-    return history.bearing_on(since, ledger.read_backwards(), may_exist, existing is not None)
+    events = history.bearing_on(since, ledger.read_backwards(), may_exist, existing is not None)
+    return events, history.pools_older_than(since, config.pools, events, ledger.read_backwards())
 
 
 def _with_tpus(cache: Cache, now: float) -> set[str] | None:
     """The slices that have a TPU now, or None where the cache cannot tell."""
     try:
-        cache_state = cache.read(now)
+        return slices_with_tpus(cache.read(now), now)
     except StateError:
         return None
-    if cache_state.born_at == now:
-        return None
-    return {name for name, record in cache_state.records.items() if record.ref}
 
 
 def _print(report: Usage, only_zones: bool) -> None:
@@ -120,9 +134,14 @@ def _print(report: Usage, only_zones: bool) -> None:
 
 def _print_lines(report: Usage) -> None:
     total = report.total
-    headers = [report.by.upper(), *(part.upper() for part in _PARTS[:-1]), "CHIP-H", "COST"]
-    costs = ["cost", *(words.dollars(total.cost[part]) for part in _PARTS[:-1]), "", ""]
-    rows = [*map(_line_cells, report.lines), _line_cells(total), costs]
+    names = _name_columns(report.by)
+    headers = [*(name.upper() for name in (*names, *_PARTS[:-1])), "CHIP-H", "COST"]
+    blanks = [""] * (len(names) - 1)
+    rows = [
+        *([line.name or "(none)", *_owner(line), *_figures(line)] for line in report.lines),
+        [TOTAL, *blanks, *_figures(total)],
+        ["cost", *blanks, *(words.dollars(total.cost[part]) for part in _PARTS[:-1]), "", ""],
+    ]
     if sys.stdout.isatty():
         _print_with_bars(headers, rows, report.lines)
     else:
@@ -143,11 +162,19 @@ def _print_with_bars(headers: list[str], rows: list[list[str]], lines: list[Usag
     output.print_line(Text("  ").join(keys))
 
 
-def _line_cells(line: UsageLine) -> list[str]:
+def _name_columns(by: str) -> tuple[str, ...]:
+    return (by, "user", "account") if by == "job" else (by,)
+
+
+def _owner(line: UsageLine) -> tuple[str, ...]:
+    return (line.user, line.account) if isinstance(line, JobLine) else ()
+
+
+def _figures(line: UsageLine) -> list[str]:
     cost = words.dollars(line.cost[TOTAL])
     if line.cost[TOTAL] is None and line.known_cost:
         cost = f"{words.dollars(line.known_cost)}+?"
-    return [line.name or "(none)", *(f"{line.chip_hours[part]:,.2f}" for part in _PARTS), cost]
+    return [*(f"{line.chip_hours[part]:,.2f}" for part in _PARTS), cost]
 
 
 def _bar(line: UsageLine, scale: float) -> Text:
@@ -169,15 +196,38 @@ def _zone_cells(zone: Zone) -> list[str]:
     ]
 
 
+def _print_pools(pools: list[PoolUsage]) -> None:
+    if not pools:
+        print("the config has no pool")
+        return
+    output.print_table(_POOL_HEADERS, [_pool_cells(pool) for pool in pools])
+    print("shares are of each pool's size today; unused chips had a TPU with no job, or no TPU")
+
+
+def _pool_cells(pool: PoolUsage) -> list[str]:
+    if pool.unused_share is None:
+        return [pool.pool, str(pool.chips), "not yet used", *[""] * 5]
+    shares = (1 - pool.unused_share, pool.unused_share, pool.no_job_share, pool.no_tpu_share)
+    period = (output.local_time(pool.since), f"{pool.chip_hours:,.2f}")
+    return [pool.pool, str(pool.chips), *period, *(f"{share:.1%}" for share in shares)]
+
+
 def _write_lines(report: Usage) -> None:
     headers = [
-        report.by,
+        *_name_columns(report.by),
         *(f"{part}_chip_hours" for part in _PARTS),
         *(f"{part}_cost" for part in _PARTS),
         *("known_cost", "unpriced_chip_hours"),
     ]
     rows = (
-        (n.name, *n.chip_hours.values(), *n.cost.values(), n.known_cost, n.unpriced_chip_hours)
+        (
+            n.name,
+            *_owner(n),
+            *n.chip_hours.values(),
+            *n.cost.values(),
+            n.known_cost,
+            n.unpriced_chip_hours,
+        )
         for n in report.lines
     )
     _write_csv(headers, rows)

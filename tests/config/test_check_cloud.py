@@ -118,6 +118,24 @@ def test_offers_lists_each_zone_that_answers_with_sizes_and_prices(cli, saved):
     ]
 
 
+def test_offers_filters_by_type_with_the_newest_generation_first(cli, saved):
+    with Emulator() as emulator:
+        types = ["v4-8", "v5litepod-8", "v5p-8", "v6e-16", "v6e-8"]
+        Control(emulator.rest).set_offers(ZONE, types)
+        endpoints = {"tpu_grpc": emulator.grpc, "insecure": True}
+        words = ("offers", "--config", saved(text_of({"tpu": True, "endpoints": endpoints})))
+
+        def offered(*options):
+            found = json.loads(cli(*words, "--json", *options).out)
+            return " ".join(each["accelerator_type"] for each in found)
+
+        assert offered() == "v6e-8 v6e-16 v5p-8 v5litepod-8 v4-8"
+        assert offered("--type", "V5E-8,v3", "--type", "v6e") == "v6e-8 v6e-16 v5litepod-8"
+        assert offered("--type", "v3") == ""
+        mistyped = [cli(*words, "--type", text) for text in ("v6", "v6e-3", "")]
+    assert {(each.status, each.out, "--type: " in each.err) for each in mistyped} == {(2, "", True)}
+
+
 def compute_remarks(cloud, **pod):
     config = parse_config(text_of(node_type="tpu7x-32", **pod))
     api = ComputeApi(DirectTransport(cloud.api))

@@ -44,6 +44,69 @@ def test_init_writes_a_flex_start_rung(cli):
     assert [rung.max_run_duration for rung in parse_config(text).nodesets[0].capacity] == [0, 7200]
 
 
+def written(cli, *flags):
+    """The pools, and each nodeset's slices and its rungs' pools."""
+    config = parse_config(cli(*INIT, *flags).out)
+    return {name: pool.chips for name, pool in config.pools.items()}, {
+        each.name: (each.node_count // each.accelerator.hosts, *(r.pool for r in each.capacity))
+        for each in config.nodesets
+    }
+
+
+TWO = ("--type", "v5e-8", "--nodeset", "a,b")
+BIG = ("--reservation", "big")
+
+
+@pytest.mark.parametrize(
+    ("flags", "pools", "nodesets"),
+    [
+        (("--type", "v6e-8,v5litepod-16"), {}, {"v5litepod-16": (1, ""), "v6e-8": (1, "")}),
+        (("--type", "v4-8", "--nodeset", "x"), {}, {"x-v5litepod-16": (1, ""), "x-v4-8": (1, "")}),
+        ((*TWO, *BIG, "--chips", 44), {"big": 44}, {"a": (2, "big"), "b": (5, "big")}),
+        ((*TWO, *BIG), {"big": 16}, {"a": (1, "big"), "b": (2, "big")}),
+        ((*TWO, *BIG, "--slices", 3), {"big": 48}, {"a": (3, "big"), "b": (3, "big")}),
+        (
+            (*TWO, *BIG, "--chips", 32, "--slices", 3),
+            {"big": 32},
+            {"a": (2, "big"), "b": (3, "big")},
+        ),
+        (
+            (*TWO, "--reservation", "projects/o/reservations/R1", "--capacity", "reserved,spot"),
+            {"r1": 16},
+            {"a": (1, "r1", ""), "b": (2, "r1", "")},
+        ),
+        (
+            ("--chips", 32, "--capacity", "spot,on_demand"),
+            {"shared": 32},
+            {"v5litepod-16": (2, "shared", "shared")},
+        ),
+        ((*BIG, "--capacity", "reservation"), {}, {"v5litepod-16": (1, "")}),
+    ],
+)
+def test_init_writes_a_nodeset_for_each_type_and_their_pool(cli, flags, pools, nodesets):
+    assert written(cli, *flags) == (pools, nodesets)
+
+
+def test_init_asks_for_a_check_only_of_a_size_that_it_chose(cli):
+    assert "--chips" in cli(*INIT, *TWO, *BIG).err
+    assert cli(*INIT, *TWO, *BIG, "--chips", 64).err == ""
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        ("--zone", "us-east5-a"),
+        ("--capacity", "spot", "--capacity", "on_demand"),
+        ("--nodeset", "a", "--nodeset", "b"),
+        ("--slurm-key-secret", "a", "--slurm-key-secret", "b"),
+    ],
+)
+def test_init_says_when_a_flag_replaces_an_earlier_one(cli, flags):
+    result = cli(*INIT, *flags)
+    assert (result.status, result.out) == (0, cli(*INIT, *flags[-2:]).out)
+    assert flags[0] in result.err
+
+
 def test_init_writes_only_where_out_says(cli, tmp_path):
     path = tmp_path / "new"
     assert "was not written" in cli(*INIT, "--config", path).err
@@ -71,6 +134,12 @@ def test_init_overwrites_only_when_forced(cli, saved):
         ((*INIT, "--slurm-key-file", "slurm.key"), "--slurm-key-file: 'slurm.key' is not an abs"),
         ((*INIT, "--slurm-key-secret", ""), "--slurm-key-secret: is empty"),
         ((*INIT, "--type", "v6e-3"), "--type: 'v6e-3' is not a known TPU type"),
+        ((*INIT, "--chips", "8"), "--chips: must be at least 16"),
+        ((*INIT, "--chips", "900000"), "--chips: "),
+        ((*INIT, "--chips", "0"), "--chips: must be at least 1"),
+        ((*INIT, "--type", "v6e-8", *BIG), "--reservation: "),
+        ((*INIT, *TWO, "--nodeset", "c"), "--nodeset: "),
+        ((*INIT, "--type", "v6e-8", "--nodeset", "a,a"), "--nodeset: "),
     ],
 )
 def test_init_names_the_flag_at_fault(cli, words, message):
@@ -102,6 +171,17 @@ def test_nodesets_gives_the_modules_outputs(cli, saved):
     assert {key: outputs["nodeset"][key] for key in expected} == expected
     row = cli("nodesets", "--config", path).out.splitlines()[1]
     assert row.split()[:4] == ["pod", "v6e-16", "us-east5-b", "preemptible"]
+
+
+def test_nodesets_shows_pools_and_warm_slices(cli, saved):
+    warm = {"slices": 1, "during": "Mon-Fri 08:00-19:00"}
+    rung = {"kind": "spot", "pool": "big"}
+    path = saved(text_of({"pools": {"big": 32}}, capacity=[rung], keep_warm=warm))
+    row = cli("nodesets", "--config", path).out.splitlines()[1]
+    assert all(fact in row for fact in ("big", warm["during"]))
+    (outputs,) = json.loads(cli("nodesets", "--json", "--config", path).out)
+    assert outputs["nodeset"]["capacity"][0]["pool"] == "big"
+    assert outputs["nodeset"]["keep_warm"]["slices"] == 1
 
 
 def test_nodesets_stays_legible_on_a_narrow_terminal(cli, saved, monkeypatch):

@@ -1,10 +1,14 @@
-"""Write a short, commented, valid config for one nodeset.
+"""Write a short, commented, valid config, with a nodeset for each TPU type.
+
+Several types on one reservation get a pool, through which they share its chips.
 
 examples:
   slurm-tpu init --project my-project --zone us-east5-b --type v6e-16 \\
       --image us-docker.pkg.dev/my-project/slurm/worker:1 --out /etc/slurm/slurm-tpu.yaml
   slurm-tpu init --project my-project --zone us-central1-c --type tpu7x-32 \\
       --image us-docker.pkg.dev/my-project/slurm/worker:1 --capacity reservation --reservation big
+  slurm-tpu init --project my-project --zone us-east5-b --type v6e-8,v6e-16 \\
+      --image us-docker.pkg.dev/my-project/slurm/worker:1 --reservation big --chips 64
   slurm-tpu init --schema > slurm-tpu.schema.json     the JSON Schema, for an editor
 """
 
@@ -13,11 +17,14 @@ import json
 import re
 import socket
 
-from slurm_tpu.cli.new_config import add_output_options, write_config, write_text
+from msgspec import Struct
+
+from slurm_tpu.cli import output
+from slurm_tpu.cli.new_config import add_output_options, pool_name_for, write_config, write_text
 from slurm_tpu.config import accelerators
 from slurm_tpu.config.load import parse_config
-from slurm_tpu.config.model import Api
-from slurm_tpu.config.problems import ConfigError
+from slurm_tpu.config.model import Accelerator, Api
+from slurm_tpu.config.problems import ConfigError, quoted
 from slurm_tpu.config.schema import schema_text
 from slurm_tpu.errors import UsageError
 
@@ -38,9 +45,19 @@ slurm:
 auth:
   # Where workers find the key. Jobs can read a {kind}_key_secret, but not a {kind}_key_file.
   {auth}
-
+{pools}
 nodesets:
   # Each nodeset is a partition of the same name.
+{nodesets}"""
+_POOLS = """
+pools:
+  # The chips that the nodesets share. Idle slices make way for a job that needs them.{check}
+  {name}: {{chips: {chips}}}
+"""
+_CHECK_CHIPS = """
+  # CHECK THIS: it is only what the largest type needs. Set it to the reservation's chips, which
+  # `slurm-tpu check` reports, and raise each node_count_dynamic_max to match."""
+_NODESET = """\
   - nodeset_name: {nodeset}
     zone: {zone}
     node_type: {type}{api}
@@ -70,25 +87,57 @@ _FLAG_OF_KEY = {
     "project_id": "--project",
     "nodeset_name": "--nodeset",
     "node_type": "--type",
-    "node_count_dynamic_max": "--slices",
     "docker_image": "--image",
     "kind": "--capacity",
 }
 
 
+class _NewPool(Struct, frozen=True):
+    name: str
+    chips: int
+
+
+class _LastCounts(argparse.Action):
+    """Stores a flag's value, and says so when that replaces an earlier one."""
+
+    def __call__(
+        self, _: argparse.ArgumentParser, args: argparse.Namespace, value: object, *__: object
+    ) -> None:
+        given = vars(args).setdefault("given", {})
+        if given.get(self.dest, value) != value:
+            _warn_of_repeat(self.option_strings[0], given[self.dest], value)
+        given[self.dest] = vars(args)[self.dest] = value
+
+
+def _warn_of_repeat(flag: str, earlier: object, later: object) -> None:
+    output.warn(f"{flag} counts once, so {quoted(str(later))} replaces {quoted(str(earlier))}")
+
+
 def configure(parser: argparse.ArgumentParser) -> None:
+    parser.register("action", None, _LastCounts)
     add = parser.add_argument
     add("--project", metavar="ID", help="the Google Cloud project (required)")
     add("--zone", help="such as us-east5-b (required)")
-    add("--type", help="such as v6e-16 (required)")
+    add("--type", action="append", metavar="TYPE,...", help="such as v6e-16; may repeat (required)")
     add("--api", choices=[api.value for api in Api], help="default: tpu, where it serves the type")
     add("--image", help="the workers' Docker image (required)")
-    add("--slices", type=int, default=1, metavar="N", help="the most at once (default: 1)")
-    add("--capacity", default="on_demand", metavar="KIND,...", help="default: on_demand")
+    add(
+        "--slices",
+        type=int,
+        metavar="N",
+        help="of each type, at most (default: 1, or a pool's fill)",
+    )
+    add("--capacity", metavar="KIND,...", help="default: on_demand, or a pool's reservation")
     add("--reservation", metavar="NAME", help="the one that --capacity reservation draws on")
+    add("--chips", type=int, metavar="N", help="the size of the pool that the types share")
     add("--max-run-duration", metavar="TIME", help="how long a flex_start slice lives, such as 12h")
     add("--cluster-name", default="tpu", metavar="NAME", help="begins node names (default: tpu)")
-    add("--nodeset", metavar="NAME", help="also the partition's name (default: the type)")
+    add(
+        "--nodeset",
+        action="append",
+        metavar="NAME",
+        help="also the partition's name (default: the type); one for each type, or one prefix",
+    )
     add("--controller", metavar="HOST[:PORT]", help="default: this machine")
     key = parser.add_mutually_exclusive_group()
     key.add_argument("--munge-key-secret", default="munge", metavar="NAME", help="default: munge")
@@ -107,61 +156,152 @@ def run(args: argparse.Namespace) -> int:
     missing = [f"--{name}" for name in ("project", "zone", "type", "image") if not vars(args)[name]]
     if missing:
         raise UsageError(f"init needs {', '.join(missing)}; see slurm-tpu init --help")
-    if args.slices < 1:
-        raise UsageError("--slices: must be at least 1")
+    for name in ("slices", "chips"):
+        if vars(args)[name] is not None and vars(args)[name] < 1:
+            raise UsageError(f"--{name}: must be at least 1")
     if empty := next((key for key in _NOT_EMPTY if vars(args)[key] == ""), None):
         raise UsageError(f"--{empty.replace('_', '-')}: is empty")
-    text = _config_text(args)
+    types = _types(args)
+    pool = _pool(args, types)
+    text = _config_text(args, types, pool)
+    sized_by = "--chips" if args.chips and not args.slices else "--slices"
     try:
         parse_config(text)
     except ConfigError as error:
-        raise UsageError(_in_terms_of_flags(error)) from None
+        raise UsageError(_in_terms_of_flags(error, sized_by)) from None
     write_config(text, args)
+    if pool and not args.chips:
+        output.warn(
+            f"pool {pool.name} has {pool.chips} chips, only what the largest type needs; "
+            "check that against the reservation, and pass --chips if it has more"
+        )
     return 0
 
 
-def _config_text(args: argparse.Namespace) -> str:
-    type_name = accelerators.type_name(args.type)
-    accelerator = accelerators.find(type_name)
-    if accelerator is None:
-        unknown = accelerators.unknown_type(type_name)
-        raise UsageError(f"--type: {unknown.cause}; {unknown.fix}")
-    api = Api(args.api or accelerators.apis_serving(accelerator)[0])
+def _types(args: argparse.Namespace) -> list[Accelerator]:
+    types = []
+    for name in dict.fromkeys(map(accelerators.type_name, ",".join(args.type).split(","))):
+        accelerator = accelerators.find(name)
+        if accelerator is None:
+            unknown = accelerators.unknown_type(name)
+            raise UsageError(f"--type: {unknown.cause}; {unknown.fix}")
+        types.append(accelerator)
+    return types
+
+
+def _pool(args: argparse.Namespace, types: list[Accelerator]) -> _NewPool | None:
+    """The pool, if --chips asks for one or several types share a reservation."""
+    generations = dict.fromkeys(each.generation for each in types)
+    if args.reservation and len(generations) > 1:
+        cause = f"has chips of one generation, and --type names {' and '.join(generations)}"
+        raise UsageError(f"--reservation: {cause}")
+    reserved = args.reservation or any(map(_is_reserved, _kinds(args, pooled=False)))
+    if not args.chips and not (reserved and len(types) > 1 and len(generations) == 1):
+        return None
+    largest = max(types, key=lambda each: each.chips)
+    if args.chips and args.chips < largest.chips:
+        raise UsageError(f"--chips: must be at least {largest.chips}, for a {largest.name}")
+    chips = args.chips or largest.chips * (args.slices or 1)
+    return _NewPool(pool_name_for(args.reservation or ""), chips)
+
+
+def _config_text(args: argparse.Namespace, types: list[Accelerator], pool: _NewPool | None) -> str:
     auth_key = next(key for key in _AUTH_KEYS if vars(args)[key] is not None)
-    texts = {name: vars(args)[name] for name in ("cluster_name", "project", "zone", "image")}
-    texts["controller"] = args.controller or socket.gethostname()
-    texts["nodeset"] = args.nodeset or type_name
+    named = zip(_nodeset_names(args.nodeset or [], types), types, strict=True)
+    check = "" if args.chips else _CHECK_CHIPS
     return TEMPLATE.format(
-        **{name: _scalar(text) for name, text in texts.items()},
+        cluster_name=_scalar(args.cluster_name),
+        project=_scalar(args.project),
+        controller=_scalar(args.controller or socket.gethostname()),
         enable=json.dumps(args.enable),
         kind=auth_key.partition("_")[0],
         auth=f"{auth_key}: {_scalar(vars(args)[auth_key])}",
-        type=type_name,
-        api=f"\n    api: {api.value}" if args.api else "",
-        advice=_ADVICE[api],
-        hosts=accelerator.hosts,
-        node_count=args.slices * accelerator.hosts,
-        capacity=_ladder(args, api),
+        pools=_POOLS.format(name=pool.name, chips=pool.chips, check=check) if pool else "",
+        nodesets="\n".join(_nodeset_text(args, name, each, pool) for name, each in named),
     )
 
 
-def _ladder(args: argparse.Namespace, api: Api) -> str:
-    kinds = [_scalar(kind.strip()) for kind in args.capacity.split(",")]
+def _nodeset_names(given: list[str], types: list[Accelerator]) -> list[str]:
+    if len(types) == 1 and len(set(given)) > 1:
+        _warn_of_repeat("--nodeset", ", ".join(given[:-1]), given[-1])
+    if len(types) == 1 or not given:
+        return [(given[-1] if given else "") or each.name for each in types]
+    names = ",".join(given).split(",")
+    if len(names) == 1:
+        return [f"{names[0]}-{each.name}" for each in types]
+    if len(names) != len(types):
+        raise UsageError(f"--nodeset: give one for each of the {len(types)} types, or one prefix")
+    return names
+
+
+def _nodeset_text(
+    args: argparse.Namespace, name: str, accelerator: Accelerator, pool: _NewPool | None
+) -> str:
+    api = Api(args.api or accelerators.apis_serving(accelerator)[0])
+    return _NODESET.format(
+        nodeset=_scalar(name),
+        zone=_scalar(args.zone),
+        image=_scalar(args.image),
+        type=accelerator.name,
+        api=f"\n    api: {api.value}" if args.api else "",
+        advice=_ADVICE[api],
+        hosts=accelerator.hosts,
+        node_count=_slice_count(args, accelerator, pool) * accelerator.hosts,
+        capacity=_ladder(args, api, pool),
+    )
+
+
+def _slice_count(args: argparse.Namespace, accelerator: Accelerator, pool: _NewPool | None) -> int:
+    """--slices, or else as many as fill the pool. Never more than the ladder could give."""
+    asked: int | None = args.slices
+    if pool is None:
+        return asked or 1
+    fit, kinds = pool.chips // accelerator.chips, _kinds(args, pooled=True)
+    if asked and asked > fit and _pooled_kinds(kinds) == kinds:
+        output.warn(f"--slices: the pool has room for only {fit} of {accelerator.name}")
+        return fit
+    return asked or fit
+
+
+def _kinds(args: argparse.Namespace, pooled: bool) -> list[str]:
+    default = "reservation" if pooled and args.reservation else "on_demand"
+    written = default if args.capacity is None else args.capacity
+    return [_scalar(kind.strip()) for kind in written.split(",")]
+
+
+def _is_reserved(kind: str) -> bool:
+    return kind.lower().startswith("reserv")
+
+
+def _pooled_kinds(kinds: list[str]) -> list[str]:
+    """A pool stands for the reservation. Where there is none, it limits the whole ladder."""
+    return list(filter(_is_reserved, kinds)) or kinds
+
+
+def _ladder(args: argparse.Namespace, api: Api, pool: _NewPool | None) -> str:
+    kinds = _kinds(args, pooled=pool is not None)
     flex = [kind for kind in kinds if kind.lower().startswith("flex")]
-    reserved = [kind for kind in kinds if kind.lower().startswith("reserv")]
+    reserved = list(filter(_is_reserved, kinds))
     if args.max_run_duration is not None and not flex:
         raise UsageError("--max-run-duration: applies only to --capacity flex_start")
     if args.reservation and not reserved:
         raise UsageError("--reservation: applies only to --capacity reservation")
     if reserved and api is Api.COMPUTE and not args.reservation:
         raise UsageError("--reservation: is required, as Compute Engine cannot pick one for you")
-    rungs = {kind: _rung(kind, "max_run_duration", args.max_run_duration) for kind in flex}
-    rungs |= {kind: _rung(kind, "reservation", args.reservation) for kind in reserved}
-    return ", ".join(rungs.get(kind, kind) for kind in kinds)
+    return ", ".join(
+        _rung(
+            kind,
+            max_run_duration=args.max_run_duration if kind in flex else None,
+            reservation=args.reservation if kind in reserved else None,
+            pool=pool.name if pool and kind in _pooled_kinds(kinds) else None,
+        )
+        for kind in kinds
+    )
 
 
-def _rung(kind: str, key: str, text: str | None) -> str:
-    return kind if text is None else f"{{kind: {kind}, {key}: {_scalar(text)}}}"
+def _rung(kind: str, **keys: str | None) -> str:
+    more = "".join(f", {key}: {_scalar(text)}" for key, text in keys.items() if text is not None)
+    return f"{{kind: {kind}{more}}}" if more else kind
 
 
 def _scalar(text: str) -> str:
@@ -170,10 +310,12 @@ def _scalar(text: str) -> str:
     return text if plain else json.dumps(text)
 
 
-def _in_terms_of_flags(error: ConfigError) -> str:
+def _in_terms_of_flags(error: ConfigError, sized_by: str) -> str:
+    """The problems, each under its flag. `sized_by` is the one that gave the node counts."""
+    flags = _FLAG_OF_KEY | dict.fromkeys(("node_count_dynamic_max", "nodesets"), sized_by)
     lines = []
     for problem in error.problems:
         key = problem.key.rpartition(".")[2]
-        flag = _FLAG_OF_KEY.get(key, "--" + key.replace("_", "-"))
+        flag = flags.get(key, "--" + key.replace("_", "-"))
         lines.append("; ".join(filter(None, (f"{flag}: {problem.cause}", problem.fix))))
-    return "\n".join(lines)
+    return "\n".join(dict.fromkeys(lines))

@@ -17,9 +17,10 @@ from msgspec import Struct
 from msgspec.structs import asdict
 
 from slurm_tpu.cli import output
+from slurm_tpu.config import hours
 from slurm_tpu.config.load import load_config
 from slurm_tpu.config.locate import find_config
-from slurm_tpu.config.model import Nodeset, Tier
+from slurm_tpu.config.model import KeepWarm, Nodeset, Rung, Tier
 from slurm_tpu.core.values.slices import nodeset_slices
 from slurm_tpu.slurm.hostlist import fold
 
@@ -38,19 +39,22 @@ def run(args: argparse.Namespace) -> int:
     described = [(nodeset, _outputs(config.cluster_name, nodeset)) for nodeset in config.nodesets]
     if args.json:
         output.print_json([outputs for _, outputs in described])
+    elif any(nodeset.keep_warm.slices for nodeset in config.nodesets):
+        rows = [[*_row(each, outputs), _warmth(each.keep_warm)] for each, outputs in described]
+        _print((*HEADERS, "KEEP_WARM"), rows)
     else:
-        _print([_row(nodeset, outputs) for nodeset, outputs in described])
+        _print(HEADERS, [_row(nodeset, outputs) for nodeset, outputs in described])
     return 0
 
 
-def _print(rows: list[list[str]]) -> None:
+def _print(headers: tuple[str, ...], rows: list[list[str]]) -> None:
     """Print one table, or a block for each nodeset if the terminal is too narrow for it."""
-    width = sum(max(map(len, column)) + 3 for column in zip(HEADERS, *rows, strict=True))
+    width = sum(max(map(len, column)) + 3 for column in zip(headers, *rows, strict=True))
     if not sys.stdout.isatty() or width <= shutil.get_terminal_size().columns:
-        output.print_table(HEADERS, rows)
+        output.print_table(headers, rows)
         return
     for row in rows:
-        title, *facts = zip(HEADERS, row, strict=True)
+        title, *facts = zip(headers, row, strict=True)
         output.print_table(title, facts)
         print()
 
@@ -102,7 +106,15 @@ def _row(nodeset: Nodeset, outputs: dict[str, Any]) -> list[str]:
         nodeset.name,
         nodeset.accelerator.name,
         ",".join(nodeset.zones),
-        ",".join(rung.kind.value for rung in nodeset.capacity if rung.max_slices != 0),
+        ",".join(_rung_name(rung) for rung in nodeset.capacity if rung.max_slices != 0),
         *(str(outputs[key]) for key in ("slices", "hosts_per_slice", "cpus", "memory_mb", "nodes")),
         nodeset.service_account.email or "default",
     ]
+
+
+def _rung_name(rung: Rung) -> str:
+    return f"{rung.kind.value}(pool={rung.pool})" if rung.pool else rung.kind.value
+
+
+def _warmth(warm: KeepWarm) -> str:
+    return f"{warm.slices}, {hours.text(warm.during)}" if warm.slices else ""

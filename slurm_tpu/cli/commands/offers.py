@@ -1,9 +1,11 @@
 """List the TPU types that Google offers in the configured zones, with list prices an hour.
 
-A type on offer may still be out of stock, or beyond the project's quota.
+In each zone, the newest generation comes first. A type on offer may still be out of stock, or
+beyond the project's quota.
 
 examples:
   slurm-tpu offers
+  slurm-tpu offers --type v6e --type v5p-8
   slurm-tpu offers --zone europe-west4-a --json
   slurm-tpu offers --zone us-central1-c --api compute
 """
@@ -21,7 +23,7 @@ from slurm_tpu.config.load import load_config
 from slurm_tpu.config.locate import find_config
 from slurm_tpu.config.model import Api, Config, Tier
 from slurm_tpu.config.prices import PRICES_DATE, hourly_price
-from slurm_tpu.config.problems import Invalid
+from slurm_tpu.config.problems import Invalid, quoted
 from slurm_tpu.core.values import locations
 from slurm_tpu.core.values.cloud import Location
 from slurm_tpu.core.values.text import printable
@@ -43,6 +45,12 @@ class Offer(Struct, frozen=True):
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--zone", action="append", help="list this zone instead; may be repeated")
     parser.add_argument(
+        "--type",
+        action="append",
+        default=[],
+        help="list only this generation (v6e) or type (v6e-16); may be repeated",
+    )
+    parser.add_argument(
         "--api",
         action="append",
         choices=[api.value for api in Api],
@@ -59,6 +67,8 @@ def run(args: argparse.Namespace) -> int:
     else:
         offers, complete = [], True
         output.warn(f"TPUs are off, so none are listed; set `tpu: true` in {path} to turn them on")
+    if args.type:
+        offers = _of_types(offers, ",".join(args.type).split(","), config)
     if args.json:
         output.print_json(offers)
     elif offers:
@@ -100,7 +110,7 @@ def _offers(config: Config, places: list[Location]) -> tuple[list[Offer], bool]:
             output.warn(f"cannot list {zone} on {apis.NAMES[api]}: {printable(str(error))}")
             complete = False
             continue
-        offers += [_offer(config, zone, name, api) for name in sorted(types, key=_by_size)]
+        offers += [_offer(config, zone, name, api) for name in sorted(types, key=_newest_first)]
     return offers, complete
 
 
@@ -113,9 +123,37 @@ def _offer(config: Config, zone: str, name: str, api: Api) -> Offer:
     return Offer(zone, name, found.hosts, found.chips, prices, api=api)
 
 
-def _by_size(name: str) -> tuple[str, int, str]:
+def _newest_first(name: str) -> tuple[int, str, int, str]:
+    """Sorts by generation, then by size. One that we do not know is newer than any that we do."""
     generation, _, size = name.partition("-")
-    return generation, len(size), size
+    known = list(accelerators.GENERATIONS)
+    age = len(known) - known.index(generation) if generation in known else 0
+    return age, generation, len(size), size
+
+
+def _of_types(offers: list[Offer], texts: list[str], config: Config) -> list[Offer]:
+    """The offers of these types. A name that we do not know is a mistake, unless Google has it."""
+    wanted = dict.fromkeys(map(accelerators.type_name, texts))
+    offered = {name for offer in offers for name in _type_names(offer.accelerator_type)}
+    configured = {name for each in config.nodesets for name in _type_names(each.accelerator.name)}
+    for name in (name for name in wanted if name not in offered):
+        if not (name in accelerators.GENERATIONS or name in configured or accelerators.find(name)):
+            raise UsageError(f"--type: {quoted(name)} is not a known TPU type; {_choices(name)}")
+        if offers:
+            output.warn(f"none of the zones listed offers {name}")
+    return [offer for offer in offers if wanted.keys() & _type_names(offer.accelerator_type)]
+
+
+def _type_names(accelerator_type: str) -> set[str]:
+    return {accelerator_type, accelerator_type.partition("-")[0]}
+
+
+def _choices(name: str) -> str:
+    generation = name.partition("-")[0]
+    if generation in accelerators.GENERATIONS:
+        return f"--type {generation} lists its sizes"
+    known = ", ".join(reversed(accelerators.GENERATIONS))
+    return f"write a generation ({known}) or a type such as v6e-16"
 
 
 def _row(offer: Offer) -> list[str]:

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from slurm_tpu.cli.checks.findings import Finding, note, warning
 from slurm_tpu.cli.checks.routes import check_routes
+from slurm_tpu.cli.checks.warm import check_warm
 from slurm_tpu.config import accelerators, resources
 from slurm_tpu.config.model import Api, Auth, Config, Nodeset, Rung, Tier
 from slurm_tpu.config.scalars import duration_text
@@ -28,6 +29,7 @@ def check_config(config: Config) -> Iterator[Finding]:
         for check in (_size, _preservation, _software, _ladder, _storage, _services):
             yield from check(nodeset)
         yield from check_routes(config, nodeset)
+    yield from check_warm(config)
 
 
 def _auth(auth: Auth) -> Iterator[Finding]:
@@ -133,10 +135,14 @@ def _active(nodeset: Nodeset) -> list[Rung]:
 
 
 def _can_stop(rung: Rung) -> bool:
-    return rung.kind in _STOPPABLE_TIERS and not rung.queued and rung.api is Api.TPU
+    return (
+        rung.kind in _STOPPABLE_TIERS and not rung.queued and rung.api is Api.TPU and not rung.pool
+    )
 
 
 def _rung_name(rung: Rung) -> str:
+    if rung.pool:
+        return f"pool {rung.pool}'s"
     if rung.api is Api.COMPUTE:
         return "Compute Engine"
     return "queued" if rung.queued else rung.kind.value

@@ -9,6 +9,7 @@ examples:
 """
 
 import argparse
+import time
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -20,11 +21,13 @@ from slurm_tpu.cli import output
 from slurm_tpu.cli.checks import trial
 from slurm_tpu.cli.checks.cloud import check_cloud
 from slurm_tpu.cli.checks.compute import check_compute
-from slurm_tpu.cli.checks.controller import check_controller
+from slurm_tpu.cli.checks.controller import check_controller, check_reconciler
 from slurm_tpu.cli.checks.findings import Finding, Level, error, ok
 from slurm_tpu.cli.checks.jobs import check_jobs
 from slurm_tpu.cli.checks.offline import check_config
+from slurm_tpu.cli.checks.pools import check_pools
 from slurm_tpu.cli.checks.service import check_service
+from slurm_tpu.cli.checks.warm import check_warm_start
 from slurm_tpu.cli.wiring import real_backends, real_ports
 from slurm_tpu.cloud.connect import connect, connect_compute
 from slurm_tpu.config.load import load_config
@@ -72,12 +75,16 @@ def run(args: argparse.Namespace) -> int:
 def _findings(config: Config, path: Path, *, offline: bool) -> Iterator[Finding]:
     yield ok("config", f"{path} is valid")
     yield from check_config(config)
-    if not offline:
+    if offline:
+        yield from check_pools(config, None)
+    else:
         site = yield from check_controller(config, path)
+        yield from check_warm_start(config, check_reconciler(config, time.time()).level is Level.OK)
         yield from check_jobs(config) if site else ()
         tpu_api = connect(config.endpoints)
         yield from check_cloud(config, tpu_api, site)
         yield from check_compute(config, connect_compute(config.endpoints), tpu_api, site)
+        yield from check_pools(config, tpu_api)
         yield from (
             check_service(ReadOnlyObserver(config, site, real_ports(config)).observe())
             if site

@@ -87,7 +87,7 @@ NOT_HASHED = {
     model.Nodeset: {
         *("zone", "capacity", "node_count_static", "node_count_dynamic_max", "preserve_tpu"),
         "preserve_tpu_set",
-        *("node_conf", "partition_conf", "timeouts", "keep_failed", "egress"),
+        *("node_conf", "partition_conf", "timeouts", "keep_failed", "keep_warm", "egress"),
     },
     model.Accelerator: {"chips_per_host", "cpus", "memory_mb", "by_topology"},
     model.Auth: set(),
@@ -140,8 +140,8 @@ def test_every_field_is_known_to_count_or_not(kind):
 def test_a_key_from_a_later_release_replaces_no_tpu():
     config = make_config()
     (pod,) = config.nodesets
-    later = defstruct("Later", [("keep_warm", int, 0)], bases=(model.Nodeset,), kw_only=True)
-    assert labels.spec_hash(config, later(**structs.asdict(pod), keep_warm=1)) == spec()
+    later = defstruct("Later", [("later_key", int, 0)], bases=(model.Nodeset,), kw_only=True)
+    assert labels.spec_hash(config, later(**structs.asdict(pod), later_key=1)) == spec()
 
 
 @pytest.mark.parametrize(

@@ -127,3 +127,15 @@ def test_a_host_returns_whose_reboot_timed_out_after_its_boot_had(new_world):
     world.reconciles, world.slurm.on_call = True, world.call
     world.until(lambda: job.state == "COMPLETED")
     assert job.restarts == 1
+
+
+def test_among_equal_priorities_a_requeued_job_is_behind_those_submitted_before_then(world):
+    world.slurm.schedules = False
+    for _ in range(2):
+        world.slurm.submit("pod", 10)
+    pending = world.slurm.pending()
+    times = zip(pending, (world.clock(), world.clock() - 60), strict=True)
+    equals = tuple(structs.replace(job, priority=1, submitted_at=at) for job, at in times)
+    world.slurm.pending = lambda: equals
+    world.advance(DEADLINE + 1)
+    assert stalled(world) == [2]

@@ -8,8 +8,9 @@ import time
 from tests.soak import checks, config
 
 # Seconds without progress that make a stall. A requeued job may rightly wait out resume_timeout,
-# suspend_timeout, Slurm's own 120 s and a scheduling pass, and must then boot and run.
-_PATIENCE = 360
+# suspend_timeout, Slurm's own 120 s and a scheduling pass, and must then boot and run. Or it
+# may be COMPLETING until SlurmdTimeout, on hosts that a heterogeneous job is tied to.
+_PATIENCE = 540
 _RECONCILE_PASS = 20  # seconds in which the reconciler makes a pass
 
 

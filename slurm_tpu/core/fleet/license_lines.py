@@ -37,7 +37,7 @@ class LicenseLine(Struct, frozen=True):
 def license_lines(snapshot: Snapshot, views: list[SliceView]) -> list[LicenseLine]:
     """Those that some job stands in. It needs every slice's view, and the pending jobs."""
     ready = [job for job in snapshot.slurm.pending or () if in_line(job, snapshot.now)]
-    ready.sort(key=lambda job: (-job.priority, job.group))
+    ready.sort(key=lambda job: job.place_in_line)
     lines = []
     for each in licenses.licenses(snapshot.config):
         if jobs := [job for job in ready if each.name in dict(job.licenses)]:

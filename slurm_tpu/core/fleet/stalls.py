@@ -94,7 +94,7 @@ def _first_in_line(
 ) -> list[PendingJob]:
     """The first job's components."""
     ready = (job for job in queue if job.group not in barred)
-    first = min(ready, key=lambda job: (-job.priority, job.group), default=None)
+    first = min(ready, key=lambda job: job.place_in_line, default=None)
     return [job for job in pending if first and job.group == first.group]
 
 

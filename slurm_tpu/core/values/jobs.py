@@ -30,11 +30,17 @@ class PendingJob(Struct, frozen=True):
     licenses: tuple[tuple[str, int], ...] = ()
     planned_at: float = 0  # the start that backfill expects; 0: none
     comment: str = ""  # AdminComment
+    submitted_at: float = 0  # or last requeued
 
     @property
     def group(self) -> int:
         """The same for all components of a heterogeneous job."""
         return self.het_leader or self.id
+
+    @property
+    def place_in_line(self) -> tuple[int, float, int]:
+        """Sorts jobs as Slurm does. With no priority weights, all have the same priority."""
+        return -self.priority, self.submitted_at, self.group
 
     @property
     def may_await_reservation(self) -> bool:

@@ -1,5 +1,8 @@
 """What an admin does: each form of reboot, drains and pauses."""
 
+import re
+import time
+
 from slurm_tpu.sandbox.namespace import wait_for
 from tests.soak import config
 from tests.soak.faults.strike import NoTarget
@@ -64,11 +67,18 @@ def _some_nodes(strike, tpu):
 
 
 def _resume(strike, nodes):
-    """Drains first: Slurm drops a drain at power-down, and then refuses state=resume."""
+    """Drains first: Slurm drops a drain at power-down, and then refuses state=resume.
+
+    It looks again, as slurm-tpu may have read the drain and be about to write its Reason back.
+    """
 
     def drain_and_resume():
         drained = _update(strike, nodes, "state=drain", _REASON)
-        return drained and _update(strike, nodes, "state=resume")
+        time.sleep(2)
+        resumed = drained and _update(strike, nodes, "state=resume")
+        time.sleep(2)
+        shown = strike.cluster.slurm("sinfo", "-hN", f"-n{nodes}", "-OStateComplete:|,Reason:")
+        return resumed and not re.search(r"\b(drain|down)\b.*\|maintenance", shown or "")
 
     wait_for(drain_and_resume, f"Slurm to resume {nodes}")
     strike.note(f"state=resume on {nodes}")

@@ -19,7 +19,6 @@ _PLAIN = {
     SliceState.UNCONFIGURED: "reconcile releases its TPU once no job is on it",
     SliceState.UNKNOWN: "too little is known to tell",
 }
-_READY_FOR_JOBS = (SliceState.ASLEEP, SliceState.IDLE, SliceState.WARM, SliceState.BENCHED)
 
 
 def outlook(view: SliceView, row: StatusRow, observed: PartialSnapshot) -> str:
@@ -49,15 +48,13 @@ def _planned(view: SliceView, row: StatusRow, observed: PartialSnapshot) -> str:
 def _expected(view: SliceView, row: StatusRow, observed: PartialSnapshot) -> str:
     state, timeouts = row.state, view.timeouts
     if row.waiting_on is WaitingOn.POOL:
-        held = (pools.who_holds(pools.row(pool, observed)) for pool in _pools(view))
+        held = map(pools.who_holds, pools.drawn_on([row.nodeset], observed))
         return f"it gets a TPU once the chips are free: {'; '.join(held)}"
     if state is SliceState.PAUSED or row.waiting_on is WaitingOn.PAUSE:
         return f"it takes jobs again after `slurm-tpu unpause {row.nodeset}`"
     if state in (SliceState.QUEUED, SliceState.BOOTING):
         left = timeouts.resume_timeout - (view.now - (view.record.asked_at or view.now))
         return f"jobs start once every host has registered; Slurm gives up in {duration(left)}"
-    if state in _READY_FOR_JOBS and (short := _lacking_chips(view, observed)):
-        return short
     if state is SliceState.IDLE and view.slice and view.slice.static:
         return "it is static, so it stays up"
     if state is SliceState.IDLE:
@@ -70,24 +67,6 @@ def _expected(view: SliceView, row: StatusRow, observed: PartialSnapshot) -> str
     if state in (SliceState.ASLEEP, SliceState.STOPPED, SliceState.BENCHED):
         return _obstacle(view, observed) or _PLAIN.get(state, "reconcile returns it to service")
     return _PLAIN[state]
-
-
-def _pools(view: SliceView) -> list[str]:
-    return [pool for pool in view.nodeset.pool_order if pool]
-
-
-def _lacking_chips(view: SliceView, observed: PartialSnapshot) -> str:
-    """Who holds the chips of its only pool, if jobs wait for them or a job here would."""
-    if not (name := view.nodeset.only_pool):
-        return ""
-    pool = pools.row(name, observed)
-    ahead = next(
-        (line.jobs[0] for line in observed.license_lines if line.license.pool == name), None
-    )
-    if ahead is None and pool.chips - pool.busy >= view.nodeset.accelerator.chips:
-        return ""
-    first = f"; job {ahead.name or ahead.id} is first in line" if ahead else ""
-    return f"a job here waits for chips: {pools.who_holds(pool)}{first}"
 
 
 def _obstacle(view: SliceView, observed: PartialSnapshot) -> str:

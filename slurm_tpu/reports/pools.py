@@ -1,6 +1,7 @@
 """Who holds each pool's chips just now."""
 
 from collections import Counter
+from collections.abc import Collection
 
 from msgspec import Struct
 
@@ -36,10 +37,17 @@ class PoolRow(Struct, frozen=True):
     free: int
     users: list[UserRow]
     holders: list[HolderRow]
+    first_in_line: int | None  # of the jobs that wait in Slurm for its chips
 
 
 def rows(observed: PartialSnapshot) -> list[PoolRow]:
     return [row(name, observed) for name in observed.snapshot.config.pools]
+
+
+def drawn_on(nodesets: Collection[str], observed: PartialSnapshot) -> list[PoolRow]:
+    chosen = (each for each in observed.snapshot.config.nodesets if each.name in nodesets)
+    names = dict.fromkeys(pool for each in chosen for pool in each.pool_order if pool)
+    return [row(name, observed) for name in names]
 
 
 def row(pool: str, observed: PartialSnapshot) -> PoolRow:
@@ -51,6 +59,7 @@ def row(pool: str, observed: PartialSnapshot) -> PoolRow:
     idle: Counter[str] = Counter()
     for each in held:
         (busy if each.busy else idle)[each.user] += each.chips
+    firsts = (line.jobs[0].id for line in observed.license_lines if line.license.pool == pool)
     return PoolRow(
         pool=pool,
         chips=config.pools[pool].chips,
@@ -59,6 +68,7 @@ def row(pool: str, observed: PartialSnapshot) -> PoolRow:
         free=max(0, observed.fleet.pools.free(pool)),
         users=[UserRow(user, busy[user], idle[user]) for user, _ in (busy + idle).most_common()],
         holders=held,
+        first_in_line=next(firsts, None),
     )
 
 
@@ -74,6 +84,8 @@ def who_holds(pool: PoolRow) -> str:
     named = [_holder_words(each) for each in pool.holders[:_NAMED]]
     if rest := pool.holders[_NAMED:]:
         named.append(f"{sum(each.chips for each in rest)} on {len(rest)} more slices")
+    if pool.first_in_line:
+        named.append(f"job {pool.first_in_line} is first in line")
     return "; ".join([f"pool {pool.pool} has {pool.free} of {pool.chips} chips free", *named])
 
 

@@ -41,6 +41,8 @@ def test_a_large_job_waits_its_turn_and_takes_over_from_idle_small_slices(sandbo
     assert f"job {small[0]} of {USER}" in sandbox.run("slurm-tpu", "explain", large).stdout
     (pool,) = ask(sandbox, "status")["pools"]
     assert (pool["busy"], pool["idle"], pool["free"]) == (24, 0, 4)
+    # These jobs have no time limit, so backfill would let later ones overtake it.
+    until(lambda: set(scenes.node_field(sandbox, "lab-small-0", "StateCompact")) == {"drng"}, "it")
 
     (sandbox.home / USER / "go").touch()
     scenes.await_job(sandbox, large)

@@ -78,3 +78,15 @@ def test_other_nodesets_go_on_and_an_admins_drain_and_comment_outlast_it(new_wor
     world.unpause()
     world.until(lambda: waiting.state == "COMPLETED", 60)
     assert (world.host("lab-pod-5").drained, world.host("lab-pod-5").reason) == (True, "bad HBM")
+
+
+def test_no_job_takes_over_the_boot_of_one_that_is_cancelled(world):
+    world.reconciles = True
+    first = world.slurm.submit("pod", 100)
+    world.advance(3)
+    world.pause()
+    world.reconcile()
+    later = world.slurm.submit("pod", 100)
+    world.slurm.cancel(first.id)
+    world.advance(200)
+    assert (later.state, world.tpus()) == ("PENDING", {})

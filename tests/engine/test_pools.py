@@ -1,4 +1,5 @@
 import pytest
+from msgspec import structs
 
 from slurm_tpu.core.slice.phases import kept
 from slurm_tpu.engine.observe import ReadOnlyObserver
@@ -223,3 +224,103 @@ def test_a_cool_down_ends_when_we_free_the_chips_that_it_waited_for(new_world, s
     world.advance(250)
     assert world.host("lab-large-4").drained
     assert world.until(lambda: job.state == "RUNNING") < 100
+
+
+def made_way(world):
+    return [e.slice for e in world.events() if e.event.value == "releasing" and "go to" in e.cause]
+
+
+@pytest.mark.parametrize(("jobs", "components", "gone"), [(3, 1, 2), (1, 3, 0)])
+def test_no_slice_makes_way_for_a_job_that_max_slices_keeps_out(lab, jobs, components, gone):
+    world = lab(small(6), large(3, [POOLED | {"max_slices": 1}, "on_demand"]), chips=48)
+    leave_idle(world, "small", 6)
+    waiting = [world.slurm.submit("large", 500, components=components) for _ in range(jobs)]
+    world.until(lambda: all(job.state == "RUNNING" for job in waiting))
+    assert len(made_way(world)) == gone
+
+
+def test_a_job_that_max_slices_will_never_admit_is_held(lab):
+    world = lab(large(2, [POOLED | {"max_slices": 1}]))
+    job = world.slurm.submit("large", 10, components=2)
+    world.until(lambda: job.held, 10)
+    assert world.tpus() == {}
+
+
+def test_idle_slices_go_before_one_that_is_still_being_created(lab):
+    other = nodeset("other", "v6e-16", 4, capacity=[POOLED])
+    world = lab(small(2), other, large(capacity=[POOLED, "on_demand"]), chips=32)
+    leave_idle(world, "small", 2)
+    world.control.set_latency(create=300)
+    cancelled = world.slurm.submit("other", 10)
+    world.advance(5)
+    world.slurm.cancel(cancelled.id)
+    world.control.set_latency(create=10)
+    world.advance(10)
+    job = world.slurm.submit("large", 500)
+    world.until(lambda: job.state == "RUNNING", 60)
+    assert "on_demand" not in tiers(world)
+
+
+def test_a_warm_slices_queued_request_makes_way(lab):
+    queued = {"kind": "spot", "queued": True, "max_wait": 250, "pool": "big"}
+    world = lab(small(capacity=[queued], keep_warm=1), large(), chips=16)
+    world.control.set_capacity(ZONE, 0, "spot")
+    world.until(world.control.queued)
+    job = world.slurm.submit("large", 500, batch=False)
+    world.until(lambda: job.state == "RUNNING", 60)
+    assert made_way(world) == ["lab-small-0"]
+
+
+def test_tpus_that_were_stopped_before_there_was_a_pool_make_way(new_world):
+    timeouts = PATIENT | {"suspend_time": 30, "orphan_grace": 600}
+    world = new_world(small(2, ["on_demand"]), large(capacity=["on_demand"]), timeouts=timeouts)
+    leave_idle(world, "small", 2)
+    world.until(lambda: set(world.tpus().values()) == {"STOPPED"})
+    limit = [{"kind": "on_demand", "pool": "big"}]
+    world.edit(make_config(small(2, limit), large(2, limit), pools={"big": 16}, timeouts=timeouts))
+    world.reconciles, job = True, world.slurm.submit("large", 50, batch=False)
+    world.until(lambda: job.state == "RUNNING", 80)
+    assert list(world.tpus()) == ["lab-large-0"]
+
+
+@pytest.mark.parametrize("how", ["paused", "drained"])
+def test_a_job_that_could_not_run_anyway_does_not_head_the_line(lab, how):
+    world = lab(small(), large(), nodeset("tiny", "v6e-4", 1, capacity=[POOLED]), chips=24)
+    world.pause("tiny") if how == "paused" else world.scontrol("drain", "lab-tiny-0", reason="HBM")
+    world.reconcile()
+    world.slurm.submit("tiny", 10)
+    for second in range(400):
+        if second % 20 == 0:
+            world.slurm.submit("small", 90)
+        if second == 100:
+            job = world.slurm.submit("large", 20)
+        world.step()
+    assert job.state == "COMPLETED"
+
+
+def test_a_small_job_uses_chips_that_could_not_help_the_large_one(lab):
+    world = lab(small(), large(), chips=24)
+    world.start_job("large")
+    world.slurm.submit("large", 10)
+    world.advance(20)
+    job = world.slurm.submit("small", 10)
+    assert world.until(lambda: job.state == "COMPLETED") < 40
+
+
+def test_no_warm_slice_is_bought_between_a_waiting_jobs_tries(lab):
+    warm = nodeset("tiny", "v6e-4", 4, capacity=[POOLED], keep_warm=1)
+    world = lab(small(capacity=[POOLED, "spot"]), large(), warm, chips=20)
+    world.start_job("small")
+    world.slurm.submit("large", 10)
+    world.advance(1500)
+    assert len(made_way(world)) == 1
+
+
+@pytest.mark.parametrize(("window", "closed"), [(3600, False), (600, True)])
+def test_small_jobs_are_left_to_backfill_where_time_limits_let_it_plan(lab, window, closed):
+    world = lab(small(), large(), chips=16)
+    world.site = structs.replace(world.site, backfill_window=window)
+    world.start_job("small").ended_at = world.clock() + 1800
+    world.slurm.submit("large", 10)
+    world.advance(20)
+    assert world.host("lab-small-1").drained is closed

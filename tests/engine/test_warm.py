@@ -114,3 +114,17 @@ def test_with_no_reconciler_a_program_stays_to_hold_it(warm_world):
     engine = world.engine(ports)
     stand_in(engine, ProgramWaiter(engine), Heartbeat(world.folder))
     assert world.clock() > end
+
+
+def test_a_rejected_request_is_repeated_once_a_cool_down(warm_world):
+    world = warm_world()
+    world.control.inject("denied", "CreateNode", times=None)
+    world.advance(590)
+    assert 4 <= len(world.calls("CreateNode")) <= 6
+
+
+def test_switching_tpus_off_lets_warm_slices_go(warm_world):
+    world = warm_world()
+    world.advance(60)
+    world.edit(make_config(nodeset(hosts=12, keep_warm=1), tpu=False))
+    assert world.until(lambda: not world.tpus()) < 90

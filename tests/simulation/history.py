@@ -120,6 +120,8 @@ class History(World):
         self.control.set_latency(power_on=2 if early_hosts else 10)
         chips = POOL_CHIPS if self.config.pools else 8
         self.control.add_reservation("owner-project", ZONE, "big", chips, [PROJECT])
+        if self.config.pools:  # a static slice that an edit moves has no other rung
+            self.control.add_reservation("owner-project", OTHER_ZONE, "big", chips, [PROJECT])
         self.watch = rules.Watch(self)
         self.armed = None  # [side effects to go, what then happens]
         self.slurm_faults = []

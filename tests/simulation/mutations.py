@@ -7,7 +7,7 @@ from msgspec import structs
 
 from slurm_tpu.cloud.tpu.backend import TpuBackend
 from slurm_tpu.config.model import Rung, Tier
-from slurm_tpu.core.fleet import places, pool_holders, pool_line, stalls
+from slurm_tpu.core.fleet import places, pool_budget, pool_holders, stalls
 from slurm_tpu.core.fleet.limits import Limits
 from slurm_tpu.core.fleet.pool_counts import PoolCounts
 from slurm_tpu.core.slice import ladder, reboots, whole_job
@@ -135,7 +135,7 @@ def _every_slice_is_idle():
 
 
 def _idle_slices_stay():
-    return [patch.object(pool_line, "fewest_for", lambda *_: [])]
+    return [patch.object(pool_budget.Candidates, "take", lambda *_: [])]
 
 
 def _pauses_are_not_read():

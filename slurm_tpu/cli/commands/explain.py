@@ -24,10 +24,11 @@ from slurm_tpu.core.values.states import SliceState
 from slurm_tpu.core.values.text import printable
 from slurm_tpu.engine.observe import ReadOnlyObserver
 from slurm_tpu.errors import UsageError
-from slurm_tpu.reports import explanation, words
+from slurm_tpu.reports import explanation, pools, words
 from slurm_tpu.reports.charges import TOTAL, JobCost
 from slurm_tpu.reports.explanation import Explanation
 from slurm_tpu.reports.partial_snapshot import SLURM, PartialSnapshot
+from slurm_tpu.reports.pools import PoolRow
 from slurm_tpu.reports.shell import ssh_command
 from slurm_tpu.reports.timeline import Entry
 from slurm_tpu.slurm.controller.client import SlurmClient
@@ -53,6 +54,7 @@ class ExplainReport(Struct, frozen=True):
     missing: dict[str, str]
     stalls: list[Stall] = []
     ssh: str = ""  # for a node whose TPU is up
+    pools: list[PoolRow] = []  # that a pending job may draw on
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -105,7 +107,8 @@ def _of_job(
     ids = {job.id for job in jobs} or (set() if name[3] or no_such_part else {number})
     awaited = {each for job in jobs if job.state == "PENDING" for each in job.partitions}
     told = explanation.of_jobs(ids, awaited, observer.ports.ledger.read, observed)
-    return ExplainReport(name[0], jobs, told, observed.missing, _stalls(awaited, observed))
+    stalls, shared = _stalls(awaited, observed), pools.drawn_on(awaited, observed)
+    return ExplainReport(name[0], jobs, told, observed.missing, stalls, pools=shared)
 
 
 def _stalls(nodesets: set[str], observed: PartialSnapshot) -> list[Stall]:
@@ -119,6 +122,8 @@ def _print(report: ExplainReport) -> None:
         print(printable(_state_of(job)))
     for stall in report.stalls:
         print(printable(f"{stall.message}; {ADVICE}"))
+    for pool in report.pools:
+        print(printable(pools.who_holds(pool)))
     if any("+" in job.name and job.state == "PENDING" for job in report.jobs):
         print(
             "only a backfill pass starts a heterogeneous job: one each bf_interval (30 s if unset)"

@@ -110,14 +110,12 @@ def _report(observed: PartialSnapshot, args: argparse.Namespace) -> StatusReport
         rows = [row for row in rows if row.state is not SliceState.ASLEEP or row.disagreements]
     stalls = [stall for stall in observed.stalls if args.nodeset in (None, stall.nodeset)]
     snapshot = observed.snapshot
-    chosen = [each for each in snapshot.config.nodesets if args.nodeset in (None, each.name)]
-    drawn_on = {pool for each in chosen for pool in each.pool_order}
     return StatusReport(
         time=snapshot.now,
         missing=observed.missing,
         slices=rows,
         stalls=stalls,
-        pools=[row for row in pools.rows(observed) if not args.nodeset or row.pool in drawn_on],
+        pools=pools.drawn_on([args.nodeset], observed) if args.nodeset else pools.rows(observed),
         paused={n: text for n, text in snapshot.policy.paused.items() if args.nodeset in (None, n)},
     )
 

@@ -7,7 +7,8 @@ from slurm_tpu.core.fleet.license_lines import LicenseLine, license_lines, prece
 from slurm_tpu.core.fleet.notices import notices
 from slurm_tpu.core.fleet.nudges import Nudge
 from slurm_tpu.core.fleet.placement import place_jobs
-from slurm_tpu.core.fleet.pool_line import Budget, serve_line
+from slurm_tpu.core.fleet.pool_budget import Budget
+from slurm_tpu.core.fleet.pool_line import serve_line
 from slurm_tpu.core.fleet.rollouts import take_turns
 from slurm_tpu.core.fleet.stalls import QueueReview, review_queue, usable_slices
 from slurm_tpu.core.fleet.warm import choose_warm
@@ -31,7 +32,7 @@ def decide_for_fleet(views: list[SliceView], fleet: Fleet) -> FleetDecisions:
         return FleetDecisions(views, QueueReview(snapshot.cache_state.waits))
     lines = license_lines(snapshot, views)
     fleet.precedence = precedence(lines, _servable(views, fleet), snapshot) if lines else {}
-    views = choose_warm(views, fleet, _spare_chips(budgets, lines))
+    views = choose_warm(views, fleet, _spare_chips(budgets, lines, views))
     queue = _with_notices(review_queue(snapshot, views), views, fleet)
     return FleetDecisions(take_turns(views, fleet), queue)
 
@@ -44,9 +45,12 @@ def _servable(views: list[SliceView], fleet: Fleet) -> set[str]:
     }
 
 
-def _spare_chips(budgets: dict[str, Budget], lines: list[LicenseLine]) -> dict[str, int]:
-    """The free chips of each pool that no job waits for."""
-    awaited = {line.license.pool for line in lines}
+def _spare_chips(
+    budgets: dict[str, Budget], lines: list[LicenseLine], views: list[SliceView]
+) -> dict[str, int]:
+    """The free chips of each pool that no job waits for, nor is being requeued to."""
+    requeued = (view.nodeset.pool_order for view in views if view.slice and view.record.requeue)
+    awaited = {line.license.pool for line in lines}.union(*requeued)
     return {name: b.free for name, b in budgets.items() if name not in awaited and b.free >= 0}
 
 

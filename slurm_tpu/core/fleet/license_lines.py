@@ -4,8 +4,11 @@ Backfill keeps licenses for a job only if time limits tell it when they will be 
 enough. Otherwise it starts every smaller job that fits, so their nodesets are closed meanwhile.
 """
 
+from collections.abc import Iterable
+
 from msgspec import Struct, structs
 
+from slurm_tpu.core.fleet.fleet import benched_nodesets
 from slurm_tpu.core.values import licenses
 from slurm_tpu.core.values.cache_state import Precedence
 from slurm_tpu.core.values.jobs import PendingJob
@@ -14,13 +17,12 @@ from slurm_tpu.core.values.snapshot import Snapshot
 from slurm_tpu.core.values.view import SliceView
 
 _LACKS_LICENSES = "Licenses"  # Slurm's Reason
-_BACKFILL_WINDOW = 24 * 3600  # Slurm's default
 
 
 class LicenseLine(Struct, frozen=True):
     license: License
-    jobs: list[PendingJob]  # by priority; never empty
-    in_use: int
+    jobs: list[PendingJob]  # in Slurm's order; never empty
+    busy: list[SliceView]  # the slices that have a job
 
     @property
     def needed(self) -> int:
@@ -30,21 +32,39 @@ class LicenseLine(Struct, frozen=True):
     @property
     def held_back(self) -> list[PendingJob]:
         """Those that wait for a good reason: for running jobs to end, or for their turn."""
-        lacking = self.in_use > 0 and self.in_use + self.needed > self.license.count
+        lacking = self.busy and _chips(self.busy) + self.needed > self.license.count
         return self.jobs if lacking else self.jobs[1:]
 
 
 def license_lines(snapshot: Snapshot, views: list[SliceView]) -> list[LicenseLine]:
     """Those that some job stands in. It needs every slice's view, and the pending jobs."""
     ready = [job for job in snapshot.slurm.pending or () if in_line(job, snapshot.now)]
+    ready = _with_nodes([job for job in ready if job.licenses], snapshot, views)
     ready.sort(key=lambda job: job.place_in_line)
     lines = []
     for each in licenses.licenses(snapshot.config):
         if jobs := [job for job in ready if each.name in dict(job.licenses)]:
             names = {nodeset.name for nodeset in each.nodesets}
             busy = (v for v in views if v.slice and v.nodeset.name in names and v.wanted)
-            lines.append(LicenseLine(each, jobs, sum(v.nodeset.accelerator.chips for v in busy)))
+            lines.append(LicenseLine(each, jobs, list(busy)))
     return lines
+
+
+def _with_nodes(
+    jobs: list[PendingJob], snapshot: Snapshot, views: list[SliceView]
+) -> list[PendingJob]:
+    """Those that chips would let run. One for drained or paused nodes must hold up no other."""
+    cached = snapshot.cache_state
+    closed = benched_nodesets(cached, snapshot.config) - cached.precedence.keys()
+    closed |= snapshot.policy.paused.keys()
+    out = {
+        name
+        for view in (views if jobs else ())
+        if view.kept or any(host.marked_by_admin for host in view.hosts)
+        for name in view.host_names
+    }
+    nodesets = {v.nodeset.name for v in views if v.slice and v.name not in out} - closed
+    return [j for j in jobs if not nodesets.isdisjoint(j.partitions) and out.isdisjoint(j.required)]
 
 
 def in_line(job: PendingJob, now: float) -> bool:
@@ -72,6 +92,14 @@ def precedence(
 
 
 def _would_starve(line: LicenseLine, snapshot: Snapshot) -> bool:
-    first = line.jobs[0]
-    planned = snapshot.now < first.planned_at <= snapshot.now + _BACKFILL_WINDOW
-    return first in line.held_back and line.needed <= line.license.count and not planned
+    """Not by its StartTime, which backfill sets to the end of its window when it has no plan."""
+    spare = line.license.count - line.needed
+    horizon = snapshot.now + snapshot.site.backfill_window
+    lasting = (v for v in line.busy if any(not 0 < j.ended_at < horizon for j in v.active_jobs))
+    # Where slices of its own size leave it no room, it starts when one of those is free.
+    as_large = (view for view in line.busy if view.nodeset.accelerator.chips >= line.needed)
+    return line.jobs[0] in line.held_back and _chips(as_large) <= spare < _chips(lasting)
+
+
+def _chips(views: Iterable[SliceView]) -> int:
+    return sum(view.nodeset.accelerator.chips for view in views)

@@ -3,57 +3,28 @@
 That order is Slurm's, so every process finds the same line, also after the cache is lost.
 """
 
-from collections import defaultdict
-from collections.abc import Iterator
+import math
+from collections import Counter, defaultdict
 
-from msgspec import structs
+from msgspec import Struct, structs
 
 from slurm_tpu.core.fleet.fleet import Fleet
-from slurm_tpu.core.fleet.pool_holders import Holder, Use, fewest_for, holders
+from slurm_tpu.core.fleet.pool_budget import Budget
+from slurm_tpu.core.fleet.pool_holders import holders
 from slurm_tpu.core.values.cache_state import Phase
-from slurm_tpu.core.values.hosts import Host
 from slurm_tpu.core.values.slices import pooled_nodesets
 from slurm_tpu.core.values.states import WaitingOn
 from slurm_tpu.core.values.turns import Chips, Turn
 from slurm_tpu.core.values.view import SliceView, build_views
 
+_Rungs = tuple[str, str]  # those of one nodeset in one pool
 
-class Budget:
-    """What is left of one pool for those further down the line."""
 
-    def __init__(self, size: int, static: int, free: int, held: list[Holder]) -> None:
-        self.free = free  # less than 0 once leaving chips have been promised
-        self.blocked = False  # a job waits for chips that other jobs have
-        self._size, self._static = size, static
-        self._pinned = sum(each.chips for each in held if each.use is Use.PINNED)
-        self._leaving = sum(each.chips for each in held if each.use is Use.LEAVING)
-        self._idle = [each for each in held if each.use in (Use.IDLE, Use.SOON_IDLE)]
+class Options(Struct, frozen=True):
+    """Where a slice can ask for its TPU."""
 
-    def ask(self, needed: int, held: int, may_wait: bool, static: bool) -> Turn:
-        """Promises the chips to a job that has `held` of them, if they are free or soon can be."""
-        if needed + held > self._size - self._static * (not static):
-            return Turn(Chips.TOO_FEW, needed + held)
-        if needed <= self.free:
-            self.free -= needed
-            return Turn(Chips.FREE, needed)
-        if may_wait and needed <= self.free + self._leaving + sum(h.chips for h in self._idle):
-            return Turn(Chips.COMING, needed, self._promise(needed))
-        return Turn(Chips.TAKEN, needed)
-
-    def hold_place(self, turn: Turn, held: int) -> Turn:
-        """Keeps all chips that fall idle for a job that waits, unless jobs' ends cannot help it."""
-        if turn.needed + held > self._size - self._pinned:
-            return turn
-        deadlocked, self.blocked = self.blocked and held > 0, True
-        return structs.replace(turn, making_way=self._promise(turn.needed), deadlocked=deadlocked)
-
-    def _promise(self, needed: int) -> tuple[Host, ...]:
-        chosen = fewest_for(needed - self.free - self._leaving, self._idle)
-        names = {each.view.name for each in chosen}
-        self._idle = [each for each in self._idle if each.view.name not in names]
-        self._leaving += sum(each.chips for each in chosen)
-        self.free -= needed
-        return tuple(h for each in chosen if each.use is Use.IDLE for h in each.view.hosts)
+    room: dict[str, float]  # under max_slices, in each pool that it asks first
+    elsewhere: bool  # after those, it has an open place that is in no pool
 
 
 def serve_line(views: list[SliceView], fleet: Fleet) -> dict[str, Budget]:
@@ -61,8 +32,9 @@ def serve_line(views: list[SliceView], fleet: Fleet) -> dict[str, Budget]:
     if fleet.snapshot.policy.slices is not None:
         views = _pooled_views(fleet) if any(map(_lacks_tpu, views)) else []
     budgets = {pool: _budget(pool, views, fleet) for pool in fleet.snapshot.config.pools}
+    promised: Counter[_Rungs] = Counter()
     for waiting in _line(views, fleet):
-        _serve(waiting, budgets, fleet)
+        _serve(waiting, budgets, promised, fleet)
     return budgets
 
 
@@ -104,47 +76,56 @@ def _line(views: list[SliceView], fleet: Fleet) -> list[list[SliceView]]:
     return [places[key] for key in sorted(places)]
 
 
-def _serve(waiting: list[SliceView], budgets: dict[str, Budget], fleet: Fleet) -> None:
+def _serve(
+    waiting: list[SliceView], budgets: dict[str, Budget], promised: Counter[_Rungs], fleet: Fleet
+) -> None:
     """Asks each pool on their ladders for all of the job's slices together."""
-    options = {view.name: list(_pools_to_ask(view, fleet)) for view in waiting}
+    options = {view.name: _options(view, fleet) for view in waiting}
     first_taken: tuple[str, list[SliceView]] | None = None
-    for pool in dict.fromkeys(pool for pools in options.values() for pool in pools if pool):
-        if not (asking := [view for view in waiting if pool in options[view.name]]):
+    for pool in dict.fromkeys(pool for each in options.values() for pool in each.room):
+        if not (asking := [view for view in waiting if pool in options[view.name].room]):
             continue
-        needed = sum(view.nodeset.accelerator.chips for view in asking)
-        first = asking[0]
-        turn = budgets[pool].ask(
-            needed, _held(first, pool, fleet), _may_wait(first), _static(first)
-        )
+        more = Counter((view.nodeset.name, pool) for view in asking)
+        rooms = (((v.nodeset.name, pool), options[v.name].room[pool]) for v in asking)
+        limited = any(promised[rungs] + more[rungs] > room for rungs, room in rooms)
+        turn = Turn(Chips.BARRED, 0) if limited else _ask(asking, pool, budgets[pool], fleet)
         fleet.turns |= {(view.name, pool): turn for view in asking}
         if not turn.passes_on:
-            waiting = [view for view in waiting if pool not in options[view.name]]
+            promised += more
+            waiting = [view for view in waiting if pool not in options[view.name].room]
         elif turn.chips is Chips.TAKEN:
             first_taken = first_taken or (pool, asking)
-    stuck = {view.name for view in waiting if "" not in options[view.name] and _is_needed(view)}
+    stuck = {v.name for v in waiting if not options[v.name].elsewhere and _others_make_way(v)}
     if first_taken and first_taken[1][0].name in stuck:
-        pool, asking = first_taken
-        turn = fleet.turns[asking[0].name, pool]
-        turn = budgets[pool].hold_place(turn, _held(asking[0], pool, fleet))
-        fleet.turns |= {(view.name, pool): turn for view in asking}
+        _hold_place(*first_taken, budgets, fleet)
 
 
-def _pools_to_ask(view: SliceView, fleet: Fleet) -> Iterator[str]:
-    """The pools before its first open place that is in none, which "" then stands for.
+def _ask(asking: list[SliceView], pool: str, budget: Budget, fleet: Fleet) -> Turn:
+    first, needed = asking[0], sum(view.nodeset.accelerator.chips for view in asking)
+    return budget.ask(needed, _held(first, pool, fleet), _may_wait(first), _static(first))
 
-    A slice that waits on a pool has found no use for such places.
-    """
-    record = view.record
-    waking = record.phase is Phase.WAKING
+
+def _hold_place(
+    pool: str, asking: list[SliceView], budgets: dict[str, Budget], fleet: Fleet
+) -> None:
+    first = asking[0]
+    turn = budgets[pool].hold_place(fleet.turns[first.name, pool], _held(first, pool, fleet))
+    fleet.turns |= {(view.name, pool): turn for view in asking}
+
+
+def _options(view: SliceView, fleet: Fleet) -> Options:
+    """A slice that already waits on a pool has found no use for its other places."""
+    record, waking = view.record, view.record.phase is Phase.WAKING
     refused = {refusal.place for refusal in record.refusals if waking}
-    for place in fleet.open_places(view.nodeset, view.name):
-        if place.key in refused:
-            continue
-        if place.rung.pool:
-            yield place.rung.pool
+    places = (p for p in fleet.open_places(view.nodeset, view.name) if p.key not in refused)
+    room: dict[str, float] = {}
+    for rung, place in {place.rung: place for place in places}.items():
+        if rung.pool:
+            left = fleet.limits.room(view.nodeset, place, view.name)
+            room[rung.pool] = room.get(rung.pool, 0) + (math.inf if left is None else left)
         elif not waking or record.waiting_on is not WaitingOn.POOL:
-            yield ""
-            return
+            return Options(room, elsewhere=True)
+    return Options(room, elsewhere=False)
 
 
 def _held(view: SliceView, pool: str, fleet: Fleet) -> int:
@@ -153,8 +134,7 @@ def _held(view: SliceView, pool: str, fleet: Fleet) -> int:
     return sum(fleet.pools.held_by(each.name, pool) for each in slices if not each.static)
 
 
-def _is_needed(view: SliceView) -> bool:
-    """Whether other slices make way for it."""
+def _others_make_way(view: SliceView) -> bool:
     return view.waiting_job is not None or _static(view)
 
 
@@ -166,4 +146,4 @@ def _may_wait(view: SliceView) -> bool:
     """Whether it still waits for chips that are coming. Its later rungs must have time too."""
     record = view.record
     waited = view.now - record.asked_at if record.phase is Phase.WAKING else 0
-    return _is_needed(view) and waited < view.timeouts.resume_timeout / 3
+    return _others_make_way(view) and waited < view.timeouts.resume_timeout / 3

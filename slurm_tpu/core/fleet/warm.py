@@ -9,14 +9,18 @@ from slurm_tpu.config.model import Nodeset
 from slurm_tpu.core.fleet.fleet import Fleet
 from slurm_tpu.core.values.cache_state import Phase
 from slurm_tpu.core.values.cloud import TpuState
+from slurm_tpu.core.values.states import Failure
 from slurm_tpu.core.values.view import SliceView
+
+_REJECTIONS = (Failure.PERMISSION, Failure.INVALID, Failure.NOT_FOUND)
 
 
 def slices_wanted(nodeset: Nodeset, fleet: Fleet) -> int:
     """How many of its slices should be warm just now."""
     warm, snapshot = nodeset.keep_warm, fleet.snapshot
     in_hours = not warm.during or hours.cover(warm.during, snapshot.now + snapshot.utc_offset)
-    return warm.slices if in_hours and nodeset.name not in snapshot.policy.paused else 0
+    allowed = snapshot.config.tpu and nodeset.name not in snapshot.policy.paused
+    return warm.slices if in_hours and allowed else 0
 
 
 def can_be_held(view: SliceView) -> bool:
@@ -46,6 +50,8 @@ def _choose(members: list[SliceView], fleet: Fleet, spare: dict[str, int]) -> li
     awake = sorted(filter(can_be_held, members), key=_readiness)[:wanted]
     if len(awake) == wanted or fleet.why_not_create(nodeset) or fleet.bench_cause(nodeset):
         return awake
+    if any(map(_was_rejected, members)):
+        return awake
     asleep = sorted(filter(_can_be_woken, members), key=lambda view: view.cloud_slice is None)
     asking = sum(any(h.waking for h in v.hosts) and not v.record.ref for v in members)
     return (
@@ -56,6 +62,12 @@ def _choose(members: list[SliceView], fleet: Fleet, spare: dict[str, int]) -> li
 
 def _readiness(view: SliceView) -> tuple[bool, bool]:
     return not view.record.warm, any(host.waking for host in view.hosts)
+
+
+def _was_rejected(view: SliceView) -> bool:
+    """Whether Google has lately refused it for a mistake, which no cool-down or breaker counts."""
+    record = view.record
+    return record.failed_by in _REJECTIONS and view.now < record.since + view.timeouts.cooldown
 
 
 def _can_be_woken(view: SliceView) -> bool:

@@ -187,7 +187,8 @@ def _create_anew(view: SliceView, fleet: Fleet, refused: bool = False) -> Step:
 def _obstacle(view: SliceView, fleet: Fleet, refused: bool) -> Step | None:
     """The wait or the failure that comes in place of a create, if any does."""
     if not ladder.own_places(view, fleet):
-        return _exhausted(view, fleet)
+        short = _too_few_left(view, fleet) if pooling.is_barred(view, fleet) else None
+        return short or _exhausted(view, fleet)
     if short := _too_few_left(view, fleet):
         return short
     if ladder.job_zones(view) is None:

@@ -131,7 +131,7 @@ def _describe_rung(places: list[Place], refused: dict[str, Refusal]) -> str:
     zones = sorted(place.zone for place in places if place.key in refused)
     if zones:
         return f"{tier} in {_either(zones)}{' (it is full)' * (FaultKind.RESERVATION in kinds)}"
-    if rung.pool:
+    if rung.pool and rung.max_slices is None:
         return f"{tier} (pool {rung.pool} has too few chips)"
     if rung.max_slices is None:
         return f"{tier} (no time left to queue)"

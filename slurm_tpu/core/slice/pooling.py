@@ -34,6 +34,18 @@ def full_pool(view: SliceView, fleet: Fleet) -> str:
     return next((pool for pool, turn in turns if turn and turn.chips is Chips.TAKEN), "")
 
 
+def awaited_pool(view: SliceView, fleet: Fleet) -> str:
+    """The pool that its TPU counts against, if another slice waits for that pool's chips."""
+    lacking = {pool for (_, pool), turn in fleet.turns.items() if turn.chips is Chips.COMING}
+    return next((pool for pool in sorted(lacking) if fleet.pools.held_by(view.name, pool)), "")
+
+
+def is_barred(view: SliceView, fleet: Fleet) -> bool:
+    """Whether max_slices keeps its job out of a pool."""
+    turns = (fleet.turns.get((view.name, pool)) for pool in view.nodeset.pool_order)
+    return any(turn and turn.chips is Chips.BARRED for turn in turns)
+
+
 def with_no_place(view: SliceView, fleet: Fleet) -> Step | None:
     """The step for a slice that has nowhere to ask, if a pool is the cause."""
     if pool := full_pool(view, fleet):

@@ -28,7 +28,6 @@ class PendingJob(Struct, frozen=True):
     excluded: tuple[str, ...] = ()
     reservation: str = ""
     licenses: tuple[tuple[str, int], ...] = ()
-    planned_at: float = 0  # the start that backfill expects; 0: none
     comment: str = ""  # AdminComment
     submitted_at: float = 0  # or last requeued
 

@@ -45,6 +45,7 @@ class Site(Struct, frozen=True):
     includes: tuple[Include, ...] = ()
     controllers: tuple[Controller, ...] = ()  # the primary, then its backups
     port: int = 6817  # the first of SlurmctldPort
+    backfill_window: int = 24 * 3600  # seconds ahead that backfill plans; 0: it is not used
 
     @property
     def owner(self) -> str:

@@ -14,6 +14,7 @@ class Chips(Enum):
     COMING = "coming"  # idle or leaving slices have them, so it waits rather than go elsewhere
     TAKEN = "taken"  # it tries its other rungs, and waits only if it has none
     TOO_FEW = "too_few"  # in the whole pool
+    BARRED = "barred"  # by max_slices, whatever the pool has
 
 
 class Turn(Struct, frozen=True):
@@ -25,4 +26,4 @@ class Turn(Struct, frozen=True):
     @property
     def passes_on(self) -> bool:
         """Whether it leaves this pool for the next rung."""
-        return self.chips in (Chips.TAKEN, Chips.TOO_FEW)
+        return self.chips not in (Chips.FREE, Chips.COMING)

@@ -39,7 +39,6 @@ PENDING_FIELDS = (
     "ExcNodes",
     "Reservation",
     "Licenses",
-    "StartTime",
     "SubmitTime",
     "admin_comment",
 )
@@ -141,7 +140,7 @@ def _job(row: list[str]) -> Job:
 
 def _pending_job(row: list[str]) -> PendingJob:
     number, state, partitions, priority, eligible, reason, leader, batch, requeue, *rest = row
-    required, excluded, reservation, licenses, start, submit, comment = map(_text, rest)
+    required, excluded, reservation, licenses, submit, comment = map(_text, rest)
     id_, name = _id_and_name(number)
     return PendingJob(
         id=id_,
@@ -157,7 +156,6 @@ def _pending_job(row: list[str]) -> PendingJob:
         excluded=tuple(hostlist.expand(excluded)) if excluded else (),
         reservation=reservation,
         licenses=tuple((name, int(count or 1)) for name, count in _LICENSE.findall(licenses)),
-        planned_at=int(start) if start.isdigit() else 0,
         comment=comment,
         submitted_at=int(submit) if submit.isdigit() else 0,
     )

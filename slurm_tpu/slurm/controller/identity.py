@@ -35,9 +35,18 @@ def site_from(settings: dict[str, list[str]]) -> Site:
             includes=unsent_includes(slurm_conf, cluster_name, version),
             controllers=_controllers(settings),
             port=int(settings.get("slurmctldport", ["6817"])[0].partition("-")[0]),
+            backfill_window=_backfill_window(settings),
         )
     except (KeyError, ValueError) as error:
         raise SlurmError(f"cannot read `scontrol show config`: no usable {error}") from error
+
+
+def _backfill_window(settings: dict[str, list[str]]) -> int:
+    if settings.get("schedulertype") == ["sched/builtin"]:
+        return 0
+    parameters = "".join(settings.get("schedulerparameters", ())).lower()
+    minutes = re.search(r"\bbf_window=([0-9]+)", parameters)
+    return 60 * (int(minutes[1]) if minutes else 24 * 60)
 
 
 def _split(value: str) -> tuple[str, str]:

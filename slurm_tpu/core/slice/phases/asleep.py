@@ -2,7 +2,7 @@
 
 from slurm_tpu.core.fleet import rollouts
 from slurm_tpu.core.fleet.fleet import Fleet
-from slurm_tpu.core.slice import node_changes, removal, whole_job
+from slurm_tpu.core.slice import node_changes, pooling, removal, whole_job
 from slurm_tpu.core.slice.failing import fail_if_lost, name_conflict
 from slurm_tpu.core.slice.phases import releasing
 from slurm_tpu.core.values.actions import NodeChange
@@ -10,7 +10,7 @@ from slurm_tpu.core.values.cache_state import Phase
 from slurm_tpu.core.values.cloud import TpuState
 from slurm_tpu.core.values.events import EventKind
 from slurm_tpu.core.values.reasons import RENDER_AGAIN, our_reason
-from slurm_tpu.core.values.step import Step, after, event, needs_recheck
+from slurm_tpu.core.values.step import Step, after, event, inferred, needs_recheck
 from slurm_tpu.core.values.view import SliceView
 
 
@@ -73,6 +73,8 @@ def _release_unwanted_tpu(view: SliceView, fleet: Fleet) -> Step:
         if record.phase is Phase.ASLEEP:
             return Step(view.with_record(suspect_since=0).record)
         return releasing.decide(view, fleet, "its TPU is stopped")
+    if pool := pooling.awaited_pool(view, fleet):
+        return inferred(releasing.decide(view, fleet, f"a job needs its chips of pool {pool}"))
     if view.nodeset.preserve_tpu and (why := rollouts.why_replace(view, fleet)):
         return releasing.replace(view, fleet, why)
     return releasing.orphan(view, fleet, "the config no longer preserves its stopped TPU")

@@ -130,8 +130,7 @@ def _begin(view: SliceView) -> Step:
 
 def _prepare_hosts(view: SliceView, fleet: Fleet) -> Step:
     """Has Slurm wait for every host, as it may have asked for only part of the slice."""
-    # Only with no job, as a drain would requeue one that waits for the boot.
-    cause = "" if view.wanted else fleet.closed_cause(view.nodeset)
+    cause = fleet.closed_cause(view.nodeset) if _may_be_drained(view) else ""
     booting = [host for host in view.hosts if host.has_address]
     # Either change would erase an admin's Reason. Such a host comes up when its slurmd calls.
     sleepers = [h for h in view.hosts if h.off and not h.marked_by_admin]
@@ -143,6 +142,14 @@ def _prepare_hosts(view: SliceView, fleet: Fleet) -> Step:
         *node_changes.change(NodeChange.POWER_UP, sleepers),
     )
     return Step(view.record, "the whole slice is waking" if actions else "", actions)
+
+
+def _may_be_drained(view: SliceView) -> bool:
+    """A drain requeues the job that waits for the boot. That suits one which came in a pause."""
+    job, record = view.waiting_job, view.record
+    inherited = job and record.phase is Phase.WAKING and job.group != record.woken_for
+    paused = view.nodeset.name in view.snapshot.policy.paused
+    return not view.wanted or bool(job and inherited and paused and job.requeueable)
 
 
 def _announce(view: SliceView, step: Step) -> Step:

@@ -15,13 +15,14 @@ def pooled(name, node_type, hosts, pool="big", **more):
 
 
 class ConfiguredSite(LiveSite):
-    def __init__(self, cluster, site, *nodesets, lua="", **more):
+    def __init__(self, cluster, site, *nodesets, lua="", bin_dir="/usr/bin", **more):
         super().__init__(cluster, site, lua=lua)
+        self._bin_dir = str(bin_dir)
         self.edit(*nodesets, **more)
         self.render()
 
     def edit(self, *nodesets, billing=False, **more):
-        slurm = {"controller": "ctl:6817", "bin_dir": str(self.cluster.bin_dir), "billing": billing}
+        slurm = {"controller": "ctl:6817", "bin_dir": self._bin_dir, "billing": billing}
         text = config_text(*nodesets, slurm=slurm, state_dir=str(self.state_dir), **more)
         self.cluster.write("slurm-tpu.yaml", text)
         self.config = parse_config(text)

@@ -38,7 +38,7 @@ FOUR_CPUS = SMALL | {"CPUs": 4}
 NODESETS = (
     pooled("pod", "v6e-16", 12),
     pooled("one", "v6e-8", 16, node_conf=FOUR_CPUS),
-    pooled("half", "v6e-4", 4, node_conf=FOUR_CPUS),
+    pooled("half", "v6e-4", 8, node_conf=FOUR_CPUS),
     pooled("both", "v6e-8", 2, "mixed", node_count_static=1),
     pooled("rest", "v6e-8", 3, "mixed"),
     nodeset("free", "v6e-8", 2),
@@ -79,6 +79,7 @@ def refusal(site, *options):
         ("-p pod", {BIG: 16}),
         ("-p pod -N2-8", {BIG: 16}),
         ("-p urgent", {BIG: 16}),
+        ("-p one -n40 --overcommit", {BIG: 8}),
         ("-p one -N1-3", {BIG: 24}),
         ("-p one -N2-9", {BIG: 32}),
         ("-p half,one -N2", {BIG: 16}),
@@ -106,7 +107,6 @@ def test_a_job_asks_for_a_license_a_chip(site, options, wanted):
         "-n4",
         "-n5",
         "-n3 -c3",
-        "-n40 --overcommit",
         "-n5 --ntasks-per-node=2",
         "-w lab-one-[1-2,5]",
         "-N1-9",
@@ -161,14 +161,14 @@ def test_a_heterogeneous_job_gets_its_nodes(site, partitions):
 def test_small_jobs_pass_a_large_one_only_if_they_do_not_delay_it(site):
     running = site.submit("-p", "one", "-N3", "-t10")
     site.await_nodes(running)
-    large = site.submit("-p", "pod", "-t10")
+    large = site.submit("-p", "half", "-N8", "-t10")
     wait_for(lambda: site.job(large, "StartTime") != "N/A", "a planned start")
     long, short = site.submit("-p", "one", "-t60"), site.submit("-p", "one", "-t2")
 
     site.await_nodes(short)
     assert site.job(large, "Reason") == "Licenses"
     assert site.job(long, "State") == "PENDING"
-    site.user("scancel", running)
+    site.user("scancel", running, short)
     site.await_nodes(large)
 
 
@@ -179,26 +179,37 @@ def test_small_jobs_pass_a_large_one_only_if_they_do_not_delay_it(site):
         ("-p pod", f"licenses={BIG}:1", {BIG: 16}),
         ("-p pod", "licenses=matlab", {BIG: 16, "matlab": 1}),
         ("-p pod -L matlab", "licenses=", {BIG: 16}),
-        ("-p pod", "licenses=matlab|ansys", {BIG: 16}),
         ("-p pod", "numtasks=8", {BIG: 16}),
+        ("-p one -n5", "comment=fine", {BIG: 16}),
+        ("-p one -n5", "licenses=matlab", {BIG: 16, "matlab": 1}),
+        ("-p one", "numtasks=9 numnodes=3", {BIG: 24}),
         ("-p one -L matlab", "numnodes=3", {BIG: 24, "matlab": 1}),
         ("-p one -N3", "numnodes=1", {BIG: 8}),
         ("-p one -n9", "licenses=", {BIG: 24}),
-        ("-p half -N2", "partition=one", {BIG: 16}),
-        ("-p half -n5", "partition=one", {BIG: 16}),
-        ("-p cpu", f"licenses={BIG}:32", {}),
         ("-p cpu -L matlab", "licenses=", {}),
     ],
 )
 def test_a_waiting_jobs_licenses_follow_an_update(site, submitted, update, wanted):
     job = site.submit("--hold", *submitted.split())
-    site.user("scontrol", "update", f"jobid={job}", update)
+    done = site.user("scontrol", "update", f"jobid={job}", *update.split())
+    assert done.returncode == 0, done.stderr
     assert licenses(site, job) == wanted
+
+
+@pytest.mark.parametrize("size", ["-N2", "-n5"])
+def test_a_job_moved_within_its_pool_asks_for_the_chips_of_its_new_hosts(site, size):
+    job = site.submit("--hold", "-p", "half", size)
+    # With no accounting, newer releases may fail any change of partition with a stale errno.
+    done = site.user("scontrol", "update", f"jobid={job}", "partition=one")
+    assert "slurm-tpu" not in done.stderr
+    assert licenses(site, job) == {BIG: 8 if done.returncode else 16}
 
 
 @pytest.mark.parametrize(
     ("submitted", "update"),
     [
+        ("-p pod", "licenses=matlab|ansys"),
+        ("-p cpu", f"licenses={BIG}:32"),
         ("-p one", "numnodes=5"),
         ("-p one", "numtasks=9"),
         ("-p one", "reqnodelist=lab-one-[0-1]"),
@@ -214,6 +225,22 @@ def test_an_update_that_the_licenses_cannot_follow_is_refused(site, submitted, u
     before = site.job(job, fields)
     assert site.user("scontrol", "update", f"jobid={job}", update).returncode
     assert site.job(job, fields) == before
+
+
+def test_under_defer_an_interactive_job_keeps_its_place_too(cluster):
+    nodesets = (pooled("pod", "v6e-16", 4), pooled("one", "v6e-8", 2))
+    conf = BASE.replace("SchedulerParameters=", "SchedulerParameters=defer,")
+    site = ConfiguredSite(cluster, conf, *nodesets, pools={"big": 16}).start()
+    site.await_nodes(site.submit("-p", "one", "-t10"))
+    large = site.submit("-p", "pod", "-t10")
+    wait_for(lambda: site.job(large, "StartTime") != "N/A", "a planned start")
+
+    cluster.controller.spawn("srun", "-p", "one", "-t60", "true", log=cluster.log / "srun.log")
+    small = str(int(large) + 1)
+
+    wait_for(lambda: "job" in (cluster.log / "srun.log").read_text(), "srun's job")
+    wait_for(lambda: site.job(small, "StartTime") != "N/A", "a start for srun's job")
+    assert site.job(small, "State") == "PENDING"
 
 
 def test_a_job_keeps_its_licenses_through_steps_an_update_and_a_requeue(site):
@@ -258,7 +285,7 @@ def test_a_pool_is_resized_and_removed_without_stranding_a_job(cluster, monkeypa
     monkeypatch.setenv("SLURM_CONF", str(cluster.etc / "slurm.conf"))
     monkeypatch.delenv("SLURM_TPU_CONFIG", raising=False)
     one = pooled("one", "v6e-8", 8)
-    site = ConfiguredSite(cluster, BASE, one, pools={"big": 32}).start()
+    site = ConfiguredSite(cluster, BASE, one, pools={"big": 32}, bin_dir=cluster.bin_dir).start()
     running = site.submit("-p", "one", "-N2")
     site.await_nodes(running)
     waiting = site.submit("-p", "one", "-N4")

@@ -15,6 +15,7 @@ local function pooled(list)
     if not one or one.licenses ~= all.licenses then return nil end
     all = {
       licenses = one.licenses,
+      slice = SLICE[name],
       hosts = math.max(all.hosts, one.hosts),
       chips = math.max(all.chips, one.chips),
       cpus = math.min(all.cpus, one.cpus),
@@ -63,9 +64,9 @@ end
 
 local function hosts_named(hostlist)
   local count = 0
-  local plain = (hostlist or ""):gsub("[^,%[]*%[([^%]]*)%]", "%1")
-  for _, item in ipairs(words(plain)) do
-    local first, last = item:match("^(%d+)%-(%d+)$")
+  for _, item in ipairs(words(hostlist)) do
+    local range = item:sub((item:find("[", 1, true) or 0) + 1)
+    local first, last = range:match("^(%d+)%-(%d+)%]?$")
     count = count + (first and last - first + 1 or 1)
   end
   return count
@@ -139,17 +140,23 @@ local function changes_tasks(job)
   return given(job.req_nodes, "") ~= nil
 end
 
+-- The hosts that a job's licenses stand for, and more if its tasks move to hosts with fewer CPUs.
+local function hosts_held(record, place)
+  local before, _, held = pooled(record.partition), split_licenses(record.licenses)
+  if not held then return record.min_nodes or 1 end
+  local hosts = math.ceil(held / before.chips) * math.ceil(before.cpus / place.cpus)
+  return math.min(hosts, given(record.max_nodes, 0) or hosts)
+end
+
 -- The most hosts that a job may get after an update, or nil if Slurm does not show us enough.
 local function hosts_after_update(job, record, place)
   local least, most = host_count(job)
+  if place.slice > 1 then return place.slice end
   if least then
     job.max_nodes = most or math.max(least, 1)
     return fit_hosts(job, place)
   end
-  local bound = given(given(record.max_nodes, slurm.NO_VAL), 0)
-  if bound or changes_tasks(job) then return bound end
-  local _, held = split_licenses(record.licenses)
-  return held and math.ceil(held / pooled(record.partition).chips) or record.min_nodes
+  if not changes_tasks(job) then return hosts_held(record, place) end
 end
 
 local function keep_pending_licenses(job, record, place)

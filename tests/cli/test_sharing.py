@@ -10,7 +10,7 @@ def test_pause_closes_one_nodeset_or_all_and_unpause_opens_them(admin, world):
     assert admin.json("pause", "pod", "--reason", 'say "why"\n; $HOME')["paused"] == ["pod"]
     job = world.slurm.submit("pod", 5)
     world.start_job("v4")
-    world.advance(70)
+    world.advance(30)
     assert (admin("reconcile").status, job.state, "$HOME" in job.comment) == (0, "PENDING", True)
     report = admin.json("status", "pod")
     assert ([row["state"] for row in report["slices"]], list(report["paused"])) == (

@@ -324,3 +324,12 @@ def test_small_jobs_are_left_to_backfill_where_time_limits_let_it_plan(lab, wind
     world.slurm.submit("large", 10)
     world.advance(20)
     assert world.host("lab-small-1").drained is closed
+
+
+def test_an_srun_that_jumps_the_line_is_the_last_to_do_so(lab):
+    world = lab(small(), large(), chips=16)
+    world.start_job("small").ended_at = world.clock() + 1800
+    world.slurm.submit("large", 10)
+    world.start_job("small", batch=False).ended_at = world.clock() + 1800
+    world.advance(20)
+    assert world.host("lab-small-2").drained

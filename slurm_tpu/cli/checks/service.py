@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from slurm_tpu.cli.checks.findings import Finding, error, ok
+from slurm_tpu.cli.checks.findings import Finding, error, note, ok
 from slurm_tpu.core.fleet.stalls import ADVICE
 from slurm_tpu.reports import words
 from slurm_tpu.reports.partial_snapshot import CACHE, SLURM, PartialSnapshot
@@ -11,9 +11,9 @@ from slurm_tpu.reports.partial_snapshot import CACHE, SLURM, PartialSnapshot
 def check_service(observed: PartialSnapshot) -> list[Finding]:
     """Report faults in serving jobs. A missing source is left to the other checks to report."""
     findings = list(_errors(observed))
-    if findings or SLURM in observed.missing or CACHE in observed.missing:
-        return findings
-    return [ok("service", "no job is stalled, and no breaker is open")]
+    if not (findings or SLURM in observed.missing or CACHE in observed.missing):
+        findings.append(ok("service", "no job is stalled, and no breaker is open"))
+    return findings + [note(name, text) for name, text in observed.snapshot.policy.paused.items()]
 
 
 def _errors(observed: PartialSnapshot) -> Iterator[Finding]:

@@ -92,13 +92,17 @@ def precedence(
 
 
 def _would_starve(line: LicenseLine, snapshot: Snapshot) -> bool:
-    """Not by its StartTime, which backfill sets to the end of its window when it has no plan."""
-    spare = line.license.count - line.needed
-    horizon = snapshot.now + snapshot.site.backfill_window
-    lasting = (v for v in line.busy if any(not 0 < j.ended_at < horizon for j in v.active_jobs))
+    first, spare = line.jobs[0], line.license.count - line.needed
     # Where slices of its own size leave it no room, it starts when one of those is free.
     as_large = (view for view in line.busy if view.nodeset.accelerator.chips >= line.needed)
-    return line.jobs[0] in line.held_back and _chips(as_large) <= spare < _chips(lasting)
+    if first not in line.held_back or _chips(as_large) > spare:
+        return False
+    # Its StartTime does not tell, as backfill gives the end of its window when it has no plan.
+    horizon = snapshot.now + snapshot.site.backfill_window
+    lasting = (v for v in line.busy if any(not 0 < j.ended_at < horizon for j in v.active_jobs))
+    # From 24.11 an srun gets any licenses that are free as it is submitted, whatever the plan.
+    jobs = (job for view in line.busy for job in view.active_jobs)
+    return _chips(lasting) > spare or any(j.group > first.group and not j.requeueable for j in jobs)
 
 
 def _chips(views: Iterable[SliceView]) -> int:

@@ -33,6 +33,9 @@ def state_of(view: SliceView) -> SliceState:
         return _in_use(view) or _asleep_state(view)
     if phase is Phase.WAKING:
         return _state_in(phase, view)
+    paused = view.nodeset.name in view.snapshot.policy.paused
+    if paused and view.record.phase is Phase.ASLEEP and all(h.off and h.drained for h in hosts):
+        return _asleep_state(view)
     state = _in_use(view) or _state_in(phase, view)
     closed = [host for host in hosts if host.down or host.drained]
     if state is not SliceState.IDLE:

@@ -7,6 +7,7 @@ import pytest
 
 from slurm_tpu.cli.checks.jobs import check_jobs
 from slurm_tpu.cli.main import main
+from slurm_tpu.sandbox.cluster import USER
 from slurm_tpu.sandbox.namespace import wait_for
 from slurm_tpu.slurm import hostlist
 from slurm_tpu.slurm.conf.checks.pools import parse_licenses
@@ -158,6 +159,22 @@ def test_a_heterogeneous_job_gets_its_nodes(site, partitions):
     assert held == counted.count("pod")
 
 
+def test_an_interactive_heterogeneous_job_waits_for_chips_and_then_gets_them(site):
+    running = site.submit("-p", "one", "-N3", "-t10")
+    site.await_nodes(running)
+    job, log = str(int(running) + 1), site.cluster.log / "salloc.log"
+    command = ("salloc", "-t5", "-p", "pod", ":", "-t5", "-p", "pod", "true")
+    site.cluster.controller.spawn(*command, user=USER, log=log)
+    wait_for(lambda: job in log.read_text(), "salloc's job")
+    waiting = {"Licenses", "Resources"}  # Slurm 22.05 says the second
+    wait_for(lambda: waiting & set(site.job(job, "Reason").split()), "the wait for licenses")
+    assert site.job(job, "NodeList") == ""
+
+    site.user("scancel", running)
+
+    wait_for(lambda: site.job(job, "State").split() == ["CONFIGURING"] * 2, "both components")
+
+
 def test_small_jobs_pass_a_large_one_only_if_they_do_not_delay_it(site):
     running = site.submit("-p", "one", "-N3", "-t10")
     site.await_nodes(running)
@@ -249,7 +266,7 @@ def test_a_job_keeps_its_licenses_through_steps_an_update_and_a_requeue(site):
     site.await_state(node, "powering_up")
     time.sleep(2)  # Slurm ignores a host that booted in the second of the request
     site.boot(node)
-    wait_for((site.cluster.home / "ada/step").exists, "a step")
+    wait_for((site.cluster.home / USER / "step").exists, "a step")
     site.user("scontrol", "update", f"jobid={job}", "licenses=")
     assert licenses(site, job) == {BIG: 8}
     site.user("scontrol", "requeuehold", job)

@@ -264,6 +264,8 @@ class Limits(Value, frozen=True, kw_only=True):
 
 DEFAULT_STATE_DIR = "/var/spool/slurm-tpu"
 DEFAULT_LOG_DIR = "/var/log/slurm-tpu"
+# In state_dir, before a paused nodeset's name. The file is one line, which the submit guard shows.
+PAUSE_PREFIX = "paused."
 
 
 class Config(Value, frozen=True, kw_only=True):

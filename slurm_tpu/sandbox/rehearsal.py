@@ -66,12 +66,13 @@ _HOME = {"server_ip": "$controller", "remote_mount": "/home", "local_mount": "/h
 
 
 def adapt(original: Document) -> tuple[Document, list[str]]:
-    """The config to run, and a note on each of its nodesets' settings that cannot be rehearsed."""
+    """The config to run, and a note on each setting that cannot be rehearsed."""
     document = copy.deepcopy(original) | _SANDBOX_SETTINGS
     document.pop("metrics_file", None)
     resolved = parse_config(json.dumps(document), "the sandbox's config").nodesets
     written = document.get("nodesets") or document.get("nodeset_tpu") or []
-    notes = []
+    billing = isinstance(original.get("slurm"), dict) and original["slurm"].get("billing")
+    notes = ["slurm.billing is left out, as no slurmdbd runs here"] if billing else []
     for entry, nodeset in zip(_items(written), resolved, strict=True):
         _fit_container(entry)
         if all(share.local_mount != "/home" for share in nodeset.network_storage):

@@ -12,13 +12,16 @@ Version = tuple[int, int]
 
 OLDEST = (22, 5)
 LISTS_SLEEPING_NODES = (23, 2)  # before: only with PrivateData=cloud
+HET_LEADER_HOLDS_LICENSES = (23, 2)  # before: any component of a heterogeneous job may
 LEARNS_ADDRESSES = (23, 11)  # before: only with cloud_reg_addrs
 NARROWER_TREE = (23, 11)  # the default TreeWidth went from 50 to 16
+MULTIFACTOR_BY_DEFAULT = (23, 11)
 LINEAR_IS_FLAT = (24, 5)  # select/linear no longer reads switches
 HOOKS_ACCUMULATE = (24, 5)  # a second Prolog line adds a script; before, it replaced the first
 RELEASES_GRES = (24, 11)  # from 24.11.1, of a requeued job whose last node is set DOWN
 TOPOLOGY_PER_PARTITION = (25, 5)  # through topology.yaml
 REQUEUE_DELAY = (25, 11)
+HOLDS_FOR_LICENSES = (26, 5)  # before: a license that is gone is dropped from its jobs
 
 _LOSES_TOPOLOGY = re.compile(r"25\.11\.[0-2](?![0-9])")
 

@@ -2,11 +2,8 @@
 
 from dataclasses import dataclass
 
-from slurm_tpu.config.model import Config
+from slurm_tpu.config.model import PAUSE_PREFIX, Config
 from slurm_tpu.state.folder import Folder, StateError
-
-# The nodeset's name follows. The file is one line, for the jobs' owners; the submit guard reads it.
-PREFIX = "paused."
 
 
 @dataclass(frozen=True)
@@ -17,7 +14,7 @@ class Pauses:
         """Each paused nodeset's notice. Raises StateError."""
         notices = {}
         for name in (nodeset.name for nodeset in config.nodesets):
-            path = self.folder.path / f"{PREFIX}{name}"
+            path = self.folder.path / f"{PAUSE_PREFIX}{name}"
             try:
                 notices[name] = path.read_text("utf-8", "replace").strip()
             except (FileNotFoundError, NotADirectoryError):
@@ -28,12 +25,12 @@ class Pauses:
 
     def begin(self, nodeset: str, notice: str) -> None:
         try:
-            self.folder.replace(f"{PREFIX}{nodeset}", f"{notice}\n".encode())
+            self.folder.replace(f"{PAUSE_PREFIX}{nodeset}", f"{notice}\n".encode())
         except OSError as error:
-            raise self.folder.error(f"{PREFIX}{nodeset}", error) from error
+            raise self.folder.error(f"{PAUSE_PREFIX}{nodeset}", error) from error
 
     def end(self, nodeset: str) -> None:
         try:
-            (self.folder.path / f"{PREFIX}{nodeset}").unlink(missing_ok=True)
+            (self.folder.path / f"{PAUSE_PREFIX}{nodeset}").unlink(missing_ok=True)
         except OSError as error:
-            raise self.folder.error(f"{PREFIX}{nodeset}", error) from error
+            raise self.folder.error(f"{PAUSE_PREFIX}{nodeset}", error) from error

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from slurm_tpu.config.model import Nodeset
+from slurm_tpu.slurm import version
 from slurm_tpu.slurm.conf.findings import ConfFinding, warning_at
 from slurm_tpu.slurm.conf.render import guard
 from slurm_tpu.slurm.conf.render.billing import billing_weights, chip_prices
@@ -10,7 +11,6 @@ from slurm_tpu.slurm.conf.render.nodes_and_partitions import partition_record
 from slurm_tpu.slurm.conf.target import Target
 
 _WEIGHTS = "TRESBillingWeights"
-_MULTIFACTOR_BY_DEFAULT = (23, 11)
 
 
 def billing_refusals(target: Target) -> Iterator[ConfFinding]:
@@ -39,7 +39,7 @@ def billing_hazards(target: Target) -> Iterator[ConfFinding]:
 
 
 def _usage_not_kept(target: Target) -> Iterator[ConfFinding]:
-    default = "multifactor" if target.version >= _MULTIFACTOR_BY_DEFAULT else "basic"
+    default = "multifactor" if target.version >= version.MULTIFACTOR_BY_DEFAULT else "basic"
     if (target.site.plugins("PriorityType") or [default]) == ["basic"]:
         yield ConfFinding(
             "warning",

@@ -16,7 +16,6 @@ from slurm_tpu.slurm.conf.target import Target
 from slurm_tpu.slurm.controller.client import SlurmClient
 
 _JOBS_NAMED = 10
-_HOLDS_FOR_LICENSES = (26, 5)  # before: a license that is gone is dropped from its jobs
 _SINFO_ROW = re.compile(r"^([0-9]+)\S* ([0-9]+) ([0-9]+) (\S+) (\S+) (.+)$", re.MULTILINE)
 
 
@@ -110,7 +109,7 @@ def _pending_requests(client: SlurmClient) -> Iterator[tuple[str, str, int]]:
 
 
 def _holds_for_licenses(client: SlurmClient) -> bool:
-    return version.parse_version(client.run("scontrol", "--version")) >= _HOLDS_FOR_LICENSES
+    return version.parse_version(client.run("scontrol", "--version")) >= version.HOLDS_FOR_LICENSES
 
 
 def _cores(node: dict[str, str]) -> int:

@@ -3,15 +3,13 @@
 from collections.abc import Mapping
 from importlib import resources
 
-from slurm_tpu.config.model import Nodeset
+from slurm_tpu.config.model import PAUSE_PREFIX, Nodeset
 from slurm_tpu.core.values.licenses import licenses
-from slurm_tpu.slurm import hostlist
+from slurm_tpu.slurm import hostlist, version
 from slurm_tpu.slurm.conf.render.nodes_and_partitions import node_record
 from slurm_tpu.slurm.conf.syntax import Line
 from slurm_tpu.slurm.conf.target import Target
 
-PAUSE_PREFIX = "paused."  # as state/pauses.py names its files, which this layer cannot import
-_HET_LEADER_HOLDS_LICENSES = (23, 2)  # before: any component of a heterogeneous job may
 _TEMPLATES = ("request.lua", "licenses.lua", "pauses.lua", "submit.lua")  # each uses those before
 
 
@@ -91,7 +89,7 @@ def _pool_tables(target: Target) -> list[str]:
         )
         for partition, names in partition_licenses(target).items()
     }
-    leader_only = target.version >= _HET_LEADER_HOLDS_LICENSES
+    leader_only = target.version >= version.HET_LEADER_HOLDS_LICENSES
     return [
         "-- The licenses that stand for the chips of a pool.",
         *_table("LICENSES", counts),

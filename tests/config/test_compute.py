@@ -251,7 +251,7 @@ def test_init_names_the_reservation(cli, name, written):
         (("tpu7x-640",), "--type"),
         (("tpu7x-32", "--capacity", "preemptible"), "--capacity"),
         (("tpu7x-32", "--capacity", "reservation"), "--reservation"),
-        (("tpu7x-32", "--reservation", "big"), "--reservation"),
+        (("tpu7x-32", "--capacity", "spot", "--reservation", "big"), "--reservation"),
         (("tpu7x-32", "--capacity", "reserved", "--reservation", "a b"), "--reservation"),
         (("v6e-16", "--capacity", "reservation", "--reservation", ""), "--reservation"),
         (("v6e-16", "--capacity", "reservation", "--reservation", f"big/{BLOCK}"), "--reservation"),

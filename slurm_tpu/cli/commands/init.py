@@ -6,7 +6,7 @@ examples:
   slurm-tpu init --project my-project --zone us-east5-b --type v6e-16 \\
       --image us-docker.pkg.dev/my-project/slurm/worker:1 --out /etc/slurm/slurm-tpu.yaml
   slurm-tpu init --project my-project --zone us-central1-c --type tpu7x-32 \\
-      --image us-docker.pkg.dev/my-project/slurm/worker:1 --capacity reservation --reservation big
+      --image us-docker.pkg.dev/my-project/slurm/worker:1 --reservation big
   slurm-tpu init --project my-project --zone us-east5-b --type v6e-8,v6e-16 \\
       --image us-docker.pkg.dev/my-project/slurm/worker:1 --reservation big --chips 64
   slurm-tpu init --schema > slurm-tpu.schema.json     the JSON Schema, for an editor
@@ -127,7 +127,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         metavar="N",
         help="of each type, at most (default: 1, or a pool's fill)",
     )
-    add("--capacity", metavar="KIND,...", help="default: on_demand, or a pool's reservation")
+    add("--capacity", metavar="KIND,...", help="default: on_demand, or else --reservation")
     add("--reservation", metavar="NAME", help="the one that --capacity reservation draws on")
     add("--chips", type=int, metavar="N", help="the size of the pool that the types share")
     add("--max-run-duration", metavar="TIME", help="how long a flex_start slice lives, such as 12h")
@@ -195,7 +195,7 @@ def _pool(args: argparse.Namespace, types: list[Accelerator]) -> _NewPool | None
     if args.reservation and len(generations) > 1:
         cause = f"has chips of one generation, and --type names {' and '.join(generations)}"
         raise UsageError(f"--reservation: {cause}")
-    reserved = args.reservation or any(map(_is_reserved, _kinds(args, pooled=False)))
+    reserved = args.reservation or any(map(_is_reserved, _kinds(args)))
     if not args.chips and not (reserved and len(types) > 1 and len(generations) == 1):
         return None
     largest = max(types, key=lambda each: each.chips)
@@ -256,15 +256,15 @@ def _slice_count(args: argparse.Namespace, accelerator: Accelerator, pool: _NewP
     asked: int | None = args.slices
     if pool is None:
         return asked or 1
-    fit, kinds = pool.chips // accelerator.chips, _kinds(args, pooled=True)
+    fit, kinds = pool.chips // accelerator.chips, _kinds(args)
     if asked and asked > fit and _pooled_kinds(kinds) == kinds:
         output.warn(f"--slices: the pool has room for only {fit} of {accelerator.name}")
         return fit
     return asked or fit
 
 
-def _kinds(args: argparse.Namespace, pooled: bool) -> list[str]:
-    default = "reservation" if pooled and args.reservation else "on_demand"
+def _kinds(args: argparse.Namespace) -> list[str]:
+    default = "reservation" if args.reservation else "on_demand"
     written = default if args.capacity is None else args.capacity
     return [_scalar(kind.strip()) for kind in written.split(",")]
 
@@ -279,7 +279,7 @@ def _pooled_kinds(kinds: list[str]) -> list[str]:
 
 
 def _ladder(args: argparse.Namespace, api: Api, pool: _NewPool | None) -> str:
-    kinds = _kinds(args, pooled=pool is not None)
+    kinds = _kinds(args)
     flex = [kind for kind in kinds if kind.lower().startswith("flex")]
     reserved = list(filter(_is_reserved, kinds))
     if args.max_run_duration is not None and not flex:

@@ -90,3 +90,13 @@ def test_no_job_takes_over_the_boot_of_one_that_is_cancelled(world):
     world.slurm.cancel(first.id)
     world.advance(200)
     assert (later.state, world.tpus()) == ("PENDING", {})
+
+
+def test_a_job_that_starts_before_the_notice_is_taken_off_loses_it_then(new_world):
+    world = new_world(nodeset(hosts=0, node_count_static=4))
+    world.reconciles = True
+    world.advance(40)
+    job = world.slurm.submit("pod", 100)
+    job.comment = "slurm-tpu: closed: pod is paused"
+    world.advance(20)
+    assert (job.state, job.comment) == ("RUNNING", "")

@@ -21,6 +21,11 @@ def notices(fleet: Fleet) -> dict[str, list[ChangeJob]]:
         closed = len(names) == len(job.partitions) and all(causes)
         if names and (change := _comment(job, causes[0] if closed else "")):
             changes.setdefault(names[0], []).append(change)
+    for started in fleet.snapshot.slurm.jobs:
+        stale = started.running and started.comment.startswith(CLOSED)
+        if stale and (slice_ := fleet.job_slices.with_host(started.hosts[0])):
+            erase = ChangeJob(JobChange.COMMENT, started.id, "", started.name)
+            changes.setdefault(slice_.nodeset.name, []).append(erase)
     return changes
 
 

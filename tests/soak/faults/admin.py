@@ -69,19 +69,24 @@ def _some_nodes(strike, tpu):
 def _resume(strike, nodes):
     """Drains first: Slurm drops a drain at power-down, and then refuses state=resume.
 
-    It looks again, as slurm-tpu may have read the drain and be about to write its Reason back.
+    The admin looks again until the Reason is gone, as docs/operating.md advises.
     """
 
     def drain_and_resume():
         drained = _update(strike, nodes, "state=drain", _REASON)
         time.sleep(2)
-        resumed = drained and _update(strike, nodes, "state=resume")
+        return drained and _update(strike, nodes, "state=resume")
+
+    def is_lifted():
         time.sleep(2)
         shown = strike.cluster.slurm("sinfo", "-hN", f"-n{nodes}", "-OStateComplete:|,Reason:")
-        return resumed and not re.search(r"\b(drain|down)\b.*\|maintenance", shown or "")
+        if re.search(r"\b(drain|down)\b.*\|maintenance", shown or ""):
+            wait_for(drain_and_resume, f"Slurm to resume {nodes}")
+        return shown and "|maintenance" not in shown
 
     wait_for(drain_and_resume, f"Slurm to resume {nodes}")
     strike.note(f"state=resume on {nodes}")
+    wait_for(is_lifted, f"the Reason of {nodes} to go", 300)
 
 
 def _update(strike, nodes, *settings):

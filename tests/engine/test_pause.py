@@ -100,3 +100,15 @@ def test_a_job_that_starts_before_the_notice_is_taken_off_loses_it_then(new_worl
     job.comment = "slurm-tpu: closed: pod is paused"
     world.advance(20)
     assert (job.state, job.comment) == ("RUNNING", "")
+
+
+def test_boots_that_a_pause_left_no_time_for_do_not_open_the_breaker(new_world):
+    world = new_world(nodeset(hosts=12))
+    world.reconciles = True
+    world.control.set_latency(create=120, power_on=140)
+    world.pause()
+    jobs = [world.slurm.submit("pod", 10) for _ in range(3)]
+    world.advance(79)
+    world.unpause()
+    world.until(lambda: all(job.state == "COMPLETED" for job in jobs))
+    assert [job.restarts for job in jobs] == [1, 1, 1]

@@ -62,6 +62,15 @@ def test_single_passes_time_an_orphans_grace_after_the_clock_is_put_back(world):
     assert world.until(lambda: not world.tpus()) < 80
 
 
+def test_an_old_tpu_does_not_pass_for_new_after_the_clock_is_put_back(world):
+    idle_and_forgotten(world)
+    world.reconcile()
+    world.clock_error = -3600
+    job = world.slurm.submit("pod", 1)
+    world.until(lambda: job.state == "COMPLETED", limit=60)
+    assert job.restarts == 0
+
+
 def test_a_cool_down_is_no_longer_for_the_clock_being_put_back(world):
     world.control.inject("stockout", "CreateNode")
     job = world.slurm.submit("pod", 1)

@@ -23,6 +23,8 @@ from slurm_tpu.core.values.view import SliceView
 _CLOCK_SKEW = 2
 # Further calls of resume within this time are for the same wake.
 _SAME_WAKE = 10
+# A create that nothing holds up is sent within this time of Slurm's request.
+_PROMPT_CREATE = 30
 # A pending request gets this long to find what one of our slices has just given back.
 _JUST_FREED = 20
 _STAGES = {
@@ -39,7 +41,7 @@ _STAGES = {
 def decide(view: SliceView, fleet: Fleet) -> Step:
     if cause := _out_of_time(view):
         paid = view.state is TpuState.READY or view.record.ready_at > 0 or view.record.reporting
-        return _boot_failed(view, fleet, cause, counts=paid and not _granted_too_late(view))
+        return _boot_failed(view, fleet, cause, counts=paid and not _waited_too_long(view))
     begun = _begin(view) if _is_new(view) else Step(view.record)
     step = begun.then(_advance(after(view, begun), fleet))
     if step.problem:
@@ -76,10 +78,12 @@ def _out_of_time(view: SliceView) -> str:
     return cause
 
 
-def _granted_too_late(view: SliceView) -> bool:
+def _waited_too_long(view: SliceView) -> bool:
+    """Whether a queue, a pool, a pause or a rate limit left its TPU no time to boot."""
     record, timeout = view.record, view.timeouts.resume_timeout
-    left = record.asked_at + timeout - (record.ready_at or view.now)
-    return record.queued and left < ladder.boot_time(timeout)
+    held_up = record.call is not None and record.call.at > record.asked_at + _PROMPT_CREATE
+    left = min(record.asked_at + timeout, view.now) - (record.ready_at or view.now)
+    return (record.queued or held_up) and left < ladder.boot_time(timeout)
 
 
 def _boot_failed(view: SliceView, fleet: Fleet, cause: str, counts: bool = True) -> Step:
@@ -257,7 +261,12 @@ def _booted_for_this_wake(view: SliceView) -> bool:
     record, found = view.record, view.cloud_slice
     if record.call and record.call.verb is Verb.STOP:
         return False
-    return record.booted or (found is not None and found.created_at >= record.asked_at)
+    return record.booted or (found is not None and _during_this_wake(view, found.created_at))
+
+
+def _during_this_wake(view: SliceView, at: float) -> bool:
+    """By another clock. A time that is still to come shows that ours has been put back."""
+    return view.record.asked_at <= at <= view.now + 60
 
 
 def _dead(view: SliceView, fleet: Fleet, cloud_slice: CloudSlice) -> Step:
@@ -351,5 +360,5 @@ def _reports(view: SliceView) -> list[BootReport]:
         report
         for report in view.snapshot.cloud.reports.get(view.name, ())
         if 0 <= report.worker < len(view.host_names)
-        and (not restarted or view.record.asked_at <= report.at + _CLOCK_SKEW <= view.now + 60)
+        and (not restarted or _during_this_wake(view, report.at + _CLOCK_SKEW))
     ]

@@ -1,28 +1,31 @@
 """The submit guard: the Lua in templates/, with the partitions that it watches."""
 
-from collections.abc import Mapping
 from importlib import resources
 
 from slurm_tpu.config.model import PAUSE_PREFIX, Nodeset
 from slurm_tpu.core.values.licenses import licenses
 from slurm_tpu.slurm import hostlist, version
+from slurm_tpu.slurm.conf.render import hardware, lua
+from slurm_tpu.slurm.conf.render.lua import lua_string
 from slurm_tpu.slurm.conf.render.nodes_and_partitions import node_record
 from slurm_tpu.slurm.conf.syntax import Line
 from slurm_tpu.slurm.conf.target import Target
 
-_TEMPLATES = ("request.lua", "licenses.lua", "pauses.lua", "submit.lua")  # each uses those before
+# Each uses those before it.
+_TEMPLATES = ("request.lua", "hardware.lua", "licenses.lua", "pauses.lua", "submit.lua")
 
 
 def guard_script(target: Target) -> str:
     sizes = slice_sizes(target)
     lines = [
         "-- Hosts in a slice, by partition.",
-        *_table("SLICE", sizes),
+        *lua.table("SLICE", sizes),
         "-- The site's partitions that take in TPU nodes among others, as Nodes=ALL does.",
-        *_table("MIXED", {line.value: 1 for line in mixed_partitions(target)}),
+        *lua.set_table("MIXED", (line.value for line in mixed_partitions(target))),
         f"local TPU_NODES = {lua_string(hostlist.fold(target.nodes))}",
         "-- Under TopologyParam=TopoOptional, Slurm heeds switches only for a job with --switches.",
-        f"local TOPOLOGY_IS_OPTIONAL = {_boolean(target.topology_is_optional)}",
+        f"local TOPOLOGY_IS_OPTIONAL = {lua.boolean(target.topology_is_optional)}",
+        *hardware.tables(target, sizes),
         *_pool_tables(target),
         *_pause_tables(target),
     ]
@@ -72,7 +75,7 @@ def partition_licenses(target: Target) -> dict[str, tuple[str, ...]]:
 
 def _pool_tables(target: Target) -> list[str]:
     counts = {
-        each.name: _record(
+        each.name: lua.record(
             count=each.count,
             pool=lua_string(each.pool),
             pool_chips=target.config.pools[each.pool].chips,
@@ -81,7 +84,7 @@ def _pool_tables(target: Target) -> list[str]:
     }
     nodesets = partition_nodesets(target)
     pooled = {
-        partition: _record(
+        partition: lua.record(
             licenses=lua_string(",".join(names)),
             hosts=sum(each.node_count for each in nodesets[partition]),
             chips=max(each.accelerator.chips_per_host for each in nodesets[partition]),
@@ -92,10 +95,10 @@ def _pool_tables(target: Target) -> list[str]:
     leader_only = target.version >= version.HET_LEADER_HOLDS_LICENSES
     return [
         "-- The licenses that stand for the chips of a pool.",
-        *_table("LICENSES", counts),
+        *lua.table("LICENSES", counts),
         "-- The partitions whose jobs take them, with the chips and CPUs of one host.",
-        *_table("POOLED", pooled),
-        f"local HET_LEADER_HOLDS_LICENSES = {_boolean(leader_only)}",
+        *lua.table("POOLED", pooled),
+        f"local HET_LEADER_HOLDS_LICENSES = {lua.boolean(leader_only)}",
     ]
 
 
@@ -106,26 +109,6 @@ def _pause_tables(target: Target) -> list[str]:
     }
     return [
         "-- The nodesets of each partition. A paused one has a file: PAUSE_PREFIX and its name.",
-        *_table("NODESETS", names),
+        *lua.table("NODESETS", names),
         f"local PAUSE_PREFIX = {lua_string(f'{target.config.state_dir}/{PAUSE_PREFIX}')}",
     ]
-
-
-def _boolean(value: bool) -> str:
-    return "true" if value else "false"
-
-
-def _record(**fields: int | str) -> str:
-    return f"{{ {', '.join(f'{key} = {value}' for key, value in fields.items())} }}"
-
-
-def _table(name: str, entries: Mapping[str, int | str]) -> list[str]:
-    rows = [f"  [{lua_string(key)}] = {value}," for key, value in entries.items()]
-    return [f"local {name} = {{", *rows, "}"] if rows else [f"local {name} = {{}}"]
-
-
-def lua_string(text: str) -> str:
-    """A literal that Lua 5.1 to 5.4 read back byte for byte."""
-    data = text.encode(errors="surrogateescape")
-    plain = (chr(b) if 32 <= b < 127 and b not in b'"\\' else f"\\{b:03}" for b in data)
-    return f'"{"".join(plain)}"'

@@ -8,7 +8,7 @@ import yaml
 
 from slurm_tpu.slurm.conf import rendered
 from slurm_tpu.slurm.conf.render import gres, topology
-from slurm_tpu.slurm.conf.render.guard import lua_string
+from slurm_tpu.slurm.conf.render.lua import lua_string
 from slurm_tpu.slurm.conf.render.settings import Setting, accumulates, cluster_settings
 from slurm_tpu.slurm.conf.target import Target
 

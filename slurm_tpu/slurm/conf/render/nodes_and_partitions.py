@@ -2,7 +2,7 @@
 
 import math
 
-from slurm_tpu.config.model import Nodeset
+from slurm_tpu.config.model import Accelerator, Nodeset
 from slurm_tpu.config.problems import Invalid
 from slurm_tpu.config.slurm_options import time_limit
 from slurm_tpu.slurm import hostlist
@@ -78,6 +78,11 @@ def partition_record(target: Target, nodeset: Nodeset) -> dict[str, str]:
     return record | nodeset.partition_conf
 
 
+def tpu_gres(accelerator: Accelerator) -> str:
+    """A host's chips. With a type they still serve a request that has none."""
+    return f"tpu:{accelerator.generation}:{accelerator.chips_per_host}"
+
+
 def _resets(resets: dict[str, str], inherited: dict[str, str]) -> dict[str, str]:
     return {key: value for key, value in resets.items() if key.lower() in inherited}
 
@@ -103,7 +108,7 @@ def _gres(nodeset: Nodeset) -> str:
     others = [item for item in listed if item not in chips]
     if nodeset.tpu_service:
         return ",".join(others)
-    return ",".join([*(chips or [f"tpu:{nodeset.accelerator.chips_per_host}"]), *others])
+    return ",".join([*(chips or [tpu_gres(nodeset.accelerator)]), *others])
 
 
 def _memory(target: Target, nodeset: Nodeset, node: dict[str, str]) -> dict[str, str]:

@@ -10,12 +10,14 @@ local function words(text)
   return list
 end
 
--- Where Slurm puts a job that names no partition.
-local function implied_partition(job, partitions)
+local function reserved_partition(job)
   for _, name in ipairs(words(job.reservation)) do
     local reservation = (slurm.reservations or {})[name]
     if reservation and given(reservation.partition, "") then return reservation.partition end
   end
+end
+
+local function default_partition(partitions)
   for name, partition in pairs(partitions) do
     if partition.flag_default == 1 then return name end
   end

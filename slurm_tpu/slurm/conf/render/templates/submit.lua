@@ -126,16 +126,19 @@ local function keep_slice_whole_on_update(job, record, partition)
 end
 
 local function guard_submit(job, partitions, uid)
-  local partition = given(job.partition, "") or implied_partition(job, partitions)
-  local result = keep_slice_whole(job, partition)
+  local named = given(job.partition, "") or reserved_partition(job)
+  local result, partition = find_hardware(job, named or default_partition(partitions), named)
+  if result == slurm.SUCCESS then result = keep_slice_whole(job, partition) end
   if result == slurm.SUCCESS then result = take_licenses(job, partition, uid) end
-  if result == slurm.SUCCESS then tell_of_pauses(partition) end
+  if result ~= slurm.SUCCESS then return result end
+  warn_of_shared_chips(job, partition)
+  tell_of_pauses(partition)
   return result
 end
 
 local function guard_modify(job, record, partitions)
   local partition = job.partition or record.partition
-  if partition == "" then partition = implied_partition(job, partitions) end
+  if partition == "" then partition = reserved_partition(job) or default_partition(partitions) end
   local result = keep_slice_whole_on_update(job, record, partition)
   if result == slurm.SUCCESS then result = keep_licenses(job, record, partition) end
   return result

@@ -1,0 +1,164 @@
+local NO_SUCH_NODES = 2014 -- ESLURM_REQUESTED_NODE_CONFIG_UNAVAILABLE, which Lua is not given
+local MOST_CHOICES = 12 -- in one message
+
+local function has(list, wanted)
+  for _, word in ipairs(words(list)) do
+    if word == wanted then return true end
+  end
+  return false
+end
+
+local function is_tpu_feature(word)
+  return TPU_FEATURES[word] or (TPU_GENERATIONS[word:match("^(.+)%-%d+$")] and not SITE_FEATURES[word])
+end
+
+-- The TPU features in a constraint, and whether any one will do. Only Slurm judges a constraint
+-- that mixes operators, or that offers something else in place of a TPU.
+local function tpu_features(constraint)
+  local found, any = {}, constraint:find("|", 1, true) ~= nil
+  if any and constraint:find("[&,]") then return {} end
+  for word in constraint:gmatch("[^%[%]()&|,]+") do
+    if is_tpu_feature(word) then
+      found[#found + 1] = word
+    elseif any then
+      return {}
+    end
+  end
+  return found, any
+end
+
+-- Each GRES that a job asks for. Slurm writes gres:NAME or gres/NAME, then any type and count.
+local function gres_requests(job)
+  local found = {}
+  for _, field in ipairs({ "tres_per_node", "tres_per_job", "tres_per_task", "tres_per_socket" }) do
+    for _, item in ipairs(words(job[field])) do
+      local name, rest = item:match("^gres[:/]([^:=]+)(.*)$")
+      local count = name and tonumber(rest:match("[:=](%d+)$") or 1)
+      if name and count > 0 then
+        found[#found + 1] = { name = name, type = rest:match("^:(%a[^:=]*)"), count = count }
+      end
+    end
+  end
+  return found
+end
+
+local function asks_for_tpu(job)
+  for _, gres in ipairs(gres_requests(job)) do
+    if gres.name == "tpu" and not SITE_HAS_TPU_GRES then return true end
+  end
+  return #tpu_features(job.features or "") > 0
+end
+
+local function feature_misfit(job, host)
+  local wanted, any = tpu_features(job.features or "")
+  local matched = 0
+  for _, feature in ipairs(wanted) do
+    matched = matched + (has(host.features, feature) and 1 or 0)
+  end
+  if matched == #wanted or (any and matched > 0) then return nil end
+  return string.format("Leave out -C, or use -C %s.", host.type)
+end
+
+local function gres_misfit(job, host)
+  for _, gres in ipairs(gres_requests(job)) do
+    if not has(host.gres_names, gres.name) then
+      return string.format("Its hosts have no GRES %s, so leave that out.", gres.name)
+    elseif gres.name == "tpu" and host.chips then
+      if gres.count > host.chips or (gres.type or host.chip_type) ~= host.chip_type then
+        return string.format(
+          "--gres counts the chips of one host: use --gres=%s, or leave it out, as a job gets "
+            .. "them all.", host.tpu_gres)
+      end
+    end
+  end
+end
+
+local function size_misfit(job, host)
+  local memory = given(job.min_mem_per_node, slurm.NO_VAL64) or 0
+  local per_task = given(job.cpus_per_task, slurm.NO_VAL16) or 1
+  local cpus = math.max(per_task, given(job.pn_min_cpus, slurm.NO_VAL16) or 1)
+  if memory > host.memory then
+    return string.format(
+      "Leave out --mem, as a job gets all of a host's memory, or use at most --mem=%dM.", host.memory)
+  elseif cpus > host.cpus then
+    return string.format("Ask for at most %d CPUs a host, over all of its tasks.", host.cpus)
+  end
+end
+
+-- What to change so that a job can run in a TPU partition, or nil if some host there will do.
+local function misfit(job, partition)
+  local advice
+  for _, nodeset in ipairs(words(NODESETS[partition])) do
+    local host = HOSTS[nodeset]
+    local change = feature_misfit(job, host) or gres_misfit(job, host) or size_misfit(job, host)
+    if not change then return nil end
+    advice = advice or string.format("%s has %s TPUs. %s", partition, host.type, change)
+  end
+  return advice
+end
+
+-- The same for a list of partitions. Only Slurm judges one that render did not know of.
+local function list_misfit(job, list)
+  local advice
+  for _, name in ipairs(words(list)) do
+    local change = misfit(job, name)
+    if WITHOUT_TPUS[name] and asks_for_tpu(job) then change = name .. " gives out no TPUs." end
+    if not change then return nil end
+    advice = advice or change
+  end
+  return advice
+end
+
+local function own_partitions(accepts)
+  local names = {}
+  for name in pairs(HOSTS) do
+    if accepts(name) then names[#names + 1] = name end
+  end
+  table.sort(names)
+  return names
+end
+
+local function choices(names)
+  local shown = {}
+  for at = 1, math.min(#names, MOST_CHOICES) do
+    shown[at] = string.format("-p %s (%s)", names[at], HOSTS[names[at]].type)
+  end
+  return table.concat(shown, ", ") .. (#names > MOST_CHOICES and ", or another in sinfo" or "")
+end
+
+-- Where a request that its partition cannot serve should go instead.
+local function alternatives(job, fitting, unserved)
+  if #fitting > 0 and asks_for_tpu(job) then return " Your request fits " .. choices(fitting) .. "." end
+  if not unserved then return "" end
+  local all = own_partitions(function() return true end)
+  if #all == 1 then return " " .. misfit(job, all[1]) end
+  return " No partition fits your -C, --gres, --mem and CPUs. Leave them out and use " .. choices(all) .. "."
+end
+
+-- Sends a TPU request that names no partition to the only one that fits, and refuses a request
+-- that cannot run where it goes. Returns the result and the partition.
+local function find_hardware(job, partition, named)
+  local advice = list_misfit(job, partition)
+  local homeless = not partition and asks_for_tpu(job)
+  if not (advice or homeless) or not next(HOSTS) then return slurm.SUCCESS, partition end
+  local fitting = own_partitions(function(name) return not misfit(job, name) end)
+  if not named and #fitting == 1 and asks_for_tpu(job) then
+    job.partition = fitting[1]
+    return slurm.SUCCESS, fitting[1]
+  end
+  local unserved = not NODESETS[words(partition)[1]]
+  if unserved and not named then advice = "Choose a TPU partition with -p." end
+  return refuse(advice .. alternatives(job, fitting, unserved), NO_SUCH_NODES)
+end
+
+local function warn_of_shared_chips(job, partition)
+  local nodeset = words(NODESETS[words(partition)[1]])[1]
+  if not (nodeset and has(HOSTS[nodeset].gres_names, "tpu")) then return end
+  local least, most = host_count(job)
+  local tasks, per_host = task_count(job)
+  local hosts = math.max(most or least or 1, 1)
+  if per_host == 1 or (tasks and tasks <= hosts) or not (tasks or per_host) then return end
+  tell(
+    "This job may run several tasks on a host, where only one process can open the TPU. Unless it "
+      .. "divides the chips itself, use --ntasks-per-node=1.")
+end

@@ -1,21 +1,12 @@
 #!/bin/sh
-# Runs a program that saves its work on SIGUSR1, and comes back after a preemption:
+# Runs a program that saves its work on SIGUSR1:
 #
 #   sbatch checkpoint.sbatch python3 checkpoint.py ~/checkpoints
 #
-# The nodeset needs `preemption_signal: USR1`.
+# The nodeset needs `preemption_signal: USR1`. After a preemption the job is requeued, however it
+# ends, and the next run adds to the same output file.
 #SBATCH --partition=pod
 #SBATCH --requeue
 #SBATCH --open-mode=append
 
-preempted=false
-trap 'preempted=true' USR1
-
 srun "$@"
-status=$?
-
-# A script that just ended here would be a finished job, and Slurm would not run it again.
-if $preempted && [ $status -ne 0 ]; then
-    scontrol requeue "$SLURM_JOB_ID"
-fi
-exit $status

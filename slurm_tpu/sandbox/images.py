@@ -21,7 +21,7 @@ IMAGE_SLURM_UID = 981  # not the controller's, as in an image that was built els
 _TOOLS = """sh bash basename cat chmod chown cp cut date df dirname echo env false getent grep head
     hostname id ln ls mkdir mount mv printenv readlink rm sed seq setsid sleep sort stat tail tee
     test timeout touch tr true uname wc"""
-_SLURM = "slurmd slurmstepd scontrol srun sbatch squeue scancel"
+_SLURM = "slurmd slurmstepd scontrol srun sbatch sbcast squeue scancel"
 _OCI = "application/vnd.oci.image"
 _UNAME_TO_OCI = {"x86_64": "amd64", "aarch64": "arm64"}
 

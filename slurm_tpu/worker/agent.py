@@ -11,6 +11,7 @@ from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, as_c
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
+from threading import Thread
 
 from slurm_tpu.worker import (
     containers,
@@ -35,6 +36,7 @@ log = logging.getLogger(__name__)
 PRIVATE_DIR = RUN_DIR / "private"
 STARTED = PRIVATE_DIR / "started"  # slurmd has been up in this boot, so -b must not be used again
 MIN_KEY_BYTES = 32  # munged's own minimum
+_PREEMPTIBLE_TIERS = ("spot", "preemptible")
 
 
 def main() -> int:
@@ -73,8 +75,11 @@ def watch() -> int:
         except BlockingIOError:
             return 0  # an earlier run of the startup script left a watcher
         signal_name = parse(metadata.attribute(SETTINGS_KEY)).preemption_signal
+        relays = not worker_number()
+        if signal_name:
+            Thread(target=preemption.signal_on_each_notice, args=(PRIVATE_DIR, signal_name)).start()
         preemption.await_notice()
-        preemption.signal_jobs(PRIVATE_DIR, signal_name)
+        preemption.record_notice(PRIVATE_DIR, relays)
         return 0
 
 
@@ -98,7 +103,7 @@ class Boot:
         settings = replace(settings, tpu=with_name(settings.tpu))
         host = discover(settings.tpu, self.worker)
         log.info("worker %d of %s is Slurm node %s", host.worker, settings.tpu.name, host.name)
-        if settings.preemption_signal:
+        if settings.preemption_signal or settings.tpu.tier in _PREEMPTIBLE_TIERS:
             _leave_running("watch")
         if settings.tpu.api == "compute":
             self._install()

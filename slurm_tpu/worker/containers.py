@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import os
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Mapping
@@ -16,6 +18,8 @@ from slurm_tpu.worker.system import write
 SLURMD = "slurmd"
 KIT = "/opt/slurm-tpu"  # in the container: our scripts and their data
 PRIVATE = "/run/slurm-tpu"  # in the container: root's alone
+NOTICES = "/run/slurm-tpu-notices"  # in the container: preemption notices, which any user may see
+NOTICES_FOLDER, NOTICE_FIFO = "notices", "notice.fifo"  # in the private folder
 ULIMITS = {"memlock": "-1", "nofile": "100000", "core": "0"}
 PREEMPTION_NOTICE = 30  # seconds
 
@@ -53,6 +57,7 @@ def slurmd(
             *binds,
             Bind(str(kit), KIT, read_only=True),
             Bind(str(private), PRIVATE),
+            Bind(str(private / NOTICES_FOLDER), NOTICES),
             Bind(str(private / "hosts"), "/etc/hosts"),
             *hooks,
         ],
@@ -84,6 +89,9 @@ def write_shared_files(host: ThisHost, private: Path, controllers: Mapping[str, 
     names = "".join(f"{address} {name}\n" for name, address in known.items() if address)
     write(private / "hosts", names.encode() + Path("/etc/hosts").read_bytes(), 0o644)
     write(private / "cover", b"", 0o400)
+    (private / NOTICES_FOLDER).mkdir(exist_ok=True)
+    with suppress(FileExistsError):
+        os.mkfifo(private / NOTICE_FIFO, 0o600)
 
 
 def service_name(spec: Service) -> str:

@@ -22,10 +22,12 @@ SCRIPTS = (
     "accounts.sh",
     "prolog.sh",
     "task_prolog.sh",
+    "task_epilog.sh",
     "epilog.sh",
+    "notice.sh",
     "reboot.sh",
 )
-WRAPPED = ("Prolog", "TaskProlog", "Epilog")
+WRAPPED = ("Prolog", "TaskProlog", "TaskEpilog", "Epilog")
 NO_HOOK = ("/bin/true", "/usr/bin/true")  # what slurm.conf names where the site has no script
 
 

@@ -1,4 +1,8 @@
-"""Passing Google's preemption notice on to the running job."""
+"""Passing Google's preemption notice on to the running job.
+
+There are two files. `own` says that this TPU is being preempted. `job` says so of any slice of the
+running job: the first host of that slice sends it to all the job's hosts, in inside/notice.sh.
+"""
 
 from __future__ import annotations
 
@@ -13,13 +17,15 @@ from pathlib import Path
 from typing import Callable
 
 from slurm_tpu.worker import containers, metadata
-from slurm_tpu.worker.system import BootError
+from slurm_tpu.worker.system import BootError, write
 
 log = logging.getLogger(__name__)
 
 # A notice that comes between two requests is seen only when the second one times out.
 WAIT = 5
-PAUSE = 0.1  # for a server that does not wait
+PAUSE = 0.1  # for a server that does not wait, and between looks for the `job` file
+# Were a task to end before the notice had reached the batch script's host, its job would fail.
+RELAY_WAIT = 2
 
 
 @dataclass(frozen=True)
@@ -39,6 +45,29 @@ def await_notice() -> None:
         except BootError as error:
             log.warning("cannot watch for preemption: %s", error)
             time.sleep(WAIT)
+
+
+def record_notice(private: Path, relays: bool) -> None:
+    """Write `own`, and `job` too unless it arrives in time. `relays`: this host is to send it."""
+    folder = private / containers.NOTICES_FOLDER
+    write(folder / "own", b"preempted\n", 0o644)
+    if relays:
+        with suppress(OSError):  # the container is not running
+            fifo = os.open(private / containers.NOTICE_FIFO, os.O_WRONLY | os.O_NONBLOCK)
+            os.write(fifo, b"\n")
+    time.sleep(RELAY_WAIT)
+    (folder / "job").touch()
+
+
+def signal_on_each_notice(private: Path, name: str) -> None:
+    """For ever, as a slice that is not preempted itself goes on to serve the job's next run."""
+    notice = private / containers.NOTICES_FOLDER / "job"
+    while True:
+        while not notice.exists():
+            time.sleep(PAUSE)
+        signal_jobs(private, name)
+        while notice.exists():  # until the next job's prolog
+            time.sleep(PAUSE)
 
 
 def signal_jobs(private: Path, name: str) -> None:

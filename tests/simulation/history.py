@@ -442,6 +442,14 @@ class History(World):
             with suppress(ApiError):
                 getattr(self.control, blow)(name)
 
+    @move(1, name=SLICES, job_ends=(True, False))
+    def preempt_with_notice(self, name, job_ends):
+        if name not in self.watch.foreign:
+            with suppress(ApiError):
+                self.give_notice(name)
+                if job_ends and name in self.serving and (job := self.slurm.nodes[name].job):
+                    self.end_after_notice(job)
+
     @move(1, host=HOSTS, what=("mute", "down"))
     def break_host(self, host, what):
         if what == "mute":

@@ -13,9 +13,10 @@ from slurm_tpu.cloud.tpu.backend import TpuBackend
 from slurm_tpu.config.load import parse_config
 from slurm_tpu.config.model import Api
 from slurm_tpu.core import following
-from slurm_tpu.core.values.actions import ChangeNodes, NodeChange
+from slurm_tpu.core.values.actions import ChangeJob, ChangeNodes, JobChange, NodeChange
 from slurm_tpu.core.values.cache_state import Request
 from slurm_tpu.core.values.licenses import licenses
+from slurm_tpu.core.values.reasons import PREEMPTING
 from slurm_tpu.core.values.site import Site
 from slurm_tpu.core.values.slices import all_slices, host_run, nodeset_slices
 from slurm_tpu.engine.cache_session import CacheSession
@@ -290,6 +291,19 @@ class World:
         for number in job.het or [job.id]:
             self.slurm.all_jobs[number].seconds = self.clock() - job.started_at + seconds
         return job
+
+    def give_notice(self, name):
+        """Google will preempt the TPU in 30 s, and its first host drains the slice."""
+        self.control.preempt(name, notice=30)
+        if name in self.serving:
+            hosts = [node for node, host in self.serving.items() if host.tpu == name]
+            due = (h.name for h in self.slurm.hosts(hosts).values() if not (h.drained or h.down))
+            self.scontrol("drain", *due, reason=f"{PREEMPTING} Google has given notice")
+
+    def end_after_notice(self, job):
+        """Its batch script ends, and the host requeues it."""
+        if job.batch and job.state == "RUNNING":
+            self.slurm.do(ChangeJob(JobChange.REQUEUE, (job.het or [job.id])[0]))
 
     # What admins do.
 

@@ -25,6 +25,7 @@ _LOSSES = {
 }
 # A TPU that is preempted within this many seconds of coming up has done no work worth its boot.
 _EARLY = 300
+_NOTICE = "Google gave notice, and a batch job that was running then will run again"
 _NO_CAUSE = Fault(FaultKind.TRANSIENT, "Google gave no cause")
 
 
@@ -86,12 +87,22 @@ def fail_if_lost(view: SliceView, fleet: Fleet) -> Step | None:
         loss = _LOSSES[cloud_slice.state]
     where = f" in {record.ref.zone}" if record.ref else ""
     outlook = "a batch job will run again" if view.active_jobs else "it will be replaced"
-    cause = f"TPU {view.name}{where} {loss}; {outlook}"
+    cause = f"TPU {view.name}{where} {loss}; {_NOTICE if view.has_preemption_notice else outlook}"
     if cloud_slice and cloud_slice.dead:
         step = fail(view, fleet, cause, Failure.PREEMPTED, retry=True)
         return needs_recheck(structs.replace(step, effects=_preempted_early(view, fleet)))
     step = fail(view, fleet, cause, Failure.LOST, retry=True)
     return needs_recheck(step) if cloud_slice else inferred(step)
+
+
+def fail_on_notice(view: SliceView, fleet: Fleet) -> Step:
+    """Gives up a TPU that Google is about to take, once its job has saved its work and left."""
+    if view.wanted:
+        return Step(view.record)
+    where = f" in {view.record.ref.zone}" if view.record.ref else ""
+    cause = f"TPU {view.name}{where} is being preempted; {_NOTICE}"
+    step = fail(view, fleet, cause, Failure.PREEMPTED, retry=True)
+    return needs_recheck(structs.replace(step, effects=_preempted_early(view, fleet)))
 
 
 def fail_if_beyond_repair(view: SliceView, fleet: Fleet) -> Step | None:

@@ -8,6 +8,7 @@ from slurm_tpu.core.values.cloud import FaultKind, TpuState
 from slurm_tpu.core.values.effects import RateLimited
 from slurm_tpu.core.values.events import Event, EventKind
 from slurm_tpu.core.values.jobs import Job
+from slurm_tpu.core.values.reasons import NOT_LAUNCHED, PREFIX
 from slurm_tpu.core.values.step import Step, after, event
 from slurm_tpu.core.values.view import SliceView
 
@@ -96,12 +97,11 @@ def follow_jobs(view: SliceView) -> Step:
         return step
     record, current = view.record, view.running_job
     if record.job_running and (current is None or current.id != record.job):
-        ends = [job.ended_at for job in view.jobs if job.id == record.job and job.finished]
-        step = _ended(view, ends[0] if ends else view.now)
+        step = _ended(view, next((j for j in view.jobs if j.id == record.job and j.finished), None))
     for job in sorted(view.jobs, key=lambda job: job.ended_at):
         if job.finished and job.ended_at > max(step.record.jobs_until, record.ready_at):
             step = step.then(_started(after(view, step), job))
-            step = step.then(_ended(after(view, step), job.ended_at))
+            step = step.then(_ended(after(view, step), job))
     if current and not step.record.job_running:
         step = step.then(_started(after(view, step), current))
     return step
@@ -113,6 +113,9 @@ def _started(view: SliceView, job: Job) -> Step:
     return Step(view.record, events=(event(view, EventKind.JOB_STARTED, at=at),))
 
 
-def _ended(view: SliceView, at: float) -> Step:
+def _ended(view: SliceView, job: Job | None) -> Step:
+    """`job` is None if Slurm no longer lists it on these hosts."""
+    at, said = (job.ended_at, job.comment) if job else (view.now, "")
+    cause = said.removeprefix(PREFIX).strip() if said.startswith(NOT_LAUNCHED) else ""
     view = view.with_record(job_running=False, jobs_until=at)
-    return Step(view.record, events=(event(view, EventKind.JOB_ENDED, at=at),))
+    return Step(view.record, events=(event(view, EventKind.JOB_ENDED, cause, at=at),))

@@ -5,6 +5,7 @@ import re
 from msgspec import Struct
 
 from slurm_tpu.core.values.reasons import (
+    PREEMPTING,
     PREFIX,
     REBOOT_STAGES,
     REBOOT_TIMED_OUT,
@@ -100,6 +101,10 @@ class Host(Struct, frozen=True):
     @property
     def marked_by_us(self) -> bool:
         return self.reason.startswith(PREFIX)
+
+    @property
+    def has_preemption_notice(self) -> bool:
+        return self.drained and self.reason.startswith(PREEMPTING)
 
     @property
     def marked_by_admin(self) -> bool:

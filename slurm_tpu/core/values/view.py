@@ -103,6 +103,10 @@ class SliceView(Struct, frozen=True):
         return bool(self.active_jobs) or any(host.allocated for host in self.hosts)
 
     @property
+    def has_preemption_notice(self) -> bool:
+        return any(host.has_preemption_notice for host in self.hosts)
+
+    @property
     def kept_until(self) -> float:
         """When its keep ends or ended, or 0. An admin's `state=resume` lifts a keep too."""
         ends = (h.kept_until for h in self.hosts if h.kept_until and not h.reason_is_spent)

@@ -89,6 +89,11 @@ cap_log() {
     done
 }
 
+# The agent writes to this FIFO, as Docker may not answer on a VM that is shutting down.
+await_notice() {
+    read -r _ <$private/notice.fifo && $kit/notice.sh
+}
+
 await_munged() {
     until [ -S /run/munge/munge.socket.2 ] || [ -S /var/run/munge/munge.socket.2 ]; do
         kill -0 "$1" 2>/dev/null || exit 1
@@ -123,6 +128,7 @@ case $SLURM_TPU_AUTH in
     slurm) export SLURM_SACK_KEY=$private/slurm.key ;;
 esac
 cap_log &
+await_notice &
 
 # Restarting only slurmd keeps the jobs alive. A first start that fails is the agent's to report.
 while :; do

@@ -1,6 +1,6 @@
 #!/bin/sh
-# Stands where slurm.conf names its Prolog, TaskProlog and Epilog: at /bin/true, or over the site's
-# own script, which it then runs. Called in any other way, it is just that script, or true.
+# Stands where slurm.conf names its prologs and epilogs: at /bin/true, or over the site's own
+# script, which it then runs. Called in any other way, it is just that script, or true.
 
 kit=/opt/slurm-tpu
 status=0
@@ -10,6 +10,7 @@ if [ -z "${SLURM_TPU_IN_HOOK-}" ]; then
     case ${SLURM_SCRIPT_CONTEXT-} in
         prolog_slurmd) $kit/prolog.sh ;;
         prolog_task) $kit/task_prolog.sh ;;
+        epilog_task) $kit/task_epilog.sh $PPID ;;
         epilog_slurmd) $kit/epilog.sh ;;
     esac || status=$?
 fi

@@ -3,7 +3,13 @@
 from slurm_tpu.core.fleet import rollouts
 from slurm_tpu.core.fleet.fleet import Fleet
 from slurm_tpu.core.slice import node_changes, reboots
-from slurm_tpu.core.slice.failing import fail, fail_if_beyond_repair, fail_if_lost, host_trouble
+from slurm_tpu.core.slice.failing import (
+    fail,
+    fail_if_beyond_repair,
+    fail_if_lost,
+    fail_on_notice,
+    host_trouble,
+)
 from slurm_tpu.core.slice.phases import releasing, waking
 from slurm_tpu.core.values.actions import NodeChange
 from slurm_tpu.core.values.cache_state import Phase
@@ -67,6 +73,8 @@ def _watch(view: SliceView, fleet: Fleet) -> Step:
     if cause := host_trouble(view):
         cause = f"{cause}; the slice will be replaced"
         return inferred(fail(view, fleet, cause, Failure.HOST, retry=True))
+    if view.has_preemption_notice:
+        return fail_on_notice(view, fleet)
     if view.state is not TpuState.READY:
         return Step(view.record)
     step = _follow_config(

@@ -14,7 +14,7 @@ from slurm_tpu.slurm.conf.site_conf import SiteConf
 from slurm_tpu.slurm.conf.target import Target
 
 PROGRAM_KEYS = ("ResumeProgram", "SuspendProgram", "ResumeFailProgram")
-NODE_HOOKS = ("Prolog", "Epilog", "TaskProlog")
+NODE_HOOKS = ("Prolog", "Epilog", "TaskProlog", "TaskEpilog")
 _ACCUMULATING = ("Prolog", "Epilog", "PrologSlurmctld", "EpilogSlurmctld")
 NO_OP = "/bin/true"
 

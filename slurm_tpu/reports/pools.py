@@ -21,6 +21,7 @@ class HolderRow(Struct, frozen=True):
     state: SliceState
     job: int | None
     user: str  # of its job, or of the last if it is idle; empty if it is warm or static
+    job_name: str = ""  # as squeue shows it
 
 
 class UserRow(Struct, frozen=True):
@@ -94,7 +95,7 @@ def _holder_row(holder: Holder, observed: PartialSnapshot, rates: Rates) -> Hold
     nobodys = view.record.warm or (view.slice is not None and view.slice.static)
     user = told.user or ("" if nobodys else view.record.user)
     busy = holder.use is Use.BUSY or told.job is not None
-    return HolderRow(view.name, holder.chips, busy, told.state, told.job, user)
+    return HolderRow(view.name, holder.chips, busy, told.state, told.job, user, told.job_name)
 
 
 def _by_user(total: int, word: str, chips: dict[str, int]) -> str:
@@ -103,5 +104,5 @@ def _by_user(total: int, word: str, chips: dict[str, int]) -> str:
 
 
 def _holder_words(holder: HolderRow) -> str:
-    doing = f"job {holder.job} of {holder.user}" if holder.job else holder.state.value
+    doing = f"job {holder.job_name} of {holder.user}" if holder.job else holder.state.value
     return f"{holder.chips} on {holder.slice} ({doing})"

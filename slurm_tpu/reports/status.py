@@ -45,6 +45,7 @@ class StatusRow(Struct, frozen=True):
     deadline: float | None = None  # of that wait
     failure: Failure | None = None  # why its last wake or run ended badly
     api: Api | None = None  # that its TPU is on
+    job_name: str = ""  # its job's id as squeue shows it: 17, 17+1 or 17_3
 
 
 def rows(observed: PartialSnapshot) -> list[StatusRow]:
@@ -86,6 +87,7 @@ def row(view: SliceView, observed: PartialSnapshot, rates: Rates) -> StatusRow:
         deadline=_deadline(view, observed),
         failure=record.failed_by,
         api=ref.api if ref else None,
+        job_name=next((each.name for each in view.active_jobs), "") or str(job or ""),
     )
 
 

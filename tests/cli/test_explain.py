@@ -150,3 +150,30 @@ def test_an_unknown_subject(admin, world, subject):
     done = admin("explain", subject)
     assert (done.status, done.out) == (2, "")
     assert "nothing is known of" in done.err
+
+
+def test_a_pending_job_learns_what_is_ahead_of_it_and_the_usual_wake(admin, world):
+    world.control.set_latency(power_on=10)
+    running = [world.start_job(), world.start_job()]
+    world.start_job("v4")
+    first, held, _, own, _ = (
+        world.slurm.submit(partition, 10) for partition in ("pod", "pod", "v4big", "pod", "pod")
+    )
+    held.held = True
+    told = admin.json("explain", str(own.id))
+    assert [(job["name"], job["state"]) for job in told["ahead"]] == [
+        *((str(job.id), "RUNNING") for job in running),
+        (str(first.id), "PENDING"),
+    ]
+    took = [s for name in ("1", "2") for text, s in steps(admin, name) if "Slurm asked" in text]
+    assert told["usual_wakes"] == [{"nodeset": "pod", "seconds": sum(took) / 2, "wakes": 2}]
+    assert admin.json("explain", "1")["ahead"] == admin.json("explain", "1")["usual_wakes"] == []
+
+
+def test_a_failed_launch_outlasts_slurms_memory_of_the_job(admin, world):
+    world.reconciles = True
+    job = world.start_job(seconds=1)
+    job.comment = "slurm-tpu: not launched: /laptop/out: No such file or directory"
+    world.advance(400)
+    assert job.id not in [each.id for each in world.slurm.jobs()]
+    assert "/laptop/out: No such file" in admin("explain", "1").out

@@ -162,3 +162,17 @@ def test_an_unknown_nodeset(admin):
     done = admin("status", "pods")
     assert (done.status, done.out) == (2, "")
     assert "choose from pod, v4, v4big" in done.err
+
+
+def test_jobs_are_named_as_squeue_names_them(admin, world):
+    tasks = world.slurm.submit_array("v4", 1000, tasks=2)
+    world.start_job(components=2)
+    world.until(lambda: all(task.state == "RUNNING" for task in tasks))
+    rows = admin.json("status", "--active")["slices"]
+    assert [(row["job"], row["job_name"]) for row in rows] == [
+        (3, "3+0"),
+        (4, "3+1"),
+        (1, "1_0"),
+        (2, "1_1"),
+    ]
+    assert " 3+1 " in admin("status").out

@@ -10,6 +10,7 @@ examples:
 
 import argparse
 import re
+from collections.abc import Iterator
 
 from msgspec import Struct
 from rich.text import Text
@@ -24,17 +25,23 @@ from slurm_tpu.core.values.states import SliceState
 from slurm_tpu.core.values.text import printable
 from slurm_tpu.engine.observe import ReadOnlyObserver
 from slurm_tpu.errors import UsageError
-from slurm_tpu.reports import explanation, pools, words
+from slurm_tpu.reports import explanation, pools, waiting, words
 from slurm_tpu.reports.charges import TOTAL, JobCost
 from slurm_tpu.reports.explanation import Explanation
 from slurm_tpu.reports.partial_snapshot import SLURM, PartialSnapshot
 from slurm_tpu.reports.pools import PoolRow
 from slurm_tpu.reports.shell import ssh_command
 from slurm_tpu.reports.timeline import Entry
+from slurm_tpu.reports.waiting import JobAhead, UsualWake
 from slurm_tpu.slurm.controller.client import SlurmClient
 from slurm_tpu.slurm.controller.queue import QueuedJob, find_job
 
-_JOB = re.compile(r"([1-9][0-9]{0,9})(?:\+([0-9]{1,3})|(_[0-9]{1,9}))?")
+# As squeue prints an id, which it may cut short: 17, 17+1, 17_3, 17_[3-7%2], and a step's 17.0.
+_JOB = re.compile(
+    r"(?P<name>(?P<id>[1-9][0-9]{0,9})"
+    r"(?:\+(?P<offset>[0-9]{1,3})|_(?P<tasks>[0-9]{1,9}|\[[0-9][0-9,:%.-]{0,4000}\]?))?)"
+    r"(?:\.(?:[0-9]{1,9}|batch|extern|interactive))?"
+)
 _AFTER_FAILURE = (SliceState.RELEASING, SliceState.ASLEEP)
 _STYLES = {
     **dict.fromkeys(
@@ -55,10 +62,14 @@ class ExplainReport(Struct, frozen=True):
     stalls: list[Stall] = []
     ssh: str = ""  # for a node whose TPU is up
     pools: list[PoolRow] = []  # that a pending job may draw on
+    ahead: list[JobAhead] = []  # of a pending job
+    usual_wakes: list[UsualWake] = []  # of the nodesets that a job waits for
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("subject", metavar="NODE|JOB", help="a node's name, or 17, 17+1 or 17_3")
+    parser.add_argument(
+        "subject", metavar="NODE|JOB", help="a node's name, or a job's id as squeue prints it"
+    )
     parser.add_argument("--all", action="store_true", help="of a node, earlier wakes too")
     output.add_json_option(parser)
 
@@ -94,21 +105,38 @@ def _of_node(
 
 
 def _of_job(
-    name: re.Match[str], observer: ReadOnlyObserver, observed: PartialSnapshot
+    asked: re.Match[str], observer: ReadOnlyObserver, observed: PartialSnapshot
 ) -> ExplainReport:
-    """Components have consecutive ids, but only Slurm knows that of an array's task."""
-    number = int(name[1]) + int(name[2] or 0)
-    client = SlurmClient(observer.config.slurm.bin_dir)
-    jobs = [] if SLURM in observed.missing else find_job(client, name[0])
-    # While Slurm knows job 17, a 17+1 that it lacks is no name for the unrelated job 18.
-    no_such_part = (
-        name[2] and not jobs and SLURM not in observed.missing and find_job(client, name[1])
-    )
-    ids = {job.id for job in jobs} or (set() if name[3] or no_such_part else {number})
+    jobs, ids = _find(asked, SlurmClient(observer.config.slurm.bin_dir), observed)
     awaited = {each for job in jobs if job.state == "PENDING" for each in job.partitions}
-    told = explanation.of_jobs(ids, awaited, observer.ports.ledger.read, observed)
-    stalls, shared = _stalls(awaited, observed), pools.drawn_on(awaited, observed)
-    return ExplainReport(name[0], jobs, told, observed.missing, stalls, pools=shared)
+    booting = {each for job in jobs if job.state == "CONFIGURING" for each in job.partitions}
+    ledger = observer.ports.ledger
+    return ExplainReport(
+        subject=asked[0],
+        jobs=jobs,
+        story=explanation.of_jobs(ids, awaited, ledger.read, observed),
+        missing=observed.missing,
+        stalls=_stalls(awaited, observed),
+        pools=pools.drawn_on(awaited, observed),
+        ahead=waiting.jobs_ahead(ids, observed),
+        usual_wakes=waiting.usual_wakes(awaited | booting, ledger.read_backwards()),
+    )
+
+
+def _find(
+    asked: re.Match[str], client: SlurmClient, observed: PartialSnapshot
+) -> tuple[list[QueuedJob], set[int]]:
+    """The jobs that Slurm knows by that name, and their plain ids or else the likely one.
+
+    Components have consecutive ids, but only Slurm knows that of an array's task.
+    """
+    answers = SLURM not in observed.missing
+    if answers and (jobs := find_job(client, asked["name"])):
+        return jobs, {job.id for job in jobs}
+    # While Slurm knows job 17, a 17+1 that it lacks is no name for the unrelated job 18.
+    if asked["tasks"] or (asked["offset"] and answers and find_job(client, asked["id"])):
+        return [], set()
+    return [], {int(asked["id"]) + int(asked["offset"] or 0)}
 
 
 def _stalls(nodesets: set[str], observed: PartialSnapshot) -> list[Stall]:
@@ -118,18 +146,8 @@ def _stalls(nodesets: set[str], observed: PartialSnapshot) -> list[Stall]:
 
 def _print(report: ExplainReport) -> None:
     told = report.story
-    for job in report.jobs:
-        print(printable(_state_of(job)))
-    for stall in report.stalls:
-        print(printable(f"{stall.message}; {ADVICE}"))
-    for pool in report.pools:
-        print(printable(pools.who_holds(pool)))
-    if any("+" in job.name and job.state == "PENDING" for job in report.jobs):
-        print(
-            "only a backfill pass starts a heterogeneous job: one each bf_interval (30 s if unset)"
-        )
-    if told.cost and told.cost.lines:
-        print("cost:", _cost_of(told.cost))
+    for line in _summary(report):
+        print(printable(line))
     if told.timeline:
         several = len({entry.slice for entry in told.timeline}) > 1
         headers = ["TIME", *["SLICE"] * several, "TOOK", "WHAT"]
@@ -138,6 +156,26 @@ def _print(report: ExplainReport) -> None:
         print("no event has been recorded for it")
     if told.earlier:
         print(f"--all shows {words.count(told.earlier, 'earlier event')}")
+    _print_slices(told)
+    if report.ssh:
+        print("shell:", printable(report.ssh))
+
+
+def _summary(report: ExplainReport) -> Iterator[str]:
+    yield from map(_state_of, report.jobs)
+    yield from (f"job {job.name} was {job.not_launched}" for job in report.jobs if job.not_launched)
+    if report.ahead:
+        yield f"ahead of it: {waiting.describe_ahead(report.ahead)}"
+    yield from (f"{stall.message}; {ADVICE}" for stall in report.stalls)
+    yield from map(pools.who_holds, report.pools)
+    yield from map(waiting.describe_wake, report.usual_wakes)
+    if any("+" in job.name and job.state == "PENDING" for job in report.jobs):
+        yield "only a backfill pass starts a heterogeneous job, each bf_interval (30 s if unset)"
+    if (cost := report.story.cost) and cost.lines:
+        yield f"cost: {_cost_of(cost)}"
+
+
+def _print_slices(told: Explanation) -> None:
     failed = {entry.slice for entry in told.timeline if entry.event is EventKind.FAILED}
     for each in told.slices:
         row = each.status
@@ -151,8 +189,6 @@ def _print(report: ExplainReport) -> None:
         for text in row.disagreements:
             print(f"but:  {text}")
         print("next:", printable(each.next))
-    if report.ssh:
-        print("shell:", printable(report.ssh))
 
 
 def _cost_of(cost: JobCost) -> str:

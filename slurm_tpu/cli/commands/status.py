@@ -166,7 +166,7 @@ def _cells(row: StatusRow, wide: bool) -> list[output.Cell]:
     return [
         row.slice,
         Text(row.state.value + "!" * bool(row.disagreements), _STYLES[row.state]),
-        str(row.job or ""),
+        row.job_name,
         row.user,
         row.zone,
         row.tier,

@@ -64,7 +64,7 @@ def parse_hosts(text: str, mark: str) -> dict[str, Host]:
     """The nodes in sinfo's output, by name. A node has a line for each of its partitions."""
     flags: dict[str, frozenset[str]] = {}
     hosts = {}
-    for name, state, address, reason in _rows(text, mark, len(HOST_FIELDS), "sinfo"):
+    for name, state, address, reason in rows(text, mark, len(HOST_FIELDS), "sinfo"):
         if state not in flags:
             flags[state] = frozenset(word.rstrip("*~#%!$@^-") for word in state.lower().split("+"))
         hosts[name] = Host(name, flags[state], address, *read_reason(reason))
@@ -73,7 +73,7 @@ def parse_hosts(text: str, mark: str) -> dict[str, Host]:
 
 def parse_names(text: str, mark: str) -> list[str]:
     try:
-        lists = [hostlist.expand(nodes) for (nodes,) in _rows(text, mark, 1, "sinfo") if nodes]
+        lists = [hostlist.expand(nodes) for (nodes,) in rows(text, mark, 1, "sinfo") if nodes]
     except hostlist.HostlistError as error:
         raise SlurmError(f"cannot read sinfo's answer: {error}") from error
     return list(dict.fromkeys(name for names in lists for name in names))
@@ -82,22 +82,22 @@ def parse_names(text: str, mark: str) -> list[str]:
 def parse_jobs(text: str, mark: str) -> tuple[Job, ...]:
     """The jobs in squeue's output that have, or had, nodes."""
     try:
-        return tuple(_job(row) for row in _rows(text, mark, len(JOB_FIELDS), "squeue") if row[4])
+        return tuple(_job(row) for row in rows(text, mark, len(JOB_FIELDS), "squeue") if row[4])
     except (ValueError, hostlist.HostlistError) as error:
         raise SlurmError(f"cannot read squeue's answer: {error}") from error
 
 
 def parse_pending(text: str, mark: str) -> tuple[PendingJob, ...]:
     try:
-        return tuple(map(_pending_job, _rows(text, mark, len(PENDING_FIELDS), "squeue")))
+        return tuple(map(_pending_job, rows(text, mark, len(PENDING_FIELDS), "squeue")))
     except (ValueError, hostlist.HostlistError) as error:
         raise SlurmError(f"cannot read squeue's answer: {error}") from error
 
 
 def parse_slice_sizes(text: str, mark: str) -> tuple[tuple[str, int], ...]:
     """Each partition's MinNodes, from a size such as 4 or 1-infinite."""
-    rows = _rows(text, mark, len(PARTITION_FIELDS), "sinfo")
-    least = {name: size.partition("-")[0].strip() for name, size in rows}
+    sizes = rows(text, mark, len(PARTITION_FIELDS), "sinfo")
+    least = {name: size.partition("-")[0].strip() for name, size in sizes}
     return tuple((name, max(1, int(size))) for name, size in least.items() if size.isdecimal())
 
 
@@ -110,7 +110,7 @@ def parse_settings(text: str) -> dict[str, list[str]]:
     return settings
 
 
-def _rows(text: str, mark: str, width: int, program: str) -> Iterator[list[str]]:
+def rows(text: str, mark: str, width: int, program: str) -> Iterator[list[str]]:
     *cells, rest = text.split(mark)
     if rest.strip() or len(cells) % width:
         raise SlurmError(f"{program}'s answer was cut short")

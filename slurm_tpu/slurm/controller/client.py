@@ -85,6 +85,11 @@ class SlurmClient:
         text = self._squeue(answers.PENDING_FIELDS, "PENDING,COMPLETING")
         return answers.parse_pending(text, self._mark)
 
+    def job_rows(self, name: str, fields: tuple[str, ...]) -> list[list[str]]:
+        """Those fields of each job that squeue lists under an id."""
+        text = self._squeue(fields, "all", f"--jobs={name}")
+        return list(answers.rows(text, self._mark, len(fields), "squeue"))
+
     def apply(self, actions: Iterable[SlurmAction]) -> list[str]:
         refusals = []
         for command in commands(actions):
@@ -118,9 +123,11 @@ class SlurmClient:
     def _node_names(self) -> list[str]:
         return answers.parse_names(self._sinfo(("NodeList",)), self._mark)
 
-    def _squeue(self, fields: tuple[str, ...], states: str) -> str:
+    def _squeue(self, fields: tuple[str, ...], states: str, *options: str) -> str:
         shape = answers.output_format(fields, self._mark)
-        return self.run("squeue", "--all", "--noheader", f"--states={states}", f"--Format={shape}")
+        return self.run(
+            "squeue", "--all", "--noheader", f"--states={states}", f"--Format={shape}", *options
+        )
 
     def _sinfo(self, fields: tuple[str, ...], *options: str) -> str:
         shape = answers.output_format(fields, self._mark)

@@ -1,9 +1,15 @@
 """Asking about one job as a user would name it, also while it has no nodes."""
 
+import re
+
 from msgspec import Struct
 
+from slurm_tpu.core.values.reasons import NOT_LAUNCHED, PREFIX
 from slurm_tpu.slurm.controller.answers import SlurmError
 from slurm_tpu.slurm.controller.client import SlurmClient
+
+_FIELDS = ("JobID", "JobArrayID", "State", "Partition", "Reason", "admin_comment")
+_TASKS = re.compile(r"(?:^|[\[,])([0-9]{1,9})(?:-([0-9]{1,9})(?::([1-9][0-9]{0,8}))?)?")
 
 
 class QueuedJob(Struct, frozen=True):
@@ -12,23 +18,41 @@ class QueuedJob(Struct, frozen=True):
     partitions: tuple[str, ...]
     reason: str
     name: str  # as squeue shows it: 17, 17+1, 17_3 or 17_[4-9]
+    not_launched: str = ""  # why its host could not start its batch script
 
 
 def find_job(client: SlurmClient, name: str) -> list[QueuedJob]:
-    """Every component or task of 17, 17+1 or 17_3. Empty if Slurm has forgotten the job."""
-    options = ("--all", "--noheader", "--states=all", f"--jobs={name}", "--format=%A %i %T %P %r")
+    """Every component or task of 17, 17+1, 17_3 or 17_[4-9]. Empty if Slurm has forgotten it."""
+    number, _, tasks = name.partition("_")
+    several = tasks.startswith("[")  # which squeue prints, but does not take
     try:
-        lines = client.run("squeue", *options).splitlines()
+        rows = client.job_rows(number if several else name, _FIELDS)
     except SlurmError as error:
         if "Invalid job id" in str(error):
             return []
         raise
-    rows = (line.split(" ", 4) for line in lines)
-    jobs = [
-        QueuedJob(int(row[0]), row[2], tuple(row[3].split(",")), row[4], row[1])
-        for row in rows
-        if len(row) == 5 and row[0].isdecimal()
-    ]
-    jobs.sort(key=lambda job: job.id)
+    jobs = sorted(map(_queued_job, rows), key=lambda job: job.id)
+    if several:
+        return [job for job in jobs if _share_a_task(tasks, job.name.partition("_")[2])]
     # Asked for one component, even one that does not exist, squeue answers with all of them.
     return [job for job in jobs if job.name == name or "+" not in name]
+
+
+def _queued_job(row: list[str]) -> QueuedJob:
+    number, name, state, partitions, reason, comment = row
+    cause = comment.removeprefix(PREFIX).strip() if comment.startswith(NOT_LAUNCHED) else ""
+    return QueuedJob(int(number), state, tuple(partitions.split(",")), reason, name, cause)
+
+
+def _share_a_task(asked: str, listed: str) -> bool:
+    pairs = ((one, other) for one in _ranges(asked) for other in _ranges(listed))
+    return any(one[0] in other or other[0] in one for one, other in pairs)
+
+
+def _ranges(tasks: str) -> list[range]:
+    """The indices in 3, [4-9%2] or [1,4-10:2]."""
+    found = _TASKS.findall(tasks)
+    ranges = (
+        range(int(first), int(last or first) + 1, int(step or 1)) for first, last, step in found
+    )
+    return list(filter(None, ranges))

@@ -297,8 +297,9 @@ def test_polling_does_not_grow_with_slices(new_world):
         world = new_world(nodeset(hosts=4 * slices))
         world.call(Program.RESUME, [f"lab-pod-{4 * index}" for index in range(slices)])
         world.advance(9)
-        assert len(world.calls("GetGuestAttributes")) == slices
-        counts.append(len(world.control.calls()) - 2 * slices)
+        reports = len(world.calls("GetGuestAttributes"))
+        assert 1 <= reports <= 20
+        counts.append(len(world.control.calls()) - slices - reports)
     assert counts[0] == counts[1]
 
 

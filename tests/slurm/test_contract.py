@@ -356,6 +356,7 @@ def a_requeued_heterogeneous_job_is_given_its_begin_time_through_its_leader(rig)
     leader = rig.submit(components=2)
     rig.until(lambda: rig.host().waking and rig.host(rig.b).waking)
     rig.do(ChangeJob(JobChange.REQUEUE, leader))
+    rig.rest(2)  # on 22.05 a component may be pending, then end, and then be pending again
     rig.until(lambda: rig.pending(leader) and rig.pending(leader + 1))
     assert rig.pending(leader + 1).group == leader
     rig.do(ChangeJob(JobChange.BEGIN, leader, "3"))
@@ -483,6 +484,7 @@ def a_bench_ends_at_once_for_a_host_that_is_powering_down(rig):
 @case(resume_timeout=8)
 def a_reboot_is_no_failure_and_its_reason_is_no_drain(rig):
     rig.bring_up(rig.a, rig.b)
+    rig.rest(2)  # a boot in the second of the request would pass for the reboot
     rig.reboot(rig.a, asap=True)
     rig.reboot(rig.b, reason="new kernel")
 

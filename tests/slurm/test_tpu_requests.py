@@ -37,7 +37,7 @@ def site(new_cluster):
         ("-C v6e-16", POD),
         ("-C v5p", PAIR),
         ("-C 'tpu&v6e-8'", ONE),
-        ("-C 'v5p-16|v5p-32'", PAIR),
+        ("-C 'v5p-16|v5p'", PAIR),
         ("-C v4-8", OLD),
         ("--gres=tpu:v5p:4", PAIR),
         ("--gres=tpu:v5p", PAIR),

@@ -34,11 +34,15 @@ def pytest_generate_tests(metafunc):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Under `--dist loadgroup`, tests that may share a cluster run in one process."""
+    """Under `--dist loadgroup`, tests that may share a cluster run in one process.
+
+    The longest go first, so that no run ends with one process at work and the others idle.
+    """
     for item in items:
         if "slurm_suite" in item.fixturenames and "cluster" not in item.fixturenames:
             suite = item.callspec.params["slurm_suite"]
             item.add_marker(pytest.mark.xdist_group(f"{item.path.stem}-{suite}"))
+    items.sort(key=lambda i: (i.path.stem != "test_soak", not i.get_closest_marker("xdist_group")))
 
 
 @pytest.fixture(scope="session")

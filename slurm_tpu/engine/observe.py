@@ -57,6 +57,7 @@ class Observer:
         self._listed_whole: set[Location] = set()  # projects whose every zone we have listed
         self._listed_for: tuple[float, dict[str, Request]] = (0, {})  # the cache, and requests
         self._seen_at: set[Location] = set()
+        self._seen_queued = False  # so later listings must include the queue
         self._reports = ReportSchedule()
         self._last_slurm = SlurmSnapshot({})
         self._jobs_read = float("-inf")
@@ -154,9 +155,8 @@ class Observer:
         wide = locations.everywhere(projects, used)
         wide -= set() if scope is None else self._listed_whole
         asked = wide | {zone for zone in zones | self._seen_at if zone.project_wide not in wide}
-        queued = (
-            bool(wide) or any(map(_has_queued_rung, nodesets)) or any(r.queued for r in recorded)
-        )
+        queued = self._seen_queued or any(r.queued for r in recorded)
+        queued |= bool(wide) or any(map(_has_queued_rung, nodesets))
         ports = self._ports
         cloud = cloud_reads.list_locations(
             ports.cloud, ports.runtime, sorted(asked), queued, optional=wide - used
@@ -196,8 +196,9 @@ class Observer:
             return None
         units = units_in_scope(self.slices, find_unconfigured(inventory, self.slices), scope)
         found = (inventory.ours, inventory.foreign)
-        held = (each.ref for name in units for group in found for each in group.get(name, ()))
-        self._seen_at |= {ref.location for ref in held}
+        held = [each for name in units for group in found for each in group.get(name, ())]
+        self._seen_at |= {each.ref.location for each in held}
+        self._seen_queued |= any(each.queued for each in held)
         # While the cache is young, only Slurm can say which other slices count against a limit.
         young = self._ports.runtime.now() < cache_state.born_at + SETTLE
         rungs = (rung for nodeset in self._nodesets(scope) for rung in nodeset.capacity)

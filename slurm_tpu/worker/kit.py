@@ -86,6 +86,8 @@ def _content(hook: Hook, read: Callable[[str], bytes]) -> bytes:
     try:
         return read(hook.path)
     except BootError as error:
+        if hook.key == "TaskEpilog":  # Slurm fails no job for the lack of this one
+            return b"#!/bin/sh\n"
         raise BootError(
             f"{hook.key}={hook.path} is neither on the controller nor in the image, or SlurmUser"
             f" may not read it there: {error}"

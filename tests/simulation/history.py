@@ -442,9 +442,10 @@ class History(World):
             with suppress(ApiError):
                 getattr(self.control, blow)(name)
 
-    @move(1, name=SLICES, job_ends=(True, False))
+    @move(1, name=SLICES[2:], job_ends=(True, False))
     def preempt_with_notice(self, name, job_ends):
-        if name not in self.watch.foreign:
+        tiers = {tpu["tier"] for tpu in self.control.tpus() if tpu["name"] == name}
+        if name not in self.watch.foreign and tiers == {"spot"}:
             with suppress(ApiError):
                 self.give_notice(name)
                 if job_ends and name in self.serving and (job := self.slurm.nodes[name].job):

@@ -76,3 +76,18 @@ def test_a_history_fails_once_a_safety_rule_is_removed(name):
     seed, _ = mutations.first_failure(name)
     assert seed is not None
     assert seeded.failures([seed]) == {}
+
+
+def test_a_queued_request_that_only_a_listing_has_shown_gets_no_twin():
+    """The cache has lost it, and the config no longer has a queued rung."""
+    with seeded.new_history(False, "queued", False, "mixed") as history:
+        history.submit("pod", 500, wait=False)
+        history.run_out_of_spot()
+        history.edit_config("new image", render=True)
+        history.pass_time(1)
+        history.slow_calls(3, late_creates=1)
+        history.fail_slurm("read", 1)
+        history.spoil_cache("cut short")
+        for seconds in (11, 1, 1):
+            history.pass_time(seconds)
+            assert len(history.watch.holdings()["lab-pod-0"]) <= 1

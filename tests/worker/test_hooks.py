@@ -53,8 +53,12 @@ def test_no_file_is_added_to_a_shared_folder_of_hooks(place):
 
 
 def test_a_hook_that_we_add_nothing_to_is_copied_if_there_is_one(place):
-    hooks = Hook("TaskEpilog", "/here", b"x"), Hook("SrunProlog", "/gone", None)
+    hooks = Hook("SrunEpilog", "/here", b"x"), Hook("SrunProlog", "/gone", None)
     assert place(*hooks) == {"/here": "site/here"}
+
+
+def test_a_task_epilog_that_is_nowhere_fails_no_boot(place):
+    assert place(Hook("TaskEpilog", "/gone", None)) == {"/gone": "hook.sh"}
 
 
 def test_a_script_that_is_nowhere_fails_the_boot(place):

@@ -85,7 +85,9 @@ def test_a_queued_request_that_only_a_listing_has_shown_gets_no_twin():
         history.run_out_of_spot()
         history.edit_config("new image", render=True)
         history.pass_time(1)
+        history.make_a_pass(watching=False)
         history.slow_calls(3, late_creates=1)
+        history.fail_api(("empty", "ListNodes"), 3)
         history.fail_slurm("read", 1)
         history.spoil_cache("cut short")
         for seconds in (11, 1, 1):

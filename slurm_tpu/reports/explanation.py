@@ -6,6 +6,7 @@ from math import inf
 from msgspec import Struct, structs
 
 from slurm_tpu.core.values.events import Event
+from slurm_tpu.core.values.launches import launch_failure
 from slurm_tpu.core.values.view import SliceView
 from slurm_tpu.reports import billed_time, history, status, timeline
 from slurm_tpu.reports.charges import JobCost, charges, job_cost
@@ -27,6 +28,7 @@ class Explanation(Struct, frozen=True):
     earlier: int  # entries left out
     slices: list[SliceOutlook]
     cost: JobCost | None = None  # of a job, so far
+    launch_failures: list[str] = []  # of the jobs that Slurm still lists
 
 
 def of_node(
@@ -60,7 +62,17 @@ def of_jobs(
             view for view in observed.views if view.slice and view.nodeset.name in awaited
         ]
         return Explanation(entries, 0, _condensed(_present(candidates, observed)), cost)
-    return Explanation(entries, 0, _present(own, observed), cost)
+    return Explanation(entries, 0, _present(own, observed), cost, _launch_failures(ids, observed))
+
+
+def _launch_failures(ids: Collection[int], observed: PartialSnapshot) -> list[str]:
+    failed = {
+        job.id: f"job {job.name or job.id} was {launch_failure(job, view.nodeset)}"
+        for view in observed.views
+        for job in view.jobs
+        if view.slice and job.id in ids and job.unopened
+    }
+    return list(failed.values())
 
 
 def _cost(

@@ -170,10 +170,23 @@ def test_a_pending_job_learns_what_is_ahead_of_it_and_the_usual_wake(admin, worl
     assert admin.json("explain", "1")["ahead"] == admin.json("explain", "1")["usual_wakes"] == []
 
 
-def test_a_failed_launch_outlasts_slurms_memory_of_the_job(admin, world):
-    world.reconciles = True
-    job = world.start_job(seconds=1)
-    job.comment = "slurm-tpu: not launched: /laptop/out: No such file or directory"
-    world.advance(400)
-    assert job.id not in [each.id for each in world.slurm.jobs()]
-    assert "/laptop/out: No such file" in admin("explain", "1").out
+@pytest.mark.parametrize(
+    ("files", "blamed", "spared"),
+    [
+        (("/home/ada/out", "/laptop/err"), "/laptop/err", "/home/ada/out"),
+        (("/homework/out",), "your /homework", "may write"),
+        (("/home/ada/none/out",), "/home/ada/none/out", "TPU hosts have"),
+    ],
+)
+def test_a_failed_launch_names_the_file_for_good(new_admin, files, blamed, spared):
+    home = {"server_ip": "10.0.0.9", "remote_mount": "/home", "local_mount": "/home"}
+    admin = new_admin(nodeset(network_storage=[home | {"fs_type": "nfs"}]))
+    job = admin.world.start_job(seconds=1)
+    job.unopened = files
+    admin.world.advance(2)
+    at_once = admin("explain", "1").out
+    admin.world.reconciles = True
+    admin.world.advance(400)
+    assert admin.world.slurm.jobs() == ()
+    for told in (at_once, admin("explain", "1").out):
+        assert (blamed in told, spared in told) == (True, False)

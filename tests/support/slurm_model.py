@@ -61,6 +61,7 @@ class ModelJob:
     held: bool = False
     restarts: int = 0
     comment: str = ""
+    unopened: tuple = ()
     notices: list = field(default_factory=list)
 
     @property
@@ -382,7 +383,7 @@ class SlurmModel:
 
     def _complete(self, job):
         if all(self.nodes[host].silent_since is None for host in job.hosts):
-            self._end(job, "COMPLETED")
+            self._end(job, "FAILED" if job.unopened else "COMPLETED")
 
     def _booted(self, job):
         off = ("powering_up", "powered_down")
@@ -528,4 +529,5 @@ def _job(job):
         requeueable=job.batch,
         comment=job.comment,
         name=job.name,
+        unopened=job.unopened if job.state == "FAILED" else (),
     )

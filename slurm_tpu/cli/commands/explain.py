@@ -163,7 +163,7 @@ def _print(report: ExplainReport) -> None:
 
 def _summary(report: ExplainReport) -> Iterator[str]:
     yield from map(_state_of, report.jobs)
-    yield from (f"job {job.name} was {job.not_launched}" for job in report.jobs if job.not_launched)
+    yield from report.story.launch_failures
     if report.ahead:
         yield f"ahead of it: {waiting.describe_ahead(report.ahead)}"
     yield from (f"{stall.message}; {ADVICE}" for stall in report.stalls)

@@ -8,7 +8,7 @@ from slurm_tpu.core.values.cloud import FaultKind, TpuState
 from slurm_tpu.core.values.effects import RateLimited
 from slurm_tpu.core.values.events import Event, EventKind
 from slurm_tpu.core.values.jobs import Job
-from slurm_tpu.core.values.reasons import NOT_LAUNCHED, PREFIX
+from slurm_tpu.core.values.launches import launch_failure
 from slurm_tpu.core.values.step import Step, after, event
 from slurm_tpu.core.values.view import SliceView
 
@@ -115,7 +115,7 @@ def _started(view: SliceView, job: Job) -> Step:
 
 def _ended(view: SliceView, job: Job | None) -> Step:
     """`job` is None if Slurm no longer lists it on these hosts."""
-    at, said = (job.ended_at, job.comment) if job else (view.now, "")
-    cause = said.removeprefix(PREFIX).strip() if said.startswith(NOT_LAUNCHED) else ""
+    at = job.ended_at if job else view.now
+    cause = launch_failure(job, view.nodeset) if job and view.slice else ""
     view = view.with_record(job_running=False, jobs_until=at)
     return Step(view.record, events=(event(view, EventKind.JOB_ENDED, cause, at=at),))

@@ -65,6 +65,7 @@ class Job(Struct, frozen=True):
     requeueable: bool = True
     comment: str = ""  # AdminComment
     name: str = ""  # 17_3 for an array's task and 17+1 for a component; otherwise empty
+    unopened: tuple[str, ...] = ()  # its input and output files, if one of them stopped its launch
 
     @property
     def group(self) -> int:

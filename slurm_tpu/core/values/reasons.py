@@ -12,8 +12,6 @@ RELEASING = f"{PREFIX} releasing:"
 CLOSED = f"{PREFIX} closed:"
 # A worker drains its slice with this on Google's notice, in inside/notice.sh.
 PREEMPTING = f"{PREFIX} preempting:"
-# A worker's comment on a batch job that it could not start, in inside/launch_error.sh.
-NOT_LAUNCHED = f"{PREFIX} not launched:"
 # What sinfo shows for none. Slurm 24.11 cannot erase a Reason, but it can be set to this.
 NO_REASON = "none"
 _REASON_LIMIT = 400

@@ -1,5 +1,6 @@
 """Reading what sinfo, squeue and scontrol print, in the forms that every version shares."""
 
+import posixpath
 import re
 from collections.abc import Iterator
 
@@ -24,6 +25,11 @@ JOB_FIELDS = (
     "BatchFlag",
     "Requeue",
     "admin_comment",
+    "exit_code",
+    "WorkDir",
+    "StdOut",
+    "StdErr",
+    "StdIn",
 )
 PENDING_FIELDS = (
     _ID_AND_NAME,
@@ -44,6 +50,8 @@ PENDING_FIELDS = (
 )
 PARTITION_FIELDS = ("PartitionName", "Size")
 _UNSET = ("(null)", "N/A")
+# The exit code when slurmstepd cannot open a file: ESLURMD_IO_ERROR, which passes for signal 53.
+_IO_ERROR = ("4021", "0:53")
 _LICENSE = re.compile(r"([^,;|:*=]+)(?:[:*=]([0-9]+))?")
 _SETTING = re.compile(r"^(\w+)(?:\[\d+\])? *= *(.*)$", re.MULTILINE)
 
@@ -119,7 +127,8 @@ def rows(text: str, mark: str, width: int, program: str) -> Iterator[list[str]]:
 
 
 def _job(row: list[str]) -> Job:
-    number, state, user, account, nodes, start, end, leader, parts, batch, requeue, comment = row
+    number, state, user, account, nodes, start, end, leader, parts, batch, requeue, *rest = row
+    comment, exit_code, *paths = rest
     het = leader.isdigit() and int(leader) > 0
     id_, name = _id_and_name(number)
     return Job(
@@ -135,7 +144,14 @@ def _job(row: list[str]) -> Job:
         requeueable=batch != "0" and requeue != "0",
         comment=_text(comment),
         name=name,
+        unopened=_files(id_, *paths) if state == "FAILED" and exit_code in _IO_ERROR else (),
     )
+
+
+def _files(job: int, folder: str, stdout: str, *others: str) -> tuple[str, ...]:
+    names = (_text(stdout) or f"slurm-{job}.out", *map(_text, others))
+    named = (name for name in names if name not in ("", "/dev/null"))
+    return tuple(dict.fromkeys(posixpath.join(folder, name) for name in named))
 
 
 def _pending_job(row: list[str]) -> PendingJob:

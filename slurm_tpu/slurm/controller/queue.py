@@ -4,11 +4,10 @@ import re
 
 from msgspec import Struct
 
-from slurm_tpu.core.values.reasons import NOT_LAUNCHED, PREFIX
 from slurm_tpu.slurm.controller.answers import SlurmError
 from slurm_tpu.slurm.controller.client import SlurmClient
 
-_FIELDS = ("JobID", "JobArrayID", "State", "Partition", "Reason", "admin_comment")
+_FIELDS = ("JobID", "JobArrayID", "State", "Partition", "Reason")
 _TASKS = re.compile(r"(?:^|[\[,])([0-9]{1,9})(?:-([0-9]{1,9})(?::([1-9][0-9]{0,8}))?)?")
 
 
@@ -18,7 +17,6 @@ class QueuedJob(Struct, frozen=True):
     partitions: tuple[str, ...]
     reason: str
     name: str  # as squeue shows it: 17, 17+1, 17_3 or 17_[4-9]
-    not_launched: str = ""  # why its host could not start its batch script
 
 
 def find_job(client: SlurmClient, name: str) -> list[QueuedJob]:
@@ -39,9 +37,8 @@ def find_job(client: SlurmClient, name: str) -> list[QueuedJob]:
 
 
 def _queued_job(row: list[str]) -> QueuedJob:
-    number, name, state, partitions, reason, comment = row
-    cause = comment.removeprefix(PREFIX).strip() if comment.startswith(NOT_LAUNCHED) else ""
-    return QueuedJob(int(number), state, tuple(partitions.split(",")), reason, name, cause)
+    number, name, state, partitions, reason = row
+    return QueuedJob(int(number), state, tuple(partitions.split(",")), reason, name)
 
 
 def _share_a_task(asked: str, listed: str) -> bool:

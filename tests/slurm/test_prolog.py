@@ -154,15 +154,15 @@ def test_the_script_passes_shellcheck(prologs, tmp_path):
     assert (checked.stdout, checked.returncode) == (b"", 0)
 
 
-def test_as_an_epilog_it_runs_the_sites_and_outlasts_the_jobs_last_node(prologs, tmp_path):
+def test_as_an_epilog_it_runs_the_sites_and_outlasts_a_requeued_jobs_last_node(prologs, tmp_path):
     site = write_file(tmp_path / "site-epilog", f"#!/bin/sh\n: >{tmp_path}/ran\nexit 3\n", 0o755)
     prologs.install(f"EpilogSlurmctld={site}")
-    write_file(tmp_path / "squeue.answer", "17=lab-one-17\n7=lab-one-7\n")
+    write_file(tmp_path / "squeue.answer", "17=1=lab-one-17\n7=10=lab-one-7\n")
     assert prologs.start(8, "cpu0", "epilog_slurmctld").wait(10) == 3
     assert ((tmp_path / "ran").exists(), prologs.questions()) == (True, 0)
 
     epilog = prologs.start(7, context="epilog_slurmctld")
     prologs.await_rounds(3)
     assert epilog.poll() is None
-    write_file(tmp_path / "next", "17=lab-one-17\n7=\n").replace(tmp_path / "squeue.answer")
+    write_file(tmp_path / "next", "17=1=lab-one-17\n7=10=\n").replace(tmp_path / "squeue.answer")
     assert epilog.wait(10) == 3

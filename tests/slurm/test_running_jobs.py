@@ -88,6 +88,19 @@ def test_a_batch_job_counts_tasks_on_every_host_and_has_all_their_memory(site, w
     assert output(site, job) == ["100", "lab-pod-2", "lab-pod-2", "lab-pod-3", "lab-pod-3"]
 
 
+def test_a_reconfigure_as_a_job_is_leaving_costs_no_slice(site, warm_slice):
+    job = site.submit("-p", "pod", script="trap '' TERM; echo up; sleep 4")
+    log = site.cluster.home / f"ada/slurm-{job}.out"
+    wait_for(lambda: log.exists() and log.read_text(), "the job to start")
+    site.user("scancel", job)
+    time.sleep(2)
+    site.cluster.run("scontrol", "reconfigure")
+    wait_for(lambda: site.job(job, "State") == "CANCELLED", "the job to leave")
+    for _ in range(2):
+        job = site.submit("-p", "pod", "-w", "lab-pod-[2-3]", script="hostname")
+        assert output(site, job) == ["lab-pod-2"]
+
+
 def test_the_sites_node_and_prolog_work_as_before(site):
     assert site.user("srun", "hostname").stdout == "cpu1\n"
     refused = site.user("srun", "-J", "unwelcome", "hostname")

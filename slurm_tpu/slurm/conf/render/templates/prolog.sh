@@ -90,12 +90,13 @@ wait_for_the_slice() {
 
 # When the last node of a requeued job is set DOWN, Slurm keeps the job's GRES allocation, and its
 # next run then leaves chips in use for good. An EpilogSlurmctld that ends after that clears it.
+# No other job waits: a reconfigure while this runs makes 22.05 take the nodes for busy.
 wait_for_the_nodes() {
   local answer
   while ((SECONDS < epilog_patience)); do
     answer=$(ask squeue --all --noheader --states=completing --jobs="$SLURM_JOB_ID" \
-      --format='%A=%N') || return
-    [[ $'\n'$answer == *$'\n'"$SLURM_JOB_ID="[[:alnum:]]* ]] || return
+      --Format=JobID:=,RestartCnt:=,NodeList:) || return
+    [[ $'\n'$answer =~ $'\n'$SLURM_JOB_ID=[1-9][0-9]*=[[:alnum:]] ]] || return
     sleep $((SECONDS < 5 ? 0 : 1)).3
   done
 }

@@ -19,7 +19,8 @@ SLURMD = "slurmd"
 KIT = "/opt/slurm-tpu"  # in the container: our scripts and their data
 PRIVATE = "/run/slurm-tpu"  # in the container: root's alone
 NOTICES = "/run/slurm-tpu-notices"  # in the container: preemption notices, which any user may see
-NOTICES_FOLDER, NOTICE_FIFO = "notices", "notice.fifo"  # in the private folder
+# In the private folder: this TPU's notice, that of any slice of the running job, and who sends it.
+OWN_NOTICE, RELAYED_NOTICE, NOTICE_FIFO = "notices/own", "notices/relayed/job", "notice.fifo"
 ULIMITS = {"memlock": "-1", "nofile": "100000", "core": "0"}
 PREEMPTION_NOTICE = 30  # seconds
 
@@ -57,7 +58,7 @@ def slurmd(
             *binds,
             Bind(str(kit), KIT, read_only=True),
             Bind(str(private), PRIVATE),
-            Bind(str(private / NOTICES_FOLDER), NOTICES),
+            Bind(str((private / OWN_NOTICE).parent), NOTICES),
             Bind(str(private / "hosts"), "/etc/hosts"),
             *hooks,
         ],
@@ -89,7 +90,8 @@ def write_shared_files(host: ThisHost, private: Path, controllers: Mapping[str, 
     names = "".join(f"{address} {name}\n" for name, address in known.items() if address)
     write(private / "hosts", names.encode() + Path("/etc/hosts").read_bytes(), 0o644)
     write(private / "cover", b"", 0o400)
-    (private / NOTICES_FOLDER).mkdir(exist_ok=True)
+    (private / RELAYED_NOTICE).parent.mkdir(parents=True, exist_ok=True)
+    (private / RELAYED_NOTICE).parent.chmod(0o1777)  # the job's user writes it
     with suppress(FileExistsError):
         os.mkfifo(private / NOTICE_FIFO, 0o600)
 

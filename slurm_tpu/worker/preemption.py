@@ -1,7 +1,7 @@
 """Passing Google's preemption notice on to the running job.
 
-There are two files. `own` says that this TPU is being preempted. `job` says so of any slice of the
-running job: the first host of that slice sends it to all the job's hosts, in inside/notice.sh.
+Each host of a slice hears of it. The first also relays it, in inside/notice.sh, as a file to all
+hosts of the job, which may have other slices.
 """
 
 from __future__ import annotations
@@ -23,7 +23,7 @@ log = logging.getLogger(__name__)
 
 # A notice that comes between two requests is seen only when the second one times out.
 WAIT = 5
-PAUSE = 0.1  # for a server that does not wait, and between looks for the `job` file
+PAUSE = 0.1  # for a server that does not wait, and between looks for a relayed notice
 # Were a task to end before the notice had reached the batch script's host, its job would fail.
 RELAY_WAIT = 2
 
@@ -48,26 +48,29 @@ def await_notice() -> None:
 
 
 def record_notice(private: Path, relays: bool) -> None:
-    """Write `own`, and `job` too unless it arrives in time. `relays`: this host is to send it."""
-    folder = private / containers.NOTICES_FOLDER
-    write(folder / "own", b"preempted\n", 0o644)
+    """Write this TPU's notice. `relays`: also have the container send it to the job's hosts."""
+    write(private / containers.OWN_NOTICE, b"preempted\n", 0o644)
     if relays:
         with suppress(OSError):  # the container is not running
             fifo = os.open(private / containers.NOTICE_FIFO, os.O_WRONLY | os.O_NONBLOCK)
             os.write(fifo, b"\n")
-    time.sleep(RELAY_WAIT)
-    (folder / "job").touch()
 
 
 def signal_on_each_notice(private: Path, name: str) -> None:
     """For ever, as a slice that is not preempted itself goes on to serve the job's next run."""
-    notice = private / containers.NOTICES_FOLDER / "job"
     while True:
-        while not notice.exists():
+        while not signal_is_due(private):
             time.sleep(PAUSE)
         signal_jobs(private, name)
-        while notice.exists():  # until the next job's prolog
+        while signal_is_due(private):  # the next job's prolog removes a relayed notice
             time.sleep(PAUSE)
+
+
+def signal_is_due(private: Path) -> bool:
+    """Whether a notice has been relayed here, or this TPU's own has waited long enough for that."""
+    own = private / containers.OWN_NOTICE
+    overdue = own.exists() and own.stat().st_mtime + RELAY_WAIT < time.time()
+    return overdue or os.path.lexists(private / containers.RELAYED_NOTICE)
 
 
 def signal_jobs(private: Path, name: str) -> None:

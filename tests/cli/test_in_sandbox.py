@@ -25,6 +25,11 @@ def test_look_destroy_and_return(new_sandbox):
         until(lambda: states() == {"lab-solo-0": "running", "lab-fixed-0": "idle"}, "both slices")
         assert "ready" in [entry["event"] for entry in ask("explain", job)["story"]["timeline"]]
         assert [each["state"] for each in ask("explain", f"{waiting}_2")["jobs"]] == ["PENDING"]
+        both = ask("explain", f"{waiting}_[1-2]")
+        assert ([each["state"] for each in both["jobs"]], both["ahead"][0]["name"]) == (
+            ["PENDING"],
+            job,
+        )
         parts = sbatch(sandbox, "true", "-psolo", "--hold", ":", "-pfixed")
         assert [each["name"] for each in ask("explain", parts)["jobs"]] == [
             f"{parts}+0",
@@ -33,7 +38,7 @@ def test_look_destroy_and_return(new_sandbox):
         second = sandbox.run("slurm-tpu", "explain", f"{parts}+1").stdout
         assert second.startswith(f"job {parts}+1 (id {int(parts) + 1}) is PENDING in fixed")
         assert "backfill" in second
-        for unknown in ("999", f"{parts}+2"):
+        for unknown in ("999", f"{parts}+2", f"{waiting}_[3-4]"):
             assert sandbox.run("slurm-tpu", "explain", unknown, check=False).returncode == 2
         assert {line["name"] for line in ask("usage")["lines"]} == {USER, ""}
 

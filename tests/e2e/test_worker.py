@@ -1,6 +1,6 @@
 """What happens on a slice, seen from real jobs in real containers."""
 
-import shutil
+import json
 from pathlib import Path
 
 import pytest
@@ -42,7 +42,7 @@ BAD_SHARE = {"remote_mount": "none", "local_mount": "/data", "fs_type": "nosuchf
 def sandbox(new_sandbox):
     """The site has its own Prolog and TaskProlog. It has no Epilog, which is thus /bin/true."""
     config = scenes.config(
-        nodeset("pod", "v5p-16", slices=2, preemption_signal="USR1", spot=True),
+        nodeset("pod", "v5p-16", slices=2, spot=True),
         nodeset("solo", slices=2, container={"env": {"FROM_THE_CONFIG": "$(a) b"}}),
         nodeset("serve", "v6e-4", services=SERVICES),
         nodeset("typo", docker_image=f"{images.REGISTRY}/missing"),
@@ -247,20 +247,10 @@ def test_a_slice_whose_device_stays_busy_is_replaced(sandbox):
     assert "/dev/vfio/1 is still busy" in (sandbox.log / "hosts/lab-solo-1.log").read_text()
 
 
-def test_the_example_job_saves_on_a_preemption_notice_and_comes_back(sandbox):
-    task = """saved=saved-$SLURM_PROCID
-        [ ! -e $saved ] || exec echo resumed
-        trap 'touch $saved; exit 75' USR1
-        echo training; sleep 999 & wait"""
-    shutil.copy(EXAMPLES / "checkpoint.sbatch", sandbox.home / USER)
-    submit = ("sbatch", "--parsable", "checkpoint.sbatch", "sh", "-c", task)
-    job = sandbox.run(*submit, user=USER).stdout.strip()
-    until(lambda: scenes.job_output(sandbox, job).count("training") == 2, "the job to begin")
-
-    tpu = scenes.job_field(sandbox, job, "BatchHost")
-    # A real VM shuts down at the notice, and its Docker may well be the first to hear.
-    sandbox.host(tpu).run("docker", "kill", "--signal=TERM", "slurmd")
-    sandbox.cloud.preempt(tpu, notice=8)
-
-    until(lambda: scenes.job_output(sandbox, job).count("resumed") == 2, "the job to come back")
-    scenes.await_job(sandbox, job)
+def test_explain_names_the_file_that_stopped_a_launch(sandbox):
+    job = scenes.sbatch(sandbox, "true", "-ppod", "--chdir=/laptop/work")
+    scenes.await_job(sandbox, job, "FAILED")
+    told = json.loads(sandbox.run("slurm-tpu", "explain", job, "--json", user=USER).stdout)
+    (cause,) = told["story"]["launch_failures"]
+    assert "/laptop/work/slurm-" in cause
+    assert "have /home" in cause

@@ -146,9 +146,12 @@ class Watch:
     def _runs_well(self, job):
         serving, vms = self._world.serving, self._world.cloud.api.machines.by_address
         return job.state == "RUNNING" and all(
-            host in serving and vms[serving[host].address].node.state != "FAILED"
-            for host in job.hosts
+            host in serving and self._works(vms[serving[host].address]) for host in job.hosts
         )
+
+    def _works(self, vm):
+        # A group is FAILED from the notice on, and only a listing of its VMs says why.
+        return vm.node.state != "FAILED" and not (vm.preempted and self.listing_lied)
 
     def _only_what_is_listed(self, order, config):
         require(config.tpu, "nothing is created without `tpu: true`")

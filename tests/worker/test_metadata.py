@@ -1,9 +1,11 @@
 import base64
 import json
+import os
+import time
 
 import pytest
 
-from slurm_tpu.worker import metadata, preemption
+from slurm_tpu.worker import containers, metadata, preemption
 from slurm_tpu.worker.preemption import Process
 from slurm_tpu.worker.report import ERROR_LIMIT, Reporter
 from slurm_tpu.worker.system import BootError
@@ -75,3 +77,12 @@ def test_the_notice_goes_to_the_jobs_processes_that_handle_it():
         33: Process("loader", 32, HANDLED << 1),
     }
     assert preemption.listeners(table, lambda pid: pid >= 10, USR1) == [21, 32]
+
+
+def test_the_signal_waits_a_moment_for_the_notice_to_reach_the_jobs_other_hosts(tmp_path):
+    assert not preemption.signal_is_due(tmp_path)
+    preemption.record_notice(tmp_path, relays=True)  # with no container to relay it
+    own = tmp_path / containers.OWN_NOTICE
+    for age, due in ((-60, False), (preemption.RELAY_WAIT + 1, True)):
+        os.utime(own, (time.time() - age,) * 2)
+        assert preemption.signal_is_due(tmp_path) == due

@@ -9,14 +9,16 @@ read -r own <$kit/slice
 read -r PATH </run/slurm/path
 export PATH
 
-# relay JOB HET_JOB: a component on other nodes than ours fails, so each is sent to by itself.
+# relay JOB HET_JOB UID GID: Slurm lets only a job's owner send it a file. A component on other
+# nodes than ours refuses it, so each is sent to by itself.
 relay() {
     case $2 in
         [1-9]*) parts=$(squeue --all --noheader --jobs="$2" --format=%i) ;;
         *) parts=$1 ;;
     esac
     for part in $parts; do
-        sbcast --force --jobid="$part" $notices/own $notices/job &
+        setpriv --reuid="$3" --regid="$4" --clear-groups \
+            sbcast --force --jobid="$part" $notices/own $notices/relayed/job &
     done
     wait
     scontrol notify "$1" "slurm-tpu: Google has given notice that it will preempt $own"
@@ -33,5 +35,5 @@ drain() {
 }
 
 drain
-squeue --all --noheader --nodelist="$own" --states=running,suspended --Format=JobID:20,HetJobID:20 |
-    while read -r job het_job; do relay "$job" "$het_job"; done
+squeue --all --noheader --nodelist="$own" --states=running --Format=JobID,HetJobID,UserID,GroupID |
+    while read -r job het_job uid gid; do relay "$job" "$het_job" "$uid" "$gid"; done

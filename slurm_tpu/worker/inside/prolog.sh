@@ -75,7 +75,7 @@ learn_other_slices() {
 umask 022
 : >/run/slurm-tpu/started
 : >$job
-rm -f /run/slurm-tpu-notices/job # it was about another slice of the last job
+rm -rf /run/slurm-tpu-notices/relayed/job # it was about another slice of the last job
 add_account "$SLURM_JOB_USER" "$SLURM_JOB_UID" "${SLURM_JOB_GID:-$SLURM_JOB_UID}" \
     "/home/$SLURM_JOB_USER"
 

@@ -5,7 +5,7 @@
 # usage: task_epilog.sh PID    of its slurmstepd, whose title is "slurmstepd: [JOB.STEP]"
 
 notices=/run/slurm-tpu-notices
-[ -e $notices/own ] || [ -e $notices/job ] || exit 0
+[ -e $notices/own ] || [ -e $notices/relayed/job ] || exit 0
 
 read -r title <"/proc/$1/cmdline"
 case $title in *.batch]*) title=${title#*[} ;; *) exit 0 ;; esac

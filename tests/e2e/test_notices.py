@@ -1,0 +1,74 @@
+"""Jobs that end between Google's notice and the preemption, on real hosts."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+from slurm_tpu.sandbox.cluster import USER
+from tests.support import scenes
+from tests.support.scenes import job_field, job_output, nodeset, sbatch, until
+
+EXAMPLE = Path(__file__).resolve().parents[2] / "etc/examples/checkpoint.sbatch"
+# Saves on the signal, and then exits with the status that it is given.
+TASK = """saved=saved-$SLURM_JOB_ID-$SLURM_PROCID
+[ ! -e $saved ] || exec echo resumed
+trap 'touch $saved; exit $1' USR1
+echo training; sleep 999 & wait"""
+
+
+@pytest.fixture(scope="module")
+def sandbox(new_sandbox):
+    spot = {"preemption_signal": "USR1", "spot": True}
+    config = scenes.config(nodeset("pod", "v5p-16", **spot), nodeset("solo", slices=2, **spot))
+    with new_sandbox(config) as sandbox:
+        (sandbox.home / USER / "task").write_text(TASK)
+        yield sandbox
+
+
+def await_lines(sandbox, job, line, count):
+    until(lambda: job_output(sandbox, job).count(line) == count, f"{count} times {line}")
+
+
+def test_the_example_saves_and_comes_back_before_its_dependent_runs(sandbox):
+    shutil.copy(EXAMPLE, sandbox.home / USER)
+    submit = ("sbatch", "--parsable", EXAMPLE.name, "sh", "task", "75")
+    job = sandbox.run(*submit, user=USER).stdout.strip()
+    after = sbatch(sandbox, f"grep -c resumed slurm-{job}.out", f"--dependency=afterok:{job}")
+    await_lines(sandbox, job, "training", 2)
+
+    # A real VM shuts down at the notice, and its Docker may well be the first to hear.
+    sandbox.host("lab-pod-0").run("docker", "kill", "--signal=TERM", "slurmd")
+    sandbox.cloud.preempt("lab-pod-0", notice=30)
+
+    scenes.await_job(sandbox, after)
+    assert (job_output(sandbox, after), job_field(sandbox, job, "RestartCnt")) == ("2\n", "1")
+    timeline = json.loads(sandbox.run("slurm-tpu", "explain", job, "--json").stdout)["story"]
+    (failed,) = (entry for entry in timeline["timeline"] if entry["event"] == "failed")
+    assert "notice" in failed["text"]
+
+
+def test_every_slice_gets_the_signal_and_a_clean_exit_is_requeued_too(sandbox):
+    components = ("--open-mode=append", "-psolo", "-wlab-solo-0", ":", "-psolo", "-wlab-solo-1")
+    job = sbatch(sandbox, "srun --het-group=0,1 sh task 0", *components)
+    await_lines(sandbox, job, "training", 2)
+    sandbox.cloud.preempt("lab-solo-1", notice=30)
+    await_lines(sandbox, job, "resumed", 2)
+    scenes.await_job(sandbox, job, "COMPLETED\nCOMPLETED")
+    assert "DELETING" not in scenes.history(sandbox, "lab-solo-0")
+
+
+def test_a_job_that_is_cancelled_or_may_not_be_requeued_stays_ended(sandbox):
+    once = sbatch(sandbox, "exec sh task 3", "-psolo", "-wlab-solo-0", "--no-requeue")
+    cancelled = sbatch(sandbox, "echo training; sleep 999", "-psolo", "-wlab-solo-1")
+    for job, tpu in ((once, "lab-solo-0"), (cancelled, "lab-solo-1")):
+        await_lines(sandbox, job, "training", 1)
+        sandbox.cloud.preempt(tpu, notice=60)
+    await_lines(sandbox, cancelled, "notice", 1)
+    sandbox.run("scancel", cancelled, user=USER)
+    until(lambda: not scenes.tpus(sandbox, "solo"), "both TPUs to go")
+    assert [job_field(sandbox, job, "State") for job in (once, cancelled)] == [
+        "FAILED",
+        "CANCELLED",
+    ]

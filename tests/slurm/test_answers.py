@@ -10,6 +10,7 @@ from slurm_tpu.slurm.controller.answers import SlurmError
 from slurm_tpu.slurm.controller.client import SlurmClient
 from slurm_tpu.slurm.controller.identity import site_from
 from slurm_tpu.slurm.controller.invocation import jobs_by_host
+from slurm_tpu.slurm.controller.queue import find_job
 
 MARK = "|5eed|"
 seeded = settings(derandomize=True, database=None, deadline=None)
@@ -107,3 +108,21 @@ TaskEpilog              = {tmp_path}/after
         ("Epilog", None),
         ("TaskEpilog", b"#!/bin/sh\n# after\n"),
     ]
+
+
+@pytest.mark.parametrize(
+    ("asked", "found"),
+    [
+        ("9_[3-7]", ["9_3", "9_[5-9%2]"]),
+        ("9_[4-10:2]", ["9_[5-9%2]"]),
+        ("9_[4,10-20]", []),
+        ("9_[1000-2000]", ["9_1500"]),
+        ("9_[1000-200", ["9_1500"]),
+        ("9_[3,1...", ["9_3", "9_[5-9%2]", "9_1500"]),
+    ],
+)
+def test_a_range_of_tasks_finds_those_that_it_has_become(mocker, asked, found):
+    names = ("9_2", "9_3", "9_[5-9%2]", "9_1500")
+    client = mocker.Mock(SlurmClient)
+    client.job_rows.return_value = [[str(n), name, "", "", ""] for n, name in enumerate(names)]
+    assert [job.name for job in find_job(client, asked)] == found

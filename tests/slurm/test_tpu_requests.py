@@ -11,8 +11,9 @@ SelectType=select/cons_tres
 SelectTypeParameters=CR_Core_Memory
 SchedulerParameters=batch_sched_delay=0
 GresTypes=gpu
-NodeName=cpu[1-2] NodeAddr=10.0.0.[91-92] State=CLOUD CPUs=8 RealMemory=1000 Features=v4,fast
+NodeName=cpu[1-2] NodeAddr=10.0.0.[91-92] State=CLOUD CPUs=8 RealMemory=1000 Features=v6e-4,fast
 PartitionName=cpu Nodes=cpu[1-2] Default=YES
+PartitionName=retired Nodes=cpu[1-2] State=INACTIVE Alternate=one
 PartitionName=everything Nodes=ALL
 PartitionName=urgent Nodes=lab-pod-[0-3] PriorityTier=2 OverSubscribe=EXCLUSIVE
 """
@@ -39,6 +40,7 @@ def site(new_cluster):
         ("-C 'tpu&v6e-8'", ONE),
         ("-C 'v5p-16|v5p'", PAIR),
         ("-C v4-8", OLD),
+        ("-C 'tpu&v4'", OLD),
         ("--gres=tpu:v5p:4", PAIR),
         ("--gres=tpu:v5p", PAIR),
         ("--gres=tpu:8", ONE),
@@ -51,7 +53,9 @@ def site(new_cluster):
         ("-p cpu,one -C v6e", ONE),
         # These are the site's own, and stay so.
         ("", "cpu1"),
-        ("-C v4", "cpu1"),
+        ("-C v6e-4", "cpu1"),
+        ("-p retired -C v6e-8", ONE),
+        ("-p pod --gres=tpu:16,tpu:4", POD),
         ("-C 'fast|v6e'", "cpu1"),
         ("--gres=none", "cpu1"),
     ],
@@ -79,12 +83,30 @@ def test_a_request_finds_its_hosts(site, options, nodes):
         ("-p pod --gpus=4", "no GRES gpu"),
         ("-p pod --mem=2T", "--mem=648000M"),
         ("-p pod -c181", "180 CPUs"),
+        ("-p one -N2", "at most -N1"),
         ("-C v6e-16 -N2", "use -N4"),
     ],
 )
 def test_a_request_that_cannot_fit_is_told_what_to_type(site, options, advice):
     for command in ("sbatch", "srun"):
         assert advice in site.trial(command, *shlex.split(options))
+
+
+def test_a_generation_that_cpus_have_too_finds_no_tpu(site):
+    site.update("cpu2", "availablefeatures=v4", "activefeatures=v4")
+    assert site.trial("sbatch", "-C", "v4") == "cpu2"
+
+
+def test_a_preferred_feature_stands_in_for_a_tpus(site):
+    job = site.submit("--hold", "--prefer=fast", "-Cv6e-8")
+    partition = site.job(job, "Partition")
+    site.user("scancel", job)
+    assert partition == "cpu"
+
+
+def test_more_memory_a_cpu_than_a_host_has_is_told_the_most(site):
+    done = site.user("sbatch", "--test-only", "-ppod", "--mem-per-cpu=8G", "--wrap", "true")
+    assert "--mem-per-cpu=3600M" in done.stderr
 
 
 def test_each_component_finds_its_own_partition(site):

@@ -1,6 +1,8 @@
 """Asking about one job as a user would name it, also while it has no nodes."""
 
 import re
+from bisect import bisect_left
+from string import digits
 
 from msgspec import Struct
 
@@ -8,6 +10,7 @@ from slurm_tpu.slurm.controller.answers import SlurmError
 from slurm_tpu.slurm.controller.client import SlurmClient
 
 _FIELDS = ("JobID", "JobArrayID", "State", "Partition", "Reason")
+_MOST_TASKS = 4_000_001  # that Slurm allows
 _TASKS = re.compile(r"(?:^|[\[,])([0-9]{1,9})(?:-([0-9]{1,9})(?::([1-9][0-9]{0,8}))?)?")
 
 
@@ -42,14 +45,18 @@ def _queued_job(row: list[str]) -> QueuedJob:
 
 
 def _share_a_task(asked: str, listed: str) -> bool:
-    pairs = ((one, other) for one in _ranges(asked) for other in _ranges(listed))
-    return any(one[0] in other or other[0] in one for one, other in pairs)
+    return any(_overlap(one, other) for one in _ranges(asked) for other in _ranges(listed))
+
+
+def _overlap(one: range, other: range) -> bool:
+    rest = one[bisect_left(one, other.start) :]
+    return any(task in other for task in rest[: other.step])
 
 
 def _ranges(tasks: str) -> list[range]:
-    """The indices in 3, [4-9%2] or [1,4-10:2]."""
-    found = _TASKS.findall(tasks)
-    ranges = (
-        range(int(first), int(last or first) + 1, int(step or 1)) for first, last, step in found
-    )
-    return list(filter(None, ranges))
+    """The indices in 3, [4-9%2] or [1,4-10:2]. A list that squeue has cut short may go on."""
+    cut = tasks.startswith("[") and not tasks.endswith("]")
+    found = _TASKS.findall(tasks.rstrip(".").rstrip(digits) if cut else tasks)
+    ranges = [range(int(a), int(b or a) + 1, int(step or 1)) for a, b, step in found]
+    rest = [range(ranges[-1].start if ranges else 0, _MOST_TASKS)] if cut else []
+    return ranges + rest

@@ -14,11 +14,11 @@ job=${title%%.*}
 # The task's environment is here too, and may hold defaults for Slurm's commands.
 slurm() {
     read -r path </run/slurm/path
-    env -i PATH="$path" "$@"
+    PATH=$path env -i PATH="$path" "$@"
 }
 
 # A job that its owner has cancelled is COMPLETING by now, and Slurm refuses one with --no-requeue.
 # An array's own id would stand for all of its tasks, so the job goes by the name that squeue shows.
 slurm squeue --all --noheader --jobs="$job" --states=running --format='%A %i' | while read -r id name; do
-    [ "$id" != "$job" ] || slurm scontrol requeue "${name%+*}"
+    [ "$id" != "$job" ] || slurm scontrol requeue incomplete "${name%+*}"
 done

@@ -16,18 +16,29 @@ def tables(target: Target, tpu_partitions: Collection[str]) -> list[str]:
     site_features = _of_site_nodes(target, "features") | _of_site_nodes(target, "feature")
     ours = [each.accelerator for each in target.nodesets]
     generations = {*GENERATIONS, *OTHER_NAMES, *(each.generation for each in ours)}
-    tpu_features = {"tpu", *(generations - _ALSO_OF_CPUS), *(each.generation for each in ours)}
+    tpu_features = {"tpu", *(generations - _ALSO_OF_CPUS)}
     site_gres = {item.partition(":")[0] for item in _of_site_nodes(target, "gres")}
     others = {line.value for line in target.site_partitions}.difference(tpu_partitions)
     return [
         "-- One host of each nodeset.",
         *lua.table("HOSTS", {each.name: _host(target, each) for each in target.nodesets}),
         *lua.set_table("WITHOUT_TPUS", others),
+        "-- The partitions whose jobs Slurm may pass on to another.",
+        *lua.set_table("WITH_ALTERNATE", _with_alternate(target)),
         "-- What asks for a TPU. Whatever the site's own nodes have does not.",
         *lua.set_table("TPU_FEATURES", tpu_features - site_features),
         *lua.set_table("TPU_GENERATIONS", generations),
         *lua.set_table("SITE_FEATURES", site_features),
         f"local SITE_HAS_TPU_GRES = {lua.boolean('tpu' in site_gres)}",
+    ]
+
+
+def _with_alternate(target: Target) -> list[str]:
+    sites = target.site.resolved("PartitionName")
+    inherited = "alternate" in target.site.defaults("PartitionName")
+    return [
+        *(line.value for line, values in sites.items() if "alternate" in values),
+        *(each.name for each in target.nodesets if inherited or "Alternate" in each.partition_conf),
     ]
 
 
@@ -43,8 +54,10 @@ def _host(target: Target, nodeset: Nodeset) -> str:
     return lua.record(
         type=lua_string(nodeset.accelerator.name),
         features=lua_string(node["Features"]),
+        count=nodeset.node_count,
         cpus=int(node["CPUs"]),
-        memory=int(node["RealMemory"]) - int(node.get("MemSpecLimit", 0)),
+        memory=int(node["RealMemory"]),
+        memory_for_jobs=int(node["RealMemory"]) - int(node.get("MemSpecLimit", 0)),
         gres_names=lua_string(",".join(item.partition(":")[0] for item in gres)),
         **_chips(nodeset, gres),
     )

@@ -9,33 +9,41 @@ local function has(list, wanted)
 end
 
 local function is_tpu_feature(word)
-  return TPU_FEATURES[word] or (TPU_GENERATIONS[word:match("^(.+)%-%d+$")] and not SITE_FEATURES[word])
+  local is_type = TPU_GENERATIONS[word:match("^(.+)%-%d+$")]
+  return TPU_FEATURES[word] or (is_type and not SITE_FEATURES[word])
 end
 
 -- The TPU features in a constraint, and whether any one will do. Only Slurm judges a constraint
--- that mixes operators, or that offers something else in place of a TPU.
-local function tpu_features(constraint)
-  local found, any = {}, constraint:find("|", 1, true) ~= nil
-  if any and constraint:find("[&,]") then return {} end
+-- that mixes operators, or for which something else may stand in, as --prefer does.
+local function tpu_features(job)
+  local constraint = job.features or ""
+  local found, generations, any = {}, {}, constraint:find("|", 1, true) ~= nil
+  if given(job.prefer, "") or (any and constraint:find("[&,]")) then return {} end
   for word in constraint:gmatch("[^%[%]()&|,]+") do
     if is_tpu_feature(word) then
       found[#found + 1] = word
     elseif any then
       return {}
+    elseif TPU_GENERATIONS[word] then
+      generations[#generations + 1] = word
     end
   end
+  -- Beside a feature that only TPUs have, v4 is no CPU's.
+  for _, word in ipairs(#found > 0 and generations or {}) do found[#found + 1] = word end
   return found, any
 end
 
 -- Each GRES that a job asks for. Slurm writes gres:NAME or gres/NAME, then any type and count.
+-- Of a repeated one, the last stands.
 local function gres_requests(job)
   local found = {}
   for _, field in ipairs({ "tres_per_node", "tres_per_job", "tres_per_task", "tres_per_socket" }) do
     for _, item in ipairs(words(job[field])) do
       local name, rest = item:match("^gres[:/]([^:=]+)(.*)$")
-      local count = name and tonumber(rest:match("[:=](%d+)$") or 1)
-      if name and count > 0 then
-        found[#found + 1] = { name = name, type = rest:match("^:(%a[^:=]*)"), count = count }
+      if name then
+        local kind, count = rest:match("^:(%a[^:=]*)"), tonumber(rest:match("[:=](%d+)$") or 1)
+        local key = table.concat({ field, name, kind }, ":")
+        found[key] = count > 0 and { name = name, type = kind, count = count } or nil
       end
     end
   end
@@ -43,14 +51,14 @@ local function gres_requests(job)
 end
 
 local function asks_for_tpu(job)
-  for _, gres in ipairs(gres_requests(job)) do
+  for _, gres in pairs(gres_requests(job)) do
     if gres.name == "tpu" and not SITE_HAS_TPU_GRES then return true end
   end
-  return #tpu_features(job.features or "") > 0
+  return #tpu_features(job) > 0
 end
 
 local function feature_misfit(job, host)
-  local wanted, any = tpu_features(job.features or "")
+  local wanted, any = tpu_features(job)
   local matched = 0
   for _, feature in ipairs(wanted) do
     matched = matched + (has(host.features, feature) and 1 or 0)
@@ -60,7 +68,7 @@ local function feature_misfit(job, host)
 end
 
 local function gres_misfit(job, host)
-  for _, gres in ipairs(gres_requests(job)) do
+  for _, gres in pairs(gres_requests(job)) do
     if not has(host.gres_names, gres.name) then
       return string.format("Its hosts have no GRES %s, so leave that out.", gres.name)
     elseif gres.name == "tpu" and host.chips then
@@ -79,9 +87,18 @@ local function size_misfit(job, host)
   local cpus = math.max(per_task, given(job.pn_min_cpus, slurm.NO_VAL16) or 1)
   if memory > host.memory then
     return string.format(
-      "Leave out --mem, as a job gets all of a host's memory, or use at most --mem=%dM.", host.memory)
+      "Leave out --mem, as a job gets all of a host's memory, or use at most --mem=%dM.",
+      host.memory_for_jobs)
   elseif cpus > host.cpus then
     return string.format("Ask for at most %d CPUs a host, over all of its tasks.", host.cpus)
+  end
+end
+
+-- Single hosts only: the count of a slice's hosts has rules of its own.
+local function count_misfit(job, partition)
+  local host, least = HOSTS[partition], host_count(job)
+  if host and SLICE[partition] == 1 and (least or 0) > host.count then
+    return string.format("Use at most -N%d.", host.count)
   end
 end
 
@@ -91,6 +108,7 @@ local function misfit(job, partition)
   for _, nodeset in ipairs(words(NODESETS[partition])) do
     local host = HOSTS[nodeset]
     local change = feature_misfit(job, host) or gres_misfit(job, host) or size_misfit(job, host)
+      or count_misfit(job, partition)
     if not change then return nil end
     advice = advice or string.format("%s has %s TPUs. %s", partition, host.type, change)
   end
@@ -103,7 +121,7 @@ local function list_misfit(job, list)
   for _, name in ipairs(words(list)) do
     local change = misfit(job, name)
     if WITHOUT_TPUS[name] and asks_for_tpu(job) then change = name .. " gives out no TPUs." end
-    if not change then return nil end
+    if not change or WITH_ALTERNATE[name] then return nil end
     advice = advice or change
   end
   return advice
@@ -128,11 +146,14 @@ end
 
 -- Where a request that its partition cannot serve should go instead.
 local function alternatives(job, fitting, unserved)
-  if #fitting > 0 and asks_for_tpu(job) then return " Your request fits " .. choices(fitting) .. "." end
+  if #fitting > 0 and asks_for_tpu(job) then
+    return string.format(" Your request fits %s.", choices(fitting))
+  end
   if not unserved then return "" end
   local all = own_partitions(function() return true end)
   if #all == 1 then return " " .. misfit(job, all[1]) end
-  return " No partition fits your -C, --gres, --mem and CPUs. Leave them out and use " .. choices(all) .. "."
+  return string.format(
+    " No partition fits your -C, --gres, --mem and CPUs. Leave them out and use %s.", choices(all))
 end
 
 -- Sends a TPU request that names no partition to the only one that fits, and refuses a request
@@ -151,9 +172,8 @@ local function find_hardware(job, partition, named)
   return refuse(advice .. alternatives(job, fitting, unserved), NO_SUCH_NODES)
 end
 
-local function warn_of_shared_chips(job, partition)
-  local nodeset = words(NODESETS[words(partition)[1]])[1]
-  if not (nodeset and has(HOSTS[nodeset].gres_names, "tpu")) then return end
+local function warn_of_shared_chips(job, host)
+  if not has(host.gres_names, "tpu") then return end
   local least, most = host_count(job)
   local tasks, per_host = task_count(job)
   local hosts = math.max(most or least or 1, 1)
@@ -161,4 +181,21 @@ local function warn_of_shared_chips(job, partition)
   tell(
     "This job may run several tasks on a host, where only one process can open the TPU. Unless it "
       .. "divides the chips itself, use --ntasks-per-node=1.")
+end
+
+-- Whether Slurm then refuses the job depends on its version, and on whether it counts memory.
+local function warn_of_memory(job, host)
+  if (given(job.min_mem_per_cpu, slurm.NO_VAL64) or 0) * host.cpus > host.memory then
+    tell(string.format(
+      "A job gets all %d CPUs of a host, so its memory allows --mem-per-cpu=%dM at most. Leave "
+        .. "that out to get it all.", host.cpus, math.floor(host.memory_for_jobs / host.cpus)))
+  end
+end
+
+local function warn_of_hardware(job, partition)
+  local host = HOSTS[words(NODESETS[words(partition)[1]])[1]]
+  if host then
+    warn_of_shared_chips(job, host)
+    warn_of_memory(job, host)
+  end
 end

@@ -131,7 +131,7 @@ local function guard_submit(job, partitions, uid)
   if result == slurm.SUCCESS then result = keep_slice_whole(job, partition) end
   if result == slurm.SUCCESS then result = take_licenses(job, partition, uid) end
   if result ~= slurm.SUCCESS then return result end
-  warn_of_shared_chips(job, partition)
+  warn_of_hardware(job, partition)
   tell_of_pauses(partition)
   return result
 end

@@ -55,3 +55,16 @@ def test_an_admins_drain_outlasts_a_notice(new_world):
     world.advance(400)
     assert world.tpus() == {}
     assert (world.host("lab-pod-1").drained, world.host("lab-pod-1").reason) == (True, "bad link")
+
+
+def test_a_slice_that_gets_notice_as_it_boots_stays_closed(new_world):
+    world = spot_world(new_world)
+    world.mute.add("lab-pod-3")
+    job = world.slurm.submit("pod", 10)
+    world.until(lambda: "lab-pod-0" in world.serving)
+    world.give_notice("lab-pod-0")
+    for _ in range(20):
+        world.step()
+        assert not world.host("lab-pod-0").open
+    world.mute.clear()
+    world.until(lambda: job.state == "COMPLETED")

@@ -165,7 +165,8 @@ class Watch:
     def _within_limit(self, order, holdings):
         # With neither a record nor a true listing, nothing says what is in use.
         unrecorded = self.cache_losses or self._world.former_owners
-        if order.rung.max_slices is None or (unrecorded and self.listing_lied):
+        unlisted = self.listing_lied or self.zone_was_silent
+        if order.rung.max_slices is None or (unrecorded and unlisted):
             return
         using = [
             name

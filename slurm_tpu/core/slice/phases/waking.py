@@ -5,7 +5,13 @@ from msgspec import structs
 from slurm_tpu.core.fleet.fleet import Fleet
 from slurm_tpu.core.fleet.places import Place
 from slurm_tpu.core.slice import acquiring, ladder, node_changes, pooling, removal, waits, whole_job
-from slurm_tpu.core.slice.failing import fail, fail_if_lost, host_trouble, name_conflict
+from slurm_tpu.core.slice.failing import (
+    fail,
+    fail_if_lost,
+    fail_on_notice,
+    host_trouble,
+    name_conflict,
+)
 from slurm_tpu.core.slice.phases import releasing
 from slurm_tpu.core.slice.requeues import fail_wake
 from slurm_tpu.core.values import calls
@@ -42,6 +48,8 @@ def decide(view: SliceView, fleet: Fleet) -> Step:
     if cause := _out_of_time(view):
         paid = view.state is TpuState.READY or view.record.ready_at > 0 or view.record.reporting
         return _boot_failed(view, fleet, cause, counts=paid and not _waited_too_long(view))
+    if view.live and view.has_preemption_notice:
+        return fail_on_notice(view, fleet)
     begun = _begin(view) if _is_new(view) else Step(view.record)
     step = begun.then(_advance(after(view, begun), fleet))
     if step.problem:

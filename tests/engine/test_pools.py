@@ -338,9 +338,10 @@ def test_an_srun_that_jumps_the_line_is_the_last_to_do_so(lab):
 def test_a_failing_create_keeps_no_place_in_a_pool_that_has_shrunk(lab):
     world = lab(small(), large(), chips=24)
     leave_idle(world, "large", 1)
-    world.control.inject("unavailable", "CreateNode", times=3)
+    world.control.inject("unavailable", "CreateQueuedResource", times=5)
     job = world.slurm.submit("small", 10)
-    world.advance(2)
+    world.advance(5)
+    world.kill_all()  # so that the next process has the new config
     world.edit(make_config(small(), large(), pools={"big": 16}, timeouts=PATIENT))
     world.until(lambda: job.state == "COMPLETED")
     assert (job.restarts, mishaps(world)) == (0, [])

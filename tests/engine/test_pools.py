@@ -5,7 +5,7 @@ from slurm_tpu.core.slice.phases import kept
 from slurm_tpu.engine.observe import ReadOnlyObserver
 from slurm_tpu.reports import outlook, pools, status
 from slurm_tpu.reports.rates import Rates
-from tests.support.world import PROJECT, TIMEOUTS, ZONE, make_config, nodeset
+from tests.support.world import OTHER_ZONE, PROJECT, TIMEOUTS, ZONE, make_config, nodeset
 
 RESERVED = {"kind": "reservation", "reservation": "big"}
 POOLED = RESERVED | {"pool": "big"}
@@ -345,3 +345,20 @@ def test_a_failing_create_keeps_no_place_in_a_pool_that_has_shrunk(lab):
     world.edit(make_config(small(), large(), pools={"big": 16}, timeouts=PATIENT))
     world.until(lambda: job.state == "COMPLETED")
     assert (job.restarts, mishaps(world)) == (0, [])
+
+
+def test_a_tpu_in_a_silent_zone_counts_until_it_is_gone_with_the_cache_lost(lab):
+    spot = {"kind": "spot", "pool": "big"}
+    world = lab(small(capacity=[spot | {"zones": [OTHER_ZONE]}]), large(capacity=[spot]), chips=16)
+    leave_idle(world, "large", 1)
+    world.control.set_unreachable([ZONE])
+    world.scontrol("power_down", *(f"lab-large-{n}" for n in range(4)))
+    world.advance(2)
+    world.kill_all()
+    world.lose_cache()
+    job = world.slurm.submit("small", 10)
+    while world.host("lab-large-0").powering_down:
+        assert list(world.tpus()) == ["lab-large-0"]
+        world.step()
+    world.control.set_unreachable([])
+    world.until(lambda: job.state == "COMPLETED")

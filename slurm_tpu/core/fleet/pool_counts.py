@@ -4,8 +4,8 @@ from collections import Counter
 
 from slurm_tpu.config import accelerators
 from slurm_tpu.core.fleet.limits import SETTLE
-from slurm_tpu.core.values import labels
-from slurm_tpu.core.values.cache_state import SliceRecord
+from slurm_tpu.core.values import labels, locations
+from slurm_tpu.core.values.cache_state import Phase, SliceRecord
 from slurm_tpu.core.values.cloud import CloudSlice
 from slurm_tpu.core.values.inventory import Inventory
 from slurm_tpu.core.values.pools import pool_of
@@ -62,6 +62,9 @@ class PoolCounts:
         if name in snapshot.cloud.rechecked:
             return False
         young = snapshot.now < snapshot.cache_state.born_at + SETTLE
+        if host.powering_down or record.phase is Phase.RELEASING:
+            zones = locations.on_ladder(snapshot.slices[name].nodeset)
+            return young or not all(map(snapshot.cloud.knows, zones))
         return host.registered or (young and not host.asleep)
 
     def _chips_of(self, name: str, record: SliceRecord) -> Counter[str]:

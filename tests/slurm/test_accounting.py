@@ -26,6 +26,11 @@ NODESETS = (
     nodeset("served", "v6e-8", 1, node_conf=SMALL, capacity=["on_demand"], services=[SERVICE]),
 )
 CENTS_AN_HOUR = 8 * 270
+# sreport leaves out the present hour until half of it has passed.
+BACKDATE = """mariadb --no-defaults --socket=/run/mariadb/socket slurm_acct_db -e '
+    update lab_job_table set time_submit = time_submit - 7200, time_eligible = time_eligible - 7200,
+    time_start = time_start - 7200, time_end = time_end - 7200 where time_end;
+    update lab_event_table set time_start = time_start - 7200'"""
 
 
 @pytest.fixture(scope="module")
@@ -68,8 +73,11 @@ def test_a_job_within_the_cap_is_billed_its_price(site):
     assert int(shell(site, "sshare -nP -A vision -o RawUsage").split()[0]) == billed
     assert used_minutes(site) * 60 == billed
 
-    shell(site, "sacctmgr -i rollup now-2hours now+2hours")
-    report = shell(site, REPORT.replace("sreport", "sreport -nP"))
+    shell(site, BACKDATE)
+    shell(site, "sacctmgr -i rollup now-4hours now")
+    report = shell(
+        site, REPORT.replace("sreport", "sreport -nP").replace("date ", "date -d-3hours ")
+    )
     (cents,) = re.findall(r"\|vision\|ada\|.*\|billing\|(\d+)", report)
     assert int(cents) == pytest.approx(CENTS_AN_HOUR * seconds / 3600, abs=1)
 

@@ -355,8 +355,8 @@ def a_requeued_job_waits_two_minutes_unless_it_is_given_a_begin_time(rig):
 def a_requeued_heterogeneous_job_is_given_its_begin_time_through_its_leader(rig):
     leader = rig.submit(components=2)
     rig.until(lambda: rig.host().waking and rig.host(rig.b).waking)
+    rig.rest(3)  # on 22.05, the backfill pass after its start would start it again at once
     rig.do(ChangeJob(JobChange.REQUEUE, leader))
-    rig.rest(2)  # on 22.05 a component may be pending, then end, and then be pending again
     rig.until(lambda: rig.pending(leader) and rig.pending(leader + 1))
     assert rig.pending(leader + 1).group == leader
     rig.do(ChangeJob(JobChange.BEGIN, leader, "3"))
@@ -563,6 +563,14 @@ def test_the_model(check, keeps_reasons):
 @each_case
 def test_real_slurm(check, controller):
     check(Real(check, controller))
+
+
+def test_a_comment_on_a_job_that_has_just_ended_is_no_error(controller):
+    rig = Real(a_job_wakes_its_host_and_waits, controller)
+    number = rig.submit()
+    rig.cancel(number)
+    assert rig.slurm.apply([ChangeJob(JobChange.COMMENT, number, "late")]) == []
+    assert rig.slurm.apply([ChangeJob(JobChange.BEGIN, number, "0")]) != []
 
 
 def test_the_controller_says_who_it_is(controller):

@@ -110,13 +110,18 @@ def test_a_job_asks_for_a_license_a_chip(site, options, wanted):
         "-n3 -c3",
         "-n5 --ntasks-per-node=2",
         "-w lab-one-[1-2,5]",
-        "-N1-9",
     ],
 )
 def test_a_job_on_single_hosts_holds_the_chips_that_slurm_gives_it(site, options):
     job = site.submit("-p", "one", *options.split())
     hosts = hostlist.expand(site.await_nodes(job))
     assert licenses(site, job) == {BIG: 8 * len(hosts)}
+
+
+def test_a_range_of_hosts_is_cut_to_the_pool_and_holds_chips_for_its_top(site):
+    job = site.submit("-p", "one", "-N1-9")
+    assert len(hostlist.expand(site.await_nodes(job))) <= 4
+    assert licenses(site, job) == {BIG: 32}
 
 
 @pytest.mark.parametrize(

@@ -96,7 +96,8 @@ class SlurmClient:
             try:
                 self.run(*command)
             except SlurmError as error:
-                refusals.append(printable(f"{error} (for {' '.join(command[1:])})", 300))
+                if not _comments_on_ended_job(command, error):
+                    refusals.append(printable(f"{error} (for {' '.join(command[1:])})", 300))
         return refusals
 
     def run(self, program: str, *arguments: str) -> str:
@@ -132,6 +133,11 @@ class SlurmClient:
     def _sinfo(self, fields: tuple[str, ...], *options: str) -> str:
         shape = answers.output_format(fields, self._mark)
         return self.run("sinfo", "--all", "--noheader", f"--Format={shape}", *options)
+
+
+def _comments_on_ended_job(command: list[str], error: SlurmError) -> bool:
+    """Whether the job ended since it was read, which is no fault. scontrol has no code for it."""
+    return command[-1].startswith("admincomment=") and "Job has already finished" in str(error)
 
 
 def batches(actions: Iterable[SlurmAction]) -> list[SlurmAction]:

@@ -50,6 +50,7 @@ class Watch:
         self.cache_losses = 0
         self.races = 0
         self.listing_lied = self.zone_was_silent = False
+        self.create_was_forgotten = False
         self.forced = False  # `destroy --force` is at work
 
     def holdings(self):
@@ -125,7 +126,8 @@ class Watch:
             if (zone in zones or not unknowable)
             and labels_of(each)["slurm_tpu_owner"] == self._world.site.owner
         ]
-        require(len(counted) <= 1, "a slice has at most one TPU")
+        # No read shows a create that is still on its way, so only the cache knows of it.
+        require(len(counted) <= 1 or self.create_was_forgotten, "a slice has at most one TPU")
         if verb == "create" and (ref.zone, ref.api) in holdings[ref.name]:
             self._creates[ref.name] += 1
             self._within_limit(subject, holdings)

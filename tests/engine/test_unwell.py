@@ -9,7 +9,7 @@ from slurm_tpu.core.values.cache_state import Phase, Program
 from slurm_tpu.core.values.cloud import CALL_DEADLINE, Fault, FaultKind
 from slurm_tpu.engine.reconcile import run_exclusive_pass
 from slurm_tpu.state.cache import Cache
-from tests.support.world import OTHER_ZONE, ZONE, nodeset
+from tests.support.world import OTHER_ZONE, TIMEOUTS, ZONE, nodeset
 
 FIRST = [f"lab-pod-{index}" for index in range(4)]
 NO_SPACE = OSError(28, "No space left on device")
@@ -160,3 +160,18 @@ def test_a_create_that_lands_after_its_deadline_gives_the_slice_no_second_tpu(ne
     world.advance(30)
     assert [tpu["zone"] for tpu in world.control.tpus()] == [ZONE]
     assert world.calls("DeleteNode") == []
+
+
+def test_wakes_that_we_heard_of_too_late_do_not_open_the_breaker(new_world):
+    world = new_world(nodeset(hosts=12))
+    world.control.set_latency(power_on=10)
+    jobs = [world.slurm.submit("pod", 10) for _ in range(3)]
+    world.slurm.on_call = lambda *_: None
+    world.advance(TIMEOUTS["resume_timeout"] - 5)
+    world.slurm.on_call = world.call
+    world.clock_error = -3600  # so the jobs' own start no longer says when Slurm asked
+    world.reconcile()
+    world.step(30)
+    world.reconciles = True
+    world.until(lambda: all(job.state == "COMPLETED" for job in jobs))
+    assert [job.restarts for job in jobs] == [1, 1, 1]

@@ -168,7 +168,7 @@ class Watch:
         # With neither a record nor a true listing, nothing says what is in use.
         unrecorded = self.cache_losses or self._world.former_owners
         unlisted = self.listing_lied or self.zone_was_silent
-        if order.rung.max_slices is None or (unrecorded and unlisted):
+        if order.rung.max_slices is None or (unrecorded and unlisted) or self.create_was_forgotten:
             return
         using = [
             name

@@ -297,7 +297,8 @@ class World:
         self.control.preempt(name, notice=30)
         if name in self.serving:
             hosts = [node for node, host in self.serving.items() if host.tpu == name]
-            due = (h.name for h in self.slurm.hosts(hosts).values() if not (h.drained or h.down))
+            up = (h for h in self.slurm.hosts(hosts).values() if not (h.off or h.closing))
+            due = (h.name for h in up if not (h.drained or h.down))
             self.scontrol("drain", *due, reason=f"{PREEMPTING} Google has given notice")
 
     def end_after_notice(self, job):

@@ -24,7 +24,7 @@ relay() {
     scontrol notify "$1" "slurm-tpu: Google has given notice that it will preempt $own"
 }
 
-# A drain would replace the Reason of a host that is out of service already.
+# A drain would replace the Reason of a host that is out of service already, or powering down.
 drain() {
     hosts=$(scontrol --oneliner show node "$own" | while read -r name rest; do
         state=${rest#*" State="}

@@ -87,11 +87,12 @@ def _out_of_time(view: SliceView) -> str:
 
 
 def _waited_too_long(view: SliceView) -> bool:
-    """Whether a queue, a pool, a pause or a rate limit left its TPU no time to boot."""
+    """Whether a queue, a pool, a pause, a rate limit or a lost resume left no time to boot."""
     record, timeout = view.record, view.timeouts.resume_timeout
     held_up = record.call is not None and record.call.at > record.asked_at + _PROMPT_CREATE
+    heard_late = not record.ready_at and view.now + _PROMPT_CREATE < record.asked_at + timeout
     left = min(record.asked_at + timeout, view.now) - (record.ready_at or view.now)
-    return (record.queued or held_up) and left < ladder.boot_time(timeout)
+    return (record.queued or held_up or heard_late) and left < ladder.boot_time(timeout)
 
 
 def _boot_failed(view: SliceView, fleet: Fleet, cause: str, counts: bool = True) -> Step:

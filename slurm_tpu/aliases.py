@@ -155,6 +155,7 @@ ALIASES = {
     "slurm.client": "slurm.controller.client",
     "slurm.conffile": "slurm.conf.syntax",
     "slurm.guard": "slurm.conf.render.guard",
+    "slurm.guard:lua_string": "slurm.conf.render.lua:lua_string",
     "slurm.hazards": "slurm.conf.checks.hazards",
     "slurm.hazards:Finding": "slurm.conf.findings:ConfFinding",
     "slurm.hazards:Severity": "slurm.conf.findings:Severity",

@@ -1,7 +1,6 @@
 """What happens on a slice, seen from real jobs in real containers."""
 
 import json
-from pathlib import Path
 
 import pytest
 
@@ -12,7 +11,6 @@ from slurm_tpu.worker.containers import KIT
 from tests.support import scenes
 from tests.support.scenes import nodeset, srun, until
 
-EXAMPLES = Path(__file__).resolve().parents[2] / "etc/examples"
 KEY_FILE = "/home/keys/munge.key"  # on a share that every container sees
 TOOLS = f"{images.REGISTRY}/tools"
 SITE_HOOK = """\

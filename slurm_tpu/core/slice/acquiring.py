@@ -146,9 +146,9 @@ def _create_again(view: SliceView, fleet: Fleet, call: Call, fault: Fault) -> St
         return _await_retry(view, fault)
     place = ladder.place_of(view, fleet)
     allowed = not fleet.why_not_create(view.nodeset, view.name)
+    usable = allowed and place in ladder.own_places(view, fleet)
     # In a pool that is too full it must join the line again, or no slice would make way for it.
-    allowed &= place is not None and not pooling.await_turn(view, fleet, place)
-    if place and allowed and place in ladder.own_places(view, fleet):
+    if place and usable and not pooling.await_turn(view, fleet, place):
         step = _send(view, fleet, Verb.CREATE, place)
         return step if fault.kind is FaultKind.RATE_LIMIT else needs_recheck(step)
     return await_earlier_call(view, fault) if calls.in_doubt(view) else _create_anew(view, fleet)

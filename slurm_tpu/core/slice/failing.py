@@ -70,7 +70,7 @@ def fail_if_lost(view: SliceView, fleet: Fleet) -> Step | None:
     """Fails a slice whose hosts Slurm takes to be up, if its TPU is not."""
     if not view.known or view.live:
         return None
-    cloud_slice, record = view.cloud_slice, view.record
+    cloud_slice = view.cloud_slice
     # A foreign TPU of this name may be ours from before the controller was renamed.
     doubtful = (view.foreign and not host_trouble(view)) or _may_be_unlisted(view)
     if cloud_slice is None and doubtful:
@@ -85,12 +85,10 @@ def fail_if_lost(view: SliceView, fleet: Fleet) -> Step | None:
         loss = f"has failed: {cloud_slice.fault.message}"
     else:
         loss = _LOSSES[cloud_slice.state]
-    where = f" in {record.ref.zone}" if record.ref else ""
     outlook = "a batch job will run again" if view.active_jobs else "it will be replaced"
-    cause = f"TPU {view.name}{where} {loss}; {_NOTICE if view.has_preemption_notice else outlook}"
+    cause = f"{_tpu_words(view)} {loss}; {_NOTICE if view.has_preemption_notice else outlook}"
     if cloud_slice and cloud_slice.dead:
-        step = fail(view, fleet, cause, Failure.PREEMPTED, retry=True)
-        return needs_recheck(structs.replace(step, effects=_preempted_early(view, fleet)))
+        return _fail_preempted(view, fleet, cause)
     step = fail(view, fleet, cause, Failure.LOST, retry=True)
     return needs_recheck(step) if cloud_slice else inferred(step)
 
@@ -99,10 +97,7 @@ def fail_on_notice(view: SliceView, fleet: Fleet) -> Step:
     """Gives up a TPU that Google is about to take, once its job has saved its work and left."""
     if view.wanted:
         return Step(view.record)
-    where = f" in {view.record.ref.zone}" if view.record.ref else ""
-    cause = f"TPU {view.name}{where} is being preempted; {_NOTICE}"
-    step = fail(view, fleet, cause, Failure.PREEMPTED, retry=True)
-    return needs_recheck(structs.replace(step, effects=_preempted_early(view, fleet)))
+    return _fail_preempted(view, fleet, f"{_tpu_words(view)} is being preempted; {_NOTICE}")
 
 
 def fail_if_beyond_repair(view: SliceView, fleet: Fleet) -> Step | None:
@@ -163,11 +158,21 @@ def _fail_late(view: SliceView, fleet: Fleet, fault: Fault) -> Step:
     return structs.replace(step, effects=(refusal, Exhausted(cause)))
 
 
+def _fail_preempted(view: SliceView, fleet: Fleet, cause: str) -> Step:
+    step = fail(view, fleet, cause, Failure.PREEMPTED, retry=True)
+    return needs_recheck(structs.replace(step, effects=_preempted_early(view, fleet)))
+
+
 def _preempted_early(view: SliceView, fleet: Fleet) -> tuple[PreemptedEarly, ...]:
     place, record = ladder.place_of(view, fleet), view.record
     early = record.phase is Phase.WAKING or view.now < record.since + _EARLY
     # A rebuilt record does not know when its TPU came up.
     return (PreemptedEarly(place.key),) if place and early and record.asked_at else ()
+
+
+def _tpu_words(view: SliceView) -> str:
+    ref = view.record.ref
+    return f"TPU {view.name} in {ref.zone}" if ref else f"TPU {view.name}"
 
 
 def _names(hosts: list[Host]) -> str:

@@ -274,6 +274,10 @@ SLURM = KeyedMapping(
         "bin_dir": Key(PATH, "Where sinfo and scontrol are"),
         "placeholder_address": Key(names.ADDRESS, "An unanswered address for booting nodes"),
         "billing": Key(FLAG, "Render chips and prices into Slurm's accounting"),
+        "topology": Key(
+            choice(*(kind.value for kind in model.Topology)),
+            "How Slurm keeps slices whole. With block, -N can ask for several",
+        ),
     },
     model.SlurmSettings,
 )

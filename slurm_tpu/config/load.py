@@ -15,6 +15,7 @@ from slurm_tpu.config.model import (
     Nodeset,
     SlurmSettings,
     Timeouts,
+    Topology,
 )
 from slurm_tpu.config.nodeset import Inherited, resolve_nodeset
 from slurm_tpu.config.pools import resolve_pools
@@ -66,6 +67,7 @@ def _config(top: Section) -> Config:
 def _slurm(section: Section) -> SlurmSettings:
     return SlurmSettings(
         controller=section.get("controller", ()),
+        topology=Topology(section.get("topology", Topology.AUTO)),
         **section.pick("bin_dir", "placeholder_address", "billing"),
     )
 

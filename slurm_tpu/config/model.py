@@ -219,11 +219,18 @@ class Nodeset(Value, frozen=True, kw_only=True):
         return next((service for service in self.services if service.tpu), None)
 
 
+class Topology(str, Enum):
+    AUTO = "auto"
+    TREE = "tree"
+    BLOCK = "block"
+
+
 class SlurmSettings(Value, frozen=True, kw_only=True):
     controller: tuple[str, ...]  # HOST:PORT, the primary first
     bin_dir: str = "/usr/bin"
     placeholder_address: str = "192.0.2.1"
     billing: bool = False  # render chips and prices into Slurm's accounting
+    topology: Topology = Topology.AUTO
 
 
 class Auth(Value, frozen=True, kw_only=True):

@@ -96,7 +96,7 @@ def partition_conf(section: Section, hosts: int, max_run: int) -> dict[str, str]
         "OverSubscribe": section.get("OverSubscribe", "EXCLUSIVE").upper() != "EXCLUSIVE",
         "LLN": section.get("LLN", "no").lower() not in ("no", "false", "0"),
         "SelectTypeParameters": "LLN" in section.get("SelectTypeParameters", "").upper(),
-        "MaxNodes": hosts > 1 and section.get("MaxNodes", str(hosts)) != str(hosts),
+        "MaxNodes": hosts > 1 and not _is_whole(section.get("MaxNodes", str(hosts)), hosts),
     }
     for key in (key for key, splits in splitting.items() if splits):
         section.refuse(key, f"{key}={section.get(key)} {_SPLITS}", "remove it")
@@ -106,6 +106,11 @@ def partition_conf(section: Section, hosts: int, max_run: int) -> dict[str, str]
             cause = "is longer than max_run_duration, when Google takes the slice back"
             section.refuse(key, cause, "shorten it or remove it")
     return section.values
+
+
+def _is_whole(count: str, hosts: int) -> bool:
+    """Whether that many nodes are one or more slices."""
+    return bool(re.fullmatch("[1-9][0-9]{0,8}", count)) and int(count) % hosts == 0
 
 
 def time_limit(text: str) -> float:

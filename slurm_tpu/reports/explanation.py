@@ -7,6 +7,7 @@ from msgspec import Struct, structs
 
 from slurm_tpu.core.values.events import Event
 from slurm_tpu.core.values.launches import launch_failure
+from slurm_tpu.core.values.reasons import IMAGE, PREFIX
 from slurm_tpu.core.values.view import SliceView
 from slurm_tpu.reports import billed_time, history, status, timeline
 from slurm_tpu.reports.charges import JobCost, charges, job_cost
@@ -29,6 +30,7 @@ class Explanation(Struct, frozen=True):
     slices: list[SliceOutlook]
     cost: JobCost | None = None  # of a job, so far
     launch_failures: list[str] = []  # of the jobs that Slurm still lists
+    images: list[str] = []  # for those jobs, each --container image being pulled, or why it failed
 
 
 def of_node(
@@ -62,12 +64,19 @@ def of_jobs(
             view for view in observed.views if view.slice and view.nodeset.name in awaited
         ]
         return Explanation(entries, 0, _condensed(_present(candidates, observed)), cost)
-    return Explanation(entries, 0, _present(own, observed), cost, _launch_failures(ids, observed))
+    failures, images = _launch_failures(ids, observed), _images(ids, observed)
+    return Explanation(entries, 0, _present(own, observed), cost, failures, images)
+
+
+def _images(ids: Collection[int], observed: PartialSnapshot) -> list[str]:
+    jobs = (job for job in observed.snapshot.slurm.jobs if job.id in ids)
+    told = (job for job in jobs if job.comment.startswith(IMAGE))
+    return [f"job {job.squeue_id}:{job.comment.removeprefix(PREFIX)}" for job in told]
 
 
 def _launch_failures(ids: Collection[int], observed: PartialSnapshot) -> list[str]:
     failed = {
-        job.id: f"job {job.name or job.id} was {launch_failure(job, view.nodeset)}"
+        job.id: f"job {job.squeue_id} was {launch_failure(job, view.nodeset)}"
         for view in observed.views
         for job in view.jobs
         if view.slice and job.id in ids and job.unopened

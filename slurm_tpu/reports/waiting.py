@@ -80,11 +80,11 @@ def describe_wake(wake: UsualWake) -> str:
 def _holder(job: Job, now: float) -> JobAhead:
     limited = job.running and 0 < job.ended_at - now < _NO_LIMIT
     left = round(job.ended_at - now) if limited else None
-    return JobAhead(job.name or str(job.id), job.state, job.user, left)
+    return JobAhead(job.squeue_id, job.state, job.user, left)
 
 
 def _queued(job: PendingJob) -> JobAhead:
-    return JobAhead(job.name or str(job.id), "PENDING")
+    return JobAhead(job.squeue_id, "PENDING")
 
 
 def _wakes(events: Iterable[Event]) -> Iterator[tuple[str, float]]:

@@ -21,6 +21,7 @@ HOOKS_ACCUMULATE = (24, 5)  # a second Prolog line adds a script; before, it rep
 RELEASES_GRES = (24, 11)  # from 24.11.1, of a requeued job whose last node is set DOWN
 TOPOLOGY_PER_PARTITION = (25, 5)  # through topology.yaml
 REQUEUE_DELAY = (25, 11)
+SEGMENTS_FROM_LUA = (25, 11)  # the guard can make a job take whole blocks
 HOLDS_FOR_LICENSES = (26, 5)  # before: a license that is gone is dropped from its jobs
 
 _LOSES_TOPOLOGY = re.compile(r"25\.11\.[0-2](?![0-9])")

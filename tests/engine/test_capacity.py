@@ -235,13 +235,14 @@ def test_a_preempted_queued_tpu_requeues_its_job_and_leaves_nothing(new_world):
     world.until(lambda: [each["state"] for each in world.control.queued()] == ["ACTIVE"])
 
 
+@pytest.mark.parametrize("two", ["components", "slices"])
 @pytest.mark.parametrize(("power_on", "restarts"), [(10, 0), (5, 1)], ids=["late", "early"])
-def test_slices_created_for_one_job_land_in_one_zone(new_world, power_on, restarts):
+def test_slices_created_for_one_job_land_in_one_zone(new_world, power_on, restarts, two):
     """A TPU whose hosts have registered can be moved only by requeueing the job."""
     world = new_world(laddered(SPOT))
     world.control.set_latency(power_on=power_on)
     world.control.set_capacity(ZONE, 16, "spot")
-    job = world.start_job(components=2)
+    job = world.start_job(**{two: 2})
     assert job.restarts == restarts
     assert placed(world) == [("spot", OTHER_ZONE)] * 2
 

@@ -108,14 +108,15 @@ def test_the_only_zone_is_cooled_down_for_a_minute(new_world):
     assert 50 < times(world, "CREATING")[3] - times(world, "PREEMPTED")[2] < 100
 
 
+@pytest.mark.parametrize("two", ["components", "slices"])
 @pytest.mark.parametrize("cause", ["quota", "permission"])
-def test_a_job_that_gets_only_some_of_its_slices_is_held_with_the_cause(new_world, cause):
+def test_a_job_that_gets_only_some_of_its_slices_is_held_with_the_cause(new_world, cause, two):
     world = new_world(nodeset(spot=True))
     if cause == "quota":
         world.control.set_quota(PROJECT, ZONE, 16, spot=True)
     else:
         world.control.inject("denied", "CreateNode", "lab-pod-4", times=None)
-    job = world.slurm.submit("pod", 10, components=2)
+    job = world.slurm.submit("pod", 10, **{two: 2})
     world.reconciles = True
     world.advance(2000)
     assert (len(times(world, "CREATING")), world.tpus(), job.held) == (3, {}, True)

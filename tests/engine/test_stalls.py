@@ -67,6 +67,19 @@ def test_a_stall_of_any_cause_is_an_error_from_the_deadline_until_it_ends(
     assert stalled(world) == []
 
 
+@pytest.mark.parametrize("required", [(), tuple(f"lab-pod-{index}" for index in range(8))])
+def test_a_job_of_two_slices_is_stalled_only_beside_two(world, required):
+    world.slurm.schedules, world.reconciles = False, True
+    world.scontrol("drain", "lab-pod-5", reason="bad HBM")
+    job = world.slurm.submit("pod", 10, slices=2)
+    job.required = required
+    world.advance(DEADLINE + 20)
+    assert stalled(world) == []
+    world.scontrol("resume", "lab-pod-5")
+    world.advance(DEADLINE + 20)
+    assert stalled(world) == [job.id]
+
+
 def test_a_job_that_has_long_waited_for_a_slice_is_not_stalled_the_moment_one_is_free(world):
     world.reconciles = True
     for name in ("lab-pod-0", "lab-pod-4"):

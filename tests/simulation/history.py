@@ -251,7 +251,7 @@ class History(World):
 
     @move(1, batch=(True, False), wait=(False, True))
     def submit_multislice(self, batch, wait):
-        self.slurm.submit("pod", 500, batch, components=2)
+        self._submit_pods(500, 2, batch)
         self.step(1)
         if wait:
             self._boot()
@@ -265,12 +265,17 @@ class History(World):
             self.step(1)
             self._boot()
             self.step(2)
-            self.slurm.submit("pod", 30, components=then)
+            self._submit_pods(30, then)
             self.step(1)
 
     @move(1, nodeset=("one", "pod"), paused=(True, True, False))
     def pause_nodeset(self, nodeset, paused):
         self.pause(nodeset) if paused else self.unpause(nodeset)
+
+    def _submit_pods(self, seconds, count, batch=True):
+        """As a heterogeneous job, or on the newer Slurm two times in three by -N."""
+        by_nodes = self.slurm.keeps_reasons and len(self.slurm.all_jobs) % 3
+        self.slurm.submit("pod", seconds, batch, **{"slices" if by_nodes else "components": count})
 
     def _boot(self):
         self.clock.advance(11)

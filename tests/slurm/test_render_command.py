@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import shutil
 import subprocess
 from pathlib import Path
@@ -182,3 +183,80 @@ def test_queued_jobs_are_warned_of_when_the_topology_turns_optional(etc, report)
     (warning,) = report()["warnings"]
     assert "switches=1" in warning["fix"]
     assert report()["warnings"] == []
+
+
+NEWEST = ("--slurm-version", "26.05")
+POD_PARTITION = "PartitionName=urgent Nodes=lab-pod-[0-7]"
+
+
+def set_topology(etc, topology):
+    slurm = {"controller": "ctl:6817", "topology": topology}
+    (etc / "slurm-tpu.yaml").write_text(config_text(slurm=slurm))
+
+
+def has_blocks(etc):
+    return "Topology=slurm-tpu-4" in (etc / "slurm-tpu.conf").read_text()
+
+
+@pytest.mark.parametrize(
+    ("version", "line", "files", "blocks"),
+    [
+        ("25.11.3", "", {}, True),
+        ("25.05", "", {}, False),
+        ("26.05", "MaxNodeCount=20", {}, True),
+        ("26.05", f"{POD_PARTITION} Topology=slurm-tpu-4", {}, True),
+        ("26.05", POD_PARTITION, {}, False),
+        ("26.05", "", {"topology.yaml": "- {topology: own, flat: true}\n"}, False),
+        ("26.05", "TopologyPlugin=topology/tree", {"topology.conf": "SwitchName=s New=1"}, False),
+    ],
+)
+def test_auto_takes_blocks_where_they_need_nothing_of_the_site(
+    etc, report, version, line, files, blocks
+):
+    for name, text in {"slurm.conf": SITE + line, **files}.items():
+        (etc / name).write_text(text)
+    report(version=("--slurm-version", version))
+    assert has_blocks(etc) == blocks
+    assert all((etc / name).read_text() == text for name, text in files.items())
+
+
+def test_an_upgrade_of_slurm_keeps_the_topology_that_old_images_can_read(etc, report):
+    report()
+    (note,) = report(version=NEWEST)["notes"]
+    assert not has_blocks(etc)
+    assert "slurm.topology: block" in note["fix"]
+
+
+def test_going_back_to_switches_removes_our_topology_yaml(etc, report):
+    report(version=NEWEST)
+    assert (etc / "topology.yaml").exists()
+    set_topology(etc, "tree")
+    report(version=NEWEST)
+    assert not (etc / "topology.yaml").exists()
+
+
+def test_a_site_that_began_its_own_list_with_our_entries_keeps_it(etc, report):
+    (etc / "topology.yaml").write_text("")
+    set_topology(etc, "block")
+    report(version=NEWEST)
+    own = (etc / "slurm-tpu-topology.yaml").read_text() + "- {topology: own, flat: true}\n"
+    (etc / "topology.yaml").write_text(own)
+    report(version=NEWEST)
+    assert (etc / "topology.yaml").read_text() == own
+
+
+@pytest.mark.parametrize(
+    ("version", "line", "cause"),
+    [
+        ("24.11", "", "25.11.3"),
+        ("26.05", POD_PARTITION, "slurm.conf:4: .* Topology=slurm-tpu-4"),
+        ("26.05", "TopologyPlugin=topology/ring", "slurm.conf:4: .* topology.yaml"),
+    ],
+)
+def test_blocks_are_refused_where_they_would_not_work(etc, capsys, version, line, cause):
+    (etc / "slurm.conf").write_text(SITE + line)
+    set_topology(etc, "block")
+    before = contents(etc)
+    assert main(["render", "--slurm-version", version]) == 2
+    assert re.search(cause, capsys.readouterr().err)
+    assert contents(etc) == before

@@ -23,11 +23,13 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "slurm: runs a real Slurm, so needs root")
+    config.addinivalue_line("markers", "suite(name): runs on that suite's Slurm, whatever --slurm")
 
 
 def pytest_generate_tests(metafunc):
     if "slurm_suite" in metafunc.fixturenames:
-        names = metafunc.config.getoption("slurm").split(",")
+        fixed = metafunc.definition.get_closest_marker("suite")
+        names = fixed.args if fixed else metafunc.config.getoption("slurm").split(",")
         suites = [pytest.param(name, marks=pytest.mark.slurm) for name in names]
         metafunc.parametrize("slurm_suite", suites, indirect=True, scope="session")
 

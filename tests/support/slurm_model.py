@@ -53,6 +53,7 @@ class ModelJob:
     het: tuple = ()  # the ids of all components
     array: int = 0  # the id of its first task
     required: tuple = ()  # --nodelist
+    slices: int = 1  # by -N, under block topology
     state: str = "PENDING"
     hosts: tuple = ()
     started_at: float = 0
@@ -146,11 +147,12 @@ class SlurmModel:
 
     # What users and workers do.
 
-    def submit(self, partition, seconds, batch=True, components=1):
+    def submit(self, partition, seconds, batch=True, components=1, slices=1):
         ids = tuple(range(len(self.all_jobs) + 1, len(self.all_jobs) + 1 + components))
         for number in ids:
             het = ids if components > 1 else ()
             job = ModelJob(number, partition, seconds, batch, het, eligible_at=self.clock())
+            job.slices = slices
             self.all_jobs[number] = job
         self._changed = True
         return self.all_jobs[ids[0]]
@@ -404,8 +406,9 @@ class SlurmModel:
             parts = [part for part in self._components(job) if part.state == "PENDING"]
             chosen = []
             for part in parts:
-                chosen += self._slices_for(part, taken=chosen)[:1]
-            for part, hosts in zip(parts, chosen, strict=True) if len(chosen) == len(parts) else ():
+                chosen += self._slices_for(part, taken=chosen)[: part.slices]
+            for part in parts if len(chosen) == sum(part.slices for part in parts) else ():
+                hosts = sum(sorted(chosen.pop(0) for _ in range(part.slices)), ())
                 part.state, part.hosts, part.started_at = "CONFIGURING", hosts, self.clock()
                 for host in hosts:
                     self.nodes[host].job = part
@@ -413,7 +416,8 @@ class SlurmModel:
     def _licenses_of(self, job):
         """As from 24.11, where only the leader of a heterogeneous job may have any."""
         leads = job.id == self._components(job)[0].id
-        return self.partitions[job.partition].licenses if leads else {}
+        per_slice = self.partitions[job.partition].licenses if leads else {}
+        return {name: count * job.slices for name, count in per_slice.items()}
 
     def _lacks_licenses(self, job):
         return any(
@@ -496,6 +500,7 @@ class SlurmModel:
             required=job.required,
             licenses=tuple(self._licenses_of(job).items()),
             comment=job.comment,
+            size=job.slices * len(self.partitions[job.partition].slices[0]),
         )
 
     def _components(self, job):

@@ -70,10 +70,11 @@ def test_a_script_that_is_nowhere_fails_the_boot(place):
 def task(make_settings, host, tmp_path):
     """The environment that a task ends up with."""
 
-    def start(env, job="", image=None, **keys):
+    def start(env, job="", slices=(), image=None, **keys):
         folder = tmp_path / "kit"
         kit.build(folder, make_settings(**keys), host, image or {})
         (folder / "job").write_text(job + "\n")
+        (folder / "slices").write_text("".join(f"{line}\n" for line in slices))
         script = (folder / "task_prolog.sh").read_text()
         script = script.replace("/opt/slurm-tpu/", f"{folder}/").replace(
             "/run/slurm/", f"{folder}/"
@@ -109,15 +110,16 @@ def test_the_users_value_wins_in_the_job_and_in_its_steps(task, value):
 
 
 def test_what_a_batch_script_inherited_from_us_does_not_win(task):
-    batch = task({}, job="heterogeneous 2 0 10.0.0.4 lab-pod-4 lab-pod-0")
-    step = task(batch | {"SLURM_STEP_ID": "0"}, job="heterogeneous 2 1 10.0.0.4")
+    first, second = "lab-pod-4 10.0.0.4", "lab-pod-0 10.0.0.8"
+    batch = task({}, "heterogeneous lab-pod-4 lab-pod-0", [f"{first} own", second])
+    step = task(batch | {"SLURM_STEP_ID": "0"}, "heterogeneous", [first, f"{second} own"])
     assert (batch["MEGASCALE_SLICE_ID"], step["MEGASCALE_SLICE_ID"]) == ("0", "1")
     next_job = task(step | {"SLURM_JOB_ID": "8"})
     assert [name for name in next_job if name.startswith("MEGASCALE")] == []
 
 
 def test_one_slice_beside_a_cpu_component_is_not_multislice(task):
-    assert "MEGASCALE_NUM_SLICES" not in task({}, job="heterogeneous 1 0 10.0.0.4")
+    assert "MEGASCALE_NUM_SLICES" not in task({}, "heterogeneous", ["lab-pod-4 10.0.0.4 own"])
 
 
 def test_a_value_stays_text(task, tmp_path):

@@ -164,6 +164,7 @@ def _print(report: ExplainReport) -> None:
 def _summary(report: ExplainReport) -> Iterator[str]:
     yield from map(_state_of, report.jobs)
     yield from report.story.launch_failures
+    yield from report.story.images
     if report.ahead:
         yield f"ahead of it: {waiting.describe_ahead(report.ahead)}"
     yield from (f"{stall.message}; {ADVICE}" for stall in report.stalls)

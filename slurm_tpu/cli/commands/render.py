@@ -5,7 +5,7 @@ yours, and needs neither the cloud nor a running Slurm. Run it again after each 
 config or to slurm.conf, and after upgrading Slurm.
 
 Writes nothing if restarting slurmctld on the new files would cost jobs, as when their nodes or
-their partition are no longer in the config.
+their partition are no longer in the config, or if it would stop a daemon.
 
 examples:
   slurm-tpu render                                   write beside slurm.conf
@@ -22,12 +22,13 @@ from pathlib import Path
 from slurm_tpu.cli import output
 from slurm_tpu.config import locate
 from slurm_tpu.config.load import load_config
+from slurm_tpu.config.model import Topology
 from slurm_tpu.core.values.text import printable
 from slurm_tpu.errors import Error, UsageError
 from slurm_tpu.slurm import hostlist, version
 from slurm_tpu.slurm.conf import rendered, site_conf
-from slurm_tpu.slurm.conf.checks import hazards, lost_jobs
-from slurm_tpu.slurm.conf.findings import ConfFinding
+from slurm_tpu.slurm.conf.checks import blocks, hazards, lost_jobs
+from slurm_tpu.slurm.conf.findings import ConfFinding, Severity
 from slurm_tpu.slurm.conf.render import install, manual_steps
 from slurm_tpu.slurm.conf.render.files import render
 from slurm_tpu.slurm.conf.target import Target
@@ -58,7 +59,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
         help="holds slurm-tpu-resume and its siblings, or resume.py and its; default: as installed",
     )
     add("--install-dir", metavar="DIR", help="where the files will end up; default: --out")
-    add("--force", action="store_true", help="write even if the restart would cost jobs")
+    add(
+        "--force", action="store_true", help="write even if the restart would cost jobs or a daemon"
+    )
     output.add_json_option(parser)
 
 
@@ -80,9 +83,16 @@ def run(args: argparse.Namespace) -> int:
         programs=install.find_programs(args.programs),
         folder=_absolute(args.install_dir or out),
     )
+    os.environ["SLURM_CONF"] = str(slurm_conf)  # so that Slurm's commands follow --slurm-conf
+    may_run = slurm_conf.exists() and (args.slurm_version is None or target.site.our_include)
+    target, risks = _choose_topology(target, ask_slurm=bool(may_run))
     files = render(target)
     refuse = not args.force and _replaces_installed(slurm_conf, out, files)
+    if refuse:
+        _require_topology_steps(target, out, files)
     findings = [
+        *_daemon_findings(target, risks, refuse=refuse),
+        *blocks.advice(target),
         *_job_warnings(target, refuse=refuse),
         *_site_warnings(target, config_path, version_known=slurm is not None),
         *_access_warnings(target),
@@ -119,12 +129,45 @@ def _replaces_installed(slurm_conf: Path, out: Path, files: dict[str, str]) -> b
     return install.text_if_any(out / rendered.CONF_FILE) != files[rendered.CONF_FILE]
 
 
+def _choose_topology(target: Target, *, ask_slurm: bool) -> tuple[Target, list[str]]:
+    """The target with its topology, and what a change to blocks would stop. `auto` gives way."""
+    chosen = blocks.choose_topology(target)
+    if not (ask_slurm and chosen.blocks and blocks.is_switching(chosen)):
+        return chosen, []
+    try:
+        risks = blocks.daemons_at_risk(SlurmClient(target.config.slurm.bin_dir))
+    except SlurmError:
+        return chosen, []  # the note on blocks says what they need
+    return target if risks and target.config.slurm.topology is Topology.AUTO else chosen, risks
+
+
+def _daemon_findings(target: Target, risks: list[str], *, refuse: bool) -> list[ConfFinding]:
+    if risks and refuse and target.blocks:
+        lines = "".join(f"  {risk}\n" for risk in risks)
+        raise Error(
+            f"nothing was written, as slurm.topology: block would stop daemons:\n{lines}"
+            "Upgrade them first, set slurm.topology: tree, or pass --force."
+        )
+    severity: Severity = "warning" if target.blocks else "note"
+    return [ConfFinding(severity, f"with blocks, {risk}", "upgrade it") for risk in risks]
+
+
+def _require_topology_steps(target: Target, out: Path, files: dict[str, str]) -> None:
+    """Raise Error if the site's topology has to change first, and write only what that takes."""
+    for step in blocks.steps_due_first(target):
+        needed = (rendered.TOPOLOGY_YAML_FILE, rendered.TOPOLOGY_FILE)
+        name = next(name for name in needed if name in files)
+        install.write_files(out, {name: files[name]})
+        raise Error(
+            f"only {name} was written, as slurmctld cannot take the rest while {step.lack}.\n"
+            f"In {step.file}, {step.action}:\n  {step.line}\nThen render again."
+        )
+
+
 def _job_warnings(target: Target, *, refuse: bool) -> list[ConfFinding]:
     """Warn of the jobs that the restart would cost. With `refuse`, raise Error instead."""
-    slurm_conf = target.site.path
     if target.site.our_include is None:
         return []  # Slurm has none of our nodes yet
-    os.environ["SLURM_CONF"] = str(slurm_conf)  # so that Slurm's commands follow --slurm-conf
     try:
         risks = lost_jobs.jobs_at_risk(target, SlurmClient(target.config.slurm.bin_dir))
     except SlurmError as failure:
@@ -186,9 +229,9 @@ def _access_warnings(target: Target) -> Iterator[ConfFinding]:
 
 def _jobs_with_no_switch_count(target: Target) -> Iterator[ConfFinding]:
     """Warn that queued jobs could split a slice: the guard gives --switches=1 only to new ones."""
-    installed = install.text_if_any(target.site.path.with_name(rendered.CONF_FILE))
+    installed = target.files.last_render
     turns_optional = target.topology_is_optional and installed and "TopoOptional" not in installed
-    if turns_optional and target.has_multi_host:
+    if turns_optional and target.has_multi_host and not target.blocks:
         message = "under TopoOptional, a TPU job that is already queued could split a slice"
         fix = "before the restart, run `scontrol update jobid=JOB switches=1` on each"
         yield ConfFinding("warning", message, fix)

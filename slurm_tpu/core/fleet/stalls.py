@@ -1,6 +1,7 @@
 """Noticing a job that is first in line and waits beside usable slices, whatever the cause."""
 
 from collections import defaultdict
+from math import ceil
 
 from msgspec import Struct, structs
 
@@ -105,12 +106,21 @@ def _slices_for(
     wanting = [job for job in parts if name in job.partitions]
     options = [[view for view in usable.get(name, ()) if _fits(job, view)] for job in wanting]
     found = {view.name: view for views in options for view in views}
-    return list(found.values()) if all(options) and len(found) >= len(wanting) else []
+    if not wanting or not all(map(_are_enough, options, wanting)):
+        return []
+    size = len(options[0][0].host_names)
+    return list(found.values()) if len(found) >= sum(ceil(j.size / size) for j in wanting) else []
 
 
 def _fits(job: PendingJob, view: SliceView) -> bool:
     hosts = set(view.host_names)
-    return hosts.issuperset(job.required) and hosts.isdisjoint(job.excluded)
+    has_room = not job.required or len(job.required) < job.size
+    return (has_room or not hosts.isdisjoint(job.required)) and hosts.isdisjoint(job.excluded)
+
+
+def _are_enough(views: list[SliceView], job: PendingJob) -> bool:
+    hosts = {name for view in views for name in view.host_names}
+    return len(hosts) >= job.size and hosts.issuperset(job.required)
 
 
 def _fits_elsewhere(parts: list[PendingJob], name: str, usable: dict[str, list[SliceView]]) -> bool:

@@ -30,11 +30,16 @@ class PendingJob(Struct, frozen=True):
     licenses: tuple[tuple[str, int], ...] = ()
     comment: str = ""  # AdminComment
     submitted_at: float = 0  # or last requeued
+    size: int = 1  # the fewest nodes that it takes
 
     @property
     def group(self) -> int:
         """The same for all components of a heterogeneous job."""
         return self.het_leader or self.id
+
+    @property
+    def squeue_id(self) -> str:
+        return self.name or str(self.id)
 
     @property
     def place_in_line(self) -> tuple[int, float, int]:
@@ -71,6 +76,10 @@ class Job(Struct, frozen=True):
     def group(self) -> int:
         """The same for all components of a heterogeneous job."""
         return self.het_leader or self.id
+
+    @property
+    def squeue_id(self) -> str:
+        return self.name or str(self.id)
 
     @property
     def waiting(self) -> bool:

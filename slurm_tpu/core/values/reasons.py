@@ -12,6 +12,8 @@ RELEASING = f"{PREFIX} releasing:"
 CLOSED = f"{PREFIX} closed:"
 # A worker drains its slice with this on Google's notice, in inside/notice.sh.
 PREEMPTING = f"{PREFIX} preempting:"
+# A worker comments on a job with this while it pulls the job's image, and if that fails.
+IMAGE = f"{PREFIX} image "
 # What sinfo shows for none. Slurm 24.11 cannot erase a Reason, but it can be set to this.
 NO_REASON = "none"
 _REASON_LIMIT = 400

@@ -39,6 +39,17 @@ class SiteFiles:
     prolog_calls_ours: bool = False  # the site's PrologSlurmctld names our script
     gres_lines: tuple[Line, ...] = ()  # `gres`, through its Includes
     cgroup: tuple[Line, ...] = ()
+    last_render: str | None = None  # our slurm-tpu.conf
+
+    @cached_property
+    def topologies(self) -> list[dict[str, object]]:
+        """The entries of topology.yaml, or none if Slurm could not read it either."""
+        try:
+            entries = yaml.safe_load(self.topology_yaml or "")
+        except yaml.YAMLError:
+            return []
+        listed = entries if isinstance(entries, list) else []
+        return [entry for entry in listed if isinstance(entry, dict)]
 
 
 @dataclass(frozen=True)
@@ -48,6 +59,7 @@ class Target:
     version: Version
     programs: Programs
     folder: Path  # where slurmctld will find what we write
+    blocks: bool = False  # slices are blocks and not switches, as `choose_topology` decides
 
     @property
     def site(self) -> SiteConf:
@@ -55,13 +67,17 @@ class Target:
 
     @property
     def uses_topology_yaml(self) -> bool:
-        """Whether Slurm reads topology.yaml, and so ignores topology.conf and TopologyPlugin."""
+        """Whether Slurm reads the site's topology.yaml, and ignores its topology.conf."""
         return self.files.topology_yaml is not None and self.version >= TOPOLOGY_PER_PARTITION
 
     @property
     def uses_topology_conf(self) -> bool:
         """Whether our switches go in topology.conf."""
-        return self.needs_switches and not self.uses_topology_yaml
+        return self.needs_switches and not self.uses_topology_yaml and not self.blocks
+
+    @property
+    def writes_topology_yaml(self) -> bool:
+        return self.blocks and not self.uses_topology_yaml
 
     @property
     def site_topology(self) -> str:
@@ -78,12 +94,15 @@ class Target:
     @cached_property
     def needs_switches(self) -> bool:
         """Whether our nodes need switches. Single hosts do only where every node does."""
-        if self.has_multi_host:
-            return True
-        if self.uses_topology_yaml:
-            inherited = "topology" in self.site.defaults("PartitionName")
-            return inherited or not _is_flat_by_default(self.files.topology_yaml or "")
-        return self.site_topology not in _UNLISTED_TOPOLOGIES
+        return self.has_multi_host or not self.site_is_flat
+
+    @property
+    def site_is_flat(self) -> bool:
+        """Whether a node that the site's topology leaves out can run jobs."""
+        if not self.uses_topology_yaml:
+            return self.site_topology in _UNLISTED_TOPOLOGIES
+        default = next((each for each in self.files.topologies if each.get("cluster_default")), {})
+        return bool(default.get("flat")) and "topology" not in self.site.defaults("PartitionName")
 
     @property
     def has_dynamic_nodes(self) -> bool:
@@ -171,16 +190,6 @@ class Target:
             if feature in features(nodeset):
                 names += self.names(nodeset, nodeset.node_count)
         return names
-
-
-def _is_flat_by_default(topology_yaml: str) -> bool:
-    try:
-        entries = yaml.safe_load(topology_yaml)
-    except yaml.YAMLError:
-        return False
-    listed = entries if isinstance(entries, list) else []
-    defaults = (each for each in listed if isinstance(each, dict) and each.get("cluster_default"))
-    return bool(next(defaults, {}).get("flat"))
 
 
 def features(nodeset: Nodeset) -> list[str]:

@@ -46,6 +46,7 @@ PENDING_FIELDS = (
     "Reservation",
     "Licenses",
     "SubmitTime",
+    "NumNodes",
     "admin_comment",
 )
 PARTITION_FIELDS = ("PartitionName", "Size")
@@ -109,6 +110,12 @@ def parse_slice_sizes(text: str, mark: str) -> tuple[tuple[str, int], ...]:
     return tuple((name, max(1, int(size))) for name, size in least.items() if size.isdecimal())
 
 
+def parse_node_count(text: str) -> int:
+    """The fewest nodes that a job takes, from 8, 2-8, or 2K for 2,048."""
+    count = re.match("([0-9]+)(K?)", text)
+    return int(count[1]) * (1024 if count[2] else 1) if count else 1
+
+
 def parse_settings(text: str) -> dict[str, list[str]]:
     """`scontrol show config`, by key in lower case. Some keys have several values."""
     settings: dict[str, list[str]] = {}
@@ -156,7 +163,7 @@ def _files(job: int, folder: str, stdout: str, *others: str) -> tuple[str, ...]:
 
 def _pending_job(row: list[str]) -> PendingJob:
     number, state, partitions, priority, eligible, reason, leader, batch, requeue, *rest = row
-    required, excluded, reservation, licenses, submit, comment = map(_text, rest)
+    required, excluded, reservation, licenses, submit, size, comment = map(_text, rest)
     id_, name = _id_and_name(number)
     return PendingJob(
         id=id_,
@@ -174,6 +181,7 @@ def _pending_job(row: list[str]) -> PendingJob:
         licenses=tuple((name, int(count or 1)) for name, count in _LICENSE.findall(licenses)),
         comment=comment,
         submitted_at=int(submit) if submit.isdigit() else 0,
+        size=parse_node_count(size),
     )
 
 

@@ -3,7 +3,8 @@
 set -u
 
 kit=/opt/slurm-tpu
-job=/run/slurm/job # what task_prolog.sh needs to know of the other slices
+# What task_prolog.sh needs to know of the job's other hosts.
+job=/run/slurm/job slices=/run/slurm/slices
 read -r PATH </run/slurm/path
 export PATH
 # shellcheck source=slurm_tpu/worker/inside/accounts.sh
@@ -16,12 +17,36 @@ field() {
     value=${value%% *}
 }
 
-# A hostlist for each of the job's components, in order.
+# HOSTLIST:SEGMENT for each of the job's components, in order. One with no segment has 0.
 components() {
     scontrol --oneliner show job "${SLURM_HET_JOB_ID:-$SLURM_JOB_ID}" | while read -r line; do
+        field JobId "$line" # an array's own id brings all of its tasks
+        [ -n "${SLURM_HET_JOB_ID-}" ] || [ "$value" = "$SLURM_JOB_ID" ] || continue
+        field SegmentSize "$line"
+        case $value in '' | *[!0-9]*) segment=0 ;; *) segment=$value ;; esac
         field NodeList "$line"
-        printf '%s\n' "$value"
+        printf '%s:%s\n' "$value" "$segment"
     done
+}
+
+# first_hosts NODES SEGMENT: "NAME ADDRESS" for the first host of each slice in a component, then
+# "own" if that slice is ours. A component with no segment is one slice.
+first_hosts() {
+    printf '%s\n' "$1" | {
+        index=0
+        while read -r line; do
+            field Gres "$line"
+            case ,$value in *,tpu:*) ;; *) return ;; esac
+            field NodeName "$line"
+            name=$value
+            field NodeAddr "$line"
+            [ $index -gt 0 ] || printf '%s %s' "$name" "$value"
+            [ "$name" != "$SLURMD_NODENAME" ] || printf ' own'
+            index=$((index + 1))
+            [ $index -ne "$2" ] || { index=0 && echo; }
+        done
+        [ $index -eq 0 ] || echo
+    }
 }
 
 # With PrologFlags=Alloc this may run while another component is still booting.
@@ -50,31 +75,25 @@ publish_names() {
 }
 
 learn_other_slices() {
-    all='' leaders='' slices=0 this='' coordinator=''
+    all='' leaders=''
     set -f
-    for hostlist in $(components); do
-        nodes=$(booted_nodes "$hostlist")
+    for component in $(components); do
+        nodes=$(booted_nodes "${component%:*}")
         all="$all$nodes
 "
         field NodeName "$nodes"
         leaders="$leaders $value"
-        field Gres "$nodes"
-        case ,$value in *,tpu:*) ;; *) continue ;; esac
-        [ "$hostlist" != "$own" ] || this=$slices
-        field NodeAddr "$nodes"
-        coordinator=${coordinator:-$value}
-        slices=$((slices + 1))
+        first_hosts "$nodes" "${component##*:}" >>$slices
     done
     [ -n "$all" ] || return 1
     publish_names "$all"
-    if [ -n "${SLURM_HET_JOB_ID-}" ] && [ -n "$this" ]; then
-        echo "heterogeneous $slices $this $coordinator $leaders" >$job
-    fi
+    [ -z "${SLURM_HET_JOB_ID-}" ] || echo "heterogeneous $leaders" >$job
 }
 
 umask 022
 : >/run/slurm-tpu/started
 : >$job
+: >$slices
 rm -rf /run/slurm-tpu-notices/relayed/job # it was about another slice of the last job
 add_account "$SLURM_JOB_USER" "$SLURM_JOB_UID" "${SLURM_JOB_GID:-$SLURM_JOB_UID}" \
     "/home/$SLURM_JOB_USER"

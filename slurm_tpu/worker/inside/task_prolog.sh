@@ -32,7 +32,20 @@ extend_path() {
     printf 'export PATH=%s\n' "$_path"
 }
 
+step_hosts() {
+    read -r _path </run/slurm/path
+    PATH=$_path scontrol show hostnames "$SLURM_STEP_NODELIST"
+}
+
+# multislice_defaults [HOST...]: for the job's slices, or just those that begin at one of the hosts.
 multislice_defaults() {
+    _slices=0 _this='' _coordinator=''
+    while read -r _first _address _own; do
+        case " ${*:-$_first} " in *" $_first "*) ;; *) continue ;; esac
+        [ -z "$_own" ] || _this=$_slices
+        _coordinator=${_coordinator:-$_address} _slices=$((_slices + 1))
+    done </run/slurm/slices
+    [ $_slices -gt 1 ] && [ -n "$_this" ] || return 0
     default MEGASCALE_NUM_SLICES "$_slices"
     default MEGASCALE_SLICE_ID "$_this"
     default MEGASCALE_COORDINATOR_ADDRESS "$_coordinator"
@@ -41,8 +54,7 @@ multislice_defaults() {
 
 # JAX dials the step's first node by name, but rank 0 is on its first component.
 jax_coordinator_default() {
-    read -r _path </run/slurm/path
-    _nodes=$(PATH=$_path scontrol show hostnames "$SLURM_STEP_NODELIST")
+    _nodes=$(step_hosts)
     _port=${JAX_COORDINATOR_PORT:-$((61440 + SLURM_JOB_ID % 4096))}
     for _leader in $_leaders; do
         for _node in $_nodes; do
@@ -78,12 +90,15 @@ while IFS= read -r _line; do
 done </opt/slurm-tpu/defaults
 
 _kind=
-read -r _kind _slices _this _coordinator _leaders 2>/dev/null </run/slurm/job
+read -r _kind _leaders 2>/dev/null </run/slurm/job
 if [ "$_kind" = heterogeneous ]; then
-    [ "$_slices" -lt 2 ] || multislice_defaults
+    multislice_defaults
     [ -z "${SLURM_STEP_NODELIST-}" ] || jax_coordinator_default
 elif [ "$_kind" = unknown ] && [ "${SLURM_PROCID-}" = 0 ]; then
     echo "print slurm-tpu: other slices cannot be found: scontrol failed or is not in the image"
+elif [ -s /run/slurm/slices ]; then
+    # shellcheck disable=SC2046 # a word a host. A step on one slice must not wait for the others.
+    multislice_defaults $([ -z "${SLURM_STEP_NODELIST-}" ] || step_hosts)
 fi
 printf 'export SLURM_TPU_DEFAULTS=%s\n' "$_given"
 

@@ -17,7 +17,7 @@ from slurm_tpu.core.values.cloud import TpuState
 from slurm_tpu.core.values.effects import Booted, RolloutAdvanced
 from slurm_tpu.core.values.events import EventKind
 from slurm_tpu.core.values.labels import tier_of
-from slurm_tpu.core.values.reasons import RENDER_AGAIN, our_reason
+from slurm_tpu.core.values.reasons import IMAGE, RENDER_AGAIN, our_reason
 from slurm_tpu.core.values.states import Failure, WaitingOn
 from slurm_tpu.core.values.step import Step, after, event, inferred
 from slurm_tpu.core.values.view import SliceView
@@ -58,7 +58,8 @@ def _begin(view: SliceView) -> Step:
     if not woken or not record.ref:
         return Step(record)
     said = f"{view.nodeset.accelerator.name} {tier_of(record.rung)} in {record.ref.zone}"
-    actions = node_changes.comment(view.active_jobs, said)
+    untold = (job for job in view.active_jobs if not job.comment.startswith(IMAGE))
+    actions = node_changes.comment(untold, said)
     return Step(record, "it is up", actions, (event(view, EventKind.REGISTERED),), (Booted(),))
 
 

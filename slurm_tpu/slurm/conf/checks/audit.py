@@ -10,7 +10,7 @@ from slurm_tpu.core.values.licenses import PREFIX
 from slurm_tpu.errors import UsageError
 from slurm_tpu.slurm import hostlist, version
 from slurm_tpu.slurm.conf import rendered
-from slurm_tpu.slurm.conf.checks import hazards, pools
+from slurm_tpu.slurm.conf.checks import blocks, hazards, pools
 from slurm_tpu.slurm.conf.checks.refusals import refusals
 from slurm_tpu.slurm.conf.findings import ConfFinding
 from slurm_tpu.slurm.conf.render import (
@@ -29,7 +29,10 @@ from slurm_tpu.slurm.controller.live import Live, parse_records
 
 _RENDER = "run `slurm-tpu render`, then restart slurmctld"
 _RESTART = "restart slurmctld"
-_PARTITION_KEYS = ("Nodes", "MinNodes", "MaxNodes", "OverSubscribe", "LLN", "TRESBillingWeights")
+_PARTITION_KEYS = (
+    *("Nodes", "MinNodes", "MaxNodes", "OverSubscribe", "LLN"),
+    *("Topology", "TRESBillingWeights"),
+)
 
 
 @dataclass(frozen=True)
@@ -47,6 +50,7 @@ def read_installation(slurm_conf: Path) -> Installation:
     folder = Path(_notes(texts[rendered.CONF_FILE] or "").get("folder", slurm_conf.parent))
     for name in (rendered.GUARD_FILE, rendered.PROLOG_FILE, rendered.TOPOLOGY_YAML_FILE):
         texts[name] = install.text_if_any(folder / name)
+    texts[rendered.WHOLE_TOPOLOGY_FILE] = install.our_topology_yaml(slurm_conf.parent)
     ours = {name: text for name, text in texts.items() if text is not None}
     programs = astuple(_programs(ours.get(rendered.CONF_FILE, "")))
     lost = tuple(path for path in programs if path and not os.access(path, os.X_OK))
@@ -104,13 +108,14 @@ def _target(config: Config, installation: Installation, live: Live | None) -> Ta
     notes = _notes(text)
     running = live.settings.get("SLURM_VERSION") if live else None
     release = running or notes.get("slurm_version")
-    return Target(
+    target = Target(
         config=config,
         files=installation.files,
         version=version.parse_version(release) if release else version.OLDEST,
         programs=_programs(text),
         folder=Path(notes.get("folder", installation.files.conf.path.parent)),
     )
+    return blocks.choose_topology(target)
 
 
 def _stale(target: Target, installation: Installation) -> Iterator[ConfFinding]:
@@ -178,6 +183,7 @@ def _partition_differences(target: Target, live: Live) -> Iterator[str]:
             continue
         if running.get("Exclusive") == "NODE":  # how the newest releases show it
             running["OverSubscribe"] = "EXCLUSIVE"
+        running.setdefault("Topology", "")
         if target.config.slurm.billing:
             running.setdefault("TRESBillingWeights", "")
         wanted = {**nodes_and_partitions.partition_record(target, nodeset), "LLN": "NO"}

@@ -10,9 +10,10 @@ from dataclasses import dataclass
 
 from slurm_tpu.core.values.licenses import PREFIX
 from slurm_tpu.slurm import hostlist, version
-from slurm_tpu.slurm.conf.checks import pools
+from slurm_tpu.slurm.conf.checks import blocks, pools
 from slurm_tpu.slurm.conf.render import nodes_and_partitions
 from slurm_tpu.slurm.conf.target import Target
+from slurm_tpu.slurm.controller.answers import parse_node_count
 from slurm_tpu.slurm.controller.client import SlurmClient
 
 _JOBS_NAMED = 10
@@ -35,20 +36,25 @@ class _Job:
     partitions: frozenset[str]
     nodes: frozenset[str]
     required_nodes: frozenset[str]
+    size: int  # the fewest nodes that it takes
 
 
 @dataclass(frozen=True)
 class _Change:
-    """A change that costs the jobs in `partition`, on `nodes`, or asking for `named_nodes`."""
+    """A change that costs the jobs in `partition`, on `nodes`, or asking for `named_nodes`.
+
+    In `partition` it spares those that take no more than `most_nodes`.
+    """
 
     text: str
     partition: str | None = None
     nodes: frozenset[str] = frozenset()
     named_nodes: frozenset[str] = frozenset()
+    most_nodes: int = -1
 
     def affects(self, job: _Job) -> bool:
         return (
-            self.partition in job.partitions
+            (self.partition in job.partitions and job.size > self.most_nodes)
             or not self.nodes.isdisjoint(job.nodes)
             or not self.named_nodes.isdisjoint(job.required_nodes)
         )
@@ -86,6 +92,9 @@ def _changes(target: Target, live: _LiveNodeset) -> Iterator[_Change]:
     if nodeset.accelerator.hosts != live.min_nodes:
         text = f"resizing the slices of {live.name} leaves none that fits its jobs"
         yield _Change(text, partition=live.name, nodes=live.nodes)
+    elif live.min_nodes > 1 and blocks.is_switching(target) and not target.blocks:
+        text = f"without blocks, {live.name} cannot start a job of several slices, or requeue it"
+        yield _Change(text, partition=live.name, most_nodes=live.min_nodes)
 
 
 def _license_losses(target: Target, client: SlurmClient) -> Iterator[tuple[str, str]]:
@@ -134,10 +143,11 @@ def _live_nodesets(target: Target, client: SlurmClient) -> Iterator[_LiveNodeset
 
 
 def _unfinished_jobs(client: SlurmClient) -> Iterator[_Job]:
-    text = client.run("squeue", "--all", "--noheader", "--sort=i", "--format=%i %N %n %P")
-    rows = (line.split(" ", 3) for line in text.splitlines())
-    for name, nodes, required, partitions in (row for row in rows if len(row) == 4):
-        yield _Job(name, frozenset(partitions.split(",")), _nodes(nodes), _nodes(required))
+    text = client.run("squeue", "--all", "--noheader", "--sort=i", "--format=%i %N %n %D %P")
+    rows = (line.split(" ", 4) for line in text.splitlines())
+    for name, nodes, required, size, listed in (row for row in rows if len(row) == 5):
+        partitions = frozenset(listed.split(","))
+        yield _Job(name, partitions, _nodes(nodes), _nodes(required), parse_node_count(size))
 
 
 def _nodes(text: str) -> frozenset[str]:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from slurm_tpu.slurm import hostlist, version
-from slurm_tpu.slurm.conf.checks import accounting, pools
+from slurm_tpu.slurm.conf.checks import accounting, blocks, pools
 from slurm_tpu.slurm.conf.findings import ConfFinding, error_at
 from slurm_tpu.slurm.conf.render.settings import PROGRAM_KEYS
 from slurm_tpu.slurm.conf.target import Target, hosts
@@ -13,6 +13,7 @@ def refusals(target: Target) -> list[ConfFinding]:
     return [
         *_taken_names(target),
         *_other_topology(target),
+        *blocks.obstacles(target),
         *_linear_selection(target),
         *_power_actions(target),
         *pools.taken_licenses(target),

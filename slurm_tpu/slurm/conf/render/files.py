@@ -23,7 +23,9 @@ def render(target: Target) -> dict[str, str]:
     }
     if gres.has_our_file(target):
         files[rendered.GRES_FILE] = _text(gres.gres_conf(target))
-    if target.uses_topology_yaml and target.needs_switches:
+    if target.writes_topology_yaml:
+        files[rendered.WHOLE_TOPOLOGY_FILE] = _text(topology.whole_topology_yaml(target))
+    elif target.uses_topology_yaml and target.needs_switches:
         files[rendered.TOPOLOGY_YAML_FILE] = _text(topology.topology_yaml(target))
     return files | {rendered.CONF_FILE: _text(_slurm_conf(target))}
 
@@ -44,6 +46,7 @@ def _slurm_conf(target: Target) -> list[str]:
             "placeholder_address": config.slurm.placeholder_address,
             "slurm_version": version.spell(target.version),
             "folder": str(target.folder),
+            **rendered.topology_notes(target.blocks),
         }
     )
     why = ""

@@ -16,7 +16,7 @@ _TEMPLATES = ("request.lua", "hardware.lua", "licenses.lua", "pauses.lua", "subm
 
 
 def guard_script(target: Target) -> str:
-    sizes = slice_sizes(target)
+    sizes, optional = slice_sizes(target), target.topology_is_optional and not target.blocks
     lines = [
         "-- Hosts in a slice, by partition.",
         *lua.table("SLICE", sizes),
@@ -24,7 +24,9 @@ def guard_script(target: Target) -> str:
         *lua.set_table("MIXED", (line.value for line in mixed_partitions(target))),
         f"local TPU_NODES = {lua_string(hostlist.fold(target.nodes))}",
         "-- Under TopologyParam=TopoOptional, Slurm heeds switches only for a job with --switches.",
-        f"local TOPOLOGY_IS_OPTIONAL = {lua.boolean(target.topology_is_optional)}",
+        f"local TOPOLOGY_IS_OPTIONAL = {lua.boolean(optional)}",
+        "-- Whether slices are blocks, so that one job can have several.",
+        f"local BLOCKS = {lua.boolean(target.blocks)}",
         *hardware.tables(target, sizes),
         *_pool_tables(target),
         *_pause_tables(target),

@@ -51,10 +51,13 @@ def _of_site_nodes(target: Target, key: str) -> set[str]:
 def _host(target: Target, nodeset: Nodeset) -> str:
     node = node_record(target, nodeset)
     gres = [item for item in node.get("Gres", "").split(",") if item]
+    limit = nodeset.partition_conf.get("MaxNodes", "")
     return lua.record(
         type=lua_string(nodeset.accelerator.name),
         features=lua_string(node["Features"]),
-        count=nodeset.node_count,
+        most_for_a_job=min(
+            nodeset.node_count, int(limit) if limit.isdecimal() else nodeset.node_count
+        ),
         cpus=int(node["CPUs"]),
         memory=int(node["RealMemory"]),
         memory_for_jobs=int(node["RealMemory"]) - int(node.get("MemSpecLimit", 0)),

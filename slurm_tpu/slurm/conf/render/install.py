@@ -24,10 +24,11 @@ def read_site_files(slurm_conf: Path) -> SiteFiles:
     """Read slurm.conf and the site's files beside it. Any may be missing, slurm.conf too."""
     conf = read_site_conf(slurm_conf) if slurm_conf.exists() else SiteConf(slurm_conf)
     topology = slurm_conf.with_name("topology.conf")
+    yaml_path = slurm_conf.with_name(rendered.WHOLE_TOPOLOGY_FILE)
     return SiteFiles(
         conf=conf,
         topology=tuple(read_lines(topology, rendered.TOPOLOGY_FILE)) if topology.exists() else None,
-        topology_yaml=text_if_any(slurm_conf.with_name("topology.yaml")),
+        topology_yaml=None if our_topology_yaml(slurm_conf.parent) else text_if_any(yaml_path),
         job_submit=text_if_any(slurm_conf.with_name("job_submit.lua")),
         gres=text_if_any(slurm_conf.with_name("gres.conf")),
         plugstack=text_if_any(slurm_conf.with_name("plugstack.conf")),
@@ -36,7 +37,14 @@ def read_site_files(slurm_conf: Path) -> SiteFiles:
         ),
         gres_lines=_lines_if_any(slurm_conf.with_name("gres.conf"), skip=rendered.GRES_FILE),
         cgroup=_lines_if_any(slurm_conf.with_name("cgroup.conf")),
+        last_render=text_if_any(slurm_conf.with_name(rendered.CONF_FILE)),
     )
+
+
+def our_topology_yaml(folder: Path) -> str | None:
+    """The text of topology.yaml, if `render` wrote it."""
+    text = text_if_any(folder / rendered.WHOLE_TOPOLOGY_FILE)
+    return text if text and rendered.WHOLE_TOPOLOGY_MARK in text.splitlines() else None
 
 
 def _lines_if_any(path: Path, skip: str = "") -> tuple[Line, ...]:
@@ -83,7 +91,10 @@ def barrier(path: Path, user: str) -> Path | None:
 
 
 def write_files(folder: Path, files: dict[str, str]) -> list[str]:
-    """Write the files, and name those that changed. None is replaced until all are on disk."""
+    """Write the files, and name those that changed. None is replaced until all are on disk.
+
+    A topology.yaml of ours goes with the slurm-tpu.conf that needed it, as it hides topology.conf.
+    """
     staged: dict[str, str] = {}
     try:
         for name in files:
@@ -95,6 +106,9 @@ def write_files(folder: Path, files: dict[str, str]) -> list[str]:
                 _fill(descriptor, text)
         for name, temporary in staged.items():
             os.replace(temporary, folder / name)
+        unneeded = rendered.CONF_FILE in files and rendered.WHOLE_TOPOLOGY_FILE not in files
+        if unneeded and our_topology_yaml(folder):
+            (folder / rendered.WHOLE_TOPOLOGY_FILE).unlink()
     except OSError as error:
         raise Error(f"cannot write to {folder}: {error.strerror}") from None
     finally:

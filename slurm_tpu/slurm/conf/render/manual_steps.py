@@ -4,8 +4,6 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-import yaml
-
 from slurm_tpu.slurm.conf import rendered
 from slurm_tpu.slurm.conf.render import gres, topology
 from slurm_tpu.slurm.conf.render.lua import lua_string
@@ -42,7 +40,7 @@ def changes(target: Target) -> list[Change]:
 
 def steps(target: Target) -> list[ManualStep]:
     """The edits that the site has yet to make to its own files."""
-    return [*_slurm_conf(target), *_topology(target), *_gres(target), *_job_submit(target)]
+    return [*_slurm_conf(target), *topology_steps(target), *_gres(target), *_job_submit(target)]
 
 
 def _change(setting: Setting, target: Target) -> Change:
@@ -79,13 +77,13 @@ def _slurm_conf(target: Target) -> Iterator[ManualStep]:
         yield ManualStep(str(site.path), "move this to the end", line, lack)
 
 
-def _topology(target: Target) -> Iterator[ManualStep]:
-    if not target.needs_switches:
+def topology_steps(target: Target) -> Iterator[ManualStep]:
+    if not target.needs_switches or target.writes_topology_yaml:
         return
     if target.uses_topology_yaml:
-        if not _holds_our_entry(target):
+        if not all(entry in target.files.topologies for entry in topology.entries(target)):
             path = target.site.path.with_name("topology.yaml")
-            action = "drop any slurm-tpu entry, and end the list with the contents of"
+            action = "drop the entries of the same names, and end the list with the contents of"
             ours = str(target.folder / rendered.TOPOLOGY_YAML_FILE)
             yield ManualStep(str(path), action, ours, "topology.yaml lacks today's slices")
     elif not any(line.key == "include" for line in target.files.topology or ()):
@@ -101,15 +99,6 @@ def _gres(target: Target) -> Iterator[ManualStep]:
         path, line = target.site.path.with_name("gres.conf"), f"Include {rendered.GRES_FILE}"
         lack = "AutoDetect covers the TPU nodes, which stops slurmctld or their slurmd"
         yield ManualStep(str(path), _adding(target.files.gres is not None), line, lack)
-
-
-def _holds_our_entry(target: Target) -> bool:
-    (ours,) = yaml.safe_load("\n".join(topology.topology_yaml(target)))
-    try:
-        entries = yaml.safe_load(target.files.topology_yaml or "")
-    except yaml.YAMLError:
-        return False
-    return isinstance(entries, list) and ours in entries
 
 
 def _job_submit(target: Target) -> Iterator[ManualStep]:

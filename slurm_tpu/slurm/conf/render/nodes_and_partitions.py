@@ -64,18 +64,26 @@ def partition_record(target: Target, nodeset: Nodeset) -> dict[str, str]:
         "Default": "NO",
         "OverSubscribe": "EXCLUSIVE",
         **_resets(_PARTITION_RESETS, inherited),
-        **({"MinNodes": str(size), "MaxNodes": str(size)} if size > 1 else {}),
+        **({"MinNodes": str(size)} if size > 1 else {}),
+        **({"MaxNodes": str(size)} if size > 1 and not target.blocks else {}),
         **_memory(target, nodeset, node),
         **_max_time(nodeset, inherited.get("maxtime", "INFINITE")),
         "SuspendTime": str(timeouts.suspend_time),
         "ResumeTimeout": str(timeouts.resume_timeout),
         "SuspendTimeout": str(timeouts.suspend_timeout),
     }
-    if target.uses_topology_yaml and target.needs_switches:
-        record["Topology"] = TOPOLOGY_NAME
+    if name := topology_name(target, size):
+        record["Topology"] = name
     if target.config.slurm.billing and (weights := billing_weights(target.config, nodeset)):
         record["TRESBillingWeights"] = weights
     return record | nodeset.partition_conf
+
+
+def topology_name(target: Target, size: int) -> str | None:
+    """The entry of topology.yaml that a partition with slices of that size has to name, if any."""
+    if target.blocks:
+        return f"{TOPOLOGY_NAME}-{size}" if size > 1 or not target.site_is_flat else None
+    return TOPOLOGY_NAME if target.uses_topology_yaml and target.needs_switches else None
 
 
 def tpu_gres(accelerator: Accelerator) -> str:

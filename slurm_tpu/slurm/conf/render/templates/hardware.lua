@@ -94,11 +94,11 @@ local function size_misfit(job, host)
   end
 end
 
--- Single hosts only: the count of a slice's hosts has rules of its own.
+-- Where a job gets just one slice, the count of its hosts has rules of its own.
 local function count_misfit(job, partition)
   local host, least = HOSTS[partition], host_count(job)
-  if host and SLICE[partition] == 1 and (least or 0) > host.count then
-    return string.format("Use at most -N%d.", host.count)
+  if host and (BLOCKS or SLICE[partition] == 1) and (least or 0) > host.most_for_a_job then
+    return string.format("Use at most -N%d.", host.most_for_a_job)
   end
 end
 

@@ -62,16 +62,6 @@ local function set_licenses(job, text, names, chips)
   return slurm.SUCCESS
 end
 
-local function hosts_named(hostlist)
-  local count = 0
-  for _, item in ipairs(words(hostlist)) do
-    local range = item:sub((item:find("[", 1, true) or 0) + 1)
-    local first, last = range:match("^(%d+)%-(%d+)%]?$")
-    count = count + (first and last - first + 1 or 1)
-  end
-  return count
-end
-
 -- The fewest hosts that hold a job's tasks, which is what Slurm gives a job with no -N.
 local function hosts_for_tasks(job, place)
   local tasks, per_host = task_count(job)
@@ -151,7 +141,7 @@ end
 -- The most hosts that a job may get after an update, or nil if Slurm does not show us enough.
 local function hosts_after_update(job, record, place)
   local least, most = host_count(job)
-  if place.slice > 1 then return place.slice end
+  if place.slice > 1 then return hosts_of(record, place.slice) end
   if least then
     job.max_nodes = most or math.max(least, 1)
     return fit_hosts(job, place)

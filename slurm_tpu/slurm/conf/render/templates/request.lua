@@ -27,8 +27,27 @@ local function host_count(job)
   return given(job.min_nodes, slurm.NO_VAL), given(given(job.max_nodes, slurm.NO_VAL), 0)
 end
 
+local function hosts_named(hostlist)
+  local count = 0
+  for _, item in ipairs(words(hostlist)) do
+    local range = item:sub((item:find("[", 1, true) or 0) + 1)
+    local first, last = range:match("^(%d+)%-(%d+)%]?$")
+    count = count + (first and last - first + 1 or 1)
+  end
+  return count
+end
+
 local function task_count(job)
   return given(job.num_tasks, slurm.NO_VAL), given(given(job.ntasks_per_node, slurm.NO_VAL16), 0)
+end
+
+local function whole_slices(hosts, size)
+  return math.max(1, math.ceil(hosts / size)) * size
+end
+
+-- The hosts of a job that has been admitted to slices of that size.
+local function hosts_of(record, size)
+  return BLOCKS and whole_slices(record.min_nodes or size, size) or size
 end
 
 local function tell(message)

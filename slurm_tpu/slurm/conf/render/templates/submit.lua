@@ -17,60 +17,94 @@ local function slice_size(list)
   return SLICE[names[1] or ""] or 1
 end
 
--- Slurm's commands sort and fold the hosts of -w, so a slice arrives as one range.
-local function is_one_slice(hostlist, size)
-  local first, last = hostlist:match("^[^%[,]+%[(%d+)%-(%d+)%]$")
-  return first ~= nil and tonumber(first) % size == 0 and last - first + 1 == size
+-- Slurm's commands sort and fold the hosts of -w, so each run of slices arrives as one range.
+local function names_whole_slices(hostlist, size)
+  local ranges = hostlist:match("^[^%[,]+%[([%d,-]+)%]$")
+  for _, range in ipairs(words(ranges)) do
+    local first, last = range:match("^(%d+)%-(%d+)$")
+    if not first or first % size ~= 0 or (last + 1) % size ~= 0 then return false end
+  end
+  return ranges ~= nil
 end
 
 local function spreads(job)
   return math.floor((job.bitflags or 0) / slurm.SPREAD_JOB) % 2 == 1
 end
 
--- What in a request would take less or more than one slice, and what to do instead.
-local function objection(job, size, partition)
+-- The hosts that a new job is to get: the fewest slices that hold those it asks for.
+local function hosts_to_give(job, size)
+  if not BLOCKS then return size end
   local least, most = host_count(job)
   local tasks, per_host = task_count(job)
-  if given(job.req_nodes, "") and not is_one_slice(job.req_nodes, size) then
-    return "With -w, name all the hosts of one slice and no others."
-  elseif least and least > size then
+  local for_tasks = tasks and per_host and not most and math.ceil(tasks / per_host) or 0
+  return whole_slices(math.max(least or 0, for_tasks, hosts_named(job.req_nodes)), size)
+end
+
+-- What to change in a request for other hosts than the `hosts` that it is to get.
+local function host_objection(job, size, hosts, partition)
+  local least, most = host_count(job)
+  local named = given(job.req_nodes, "")
+  if named and not (names_whole_slices(named, size) and hosts_named(named) == hosts) then
+    return BLOCKS and "With -w, name all the hosts of each of the job's slices and no others."
+      or "With -w, name all the hosts of one slice and no others."
+  elseif least and least > hosts then
     return string.format(
       "For several slices, give each its own component: srun -p %s : -p %s COMMAND "
         .. "(in a batch script, put #SBATCH hetjob between them).", partition, partition)
-  elseif least == 0 or (most and most < size) then
+  elseif most and most < hosts and hosts > size then
+    return string.format("Use -N%d or -N%d.", hosts - size, hosts)
+  elseif least == 0 or (most and most < hosts) then
     return string.format("Leave out -N, or use -N%d with at least %d tasks.", size, size)
-  elseif tasks and per_host and not most and tasks <= per_host * (size - 1) then
-    return string.format("Use -N%d --ntasks-per-node=%d, with no -n.", size, per_host)
-  elseif tasks and tasks < size then
-    return string.format("Each host needs a task: leave out -n, or use at least -n%d.", size)
-  elseif tasks and per_host and tasks > per_host * size then
+  end
+end
+
+local function task_objection(job, hosts)
+  local _, most = host_count(job)
+  local tasks, per_host = task_count(job)
+  if tasks and per_host and not most and tasks <= per_host * (hosts - 1) then
+    return string.format("Use -N%d --ntasks-per-node=%d, with no -n.", hosts, per_host)
+  elseif tasks and tasks < hosts then
+    return string.format("Each host needs a task: leave out -n, or use at least -n%d.", hosts)
+  elseif tasks and per_host and tasks > per_host * hosts then
     return string.format(
-      "With --ntasks-per-node=%d it runs at most -n%d.", per_host, per_host * size)
-  elseif job.contiguous == 1 then
+      "With --ntasks-per-node=%d it runs at most -n%d.", per_host, per_host * hosts)
+  end
+end
+
+local function layout_objection(job, size)
+  if job.contiguous == 1 then
     return "Leave out --contiguous, which would split it."
   elseif spreads(job) then
     return "Leave out --spread-job, which would split it."
   elseif ((job.features or "") .. (job.prefer or "")):find("*", 1, true) then
     return "Leave out node counts (FEATURE*N) in constraints, which would split it."
+  elseif BLOCKS and (given(given(job.segment_size, slurm.NO_VAL16), 0) or size) ~= size then
+    return "Leave out --segment, which is always one slice."
   end
+end
+
+-- What in a request would take a part of a slice, and what to do instead.
+local function objection(job, size, hosts, partition)
+  return host_objection(job, size, hosts, partition) or task_objection(job, hosts)
+    or layout_objection(job, size)
 end
 
 -- Given --ntasks-per-node and no -N, Slurm's commands count the tasks of a single host. A batch
 -- job takes our count instead; srun and salloc would keep their own.
-local function count_tasks_on_every_host(job, size)
+local function count_tasks_on_every_host(job, hosts)
   local _, most = host_count(job)
   local tasks, per_host = task_count(job)
   if job.script and per_host and tasks == per_host and not most then
-    job.num_tasks = per_host * size
+    job.num_tasks = per_host * hosts
     for _, name in ipairs({ "SLURM_NTASKS", "SLURM_NPROCS" }) do
-      if job.environment[name] then job.environment[name] = string.format("%d", per_host * size) end
+      if job.environment[name] then job.environment[name] = string.format("%d", per_host * hosts) end
     end
   end
 end
 
 local function refuse_split(partition, size, advice)
-  return refuse(string.format(
-    "A job on %s gets one whole TPU slice of %d hosts. %s", partition, size, advice))
+  local what = BLOCKS and "whole TPU slices" or "one whole TPU slice"
+  return refuse(string.format("A job on %s gets %s of %d hosts. %s", partition, what, size, advice))
 end
 
 local function lists_any(list, partitions)
@@ -93,10 +127,12 @@ local function keep_slice_whole(job, partition)
   if not size then return refuse(conflict) end
   keep_off_tpus(job, partition)
   if size == 1 then return slurm.SUCCESS end
-  count_tasks_on_every_host(job, size)
-  local advice = objection(job, size, partition)
+  local hosts = hosts_to_give(job, size)
+  count_tasks_on_every_host(job, hosts)
+  local advice = objection(job, size, hosts, partition)
   if advice then return refuse_split(partition, size, advice) end
-  job.min_nodes, job.max_nodes = size, size
+  job.min_nodes, job.max_nodes = hosts, hosts
+  if BLOCKS then job.segment_size = size end
   if TOPOLOGY_IS_OPTIONAL then job.req_switch = 1 end
   return slurm.SUCCESS
 end
@@ -109,18 +145,18 @@ local function keep_slice_whole_on_update(job, record, partition)
   end
   if job.partition or job.exc_nodes then keep_off_tpus(job, partition) end
   if not size or size == 1 then return slurm.SUCCESS end
-  local least = host_count(job)
+  local least, hosts = host_count(job), hosts_of(record, size)
   local advice
   if job.partition and slice_size(record.partition) ~= size then
     -- Slurm does not show us the task count or the flags that the job came with.
     advice = "Cancel this job and submit it there."
-  elseif (least and least ~= size) or (given(job.req_nodes, "") and given(record.nodes, "")) then
+  elseif (least and least ~= hosts) or (given(job.req_nodes, "") and given(record.nodes, "")) then
     advice = "Its size cannot change."
   else
-    advice = objection(job, size, partition)
+    advice = objection(job, size, hosts, partition)
   end
   if advice then return refuse_split(partition, size, advice) end
-  if least then job.max_nodes = size end
+  if least then job.max_nodes = hosts end
   if TOPOLOGY_IS_OPTIONAL and given(job.req_switch, slurm.NO_VAL) then job.req_switch = 1 end
   return slurm.SUCCESS
 end

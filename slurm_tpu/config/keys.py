@@ -217,6 +217,10 @@ NODESET = KeyedMapping(
         "runtime_version": Key(names.VERSION, "The TPU VM image; by default, the generation's"),
         "tf_version": Key(names.VERSION, "Picks a TensorFlow runtime and SchedMD's image"),
         "docker_image": Key(names.IMAGE, "The image that slurmd and jobs run in"),
+        "job_images": Key(
+            ListOf(names.JOB_IMAGES, commas),
+            "The images that --container may name, or REGISTRY/PATH/",
+        ),
         "node_count_static": Key(count(0, MAX_NODES), "Hosts that are always up"),
         "node_count_dynamic_max": Key(count(0, MAX_NODES), "Hosts that wake for jobs"),
         "preserve_tpu": Key(FLAG, "Stop an idle TPU instead of deleting it, where Google allows"),

@@ -180,6 +180,7 @@ class Nodeset(Value, frozen=True, kw_only=True):
     boot_image: str = ""  # projects/P/global/images/[family/]NAME; empty: Google's
     boot_disk_gb: int = 0  # 0: the default size
     keep_warm: KeepWarm = KeepWarm()
+    job_images: tuple[str, ...] = ()  # what --container may name: images, or folders of them
 
     @property
     def node_count(self) -> int:

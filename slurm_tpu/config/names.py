@@ -14,11 +14,9 @@ _PROXY_SERVER = (
     r"(?P<host>[\w-]{1,63}(\.[\w-]{1,63})*\.?|\[(?P<v6>[0-9A-Fa-f:.]+)\])(:(?P<port>\d{1,5}))?/?"
 )
 # Docker would refuse any other form, but only on a TPU that is already billed.
-_IMAGE = (
-    r"([A-Za-z0-9][A-Za-z0-9.-]{0,252}(:[0-9]{1,5})?/)?"
-    r"[a-z0-9][a-z0-9._-]*(/[a-z0-9][a-z0-9._-]*)*"
-    r"(:\w[\w.-]{0,127})?(@sha256:[0-9a-f]{64})?"
-)
+_REGISTRY = r"[A-Za-z0-9][A-Za-z0-9.-]{0,252}(:[0-9]{1,5})?"
+_PART = r"[a-z0-9][a-z0-9._-]*"
+_IMAGE = rf"({_REGISTRY}/)?{_PART}(/{_PART})*(:\w[\w.-]{{0,127}})?(@sha256:[0-9a-f]{{64}})?"
 _SCOPE_PREFIX = "https://www.googleapis.com/auth/"
 _OUR_PREFIXES = ("slurm_tpu_", "slurm-tpu-")
 _OUR_METADATA = (
@@ -143,6 +141,11 @@ TAG = matching(resources.NAME, "a network tag", "use up to 63 lower-case letters
 SERVICE = matching(r"[a-z0-9][a-z0-9_.-]{0,62}", "a service's name", "use a-z, 0-9, _ . and -")
 FS_TYPE = matching(r"[a-z][a-z0-9_.-]{0,31}", "a file system", "write nfs or gcsfuse", lower=True)
 IMAGE = matching(_IMAGE, "an image", "write REGISTRY/NAME:TAG, with NAME in lower case")
+JOB_IMAGES = matching(
+    rf"{_IMAGE}|{_REGISTRY}/({_PART}/)*",
+    "an image or a folder of them",
+    "write REGISTRY/NAME, or REGISTRY/PATH/ for all below it, with no *",
+)
 EMAIL = matching(r"default|[\w.+-]+@[\w.-]+", "a service account's email")
 URL = matching(rf"https?://{_HOST}(:[0-9]{{1,5}})?([/?][!-~]*)?", "an http or https URL")
 SERVER = matching(rf"\$controller|{_HOST}", "a host's name or address")

@@ -90,7 +90,7 @@ def resolve_nodeset(section: Section, top: Inherited) -> tuple[Nodeset, dict[Sec
         **_software(section, accelerator, home.api),
         **_networking(section, project, zone),
         **_annotations(section),
-        **section.pick("node_count_static", "node_count_dynamic_max"),
+        **section.pick("node_count_static", "node_count_dynamic_max", "job_images"),
         **section.pick("preserve_tpu", "preemption_signal", "keep_failed", "boot_disk_gb"),
     )
     apis.check_nodeset(section, nodeset)

@@ -112,6 +112,7 @@ def worker_settings(
         hooks=[_hook(hook) for hook in site.hooks],
         preemption_signal=nodeset.preemption_signal,
         includes=_includes(site.includes, nodeset),
+        job_images=bool(nodeset.job_images),
     )
 
 

@@ -18,9 +18,9 @@ REGISTRY = f"{REGISTRY_HOST}:{_PORT}"
 WORKER_IMAGE = f"{REGISTRY}/worker"
 IMAGE_SLURM_UID = 981  # not the controller's, as in an image that was built elsewhere
 
-_TOOLS = """sh bash basename cat chmod chown cp cut date df dirname echo env false getent grep head
-    hostname id ln ls mkdir mount mv printenv readlink rm sed seq setpriv setsid sleep sort stat
-    tail tee test timeout touch tr true uname wc"""
+_TOOLS = """sh bash basename cat chmod chown cp cut date df dirname echo env false flock getent grep
+    head hostname id ln ls mkdir mount mv printenv readlink rm sed seq setpriv setsid sleep sort
+    stat tail tee test timeout touch tr true uname unshare wc"""
 _SLURM = "slurmd slurmstepd scontrol srun sbatch sbcast squeue scancel"
 _OCI = "application/vnd.oci.image"
 _UNAME_TO_OCI = {"x86_64": "amd64", "aarch64": "arm64"}

@@ -19,6 +19,7 @@ MULTIFACTOR_BY_DEFAULT = (23, 11)
 LINEAR_IS_FLAT = (24, 5)  # select/linear no longer reads switches
 HOOKS_ACCUMULATE = (24, 5)  # a second Prolog line adds a script; before, it replaced the first
 RELEASES_GRES = (24, 11)  # from 24.11.1, of a requeued job whose last node is set DOWN
+JOB_IMAGES = (24, 11)  # oci.conf can start a task with no bundle; 23.x is untried
 TOPOLOGY_PER_PARTITION = (25, 5)  # through topology.yaml
 REQUEUE_DELAY = (25, 11)
 SEGMENTS_FROM_LUA = (25, 11)  # the guard can make a job take whole blocks

@@ -18,6 +18,7 @@ from slurm_tpu.worker import (
     docker,
     expiry,
     hugepages,
+    job_images,
     kit,
     metadata,
     names,
@@ -45,7 +46,8 @@ def main() -> int:
     RUN_DIR.mkdir(mode=0o700, exist_ok=True)
     PRIVATE_DIR.mkdir(mode=0o700, exist_ok=True)
     try:
-        return {"watch": watch, "expire": expire}.get("".join(sys.argv[1:]), boot)()
+        tasks = {"watch": watch, "expire": expire, "images": serve_images}
+        return tasks.get("".join(sys.argv[1:]), boot)()
     except BootError as error:
         log.error("%s", error)
         return 1
@@ -89,6 +91,13 @@ def expire() -> int:
     return 0
 
 
+def serve_images() -> int:
+    settings = parse(metadata.attribute(SETTINGS_KEY))
+    settings = replace(settings, tpu=with_name(settings.tpu))
+    job_images.ImageServer(settings, discover(settings.tpu, worker_number()), PRIVATE_DIR).serve()
+    return 0
+
+
 @dataclass
 class Boot:
     worker: int | None
@@ -105,6 +114,9 @@ class Boot:
         log.info("worker %d of %s is Slurm node %s", host.worker, settings.tpu.name, host.name)
         if settings.preemption_signal or settings.tpu.tier in _PREEMPTIBLE_TIERS:
             _leave_running("watch")
+        if settings.job_images:
+            job_images.prepare_host(PRIVATE_DIR)
+            _leave_running("images")
         if settings.tpu.api == "compute":
             self._install()
         if _slurmd_is_up():
@@ -215,7 +227,7 @@ def _fetch_key(settings: Settings, mounts: Future[None]) -> None:
 
 
 def _leave_running(task: str) -> None:
-    """Start `watch` or `expire` in its own session, as the startup script has to end."""
+    """Start one of `main`'s tasks in its own session, as the startup script has to end."""
     with open(RUN_DIR / f"{task}.log", "ab") as output:
         subprocess.Popen(
             [sys.executable, "-I", sys.argv[0], task],

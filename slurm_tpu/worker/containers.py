@@ -13,7 +13,7 @@ from slurm_tpu.worker.environment import for_tpu_owner, tpu_facts
 from slurm_tpu.worker.host import ThisHost
 from slurm_tpu.worker.settings import Bind, Service, Settings
 from slurm_tpu.worker.storage import is_within, on_host
-from slurm_tpu.worker.system import write
+from slurm_tpu.worker.system import LIB_DIR, write
 
 SLURMD = "slurmd"
 KIT = "/opt/slurm-tpu"  # in the container: our scripts and their data
@@ -21,6 +21,9 @@ PRIVATE = "/run/slurm-tpu"  # in the container: root's alone
 NOTICES = "/run/slurm-tpu-notices"  # in the container: preemption notices, which any user may see
 # In the private folder: this TPU's notice, that of any slice of the running job, and who sends it.
 OWN_NOTICE, RELAYED_NOTICE, NOTICE_FIFO = "notices/own", "notices/relayed/job", "notice.fifo"
+# A folder for each job that has its own image, and those images, which have one path in and out.
+JOBS, JOBS_INSIDE = "jobs", "/run/slurm-tpu-jobs"  # the first is in the private folder
+IMAGES = LIB_DIR / "images"
 ULIMITS = {"memlock": "-1", "nofile": "100000", "core": "0"}
 PREEMPTION_NOTICE = 30  # seconds
 
@@ -35,9 +38,10 @@ def slurmd(
     options += _common_options(settings, host, owns_tpu)
     if host.cgroup_v2:
         options.append("--cgroupns=private")
-        if not (owns_tpu and settings.privileged):
-            # Enough to make its own cgroup tree writable. The device filter stays on.
-            options += ["--cap-add=SYS_ADMIN", "--security-opt=apparmor=unconfined"]
+    if (host.cgroup_v2 or settings.job_images) and not (owns_tpu and settings.privileged):
+        # Enough to make its own cgroup tree writable, and for jobs to have user namespaces.
+        # The device filter stays on.
+        options += ["--cap-add=SYS_ADMIN", "--security-opt=apparmor=unconfined"]
     slurm, binds = settings.slurm, visible(settings, settings.binds, private)
     return Container(
         name=SLURMD,
@@ -49,7 +53,7 @@ def slurmd(
             "SLURM_TPU_CONTROLLERS": ",".join(slurm.controllers),
             "SLURM_TPU_USER": slurm.user,
             "SLURM_TPU_UID": str(slurm.uid),
-            "SLURM_TPU_SPOOL": slurm.spool_dir.replace("%n", host.name).replace("%h", host.name),
+            "SLURM_TPU_SPOOL": spool_dir(settings, host),
             "SLURM_TPU_AUTH": slurm.auth,
             "SLURM_TPU_MUNGE_SOCKET": slurm.munge_socket,
             "SLURM_TPU_REBOOT_PROGRAM": _own_path(slurm.reboot_program, binds),
@@ -60,6 +64,7 @@ def slurmd(
             Bind(str(private), PRIVATE),
             Bind(str((private / OWN_NOTICE).parent), NOTICES),
             Bind(str(private / "hosts"), "/etc/hosts"),
+            *(_for_job_images(private) if settings.job_images else ()),
             *hooks,
         ],
         options=options,
@@ -96,6 +101,10 @@ def write_shared_files(host: ThisHost, private: Path, controllers: Mapping[str, 
         os.mkfifo(private / NOTICE_FIFO, 0o600)
 
 
+def spool_dir(settings: Settings, host: ThisHost) -> str:
+    return settings.slurm.spool_dir.replace("%n", host.name).replace("%h", host.name)
+
+
 def service_name(spec: Service) -> str:
     return f"slurm-tpu-{spec.name}"
 
@@ -116,6 +125,10 @@ def visible(settings: Settings, own: list[Bind], private: Path) -> list[Bind]:
         binds += _covers(Path(on_host(settings, settings.key_file)), binds, private / "cover")
     # Docker refuses two mounts on one target, so the last wins.
     return list({bind.target: bind for bind in binds}.values())
+
+
+def _for_job_images(private: Path) -> list[Bind]:
+    return [Bind(str(private / JOBS), JOBS_INSIDE), Bind(str(IMAGES), str(IMAGES), read_only=True)]
 
 
 def _own_path(path: str, binds: list[Bind]) -> str:

@@ -140,6 +140,25 @@ def image_env(image: str) -> dict[str, str]:
     return {name: value for name, _, value in pairs}
 
 
+def image_ids() -> list[str]:
+    return run("docker", "image", "ls", "--all", "--quiet", "--no-trunc").split()
+
+
+def image_id_and_size(image: str) -> tuple[str, int]:
+    id_, size = run("docker", "image", "inspect", "--format={{.Id}} {{.Size}}", "--", image).split()
+    return id_, int(size)
+
+
+def export(image: str, folder: Path) -> None:
+    """Unpack an image's files as root's. None of it runs, and any storage driver will do."""
+    created = run("docker", "create", f"--label={LABEL}", "--", image, "none").strip()
+    try:
+        unpack = 'docker export "$1" | tar --extract --no-same-owner --directory "$2"'
+        run("bash", "-o", "pipefail", "-c", unpack, "-", created, str(folder), timeout=PULL_TIMEOUT)
+    finally:
+        remove([created])
+
+
 def pull(image: str, scratch: Path) -> None:
     """Pulls even an image that is here, as its tag may have moved since the TPU was stopped."""
 

@@ -10,6 +10,7 @@ import zlib
 from pathlib import Path
 from typing import Callable, Iterable
 
+from slurm_tpu.worker.containers import KIT, spool_dir
 from slurm_tpu.worker.environment import job_defaults, runtime_holds_devices
 from slurm_tpu.worker.host import ThisHost
 from slurm_tpu.worker.settings import Bind, Hook, Settings
@@ -26,9 +27,22 @@ SCRIPTS = (
     "epilog.sh",
     "notice.sh",
     "reboot.sh",
+    "task_image.sh",
+    "image_setup.sh",
+    "image_comment.sh",
+    "oci_run.sh",
+    "run_in_image.sh",
 )
 WRAPPED = ("Prolog", "TaskProlog", "TaskEpilog", "Epilog")
 NO_HOOK = ("/bin/true", "/usr/bin/true")  # what slurm.conf names where the site has no script
+# Slurm pastes the image's name (%b) and the command (%@) into a shell's line, and misquotes them.
+# So they stand in a comment, from which run_in_image.sh reads them.
+OCI_CONF = (
+    "IgnoreFileConfigJson=true",
+    "CreateEnvFile=null",
+    rf'RunTimeRun="environment=%e; . {KIT}/oci_run.sh \#%b \#%@"',
+    *(f'RunTime{action}="true"' for action in ("Query", "Kill", "Delete")),
+)
 
 
 def build(folder: Path, settings: Settings, host: ThisHost, image_env: dict[str, str]) -> None:
@@ -36,13 +50,22 @@ def build(folder: Path, settings: Settings, host: ThisHost, image_env: dict[str,
         shutil.rmtree(folder)
     for name in SCRIPTS:
         write(folder / name, pkgutil.get_data("slurm_tpu.worker", f"inside/{name}") or b"", 0o755)
-    defaults = job_defaults(settings, host, image_env)
     ours = settings.tpu_service is None and not runtime_holds_devices(settings.tpu)
-    _write_lines(folder / "defaults", (f"{name}={value}" for name, value in defaults.items()))
+    write_defaults(folder, settings, host, image_env)
+    _write_lines(folder / "spool", [spool_dir(settings, host)])
     _write_lines(folder / "devices", host.devices if ours else ())
     _write_lines(folder / "slice", [host.slice_hostlist])
     _write_lines(folder / "unresolved", (name for name, known in host.peers.items() if not known))
     _write_includes(folder / "includes", settings.includes)
+    if settings.job_images:
+        _write_lines(folder / "oci.conf", OCI_CONF)
+
+
+def write_defaults(
+    folder: Path, settings: Settings, host: ThisHost, image_env: dict[str, str]
+) -> None:
+    defaults = job_defaults(settings, host, image_env)
+    _write_lines(folder / "defaults", (f"{name}={value}" for name, value in defaults.items()))
 
 
 def place_hooks(

@@ -106,6 +106,7 @@ class Settings:
     preemption_signal: str
     includes: dict[str, str] = field(default_factory=dict)  # by path, each packed as a hook is
     power_off_after: int = 0  # seconds, for a host that has never registered; 0: never
+    job_images: bool = False  # whether jobs may bring their own
 
     @property
     def tpu_service(self) -> Service | None:

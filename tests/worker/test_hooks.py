@@ -1,5 +1,6 @@
 """Placing the site's hooks, and the TaskProlog, which needs no container to run."""
 
+import re
 import subprocess
 from pathlib import Path
 
@@ -75,12 +76,12 @@ def task(make_settings, host, tmp_path):
         kit.build(folder, make_settings(**keys), host, image or {})
         (folder / "job").write_text(job + "\n")
         (folder / "slices").write_text("".join(f"{line}\n" for line in slices))
-        script = (folder / "task_prolog.sh").read_text()
-        script = script.replace("/opt/slurm-tpu/", f"{folder}/").replace(
-            "/run/slurm/", f"{folder}/"
-        )
+        (folder / "path").write_text("/usr/bin:/bin\n")
+        for script in folder.glob("task_*.sh"):
+            script.write_text(re.sub("/opt/slurm-tpu|/run/slurm", str(folder), script.read_text()))
         result = {"PATH": "/usr/bin:/bin", "SLURM_JOB_ID": "7"} | env
-        lines = subprocess.check_output(["sh", "-c", script], env=result, cwd=tmp_path, text=True)
+        command = [folder / "task_prolog.sh", "self"]
+        lines = subprocess.check_output(command, env=result, cwd=tmp_path, text=True)
         for verb, _, rest in (line.partition(" ") for line in lines.splitlines()):
             name, _, value = rest.partition("=")
             if verb == "unset":

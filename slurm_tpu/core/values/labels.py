@@ -25,6 +25,7 @@ SPEC_FIELDS: dict[type[Value], tuple[str, ...]] = {
         *("network", "subnetwork", "enable_public_ip", "service_account"),
         *("labels", "tags", "metadata", "data_disks", "network_storage"),
         *("container", "services", "preemption_signal", "boot_image", "boot_disk_gb"),
+        "job_images",
     ),
     Accelerator: ("name", "generation", "topology", "hosts"),
     Auth: ("munge_key_secret", "munge_key_file", "slurm_key_secret", "slurm_key_file"),
@@ -94,6 +95,8 @@ def spec_hash(config: Config, nodeset: Nodeset, api: Api = Api.TPU) -> str:
     """A digest of what a TPU is built from. When it changes, the TPU has to be replaced."""
     accelerator = _spec_values(Accelerator, nodeset.accelerator) | _ACCELERATOR_BLANKS
     built = _spec_values(Nodeset, nodeset) | _NODESET_BLANKS | {"accelerator": accelerator}
+    if nodeset.job_images:
+        built["job_images"] = True  # only the submit guard has the list
     built = {field: value for field, value in built.items() if field not in _NO_EFFECT_ON[api]}
     return _digest((built, _spec_values(Auth, config.auth), config.slurm.controller))
 

@@ -58,6 +58,13 @@ prepare_cgroups() {
     done
 }
 
+# An older slurmd cannot start a task through our oci.conf, so it refuses jobs that have an image.
+prepare_job_images() {
+    case $(slurmd -V) in *\ 2[0-3].* | *\ 24.05.*) return ;; esac
+    for program in bash env flock mount setpriv squeue srun unshare; do require $program; done
+    $kit/image_setup.sh
+}
+
 start_munged() {
     require munged
     mkdir -p /run/munge /var/run/munge
@@ -123,6 +130,7 @@ require slurmd
 [ ! -e $cgroups/cgroup.controllers ] || prepare_cgroups || :
 prepare_files
 link_includes
+[ ! -e $kit/oci.conf ] || prepare_job_images
 case $SLURM_TPU_AUTH in
     munge) start_munged ;;
     slurm) export SLURM_SACK_KEY=$private/slurm.key ;;

@@ -61,6 +61,7 @@ devices_are_free() {
     done </opt/slurm-tpu/devices
 }
 
+rm -rf "/run/slurm-tpu-jobs/$SLURM_JOB_ID"
 another_job_is_running && exit 0
 until kill_leftovers && devices_are_free; do
     patience=$((patience - 1))

@@ -9,7 +9,7 @@ if [ -z "${SLURM_TPU_IN_HOOK-}" ]; then
     export SLURM_TPU_IN_HOOK=1 # the site's script may well call /bin/true
     case ${SLURM_SCRIPT_CONTEXT-} in
         prolog_slurmd) $kit/prolog.sh ;;
-        prolog_task) $kit/task_prolog.sh ;;
+        prolog_task) $kit/task_prolog.sh $PPID ;;
         epilog_task) $kit/task_epilog.sh $PPID ;;
         epilog_slurmd) $kit/epilog.sh ;;
     esac || status=$?

@@ -1,5 +1,5 @@
 #!/bin/sh
-# As root, before a job's first task on this host: its user's account, and its other slices.
+# As root, before a job's first task on this host: its user's account, image and other slices.
 set -u
 
 kit=/opt/slurm-tpu
@@ -90,6 +90,21 @@ learn_other_slices() {
     [ -z "${SLURM_HET_JOB_ID-}" ] || echo "heterogeneous $leaders" >$job
 }
 
+# The job's record is what the submit guard has allowed. Its environment is the user's to write.
+request_image() {
+    folder=/run/slurm-tpu-jobs/$SLURM_JOB_ID
+    rm -rf "$folder"
+    squeue --all --noheader --jobs="$SLURM_JOB_ID" --Format='JobID: ,JobArrayID: ,Container:' |
+        while read -r id name image _; do
+            [ "$id" = "$SLURM_JOB_ID" ] || continue
+            case $image in '' | '(null)' | N/A) continue ;; esac
+            mkdir "$folder"
+            printf '%s\n' "$image" >"$folder/image"
+            printf '%s %s\n' "$name" "$image" >"$folder/unsent"
+            mv "$folder/unsent" "$folder/request"
+        done
+}
+
 umask 022
 : >/run/slurm-tpu/started
 : >$job
@@ -97,6 +112,8 @@ umask 022
 rm -rf /run/slurm-tpu-notices/relayed/job # it was about another slice of the last job
 add_account "$SLURM_JOB_USER" "$SLURM_JOB_UID" "${SLURM_JOB_GID:-$SLURM_JOB_UID}" \
     "/home/$SLURM_JOB_USER"
+
+[ ! -d /run/slurm/tools ] || request_image
 
 read -r own <$kit/slice
 if [ -n "${SLURM_HET_JOB_ID-}" ] || [ "${SLURM_JOB_NODELIST:-${SLURM_NODELIST-}}" != "$own" ] ||

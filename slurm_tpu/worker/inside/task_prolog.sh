@@ -5,8 +5,10 @@
 # user's. So SLURM_TPU_DEFAULTS records them, and one that is still as recorded counts as unset.
 #
 # Our own variables start with an underscore, as the task's whole environment is here too.
+#
+# usage: task_prolog.sh PID    of the task
 
-_given='|' _is_set='' _current=''
+_given='|' _is_set='' _current='' _image_path=''
 
 # is_users NAME
 is_users() {
@@ -22,14 +24,24 @@ default() {
     _given="$_given$1=$2|"
 }
 
-# The user's PATH was made on another machine, so the image's folders go after it.
-extend_path() {
-    _path=$PATH _rest=$1:
+# joined PATH PATH: the first, and then the folders that only the second has.
+joined() {
+    _joined=$1 _rest=$2:
     while [ -n "$_rest" ]; do
         _folder=${_rest%%:*} _rest=${_rest#*:}
-        case :$_path: in *":$_folder:"*) ;; *) _path=$_path:$_folder ;; esac
+        case :$_joined: in *":$_folder:"*) ;; *) _joined=${_joined:+$_joined:}$_folder ;; esac
     done
-    printf 'export PATH=%s\n' "$_path"
+    printf '%s' "$_joined"
+}
+
+# An image that the user chose comes before their PATH, unless they made that in the same image.
+# Slurm would look the command up in this container, so run_in_image.sh gets the real PATH aside.
+export_for_own_image() {
+    read -r _image <"$_job/image"
+    _path=$(joined "/run/slurm/tools/bin:${_image_path:-/usr/local/bin:/usr/bin:/bin}" "$PATH")
+    [ "${SLURM_TPU_IMAGE-}" != "$_image" ] || _path=$(joined "$PATH" "$_path")
+    printf 'export %s\n' "SLURM_TPU_IMAGE=$_image" "SLURM_TPU_IMAGE_JOB=$_job" \
+        "SLURM_TPU_IMAGE_PATH=$_path" PATH=/./usr/bin:/./bin
 }
 
 step_hosts() {
@@ -74,6 +86,11 @@ _step=${SLURM_JOB_ID-}.${SLURM_STEP_ID-}
 [ "${SLURM_TPU_STEP-}" != "$_step" ] || exit 0
 echo "export SLURM_TPU_STEP=$_step"
 
+if ! _job=$(/opt/slurm-tpu/task_image.sh "$1"); then
+    printf 'print slurm-tpu: %s\n' "$_job"
+    exit 1
+fi
+
 # Where a job was submitted, slurm.conf may be somewhere else.
 [ -r "${SLURM_CONF-}" ] || export SLURM_CONF=/run/slurm/conf/slurm.conf
 printf 'export SLURM_CONF=%s\n' "$SLURM_CONF"
@@ -84,10 +101,16 @@ for _name in MEGASCALE_NUM_SLICES MEGASCALE_SLICE_ID MEGASCALE_COORDINATOR_ADDRE
 done
 while IFS= read -r _line; do
     case $_line in
-        PATH=*) extend_path "${_line#*=}" ;;
+        PATH=*) _image_path=${_line#*=} ;;
         *) default "${_line%%=*}" "${_line#*=}" ;;
     esac
-done </opt/slurm-tpu/defaults
+done <"${_job:-/opt/slurm-tpu}/defaults"
+if [ -n "$_job" ]; then
+    export_for_own_image
+else
+    # The user's PATH was made on another machine, so the image's folders go after it.
+    printf 'export PATH=%s\n' "$(joined "$PATH" "${_image_path:-$PATH}")"
+fi
 
 _kind=
 read -r _kind _leaders 2>/dev/null </run/slurm/job

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from slurm_tpu.slurm import hostlist
+from slurm_tpu.slurm import hostlist, version
 from slurm_tpu.slurm.conf.checks import accounting, pools, worker_needs
 from slurm_tpu.slurm.conf.findings import ConfFinding, Severity, error_at, warning_at
 from slurm_tpu.slurm.conf.render import gres, guard, prolog, suspending
@@ -58,6 +58,7 @@ def site_hazards(target: Target) -> Iterator[ConfFinding]:
     yield from _switch_hazards(target)
     yield from _unused_files(target)
     yield from _hook_hazards(target)
+    yield from _image_hazards(target)
     yield from suspending.suspend_hazards(target)
     yield from gres.gres_hazards(target)
     yield from worker_needs.worker_needs(target)
@@ -136,3 +137,11 @@ def _hook_hazards(target: Target) -> Iterator[ConfFinding]:
             "other jobs start before yours has ended",
             f"end {target.site.get('PrologSlurmctld')} with: exec {target.folder / PROLOG_FILE}",
         )
+
+
+def _image_hazards(target: Target) -> Iterator[ConfFinding]:
+    names = [nodeset.name for nodeset in target.nodesets if nodeset.job_images]
+    if names and target.version < version.JOB_IMAGES:
+        since = version.spell(version.JOB_IMAGES)
+        message = f"job_images needs Slurm {since}, so {', '.join(names)} will refuse --container"
+        yield ConfFinding("warning", message, "upgrade Slurm, or remove job_images")

@@ -12,7 +12,7 @@ from slurm_tpu.slurm.conf.syntax import Line
 from slurm_tpu.slurm.conf.target import Target
 
 # Each uses those before it.
-_TEMPLATES = ("request.lua", "hardware.lua", "licenses.lua", "pauses.lua", "submit.lua")
+_TEMPLATES = ("request", "hardware", "images", "licenses", "pauses", "submit")
 
 
 def guard_script(target: Target) -> str:
@@ -28,11 +28,13 @@ def guard_script(target: Target) -> str:
         "-- Whether slices are blocks, so that one job can have several.",
         f"local BLOCKS = {lua.boolean(target.blocks)}",
         *hardware.tables(target, sizes),
+        *_image_tables(target),
         *_pool_tables(target),
         *_pause_tables(target),
     ]
     folder = resources.files(__package__).joinpath("templates")
-    return "\n".join([*lines, "", *(folder.joinpath(n).read_text("utf-8") for n in _TEMPLATES)])
+    templates = (folder.joinpath(f"{name}.lua").read_text("utf-8") for name in _TEMPLATES)
+    return "\n".join([*lines, "", *templates])
 
 
 def slice_sizes(target: Target) -> dict[str, int]:
@@ -73,6 +75,15 @@ def partition_licenses(target: Target) -> dict[str, tuple[str, ...]]:
         if len(taken) == 1 and () not in taken:
             found[partition] = taken.pop()
     return found
+
+
+def _image_tables(target: Target) -> list[str]:
+    allowed = {each.name: lua_string(",".join(each.job_images)) for each in target.nodesets}
+    return [
+        "-- What --container may name, by nodeset.",
+        *lua.table("JOB_IMAGES", allowed),
+        f"local SLURM_RUNS_IMAGES = {lua.boolean(target.version >= version.JOB_IMAGES)}",
+    ]
 
 
 def _pool_tables(target: Target) -> list[str]:

@@ -165,6 +165,7 @@ local function guard_submit(job, partitions, uid)
   local named = given(job.partition, "") or reserved_partition(job)
   local result, partition = find_hardware(job, named or default_partition(partitions), named)
   if result == slurm.SUCCESS then result = keep_slice_whole(job, partition) end
+  if result == slurm.SUCCESS then result = check_image(job.container, partition, job.user_id) end
   if result == slurm.SUCCESS then result = take_licenses(job, partition, uid) end
   if result ~= slurm.SUCCESS then return result end
   warn_of_hardware(job, partition)
@@ -176,6 +177,9 @@ local function guard_modify(job, record, partitions)
   local partition = job.partition or record.partition
   if partition == "" then partition = reserved_partition(job) or default_partition(partitions) end
   local result = keep_slice_whole_on_update(job, record, partition)
+  if result == slurm.SUCCESS and job.partition then
+    result = check_image(record.container, partition, record.user_id)
+  end
   if result == slurm.SUCCESS then result = keep_licenses(job, record, partition) end
   return result
 end

@@ -1,0 +1,74 @@
+#!/bin/bash
+# As root, at the container's start, where jobs may bring their own image. Such an image has no
+# Slurm, and maybe another libc, so it gets commands that run ours through our own loader.
+set -eu
+
+kit=/opt/slurm-tpu
+tools=/run/slurm/tools
+ours=/run/slurm-tpu-worker # where a job's image has the folders in $tools/folders
+libraries='' loader=''
+
+# expose FILE: sets $exposed to its path in a job's image.
+expose() {
+    exposed=$(readlink -f "$1")
+    echo "${exposed%/*}" >>$tools/folders
+    exposed=$ours$exposed
+}
+
+find_libraries() {
+    local name arrow path folder
+    while read -r name arrow path _; do
+        if [[ $arrow == '=>' ]]; then
+            folder=$(readlink -f "${path%/*}")
+            echo "$folder" >>$tools/folders
+            [[ :$libraries: == *":$ours$folder:"* ]] || libraries+=${libraries:+:}$ours$folder
+            [[ $name != libslurm* ]] || echo "${path%/*}" >/run/slurm-tpu/plugins
+        elif [[ $name == /* ]]; then
+            expose "$name"
+            loader=$exposed
+        fi
+    done < <(LD_TRACE_LOADED_OBJECTS=1 srun)
+}
+
+# command_line PROGRAM: the words that run it in a job's image.
+command_line() {
+    expose "$(type -P "$1")"
+    echo "$loader --inhibit-cache --library-path $libraries $exposed"
+}
+
+# A step goes to the job's image unless it names one. A job that is submitted from it does not.
+write_commands() {
+    local name
+    for name in srun sbatch salloc sattach sbcast scancel scontrol sinfo squeue sacct sstat; do
+        type -P $name >/dev/null || continue
+        {
+            echo '#!/bin/sh'
+            # shellcheck disable=SC2016 # for that script to expand
+            echo '[ -r "${SLURM_CONF-}" ] || export SLURM_CONF=/run/slurm/conf/slurm.conf'
+            case $name in
+                srun) echo 'export SRUN_CONTAINER=@job' ;;
+                sbatch | salloc) echo 'unset SLURM_CONTAINER SRUN_CONTAINER' ;;
+            esac
+            echo "exec $(command_line $name) \"\$@\""
+        } >$tools/bin/$name
+        chmod 755 $tools/bin/$name
+    done
+}
+
+# slurmd removes oci.conf at each reconfigure. A mount there would kill it, if the site had one.
+keep_oci_conf() {
+    local link=$SLURM_TPU_SPOOL/conf-cache/oci.conf
+    exec <> <(:)
+    while :; do
+        [[ $link -ef $kit/oci.conf ]] || ln -sf $kit/oci.conf "$link" || :
+        read -r -t 0.02 || :
+    done
+}
+
+rm -rf $tools
+mkdir -p $tools/bin "$SLURM_TPU_SPOOL/conf-cache"
+find_libraries
+write_commands
+for name in env setpriv; do command_line $name >$tools/$name; done
+sort -u -o $tools/folders $tools/folders
+keep_oci_conf &

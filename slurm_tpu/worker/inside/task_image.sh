@@ -1,0 +1,40 @@
+#!/bin/sh
+# As the user, before each task: waits for its job's own image, and prints that job's folder.
+# Where --container cannot be honoured it prints why and fails, as Slurm would just ignore it.
+#
+# usage: task_image.sh PID    of the task, whose title is still "slurmstepd: [JOB.STEP]"
+
+read -r PATH 2>/dev/null </run/slurm/path
+read -r spool </opt/slurm-tpu/spool
+read -r title <"/proc/$1/cmdline"
+title=${title#*[}
+job=${title%%.*} step=${title#*.}
+folder=/run/slurm-tpu-jobs/$job
+
+refuse() {
+    printf '%s\n' "$1"
+    exit 1
+}
+
+# Slurm makes this folder only for a step that it will start through oci.conf.
+goes_through_oci_conf() {
+    [ -d "$spool/oci-job$job-${step%%[!a-z0-9]*}" ]
+}
+
+agent_is_gone() {
+    flock --nonblock --shared 9 9</run/slurm-tpu-jobs/lock
+}
+
+if [ ! -e "$folder/image" ]; then
+    [ -n "${SLURM_CONTAINER-}" ] && ! goes_through_oci_conf || exit 0
+    refuse "this host cannot run $SLURM_CONTAINER: it was started without job_images, or its Slurm is older than 24.11"
+fi
+read -r image <"$folder/image"
+goes_through_oci_conf || refuse "this job runs in its own image, so give this step --container=$image"
+until [ -e "$folder/root" ]; do
+    [ ! -e "$folder/error" ] || refuse "image $(cat "$folder/error")"
+    [ -d "$folder" ] && [ -d "/proc/$1" ] || exit 1
+    ! agent_is_gone || refuse "nothing is left on this host to pull $image; an admin can power it down"
+    sleep 0.1
+done
+echo "$folder"

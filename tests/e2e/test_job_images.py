@@ -1,0 +1,141 @@
+"""Jobs that bring their own image, in real containers."""
+
+import json
+import shlex
+
+import pytest
+
+from slurm_tpu.sandbox.cluster import UIDS, USER
+from slurm_tpu.sandbox.images import REGISTRY
+from slurm_tpu.worker.containers import IMAGES
+from tests.support import scenes
+from tests.support.scenes import job_field, job_output, nodeset, sbatch, srun, until
+
+# 22.05 refuses them all, which tests/slurm/test_tpu_requests.py shows.
+pytestmark = pytest.mark.suite("trixie", "sid")
+
+OWN, OTHER = f"{REGISTRY}/team/own:1", f"{REGISTRY}/team/other:1"
+IN_OWN = f"--container={OWN}"
+KEY_FILE = "/home/keys/munge.key"
+
+
+def publish(sandbox, image, text):
+    """Its `sed` is a program of its own, and it has what would give root to whoever could use it."""
+    tree = sandbox.folder / f"tree-{text}"
+    (tree / "bin").mkdir(parents=True)
+    (tree / "bin/sed").write_text(f"#!/bin/sh\necho {text}\n")
+    (tree / "bin/sed").chmod(0o4700)
+    env = {"PATH": "/opt/own/bin:/usr/bin", "FROM_THE_IMAGE": text}
+    name = image.removeprefix(f"{REGISTRY}/")
+    sandbox.registry.add_image(name, slurm=False, trees={"/opt/own": tree}, env=env)
+
+
+@pytest.fixture(scope="module")
+def sandbox(new_sandbox):
+    socket = {"mounts": ["/run/docker.sock"]}
+    pod = nodeset("pod", "v5p-16", job_images=[f"{REGISTRY}/team/"], container=socket)
+    with new_sandbox(scenes.config(pod, auth={"munge_key_file": KEY_FILE})) as sandbox:
+        publish(sandbox, OWN, "own")
+        publish(sandbox, OTHER, "other")
+        yield sandbox
+
+
+def run_script(sandbox, script, *options):
+    job = sbatch(sandbox, script, "-ppod", *options)
+    until(lambda: job_field(sandbox, job, "State") in ("COMPLETED", "FAILED"), "the job's end")
+    return job
+
+
+def test_a_task_runs_in_it_as_the_user_with_the_tpu_shares_and_environment(sandbox):
+    (sandbox.home / USER / "work").mkdir()
+    script = "echo $(sed) $(id -un) $PWD $FROM_THE_IMAGE $MINE $PJRT_DEVICE >/dev/vfio/0 1>&2"
+    options = ("-ppod", "-Dwork", "--export=ALL,MINE=a=b", IN_OWN)
+    said = srun(sandbox, *options, "sh", "-c", script).stderr
+    assert said.count(f"own {USER} /home/{USER}/work own a=b TPU\n") == 2
+    assert srun(sandbox, "-ppod", IN_OWN, "sed").stdout == "own\nown\n"
+
+
+def test_arguments_and_exit_codes_pass_unchanged(sandbox):
+    words = ["it's", "'", "''", "' '", "'\"'\"''", "", "a\nb'; touch ran; '", "$(x) #%j \\", "é "]
+    program = sandbox.home / USER / "lr=0.1"
+    program.write_text('#!/bin/sh\n[ $SLURM_PROCID = 1 ] || printf "<%s>" "$@"; exit 7\n')
+    program.chmod(0o755)
+    done = srun(sandbox, "-ppod", IN_OWN, "./lr=0.1", *words, check=False)
+    assert (done.returncode, done.stdout) == (7, "".join(f"<{word}>" for word in words))
+    assert srun(sandbox, "-ppod", IN_OWN, "no-such-program", check=False).returncode
+
+
+def test_steps_stay_in_the_jobs_image_through_a_reconfigure(sandbox):
+    script = f"""sed; srun sed; echo waiting; until [ -e go ]; do sleep 0.1; done
+        srun --export=NONE sed; srun --container={OTHER} sed || echo refused"""
+    job = sbatch(sandbox, script, "-ppod", IN_OWN)
+    until(lambda: "waiting" in job_output(sandbox, job), "the first step")
+    outside = srun(sandbox, f"--jobid={job}", "--overlap", "echo", "ran", check=False)
+    terminal = shlex.join(["srun", f"--jobid={job}", IN_OWN, "-N1", "-n1", "--pty", "sh", "-c"])
+    on_a_terminal = f"{terminal} 'test -t 0 && sed'"
+    shown = sandbox.run("script", "-qec", on_a_terminal, "/dev/null", user=USER).stdout
+    sandbox.run("scontrol", "reconfigure")
+    sandbox.run("sh", "-c", "sleep 2; touch go", user=USER)
+    scenes.await_job(sandbox, job)
+    lines = job_output(sandbox, job).splitlines()
+    assert (lines.count("own"), lines.count("other"), lines[-1]) == (5, 0, "refused")
+    assert (outside.returncode, "ran\n" in outside.stdout, "own" in shown) == (1, False, True)
+
+
+def test_a_signal_reaches_the_script_and_its_steps(sandbox):
+    task = "trap 'echo saved; exit' USR1; echo training; sleep 99 & wait"
+    script = f"trap 'exit 3' USR2; srun sh -c {shlex.quote(task)}; sleep 99 & wait"
+    job = sbatch(sandbox, script, "-ppod", IN_OWN)
+    until(lambda: job_output(sandbox, job).count("training") == 2, "the step")
+    sandbox.run("scancel", "--signal=USR1", job, user=USER)
+    until(lambda: job_output(sandbox, job).count("saved") == 2, "the step's handler")
+    sandbox.run("scancel", "--batch", "--signal=USR2", job, user=USER)
+    scenes.await_job(sandbox, job, "FAILED")
+    assert "ExitCode=3:0" in sandbox.run("scontrol", "show", "job", job).stdout
+
+
+def test_it_has_no_privilege_and_sees_neither_the_key_nor_docker(sandbox):
+    script = f"""grep -E '^(Uid|CapEff|CapPrm)' /proc/self/status; cat /proc/self/uid_map
+        cat {KEY_FILE} /run/slurm-tpu/munge.key /proc/1/root/run/slurm-tpu/munge.key 2>/dev/null
+        ls -d /run/slurm-tpu /run/docker.sock 2>/dev/null; touch /opt/own/x 2>/dev/null || echo end"""
+    uid, none = str(UIDS[USER]), "0" * 16
+    words = job_output(sandbox, run_script(sandbox, script, IN_OWN)).split()
+    assert words == ["Uid:", *[uid] * 4, "CapPrm:", none, "CapEff:", none, uid, "0", "1", "end"]
+    host = sandbox.host("lab-pod-0")
+    assert host.run("find", IMAGES, "-perm", "/6000", "-o", "-type", "b,c").stdout == ""
+    assert sandbox.run("srun", "-ppod", IN_OWN, "true", check=False).returncode
+
+
+def test_a_wrong_name_fails_that_job_alone(sandbox):
+    for _ in range(4):  # one more than opens a breaker
+        job = run_script(sandbox, "echo ran", f"--container={REGISTRY}/team/typo")
+    explained = sandbox.run("slurm-tpu", "explain", job).stdout
+    for said in (job_output(sandbox, job), job_field(sandbox, job, "admin_comment"), explained):
+        assert "manifest unknown" in said
+    assert (job_field(sandbox, job, "State"), "ran\n" in job_output(sandbox, job)) == (
+        "FAILED",
+        False,
+    )
+    assert (
+        srun(sandbox, "-ppod", "sh", "-c", "echo ${FROM_THE_IMAGE-plain}").stdout == "plain\n" * 2
+    )
+    assert scenes.history(sandbox, "lab-pod-0") == ["CREATING", "READY"]
+
+
+def test_a_step_cannot_bring_an_image_to_a_job_that_has_none(sandbox):
+    job = run_script(sandbox, f"srun {IN_OWN} echo ran")
+    assert (job_field(sandbox, job, "State"), "ran\n" in job_output(sandbox, job)) == (
+        "FAILED",
+        False,
+    )
+
+
+def test_a_pull_shows_while_it_lasts_and_a_moved_tag_takes_effect(sandbox):
+    publish(sandbox, OTHER, "moved")
+    sandbox.run("pkill", "-STOP", "-x", "docker-registry")
+    job = sbatch(sandbox, "sed", "-ppod", f"--container={OTHER}")
+    until(lambda: "being pulled" in job_field(sandbox, job, "admin_comment"), "the comment")
+    story = json.loads(sandbox.run("slurm-tpu", "explain", job, "--json").stdout)["story"]
+    sandbox.run("pkill", "-CONT", "-x", "docker-registry")
+    scenes.await_job(sandbox, job)
+    assert (len(story["images"]), job_output(sandbox, job).splitlines()[-1]) == (1, "moved")

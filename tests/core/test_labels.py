@@ -137,6 +137,10 @@ def test_every_field_is_known_to_count_or_not(kind):
     assert sorted(kind.__struct_fields__) == sorted([*labels.SPEC_FIELDS[kind], *NOT_HASHED[kind]])
 
 
+def test_turning_job_images_on_replaces_a_tpu_but_editing_the_list_does_not():
+    assert spec() != spec(job_images=["r.test/a/"]) == spec(job_images=["r.test/a/", "python"])
+
+
 def test_a_key_from_a_later_release_replaces_no_tpu():
     config = make_config()
     (pod,) = config.nodesets

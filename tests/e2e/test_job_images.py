@@ -11,8 +11,8 @@ from slurm_tpu.worker.containers import IMAGES
 from tests.support import scenes
 from tests.support.scenes import job_field, job_output, nodeset, sbatch, srun, until
 
-# 22.05 refuses them all, which tests/slurm/test_tpu_requests.py shows.
-pytestmark = pytest.mark.suite("trixie", "sid")
+# 22.05 refuses them all, which tests/slurm/test_image_requests.py shows.
+pytestmark = pytest.mark.suites("trixie", "sid")
 
 OWN, OTHER = f"{REGISTRY}/team/own:1", f"{REGISTRY}/team/other:1"
 IN_OWN = f"--container={OWN}"
@@ -20,7 +20,7 @@ KEY_FILE = "/home/keys/munge.key"
 
 
 def publish(sandbox, image, text):
-    """Its `sed` is a program of its own, and it has what would give root to whoever could use it."""
+    """Its `sed` prints `text`, and is root's alone and setuid."""
     tree = sandbox.folder / f"tree-{text}"
     (tree / "bin").mkdir(parents=True)
     (tree / "bin/sed").write_text(f"#!/bin/sh\necho {text}\n")
@@ -97,7 +97,8 @@ def test_a_signal_reaches_the_script_and_its_steps(sandbox):
 def test_it_has_no_privilege_and_sees_neither_the_key_nor_docker(sandbox):
     script = f"""grep -E '^(Uid|CapEff|CapPrm)' /proc/self/status; cat /proc/self/uid_map
         cat {KEY_FILE} /run/slurm-tpu/munge.key /proc/1/root/run/slurm-tpu/munge.key 2>/dev/null
-        ls -d /run/slurm-tpu /run/docker.sock 2>/dev/null; touch /opt/own/x 2>/dev/null || echo end"""
+        ls -d /run/slurm-tpu /run/docker.sock 2>/dev/null
+        touch /opt/own/x 2>/dev/null || echo end"""
     uid, none = str(UIDS[USER]), "0" * 16
     words = job_output(sandbox, run_script(sandbox, script, IN_OWN)).split()
     assert words == ["Uid:", *[uid] * 4, "CapPrm:", none, "CapEff:", none, uid, "0", "1", "end"]
@@ -132,10 +133,11 @@ def test_a_step_cannot_bring_an_image_to_a_job_that_has_none(sandbox):
 
 def test_a_pull_shows_while_it_lasts_and_a_moved_tag_takes_effect(sandbox):
     publish(sandbox, OTHER, "moved")
-    sandbox.run("pkill", "-STOP", "-x", "docker-registry")
+    registry = sandbox.run("pgrep", "-x", "docker-registry").stdout.strip()
+    sandbox.run("kill", "-STOP", registry)
     job = sbatch(sandbox, "sed", "-ppod", f"--container={OTHER}")
     until(lambda: "being pulled" in job_field(sandbox, job, "admin_comment"), "the comment")
     story = json.loads(sandbox.run("slurm-tpu", "explain", job, "--json").stdout)["story"]
-    sandbox.run("pkill", "-CONT", "-x", "docker-registry")
+    sandbox.run("kill", "-CONT", registry)
     scenes.await_job(sandbox, job)
     assert (len(story["images"]), job_output(sandbox, job).splitlines()[-1]) == (1, "moved")

@@ -5,7 +5,7 @@ import pytest
 from tests.support import scenes
 from tests.support.scenes import ZONE, job_field, job_output, nodeset, sbatch, until
 
-pytestmark = pytest.mark.suite("sid")
+pytestmark = pytest.mark.suites("sid")
 
 OTHER_ZONE = "us-east5-a"
 SHOW = "echo $SLURM_PROCID ${MEGASCALE_SLICE_ID-none}/${MEGASCALE_NUM_SLICES-none} $SLURM_TPU_ZONE"

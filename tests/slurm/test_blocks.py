@@ -14,7 +14,7 @@ from slurm_tpu.slurm import hostlist
 from slurm_tpu.slurm.controller.client import SlurmClient
 from tests.slurm.sites import SMALL, LiveSite, config_text, nodeset
 
-pytestmark = pytest.mark.suite("sid")
+pytestmark = pytest.mark.suites("sid")
 
 SITE = """
 SelectType=select/cons_tres

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from slurm_tpu.cli.main import main
-from tests.slurm.sites import config_text
+from tests.slurm.sites import config_text, nodeset
 
 SITE = "ClusterName=lab\nGresTypes=gpu\nNodeName=cpu1\n"
 
@@ -260,3 +260,9 @@ def test_blocks_are_refused_where_they_would_not_work(etc, capsys, version, line
     assert main(["render", "--slurm-version", version]) == 2
     assert re.search(cause, capsys.readouterr().err)
     assert contents(etc) == before
+
+
+def test_turning_job_images_on_warns_once_of_the_tpus_that_lack_them(etc, report):
+    report()
+    (etc / "slurm-tpu.yaml").write_text(config_text(nodeset(job_images=["r.test/team/"])))
+    assert [len(report()["warnings"]) for _ in range(2)] == [1, 0]

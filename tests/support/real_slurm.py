@@ -23,13 +23,14 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "slurm: runs a real Slurm, so needs root")
-    config.addinivalue_line("markers", "suite(name): runs on that suite's Slurm, whatever --slurm")
+    config.addinivalue_line("markers", "suites(*names): runs on those in --slurm, or the first")
 
 
 def pytest_generate_tests(metafunc):
     if "slurm_suite" in metafunc.fixturenames:
-        fixed = metafunc.definition.get_closest_marker("suite")
-        names = fixed.args if fixed else metafunc.config.getoption("slurm").split(",")
+        names = metafunc.config.getoption("slurm").split(",")
+        if able := metafunc.definition.get_closest_marker("suites"):
+            names = [name for name in names if name in able.args] or able.args[:1]
         suites = [pytest.param(name, marks=pytest.mark.slurm) for name in names]
         metafunc.parametrize("slurm_suite", suites, indirect=True, scope="session")
 

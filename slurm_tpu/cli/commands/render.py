@@ -29,7 +29,7 @@ from slurm_tpu.slurm import hostlist, version
 from slurm_tpu.slurm.conf import rendered, site_conf
 from slurm_tpu.slurm.conf.checks import blocks, hazards, lost_jobs
 from slurm_tpu.slurm.conf.findings import ConfFinding, Severity
-from slurm_tpu.slurm.conf.render import install, manual_steps
+from slurm_tpu.slurm.conf.render import guard, install, manual_steps
 from slurm_tpu.slurm.conf.render.files import render
 from slurm_tpu.slurm.conf.target import Target
 from slurm_tpu.slurm.controller.answers import SlurmError
@@ -97,6 +97,7 @@ def run(args: argparse.Namespace) -> int:
         *_site_warnings(target, config_path, version_known=slurm is not None),
         *_access_warnings(target),
         *_jobs_with_no_switch_count(target),
+        *_hosts_without_job_images(target),
         *hazards.setting_hazards(target.site, target),
         *hazards.site_hazards(target),
     ]
@@ -235,6 +236,19 @@ def _jobs_with_no_switch_count(target: Target) -> Iterator[ConfFinding]:
         message = "under TopoOptional, a TPU job that is already queued could split a slice"
         fix = "before the restart, run `scontrol update jobid=JOB switches=1` on each"
         yield ConfFinding("warning", message, fix)
+
+
+def _hosts_without_job_images(target: Target) -> Iterator[ConfFinding]:
+    """Warn when the guard begins to admit --container: TPUs that are up cannot run it yet."""
+    installed = install.text_if_any(target.folder / rendered.GUARD_FILE)
+    for nodeset in target.nodesets:
+        if installed and nodeset.job_images and not guard.admits_images(installed, nodeset):
+            message = (
+                f"TPUs of {nodeset.name} from before job_images was set fail jobs with --container,"
+                " or ignore the flag if an earlier slurm-tpu made them"
+            )
+            fix = "restart slurmctld once `slurm-tpu status` shows that they have been replaced"
+            yield ConfFinding("warning", message, fix)
 
 
 def _old_value(change: manual_steps.Change) -> str:

@@ -47,7 +47,7 @@ write_commands() {
             echo '[ -r "${SLURM_CONF-}" ] || export SLURM_CONF=/run/slurm/conf/slurm.conf'
             case $name in
                 srun) echo 'export SRUN_CONTAINER=@job' ;;
-                sbatch | salloc) echo 'unset SLURM_CONTAINER SRUN_CONTAINER' ;;
+                sbatch | salloc) echo 'unset SLURM_CONTAINER SRUN_CONTAINER SLURM_TPU_IMAGE' ;;
             esac
             echo "exec $(command_line $name) \"\$@\""
         } >$tools/bin/$name

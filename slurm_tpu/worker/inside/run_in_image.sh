@@ -55,7 +55,7 @@ read_command() {
         "@job #"* | "${image:-@job} #"*) text=${text#*#} ;;
         *) fail "a step cannot change its job's image: give --container when you submit the job" ;;
     esac
-    # Slurm writes one quote too many. The second form is for when that is mended.
+    # Slurm writes one quote too many. The second form is the one that it means to write.
     split_command "$text" "'\"'\"''" || split_command "$text" "'\"'\"'" ||
         fail "cannot read the command as this Slurm has quoted it"
     # Slurm has looked for it in the two folders that task_image.sh left as the PATH.

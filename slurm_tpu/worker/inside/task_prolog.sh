@@ -39,7 +39,9 @@ joined() {
 export_for_own_image() {
     read -r _image <"$_job/image"
     _path=$(joined "/run/slurm/tools/bin:${_image_path:-/usr/local/bin:/usr/bin:/bin}" "$PATH")
-    [ "${SLURM_TPU_IMAGE-}" != "$_image" ] || _path=$(joined "$PATH" "$_path")
+    case ${SLURM_TPU_IMAGE-}:$PATH in
+        "$_image":*/run/slurm/tools/bin*) _path=$(joined "$PATH" "$_path") ;;
+    esac
     printf 'export %s\n' "SLURM_TPU_IMAGE=$_image" "SLURM_TPU_IMAGE_JOB=$_job" \
         "SLURM_TPU_IMAGE_PATH=$_path" PATH=/./usr/bin:/./bin
 }

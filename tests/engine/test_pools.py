@@ -362,3 +362,12 @@ def test_a_tpu_in_a_silent_zone_counts_until_it_is_gone_with_the_cache_lost(lab)
         world.step()
     world.control.set_unreachable([])
     world.until(lambda: job.state == "COMPLETED")
+
+
+def test_a_job_too_large_for_its_next_rung_goes_on_waiting_for_the_pool(lab):
+    world = lab(small(4), large(capacity=(POOLED, {"kind": "spot", "max_slices": 1})), chips=32)
+    busy = world.slurm.submit("small", 150)
+    world.until(lambda: busy.state == "RUNNING")
+    job = world.slurm.submit("large", 10, slices=2)
+    world.until(lambda: job.state == "COMPLETED")
+    assert (job.restarts, mishaps(world)) == (0, [])

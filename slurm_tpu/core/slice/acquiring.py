@@ -222,6 +222,8 @@ def _too_few_left(view: SliceView, fleet: Fleet) -> Step | None:
         return None
     if fleet.room_is_coming(view.nodeset):
         return wait(view, WaitingOn.ROOM, _FREEING)
+    if pooling.full_pool(view, fleet):
+        return pooling.with_no_place(view, fleet)
     limits = [rung.max_slices for rung in view.nodeset.capacity]
     hopeless = None not in limits and len(job_slices) > sum(filter(None, limits))
     cause = f"the job needs {needed} more slices, and max_slices leaves room for {room}"

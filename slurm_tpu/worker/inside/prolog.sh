@@ -94,15 +94,16 @@ learn_other_slices() {
 request_image() {
     folder=/run/slurm-tpu-jobs/$SLURM_JOB_ID
     rm -rf "$folder"
-    squeue --all --noheader --jobs="$SLURM_JOB_ID" --Format='JobID: ,JobArrayID: ,Container:' |
-        while read -r id name image _; do
-            [ "$id" = "$SLURM_JOB_ID" ] || continue
-            case $image in '' | '(null)' | N/A) continue ;; esac
-            mkdir "$folder"
-            printf '%s\n' "$image" >"$folder/image"
-            printf '%s %s\n' "$name" "$image" >"$folder/unsent"
-            mv "$folder/unsent" "$folder/request"
-        done
+    rows=$(squeue --all --noheader --jobs="$SLURM_JOB_ID" --Format='JobID: ,JobArrayID: ,Container:')
+    printf '%s\n' "$rows" | while read -r id name image _; do
+        [ "$id" = "$SLURM_JOB_ID" ] || continue
+        case $image in '' | '(null)' | N/A) continue ;; esac
+        mkdir "$folder"
+        [ -z "${SLURM_HET_JOB_ID-}" ] || printf '%s\n' "$rows" | tr ' ' '\n' >"$folder/components"
+        printf '%s\n' "$image" >"$folder/image"
+        printf '%s %s\n' "$name" "$image" >"$folder/unsent"
+        mv "$folder/unsent" "$folder/request"
+    done
 }
 
 umask 022

@@ -80,6 +80,7 @@ mount_all() {
         bind "$source" "$target"
     done <"$job/mounts"
     while read -r source; do bind "$source" "$1$ours$source"; done <$tools/folders
+    bind $tools/bin "$1$ours/commands" # only here, as a job that is submitted from it has its PATH
 }
 
 # Only the last exec leaves our own programs, and it has the user's ids and no capability.

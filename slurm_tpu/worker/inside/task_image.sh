@@ -25,12 +25,20 @@ agent_is_gone() {
     flock --nonblock --shared 9 9</run/slurm-tpu-jobs/lock
 }
 
+# srun gives the last --container on its line to the components before it too. The variable has the
+# first, which then belongs to none of them.
+srun_lost_an_image() {
+    [ -e "$folder/components" ] && [ "${SLURM_CONTAINER:-@job}" != @job ] &&
+        ! grep -qxF -e "$SLURM_CONTAINER" "$folder/components"
+}
+
 if [ ! -e "$folder/image" ]; then
     [ -n "${SLURM_CONTAINER-}" ] && ! goes_through_oci_conf || exit 0
-    refuse "this host cannot run $SLURM_CONTAINER: it was started without job_images, or its Slurm is older than 24.11"
+    refuse "this host cannot run $SLURM_CONTAINER, as it needs job_images and Slurm 24.11"
 fi
 read -r image <"$folder/image"
 goes_through_oci_conf || refuse "this job runs in its own image, so give this step --container=$image"
+! srun_lost_an_image || refuse "srun cannot give each component its own image: use sbatch for that"
 until [ -e "$folder/root" ]; do
     [ ! -e "$folder/error" ] || refuse "image $(cat "$folder/error")"
     [ -d "$folder" ] && [ -d "/proc/$1" ] || exit 1

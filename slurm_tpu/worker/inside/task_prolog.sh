@@ -38,9 +38,9 @@ joined() {
 # Slurm would look the command up in this container, so run_in_image.sh gets the real PATH aside.
 export_for_own_image() {
     read -r _image <"$_job/image"
-    _path=$(joined "/run/slurm/tools/bin:${_image_path:-/usr/local/bin:/usr/bin:/bin}" "$PATH")
+    _path=$(joined "/run/slurm-tpu-worker/commands:${_image_path:-/usr/local/bin:/usr/bin:/bin}" "$PATH")
     case ${SLURM_TPU_IMAGE-}:$PATH in
-        "$_image":*/run/slurm/tools/bin*) _path=$(joined "$PATH" "$_path") ;;
+        "$_image":*/run/slurm-tpu-worker/commands*) _path=$(joined "$PATH" "$_path") ;;
     esac
     printf 'export %s\n' "SLURM_TPU_IMAGE=$_image" "SLURM_TPU_IMAGE_JOB=$_job" \
         "SLURM_TPU_IMAGE_PATH=$_path" PATH=/./usr/bin:/./bin

@@ -44,6 +44,18 @@ def nodes(slices: range) -> str:
     return f"lab-pod-[{slices.start * HOSTS}-{slices.stop * HOSTS - 1}]"
 
 
+def install(cluster: Cluster, config_text: str, slurm_conf: str = "") -> None:
+    """Write the sandbox's site, run `render`, and add the lines that it asks for."""
+    cluster.write("slurm-tpu.yaml", config_text)
+    for name, text in site.site_files("lab", slurm_conf).items():
+        cluster.write(name, text)
+    for folder in (cluster.spool / "slurm-tpu", cluster.log / "slurm-tpu"):
+        cluster.make_folder(folder, "slurm")
+    for step in json.loads(cluster.run("slurm-tpu", "render", "--json").stdout)["steps"]:
+        with (cluster.etc / Path(step["file"]).name).open("a") as file:
+            print(step["line"], file=file)
+
+
 class Rig(Cluster):
     """Running once it is made, with `slices` asleep in the partition `pod`."""
 
@@ -69,7 +81,8 @@ class Rig(Cluster):
         try:
             self._start_emulator(_ON_THE_BRIDGE if reachable else _UNROUTED)
             self.cloud.set_latency(**LATENCY)
-            self._install(slurm_conf, node_type)
+            document, _ = rehearsal.adapt(config(slices, node_type))
+            install(self, json.dumps(document), LOG_SETTINGS + slurm_conf)
             self._install_usual_way()
             if usual_way:
                 self._override("ResumeProgram", "/etc/slurm/usual-resume")
@@ -117,17 +130,6 @@ class Rig(Cluster):
             log=log,
         )
         await_daemon(emulator, lambda: rehearsal.REST_URL in log.read_text(), log)
-
-    def _install(self, slurm_conf: str, node_type: str) -> None:
-        document, _ = rehearsal.adapt(config(len(self.slices), node_type))
-        self.write("slurm-tpu.yaml", json.dumps(document))
-        for name, text in site.site_files("lab", LOG_SETTINGS + slurm_conf).items():
-            self.write(name, text)
-        for folder in (self.spool / "slurm-tpu", self.log / "slurm-tpu"):
-            self.make_folder(folder, "slurm")
-        for step in json.loads(self.run("slurm-tpu", "render", "--json").stdout)["steps"]:
-            with (self.etc / Path(step["file"]).name).open("a") as file:
-                print(step["line"], file=file)
 
     def _install_usual_way(self) -> None:
         script = self.write("usual_way.py", Path(__file__).with_name("usual_way.py").read_text())

@@ -2,6 +2,7 @@
 
 from bench.rows import (
     arrivals,
+    daemons,
     jobs,
     latency,
     planning,
@@ -27,6 +28,7 @@ ROWS = (
     reuse.REUSE,
     pool.POOL,
     worker.AGENT,
+    daemons.DAEMON_START,
     latency.RELEASE,
     reconciler.RECONCILE,
     reconciler.RECONCILE_COMPUTE,

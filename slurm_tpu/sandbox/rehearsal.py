@@ -69,9 +69,12 @@ def adapt(original: Document) -> tuple[Document, list[str]]:
     """The config to run, and a note on each setting that cannot be rehearsed."""
     document = copy.deepcopy(original) | _SANDBOX_SETTINGS
     document.pop("metrics_file", None)
+    slurm = original["slurm"] if isinstance(original.get("slurm"), dict) else {}
+    if "topology" in slurm:
+        document["slurm"] = document["slurm"] | {"topology": slurm["topology"]}
     resolved = parse_config(json.dumps(document), "the sandbox's config").nodesets
     written = document.get("nodesets") or document.get("nodeset_tpu") or []
-    billing = isinstance(original.get("slurm"), dict) and original["slurm"].get("billing")
+    billing = slurm.get("billing")
     notes = ["slurm.billing is left out, as no slurmdbd runs here"] if billing else []
     for entry, nodeset in zip(_items(written), resolved, strict=True):
         _fit_container(entry)

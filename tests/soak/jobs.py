@@ -9,6 +9,7 @@ from pathlib import Path
 
 from slurm_tpu.sandbox.cluster import USER, home_of
 from slurm_tpu.slurm import hostlist
+from slurm_tpu.slurm.version import SEGMENTS_FROM_LUA
 
 _UNLISTED = "UNLISTED"  # not a state of Slurm's: squeue dropped the job without showing its end
 _ENDED = {
@@ -79,6 +80,10 @@ class Jobs:
         self._seen = {}
         self._refreshing = threading.Lock()
         self._records = cluster.make_folder(cluster.home / USER / "runs", USER)
+
+    @property
+    def may_take_blocks(self):
+        return self._cluster.version >= SEGMENTS_FROM_LUA
 
     def sbatch(self, kind, options, seconds, launcher=()):
         """The job's name, which is in `submissions` unless Slurm refused it."""

@@ -28,6 +28,15 @@ def heterogeneous(jobs, rng):
     jobs.sbatch("het", _TWO_SLICES, rng.randint(10, 30), ["srun", "--het-group=0,1"])
 
 
+def two_slices(jobs, rng):
+    """By -N, where Slurm is new enough for that."""
+    if not jobs.may_take_blocks:
+        return heterogeneous(jobs, rng)
+    return jobs.sbatch(
+        "two", ["-p", config.SPOT, "--time=10", "-N4"], rng.randint(10, 30), ["srun"]
+    )
+
+
 def heterogeneous_on_leader(jobs, rng):
     """Its second component runs nothing, so it can be cancelled while the first goes on."""
     jobs.sbatch(LEADER_ONLY, _TWO_SLICES, 45, ["srun", "--het-group=0"])
@@ -58,7 +67,8 @@ MOVES = {
     batch: 5,
     no_requeue: 1,
     array: 2,
-    heterogeneous: 2,
+    heterogeneous: 1,
+    two_slices: 2,
     heterogeneous_on_leader: 2,
     srun: 2,
     unlimited: 4,

@@ -21,7 +21,9 @@ IMAGE_SLURM_UID = 981  # not the controller's, as in an image that was built els
 _TOOLS = """sh bash basename cat chmod chown cp cut date df dirname echo env false flock getent grep
     head hostname id ln ls mkdir mount mv printenv readlink rm sed seq setpriv setsid sleep sort
     stat tail tee test timeout touch tr true uname unshare wc"""
-_SLURM = "slurmd slurmstepd scontrol srun sbatch sbcast squeue scancel"
+_SLURM = "slurmd slurmstepd scontrol srun sbatch sbcast squeue scancel su"
+# What decides whether root may `su` in a Debian image.
+_PAM = "auth sufficient pam_rootok.so\naccount required pam_unix.so\nsession required pam_unix.so\n"
 _OCI = "application/vnd.oci.image"
 _UNAME_TO_OCI = {"x86_64": "amd64", "aarch64": "arm64"}
 
@@ -82,7 +84,9 @@ class Registry:
         if slurm:
             (folder,) = set(re.findall(r"(/\S+)/libslurmfull", linked))
             plugins = run("find", folder, "-name", "*.so", "!", "-name", "*pmix*").stdout.split()
+            plugins += [f"/{suites.LIBRARIES}/security/pam_{n}.so" for n in ("rootok", "unix")]
             files += plugins
+            write_file(root / "etc/pam.d/other", _PAM)
             # As ldd would, but in one process for all the plugins.
             trace = ("LD_TRACE_LOADED_OBJECTS=1", f"LD_PRELOAD={' '.join(plugins)}")
             linked += run("env", *trace, "slurmd").stdout

@@ -38,9 +38,9 @@ def slurmd(
     options += _common_options(settings, host, owns_tpu)
     if host.cgroup_v2:
         options.append("--cgroupns=private")
-    if (host.cgroup_v2 or settings.job_images) and not (owns_tpu and settings.privileged):
-        # Enough to make its own cgroup tree writable, and for jobs to have user namespaces.
-        # The device filter stays on.
+    if not (owns_tpu and settings.privileged):
+        # For its own cgroup tree, for job images, and for the namespaces without which slurmd dies
+        # of `sbatch --export=NONE`. The device filter stays on.
         options += ["--cap-add=SYS_ADMIN", "--security-opt=apparmor=unconfined"]
     slurm, binds = settings.slurm, visible(settings, settings.binds, private)
     return Container(

@@ -203,7 +203,7 @@ def test_containers():
         ({"docker_image": "worker:1:2"}, "is not an image"),
         ({"node_conf": {"RealMemroy": 1}}, "did you mean RealMemory?"),
         ({"partition_conf": {"minnodes": 1}}, "to keep slices whole"),
-        ({"partition_conf": {"MaxNodes": 8}}, "split or share a slice"),
+        ({"partition_conf": {"MaxNodes": 6}}, "split or share a slice"),
         ({"partition_conf": {"OverSubscribe": "YES"}}, "split or share a slice"),
         ({"partition_conf": {"LLN": True}}, "split or share a slice"),
         ({"partition_conf": {"SuspendTime": 60}}, "set timeouts.suspend_time"),

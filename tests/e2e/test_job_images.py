@@ -34,7 +34,8 @@ def publish(sandbox, image, text):
 def sandbox(new_sandbox):
     socket = {"mounts": ["/run/docker.sock"]}
     pod = nodeset("pod", "v5p-16", job_images=[f"{REGISTRY}/team/"], container=socket)
-    with new_sandbox(scenes.config(pod, auth={"munge_key_file": KEY_FILE})) as sandbox:
+    solo = nodeset("solo", job_images=[f"{REGISTRY}/team/"])
+    with new_sandbox(scenes.config(pod, solo, auth={"munge_key_file": KEY_FILE})) as sandbox:
         publish(sandbox, OWN, "own")
         publish(sandbox, OTHER, "other")
         yield sandbox
@@ -129,6 +130,21 @@ def test_a_step_cannot_bring_an_image_to_a_job_that_has_none(sandbox):
         "FAILED",
         False,
     )
+
+
+def test_each_component_gets_its_own_image_or_the_job_fails(sandbox):
+    second = (":", "-psolo", f"--container={OTHER}")
+    job = sbatch(sandbox, "srun --het-group=0,1 sed", "-ppod", IN_OWN, *second)
+    scenes.await_job(sandbox, job, "COMPLETED\nCOMPLETED")
+    assert sorted(job_output(sandbox, job).split()) == ["other", "own", "own"]
+    mixed_up = srun(sandbox, "-ppod", IN_OWN, "sed", *second, "sed", check=False)
+    assert (mixed_up.returncode, "other" in mixed_up.stdout.split()) == (1, False)
+
+
+def test_a_job_that_is_submitted_from_it_runs_as_any_other(sandbox):
+    run_script(sandbox, "sbatch -ppod -ochild --wrap 'echo a | srun sed s/a/plain/'", IN_OWN)
+    child = sandbox.home / USER / "child"
+    until(lambda: child.exists() and child.read_text() == "plain\n" * 2, "the child job")
 
 
 def test_a_pull_shows_while_it_lasts_and_a_moved_tag_takes_effect(sandbox):

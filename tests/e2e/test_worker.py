@@ -66,6 +66,12 @@ def inside(sandbox, node, script, container="slurmd"):
     return sandbox.host(node).run("docker", "exec", container, "sh", "-c", script).stdout
 
 
+def test_a_batch_job_that_exports_nothing_gets_a_login_environment(sandbox):
+    job = scenes.sbatch(sandbox, "echo $HOME $PJRT_DEVICE", "-psolo", "--export=NONE")
+    scenes.await_job(sandbox, job)
+    assert scenes.job_output(sandbox, job) == f"/home/{USER} TPU\n"
+
+
 def test_ranks_follow_worker_order_and_know_their_slice(sandbox):
     facts = "$SLURM_TPU_ZONE $SLURM_TPU_TIER $SLURM_TPU_TYPE $SLURM_TPU_TOPOLOGY $PJRT_DEVICE"
     assert shell(

@@ -66,10 +66,12 @@ def test_only_the_owner_gets_the_tpu(make_settings, host):
 
 
 @pytest.mark.parametrize("cgroup_v2", [True, False])
-def test_an_unprivileged_slurmd_may_remount_cgroups_only_on_v2(make_settings, host, cgroup_v2):
+def test_an_unprivileged_slurmd_may_make_namespaces_and_remount_cgroups(
+    make_settings, host, cgroup_v2
+):
     settings = make_settings(services=SERVICES)
     arguments = slurmd_arguments(settings, replace(host, cgroup_v2=cgroup_v2))
-    assert ("--cap-add=SYS_ADMIN" in arguments) == cgroup_v2
+    assert "--cap-add=SYS_ADMIN" in arguments
 
 
 def test_a_command_replaces_the_entrypoint_and_none_keeps_it(make_settings, host):

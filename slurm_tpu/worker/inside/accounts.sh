@@ -22,9 +22,10 @@ has_number() {
     return 1
 }
 
-# add_account NAME UID GID HOME
+# add_account NAME UID GID HOME. With a password of x, su would want a line in /etc/shadow, and Slurm
+# runs su for `sbatch --export=NONE`.
 add_account() {
     for file in /etc/passwd /etc/group; do [ -e $file ] || : >$file; done
-    has_number /etc/passwd "$1" "$2" || put_first /etc/passwd "$1" "$1:x:$2:$3::$4:/bin/sh"
+    has_number /etc/passwd "$1" "$2" || put_first /etc/passwd "$1" "$1:*:$2:$3::$4:/bin/sh"
     has_number /etc/group "" "$3" || put_first /etc/group "$1" "$1:x:$3:"
 }

@@ -94,7 +94,8 @@ learn_other_slices() {
 request_image() {
     folder=/run/slurm-tpu-jobs/$SLURM_JOB_ID
     rm -rf "$folder"
-    rows=$(squeue --all --noheader --jobs="$SLURM_JOB_ID" --Format='JobID: ,JobArrayID: ,Container:')
+    rows=$(squeue --all --noheader --jobs="${SLURM_HET_JOB_ID:-$SLURM_JOB_ID}" \
+        --Format='JobID: ,JobArrayID: ,Container:')
     printf '%s\n' "$rows" | while read -r id name image _; do
         [ "$id" = "$SLURM_JOB_ID" ] || continue
         case $image in '' | '(null)' | N/A) continue ;; esac

@@ -22,6 +22,7 @@ from slurm_tpu.worker.system import RUN_DIR, BootError, run
 log = logging.getLogger(__name__)
 
 SPARE = 0.1  # of the disk, for slurmd and the job's own files
+LEAST_FREE = 0.02  # once no image is left to drop
 _ID_PREFIX = "sha256:"
 
 
@@ -52,6 +53,7 @@ class ImageStore:
             (home / "pulled").touch()
         if not (home / "root").exists():
             self._make_room(size, but=home)
+            _require_room(self.folder, image, size)
             _unpack(id_, home)
         return home / "root"
 
@@ -80,6 +82,13 @@ class ImageStore:
                 run("docker", "image", "rm", "--force", _ID_PREFIX + oldest.name)
         shutil.rmtree(oldest)
         return True
+
+
+def _require_room(folder: Path, image: str, size: int) -> None:
+    """Refuse to fill the disk, as slurmd would then drain the node."""
+    disk = shutil.disk_usage(folder)
+    if disk.free < size + LEAST_FREE * disk.total:
+        raise BootError(f"{image} unpacks to {size >> 20} MiB, and {disk.free >> 20} MiB are free")
 
 
 def _unpack(image: str, home: Path) -> None:

@@ -93,6 +93,13 @@ def test_dockers_copy_stays_if_it_was_there_before_us(store, held):
     assert "googles" in held()
 
 
+def test_one_that_would_fill_the_disk_is_not_unpacked(store, monkeypatch):
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: Usage(100, 21))
+    with pytest.raises(BootError, match="free"):
+        store.root_of("a")
+    assert fetch(store) == set()
+
+
 def test_a_pull_that_fills_the_disk_drops_the_others_and_then_gives_up(store):
     assert fetch(store, "a", "b", "huge") == {"huge"}
     shutil.rmtree(store.folder / "huge")

@@ -31,6 +31,7 @@ NAMESPACE_BAN = Path("/proc/sys/kernel/apparmor_restrict_unprivileged_userns")
 def prepare_host(private: Path) -> None:
     for folder in (private / containers.JOBS, containers.IMAGES):
         folder.mkdir(parents=True, exist_ok=True)
+    (private / containers.JOBS / "lock").touch()  # so that tasks can tell if no server has it
     with suppress(OSError), NAMESPACE_BAN.open("r+") as ban:
         ban.write("0\n")
 
@@ -68,7 +69,7 @@ class ImageServer:
             slow.start()
         try:
             name, answer = "root", str(self._prepare(folder, image))
-            _tell(job, "comment", f"{image} is ready")
+            _tell(job, "comment", f"{image} is ready", pulling)  # unless another host has failed
         except Exception as error:  # whatever it is, the job must hear of it
             log.warning("job %s: %s", job, error, exc_info=not isinstance(error, BootError))
             cause = " ".join(str(error).split())
@@ -95,9 +96,9 @@ class ImageServer:
         return [Path(path.read_text().strip()) for path in self.jobs.glob("*/root")]
 
 
-def _tell(job: str, how: str, text: str) -> None:
-    script = f"{containers.KIT}/image_comment.sh"
+def _tell(job: str, how: str, text: str, in_place_of: str = "") -> None:
+    command = (f"{containers.KIT}/image_comment.sh", how, job, f"slurm-tpu: image {text}"[:900])
     try:
-        run("docker", "exec", containers.SLURMD, script, how, job, f"slurm-tpu: image {text}"[:900])
+        run("docker", "exec", containers.SLURMD, *command, in_place_of)
     except BootError as error:
         log.warning("cannot tell job %s: %s", job, error)

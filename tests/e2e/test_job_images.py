@@ -157,3 +157,22 @@ def test_a_pull_shows_while_it_lasts_and_a_moved_tag_takes_effect(sandbox):
     sandbox.run("kill", "-CONT", registry)
     scenes.await_job(sandbox, job)
     assert (len(story["images"]), job_output(sandbox, job).splitlines()[-1]) == (1, "moved")
+    assert job_field(sandbox, job, "admin_comment").endswith("is ready")
+
+
+def test_a_host_that_could_not_learn_the_jobs_image_runs_no_other(sandbox):
+    def in_container(*command):
+        sandbox.host("lab-pod-1").run("docker", "exec", "slurmd", *command)
+
+    in_container("mv", "/usr/bin/squeue", "/tmp")
+    job = run_script(sandbox, "srun sh -c 'echo ran in $(echo another | sed \"\")'", IN_OWN)
+    in_container("mv", "/tmp/squeue", "/usr/bin")
+    ran = [line for line in job_output(sandbox, job).splitlines() if line.startswith("ran in")]
+    assert (job_field(sandbox, job, "State"), ran) == ("FAILED", ["ran in own"])
+
+
+def test_an_inherited_variable_fails_no_plain_job(sandbox):
+    command = ("sbatch", "--parsable", "-ppod", "--wrap=srun echo ran")
+    job = sandbox.run(*command, user=USER, env={"SLURM_CONTAINER": "/a/bundle"}).stdout.strip()
+    scenes.await_job(sandbox, job)
+    assert job_output(sandbox, job) == "ran\nran\n"

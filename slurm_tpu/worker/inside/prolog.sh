@@ -91,6 +91,7 @@ learn_other_slices() {
 }
 
 # The job's record is what the submit guard has allowed. Its environment is the user's to write.
+# An empty folder says that the job has no image, and none that Slurm did not answer.
 request_image() {
     folder=/run/slurm-tpu-jobs/$SLURM_JOB_ID
     rm -rf "$folder"
@@ -98,8 +99,8 @@ request_image() {
         --Format='JobID: ,JobArrayID: ,Container:')
     printf '%s\n' "$rows" | while read -r id name image _; do
         [ "$id" = "$SLURM_JOB_ID" ] || continue
-        case $image in '' | '(null)' | N/A) continue ;; esac
         mkdir "$folder"
+        case $image in '' | '(null)' | N/A) continue ;; esac
         [ -z "${SLURM_HET_JOB_ID-}" ] || printf '%s\n' "$rows" | tr ' ' '\n' >"$folder/components"
         printf '%s\n' "$image" >"$folder/image"
         printf '%s %s\n' "$name" "$image" >"$folder/unsent"

@@ -9,6 +9,7 @@ read -r spool </opt/slurm-tpu/spool
 read -r title <"/proc/$1/cmdline"
 title=${title#*[}
 job=${title%%.*} step=${title#*.}
+step=${step%%[!a-z0-9]*}
 folder=/run/slurm-tpu-jobs/$job
 
 refuse() {
@@ -18,7 +19,7 @@ refuse() {
 
 # Slurm makes this folder only for a step that it will start through oci.conf.
 goes_through_oci_conf() {
-    [ -d "$spool/oci-job$job-${step%%[!a-z0-9]*}" ]
+    [ -d "$spool/oci-job$job-$step" ]
 }
 
 agent_is_gone() {
@@ -33,8 +34,12 @@ srun_lost_an_image() {
 }
 
 if [ ! -e "$folder/image" ]; then
-    [ -n "${SLURM_CONTAINER-}" ] && ! goes_through_oci_conf || exit 0
-    refuse "this host cannot run $SLURM_CONTAINER, as it needs job_images and Slurm 24.11"
+    if goes_through_oci_conf; then
+        [ -d "$folder" ] || refuse "slurmctld did not tell this host the job's image: submit it again"
+    elif [ -n "${SLURM_CONTAINER-}" ] && ! { [ -d "$folder" ] && [ "$step" = batch ]; }; then
+        refuse "SLURM_CONTAINER names $SLURM_CONTAINER, which needs job_images and Slurm 24.11 here"
+    fi
+    exit 0
 fi
 read -r image <"$folder/image"
 goes_through_oci_conf || refuse "this job runs in its own image, so give this step --container=$image"

@@ -110,6 +110,7 @@ done <"${_job:-/opt/slurm-tpu}/defaults"
 if [ -n "$_job" ]; then
     export_for_own_image
 else
+    [ -z "${SLURM_CONTAINER-}" ] || echo 'unset SLURM_CONTAINER' # inherited from another job
     # The user's PATH was made on another machine, so the image's folders go after it.
     printf 'export PATH=%s\n' "$(joined "$PATH" "${_image_path:-$PATH}")"
 fi

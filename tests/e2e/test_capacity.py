@@ -3,6 +3,8 @@ import pytest
 from tests.support import scenes
 from tests.support.scenes import ZONE, nodeset, until
 
+pytestmark = pytest.mark.one_suite
+
 OTHER_ZONE = "us-east5-a"
 LADDER = [
     {"kind": "reservation", "reservation": "projects/owner/reservations/big"},

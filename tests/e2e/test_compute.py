@@ -7,6 +7,8 @@ import pytest
 from tests.support import scenes
 from tests.support.scenes import job_field, nodeset, sbatch, srun, tpus, until
 
+pytestmark = pytest.mark.one_suite
+
 OTHER_ZONE = "us-east5-a"
 WHO = 'echo "$SLURM_PROCID $TPU_WORKER_ID $SLURMD_NODENAME $TPU_WORKER_HOSTNAMES"'
 

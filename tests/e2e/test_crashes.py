@@ -9,6 +9,8 @@ from slurm_tpu.sandbox.sandbox import LATENCY
 from tests.support import scenes
 from tests.support.scenes import history, nodeset, sbatch, until
 
+pytestmark = pytest.mark.one_suite
+
 MADE_ONCE = ["CREATING", "READY"]
 
 

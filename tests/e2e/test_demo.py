@@ -2,6 +2,10 @@ import re
 import subprocess
 import sys
 
+import pytest
+
+pytestmark = pytest.mark.one_suite
+
 DEMO = [sys.executable, "-m", "slurm_tpu.sandbox.demo"]
 
 

@@ -84,6 +84,7 @@ def cluster(request, slurm_suite):
         yield sandbox
 
 
+@pytest.mark.one_suite("cluster")
 def test_the_site_works_as_before_and_its_first_tpu_runs_a_job(cluster):
     style = cluster.style
     assert cluster.own_jobs() == style.jobs

@@ -10,6 +10,8 @@ import pytest
 
 from tests.support.real_slurm import CHECKOUT
 
+pytestmark = pytest.mark.one_suite
+
 OFFLINE = ("--quiet", "--no-index", "--no-deps", "--no-build-isolation")
 
 

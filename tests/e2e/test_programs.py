@@ -13,6 +13,8 @@ from tests.support import scenes
 from tests.support.real_slurm import SCRIPTS
 from tests.support.scenes import nodeset, srun, until
 
+pytestmark = pytest.mark.one_suite
+
 # The worst of every Slurm version at once.
 AS_SLURMCTLD = """
 import os, signal, sys

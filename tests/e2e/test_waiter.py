@@ -6,6 +6,8 @@ from slurm_tpu.sandbox.sandbox import LATENCY
 from tests.support import scenes
 from tests.support.scenes import nodeset, sbatch, until
 
+pytestmark = pytest.mark.one_suite
+
 SLICES = 3
 
 

@@ -172,12 +172,12 @@ MUTATIONS = {
 }
 
 
-def first_failure(name, limit=1000):
-    """The first seed whose history fails without that rule, and what it broke."""
+def first_failure(name, limit=1000, start=0):
+    """The first seed from `start`, and then from 0, that fails without that rule, and on what."""
     with ExitStack() as stack:
         for removal in MUTATIONS[name]():
             stack.enter_context(removal)
-        for seed in range(limit):
+        for seed in [*range(start, limit), *range(start)]:
             if found := seeded.failures([seed]):
                 return seed, found[seed]
     return None, "nothing"

@@ -71,9 +71,19 @@ def test_further_histories_on_compute_engine_and_in_pools_keep_every_rule():
     assert seeded.failures(seeds) == {}
 
 
+# Where to start looking, from `scripts/simulate --mutations`. A stale seed only costs time.
+LATE_FAILURES = {
+    "one process drives a slice": 857,
+    "set no host down that another job is tied to": 187,
+    "follow the clock back": 136,
+    "release orphans": 93,
+    "release for a stopped process": 78,
+}
+
+
 @pytest.mark.parametrize("name", mutations.MUTATIONS)
 def test_a_history_fails_once_a_safety_rule_is_removed(name):
-    seed, _ = mutations.first_failure(name)
+    seed, _ = mutations.first_failure(name, start=LATE_FAILURES.get(name, 0))
     assert seed is not None
     assert seeded.failures([seed]) == {}
 

@@ -355,9 +355,16 @@ def a_requeued_job_waits_two_minutes_unless_it_is_given_a_begin_time(rig):
 def a_requeued_heterogeneous_job_is_given_its_begin_time_through_its_leader(rig):
     leader = rig.submit(components=2)
     rig.until(lambda: rig.host().waking and rig.host(rig.b).waking)
-    rig.rest(3)  # on 22.05, the backfill pass after its start would start it again at once
-    rig.do(ChangeJob(JobChange.REQUEUE, leader))
-    rig.until(lambda: rig.pending(leader) and rig.pending(leader + 1))
+
+    def stays_requeued():
+        """On 22.05, the backfill pass after its start may start it again at once."""
+        if (job := rig.job(leader)) and job.waiting:
+            rig.slurm.apply([ChangeJob(JobChange.REQUEUE, leader)])
+            rig.rest(3)
+        return rig.pending(leader) and rig.pending(leader + 1)
+
+    rig.rest(3)
+    rig.until(stays_requeued)
     assert rig.pending(leader + 1).group == leader
     rig.do(ChangeJob(JobChange.BEGIN, leader, "3"))
     rig.until(lambda: rig.job(leader) or rig.pending(leader + 1).eligible(rig.clock() - 1))
@@ -500,10 +507,11 @@ def a_reboot_is_no_failure_and_its_reason_is_no_drain(rig):
     rig.until(lambda: all(host.open and not host.reason + host.verdict for host in hosts()))
 
 
-@case(suspend_time=5)
+@case(suspend_time=15)
 def setting_a_host_idle_restarts_its_idle_timer(rig):
     rig.bring_up()
-    for _ in range(8):
+    past_the_timer = rig.clock() + 18
+    while rig.clock() < past_the_timer:
         rig.change("idle")
         rig.rest(1)
     assert (rig.host().open, rig.calls()) == (True, ["resume"])

@@ -233,7 +233,8 @@ def test_autodetect_on_the_sites_cloud_nodes_is_named_as_our_line_would_stop_slu
     ],
 )
 def test_check_gives_the_reason_that_render_refuses(target, site, files, message):
-    made = target(site, files=files, version=(26, 5))
+    slurm = {"controller": "ctl:6817", "topology": "tree"}
+    made = target(site, files=files, version=(26, 5), slurm=slurm)
     with pytest.raises(UsageError, match=message) as refusal:
         render(made)
     live = Live("SLURM_VERSION = 26.05.1", "", "")

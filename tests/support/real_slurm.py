@@ -1,5 +1,6 @@
 """Fixtures for tests against a real Slurm. Each such test runs once for each suite in --slurm."""
 
+import zlib
 from functools import partial
 from pathlib import Path
 
@@ -24,6 +25,7 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     config.addinivalue_line("markers", "slurm: runs a real Slurm, so needs root")
     config.addinivalue_line("markers", "suites(*names): runs on those in --slurm, or the first")
+    config.addinivalue_line("markers", "one_suite([parameter]): by its value, or else by file")
 
 
 def pytest_generate_tests(metafunc):
@@ -36,16 +38,28 @@ def pytest_generate_tests(metafunc):
 
 
 @pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
     """Under `--dist loadgroup`, tests that may share a cluster run in one process.
 
     The longest go first, so that no run ends with one process at work and the others idle.
     """
+    items[:] = _without_repeats(items, config.getoption("slurm").split(","))
     for item in items:
         if "slurm_suite" in item.fixturenames and "cluster" not in item.fixturenames:
             suite = item.callspec.params["slurm_suite"]
             item.add_marker(pytest.mark.xdist_group(f"{item.path.stem}-{suite}"))
     items.sort(key=lambda i: (i.path.stem != "test_soak", not i.get_closest_marker("xdist_group")))
+
+
+def _without_repeats(items, suites):
+    """Tests that are marked `one_suite` run on one each, which keeps CI within its time."""
+
+    def is_its_turn(item):
+        spec, by = item.callspec, item.get_closest_marker("one_suite").args
+        turn = spec.indices[by[0]] if by else zlib.crc32(item.path.name.encode())
+        return spec.params["slurm_suite"] == suites[turn % len(suites)]
+
+    return [item for item in items if not item.get_closest_marker("one_suite") or is_its_turn(item)]
 
 
 @pytest.fixture(scope="session")

@@ -59,7 +59,10 @@ def _without_repeats(items, suites):
         turn = spec.indices[by[0]] if by else zlib.crc32(item.path.name.encode())
         return spec.params["slurm_suite"] == suites[turn % len(suites)]
 
-    return [item for item in items if not item.get_closest_marker("one_suite") or is_its_turn(item)]
+    def is_shared_out(item):
+        return item.get_closest_marker("one_suite") and "slurm_suite" in item.fixturenames
+
+    return [item for item in items if not is_shared_out(item) or is_its_turn(item)]
 
 
 @pytest.fixture(scope="session")

@@ -30,7 +30,8 @@ CENTS_AN_HOUR = 8 * 270
 BACKDATE = """mariadb --no-defaults --socket=/run/mariadb/socket slurm_acct_db -e '
     update lab_job_table set time_submit = time_submit - 7200, time_eligible = time_eligible - 7200,
     time_start = time_start - 7200, time_end = time_end - 7200 where time_end;
-    update lab_event_table set time_start = time_start - 7200'"""
+    update lab_event_table set time_start = time_start - 7200;
+    delete from lab_assoc_usage_hour_table; delete from lab_assoc_usage_day_table'"""
 
 
 @pytest.fixture(scope="module")

@@ -355,16 +355,11 @@ def a_requeued_job_waits_two_minutes_unless_it_is_given_a_begin_time(rig):
 def a_requeued_heterogeneous_job_is_given_its_begin_time_through_its_leader(rig):
     leader = rig.submit(components=2)
     rig.until(lambda: rig.host().waking and rig.host(rig.b).waking)
-
-    def stays_requeued():
-        """On 22.05, the backfill pass after its start may start it again at once."""
-        if (job := rig.job(leader)) and job.waiting:
-            rig.slurm.apply([ChangeJob(JobChange.REQUEUE, leader)])
-            rig.rest(3)
-        return rig.pending(leader) and rig.pending(leader + 1)
-
-    rig.rest(3)
-    rig.until(stays_requeued)
+    for _ in range(4):  # 22.05 would start it again at once, until backfill has twice seen it run
+        rig.do(ChangeJob(JobChange.TOUCH, leader))
+        rig.rest(2)
+    rig.do(ChangeJob(JobChange.REQUEUE, leader))
+    rig.until(lambda: rig.pending(leader) and rig.pending(leader + 1))
     assert rig.pending(leader + 1).group == leader
     rig.do(ChangeJob(JobChange.BEGIN, leader, "3"))
     rig.until(lambda: rig.job(leader) or rig.pending(leader + 1).eligible(rig.clock() - 1))

@@ -22,7 +22,6 @@ from pathlib import Path
 from slurm_tpu.cli import output
 from slurm_tpu.config import locate
 from slurm_tpu.config.load import load_config
-from slurm_tpu.config.model import Topology
 from slurm_tpu.core.values.text import printable
 from slurm_tpu.errors import Error, UsageError
 from slurm_tpu.slurm import hostlist, version
@@ -85,11 +84,12 @@ def run(args: argparse.Namespace) -> int:
     )
     os.environ["SLURM_CONF"] = str(slurm_conf)  # so that Slurm's commands follow --slurm-conf
     may_run = slurm_conf.exists() and (args.slurm_version is None or target.site.our_include)
-    target, risks = _choose_topology(target, ask_slurm=bool(may_run))
+    client = SlurmClient(config.slurm.bin_dir) if may_run else None
+    target, risks = blocks.choose_for_daemons(target, client)
     files = render(target)
-    refuse = not args.force and _replaces_installed(slurm_conf, out, files)
+    refuse = not args.force and _replaces_installed(target, out, files)
     if refuse:
-        _require_topology_steps(target, out, files)
+        _require_topology_step(target, out, files)
     findings = [
         *_daemon_findings(target, risks, refuse=refuse),
         *blocks.advice(target),
@@ -123,23 +123,11 @@ def _absolute(path: str | Path) -> Path:
     return Path(os.path.abspath(path))
 
 
-def _replaces_installed(slurm_conf: Path, out: Path, files: dict[str, str]) -> bool:
+def _replaces_installed(target: Target, out: Path, files: dict[str, str]) -> bool:
     """Whether writing `files` to `out` changes the slurm-tpu.conf that slurmctld reads."""
-    if os.path.realpath(out) != os.path.realpath(slurm_conf.parent):
+    if os.path.realpath(out) != os.path.realpath(target.site.path.parent):
         return False
-    return install.text_if_any(out / rendered.CONF_FILE) != files[rendered.CONF_FILE]
-
-
-def _choose_topology(target: Target, *, ask_slurm: bool) -> tuple[Target, list[str]]:
-    """The target with its topology, and what a change to blocks would stop. `auto` gives way."""
-    chosen = blocks.choose_topology(target)
-    if not (ask_slurm and chosen.blocks and blocks.is_switching(chosen)):
-        return chosen, []
-    try:
-        risks = blocks.daemons_at_risk(SlurmClient(target.config.slurm.bin_dir))
-    except SlurmError:
-        return chosen, []  # the note on blocks says what they need
-    return target if risks and target.config.slurm.topology is Topology.AUTO else chosen, risks
+    return target.files.last_render != files[rendered.CONF_FILE]
 
 
 def _daemon_findings(target: Target, risks: list[str], *, refuse: bool) -> list[ConfFinding]:
@@ -153,9 +141,9 @@ def _daemon_findings(target: Target, risks: list[str], *, refuse: bool) -> list[
     return [ConfFinding(severity, f"with blocks, {risk}", "upgrade it") for risk in risks]
 
 
-def _require_topology_steps(target: Target, out: Path, files: dict[str, str]) -> None:
+def _require_topology_step(target: Target, out: Path, files: dict[str, str]) -> None:
     """Raise Error if the site's topology has to change first, and write only what that takes."""
-    for step in blocks.steps_due_first(target):
+    if step := blocks.step_due_first(target):
         needed = (rendered.TOPOLOGY_YAML_FILE, rendered.TOPOLOGY_FILE)
         name = next(name for name in needed if name in files)
         install.write_files(out, {name: files[name]})

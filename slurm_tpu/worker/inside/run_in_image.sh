@@ -15,7 +15,7 @@ fail() {
     exit 1
 }
 
-# Sets $environment, and from what task_image.sh left in it, $job: the folder, if it has an image.
+# Sets $environment, and from what task_prolog.sh left in it, $job: the folder, if it has an image.
 read_environment() {
     local entries entry path=''
     mapfile -d '' entries <"$1"
@@ -58,7 +58,7 @@ read_command() {
     # Slurm writes one quote too many. The second form is the one that it means to write.
     split_command "$text" "'\"'\"''" || split_command "$text" "'\"'\"'" ||
         fail "cannot read the command as this Slurm has quoted it"
-    # Slurm has looked for it in the two folders that task_image.sh left as the PATH.
+    # Slurm has looked for it in the two folders that task_prolog.sh left as the PATH.
     command[0]=${command[0]#/./usr/bin/}
     command[0]=${command[0]#/./bin/}
 }

@@ -13,7 +13,7 @@ from slurm_tpu.slurm.conf.render import guard, site_topology
 from slurm_tpu.slurm.conf.render.manual_steps import ManualStep, topology_steps
 from slurm_tpu.slurm.conf.render.nodes_and_partitions import TOPOLOGY_NAME, topology_name
 from slurm_tpu.slurm.conf.target import Target
-from slurm_tpu.slurm.controller.answers import parse_settings
+from slurm_tpu.slurm.controller.answers import SlurmError, parse_settings
 from slurm_tpu.slurm.controller.client import SlurmClient
 
 _OR_TREE = "or set slurm.topology: tree"
@@ -38,6 +38,18 @@ def choose_topology(target: Target) -> Target:
     return target if any(obstacles(blocks)) or any(topology_steps(blocks)) else blocks
 
 
+def choose_for_daemons(target: Target, client: SlurmClient | None) -> tuple[Target, list[str]]:
+    """As `choose_topology`, with what a change to blocks would stop. `auto` gives way."""
+    chosen = choose_topology(target)
+    if not (client and chosen.blocks and is_switching(chosen)):
+        return chosen, []
+    try:
+        risks = _daemons_at_risk(client)
+    except SlurmError:
+        return chosen, []  # the note on blocks says what they need
+    return target if risks and target.config.slurm.topology is Topology.AUTO else chosen, risks
+
+
 def is_switching(target: Target) -> bool:
     """Whether this render has blocks where the last had none, or the reverse."""
     return target.blocks != rendered.has_blocks(target.files.last_render or "")
@@ -55,16 +67,17 @@ def obstacles(target: Target) -> Iterator[ConfFinding]:
     yield from _partitions_without_topology(target)
 
 
-def steps_due_first(target: Target) -> list[ManualStep]:
-    """The edits without which a running site's slurmctld would die of this render, or split slices.
+def step_due_first(target: Target) -> ManualStep | None:
+    """The edit without which a running site's slurmctld would die of this render, or split slices.
 
     It dies of a partition that names a topology which topology.yaml lacks.
     """
     if target.files.last_render is None or target.site.our_include is None:
-        return []
+        return None
     present = [entry.get("topology") for entry in target.files.topologies]
     lacking = target.uses_topology_yaml and TOPOLOGY_NAME not in present
-    return list(topology_steps(target)) if target.blocks or lacking or is_switching(target) else []
+    is_due = target.blocks or lacking or is_switching(target)
+    return next(topology_steps(target), None) if is_due else None
 
 
 def advice(target: Target) -> Iterator[ConfFinding]:
@@ -89,7 +102,7 @@ def advice(target: Target) -> Iterator[ConfFinding]:
         yield ConfFinding("note", message, fix)
 
 
-def daemons_at_risk(client: SlurmClient) -> list[str]:
+def _daemons_at_risk(client: SlurmClient) -> list[str]:
     """A sentence for each kind of running daemon that blocks would stop. Raises SlurmError."""
     client.run("scontrol", "ping")  # fails at once, where the others would retry for 10 s
     risks = []

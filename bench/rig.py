@@ -51,9 +51,7 @@ def install(cluster: Cluster, config_text: str, slurm_conf: str = "") -> None:
         cluster.write(name, text)
     for folder in (cluster.spool / "slurm-tpu", cluster.log / "slurm-tpu"):
         cluster.make_folder(folder, "slurm")
-    for step in json.loads(cluster.run("slurm-tpu", "render", "--json").stdout)["steps"]:
-        with (cluster.etc / Path(step["file"]).name).open("a") as file:
-            print(step["line"], file=file)
+    cluster.render()
 
 
 class Rig(Cluster):

@@ -1,5 +1,6 @@
 """A real slurmctld and munged on a machine of their own, with bare slurmd processes as nodes."""
 
+import json
 import os
 import re
 import secrets
@@ -11,6 +12,7 @@ import tempfile
 from collections.abc import Iterable
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 from slurm_tpu.sandbox import access, network, suites
 from slurm_tpu.sandbox.namespace import (
@@ -153,6 +155,15 @@ class Cluster:
             script = f'#!/bin/sh\nPATH={SYSTEM_PATH} SLURM_CONF={SLURM_CONF} exec {enter} "$@"\n'
             write_file(self.folder / "bin" / name, script, 0o755)
         return self.folder / "bin"
+
+    def render(self, *options: Word) -> dict[str, Any]:
+        """Run `slurm-tpu render`, add the lines that it asks for, and return its report."""
+        said = self.run("slurm-tpu", "render", "--json", *options).stdout
+        report: dict[str, Any] = json.loads(said)
+        for step in report["steps"]:
+            with (self.etc / Path(step["file"]).name).open("a") as file:
+                print(step["line"], file=file)
+        return report
 
     def start_slurmctld(self) -> None:
         log = self.log / "slurmctld.log"

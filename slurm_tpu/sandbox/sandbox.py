@@ -150,12 +150,7 @@ class Sandbox(Cluster):
         self.run("install", "-d", "--owner=slurm", "/run/slurmctld")  # as its systemd unit does
 
     def _render(self, programs: Path | None) -> None:
-        """Run `render`, and do as it says."""
-        options = [f"--programs={programs}"] if programs else []
-        report = json.loads(self.run("slurm-tpu", "render", "--json", *options).stdout)
-        for step in report["steps"]:
-            with (self.etc / Path(step["file"]).name).open("a") as file:
-                print(step["line"], file=file)
+        self.render(*([f"--programs={programs}"] if programs else []))
 
     def _prepare_cloud(self) -> None:
         """Make the secret, reservations and images that the config takes for granted."""

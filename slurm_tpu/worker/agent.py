@@ -30,7 +30,7 @@ from slurm_tpu.worker import (
 from slurm_tpu.worker.host import ThisHost, discover, with_name, worker_number
 from slurm_tpu.worker.report import Reporter
 from slurm_tpu.worker.settings import SETTINGS_KEY, Settings, parse
-from slurm_tpu.worker.system import LIB_DIR, RUN_DIR, BootError, write
+from slurm_tpu.worker.system import LIB_DIR, RUN_DIR, BootError, run_alone, write
 
 log = logging.getLogger(__name__)
 
@@ -71,18 +71,17 @@ def boot() -> int:
 
 
 def watch() -> int:
-    with open(RUN_DIR / "watch.lock", "w") as lock:
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            return 0  # an earlier run of the startup script left a watcher
-        signal_name = parse(metadata.attribute(SETTINGS_KEY)).preemption_signal
-        relays = not worker_number()
-        if signal_name:
-            Thread(target=preemption.signal_on_each_notice, args=(PRIVATE_DIR, signal_name)).start()
-        preemption.await_notice()
-        preemption.record_notice(PRIVATE_DIR, relays)
-        return 0
+    run_alone(RUN_DIR / "watch.lock", _watch_for_preemption)
+    return 0
+
+
+def _watch_for_preemption() -> None:
+    signal_name = parse(metadata.attribute(SETTINGS_KEY)).preemption_signal
+    relays = not worker_number()
+    if signal_name:
+        Thread(target=preemption.signal_on_each_notice, args=(PRIVATE_DIR, signal_name)).start()
+    preemption.await_notice()
+    preemption.record_notice(PRIVATE_DIR, relays)
 
 
 def expire() -> int:

@@ -37,12 +37,13 @@ class ImageStore:
             try:
                 return self._fetch(image)
             except BootError as error:
+                # Docker and tar exit 1 whatever the cause, and have freed the room again by now.
                 is_full = os.strerror(errno.ENOSPC).lower() in str(error).lower()
-                if not (is_full and self._drop_oldest(but=self._folder_of(image))):
+                if not (is_full and self._drop_oldest(but=image)):
                     raise
 
     def _fetch(self, image: str) -> Path:
-        self._make_room(0, but=self._folder_of(image))
+        self._make_room(0, but=image)
         before = docker.image_ids()
         docker.pull(image, RUN_DIR, copy_will_do=False)  # the job would run old code unawares
         id_, size = docker.image_id_and_size(image)
@@ -52,7 +53,7 @@ class ImageStore:
         if id_ not in before:
             (home / "pulled").touch()
         if not (home / "root").exists():
-            self._make_room(size, but=home)
+            self._make_room(size, but=id_)
             _require_room(self.folder, image, size)
             _unpack(id_, home)
         return home / "root"
@@ -63,15 +64,15 @@ class ImageStore:
         except BootError:
             return None
 
-    def _make_room(self, size: int, but: Path | None) -> None:
+    def _make_room(self, size: int, but: str) -> None:
         while True:
             disk = shutil.disk_usage(self.folder)
             if disk.free >= size + SPARE * disk.total or not self._drop_oldest(but):
                 return
 
-    def _drop_oldest(self, but: Path | None) -> bool:
+    def _drop_oldest(self, but: str) -> bool:
         """Drop the image that was used longest ago. False if there is none that may go."""
-        kept = {but, *(root.parent for root in self.in_use())}
+        kept = {self._folder_of(but), *(root.parent for root in self.in_use())}
         unused = [home for home in self.folder.iterdir() if home not in kept]
         if not unused:
             return False

@@ -6,7 +6,6 @@ The Prolog itself cannot wait, as srun would give up on the launch.
 
 from __future__ import annotations
 
-import fcntl
 import logging
 import time
 from contextlib import suppress
@@ -18,7 +17,7 @@ from slurm_tpu.worker import containers, docker, image_mounts, kit
 from slurm_tpu.worker.host import ThisHost
 from slurm_tpu.worker.image_store import ImageStore
 from slurm_tpu.worker.settings import Settings
-from slurm_tpu.worker.system import BootError, run, write
+from slurm_tpu.worker.system import BootError, run, run_alone, write
 
 log = logging.getLogger(__name__)
 
@@ -48,18 +47,16 @@ class ImageServer:
 
     def serve(self) -> None:
         """For ever. The lock tells waiting tasks, and a second server, that this one is alive."""
-        with open(self.jobs / "lock", "w") as lock:
-            try:
-                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                return
-            while True:
-                for request in self.jobs.glob("*/request"):
-                    with suppress(FileNotFoundError):  # the job has just ended
-                        job, image = request.read_text().split()
-                        request.unlink()
-                        Thread(target=self._answer, args=(request.parent, job, image)).start()
-                time.sleep(PAUSE)
+        run_alone(self.jobs / "lock", self._take_requests)
+
+    def _take_requests(self) -> None:
+        while True:
+            for request in self.jobs.glob("*/request"):
+                with suppress(FileNotFoundError):  # the job has just ended
+                    job, image = request.read_text().split()
+                    request.unlink()
+                    Thread(target=self._answer, args=(request.parent, job, image)).start()
+            time.sleep(PAUSE)
 
     def _answer(self, folder: Path, job: str, image: str) -> None:
         pulling = f"{image} is being pulled and unpacked"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import fcntl
 import logging
 import os
 import subprocess
@@ -44,6 +45,16 @@ def run(*argv: str, timeout: float = 120, with_stderr: bool = False) -> str:
         said = done.stdout + (done.stderr or "")
         raise BootError(last_lines(said) or f"{argv[0]} exited with {done.returncode}")
     return done.stdout
+
+
+def run_alone(lock: Path, task: Callable[[], None]) -> None:
+    """Run `task` holding the lock, unless an earlier run of the startup script has left one."""
+    with open(lock, "w") as file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return
+        task()
 
 
 def last_lines(text: str, count: int = 8) -> str:

@@ -1,7 +1,6 @@
 """A site installs slurm-tpu: its own jobs run as before, and its first TPU runs one too."""
 
 import json
-from pathlib import Path
 from textwrap import dedent
 
 import pytest
@@ -60,10 +59,7 @@ class FreshSite(Sandbox):
 
     def install(self):
         """Renders, adds the lines that it asks for and restarts Slurm. Returns its warnings."""
-        report = json.loads(self.run("slurm-tpu", "render", "--json").stdout)
-        for step in report["steps"]:
-            with (self.etc / Path(step["file"]).name).open("a") as file:
-                print(step["line"], file=file)
+        report = self.render()
         scenes.until(lambda: not self.run("squeue", "-h").stdout, "the site's jobs to end")
         self.stop_slurmctld()
         self.start_slurmctld()

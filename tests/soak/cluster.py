@@ -1,6 +1,5 @@
 """A real slurmctld with slurm-tpu installed and its reconciler running, and the emulator."""
 
-import json
 import sys
 import threading
 import time
@@ -58,7 +57,8 @@ class SoakCluster(Cluster):
         for log in ("moves.log", "faults.log"):
             (self.log / log).touch()
         self._start_emulator()
-        self._render()
+        self.write("slurm.conf", _SLURM_CONF)
+        self.render()
         self.start_slurmctld()
         log = self.log / "reconciler.log"
         self.controller.spawn("sh", "-c", _RECONCILER_UNIT, user="slurm", log=log)
@@ -105,10 +105,3 @@ class SoakCluster(Cluster):
         )
         await_daemon(emulator, lambda: rehearsal.REST_URL in log.read_text(), log)
         self.cloud.set_latency(create=6, start=6, power_on=2, stop=3, delete=3)
-
-    def _render(self):
-        """Run `render`, and add the lines that it asks for."""
-        self.write("slurm.conf", _SLURM_CONF)
-        for step in json.loads(self.run("slurm-tpu", "render", "--json").stdout)["steps"]:
-            with (self.etc / Path(step["file"]).name).open("a") as file:
-                print(step["line"], file=file)

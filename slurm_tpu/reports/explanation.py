@@ -31,6 +31,7 @@ class Explanation(Struct, frozen=True):
     cost: JobCost | None = None  # of a job, so far
     launch_failures: list[str] = []  # of the jobs that Slurm still lists
     images: list[str] = []  # for those jobs, each --container image being pulled, or why it failed
+    unlogged: list[str] = []  # jobs that have run on a slice since the last reconcile pass
 
 
 def of_node(
@@ -65,7 +66,18 @@ def of_jobs(
         ]
         return Explanation(entries, 0, _condensed(_present(candidates, observed)), cost)
     failures, images = _launch_failures(ids, observed), _images(ids, observed)
-    return Explanation(entries, 0, _present(own, observed), cost, failures, images)
+    unlogged = [] if entries else _unlogged(ids, observed)
+    return Explanation(entries, 0, _present(own, observed), cost, failures, images, unlogged)
+
+
+def _unlogged(ids: Collection[int], observed: PartialSnapshot) -> list[str]:
+    found = {
+        job.squeue_id: None
+        for view in observed.views
+        for job in view.jobs
+        if job.id in ids and (job.running or job.ended_at > view.record.jobs_until > 0)
+    }
+    return list(found)
 
 
 def _images(ids: Collection[int], observed: PartialSnapshot) -> list[str]:

@@ -190,3 +190,16 @@ def test_a_failed_launch_names_the_file_for_good(new_admin, files, blamed, spare
     assert admin.world.slurm.jobs() == ()
     for told in (at_once, admin("explain", "1").out):
         assert (blamed in told, spared in told) == (True, False)
+
+
+def test_a_job_that_no_pass_has_seen_yet_is_not_taken_for_one_that_left_no_trace(admin, world):
+    first = world.start_job(seconds=5)
+    world.until(lambda: first.state == "COMPLETED")
+    world.reconcile()
+    second = world.start_job(seconds=2)
+    for _ in ("running", "ended"):
+        assert admin.json("explain", str(second.id))["story"]["unlogged"] == [str(second.id)]
+        world.advance(3)
+    world.reconcile()
+    story = admin.json("explain", str(second.id))["story"]
+    assert (story["unlogged"], len(story["timeline"])) == ([], 2)

@@ -152,6 +152,8 @@ def _print(report: ExplainReport) -> None:
         several = len({entry.slice for entry in told.timeline}) > 1
         headers = ["TIME", *["SLICE"] * several, "TOOK", "WHAT"]
         output.print_table(headers, [_cells(entry, several) for entry in told.timeline])
+    elif told.unlogged:
+        print("it found its slice awake, and enters the event log at the next reconcile pass")
     else:
         print("no event has been recorded for it")
     if told.earlier:

@@ -5,7 +5,8 @@ yours, and needs neither the cloud nor a running Slurm. Run it again after each 
 config or to slurm.conf, and after upgrading Slurm.
 
 Writes nothing if restarting slurmctld on the new files would cost jobs, as when their nodes or
-their partition are no longer in the config, or if it would stop a daemon.
+their partition are no longer in the config, or if it would stop a daemon. Nor does it let jobs
+have --container while a TPU from before job_images is up.
 
 examples:
   slurm-tpu render                                   write beside slurm.conf
@@ -19,7 +20,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from slurm_tpu.cli import output
+from slurm_tpu.cli import image_rollout, output
 from slurm_tpu.config import locate
 from slurm_tpu.config.load import load_config
 from slurm_tpu.core.values.text import printable
@@ -28,7 +29,7 @@ from slurm_tpu.slurm import hostlist, version
 from slurm_tpu.slurm.conf import rendered, site_conf
 from slurm_tpu.slurm.conf.checks import blocks, hazards, lost_jobs
 from slurm_tpu.slurm.conf.findings import ConfFinding, Severity
-from slurm_tpu.slurm.conf.render import guard, install, manual_steps
+from slurm_tpu.slurm.conf.render import install, manual_steps
 from slurm_tpu.slurm.conf.render.files import render
 from slurm_tpu.slurm.conf.target import Target
 from slurm_tpu.slurm.controller.answers import SlurmError
@@ -97,7 +98,7 @@ def run(args: argparse.Namespace) -> int:
         *_site_warnings(target, config_path, version_known=slurm is not None),
         *_access_warnings(target),
         *_jobs_with_no_switch_count(target),
-        *_hosts_without_job_images(target),
+        *image_rollout.findings(target, ask=client is not None, refuse=refuse),
         *hazards.setting_hazards(target.site, target),
         *hazards.site_hazards(target),
     ]
@@ -224,19 +225,6 @@ def _jobs_with_no_switch_count(target: Target) -> Iterator[ConfFinding]:
         message = "under TopoOptional, a TPU job that is already queued could split a slice"
         fix = "before the restart, run `scontrol update jobid=JOB switches=1` on each"
         yield ConfFinding("warning", message, fix)
-
-
-def _hosts_without_job_images(target: Target) -> Iterator[ConfFinding]:
-    """Warn when the guard begins to admit --container: TPUs that are up cannot run it yet."""
-    installed = install.text_if_any(target.folder / rendered.GUARD_FILE)
-    for nodeset in target.nodesets:
-        if installed and nodeset.job_images and not guard.admits_images(installed, nodeset):
-            message = (
-                f"TPUs of {nodeset.name} from before job_images was set fail jobs with --container,"
-                " or ignore the flag if an earlier slurm-tpu made them"
-            )
-            fix = "restart slurmctld once `slurm-tpu status` shows that they have been replaced"
-            yield ConfFinding("warning", message, fix)
 
 
 def _old_value(change: manual_steps.Change) -> str:

@@ -77,12 +77,6 @@ def partition_licenses(target: Target) -> dict[str, tuple[str, ...]]:
     return found
 
 
-def admits_images(script: str, nodeset: Nodeset) -> bool:
-    """Whether a rendered guard lets the nodeset's jobs have --container."""
-    table = script.partition("local JOB_IMAGES = {")[2].partition("}")[0]
-    return f"[{lua_string(nodeset.name)}]" in table
-
-
 def _image_tables(target: Target) -> list[str]:
     nodesets = (nodeset for nodeset in target.nodesets if nodeset.job_images)
     allowed = {each.name: lua_string(",".join(each.job_images)) for each in nodesets}

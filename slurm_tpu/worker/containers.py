@@ -26,6 +26,7 @@ JOBS, JOBS_INSIDE = "jobs", "/run/slurm-tpu-jobs"  # the first is in the private
 IMAGES = LIB_DIR / "images"
 ULIMITS = {"memlock": "-1", "nofile": "100000", "core": "0"}
 PREEMPTION_NOTICE = 30  # seconds
+TIME_TO_SAVE = 25  # of those, for a job that has to be requeued before its host is gone
 
 
 def slurmd(
@@ -57,6 +58,7 @@ def slurmd(
             "SLURM_TPU_AUTH": slurm.auth,
             "SLURM_TPU_MUNGE_SOCKET": slurm.munge_socket,
             "SLURM_TPU_REBOOT_PROGRAM": _own_path(slurm.reboot_program, binds),
+            "SLURM_TPU_TIME_TO_SAVE": str(TIME_TO_SAVE if settings.preemption_signal else 0),
         },
         binds=[
             *binds,

@@ -72,3 +72,13 @@ def test_a_job_that_is_cancelled_or_may_not_be_requeued_stays_ended(sandbox):
         "FAILED",
         "CANCELLED",
     ]
+
+
+def test_a_job_whose_script_is_on_a_cpu_node_is_requeued_too(sandbox):
+    components = ("--open-mode=append", "-pcpu", "--mem=100", ":", "-ppod")
+    job = sbatch(sandbox, "srun --het-group=1 sh task 0; echo finished", *components)
+    await_lines(sandbox, job, "training", 2)
+    sandbox.host("lab-pod-0").run("docker", "kill", "--signal=TERM", "slurmd")
+    sandbox.cloud.preempt("lab-pod-0", notice=40)
+    scenes.await_job(sandbox, job, "COMPLETED\nCOMPLETED")
+    assert job_output(sandbox, job).split()[-3:] == ["resumed", "resumed", "finished"]

@@ -119,7 +119,9 @@ run_slurmd() {
 # A preempted VM starts to shut down at the notice, and Docker stops us first. Leaving would kill
 # the job in the middle of its checkpoint, so it gets what time Docker allows.
 leave_after_the_jobs() {
-    while grep -qs '^slurmstepd: \[[0-9]' /proc/[0-9]*/cmdline; do sleep 0.5; done
+    while grep -qs -e '^slurmstepd: \[[0-9]' -e "$kit/notice.sh" /proc/[0-9]*/cmdline; do
+        sleep 0.5
+    done
     exit 0
 }
 

@@ -9,16 +9,35 @@ read -r own <$kit/slice
 read -r PATH </run/slurm/path
 export PATH
 
-# relay JOB HET_JOB UID GID: Slurm lets only a job's owner send it a file. A component on other
+# script_is_elsewhere HET_JOB: whether the job may be requeued, but has its batch script on a node
+# of the site's, where task_epilog.sh cannot do that.
+script_is_elsewhere() {
+    case $1 in [1-9]*) ;; *) return 1 ;; esac
+    host=$(squeue --all --noheader --jobs="$1" \
+        --Format='HetJobOffset: ,BatchFlag: ,Requeue: ,BatchHost:' |
+        while read -r offset is_batch may_requeue host; do
+            [ "$offset$is_batch$may_requeue" != 011 ] || echo "$host"
+        done)
+    [ -n "$host" ] && node=$(scontrol --oneliner show node "$host") || return 1
+    features=${node#* AvailableFeatures=}
+    case ,${features%% *}, in *,tpu,*) return 1 ;; esac
+}
+
+running_jobs() {
+    squeue --all --noheader --nodelist="$own" --states=running --Format=JobID,HetJobID,UserID,GroupID
+}
+
+# relay FILE JOB HET_JOB UID GID: Slurm lets only a job's owner send it a file. A component on other
 # nodes than ours refuses it, so each is sent to by itself.
 relay() {
+    file=$1 && shift
     case $2 in
         [1-9]*) parts=$(squeue --all --noheader --jobs="$2" --format=%i) ;;
         *) parts=$1 ;;
     esac
     for part in $parts; do
         setpriv --reuid="$3" --regid="$4" --clear-groups \
-            sbcast --force --jobid="$part" $notices/own $notices/relayed/job &
+            sbcast --force --jobid="$part" "$file" $notices/relayed/job &
     done
     wait
     scontrol notify "$1" "slurm-tpu: Google has given notice that it will preempt $own"
@@ -34,6 +53,21 @@ drain() {
         reason="slurm-tpu: preempting: Google has given notice"
 }
 
+# requeue_in_time HET_JOB: as late as is safe, so that its tasks can save their work.
+requeue_in_time() {
+    sleep "$SLURM_TPU_TIME_TO_SAVE"
+    running_jobs | while read -r _ het_job _; do
+        [ "$het_job" != "$1" ] || { scontrol requeue incomplete "$1" && break; }
+    done
+}
+
 drain
-squeue --all --noheader --nodelist="$own" --states=running --Format=JobID,HetJobID,UserID,GroupID |
-    while read -r job het_job uid gid; do relay "$job" "$het_job" "$uid" "$gid"; done
+running_jobs | while read -r job het_job uid gid; do
+    if script_is_elsewhere "$het_job"; then
+        echo requeue >$notices/requeue
+        relay $notices/requeue "$job" "$het_job" "$uid" "$gid"
+        requeue_in_time "$het_job"
+    else
+        relay $notices/own "$job" "$het_job" "$uid" "$gid"
+    fi
+done

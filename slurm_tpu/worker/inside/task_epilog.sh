@@ -8,7 +8,7 @@ notices=/run/slurm-tpu-notices
 [ -e $notices/own ] || [ -e $notices/relayed/job ] || exit 0
 
 read -r title <"/proc/$1/cmdline"
-case $title in *.batch]*) title=${title#*[} ;; *) exit 0 ;; esac
+title=${title#*[}
 job=${title%%.*}
 
 # The task's environment is here too, and may hold defaults for Slurm's commands.
@@ -17,8 +17,24 @@ slurm() {
     PATH=$path env -i PATH="$path" "$@"
 }
 
-# A job that its owner has cancelled is COMPLETING by now, and Slurm refuses one with --no-requeue.
+# Prints nothing unless the job is running: one that its owner has cancelled is COMPLETING by now.
 # An array's own id would stand for all of its tasks, so the job goes by the name that squeue shows.
-slurm squeue --all --noheader --jobs="$job" --states=running --format='%A %i' | while read -r id name; do
-    [ "$id" != "$job" ] || slurm scontrol requeue incomplete "${name%+*}"
-done
+running_name() {
+    slurm squeue --all --noheader --jobs="$job" --states=running --format='%A %i' |
+        while read -r id name; do [ "$id" != "$job" ] || echo "${name%+*}"; done
+}
+
+# Where notice.sh will requeue the job, its script must not learn before then that a step is over.
+await_requeue() {
+    read -r word 2>/dev/null <$notices/relayed/job && [ "$word" = requeue ] || return 0
+    patience=30
+    while [ $((patience -= 1)) -gt 0 ] && [ -n "$(running_name)" ]; do slurm sleep 1; done
+}
+
+case $title in
+    *.batch]*)
+        name=$(running_name)
+        [ -z "$name" ] || slurm scontrol requeue incomplete "$name" # refused under --no-requeue
+        ;;
+    *) await_requeue ;;
+esac

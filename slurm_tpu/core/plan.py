@@ -8,7 +8,7 @@ from msgspec import Struct, structs
 from slurm_tpu.core.fleet.decisions import decide_for_fleet
 from slurm_tpu.core.fleet.fleet import Fleet, benched_nodesets
 from slurm_tpu.core.fleet.stalls import Stall
-from slurm_tpu.core.slice import machine, whole_job
+from slurm_tpu.core.slice import job_comments, machine, whole_job
 from slurm_tpu.core.slice.phases import intents
 from slurm_tpu.core.values.actions import CallCloud
 from slurm_tpu.core.values.cache_state import CacheState
@@ -58,7 +58,7 @@ def plan(snapshot: Snapshot) -> Plan:
     benched = benched_nodesets(snapshot.cache_state, config) ^ benched_nodesets(cached, config)
     return Plan(
         cache_state=cached,
-        steps=steps.taken,
+        steps=job_comments.keep_most_important(steps.taken),
         to_recheck=steps.to_recheck,
         problems=steps.problems,
         notes=steps.notes,

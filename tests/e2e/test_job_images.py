@@ -139,8 +139,9 @@ def test_each_component_gets_its_own_image_or_the_job_fails(sandbox):
     job = sbatch(sandbox, "srun --het-group=0,1 sed", "-ppod", IN_OWN, *second)
     scenes.await_job(sandbox, job, "COMPLETED\nCOMPLETED")
     assert sorted(job_output(sandbox, job).split()) == ["other", "own", "own"]
-    mixed_up = srun(sandbox, "-ppod", IN_OWN, "sed", *second, "sed", check=False)
-    assert (mixed_up.returncode, "other" in mixed_up.stdout.split()) == (1, False)
+    task = ("sh", "-c", "echo $(sed) on $SLURMD_NODENAME")
+    mixed_up = srun(sandbox, "-ppod", IN_OWN, *task, *second, *task, check=False)
+    assert (mixed_up.returncode, "other on lab-pod" in mixed_up.stdout) == (1, False)
 
 
 def test_a_job_that_is_submitted_from_it_runs_as_any_other(sandbox):

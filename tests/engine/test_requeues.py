@@ -120,6 +120,10 @@ def test_a_job_that_gets_only_some_of_its_slices_is_held_with_the_cause(new_worl
     world.reconciles = True
     world.advance(2000)
     assert (len(times(world, "CREATING")), world.tpus(), job.held) == (3, {}, True)
+    world.pause()
+    world.advance(30)
+    world.unpause()
+    world.advance(30)
     assert "scontrol release 1" in job.comment
     assert cause in job.comment.lower()
 

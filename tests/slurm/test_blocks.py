@@ -42,7 +42,8 @@ class RenderedSite(LiveSite):
         for name in ("resume.py", "suspend.py", "resume_fail.py"):
             cluster.write(name, "#!/bin/sh\n", 0o755)
         self.edit(*nodesets, topology=topology)
-        cluster.render("--programs=/etc/slurm")
+        for step in json.loads(self.render().stdout)["steps"]:
+            self.append(Path(step["file"]).name, step["line"])
 
     def edit(self, *nodesets, topology="auto"):
         slurm = {"controller": "ctl:6817", "topology": topology}

@@ -31,7 +31,9 @@ def notices(fleet: Fleet) -> dict[str, list[ChangeJob]]:
 
 def _comment(job: PendingJob, cause: str) -> ChangeJob | None:
     text = our_reason(f"{CLOSED.removeprefix(PREFIX).strip()} {cause}") if cause else ""
-    ours = job.comment.startswith(PREFIX if cause else CLOSED) or not job.comment
+    # A held job's comment may be all that says how to release it.
+    replaceable = PREFIX if cause and job.priority else CLOSED
+    ours = job.comment.startswith(replaceable) or not job.comment
     name = _NAME.fullmatch(job.name)
     if job.completing or job.comment == text or not ours or not name:
         return None

@@ -355,7 +355,9 @@ def a_requeued_job_waits_two_minutes_unless_it_is_given_a_begin_time(rig):
 def a_requeued_heterogeneous_job_is_given_its_begin_time_through_its_leader(rig):
     leader = rig.submit(components=2)
     rig.until(lambda: rig.host().waking and rig.host(rig.b).waking)
-    for _ in range(4):  # 22.05 would start it again at once, until backfill has twice seen it run
+    # 22.05 would start it again at once, until backfill has forgotten its start. That takes some
+    # four cycles, each of which needs a change to look at. A busy machine fits two changes in one.
+    for _ in range(10):
         rig.do(ChangeJob(JobChange.TOUCH, leader))
         rig.rest(2)
     rig.do(ChangeJob(JobChange.REQUEUE, leader))

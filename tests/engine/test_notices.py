@@ -68,3 +68,32 @@ def test_a_slice_that_gets_notice_as_it_boots_stays_closed(new_world):
         assert not world.host("lab-pod-0").open
     world.mute.clear()
     world.until(lambda: job.state == "COMPLETED")
+
+
+@pytest.mark.parametrize("seen_after", [0, 40])
+def test_a_run_that_no_pass_has_seen_is_logged_and_comes_back_at_once(new_world, seen_after):
+    world = spot_world(new_world)
+    first = world.start_job(seconds=5)
+    world.until(lambda: first.state == "COMPLETED")
+    world.reconcile()
+    world.reconciles = False
+    job = world.start_job()
+    world.advance(2)
+    world.give_notice("lab-pod-0")
+    world.end_after_notice(job)
+    world.advance(seen_after)
+    world.reconciles = True
+    assert world.until(lambda: job.state == "RUNNING" and not world.processes) < 60
+    world.reconcile()
+    assert failures(world) == [(job.id, "preempted")]
+    starts = [(e.job, e.user) for e in world.events() if e.event is EventKind.JOB_STARTED]
+    assert starts == [(first.id, "ada"), (job.id, "ada"), (job.id, "ada")]
+
+
+@pytest.mark.parametrize("batch", [False, True])
+def test_only_a_job_that_may_be_requeued_is_told_that_it_will_run_again(new_world, batch):
+    world = spot_world(new_world)
+    job = world.start_job(batch=batch)
+    world.give_notice("lab-pod-0")
+    world.until(lambda: job.notices)
+    assert ("will run again" in job.notices[0]) == batch

@@ -299,7 +299,12 @@ class World:
             hosts = [node for node, host in self.serving.items() if host.tpu == name]
             up = (h for h in self.slurm.hosts(hosts).values() if not (h.off or h.closing))
             due = (h.name for h in up if not (h.drained or h.down))
-            self.scontrol("drain", *due, reason=f"{PREEMPTING} Google has given notice")
+            jobs = (j for j in self.slurm.jobs() if j.state == "RUNNING" and hosts[0] in j.hosts)
+            run = "".join(
+                f" (job={j.id} start={int(j.started_at)} user={j.user} account={j.account})"
+                for j in jobs
+            )
+            self.scontrol("drain", *due, reason=f"{PREEMPTING} Google has given notice{run}")
 
     def end_after_notice(self, job):
         """Its batch script ends, and the host requeues it."""

@@ -25,7 +25,6 @@ _LOSSES = {
 }
 # A TPU that is preempted within this many seconds of coming up has done no work worth its boot.
 _EARLY = 300
-_NOTICE = "Google gave notice, and a batch job that was running then will run again"
 _NO_CAUSE = Fault(FaultKind.TRANSIENT, "Google gave no cause")
 
 
@@ -85,8 +84,7 @@ def fail_if_lost(view: SliceView, fleet: Fleet) -> Step | None:
         loss = f"has failed: {cloud_slice.fault.message}"
     else:
         loss = _LOSSES[cloud_slice.state]
-    outlook = "a batch job will run again" if view.active_jobs else "it will be replaced"
-    cause = f"{_tpu_words(view)} {loss}; {_NOTICE if view.has_preemption_notice else outlook}"
+    cause = f"{_tpu_words(view)} {loss}; {_outlook(view)}"
     if cloud_slice and cloud_slice.dead:
         return _fail_preempted(view, fleet, cause)
     step = fail(view, fleet, cause, Failure.LOST, retry=True)
@@ -97,7 +95,7 @@ def fail_on_notice(view: SliceView, fleet: Fleet) -> Step:
     """Gives up a TPU that Google is about to take, once its job has saved its work and left."""
     if view.wanted:
         return Step(view.record)
-    return _fail_preempted(view, fleet, f"{_tpu_words(view)} is being preempted; {_NOTICE}")
+    return _fail_preempted(view, fleet, f"{_tpu_words(view)} is being preempted; {_outlook(view)}")
 
 
 def fail_if_beyond_repair(view: SliceView, fleet: Fleet) -> Step | None:
@@ -168,6 +166,17 @@ def _preempted_early(view: SliceView, fleet: Fleet) -> tuple[PreemptedEarly, ...
     early = record.phase is Phase.WAKING or view.now < record.since + _EARLY
     # A rebuilt record does not know when its TPU came up.
     return (PreemptedEarly(place.key),) if place and early and record.asked_at else ()
+
+
+def _outlook(view: SliceView) -> str:
+    """What follows the loss of its TPU."""
+    notice = "Google gave notice, and " * view.has_preemption_notice
+    if jobs := view.active_jobs:
+        again = jobs[0].requeueable
+        return notice + ("a batch job will run again" if again else "its job cannot be requeued")
+    if notice:
+        return f"{notice}a batch job that ran then is requeued, unless --no-requeue or cancelled"
+    return "it will be replaced"
 
 
 def _tpu_words(view: SliceView) -> str:

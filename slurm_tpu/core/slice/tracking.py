@@ -102,9 +102,22 @@ def follow_jobs(view: SliceView) -> Step:
         if job.finished and job.ended_at > max(step.record.jobs_until, record.ready_at):
             step = step.then(_started(after(view, step), job))
             step = step.then(_ended(after(view, step), job))
+    if missed := _missed_run(after(view, step)):
+        step = step.then(_started(after(view, step), missed))
+        step = step.then(_ended(after(view, step), None))
     if current and not step.record.job_running:
         step = step.then(_started(after(view, step), current))
     return step
+
+
+def _missed_run(view: SliceView) -> Job | None:
+    """A job that started and was requeued on a notice between two passes. Slurm keeps no trace."""
+    job, record = view.job_at_notice, view.record
+    if job is None or record.job_running or any(each.id == job.id for each in view.jobs):
+        return None
+    if job.id == record.job:
+        return job if job.started_at > record.jobs_until else None
+    return job if job.started_at >= int(record.jobs_until) else None
 
 
 def _started(view: SliceView, job: Job) -> Step:

@@ -12,6 +12,10 @@ RELEASING = f"{PREFIX} releasing:"
 CLOSED = f"{PREFIX} closed:"
 # A worker drains its slice with this on Google's notice, in inside/notice.sh.
 PREEMPTING = f"{PREFIX} preempting:"
+# It ends with this if a job was running.
+RUN_AT_NOTICE = re.compile(
+    r"\(job=(?P<job>[0-9]+) start=(?P<start>[0-9]+) user=(?P<user>\S+) account=(?P<account>.*)\)$"
+)
 # A worker comments on a job with this while it pulls the job's image, and if that fails.
 IMAGE = f"{PREFIX} image "
 # What sinfo shows for none. Slurm 24.11 cannot erase a Reason, but it can be set to this.

@@ -17,6 +17,7 @@ from slurm_tpu.core.values.inventory import (
     units_in_scope,
 )
 from slurm_tpu.core.values.jobs import Job
+from slurm_tpu.core.values.reasons import RUN_AT_NOTICE
 from slurm_tpu.core.values.slices import Slice
 from slurm_tpu.core.values.snapshot import Snapshot
 from slurm_tpu.core.values.states import WaitingOn
@@ -105,6 +106,14 @@ class SliceView(Struct, frozen=True):
     @property
     def has_preemption_notice(self) -> bool:
         return any(host.has_preemption_notice for host in self.hosts)
+
+    @property
+    def job_at_notice(self) -> Job | None:
+        """The job that was running when Google gave notice, as the slice's Reason names it."""
+        found = (RUN_AT_NOTICE.search(h.reason) for h in self.hosts if h.has_preemption_notice)
+        if not (run := next(filter(None, found), None)):
+            return None
+        return Job(int(run["job"]), "RUNNING", run["user"], run["account"], (), int(run["start"]))
 
     @property
     def kept_until(self) -> float:

@@ -43,14 +43,24 @@ relay() {
     scontrol notify "$1" "slurm-tpu: Google has given notice that it will preempt $own"
 }
 
+# Once the job is requeued, Slurm has no trace of this run, which the controller may not have seen.
+describe_run() {
+    SLURM_TIME_FORMAT=%s squeue --all --noheader --nodelist="$own" --states=running \
+        --Format='JobID: ,StartTime: ,UserName: ,Account:' | {
+        read -r job start user account || return 0
+        printf ' (job=%s start=%s user=%s account=%s)' "$job" "$start" "$user" "${account#(null)}"
+    }
+}
+
 # A drain would replace the Reason of a host that is out of service already, or powering down.
 drain() {
+    run=$(describe_run)
     hosts=$(scontrol --oneliner show node "$own" | while read -r name rest; do
         state=${rest#*" State="}
         case ${state%% *} in *DRAIN* | *DOWN* | *FAIL*) ;; *) printf '%s,' "${name#*=}" ;; esac
     done)
     [ -z "$hosts" ] || scontrol update nodename="${hosts%,}" state=drain \
-        reason="slurm-tpu: preempting: Google has given notice"
+        reason="slurm-tpu: preempting: Google has given notice$run"
 }
 
 # requeue_in_time HET_JOB: as late as is safe, so that its tasks can save their work.

@@ -198,3 +198,16 @@ def test_render_admits_images_only_once_no_tpu_from_before_them_is_up(sandbox):
     sandbox.stop_slurmctld()
     sandbox.start_slurmctld()
     assert srun(sandbox, "-plater", IN_OWN, "sed").stdout == "own\n"
+
+
+def test_a_working_folder_that_the_host_lacks_is_named(sandbox):
+    job = run_script(sandbox, "pwd", IN_OWN, "-D/on my/$laptop", f"-o/home/{USER}/elsewhere.out")
+    assert job_field(sandbox, job, "State") == "FAILED"
+    assert "/on my/$laptop" in sandbox.run("slurm-tpu", "explain", job).stdout
+    assert srun(sandbox, "-ppod", IN_OWN, "sed").stdout == "own\nown\n"
+
+
+@pytest.mark.suites("bookworm", "system")
+def test_ordinary_jobs_run_even_if_slurm_is_too_old_for_the_key(new_sandbox):
+    with new_sandbox(scenes.config(nodeset("solo", job_images=[OWN]))) as sandbox:
+        assert srun(sandbox, "-psolo", "hostname").stdout == "lab-solo-0\n"

@@ -72,6 +72,19 @@ def test_a_job_that_is_cancelled_or_may_not_be_requeued_stays_ended(sandbox):
         "FAILED",
         "CANCELLED",
     ]
+    assert "task-epilog" not in job_output(sandbox, once)
+
+
+def test_a_run_that_ends_within_seconds_on_a_warm_slice_is_explained(sandbox):
+    there = ("-psolo", "-wlab-solo-0")
+    scenes.srun(sandbox, *there, "true")
+    job = sbatch(sandbox, "exec sh task 3", *there, "--open-mode=append")
+    await_lines(sandbox, job, "training", 1)
+    sandbox.cloud.preempt("lab-solo-0", notice=30)
+    scenes.await_job(sandbox, job)
+    story = json.loads(sandbox.run("slurm-tpu", "explain", job, "--json").stdout)["story"]
+    events = [entry["event"] for entry in story["timeline"]]
+    assert events[:3] == ["job_started", "job_ended", "failed"]
 
 
 def test_a_job_whose_script_is_on_a_cpu_node_is_requeued_too(sandbox):

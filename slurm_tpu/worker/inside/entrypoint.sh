@@ -60,7 +60,7 @@ prepare_cgroups() {
 
 # An older slurmd cannot start a task through our oci.conf, so it refuses jobs that have an image.
 prepare_job_images() {
-    case $(slurmd -V) in *\ 2[0-3].* | *\ 24.05.*) return ;; esac
+    case $(slurmd -V) in *\ 2[0-3].* | *\ 24.05.*) return 0 ;; esac
     for program in bash env flock mount setpriv squeue srun tr unshare; do require $program; done
     $kit/image_setup.sh
 }

@@ -90,6 +90,15 @@ learn_other_slices() {
     [ -z "${SLURM_HET_JOB_ID-}" ] || echo "heterogeneous $leaders" >$job
 }
 
+# check_working_folder JOB: Slurm fails a task that has an image but no working folder, before any
+# hook of ours runs. This only says so, as the site's own Prolog may yet make the folder.
+check_working_folder() {
+    wanted=${SLURM_JOB_WORK_DIR:-/}
+    [ -d "$wanted" ] || setpriv --reuid="$SLURM_JOB_UID" test -d "$wanted" ||
+        $kit/image_comment.sh comment "$1" "slurm-tpu: image warning: $SLURMD_NODENAME has no \
+folder $wanted, and a job in its own image needs its working folder; choose another with -D"
+}
+
 # The job's record is what the submit guard has allowed. Its environment is the user's to write.
 # An empty folder says that the job has no image, and none that Slurm did not answer.
 request_image() {
@@ -103,6 +112,7 @@ request_image() {
         case $image in '' | '(null)' | N/A) continue ;; esac
         [ -z "${SLURM_HET_JOB_ID-}" ] || printf '%s\n' "$rows" | tr ' ' '\n' >"$folder/components"
         printf '%s\n' "$image" >"$folder/image"
+        check_working_folder "$name"
         printf '%s %s\n' "$name" "$image" >"$folder/unsent"
         mv "$folder/unsent" "$folder/request"
     done

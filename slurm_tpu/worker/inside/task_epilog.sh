@@ -17,24 +17,25 @@ slurm() {
     PATH=$path env -i PATH="$path" "$@"
 }
 
-# Prints nothing unless the job is running: one that its owner has cancelled is COMPLETING by now.
+# "NAME MAY_REQUEUE" if the job is running: one that its owner has cancelled is COMPLETING by now.
 # An array's own id would stand for all of its tasks, so the job goes by the name that squeue shows.
-running_name() {
-    slurm squeue --all --noheader --jobs="$job" --states=running --format='%A %i' |
-        while read -r id name; do [ "$id" != "$job" ] || echo "${name%+*}"; done
+running_job() {
+    slurm squeue --all --noheader --jobs="$job" --states=running \
+        --Format='JobID: ,JobArrayID: ,Requeue:' |
+        while read -r id name flag; do [ "$id" != "$job" ] || echo "${name%+*} $flag"; done
 }
 
 # Where notice.sh will requeue the job, its script must not learn before then that a step is over.
 await_requeue() {
     read -r word 2>/dev/null <$notices/relayed/job && [ "$word" = requeue ] || return 0
     patience=30
-    while [ $((patience -= 1)) -gt 0 ] && [ -n "$(running_name)" ]; do slurm sleep 1; done
+    while [ $((patience -= 1)) -gt 0 ] && [ -n "$(running_job)" ]; do slurm sleep 1; done
 }
 
 case $title in
     *.batch]*)
-        name=$(running_name)
-        [ -z "$name" ] || slurm scontrol requeue incomplete "$name" # refused under --no-requeue
+        found=$(running_job)
+        [ "${found#* }" != 1 ] || slurm scontrol requeue incomplete "${found% *}"
         ;;
     *) await_requeue ;;
 esac

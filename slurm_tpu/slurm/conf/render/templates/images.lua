@@ -12,12 +12,12 @@ end
 -- Why a job on that nodeset cannot have the image, and what to do instead.
 local function image_objection(image, nodeset, uid)
   local entries = words(JOB_IMAGES[nodeset])
-  if #entries == 0 then
+  if not SLURM_RUNS_IMAGES then
+    return "On a TPU, --container needs Slurm 24.11 or later. Leave it out."
+  elseif #entries == 0 then
     return string.format(
       "Jobs on %s run in its own image. Leave out --container, or ask an admin to set job_images.",
       nodeset)
-  elseif not SLURM_RUNS_IMAGES then
-    return "On a TPU, --container needs Slurm 24.11 or later. Leave it out."
   elseif uid == 0 then
     return "A job's own image never runs as root. Submit it as another user."
   end

@@ -6,8 +6,11 @@ import base64
 import json
 import logging
 import os
+from functools import partial
 from http.client import HTTPException
+from typing import Iterator, NamedTuple
 from urllib.error import HTTPError
+from urllib.parse import urlencode
 from urllib.request import ProxyHandler, Request, build_opener
 
 from slurm_tpu.worker.system import BootError, TransientError, retry
@@ -17,8 +20,26 @@ log = logging.getLogger(__name__)
 direct = build_opener(ProxyHandler({}))
 
 
+class Reply(NamedTuple):
+    body: bytes
+    etag: str
+
+
 def get(path: str, timeout: float = 10) -> str:
-    return retry(lambda: _send(_request(path), timeout)).decode()
+    return retry(lambda: _send(_request(path), timeout)).body.decode()
+
+
+def watch(path: str, wait: int) -> Iterator[str]:
+    """The value now, and again when it changes or `wait` seconds have passed.
+
+    The ETag lets the server answer at once for a change that came between two requests.
+    """
+    query = ""
+    while True:
+        reply = retry(partial(_send, _request(path + query), wait + 10))
+        yield reply.body.decode()
+        waiting = {"wait_for_change": "true", "timeout_sec": wait, "last_etag": reply.etag}
+        query = f"?{urlencode(waiting)}"
 
 
 def attribute(name: str) -> str:
@@ -47,7 +68,7 @@ def access_token() -> str:
 def secret(url: str) -> bytes:
     request = Request(url)
     request.add_unredirected_header("Authorization", f"Bearer {access_token()}")
-    reply = json.loads(retry(lambda: _send(request, timeout=10)))
+    reply = json.loads(retry(lambda: _send(request, timeout=10)).body)
     return base64.b64decode(reply["payload"]["data"])
 
 
@@ -57,10 +78,10 @@ def _request(path: str) -> Request:
     return Request(url, headers={"Metadata-Flavor": "Google"})
 
 
-def _send(request: Request, timeout: float) -> bytes:
+def _send(request: Request, timeout: float) -> Reply:
     try:
         with direct.open(request, timeout=timeout) as reply:
-            return bytes(reply.read())
+            return Reply(reply.read(), reply.headers.get("ETag", ""))
     except HTTPError as error:
         kind = TransientError if error.code == 429 or error.code >= 500 else BootError
         body = " ".join(error.read(1000).decode(errors="replace").split())

@@ -21,8 +21,7 @@ from slurm_tpu.worker.system import BootError, write
 
 log = logging.getLogger(__name__)
 
-# A notice that comes between two requests is seen only when the second one times out.
-WAIT = 5
+WAIT = 5  # seconds for which the metadata server may hold a request
 PAUSE = 0.1  # for a server that does not wait, and between looks for a relayed notice
 # Were a task to end before the notice had reached the batch script's host, its job would fail.
 RELAY_WAIT = 2
@@ -38,10 +37,10 @@ class Process:
 def await_notice() -> None:
     while True:
         try:
-            path = f"preempted?wait_for_change=true&timeout_sec={WAIT}"
-            if metadata.get(path, timeout=WAIT + 10).strip() == "TRUE":
-                return
-            time.sleep(PAUSE)
+            for preempted in metadata.watch("preempted", WAIT):
+                if preempted.strip() == "TRUE":
+                    return
+                time.sleep(PAUSE)
         except BootError as error:
             log.warning("cannot watch for preemption: %s", error)
             time.sleep(WAIT)

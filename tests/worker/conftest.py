@@ -3,6 +3,8 @@ import os
 import sys
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import parse_qsl
+from zlib import crc32
 
 import pytest
 
@@ -24,6 +26,7 @@ class Server(ThreadingHTTPServer):
         self.replies = {"token": [(200, '{"access_token": "t0ken"}')], "boot": [(200, "")]}
         self.requests = []
         self.reports = []
+        self.delayed = []  # the replies that Google would have held back until a timeout
 
 
 class Handler(BaseHTTPRequestHandler):
@@ -35,7 +38,11 @@ class Handler(BaseHTTPRequestHandler):
         self.server.requests.append((name, dict(self.headers)))
         if self.command == "PUT" and status == 200:
             self.server.reports.append(json.loads(body))
+        query, etag = dict(parse_qsl(self.path.partition("?")[2])), str(crc32(text.encode()))
+        if "wait_for_change" in query and query.get("last_etag", etag) == etag:
+            self.server.delayed.append(text)
         self.send_response(status)
+        self.send_header("ETag", etag)
         self.end_headers()
         self.wfile.write(text.encode())
 

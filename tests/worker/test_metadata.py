@@ -61,6 +61,13 @@ def test_the_watcher_waits_until_the_notice(server, pauses):
     assert len(server.requests) == 4
 
 
+@pytest.mark.parametrize("earlier_replies", [0, 1, 2])
+def test_a_notice_that_comes_between_two_requests_is_heard_at_once(server, earlier_replies):
+    server.replies["preempted"] = [(200, "FALSE")] * earlier_replies + [(200, "TRUE")]
+    preemption.await_notice()
+    assert server.delayed == ["FALSE"] * (earlier_replies - 1)
+
+
 def test_the_notice_goes_to_the_jobs_processes_that_handle_it():
     table = {
         1: Process("systemd", 0, HANDLED),

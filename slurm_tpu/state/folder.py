@@ -28,7 +28,10 @@ class Folder:
     slurm_user: Owner | None = None
 
     def open(self, name: str, flags: int, mode: int) -> int:
-        return os.open(self.ensure(name, mode), flags | os.O_NOFOLLOW)
+        while True:
+            path = self.ensure(name, mode)
+            with suppress(FileNotFoundError):  # another process has just rotated it
+                return os.open(path, flags | os.O_NOFOLLOW)
 
     def ensure(self, name: str, mode: int) -> Path:
         """Makes an empty file if there is none. It never exists with the wrong owner."""

@@ -308,8 +308,9 @@ def a_benched_host_gets_no_job_until_it_is_unmarked(rig):
     assert not rig.job(number)
     for _ in range(2):
         rig.do(*node_changes.unmark([rig.host()]))
-    assert (rig.host().drained, rig.host().reason) == (False, "")
-    assert "not_responding" not in rig.host().flags
+    host = rig.host()
+    assert (host.drained, host.reason) == (False, "")
+    assert "not_responding" not in host.flags or host.allocated  # the job may have it already
     rig.submit()  # makes Slurm schedule now
     rig.until(lambda: rig.job(number))
 

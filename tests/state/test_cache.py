@@ -140,6 +140,20 @@ def test_the_ledger_loses_no_event_while_processes_rotate_it(folder):
     assert (folder.path / "events.jsonl.2").exists()
 
 
+def test_an_event_is_kept_if_the_ledger_is_rotated_just_as_it_is_opened(folder, monkeypatch):
+    Ledger(folder).append([Event(1, "s-0", EventKind.READY)])
+    real_open = os.open
+
+    def rotate_first(*args):
+        monkeypatch.undo()
+        (folder.path / "events.jsonl").rename(folder.path / "events.jsonl.1")
+        return real_open(*args)
+
+    monkeypatch.setattr(os, "open", rotate_first)
+    Ledger(folder).append([Event(2, "s-0", EventKind.GONE)])
+    assert [event.time for event in Ledger(folder).read()] == [1, 2]
+
+
 def test_a_torn_line_costs_only_itself(folder):
     folder.replace(
         "events.jsonl", b'{"time": 1, "slice": "s-0", "event": "ready"}\n{"time": 2, "sl'

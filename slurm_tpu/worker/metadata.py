@@ -25,8 +25,8 @@ class Reply(NamedTuple):
     etag: str
 
 
-def get(path: str, timeout: float = 10) -> str:
-    return retry(lambda: _send(_request(path), timeout)).body.decode()
+def get(path: str) -> str:
+    return retry(lambda: _send(_request(path), timeout=10)).body.decode()
 
 
 def watch(path: str, wait: int) -> Iterator[str]:

@@ -87,6 +87,12 @@ class Rig:
         self.boot(*(names or (self.a,)))
         self.until(lambda: all(self.host(name).open for name in names or (self.a,)))
 
+    def run_on_both_hosts(self):
+        self.bring_up(self.a, self.b)
+        leader = self.submit(components=2)
+        self.until(lambda: all(self.job(n) and self.job(n).running for n in (leader, leader + 1)))
+        return leader
+
     def take_down(self, reason="slurm-tpu: test"):
         self.do(*node_changes.take_down([self.host()], reason, PLACEHOLDER_ADDRESS))
 
@@ -317,9 +323,7 @@ def a_benched_host_gets_no_job_until_it_is_unmarked(rig):
 
 @case()
 def requeueing_the_leader_frees_every_component(rig):
-    rig.bring_up(rig.a, rig.b)
-    leader = rig.submit(components=2)
-    rig.until(lambda: all(rig.job(n) and rig.job(n).running for n in (leader, leader + 1)))
+    leader = rig.run_on_both_hosts()
     second = rig.job(leader + 1)
     assert (second.group, second.het_size, second.hosts) == (leader, 2, (rig.b,))
     rig.do(ChangeJob(JobChange.REQUEUE, leader))
@@ -354,16 +358,12 @@ def a_requeued_job_waits_two_minutes_unless_it_is_given_a_begin_time(rig):
 
 @case()
 def a_requeued_heterogeneous_job_is_given_its_begin_time_through_its_leader(rig):
-    leader = rig.submit(components=2)
-    rig.until(lambda: rig.host().waking and rig.host(rig.b).waking)
-    # 22.05 would start it again at once, until backfill has forgotten its start. That takes some
-    # four cycles, each of which needs a change to look at. A busy machine fits two changes in one.
-    for _ in range(10):
-        rig.do(ChangeJob(JobChange.TOUCH, leader))
-        rig.rest(2)
+    # It has to be running. With no accounting, 22.05 does not delay a job whose hosts all boot.
+    leader = rig.run_on_both_hosts()
     rig.do(ChangeJob(JobChange.REQUEUE, leader))
     rig.until(lambda: rig.pending(leader) and rig.pending(leader + 1))
-    assert rig.pending(leader + 1).group == leader
+    second = rig.pending(leader + 1)
+    assert (second.group, second.eligible(rig.clock() + 60)) == (leader, False)
     rig.do(ChangeJob(JobChange.BEGIN, leader, "3"))
     rig.until(lambda: rig.job(leader) or rig.pending(leader + 1).eligible(rig.clock() - 1))
     rig.do(ChangeJob(JobChange.TOUCH, leader))
@@ -398,9 +398,7 @@ def a_leaders_id_stands_for_every_component_and_a_name_for_one(rig):
 
 @case(resume_timeout=8)
 def a_host_stays_tied_to_the_heterogeneous_job_that_has_left_it(rig):
-    rig.bring_up(rig.a, rig.b)
-    leader = rig.submit(components=2)
-    rig.until(lambda: all(rig.job(n) and rig.job(n).running for n in (leader, leader + 1)))
+    leader = rig.run_on_both_hosts()
     rig.cancel_second_component(leader)
     rig.until(lambda: not rig.host(rig.b).allocated)
     (left,) = (job for job in rig.slurm.jobs() if job.id == leader + 1)
@@ -430,9 +428,7 @@ def a_host_stays_tied_to_the_heterogeneous_job_that_has_left_it(rig):
 
 @case()
 def requeueing_the_leader_brings_back_a_cancelled_component(rig):
-    rig.bring_up(rig.a, rig.b)
-    leader = rig.submit(components=2)
-    rig.until(lambda: all(rig.job(n) and rig.job(n).running for n in (leader, leader + 1)))
+    leader = rig.run_on_both_hosts()
     rig.cancel_second_component(leader)
     rig.until(lambda: not rig.host(rig.b).allocated)
     rig.do(ChangeJob(JobChange.REQUEUE, leader))

@@ -256,5 +256,5 @@ def test_explain_names_the_file_that_stopped_a_launch(sandbox):
     scenes.await_job(sandbox, job, "FAILED")
     told = json.loads(sandbox.run("slurm-tpu", "explain", job, "--json", user=USER).stdout)
     (cause,) = told["story"]["launch_failures"]
-    assert "/laptop/work/slurm-" in cause
+    assert f"/laptop/work/slurm-{job}.out" in cause
     assert "have /home" in cause

@@ -126,3 +126,20 @@ def test_a_range_of_tasks_finds_those_that_it_has_become(mocker, asked, found):
     client = mocker.Mock(SlurmClient)
     client.job_rows.return_value = [[str(n), name, "", "", ""] for n, name in enumerate(names)]
     assert [job.name for job in find_job(client, asked)] == found
+
+
+@pytest.mark.parametrize(
+    ("name", "stdout", "path"),
+    [
+        ("12", "(null)", "/work/slurm-12.out"),
+        ("9_3", "(null)", "/work/slurm-9_3.out"),
+        ("12", "/work/slurm-%j.out", "/work/slurm-12.out"),
+        ("9_3", "/logs/%u/%A/%3a-%j", "/logs/ada/9/003-12"),
+        ("12", "%A-%a-%x-100%%j", "/work/12-%a-%x-100%j"),
+        ("12", "a\\b%j", "/work/ab%j"),
+    ],
+)
+def test_a_file_that_could_not_be_opened_is_named_as_on_the_host(name, stdout, path):
+    job = (f"12={name}", "FAILED", "ada", "", "n-0", "1", "2", "0", "N/A", "1", "1", "", "0:53")
+    (failed,) = answers.parse_jobs(line(*job, "/work", stdout, "(null)", "/dev/null"), MARK)
+    assert failed.unopened == (path,)

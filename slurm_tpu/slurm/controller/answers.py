@@ -1,14 +1,16 @@
 """Reading what sinfo, squeue and scontrol print, in the forms that every version shares."""
 
-import posixpath
 import re
 from collections.abc import Iterator
+
+from msgspec import structs
 
 from slurm_tpu.core.values.hosts import Host
 from slurm_tpu.core.values.jobs import Job, PendingJob
 from slurm_tpu.core.values.reasons import read_reason
 from slurm_tpu.errors import Error
 from slurm_tpu.slurm import hostlist
+from slurm_tpu.slurm.controller import job_files
 
 HOST_FIELDS = ("NodeList", "StateComplete", "NodeAddr", "Reason")
 _ID_AND_NAME = "JobID:=,JobArrayID"  # such as 18=17_1
@@ -135,10 +137,10 @@ def rows(text: str, mark: str, width: int, program: str) -> Iterator[list[str]]:
 
 def _job(row: list[str]) -> Job:
     number, state, user, account, nodes, start, end, leader, parts, batch, requeue, *rest = row
-    comment, exit_code, *paths = rest
+    comment, exit_code, *files = rest
     het = leader.isdigit() and int(leader) > 0
     id_, name = _id_and_name(number)
-    return Job(
+    job = Job(
         id=id_,
         state=state,
         user=user,
@@ -151,14 +153,10 @@ def _job(row: list[str]) -> Job:
         requeueable=batch != "0" and requeue != "0",
         comment=_text(comment),
         name=name,
-        unopened=_files(id_, *paths) if state == "FAILED" and exit_code in _IO_ERROR else (),
     )
-
-
-def _files(job: int, folder: str, stdout: str, *others: str) -> tuple[str, ...]:
-    names = (_text(stdout) or f"slurm-{job}.out", *map(_text, others))
-    named = (name for name in names if name not in ("", "/dev/null"))
-    return tuple(dict.fromkeys(posixpath.join(folder, name) for name in named))
+    if state == "FAILED" and exit_code in _IO_ERROR:
+        return structs.replace(job, unopened=job_files.paths(job, *map(_text, files)))
+    return job
 
 
 def _pending_job(row: list[str]) -> PendingJob:

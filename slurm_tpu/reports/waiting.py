@@ -8,6 +8,7 @@ from itertools import islice
 from msgspec import Struct
 
 from slurm_tpu.core.fleet.license_lines import in_line
+from slurm_tpu.core.values import array_tasks
 from slurm_tpu.core.values.events import Event, EventKind
 from slurm_tpu.core.values.jobs import Job, PendingJob
 from slurm_tpu.reports import history, words
@@ -32,8 +33,11 @@ class UsualWake(Struct, frozen=True):
     wakes: int
 
 
-def jobs_ahead(ids: Collection[int], observed: PartialSnapshot) -> list[JobAhead]:
-    """Those on the slices that these pending jobs could have, and those before them in line."""
+def jobs_ahead(ids: Collection[int], observed: PartialSnapshot, tasks: str = "") -> list[JobAhead]:
+    """Those on the slices that these pending jobs could have, and those before them in line.
+
+    An array's pending tasks share one id, so `tasks` says which of them are meant.
+    """
     now, pending = observed.snapshot.now, observed.snapshot.slurm.pending or ()
     own = [job for job in pending if job.id in ids and not job.completing]
     if not own:
@@ -50,6 +54,7 @@ def jobs_ahead(ids: Collection[int], observed: PartialSnapshot) -> list[JobAhead
     return [
         *(_holder(job, now) for job in sorted(holding.values(), key=lambda job: job.ended_at)),
         *map(_queued, sorted(earlier, key=lambda job: job.place_in_line)),
+        *_earlier_tasks(own, tasks),
     ]
 
 
@@ -85,6 +90,13 @@ def _holder(job: Job, now: float) -> JobAhead:
 
 def _queued(job: PendingJob) -> JobAhead:
     return JobAhead(job.squeue_id, "PENDING")
+
+
+def _earlier_tasks(own: list[PendingJob], tasks: str) -> Iterator[JobAhead]:
+    for job in own:
+        array, _, listed = job.name.partition("_")
+        if earlier := array_tasks.before(tasks, listed):
+            yield JobAhead(f"{array}_{earlier}", "PENDING")
 
 
 def _wakes(events: Iterable[Event]) -> Iterator[tuple[str, float]]:

@@ -24,12 +24,10 @@ def test_look_destroy_and_return(new_sandbox):
         waiting = sbatch(sandbox, "true", "-psolo", "--array=1-2")
         until(lambda: states() == {"lab-solo-0": "running", "lab-fixed-0": "idle"}, "both slices")
         assert "ready" in [entry["event"] for entry in ask("explain", job)["story"]["timeline"]]
-        assert [each["state"] for each in ask("explain", f"{waiting}_2")["jobs"]] == ["PENDING"]
-        both = ask("explain", f"{waiting}_[1-2]")
-        assert ([each["state"] for each in both["jobs"]], both["ahead"][0]["name"]) == (
-            ["PENDING"],
-            job,
-        )
+        for tasks, ahead in {"2": [job, f"{waiting}_[1]"], "[1-2]": [job]}.items():
+            told = ask("explain", f"{waiting}_{tasks}")
+            assert [each["state"] for each in told["jobs"]] == ["PENDING"]
+            assert [each["name"] for each in told["ahead"]] == ahead
         parts = sbatch(sandbox, "true", "-psolo", "--hold", ":", "-pfixed")
         assert [each["name"] for each in ask("explain", parts)["jobs"]] == [
             f"{parts}+0",

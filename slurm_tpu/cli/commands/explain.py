@@ -118,7 +118,7 @@ def _of_job(
         missing=observed.missing,
         stalls=_stalls(awaited, observed),
         pools=pools.drawn_on(awaited, observed),
-        ahead=waiting.jobs_ahead(ids, observed),
+        ahead=waiting.jobs_ahead(ids, observed, asked["tasks"] or ""),
         usual_wakes=waiting.usual_wakes(awaited | booting, ledger.read_backwards()),
     )
 

@@ -23,8 +23,9 @@ script_is_elsewhere() {
     case ,${features%% *}, in *,tpu,*) return 1 ;; esac
 }
 
+# running_jobs FIELDS
 running_jobs() {
-    squeue --all --noheader --nodelist="$own" --states=running --Format=JobID,HetJobID,UserID,GroupID
+    SLURM_TIME_FORMAT=%s squeue --all --noheader --nodelist="$own" --states=running --Format="$1"
 }
 
 # relay FILE JOB HET_JOB UID GID: Slurm lets only a job's owner send it a file. A component on other
@@ -45,8 +46,7 @@ relay() {
 
 # Once the job is requeued, Slurm has no trace of this run, which the controller may not have seen.
 describe_run() {
-    SLURM_TIME_FORMAT=%s squeue --all --noheader --nodelist="$own" --states=running \
-        --Format='JobID: ,StartTime: ,UserName: ,Account:' | {
+    running_jobs 'JobID: ,StartTime: ,UserName: ,Account:' | {
         read -r job start user account || return 0
         printf ' (job=%s start=%s user=%s account=%s)' "$job" "$start" "$user" "${account#(null)}"
     }
@@ -66,13 +66,13 @@ drain() {
 # requeue_in_time HET_JOB: as late as is safe, so that its tasks can save their work.
 requeue_in_time() {
     sleep "$SLURM_TPU_TIME_TO_SAVE"
-    running_jobs | while read -r _ het_job _; do
+    running_jobs HetJobID | while read -r het_job; do
         [ "$het_job" != "$1" ] || { scontrol requeue incomplete "$1" && break; }
     done
 }
 
 drain
-running_jobs | while read -r job het_job uid gid; do
+running_jobs JobID,HetJobID,UserID,GroupID | while read -r job het_job uid gid; do
     if script_is_elsewhere "$het_job"; then
         echo requeue >$notices/requeue
         relay $notices/requeue "$job" "$het_job" "$uid" "$gid"

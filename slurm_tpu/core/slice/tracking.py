@@ -3,7 +3,7 @@
 from msgspec import structs
 
 from slurm_tpu.core.values import calls
-from slurm_tpu.core.values.cache_state import Call, Phase
+from slurm_tpu.core.values.cache_state import Call, Phase, SliceRecord
 from slurm_tpu.core.values.cloud import FaultKind, TpuState
 from slurm_tpu.core.values.effects import RateLimited
 from slurm_tpu.core.values.events import Event, EventKind
@@ -102,7 +102,7 @@ def follow_jobs(view: SliceView) -> Step:
         if job.finished and job.ended_at > max(step.record.jobs_until, record.ready_at):
             step = step.then(_started(after(view, step), job))
             step = step.then(_ended(after(view, step), job))
-    if missed := _missed_run(after(view, step)):
+    if missed := _missed_run(view, step.record):
         step = step.then(_started(after(view, step), missed))
         step = step.then(_ended(after(view, step), None))
     if current and not step.record.job_running:
@@ -110,9 +110,9 @@ def follow_jobs(view: SliceView) -> Step:
     return step
 
 
-def _missed_run(view: SliceView) -> Job | None:
+def _missed_run(view: SliceView, record: SliceRecord) -> Job | None:
     """A job that started and was requeued on a notice between two passes. Slurm keeps no trace."""
-    job, record = view.job_at_notice, view.record
+    job = view.job_at_notice
     if job is None or record.job_running or any(each.id == job.id for each in view.jobs):
         return None
     if job.id == record.job:

@@ -139,16 +139,19 @@ class Reconciler:
 def stand_in(engine: Engine, waiter: ProgramWaiter, heartbeat: Heartbeat) -> None:
     """Waits for whatever no other process does, and makes the passes that no reconciler does."""
     runtime = engine.ports.runtime
-    passed_at, owed = runtime.now(), True
+    passed_at, owed, repeat_at = runtime.now(), True, 0.0
     while True:
         pause, now = waiter.tick(), runtime.now()
         owed = pause is not None or (owed and not waiter.relieved)
-        due = following.next_pass_due(engine.session.read(), engine.config)
+        planned = following.next_pass_due(engine.session.read(), engine.config)
+        due = min(filter(None, (planned, repeat_at)), default=0)
         watching = bool(engine.hold([WATCH] if due else ()))
         overdue = watching and due <= now and abs(now - passed_at) >= _LOOK_EVERY
         if overdue or (owed and (pause is None or abs(now - passed_at) >= _PASS_EVERY)):
-            if overdue or not heartbeat.lately(now):
-                pass_for_reconciler(engine)
+            if (overdue or not heartbeat.lately(now)) and (result := pass_for_reconciler(engine)):
+                # Slurm calls no program for the slices that are drained for a stopped process.
+                held_up = result.last.snapshot.policy.stopped_holders
+                repeat_at = runtime.now() + _PASS_EVERY if held_up else 0
             passed_at, owed = runtime.now(), False
         elif pause is None and not watching:
             return
@@ -156,13 +159,14 @@ def stand_in(engine: Engine, waiter: ProgramWaiter, heartbeat: Heartbeat) -> Non
             runtime.sleep(pause or _LOOK_EVERY)
 
 
-def pass_for_reconciler(engine: Engine) -> None:
-    """Makes a pass in a program, and logs its errors."""
+def pass_for_reconciler(engine: Engine) -> PassResult | None:
+    """Makes a pass in a program, if it can, and logs its errors."""
     log.info("no reconciler is running, so this process makes a pass")
     try:
         result = run_exclusive_pass(engine)
-        errors = result.errors if result else ()
     except SlurmError as error:
-        errors = (str(error),)
-    for text in errors:
+        log.warning("%s", error)
+        return None
+    for text in result.errors if result else ():
         log.warning("%s", text)
+    return result

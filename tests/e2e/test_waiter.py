@@ -44,7 +44,8 @@ def test_jobs_that_come_one_by_one_outlive_their_waiter(sandbox, signal):
 
     sandbox.cloud.set_latency(**LATENCY)
     sandbox.run("scontrol", "update", f"nodename=lab-solo-[0-{SLICES - 1}]", "state=power_down")
-    until(lambda: scenes.asleep(sandbox, f"lab-solo-[0-{SLICES - 1}]"), "the release")
-    assert scenes.tpus(sandbox, "solo") == {}
+    until(lambda: not scenes.tpus(sandbox, "solo"), "the release")
+    # If it was stopped in the middle of a round, its slices are drained until it goes on.
     sandbox.run("kill", "-CONT", waiter, check=False)
+    until(lambda: scenes.asleep(sandbox, f"lab-solo-[0-{SLICES - 1}]"), "the hosts to return")
     scenes.await_programs(sandbox)

@@ -7,9 +7,11 @@ import pytest
 from slurm_tpu.cloud.backend import CloudError
 from slurm_tpu.core.values.cache_state import Phase, Program
 from slurm_tpu.core.values.cloud import CALL_DEADLINE, Fault, FaultKind
-from slurm_tpu.engine.reconcile import run_exclusive_pass
+from slurm_tpu.engine.follow import ProgramWaiter
+from slurm_tpu.engine.reconcile import run_exclusive_pass, stand_in
 from slurm_tpu.state.cache import Cache
-from tests.support.world import OTHER_ZONE, TIMEOUTS, ZONE, nodeset
+from slurm_tpu.state.heartbeat import Heartbeat
+from tests.support.world import OTHER_ZONE, TIMEOUTS, ZONE, Process, nodeset
 
 FIRST = [f"lab-pod-{index}" for index in range(4)]
 NO_SPACE = OSError(28, "No space left on device")
@@ -105,6 +107,24 @@ def test_a_stopped_resume_does_not_keep_its_tpu_and_is_named(world):
     world.advance(20)
     assert not world.host("lab-pod-0").drained
     assert (world.tpus(), world.processes, world.reconcile().errors) == ({}, [], ())
+
+
+@pytest.mark.parametrize("remedy", [Process.go_on, Process.end])
+def test_with_no_reconciler_a_program_stays_until_a_stopped_one_is_mended(world, remedy):
+    """Slurm calls no program for a drained slice, so nothing else would."""
+    stopped = world.call(Program.SUSPEND, FIRST)
+    stopped.stop(claiming=["lab-pod-0", "lab-pod-4"])
+    ports, mended_at = world.ports(), world.clock() + 100
+
+    def sleep(seconds):
+        if world.clock() > mended_at:
+            remedy(stopped)
+        world.step(seconds)
+
+    ports.runtime.sleep = sleep
+    engine = world.engine(ports)
+    stand_in(engine, ProgramWaiter(engine), Heartbeat(world.folder))
+    assert [event.event.value for event in world.events()] == ["benched"] * 2 + ["returned"] * 2
 
 
 def test_no_tpu_is_created_for_a_slice_that_a_stopped_process_has(world):

@@ -210,7 +210,7 @@ class History(World):
             result = run_exclusive_pass(engine)
         finally:
             engine.ports.claims.close()
-        rules.nothing_is_unplannable(result)
+        rules.is_well_planned(result)
         if result and not result.errors and races == self.watch.races and not self.inside:
             pool_rules.no_job_waits_for_idle_chips(self)
         return result
@@ -218,7 +218,7 @@ class History(World):
     def _watchers_pass(self):
         self._watcher = self._watcher or self.watcher()
         try:
-            rules.nothing_is_unplannable(run_exclusive_pass(self._watcher()))
+            rules.is_well_planned(run_exclusive_pass(self._watcher()))
         except Killed:
             self._end_watcher()
 

@@ -200,9 +200,11 @@ def spec_of(each):
     return each.spec if hasattr(each, "vms") else each.spec.tpu.node_spec[0].node
 
 
-def nothing_is_unplannable(result):
+def is_well_planned(result):
     for error in result.errors if result else ():
         require("cannot be planned" not in error, error)
+    for _, step in result.steps if result else ():
+        require(step.why or step.routine or not step.actions, "each action has its reason")
 
 
 def unfinished_jobs(world):

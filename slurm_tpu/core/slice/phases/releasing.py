@@ -91,7 +91,7 @@ def _advance(view: SliceView, fleet: Fleet, why: str) -> Step:
     preserve = removal.preservable(view, fleet) and (stopped or not view.record.failed)
     if view.cloud_slice and not (preserve and stopped):
         step = removal.remove(view, fleet, why, preserve)
-        return step.then(_report(after(view, step), step.problem))
+        return step.then(_report(after(view, step), step.why or why, step.problem))
     call = view.record.call
     if calls.in_doubt(view) and not (stopped and call and call.verb is Verb.CREATE):
         return await_earlier_call(view)
@@ -149,13 +149,13 @@ def _needs_take_down(host: Host) -> bool:
     return host.down and not host.power_down_pending
 
 
-def _report(view: SliceView, problem: str) -> Step:
+def _report(view: SliceView, why: str, problem: str) -> Step:
     """Drains the hosts with the problem as their Reason, if there is one."""
     reason = our_reason(f"{problem}; it is still billed")
     hosts = [host for host in view.hosts if problem and not host.marked_by_admin]
     hosts = [h for h in hosts if not h.allocated and not (h.drained and h.reason == reason)]
     actions = node_changes.change(NodeChange.DRAIN, hosts, reason)
-    return Step(view.record, actions=actions, recheck=bool(actions))
+    return Step(view.record, why if actions else "", actions, recheck=bool(actions))
 
 
 def _finish(view: SliceView, fleet: Fleet) -> Step:

@@ -133,6 +133,7 @@ def test_a_range_of_tasks_finds_those_that_it_has_become(mocker, asked, found):
     [
         ("12", "(null)", "/work/slurm-12.out"),
         ("9_3", "(null)", "/work/slurm-9_3.out"),
+        ("9_3", "/work/slurm-12.out", "/work/slurm-9_3.out"),
         ("12", "/work/slurm-%j.out", "/work/slurm-12.out"),
         ("9_3", "/logs/%u/%A/%3a-%j", "/logs/ada/9/003-12"),
         ("12", "%A-%a-%x-100%%j", "/work/12-%a-%x-100%j"),

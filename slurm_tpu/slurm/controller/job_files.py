@@ -8,8 +8,11 @@ from slurm_tpu.core.values.jobs import Job
 _SYMBOL = re.compile(r"%(10|0?[0-9])?([%jAau])")
 
 
-def paths(job: Job, folder: str, stdout: str, *others: str) -> tuple[str, ...]:
-    """Each once. Only newer versions of squeue can expand a pattern, and only when asked."""
+def paths(job: Job, folder: str, *shown: str) -> tuple[str, ...]:
+    """Each once, the output first. Only a newer squeue can expand patterns, and only if asked."""
+    # 22.05's squeue shows this for a job that names no file, even for an array's task.
+    made_up = f"{folder}/slurm-{job.id}.out"
+    stdout, *others = ("" if each == made_up else each for each in shown)
     default = "slurm-%A_%a.out" if "_" in job.name else "slurm-%j.out"
     patterns = (each for each in (stdout or default, *others) if each not in ("", "/dev/null"))
     return tuple(dict.fromkeys(posixpath.join(folder, _expand(each, job)) for each in patterns))

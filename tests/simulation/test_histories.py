@@ -71,6 +71,10 @@ def test_further_histories_on_compute_engine_and_in_pools_keep_every_rule():
     assert seeded.failures(seeds) == {}
 
 
+def test_a_job_that_inherits_a_wake_with_no_stage_yet_gets_no_empty_comment():
+    assert seeded.failures([23220]) == {}
+
+
 # Where to start looking, from `scripts/simulate --mutations`. A stale seed only costs time.
 LATE_FAILURES = {
     "one process drives a slice": 857,

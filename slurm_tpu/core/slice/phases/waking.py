@@ -175,7 +175,7 @@ def _announce(view: SliceView, step: Step) -> Step:
         record = structs.replace(
             record, job=job.id, user=job.user, account=job.account, woken_for=job.group
         )
-    if record.stage == view.record.stage and not inherited:
+    if record.stage == view.record.stage and not (inherited and record.stage):
         return Step(record)
     stage = event(structs.replace(view, record=record), EventKind.STAGE, record.stage)
     actions = node_changes.comment(waiting, record.stage)

@@ -2,6 +2,7 @@
 
 import re
 from bisect import bisect_left
+from itertools import product
 from string import digits
 
 _MOST_TASKS = 4_000_001  # that Slurm allows
@@ -9,7 +10,7 @@ _RANGE = re.compile(r"(?:^|[\[,])([0-9]{1,9})(?:-([0-9]{1,9})(?::([1-9][0-9]{0,8
 
 
 def share_a_task(one: str, other: str) -> bool:
-    return any(_overlap(a, b) for a in _possible(one) for b in _possible(other))
+    return any(_overlap(a, b) for a, b in product(_possible(one), _possible(other)))
 
 
 def before(asked: str, listed: str) -> str:

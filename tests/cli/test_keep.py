@@ -1,8 +1,5 @@
 import pytest
 
-from slurm_tpu.engine.follow import ProgramWaiter
-from slurm_tpu.engine.reconcile import stand_in
-from slurm_tpu.state.heartbeat import Heartbeat
 from tests.support.world import BROKEN_IMAGE, TIMEOUTS, nodeset
 
 FIRST = [f"lab-pod-{index}" for index in range(4)]
@@ -135,10 +132,7 @@ def test_with_no_reconciler_a_process_stays_to_end_the_keep(admin, world):
     world.start_job(seconds=1)
     admin("keep", "lab-pod-0", "--for", "10m")
     world.advance(200)
-    ports = world.ports()
-    ports.runtime.sleep = world.step
-    engine = world.engine(ports)
-    stand_in(engine, ProgramWaiter(engine), Heartbeat(world.folder))
+    world.stand_in(world.step)
     assert (world.tpus(), in_service(world)) == ({}, True)
 
 

@@ -1,9 +1,6 @@
 import pytest
 
 from slurm_tpu.core.values.cache_state import Program
-from slurm_tpu.engine.follow import ProgramWaiter
-from slurm_tpu.engine.reconcile import stand_in
-from slurm_tpu.state.heartbeat import Heartbeat
 from tests.support.world import OTHER_ZONE, PROJECT, ZONE, make_config, nodeset
 
 SPOT = {"kind": "spot", "zones": [ZONE, OTHER_ZONE]}
@@ -153,8 +150,7 @@ def test_with_no_reconciler_a_program_stays_to_end_the_bench(new_world):
     world.slurm.submit("pod", 10, batch=False)
     world.advance(10)
     assert world.host("lab-pod-4").drained
-    engine = world.engine()
-    stand_in(engine, ProgramWaiter(engine), Heartbeat(world.folder))
+    world.stand_in(world.clock.advance)
     assert not world.host("lab-pod-4").drained
 
 

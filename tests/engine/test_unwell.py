@@ -7,10 +7,8 @@ import pytest
 from slurm_tpu.cloud.backend import CloudError
 from slurm_tpu.core.values.cache_state import Phase, Program
 from slurm_tpu.core.values.cloud import CALL_DEADLINE, Fault, FaultKind
-from slurm_tpu.engine.follow import ProgramWaiter
-from slurm_tpu.engine.reconcile import run_exclusive_pass, stand_in
+from slurm_tpu.engine.reconcile import run_exclusive_pass
 from slurm_tpu.state.cache import Cache
-from slurm_tpu.state.heartbeat import Heartbeat
 from tests.support.world import OTHER_ZONE, TIMEOUTS, ZONE, Process, nodeset
 
 FIRST = [f"lab-pod-{index}" for index in range(4)]
@@ -114,16 +112,14 @@ def test_with_no_reconciler_a_program_stays_until_a_stopped_one_is_mended(world,
     """Slurm calls no program for a drained slice, so nothing else would."""
     stopped = world.call(Program.SUSPEND, FIRST)
     stopped.stop(claiming=["lab-pod-0", "lab-pod-4"])
-    ports, mended_at = world.ports(), world.clock() + 100
+    mended_at = world.clock() + 100
 
     def sleep(seconds):
         if world.clock() > mended_at:
             remedy(stopped)
         world.step(seconds)
 
-    ports.runtime.sleep = sleep
-    engine = world.engine(ports)
-    stand_in(engine, ProgramWaiter(engine), Heartbeat(world.folder))
+    world.stand_in(sleep)
     assert [event.event.value for event in world.events()] == ["benched"] * 2 + ["returned"] * 2
 
 

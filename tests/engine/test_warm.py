@@ -2,11 +2,8 @@ from datetime import datetime, timezone
 
 import pytest
 
-from slurm_tpu.engine.follow import ProgramWaiter
 from slurm_tpu.engine.observe import ReadOnlyObserver
-from slurm_tpu.engine.reconcile import stand_in
 from slurm_tpu.reports import status
-from slurm_tpu.state.heartbeat import Heartbeat
 from tests.support.world import BROKEN_IMAGE, ZONE, make_config, nodeset
 
 POOLED = [{"kind": "on_demand", "pool": "big"}]
@@ -102,7 +99,7 @@ def test_a_warm_slice_makes_way_for_a_job_of_its_pool_and_comes_back(warm_world)
 def test_with_no_reconciler_a_program_stays_to_hold_it(warm_world):
     world = warm_world()
     world.advance(60)
-    world.reconciles, ports, end = False, world.ports(), world.clock() + 400
+    world.reconciles, end = False, world.clock() + 400
 
     def sleep(seconds):
         world.step(seconds)
@@ -110,9 +107,7 @@ def test_with_no_reconciler_a_program_stays_to_hold_it(warm_world):
             assert (len(world.calls("CreateNode")), world.calls("DeleteNode")) == (1, [])
             world.edit(make_config(nodeset(hosts=12)))
 
-    ports.runtime.sleep = sleep
-    engine = world.engine(ports)
-    stand_in(engine, ProgramWaiter(engine), Heartbeat(world.folder))
+    world.stand_in(sleep)
     assert world.clock() > end
 
 

@@ -20,14 +20,15 @@ from slurm_tpu.core.values.reasons import PREEMPTING
 from slurm_tpu.core.values.site import Site
 from slurm_tpu.core.values.slices import all_slices, host_run, nodeset_slices
 from slurm_tpu.engine.cache_session import CacheSession
-from slurm_tpu.engine.follow import Follower
+from slurm_tpu.engine.follow import Follower, ProgramWaiter
 from slurm_tpu.engine.loop import Engine, EngineSettings
 from slurm_tpu.engine.ports import Ports
-from slurm_tpu.engine.reconcile import run_exclusive_pass
+from slurm_tpu.engine.reconcile import run_exclusive_pass, stand_in
 from slurm_tpu.state import roles
 from slurm_tpu.state.cache import Cache
 from slurm_tpu.state.claims import Claims
 from slurm_tpu.state.folder import Folder
+from slurm_tpu.state.heartbeat import Heartbeat
 from slurm_tpu.state.ledger import Ledger
 from slurm_tpu.state.pauses import Pauses
 from tests.support.direct_backend import DirectBackend, FakeClock
@@ -245,6 +246,13 @@ class World:
             return run_exclusive_pass(engine, uncapped)
         finally:
             engine.ports.claims.close()
+
+    def stand_in(self, sleep):
+        """Runs a program that makes the reconciler's passes, until it sees no need to stay."""
+        ports = self.ports()
+        ports.runtime.sleep = sleep
+        engine = self.engine(ports)
+        stand_in(engine, ProgramWaiter(engine), Heartbeat(self.folder))
 
     # Time.
 

@@ -20,10 +20,13 @@ def test_look_destroy_and_return(new_sandbox):
         def states():
             return {row["slice"]: row["state"] for row in ask("status")["slices"]}
 
+        def events(job):
+            return {entry["event"] for entry in ask("explain", job)["story"]["timeline"]}
+
         job = sbatch(sandbox, "sleep 600", "-psolo", "--no-requeue")
         waiting = sbatch(sandbox, "true", "-psolo", "--array=1-2")
         until(lambda: states() == {"lab-solo-0": "running", "lab-fixed-0": "idle"}, "both slices")
-        assert "ready" in [entry["event"] for entry in ask("explain", job)["story"]["timeline"]]
+        until(lambda: {"ready", "job_started"} <= events(job), "the ledger, which follows Slurm")
         for tasks, ahead in {"2": [job, f"{waiting}_[1]"], "[1-2]": [job]}.items():
             told = ask("explain", f"{waiting}_{tasks}")
             assert [each["state"] for each in told["jobs"]] == ["PENDING"]
@@ -38,7 +41,7 @@ def test_look_destroy_and_return(new_sandbox):
         assert "backfill" in second
         for unknown in ("999", f"{parts}+2", f"{waiting}_[3-4]"):
             assert sandbox.run("slurm-tpu", "explain", unknown, check=False).returncode == 2
-        assert {line["name"] for line in ask("usage")["lines"]} == {USER, ""}
+        until(lambda: {line["name"] for line in ask("usage")["lines"]} == {USER, ""}, "both bills")
 
         denied = sandbox.run("slurm-tpu", "destroy", "fixed", "--yes", user=USER, check=False)
         assert "cannot drain the nodes" in denied.stderr

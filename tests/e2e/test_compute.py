@@ -19,7 +19,7 @@ def sandbox(new_sandbox):
     config = scenes.config(
         nodeset("iron", "tpu7x-32", capacity=capacity),
         nodeset("lone", "tpu7x-8", zone=OTHER_ZONE, boot_image="with-docker"),
-        nodeset("late", "tpu7x-8", zone=OTHER_ZONE, timeouts={"resume_timeout": 10}),
+        nodeset("late", "tpu7x-8", zone=OTHER_ZONE, timeouts={"resume_timeout": 20}),
     )
     with new_sandbox(config) as sandbox:
         yield sandbox
@@ -58,10 +58,10 @@ def test_one_host_boots_from_the_sites_image_and_check_passes(sandbox):
 
 
 def test_a_host_that_boots_while_the_controller_is_dead_powers_itself_off(sandbox):
-    sandbox.cloud.set_latency(create=3, power_on=3)
-    sandbox.run("scontrol", "update", "nodename=lab-late-0", "state=power_up")
-    until(lambda: tpus(sandbox, "late"), "its create")
-    sandbox.stop_slurmctld()
+    with scenes.stuck_creates(sandbox):
+        sandbox.run("scontrol", "update", "nodename=lab-late-0", "state=power_up")
+        until(lambda: tpus(sandbox, "late"), "its create")
+        sandbox.stop_slurmctld()
     until(lambda: tpus(sandbox, "late") == {"lab-late-0": "TERMINATED"}, "it to power off")
     sandbox.start_slurmctld()
     until(lambda: not tpus(sandbox, "late"), "it to be deleted")

@@ -5,9 +5,8 @@ import subprocess
 
 import pytest
 
-from slurm_tpu.sandbox.sandbox import LATENCY
 from tests.support import scenes
-from tests.support.scenes import history, nodeset, sbatch, until
+from tests.support.scenes import history, nodeset, sbatch, settled_history, until
 
 pytestmark = pytest.mark.one_suite
 
@@ -46,7 +45,7 @@ def remembered(sandbox):
 
 
 def kill_programs(sandbox):
-    sandbox.run("kill", "-9", *scenes.programs(sandbox))
+    sandbox.run("kill", "-9", *scenes.programs(sandbox), check=False)  # one may have just ended
     scenes.await_programs(sandbox)
 
 
@@ -62,15 +61,14 @@ def test_reconcile_creates_what_a_killed_resume_had_not(sandbox):
 
     scenes.await_job(sandbox, job)
     assert scenes.job_field(sandbox, job, "RestartCnt") == "0"
-    assert history(sandbox, "lab-early-0") == MADE_ONCE
+    assert settled_history(sandbox, "lab-early-0") == MADE_ONCE
 
 
 def test_reconcile_keeps_what_a_killed_resume_had_created(sandbox):
-    sandbox.cloud.set_latency(create=8)
-    job = sbatch(sandbox, "hostname", "-p", "killed")
-    until(lambda: history(sandbox, "lab-killed-0"), "the create")
-    kill_programs(sandbox)
-    sandbox.cloud.set_latency(**LATENCY)
+    with scenes.stuck_creates(sandbox):
+        job = sbatch(sandbox, "hostname", "-p", "killed")
+        until(lambda: history(sandbox, "lab-killed-0"), "the create")
+        kill_programs(sandbox)
 
     reconcile(sandbox)
 
@@ -118,6 +116,6 @@ def test_fifty_programs_at_once_do_each_thing_once(sandbox, busy_job):
 
     assert [process.returncode for process in crowd] == [0] * 50, set(said)
     scenes.await_job(sandbox, rising)
-    assert history(sandbox, "lab-rising-0") == MADE_ONCE
+    assert settled_history(sandbox, "lab-rising-0") == MADE_ONCE
     assert history(sandbox, "lab-falling-0") == [*MADE_ONCE, "DELETING", "GONE"]
     assert {"lab-busy-0", "lab-rising-0"} <= remembered(sandbox).keys()

@@ -123,7 +123,7 @@ def test_a_wrong_name_fails_that_job_alone(sandbox):
     assert (
         srun(sandbox, "-ppod", "sh", "-c", "echo ${FROM_THE_IMAGE-plain}").stdout == "plain\n" * 2
     )
-    assert scenes.history(sandbox, "lab-pod-0") == ["CREATING", "READY"]
+    assert scenes.settled_history(sandbox, "lab-pod-0") == ["CREATING", "READY"]
 
 
 def test_a_step_cannot_bring_an_image_to_a_job_that_has_none(sandbox):

@@ -3,7 +3,7 @@
 import pytest
 
 from tests.support import scenes
-from tests.support.scenes import history, nodeset, sbatch, until
+from tests.support.scenes import history, nodeset, sbatch, settled_history, until
 
 MADE_ONCE = ["CREATING", "READY"]
 
@@ -23,12 +23,13 @@ def test_a_preempted_job_runs_again_unaided(sandbox):
     script = 'echo "run ${SLURM_RESTART_COUNT:-0}"; [ -n "$SLURM_RESTART_COUNT" ] || sleep 600'
     job = sbatch(sandbox, script, "-p", "spot", "--open-mode=append")
     until(lambda: scenes.job_output(sandbox, job), "the first run")
+    assert settled_history(sandbox, "lab-spot-0") == MADE_ONCE
 
     sandbox.cloud.preempt("lab-spot-0")
 
     scenes.await_job(sandbox, job)
     assert scenes.job_output(sandbox, job) == "run 0\nrun 1\n"
-    assert history(sandbox, "lab-spot-0") == [
+    assert settled_history(sandbox, "lab-spot-0") == [
         *MADE_ONCE,
         "PREEMPTED",
         "DELETING",
@@ -42,7 +43,7 @@ def test_a_static_node_comes_up_stays_up_and_is_replaced(sandbox):
         return scenes.node_field(sandbox, "lab-kept-0", "StateCompact") == ["idle"]
 
     until(is_up, "the static node, with no job asking for it")
-    assert history(sandbox, "lab-kept-0") == MADE_ONCE
+    assert settled_history(sandbox, "lab-kept-0") == MADE_ONCE
 
     sandbox.cloud.vanish("lab-kept-0")
 

@@ -72,12 +72,13 @@ def test_a_job_finds_its_hosts_though_slurmctld_restarted_while_they_booted(sand
     """Before 23.11 a restart makes Slurm forget to tell a booting job its nodes' addresses."""
     sandbox.run("scontrol", "update", f"nodename={SLICES[0]}", "state=power_down_force")
     until(lambda: "lab-pod-0" not in tpus(sandbox, "pod"), "the slice to be released")
-    job = sbatch(sandbox, "srun hostname", "-p", "pod", "-w", SLICES[0])
-    until(lambda: "lab-pod-0" in tpus(sandbox, "pod"), "its TPU")
-    assert job_field(sandbox, job, "State") == "CONFIGURING"
-    sandbox.stop_slurmctld()
-    sandbox.start_slurmctld()
-    sandbox.run("slurm-tpu", "reconcile", user="slurm")
+    with scenes.stuck_creates(sandbox):
+        job = sbatch(sandbox, "srun hostname", "-p", "pod", "-w", SLICES[0])
+        until(lambda: "lab-pod-0" in tpus(sandbox, "pod"), "its TPU")
+        assert job_field(sandbox, job, "State") == "CONFIGURING"
+        sandbox.stop_slurmctld()
+        sandbox.start_slurmctld()
+        sandbox.run("slurm-tpu", "reconcile", user="slurm")
     until(lambda: job_field(sandbox, job, "State") in {"COMPLETED", "FAILED"}, "the job to end")
     assert job_field(sandbox, job, "State") == "COMPLETED"
     scenes.await_programs(sandbox)

@@ -2,7 +2,6 @@
 
 import pytest
 
-from slurm_tpu.sandbox.sandbox import LATENCY
 from tests.support import scenes
 from tests.support.scenes import nodeset, sbatch, until
 
@@ -28,21 +27,20 @@ def with_googles_client(sandbox):
 
 @pytest.mark.parametrize("signal", ["STOP", "KILL"])
 def test_jobs_that_come_one_by_one_outlive_their_waiter(sandbox, signal):
-    sandbox.cloud.set_latency(create=40)
     jobs = []
-    for count in range(1, SLICES + 1):
-        jobs.append(sbatch(sandbox, "hostname", "-psolo"))
-        until(lambda count=count: len(scenes.tpus(sandbox, "solo")) == count, "its create")
-    (waiter,) = until(
-        lambda: len(found := with_googles_client(sandbox)) == 1 and found, "one waiter"
-    )
+    with scenes.stuck_creates(sandbox):
+        for count in range(1, SLICES + 1):
+            jobs.append(sbatch(sandbox, "hostname", "-psolo"))
+            until(lambda count=count: len(scenes.tpus(sandbox, "solo")) == count, "its create")
+        (waiter,) = until(
+            lambda: len(found := with_googles_client(sandbox)) == 1 and found, "one waiter"
+        )
+        sandbox.run("kill", f"-{signal}", waiter)
 
-    sandbox.run("kill", f"-{signal}", waiter)
     for job in jobs:
         scenes.await_job(sandbox, job)
         assert scenes.job_field(sandbox, job, "RestartCnt") == "0"
 
-    sandbox.cloud.set_latency(**LATENCY)
     sandbox.run("scontrol", "update", f"nodename=lab-solo-[0-{SLICES - 1}]", "state=power_down")
     until(lambda: not scenes.tpus(sandbox, "solo"), "the release")
     # If it was stopped in the middle of a round, its slices are drained until it goes on.

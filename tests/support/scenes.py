@@ -2,6 +2,7 @@
 
 import re
 import subprocess
+from contextlib import contextmanager
 
 from slurm_tpu.config import accelerators
 from slurm_tpu.sandbox import rehearsal
@@ -108,3 +109,20 @@ def history(sandbox, tpu):
         for change in sandbox.cloud.transitions()
         if change["kind"] == "node" and change["name"] == tpu
     ]
+
+
+def settled_history(sandbox, tpu):
+    """Its history once it is made: its hosts may run a whole job while it is still CREATING."""
+    until(lambda: history(sandbox, tpu)[-1] not in ("CREATING", "STARTING"), f"{tpu} to be made")
+    return history(sandbox, tpu)
+
+
+@contextmanager
+def stuck_creates(sandbox):
+    """A TPU that is asked for meanwhile boots no host until the end, however slow the test is."""
+    for method in ("CreateNode", "CreateInstance"):
+        sandbox.cloud.inject("stuck", method, times=None)
+    try:
+        yield
+    finally:
+        sandbox.cloud.clear_faults()

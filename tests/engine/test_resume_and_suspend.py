@@ -275,6 +275,18 @@ def test_a_host_that_never_registers_is_named_and_its_slice_released(world):
     assert "lab-pod-2 never registered" in world.host("lab-pod-0").reason
 
 
+@pytest.mark.parametrize("api", ["tpu", "compute"])
+def test_a_tpu_that_is_given_up_while_it_is_created_goes_once_it_is_ready(new_world, api):
+    """The deletes that were refused until then neither delay the next, nor hide the cause."""
+    timeouts = {"suspend_timeout": 300}
+    world = new_world(nodeset(docker_image=BROKEN_IMAGE, api=api, timeouts=timeouts))
+    world.control.set_latency(create=100, power_on=2)
+    world.slurm.submit("pod", 10, batch=False)
+    world.until(world.tpus)
+    assert world.until(lambda: not world.tpus()) < 110
+    assert "manifest unknown" in world.host("lab-pod-0").reason
+
+
 def test_a_delete_that_is_denied_is_reported_and_tried_again(world):
     world.start_job(seconds=1)
     world.control.inject("denied", "DeleteNode", times=None)

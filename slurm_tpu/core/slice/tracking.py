@@ -35,12 +35,20 @@ def follow_tpu(view: SliceView) -> Step:
         queued=found.queued,
         seen=seen,
         accounted=True,
-        call=None if new else record.call,
+        call=None if new else _call_after_change(record),
         removing_since=0 if new else record.removing_since,
     )
     events = (event(view, EventKind(seen.value)),) if seen else ()
     # A lagging listing may show a TPU that is already gone.
     return Step(view.record, events=events, recheck=new)
+
+
+def _call_after_change(record: SliceRecord) -> Call | None:
+    """The API refuses to delete a TPU that is coming up, so those tries count for nothing after."""
+    was_coming_up = record.seen in (None, TpuState.CREATING, TpuState.STARTING)
+    if record.call and record.call.verb.deletes and was_coming_up:
+        return structs.replace(record.call, tries=1)
+    return record.call
 
 
 def forget_tpu(view: SliceView) -> Step:

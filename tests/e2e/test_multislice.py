@@ -2,6 +2,7 @@
 
 import pytest
 
+from slurm_tpu.sandbox.cluster import USER
 from tests.support import scenes
 from tests.support.scenes import ZONE, job_field, job_output, nodeset, sbatch, until
 
@@ -10,7 +11,7 @@ pytestmark = pytest.mark.suites("sid")
 OTHER_ZONE = "us-east5-a"
 SHOW = "echo $SLURM_PROCID ${MEGASCALE_SLICE_ID-none}/${MEGASCALE_NUM_SLICES-none} $SLURM_TPU_ZONE"
 SCRIPT = f"""
-[ -z "$SLURM_RESTART_COUNT" ] || exec srun sh -c 'echo again $MEGASCALE_COORDINATOR_ADDRESS'
+[ ! -e preempted ] || exec srun sh -c 'echo again $MEGASCALE_COORDINATOR_ADDRESS'
 srun sh -c '{SHOW}' | sort
 srun -N2 -n2 -r2 sh -c '{SHOW}' | sort
 srun sh -c 'trap "echo saved; exit" USR1; echo training; sleep 999 & wait'
@@ -27,11 +28,14 @@ def test_its_slices_share_a_zone_know_each_other_and_come_back_together(new_sand
         ranks = ["0 0/2", "1 0/2", "2 1/2", "3 1/2", "0 none/none", "1 none/none"]
         assert job_output(sandbox, job).splitlines()[:6] == [f"{r} {OTHER_ZONE}" for r in ranks]
 
+        # It has been requeued already if hosts registered in the first zone.
+        restarts = int(job_field(sandbox, job, "RestartCnt"))
+        sandbox.run("touch", "preempted", user=USER)
         sandbox.cloud.preempt("lab-pod-2", notice=30)
 
         scenes.await_job(sandbox, job)
         (address,) = scenes.node_field(sandbox, "lab-pod-0", "NodeAddr")
         output = job_output(sandbox, job)
         assert (output.count("saved"), output.count(f"again {address}\n")) == (4, 4)
-        assert job_field(sandbox, job, "RestartCnt") == "1"
+        assert int(job_field(sandbox, job, "RestartCnt")) == restarts + 1
         assert len({tpu["zone"] for tpu in sandbox.cloud.tpus()}) == 1

@@ -83,7 +83,7 @@ def test_a_run_that_ends_within_seconds_on_a_warm_slice_is_explained(sandbox):
     sandbox.cloud.preempt("lab-solo-0", notice=30)
     scenes.await_job(sandbox, job)
     story = json.loads(sandbox.run("slurm-tpu", "explain", job, "--json").stdout)["story"]
-    events = [entry["event"] for entry in story["timeline"]]
+    events = [entry["event"] for entry in story["timeline"] if entry["event"] != "ready"]
     assert events[:3] == ["job_started", "job_ended", "failed"]
 
 

@@ -243,6 +243,48 @@ def test_slices_created_for_one_job_land_in_one_zone(new_world, power_on, restar
     assert placed(world) == [("spot", OTHER_ZONE)] * 2
 
 
+@pytest.mark.parametrize("two", ["components", "slices"])
+@pytest.mark.parametrize(("node_type", "hosts", "chips"), [("v6e-8", 1, 8), ("v6e-16", 4, 16)])
+@pytest.mark.parametrize(
+    ("refuse", "power_on"),
+    [(2, 20), (21, 20), (31, 30), (40, 30)],
+    ids=["is created", "boots", "is ready", "is up"],
+)
+def test_a_job_moves_whole_if_one_slice_is_refused_while_the_other(
+    new_world, refuse, power_on, node_type, hosts, chips, two
+):
+    """The next zone is so quick that a slice there would be up before the one that has to move."""
+    world = new_world(nodeset(node_type=node_type, hosts=2 * hosts, capacity=[SPOT]))
+    world.control.set_latency(create=30, power_on=power_on, refuse=refuse)
+    world.control.set_capacity(ZONE, chips, "spot")
+    job = world.slurm.submit("pod", 10_000, **{two: 2})
+    world.until(lambda: len(world.tpus()) == 2)
+    world.control.set_latency(create=2, power_on=0)
+
+    world.until(lambda: job.state == "RUNNING", limit=60)
+
+    assert placed(world) == [("spot", OTHER_ZONE)] * 2
+    assert len(world.calls("CreateNode")) == 4
+
+
+@pytest.mark.parametrize("two", ["components", "slices"])
+def test_a_job_is_not_sent_to_a_zone_where_max_slices_has_room_for_part_of_it(new_world, two):
+    world = new_world(laddered(SPOT | {"max_slices": 1}, ON_DEMAND | {"zones": [OTHER_ZONE]}))
+    world.control.set_latency(power_on=2)
+    assert world.start_job(**{two: 2}).restarts == 0
+    assert placed(world) == [("spot", OTHER_ZONE), ("on_demand", OTHER_ZONE)]
+    assert len(world.calls("CreateNode")) == 2
+
+
+def test_nothing_is_paid_for_if_max_slices_has_room_for_a_job_only_across_zones(new_world):
+    one = {"max_slices": 1}
+    world = new_world(laddered(ON_DEMAND | one, {"kind": "spot", "zones": [OTHER_ZONE]} | one))
+    job = world.slurm.submit("pod", 10, slices=2)
+    world.advance(300)
+    assert not world.calls("CreateNode")
+    assert "no one zone" in job.comment
+
+
 @pytest.mark.parametrize(("batch", "state"), [(True, "PENDING"), (False, "CANCELLED")])
 def test_losing_one_slice_ends_the_whole_job_and_releases_the_others(new_world, batch, state):
     world = new_world(laddered(SPOT))

@@ -4,9 +4,10 @@ from collections import Counter, defaultdict
 
 from msgspec import structs
 
+from slurm_tpu.config.model import Nodeset
 from slurm_tpu.core.fleet.fleet import Fleet
 from slurm_tpu.core.values import calls
-from slurm_tpu.core.values.cache_state import Phase, SliceRecord
+from slurm_tpu.core.values.cache_state import Phase, SliceRecord, Verb
 from slurm_tpu.core.values.cloud import TpuState
 from slurm_tpu.core.values.jobs import Job
 from slurm_tpu.core.values.slices import Slice
@@ -39,11 +40,13 @@ def _place(job: Job, fleet: Fleet) -> Placement | None:
     by_nodeset = defaultdict(list)
     for slice_ in slices:
         by_nodeset[slice_.nodeset.name].append(slice_.name)
+    zones = _zones(members, job.group, fleet)
     return Placement(
         job=job,
         slices={nodeset: frozenset(names) for nodeset, names in by_nodeset.items()},
-        zones=_zones(members, job.group, fleet),
+        zones=zones,
         granted=frozenset(s.name for s, record in members if _granted(record, job.group, snapshot)),
+        misplaced=frozenset(s.name for s, record in members if zones and _leaves(record, zones[0])),
     )
 
 
@@ -55,20 +58,44 @@ def _zones(members: list[_Member], group: int, fleet: Fleet) -> tuple[str, ...] 
         return None
     held = [_zone_held(member, fleet) for member in members]
     options = [_options(m, zone, group, fleet) for m, zone in zip(members, held, strict=True)]
-    viable, counts = common.intersection(*options), Counter(held)
+    viable = {
+        zone
+        for zone in common.intersection(*options)
+        if all(_has_room(zone, nodeset, members, fleet) for nodeset in nodesets.values())
+    }
+    counts = Counter(held)
     return tuple(sorted((z for z in options[0] if z in viable), key=lambda zone: -counts[zone]))
 
 
 def _options(member: _Member, held: str | None, group: int, fleet: Fleet) -> list[str]:
     """The zones that one slice has a TPU in, or could still get one in."""
     slice_, record = member
-    if record.phase is Phase.RUNNING:
+    if _is_up(record):
         # One that was up before the job came binds nobody. One made for it can no longer move.
         return [held] if held and record.woken_for == group else list(slice_.nodeset.zones)
     refused = {r.place for r in record.refusals} if record.phase is Phase.WAKING else set()
     places = fleet.open_places(slice_.nodeset, slice_.name)
     zones = [place.zone for place in places if place.key not in refused]
     return list(dict.fromkeys([*zones, held] if held else zones))
+
+
+def _has_room(zone: str, nodeset: Nodeset, members: list[_Member], fleet: Fleet) -> bool:
+    """Whether max_slices lets the zone take all of the nodeset's slices that have yet to come."""
+    ladder = fleet.ladders[nodeset.name]
+    places = [place for place in ladder if place.zone == zone and not fleet.cooldowns.of(place)]
+    rooms = [fleet.limits.room(nodeset, place) for place in places]
+    if None in rooms:
+        return True
+    own = (record for slice_, record in members if slice_.nodeset.name == nodeset.name)
+    coming = [r for r in own if not _is_up(r) and not (r.ref and r.ref.zone == zone)]
+    # One that moves within a rung brings its own room.
+    new = [record for record in coming if all(record.rung != place.label for place in places)]
+    return len(new) <= sum(room for room in rooms if room and room > 0)
+
+
+def _is_up(record: SliceRecord) -> bool:
+    """Whether its hosts have registered, or may at any moment."""
+    return record.phase is Phase.RUNNING or (record.phase is Phase.WAKING and record.ready_at > 0)
 
 
 def _zone_held(member: _Member, fleet: Fleet) -> str | None:
@@ -84,6 +111,13 @@ def _zone_held(member: _Member, fleet: Fleet) -> str | None:
         place for place in places if (place.label, place.zone) == (record.rung, record.ref.zone)
     )
     return None if any(map(fleet.cooldowns.of, here)) else record.ref.zone
+
+
+def _leaves(record: SliceRecord, zone: str) -> bool:
+    """Whether its TPU is in another zone, and will be deleted. One that was stopped stays."""
+    if record.phase is not Phase.WAKING or record.ready_at or not record.ref or not record.call:
+        return False
+    return record.ref.zone != zone and record.call.verb is not Verb.START
 
 
 def _granted(record: SliceRecord, group: int, snapshot: Snapshot) -> bool:

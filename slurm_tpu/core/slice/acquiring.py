@@ -4,7 +4,7 @@ from msgspec import structs
 
 from slurm_tpu.core.fleet.fleet import Fleet
 from slurm_tpu.core.fleet.places import Place
-from slurm_tpu.core.slice import ladder, pooling, removal, requeues, tracking, waits
+from slurm_tpu.core.slice import ladder, pooling, removal, requeues, tracking, waits, whole_job
 from slurm_tpu.core.slice.failing import fail
 from slurm_tpu.core.slice.requeues import fail_wake
 from slurm_tpu.core.values import calls, labels
@@ -15,7 +15,7 @@ from slurm_tpu.core.values.effects import Exhausted, RateLimited
 from slurm_tpu.core.values.events import EventKind
 from slurm_tpu.core.values.states import Failure, WaitingOn
 from slurm_tpu.core.values.step import Step, after, event, needs_recheck, wait
-from slurm_tpu.core.values.view import SliceView
+from slurm_tpu.core.values.view import Placement, SliceView
 
 STARTING = "starting the stopped TPU"
 _FREEING = "waiting for another slice to be released"
@@ -193,14 +193,30 @@ def _obstacle(view: SliceView, fleet: Fleet, refused: bool) -> Step | None:
         return short or _exhausted(view, fleet)
     if short := _too_few_left(view, fleet):
         return short
-    if ladder.job_zones(view) is None:
+    if view.placement is None or ladder.job_zones(view) is None:
         return None
     if refused or fleet.cooldowns.added:
         return wait(view, WaitingOn.PLACEMENT, _PLACING)
-    if ladder.places_for_job(view, fleet):
-        return None
+    if not ladder.places_for_job(view, fleet):
+        return _no_common_zone(view, fleet, view.placement)
+    # Their hosts may register before they can be deleted, and would then start the job.
+    if view.placement.misplaced - {view.name}:
+        return wait(view, WaitingOn.ROOM, "waiting for the job's other slices to change zone")
+    return None
+
+
+def _no_common_zone(view: SliceView, fleet: Fleet, placement: Placement) -> Step:
+    """Fails the wake, and releases the slices that tie its job to a zone with no more room.
+
+    The job then tries again at once, as after the cool-down it would only be sent there again.
+    """
+    if fleet.room_is_coming(view.nodeset):
+        return wait(view, WaitingOn.ROOM, _FREEING)
     cause = "no one zone has capacity for all of the job's slices; a batch job will try again"
-    return fail_wake(view, fleet, cause, Failure.CAPACITY, lasting=False)
+    others = placement.granted - {view.name}
+    step = fail_wake(view, fleet, cause, Failure.CAPACITY, lasting=False, retry=bool(others))
+    released = whole_job.release_slices(view, sorted(others), placement.job.group)
+    return structs.replace(step, actions=(*step.actions, *released))
 
 
 def _start_or_replace(view: SliceView, fleet: Fleet) -> Step:

@@ -48,7 +48,12 @@ def set_begin_time(view: SliceView) -> Step:
 
 
 def fail_wake(
-    view: SliceView, fleet: Fleet, cause: str, failure: Failure, lasting: bool = True
+    view: SliceView,
+    fleet: Fleet,
+    cause: str,
+    failure: Failure,
+    lasting: bool = True,
+    retry: bool = False,
 ) -> Step:
     """Fails a slice that could get no TPU, and slows a job whose other slices keep getting theirs.
 
@@ -57,11 +62,11 @@ def fail_wake(
     """
     job, granted = view.waiting_job, view.placement.granted if view.placement else frozenset()
     if job is None or not job.requeueable or granted <= {view.name}:
-        return fail(view, fleet, cause, failure)
+        return fail(view, fleet, cause, failure, retry)
     last = fleet.shortfalls.get(job.group, Shortfall(0, 0))
     rounds = last.rounds + (last.started_at != job.started_at)
     if rounds < _ROUNDS_PAID_FOR:
-        step = fail(view, fleet, cause, failure)
+        step = fail(view, fleet, cause, failure, retry)
     elif lasting:
         step = hold(
             view, fleet, job, f"{rounds} times only some slices could be had: {cause}", failure

@@ -5,7 +5,7 @@ had. When such a node is set DOWN, it requeues those that are running, even if t
 had the node ended days ago.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from slurm_tpu.core.fleet.fleet import Fleet
 from slurm_tpu.core.slice import node_changes
@@ -82,13 +82,20 @@ def give_up(view: SliceView, fleet: Fleet, cause: str) -> node_changes.Actions:
         return ()
     if not view.active_jobs and not slurm.index.lost_a_component(group):
         return ()  # it is done with this slice, or has started afresh elsewhere
-    others = (s for s in fleet.job_slices.of(group) if s.name != view.name and not s.static)
-    hosts = [slurm.hosts[name] for s in others for name in s.hosts if name in slurm.hosts]
+    others = (s.name for s in fleet.job_slices.of(group) if s.name != view.name)
     return (
         *node_changes.comment(slurm.index.components(group) if view.active_jobs else (), cause),
         *([_evict(job)] if job.het_leader else ()),
-        *node_changes.retire(hosts, f"{RELEASING} job {group} lost another of its slices"),
+        *release_slices(view, others, group),
     )
+
+
+def release_slices(view: SliceView, names: Iterable[str], group: int) -> node_changes.Actions:
+    """Has Slurm power down those of a job's other slices that are not static."""
+    known = view.snapshot.slurm.hosts
+    slices = (view.snapshot.slices[name] for name in names)
+    hosts = [known[name] for s in slices if not s.static for name in s.hosts if name in known]
+    return node_changes.retire(hosts, f"{RELEASING} job {group} lost another of its slices")
 
 
 def end_broken_job(view: SliceView) -> Step:

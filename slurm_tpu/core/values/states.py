@@ -33,7 +33,7 @@ class WaitingOn(str, Enum):
     EARLIER_CALL = "earlier_call"  # one with no clear answer may yet take effect
     RETRY = "retry"
     PLACEMENT = "placement"  # a zone has refused, so its job is placed again
-    ROOM = "room"  # under max_slices or a quota
+    ROOM = "room"  # under max_slices or a quota, or for its job's other slices to change zone
     POOL = "pool"  # for its turn at a pool's chips
     PAUSE = "pause"  # its job came just before the nodeset was paused
     CAPACITY = "capacity"  # its request is queued at Google

@@ -32,6 +32,7 @@ class Placement(Struct, frozen=True):
     slices: dict[str, frozenset[str]]  # by nodeset
     zones: tuple[str, ...] | None  # those that can hold them all, best first; None: any will do
     granted: frozenset[str]  # the slices that Google has given a TPU for this job
+    misplaced: frozenset[str] = frozenset()  # those that have yet to leave another zone
 
 
 class SliceView(Struct, frozen=True):

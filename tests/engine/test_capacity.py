@@ -276,13 +276,28 @@ def test_a_job_is_not_sent_to_a_zone_where_max_slices_has_room_for_part_of_it(ne
     assert len(world.calls("CreateNode")) == 2
 
 
-def test_nothing_is_paid_for_if_max_slices_has_room_for_a_job_only_across_zones(new_world):
-    one = {"max_slices": 1}
-    world = new_world(laddered(ON_DEMAND | one, {"kind": "spot", "zones": [OTHER_ZONE]} | one))
-    job = world.slurm.submit("pod", 10, slices=2)
+def in_two_zones(first, second, **keys):
+    other = {"kind": "spot", "zones": [OTHER_ZONE], "max_slices": second}
+    return laddered(ON_DEMAND | {"max_slices": first}, other, **keys)
+
+
+@pytest.mark.parametrize("two", ["components", "slices"])
+def test_a_job_that_fits_max_slices_only_across_zones_is_held_and_lets_others_run(new_world, two):
+    world = new_world(in_two_zones(1, 1))
+    job = world.slurm.submit("pod", 10, **{two: 2})
     world.advance(300)
+    assert (job.held, job.restarts) == (True, 1)
+    assert "max_slices" in job.comment
     assert not world.calls("CreateNode")
-    assert "no one zone" in job.comment
+    assert world.start_job().restarts == 0
+
+
+def test_a_job_is_not_held_if_a_zone_will_have_room_for_it_once_another_has_ended(new_world):
+    world = new_world(in_two_zones(2, 1, slices=3))
+    world.start_job(seconds=100)
+    job = world.slurm.submit("pod", 10, slices=2)
+    world.until(lambda: job.restarts)
+    world.until(lambda: job.state == "COMPLETED", limit=1000)
 
 
 @pytest.mark.parametrize(("batch", "state"), [(True, "PENDING"), (False, "CANCELLED")])

@@ -47,6 +47,7 @@ def _place(job: Job, fleet: Fleet) -> Placement | None:
         zones=zones,
         granted=frozenset(s.name for s, record in members if _granted(record, job.group, snapshot)),
         misplaced=frozenset(s.name for s, record in members if zones and _leaves(record, zones[0])),
+        too_large=zones == () and _exceeds_every_zone(members, job.group),
     )
 
 
@@ -91,6 +92,19 @@ def _has_room(zone: str, nodeset: Nodeset, members: list[_Member], fleet: Fleet)
     # One that moves within a rung brings its own room.
     new = [record for record in coming if all(record.rung != place.label for place in places)]
     return len(new) <= sum(room for room in rooms if room and room > 0)
+
+
+def _exceeds_every_zone(members: list[_Member], group: int) -> bool:
+    """Whether no zone's max_slices add up to the slices that have to be made for the job."""
+    nodesets = {slice_.nodeset.name: slice_.nodeset for slice_, _ in members}
+    new = Counter(s.nodeset.name for s, r in members if not _is_up(r) or r.woken_for == group)
+
+    def allows(zone: str, name: str) -> bool:
+        limits = [rung.max_slices for rung in nodesets[name].capacity if zone in rung.zones]
+        return None in limits or new[name] <= sum(filter(None, limits))
+
+    zones = {zone for nodeset in nodesets.values() for zone in nodeset.zones}
+    return not any(all(allows(zone, name) for name in new) for zone in zones)
 
 
 def _is_up(record: SliceRecord) -> bool:

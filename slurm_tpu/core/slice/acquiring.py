@@ -209,7 +209,11 @@ def _no_common_zone(view: SliceView, fleet: Fleet, placement: Placement) -> Step
     """Fails the wake, and releases the slices that tie its job to a zone with no more room.
 
     The job then tries again at once, as after the cool-down it would only be sent there again.
+    One that no zone could ever take is held, or it would keep its nodes from all other jobs.
     """
+    if placement.too_large:
+        cause = "max_slices lets no one zone have all of the job's slices"
+        return requeues.hold(view, fleet, placement.job, cause, Failure.CAPACITY)
     if fleet.room_is_coming(view.nodeset):
         return wait(view, WaitingOn.ROOM, _FREEING)
     cause = "no one zone has capacity for all of the job's slices; a batch job will try again"

@@ -33,6 +33,7 @@ class Placement(Struct, frozen=True):
     zones: tuple[str, ...] | None  # those that can hold them all, best first; None: any will do
     granted: frozenset[str]  # the slices that Google has given a TPU for this job
     misplaced: frozenset[str] = frozenset()  # those that have yet to leave another zone
+    too_large: bool = False  # for any one zone under max_slices, even with no other job there
 
 
 class SliceView(Struct, frozen=True):

@@ -172,6 +172,7 @@ class History(World):
     def step(self, seconds=1):
         exposed = {name for name in self.drained if not self.host(name).drained}
         super().step(seconds)
+        self.watch.new_slices_share_a_zone()
         # Slurm cleared these drains, and put the hosts to use before any process of ours had run.
         self.forfeit |= {n for n in exposed if self.host(n).registered or self.host(n).allocated}
 

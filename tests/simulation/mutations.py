@@ -7,7 +7,7 @@ from msgspec import structs
 
 from slurm_tpu.cloud.tpu.backend import TpuBackend
 from slurm_tpu.config.model import Rung, Tier
-from slurm_tpu.core.fleet import places, pool_budget, pool_holders, stalls
+from slurm_tpu.core.fleet import placement, places, pool_budget, pool_holders, stalls
 from slurm_tpu.core.fleet.limits import Limits
 from slurm_tpu.core.fleet.pool_counts import PoolCounts
 from slurm_tpu.core.slice import ladder, reboots, whole_job
@@ -102,6 +102,10 @@ def _on_demand_as_a_last_resort():
     return [patch.object(ladder, "own_places", generous)]
 
 
+def _any_zone_will_do():
+    return [patch.object(placement, "_zones", lambda *_: None)]
+
+
 def _no_nudges():
     return [patch.object(stalls, "nudges_for", lambda *_: {})]
 
@@ -159,6 +163,7 @@ MUTATIONS = {
     "keep an admin's Reason": _every_reason_is_ours,
     "hold to max_slices": _no_limits,
     "use only listed rungs": _on_demand_as_a_last_resort,
+    "make a job's slices in one zone": _any_zone_will_do,
     "nudge a job that Slurm passes over": _no_nudges,
     "set no host down that another job is tied to": _hosts_are_always_set_down,
     "follow the clock back": _the_clock_is_trusted,

@@ -46,6 +46,7 @@ class Watch:
         self._world = world
         self._locked = False
         self._wakes, self._creates = Counter(), Counter()
+        self._waiting_since = {}  # by job
         self.foreign = set()
         self.cache_losses = 0
         self.races = 0
@@ -140,6 +141,17 @@ class Watch:
                 # scontrol has no "unless it has booted since I looked".
                 healthy = self._runs_well(job) and job.started_at <= actor.read_at
                 require(not healthy, "no healthy job is thrown off its hosts")
+
+    def new_slices_share_a_zone(self):
+        """Of each job that has started since the last call."""
+        world, jobs = self._world, self._world.slurm.all_jobs
+        waited, vms = self._waiting_since, world.cloud.api.machines.by_address
+        self._waiting_since = {n: j.started_at for n, j in jobs.items() if j.state == "CONFIGURING"}
+        for number in (n for n in waited if jobs[n].state == "RUNNING"):
+            hosts = (host for n in jobs[number].het or [number] for host in jobs[n].hosts)
+            tpus = (vms[world.serving[h].address].node for h in hosts if h in world.serving)
+            zones = {tpu.key.zone for tpu in tpus if tpu.created_at >= waited[number]}
+            require(len(zones) <= 1, "the slices made for one job share a zone")
 
     def creates_are_bounded(self):
         for name, count in self._creates.items():

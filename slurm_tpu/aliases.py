@@ -176,6 +176,6 @@ ALIASES = {
     "slurm.topology": "slurm.conf.render.topology",
     "state.claims:SWEEP": "state.claims:PASS",
     "worker.host:Host": "worker.host:ThisHost",
-    "worker.readiness:NO_CONFIGURATION": "worker.registration:_ADVICE",
+    "worker.readiness:NO_CONFIGURATION": "worker.registration:NO_CONFIGURATION",
     "worker.readiness:SLURMD_SETTLE": "worker.registration:QUIET",
 }

@@ -29,17 +29,25 @@ export PATH
 exec scontrol --all --oneliner show node "$SLURM_TPU_NODE"
 """
 _NOT_REGISTERED = re.compile(r"\bState=\S*(POWERING_UP|POWERED_DOWN|NOT_RESPONDING)")
-_FAILED_ATTEMPT = re.compile("failed to load configs|error: Unable to register")
-_FATAL = re.compile(
-    "cannot stat file|key file is insecure|Protocol authentication error|Incompatible versions"
-)
 _HARMLESS = "specified more than once"  # of each key that our Include overrides
 _TIME_STAMP = re.compile(r"^\[[^]]*] ", re.MULTILINE)
-_ADVICE = {
+
+NO_CONFIGURATION = (
+    "the controller gave no configuration: check the {auth} key, slurm.controller, the firewall "
+    "and the image's Slurm version"
+)
+# What slurmd logs, and the advice for it. One of the first kind ends the boot.
+_FATAL = {
     "cannot stat file": "Slurm's configuration includes a file that this worker lacks",
-    "failed to load configs": "the controller gave no configuration: check the {auth} key, "
-    "slurm.controller, the firewall and the image's Slurm version",
-    "Unable to register": "slurmd cannot register: check that workers can reach the address in "
+    "key file is insecure": "give the key file mode 600",
+    # It is also the answer to a slurmd that is too new, whose key is never looked at.
+    "Protocol authentication error": "the controller refused this worker: check the {auth} key, "
+    "the controller's clock and the image's Slurm version",
+    "Incompatible versions": "the controller refused this worker: check the image's Slurm version",
+}
+_FAILED_ATTEMPT = {
+    "failed to load configs": NO_CONFIGURATION,
+    "Unable to register:": "slurmd cannot register: check that workers can reach the address in "
     "SlurmctldHost, at SlurmctldPort",
 }
 
@@ -58,10 +66,10 @@ class Registration:
 
         Where scontrol is missing or fails, a slurmd that has long been quiet has to do.
         """
-        log = docker.output(self._container, LOG_LINES)
-        failures = len(_FAILED_ATTEMPT.findall(log))
-        if failures >= ATTEMPTS or _FATAL.search(log):
+        log = _log(self._container)
+        if _decisive_line(log):
             raise BootError(_last_errors(log))
+        failures = sum(map(_is_failed_attempt, log))
         if failures != self._failures:
             self._failures, self._quiet_since = failures, time.monotonic()
         if node := _controllers_view(self._container):
@@ -103,17 +111,41 @@ def _accepts(place: tuple[str, int]) -> bool:
 
 
 def last_errors(container: str) -> str:
-    return _last_errors(docker.output(container, LOG_LINES))
+    return _last_errors(_log(container))
 
 
-def _last_errors(log: str) -> str:
-    """The log's last errors, without repeats, and few enough to fit a node's Reason."""
-    lines = dict.fromkeys(_TIME_STAMP.sub("", log).splitlines())
+def _log(container: str) -> list[str]:
+    return _TIME_STAMP.sub("", docker.output(container, LOG_LINES)).splitlines()
+
+
+def _is_failed_attempt(line: str) -> bool:
+    return any(sign in line for sign in _FAILED_ATTEMPT)
+
+
+def _decisive_line(log: list[str]) -> str:
+    """The first line that shows that slurmd will not register, or ""."""
+    failures = 0
+    for line in log:
+        failures += _is_failed_attempt(line)
+        if failures >= ATTEMPTS or any(sign in line for sign in _FATAL):
+            return line
+    return ""
+
+
+def _last_errors(log: list[str]) -> str:
+    """The log's last errors, without repeats, and few enough to fit a node's Reason.
+
+    They end at any decisive line, so that the report is the same whenever the log is read.
+    """
+    if decisive := _decisive_line(log):
+        log = log[: log.index(decisive) + 1]
+    lines = dict.fromkeys(log)
     errors = [line for line in lines if docker.ERROR_LINE.search(line) and _HARMLESS not in line]
     return last_lines("\n".join(errors or lines), 3)
 
 
 def with_advice(error: str, auth: str) -> str:
-    """The error with any advice, which goes first, as a node's Reason is cut short."""
-    advice = next((text for sign, text in _ADVICE.items() if sign in error), "")
-    return f"{advice.format(auth=auth)}. {error}" if advice else error
+    """The error with advice on its last known cause, first, as a node's Reason is cut short."""
+    advice = {**_FATAL, **_FAILED_ATTEMPT}
+    sign = max(advice, key=error.rfind)
+    return f"{advice[sign].format(auth=auth)}. {error}" if sign in error else error

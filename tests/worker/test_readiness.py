@@ -74,28 +74,43 @@ else:
 
 def test_slurmd_is_awaited_until_it_has_registered_though_an_attempt_failed(slurmd):
     states = ("IDLE+CLOUD+POWERED_DOWN", "MIXED+CLOUD+NOT_RESPONDING+POWERING_UP", "MIXED+CLOUD")
-    questions = slurmd("error: Unable to register: connect failure", states)
+    log = "error: Unable to register: refused\ndebug: Unable to register with slurm controller"
+    questions = slurmd(log, states)
     readiness.await_slurmd("slurmd")
     assert questions() == 3
 
 
+NO_FILES = "error: _fetch_child: failed to fetch remote configs: "
+NO_CONFIGS = "error: _establish_configuration: failed to load configs"
+NO_START = [NO_FILES + "Zero Bytes", NO_CONFIGS, "error: slurmd initialization failed"]
+UNREACHABLE = "error: Unable to register: connect failure"
+
+
 @pytest.mark.parametrize(
-    ("log", "advice"),
+    ("lines", "advice"),
     [
-        (
-            "error: s_p_parse_file: cannot stat file /etc/slurm/q.conf",
-            "file that this worker lacks",
-        ),
-        ("error: Unable to register: connect failure\n" * 2, "address in SlurmctldHost"),
-        ("error: failed to load configs. Retrying in 10 seconds.\n" * 2, "check the slurm key"),
-        ("error: Protocol authentication error\nerror: failed to load configs", "the slurm key"),
+        (["error: s_p_parse_file: cannot stat file /etc/q.conf"], "file that this worker lacks"),
+        ([UNREACHABLE, UNREACHABLE], "address in SlurmctldHost"),
+        ([NO_CONFIGS, UNREACHABLE], "address in SlurmctldHost"),
+        ([*NO_START, *NO_START[:2]], "check the slurm key, slurm.controller"),
+        ([NO_FILES + "Protocol authentication error"], "check the slurm key"),
+        (["error: Unable to register: Protocol authentication error"], "check the slurm key"),
+        ([NO_FILES + "Incompatible versions of client and server code"], "image's Slurm version"),
+        (["fatal: auth/slurm: key file is insecure: '/etc/slurm.jwks' mode=0644"], "mode 600"),
     ],
 )
-def test_a_slurmd_that_stays_up_in_vain_fails_the_boot(slurmd, log, advice):
-    slurmd(log)
-    with pytest.raises(BootError, match=advice) as failure:
-        readiness.await_slurmd("slurmd", "slurm")
-    assert log.splitlines()[0] in str(failure.value)
+def test_a_slurmd_that_stays_up_in_vain_gets_one_report_whenever_its_log_is_read(
+    slurmd, lines, advice
+):
+    def report(later):
+        slurmd("\n".join([*lines, *later]))
+        with pytest.raises(BootError, match=advice) as failure:
+            readiness.await_slurmd("slurmd", "slurm")
+        return str(failure.value)
+
+    at_once = report([])
+    assert lines[-1] in at_once
+    assert report([NO_CONFIGS, "error: one", "error: two", "error: three"]) == at_once
 
 
 def test_only_the_errors_that_matter_are_reported_and_each_once(slurmd):

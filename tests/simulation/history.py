@@ -416,7 +416,7 @@ class History(World):
 
     @move(1, how=("delete", "cut short"))
     def spoil_cache(self, how):
-        self.watch.cache_losses += (self.clock(),)
+        self.watch.cache_losses += 1
         self.watch.create_was_forgotten |= bool(self.on_the_way)
         path = self.folder.path / "cache.json"
         if how == "delete":

@@ -36,7 +36,7 @@ class Actor:
     """What one process knew when it acted."""
 
     saved: CacheState | None = field(default_factory=CacheState)  # None: it could not save
-    cache_losses: tuple = ()  # when it last saved
+    cache_losses: int = 0  # when it last saved
     read_at: float = 0  # when it last read Slurm
     races: int = 0  # by then
 
@@ -48,7 +48,7 @@ class Watch:
         self._wakes, self._creates = Counter(), Counter()
         self._waiting_since = {}  # by job
         self.foreign = set()
-        self.cache_losses = ()  # the time of each
+        self.cache_losses = 0
         self.races = 0
         self.listing_lied = self.zone_was_silent = False
         self.create_was_forgotten = False
@@ -143,18 +143,14 @@ class Watch:
                 require(not healthy, "no healthy job is thrown off its hosts")
 
     def new_slices_share_a_zone(self):
-        """Of each job that has started since the last call.
-
-        Only the cache says which job a TPU was made for, so one from before its loss is left out.
-        """
+        """Of each job that has started since the last call."""
         world, jobs = self._world, self._world.slurm.all_jobs
         waited, vms = self._waiting_since, world.cloud.api.machines.by_address
         self._waiting_since = {n: j.started_at for n, j in jobs.items() if j.state == "CONFIGURING"}
         for number in (n for n in waited if jobs[n].state == "RUNNING"):
             hosts = (host for n in jobs[number].het or [number] for host in jobs[n].hosts)
             tpus = (vms[world.serving[h].address].node for h in hosts if h in world.serving)
-            since = max([waited[number], *self.cache_losses])
-            zones = {tpu.key.zone for tpu in tpus if tpu.created_at >= since}
+            zones = {tpu.key.zone for tpu in tpus if tpu.created_at >= waited[number]}
             require(len(zones) <= 1, "the slices made for one job share a zone")
 
     def creates_are_bounded(self):

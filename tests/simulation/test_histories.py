@@ -75,6 +75,10 @@ def test_a_job_that_inherits_a_wake_with_no_stage_yet_gets_no_empty_comment():
     assert seeded.failures([23220]) == {}
 
 
+def test_a_slice_found_up_after_a_lost_cache_keeps_its_job_in_one_zone():
+    assert seeded.failures([34527]) == {}
+
+
 # Where to start looking, from `scripts/simulate --mutations`. A stale seed only costs time.
 LATE_FAILURES = {
     "one process drives a slice": 857,
@@ -107,3 +111,18 @@ def test_a_queued_request_that_only_a_listing_has_shown_gets_no_twin():
         for seconds in (11, 1, 1):
             history.pass_time(seconds)
             assert len(history.watch.holdings()["lab-pod-0"]) <= 1
+
+
+def test_a_tpu_whose_create_the_cache_has_lost_still_moves_with_its_job():
+    """Its sibling breaks while it is made, and is left with the other zone alone."""
+    with seeded.new_history(False, "spot only", True, "compute") as history:
+        history.submit_multislice(batch=True, wait=False)
+        history.slow_calls(0, late_creates=1)
+        history.pass_time(3)
+        history.strike_tpu("fail_link", "lab-pod-0")
+        history.spoil_cache("delete")
+        history.submit_multislice(batch=True, wait=False)
+        history.pass_time(65)
+        history.strike_tpu("vanish", "lab-pod-0")
+        history.settle(users_stay=True)
+        assert {job.state for job in history.slurm.all_jobs.values()} == {"COMPLETED"}

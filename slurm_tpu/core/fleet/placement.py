@@ -46,7 +46,7 @@ def _place(job: Job, fleet: Fleet) -> Placement | None:
         slices={nodeset: frozenset(names) for nodeset, names in by_nodeset.items()},
         zones=zones,
         granted=frozenset(s.name for s, record in members if _granted(record, job.group, snapshot)),
-        misplaced=frozenset(s.name for s, record in members if zones and _leaves(record, zones[0])),
+        misplaced=frozenset(s.name for s, r in members if zones and _leaves(r, zones[0], snapshot)),
         too_large=zones == () and _exceeds_every_zone(members, job.group),
     )
 
@@ -127,11 +127,12 @@ def _zone_held(member: _Member, fleet: Fleet) -> str | None:
     return None if any(map(fleet.cooldowns.of, here)) else record.ref.zone
 
 
-def _leaves(record: SliceRecord, zone: str) -> bool:
+def _leaves(record: SliceRecord, zone: str, snapshot: Snapshot) -> bool:
     """Whether its TPU is in another zone, and will be deleted. One that was stopped stays."""
-    if record.phase is not Phase.WAKING or record.ready_at or not record.ref or not record.call:
+    if record.phase is not Phase.WAKING or record.ready_at or not record.ref:
         return False
-    return record.ref.zone != zone and record.call.verb is not Verb.START
+    verb = calls.last_verb(record, snapshot.cloud.slices.get(record.ref))
+    return record.ref.zone != zone and verb not in (None, Verb.START)
 
 
 def _granted(record: SliceRecord, group: int, snapshot: Snapshot) -> bool:

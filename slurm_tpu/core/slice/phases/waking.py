@@ -325,7 +325,8 @@ def _relocate(view: SliceView, fleet: Fleet) -> Step | None:
 def _zone_of_others(view: SliceView, fleet: Fleet) -> str:
     """Where a new TPU of this slice should have been made, if not where it is."""
     record = view.record
-    if record.ready_at or not record.ref or not record.call or record.call.verb is not Verb.CREATE:
+    created = calls.last_verb(record, view.cloud_slice) is Verb.CREATE
+    if record.ready_at or not record.ref or not created:
         return ""
     zones = ladder.job_zones(view)
     return zones[0] if zones and zones[0] != record.ref.zone else ""

@@ -126,3 +126,16 @@ def test_a_tpu_whose_create_the_cache_has_lost_still_moves_with_its_job():
         history.strike_tpu("vanish", "lab-pod-0")
         history.settle(users_stay=True)
         assert {job.state for job in history.slurm.all_jobs.values()} == {"COMPLETED"}
+
+
+def test_a_slice_binds_its_job_to_a_zone_that_was_silent_when_the_cache_was_lost():
+    with seeded.new_history(True, "usual", True, "tpu") as history:
+        history.submit_multislice(batch=True, wait=False)
+        history.pass_time(3)
+        history.strike_tpu("preempt", "lab-pod-0")
+        history.trouble_zone("us-east5-a", "unreachable")
+        history.pass_time(1)
+        history.spoil_cache("cut short")
+        history.pass_time(1)
+        history.settle(users_stay=True)
+        assert {job.state for job in history.slurm.all_jobs.values()} == {"COMPLETED"}

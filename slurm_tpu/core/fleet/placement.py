@@ -36,7 +36,7 @@ def _place(job: Job, fleet: Fleet) -> Placement | None:
     slices, snapshot = fleet.job_slices.of(job.group), fleet.snapshot
     if len(slices) < 2:
         return None
-    members = [(each, snapshot.cache_state.records.get(each.name, _BLANK)) for each in slices]
+    members = [(each, _record(each, job, snapshot)) for each in slices]
     by_nodeset = defaultdict(list)
     for slice_ in slices:
         by_nodeset[slice_.nodeset.name].append(slice_.name)
@@ -49,6 +49,14 @@ def _place(job: Job, fleet: Fleet) -> Placement | None:
         misplaced=frozenset(s.name for s, r in members if zones and _leaves(r, zones[0], snapshot)),
         too_large=zones == () and _exceeds_every_zone(members, job.group),
     )
+
+
+def _record(slice_: Slice, job: Job, snapshot: Snapshot) -> SliceRecord:
+    """A TPU that is younger than the job's start was made for it, even if the cache was lost."""
+    record = snapshot.cache_state.records.get(slice_.name, _BLANK)
+    found = snapshot.cloud.slices.get(record.ref) if record.ref else None
+    forgotten = not record.woken_for and found and found.created_at >= job.started_at
+    return structs.replace(record, woken_for=job.group) if forgotten else record
 
 
 def _zones(members: list[_Member], group: int, fleet: Fleet) -> tuple[str, ...] | None:

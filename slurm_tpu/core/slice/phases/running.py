@@ -53,7 +53,6 @@ def _begin(view: SliceView) -> Step:
         removing_since=0,
         refusals=(),
         jobs_until=view.record.jobs_until or view.now,
-        woken_for=view.record.woken_for if woken else _made_for(view),
     )
     record = view.record
     if not woken or not record.ref:
@@ -62,15 +61,6 @@ def _begin(view: SliceView) -> Step:
     untold = (job for job in view.active_jobs if not job.comment.startswith(IMAGE))
     actions = node_changes.comment(untold, said)
     return Step(record, "it is up", actions, (event(view, EventKind.REGISTERED),), (Booted(),))
-
-
-def _made_for(view: SliceView) -> int:
-    """The group of a waiting job that had the hosts before the TPU was made, or 0.
-
-    The cache may be lost while a job waits for its other slices, which must still join this one.
-    """
-    job, found = view.waiting_job, view.cloud_slice
-    return job.group if job and found and found.created_at >= job.started_at else 0
 
 
 def _watch(view: SliceView, fleet: Fleet) -> Step:

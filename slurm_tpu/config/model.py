@@ -235,12 +235,16 @@ class SlurmSettings(Value, frozen=True, kw_only=True):
 
 
 class Auth(Value, frozen=True, kw_only=True):
-    """Where workers get Slurm's key. Exactly one field is set."""
+    """Where workers fetch Slurm's key. With no field set, the controller hands it to them."""
 
     munge_key_secret: str = ""  # projects/P/secrets/S/versions/V
     munge_key_file: str = ""
     slurm_key_secret: str = ""  # these two are for AuthType=auth/slurm
     slurm_key_file: str = ""
+
+    @property
+    def handed_over(self) -> bool:
+        return not (self.key_secret or self.key_file)
 
     @property
     def uses_munge(self) -> bool:

@@ -15,6 +15,8 @@ from slurm_tpu.engine.loop import Engine, EngineSettings
 from slurm_tpu.engine.observe import ReadOnlyObserver
 from slurm_tpu.engine.ports import Ports, RealRuntime
 from slurm_tpu.errors import UsageError
+from slurm_tpu.hosts.keys import with_trust
+from slurm_tpu.hosts.link import TlsLink
 from slurm_tpu.slurm.conf.site_conf import find_slurm_conf, read_site_conf
 from slurm_tpu.slurm.controller.answers import SlurmError
 from slurm_tpu.slurm.controller.client import SlurmClient
@@ -44,6 +46,7 @@ def real_ports(config: Config) -> Ports:
         ledger=Ledger(folder),
         runtime=RealRuntime(),
         pauses=Pauses(folder),
+        link=TlsLink(),
     )
 
 
@@ -63,7 +66,7 @@ def lasting_engine(
 def read_only_observer(config: Config, ports: Ports | None = None) -> ReadOnlyObserver:
     ports = ports or real_ports(config)
     try:
-        return ReadOnlyObserver(config, SlurmClient(config.slurm.bin_dir).site(), ports)
+        return ReadOnlyObserver(config, with_trust(SlurmClient(config.slurm.bin_dir).site()), ports)
     except SlurmError as error:
         return ReadOnlyObserver(config, _site_from_slurm_conf(), ports, no_slurm=str(error))
 
@@ -79,7 +82,7 @@ def _following_site(settings: Callable[[], EngineSettings]) -> Callable[[], Site
             map(site.fits, settings().config.nodesets)
         ):
             site, read_at = client.site(), time.monotonic()
-        return site
+        return with_trust(site)
 
     return current
 

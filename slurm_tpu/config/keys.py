@@ -325,7 +325,9 @@ CONFIG = KeyedMapping(
         "log_dir": Key(PATH, "Where the logs are kept"),
         "metrics_file": Key(PATH, "The Prometheus textfile; slurm-tpu.prom in log_dir by default"),
         "slurm": Key(SLURM, "A mapping with controller: HOST", required=True),
-        "auth": Key(AUTH, "Where workers fetch Slurm's key; by default the controller hands it over"),
+        "auth": Key(
+            AUTH, "Where workers fetch Slurm's key; by default the controller hands it over"
+        ),
         "endpoints": Key(ENDPOINTS, "Where the APIs are; Google's by default"),
         "timeouts": Key(TIMEOUTS, "Timeouts for every nodeset"),
         "limits": Key(LIMITS, "Brakes on automatic repair"),

@@ -16,6 +16,7 @@ from slurm_tpu.core.values.site import Site
 from slurm_tpu.core.values.snapshot import Policy, Snapshot
 from slurm_tpu.engine.apply import apply
 from slurm_tpu.engine.cache_session import CacheSession
+from slurm_tpu.engine.deliveries import Deliveries
 from slurm_tpu.engine.observe import Observer
 from slurm_tpu.engine.ports import Ports
 from slurm_tpu.state.folder import StateError
@@ -55,6 +56,7 @@ class Engine:
         self._read_site = site
         self._read_settings = settings
         self._use(settings(), site())
+        self._deliveries = Deliveries(ports.link)
         self._held: frozenset[str] = frozenset()
         self._unclaimed = ""  # why claims cannot be had
         self._stopped_holders: dict[str, int] = {}
@@ -67,7 +69,8 @@ class Engine:
 
     def round(self, policy: Policy) -> Round:
         """Observes, plans and applies. Raises SlurmError, having done nothing, without Slurm."""
-        snapshot, draft = self._draft(policy, self.session.recover())
+        snapshot = self._deliveries.follow(self._observe(policy, self.session.recover()))
+        draft = plan(snapshot)
         names = draft.steps.keys() | draft.to_recheck.keys()
         if not names and draft.cache_state == snapshot.cache_state:
             return _result(snapshot, snapshot, draft, {})
@@ -86,8 +89,8 @@ class Engine:
 
     def dry_run(self, policy: Policy) -> Round:
         """What a round would do."""
-        snapshot, draft = self._draft(policy, self.session.read())
-        second, faults = self._observer.recheck(snapshot, draft.to_recheck)
+        snapshot = self._observe(policy, self.session.read())
+        second, faults = self._observer.recheck(snapshot, plan(snapshot).to_recheck)
         return _result(snapshot, second, plan(second), faults)
 
     def find_interrupted(self) -> frozenset[str]:
@@ -106,17 +109,17 @@ class Engine:
         self._observer = Observer(settings.config, self._site, self.ports, self.session)
         self.slices = self._observer.slices
 
-    def _draft(self, policy: Policy, cache_state: CacheState) -> tuple[Snapshot, Plan]:
+    def _observe(self, policy: Policy, cache_state: CacheState) -> Snapshot:
         self.refresh()
         with suppress(StateError):  # a claim reports the folder
             stopped = self.ports.claims.stopped_holders(policy.slices or self.slices)
             policy = structs.replace(policy, stopped_holders=stopped)
-        snapshot = self._observer.observe(cache_state, self._limited(policy))
-        return snapshot, plan(snapshot)
+        return self._observer.observe(cache_state, self._limited(policy))
 
     def _limited(self, policy: Policy) -> Policy:
-        """The policy, less what the config, a pause, the cache and the claims forbid just now."""
+        """The policy, less what the config, the key, a pause, the cache and the claims forbid."""
         trouble = self.session.trouble
+        no_key = self._site.key_error if self._site.needs_link(self.config.auth) else ""
         try:
             paused, unread = self.ports.pauses.read(self.config), ""
         except StateError as error:
@@ -124,7 +127,11 @@ class Engine:
         return structs.replace(
             policy,
             paused=paused,
-            no_creating=self._settings.no_creating or self._unclaimed or trouble or unread,
+            no_creating=self._settings.no_creating
+            or self._unclaimed
+            or trouble
+            or unread
+            or no_key,
             unsaved=bool(trouble) and not self._settings.watching,
         )
 

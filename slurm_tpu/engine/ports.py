@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Protocol, TypeVar
 
 from slurm_tpu.cloud.backend import Backends
+from slurm_tpu.hosts.link import Link
 from slurm_tpu.slurm.controller.client import Slurm
 from slurm_tpu.state.cache import Cache
 from slurm_tpu.state.claims import Claims
@@ -56,3 +57,4 @@ class Ports:
     ledger: Ledger
     runtime: Runtime
     pauses: Pauses
+    link: Link

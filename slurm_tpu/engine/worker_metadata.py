@@ -4,7 +4,6 @@ import base64
 import gzip
 import io
 import zipfile
-import zlib
 from dataclasses import replace
 from functools import cache
 from importlib import resources
@@ -12,10 +11,11 @@ from pathlib import PurePosixPath
 
 import msgspec
 
-from slurm_tpu.config.model import Api, Config, Mount, NetworkStorage, Nodeset, Service, Tier
+from slurm_tpu.config.model import Api, Auth, Config, Mount, NetworkStorage, Nodeset, Service, Tier
 from slurm_tpu.core.values.site import Hook, Include, Site
 from slurm_tpu.core.values.slices import Slice
 from slurm_tpu.errors import Error
+from slurm_tpu.hosts import files
 from slurm_tpu.worker import settings as wire
 
 VALUE_LIMIT = 256 * 1024  # Google's, on one metadata value
@@ -43,7 +43,8 @@ def worker_metadata(
         settings = _on_compute(settings, slice_.nodeset)
     encoded = msgspec.json.encode(settings)
     if len(encoded) > VALUE_LIMIT:
-        copied = [hook.path for hook in site.hooks if hook.content] + list(settings.includes)
+        copied = [hook.path for hook in settings.hooks if hook.file]
+        copied += [path for path, file in settings.includes.items() if file]
         raise Error(
             f"nodeset {slice_.nodeset.name}: its settings and the site's hook scripts and "
             f"included files ({', '.join(copied) or 'none'}) "
@@ -90,12 +91,13 @@ def worker_settings(
             spool_dir=site.spool_dir,
             munge_socket=site.munge_socket,
             reboot_program=site.reboot_program,
-            auth="munge" if config.auth.uses_munge else "slurm",
+            auth=_kind_of_key(config.auth, site),
             names={controller.name: controller.address for controller in site.controllers},
             port=site.port,
         ),
         key_url=secret and f"{config.endpoints.secret_manager.rstrip('/')}/v1/{secret}:access",
         key_file=config.auth.key_file,
+        link=_link(config.auth, site),
         image=nodeset.docker_image,
         privileged=nodeset.container.privileged,
         shm_size=nodeset.container.shm_size,
@@ -109,7 +111,7 @@ def worker_settings(
             if disk.mount
         ],
         services=[_service(service) for service in nodeset.services],
-        hooks=[_hook(hook) for hook in site.hooks],
+        hooks=[wire.Hook(hook.key, hook.path, _public(hook)) for hook in site.hooks],
         preemption_signal=nodeset.preemption_signal,
         includes=_includes(site.includes, nodeset),
         job_images=bool(nodeset.job_images),
@@ -168,11 +170,26 @@ def _service(service: Service) -> wire.Service:
     )
 
 
-def _hook(hook: Hook) -> wire.Hook:
-    return wire.Hook(hook.key, hook.path, None if hook.content is None else _pack(hook.content))
+def _kind_of_key(auth: Auth, site: Site) -> str:
+    if auth.handed_over:
+        return site.auth
+    return "munge" if auth.uses_munge else "slurm"
 
 
-def _includes(includes: tuple[Include, ...], nodeset: Nodeset) -> dict[str, str]:
+def _link(auth: Auth, site: Site) -> wire.Link | None:
+    if not site.needs_link(auth):
+        return None
+    assert site.trust, "nothing is created without the key"
+    private = [file.path for file in site.files if file.private]
+    return wire.Link(site.trust.certificate, site.trust.ticket, auth.handed_over, private)
+
+
+def _public(source: Hook | Include) -> wire.File | None:
+    """Returns the file if metadata may hold it, which every job can read."""
+    return None if source.private else files.packed(source)
+
+
+def _includes(includes: tuple[Include, ...], nodeset: Nodeset) -> dict[str, wire.File | None]:
     """The packed includes, by path, except those on a mount: there workers read the site's own."""
     mounts = [
         *(storage.local_mount for storage in nodeset.network_storage),
@@ -180,12 +197,7 @@ def _includes(includes: tuple[Include, ...], nodeset: Nodeset) -> dict[str, str]
         *(mount.target for mount in nodeset.container.mounts),
     ]
     return {
-        include.path: _pack(include.content)
+        include.path: _public(include)
         for include in includes
         if not any(map(PurePosixPath(include.path).is_relative_to, mounts))
     }
-
-
-@cache
-def _pack(content: bytes) -> str:
-    return base64.b64encode(zlib.compress(content)).decode()

@@ -20,6 +20,7 @@ from slurm_tpu.worker import (
     hugepages,
     job_images,
     kit,
+    link,
     metadata,
     names,
     packages,
@@ -122,11 +123,13 @@ class Boot:
             log.info("slurmd is already running: leaving it alone")
             return
         hugepages.turn_on(settings.tpu)
-        self._prepare(settings, host)
-        controllers = names.missing_controllers(settings.slurm)
-        containers.write_shared_files(host, PRIVATE_DIR, controllers)
-        self._start_services(settings, host)
-        self._start_slurmd(settings, host, names.routes(settings.slurm, controllers))
+        with link.listening(settings.link, PRIVATE_DIR / "delivery") as delivery:
+            self._prepare(settings, host, delivery)
+            settings = delivery.result().added_to(settings)
+            controllers = names.missing_controllers(settings.slurm)
+            containers.write_shared_files(host, PRIVATE_DIR, controllers)
+            self._start_services(settings, host)
+            self._start_slurmd(settings, host, names.routes(settings.slurm, controllers))
 
     def _enter(self, stage: str) -> None:
         self.stage = stage
@@ -139,12 +142,12 @@ class Boot:
             packages.install_docker()
         packages.await_docker()
 
-    def _prepare(self, settings: Settings, host: ThisHost) -> None:
+    def _prepare(self, settings: Settings, host: ThisHost, delivery: Future[link.Delivery]) -> None:
         """Mount, fetch the key and pull images in parallel. The first failure ends the wait."""
         images = {settings.image, *(s.image for s in containers.services_here(settings, host))}
         pulls = self.pool.submit(self._pull, images)
         mounts = self.pool.submit(_mount, settings, pulls)
-        key = self.pool.submit(_fetch_key, settings, mounts)
+        key = self.pool.submit(_fetch_key, settings, mounts, delivery)
         pending = {"mounts": mounts, "key": key, "pull": pulls}
         while pending:
             stage = next(iter(pending))
@@ -211,14 +214,15 @@ def _mount(settings: Settings, pulls: Future[None]) -> None:
     storage.mount_all(settings, RUN_DIR, from_image)
 
 
-def _fetch_key(settings: Settings, mounts: Future[None]) -> None:
+def _fetch_key(settings: Settings, mounts: Future[None], delivery: Future[link.Delivery]) -> None:
+    key = delivery.result().key_bytes
     if settings.key_file:
         mounts.result()
         try:
             key = Path(storage.on_host(settings, settings.key_file)).read_bytes()
         except OSError as error:
             raise BootError(f"cannot read {settings.key_file}: {error.strerror}") from error
-    else:
+    elif settings.key_url:
         key = metadata.secret(settings.key_url)
     if settings.slurm.auth == "munge" and len(key) < MIN_KEY_BYTES:
         raise BootError(f"the munge key has {len(key)} bytes; munged needs {MIN_KEY_BYTES}")

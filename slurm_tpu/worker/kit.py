@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import base64
 import hashlib
+import os
 import pkgutil
 import shutil
 import zlib
@@ -13,7 +14,7 @@ from typing import Callable, Iterable
 from slurm_tpu.worker.containers import KIT, spool_dir
 from slurm_tpu.worker.environment import job_defaults, runtime_holds_devices
 from slurm_tpu.worker.host import ThisHost
-from slurm_tpu.worker.settings import Bind, Hook, Settings
+from slurm_tpu.worker.settings import Bind, File, Hook, Settings
 from slurm_tpu.worker.storage import is_within
 from slurm_tpu.worker.system import BootError, write
 
@@ -49,7 +50,7 @@ def build(folder: Path, settings: Settings, host: ThisHost, image_env: dict[str,
     if folder.exists():
         shutil.rmtree(folder)
     for name in SCRIPTS:
-        write(folder / name, pkgutil.get_data("slurm_tpu.worker", f"inside/{name}") or b"", 0o755)
+        write(folder / name, _script(name), 0o755)
     ours = settings.tpu_service is None and not runtime_holds_devices(settings.tpu)
     write_defaults(folder, settings, host, image_env)
     _write_lines(folder / "spool", [spool_dir(settings, host)])
@@ -81,14 +82,16 @@ def place_hooks(
     wrapped = {hook.key: hook.path for hook in reversed(hooks) if hook.key in WRAPPED}.values()
     binds = {}
     for hook in hooks:
-        if hook.path in NO_HOOK or (hook.packed is None and hook.path not in wrapped):
+        if hook.path in NO_HOOK or (hook.file is None and hook.path not in wrapped):
             continue
         if match := _match_for(hook, mounts):
             binds[match] = Bind(str(folder / "hook.sh"), match, read_only=True)
             continue
-        copy = folder / "site" / hook.path.lstrip("/")
-        write(copy, _content(hook, read), 0o755)
-        source = folder / "hook.sh" if hook.path in wrapped else copy
+        source = folder / "site" / hook.path.lstrip("/")
+        _write_like(hook.file, source, _content(hook, read))
+        if hook.path in wrapped:
+            source = folder / "wrappers" / hook.path.lstrip("/")
+            _write_like(hook.file, source, _script("hook.sh"))
         binds[hook.path] = Bind(str(source), hook.path, read_only=True)
     return list(binds.values())
 
@@ -104,8 +107,8 @@ def _match_for(hook: Hook, mounts: list[Bind]) -> str:
 
 
 def _content(hook: Hook, read: Callable[[str], bytes]) -> bytes:
-    if hook.packed is not None:
-        return _unpack(hook.packed)
+    if hook.file:
+        return _unpack(hook.file)
     try:
         return read(hook.path)
     except BootError as error:
@@ -117,16 +120,29 @@ def _content(hook: Hook, read: Callable[[str], bytes]) -> bytes:
         ) from error
 
 
-def _write_includes(folder: Path, includes: dict[str, str]) -> None:
+def _write_includes(folder: Path, includes: dict[str, File | None]) -> None:
     """Write the included files, and a list of where the entrypoint is to link each."""
-    names = {path: hashlib.sha256(path.encode()).hexdigest()[:16] for path in includes}
-    for path, packed in includes.items():
-        write(folder / names[path], _unpack(packed), 0o644)
+    files = {path: file for path, file in includes.items() if file}
+    names = {path: hashlib.sha256(path.encode()).hexdigest()[:16] for path in files}
+    for path, file in files.items():
+        _write_like(file, folder / names[path], _unpack(file))
     _write_lines(folder / "list", (f"{name} {path}" for path, name in names.items()))
 
 
-def _unpack(packed: str) -> bytes:
-    return zlib.decompress(base64.b64decode(packed))
+def _write_like(original: File | None, path: Path, content: bytes) -> None:
+    """Writes a file with the owner and mode of the controller's, or else as a public script."""
+    write(path, content, 0o600)
+    if original:
+        os.chown(path, original.uid, original.gid)
+    path.chmod(original.mode if original else 0o755)
+
+
+def _script(name: str) -> bytes:
+    return pkgutil.get_data("slurm_tpu.worker", f"inside/{name}") or b""
+
+
+def _unpack(file: File) -> bytes:
+    return zlib.decompress(base64.b64decode(file.packed))
 
 
 def _write_lines(path: Path, lines: Iterable[str]) -> None:

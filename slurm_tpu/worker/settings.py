@@ -55,10 +55,26 @@ class Service:
 
 
 @dataclass(frozen=True)
+class File:
+    packed: str  # zlib, then base64
+    mode: int
+    uid: int
+    gid: int
+
+
+@dataclass(frozen=True)
 class Hook:
     key: str  # as in slurm.conf
     path: str
-    packed: str | None  # zlib, then base64; None when the controller has no such file
+    file: File | None  # None: it comes over the link, or the controller has no such file
+
+
+@dataclass(frozen=True)
+class Link:
+    certificate: str  # the controller's, as PEM
+    ticket: str  # shows the controller that this host is one of its own
+    key: bool  # whether the key comes over the link
+    files: list[str]  # the hooks and included files that do
 
 
 @dataclass(frozen=True)
@@ -91,8 +107,9 @@ class Slurm:
 class Settings:
     tpu: Tpu
     slurm: Slurm
-    key_url: str  # this or key_file
+    key_url: str  # the key is here, in key_file, or comes over the link
     key_file: str
+    link: Link | None
     image: str
     privileged: bool
     shm_size: str
@@ -104,7 +121,7 @@ class Settings:
     services: list[Service]
     hooks: list[Hook]
     preemption_signal: str
-    includes: dict[str, str] = field(default_factory=dict)  # by path, each packed as a hook is
+    includes: dict[str, File | None]  # by path; None: it comes over the link
     power_off_after: int = 0  # seconds, for a host that has never registered; 0: never
     job_images: bool = False  # whether jobs may bring their own
 
@@ -122,9 +139,15 @@ def parse(text: str) -> Settings:
         shares=[Share(**share) for share in fields["shares"]],
         disks=[Disk(**disk) for disk in fields["disks"]],
         services=[_service(service) for service in fields["services"]],
-        hooks=[Hook(**hook) for hook in fields["hooks"]],
+        link=fields["link"] and Link(**fields["link"]),
+        hooks=[Hook(hook["key"], hook["path"], _file(hook["file"])) for hook in fields["hooks"]],
+        includes={path: _file(file) for path, file in fields["includes"].items()},
     )
     return Settings(**fields)
+
+
+def _file(fields: dict[str, Any] | None) -> File | None:
+    return File(**fields) if fields else None
 
 
 def _service(fields: dict[str, Any]) -> Service:

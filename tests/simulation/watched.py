@@ -47,6 +47,7 @@ def watched_ports(history):
         Ledger(folder),
         FakeRuntime(history),
         Pauses(folder),
+        history,
     )
 
 

@@ -13,7 +13,7 @@ def unsent(tmp_path):
         for name, text in files.items():
             (tmp_path / name).parent.mkdir(exist_ok=True)
             (tmp_path / name).write_text(text.replace("@", str(tmp_path)))
-        found = unsent_includes(tmp_path / "slurm.conf", "Lab", version)
+        found = unsent_includes(tmp_path / "slurm.conf", "Lab", version).found
         return {each.path.replace(str(tmp_path), "@"): each.content for each in found}
 
     return find

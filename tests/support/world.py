@@ -17,7 +17,7 @@ from slurm_tpu.core.values.actions import ChangeJob, ChangeNodes, JobChange, Nod
 from slurm_tpu.core.values.cache_state import Request
 from slurm_tpu.core.values.licenses import licenses
 from slurm_tpu.core.values.reasons import PREEMPTING
-from slurm_tpu.core.values.site import Site
+from slurm_tpu.core.values.site import Site, Trust
 from slurm_tpu.core.values.slices import all_slices, host_run, nodeset_slices
 from slurm_tpu.engine.cache_session import CacheSession
 from slurm_tpu.engine.follow import Follower, ProgramWaiter
@@ -37,7 +37,7 @@ from tests.support.slurm_model import Partition, SlurmModel
 
 PROJECT = "lab-project"
 ZONE, OTHER_ZONE = "us-east5-a", "us-east5-b"
-SITE = Site("lab", "ctl", "slurm", 64030, (24, 11))
+SITE = Site("lab", "ctl", "slurm", 64030, (24, 11), trust=Trust("certificate", "ticket"))
 BROKEN_IMAGE = "registry.example/broken:1"  # its workers report a failed pull
 BOOT_SECONDS = 2
 TIMEOUTS = {
@@ -181,9 +181,11 @@ class World:
         self.processes = []
         self.has_standby = False  # a waiter that is killed or stopped is replaced
         self.mute = set()  # hosts whose slurmd never starts
+        self.firewalled = set()  # hosts that the controller cannot dial
         self.reconciles = False  # a pass every 15 s
         self.serving = {}  # node -> the Host whose slurmd Slurm last accepted
         self._booting = {}
+        self._keyless = {}  # by address: the hosts that wait for the controller to dial
         self._reconciled_at = 0
 
     def ports(self):
@@ -198,6 +200,7 @@ class World:
             Ledger(folder),
             runtime,
             Pauses(folder),
+            self,
         )
 
     def settings(self):
@@ -385,9 +388,12 @@ class World:
 
     def boot(self, host):
         self._booting[host.id] = (host, self.clock())
+        if _link(host):
+            self._keyless[host.address] = host
 
     def halt(self, host):
         self._booting.pop(host.id, None)
+        self._keyless.pop(host.address, None)
         node = _node_name(host)
         if self.serving.get(node) == host:
             del self.serving[node]
@@ -401,18 +407,49 @@ class World:
         for host, since in list(self._booting.values()):
             if self.clock() < since + BOOT_SECONDS:
                 continue
-            del self._booting[host.id]
             node = _node_name(host)
             if host.metadata["slurm_docker_image"] == BROKEN_IMAGE:
-                report = {"worker": host.worker, "at": self.clock(), "stage": "pull"}
-                text = json.dumps(report | {"error": "manifest unknown"})
-                self.control.write_guest_attribute(host.tpu, host.worker, "slurm-tpu/boot", text)
+                self.report(host, "pull", "manifest unknown")
+            elif host.address in self._keyless:
+                continue
             elif node in self.slurm.nodes.keys() - self.mute:
                 self._register(node, host, since)
+            del self._booting[host.id]
+
+    def report(self, host, stage, error=""):
+        text = json.dumps(
+            {"worker": host.worker, "at": self.clock(), "stage": stage, "error": error}
+        )
+        self.control.write_guest_attribute(host.tpu, host.worker, "slurm-tpu/boot", text)
+
+    def waiting_for_key(self):
+        return {_node_name(host): host for host in self._keyless.values()}
+
+    def dial(self, addresses, site, on_outcome):
+        """The link. A host listens from the start of its boot until its slurmd is up."""
+        listening = {host.address: host for host, _ in self._booting.values() if _link(host)}
+        for address in addresses:
+            host = listening.get(address)
+            if host is None or _node_name(host) in self.firewalled:
+                on_outcome(address, "no answer; open the firewall")
+            elif not site.trust or _link(host)["certificate"] != site.trust.certificate:
+                on_outcome(address, "another key")
+            else:
+                self._keyless.pop(address, None)
+                on_outcome(address, "")
 
     def _register(self, node, host, booted_at):
         if self.slurm.register(node, host.address, booted_at):
             self.serving[node] = host
+
+
+def _link(host):
+    return _link_in(host.metadata.get("slurm_tpu_settings", "{}"))
+
+
+@cache
+def _link_in(settings):
+    return json.loads(settings).get("link")
 
 
 def _node_name(host):

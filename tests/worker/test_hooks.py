@@ -30,7 +30,7 @@ def place(make_settings, tmp_path):
 
 def test_our_part_runs_once_however_many_scripts_the_site_has(place, tmp_path):
     hooks = [Hook("Epilog", "/e.d/a", b"\xff first"), Hook("Epilog", "/e.d/b", b"second")]
-    assert place(*hooks) == {"/e.d/a": "hook.sh", "/e.d/b": "site/e.d/b"}
+    assert place(*hooks) == {"/e.d/a": "wrappers/e.d/a", "/e.d/b": "site/e.d/b"}
     assert (tmp_path / "site/e.d/a").read_bytes() == b"\xff first"
 
 
@@ -40,7 +40,9 @@ def test_true_and_bare_names_need_no_mount(place):
 
 
 def test_a_script_that_only_the_image_has_still_runs(place, tmp_path):
-    assert place(Hook("Prolog", "/opt/in-image", None)) == {"/opt/in-image": "hook.sh"}
+    assert place(Hook("Prolog", "/opt/in-image", None)) == {
+        "/opt/in-image": "wrappers/opt/in-image"
+    }
     assert (tmp_path / "site/opt/in-image").read_bytes() == b"the image's"
 
 
@@ -59,7 +61,7 @@ def test_a_hook_that_we_add_nothing_to_is_copied_if_there_is_one(place):
 
 
 def test_a_task_epilog_that_is_nowhere_fails_no_boot(place):
-    assert place(Hook("TaskEpilog", "/gone", None)) == {"/gone": "hook.sh"}
+    assert place(Hook("TaskEpilog", "/gone", None)) == {"/gone": "wrappers/gone"}
 
 
 def test_a_script_that_is_nowhere_fails_the_boot(place):

@@ -2,11 +2,12 @@
 
 import hashlib
 import re
+from itertools import product
 
 import msgspec
 
 from slurm_tpu.config.model import Accelerator, Api, Auth, Config, Nodeset, Rung, Value
-from slurm_tpu.core.values.site import Site
+from slurm_tpu.core.values.site import Controller, Site
 
 CLUSTER = "slurm_tpu_cluster"
 NODESET = "slurm_tpu_nodeset"
@@ -16,6 +17,9 @@ RUNG = "slurm_tpu_rung"
 SPEC = "slurm_tpu_spec"
 SITE = "slurm_tpu_site"
 CONF = "slurm_tpu_conf"
+NAMES = "slurm_tpu_names"
+UNREAD = "slurm_tpu_unread"
+KEY = "slurm_tpu_key"
 
 # What a TPU is built from. A field at its default is not hashed, so one can be added here without
 # changing the hash of a config that does not set it.
@@ -48,8 +52,11 @@ def for_tpu(config: Config, nodeset: Nodeset, rung: Rung, site: Site) -> dict[st
         HOSTS: str(nodeset.accelerator.hosts),
         RUNG: rung_label(rung),
         SPEC: spec_hash(config, nodeset, rung.api),
-        SITE: site_hash(site),
-        CONF: conf_hash(site),
+        SITE: _site_hash(site),
+        CONF: _conf_hash(site, site.controllers),
+        NAMES: _names_hash(site),
+        **({UNREAD: _digest(site.unread)} if site.unread else {}),
+        **({KEY: key_hash(site)} if site.needs_link(config.auth) else {}),
     }
 
 
@@ -101,22 +108,47 @@ def spec_hash(config: Config, nodeset: Nodeset, api: Api = Api.TPU) -> str:
     return _digest((built, _spec_values(Auth, config.auth), config.slurm.controller))
 
 
-def site_hash(site: Site) -> str:
-    """A digest of the uid, paths and hook scripts, which a stopped TPU keeps from its creation."""
-    return _digest((site.slurm_user, site.slurm_uid, site.hooks, site.spool_dir, site.munge_socket))
+def key_hash(site: Site) -> str:
+    """Returns a digest of the controller's certificate, or "" if the key was not read."""
+    return _digest(site.trust.certificate) if site.trust else ""
 
 
-def conf_hash(site: Site) -> str:
-    """A digest of the includes and controllers, which a stopped TPU also keeps.
-
-    They are not in `site_hash`, as that would change the hash on TPUs made by earlier releases.
-    """
-    return _digest((site.includes, site.controllers))
+def has_other_key(labels: dict[str, str], site: Site) -> bool:
+    """Whether the TPU's hosts trust a key that the controller is known to have no longer."""
+    return site.trust is not None and labels.get(KEY) not in (None, key_hash(site))
 
 
 def fits_site(labels: dict[str, str], site: Site) -> bool:
-    """Whether a stopped TPU would boot as a new one does. A missing CONF label is a match."""
-    return labels.get(SITE) == site_hash(site) and labels.get(CONF) in (None, conf_hash(site))
+    """Whether a stopped TPU would boot as a new one does, as far as is known.
+
+    A read that fails now, but did not at its creation, leaves only slurm.conf's names to compare.
+    A label that the TPU lacks is a match.
+    """
+    if labels.get(NAMES) not in (None, _names_hash(site)):
+        return False
+    if site.unread and labels.get(UNREAD) != _digest(site.unread):
+        return True
+    # Any look-up may have failed at its creation.
+    known = product(*((each, Controller(each.name, "")) for each in site.controllers))
+    conf_hashes = (None, *(_conf_hash(site, controllers) for controllers in known))
+    return labels.get(SITE) == _site_hash(site) and labels.get(CONF) in conf_hashes
+
+
+def _names_hash(site: Site) -> str:
+    """Returns a digest of what slurmctld itself says, which no failed read can change."""
+    paths = (site.spool_dir, site.munge_socket, site.hook_settings)
+    return _digest((site.slurm_user, site.slurm_uid, paths, [c.name for c in site.controllers]))
+
+
+def _site_hash(site: Site) -> str:
+    """Returns a digest of the uid, paths and hook scripts, which a TPU keeps from its creation."""
+    hooks = [{"key": h.key, "path": h.path, "content": h.content} for h in site.hooks]
+    return _digest((site.slurm_user, site.slurm_uid, hooks, site.spool_dir, site.munge_socket))
+
+
+def _conf_hash(site: Site, controllers: tuple[Controller, ...]) -> str:
+    """Returns a digest of the included files and the controllers' addresses, which it keeps too."""
+    return _digest(([{"path": i.path, "content": i.content} for i in site.includes], controllers))
 
 
 def fingerprint(config: Config, nodeset: Nodeset) -> str:

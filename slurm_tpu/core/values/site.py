@@ -4,7 +4,15 @@ import hashlib
 
 from msgspec import Struct
 
-from slurm_tpu.config.model import Nodeset
+from slurm_tpu.config.model import Auth, Nodeset
+
+
+class Access(Struct, frozen=True):
+    """Who may use a file that not every user can read."""
+
+    mode: int
+    uid: int
+    gid: int
 
 
 class Hook(Struct, frozen=True):
@@ -13,6 +21,7 @@ class Hook(Struct, frozen=True):
     key: str  # as slurm.conf spells it: Prolog, TaskEpilog and so on
     path: str  # as slurm.conf names it, with any glob expanded
     content: bytes | None  # None: not on the controller, so the image must bring it
+    private: Access | None = None
 
 
 class Include(Struct, frozen=True):
@@ -20,6 +29,7 @@ class Include(Struct, frozen=True):
 
     path: str  # absolute, or relative to slurm.conf's folder
     content: bytes  # without its comments and secrets
+    private: Access | None = None
 
 
 class Controller(Struct, frozen=True):
@@ -27,6 +37,13 @@ class Controller(Struct, frozen=True):
 
     name: str  # which may be an address
     address: str  # as the controller resolves it; empty: to nothing that a worker could use
+
+
+class Trust(Struct, frozen=True):
+    """What hosts and the controller know each other by. It follows from the key, and is public."""
+
+    certificate: str
+    ticket: str
 
 
 class Site(Struct, frozen=True):
@@ -46,6 +63,21 @@ class Site(Struct, frozen=True):
     controllers: tuple[Controller, ...] = ()  # the primary, then its backups
     port: int = 6817  # the first of SlurmctldPort
     backfill_window: int = 24 * 3600  # seconds ahead that backfill plans; 0: it is not used
+    conf_dir: str = "/etc/slurm"
+    auth: str = "munge"  # or slurm, as in AuthType
+    trust: Trust | None = None  # None: the key was not read
+    key_error: str = ""  # why it could not be
+    hook_settings: tuple[tuple[str, str], ...] = ()  # each key, with its path or pattern
+    unread: tuple[str, ...] = ()  # the hooks, included files and names whose read failed
+
+    @property
+    def files(self) -> tuple[Hook | Include, ...]:
+        """The hooks and included files that we bring to hosts. Slurm sends a hook with no path."""
+        return (*(hook for hook in self.hooks if hook.path.startswith("/")), *self.includes)
+
+    def needs_link(self, auth: Auth) -> bool:
+        """Whether a booting host has to wait for the controller to dial it."""
+        return auth.handed_over or any(file.private for file in self.files)
 
     @property
     def owner(self) -> str:

@@ -1,14 +1,16 @@
 """The files that the site's configuration includes, and that slurmctld does not send to workers.
 
-It sends only those included by a bare name. The rest go into metadata, so they lose their secrets.
+It sends only those included by a bare name. We bring the rest to hosts, without their secrets.
 """
 
 import os
 import re
+import stat
 from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
-from slurm_tpu.core.values.site import Include
+from slurm_tpu.core.values.site import Access, Include
 from slurm_tpu.errors import UsageError
 from slurm_tpu.slurm.conf.syntax import MAX_FILES, read_text
 
@@ -32,18 +34,31 @@ _SECRET_KEY = re.compile(r"pass|secret|token|^jobcomp", re.IGNORECASE)
 _URL_LOGIN = re.compile(r"(?<=://)[^\s/]*@")
 
 
-def unsent_includes(
-    slurm_conf: Path, cluster_name: str, version: tuple[int, int]
-) -> tuple[Include, ...]:
-    """The included files that workers need and slurmctld does not send.
+class Includes(NamedTuple):
+    found: tuple[Include, ...]
+    unread: tuple[str, ...]  # the image or a mount may have these
 
-    Leaves out a file that cannot be read, as the image or a mount may have it.
-    """
+
+def unsent_includes(slurm_conf: Path, cluster_name: str, version: tuple[int, int]) -> Includes:
+    """Returns the included files that workers need and slurmctld does not send."""
     search = _Search(slurm_conf.parent, cluster_name, version)
     for name in (*_READ_BY_SLURMCTLD, *_READ_BY_SLURMD):
         sends_bare = name in _READ_BY_SLURMCTLD or version >= _FOLLOWS_EVERY_FILE
-        search.follow(slurm_conf.name if name == "slurm.conf" else name, sends_bare, sent=True)
-    return tuple(search.found)
+        if name == "slurm.conf":
+            search.follow(slurm_conf.name, sends_bare, sent=True)
+        elif os.path.lexists(slurm_conf.parent / name):
+            search.follow(name, sends_bare, sent=True)
+    return Includes(tuple(search.found), tuple(search.unread))
+
+
+def private_access(path: Path) -> Access | None:
+    """Returns the file's owner and mode, unless every user can read it. Raises OSError."""
+    real = Path(os.path.realpath(path))
+    status = real.stat()
+    folders = (*path.parents, *real.parents)
+    if status.st_mode & stat.S_IROTH and all(f.stat().st_mode & stat.S_IXOTH for f in folders):
+        return None
+    return Access(status.st_mode & 0o777, status.st_uid, status.st_gid)
 
 
 def without_secrets(text: str) -> str:
@@ -59,6 +74,7 @@ class _Search:
 
     def __init__(self, folder: Path, cluster_name: str, version: tuple[int, int]) -> None:
         self.found: list[Include] = []
+        self.unread: list[str] = []
         self._folder = folder
         self._cluster_name = cluster_name.lower()
         self._version = version
@@ -69,11 +85,13 @@ class _Search:
             return
         self._seen.add(path)
         try:
-            text = read_text(self._folder / path)
-        except UsageError:
+            text, private = read_text(self._folder / path), private_access(self._folder / path)
+        except (UsageError, OSError):
+            self.unread.append(path)
             return
         if not sent:
-            self.found.append(Include(path, without_secrets(text).encode(errors="surrogateescape")))
+            content = without_secrets(text).encode(errors="surrogateescape")
+            self.found.append(Include(path, content, private))
         for included in self._included_by(path, text):
             self.follow(included, sends_bare, sent=sends_bare and "/" not in included)
 

@@ -1,16 +1,20 @@
 """The running controller's identity and hooks, from its live configuration."""
 
 import glob
+import os
 import re
 from pathlib import Path
 
-from slurm_tpu.core.values.site import Controller, Hook, Site
+from msgspec import structs
+
+from slurm_tpu.core.values.site import Access, Controller, Hook, Site
 from slurm_tpu.slurm import hostlist
-from slurm_tpu.slurm.conf.includes import unsent_includes
+from slurm_tpu.slurm.conf.includes import private_access, unsent_includes
 from slurm_tpu.slurm.controller.answers import SlurmError
 from slurm_tpu.worker.names import resolve
 
 _HOOK_KEYS = ("Prolog", "Epilog", "TaskProlog", "TaskEpilog", "SrunProlog", "SrunEpilog")
+_RUN_BY_ROOT = ("Prolog", "Epilog")
 _NAME_AND_DETAIL = re.compile(r"([^(]+)(?:\((.*)\))?")
 
 
@@ -21,21 +25,30 @@ def site_from(settings: dict[str, list[str]]) -> Site:
         version, cluster_name = (int(major), int(minor)), settings["clustername"][0]
         slurm_conf = Path(settings.get("slurm_conf", ["/etc/slurm/slurm.conf"])[0])
         socket = re.search(r"socket=([^,]+)", "".join(settings.get("authinfo", ())))
+        named = [(key, path) for key in _HOOK_KEYS for path in settings.get(key.lower(), ())]
+        hooks, unread_hooks = _hooks(named, slurm_conf.parent)
+        includes = unsent_includes(slurm_conf, cluster_name, version)
+        controllers = _controllers(settings)
+        unresolved = (each.name for each in controllers if not each.address)
         return Site(
             cluster_name=cluster_name,
             primary=_split(settings["slurmctldhost"][0])[0],
             slurm_user=user,
             slurm_uid=int(uid),
             version=version,
-            hooks=tuple(_hooks(settings, slurm_conf.parent)),
+            hooks=tuple(hooks),
+            hook_settings=tuple(named),
             spool_dir=settings["slurmdspooldir"][0],
             munge_socket=socket[1] if socket else "",
             reboot_program=settings.get("rebootprogram", [""])[0].partition(" ")[0],
             never_suspended=_never_suspended("".join(settings.get("suspendexcnodes", ()))),
-            includes=unsent_includes(slurm_conf, cluster_name, version),
-            controllers=_controllers(settings),
+            includes=includes.found,
+            controllers=controllers,
             port=int(settings.get("slurmctldport", ["6817"])[0].partition("-")[0]),
             backfill_window=_backfill_window(settings),
+            conf_dir=str(slurm_conf.parent),
+            auth="slurm" if settings.get("authtype") == ["auth/slurm"] else "munge",
+            unread=(*unread_hooks, *includes.unread, *unresolved),
         )
     except (KeyError, ValueError) as error:
         raise SlurmError(f"cannot read `scontrol show config`: no usable {error}") from error
@@ -72,20 +85,40 @@ def _never_suspended(value: str) -> frozenset[str] | None:
         return None
 
 
-def _hooks(settings: dict[str, list[str]], beside: Path) -> list[Hook]:
-    return [
-        Hook(key, path, _script(beside / path))
-        for key in _HOOK_KEYS
-        for pattern in settings.get(key.lower(), ())
-        for path in sorted(glob.glob(pattern, root_dir=beside)) or [pattern]
-    ]
+def _hooks(named: list[tuple[str, str]], beside: Path) -> tuple[list[Hook], list[str]]:
+    """Returns the hooks that these settings name, and the paths of those that could not be read.
+
+    A pattern that matches nothing in a folder that can be listed has been read.
+    """
+    hooks, unread = [], []
+    for key, pattern in named:
+        for path in sorted(glob.glob(pattern, root_dir=beside)) or [pattern]:
+            try:
+                hooks.append(_read_hook(key, path, beside / path))
+            except OSError:
+                hooks.append(Hook(key, path, None))
+                if "*" not in path or not os.access((beside / path).parent, os.R_OK):
+                    unread.append(path)
+    return hooks, unread
 
 
-def _script(path: Path) -> bytes | None:
-    """A script's content. None if unreadable, or compiled: that would not run in another image."""
-    try:
-        with path.open("rb") as file:
-            start = file.read(4)
-            return None if start == b"\x7fELF" else start + file.read()
-    except OSError:
-        return None
+def _read_hook(key: str, path: str, source: Path) -> Hook:
+    """Reads a script. A compiled program is left out, as it would not run in another image."""
+    with source.open("rb") as file:
+        start = file.read(4)
+        if start == b"\x7fELF":
+            return Hook(key, path, None)
+        content = start + file.read()
+    access = private_access(source)
+    return Hook(key, path, content, access and _for_hook(key, access))
+
+
+def _for_hook(key: str, access: Access) -> Access:
+    """Lets whoever may read a private hook run it, as the controller's copy need not be runnable.
+
+    Where only its folder kept it private, one that root runs is closed to all but its owner.
+    """
+    mode = access.mode | (access.mode & 0o444) >> 2
+    if key in _RUN_BY_ROOT and mode & 0o004:
+        mode &= 0o700
+    return structs.replace(access, mode=mode)

@@ -1,0 +1,1 @@
+"""The controller's end of the link to each host's agent."""

@@ -1,0 +1,113 @@
+"""Dialling hosts, to hand each the key and the private files that it asks for.
+
+worker/link.py is the other end, and defines the port and the messages.
+"""
+
+import asyncio
+import base64
+import hmac
+import os
+import resource
+import socket
+import ssl
+from collections.abc import Callable, Sequence
+from threading import Thread
+from typing import Protocol
+
+import msgspec
+
+from slurm_tpu.core.values.site import Site
+from slurm_tpu.errors import Error
+from slurm_tpu.hosts import files
+from slurm_tpu.hosts.keys import Credentials, read_credentials
+from slurm_tpu.worker import link as wire
+
+# Long enough to send a lost packet again. A VM that is not up yet answers nothing at all.
+_CONNECT_DEADLINE = 3
+
+# It is told a host's address, and why the host was not served, or "" if it was.
+OnOutcome = Callable[[str, str], None]
+
+
+class Link(Protocol):
+    def dial(self, addresses: Sequence[str], site: Site, on_outcome: OnOutcome) -> None:
+        """Starts one attempt for each host, and returns without waiting for any."""
+
+
+class TlsLink:
+    """Dials each batch on a thread of its own, for which an exiting process waits."""
+
+    def __init__(self, port: int = wire.PORT) -> None:
+        self._port = port
+
+    def dial(self, addresses: Sequence[str], site: Site, on_outcome: OnOutcome) -> None:
+        # Each host that does not answer holds a descriptor until its deadline.
+        _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+        Thread(target=asyncio.run, args=(self._dial_all(addresses, site, on_outcome),)).start()
+
+    async def _dial_all(self, addresses: Sequence[str], site: Site, on_outcome: OnOutcome) -> None:
+        try:
+            credentials = read_credentials(site)
+        except Error as error:
+            for address in addresses:
+                on_outcome(address, str(error))
+            return
+        most, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+        descriptors = asyncio.Semaphore(most // 4)
+
+        async def attempt(address: str) -> None:
+            async with descriptors:
+                on_outcome(address, await self._attempt(address, site, credentials))
+
+        await asyncio.gather(*map(attempt, addresses))
+
+    async def _attempt(self, address: str, site: Site, credentials: Credentials) -> str:
+        """Serves one host, and returns why that failed, or ""."""
+        try:
+            with socket.socket() as connection:
+                connection.setblocking(False)
+                connect = asyncio.get_running_loop().sock_connect(connection, (address, self._port))
+                await asyncio.wait_for(connect, _CONNECT_DEADLINE)
+                await asyncio.wait_for(_converse(connection, site, credentials), wire.DEADLINE)
+        except Error as error:
+            return str(error)
+        except ssl.SSLError:
+            return f"{address} does not trust this controller; its TPU was made for another key"
+        except (ValueError, msgspec.DecodeError):
+            return f"what listens at {address} on port {self._port} is not this cluster's agent"
+        except (OSError, asyncio.TimeoutError) as error:
+            number = getattr(error, "errno", None)
+            cause = os.strerror(number) if number else "no answer"
+            return (
+                f"the controller cannot reach {address} ({cause}); "
+                f"open the firewall from the controller to TCP port {self._port}"
+            )
+        return ""
+
+
+async def _converse(connection: socket.socket, site: Site, credentials: Credentials) -> None:
+    """Answers the host's greeting. Raises ValueError, having sent nothing, if it has no ticket."""
+    reader = asyncio.StreamReader()
+    transport, _ = await asyncio.get_running_loop().connect_accepted_socket(
+        lambda: asyncio.StreamReaderProtocol(reader), connection, ssl=credentials.tls
+    )
+    try:
+        greeting = msgspec.json.decode(await reader.readline(), type=wire.Greeting)
+        if not hmac.compare_digest(greeting.ticket.encode(), credentials.trust.ticket.encode()):
+            raise ValueError("wrong ticket")
+        transport.write(msgspec.json.encode(_delivery(greeting, site, credentials.key)) + b"\n")
+        await reader.read(1)  # the host hangs up once it has read the whole line
+    finally:
+        transport.abort()
+
+
+def _delivery(greeting: wire.Greeting, site: Site, key: bytes) -> wire.Delivery:
+    """Gathers what the host asks for. Raises Error while a file is unreadable, as that may pass."""
+    if unread := [path for path in greeting.files if path in site.unread]:
+        raise Error(f"the controller cannot read {unread[0]}; SlurmUser needs to")
+    wanted = (each for each in site.files if each.path in greeting.files)
+    return wire.Delivery(
+        key=base64.b64encode(key).decode() if greeting.key else "",
+        files={each.path: file for each in wanted if (file := files.packed(each))},
+    )

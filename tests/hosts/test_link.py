@@ -1,0 +1,164 @@
+"""Both real ends of the link, over loopback."""
+
+import json
+import socket
+import ssl
+import zlib
+from base64 import b64decode
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from queue import Queue
+
+import pytest
+from msgspec import structs
+
+from slurm_tpu.core.values.site import Access, Hook, Include
+from slurm_tpu.hosts import keys
+from slurm_tpu.hosts.link import TlsLink
+from slurm_tpu.worker import link
+from slurm_tpu.worker.settings import Link
+from tests.support.world import SITE
+
+KEY, OTHER_KEY = bytes(range(128)), b"rotated" * 8
+TRUST = keys.derive(KEY).trust
+PROLOG = Hook("Prolog", "/etc/prolog", b"secret", Access(0o700, 0, 7))
+HOST = "127.0.0.1"
+
+
+@pytest.fixture(autouse=True)
+def port(monkeypatch, tmp_path):
+    """A free port that any user may take, and a stand-in for the kernel's setting."""
+    with socket.create_server((HOST, 0)) as probe:
+        monkeypatch.setattr(link, "PORT", probe.getsockname()[1])
+    monkeypatch.setattr(link, "FIRST_UNPRIVILEGED_PORT", tmp_path / "port_start")
+    link.FIRST_UNPRIVILEGED_PORT.write_text("0")
+    return link.PORT
+
+
+@pytest.fixture
+def site(tmp_path):
+    (tmp_path / "slurm.key").write_bytes(KEY)
+    return structs.replace(SITE, auth="slurm", conf_dir=str(tmp_path), hooks=(PROLOG,))
+
+
+@pytest.fixture
+def listen(tmp_path):
+    with ExitStack() as stack:
+        yield lambda key=True, files=(), ticket=TRUST.ticket: stack.enter_context(
+            link.listening(Link(TRUST.certificate, ticket, key, list(files)), tmp_path / "saved")
+        )
+
+
+def dial(site):
+    """Why the host was not served, or ""."""
+    outcomes = Queue()
+    TlsLink(link.PORT).dial([HOST], site, lambda _, failure: outcomes.put(failure))
+    return outcomes.get(timeout=60)
+
+
+def test_a_host_gets_the_key_and_the_private_files_that_it_asks_for(site, listen):
+    site = structs.replace(site, includes=(Include("/etc/more", b"A=1", Access(0o600, 0, 0)),))
+    delivery = listen(files=[PROLOG.path, "/etc/shadow"])
+    assert dial(site) == ""
+    ((path, file),) = delivery.result().files.items()
+    assert delivery.result().key_bytes == KEY
+    assert (path, file.mode, file.gid) == (PROLOG.path, 0o700, 7)
+    assert zlib.decompress(b64decode(file.packed)) == b"secret"
+
+
+def test_a_host_that_fetches_its_own_key_is_sent_none(site, listen):
+    delivery = listen(key=False, files=[PROLOG.path])
+    assert dial(site) == ""
+    assert delivery.result().key_bytes == b""
+
+
+def test_a_host_that_has_been_served_still_answers_and_keeps_what_it_has(site, listen):
+    delivery = listen()
+    assert (dial(site), dial(site), delivery.result().key_bytes) == ("", "", KEY)
+
+
+def test_another_run_of_the_startup_script_needs_no_controller(site, listen, tmp_path):
+    listen()
+    dial(site)
+    assert listen().result(timeout=0).key_bytes == KEY
+    assert (tmp_path / "saved").stat().st_mode & 0o777 == 0o400
+
+
+def test_a_host_takes_nothing_from_a_sender_with_another_key(site, listen, tmp_path):
+    delivery = listen()
+    (tmp_path / "slurm.key").write_bytes(OTHER_KEY)
+    assert "another key" in dial(site)
+    assert not delivery.done()
+
+    (tmp_path / "slurm.key").write_bytes(KEY)
+    assert (dial(site), delivery.result().key_bytes) == ("", KEY)
+
+
+@pytest.mark.parametrize(
+    "greeting", [json.dumps({"ticket": "é", "key": True, "files": []}), "{}", "x" * 100_000]
+)
+def test_a_listener_with_no_ticket_is_sent_nothing(site, port, greeting):
+    tls = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    tls.check_hostname, tls.verify_mode = False, ssl.CERT_NONE
+    with socket.create_server((HOST, port)) as server, ThreadPoolExecutor() as pool:
+        failure = pool.submit(dial, site)
+        with tls.wrap_socket(server.accept()[0]) as connection:
+            try:
+                connection.sendall(greeting.encode() + b"\n")
+                received = connection.recv(1000)
+            except OSError:
+                received = b""
+    assert received == b""
+    assert "not this cluster's agent" in failure.result()
+
+
+def test_a_caller_that_says_nothing_holds_up_no_delivery(site, listen, port, monkeypatch):
+    monkeypatch.setattr(link, "DEADLINE", 3600)
+    delivery = listen()
+    with socket.create_connection((HOST, port)):
+        assert (dial(site), delivery.result().key_bytes) == ("", KEY)
+
+
+def test_a_host_that_says_nothing_holds_up_no_other(site, port, monkeypatch, tmp_path):
+    monkeypatch.setattr(link, "DEADLINE", 3600)
+    served = socket.create_server((HOST, port))
+    monkeypatch.setattr(link, "_listen", lambda: served)
+    wanted, outcomes = Link(TRUST.certificate, TRUST.ticket, True, []), Queue()
+    with socket.create_server(("127.0.0.2", port)), link.listening(wanted, tmp_path / "saved"):
+        TlsLink(port).dial(["127.0.0.2", HOST], site, lambda *outcome: outcomes.put(outcome))
+        assert outcomes.get(timeout=60) == (HOST, "")
+
+
+def test_a_closed_port_names_the_firewall(site, port):
+    assert f"firewall from the controller to TCP port {port}" in dial(site)
+
+
+def test_a_private_file_that_cannot_be_read_just_now_is_waited_for(site, listen):
+    delivery = listen(files=[PROLOG.path])
+    assert PROLOG.path in dial(structs.replace(site, unread=(PROLOG.path,)))
+    assert not delivery.done()
+    assert (dial(site), list(delivery.result().files)) == ("", [PROLOG.path])
+
+
+def test_the_port_is_closed_to_other_users_first(listen):
+    listen()
+    assert link.FIRST_UNPRIVILEGED_PORT.read_text() == "1024"
+
+
+def test_a_key_always_gives_the_same_credentials():
+    """If they changed, an upgrade would replace every TPU."""
+    keys.derive.cache_clear()
+    assert keys.derive(KEY).trust == TRUST != keys.derive(OTHER_KEY).trust
+    assert (zlib.crc32(TRUST.certificate.encode()), TRUST.ticket[:16]) == (
+        3561560151,
+        "8b21df92536fc893",
+    )
+
+
+@pytest.mark.parametrize("content", [None, b""])
+def test_a_missing_key_is_named_with_its_fix(monkeypatch, tmp_path, content):
+    monkeypatch.setattr(keys, "MUNGE_KEY_COPY", tmp_path / "munge.key")
+    if content is not None:
+        keys.MUNGE_KEY_COPY.write_bytes(content)
+    site = keys.with_trust(structs.replace(SITE, trust=None))
+    assert (site.trust, "slurm-tpu render" in site.key_error) == (None, True)

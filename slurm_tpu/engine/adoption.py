@@ -34,7 +34,8 @@ def candidates(config: Config, site: Site, ports: Ports) -> list[CloudSlice]:
         found
         for group in take_inventory(cloud, config, site.owner).foreign.values()
         for found in group
-        if _was_ours(found.labels, config, site) and labels.is_node_name(found.ref.name)
+        if _was_ours(found.labels, config, site)
+        and labels.has_given_name(found.ref.name, found.labels)
     ]
 
 
@@ -130,7 +131,7 @@ def _was_ours(found: dict[str, str], config: Config, site: Site) -> bool:
 def _relabel(found: CloudSlice, ours: dict[str, str], ports: Ports) -> str:
     cloud, runtime = ports.cloud[found.ref.api], ports.runtime
     try:
-        name = cloud.relabel(found.ref, found.labels | ours)
+        name = cloud.relabel(found.ref, found.labels | ours | {labels.NAME: found.ref.name})
         deadline = runtime.now() + _TIMEOUT
         while not (operation := cloud.get_operation(name)).done:
             if runtime.now() > deadline:

@@ -99,7 +99,8 @@ def _order(snapshot: Snapshot, call: CallCloud) -> Order:
         ref=call.ref,
         nodeset=slice_.nodeset,
         rung=call.rung,
-        labels=labels.for_tpu(config, slice_.nodeset, call.rung, site),
+        labels=labels.for_tpu(config, slice_.nodeset, call.rung, site)
+        | labels.name_label(slice_.name, slice_.nodeset, call.ref.api),
         metadata=slice_.nodeset.metadata | ours,
         expires_in=call.expires_in,
     )

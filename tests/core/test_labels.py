@@ -105,7 +105,7 @@ def test_labels_stay_as_released():
     config = make_config(nodeset(capacity=[rung]))
     (pod,) = config.nodesets
     found = labels.for_tpu(config, pod, pod.capacity[0], SITE)
-    del found[labels.CONF], found[labels.NAMES]  # which a TPU may lack
+    del found[labels.CONF], found[labels.SETTINGS]  # which a TPU may lack
     assert found == {
         "slurm_tpu_cluster": "lab",
         "slurm_tpu_nodeset": "pod",

@@ -97,6 +97,7 @@ def test_nothing_is_deleted_while_slurmctld_is_away(sandbox, busy_job):
     assert scenes.job_field(sandbox, busy_job, "State") == "RUNNING"
 
 
+@pytest.mark.long
 def test_fifty_programs_at_once_do_each_thing_once(sandbox, busy_job):
     scenes.srun(sandbox, "-p", "falling", "true")
     until(lambda: scenes.node_field(sandbox, "lab-falling-0", "StateCompact") == ["idle"], "idle")

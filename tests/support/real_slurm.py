@@ -20,10 +20,13 @@ def pytest_addoption(parser):
         metavar="SUITE[,SUITE]",
         help="whose Slurm to test: system (the default), bookworm, trixie or sid",
     )
+    parser.addoption("--clock", choices=["fake", "real"], help="real: only tests marked slurm")
+    parser.addoption("--long", action="store_true", help="only the long proofs")
 
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "slurm: runs a real Slurm, so needs root")
+    config.addinivalue_line("markers", "long: runs only under --long")
     config.addinivalue_line("markers", "suites(*names): runs on those in --slurm, or the first")
     config.addinivalue_line("markers", "one_suite([parameter]): by its value, or else by file")
 
@@ -43,12 +46,18 @@ def pytest_collection_modifyitems(config, items):
 
     The longest go first, so that no run ends with one process at work and the others idle.
     """
+    items[:] = [item for item in items if _is_chosen(item, config.option)]
     items[:] = _without_repeats(items, config.getoption("slurm").split(","))
     for item in items:
         if "slurm_suite" in item.fixturenames and "cluster" not in item.fixturenames:
             suite = item.callspec.params["slurm_suite"]
             item.add_marker(pytest.mark.xdist_group(f"{item.path.stem}-{suite}"))
-    items.sort(key=lambda i: (i.path.stem != "test_soak", not i.get_closest_marker("xdist_group")))
+    items.sort(key=lambda item: not item.get_closest_marker("xdist_group"))
+
+
+def _is_chosen(item, options):
+    clock = "real" if item.get_closest_marker("slurm") else "fake"
+    return options.clock in (None, clock) and options.long == bool(item.get_closest_marker("long"))
 
 
 def _without_repeats(items, suites):

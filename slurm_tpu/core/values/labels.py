@@ -17,9 +17,10 @@ RUNG = "slurm_tpu_rung"
 SPEC = "slurm_tpu_spec"
 SITE = "slurm_tpu_site"
 CONF = "slurm_tpu_conf"
-NAMES = "slurm_tpu_names"
+SETTINGS = "slurm_tpu_settings"
 UNREAD = "slurm_tpu_unread"
 KEY = "slurm_tpu_key"
+NAME = "slurm_tpu_name"
 
 # What a TPU is built from. A field at its default is not hashed, so one can be added here without
 # changing the hash of a config that does not set it.
@@ -54,7 +55,7 @@ def for_tpu(config: Config, nodeset: Nodeset, rung: Rung, site: Site) -> dict[st
         SPEC: spec_hash(config, nodeset, rung.api),
         SITE: _site_hash(site),
         CONF: _conf_hash(site, site.controllers),
-        NAMES: _names_hash(site),
+        SETTINGS: _settings_hash(site),
         **({UNREAD: _digest(site.unread)} if site.unread else {}),
         **({KEY: key_hash(site)} if site.needs_link(config.auth) else {}),
     }
@@ -70,8 +71,20 @@ def has_our_mark(labels: dict[str, str], cluster_name: str, owner: str) -> bool:
 
 
 def is_ours(name: str, labels: dict[str, str], cluster_name: str, owner: str) -> bool:
-    """Whether a TPU has our owner and cluster labels, and a name that a node could have."""
-    return has_our_mark(labels, cluster_name, owner) and is_node_name(name)
+    return has_our_mark(labels, cluster_name, owner) and has_given_name(name, labels)
+
+
+def has_given_name(name: str, labels: dict[str, str]) -> bool:
+    """Whether slurm-tpu gave this name to what has these labels. A copy of a VM has them too."""
+    if NAME in labels:
+        return labels[NAME] == name
+    stem = f"{labels.get(CLUSTER)}-{labels.get(NODESET)}-"
+    return re.fullmatch(rf"{re.escape(stem)}(0|[1-9][0-9]*)", name) is not None
+
+
+def name_label(name: str, nodeset: Nodeset, api: Api) -> dict[str, str]:
+    """Returns the label with a TPU's own name. VMs in a group have none: they share a template."""
+    return {} if api is Api.COMPUTE and nodeset.accelerator.hosts > 1 else {NAME: name}
 
 
 def same_owner(labels: dict[str, str], others: dict[str, str]) -> bool:
@@ -121,10 +134,10 @@ def has_other_key(labels: dict[str, str], site: Site) -> bool:
 def fits_site(labels: dict[str, str], site: Site) -> bool:
     """Whether a stopped TPU would boot as a new one does, as far as is known.
 
-    A read that fails now, but did not at its creation, leaves only slurm.conf's names to compare.
+    A read that fails now, but did not at its creation, leaves only slurm.conf's settings to compare.
     A label that the TPU lacks is a match.
     """
-    if labels.get(NAMES) not in (None, _names_hash(site)):
+    if labels.get(SETTINGS) not in (None, _settings_hash(site)):
         return False
     if site.unread and labels.get(UNREAD) != _digest(site.unread):
         return True
@@ -134,7 +147,7 @@ def fits_site(labels: dict[str, str], site: Site) -> bool:
     return labels.get(SITE) == _site_hash(site) and labels.get(CONF) in conf_hashes
 
 
-def _names_hash(site: Site) -> str:
+def _settings_hash(site: Site) -> str:
     """Returns a digest of what slurmctld itself says, which no failed read can change."""
     paths = (site.spool_dir, site.munge_socket, site.hook_settings)
     return _digest((site.slurm_user, site.slurm_uid, paths, [c.name for c in site.controllers]))

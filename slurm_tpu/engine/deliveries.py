@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
+from heapq import nsmallest
 
 from msgspec import structs
 
@@ -45,7 +46,7 @@ class Deliveries:
     def follow(self, snapshot: Snapshot) -> Snapshot:
         """Dials the hosts that are due, and adds a failed boot report for any that is cut off."""
         now = snapshot.now
-        self._hosts = {k: h for k, h in self._hosts.items() if now < h.dialled_at + _FORGET_AFTER}
+        self._hosts = {key: host for key, host in self._hosts.items() if not _is_stale(host, now)}
         tpus = list(_linked_tpus(snapshot))
         crowd = sum(len(_addresses(tpu)) for tpu, _ in tpus)
         due: dict[str, _Host] = {}
@@ -58,11 +59,17 @@ class Deliveries:
             due |= {a: host for a, host in hosts.items() if _is_due(host, record, crowd, now)}
             if failed := _cut_off(snapshot, tpu, record, hosts):
                 reports[tpu.ref.name] = (*reports.get(tpu.ref.name, ()), failed)
-        for host in due.values():
-            host.dialling, host.dialled_at = True, now
         if due:
-            self._link.dial(list(due), snapshot.site, partial(_note_outcome, due))
+            self._dial(due, snapshot)
         return structs.replace(snapshot, cloud=structs.replace(snapshot.cloud, reports=reports))
+
+    def _dial(self, due: dict[str, _Host], snapshot: Snapshot) -> None:
+        """Dials as many as the link has room for, newest first so that no crowd delays them."""
+        room = self._link.most_at_once() - sum(host.dialling for host in self._hosts.values())
+        chosen = nsmallest(room, due, key=lambda each: (-due[each].first_at, due[each].dialled_at))
+        for address in chosen:
+            due[address].dialling, due[address].dialled_at = True, snapshot.now
+        self._link.dial(chosen, snapshot.site, partial(_note_outcome, due))
 
 
 def _linked_tpus(snapshot: Snapshot) -> Iterator[tuple[CloudSlice, SliceRecord]]:
@@ -78,6 +85,10 @@ def _linked_tpus(snapshot: Snapshot) -> Iterator[tuple[CloudSlice, SliceRecord]]
 def _addresses(tpu: CloudSlice) -> tuple[str, ...]:
     """Returns its hosts' addresses, which a group of VMs shows before their order is known."""
     return tpu.addresses or tuple(tpu.vms)
+
+
+def _is_stale(host: _Host, now: float) -> bool:
+    return abs(now - max(host.first_at, host.dialled_at)) > _FORGET_AFTER
 
 
 def _is_due(host: _Host, record: SliceRecord, crowd: int, now: float) -> bool:

@@ -19,6 +19,7 @@ from msgspec import structs
 
 from slurm_tpu.core.values.site import Site, Trust
 from slurm_tpu.errors import Error
+from slurm_tpu.state.folder import Folder, Owner
 
 # munged's own key is closed to SlurmUser. The copy is not beside slurm.conf, which sites export.
 MUNGE_KEY_COPY = Path("/etc/slurm-tpu/munge.key")
@@ -30,6 +31,14 @@ class Credentials:
     key: bytes = field(repr=False)
     trust: Trust
     tls: ssl.SSLContext
+
+
+def copy_munge_key(source: Path, slurm_user: Owner | None) -> bool:
+    """Makes SlurmUser's copy of the key, and returns whether it has changed. Raises OSError."""
+    key = source.read_bytes()
+    changed = not MUNGE_KEY_COPY.exists() or MUNGE_KEY_COPY.read_bytes() != key
+    Folder(MUNGE_KEY_COPY.parent, slurm_user).replace(MUNGE_KEY_COPY.name, key, 0o400)
+    return changed
 
 
 def with_trust(site: Site) -> Site:

@@ -30,6 +30,9 @@ OnOutcome = Callable[[str, str], None]
 
 
 class Link(Protocol):
+    def most_at_once(self) -> int:
+        """Returns how many attempts may be under way together."""
+
     def dial(self, addresses: Sequence[str], site: Site, on_outcome: OnOutcome) -> None:
         """Starts one attempt for each host, and returns without waiting for any."""
 
@@ -40,10 +43,13 @@ class TlsLink:
     def __init__(self, port: int = wire.PORT) -> None:
         self._port = port
 
-    def dial(self, addresses: Sequence[str], site: Site, on_outcome: OnOutcome) -> None:
-        # Each host that does not answer holds a descriptor until its deadline.
+    def most_at_once(self) -> int:
+        """Takes half of the descriptors that the process can have, as each attempt holds one."""
         _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+        return most // 2
+
+    def dial(self, addresses: Sequence[str], site: Site, on_outcome: OnOutcome) -> None:
         Thread(target=asyncio.run, args=(self._dial_all(addresses, site, on_outcome),)).start()
 
     async def _dial_all(self, addresses: Sequence[str], site: Site, on_outcome: OnOutcome) -> None:
@@ -53,12 +59,9 @@ class TlsLink:
             for address in addresses:
                 on_outcome(address, str(error))
             return
-        most, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
-        descriptors = asyncio.Semaphore(most // 4)
 
         async def attempt(address: str) -> None:
-            async with descriptors:
-                on_outcome(address, await self._attempt(address, site, credentials))
+            on_outcome(address, await self._attempt(address, site, credentials))
 
         await asyncio.gather(*map(attempt, addresses))
 

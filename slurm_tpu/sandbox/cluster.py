@@ -101,7 +101,7 @@ class Cluster:
             self._lay_out()
             self._mount(suite, expose)
             network.make_bridge(self.controller)
-            self._start_munged()
+            self._munged = self._start_munged()
         except BaseException:
             self.close()
             raise
@@ -177,6 +177,12 @@ class Cluster:
         self.run("sh", "-c", 'kill -s "$1" "$2"', "sh", signal, pid)
         self._slurmctld.wait()
 
+    def restart_munged(self) -> None:
+        """Have munged read `munge_key` again."""
+        self.run("sh", "-c", 'kill "$(cat /run/munge/pid)"')
+        self._munged.wait()
+        self._munged = self._start_munged()
+
     def start_slurmdbd(self) -> None:
         """Start slurmdbd, on an empty MariaDB in memory. slurm.conf needs ACCOUNTING_CONF."""
         require_programs(
@@ -228,6 +234,8 @@ class Cluster:
         for name, content in (network.resolver_files(known) | account_files(UIDS)).items():
             write_file(self.folder / "system" / name, content)
         (self.folder / "system/slurm").mkdir()
+        (self.folder / "system/munge").mkdir()
+        (self.folder / "system/munge/munge.key").symlink_to(self.munge_key)
 
     def _mount(self, suite: str, expose: Iterable[Path]) -> None:
         self.controller.overlay("/etc", Path("/etc"), upper=self.folder / "system")
@@ -244,15 +252,16 @@ class Cluster:
         if self.version >= (23, 11):
             self.write("cgroup.conf", "CgroupPlugin=disabled\n")
 
-    def _start_munged(self) -> None:
+    def _start_munged(self) -> subprocess.Popen[bytes]:
         log = self.log / "munged.log"
-        self.run("mkdir", "/run/munge")
+        self.run("mkdir", "-p", "/run/munge")
         munged = self.controller.spawn(
             *("munged", "--foreground", "--force", f"--key-file={self.munge_key}"),
             *("--seed-file=/run/munge/seed", "--pid-file=/run/munge/pid"),
             log=log,
         )
         await_daemon(munged, lambda: not self.run("munge", "-n", check=False).returncode, log)
+        return munged
 
 
 def controller_env() -> dict[str, str]:

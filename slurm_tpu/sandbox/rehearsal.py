@@ -22,7 +22,6 @@ DEFAULT: Document = {
     "cluster_name": "lab",
     "project_id": "sandbox",
     "tpu": True,
-    "auth": {"munge_key_secret": "projects/sandbox/secrets/munge"},
     "timeouts": {
         "suspend_time": 30,
         "resume_timeout": 300,

@@ -70,14 +70,16 @@ class Sandbox(Cluster):
             emulator = self._spawn_emulator()
             self._configure(config)
             if not self.config.auth.uses_munge:
-                self._prepare_slurm_auth()
                 slurm_conf = site.SLURM_AUTH + slurm_conf
+            uses_munge = site.SLURM_AUTH not in slurm_conf
+            if not uses_munge:
+                self._prepare_slurm_auth()
             for name, text in {
                 **site.site_files(self.config.cluster_name, slurm_conf),
                 **files,
             }.items():
                 self.write(name, text, 0o755 if text.startswith("#!") else 0o644)
-            self.registry = Registry(self, self.config.auth.uses_munge)
+            self.registry = Registry(self, uses_munge)
             self.registry.add_image("worker")
             self._render(programs)
             await_daemon(emulator, self._emulator_is_up, self.log / "emulator.log")

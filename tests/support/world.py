@@ -425,6 +425,9 @@ class World:
     def waiting_for_key(self):
         return {_node_name(host): host for host in self._keyless.values()}
 
+    def most_at_once(self):
+        return 6
+
     def dial(self, addresses, site, on_outcome):
         """The link. A host listens from the start of its boot until its slurmd is up."""
         listening = {host.address: host for host, _ in self._booting.values() if _link(host)}

@@ -134,7 +134,7 @@ def has_other_key(labels: dict[str, str], site: Site) -> bool:
 def fits_site(labels: dict[str, str], site: Site) -> bool:
     """Whether a stopped TPU would boot as a new one does, as far as is known.
 
-    A read that fails now, but did not at its creation, leaves only slurm.conf's settings to compare.
+    If a read fails now that did not at its creation, only slurm.conf's settings are compared.
     A label that the TPU lacks is a match.
     """
     if labels.get(SETTINGS) not in (None, _settings_hash(site)):

@@ -187,7 +187,9 @@ ACCELERATOR_CONFIG = KeyedMapping(
 
 SERVICE_ACCOUNT = KeyedMapping(
     {
-        "email": Key(names.EMAIL, "The account; the project's default one if unset"),
+        "email": Key(
+            names.EMAIL, "The account, or default for the project's; slurm-worker@PROJECT if unset"
+        ),
         "scopes": Key(_SCOPES, "Its OAuth scopes; all Cloud APIs if unset"),
     },
     shorthand=lambda text: {"email": text},
@@ -325,9 +327,7 @@ CONFIG = KeyedMapping(
         "log_dir": Key(PATH, "Where the logs are kept"),
         "metrics_file": Key(PATH, "The Prometheus textfile; slurm-tpu.prom in log_dir by default"),
         "slurm": Key(SLURM, "A mapping with controller: HOST", required=True),
-        "auth": Key(
-            AUTH, "Where workers fetch Slurm's key; by default the controller hands it over"
-        ),
+        "auth": Key(AUTH, "Where workers fetch Slurm's key, if not from the controller"),
         "endpoints": Key(ENDPOINTS, "Where the APIs are; Google's by default"),
         "timeouts": Key(TIMEOUTS, "Timeouts for every nodeset"),
         "limits": Key(LIMITS, "Brakes on automatic repair"),

@@ -74,7 +74,7 @@ def resolve_nodeset(section: Section, top: Inherited) -> tuple[Nodeset, dict[Sec
         capacity=ladder,
         data_disks=tuple(disks.values()),
         network_storage=_shares(section, top, disks),
-        service_account=_service_account(section),
+        service_account=_service_account(section, project),
         node_conf=slurm_options.node_conf(section.section("node_conf")),
         partition_conf=slurm_options.partition_conf(
             section.section("partition_conf"), accelerator.hosts, min(filter(None, runs), default=0)
@@ -218,14 +218,15 @@ def _networking(section: Section, project: str, zone: str) -> dict[str, Any]:
     }
 
 
-def _service_account(section: Section) -> ServiceAccount:
+def _service_account(section: Section, project: str) -> ServiceAccount:
     account = section.section("service_account")
     for key in ("email", "scopes"):
         nested, flat = account.get(key), section.get(f"service_account_{key}")
         if nested and flat and nested != flat:
             cause = f"contradicts service_account.{key}"
             section.refuse(f"service_account_{key}", cause, "keep one")
-    email = account.get("email") or section.get("service_account_email", "")
+    unnamed = resources.worker_account(project)
+    email = account.get("email") or section.get("service_account_email", unnamed)
     return ServiceAccount(
         email="" if email == "default" else email,
         scopes=account.get("scopes") or section.get("service_account_scopes", ()),

@@ -19,6 +19,16 @@ def region_of(zone: str) -> str:
     return zone.rpartition("-")[0]
 
 
+def worker_account(project: str) -> str:
+    """Returns the email of the account that hosts act as when the config names none.
+
+    Google writes a domain-scoped project, DOMAIN:NAME, as NAME.DOMAIN in an email.
+    """
+    domain, _, name = project.rpartition(":")
+    home = f"{name}.{domain}" if domain else name
+    return f"slurm-worker@{home}.iam.gserviceaccount.com"
+
+
 def network(text: str, project: str) -> str:
     parts = _parts(
         text,

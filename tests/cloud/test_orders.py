@@ -77,7 +77,7 @@ def order_for(keys):
         "project_id": PROJECT,
         "slurm": {"controller": "ctl:6817"},
         "auth": {"munge_key_file": "/mnt/munge.key"},
-        "nodesets": [nodeset | {"node_count_dynamic_max": 4} | keys],
+        "nodesets": [nodeset | {"node_count_dynamic_max": 4, "service_account": "default"} | keys],
     }
     (nodeset,) = parse_config(json.dumps(config)).nodesets
     return Order(ref(), nodeset, nodeset.capacity[0], LABELS, {"startup-script": "true"})

@@ -66,7 +66,9 @@ def test_the_terraform_modules_defaults():
     assert nodeset.runtime_version == "tpu-vm-tf-2.14.0"
     assert (nodeset.node_count, nodeset.preserve_tpu, nodeset.enable_public_ip) == (0, True, False)
     assert (nodeset.network, nodeset.subnetwork, nodeset.data_disks) == ("", "", ())
-    assert nodeset.service_account == ServiceAccount()
+    assert nodeset.service_account == ServiceAccount(
+        email="slurm-worker@mine.iam.gserviceaccount.com"
+    )
 
 
 def test_the_runtime_follows_the_generation_unless_set():
@@ -238,11 +240,9 @@ def test_refused_on_a_nodeset(written, message):
         ({"slurm": {"controller": []}}, "the list is empty"),
         ({"slurm": {"controller": "ctl:99999"}}, "is not HOST or HOST:PORT"),
         ({"slurm": {"controller": "ctl", "placeholder_address": "nowhere"}}, "numeric IP"),
-        ({"auth": None}, "auth: is required"),
-        ({"auth": {}}, "needs exactly one of"),
-        ({"auth": {"slurm_key_file": "/k", "munge_key_secret": "k"}}, "needs exactly one of"),
+        ({"auth": {"slurm_key_file": "/k", "munge_key_secret": "k"}}, "cannot be set together"),
         ({"auth": {"slurm_key_file": "k"}}, "auth.slurm_key_file: 'k' is not an absolute path"),
-        ({"auth": {"munge_key_file": "/k", "munge_key_secret": "k"}}, "needs exactly one of"),
+        ({"auth": {"munge_key_file": "/k", "munge_key_secret": "k"}}, "cannot be set together"),
         ({"state_dir": "state"}, "is not an absolute path"),
         ({"endpoints": {"insecure": True}}, "needs TLS"),
         ({"endpoints": {"compute": "http://127.0.0.1:1"}}, "credentials in plain text"),
@@ -262,3 +262,19 @@ def test_prices_can_be_overridden_and_unknown_stays_unknown():
     assert hourly_price(config, "v5litepod-8", Tier.ON_DEMAND, 8) == 9.6
     assert hourly_price(config, "v6e-16", Tier.SPOT, 16) is None
     assert hourly_price(config, "v9-8", Tier.ON_DEMAND, 4) is None
+
+
+@pytest.mark.parametrize(
+    ("written", "email"),
+    [
+        ({"project_id": "other"}, "slurm-worker@other.iam.gserviceaccount.com"),
+        ({"project_id": "lab.org:tpus"}, "slurm-worker@tpus.lab.org.iam.gserviceaccount.com"),
+        ({"service_account": {"scopes": ["a"]}}, "slurm-worker@mine.iam.gserviceaccount.com"),
+        ({"service_account_scopes": ["a"]}, "slurm-worker@mine.iam.gserviceaccount.com"),
+        ({"service_account": {"email": "default"}}, ""),
+        ({"service_account": "default"}, ""),
+        ({"service_account_email": "default"}, ""),
+    ],
+)
+def test_hosts_get_the_projects_default_account_only_when_it_is_asked_for(written, email):
+    assert nodeset_with(**written).service_account.email == email

@@ -9,9 +9,11 @@ from tests.support.world import OTHER_ZONE, SITE, make_config, nodeset
 NFS = {"server_ip": "10.0.0.2", "remote_mount": "/home", "local_mount": "/home"}
 MOUNT = {"source": "/a", "target": "/b"}
 SERVICE = {"name": "side", "image": "side:1"}
+DEFAULT_ACCOUNT = {"service_account": {"email": "default"}}
 ONE_VM = {"node_type": "v6e-4", "node_count_dynamic_max": 1}
 
 # What slurm-tpu's first release gave for each key that counts. Add to these, and change none.
+# Its hosts had the project's default account, which `email: default` asks for.
 RELEASED_SPECS = [
     ("d5a2e65b0e19cf05", {}),
     ("02cb5e98c71fcf2a", {"nodeset_name": "other"}),
@@ -35,7 +37,7 @@ RELEASED_SPECS = [
     ("c8c4a4aea6239543", {"service_account": {"email": "tpu@lab-project.iam.gserviceaccount.com"}}),
     (
         "3c9320c0f7fbf210",
-        {"service_account": {"scopes": ["https://www.googleapis.com/auth/cloud-platform"]}},
+        {"service_account": {"email": "default", "scopes": ["cloud-platform"]}},
     ),
     ("020dfd9608964c1b", {"labels": {"team": "a", "cost": "b"}}),
     ("5755d73f3b14803b", {"tags": ["slurm", "b"]}),
@@ -95,14 +97,14 @@ NOT_HASHED = {
 
 
 def spec(top=None, **changes):
-    config = make_config(nodeset() | changes, **(top or {}))
+    config = make_config(nodeset() | DEFAULT_ACCOUNT | changes, **(top or {}))
     return labels.spec_hash(config, config.nodesets[0])
 
 
 def test_labels_stay_as_released():
     """If one changed, an upgrade would disown or replace every running TPU."""
     rung = {"kind": "reservation", "reservation": "projects/owner-project/reservations/big"}
-    config = make_config(nodeset(capacity=[rung]))
+    config = make_config(nodeset(capacity=[rung], **DEFAULT_ACCOUNT))
     (pod,) = config.nodesets
     found = labels.for_tpu(config, pod, pod.capacity[0], SITE)
     del found[labels.CONF], found[labels.SETTINGS]  # which a TPU may lack
@@ -142,7 +144,7 @@ def test_turning_job_images_on_replaces_a_tpu_but_editing_the_list_does_not():
 
 
 def test_a_key_from_a_later_release_replaces_no_tpu():
-    config = make_config()
+    config = make_config(nodeset(**DEFAULT_ACCOUNT))
     (pod,) = config.nodesets
     later = defstruct("Later", [("later_key", int, 0)], bases=(model.Nodeset,), kw_only=True)
     assert labels.spec_hash(config, later(**structs.asdict(pod), later_key=1)) == spec()
@@ -178,6 +180,7 @@ def test_what_leaves_the_tpu_as_it_is_leaves_its_spec(change):
         {"metadata": {"a": "b"}},
         {"container": {"env": {"A": "b"}}},
         {"enable_public_ip": True},
+        {"service_account": None},
     ],
 )
 def test_what_makes_another_tpu_changes_its_spec(change):

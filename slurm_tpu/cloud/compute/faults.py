@@ -6,6 +6,7 @@ from collections.abc import Iterable
 import msgspec
 from msgspec import Struct
 
+from slurm_tpu.cloud.accounts import account_fault
 from slurm_tpu.cloud.compute.resources import Problems
 from slurm_tpu.core.values.cloud import Fault, FaultKind
 from slurm_tpu.core.values.text import printable
@@ -32,7 +33,7 @@ _BY_CODE = {
         CONCURRENT_OPERATIONS_QUOTA_EXCEEDED RESOURCE_OPERATION_RATE_EXCEEDED""",
     FaultKind.PERMISSION: "PERMISSIONS_ERROR SERVICE_ACCOUNT_ACCESS_DENIED",
     FaultKind.INVALID: "CONDITION_NOT_MET UNSUPPORTED_OPERATION INVALID_FIELD_VALUE INVALID_USAGE",
-    FaultKind.NOT_FOUND: "RESOURCE_NOT_FOUND",
+    FaultKind.NOT_FOUND: "RESOURCE_NOT_FOUND EXTERNAL_RESOURCE_NOT_FOUND",
     FaultKind.QUOTA: "QUOTA_EXCEEDED quotaExceeded IP_SPACE_EXHAUSTED",
     FaultKind.STOCKOUT: """ZONE_RESOURCE_POOL_EXHAUSTED ZONE_RESOURCE_POOL_EXHAUSTED_WITH_DETAILS
         RESOURCE_POOL_EXHAUSTED INSUFFICIENT_CAPACITY VM_MIN_COUNT_NOT_REACHED""",
@@ -75,6 +76,9 @@ def of_refusal(status: int, body: bytes) -> Fault:
         # Not Google's own answer, so not even a 404 says what exists.
         kind = FaultKind.PERMISSION if status in (401, 403) else FaultKind.TRANSIENT
         return Fault(kind, f"HTTP {status} from the Compute Engine endpoint")
+    # With any other status, Google may speak of the controller's own account.
+    if status in (400, 403, 404) and (fault := account_fault(error.message)):
+        return fault
     reasons = (each.reason for each in (*error.errors, *error.details))
     return _sort(reasons, error.message, _BY_STATUS.get(status, FaultKind.TRANSIENT))
 
@@ -84,6 +88,8 @@ def of_problems(problems: Problems) -> Fault | None:
     if not problems.errors:
         return None
     text = "; ".join(dict.fromkeys(each.message or each.code for each in problems.errors))
+    if fault := account_fault(text):
+        return fault
     # An error that we do not know proves nothing about whether the call took effect.
     return _sort((each.code for each in problems.errors), text, FaultKind.TRANSIENT)
 

@@ -3,6 +3,7 @@
 import re
 from enum import Enum, IntEnum
 
+from slurm_tpu.cloud.accounts import account_fault
 from slurm_tpu.core.values.cloud import Fault, FaultKind
 from slurm_tpu.core.values.text import printable
 
@@ -60,12 +61,22 @@ _BY_CODE: dict[int, FaultKind] = {
     Code.UNIMPLEMENTED: FaultKind.INVALID,
     Code.UNAUTHENTICATED: FaultKind.PERMISSION,
 }
+# A call that ends in any other code may speak of the controller's own account.
+_MAY_BLAME_HOSTS_ACCOUNT = (
+    Code.INVALID_ARGUMENT,
+    Code.NOT_FOUND,
+    Code.PERMISSION_DENIED,
+    Code.FAILED_PRECONDITION,
+)
 _EXPIRED = re.compile(r"\b(has|request) expired|valid[ _-]?until", re.IGNORECASE)
 _MAX_MESSAGE = 600
 
 
 def sort_fault(code: int, place: FaultOrigin, text: str) -> Fault:
     """Classify an error. Google's text is kept, as it holds such things as a quota's limit."""
+    accepted = place is not FaultOrigin.CALL
+    if (accepted or code in _MAY_BLAME_HOSTS_ACCOUNT) and (fault := account_fault(text)):
+        return fault
     message = printable(text, _MAX_MESSAGE)
     kind = _kind(code, place, message)
     if not message:

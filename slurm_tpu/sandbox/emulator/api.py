@@ -25,7 +25,7 @@ from slurm_tpu.sandbox.emulator.resources import (
     Reservation,
     project_number,
 )
-from slurm_tpu.sandbox.emulator.specs import Json, NodeSpec, QueuedSpec
+from slurm_tpu.sandbox.emulator.specs import AccountState, Json, NodeSpec, QueuedSpec
 from slurm_tpu.sandbox.emulator.status import ApiError, Code
 from slurm_tpu.sandbox.emulator.timeline import Timeline
 
@@ -57,7 +57,8 @@ class Api:
         self.machines = Machines(self.timeline, addresses, hosts)
         self.nodes = Nodes(self.timeline, self.capacity, self.machines)
         self.queues = Queues(self.timeline, self.capacity, self.nodes)
-        self.compute = Compute(self.timeline, self.capacity, self.machines)
+        self.accounts: dict[str, AccountState] = {}  # by email; usable where unset
+        self.compute = Compute(self.timeline, self.capacity, self.machines, self.accounts)
         self.faults = Faults()
         self.offers: dict[str, tuple[str, ...]] = {}  # by zone; every type where unset
         self.secrets: dict[str, list[bytes]] = {}
@@ -252,6 +253,8 @@ class Api:
             raise status.bad_request(
                 f"the accelerator {shape.name} was not found in zone {key.zone}"
             )
+        if self.accounts.get(spec.service_account.email, "usable") != "usable":
+            raise status.cannot_act_as(spec.service_account.email)
         return shape
 
     def _types(self, at: Key) -> dict[Key, catalog.Shape]:

@@ -57,6 +57,7 @@ class Control:
     set_page_limit = _remote(Controls.set_page_limit)
     set_offers = _remote(Controls.set_offers)
     add_secret = _remote(Controls.add_secret)
+    set_account = _remote(Controls.set_account)
     set_outage = _remote(Controls.set_outage)
     set_call_delay = _remote(Controls.set_call_delay)
     set_unreachable = _remote(Controls.set_unreachable)

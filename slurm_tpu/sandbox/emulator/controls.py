@@ -12,7 +12,7 @@ from slurm_tpu.sandbox.emulator.api import Api
 from slurm_tpu.sandbox.emulator.compute.resources import GROUPS, INSTANCES, ComputeSlice
 from slurm_tpu.sandbox.emulator.faults import Fault, Method, Rule
 from slurm_tpu.sandbox.emulator.resources import Key, Node, Reservation
-from slurm_tpu.sandbox.emulator.specs import Json
+from slurm_tpu.sandbox.emulator.specs import AccountState, Json
 from slurm_tpu.sandbox.emulator.status import ApiError, Code
 from slurm_tpu.sandbox.emulator.timeline import Latency, Seconds
 
@@ -97,6 +97,10 @@ class Controls:
     def add_secret(self, name: str, data: bytes) -> None:
         """Add a version to projects/P/secrets/S."""
         self._api.secrets.setdefault(name, []).append(data)
+
+    def set_account(self, email: str, state: AccountState) -> None:
+        """Set whether a new TPU can have this service account. Every account starts as usable."""
+        self._api.accounts[email] = state
 
     def set_outage(self, down: bool) -> None:
         """Start or end an outage, in which the API answers nothing. TPUs keep running."""

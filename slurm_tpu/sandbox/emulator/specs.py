@@ -2,7 +2,7 @@
 
 import re
 from datetime import datetime
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any, Literal, TypeVar
 
 import msgspec
 from msgspec import Meta, Struct
@@ -19,6 +19,7 @@ LabelValue = Annotated[str, Meta(pattern=r"^[a-z0-9_-]{0,63}\Z")]
 MetadataKey = Annotated[str, Meta(pattern=r"^[a-zA-Z0-9_-]{1,128}\Z")]
 _RFC_1035 = r"^[a-z]([a-z0-9-]{0,61}[a-z0-9])?\Z"
 Id = Annotated[str, Meta(pattern=_RFC_1035)]
+AccountState = Literal["usable", "missing", "forbidden"]  # forbidden: callers may not act as it
 
 _MAX_METADATA_VALUE = 256 * 1024
 _MAX_METADATA = 512 * 1000

@@ -44,6 +44,15 @@ def already_exists(path: str) -> ApiError:
     return ApiError(Code.ALREADY_EXISTS, f"Resource '{path}' already exists")
 
 
+def cannot_act_as(email: str) -> ApiError:
+    """Returns IAM's usual refusal. Google does not document the TPU API's own words for it."""
+    return ApiError(
+        Code.PERMISSION_DENIED,
+        f"Permission 'iam.serviceAccounts.actAs' denied on service account {email} "
+        "(or it may not exist).",
+    )
+
+
 def busy() -> ApiError:
     return ApiError(Code.ABORTED, "unable to queue the operation")
 

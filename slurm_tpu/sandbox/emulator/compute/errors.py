@@ -1,7 +1,7 @@
 """How Compute Engine refuses: in HTTP with a reason, or later on with a code."""
 
 from slurm_tpu.sandbox.emulator.resources import Demand
-from slurm_tpu.sandbox.emulator.specs import Json
+from slurm_tpu.sandbox.emulator.specs import AccountState, Json
 from slurm_tpu.sandbox.emulator.status import ApiError, Code
 
 _REFUSALS = {
@@ -52,6 +52,18 @@ def already_exists(path: str) -> ApiError:
 
 def not_ready(path: str) -> ApiError:
     return ApiError(Code.ABORTED, f"The resource '{path}' is not ready")
+
+
+def unusable_account(email: str, state: AccountState) -> ProblemError:
+    if state == "missing":
+        text = f"The resource '{email}' of type 'serviceAccount' was not found."
+        return ProblemError("EXTERNAL_RESOURCE_NOT_FOUND", text)
+    text = (
+        f"The user does not have access to service account '{email}'.  "
+        "User: 'controller@sandbox.iam.gserviceaccount.com'.  Ask a project owner to grant you "
+        "the iam.serviceAccountUser role on the service account"
+    )
+    return ProblemError("SERVICE_ACCOUNT_ACCESS_DENIED", text)
 
 
 def over_quota(demand: Demand) -> ProblemError:

@@ -16,14 +16,21 @@ from slurm_tpu.sandbox.emulator.compute.slices import Slices, instance_path
 from slurm_tpu.sandbox.emulator.compute.specs import GroupSpec, Properties
 from slurm_tpu.sandbox.emulator.machines import Machines
 from slurm_tpu.sandbox.emulator.resources import Key
-from slurm_tpu.sandbox.emulator.specs import Json
+from slurm_tpu.sandbox.emulator.specs import AccountState, Json
 from slurm_tpu.sandbox.emulator.status import ApiError, Code, rate_limited
 from slurm_tpu.sandbox.emulator.timeline import Timeline
 
 
 class Compute:
-    def __init__(self, timeline: Timeline, capacity: Capacity, machines: Machines) -> None:
+    def __init__(
+        self,
+        timeline: Timeline,
+        capacity: Capacity,
+        machines: Machines,
+        accounts: dict[str, AccountState],
+    ) -> None:
         self._timeline = timeline
+        self._accounts = accounts
         self.operations = Operations(timeline)
         self.slices = Slices(timeline, capacity, machines, self.operations)
         self.shared = SharedResources(timeline, self.operations, self.slices.user_of)
@@ -63,7 +70,7 @@ class Compute:
         self._check(properties, in_template=False)
         new = self._new_slice(at._replace(name=extras.name), properties)
         new.wait = specs.lone_wait(extras) if new.demand.tier == "flex_start" else 0
-        return self.slices.insert(new, doom)
+        return self._insert(new, doom)
 
     def plant(self, key: Key, labels: dict[str, str]) -> None:
         disks = (specs.Disk(boot=True, auto_delete=True),)
@@ -86,7 +93,7 @@ class Compute:
         if any(disk.mode != "READ_ONLY" for disk in properties.disks[1:]):
             raise errors.invalid("resource.instanceTemplate", "shared disks must be read-only")
         new.group = group
-        return self.slices.insert(new, doom)
+        return self._insert(new, doom)
 
     def insert_shared(self, collection: str, body: Json, doom: ApiError | None) -> ComputeOperation:
         """`collection` is its path."""
@@ -118,6 +125,12 @@ class Compute:
 
         self._timeline.after(self._timeline.latency.update, end)
         return operation
+
+    def _insert(self, new: ComputeSlice, doom: ApiError | None) -> ComputeOperation:
+        email = new.spec.service_account.email
+        if (state := self._accounts.get(email, "usable")) != "usable":
+            return self.operations.fail("insert", new.path, errors.unusable_account(email, state))
+        return self.slices.insert(new, doom)
 
     def _check(self, properties: Properties, in_template: bool) -> None:
         specs.check(properties, in_template)

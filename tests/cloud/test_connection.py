@@ -1,13 +1,16 @@
-"""A cloud that is slow, and a connection that stops answering without being closed."""
+"""A cloud that is slow, and a connection that stops answering without being closed.
+
+A short deadline is given only to a call that is never answered, so no test races the clock.
+"""
 
 import select
 import socket
 import socketserver
 import threading
-import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 
+import grpc
 import pytest
 from google.cloud import tpu_v2
 
@@ -24,6 +27,7 @@ from tests.support.orders import PROJECT, ZONE, order, ref
 
 SHORT, LONG = 0.3, 60
 FLEX_START = {"kind": Tier.FLEX_START, "queued": True, "max_wait": 60}  # is sent over REST
+HELD = "lab-held-0"  # a request that names this TPU stops its connection at the relay
 
 
 class Relay(socketserver.ThreadingTCPServer):
@@ -36,6 +40,7 @@ class Relay(socketserver.ThreadingTCPServer):
         self.address = f"127.0.0.1:{self.server_address[1]}"
         self.upstream = ("127.0.0.1", int(server.rpartition(":")[2]))
         self.connections, self.silent = set(), set()
+        self.holding, self.released = threading.Event(), threading.Event()
 
     def go_silent(self):
         self.silent |= self.connections
@@ -51,8 +56,25 @@ class Relay(socketserver.ThreadingTCPServer):
             for source in select.select([client, server], [], [])[0]:
                 if not (data := source.recv(1 << 16)):
                     return
+                if source is client and HELD.encode() in data:
+                    self.holding.set()
+                    self.released.wait()
                 if client not in self.silent:
                     (server if source is client else client).sendall(data)
+
+
+class Deadlines(grpc.GenericRpcHandler):
+    """Refuses every call, and notes the seconds that its caller would have waited."""
+
+    def __init__(self):
+        self.seconds = []
+
+    def service(self, _):
+        return grpc.unary_unary_rpc_method_handler(self._refuse)
+
+    def _refuse(self, _, context):
+        self.seconds.append(context.time_remaining())
+        context.abort(grpc.StatusCode.PERMISSION_DENIED, "no")
 
 
 @contextmanager
@@ -62,6 +84,7 @@ def relaying(server):
         try:
             yield relay
         finally:
+            relay.released.set()
             relay.shutdown()
 
 
@@ -74,7 +97,8 @@ def emulator():
 @pytest.fixture
 def control(emulator):
     control = Control(emulator.rest)
-    control.plant(PROJECT, ZONE, "lab-pod-0", "v4-8")
+    for name in ("lab-pod-0", HELD):
+        control.plant(PROJECT, ZONE, name, "v4-8")
     return control
 
 
@@ -90,8 +114,27 @@ def endpoints(emulator, relay):
     return Endpoints(tpu_grpc=relay.address, tpu_rest=rest, compute=rest, insecure=True)
 
 
-def get_node(through, timeout):
-    request = tpu_v2.GetNodeRequest(name=node_path(ref()))
+@pytest.fixture
+def deadlines():
+    handler = Deadlines()
+    with ThreadPoolExecutor() as pool:
+        server = grpc.server(pool, [handler])
+        port = server.add_insecure_port("127.0.0.1:0")
+        server.start()
+        yield Endpoints(tpu_grpc=f"127.0.0.1:{port}", insecure=True), handler.seconds
+        server.stop(None).wait()
+
+
+def scale_keepalive(monkeypatch, factor):
+    options = [
+        (key, int(value * factor) if key.endswith(("_time_ms", "_timeout_ms")) else value)
+        for key, value in channel._CHANNEL_OPTIONS
+    ]
+    monkeypatch.setattr(channel, "_CHANNEL_OPTIONS", options)
+
+
+def get_node(through, timeout, name="lab-pod-0"):
+    request = tpu_v2.GetNodeRequest(name=node_path(ref(name)))
     return through.call("get_node", request, ("name", request.name), timeout)
 
 
@@ -101,26 +144,33 @@ def times_out(call, *args):
     return caught.value.fault.kind is FaultKind.TRANSIENT
 
 
-def test_every_call_has_the_deadline_of_a_create(endpoints, control, monkeypatch):
+def test_every_call_has_the_deadline_of_a_create(deadlines, monkeypatch):
     """So a cloud that is quick enough to create a TPU is quick enough to release it."""
+    endpoints, seconds = deadlines
     backend = connect(endpoints)
-    operation = backend.create(order("lab-pod-4"))
     calls = [
-        (backend.create, order("lab-pod-8")),
-        (backend.create, order("lab-pod-12", **FLEX_START)),
+        (backend.create, order()),
         (backend.list_tpus, PROJECT, ZONE),
         (backend.list_queued, PROJECT, ZONE),
         (backend.get_tpu, ref()),
         (backend.get_queued, ref()),
-        (backend.get_operation, operation),
+        (backend.get_operation, "operation"),
         (backend.boot_reports, ref()),
         (backend.delete, ref()),
     ]
+    monkeypatch.setattr(api, "CALL_DEADLINE", 5 * 3600)
+    for call, *args in calls:
+        with pytest.raises(CloudError):
+            call(*args)
+    assert [round(each / 3600) for each in seconds] == [5] * len(calls)
+
+
+def test_a_create_over_rest_has_a_deadline_too(emulator, monkeypatch):
     monkeypatch.setattr(api, "CALL_DEADLINE", SHORT)
-    monkeypatch.setattr(api.TpuApi._read.retry, "stop", lambda _: True)
-    control.set_call_delay(2.5)
-    with ThreadPoolExecutor(len(calls)) as pool:
-        assert all(pool.map(lambda call: times_out(*call), calls))
+    with relaying(emulator.rest) as relay:
+        rest = f"http://{relay.address}"
+        backend = connect(Endpoints(tpu_grpc=emulator.grpc, tpu_rest=rest, insecure=True))
+        assert times_out(backend.create, order(HELD, **FLEX_START))
 
 
 def test_a_silent_connection_costs_one_listing(endpoints, control, relay, monkeypatch):
@@ -143,45 +193,26 @@ def test_rest_keeps_no_connection_that_could_go_silent(emulator):
         assert backend.create(order("lab-pod-4", **FLEX_START))
 
 
-def test_a_call_in_flight_survives_the_timeout_of_another(endpoints, control, relay):
+def test_a_timeout_moves_later_calls_to_a_new_connection_and_spares_one_in_flight(
+    endpoints, control, relay, monkeypatch
+):
+    scale_keepalive(monkeypatch, 100)
     shared = channel.Link(endpoints)
-    control.set_call_delay(2)
     with ThreadPoolExecutor() as pool:
-        patient = pool.submit(get_node, shared, LONG)
-        wait_for(lambda: relay.connections, "a connection")
+        patient = pool.submit(get_node, shared, LONG, HELD)
+        assert relay.holding.wait(LONG)
         (old,) = relay.connections
         assert times_out(get_node, shared, SHORT)
-        assert get_node(shared, LONG) == patient.result()
-    wait_for(lambda: old not in relay.connections, "the old connection to close")
-    assert len(relay.connections) == 1
-
-
-def test_a_silent_connection_is_left_though_a_call_still_waits_on_it(endpoints, control, relay):
-    shared = channel.Link(endpoints)
-    node = get_node(shared, LONG)
-    relay.go_silent()
-    with ThreadPoolExecutor() as pool:
-        stuck = pool.submit(times_out, get_node, shared, 2)
-        assert times_out(get_node, shared, SHORT)
-        assert get_node(shared, LONG) == node
-        (new,) = relay.connections - relay.silent
-        assert stuck.result()
+        node = get_node(shared, LONG)
+        (new,) = relay.connections - {old}
+        relay.released.set()
+        assert patient.result().name.endswith(HELD)
     assert get_node(shared, LONG) == node
     wait_for(lambda: relay.connections == {new}, "only the new connection to be left")
 
 
-def test_keepalive_ends_a_call_on_a_silent_connection(endpoints, control, relay, monkeypatch):
-    quick = [
-        (key, value // 30 if key.endswith(("_time_ms", "_timeout_ms")) else value)
-        for key, value in channel._CHANNEL_OPTIONS
-    ]
-    monkeypatch.setattr(channel, "_CHANNEL_OPTIONS", quick)
-    shared = channel.Link(endpoints)
-    node = get_node(shared, LONG)
-    time.sleep(SHORT)  # for the pings that gRPC sends after a reply to be answered
-    relay.go_silent()
+def test_keepalive_ends_a_call_on_a_silent_connection(endpoints, control, monkeypatch):
+    scale_keepalive(monkeypatch, 1 / 30)
     with pytest.raises(CloudError) as caught:
-        get_node(shared, 20)
-    assert caught.value.__cause__.code().name == "UNAVAILABLE"
-    # gRPC may yet give the next call to the connection that it is closing, so ask as a read does.
-    assert api._retried(get_node)(shared, LONG) == node
+        get_node(channel.Link(endpoints), LONG, HELD)
+    assert caught.value.__cause__.code() is grpc.StatusCode.UNAVAILABLE

@@ -7,7 +7,10 @@ from slurm_tpu.config.model import Auth, Tier
 from slurm_tpu.core.values.slices import all_slices
 from tests.config.builders import SAMPLES
 
-BLUEPRINT = (SAMPLES / "blueprint.yaml").read_text()
+UNDEPLOYED = (SAMPLES / "blueprint.yaml").read_text()
+BLUEPRINT = UNDEPLOYED.replace("$(account.service_account_email)", "tpus@lab.example").replace(
+    "training, homes,", "training,"
+)
 TFVARS = (SAMPLES / "cluster.tfvars").read_text()
 GENERATED = (SAMPLES / "generated.yaml").read_text()
 ONE = "nodeset_name: one\nzone: us-central2-b\nnode_type: v4-8\ntf_version: 2.14.0\n"
@@ -39,13 +42,13 @@ def test_a_blueprint_keeps_its_names_and_defaults(imported):
     assert (pod.tf_version, pod.capacity[0].kind) == ("2.10", Tier.PREEMPTIBLE)
     assert (pod.timeouts.resume_timeout, pod.timeouts.suspend_time) == (900, 60)
     assert pod.partition_conf == {"Default": "YES", "MaxTime": "12:00:00"}
-    assert [share.local_mount for share in pod.network_storage] == ["/opt/apps", "/data"]
+    assert [share.local_mount for share in pod.network_storage] == ["/home", "/opt/apps", "/data"]
 
 
 def test_a_blueprint_lists_what_is_left_and_what_changes(imported):
     _, notes = imported(BLUEPRINT + "    settings: {prolog_scripts: [a]}\n", "b.yaml")
     left, changed = notes.split("Will behave differently")
-    for thing in ("service_account_email", "login", "MinNodes", "share at /home", "prolog_scripts"):
+    for thing in ("login", "MinNodes", "prolog_scripts"):
         assert thing in left
     assert "pod: the toolkit ignored preemptible; it now takes effect" in changed
     assert "jobs ask for -p pod, no longer -p train" in changed
@@ -88,10 +91,17 @@ def test_a_blueprint_on_a_shared_subnetwork(imported, settings):
     assert config.nodesets[1].subnetwork == "projects/host/regions/us-central2/subnetworks/tpus"
 
 
-def test_a_blueprint_loses_no_account_in_silence(imported):
-    text = BLUEPRINT.replace("[net]", "[net, account]")
-    _, notes = imported(text, "b.yaml")
-    assert "pod: what it takes from the module account" in notes
+def test_a_blueprint_loses_no_module_in_silence(imported):
+    _, notes = imported(BLUEPRINT.replace("[net]", "[net, custom]"), "b.yaml")
+    assert "pod: what it takes from the module custom" in notes
+
+
+def test_only_a_nodeset_that_names_no_account_gets_ours_and_is_told_so(imported):
+    config, notes = imported(BLUEPRINT, "b.yaml")
+    ours = "slurm-worker@my-project.iam.gserviceaccount.com"
+    assert [each.service_account.email for each in config.nodesets] == ["tpus@lab.example", ours]
+    (note,) = [line for line in notes.splitlines() if ours in line]
+    assert all(part in note for part in ("pod:", "service_account_email: default"))
 
 
 @pytest.mark.parametrize(
@@ -103,16 +113,11 @@ def test_a_blueprint_loses_no_account_in_silence(imported):
     ],
     ids=lambda _: "",
 )
-def test_a_cluster_keeps_its_kind_of_auth(imported, text, name, setting):
-    config, notes = imported(text + setting, name)
-    secret = f"projects/{config.project_id}/secrets/{config.cluster_name}-{{}}-key/versions/latest"
-    assert config.auth == Auth(slurm_key_secret=secret.format("slurm"))
-    assert "no longer copy slurm.key over NFS" in notes
-    assert "munge" not in notes
-
+def test_the_controller_hands_over_either_kind_of_key(imported, text, name, setting):
     config, notes = imported(text, name)
-    assert config.auth == Auth(munge_key_secret=secret.format("munge"))
-    assert "no longer copy the munge key over NFS" in notes
+    assert imported(text + setting, name) == (config, notes)
+    assert config.auth == Auth()
+    assert "818" in notes
 
 
 @pytest.mark.parametrize(

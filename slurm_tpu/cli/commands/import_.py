@@ -1,7 +1,8 @@
 """Convert a Cluster Toolkit blueprint, a .tfvars file or a generated config.yaml.
 
 Node names and the source's own defaults are kept. The config goes to standard output. What was
-not carried over, and what will behave differently, goes to standard error.
+not carried over, and what will behave differently, goes to standard error. A value
+that cannot be worked out is an error, and --var supplies it.
 
 examples:
   slurm-tpu import hpc-slurm6-tpu.yaml --project my-project > slurm-tpu.yaml
@@ -31,7 +32,11 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--controller", metavar="HOST[:PORT]", help="where workers reach slurmctld")
     parser.add_argument("--image", help="the Docker image for nodesets that have a machine_type")
     parser.add_argument(
-        "--var", action="append", default=[], metavar="NAME=VALUE", help="set a variable"
+        "--var",
+        action="append",
+        default=[],
+        metavar="NAME=VALUE",
+        help="set a variable or, as MODULE.NAME, a module's setting or output",
     )
     add_output_options(parser)
     output.add_json_option(parser)

@@ -64,13 +64,18 @@ class ImportedCluster(Struct, kw_only=True):
     partitions: list[Partition] = []
     shares: list[Settings] = []
     default_mounts: bool = True  # /home and /opt/apps, from the controller
-    slurm_auth: bool = False  # auth/slurm, in place of munge
     left_behind: list[str] = []  # what the reader could not carry
     assumed: list[str] = []  # what it had to decide
 
 
 def is_true(text: object) -> bool:
     return str(text).lower() in ("true", "yes", "on")
+
+
+def names_account(nodeset: Settings) -> bool:
+    account = nodeset.get("service_account")
+    email = account.get("email") if isinstance(account, dict) else account
+    return bool(email or nodeset.get("service_account_email"))
 
 
 def pruned(value: Any) -> Any:

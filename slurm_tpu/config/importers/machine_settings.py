@@ -12,6 +12,7 @@ from slurm_tpu.config.model import Accelerator, Api, Tier, Timeouts
 from slurm_tpu.config.problems import Invalid
 
 _WEEK = "604800"  # the toolkit's default for dws_flex.max_run_duration
+_SPOT_OR_NOT = "spot or on_demand, as in its template"  # the loader refuses it until one is chosen
 
 
 class MachineTranslator:
@@ -83,10 +84,15 @@ class MachineTranslator:
 
     def _capacity(self, zones: list[str]) -> list[Settings]:
         rungs = [*self._reservation(), *self._flex_start(), *self._spot()]
+        if not rungs and self._tier_is_in_template():
+            rungs = [{"kind": _SPOT_OR_NOT}]
         if len(zones) < 2:
             return rungs
         self.changed.append(f"its zones are now tried in order: {', '.join(zones)}")
         return [rung | {"zones": zones} for rung in rungs or [{"kind": Tier.ON_DEMAND.value}]]
+
+    def _tier_is_in_template(self) -> bool:
+        return bool(self._nodeset.instance_template) and not self._nodeset.enable_spot_vm
 
     def _reservation(self) -> list[Settings]:
         """A future reservation gives an unnamed entry, which the loader refuses until it is named.

@@ -3,7 +3,7 @@
 from typing import Any
 
 from slurm_tpu.config import accelerators
-from slurm_tpu.config.importers.cluster import ANY_ADDRESS, MachineNodeset, Settings, shaped
+from slurm_tpu.config.importers.cluster import ANY_ADDRESS, MachineNodeset, Settings, pruned, shaped
 
 # Every input of the toolkit's module, as a deployment variable feeds the one of its name.
 MODULE_INPUTS = (
@@ -33,6 +33,10 @@ _SHARED_KEYS = (
     *("service_account", "service_account_email", "service_account_scopes"),
 )
 _IMPLIED_BY_ZONES = ("region", "zone_policy_deny")
+_CONVERTED = set(MachineNodeset.__struct_fields__) - {"shared", "others"}
+_ONLY_NOTED = {"instance_image", "source_image", "source_image_family", "source_image_project"}
+# The settings whose values our config depends on.
+CARRIED = {"name", *_SHARED_KEYS, *_OTHER_SPELLINGS, *_CONVERTED} - _ONLY_NOTED
 
 
 def is_tpu_machine(machine_type: object) -> bool:
@@ -42,8 +46,7 @@ def is_tpu_machine(machine_type: object) -> bool:
 def read_machine_nodeset(settings: Settings, source: str) -> MachineNodeset:
     """The nodeset with each of its settings sorted: to convert, to keep as it is, or neither."""
     written = {_OTHER_SPELLINGS.get(key, key): value for key, value in settings.items()}
-    converted = set(MachineNodeset.__struct_fields__) - {"shared", "others"}
-    known = {*converted, *_SHARED_KEYS, *_IMPLIED_BY_ZONES}
+    known = {*_CONVERTED, *_SHARED_KEYS, *_IMPLIED_BY_ZONES}
     sorted_out = {
         "shared": {key: written[key] for key in _SHARED_KEYS if key in written},
         "others": [key for key in written if key not in known],
@@ -51,17 +54,23 @@ def read_machine_nodeset(settings: Settings, source: str) -> MachineNodeset:
     return shaped(written | sorted_out, MachineNodeset, source)
 
 
-def with_blanks_filled(value: Any) -> Any:
+def tidied(settings: Settings) -> Settings:
+    """Returns the settings without those that are unset."""
+    kept: Settings = pruned(_with_blanks_filled(settings))
+    return kept
+
+
+def _with_blanks_filled(value: Any) -> Any:
     """The document with a value in each setting that asks for something even when it is blank.
 
     `dws_flex = {}` turns flex-start on, and an `access_config` of nulls gives a public IP. Anywhere
     else blank means unset, and is pruned.
     """
     if isinstance(value, list):
-        return [with_blanks_filled(item) for item in value]
+        return [_with_blanks_filled(item) for item in value]
     if not isinstance(value, dict):
         return value
-    filled = {key: with_blanks_filled(item) for key, item in value.items()}
+    filled = {key: _with_blanks_filled(item) for key, item in value.items()}
     if isinstance(flex := filled.get("dws_flex"), dict):
         flex["enabled"] = flex.get("enabled") or "true"
     if isinstance(addresses := filled.get("access_config"), list):

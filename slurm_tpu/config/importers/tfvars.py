@@ -1,8 +1,11 @@
 """A .tfvars file as text, lists and mappings, like any YAML that we read."""
 
+from collections.abc import Container
 from typing import Any
 
 from slurm_tpu.config.document import MAX_DEPTH
+from slurm_tpu.config.importers.cluster import Settings
+from slurm_tpu.config.importers.expressions import TFVARS, Scope, Unknown
 from slurm_tpu.config.problems import ConfigError, Problem, key_path
 from slurm_tpu.errors import UsageError
 
@@ -27,6 +30,20 @@ def parse_tfvars(data: bytes, source: str) -> Any:
         cause = f"not valid HCL: {str(error).splitlines()[0]}"
         raise ConfigError(Problem(source, line, "", cause)) from None
     return _as_text(variables, source, "", 0)
+
+
+def evaluated(variables: Settings, needed: Container[str], source: str) -> Settings:
+    """Returns the variables with the needed ones' expressions worked out, or raises ConfigError."""
+    scope, known, problems = Scope(TFVARS, {}), dict(variables), []
+    for name in (name for name in variables if name in needed):
+        try:
+            known[name] = scope.value(variables[name])
+        except Unknown as unknown:
+            fix = "write its value in place of the expression"
+            problems.append(Problem(source, 0, name, str(unknown), fix))
+    if problems:
+        raise ConfigError(*problems)
+    return known
 
 
 def _as_text(value: Any, source: str, path: str, depth: int) -> Any:

@@ -7,13 +7,14 @@ from typing import Any
 import yaml
 from msgspec import Struct
 
-from slurm_tpu.config import keys, slurm_options
+from slurm_tpu.config import keys, resources, slurm_options
 from slurm_tpu.config.importers.cluster import (
     ImportedCluster,
     MachineNodeset,
     Partition,
     Settings,
     is_true,
+    names_account,
     pruned,
 )
 from slurm_tpu.config.importers.machine_settings import MachineTranslator
@@ -31,6 +32,8 @@ _ALWAYS_CHANGED = (
     "tpu is false, so nothing is created until you have read this list and set it to true",
     "an idle slice is released after timeouts.suspend_time, not after each job",
     "TPUs that the toolkit made lack our labels and will be refused: delete them first",
+    "hosts no longer copy Slurm's key over NFS: the controller hands it to each on TCP port 818, "
+    "which the firewall must allow",
 )
 
 
@@ -55,12 +58,12 @@ class _Translator:
         controller = cluster.controller or f"{cluster.name}-controller:{_TOOLKIT_PORT}"
         if not cluster.controller:
             self._changed.append(f"slurm.controller is taken to be {controller}: check it")
-        auth = self._auth()
         nodesets = [self._nodeset(nodeset) for nodeset in cluster.nodesets]
         nodesets += [self._machine_nodeset(nodeset) for nodeset in cluster.machine_nodesets]
         self._keep_one_default(nodesets)
         project = cluster.project_id or next(iter(nodesets), {}).get("project_id")
         for nodeset in nodesets:
+            self._note_account(nodeset, str(project))
             if nodeset.get("project_id") == project:
                 nodeset.pop("project_id", None)
         settings = {
@@ -68,20 +71,21 @@ class _Translator:
             "project_id": project,
             "tpu": "false",
             "slurm": {"controller": controller, "bin_dir": cluster.bin_dir or _TOOLKIT_BIN_DIR},
-            "auth": auth,
             "network_storage": self._shares([*self._default_shares(), *cluster.shares]),
             "nodesets": nodesets,
         }
         text = yaml.safe_dump(_typed(pruned(settings)), sort_keys=False, width=200)
         return Translation(text, list(dict.fromkeys(self._not_carried)), self._changed)
 
-    def _auth(self) -> Settings:
-        slurm_auth = self._cluster.slurm_auth
-        kind, key = ("slurm", "slurm.key") if slurm_auth else ("munge", "the munge key")
-        self._changed.append(
-            f"workers no longer copy {key} over NFS: store it in the secret that auth names"
-        )
-        return {f"{kind}_key_secret": f"{self._cluster.name}-{kind}-key"}
+    def _note_account(self, nodeset: Settings, project: str) -> None:
+        """Notes that an unnamed account, which was the project's default one, is now ours."""
+        if not names_account(nodeset):
+            account = resources.worker_account(str(nodeset.get("project_id", project)))
+            self._changed.append(
+                f"{nodeset.get('nodeset_name')}: hosts act as {account}, which you must create. "
+                "Where the toolkit names no account it uses the project's default one, which "
+                "service_account_email: default asks for"
+            )
 
     def _nodeset(self, source: Settings) -> Settings:
         name = source.get("nodeset_name", source.get("name"))
@@ -178,15 +182,17 @@ class _Translator:
         ]
 
     def _shares(self, shares: list[Any]) -> list[Settings]:
-        carried = []
-        for share in (share if isinstance(share, dict) else {} for share in shares):
+        for share in (share for share in shares if isinstance(share, dict)):
             what = f"the share at {share.get('local_mount')}"
-            if "remote_mount" not in share:
-                self._not_carried.append(f"{what}: add its address to network_storage")
-            else:
-                carried.append({key: share[key] for key in _SHARE_KEYS if key in share})
-                self._not_carried += [f"{what}: {key}" for key in share if key not in _SHARE_KEYS]
-        return carried
+            self._not_carried += [f"{what}: {key}" for key in share if key not in _SHARE_KEYS]
+        return [_with_share_keys(share) for share in shares]
+
+
+def _with_share_keys(share: Any) -> Any:
+    """Returns the share with only our keys. One in a wrong form stays, for the loader to refuse."""
+    if not isinstance(share, dict):
+        return share
+    return {key: share[key] for key in _SHARE_KEYS if key in share}
 
 
 def _in_our_spelling(source: Settings) -> Settings:

@@ -14,6 +14,7 @@ from slurm_tpu.config.importers.cluster import (
     Settings,
     cluster_name_from,
     is_true,
+    names_account,
     shaped,
 )
 from slurm_tpu.config.importers.machines import is_tpu_machine, read_machine_nodeset
@@ -25,6 +26,9 @@ _DEFAULTS = {
     "the nodeset module": {"preserve_tpu": "true", "node_count_dynamic_max": "0"},
 }
 _MACHINE_DYNAMIC_MAX = "1"
+_MADE_BY_TERRAFORM = (
+    "the account that Terraform made"  # the loader refuses it until it is filled in
+)
 
 
 class _Variables(Struct, kw_only=True):
@@ -41,7 +45,7 @@ class _Variables(Struct, kw_only=True):
     network_storage: list[Settings] = []
     disable_default_mounts: str = "false"
     enable_default_mounts: str = "true"
-    enable_slurm_auth: str = "false"
+    enable_slurm_auth: str = "false"  # slurm.conf tells us the same
 
 
 class _TopLevel(Struct, kw_only=True):
@@ -52,6 +56,13 @@ class _TopLevel(Struct, kw_only=True):
     create_service_accounts: str = "false"
     enable_hybrid: str = "false"
     controller_hybrid_config: Settings = {}
+
+
+def read_variables(settings: Settings) -> set[str]:
+    """Returns the names of the variables in a .tfvars file whose values the import reads."""
+    if "nodeset_name" in settings:
+        return set(settings)
+    return {"nodeset", *_Variables.__struct_fields__, *_TopLevel.__struct_fields__}
 
 
 def from_generated(settings: Settings, source: str) -> ImportedCluster:
@@ -77,7 +88,6 @@ def from_generated(settings: Settings, source: str) -> ImportedCluster:
         shares=found.network_storage,
         default_mounts=is_true(found.enable_default_mounts)
         and not is_true(found.disable_default_mounts),
-        slurm_auth=is_true(found.enable_slurm_auth),
         left_behind=_left_behind(settings, ordinary, machines),
     )
 
@@ -141,8 +151,8 @@ def _whole(settings: Settings, source: str) -> ImportedCluster:
             nodeset["network"] = nodeset["subnetwork"] = f"{cluster.name}-default"
         elif top.subnetwork:
             nodeset.setdefault("subnetwork", top.subnetwork)
-    if is_true(top.create_service_accounts):
-        cluster.left_behind.append("the service account that Terraform made: set service_account")
+        if is_true(top.create_service_accounts) and not names_account(nodeset):
+            nodeset["service_account_email"] = _MADE_BY_TERRAFORM
     return cluster
 
 

@@ -12,18 +12,15 @@ tpu: false
 slurm:
   controller: ctl.internal:6817 # where workers reach slurmctld
 
-auth:
-  # Jobs can read this secret. If not all users are trusted, use munge_key_file instead.
-  # With AuthType=auth/slurm, the keys are slurm_key_secret and slurm_key_file.
-  munge_key_secret: projects/my-project/secrets/munge
-
 timeouts:
   suspend_time: 5m # how long a slice idles, on the bill, before it is released
   resume_timeout: 20m
 
+# What jobs share with the rest of the cluster. A batch job's output must go to one of these.
 network_storage:
   - {server_ip: 10.0.0.2, remote_mount: /home, local_mount: /home, fs_type: nfs}
 
+# Hosts, and so jobs, act as the service account slurm-worker@PROJECT, which must exist.
 nodesets:
   # Single hosts for development. An idle one is stopped, and keeps its disk and image.
   - nodeset_name: dev

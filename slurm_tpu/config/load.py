@@ -31,14 +31,27 @@ def load_config(path: Path) -> Config:
 
 
 def parse_config(text: str | bytes, source: str = "config") -> Config:
+    top, config = _read(text, source)
+    storage.refuse_key_on_bucket(top.section("auth"), config.nodesets)
+    top.place.report.raise_if_any()
+    return config
+
+
+def load_for_releasing(path: Path) -> Config:
+    """Loads a stored config even if new TPUs would be unsafe, so that its TPUs can be released."""
+    top, config = _read(read_file(path), str(path))
+    top.place.report.raise_if_any()
+    return config
+
+
+def _read(text: str | bytes, source: str) -> tuple[Section, Config]:
     report = ProblemList(source)
     root = parse_document(text, report)
     if not isinstance(root.value, dict):
         cause = "the file is empty" if root.unset else "expected 'key: value' lines"
         raise report.fatal(root.line, cause, "slurm-tpu init writes a first config")
-    config = _config(keys.CONFIG.read(root, Position(report, root.line, "")))
-    report.raise_if_any()
-    return config
+    top = keys.CONFIG.read(root, Position(report, root.line, ""))
+    return top, _config(top)
 
 
 def _config(top: Section) -> Config:
@@ -74,9 +87,9 @@ def _slurm(section: Section) -> SlurmSettings:
 
 def _auth(top: Section) -> Auth:
     section = top.section("auth")
-    if top.get("auth") and len(section.places) != 1:
-        fix = "or, for AuthType=auth/slurm, of slurm_key_secret and slurm_key_file"
-        top.refuse("auth", "needs exactly one of munge_key_secret and munge_key_file", fix)
+    if len(section.places) > 1:
+        fix = "keep one, or remove auth, and the controller hands the key to each host"
+        top.refuse("auth", f"{' and '.join(section.places)} cannot be set together", fix)
     # A project_id that was refused is not also missing.
     project = top.get("project_id", "refused" if top.written("project_id") else "")
     secrets = {

@@ -92,7 +92,7 @@ class Timeouts(Value, frozen=True, kw_only=True):
 
 
 class ServiceAccount(Value, frozen=True, kw_only=True):
-    email: str = ""  # empty: the project's default account
+    email: str = ""  # empty: the project's default account, which `email: default` asks for
     scopes: tuple[str, ...] = ()
 
 
@@ -111,6 +111,10 @@ class NetworkStorage(Value, frozen=True, kw_only=True):
     local_mount: str
     fs_type: str
     mount_options: str = ""
+
+    @property
+    def is_bucket(self) -> bool:
+        return self.fs_type in ("gcsfuse", "fuse.gcsfuse")
 
 
 class Mount(Value, frozen=True, kw_only=True):

@@ -3,6 +3,8 @@
 import re
 from collections import Counter
 from collections.abc import Sequence
+from itertools import chain
+from pathlib import PurePosixPath
 
 from msgspec.structs import replace
 
@@ -79,6 +81,36 @@ def refuse_collisions(
         elif point and taken.setdefault(point, section) is not section:
             cause = f"{point} is already taken by {taken[point].place.path}"
             section.refuse(key, cause, "choose another folder")
+
+
+def refuse_key_on_bucket(auth: Section, nodesets: Sequence[Nodeset]) -> None:
+    """Refuses a key file on a bucket, which any job can read with its host's token."""
+    for key, path in auth.pick("munge_key_file", "slurm_key_file").items():
+        volumes = (_volume_of(PurePosixPath(path), nodeset) for nodeset in nodesets)
+        buckets = (each for each in volumes if isinstance(each, NetworkStorage) and each.is_bucket)
+        if bucket := next(buckets, None):
+            cause = f"{path} is on the bucket {bucket.remote_mount}, where every job can read it"
+            fix = (
+                "remove auth, and the controller hands the key to each host; "
+                "then delete the file, and rotate the key"
+            )
+            auth.refuse(key, cause, fix)
+
+
+def _volume_of(path: PurePosixPath, nodeset: Nodeset) -> NetworkStorage | DataDisk | None:
+    """Returns the innermost share or disk that holds the path, on the host or in a container."""
+    volumes: dict[str, NetworkStorage | DataDisk] = {
+        **{share.local_mount: share for share in nodeset.network_storage},
+        **{disk.mount: disk for disk in nodeset.data_disks},
+    }
+    mounts = chain(nodeset.container.mounts, *(service.mounts for service in nodeset.services))
+    in_containers = (
+        PurePosixPath(mount.source) / path.relative_to(mount.target)
+        for mount in mounts
+        if path.is_relative_to(mount.target)
+    )
+    folders = (str(folder) for each in (path, *in_containers) for folder in (each, *each.parents))
+    return next((volumes[folder] for folder in folders if folder in volumes), None)
 
 
 def _share(section: Section, controller: str) -> NetworkStorage:

@@ -24,6 +24,7 @@ POD = {
     "node_count_dynamic_max": 8,
     "docker_image": "worker:1",
 }
+HOME = {"server_ip": "10.0.0.2", "remote_mount": "/home", "local_mount": "/home"}
 ONE_VM = {"node_type": "v6e-4", "node_count_dynamic_max": 1}
 
 

@@ -94,6 +94,7 @@ def test_a_named_reservation_waits_minutes_and_leaves_time_for_later_rungs(
         "capacity": ladder,
         "timeouts": {"resume_timeout": resume_timeout},
         "egress": "nat",
+        "network_storage": [{"remote_mount": "gs://runs", "local_mount": "/runs"}],
     }
     config = config_with(nodesets=[pod])
     assert [each.max_wait for each in config.nodesets[0].capacity] == waits

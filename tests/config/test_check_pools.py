@@ -10,7 +10,7 @@ from slurm_tpu.cli.checks.offline import check_config
 from slurm_tpu.cli.checks.pools import check_pools
 from slurm_tpu.cli.checks.warm import check_warm, check_warm_start
 from slurm_tpu.config.load import parse_config
-from tests.config.builders import ONE_VM, POD, text_of
+from tests.config.builders import HOME, ONE_VM, POD, text_of
 from tests.support.direct_backend import DirectBackend, FakeClock
 
 ZONE = "us-east5-b"
@@ -85,7 +85,8 @@ def test_the_suggested_lines_make_a_pool_that_passes(cloud, shared):
     ],
 )
 def test_what_the_config_alone_shows(cli, saved, nodesets, pools, expected):
-    path = saved(text_with(*(each | {"egress": "nat"} for each in nodesets), **pools))
+    plain = {"egress": "nat", "network_storage": [HOME]}
+    path = saved(text_with(*(each | plain for each in nodesets), **pools))
     report = json.loads(cli("check", "--offline", "--json", "--config", path).out)
     found = [(each["level"], each["subject"]) for each in report["findings"]]
     assert report["ok"]

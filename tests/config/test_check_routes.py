@@ -23,9 +23,8 @@ def needs(cli, saved):
         path = saved(text_of(top, **{"docker_image": INSIDE} | pod))
         result = cli("check", "--offline", "--json", "--config", path)
         assert result.status == 0
-        warnings = (
-            each for each in json.loads(result.out)["findings"] if each["level"] == "warning"
-        )
+        findings = json.loads(result.out)["findings"]
+        warnings = (each for each in findings if "egress" in each["fix"])
         return [each["message"].partition("a boot needs ")[2] for each in warnings]
 
     return run

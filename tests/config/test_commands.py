@@ -6,7 +6,7 @@ import pytest
 
 from slurm_tpu.config.load import load_config, parse_config
 from slurm_tpu.config.model import Auth, Tier
-from tests.config.builders import ONE_VM, text_of
+from tests.config.builders import HOME, ONE_VM, text_of
 
 INIT = ("init", "--project", "p", "--zone", "us-east5-b", "--type", "V5E-16", "--image", "w:1")
 
@@ -27,7 +27,11 @@ def test_init_keeps_a_users_text_as_text(cli):
 @pytest.mark.parametrize(
     ("flags", "auth"),
     [
-        ((), Auth(munge_key_secret="projects/p/secrets/munge/versions/latest")),
+        ((), Auth()),
+        (
+            ("--munge-key-secret", "munge"),
+            Auth(munge_key_secret="projects/p/secrets/munge/versions/latest"),
+        ),
         (
             ("--slurm-key-secret", "k"),
             Auth(slurm_key_secret="projects/p/secrets/k/versions/latest"),
@@ -37,6 +41,31 @@ def test_init_keeps_a_users_text_as_text(cli):
 )
 def test_init_writes_the_auth_key_that_was_asked_for(cli, flags, auth):
     assert parse_config(cli(*INIT, *flags).out).auth == auth
+
+
+@pytest.mark.parametrize(
+    ("given", "shares"),
+    [
+        ((), [("ctl", "/home", "/home")]),
+        (
+            ("nas:/homes:/home", "[fd00::2]:/a #b"),
+            [("nas", "/homes", "/home"), ("[fd00::2]", "/a #b", "/a #b")],
+        ),
+        (("gs://runs:/runs",), [("", "runs", "/runs")]),
+    ],
+)
+def test_init_gives_a_share_and_says_when_it_chose_it(cli, given, shares):
+    result = cli(*INIT, "--controller", "ctl", *(f"--share={each}" for each in given))
+    found = parse_config(result.out).nodesets[0].network_storage
+    assert [(each.server_ip, each.remote_mount, each.local_mount) for each in found] == shares
+    assert ("--share" in result.err) == (not given)
+
+
+def test_what_init_writes_needs_only_its_route_out(cli, saved):
+    text = cli(*INIT, "--enable").out
+    result = cli("check", "--offline", "--config", saved(text + "    egress: nat\n"))
+    assert "errors: 0, warnings: 0" in result.out
+    assert "secret" not in (text + cli("check", "--offline", "--config", saved(text)).out).lower()
 
 
 def test_init_writes_a_flex_start_rung(cli):
@@ -89,7 +118,7 @@ def test_init_writes_a_nodeset_for_each_type_and_their_pool(cli, flags, pools, n
 
 def test_init_asks_for_a_check_only_of_a_size_that_it_chose(cli):
     assert "--chips" in cli(*INIT, *TWO, *BIG).err
-    assert cli(*INIT, *TWO, *BIG, "--chips", 64).err == ""
+    assert cli(*INIT, *TWO, *BIG, "--chips", 64, "--share", "nas:/home").err == ""
 
 
 @pytest.mark.parametrize(
@@ -134,6 +163,13 @@ def test_init_overwrites_only_when_forced(cli, saved):
         ((*INIT, "--slurm-key-file", "slurm.key"), "--slurm-key-file: 'slurm.key' is not an abs"),
         ((*INIT, "--slurm-key-secret", ""), "--slurm-key-secret: is empty"),
         ((*INIT, "--type", "v6e-3"), "--type: 'v6e-3' is not a known TPU type"),
+        ((*INIT, "--share", "/home"), "--share: "),
+        ((*INIT, "--share", "gs://runs"), "--share: "),
+        ((*INIT, "--share", "nas:/home:home"), "--share: "),
+        ((*INIT, "--share", "a b:/home"), "--share: "),
+        ((*INIT, "--share", "a:/home", "--share", "b:/home"), "--share: "),
+        ((*INIT, "--share", "gs://b:/b", "--munge-key-file", "/b/k"), "--munge-key-file: "),
+        ((*INIT, "--project", "p\ntpu: ["), "--project: "),
         ((*INIT, "--chips", "8"), "--chips: must be at least 16"),
         ((*INIT, "--chips", "900000"), "--chips: "),
         ((*INIT, "--chips", "0"), "--chips: must be at least 1"),
@@ -198,9 +234,6 @@ def test_nodesets_stays_legible_on_a_narrow_terminal(cli, saved, monkeypatch):
         (text_of(**ONE_VM, spot=True, preserve_tpu=True), "preserve_tpu cannot apply to spot"),
         (text_of({"tpu": False}), "set tpu: true"),
         (text_of(docker_image="", tf_version="2.14.0"), "the default image is old"),
-        (text_of({"auth": {"munge_key_secret": "k"}}), "read the munge key in Secret Manager"),
-        (text_of({"auth": {"slurm_key_secret": "k"}}), "read slurm.key in Secret Manager"),
-        (text_of({"auth": {"slurm_key_secret": "k"}}), "use slurm_key_file unless"),
         (text_of(node_count_dynamic_max=0), "it has no nodes"),
         (text_of(capacity=[{"kind": "spot", "max_slices": 1}]), "allows 1 slices"),
         (text_of(capacity=[{"kind": "spot", "queued": True}] * 2), "may wait 20m in all"),
@@ -214,8 +247,32 @@ def test_offline_remarks_do_not_fail_the_check(cli, saved, text, remark):
     assert remark in result.out
 
 
-def test_a_plain_config_draws_no_remark(cli, saved):
-    path = saved(text_of({"tpu": True}, **ONE_VM, egress="nat"))
+PLAIN = ONE_VM | {"egress": "nat", "network_storage": [HOME]}
+
+
+@pytest.mark.parametrize(
+    ("top", "change", "fix"),
+    [
+        ({"auth": {"munge_key_secret": "k"}}, {}, "rotate the key"),
+        ({"auth": {"slurm_key_secret": "k"}}, {}, "rotate the key"),
+        ({}, {"service_account": "default"}, "slurm-worker@mine"),
+        ({}, {"service_account": "12-compute@developer.gserviceaccount.com"}, "slurm-worker@mine"),
+        ({}, {"network_storage": []}, "network_storage"),
+        ({}, {"network_storage": [HOME | {"mount_options": "rw,ro,hard"}]}, "network_storage"),
+        ({}, {"container": {"mounts": ["/home:ro"]}}, "network_storage"),
+        ({}, {"network_storage": [], "container": {"mounts": ["/scratch"]}}, "network_storage"),
+    ],
+)
+def test_an_unsafe_setting_draws_a_warning_with_its_fix(cli, saved, top, change, fix):
+    result = cli("check", "--offline", "--json", "--config", saved(text_of(top, **PLAIN | change)))
+    (found,) = [each for each in json.loads(result.out)["findings"] if each["level"] == "warning"]
+    assert result.status == 0
+    assert fix in found["fix"]
+
+
+@pytest.mark.parametrize("auth", [None, {}, {"munge_key_file": "/keys/munge.key"}])
+def test_a_plain_config_draws_no_remark(cli, saved, auth):
+    path = saved(text_of({"tpu": True, "auth": auth}, **PLAIN))
     report = json.loads(cli("check", "--offline", "--json", "--config", path).out)
     assert report["ok"]
     assert [finding["level"] for finding in report["findings"]] == ["ok"]

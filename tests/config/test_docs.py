@@ -84,3 +84,18 @@ def test_the_reference_has_every_key_and_default_of_the_schema():
     assert documented.keys() == actual.keys()
     defaults = {key: str(value).lower() for key, value in actual.items() if value is not None}
     assert {key: documented[key] for key in defaults} == defaults
+
+
+def other_spellings(schema):
+    inner = schema.get("items") or schema
+    for name, key in inner.get("properties", {}).items():
+        if key["description"].startswith("Another spelling"):
+            yield name, key["description"].split()[-1]
+        else:
+            yield from other_spellings(key)
+
+
+def test_the_reference_has_every_other_spelling_of_a_key():
+    rows = re.findall(r"\| `(\w+)` \| `(\w+)` \|$", (ROOT / "docs/config.md").read_text(), re.M)
+    actual = {*other_spellings(SCHEMA), *other_spellings(SCHEMA["definitions"]["nodeset"])}
+    assert actual | {("reserved", "reservation")} == set(rows)

@@ -2,10 +2,10 @@ import pytest
 
 from slurm_tpu.config.load import parse_config
 from slurm_tpu.config.model import DataDisk, NetworkStorage
-from tests.config.builders import ONE_VM, POD, config_with, nodeset_with, refusal, text_of
+from slurm_tpu.state import lastconfig
+from tests.config.builders import HOME, ONE_VM, POD, config_with, nodeset_with, refusal, text_of
 
 DISK = "projects/mine/zones/us-east5-b/disks/data"
-HOME = {"server_ip": "10.0.0.2", "remote_mount": "/home", "local_mount": "/home"}
 
 
 @pytest.mark.parametrize("name", ["data", DISK, f"https://www.googleapis.com/compute/v1/{DISK}"])
@@ -69,3 +69,49 @@ def test_a_nodesets_shares_join_and_replace_those_at_the_top():
 )
 def test_refused(written, message):
     assert message in refusal(**written)
+
+
+def bucket_at(folder):
+    return {"remote_mount": "gs://keys", "local_mount": folder}
+
+
+def key_at(path, key="munge_key_file"):
+    return {"auth": {key: path}}
+
+
+@pytest.mark.parametrize("key", ["munge_key_file", "slurm_key_file"])
+@pytest.mark.parametrize(
+    ("path", "written"),
+    [
+        ("/data/k", {}),
+        ("//etc/../data/deep/k", {}),
+        ("/home/b/k", {"network_storage": [HOME, bucket_at("/home/b")]}),
+        ("/keys/k", {"container": {"mounts": ["/data/private:/keys"]}}),
+        ("/k", {"container": {"mounts": ["/data/k:/k:ro"]}}),
+        ("/mnt/data/k", {"services": [{"name": "s", "image": "s", "mounts": ["/data:/mnt/data"]}]}),
+    ],
+)
+def test_a_key_file_on_a_bucket_is_refused(key, path, written):
+    top = key_at(path, key) | {"network_storage": [bucket_at("/data")]}
+    assert f"auth.{key}" in refusal(top, **written)
+
+
+@pytest.mark.parametrize(
+    ("path", "written"),
+    [
+        ("/database/k", {}),
+        ("/data/nfs/k", {"network_storage": [HOME | {"local_mount": "/data/nfs"}]}),
+        ("/data/k", {"network_storage": [HOME | {"local_mount": "/data"}]}),
+        ("/data/disk/k", {"data_disks": [{"name": "d", "mount": "/data/disk"}]}),
+    ],
+)
+def test_a_key_file_beside_a_bucket_is_taken(path, written):
+    top = key_at(path) | {"network_storage": [bucket_at("/data")]}
+    assert parse_config(text_of(top, **written)).auth.key_file == path
+
+
+def test_a_stored_config_with_its_key_on_a_bucket_still_serves_to_release(saved):
+    stored = saved(
+        text_of(key_at("/data/k"), network_storage=[bucket_at("/data")]), lastconfig.FILE
+    )
+    assert lastconfig.recall(stored.parent).nodesets

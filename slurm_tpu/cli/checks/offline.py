@@ -1,17 +1,20 @@
 """What is worth saying about a valid config, from the config alone."""
 
+import re
 from collections.abc import Iterator
 
 from slurm_tpu.cli.checks.findings import Finding, note, warning
 from slurm_tpu.cli.checks.routes import check_routes
 from slurm_tpu.cli.checks.warm import check_warm
 from slurm_tpu.config import accelerators, resources
-from slurm_tpu.config.model import Api, Auth, Config, Nodeset, Rung, Tier
+from slurm_tpu.config.model import Api, Auth, Config, NetworkStorage, Nodeset, Rung, Tier
 from slurm_tpu.config.scalars import duration_text
 
 _STOPPABLE_TIERS = (Tier.ON_DEMAND, Tier.RESERVATION)
 _FLEX_GENERATIONS = ("v5litepod", "v5p", "v6e", "tpu7x")
 _USUAL_FILE_SYSTEMS = ("nfs", "nfs4", "gcsfuse")
+# Compute Engine's default account and App Engine's, which Google makes with the Editor role.
+_DEFAULT_ACCOUNT = re.compile(r"\d+-compute@developer\.gserviceaccount\.com|.+@appspot\..+")
 
 
 def check_config(config: Config) -> Iterator[Finding]:
@@ -26,7 +29,7 @@ def check_config(config: Config) -> Iterator[Finding]:
         fix = "let only SlurmUser and admins read the config"
         yield note("endpoints", "the proxy's URL holds a login", fix)
     for nodeset in config.nodesets:
-        for check in (_size, _preservation, _software, _ladder, _storage, _services):
+        for check in (_size, _account, _preservation, _software, _ladder, _storage, _services):
             yield from check(nodeset)
         yield from check_routes(config, nodeset)
     yield from check_warm(config)
@@ -34,11 +37,25 @@ def check_config(config: Config) -> Iterator[Finding]:
 
 def _auth(auth: Auth) -> Iterator[Finding]:
     if auth.key_secret:
-        kind, key = ("munge", "the munge key") if auth.uses_munge else ("slurm", "slurm.key")
-        yield note(
+        key = "the munge key" if auth.uses_munge else "slurm.key"
+        yield warning(
             "auth",
-            f"any job can use the VM's service account, and so read {key} in Secret Manager",
-            f"use {kind}_key_file unless all users are trusted",
+            f"any job can use its host's service account to read {key} in Secret Manager, "
+            "and so become any user",
+            "remove auth, and the controller hands the key to each host on TCP port 818; then run "
+            "`slurm-tpu render`, wait for the rollout, delete the secret, and rotate the key",
+        )
+
+
+def _account(nodeset: Nodeset) -> Iterator[Finding]:
+    email = nodeset.service_account.email
+    if not email or _DEFAULT_ACCOUNT.fullmatch(email):
+        yield warning(
+            nodeset.name,
+            "its jobs can act as the project's default service account, which often has the "
+            "Editor role and can then take over any host",
+            f"create {resources.worker_account(nodeset.project_id)} with only the roles that "
+            "jobs may have, and remove service_account.email",
         )
 
 
@@ -108,6 +125,14 @@ def _ladder(nodeset: Nodeset) -> Iterator[Finding]:
 
 
 def _storage(nodeset: Nodeset) -> Iterator[Finding]:
+    # This is no error, which would stop `render`: jobs under srun need no share.
+    if not any(_is_writable(share, nodeset) for share in nodeset.network_storage):
+        yield warning(
+            nodeset.name,
+            "it has no shared folder that jobs can write to, and a batch job whose output would "
+            "stay on a host is refused",
+            "add the users' homes, or another writable share, to network_storage",
+        )
     for disk in nodeset.data_disks:
         name = disk.source.rpartition("/")[2]
         if disk.read_only:
@@ -119,6 +144,15 @@ def _storage(nodeset: Nodeset) -> Iterator[Finding]:
         if share.fs_type not in _USUAL_FILE_SYSTEMS:
             message = f"{share.local_mount} needs the TPU VM to have a {share.fs_type} client"
             yield note(nodeset.name, message)
+
+
+def _is_writable(share: NetworkStorage, nodeset: Nodeset) -> bool:
+    modes = [option for option in share.mount_options.split(",") if option in ("ro", "rw")]
+    covered = any(
+        mount.target == share.local_mount and (mount.read_only or mount.source != mount.target)
+        for mount in nodeset.container.mounts
+    )
+    return modes[-1:] != ["ro"] and not covered
 
 
 def _services(nodeset: Nodeset) -> Iterator[Finding]:

@@ -4,7 +4,8 @@ Several types on one reservation get a pool, through which they share its chips.
 
 examples:
   slurm-tpu init --project my-project --zone us-east5-b --type v6e-16 \\
-      --image us-docker.pkg.dev/my-project/slurm/worker:1 --out /etc/slurm/slurm-tpu.yaml
+      --image us-docker.pkg.dev/my-project/slurm/worker:1 --share 10.0.0.2:/home \\
+      --out /etc/slurm/slurm-tpu.yaml
   slurm-tpu init --project my-project --zone us-central1-c --type tpu7x-32 \\
       --image us-docker.pkg.dev/my-project/slurm/worker:1 --reservation big
   slurm-tpu init --project my-project --zone us-east5-b --type v6e-8,v6e-16 \\
@@ -21,11 +22,12 @@ from msgspec import Struct
 
 from slurm_tpu.cli import output
 from slurm_tpu.cli.new_config import add_output_options, pool_name_for, write_config, write_text
-from slurm_tpu.config import accelerators
+from slurm_tpu.config import accelerators, resources
 from slurm_tpu.config.load import parse_config
 from slurm_tpu.config.model import Accelerator, Api
 from slurm_tpu.config.problems import ConfigError, quoted
 from slurm_tpu.config.schema import schema_text
+from slurm_tpu.core.values.text import printable
 from slurm_tpu.errors import UsageError
 
 TEMPLATE = """\
@@ -41,14 +43,25 @@ tpu: {enable}
 slurm:
   # Where workers reach slurmctld, as HOST or HOST:PORT.
   controller: {controller}
-
-auth:
-  # Where workers find the key. Jobs can read a {kind}_key_secret, but not a {kind}_key_file.
-  {auth}
-{pools}
+{auth}
+network_storage:
+  # What jobs share with the rest of the cluster. A batch job's output must go to one of these.
+{shares}{pools}
 nodesets:
-  # Each nodeset is a partition of the same name.
+  # Each nodeset is a partition of the same name. Its hosts, and so its jobs, act as the service
+  # account {account}, which must exist.
 {nodesets}"""
+_AUTH = """
+auth:
+  # Without this, the controller hands Slurm's key to each booting host.
+  {key}: {value}
+"""
+_DEFAULT_SHARE = "$controller:/home"
+_CHECK_SHARE = "  # CHECK THIS: the controller must export /home over NFS, or no host will boot.\n"
+_SHARE = re.compile(
+    r"(?:(?P<bucket>gs://[^:]+)|(?P<server>\[[^]]+\]|[^:/]+):(?P<export>/(?!/)[^:]*))"
+    r"(?::(?P<folder>[^:]+))?"
+)
 _POOLS = """
 pools:
   # The chips that the nodesets share. Idle slices make way for a job that needs them.{check}
@@ -80,7 +93,6 @@ _ADVICE = {
     # egress: nat # or private_google_access, with such a boot_image
     # Tried in order: reservation (which must be named), spot, on_demand or flex_start.""",
 }
-# The last has a default, so it counts only when no other is given.
 _AUTH_KEYS = ("slurm_key_secret", "slurm_key_file", "munge_key_file", "munge_key_secret")
 _NOT_EMPTY = (*_AUTH_KEYS, "reservation")
 _FLAG_OF_KEY = {
@@ -89,6 +101,7 @@ _FLAG_OF_KEY = {
     "node_type": "--type",
     "docker_image": "--image",
     "kind": "--capacity",
+    **dict.fromkeys(("server_ip", "remote_mount", "local_mount"), "--share"),
 }
 
 
@@ -139,11 +152,19 @@ def configure(parser: argparse.ArgumentParser) -> None:
         help="also the partition's name (default: the type); one for each type, or one prefix",
     )
     add("--controller", metavar="HOST[:PORT]", help="default: this machine")
-    key = parser.add_mutually_exclusive_group()
-    key.add_argument("--munge-key-secret", default="munge", metavar="NAME", help="default: munge")
+    add(
+        "--share",
+        action="append",
+        metavar="SHARE",
+        help="SERVER:/EXPORT[:/FOLDER] or gs://BUCKET:/FOLDER, to mount on every host; may repeat "
+        "(default: the controller's /home)",
+    )
+    by_default = "With none of these, the controller hands the key to each booting host."
+    key = parser.add_argument_group("Slurm's key", by_default).add_mutually_exclusive_group()
     key.add_argument("--munge-key-file", metavar="PATH", help="a root-only file on the workers")
-    key.add_argument("--slurm-key-secret", metavar="NAME", help="for AuthType=auth/slurm")
-    key.add_argument("--slurm-key-file", metavar="PATH", help="for the same, a root-only file")
+    key.add_argument("--slurm-key-file", metavar="PATH", help="the same, for AuthType=auth/slurm")
+    key.add_argument("--munge-key-secret", metavar="NAME", help="unsafe: every job can read it")
+    key.add_argument("--slurm-key-secret", metavar="NAME", help="the same, for AuthType=auth/slurm")
     add("--enable", action="store_true", help="set tpu: true, which lets jobs create TPUs")
     add("--schema", action="store_true", help="print the config's JSON Schema instead")
     add_output_options(parser)
@@ -170,6 +191,11 @@ def run(args: argparse.Namespace) -> int:
     except ConfigError as error:
         raise UsageError(_in_terms_of_flags(error, sized_by)) from None
     write_config(text, args)
+    if not args.share:
+        output.warn(
+            "hosts will mount /home from the controller, which must export it over NFS; "
+            "pass --share SERVER:/EXPORT if the users' files are elsewhere"
+        )
     if pool and not args.chips:
         output.warn(
             f"pool {pool.name} has {pool.chips} chips, only what the largest type needs; "
@@ -206,7 +232,8 @@ def _pool(args: argparse.Namespace, types: list[Accelerator]) -> _NewPool | None
 
 
 def _config_text(args: argparse.Namespace, types: list[Accelerator], pool: _NewPool | None) -> str:
-    auth_key = next(key for key in _AUTH_KEYS if vars(args)[key] is not None)
+    auth_key = next((key for key in _AUTH_KEYS if vars(args)[key] is not None), None)
+    shares = "".join(map(_share_text, args.share or [_DEFAULT_SHARE]))
     named = zip(_nodeset_names(args.nodeset or [], types), types, strict=True)
     check = "" if args.chips else _CHECK_CHIPS
     return TEMPLATE.format(
@@ -214,11 +241,26 @@ def _config_text(args: argparse.Namespace, types: list[Accelerator], pool: _NewP
         project=_scalar(args.project),
         controller=_scalar(args.controller or socket.gethostname()),
         enable=json.dumps(args.enable),
-        kind=auth_key.partition("_")[0],
-        auth=f"{auth_key}: {_scalar(vars(args)[auth_key])}",
+        auth=_AUTH.format(key=auth_key, value=_scalar(vars(args)[auth_key])) if auth_key else "",
+        shares=shares if args.share else _CHECK_SHARE + shares,
+        account=printable(resources.worker_account(args.project)),
         pools=_POOLS.format(name=pool.name, chips=pool.chips, check=check) if pool else "",
         nodesets="\n".join(_nodeset_text(args, name, each, pool) for name, each in named),
     )
+
+
+def _share_text(written: str) -> str:
+    share = _SHARE.fullmatch(written)
+    if not share or not (share["folder"] or share["export"]):
+        forms = "SERVER:/EXPORT[:/FOLDER] or gs://BUCKET:/FOLDER"
+        raise UsageError(f"--share: {quoted(written)} is not {forms}")
+    keys = {
+        "server_ip": share["server"],
+        "remote_mount": share["bucket"] or share["export"],
+        "local_mount": share["folder"] or share["export"],
+    }
+    entries = ", ".join(f"{key}: {_scalar(text)}" for key, text in keys.items() if text)
+    return f"  - {{{entries}}}\n"
 
 
 def _nodeset_names(given: list[str], types: list[Accelerator]) -> list[str]:

@@ -122,6 +122,7 @@ def test_a_blank_variable_must_be_given_if_only_as_empty(run):
         pod_of(run("machines.yaml", "--var", 'held=""', **changes)).capacity[0].kind
         is Tier.ON_DEMAND
     )
+    assert "--var held=" in run("machines.yaml", big_pod=changes["big_pod"]).err
     assert run("machines.yaml", variables={"enable_spot_vm": None}).status == 2
 
 

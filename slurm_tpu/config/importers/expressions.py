@@ -52,7 +52,7 @@ TFVARS = Syntax(
 
 
 class Unknown(Exception):
-    """A value cannot be worked out. If a blank variable is to blame, `variable` names it."""
+    """A value cannot be worked out. `variable` names any variable that lacks a value."""
 
     def __init__(self, cause: str, variable: str = "") -> None:
         super().__init__(cause)
@@ -72,8 +72,8 @@ class Scope:
 
     def variable(self, name: str, depth: int = 0) -> Any:
         """Returns a deployment variable's value. The toolkit demands a value for a blank one."""
-        if self._variables[name] is None:
-            raise Unknown("is blank", name)
+        if self._variables.get(name) is None:
+            raise Unknown("has no value", name)
         return self.value(self._variables[name], depth + 1)
 
     def value(self, value: Any, depth: int = 0) -> Any:
@@ -108,7 +108,7 @@ class Scope:
         return done + text[position:]
 
     def _look_up(self, depth: int, holder: str, name: str) -> Any:
-        if holder == "vars" and name in self._variables:
+        if holder == "vars":
             return self.variable(name, depth)
         return _item(self.outputs.get(holder), name)
 

@@ -87,7 +87,7 @@ def test_trouble_with_a_reservation_only_warns(cloud, reservation, remark):
 
 
 def test_another_owners_tpu_with_a_slices_name_is_an_error(cloud):
-    ours = {labels.CLUSTER: "lab", labels.OWNER: SITE.owner}
+    ours = {labels.CLUSTER: "lab", labels.NODESET: "pod", labels.OWNER: SITE.owner}
     cloud.control.plant("mine", ZONE, "lab-pod-0", "v6e-16", ours)
     cloud.control.plant("mine", ZONE, "lab-pod-4", "v6e-16")
     cloud.control.plant("mine", ZONE, "unrelated-0", "v6e-16")

@@ -391,3 +391,19 @@ def test_a_lone_request_that_expires_with_any_error_has_had_its_wait(new_world, 
     world.control.set_capacity(ZONE, 0, "flex_start")
     job = world.slurm.submit("pod", 1000)
     world.until(lambda: job.state == "RUNNING", limit=125)
+
+
+@pytest.mark.parametrize("node_type", ["tpu7x-8", "tpu7x-32"])
+@pytest.mark.parametrize(
+    "name",
+    ["instance-20270102-063500", "lab-pod-0-1", "lab-pod-0-copy", "bob-lab-pod-0", "lab-pod-8"],
+)
+def test_a_copy_of_our_vm_is_reported_and_never_deleted(new_world, node_type, name):
+    world = new_world(nodeset(node_type=node_type, hosts=4))
+    job = world.start_job(seconds=100)
+    world.control.plant_vm(PROJECT, ZONE, name, world.control.tpus()[0]["labels"])
+    world.reconciles = True
+    world.until(lambda: world.host("lab-pod-0").asleep)
+    world.advance(200)
+    assert (job.state, list(world.tpus())) == ("COMPLETED", [name])
+    assert [error.partition(":")[0] for error in world.reconcile().errors] == [name]

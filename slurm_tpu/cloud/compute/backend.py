@@ -57,18 +57,26 @@ class ComputeBackend:
         """Only those that some slurm-tpu made, as a project may have any number of other VMs."""
         vms = self._api.list(project, zone, INSTANCES, Instance, f"labels.{labels.OWNER}:*")
         groups = self._api.list(project, zone, GROUPS, Group)
-        found: dict[Ref, CloudSlice] = {}
-        members: dict[Ref, list[Instance]] = defaultdict(list)
+        marked = {
+            Ref(project, where, group.name, Api.COMPUTE): group
+            for where, group in groups.items
+            if marks.read(group.description)
+        }
+        by_group: dict[Ref, list[Instance]] = defaultdict(list)
         for where, vm in vms.items:
-            ref = Ref(project, where, slices.group_name(vm) or vm.name, Api.COMPUTE)
-            if slices.group_name(vm):
-                members[ref].append(vm)
-            else:
-                found[ref] = slices.of_vm(ref, vm)
-        for where, group in groups.items:
-            if marks.read(group.description):
-                ref = Ref(project, where, group.name, Api.COMPUTE)
-                found[ref] = slices.of_group(ref, group, members.pop(ref, []))
+            if name := slices.group_name(vm):
+                by_group[Ref(project, where, name, Api.COMPUTE)].append(vm)
+        members = {
+            ref: self._without_copies(ref, marked.get(ref), v) for ref, v in by_group.items()
+        }
+        grouped = {(ref.zone, vm.name) for ref, each in members.items() for vm in each}
+        found: dict[Ref, CloudSlice] = {}
+        for where, vm in vms.items:
+            if (where, vm.name) not in grouped:
+                ref = Ref(project, where, vm.name, Api.COMPUTE)
+                found[ref] = slices.of_lone_vm(ref, vm)
+        found |= {r: slices.of_group(r, group, members.pop(r, [])) for r, group in marked.items()}
+        members = {ref: each for ref, each in members.items() if each}
         self._groupless |= members.keys()
         found |= {ref: slices.of_groupless(ref, each) for ref, each in members.items()}
         silent = vms.unreachable | groups.unreachable
@@ -78,20 +86,18 @@ class ComputeBackend:
     def get_slice(self, ref: Ref, queued: bool = True) -> CloudSlice | None:
         group = self._api.get(orders.zonal(ref, GROUPS), Group)
         if group and marks.read(group.description):
-            return self._with_cause(slices.of_group(ref, group, self._members(ref)))
-        if ref in self._groupless and (members := self._members(ref)):
+            return self._with_cause(slices.of_group(ref, group, self._members(ref, group)))
+        if ref in self._groupless and (members := self._members(ref, None)):
             return slices.of_groupless(ref, members)
         self._groupless.discard(ref)
         if vm := self._api.get(orders.zonal(ref, INSTANCES), Instance):
-            return slices.of_vm(ref, vm)
+            return slices.of_lone_vm(ref, vm)
         return slices.of_group(ref, group, []) if group else None
 
     def addresses(self, found: CloudSlice) -> tuple[str, ...]:
         if found.addresses or not found.layout:
             return found.addresses
-        path = orders.zonal(found.ref, INSTANCES, min(found.vms.values()))
-        vm = self._api.get(path, InstanceMetadata) or InstanceMetadata()
-        keys = {item.key: item.value for item in vm.metadata.items}
+        keys = self._metadata(found.ref, min(found.vms.values())) or {}
         return slices.in_worker_order(found, keys.get("worker-network-endpoints", ""))
 
     def get_operation(self, name: str) -> Operation:
@@ -117,7 +123,7 @@ class ComputeBackend:
     def relabel(self, ref: Ref, labels: dict[str, str]) -> str:
         """The VM whose labels count as the slice's comes last, so that a repeat does the rest."""
         lone = self._api.get(orders.zonal(ref, INSTANCES), Instance)
-        if not (vms := self._members(ref) or ([lone] if lone else [])):
+        if not (vms := self._members(ref, None) or ([lone] if lone else [])):
             raise CloudError(Fault(FaultKind.NOT_FOUND, f"{ref.name} has no VM in {ref.zone}"))
         first, *others = sorted(vms, key=lambda vm: vm.name)
         deadline = Deadline(self._clock, _RELABEL_TOO_SLOW)
@@ -134,7 +140,7 @@ class ComputeBackend:
         return boot_reports.parse_reports(values)
 
     def list_unused(self, project: str) -> tuple[UnusedResource, ...]:
-        named = f'name eq "{orders.SHARED_PREFIX}.*"'
+        named = f'name eq "{orders.SHARED_PREFIX}.*-[0-9a-f]{{16}}"'
         shared = [
             (path_of(each.self_link), mark)
             for collection in (TEMPLATES, POLICIES)
@@ -170,10 +176,30 @@ class ComputeBackend:
         problems = Problems(errors=tuple(each.error for each in (listed or VmErrors()).items))
         return structs.replace(found, fault=faults.of_problems(problems))
 
-    def _members(self, ref: Ref) -> list[Instance]:
-        named = f'name eq "{ref.name}-[a-z0-9]{{4}}"'
+    def _members(self, ref: Ref, group: Group | None) -> list[Instance]:
+        named = f'name eq "{ref.name}{slices.MEMBER_SUFFIX}"'
         vms = self._api.list(ref.project, ref.zone, INSTANCES, Instance, named).items
-        return [vm for _, vm in vms if slices.group_name(vm)]
+        return self._without_copies(ref, group, [vm for _, vm in vms if slices.group_name(vm)])
+
+    def _without_copies(self, ref: Ref, group: Group | None, vms: list[Instance]) -> list[Instance]:
+        """Returns the VMs that the group made, since a copy of one can have just such a name.
+
+        Asking costs a call a VM, so it is done only if the group cannot have them all.
+        """
+        if group and len(vms) <= group.target_size:
+            return vms
+        made_by = f"/{GROUPS}/{ref.name}"
+        answers = ((vm, self._metadata(ref, vm.name)) for vm in vms)
+        return [
+            vm
+            for vm, keys in answers
+            if keys is None or keys.get("created-by", "").endswith(made_by)
+        ]
+
+    def _metadata(self, ref: Ref, vm: str) -> dict[str, str] | None:
+        """Returns a VM's metadata, or None if the VM is gone."""
+        found = self._api.get(orders.zonal(ref, INSTANCES, vm), InstanceMetadata)
+        return {item.key: item.value for item in found.metadata.items} if found else None
 
     def _set_labels(self, ref: Ref, vm: Instance, labels: dict[str, str]) -> str:
         body = {"labels": labels, "labelFingerprint": vm.label_fingerprint}

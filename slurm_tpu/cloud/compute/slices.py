@@ -1,6 +1,7 @@
 """VMs and instance groups as slices."""
 
 import hashlib
+import re
 from collections.abc import Sequence
 
 from msgspec import structs
@@ -13,6 +14,8 @@ from slurm_tpu.core.values.cloud import CloudSlice, Deletion, Ref, TpuState
 
 # A read of a slice's boot reports asks this many of its hosts, as each is a call.
 REPORTS_AT_ONCE = 4
+# What a group adds to its own name for each of its VMs.
+MEMBER_SUFFIX = "-[a-z0-9]{4}"
 
 _SHUTTING_DOWN = ("PENDING_STOP", "STOPPING", "DEPROVISIONING", "SUSPENDING")
 _VM_STATES = {
@@ -34,12 +37,23 @@ _NOT_YET_ACTIVE = ("", "INCOMPLETE", "ACTIVATING")
 
 
 def group_name(vm: Instance) -> str:
-    """The group that a VM of ours was made by, or "" for one that stands alone."""
-    grouped = (labels.host_count(vm.labels) or 1) > 1
-    return vm.name.rpartition("-")[0] if grouped else ""
+    """Returns the group that made a VM of ours, going by its name, or "" if it stands alone."""
+    found = re.fullmatch(f"(.+){MEMBER_SUFFIX}", vm.name)
+    return found[1] if found and _has_several_hosts(vm) else ""
 
 
-def of_vm(ref: Ref, vm: Instance) -> CloudSlice:
+def of_lone_vm(ref: Ref, vm: Instance) -> CloudSlice:
+    """Returns a VM of no group. One with a group's labels is a copy, whose name we did not give."""
+    found = _of_vm(ref, vm)
+    copied = _has_several_hosts(vm)
+    return structs.replace(found, labels=vm.labels | {labels.NAME: ""}) if copied else found
+
+
+def _has_several_hosts(vm: Instance) -> bool:
+    return (labels.host_count(vm.labels) or 1) > 1
+
+
+def _of_vm(ref: Ref, vm: Instance) -> CloudSlice:
     state = _vm_state(vm)
     machine = accelerators.from_machine_type(vm.machine_type.rpartition("/")[2])
     has_address = bool(vm.address) and state is not TpuState.PENDING
@@ -90,7 +104,7 @@ def of_group(ref: Ref, group: Group, members: Sequence[Instance]) -> CloudSlice:
 
 def of_groupless(ref: Ref, members: Sequence[Instance]) -> CloudSlice:
     """VMs whose group is gone, or is missing from a listing. Each has to be deleted by itself."""
-    slices = [of_vm(ref, vm) for vm in _in_name_order(members)]
+    slices = [_of_vm(ref, vm) for vm in _in_name_order(members)]
     left = [each for each in slices if each.deletion is Deletion.POSSIBLE] or slices
     return structs.replace(
         max(left, key=lambda each: each.live),

@@ -48,7 +48,7 @@ def _write_ledger(folder: Folder, days: int, now: float) -> None:
     ledger, kinds = Ledger(folder), [EventKind(kind) for kind in f"{_WAKE} {_END}".split()]
     first = Event(now - days * _DAY, rig.node(_SLICES * rig.HOSTS), EventKind.READY, "", "", 1)
     first = structs.replace(
-        first, nodeset="pod", zone=rig.ZONE, tier="spot", type="v6e-16", hosts=4
+        first, nodeset="pod", zone=rig.ZONE, tier="spot", type="v6e-16", hosts=4, price=1.4
     )
     ledger.append([first, structs.replace(first, event=EventKind.REGISTERED)])
     for hour in range(days * 24):
@@ -64,6 +64,12 @@ def _write_ledger(folder: Folder, days: int, now: float) -> None:
                 for event in hourly
             ]
         )
+        ledger.compress_one()
+
+
+def _size_unpacked(folder: Folder) -> int:
+    segments = Ledger(folder).segments()
+    return sum(each.index.size if each.index else len(each.read()) for each in segments)
 
 
 def _note_oldest(config: Path, still_up: bool) -> None:
@@ -99,7 +105,7 @@ def _time_usage(config: Path, still_up: bool) -> Sample:
     return {
         "seconds": time.perf_counter() - began,
         "megabytes": int(done.stderr.split()[-1]) * 1024 / 1e6,
-        "ledger": sum(file.stat().st_size for file in config.with_suffix("").iterdir()) / 1e6,
+        "ledger": _size_unpacked(Folder(config.with_suffix(""))) / 1e6,
     }
 
 

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from slurm_tpu.cli.folders import shared_folder
+from slurm_tpu.cli.folders import shared_folder, written_folder
 from slurm_tpu.config.document import read_file
 from slurm_tpu.config.load import parse_config
 from slurm_tpu.config.model import Config
@@ -19,24 +19,30 @@ class LoadedConfig:
     broken: str = ""  # if so, the config is an earlier one: good for releasing, not for creating
 
 
-def load_or_recall(path: Path, state_dir: str) -> LoadedConfig:
+def load_or_recall(path: Path, state_dir: str, dry_run: bool = False) -> LoadedConfig:
     try:
-        return LoadedConfig(load_and_remember(path))
+        return LoadedConfig(load_and_remember(path, dry_run))
     except ConfigError as error:
         first = str(error).splitlines()[0]
         broken = f"the config is broken: {first}; run `slurm-tpu check --offline`"
-        return LoadedConfig(lastconfig.recall(Path(state_dir)), broken)
+        return LoadedConfig(recall(path, state_dir), broken)
 
 
-def load_and_remember(path: Path) -> Config:
-    content = read_file(path)
+def recall(path: Path, state_dir: str) -> Config | None:
+    """Returns the last valid config, from `state_dir` or the one that the broken config names."""
+    return lastconfig.recall(filter(None, (state_dir, written_folder(path, "state_dir"))))
+
+
+def load_and_remember(path: Path, dry_run: bool = False) -> Config:
+    content = read_file(path, if_missing="write one with slurm-tpu init, or pass --config")
     config = parse_config(content, str(path))
-    lastconfig.remember(shared_folder(config.state_dir), content)
+    if not dry_run:
+        lastconfig.remember(shared_folder(config.state_dir), content)
     return config
 
 
 def following_edits(
-    path: Path, config: Config, watching: bool = False
+    path: Path, config: Config, watching: bool = False, dry_run: bool = False
 ) -> Callable[[], EngineSettings]:
     """The settings as they are now, parsed again only when the file has changed."""
     seen, settings = None, EngineSettings(config)
@@ -44,7 +50,7 @@ def following_edits(
     def current() -> EngineSettings:
         nonlocal seen, settings
         if (content := _content(path)) != seen:
-            seen, loaded = content, load_or_recall(path, settings.config.state_dir)
+            seen, loaded = content, load_or_recall(path, settings.config.state_dir, dry_run)
             settings = EngineSettings(loaded.config or settings.config, loaded.broken, watching)
         return settings
 

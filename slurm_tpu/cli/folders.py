@@ -1,19 +1,20 @@
-"""Where state, logs and Slurm's commands are, found without a valid config."""
+"""Our folders: where they are without a valid config, who may read them, and their upkeep."""
 
 import os
 import pwd
-import re
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
-from slurm_tpu.config.model import DEFAULT_LOG_DIR, DEFAULT_STATE_DIR, SlurmSettings
-from slurm_tpu.errors import UsageError
+from slurm_tpu.cli.privacy import site_privacy
+from slurm_tpu.config.document import parse_document, read_file
+from slurm_tpu.config.model import DEFAULT_LOG_DIR, DEFAULT_STATE_DIR, Config, SlurmSettings
+from slurm_tpu.config.problems import ConfigError, ProblemList
+from slurm_tpu.errors import Error, UsageError
 from slurm_tpu.slurm.conf.rendered import Rendered
 from slurm_tpu.slurm.conf.site_conf import find_slurm_conf, read_site_conf
-from slurm_tpu.state.folder import Folder, Owner
-
-_PEEK = 1 << 20
+from slurm_tpu.state.folder import Folder, Owner, StateError
+from slurm_tpu.state.ledger import Ledger
 
 
 @dataclass(frozen=True)
@@ -24,28 +25,58 @@ class Folders:
 
 
 def guess_folders(config_path: Path, rendered: Rendered | None) -> Folders:
-    """From the config's raw text, else from what `render` noted, else the defaults."""
-    try:
-        with config_path.open(encoding="utf-8", errors="replace") as file:
-            text = file.read(_PEEK)
-    except OSError:
-        text = ""
+    """Returns the folders that `render` noted, else those in the config, else the defaults."""
+    if rendered:
+        return Folders(rendered.state_dir, rendered.log_dir, rendered.bin_dir)
     return Folders(
-        _peek(text, "state_dir") or (rendered.state_dir if rendered else DEFAULT_STATE_DIR),
-        _peek(text, "log_dir") or (rendered.log_dir if rendered else DEFAULT_LOG_DIR),
-        _peek(text, "bin_dir")
-        or (rendered.bin_dir if rendered else SlurmSettings(controller=()).bin_dir),
+        written_folder(config_path, "state_dir") or DEFAULT_STATE_DIR,
+        written_folder(config_path, "log_dir") or DEFAULT_LOG_DIR,
+        written_folder(config_path, "slurm", "bin_dir") or SlurmSettings(controller=()).bin_dir,
     )
 
 
+def written_folder(config_path: Path, *keys: str) -> str | None:
+    """Returns the absolute path under those keys of a config that need only be valid YAML."""
+    try:
+        value = parse_document(read_file(config_path), ProblemList(str(config_path))).value
+    except ConfigError:
+        return None
+    for key in keys:
+        value = value[key].value if isinstance(value, dict) and key in value else None
+    is_path = isinstance(value, str) and value.startswith("/") and value.strip().isprintable()
+    return str(value).strip() if is_path else None
+
+
 def shared_folder(path: str) -> Folder:
-    return Folder(Path(path), _slurm_user() if os.geteuid() == 0 else None)
+    return Folder(Path(path), _slurm_user() if os.geteuid() == 0 else None, site_privacy)
 
 
-def _peek(text: str, key: str) -> str | None:
-    pattern = rf"""^[^#\n]*?\b{key}["']?\s*:\s*(?:"(/[^"\n]*)"|'(/[^'\n]*)'|(/[^\n#,}}]*))"""
-    match = re.search(pattern, text, re.MULTILINE)
-    return match[match.lastindex or 0].strip() if match else None
+def refuse_ordinary_user(hidden: bool | None) -> None:
+    """Raises Error if Slurm hides from this user what the command would show.
+
+    Slurm would answer with the user's own jobs alone, so other people's slices would look idle.
+    """
+    uid, _ = _slurm_user() or (0, 0)
+    if hidden and os.geteuid() not in (0, uid):
+        raise Error(
+            f"PrivateData in {find_slurm_conf()} hides what this would show;"
+            " run it as root or SlurmUser"
+        )
+
+
+def follow_privacy(config: Config) -> list[str]:
+    """Makes the files that exist as private as Slurm is now, and returns what went wrong."""
+    folders = map(shared_folder, dict.fromkeys((config.state_dir, config.log_dir)))
+    return [error for folder in folders for error in folder.correct_modes()]
+
+
+def compress_events(config: Config) -> list[str]:
+    """Compresses one full file of the event log, if there is any, and returns what went wrong."""
+    try:
+        Ledger(shared_folder(config.state_dir)).compress_one()
+    except StateError as error:
+        return [str(error)]
+    return []
 
 
 @cache
@@ -55,7 +86,7 @@ def _slurm_user() -> Owner | None:
     except UsageError:
         name = "slurm"
     try:
-        account = pwd.getpwnam(name)
+        account = pwd.getpwuid(int(name)) if name.isdecimal() else pwd.getpwnam(name)
     except KeyError:
         return None
     return account.pw_uid, account.pw_gid

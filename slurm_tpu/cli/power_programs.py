@@ -7,7 +7,7 @@ import time
 
 from slurm_tpu.cli import process
 from slurm_tpu.cli.config_loading import following_edits, load_or_recall
-from slurm_tpu.cli.folders import guess_folders, shared_folder
+from slurm_tpu.cli.folders import follow_privacy, guess_folders, shared_folder
 from slurm_tpu.cli.program_call import ProgramCall, record_intent, replace_waiter, serve, sort_names
 from slurm_tpu.cli.standby import Duty, stand_by
 from slurm_tpu.config.locate import find_config
@@ -63,15 +63,15 @@ def _run(program: Program, called_at: float, args: argparse.Namespace, resume_fi
     folders = guess_folders(path, rendered)
     handler = start_logging(shared_folder(folders.log_dir), program.value)
     _echo_warnings()
+    loaded = load_or_recall(path, folders.state_dir)
+    if loaded.config:
+        handler.move_to(shared_folder(loaded.config.log_dir))
+        for error in follow_privacy(loaded.config):
+            log.error("%s", error)
     log.info("called for %s", args.hostlist)
     names = hostlist.expand(args.hostlist)
-
-    loaded = load_or_recall(path, folders.state_dir)
     if loaded.broken:
         log.error("%s", loaded.broken)
-    elif loaded.config and loaded.config.log_dir != folders.log_dir:
-        handler.move_to(shared_folder(loaded.config.log_dir))
-        log.info("called for %s", args.hostlist)
     sorted_names = sort_names(program, names, loaded.config, rendered)
     call = ProgramCall(program, path, loaded, sorted_names, folders.bin_dir, args.wait)
     intent = record_intent(call, called_at, invocation.jobs_by_host(resume_file))

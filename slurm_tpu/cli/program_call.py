@@ -7,7 +7,7 @@ from pathlib import Path
 import tenacity
 
 from slurm_tpu.cli.config_loading import LoadedConfig, following_edits
-from slurm_tpu.cli.folders import shared_folder
+from slurm_tpu.cli.folders import compress_events, shared_folder
 from slurm_tpu.cli.wiring import lasting_engine, real_ports
 from slurm_tpu.config.model import Config, SlurmSettings
 from slurm_tpu.core.slice.phases import unconfigured
@@ -112,6 +112,7 @@ def serve(call: ProgramCall, intent: Intent | None) -> bool:
         stand_in(engine, follower.waiter, heartbeat)
     elif not heartbeat.lately(engine.ports.runtime.now()):
         pass_for_reconciler(engine)
+    _log_all(compress_events(config))
     return bool(failed)
 
 

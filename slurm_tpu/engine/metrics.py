@@ -23,6 +23,7 @@ from slurm_tpu.reports.counters import READY_BOUNDS, Counters, ReadyHistogram
 from slurm_tpu.reports.partial_snapshot import PartialSnapshot
 from slurm_tpu.state import tail
 from slurm_tpu.state.folder import Folder, StateError
+from slurm_tpu.state.privacy import PRIVATE, PUBLIC
 
 DEFAULT_FILE = "slurm-tpu.prom"
 TALLY_FILE = "tally.json"
@@ -56,7 +57,8 @@ class Textfile:
         tally, save_error = self._count()
         text = generate_latest(_Collector(observed, tally, errors))
         try:
-            self.folder.replace(self.name, text)
+            # node_exporter reads it as a user of its own, and it names no user, job or node.
+            self.folder.replace(self.name, text, PUBLIC)
         except OSError as error:
             raise self.folder.error(self.name, error) from error
         if save_error:
@@ -72,7 +74,10 @@ class Textfile:
             events, bookmark = tail.read_on(self.state.path, saved.bookmark)
             saved.tally.add(events)
             if bookmark != saved.bookmark:
-                self.state.replace(TALLY_FILE, msgspec.json.encode(_Saved(bookmark, saved.tally)))
+                content = msgspec.json.encode(_Saved(bookmark, saved.tally))
+                self.state.replace(TALLY_FILE, content, PRIVATE)
+        except StateError as error:
+            return saved.tally, error
         except OSError as error:
             return saved.tally, self.state.error(TALLY_FILE, error)
         return saved.tally, None
@@ -101,10 +106,12 @@ class _Collector:
         states = Counter({(n, state.value): 0 for n in self._nodesets for state in SliceState})
         leaks = {(name,): 0 for name in self._nodesets}
         costs = {(name,): 0.0 for name in self._nodesets}
+        unpriced = {(name,): 0 for name in self._nodesets}
         for row in self._rows:
             states[row.nodeset, row.state.value] += 1
             leaks[row.nodeset,] += row.leaked_tpus
             costs[row.nodeset,] += row.hourly_cost or 0
+            unpriced[row.nodeset,] += row.hourly_cost is None
         fleet = self._observed.fleet
         breakers = {(n.name,): bool(fleet.breakers.cause(n)) for n in self._config.nodesets}
         stalled = {stall.nodeset for stall in self._observed.stalls}
@@ -115,6 +122,7 @@ class _Collector:
         yield self._gauge("slices", "Slices, by state.", states, "nodeset", "state")
         yield self._gauge("leaked_tpus", "Live TPUs that Slurm has no use for.", leaks, "nodeset")
         yield self._gauge("dollars_per_hour", "Known list price of READY TPUs.", costs, "nodeset")
+        yield self._gauge("unpriced_slices", "Slices of unknown cost.", unpriced, "nodeset")
         yield self._gauge("breaker_open", "1 after too many failed boots.", breakers, "nodeset")
         yield self._gauge("job_stalled", "1 while its first job in line is.", stalls, "nodeset")
         yield self._gauge("paused", "1 while an admin has paused it.", paused, "nodeset")

@@ -2,11 +2,13 @@
 
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
+from functools import cache
 
 from msgspec import Struct, structs
 
+from slurm_tpu.config import accelerators
+from slurm_tpu.core.values.events import Event
 from slurm_tpu.reports.billed_time import Activity, BilledSpan, BilledTpu
-from slurm_tpu.reports.rates import Rates
 from slurm_tpu.reports.window import Window
 
 TOTAL = "total"
@@ -41,14 +43,25 @@ class Charge(Struct, frozen=True):
     cost: float | None
 
 
-def charges(tpus: Iterable[BilledTpu], rates: Rates, window: Window) -> Iterator[Charge]:
-    """What each span used and cost within the window."""
+@cache
+def chips_of(accelerator_type: str, hosts: int) -> int:
+    """Returns a slice's chips by its type, as its nodeset may have changed or left the config."""
+    found = accelerators.find(accelerator_type)
+    return (found or accelerators.unlisted(accelerator_type, hosts)).chips
+
+
+def charges(tpus: Iterable[BilledTpu], window: Window) -> Iterator[Charge]:
+    """Yields what each span used and cost within the window, at the price recorded when it began.
+
+    An event that names no TPU, or a second one of the slice, leaves the price as it was.
+    """
     for tpu in tpus:
-        rate = rates.of(tpu.first.type, tpu.first.tier, tpu.first.hosts)
+        chips, price = chips_of(tpu.first.type, tpu.first.hosts), tpu.first.price
         for span in tpu.spans:
-            if hours := window.hours(span.start, span.end):
-                cost = None if rate.dollars is None else rate.dollars * hours
-                yield Charge(span, rate.chips * hours, cost)
+            if _priced_for(span.payer) == _priced_for(tpu.first):
+                price = span.payer.price
+            if chip_hours := chips * window.hours(span.start, span.end):
+                yield Charge(span, chip_hours, None if price is None else price * chip_hours)
 
 
 def lines_by(by: str, charged: Sequence[Charge]) -> list[UsageLine]:
@@ -84,6 +97,10 @@ def summed(name: str, charged: Iterable[Charge]) -> UsageLine:
         known_cost=round(cost[TOTAL], 6),
         unpriced_chip_hours=round(unpriced[TOTAL], 6),
     )
+
+
+def _priced_for(event: Event) -> tuple[str, str, str]:
+    return event.type, event.tier, event.zone
 
 
 def _named_lines(by: str, charged: Iterable[Charge]) -> Iterator[UsageLine]:

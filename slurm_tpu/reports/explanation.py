@@ -1,6 +1,6 @@
 """All that `explain` tells of a node or a job: the timeline, the present, and the outlook."""
 
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 from math import inf
 
 from msgspec import Struct, structs
@@ -13,7 +13,6 @@ from slurm_tpu.reports import billed_time, history, status, timeline
 from slurm_tpu.reports.charges import JobCost, charges, job_cost
 from slurm_tpu.reports.outlook import outlook
 from slurm_tpu.reports.partial_snapshot import CACHE, SLURM, PartialSnapshot
-from slurm_tpu.reports.rates import Rates
 from slurm_tpu.reports.timeline import Entry
 from slurm_tpu.reports.window import Window
 
@@ -35,9 +34,9 @@ class Explanation(Struct, frozen=True):
 
 
 def of_node(
-    node: str, events: Iterable[Event], observed: PartialSnapshot, whole: bool
+    node: str, segments: Sequence[history.Segment], observed: PartialSnapshot, whole: bool
 ) -> Explanation:
-    histories = history.by_slice(event for event in events if timeline.has_host(event, node))
+    histories = history.by_slice(event for each in segments for event in _on_node(node, each))
     entries = _merged(timeline.entries(each, observed.snapshot.now) for each in histories.values())
     shown = entries if whole else timeline.last_wake(entries)
     views = [view for view in observed.views if node in view.host_names]
@@ -47,15 +46,11 @@ def of_node(
 def of_jobs(
     ids: Collection[int],
     awaited: Collection[str],
-    read: Callable[[], Iterable[Event]],
+    segments: Sequence[history.Segment],
     observed: PartialSnapshot,
 ) -> Explanation:
-    """Explain the jobs. `awaited` names the partitions that they are pending in.
-
-    The events are read twice, to keep few of them in memory.
-    """
-    names = {event.slice for event in read() if event.job in ids}
-    histories = history.by_slice(event for event in read() if event.slice in names) if names else {}
+    """Explain the jobs. `awaited` names the partitions that they are pending in."""
+    histories = history.by_slice(history.around_jobs(ids, segments))
     now = observed.snapshot.now
     entries = _merged(timeline.of_jobs(timeline.entries(s, now), ids) for s in histories.values())
     own = [view for view in observed.views if _serves(view, ids, observed)]
@@ -68,6 +63,12 @@ def of_jobs(
     failures, images = _launch_failures(ids, observed), _images(ids, observed)
     unlogged = [] if entries else _unlogged(ids, observed)
     return Explanation(entries, 0, _present(own, observed), cost, failures, images, unlogged)
+
+
+def _on_node(node: str, segment: history.Segment) -> list[Event]:
+    """Returns the events of the slices that had the node then, as the config may have changed."""
+    names = {name for name, most in segment.slices().items() if timeline.has_host(name, most, node)}
+    return [e for e in segment.events(names) if timeline.has_host(e.slice, e.hosts, node)]
 
 
 def _unlogged(ids: Collection[int], observed: PartialSnapshot) -> list[str]:
@@ -104,7 +105,7 @@ def _cost(
     existing = None if CACHE in observed.missing else cached
     bills = billed_time.slice_bills(histories, snapshot.now, existing)
     tpus = (tpu for bill in bills for tpu in bill.tpus)
-    return job_cost(ids, charges(tpus, Rates(snapshot.config), Window(0, inf)))
+    return job_cost(ids, charges(tpus, Window(0, inf)))
 
 
 def _serves(view: SliceView, ids: Collection[int], observed: PartialSnapshot) -> bool:
@@ -119,8 +120,7 @@ def _merged(timelines: Iterable[list[Entry]]) -> list[Entry]:
 
 
 def _present(views: Iterable[SliceView], observed: PartialSnapshot) -> list[SliceOutlook]:
-    rates = Rates(observed.snapshot.config)
-    rows = ((view, status.row(view, observed, rates)) for view in views)
+    rows = ((view, status.row(view, observed)) for view in views)
     return [SliceOutlook(row, outlook(view, row, observed)) for view, row in rows]
 
 

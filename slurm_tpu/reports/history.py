@@ -1,7 +1,7 @@
 """Putting the ledger in order. Many processes write it, and some events are dated back."""
 
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Protocol
 
 from slurm_tpu.core.values.events import Event, EventKind
@@ -13,10 +13,21 @@ _DISORDER = 2 * 3600
 
 
 class Block(Protocol):
-    @property
-    def lines(self) -> bytes: ...
+    """Some lines of the ledger."""
 
     def events(self, slices: Collection[str] | None = None) -> list[Event]: ...
+
+    def events_of_pools(self, pools: Collection[str]) -> list[Event]: ...
+
+
+class Segment(Protocol):
+    """One file of the ledger."""
+
+    def events(self, slices: Collection[str] | None = None) -> list[Event]: ...
+
+    def events_of_jobs(self, ids: Collection[int]) -> list[Event]: ...
+
+    def slices(self) -> dict[str, int]: ...
 
 
 def by_slice(events: Iterable[Event]) -> dict[str, list[Event]]:
@@ -60,14 +71,40 @@ def pools_older_than(
 ) -> set[str]:
     """The pools that have an event before `since`.
 
-    The `recent` events settle that for a pool in daily use. For any other, the blocks are searched
-    as bytes, and only those that may name it are decoded.
+    The `recent` events settle that for a pool in daily use. For any other, the blocks are searched.
     """
     wanted = set(pools) - _pools_before(since, recent) if pools else set()
     while wanted and (block := next(newest_first, None)):
-        if b'"pool"' in block.lines and any(f'"{name}"'.encode() in block.lines for name in wanted):
-            wanted -= _pools_before(since, block.events())
+        wanted -= _pools_before(since, block.events_of_pools(wanted))
     return set(pools) - wanted
+
+
+def around_jobs(ids: Collection[int], segments: Sequence[Segment]) -> list[Event]:
+    """Returns the events that bear on these jobs' timelines and bills, in the order written.
+
+    They are those of the jobs' slices, from a fresh start before the jobs until one after them.
+    """
+    named = {at: {e.slice for e in each.events_of_jobs(ids)} for at, each in enumerate(segments)}
+    places = [at for at, names in named.items() if names]
+    if not places:
+        return []
+    slices, start, end = set[str]().union(*named.values()), places[0], places[-1] + 1
+    parts = [
+        *reversed(list(_until_fresh_starts(slices, reversed(segments[:start])))),
+        *(segment.events(slices) for segment in segments[start:end]),
+        *_until_fresh_starts(slices, segments[end:]),
+    ]
+    return [event for events in parts for event in events]
+
+
+def _until_fresh_starts(slices: set[str], segments: Iterable[Segment]) -> Iterator[list[Event]]:
+    """Yields each segment's events, of those slices that no segment so far has started afresh."""
+    for segment in segments:
+        if not slices:
+            return
+        events = segment.events(slices)
+        slices = slices - {event.slice for event in events if event.event in _FRESH_STARTS}
+        yield events
 
 
 def _pools_before(since: float, events: Iterable[Event]) -> set[str]:

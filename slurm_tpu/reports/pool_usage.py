@@ -9,7 +9,7 @@ from msgspec import Struct, structs
 from slurm_tpu.config.model import Config
 from slurm_tpu.core.values.events import Event, EventKind
 from slurm_tpu.reports.billed_time import Activity, SliceBill
-from slurm_tpu.reports.rates import Rates
+from slurm_tpu.reports.charges import chips_of
 from slurm_tpu.reports.window import HOUR, Window
 
 _ASKS = (EventKind.CREATE, EventKind.START)
@@ -56,14 +56,13 @@ def pool_usage(
         return []
     firsts = _first_events(bills) | dict.fromkeys(older, window.since)
     periods = {name: window.from_(firsts.get(name, window.until)) for name in config.pools}
-    rates = Rates(config)
     claimed: dict[str, float] = defaultdict(float)
     in_jobs = claimed.copy()
     for bill in bills:
         claims = list(_claims(bill, window.until))
         for claim, start, end, is_job in _stretches(claims, bill):
             if period := periods.get(claim.pool):
-                chips = rates.of(claim.first.type, claim.first.tier, claim.first.hosts).chips
+                chips = chips_of(claim.first.type, claim.first.hosts)
                 (in_jobs if is_job else claimed)[claim.pool] += chips * period.hours(start, end)
     return [
         _shares(name, pool.chips, periods[name], claimed[name], in_jobs[name])

@@ -9,7 +9,6 @@ from slurm_tpu.core.fleet.pool_holders import Holder, Use, holders
 from slurm_tpu.core.values.states import SliceState
 from slurm_tpu.reports import status
 from slurm_tpu.reports.partial_snapshot import PartialSnapshot
-from slurm_tpu.reports.rates import Rates
 
 _NAMED = 6  # holders in one sentence
 
@@ -53,8 +52,8 @@ def drawn_on(nodesets: Collection[str], observed: PartialSnapshot) -> list[PoolR
 
 def row(pool: str, observed: PartialSnapshot) -> PoolRow:
     config = observed.snapshot.config
-    rates, found = Rates(config), holders(pool, observed.views, observed.fleet.pools)
-    held = [_holder_row(each, observed, rates) for each in found]
+    found = holders(pool, observed.views, observed.fleet.pools)
+    held = [_holder_row(each, observed) for each in found]
     held.sort(key=lambda each: (-each.chips, each.slice))
     busy: Counter[str] = Counter()
     idle: Counter[str] = Counter()
@@ -90,8 +89,8 @@ def who_holds(pool: PoolRow) -> str:
     return "; ".join([f"pool {pool.pool} has {pool.free} of {pool.chips} chips free", *named])
 
 
-def _holder_row(holder: Holder, observed: PartialSnapshot, rates: Rates) -> HolderRow:
-    view, told = holder.view, status.row(holder.view, observed, rates)
+def _holder_row(holder: Holder, observed: PartialSnapshot) -> HolderRow:
+    view, told = holder.view, status.row(holder.view, observed)
     nobodys = view.record.warm or (view.slice is not None and view.slice.static)
     user = told.user or ("" if nobodys else view.record.user)
     busy = holder.use is Use.BUSY or told.job is not None

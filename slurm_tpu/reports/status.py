@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from msgspec import Struct, structs
 
 from slurm_tpu.config.model import Api
+from slurm_tpu.config.prices import hourly_price
 from slurm_tpu.core.slice import classify, waits
 from slurm_tpu.core.values import labels
 from slurm_tpu.core.values.cache_state import Phase
@@ -14,8 +15,8 @@ from slurm_tpu.core.values.reasons import PREFIX, RENDER_AGAIN
 from slurm_tpu.core.values.states import Failure, SliceState, WaitingOn
 from slurm_tpu.core.values.view import SliceView, serves
 from slurm_tpu.reports import words
+from slurm_tpu.reports.charges import chips_of
 from slurm_tpu.reports.partial_snapshot import CACHE, SLURM, PartialSnapshot
-from slurm_tpu.reports.rates import Rates
 
 UNKNOWN = "unknown"
 # The cache follows Slurm and the cloud by up to a reconcile pass, which is no disagreement.
@@ -49,15 +50,14 @@ class StatusRow(Struct, frozen=True):
 
 
 def rows(observed: PartialSnapshot) -> list[StatusRow]:
-    rates = Rates(observed.snapshot.config)
     shown = (view for view in observed.views if view.slice or view.cloud_slice or view.record.ref)
     return [
-        *(row(view, observed, rates) for view in shown),
-        *(_unmanaged_row(view, observed, rates) for view in observed.unmanaged),
+        *(row(view, observed) for view in shown),
+        *(_unmanaged_row(view, observed) for view in observed.unmanaged),
     ]
 
 
-def row(view: SliceView, observed: PartialSnapshot, rates: Rates) -> StatusRow:
+def row(view: SliceView, observed: PartialSnapshot) -> StatusRow:
     cloud_slice, record = view.cloud_slice, view.record
     state = _state(view, observed)
     job, user = _job(view, observed)
@@ -78,7 +78,7 @@ def row(view: SliceView, observed: PartialSnapshot, rates: Rates) -> StatusRow:
         zone=ref.zone if ref else "",
         tier=labels.tier_of(cloud_slice.rung if cloud_slice else record.rung),
         age=_age(view),
-        hourly_cost=_hourly_cost(view, rates),
+        hourly_cost=_hourly_cost(view),
         leaked_tpus=_leaked_tpus(view, state),
         detail=_detail(view),
         disagreements=tuple(_disagreements(view, observed, state)),
@@ -91,10 +91,10 @@ def row(view: SliceView, observed: PartialSnapshot, rates: Rates) -> StatusRow:
     )
 
 
-def _unmanaged_row(view: SliceView, observed: PartialSnapshot, rates: Rates) -> StatusRow:
+def _unmanaged_row(view: SliceView, observed: PartialSnapshot) -> StatusRow:
     assert view.cloud_slice
     said = (words.unmanaged(view.cloud_slice),)
-    return structs.replace(row(view, observed, rates), detail="", disagreements=said)
+    return structs.replace(row(view, observed), detail="", disagreements=said)
 
 
 def nodeset_name(view: SliceView) -> str:
@@ -173,14 +173,15 @@ def _age(view: SliceView) -> float | None:
     return round(max(0, view.now - since), 1) if since else None
 
 
-def _hourly_cost(view: SliceView, rates: Rates) -> float | None:
+def _hourly_cost(view: SliceView) -> float | None:
     if view.cloud_slice is None:
         return 0 if view.known else None
     total = 0.0
     for cloud_slice in (view.cloud_slice, *view.duplicates):
         if cloud_slice.state is TpuState.READY:
-            tier = labels.tier_of(cloud_slice.rung)
-            price = rates.of(cloud_slice.accelerator_type, tier, len(view.host_names)).dollars
+            type_, tier = cloud_slice.accelerator_type, labels.tier_of(cloud_slice.rung)
+            chips = chips_of(type_, len(view.host_names))
+            price = hourly_price(view.snapshot.config, type_, tier, cloud_slice.ref.zone, chips)
             if price is None:
                 return None
             total += price

@@ -127,12 +127,12 @@ def of_jobs(timeline: Sequence[Entry], jobs: Collection[int]) -> list[Entry]:
     return found
 
 
-def has_host(event: Event, node: str) -> bool:
-    """Whether the node was in the event's slice then. The config may have changed since."""
-    asked, first = _NODE.fullmatch(node), _NODE.fullmatch(event.slice)
+def has_host(slice_name: str, hosts: int, node: str) -> bool:
+    """Returns whether a slice of that name, with that many hosts, has the node."""
+    asked, first = _NODE.fullmatch(node), _NODE.fullmatch(slice_name)
     if not asked or not first or asked[1] != first[1]:
         return False
-    return 0 <= int(asked[2]) - int(first[2]) < max(event.hosts, 1)
+    return 0 <= int(asked[2]) - int(first[2]) < max(hosts, 1)
 
 
 def _echoes(events: Sequence[Event], at: int) -> bool:

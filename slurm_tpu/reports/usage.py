@@ -8,12 +8,12 @@ from sys import intern
 from msgspec import Struct, structs
 
 from slurm_tpu.config.model import Config
+from slurm_tpu.config.prices import chip_price
 from slurm_tpu.core.values.events import Event, EventKind
 from slurm_tpu.reports import billed_time, history
 from slurm_tpu.reports.billed_time import BilledTpu
 from slurm_tpu.reports.charges import TOTAL, UsageLine, charges, lines_by, summed
 from slurm_tpu.reports.pool_usage import PoolUsage, pool_usage
-from slurm_tpu.reports.rates import Rates
 from slurm_tpu.reports.window import Window
 
 GROUPINGS = ("user", "account", "nodeset", "tier", "job")
@@ -60,7 +60,7 @@ def usage(
     histories = history.by_slice(map(_slim, events))
     bills = list(billed_time.slice_bills(histories, now, existing))
     tpus = [tpu for bill in bills for tpu in bill.tpus]
-    charged = list(charges(tpus, Rates(config), window))
+    charged = list(charges(tpus, window))
     counted = [tpu for tpu in tpus if tpu.first.time in window or _hours(tpu, window)]
     first = min((own[0].time for own in histories.values()), default=now)
     past = Window(window.since, min(window.until, now))
@@ -75,6 +75,16 @@ def usage(
         ends_missing=sum(tpu.end_missing for tpu in counted),
         pools=pool_usage(bills, config, past, older_pools),
     )
+
+
+def with_estimated_prices(events: Iterable[Event], config: Config) -> Iterator[Event]:
+    """Yields the events, with today's price on each that was recorded with none."""
+    for event in events:
+        if event.price is None:
+            price = chip_price(config, event.type, event.tier, event.zone)
+            yield structs.replace(event, price=price)
+        else:
+            yield event
 
 
 def times_to_ready(

@@ -6,9 +6,8 @@ from collections.abc import Callable
 import msgspec
 from filelock import Timeout
 
-from slurm_tpu.config.model import Api
 from slurm_tpu.core.values.cache_state import CacheState
-from slurm_tpu.state.folder import Folder, StateError
+from slurm_tpu.state.folder import Folder, StateError, unreadable
 
 FILE = "cache.json"
 LOCK = "cache.lock"
@@ -28,14 +27,6 @@ class _Envelope(msgspec.Struct):
 
 _ENVELOPE = msgspec.json.Decoder(_Envelope)
 _MEMORY = msgspec.json.Decoder(CacheState)
-
-
-def _format(cache_state: CacheState) -> int:
-    """The oldest format that can hold it, so that only using Compute Engine bars an older release.
-
-    Such a release would drop each TPU's API from the records, and then take the TPU for gone.
-    """
-    return FORMAT if cache_state.projects_on(Api.COMPUTE) else 1
 
 
 class Cache:
@@ -86,9 +77,7 @@ class Cache:
             log.warning("the cache is damaged (%s); it is now %s, and is rebuilt", damage, aside)
         after = change(before or CacheState(born_at=now))
         if always or after != before:
-            self._folder.replace(
-                FILE, msgspec.json.encode({"version": _format(after), "memory": after})
-            )
+            self._folder.replace(FILE, msgspec.json.encode({"version": FORMAT, "memory": after}))
         return after
 
     def _load(self) -> tuple[CacheState | None, str]:
@@ -105,4 +94,13 @@ class Cache:
         except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
             return None, str(error)
         except OSError as error:
-            raise StateError(f"cannot read {self._path}: {error.strerror}") from error
+            raise unreadable(self._path, error) from error
+
+
+class DryRunCache(Cache):
+    """A cache whose changes are returned and never saved, as when a dry run meets a rate limit."""
+
+    def update(self, now: float, change: Callable[[CacheState], CacheState]) -> CacheState:
+        return change(self.read(now))
+
+    rewrite = update

@@ -1,8 +1,9 @@
 """A folder that root and SlurmUser both write, without root locking the other out."""
 
 import os
+import stat
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,30 +11,35 @@ from pathlib import Path
 from filelock import BaseFileLock, FileLock
 
 from slurm_tpu.errors import Error
+from slurm_tpu.state.privacy import PRIVATE, PUBLIC, Privacy, tells_of_jobs
 
 Owner = tuple[int, int]  # uid, gid
-
-PUBLIC = 0o644
-# Whoever can open a lock file can hold the lock.
-PRIVATE = 0o600
 
 
 class StateError(Error):
     """The state on disk is as it was before."""
 
 
+def unreadable(path: Path, cause: OSError) -> StateError:
+    """Returns the error for a file that cannot be read, with the likely reason if it is denied."""
+    denied = isinstance(cause, PermissionError)
+    advice = "; where Slurm has PrivateData, only root and SlurmUser may" if denied else ""
+    return StateError(f"cannot read {path}: {cause.strerror}{advice}")
+
+
 @dataclass(frozen=True)
 class Folder:
     path: Path
     slurm_user: Owner | None = None
+    privacy: Callable[[], Privacy] = Privacy  # asked at each write, as slurm.conf may be edited
 
-    def open(self, name: str, flags: int, mode: int) -> int:
+    def open(self, name: str, flags: int, mode: int | None = None) -> int:
         while True:
             path = self.ensure(name, mode)
             with suppress(FileNotFoundError):  # another process has just rotated it
                 return os.open(path, flags | os.O_NOFOLLOW)
 
-    def ensure(self, name: str, mode: int) -> Path:
+    def ensure(self, name: str, mode: int | None) -> Path:
         """Makes an empty file if there is none. It never exists with the wrong owner."""
         path = self.path / name
         if not os.path.lexists(path):
@@ -42,10 +48,13 @@ class Folder:
         return path
 
     def lock(self, name: str) -> BaseFileLock:
-        """A new one each time, as a FileLock must not cross a fork."""
+        """A new one each time, as a FileLock must not cross a fork.
+
+        The file is private, because whoever can open it can hold the lock.
+        """
         return FileLock(self.ensure(name, PRIVATE), mode=PRIVATE)
 
-    def replace(self, name: str, data: bytes, mode: int = PUBLIC) -> None:
+    def replace(self, name: str, data: bytes, mode: int | None = None) -> None:
         """Readers, and a crash, see the old contents or the new."""
         with self._draft(name, data, mode) as draft:
             os.replace(draft, self.path / name)
@@ -55,19 +64,66 @@ class Folder:
         finally:
             os.close(folder)
 
+    def wrong_modes(self) -> dict[str, int]:
+        """Returns the files that are more or less private than Slurm, each with its right mode."""
+        privacy, wrong = self.privacy(), {}
+        with suppress(OSError):  # a folder that cannot be listed is reported by those who write it
+            for name in filter(tells_of_jobs, sorted(os.listdir(self.path))):
+                mode, hidden = self._present_mode(name), privacy.hides(name)
+                if hidden and mode is not None and mode & ~PRIVATE:
+                    wrong[name] = PRIVATE
+                elif hidden is False and mode == PRIVATE:
+                    wrong[name] = PUBLIC
+        return wrong
+
+    def correct_modes(self) -> list[str]:
+        """Gives each of `wrong_modes` its right mode, and returns what could not be hidden.
+
+        The folder's own mode is left alone, as it may hold other programs' files, and the metrics.
+        """
+        errors = []
+        for name, mode in self.wrong_modes().items():
+            try:
+                with open(os.open(self.path / name, os.O_RDONLY | os.O_NOFOLLOW), "rb") as file:
+                    os.fchmod(file.fileno(), mode)
+            except FileNotFoundError:
+                continue
+            except OSError as error:
+                if mode == PRIVATE:
+                    errors.append(
+                        f"cannot make {self.path / name} private, as PrivateData asks:"
+                        f" {error.strerror}; chown it to SlurmUser"
+                    )
+        return errors
+
     def error(self, name: str, cause: OSError) -> StateError:
         return StateError(
             f"cannot write {self.path / name}: {cause.strerror or cause};"
             " SlurmUser needs a writable folder there, with free space"
         )
 
+    def _mode_for(self, name: str) -> int:
+        """While Slurm's privacy is unknown, a file keeps its mode and a new one is private."""
+        hidden = self.privacy().hides(name)
+        if hidden is None:
+            return self._present_mode(name) or PRIVATE
+        return PRIVATE if hidden else PUBLIC
+
+    def _present_mode(self, name: str) -> int | None:
+        """Returns the mode of a regular file, or None if there is none of that name."""
+        try:
+            mode = os.lstat(self.path / name).st_mode
+        except FileNotFoundError:
+            return None
+        return stat.S_IMODE(mode) if stat.S_ISREG(mode) else None
+
     @contextmanager
-    def _draft(self, name: str, data: bytes, mode: int) -> Iterator[str]:
+    def _draft(self, name: str, data: bytes, mode: int | None) -> Iterator[str]:
         self._make(self.path, self.slurm_user)
         descriptor, draft = tempfile.mkstemp(dir=self.path, prefix=f".{name}.")
         try:
             with open(descriptor, "wb") as file:
-                os.fchmod(descriptor, mode)
+                os.fchmod(descriptor, mode or self._mode_for(name))
                 if owner := self._owner():
                     os.fchown(descriptor, *owner)
                 file.write(data)

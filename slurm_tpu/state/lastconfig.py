@@ -1,12 +1,15 @@
 """A copy of the last valid config, so that a typo cannot keep TPUs from being released."""
 
+import os
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
 from slurm_tpu.config.load import load_config
 from slurm_tpu.config.model import Config
 from slurm_tpu.config.problems import ConfigError
-from slurm_tpu.state.folder import PRIVATE, Folder
+from slurm_tpu.state.folder import Folder
+from slurm_tpu.state.privacy import PRIVATE
 
 FILE = "last-valid-config.yaml"
 
@@ -19,8 +22,11 @@ def remember(folder: Folder, content: bytes) -> None:
             folder.replace(FILE, content, PRIVATE)
 
 
-def recall(state_dir: Path) -> Config | None:
+def recall(state_dirs: Iterable[str]) -> Config | None:
+    """Returns the newest of the copies in those folders, as an edit may have moved state_dir."""
+    copies = filter(os.path.exists, (Path(folder, FILE) for folder in state_dirs))
     try:
-        return load_config(state_dir / FILE)
-    except ConfigError:
+        newest = max(copies, key=os.path.getmtime, default=None)
+        return load_config(newest) if newest else None
+    except (ConfigError, OSError):
         return None

@@ -7,7 +7,18 @@ from pathlib import Path
 
 from filelock import Timeout
 
-from slurm_tpu.state.folder import PUBLIC, Folder
+from slurm_tpu.state.folder import Folder
+
+
+def append_lines(folder: Folder, name: str, lines: bytes) -> int:
+    """Appends in one write, so that processes need no lock. Returns the size. Raises OSError."""
+    descriptor = folder.open(name, os.O_RDWR | os.O_APPEND)
+    with open(descriptor, "ab") as file:
+        size = os.fstat(descriptor).st_size
+        # A full disk may have cut the last line short. It must not spoil the next one.
+        torn = size and os.pread(descriptor, 1, size - 1) != b"\n"
+        file.write(b"\n" + lines if torn else lines)
+    return size + len(lines)
 
 
 @dataclass(frozen=True)
@@ -18,23 +29,9 @@ class RotatingFile:
     keep: int  # older files, NAME.1 being the newest
 
     def append(self, lines: bytes) -> None:
-        """One write to a file opened for appending, so processes need no lock. Raises OSError."""
-        descriptor = self.folder.open(self.name, os.O_RDWR | os.O_APPEND, PUBLIC)
-        with open(descriptor, "ab") as file:
-            size = os.fstat(descriptor).st_size
-            # A full disk may have cut the last line short. It must not spoil the next one.
-            torn = size and os.pread(descriptor, 1, size - 1) != b"\n"
-            file.write(b"\n" + lines if torn else lines)
-        if size + len(lines) > self.max_bytes:
+        """Raises OSError."""
+        if append_lines(self.folder, self.name, lines) > self.max_bytes:
             self._rotate()
-
-    def paths(self) -> list[Path]:
-        """Those that exist, oldest first."""
-        try:
-            names = set(os.listdir(self.folder.path))
-        except FileNotFoundError:
-            return []
-        return [path for path in map(self._path, range(self.keep, -1, -1)) if path.name in names]
 
     def _rotate(self) -> None:
         lock = self.folder.lock(f"{self.name}.lock")

@@ -10,6 +10,25 @@ from tests.support.scenes import node_field, nodeset, sbatch, until
 NODES = "lab-fixed-0,lab-solo-0"
 
 
+def private_data_closes_our_files(sandbox, job):
+    def readable():
+        folders = (sandbox.config.state_dir, sandbox.config.log_dir)
+        found = sandbox.run("find", *folders, "-type", "f", "-readable", user=USER, check=False)
+        return {path.rpartition("/")[2] for path in found.stdout.split()}
+
+    assert readable() > {"cache.json", "events.jsonl", "slurm-tpu.log"}
+    original = (sandbox.etc / "slurm.conf").read_text()
+    sandbox.write("slurm.conf", f"PrivateData=jobs,usage\n{original}")
+    until(lambda: readable() == {"heartbeat", "slurm-tpu.prom"}, "the reconciler to hide the rest")
+    for command in (["status"], ["explain", job], ["usage"]):
+        refused = sandbox.run("slurm-tpu", *command, user=USER, check=False)
+        assert (refused.returncode, refused.stdout) == (1, "")
+        assert "PrivateData" in refused.stderr
+        assert USER in sandbox.run("slurm-tpu", *command, user="slurm").stdout
+    sandbox.write("slurm.conf", original)
+    until(lambda: readable() > {"cache.json", "events.jsonl"}, "the reconciler to show them again")
+
+
 def test_look_destroy_and_return(new_sandbox):
     config = scenes.config(nodeset("solo"), nodeset("fixed", slices=0, node_count_static=1))
     with new_sandbox(config) as sandbox:
@@ -42,6 +61,7 @@ def test_look_destroy_and_return(new_sandbox):
         for unknown in ("999", f"{parts}+2", f"{waiting}_[3-4]"):
             assert sandbox.run("slurm-tpu", "explain", unknown, check=False).returncode == 2
         until(lambda: {line["name"] for line in ask("usage")["lines"]} == {USER, ""}, "both bills")
+        private_data_closes_our_files(sandbox, job)
 
         denied = sandbox.run("slurm-tpu", "destroy", "fixed", "--yes", user=USER, check=False)
         assert "cannot drain the nodes" in denied.stderr

@@ -1,3 +1,4 @@
+import json
 import os
 import re
 import stat
@@ -58,7 +59,7 @@ def test_each_event_counts_once_across_passes_and_rotations(admin, world):
             ledger.append([FAILURE])
         admin("reconcile")
         assert value(admin, "failures_total", "pod", "boot") == 4 * passes
-    assert (world.folder.path / "events.jsonl.3").exists()
+    assert (world.folder.path / "events-000003.jsonl.gz").exists()
 
 
 def test_only_whole_new_lines_are_read(world):
@@ -72,6 +73,35 @@ def test_only_whole_new_lines_are_read(world):
     second, mark = tail.read_on(world.folder.path, mark)
     assert (first, second) == ([FAILURE] * 3, [FAILURE])
     assert tail.read_on(world.folder.path, mark) == ([], mark)
+
+
+def test_a_tally_of_the_last_release_counts_nothing_twice(admin, world):
+    Ledger(world.folder).append([FAILURE] * 3)
+    path = world.folder.path / "events.jsonl"
+    bookmark = {"inode": path.stat().st_ino, "offset": path.stat().st_size}
+    tally = {"troubles": {"failed": {"pod": {"boot": 30}}}}
+    world.folder.replace("tally.json", json.dumps({"bookmark": bookmark, "tally": tally}).encode())
+    Ledger(world.folder).append([FAILURE])
+    path.rename(path.with_name("events.jsonl.1"))
+    Ledger(world.folder).append([FAILURE])
+    for _ in range(2):
+        admin("reconcile")
+        assert value(admin, "failures_total", "pod", "boot") == 32
+
+
+def test_counting_goes_on_if_the_event_log_is_deleted(admin, world):
+    for number, total in ((3, 3), (1, 4)):
+        Ledger(world.folder).append([FAILURE] * number)
+        admin("reconcile")
+        assert value(admin, "failures_total", "pod", "boot") == total
+        (world.folder.path / "events.jsonl").unlink()
+
+
+def test_a_slice_with_no_price_is_counted_apart(new_admin):
+    admin = new_admin(nodeset(spot=True))
+    admin.world.start_job()
+    admin("reconcile")
+    assert [value(admin, name, "pod") for name in ("dollars_per_hour", "unpriced_slices")] == [0, 1]
 
 
 def test_a_damaged_tally_is_counted_afresh(admin, world):

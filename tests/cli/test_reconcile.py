@@ -1,7 +1,11 @@
 import io
+import json
+import os
 
+import pytest
 from msgspec import structs
 
+from slurm_tpu.slurm.conf import rendered
 from tests.support.world import BROKEN_IMAGE, PROJECT, ZONE, nodeset
 
 
@@ -24,6 +28,73 @@ def test_a_dry_run_gives_each_action_with_its_reason_and_writes_nothing(admin, w
     assert {path: path.read_bytes() for path in world.folder.path.iterdir()} == files
 
     assert admin("reconcile").status == 0
+    assert job.state == "PENDING"
+
+
+def files_of(admin):
+    return {p: (p.stat().st_mode, p.is_file() and p.read_bytes()) for p in admin.folder.rglob("*")}
+
+
+def interrupt(_seconds):
+    raise KeyboardInterrupt
+
+
+@pytest.mark.parametrize("used", [False, True], ids=["new", "used"])
+@pytest.mark.parametrize(
+    "command",
+    [
+        "reconcile --dry-run",
+        "reconcile --dry-run --watch",
+        "destroy --dry-run --force",
+        "adopt --dry-run",
+        "status",
+        "explain lab-pod-0",
+        "usage",
+        "nodesets",
+    ],
+)
+def test_a_command_that_only_looks_writes_nothing(admin, world, monkeypatch, command, used):
+    if used:
+        world.start_job()
+        (world.folder.path / "events.jsonl.1").touch()
+    (admin.folder / "slurm.conf").write_text("ClusterName=lab\nPrivateData=jobs\n")
+    monkeypatch.setattr("os.geteuid", lambda: 0)
+    monkeypatch.setattr("slurm_tpu.cli.commands.reconcile.time.sleep", interrupt)
+    before = files_of(admin)
+    assert admin(*command.split()).status == (130 if "--watch" in command else 0)
+    assert files_of(admin) == before
+
+
+def test_a_dry_run_that_meets_a_rate_limit_writes_nothing(admin, world):
+    world.start_job()
+    world.control.inject("rate_limit", "ListNodes")
+    before = files_of(admin)
+    assert admin("reconcile", "--dry-run").status == 1
+    assert files_of(admin) == before
+
+
+def note_folders(admin, state_dir):
+    notes = {"nodes": "lab-pod-[0-7]", "state_dir": str(state_dir), "log_dir": str(state_dir)}
+    notes |= {"bin_dir": "/usr/bin", "placeholder_address": "192.0.2.1"}
+    (admin.folder / rendered.CONF_FILE).write_text("\n".join(rendered.notes(notes)))
+
+
+@pytest.mark.parametrize("damage", ["a wrong value", "no YAML", "state_dir moved and not rendered"])
+def test_a_broken_config_finds_its_last_valid_copy(admin, world, damage):
+    job = world.start_job()
+    admin("reconcile")
+    nested = {"nodesets": [nodeset(container={"env": {"state_dir": "/mnt/ckpt/state"}})]}
+    document = nested | json.loads(admin.path.read_text()) | nested | {"tpu": "perhaps"}
+    admin.path.write_text(json.dumps(document) + "]" * (damage == "no YAML"))
+    if damage == "no YAML":
+        note_folders(admin, world.folder.path)
+    elif damage != "a wrong value":
+        note_folders(admin, admin.folder)
+        stale = admin.folder / "last-valid-config.yaml"
+        stale.write_text("cluster_name: old\nslurm: {controller: ctl}\nproject_id: old-project\n")
+        os.utime(stale, (0, 0))
+    world.control.preempt("lab-pod-0")
+    assert admin("reconcile").status == 2
     assert job.state == "PENDING"
 
 

@@ -21,6 +21,7 @@ def record(world, user, tier="on_demand", name="lab-pod-0", **more):
         3: [EventKind.RELEASING, EventKind.DELETE, EventKind.GONE],
     }
     same = {"job": 1, "user": user, "nodeset": "pod", "zone": "z", "tier": tier, "type": "v6e-16"}
+    same["price"] = 2.7 if tier == "on_demand" else None
     start = world.clock() - 10 * HOUR
     events = [
         Event(start + at * HOUR, name, k, **same | more)
@@ -39,7 +40,7 @@ def test_the_tables(admin, world):
         "bob    4.00     32.00    8.00   0.00    44.00   ?",
         "total  8.00     64.00    16.00  0.00    88.00   $118.80+?",
         "cost   ?        ?        ?      $0.00   -       -",
-        "? 44.00 chip-hours have no price; set `prices`",
+        "? 44.00 chip-hours have no price; set `prices`, which --estimate applies to the past too",
         "",
         "ZONE  TIER       STARTS  REFUSED  PREEMPTED  PREEMPTED/100H  READY   P90",
         "z     on_demand  1       0        0          0.0             30m00s  30m00s",
@@ -56,10 +57,74 @@ def test_bars_are_for_terminals(admin, world, monkeypatch):
     assert "▒" * 3 + "█" * 22 + "░" * 5 in admin("usage").out
 
 
-def test_the_config_supplies_a_price(admin, world):
-    record(world, "ada", "spot")
-    admin.edit(prices={"v6e": {"spot": 1}})
-    assert admin.json("usage", "--by", "tier")["total"]["cost"]["total"] == 44
+def test_hours_with_no_recorded_price_are_priced_only_in_an_estimate(admin, world):
+    record(world, "ada", price=None, zone="us-east5-a")
+    record(world, "bob", name="lab-pod-4", zone="us-east5-a")
+    admin.edit(prices={"v6e": {"on_demand": 1}})
+
+    def costs(*options):
+        return [line["cost"]["total"] for line in admin.json("usage", *options)["lines"]]
+
+    assert costs() == [None, 118.8]
+    assert costs("--estimate") == [44, 118.8]
+    assert "estimate" in admin("usage", "--csv", "--estimate").err
+
+
+def test_a_price_edit_changes_only_later_jobs(admin, world):
+    world.reconciles = True
+
+    def run_job():
+        job = world.start_job(seconds=90)
+        world.until(lambda: not world.tpus())
+        return str(job.id)
+
+    first = run_job()
+    before = admin.json("explain", first)["story"]["cost"]
+    admin.edit(prices={"v6e": {"on_demand": 1}})
+    run_job()
+    assert admin.json("explain", first)["story"]["cost"] == before
+    lines = sorted(admin.json("usage", "--by", "job")["lines"], key=lambda line: line["job"])
+    assert [line["cost"]["running"] for line in lines] == pytest.approx([0.4 * 2.7, 0.4 * 1])
+
+
+@pytest.mark.parametrize(
+    ("zone", "keys", "prices", "price"),
+    [
+        ("us-east5-a", {}, {}, 2.7),
+        ("europe-west4-a", {}, {}, 2.97),
+        ("asia-northeast1-b", {}, {}, None),
+        ("asia-northeast1-b", {}, {"on_demand": 3}, 3),
+        ("us-east5-a", {}, {"on_demand": {"asia-northeast1": 3}}, 2.7),
+        ("europe-west4-a", {"spot": True}, {"spot": {"us-east5": 1, "europe-west4": 2}}, 2),
+        ("europe-west4-a", {"spot": True}, {"spot": {"us-east5": 1}}, None),
+    ],
+)
+def test_every_report_has_the_price_of_the_tpus_region(new_admin, zone, keys, prices, price):
+    admin = new_admin(nodeset(zone=zone, **keys), prices={"v6e": prices})
+    job = admin.world.start_job()
+    admin("reconcile")
+    admin.world.advance(36)
+    assert admin.json("status")["slices"][0]["hourly_cost"] == (price and round(price * 16, 6))
+    story = admin.json("explain", str(job.id))["story"]
+    for total in (admin.json("usage")["total"], story["cost"]["total"]):
+        hours = total["chip_hours"]["total"]
+        assert hours > 0
+        assert total["cost"]["total"] == (price and pytest.approx(hours * price, abs=1e-4))
+
+
+def test_a_running_job_is_charged_however_many_events_follow(admin, world):
+    job = world.start_job(seconds=100_000)
+    admin("reconcile")
+    world.advance(36)
+    before = admin.json("usage")["total"]
+    ledger = Ledger(world.folder, max_bytes=1)
+    for _ in range(40):
+        ledger.append([Event(world.clock(), "lab-v4-0", EventKind.BENCHED)])
+        ledger.compress_one()
+    assert before["chip_hours"]["running"] > 0
+    assert admin.json("usage")["total"] == before
+    assert admin.json("explain", str(job.id))["story"]["cost"]["total"] == before
+    assert admin.json("explain", "lab-pod-2")["story"]["timeline"][0]["event"] == "requested"
 
 
 def test_csv_has_no_formulas_and_no_false_zeros(admin, world):
@@ -77,7 +142,7 @@ def test_csv_has_no_formulas_and_no_false_zeros(admin, world):
 
 def test_jobs_and_warm_time_in_each_form(admin, world):
     record(world, "=ada", job=17, account="@lab")
-    start, same = world.clock() - HOUR, {"tier": "on_demand", "type": "v6e-16"}
+    start, same = world.clock() - HOUR, {"tier": "on_demand", "type": "v6e-16", "price": 2.7}
     kinds = (EventKind.WARM, EventKind.READY)
     Ledger(world.folder).append([Event(start, "lab-pod-4", kind, **same) for kind in kinds])
     Ledger(world.folder).append([Event(start + HOUR, "lab-pod-4", EventKind.GONE, **same)])

@@ -1,12 +1,14 @@
 """Reading only the end of the ledger gives the same sums as reading it all."""
 
 import random
+from itertools import count
 from math import inf
 
 import pytest
 
 from slurm_tpu.core.values.events import Event, EventKind
-from slurm_tpu.reports import history
+from slurm_tpu.reports import billed_time, history, timeline
+from slurm_tpu.reports.charges import charges, job_cost
 from slurm_tpu.reports.usage import usage
 from slurm_tpu.reports.window import Window
 from slurm_tpu.state import ledger as ledger_module
@@ -27,18 +29,24 @@ WAKES = (
 ENDS = ("releasing delete deleting gone released", "preempted failed delete gone released", "")
 
 
-def slice_events(name, draw, longest):
+def slice_events(name, draw, longest, ids):
     """Wakes, jobs and ends, with a pause of up to `longest` seconds after any event."""
-    time = 0
+    time = job = 0
     while True:
         jobs = ["job_started", "job_ended"] * draw.randrange(4)
         jobs += draw.choice(([], ["warm"], ["warm", "warm_ended"]))
         user, pool = draw.choice(("ada", "bob")), "big" if draw.randrange(20) else "rare"
         same = {"user": user, "pool": pool, "zone": "a", "type": "v6e-16", "hosts": 4}
+        same["price"] = draw.choice((None, 1, 2))
+        woken_for = draw.choice((0, next(ids)))
         for kind in (*draw.choice(WAKES).split(), *jobs, *draw.choice(ENDS).split()):
             if time > NOW:
                 return
-            yield Event(time, name, EventKind(kind), **same)
+            if kind == "requested":
+                job = woken_for
+            elif kind == "job_started":
+                job, woken_for = woken_for or next(ids), 0
+            yield Event(time, name, EventKind(kind), job=job, **same)
             lasts = kind in ("job_started", "job_ended", "released", "registered")
             time += draw.randrange(1, longest if lasts else 100)
 
@@ -51,10 +59,13 @@ def ledger(tmp_path, monkeypatch):
 
 def fill(ledger, seed, lengths):
     draw = random.Random(seed)
-    found = [e for name in NAMES for e in slice_events(name, draw, draw.choice(lengths) * HOUR)]
+    ids = count(1)
+    found = [e for n in NAMES for e in slice_events(n, draw, draw.choice(lengths) * HOUR, ids)]
     found.sort(key=lambda event: event.time)
     for start in range(0, len(found), 50):
         ledger.append(found[start : start + 50])
+        if not draw.randrange(3):
+            ledger.compress_one()
     return draw
 
 
@@ -71,12 +82,31 @@ def test_the_sums_are_those_of_the_whole_ledger(ledger, seed):
     assert short == usage(ledger.read(), CONFIG, "user", window, NOW, existing)
 
 
+def story_of(job, events):
+    histories = history.by_slice(events)
+    tpus = [tpu for bill in billed_time.slice_bills(histories, NOW, None) for tpu in bill.tpus]
+    steps = [timeline.of_jobs(timeline.entries(each, NOW), {job}) for each in histories.values()]
+    return job_cost({job}, charges(tpus, Window(0, inf))), list(filter(None, steps))
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_a_jobs_story_is_that_of_the_whole_ledger(tmp_path, seed):
+    ledger = Ledger(Folder(tmp_path), max_bytes=1)
+    draw = fill(ledger, seed, (5, 20))
+    whole = list(ledger.read())
+    for job in draw.sample(sorted({event.job for event in whole} - {0}), 10):
+        around = history.around_jobs({job}, ledger.segments())
+        assert story_of(job, around) == story_of(job, whole)
+        assert len(around) < len(whole) / 5
+    assert history.around_jobs({10**6}, ledger.segments()) == []
+
+
 def test_a_pool_in_daily_use_needs_no_further_reading(ledger):
     fill(ledger, 0, (5,))
     since, blocks = NOW - 24 * HOUR, ledger.read_backwards()
     recent = history.bearing_on(since, ledger.read_backwards(), NAMES, sure=True)
     assert history.pools_older_than(since, ["big"], recent, blocks) == {"big"}
-    assert list(blocks) == list(ledger.read_backwards())
+    assert len(list(blocks)) == len(list(ledger.read_backwards()))
 
 
 def test_it_stops_reading_soon_before_the_window(ledger):

@@ -36,7 +36,7 @@ def test_a_jobs_story_ends_with_its_slices_release():
 
 def test_a_slice_has_only_its_own_hosts():
     names = ["lab-pod-3", "lab-pod-4", "lab-pod-7", "lab-pod-8", "lab-pods-4", "lab-pod-x"]
-    found = [name for name in names if timeline.has_host(event(0, EventKind.READY), name)]
+    found = [name for name in names if timeline.has_host("lab-pod-4", 4, name)]
     assert found == ["lab-pod-4", "lab-pod-7"]
 
 

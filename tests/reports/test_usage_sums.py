@@ -19,7 +19,8 @@ WHOLE = f"{WORKED}, 45 releasing, 46 delete, 47 deleting, 50 gone, 51 released"
 
 def events(story, name="lab-pod-0", **fields):
     """From `MINUTE KIND [FAILURE]`, with commas between."""
-    same = {"job": 1, "user": "ada", "zone": "a", "tier": "on_demand", "type": "v6e-16"} | fields
+    same = {"job": 1, "user": "ada", "zone": "a", "tier": "on_demand", "type": "v6e-16"}
+    same |= {"price": 2.7, **fields}
     steps = ([*step.split(), ""] for step in story.split(","))
     return [Event(float(s[0]) * 60, name, EventKind(s[1]), failure=s[2], **same) for s in steps]
 
@@ -82,17 +83,24 @@ def test_cost_follows_the_split():
 
 
 @pytest.mark.parametrize(
-    ("accelerator", "tier", "chips", "cost"),
+    ("accelerator", "price", "chips", "cost"),
     [
-        ("v4-32", "spot", 16, 15.52),
-        ("v6e-16", "reservation", 16, None),
-        ("v9-8", "on_demand", 8, None),
-        ("v6e-16", "", 16, None),
+        ("v4-32", 0.97, 16, 15.52),
+        ("v6e-16", 0, 16, 0),
+        ("v6e-16", None, 16, None),
+        ("v9-8", 1, 8, 8),
     ],
 )
-def test_an_hour_of(accelerator, tier, chips, cost):
-    total = report(events("0 ready, 60 gone", type=accelerator, tier=tier, hosts=2)).total
+def test_an_hour_of(accelerator, price, chips, cost):
+    total = report(events("0 ready, 60 gone", type=accelerator, price=price, hosts=2)).total
     assert (total.chip_hours["total"], total.cost["total"]) == (chips, cost)
+
+
+def test_a_tpu_that_outlives_a_price_has_each_in_its_time():
+    ledger = events("0 ready", price=None) + events("30 job_started", price=1)
+    ledger += events("45 stage", zone="b", price=50) + events("60 job_ended, 90 gone", price=2)
+    total = report(ledger).total
+    assert (total.unpriced_chip_hours, total.known_cost) == (8, 8 * 1 + 8 * 2)
 
 
 def test_idle_time_goes_to_the_last_user():

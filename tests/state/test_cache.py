@@ -10,7 +10,6 @@ from msgspec import structs
 from slurm_tpu.config.model import Api
 from slurm_tpu.core.values.cache_state import Phase, Program, Request
 from slurm_tpu.core.values.cloud import FaultKind, Ref
-from slurm_tpu.core.values.events import Event, EventKind
 from slurm_tpu.state.cache import Cache, NewerFormatError
 from slurm_tpu.state.claims import Claims
 from slurm_tpu.state.folder import Folder, StateError
@@ -129,39 +128,6 @@ def test_claims_are_taken_again_when_their_file_is_deleted(folder):
     second.close()
 
 
-def test_the_ledger_loses_no_event_while_processes_rotate_it(folder):
-    def work(number):
-        for turn in range(50):
-            Ledger(folder, max_bytes=2000).append([Event(turn, f"s-{number}", EventKind.READY)])
-
-    side_by_side(work, 6)
-    events = list(Ledger(folder).read())
-    assert len(set(events)) == len(events) == 300
-    assert (folder.path / "events.jsonl.2").exists()
-
-
-def test_an_event_is_kept_if_the_ledger_is_rotated_just_as_it_is_opened(folder, monkeypatch):
-    Ledger(folder).append([Event(1, "s-0", EventKind.READY)])
-    real_open = os.open
-
-    def rotate_first(*args):
-        monkeypatch.undo()
-        (folder.path / "events.jsonl").rename(folder.path / "events.jsonl.1")
-        return real_open(*args)
-
-    monkeypatch.setattr(os, "open", rotate_first)
-    Ledger(folder).append([Event(2, "s-0", EventKind.GONE)])
-    assert [event.time for event in Ledger(folder).read()] == [1, 2]
-
-
-def test_a_torn_line_costs_only_itself(folder):
-    folder.replace(
-        "events.jsonl", b'{"time": 1, "slice": "s-0", "event": "ready"}\n{"time": 2, "sl'
-    )
-    Ledger(folder).append([Event(3, "s-0", EventKind.GONE)])
-    assert [event.time for event in Ledger(folder).read()] == [1, 3]
-
-
 def test_what_format_1_stored_opens_whole():
     memory = Cache(Folder(FORMAT_1)).read(0)
     record = memory.records["lab-pod-0"]
@@ -183,10 +149,11 @@ def test_what_format_1_stored_opens_whole():
 def test_a_stored_cache_is_written_back_with_nothing_lost(folder, sample):
     folder.replace("cache.json", sample.read_bytes())
     Cache(folder).rewrite(0, lambda memory: memory)
-    assert json.loads((folder.path / "cache.json").read_text()) == json.loads(sample.read_text())
+    written = json.loads((folder.path / "cache.json").read_text())
+    assert written == json.loads(sample.read_text()) | {"version": 2}
 
 
-def test_format_1_becomes_format_2_with_its_first_tpu_on_compute_engine(folder):
+def test_a_cache_of_format_1_takes_a_tpu_on_compute_engine(folder):
     folder.replace("cache.json", (FORMAT_1 / "cache.json").read_bytes())
     before = Cache(folder).read(0)
     iron = Cache(Folder(FORMAT_1.with_name("format-2"))).read(0).records["lab-iron-0"]

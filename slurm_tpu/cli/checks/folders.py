@@ -11,11 +11,14 @@ from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 
 from slurm_tpu.cli.checks.findings import Finding, error, ok, warning
+from slurm_tpu.cli.folders import shared_folder
 from slurm_tpu.config.model import Config
-from slurm_tpu.state import cache, claims, ledger, logs
+from slurm_tpu.reports import words
+from slurm_tpu.state import cache, claims, event_files, logs
 from slurm_tpu.state.folder import Folder, StateError
+from slurm_tpu.state.privacy import PRIVATE
 
-_WRITTEN_IN_PLACE = (cache.LOCK, claims.FILE, ledger.FILE, logs.FILE)
+_WRITTEN_IN_PLACE = (cache.LOCK, claims.FILE, event_files.FILE, event_files.APPEND_LOCK, logs.FILE)
 
 
 def check_folders(config: Config, config_path: Path, slurm_user: str) -> list[Finding]:
@@ -33,6 +36,8 @@ def check_folders(config: Config, config_path: Path, slurm_user: str) -> list[Fi
             _writable("state_dir", Path(config.state_dir), slurm_user),
             *_state(Path(config.state_dir)),
             _writable("log_dir", Path(config.log_dir), slurm_user),
+            *_private("state_dir", config.state_dir),
+            *_private("log_dir", config.log_dir),
         ]
 
 
@@ -75,6 +80,13 @@ def _writable(key: str, folder: Path, user: str) -> Finding:
         message = f"{user} cannot write {', '.join(locked_out)} in {folder}"
         return error(key, message, f"chown {user} those files")
     return ok(key, f"{user} can write in {folder}")
+
+
+def _private(key: str, folder: str) -> Iterator[Finding]:
+    wrong = shared_folder(folder).wrong_modes()
+    if exposed := [name for name, mode in wrong.items() if mode == PRIVATE]:
+        message = f"despite PrivateData, others can read {words.first_of(exposed)} in {folder}"
+        yield error(key, message, "run `slurm-tpu reconcile` as root, which makes them private")
 
 
 def _state(folder: Path) -> Iterator[Finding]:

@@ -11,7 +11,7 @@ from slurm_tpu.cli import output
 from slurm_tpu.cli.checks.findings import Finding, error, ok
 from slurm_tpu.cloud.backend import Backends
 from slurm_tpu.config.model import Config, Nodeset
-from slurm_tpu.config.prices import hourly_price
+from slurm_tpu.config.prices import nodeset_prices
 from slurm_tpu.core.values import locations
 from slurm_tpu.core.values.actions import ChangeNodes, NodeChange
 from slurm_tpu.core.values.cloud import TpuState
@@ -41,10 +41,9 @@ def sleeping_slice(config: Config, nodeset: Nodeset, slurm: SlurmClient) -> Slic
 
 def question(config: Config, nodeset: Nodeset) -> str:
     accelerator = nodeset.accelerator
-    kinds = [rung.kind for rung in nodeset.capacity if rung.max_slices != 0]
-    prices = [hourly_price(config, accelerator.name, kind, accelerator.chips) for kind in kinds]
-    dearest = max(filter(None, prices), default=None)
-    cost = f", at a list price of up to ${dearest:.2f} an hour" if dearest and all(prices) else ""
+    prices = nodeset_prices(config, nodeset).values()
+    dearest = None if None in prices else max(filter(None, prices), default=0) * accelerator.chips
+    cost = f", at a list price of up to ${dearest:.2f} an hour" if dearest else ""
     return f"Run one job on a real {accelerator.name}, and pay for it{cost}?"
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from slurm_tpu.cli.checks.findings import Finding, note
 from slurm_tpu.config import hours
 from slurm_tpu.config.model import Config, Nodeset
-from slurm_tpu.config.prices import hourly_price
+from slurm_tpu.config.prices import nodeset_prices
 from slurm_tpu.reports import words
 
 
@@ -33,14 +33,13 @@ def check_warm_start(config: Config, reconciling: bool) -> Iterator[Finding]:
 
 
 def _cost(config: Config, nodeset: Nodeset) -> Finding:
-    """The cost on each tier that the ladder may come to."""
-    warm, accelerator = nodeset.keep_warm, nodeset.accelerator
-    chips = warm.slices * accelerator.chips
-    tiers = dict.fromkeys(rung.kind for rung in nodeset.capacity if rung.max_slices != 0)
-    prices = {tier: hourly_price(config, accelerator.name, tier, chips) for tier in tiers}
+    """Returns the cost on each tier, and in each region, that the slices may come from."""
+    warm = nodeset.keep_warm
+    chips = warm.slices * nodeset.accelerator.chips
     costs = ", or ".join(
-        f"{'an unknown price' if price is None else words.dollars(price)} an hour on {tier.value}"
-        for tier, price in prices.items()
+        f"{'an unknown price' if price is None else words.dollars(price * chips)} an hour"
+        f" on {tier.value} in {region}"
+        for (tier, region), price in nodeset_prices(config, nodeset).items()
     )
     held = f"{words.count(warm.slices, 'slice')} awake ({hours.text(warm.during)})"
     return note(nodeset.name, ", for ".join(filter(None, (f"keep_warm holds {held}", costs))))

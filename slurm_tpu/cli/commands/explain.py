@@ -16,6 +16,8 @@ from msgspec import Struct
 from rich.text import Text
 
 from slurm_tpu.cli import output, wiring
+from slurm_tpu.cli.folders import refuse_ordinary_user
+from slurm_tpu.cli.privacy import site_privacy
 from slurm_tpu.config.load import load_config
 from slurm_tpu.config.locate import find_config
 from slurm_tpu.config.problems import quoted
@@ -75,6 +77,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    refuse_ordinary_user(site_privacy().past)
     config = load_config(find_config(args.config))
     with output.progress("reading the event log"):
         observer = wiring.read_only_observer(config)
@@ -98,7 +101,7 @@ def run(args: argparse.Namespace) -> int:
 def _of_node(
     node: str, observer: ReadOnlyObserver, observed: PartialSnapshot, whole: bool
 ) -> ExplainReport:
-    told = explanation.of_node(node, observer.ports.ledger.read(), observed, whole)
+    told = explanation.of_node(node, observer.ports.ledger.segments(), observed, whole)
     stalls = _stalls({each.status.nodeset for each in told.slices}, observed)
     ssh = next(filter(None, (ssh_command(view, node) for view in observed.views)), "")
     return ExplainReport(node, [], told, observed.missing, stalls, ssh)
@@ -114,7 +117,7 @@ def _of_job(
     return ExplainReport(
         subject=asked[0],
         jobs=jobs,
-        story=explanation.of_jobs(ids, awaited, ledger.read, observed),
+        story=explanation.of_jobs(ids, awaited, ledger.segments(), observed),
         missing=observed.missing,
         stalls=_stalls(awaited, observed),
         pools=pools.drawn_on(awaited, observed),
@@ -201,7 +204,7 @@ def _cost_of(cost: JobCost) -> str:
     if not total.unpriced_chip_hours:
         return f"{words.dollars(total.known_cost)} for {used}"
     known = f"at least {words.dollars(total.known_cost)}" if total.known_cost else "unknown"
-    return f"{known} for {used}; {total.unpriced_chip_hours:,.2f} have no price in `prices`"
+    return f"{known} for {used}; {total.unpriced_chip_hours:,.2f} have no recorded price"
 
 
 def _state_of(job: QueuedJob) -> str:

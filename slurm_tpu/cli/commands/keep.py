@@ -12,7 +12,8 @@ import argparse
 
 from slurm_tpu.cli import output, wiring
 from slurm_tpu.cli.arguments import keep_time
-from slurm_tpu.cli.folders import shared_folder
+from slurm_tpu.cli.folders import refuse_ordinary_user, shared_folder
+from slurm_tpu.cli.privacy import site_privacy
 from slurm_tpu.cli.wiring import real_engine
 from slurm_tpu.config.load import load_config
 from slurm_tpu.config.locate import find_config
@@ -25,7 +26,6 @@ from slurm_tpu.engine.reconcile import run_pass
 from slurm_tpu.errors import Error, UsageError
 from slurm_tpu.reports import status, words
 from slurm_tpu.reports.partial_snapshot import SLURM, PartialSnapshot
-from slurm_tpu.reports.rates import Rates
 from slurm_tpu.reports.shell import ssh_command
 from slurm_tpu.state.logs import start_logging
 from slurm_tpu.worker.expiry import JOINED
@@ -40,6 +40,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    refuse_ordinary_user(site_privacy().queue)
     config = load_config(find_config(args.config))
     observer = wiring.read_only_observer(config)
     view, _ = _find(args.node, observer)
@@ -77,7 +78,7 @@ def _keep(view: SliceView, seconds: int, observer: ReadOnlyObserver) -> None:
 
 
 def _report(view: SliceView, observed: PartialSnapshot, args: argparse.Namespace) -> None:
-    row = status.row(view, observed, Rates(observed.snapshot.config))
+    row = status.row(view, observed)
     ssh = ssh_command(view, args.node) if view.kept else ""
     if args.json:
         until = view.kept_until if view.kept else None

@@ -119,7 +119,7 @@ def _offer(config: Config, zone: str, name: str, api: Api) -> Offer:
     found = accelerators.find(name) or configured.get(name)
     if found is None:
         return Offer(zone, name, None, None, dict.fromkeys(TIERS), api=api)
-    prices = {tier: hourly_price(config, name, tier, found.chips) for tier in TIERS}
+    prices = {tier: hourly_price(config, name, tier.value, zone, found.chips) for tier in TIERS}
     return Offer(zone, name, found.hosts, found.chips, prices, api=api)
 
 

@@ -15,6 +15,7 @@ import logging
 import sys
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 
 import msgspec
@@ -22,9 +23,15 @@ from msgspec import structs
 
 from slurm_tpu.cli import output, wiring
 from slurm_tpu.cli.arguments import seconds
-from slurm_tpu.cli.config_loading import following_edits, load_and_remember, load_or_recall
-from slurm_tpu.cli.folders import guess_folders, shared_folder
-from slurm_tpu.config.load import load_config
+from slurm_tpu.cli.config_loading import following_edits, load_and_remember, load_or_recall, recall
+from slurm_tpu.cli.folders import (
+    compress_events,
+    follow_privacy,
+    guess_folders,
+    refuse_ordinary_user,
+    shared_folder,
+)
+from slurm_tpu.cli.privacy import site_privacy
 from slurm_tpu.config.locate import find_config
 from slurm_tpu.config.model import Config
 from slurm_tpu.config.problems import ConfigError
@@ -37,7 +44,7 @@ from slurm_tpu.reports.partial_snapshot import PartialSnapshot
 from slurm_tpu.reports.pass_report import PassReport
 from slurm_tpu.slurm.conf.rendered import read_rendered
 from slurm_tpu.slurm.conf.site_conf import find_slurm_conf
-from slurm_tpu.state import lastconfig
+from slurm_tpu.state.cache import DryRunCache
 from slurm_tpu.state.folder import StateError
 from slurm_tpu.state.heartbeat import Heartbeat
 from slurm_tpu.state.logs import start_logging
@@ -59,6 +66,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    if args.dry_run:
+        refuse_ordinary_user(site_privacy().queue)
     path = find_config(args.config)
     if args.watch:
         return _watch(path, args)
@@ -83,9 +92,9 @@ def run(args: argparse.Namespace) -> int:
 def _load(path: Path, dry_run: bool) -> tuple[Config, ConfigError | None]:
     """The config, or else the last valid one and why: a typo must not keep a TPU billed."""
     try:
-        return load_config(path) if dry_run else load_and_remember(path), None
+        return load_and_remember(path, dry_run), None
     except ConfigError as error:
-        if last := lastconfig.recall(Path(_guess_state_dir(path))):
+        if last := recall(path, _guess_state_dir(path)):
             return last, error
         raise
 
@@ -96,10 +105,10 @@ def _guess_state_dir(path: Path) -> str:
 
 def _watch(path: Path, args: argparse.Namespace) -> int:
     """Makes passes for ever. It outlives any failure, as long as there was once a valid config."""
-    loaded = load_or_recall(path, _guess_state_dir(path))
+    loaded = load_or_recall(path, _guess_state_dir(path), args.dry_run)
     if loaded.config is None:
         raise UsageError(loaded.broken)
-    settings = following_edits(path, loaded.config, watching=True)
+    settings = following_edits(path, loaded.config, watching=True, dry_run=args.dry_run)
     passes, before = _Passes(settings, args), PassReport()
     while True:
         due = time.monotonic() + args.interval
@@ -129,18 +138,22 @@ class _Passes:
         self._reconciler: Reconciler | None = None  # until slurmctld has answered
         if args.dry_run:
             logging.disable()
+            cache = DryRunCache(shared_folder(self.config.state_dir))
+            self._ports = replace(self._ports, cache=cache)
         else:
             start_logging(shared_folder(self.config.log_dir), "reconcile")
 
     def make_one(self) -> PassReport:
+        exposed = [] if self._args.dry_run else follow_privacy(self.config)
         try:
             result = self._pass()
         except Error as error:
-            return PassReport(self._args.dry_run, errors=[str(error)])
-        errors = [*result.errors, *filter(None, [self._settings().no_creating])]
+            return PassReport(self._args.dry_run, errors=[str(error), *exposed])
+        errors = [*result.errors, *exposed, *filter(None, [self._settings().no_creating])]
         if not self._args.dry_run:
             errors += self._beat()
             errors += self._publish(result, len(errors))
+            errors += compress_events(self.config)
         notes = pass_report.notes(result.last.snapshot, result.last.plan)
         actions = pass_report.action_rows(result.steps) + pass_report.unused_rows(result.unused)
         return PassReport(self._args.dry_run, actions, notes, errors)

@@ -22,6 +22,8 @@ from rich.text import Text
 
 from slurm_tpu.cli import output, wiring
 from slurm_tpu.cli.arguments import seconds
+from slurm_tpu.cli.folders import refuse_ordinary_user
+from slurm_tpu.cli.privacy import site_privacy
 from slurm_tpu.config.load import load_config
 from slurm_tpu.config.locate import find_config
 from slurm_tpu.core.fleet.stalls import ADVICE, Stall
@@ -78,6 +80,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    refuse_ordinary_user(site_privacy().queue)
     config = load_config(find_config(args.config))
     with output.progress("asking Slurm and the cloud"):
         observer = wiring.read_only_observer(config)

@@ -2,7 +2,7 @@
 
 Time is split into booting, running, idle and leaked. That of slices kept warm is a line of its own,
 and each pool shows the share that went unused. It needs neither Slurm nor the cloud, and writes
-nothing. A cost with no known price shows as ?; `prices` in the config supplies one.
+nothing. Cost is at the price that was recorded with each event, and shows as ? if none was known.
 
 examples:
   slurm-tpu usage                               by user, for all that is recorded
@@ -26,7 +26,8 @@ from rich.text import Text
 
 from slurm_tpu.cli import output
 from slurm_tpu.cli.arguments import moment
-from slurm_tpu.cli.folders import shared_folder
+from slurm_tpu.cli.folders import refuse_ordinary_user, shared_folder
+from slurm_tpu.cli.privacy import site_privacy
 from slurm_tpu.config.load import load_config
 from slurm_tpu.config.locate import find_config
 from slurm_tpu.config.model import Config
@@ -38,7 +39,7 @@ from slurm_tpu.reports import history, words
 from slurm_tpu.reports.billed_time import Activity, slices_with_tpus
 from slurm_tpu.reports.charges import TOTAL, JobLine, UsageLine
 from slurm_tpu.reports.pool_usage import PoolUsage
-from slurm_tpu.reports.usage import GROUPINGS, Usage, Zone, usage
+from slurm_tpu.reports.usage import GROUPINGS, Usage, Zone, usage, with_estimated_prices
 from slurm_tpu.reports.window import Window
 from slurm_tpu.state.cache import Cache
 from slurm_tpu.state.folder import StateError
@@ -62,6 +63,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--by", choices=GROUPINGS, default="user", help="default: user")
     add("--since", type=moment, default=0, metavar="TIME", help="a local date or time, or 7d")
     add("--until", type=moment, default=inf, metavar="TIME", help="up to, not including")
+    add("--estimate", action="store_true", help="use today's prices where none was recorded")
     only = parser.add_mutually_exclusive_group()
     only.add_argument("--zones", action="store_true", help="only the table of zones")
     only.add_argument("--pools", action="store_true", help="only the table of pools")
@@ -73,11 +75,14 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     if args.since >= args.until:
         raise UsageError("--since must be before --until")
+    refuse_ordinary_user(site_privacy().past)
     config = load_config(find_config(args.config))
     folder, now = shared_folder(config.state_dir), time.time()
     with output.progress("reading the event log"):
         window, existing = Window(args.since, args.until), _with_tpus(Cache(folder), now)
         events, older_pools = _read(Ledger(folder), args.since, existing, config)
+        if args.estimate:
+            events = with_estimated_prices(events, config)
         report = usage(events, config, args.by, window, now, existing, older_pools)
     if args.json:
         output.print_json(report)
@@ -96,6 +101,8 @@ def run(args: argparse.Namespace) -> int:
             _print_pools(report.pools)
     if not folder.path.is_dir():
         output.warn(f"there is no {folder.path} here, so no event log; is this the controller?")
+    if args.estimate:
+        output.warn("this is an estimate: hours with no recorded price are at today's prices")
     if report.ends_missing:
         tpus = words.count(report.ends_missing, "TPU")
         output.warn(f"the event log lacks the end of {tpus}; each is charged up to its last event")
@@ -149,7 +156,8 @@ def _print_lines(report: Usage) -> None:
     if report.still_running:
         print(f"{words.count(report.still_running, 'TPU')} still up, and counted until now")
     if total.unpriced_chip_hours:
-        print(f"? {total.unpriced_chip_hours:,.2f} chip-hours have no price; set `prices`")
+        advice = "set `prices`, which --estimate applies to the past too"
+        print(f"? {total.unpriced_chip_hours:,.2f} chip-hours have no price; {advice}")
 
 
 def _print_with_bars(headers: list[str], rows: list[list[str]], lines: list[UsageLine]) -> None:

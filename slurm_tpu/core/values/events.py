@@ -65,3 +65,4 @@ class Event(Struct, frozen=True, omit_defaults=True):
     hosts: int = 0
     waiting_on: WaitingOn | None = None  # of a STAGE
     pool: str = ""  # that its TPU counts against
+    price: float | None = None  # of a chip-hour in its zone and tier, when the event was written

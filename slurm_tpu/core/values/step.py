@@ -2,6 +2,7 @@
 
 from msgspec import Struct, structs
 
+from slurm_tpu.config.prices import chip_price
 from slurm_tpu.core.values import labels
 from slurm_tpu.core.values.actions import Action
 from slurm_tpu.core.values.cache_state import SliceRecord
@@ -72,6 +73,8 @@ def event(
     nodeset = view.slice.nodeset if view.slice else None
     wanted_type = nodeset.accelerator.name if nodeset else ""
     zone = record.ref.zone if record.ref else ""
+    tier = labels.tier_of(record.rung)
+    type_ = cloud_slice.accelerator_type if cloud_slice else wanted_type
     return Event(
         time=at or view.now,
         slice=view.name,
@@ -83,9 +86,10 @@ def event(
         account=record.account,
         nodeset=nodeset.name if nodeset else found.get(labels.NODESET, ""),
         zone=zone,
-        tier=labels.tier_of(record.rung),
-        type=cloud_slice.accelerator_type if cloud_slice else wanted_type,
+        tier=tier,
+        type=type_,
         hosts=len(view.host_names),
         waiting_on=record.waiting_on if kind is EventKind.STAGE else None,
         pool=pool_of(view.snapshot.config, nodeset, record.rung, zone),
+        price=chip_price(view.snapshot.config, type_, tier, zone) if zone else None,
     )

@@ -3,10 +3,11 @@
 from collections.abc import Iterator
 
 from slurm_tpu.config.model import Nodeset
+from slurm_tpu.config.prices import nodeset_prices
 from slurm_tpu.slurm import version
 from slurm_tpu.slurm.conf.findings import ConfFinding, warning_at
 from slurm_tpu.slurm.conf.render import guard
-from slurm_tpu.slurm.conf.render.billing import billing_weights, chip_prices
+from slurm_tpu.slurm.conf.render.billing import billing_weights
 from slurm_tpu.slurm.conf.render.nodes_and_partitions import partition_record
 from slurm_tpu.slurm.conf.target import Target
 
@@ -53,15 +54,15 @@ def _nodeset_hazards(target: Target, nodeset: Nodeset) -> Iterator[ConfFinding]:
     if own := nodeset.partition_conf.get(_WEIGHTS):
         message = f"{name} is billed by its own {_WEIGHTS}={own}, which may not be cents an hour"
         yield ConfFinding("note", message, "remove that from partition_conf to bill by its price")
-    elif ours and None in chip_prices(target.config, nodeset).values():
-        message = f"{name} is billed at {ours}, though a tier with no known price may cost more"
+    elif ours and None in nodeset_prices(target.config, nodeset).values():
+        message = f"{name} is billed at {ours}, though capacity with no known price may cost more"
         yield ConfFinding("warning", message, _give_prices(target, nodeset))
 
 
 def _give_prices(target: Target, nodeset: Nodeset) -> str:
-    prices = chip_prices(target.config, nodeset)
-    unknown = (tier.value for tier, price in prices.items() if price is None)
-    keys = ", ".join(f"prices.{nodeset.accelerator.generation}.{tier}" for tier in unknown)
+    prices = nodeset_prices(target.config, nodeset)
+    unknown = (f"{tier.value}.{region}" for (tier, region), p in prices.items() if p is None)
+    keys = ", ".join(f"prices.{nodeset.accelerator.generation}.{key}" for key in unknown)
     return f"set {keys}, in dollars a chip-hour"
 
 

@@ -1,14 +1,7 @@
 """What Slurm's accounting charges for a nodeset's jobs, in cents an hour."""
 
-from slurm_tpu.config.model import Config, Nodeset, Tier
-from slurm_tpu.config.prices import hourly_price
-
-
-def chip_prices(config: Config, nodeset: Nodeset) -> dict[Tier, float | None]:
-    """Dollars a chip-hour on each tier that is on, or on every tier if none is. None: unknown."""
-    rungs = [rung for rung in nodeset.capacity if rung.max_slices != 0] or nodeset.capacity
-    name = nodeset.accelerator.name
-    return {rung.kind: hourly_price(config, name, rung.kind, chips=1) for rung in rungs}
+from slurm_tpu.config.model import Config, Nodeset
+from slurm_tpu.config.prices import nodeset_prices
 
 
 def billing_weights(config: Config, nodeset: Nodeset) -> str | None:
@@ -16,7 +9,7 @@ def billing_weights(config: Config, nodeset: Nodeset) -> str | None:
 
     Where the gres is missing or is the admin's own count, the weight is a whole host's.
     """
-    known = [price for price in chip_prices(config, nodeset).values() if price is not None]
+    known = [price for price in nodeset_prices(config, nodeset).values() if price is not None]
     if not known:
         return None
     cents = max(known) * 100

@@ -137,7 +137,7 @@ def test_adopt_asks_and_takes_only_the_named_owners(admin, world, monkeypatch):
     world.start_job()
     old = world.site.owner
     world.site = structs.replace(world.site, primary="new-ctl")
-    theirs = {"slurm_tpu_cluster": "lab", "slurm_tpu_owner": "0ther"}
+    theirs = {"slurm_tpu_cluster": "lab", "slurm_tpu_nodeset": "pod", "slurm_tpu_owner": "0ther"}
     world.control.plant(PROJECT, ZONE, "lab-pod-4", "v6e-16", theirs)
 
     def owners():

@@ -48,7 +48,7 @@ def written_folder(config_path: Path, *keys: str) -> str | None:
 
 
 def shared_folder(path: str) -> Folder:
-    return Folder(Path(path), _slurm_user() if os.geteuid() == 0 else None, site_privacy)
+    return Folder(Path(path), slurm_user() if os.geteuid() == 0 else None, site_privacy)
 
 
 def refuse_ordinary_user(hidden: bool | None) -> None:
@@ -56,7 +56,7 @@ def refuse_ordinary_user(hidden: bool | None) -> None:
 
     Slurm would answer with the user's own jobs alone, so other people's slices would look idle.
     """
-    uid, _ = _slurm_user() or (0, 0)
+    uid, _ = slurm_user() or (0, 0)
     if hidden and os.geteuid() not in (0, uid):
         raise Error(
             f"PrivateData in {find_slurm_conf()} hides what this would show;"
@@ -80,7 +80,7 @@ def compress_events(config: Config) -> list[str]:
 
 
 @cache
-def _slurm_user() -> Owner | None:
+def slurm_user() -> Owner | None:
     try:
         name = read_site_conf(find_slurm_conf()).get("SlurmUser") or "root"
     except UsageError:

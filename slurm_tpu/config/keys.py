@@ -1,13 +1,13 @@
 """Every key of the config. The loader and the JSON Schema are both made from this."""
 
 from slurm_tpu.config import accelerators, hours, model, names, slurm_options
+from slurm_tpu.config.prices import PriceByRegion
 from slurm_tpu.config.problems import Invalid, quoted
 from slurm_tpu.config.scalars import (
     FLAG,
     MOUNT_PATH,
     ONE_LINE,
     PATH,
-    PRICE,
     TEXT,
     VERBATIM,
     choice,
@@ -279,6 +279,7 @@ SLURM = KeyedMapping(
         ),
         "bin_dir": Key(PATH, "Where sinfo and scontrol are"),
         "placeholder_address": Key(names.ADDRESS, "An unanswered address for booting nodes"),
+        "munge_key": Key(PATH, "munged's key on the controller, which render copies for hosts"),
         "billing": Key(FLAG, "Render chips and prices into Slurm's accounting"),
         "topology": Key(
             choice(*(kind.value for kind in model.Topology)),
@@ -332,8 +333,8 @@ CONFIG = KeyedMapping(
         "timeouts": Key(TIMEOUTS, "Timeouts for every nodeset"),
         "limits": Key(LIMITS, "Brakes on automatic repair"),
         "prices": Key(
-            MapOf(accelerators.generation_name, MapOf(_KIND.parse, PRICE)),
-            "US dollars a chip-hour, by generation and kind of capacity",
+            MapOf(accelerators.generation_name, MapOf(_KIND.parse, PriceByRegion())),
+            "US dollars a chip-hour, by generation, kind of capacity and optionally region",
         ),
         "pools": Key(MapOf(names.pool_name, POOL), "Chips that several nodesets share, by name"),
         "network_storage": Key(NETWORK_STORAGE, "Shares to mount on every nodeset"),

@@ -81,7 +81,7 @@ def _slurm(section: Section) -> SlurmSettings:
     return SlurmSettings(
         controller=section.get("controller", ()),
         topology=Topology(section.get("topology", Topology.AUTO)),
-        **section.pick("bin_dir", "placeholder_address", "billing"),
+        **section.pick("bin_dir", "placeholder_address", "billing", "munge_key"),
     )
 
 

@@ -236,6 +236,7 @@ class SlurmSettings(Value, frozen=True, kw_only=True):
     placeholder_address: str = "192.0.2.1"
     billing: bool = False  # render chips and prices into Slurm's accounting
     topology: Topology = Topology.AUTO
+    munge_key: str = "/etc/munge/munge.key"  # on the controller
 
 
 class Auth(Value, frozen=True, kw_only=True):
@@ -297,7 +298,8 @@ class Config(Value, frozen=True, kw_only=True):
     endpoints: Endpoints = Endpoints()
     timeouts: Timeouts = Timeouts()
     limits: Limits = Limits()
-    prices: dict[str, dict[str, float]] = {}  # generation -> tier -> USD a chip-hour
+    # generation -> tier -> USD a chip-hour, in every region or in each
+    prices: dict[str, dict[str, float | dict[str, float]]] = {}
     pools: dict[str, Pool] = {}
 
     @property

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
-from slurm_tpu.config.load import load_config
+from slurm_tpu.config.load import load_for_releasing
 from slurm_tpu.config.model import Config
 from slurm_tpu.config.problems import ConfigError
 from slurm_tpu.state.folder import Folder
@@ -27,6 +27,6 @@ def recall(state_dirs: Iterable[str]) -> Config | None:
     copies = filter(os.path.exists, (Path(folder, FILE) for folder in state_dirs))
     try:
         newest = max(copies, key=os.path.getmtime, default=None)
-        return load_config(newest) if newest else None
+        return load_for_releasing(newest) if newest else None
     except (ConfigError, OSError):
         return None

@@ -109,7 +109,7 @@ def test_offers_lists_each_zone_that_answers_with_sizes_and_prices(cli, saved):
 
     (offer,) = json.loads(elsewhere.out)
     assert (offer["accelerator_type"], offer["hosts"], offer["chips"]) == ("v5p-8", 1, 4)
-    assert offer["usd_per_hour"]["on_demand"] == 16.8
+    assert offer["usd_per_hour"]["on_demand"] is None  # the price in the US is not Europe's
     assert partial.status == 1
     assert "cannot list us-east5-a" in partial.err
     assert [line.split() for line in partial.out.splitlines()[1:]] == [

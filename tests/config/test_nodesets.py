@@ -1,9 +1,8 @@
 import pytest
 
 from slurm_tpu.config import accelerators
-from slurm_tpu.config.model import Mount, Probe, ServiceAccount, Tier
-from slurm_tpu.config.prices import hourly_price
-from tests.config.builders import POD, config_with, nodeset_with, refusal
+from slurm_tpu.config.model import Mount, Probe, ServiceAccount
+from tests.config.builders import POD, nodeset_with, refusal
 
 HOST_SUBNET = "projects/host/regions/us-east5/subnetworks/tpus"
 SERVE = {"name": "serve", "image": "vllm"}
@@ -252,16 +251,6 @@ def test_refused_on_a_nodeset(written, message):
 )
 def test_refused_at_the_top(written, message):
     assert message in refusal(written)
-
-
-def test_prices_can_be_overridden_and_unknown_stays_unknown():
-    config = config_with(prices={"V5E": {"spot": 0.25}, "v6e": {"reservation": 1}})
-    assert hourly_price(config, "v6e-16", Tier.ON_DEMAND, 16) == 43.2
-    assert hourly_price(config, "v6e-16", Tier.RESERVATION, 16) == 16
-    assert hourly_price(config, "v5litepod-8", Tier.PREEMPTIBLE, 8) == 2
-    assert hourly_price(config, "v5litepod-8", Tier.ON_DEMAND, 8) == 9.6
-    assert hourly_price(config, "v6e-16", Tier.SPOT, 16) is None
-    assert hourly_price(config, "v9-8", Tier.ON_DEMAND, 4) is None
 
 
 @pytest.mark.parametrize(

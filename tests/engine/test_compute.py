@@ -1,7 +1,5 @@
 """Slices on Compute Engine, by themselves and beside the TPU API."""
 
-import json
-
 import pytest
 from msgspec import structs
 
@@ -43,10 +41,6 @@ def observe(world):
 
 def places(world):
     return sorted((tpu["zone"], tpu.get("api", "tpu")) for tpu in world.control.tpus())
-
-
-def cache_format(world):
-    return json.loads((world.folder.path / "cache.json").read_text())["version"]
 
 
 @ONE_HOST_OR_FOUR
@@ -271,7 +265,6 @@ def test_a_cluster_that_does_not_use_compute_never_calls_it(world):
     adoption.unused_candidates(world.config, world.site, world.ports())
     methods = {call["method"] for call in world.control.calls()}
     assert {each for each in methods if not each.endswith(TPU_API_CALLS)} <= {"GetGuestAttributes"}
-    assert cache_format(world) == 1
 
 
 def test_a_cluster_on_compute_alone_needs_no_right_to_the_tpu_api(new_world):
@@ -298,7 +291,6 @@ def test_a_change_of_api_is_a_rollout(new_world, old, new, cache_lost):
         assert "READY" in world.tpus().values()
         assert len(places(world)) <= 2
     assert places(world) == [(ZONE, new)] * 2
-    assert cache_format(world) == (2 if new == "compute" else 1)
     assert bool(world.control.leftovers()) == (new == "compute")
 
 

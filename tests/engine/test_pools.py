@@ -4,7 +4,6 @@ from msgspec import structs
 from slurm_tpu.core.slice.phases import kept
 from slurm_tpu.engine.observe import ReadOnlyObserver
 from slurm_tpu.reports import outlook, pools, status
-from slurm_tpu.reports.rates import Rates
 from tests.support.world import OTHER_ZONE, PROJECT, TIMEOUTS, ZONE, make_config, nodeset
 
 RESERVED = {"kind": "reservation", "reservation": "big"}
@@ -131,7 +130,7 @@ def test_a_job_that_waits_in_vain_is_told_and_runs_once_the_chips_are_free(lab):
     world.advance(30)
     observed = observe(world)
     view = next(view for view in observed.views if view.name == "lab-large-0")
-    told = outlook.outlook(view, status.row(view, observed, Rates(world.config)), observed)
+    told = outlook.outlook(view, status.row(view, observed), observed)
     assert f"8 on lab-small-0 (job {holder.id} of ada)" in told
     assert "pool big" in job.comment
     world.advance(600)

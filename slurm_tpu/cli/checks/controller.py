@@ -6,6 +6,7 @@ from pathlib import Path
 
 from slurm_tpu.cli.checks.findings import Finding, Level, error, ok, warning
 from slurm_tpu.cli.checks.folders import check_folders
+from slurm_tpu.cli.checks.key import check_key
 from slurm_tpu.cli.checks.sharing import MOUNTS, check_sharing
 from slurm_tpu.config.model import Config
 from slurm_tpu.core.values.site import Site
@@ -23,6 +24,7 @@ def check_controller(config: Config, config_path: Path) -> Generator[Finding, No
     settings, site = yield from _slurm(config)
     user = (settings.get("SlurmUser") or "root").partition("(")[0] if settings else "slurm"
     yield from check_folders(config, config_path, user)
+    yield from check_key(config, site) if site else ()
     slurms_hosts = settings.get_all("SlurmctldHost") if settings else []
     if len(slurms_hosts) > 1 or len(config.slurm.controller) > 1:
         saved_in = settings.get("StateSaveLocation") if settings else None

@@ -159,14 +159,14 @@ def export(image: str, folder: Path) -> None:
         remove([created])
 
 
-def pull(image: str, scratch: Path, copy_will_do: bool = True) -> None:
-    """Pulls even an image that is here, as its tag may have moved."""
+def pull(image: str, scratch: Path) -> None:
+    """Pulls the image. The host's copy serves only for a digest, because a tag may have moved."""
 
     def attempt() -> None:
         try:
             _pull_once(image, scratch)
         except BootError as error:
-            if copy_will_do and _is_here(image):
+            if "@" in image and _is_here(image):
                 log.warning("using this host's copy of %s: %s", image, error)
                 return
             kind = BootError if HOPELESS_PULL.search(str(error)) else TransientError

@@ -45,7 +45,7 @@ class ImageStore:
     def _fetch(self, image: str) -> Path:
         self._make_room(0, but=image)
         before = docker.image_ids()
-        docker.pull(image, RUN_DIR, copy_will_do=False)  # the job would run old code unawares
+        docker.pull(image, RUN_DIR)
         id_, size = docker.image_id_and_size(image)
         home = self.folder / id_[len(_ID_PREFIX) :]
         home.mkdir(exist_ok=True)

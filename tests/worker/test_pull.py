@@ -80,7 +80,7 @@ def test_a_wrong_name_or_a_denial_fails_at_once(program, scratch, pauses, messag
 
 
 def test_a_passing_fault_is_tried_again(program, scratch, pauses):
-    calls = program("docker", "sys.exit('503 Service Unavailable' if len(calls) < 5 else 0)")
+    calls = program("docker", "sys.exit('503 Service Unavailable' if len(calls) < 3 else 0)")
     docker.pull("example.test/a", scratch)
     assert (len(pulls(calls)), pauses) == (3, [0.5, 1])
 
@@ -92,7 +92,9 @@ def test_a_lasting_fault_ends_with_its_cause(program, scratch, pauses):
     assert pauses
 
 
-def test_the_hosts_copy_serves_while_the_registry_is_down(program, scratch, caplog):
-    program("docker", "sys.exit('connection refused' if 'pull' in args else 0)")
-    docker.pull("example.test/a", scratch)
-    assert "using this host's copy of example.test/a: connection refused" in caplog.text
+@pytest.mark.parametrize("fault", ["connection refused", "denied"])
+def test_the_hosts_copy_serves_for_a_digest_and_never_for_a_tag(program, scratch, pauses, fault):
+    program("docker", f"sys.exit({fault!r} if 'pull' in args else 0)")
+    docker.pull(f"example.test/a:1@sha256:{'0' * 64}", scratch)
+    with pytest.raises(BootError, match=fault):
+        docker.pull("example.test/a:1", scratch)

@@ -1,6 +1,7 @@
 """Mounting NFS with the kernel alone, for hosts that have no client and no route to fetch one.
 
 The client's mount.nfs resolves the server and finds a version that it speaks, so we do both.
+Version 3 shares its locks only through the client's rpc.statd, so it needs the client or `nolock`.
 """
 
 from __future__ import annotations
@@ -9,6 +10,7 @@ import logging
 import re
 import socket
 
+from slurm_tpu.worker import packages
 from slurm_tpu.worker.settings import Share
 from slurm_tpu.worker.system import BootError, TransientError, run
 
@@ -25,26 +27,55 @@ _HELPER_OPTION = re.compile(r"bg|fg|retry=.*")
 _REFUSED = re.compile("denied|No such file|does not exist", re.IGNORECASE)
 
 
+def needs_client(fs_type: str, options: str) -> bool:
+    """Returns whether the options alone show that the kernel cannot make this mount."""
+    words = options.split(",")
+    only_local_locks = not any(_keeps_locks(each, words) for each in _versions(fs_type, words))
+    return only_local_locks or any(map(CLIENT_OPTION.fullmatch, words))
+
+
 def mount_without_client(share: Share, place: str) -> bool:
-    """Whether the kernel mounted it. Raises BootError where the client would fail too."""
-    options = [word for word in share.options.split(",") if word]
-    if any(map(CLIENT_OPTION.fullmatch, options)):
+    """Returns whether the kernel mounted the share. Raises where the client would fail too."""
+    if needs_client(share.fs_type, share.options):
         return False
+    options = [word for word in share.options.split(",") if word]
     kept = [w for w in options if not (_VERSION_OPTION.fullmatch(w) or _HELPER_OPTION.fullmatch(w))]
     kept.append(f"addr={_server_address(share.source)}")
     failures = []
     for version in _versions(share.fs_type, options):
+        # A mount that would lose its locks is only a trial, which finds a refusal before apt runs.
+        is_trial = not _keeps_locks(version, options)
         try:
-            _mount(share.source, place, version, kept)
-            return True
+            _mount(share.source, place, version, ["nolock", *kept] if is_trial else kept)
         except TransientError as error:
             raise BootError(f"{share.source} does not answer: check the firewall") from error
         except BootError as error:
             log.info("the kernel did not mount %s as NFS %s: %s", share.source, version, error)
             failures.append(error)
+            continue
+        if is_trial:
+            run("umount", "--", place)
+        return not is_trial
     if refusals := [error for error in failures if _REFUSED.search(str(error))]:
         raise refusals[-1]
     return False
+
+
+def install_client(share: Share) -> None:
+    try:
+        packages.install("nfs-common")
+    except BootError as error:
+        fix = "give hosts a route to Ubuntu's mirrors, for the NFS client"
+        words = share.options.split(",")
+        if not any(word == "nolock" or CLIENT_OPTION.fullmatch(word) for word in words):
+            fix += ", which NFS 3 needs for its locks; or serve NFS 4; or add nolock to"
+            fix += " mount_options if no job locks a file there"
+        raise BootError(f"{fix}: {error}") from error
+
+
+def _keeps_locks(version: str, options: list[str]) -> bool:
+    """Returns whether the kernel alone gives this version the locks that the admin expects."""
+    return version.startswith("4") or "nolock" in options
 
 
 def _versions(fs_type: str, options: list[str]) -> list[str]:
@@ -63,10 +94,6 @@ def _server_address(source: str) -> str:
 
 
 def _mount(source: str, place: str, version: str, options: list[str]) -> None:
-    """Mount as one NFS version. Before 4, locks are local, as shared ones need rpc.statd."""
-    shared_locks = version.startswith("4")
-    words = [f"vers={version}", *(() if shared_locks else ("nolock",)), *options]
-    run("mount", "-t", "nfs", "-o", ",".join(words), "--", source, place, timeout=TIMEOUT)
-    log.info("mounted %s on %s as NFS %s, with no client", source, place, version)
-    if not shared_locks:
-        log.warning("locks on %s hold on this host only: the option `lock` shares them", place)
+    words = ",".join([f"vers={version}", *options])
+    run("mount", "-t", "nfs", "-o", words, "--", source, place, timeout=TIMEOUT)
+    log.info("the kernel mounted %s on %s with %s", source, place, words)

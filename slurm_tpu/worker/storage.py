@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Callable
 from urllib.parse import quote
 
-from slurm_tpu.worker import nfs, packages
+from slurm_tpu.worker import nfs
 from slurm_tpu.worker.settings import Disk, Settings, Share
 from slurm_tpu.worker.system import LIB_DIR, BootError, TransientError, retry, run, write
 
@@ -19,6 +19,10 @@ log = logging.getLogger(__name__)
 DISKS = Path("/dev/disk/by-id")
 # Static programs, where their package puts them.
 GCSFUSE = ("/usr/bin/gcsfuse", "/sbin/mount.gcsfuse")
+# From 2.12, gcsfuse caches metadata for ever on TPU machine types. Unlike metadata_cache_ttl_secs,
+# these names are known to every release, and yield to a limit in the admin's config_file.
+BUCKET_CACHE_LIMIT = "stat_cache_ttl=60s,type_cache_ttl=60s"
+_CACHE_LIMIT_OPTIONS = {"metadata_cache_ttl_secs", "stat_cache_ttl", "type_cache_ttl"}
 # A journal cannot be replayed on a disk that is attached read-only.
 READ_ONLY = {"ext3": "ro,noload", "ext4": "ro,noload", "xfs": "ro,norecovery"}
 
@@ -61,14 +65,21 @@ def _mount_share(share: Share, place: str, from_image: Callable[[str], bytes]) -
     if not shutil.which(f"mount.{share.fs_type}"):
         if share.fs_type in nfs.TYPES and nfs.mount_without_client(share, place):
             return
-        _add_client(share.fs_type, from_image)
-    _mount(share.source, place, share.fs_type, share.options)
+        _add_client(share, from_image)
+    options = _with_cache_limit(share.options) if share.fs_type == "gcsfuse" else share.options
+    _mount(share.source, place, share.fs_type, options)
 
 
-def _add_client(fs_type: str, from_image: Callable[[str], bytes]) -> None:
-    if fs_type in nfs.TYPES:
-        packages.install("nfs-common")
-    elif fs_type == "gcsfuse":  # Ubuntu does not package it
+def _with_cache_limit(options: str) -> str:
+    """Returns a bucket's options with a limit on its metadata cache, unless they have one."""
+    names = {word.partition("=")[0].replace("-", "_") for word in options.split(",")}
+    return options if names & _CACHE_LIMIT_OPTIONS else f"{options},{BUCKET_CACHE_LIMIT}"
+
+
+def _add_client(share: Share, from_image: Callable[[str], bytes]) -> None:
+    if share.fs_type in nfs.TYPES:
+        nfs.install_client(share)
+    elif share.fs_type == "gcsfuse":  # Ubuntu does not package it
         try:
             for path in GCSFUSE:
                 write(Path(path), from_image(path), 0o755)

@@ -5,6 +5,8 @@ import pytest
 from slurm_tpu.worker import storage
 from slurm_tpu.worker.system import BootError
 
+CACHE_LIMIT = "stat_cache_ttl=60s,type_cache_ttl=60s"
+
 
 @pytest.fixture
 def mounts(program):
@@ -47,7 +49,7 @@ def test_shares_are_mounted_parents_first_and_once_a_boot(make_settings, mounts,
     storage.mount_all(settings, tmp_path, str.encode)
     assert mounts() == [
         ["-t", "nfs", "-o", "defaults", "--", "10.0.0.9:/x", f"{tmp_path}/a"],
-        ["-t", "gcsfuse", "-o", "ro,allow_other", "--", "bucket", f"{tmp_path}/a/b"],
+        ["-t", "gcsfuse", "-o", f"ro,allow_other,{CACHE_LIMIT}", "--", "bucket", f"{tmp_path}/a/b"],
     ]
 
 
@@ -64,16 +66,19 @@ def test_a_failed_mount_gives_its_cause_and_is_tried_next_time(
 
 @pytest.fixture
 def without_client(make_settings, program, mocker, tmp_path):
-    """Gives the options of the mount that worked, and the packages that were installed."""
+    """Gives the options of the one mount that is left, and the packages that were installed."""
     mocker.patch("shutil.which", return_value=None)
+    table = tmp_path / "mount-table"
 
-    def mount(speaks, otherwise="Protocol not supported", **keys):
-        apt = program("apt-get", "sys.exit('update' in args)")
+    def mount(speaks, otherwise="Protocol not supported", has_route=True, **keys):
+        apt = program("apt-get", f"sys.exit('update' in args or {not has_route})")
         works = f"'addr=' not in args[3] or args[3].split(',')[0][5:] in {speaks!r}"
-        mounts = program("mount", f"sys.exit(0 if {works} else {otherwise!r})")
+        record = f"open('{table}', 'x').write(args[3])"
+        program("mount", f"{record} if {works} else sys.exit({otherwise!r})")
+        program("umount", f"import os; os.remove('{table}')")
         settings = make_settings(network_storage=[nfs(f"{tmp_path}/a") | keys])
         storage.mount_all(settings, tmp_path, str.encode)
-        return mounts()[-1][3], [call[-1] for call in apt() if "install" in call]
+        return table.read_text(), [call[-1] for call in apt() if "install" in call]
 
     return mount
 
@@ -82,8 +87,8 @@ def without_client(make_settings, program, mocker, tmp_path):
     ("speaks", "asked", "given"),
     [
         (["4.1", "3"], "hard,bg,retry=5", "vers=4.1,hard,addr=10.0.0.9"),
-        (["3"], "ro", "vers=3,nolock,ro,addr=10.0.0.9"),
-        (["4.2", "3"], "nfsvers=3", "vers=3,nolock,addr=10.0.0.9"),
+        (["3"], "nolock,ro", "vers=3,nolock,ro,addr=10.0.0.9"),
+        (["4.2", "3"], "nfsvers=3,nolock", "vers=3,nolock,addr=10.0.0.9"),
         (["4.0", "3"], "vers=4", "vers=4.0,addr=10.0.0.9"),
     ],
 )
@@ -91,9 +96,24 @@ def test_the_kernel_mounts_nfs_with_no_client(without_client, speaks, asked, giv
     assert without_client(speaks, mount_options=asked) == (given, [])
 
 
-@pytest.mark.parametrize(("speaks", "asked"), [([], "ro"), (["3"], "lock"), (["4.2"], "sec=krb5p")])
+@pytest.mark.parametrize(
+    ("speaks", "asked"),
+    [
+        ([], "ro"),
+        (["3"], "lock"),
+        (["3"], "hard"),
+        (["4.2", "3"], "vers=3"),
+        (["4.2"], "sec=krb5p"),
+    ],
+)
 def test_the_client_is_installed_where_the_kernel_will_not_do(without_client, speaks, asked):
     assert without_client(speaks, mount_options=asked) == (asked, ["nfs-common"])
+
+
+def test_nfs_3_is_not_mounted_with_local_locks_for_lack_of_a_route(without_client, tmp_path):
+    with pytest.raises(BootError, match=r"route.*NFS 4.*nolock"):
+        without_client(["3"], has_route=False)
+    assert not (tmp_path / "mount-table").exists()
 
 
 def test_a_servers_refusal_is_not_hidden_behind_apt(without_client):
@@ -108,7 +128,17 @@ def test_a_missing_gcsfuse_is_taken_from_the_image(make_settings, mounts, mocker
     image = {f"{tmp_path}/gcsfuse": b"program"}
     storage.mount_all(make_settings(network_storage=[bucket]), tmp_path, image.get)
     assert (tmp_path / "gcsfuse").read_bytes() == b"program"
-    assert mounts()[0][3] == "implicit_dirs,file_mode=666,dir_mode=777,allow_other"
+    assert mounts()[0][3] == f"implicit_dirs,file_mode=666,dir_mode=777,allow_other,{CACHE_LIMIT}"
+
+
+@pytest.mark.parametrize(
+    "own", ["metadata_cache_ttl_secs=-1", "metadata-cache-ttl-secs=0", "stat_cache_ttl=5s"]
+)
+def test_the_admins_cache_limit_stands(make_settings, mounts, tmp_path, own):
+    bucket = {"remote_mount": "bucket", "local_mount": f"{tmp_path}/a", "fs_type": "gcsfuse"}
+    settings = make_settings(network_storage=[bucket | {"mount_options": own}])
+    storage.mount_all(settings, tmp_path, str.encode)
+    assert mounts()[0][3] == f"{own},allow_other"
 
 
 def test_a_blank_disk_is_not_formatted_unasked(mount_disk, disk, mounts):

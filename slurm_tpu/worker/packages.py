@@ -1,12 +1,50 @@
-"""Installing what the host's image lacks."""
+"""The host's packages: installing what its image lacks, and upgrading nothing."""
 
+import logging
+import os
 import shutil
+import signal
 from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import Callable
 
-from slurm_tpu.worker.system import BootError, TransientError, retry, run
+from slurm_tpu.worker.system import BootError, TransientError, retry, run, write
 
-# Unattended upgrades often hold the lock just after boot.
-_APT = ("env", "DEBIAN_FRONTEND=noninteractive", "apt-get", "-qy", "-oDPkg::Lock::Timeout=240")
+log = logging.getLogger(__name__)
+
+APT_SETTINGS = Path("/etc/apt/apt.conf.d/99zz-slurm-tpu")  # the last that apt reads
+UPGRADE_PID = Path("/run/unattended-upgrades.pid")
+# Stopping the service ends only its shell script, by its KillMode, and never dpkg.
+_UPGRADE_UNITS = ("apt-daily.timer", "apt-daily-upgrade.timer", "apt-daily-upgrade.service")
+# After an install, needrestart would restart services that run old libraries, such as containerd.
+_APT_ENV = ("DEBIAN_FRONTEND=noninteractive", "NEEDRESTART_SUSPEND=1")
+# An unattended upgrade may hold the lock just after boot.
+_APT = ("env", *_APT_ENV, "apt-get", "-qy", "-oDPkg::Lock::Timeout=240")
+
+
+def stop_upgrades() -> None:
+    """Stops the host from upgrading itself, because a restart of Docker loses the running job."""
+    _attempt(partial(write, APT_SETTINGS, b'APT::Periodic::Enable "0";\n', 0o644))
+    _attempt(partial(run, "systemctl", "stop", "--no-block", *_UPGRADE_UNITS))
+    _end_running_upgrade()
+    if shutil.which("snap"):
+        _attempt(partial(run, "snap", "refresh", "--hold"))
+
+
+def _attempt(step: Callable[[], object]) -> None:
+    try:
+        step()
+    except (BootError, OSError) as error:
+        log.warning("one step of turning upgrades off failed: %s", error)
+
+
+def _end_running_upgrade() -> None:
+    """Asks unattended-upgrade to stop. On SIGTERM it lets dpkg finish its package, and exits."""
+    with suppress(OSError, ValueError):  # none is running
+        pid = int(UPGRADE_PID.read_text())
+        if b"unattended-upgrade" in Path(f"/proc/{pid}/cmdline").read_bytes():
+            os.kill(pid, signal.SIGTERM)
 
 
 def install(package: str) -> None:

@@ -14,6 +14,7 @@ from pathlib import Path
 from threading import Thread
 
 from slurm_tpu.worker import (
+    cleanup,
     containers,
     docker,
     expiry,
@@ -47,7 +48,7 @@ def main() -> int:
     RUN_DIR.mkdir(mode=0o700, exist_ok=True)
     PRIVATE_DIR.mkdir(mode=0o700, exist_ok=True)
     try:
-        tasks = {"watch": watch, "expire": expire, "images": serve_images}
+        tasks = {"watch": watch, "expire": expire, "images": serve_images, "cleanup": clean_up}
         return tasks.get("".join(sys.argv[1:]), boot)()
     except BootError as error:
         log.error("%s", error)
@@ -86,8 +87,8 @@ def _watch_for_preemption() -> None:
 
 
 def expire() -> int:
-    seconds = parse(metadata.attribute(SETTINGS_KEY)).power_off_after
-    expiry.power_off_unless_joined(seconds, STARTED)
+    settings = parse(metadata.attribute(SETTINGS_KEY))
+    run_alone(RUN_DIR / "expire.lock", partial(expiry.watch, settings, STARTED, PRIVATE_DIR))
     return 0
 
 
@@ -95,6 +96,11 @@ def serve_images() -> int:
     settings = parse(metadata.attribute(SETTINGS_KEY))
     settings = replace(settings, tpu=with_name(settings.tpu))
     job_images.ImageServer(settings, discover(settings.tpu, worker_number()), PRIVATE_DIR).serve()
+    return 0
+
+
+def clean_up() -> int:
+    cleanup.serve(parse(metadata.attribute(SETTINGS_KEY)), PRIVATE_DIR)
     return 0
 
 
@@ -107,7 +113,8 @@ class Boot:
 
     def run(self) -> None:
         settings = parse(metadata.attribute(SETTINGS_KEY))
-        if settings.power_off_after and not expiry.JOINED.exists():
+        self.pool.submit(packages.stop_upgrades)
+        if settings.power_off_after:
             _leave_running("expire")
         settings = replace(settings, tpu=with_name(settings.tpu))
         host = discover(settings.tpu, self.worker)
@@ -117,6 +124,8 @@ class Boot:
         if settings.job_images:
             job_images.prepare_host(PRIVATE_DIR)
             _leave_running("images")
+        cleanup.prepare_host(PRIVATE_DIR)
+        _leave_running("cleanup")
         if settings.tpu.api == "compute":
             self._install()
         if _slurmd_is_up():
@@ -194,7 +203,7 @@ class Boot:
         readiness.await_slurmd(containers.SLURMD, settings.slurm.auth, routes)
         STARTED.touch()
         if settings.power_off_after:
-            expiry.mark_joined()
+            expiry.record_registration()
         log.info("slurmd is up")
 
 

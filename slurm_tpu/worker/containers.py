@@ -24,6 +24,9 @@ OWN_NOTICE, RELAYED_NOTICE, NOTICE_FIFO = "notices/own", "notices/relayed/job", 
 # A folder for each job that has its own image, and those images, which have one path in and out.
 JOBS, JOBS_INSIDE = "jobs", "/run/slurm-tpu-jobs"  # the first is in the private folder
 IMAGES = LIB_DIR / "images"
+# A file for each uid whose jobs may have left files here. It is on the disk, as some of those are.
+USERS, USERS_INSIDE = LIB_DIR / "users", "/run/slurm-tpu-users"
+CLEANUP_FIFO = "cleanup.fifo"  # in the private folder: the Prolog's requests to cleanup.py
 ULIMITS = {"memlock": "-1", "nofile": "100000", "core": "0"}
 PREEMPTION_NOTICE = 30  # seconds
 TIME_TO_SAVE = 25  # of those, for a job that has to be requeued before its host is gone
@@ -34,6 +37,7 @@ def slurmd(
 ) -> Container:
     owns_tpu = settings.tpu_service is None
     options = [f"--hostname={host.name}", "--user=0:0", "--no-healthcheck"]
+    options.append("--security-opt=no-new-privileges")  # setuid programs give a job nothing
     grace = PREEMPTION_NOTICE if settings.preemption_signal else 1
     options += ["--stop-signal=TERM", f"--stop-timeout={grace}"]
     options += _common_options(settings, host, owns_tpu)
@@ -64,6 +68,7 @@ def slurmd(
             *binds,
             Bind(str(kit), KIT, read_only=True),
             Bind(str(private), PRIVATE),
+            Bind(str(USERS), USERS_INSIDE),
             Bind(str((private / OWN_NOTICE).parent), NOTICES),
             Bind(str(private / "hosts"), "/etc/hosts"),
             *(_for_job_images(private) if settings.job_images else ()),

@@ -9,9 +9,10 @@ import json
 import logging
 import re
 import tempfile
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any, Iterator
 
 from slurm_tpu.worker import metadata
 from slurm_tpu.worker.settings import Bind
@@ -109,6 +110,22 @@ def state(name: str) -> State:
     form = "--format={{.State.Status}} {{.RestartCount}} {{.State.Pid}}"
     status, restarts, pid = run("docker", "container", "inspect", form, name).split()
     return State(status == "running", status in ("exited", "dead"), int(restarts), int(pid))
+
+
+def inspect(name: str) -> Any:
+    return json.loads(run("docker", "container", "inspect", name))[0]
+
+
+@contextmanager
+def original_files(image: str) -> Iterator[Path]:
+    """Gives the root of a new, idle container of the image, whatever the storage driver."""
+    options = ("--detach", f"--label={LABEL}", "--network=none", "--no-healthcheck", "--user=0:0")
+    idle = ("--entrypoint=/bin/sh", "--", image, "-c", "sleep 3600")
+    created = run("docker", "run", *options, *idle).strip()
+    try:
+        yield Path(f"/proc/{state(created).pid}/root")
+    finally:
+        remove([created])
 
 
 def output(name: str, lines: int) -> str:

@@ -11,12 +11,12 @@ import os
 import signal
 import time
 from contextlib import suppress
-from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Callable
 
-from slurm_tpu.worker import containers, metadata
+from slurm_tpu.worker import containers, metadata, processes
+from slurm_tpu.worker.processes import Process
 from slurm_tpu.worker.system import BootError, write
 
 log = logging.getLogger(__name__)
@@ -25,13 +25,6 @@ WAIT = 5  # seconds for which the metadata server may hold a request
 PAUSE = 0.1  # for a server that does not wait, and between looks for a relayed notice
 # Were a task to end before the notice had reached the batch script's host, its job would fail.
 RELAY_WAIT = 2
-
-
-@dataclass(frozen=True)
-class Process:
-    name: str
-    parent: int
-    caught: int  # a bit for each signal that it has a handler for
 
 
 def await_notice() -> None:
@@ -75,7 +68,7 @@ def signal_is_due(private: Path) -> bool:
 def signal_jobs(private: Path, name: str) -> None:
     """Signal the jobs, without Docker: the VM is shutting down, and dockerd may not answer."""
     number = signal.Signals[f"SIG{name}"]
-    pids = listeners(processes(), partial(_is_inside, private), number)
+    pids = listeners(processes.read_table(), partial(processes.is_in_container, private), number)
     for pid in pids:
         with suppress(ProcessLookupError):
             os.kill(pid, number)
@@ -90,10 +83,9 @@ def listeners(table: dict[int, Process], is_ours: Callable[[int], bool], number:
     """
 
     def in_job(pid: int) -> bool:
-        while (pid := table[pid].parent) in table:
-            if table[pid].name.startswith("slurmstepd") and is_ours(pid):
-                return True
-        return False
+        return any(
+            table[up].is_slurmstepd and is_ours(up) for up in processes.ancestors(table, pid)
+        )
 
     return [
         pid
@@ -102,23 +94,3 @@ def listeners(table: dict[int, Process], is_ours: Callable[[int], bool], number:
         and not process.name.startswith(("srun", "slurmstepd"))
         and in_job(pid)
     ]
-
-
-def _is_inside(private: Path, pid: int) -> bool:
-    """Whether the process is in the slurmd container, which alone mounts our private folder."""
-    try:
-        return private.samefile(f"/proc/{pid}/root{containers.PRIVATE}")
-    except OSError:
-        return False
-
-
-def processes() -> dict[int, Process]:
-    table = {}
-    for path in Path("/proc").glob("[0-9]*"):
-        with suppress(OSError):  # it has just exited
-            lines = (path / "status").read_bytes().decode(errors="replace").split("\n")
-            status = {key: value.strip() for key, _, value in (x.partition(":") for x in lines)}
-            table[int(path.name)] = Process(
-                status["Name"], int(status["PPid"]), int(status["SigCgt"], 16)
-            )
-    return table

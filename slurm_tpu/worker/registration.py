@@ -26,8 +26,8 @@ export SLURM_CONF=/run/slurm/conf/slurm.conf
 test -e $SLURM_CONF
 read -r PATH </run/slurm/path
 export PATH
-exec scontrol --all --oneliner show node "$SLURM_TPU_NODE"
 """
+_SHOW_NODE = 'exec scontrol --all --oneliner show node "$SLURM_TPU_NODE"'
 _NOT_REGISTERED = re.compile(r"\bState=\S*(POWERING_UP|POWERED_DOWN|NOT_RESPONDING)")
 _HARMLESS = "specified more than once"  # of each key that our Include overrides
 _TIME_STAMP = re.compile(r"^\[[^]]*] ", re.MULTILINE)
@@ -72,7 +72,7 @@ class Registration:
         failures = sum(map(_is_failed_attempt, log))
         if failures != self._failures:
             self._failures, self._quiet_since = failures, time.monotonic()
-        if node := _controllers_view(self._container):
+        if node := controllers_view(self._container):
             return not _NOT_REGISTERED.search(node)
         if time.monotonic() - self._started >= ROUTE_CHECK:
             self._check_routes()
@@ -91,13 +91,23 @@ class Registration:
 
 def is_registered(container: str) -> bool:
     """Whether the controller answers, and has this host's slurmd."""
-    node = _controllers_view(container)
+    node = controllers_view(container)
     return bool(node) and not _NOT_REGISTERED.search(node)
 
 
-def _controllers_view(container: str) -> str:
+def controllers_view(container: str) -> str:
+    """Returns this node's line of `scontrol show node`, or "" if there is no answer."""
+    return _ask(container, _SHOW_NODE)
+
+
+def controllers_config(container: str) -> str:
+    return _ask(container, "exec scontrol show config")
+
+
+def _ask(container: str, command: str) -> str:
+    script = _ASK + command
     try:
-        return run("docker", "exec", container, "/bin/sh", "-ec", _ASK, timeout=ASK_TIMEOUT)
+        return run("docker", "exec", container, "/bin/sh", "-ec", script, timeout=ASK_TIMEOUT)
     except BootError:
         return ""
 

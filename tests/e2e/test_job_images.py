@@ -49,6 +49,15 @@ def run_script(sandbox, script, *options):
     return job
 
 
+def configuration(sandbox, node):
+    """When the node's slurmd started, as it does at a reconfigure. None while oci.conf is gone."""
+    described = sandbox.run("scontrol", "show", "node", node).stdout
+    has_link = ("docker", "exec", "slurmd", "test", "-e", "/run/slurm/conf/oci.conf")
+    if sandbox.host(node).run(*has_link, check=False).returncode:
+        return None
+    return described.partition("SlurmdStartTime=")[2].split()[0]
+
+
 def test_a_task_runs_in_it_as_the_user_with_the_tpu_shares_and_environment(sandbox):
     (sandbox.home / USER / "work").mkdir()
     script = "echo $(sed) $(id -un) $PWD $FROM_THE_IMAGE $MINE $PJRT_DEVICE >/dev/vfio/0 1>&2"
@@ -77,8 +86,15 @@ def test_steps_stay_in_the_jobs_image_through_a_reconfigure(sandbox):
     terminal = shlex.join(["srun", f"--jobid={job}", IN_OWN, "-N1", "-n1", "--pty", "sh", "-c"])
     on_a_terminal = f"{terminal} 'test -t 0 && sed'"
     shown = sandbox.run("script", "-qec", on_a_terminal, "/dev/null", user=USER).stdout
+    before = {node: configuration(sandbox, node) for node in ("lab-pod-0", "lab-pod-1")}
     sandbox.run("scontrol", "reconfigure")
-    sandbox.run("sh", "-c", "sleep 2; touch go", user=USER)
+    until(
+        lambda: all(
+            configuration(sandbox, node) not in (None, old) for node, old in before.items()
+        ),
+        "both hosts to take the new configuration",
+    )
+    sandbox.run("touch", "go", user=USER)
     scenes.await_job(sandbox, job)
     lines = job_output(sandbox, job).splitlines()
     assert (lines.count("own"), lines.count("other"), lines[-1]) == (5, 0, "refused")
@@ -108,6 +124,13 @@ def test_it_has_no_privilege_and_sees_neither_the_key_nor_docker(sandbox):
     host = sandbox.host("lab-pod-0")
     assert host.run("find", IMAGES, "-perm", "/6000", "-o", "-type", "b,c").stdout == ""
     assert sandbox.run("srun", "-ppod", IN_OWN, "true", check=False).returncode
+
+
+def test_what_it_leaves_is_gone_for_the_next_user(sandbox):
+    srun(sandbox, "-ppod", IN_OWN, "touch", "/tmp/left", "/var/tmp/left", "/dev/shm/.left")
+    look = ("srun", "-ppod", IN_OWN, "ls", "-A", "/tmp", "/var/tmp", "/dev/shm")
+    assert sandbox.run(*look, user=USER).stdout.count("left") == 6
+    assert "left" not in sandbox.run(*look, user="slurm").stdout
 
 
 def test_a_wrong_name_fails_that_job_alone(sandbox):

@@ -148,8 +148,9 @@ def test_cgroups_that_cannot_be_laid_out_do_not_stop_the_start(sandbox):
         mkdir -p /trial && cd /trial && echo cpu >cgroup.controllers
         printf '#!/bin/sh\\necho munged was started\\nexit 1\\n' >munged && chmod +x munged
         docker inspect --format='{{{{join .Config.Env "\\n"}}}}' slurmd >env
-        docker run --rm --network=none --env-file=env --env=PATH=/trial --entrypoint=/bin/sh \\
-            -v /trial:/trial -v /trial:/sys/fs/cgroup:ro -v /var/lib/slurm-tpu/kit:{KIT}:ro \\
+        docker run --rm --network=none --env-file=env --entrypoint=/bin/sh \\
+            -v /trial/munged:/usr/local/sbin/munged -v /trial:/sys/fs/cgroup:ro \\
+            -v /var/lib/slurm-tpu/kit:{KIT}:ro \\
             "$(docker inspect --format='{{{{.Image}}}}' slurmd)" {KIT}/entrypoint.sh 2>&1"""
     said = sandbox.host("lab-serve-0").run("sh", "-c", script, check=False).stdout
     assert "munged was started" in said, said

@@ -13,7 +13,7 @@ from slurm_tpu.config.model import Tier
 from slurm_tpu.core.values.site import Site
 from slurm_tpu.core.values.slices import all_slices
 from slurm_tpu.engine.worker_metadata import worker_metadata
-from slurm_tpu.worker import hugepages, settings, system
+from slurm_tpu.worker import agent, containers, expiry, hugepages, packages, settings, system
 from slurm_tpu.worker.host import ThisHost
 
 
@@ -69,6 +69,17 @@ def huge_pages(monkeypatch, tmp_path_factory):
     switch.write_text("madvise\n")
     monkeypatch.setattr(hugepages, "SWITCH", switch)
     return switch
+
+
+@pytest.fixture(autouse=True)
+def host_untouched(monkeypatch, tmp_path_factory):
+    """In every test, so that no boot changes this machine's settings or leaves a process on it."""
+    disk = tmp_path_factory.mktemp("disk")
+    monkeypatch.setattr(containers, "USERS", disk / "users")
+    for name in ("JOINED", "REGISTERED", "LAST_ANSWER"):
+        monkeypatch.setattr(expiry, name, disk / name.lower())
+    monkeypatch.setattr(packages, "stop_upgrades", lambda: None)
+    monkeypatch.setattr(agent, "_leave_running", lambda task: None)
 
 
 @pytest.fixture

@@ -29,7 +29,6 @@ def power_offs(program, tmp_path, monkeypatch):
     calls, folder = program("poweroff"), tmp_path / "bin"
     (folder / "env").symlink_to(shutil.which("env"))
     monkeypatch.setenv("PATH", str(folder))
-    monkeypatch.setattr(expiry, "JOINED", tmp_path / "joined")
     return calls
 
 
@@ -54,7 +53,6 @@ def boot(vm, server, tmp_path, monkeypatch, mocker):
     for name, path in {**folders, "STARTED": private / "started"}.items():
         monkeypatch.setattr(agent, name, path)
     mocker.patch.object(readiness, "await_slurmd")
-    mocker.patch.object(agent, "_leave_running")
     return lambda: (agent.boot(), server.reports[-1]["stage"], server.reports[-1]["error"])
 
 
@@ -87,7 +85,7 @@ def test_docker_is_installed_where_the_image_lacks_it(boot, program, server, tmp
     assert boot() == (0, "done", "")
     assert server.reports[0]["stage"] == "install"
     assert any("--hostname=lab-pod-6" in call for call in docker())
-    assert expiry.JOINED.exists()
+    assert expiry.REGISTERED.exists()
 
 
 def test_an_image_with_docker_needs_no_route_out(boot, program):
@@ -99,22 +97,27 @@ def test_an_image_with_docker_needs_no_route_out(boot, program):
 def test_a_failed_install_says_what_to_do(boot, program):
     program("apt-get", "sys.exit('E: Unable to fetch some archives')")
     status, stage, error = boot()
-    assert (status, stage, expiry.JOINED.exists()) == (1, "install", False)
+    assert (status, stage, expiry.REGISTERED.exists()) == (1, "install", False)
     assert "boot_image" in error
     assert "Unable to fetch" in error
 
 
 @pytest.mark.parametrize(
     ("sign", "powered_off"),
-    [("none", True), ("booting", True), ("joined", False), ("job", False), ("registered", False)],
+    [
+        ("none", True),
+        ("booting", True),
+        *((s, False) for s in ("joined", "admin", "job", "registered")),
+    ],
 )
 def test_only_a_host_with_no_sign_of_use_powers_off(
     sign, powered_off, program, power_offs, tmp_path
 ):
     answers = {"booting": "State=IDLE+POWERING_UP", "registered": "State=ALLOCATED+CLOUD"}
     program("docker", f"print({answers[sign]!r})" if sign in answers else "sys.exit(1)")
-    if sign in ("joined", "job"):
-        (tmp_path / sign).touch()
+    files = {"joined": expiry.REGISTERED, "admin": expiry.JOINED, "job": tmp_path / "job"}
+    if sign in files:
+        files[sign].touch()
     expiry.power_off_unless_joined(0, started=tmp_path / "job")
     assert bool(power_offs()) is powered_off
 

@@ -73,9 +73,11 @@ def test_a_script_that_is_nowhere_fails_the_boot(place):
 def task(make_settings, host, tmp_path):
     """The environment that a task ends up with."""
 
-    def start(env, job="", slices=(), image=None, **keys):
+    def start(env, job="", slices=(), image=None, unclean="", **keys):
         folder = tmp_path / "kit"
         kit.build(folder, make_settings(**keys), host, image or {})
+        if unclean:
+            (folder / "unclean").write_text(f"{unclean}\n")
         (folder / "job").write_text(job + "\n")
         (folder / "slices").write_text("".join(f"{line}\n" for line in slices))
         (folder / "path").write_text("/usr/bin:/bin\n")
@@ -123,6 +125,12 @@ def test_what_a_batch_script_inherited_from_us_does_not_win(task):
 
 def test_one_slice_beside_a_cpu_component_is_not_multislice(task):
     assert "MEGASCALE_NUM_SLICES" not in task({}, "heterogeneous", ["lab-pod-4 10.0.0.4 own"])
+
+
+def test_no_task_starts_on_a_host_that_still_has_the_last_users_files(task):
+    with pytest.raises(subprocess.CalledProcessError) as refusal:
+        task({}, unclean="the cause")
+    assert "print slurm-tpu: the cause" in refusal.value.stdout
 
 
 def test_a_value_stays_text(task, tmp_path):

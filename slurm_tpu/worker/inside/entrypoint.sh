@@ -6,7 +6,8 @@ kit=/opt/slurm-tpu
 private=/run/slurm-tpu
 cgroups=/sys/fs/cgroup
 log=/var/log/slurmd.log
-PATH=${PATH:+$PATH:}/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin
+# Root's hooks get this too. The image's folders come last, as a job may be able to write to them.
+PATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin${PATH:+:$PATH}
 export PATH
 # shellcheck source=slurm_tpu/worker/inside/accounts.sh
 . $kit/accounts.sh
@@ -19,6 +20,7 @@ require() {
 
 prepare_files() {
     add_account "$SLURM_TPU_USER" "$SLURM_TPU_UID" "$SLURM_TPU_UID" /nonexistent
+    chmod go-w /etc/passwd /etc/group # some images let any user add an account
     mkdir -p "$SLURM_TPU_SPOOL" /run/slurm /var/log /tmp/tpu_logs
     rm -f /run/slurm/conf
     chmod 1777 /tmp/tpu_logs # libtpu would make it the first user's alone

@@ -61,6 +61,8 @@ devices_are_free() {
     done </opt/slurm-tpu/devices
 }
 
+# sbcast can leave a file on a host where no task, and so no Prolog, has run.
+echo >"/run/slurm-tpu-users/$SLURM_JOB_UID" || exit 1
 rm -rf "/run/slurm-tpu-jobs/$SLURM_JOB_ID"
 another_job_is_running && exit 0
 until kill_leftovers && devices_are_free; do

@@ -1,5 +1,6 @@
 #!/bin/sh
-# As root, before a job's first task on this host: its user's account, image and other slices.
+# As root, before a job's first task on this host: the last user's files go, and it gets its
+# user's account, its image and its other slices.
 set -u
 
 kit=/opt/slurm-tpu
@@ -118,8 +119,46 @@ request_image() {
     done
 }
 
+# Sets $trouble and fails unless the agent has removed the files of this host's earlier users.
+clean_up_after_others() {
+    set -- /run/slurm-tpu-users/*
+    [ $# -gt 1 ] || return 0
+    answer=/run/slurm-tpu/cleanup.$$ patience=1200 # twentieths of a second
+    rm -f $answer
+    exec 3<>/run/slurm-tpu/cleanup.fifo # this way it waits for no reader, and keeps the request
+    echo "$SLURM_JOB_UID $$" >&3
+    until [ -s $answer ]; do
+        trouble="the agent did not finish in a minute"
+        [ $((patience -= 1)) -gt 0 ] || return 1
+        sleep 0.05
+    done
+    read -r trouble <$answer
+    rm -f $answer
+    [ "$trouble" = "done" ]
+}
+
+# Slurm holds a batch job whose Prolog fails, unless it has been requeued already. An array's own id
+# would stand for all of its tasks, so the job goes by the name that squeue shows.
+requeue_job() {
+    squeue --all --noheader --jobs="$SLURM_JOB_ID" --states=running,configuring \
+        --Format='JobID: ,JobArrayID:' |
+        while read -r id name; do
+            [ "$id" != "$SLURM_JOB_ID" ] || scontrol requeue "${SLURM_HET_JOB_ID:-$name}"
+        done
+}
+
 umask 022
 : >/run/slurm-tpu/started
+trouble="the job's user cannot be recorded"
+if ! { echo >"/run/slurm-tpu-users/$SLURM_JOB_UID" && clean_up_after_others; }; then
+    # Slurm fails only the step that ran the Prolog, so task_prolog.sh refuses the others.
+    trouble="$SLURMD_NODENAME cannot remove its last user's files: $trouble"
+    printf '%s\n' "$trouble" >/run/slurm/unclean
+    printf 'slurm-tpu: before job %s, %s\n' "$SLURM_JOB_ID" "$trouble" >/proc/1/fd/2
+    requeue_job
+    exit 1
+fi
+[ ! -e /run/slurm/unclean ] || rm -f /run/slurm/unclean
 : >$job
 : >$slices
 rm -rf /run/slurm-tpu-notices/relayed/job # it was about another slice of the last job

@@ -88,6 +88,10 @@ _step=${SLURM_JOB_ID-}.${SLURM_STEP_ID-}
 [ "${SLURM_TPU_STEP-}" != "$_step" ] || exit 0
 echo "export SLURM_TPU_STEP=$_step"
 
+if read -r _trouble 2>/dev/null </run/slurm/unclean; then
+    printf 'print slurm-tpu: %s\n' "$_trouble"
+    exit 1
+fi
 if ! _job=$(/opt/slurm-tpu/task_image.sh "$1"); then
     printf 'print slurm-tpu: %s\n' "$_job"
     exit 1

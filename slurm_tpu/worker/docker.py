@@ -9,9 +9,10 @@ import json
 import logging
 import re
 import tempfile
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any, Iterator
 
 from slurm_tpu.worker import metadata
 from slurm_tpu.worker.settings import Bind
@@ -111,6 +112,22 @@ def state(name: str) -> State:
     return State(status == "running", status in ("exited", "dead"), int(restarts), int(pid))
 
 
+def inspect(name: str) -> Any:
+    return json.loads(run("docker", "container", "inspect", name))[0]
+
+
+@contextmanager
+def original_files(image: str) -> Iterator[Path]:
+    """Gives the root of a new, idle container of the image, whatever the storage driver."""
+    options = ("--detach", f"--label={LABEL}", "--network=none", "--no-healthcheck", "--user=0:0")
+    idle = ("--entrypoint=/bin/sh", "--", image, "-c", "sleep 3600")
+    created = run("docker", "run", *options, *idle).strip()
+    try:
+        yield Path(f"/proc/{state(created).pid}/root")
+    finally:
+        remove([created])
+
+
 def output(name: str, lines: int) -> str:
     return run("docker", "logs", f"--tail={lines}", name, with_stderr=True)
 
@@ -159,14 +176,14 @@ def export(image: str, folder: Path) -> None:
         remove([created])
 
 
-def pull(image: str, scratch: Path, copy_will_do: bool = True) -> None:
-    """Pulls even an image that is here, as its tag may have moved."""
+def pull(image: str, scratch: Path) -> None:
+    """Pulls the image. The host's copy serves only for a digest, because a tag may have moved."""
 
     def attempt() -> None:
         try:
             _pull_once(image, scratch)
         except BootError as error:
-            if copy_will_do and _is_here(image):
+            if "@" in image and _is_here(image):
                 log.warning("using this host's copy of %s: %s", image, error)
                 return
             kind = BootError if HOPELESS_PULL.search(str(error)) else TransientError

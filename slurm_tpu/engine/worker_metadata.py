@@ -114,6 +114,7 @@ def worker_settings(
         hooks=[wire.Hook(hook.key, hook.path, _public(hook)) for hook in site.hooks],
         preemption_signal=nodeset.preemption_signal,
         includes=_includes(site.includes, nodeset),
+        power_off_after=0,
         job_images=bool(nodeset.job_images),
     )
 
@@ -136,6 +137,7 @@ def _tpu(slice_: Slice, zone: str, tier: Tier) -> wire.Tpu:
         accelerator_type=slice_.nodeset.accelerator.name,
         topology=slice_.nodeset.accelerator.topology,
         runtime_version=slice_.nodeset.runtime_version,
+        api=Api.TPU.value,
     )
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 SETTINGS_KEY = "slurm_tpu_settings"
@@ -86,7 +86,7 @@ class Tpu:
     accelerator_type: str
     topology: str
     runtime_version: str
-    api: str = "tpu"  # or compute
+    api: str  # tpu or compute
 
 
 @dataclass(frozen=True)
@@ -96,11 +96,11 @@ class Slurm:
     uid: int
     spool_dir: str
     munge_socket: str
-    reboot_program: str = ""
-    auth: str = "munge"  # or slurm, as in AuthType
+    reboot_program: str
+    auth: str  # munge or slurm, as in AuthType
     # What slurm.conf calls the controllers, in order, each with its address there or "".
-    names: dict[str, str] = field(default_factory=dict)
-    port: int = 6817  # that goes with those names
+    names: dict[str, str]
+    port: int  # that goes with those names
 
 
 @dataclass(frozen=True)
@@ -122,8 +122,8 @@ class Settings:
     hooks: list[Hook]
     preemption_signal: str
     includes: dict[str, File | None]  # by path; None: it comes over the link
-    power_off_after: int = 0  # seconds, for a host that has never registered; 0: never
-    job_images: bool = False  # whether jobs may bring their own
+    power_off_after: int  # seconds, for a host that has never registered; 0: it never powers off
+    job_images: bool  # whether jobs may bring their own
 
     @property
     def tpu_service(self) -> Service | None:

@@ -55,6 +55,7 @@ def test_a_registry_inside_needs_none(needs, registry):
     [
         ("", False),
         ("vers=3,nolock", False),
+        ("vers=3", True),
         ("hard,lock", True),
         ("sec=krb5p", True),
         ("xprtsec=tls", True),

@@ -75,5 +75,4 @@ def _is_private(host: str) -> bool:
 
 
 def _needs_nfs_client(share: NetworkStorage) -> bool:
-    options = share.mount_options.split(",")
-    return share.fs_type in nfs.TYPES and any(map(nfs.CLIENT_OPTION.fullmatch, options))
+    return share.fs_type in nfs.TYPES and nfs.needs_client(share.fs_type, share.mount_options)

@@ -19,6 +19,10 @@ PROGRAMS = Programs("/bin/true", "/bin/true", "/bin/true")
 SMALL = {"CPUs": 1, "RealMemory": 100}  # what a bare slurmd here can live up to
 
 
+def share(folder, **more):
+    return {"server_ip": "10.0.0.9", "remote_mount": folder, "local_mount": folder, **more}
+
+
 def nodeset(name="pod", node_type="v6e-16", hosts=8, **more):
     return {
         "nodeset_name": name,
@@ -26,6 +30,7 @@ def nodeset(name="pod", node_type="v6e-16", hosts=8, **more):
         "node_count_dynamic_max": hosts,
         "zone": "us-east5-b",
         "docker_image": "example.test/worker:1",
+        "network_storage": [share("/home")],
         **more,
     }
 

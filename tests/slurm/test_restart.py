@@ -210,7 +210,7 @@ def test_check_reports_the_job_before_and_after_a_forced_render(new_sandbox):
             found = (each for each in report["findings"] if each["subject"] == "jobs")
             return [each["message"] for each in found if each["level"] == "error"]
 
-        sandbox.run("sbatch", "-p", "solo", "--hold", "--wrap", "true")
+        sandbox.run("sbatch", "-p", "solo", "--hold", "-o/dev/null", "--wrap", "true")
         assert errors() == []
         config = sandbox.etc / "slurm-tpu.yaml"
         config.write_text(config.read_text().replace("nodeset_name: solo", "nodeset_name: single"))

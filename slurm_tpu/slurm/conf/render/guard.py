@@ -5,14 +5,14 @@ from importlib import resources
 from slurm_tpu.config.model import PAUSE_PREFIX, Nodeset
 from slurm_tpu.core.values.licenses import licenses
 from slurm_tpu.slurm import hostlist, version
-from slurm_tpu.slurm.conf.render import hardware, lua
+from slurm_tpu.slurm.conf.render import hardware, lua, mounts
 from slurm_tpu.slurm.conf.render.lua import lua_string
 from slurm_tpu.slurm.conf.render.nodes_and_partitions import node_record
 from slurm_tpu.slurm.conf.syntax import Line
 from slurm_tpu.slurm.conf.target import Target
 
 # Each uses those before it.
-_TEMPLATES = ("request", "hardware", "images", "licenses", "pauses", "submit")
+_TEMPLATES = ("request", "hardware", "images", "output", "licenses", "pauses", "submit")
 
 
 def guard_script(target: Target) -> str:
@@ -29,6 +29,7 @@ def guard_script(target: Target) -> str:
         f"local BLOCKS = {lua.boolean(target.blocks)}",
         *hardware.tables(target, sizes),
         *_image_tables(target),
+        *_mount_tables(target),
         *_pool_tables(target),
         *_pause_tables(target),
     ]
@@ -77,6 +78,13 @@ def partition_licenses(target: Target) -> dict[str, tuple[str, ...]]:
     return found
 
 
+def gaining_job_images(target: Target, installed: str) -> list[str]:
+    """Returns the nodesets that have job_images, and that the `installed` guard allows none."""
+    allowed = installed.partition("local JOB_IMAGES = {")[2].partition("}")[0]
+    names = (nodeset.name for nodeset in target.nodesets if nodeset.job_images)
+    return [name for name in names if f"[{lua_string(name)}]" not in allowed]
+
+
 def _image_tables(target: Target) -> list[str]:
     nodesets = (nodeset for nodeset in target.nodesets if nodeset.job_images)
     allowed = {each.name: lua_string(",".join(each.job_images)) for each in nodesets}
@@ -84,6 +92,14 @@ def _image_tables(target: Target) -> list[str]:
         "-- What --container may name, by nodeset.",
         *lua.table("JOB_IMAGES", allowed),
         f"local SLURM_RUNS_IMAGES = {lua.boolean(target.version >= version.JOB_IMAGES)}",
+    ]
+
+
+def _mount_tables(target: Target) -> list[str]:
+    points = {each.name: lua.flags(mounts.container_mounts(each)) for each in target.nodesets}
+    return [
+        "-- Each nodeset's mount points, and whether a file that a job writes there is kept.",
+        *lua.table("MOUNTS", points),
     ]
 
 

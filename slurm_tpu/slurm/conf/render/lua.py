@@ -11,6 +11,11 @@ def record(**fields: int | str) -> str:
     return f"{{ {', '.join(f'{key} = {value}' for key, value in fields.items())} }}"
 
 
+def flags(values: Mapping[str, bool]) -> str:
+    fields = (f"[{lua_string(key)}] = {boolean(value)}" for key, value in values.items())
+    return f"{{ {', '.join(fields)} }}"
+
+
 def table(name: str, entries: Mapping[str, int | str]) -> list[str]:
     rows = [f"  [{lua_string(key)}] = {value}," for key, value in entries.items()]
     return [f"local {name} = {{", *rows, "}"] if rows else [f"local {name} = {{}}"]

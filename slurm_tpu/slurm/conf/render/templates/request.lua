@@ -10,6 +10,13 @@ local function words(text)
   return list
 end
 
+local function lists_any(list, partitions)
+  for _, name in ipairs(words(list)) do
+    if partitions[name] then return true end
+  end
+  return false
+end
+
 local function reserved_partition(job)
   for _, name in ipairs(words(job.reservation)) do
     local reservation = (slurm.reservations or {})[name]

@@ -107,13 +107,6 @@ local function refuse_split(partition, size, advice)
   return refuse(string.format("A job on %s gets %s of %d hosts. %s", partition, what, size, advice))
 end
 
-local function lists_any(list, partitions)
-  for _, name in ipairs(words(list)) do
-    if partitions[name] then return true end
-  end
-  return false
-end
-
 -- A job that asked for ordinary nodes must never wake a TPU.
 local function keep_off_tpus(job, partition)
   if lists_any(partition, MIXED) then
@@ -166,6 +159,7 @@ local function guard_submit(job, partitions, uid)
   local result, partition = find_hardware(job, named or default_partition(partitions), named)
   if result == slurm.SUCCESS then result = keep_slice_whole(job, partition) end
   if result == slurm.SUCCESS then result = check_image(job.container, partition, job.user_id) end
+  if result == slurm.SUCCESS then result = check_output(job, partition) end
   if result == slurm.SUCCESS then result = take_licenses(job, partition, uid) end
   if result ~= slurm.SUCCESS then return result end
   warn_of_hardware(job, partition)
@@ -180,6 +174,7 @@ local function guard_modify(job, record, partitions)
   if result == slurm.SUCCESS and job.partition then
     result = check_image(record.container, partition, record.user_id)
   end
+  if result == slurm.SUCCESS then result = check_output_on_update(job, record, partition) end
   if result == slurm.SUCCESS then result = keep_licenses(job, record, partition) end
   return result
 end

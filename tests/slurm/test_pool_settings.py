@@ -6,7 +6,7 @@ import pytest
 
 from slurm_tpu.cli.main import main
 from slurm_tpu.errors import UsageError
-from slurm_tpu.slurm.conf.checks.hazards import site_hazards
+from slurm_tpu.slurm.conf.checks.hazards import file_hazards
 from slurm_tpu.slurm.conf.render.files import render
 from slurm_tpu.slurm.conf.render.manual_steps import changes
 from tests.slurm.configured_site import pooled
@@ -19,7 +19,7 @@ BILLING = {"controller": "ctl:6817", "billing": True}
 
 
 def findings(target):
-    return [(each.severity, f"{each.message}; {each.fix}") for each in site_hazards(target)]
+    return [(each.severity, f"{each.message}; {each.fix}") for each in file_hazards(target)]
 
 
 def billed(folder, site="", version=(24, 11), prices=None, **more):

@@ -7,7 +7,11 @@ from pathlib import Path
 
 import pytest
 
+from slurm_tpu.cli.checks import offline
+from slurm_tpu.cli.checks.findings import error
 from slurm_tpu.cli.main import main
+from slurm_tpu.config.load import load_config
+from slurm_tpu.slurm.conf.checks.audit import audit, read_installation
 from tests.slurm.sites import config_text, nodeset
 
 SITE = "ClusterName=lab\nGresTypes=gpu\nNodeName=cpu1\n"
@@ -73,6 +77,48 @@ def test_a_file_of_the_sites_stops_every_write(etc, capsys):
     assert main(["render", "--slurm-version", "24.11"]) == 2
     assert "slurm-tpu-topology.conf was not written by slurm-tpu" in capsys.readouterr().err
     assert contents(etc) == before
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "SuspendExcParts=pod",
+        "SuspendExcNodes=ALL",
+        "SelectTypeParameters=CR_CPU,CR_LLN",
+        "SchedulerParameters=bf_busy_nodes",
+        "JobSubmitPlugins=all_partitions",
+        "PartitionName=urgent Nodes=lab-pod-[0-7] LLN=YES",
+        "PartitionName=cpu Nodes=cpu1 Alternate=pod",
+        "AuthType=auth/slurm",
+    ],
+)
+def test_what_check_calls_an_error_is_written_only_by_force(etc, report, capsys, line):
+    (etc / "slurm.conf").write_text(SITE + line)
+    before = contents(etc)
+    assert main(["render", "--slurm-version", "24.11"]) == 2
+    refusal = capsys.readouterr().err
+    assert contents(etc) == before
+
+    forced = report("--force")
+    (named,) = (each["message"] for each in forced["warnings"] if each["severity"] == "error")
+    checked = audit(
+        load_config(etc / "slurm-tpu.yaml"), read_installation(etc / "slurm.conf"), None
+    )
+    assert forced["written"]
+    assert named in refusal
+    assert named in [each.message for each in checked if each.severity == "error"]
+
+
+def test_one_refusal_lists_every_error_and_force_overrides_none_that_stops_slurmctld(
+    etc, capsys, monkeypatch
+):
+    monkeypatch.setattr(offline, "check_warm", lambda _: [error("pod", "its own fault", "mend it")])
+    (etc / "slurm.conf").write_text(f"{SITE}SuspendExcParts=pod\nNodeName=lab-pod-0\n")
+    assert main(["render", "--slurm-version", "24.11"]) == 2
+    refusal = capsys.readouterr().err
+    assert all(each in refusal for each in ("slurm.conf:4:", "slurm.conf:5:", "its own fault"))
+    assert main(["render", "--slurm-version", "24.11", "--force"]) == 2
+    assert not (etc / "slurm-tpu.conf").exists()
 
 
 def test_a_full_disk_leaves_the_last_render_whole(etc, report, mocker, capsys):

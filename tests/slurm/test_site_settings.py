@@ -27,7 +27,7 @@ def target(tmp_path):
 
 def said(target):
     """What `render` warns of, with paths cut to their names. `check` must say the same."""
-    found = [*hazards.setting_hazards(target.site, target), *hazards.site_hazards(target)]
+    found = list(hazards.file_hazards(target))
     install.write_files(target.folder, render(target))
     assert set(found) <= set(audit(target.config, read_installation(target.site.path), None))
     lines = (f"{each.severity} {each.message} -> {each.fix}" for each in found)
@@ -152,7 +152,7 @@ def test_default_lines_neither_limit_a_host_nor_change_when_it_sleeps(target):
         ("TmpFS=/scratch", "warning", "that folder"),
         ("CommunicationParameters=EnableIPv6,DisableIPv4", "error", "remove DisableIPv4"),
         ("SlurmdUser=slurm", "error", "runs as root"),
-        ("AuthType=auth/slurm", "error", "set auth.slurm_key_secret or auth.slurm_key_file"),
+        ("AuthType=auth/slurm", "error", "auth.slurm_key_file"),
         ("CredType=cred/slurm", "error", "set CredType=cred/munge"),
     ],
 )
@@ -197,12 +197,25 @@ def test_the_files_beside_slurm_conf_are_read_too(target, name, text, finding):
     [
         ("AuthType=auth/slurm\nCredType=cred/slurm", ""),
         ("AuthType=auth/slurm", "set CredType=cred/slurm"),
-        ("", "set auth.munge_key_secret or auth.munge_key_file in the config instead"),
+        ("", "remove auth from the config, or set auth.munge_key_file instead"),
     ],
 )
 def test_a_slurm_key_needs_auth_slurm(target, site, finding):
     found = said(target(site, auth={"slurm_key_file": "/keys/slurm.key"}))
     assert found.partition(" -> ")[2] == finding
+
+
+@pytest.mark.parametrize(
+    ("site", "finding"),
+    [
+        ("", ""),
+        ("AuthType=auth/slurm\nCredType=cred/slurm", ""),
+        ("AuthType=auth/slurm", "set CredType=cred/slurm"),
+        ("AuthType=auth/none", "set AuthType=auth/munge"),
+    ],
+)
+def test_with_no_auth_the_kind_of_key_follows_the_site(target, site, finding):
+    assert said(target(site, auth=None)).partition(" -> ")[2] == finding
 
 
 def test_autodetect_is_turned_off_for_our_nodes_alone(target):

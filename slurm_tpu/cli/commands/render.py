@@ -4,9 +4,9 @@ Reads slurm.conf, so that each cluster-wide setting keeps your values. Never cha
 yours, and needs neither the cloud nor a running Slurm. Run it again after each change to the
 config or to slurm.conf, and after upgrading Slurm.
 
-Writes nothing if restarting slurmctld on the new files would cost jobs, as when their nodes or
-their partition are no longer in the config, or if it would stop a daemon. Nor does it let jobs
-have --container while a TPU from before job_images is up.
+Writes nothing if the config or one of your Slurm settings has what `check` calls an error. Nor
+does it if restarting slurmctld on the new files would stop a daemon or cost jobs, as when their
+nodes or their partition are no longer in the config.
 
 examples:
   slurm-tpu render                                   write beside slurm.conf
@@ -19,8 +19,11 @@ import os
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NoReturn
 
-from slurm_tpu.cli import image_rollout, output
+from slurm_tpu.cli import output
+from slurm_tpu.cli.checks.findings import Level
+from slurm_tpu.cli.checks.offline import check_config
 from slurm_tpu.config import locate
 from slurm_tpu.config.load import load_config
 from slurm_tpu.core.values.text import printable
@@ -28,8 +31,9 @@ from slurm_tpu.errors import Error, UsageError
 from slurm_tpu.slurm import hostlist, version
 from slurm_tpu.slurm.conf import rendered, site_conf
 from slurm_tpu.slurm.conf.checks import blocks, hazards, lost_jobs
+from slurm_tpu.slurm.conf.checks.refusals import refusals
 from slurm_tpu.slurm.conf.findings import ConfFinding, Severity
-from slurm_tpu.slurm.conf.render import install, manual_steps
+from slurm_tpu.slurm.conf.render import guard, install, manual_steps
 from slurm_tpu.slurm.conf.render.files import render
 from slurm_tpu.slurm.conf.target import Target
 from slurm_tpu.slurm.controller.answers import SlurmError
@@ -59,9 +63,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         help="holds slurm-tpu-resume and its siblings, or resume.py and its; default: as installed",
     )
     add("--install-dir", metavar="DIR", help="where the files will end up; default: --out")
-    add(
-        "--force", action="store_true", help="write even if the restart would cost jobs or a daemon"
-    )
+    add("--force", action="store_true", help="write despite errors, and lost jobs or daemons")
     output.add_json_option(parser)
 
 
@@ -87,6 +89,10 @@ def run(args: argparse.Namespace) -> int:
     may_run = slurm_conf.exists() and (args.slurm_version is None or target.site.our_include)
     client = SlurmClient(config.slurm.bin_dir) if may_run else None
     target, risks = blocks.choose_for_daemons(target, client)
+    faults = [*_config_errors(target), *hazards.file_hazards(target)]
+    errors = [each for each in faults if each.severity == "error"]
+    if errors and not args.force:
+        _refuse(refusals(target), errors)
     files = render(target)
     refuse = not args.force and _replaces_installed(target, out, files)
     if refuse:
@@ -98,9 +104,8 @@ def run(args: argparse.Namespace) -> int:
         *_site_warnings(target, config_path, version_known=slurm is not None),
         *_access_warnings(target),
         *_jobs_with_no_switch_count(target),
-        *image_rollout.findings(target, ask=client is not None, refuse=refuse),
-        *hazards.setting_hazards(target.site, target),
-        *hazards.site_hazards(target),
+        *_first_job_images(target),
+        *faults,
     ]
     written = install.write_files(out, files)
     report = RenderReport(
@@ -122,6 +127,22 @@ def run(args: argparse.Namespace) -> int:
 
 def _absolute(path: str | Path) -> Path:
     return Path(os.path.abspath(path))
+
+
+def _config_errors(target: Target) -> Iterator[ConfFinding]:
+    for finding in check_config(target.config):
+        if finding.level is Level.ERROR:
+            yield ConfFinding("error", f"{finding.subject}: {finding.message}", finding.fix)
+
+
+def _refuse(unforceable: list[ConfFinding], errors: list[ConfFinding]) -> NoReturn:
+    """Raise UsageError with every fault, so that one round of edits can mend them all."""
+    found = (f"{each.message}; {each.fix}" for each in (*unforceable, *errors))
+    lines = "".join(f"  {printable(line)}\n" for line in found)
+    way_out = "" if unforceable else ", or pass --force"
+    raise UsageError(
+        f"nothing was written, because of these errors:\n{lines}Fix them and render again{way_out}."
+    )
 
 
 def _replaces_installed(target: Target, out: Path, files: dict[str, str]) -> bool:
@@ -225,6 +246,14 @@ def _jobs_with_no_switch_count(target: Target) -> Iterator[ConfFinding]:
         message = "under TopoOptional, a TPU job that is already queued could split a slice"
         fix = "before the restart, run `scontrol update jobid=JOB switches=1` on each"
         yield ConfFinding("warning", message, fix)
+
+
+def _first_job_images(target: Target) -> Iterator[ConfFinding]:
+    """Warn when this render opens a nodeset that Slurm already has to --container."""
+    installed = install.text_if_any(target.folder / rendered.GUARD_FILE)
+    if installed and (names := guard.gaining_job_images(target, installed)):
+        message = f"any TPU of {', '.join(names)} that is already up fails jobs with --container"
+        yield ConfFinding("warning", message, "restart slurmctld once `status` shows no rollout")
 
 
 def _old_value(change: manual_steps.Change) -> str:

@@ -35,7 +35,6 @@ class Rendered:
     log_dir: str
     bin_dir: str
     placeholder_address: str
-    job_images: frozenset[str] = frozenset()  # the nodesets that the guard lets have --container
 
 
 def notes(values: dict[str, str]) -> list[str]:
@@ -50,10 +49,6 @@ def read_notes(text: str) -> dict[str, str]:
 
 def topology_notes(blocks: bool) -> dict[str, str]:
     return _BLOCKS_NOTE if blocks else {}
-
-
-def job_image_notes(nodesets: list[str]) -> dict[str, str]:
-    return {"job_images": " ".join(nodesets)} if nodesets else {}
 
 
 def has_blocks(text: str) -> bool:
@@ -71,7 +66,6 @@ def read_rendered(slurm_conf: Path) -> Rendered | None:
             log_dir=values["log_dir"],
             bin_dir=values["bin_dir"],
             placeholder_address=values["placeholder_address"],
-            job_images=frozenset(values.get("job_images", "").split()),
         )
     except (UsageError, KeyError, ValueError):
         return None

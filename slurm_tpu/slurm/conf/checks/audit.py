@@ -63,10 +63,10 @@ def audit(config: Config, installation: Installation, live: Live | None) -> list
     try:
         target = _target(config, installation, live)
         found = refusals(target) or _out_of_step(target, installation, live)
-        return [*found, *_setting_hazards(site, live, target), *hazards.site_hazards(target)]
+        return [*found, *_with_running(hazards.file_hazards(target), live, target)]
     except UsageError as error:
         unreadable = ConfFinding("error", str(error), f"fix that, {_RENDER}")
-        return [unreadable, *_setting_hazards(site, live, None)]
+        return [unreadable, *_with_running(hazards.setting_hazards(site), live, None)]
 
 
 def _out_of_step(
@@ -81,9 +81,11 @@ def _out_of_step(
     return found if found or not live else list(_not_in_force(target, live))
 
 
-def _setting_hazards(site: SiteConf, live: Live | None, target: Target | None) -> list[ConfFinding]:
+def _with_running(
+    in_files: Iterator[ConfFinding], live: Live | None, target: Target | None
+) -> list[ConfFinding]:
     """The hazards in the files, as `render` names them, then those only the controller has."""
-    written = list(hazards.setting_hazards(site, target))
+    written = list(in_files)
     fixes = {finding.fix for finding in written}
     running = hazards.setting_hazards(live.settings, target) if live else ()
     return [*written, *(finding for finding in running if finding.fix not in fixes)]

@@ -89,9 +89,6 @@ def advice(target: Target) -> Iterator[ConfFinding]:
             f"every slurmd, also in the workers' images, needs Slurm {since} or later with libyaml"
         )
         yield ConfFinding("note", message, fix)
-    if target.blocks and is_switching(target) and target.files.last_render:
-        message = "a TPU that an earlier slurm-tpu made gives such a job no MEGASCALE variables"
-        yield ConfFinding("note", message, "power down any that is still up, once it is idle")
     if target.writes_topology_yaml and not target.site_is_flat:
         message = "your topology.conf is copied into topology.yaml, which Slurm reads in its place"
         yield ConfFinding("note", message, "render again after each edit")

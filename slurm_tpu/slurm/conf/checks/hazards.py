@@ -53,7 +53,9 @@ def setting_hazards(conf: SiteConf, target: Target | None = None) -> Iterator[Co
         yield warning_at(line, message, "submit TPU jobs with --requeue")
 
 
-def site_hazards(target: Target) -> Iterator[ConfFinding]:
+def file_hazards(target: Target) -> Iterator[ConfFinding]:
+    """Yields every hazard in the site's files, for both `render` and `check`."""
+    yield from setting_hazards(target.site, target)
     yield from _partition_hazards(target)
     yield from _switch_hazards(target)
     yield from _unused_files(target)

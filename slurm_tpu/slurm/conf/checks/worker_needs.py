@@ -150,15 +150,19 @@ def _named(conf: SiteConf, needs: tuple[_Need, ...]) -> Iterator[ConfFinding]:
 
 def _key_mismatch(target: Target) -> Iterator[ConfFinding]:
     """Report an AuthType or CredType that does not match the one key that workers get."""
-    kind, other = ("munge", "slurm") if target.config.auth.uses_munge else ("slurm", "munge")
+    auth = target.config.auth
+    uses_munge = auth.uses_munge
+    if auth.handed_over:  # workers get the kind of key that the site has
+        uses_munge = target.site.plugins("AuthType") != ["slurm"]
+    kind, other = ("munge", "slurm") if uses_munge else ("slurm", "munge")
     for key, prefix in (("AuthType", "auth"), ("CredType", "cred")):
         (used, *_), line = target.site.plugins(key) or ["munge"], target.site.line(key)
         if used == kind:
             continue
-        message = f"{key} is {prefix}/{used}, but the config gives workers a {kind} key"
+        message = f"{key} is {prefix}/{used}, but workers are given a {kind} key"
         fix = f"set {key}={prefix}/{kind}"
         if key == "AuthType" and used == other:
-            fix = f"set auth.{other}_key_secret or auth.{other}_key_file in the config instead"
+            fix = f"remove auth from the config, or set auth.{other}_key_file instead"
         yield (
             error_at(line, message, fix)
             if line

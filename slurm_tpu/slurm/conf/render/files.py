@@ -47,7 +47,6 @@ def _slurm_conf(target: Target) -> list[str]:
             "slurm_version": version.spell(target.version),
             "folder": str(target.folder),
             **rendered.topology_notes(target.blocks),
-            **rendered.job_image_notes([each.name for each in target.nodesets if each.job_images]),
         }
     )
     why = ""

@@ -3,7 +3,6 @@
 import os
 import signal
 import subprocess
-import time
 
 import pytest
 
@@ -12,7 +11,10 @@ from slurm_tpu.slurm.conf.render import install
 from slurm_tpu.slurm.conf.render.files import render
 from tests.slurm.sites import make_target, nodeset
 
-ANSWER = '#!/bin/sh\necho "$PPID" >> "$0.calls"\nexec /bin/cat "$0.answer"\n'
+# Each prolog has a session of its own, which is the sixth field of a process's stat.
+ANSWER = (
+    '#!/bin/sh\n/usr/bin/cut -d" " -f6 /proc/$$/stat >> "$0.calls"\nexec /bin/cat "$0.answer"\n'
+)
 HOSTNAMES = '#!/bin/sh\necho "$3" | /usr/bin/tr , "\\n"\n'
 
 
@@ -27,7 +29,7 @@ class Prologs:
     def install(self, site="", state_dir=None):
         target = make_target(
             self.folder,
-            site,
+            f"MessageTimeout=60\n{site}",  # or a busy machine would make the script give up
             nodeset("one", "v6e-8", hosts=64),
             version=(22, 5),
             slurm={"controller": "ctl:6817", "bin_dir": str(self.folder)},
@@ -65,6 +67,9 @@ class Prologs:
         calls = self.folder / "squeue.calls"
         return len(calls.read_text().split()) if calls.exists() else 0
 
+    def askers(self):
+        return set((self.folder / "squeue.calls").read_text().split())
+
     def await_rounds(self, count):
         goal = self.questions() + count
         wait_for(lambda: self.questions() >= goal, "questions to Slurm")
@@ -94,9 +99,8 @@ def test_one_job_asks_for_all_and_each_leaves_in_its_own_time(prologs):
     wait_for(lambda: prologs.waiting() == set(jobs), "every ticket")
     for process in processes[1:]:
         assert process.poll() is None
-    began, asked = time.monotonic(), prologs.questions()
     prologs.await_rounds(3)
-    assert prologs.questions() - asked <= 2 * (time.monotonic() - began) + 2
+    assert len(prologs.askers()) == 1
 
     prologs.answer(configuring=jobs[4:], booting=[*jobs[:4], *jobs[20:]])
     assert [process.wait(60) for process in processes[:20]] == [0] * 20
@@ -128,13 +132,19 @@ def test_it_lets_the_job_go_when_slurm_does_not_answer(prologs):
     assert prologs.questions() == 1
 
 
+def test_it_waits_for_an_answer_no_longer_than_the_sites_message_timeout(prologs, tmp_path):
+    prologs.install("MessageTimeout=1")
+    write_file(tmp_path / "squeue", "#!/bin/sh\nexec /bin/sleep 600\n", 0o755)
+    assert prologs.start(1).wait(60) == 0
+
+
 @pytest.mark.parametrize(
     "trouble", [{"state_dir": "/dev/null/state"}, {"site": "PrologEpilogTimeout=21"}]
 )
 def test_it_gives_up_rather_than_fail_the_job(prologs, trouble):
     prologs.install(**trouble)
     prologs.answer(configuring=[1], booting=[1])
-    assert prologs.start(1).wait(20) == 0
+    assert prologs.start(1).wait(60) == 0
 
 
 def test_the_sites_prolog_runs_first_and_its_failure_stands(prologs, tmp_path):
@@ -158,11 +168,11 @@ def test_as_an_epilog_it_runs_the_sites_and_outlasts_a_requeued_jobs_last_node(p
     site = write_file(tmp_path / "site-epilog", f"#!/bin/sh\n: >{tmp_path}/ran\nexit 3\n", 0o755)
     prologs.install(f"EpilogSlurmctld={site}")
     write_file(tmp_path / "squeue.answer", "17=1=lab-one-17\n7=10=lab-one-7\n")
-    assert prologs.start(8, "cpu0", "epilog_slurmctld").wait(10) == 3
+    assert prologs.start(8, "cpu0", "epilog_slurmctld").wait(60) == 3
     assert ((tmp_path / "ran").exists(), prologs.questions()) == (True, 0)
 
     epilog = prologs.start(7, context="epilog_slurmctld")
     prologs.await_rounds(3)
     assert epilog.poll() is None
     write_file(tmp_path / "next", "17=1=lab-one-17\n7=10=\n").replace(tmp_path / "squeue.answer")
-    assert epilog.wait(10) == 3
+    assert epilog.wait(60) == 3

@@ -9,6 +9,8 @@ from tests.slurm.sites import SMALL, LiveSite, nodeset
 
 SITE = """
 SelectType=select/cons_tres
+MessageTimeout=60
+KillWait=600
 SchedulerParameters=batch_sched_delay=0,sched_min_interval=0
 PrologSlurmctld=/etc/slurm/site-prolog
 NodeName=cpu1 NodeAddr={address}
@@ -41,6 +43,14 @@ def tickets(site, job):
     return list(site.state_dir.glob(f"waiting/job.{job}.*"))
 
 
+def await_a_whole_round(site):
+    """The prolog stamps the time as each round begins, so the second new stamp follows a round."""
+    heartbeat = site.state_dir / "waiting/heartbeat"
+    for _ in range(2):
+        last = heartbeat.stat().st_mtime_ns
+        wait_for(lambda last=last: heartbeat.stat().st_mtime_ns != last, "a round of the prolog")
+
+
 def output(site, job):
     wait_for(lambda: site.job(job, "State") in ("COMPLETED", "FAILED"), f"the end of job {job}")
     return sorted((site.cluster.home / f"ada/slurm-{job}.out").read_text().split())
@@ -54,7 +64,7 @@ def first_job(site):
     time.sleep(2)  # Slurm ignores a host that booted in the second of the request
     site.boot("lab-pod-2")
     wait_for(lambda: "powering_up" not in site.states("lab-pod-2")[0], "the first host")
-    time.sleep(1)  # long enough for the prolog to look, and to be wrong
+    await_a_whole_round(site)
     assert tickets(site, job)
     site.boot("lab-pod-3")
     assert output(site, job) == ["lab-pod-2", "lab-pod-3"]
@@ -89,12 +99,15 @@ def test_a_batch_job_counts_tasks_on_every_host_and_has_all_their_memory(site, w
 
 
 def test_a_reconfigure_as_a_job_is_leaving_costs_no_slice(site, warm_slice):
-    job = site.submit("-p", "pod", script="trap '' TERM; echo up; sleep 4")
+    script = "trap '' TERM; echo up; until [ -e leave ]; do sleep 0.1; done"
+    job = site.submit("-p", "pod", script=script)
     log = site.cluster.home / f"ada/slurm-{job}.out"
     wait_for(lambda: log.exists() and log.read_text(), "the job to start")
     site.user("scancel", job)
-    time.sleep(2)
+    wait_for(lambda: site.job(job, "NodeList") == "lab-pod-2", "all but the script's host to end")
+    assert site.job(job, "State") == "COMPLETING"
     site.cluster.run("scontrol", "reconfigure")
+    site.user("touch", "leave")
     wait_for(lambda: site.job(job, "State") == "CANCELLED", "the job to leave")
     for _ in range(2):
         job = site.submit("-p", "pod", "-w", "lab-pod-[2-3]", script="hostname")
@@ -128,7 +141,9 @@ def test_the_prolog_ends_with_the_jobs_hold_on_its_nodes(site):
 
 
 def test_the_prolog_waits_where_slurm_conf_is_not_in_etc_slurm(cluster):
-    site = LiveSite(cluster, "SchedulerParameters=batch_sched_delay=0", nodeset())
+    site = LiveSite(
+        cluster, "SchedulerParameters=batch_sched_delay=0\nMessageTimeout=60", nodeset()
+    )
     cluster.run("mount", "-t", "tmpfs", "tmpfs", "/etc/slurm")
     cluster.controller.env["SLURM_CONF"] = str(cluster.etc / "slurm.conf")
     job = site.start().submit("-p", "pod")

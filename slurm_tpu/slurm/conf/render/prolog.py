@@ -9,8 +9,9 @@ from slurm_tpu.slurm.conf.site_conf import SiteConf
 from slurm_tpu.slurm.conf.target import Target
 from slurm_tpu.slurm.version import HOOKS_ACCUMULATE
 
-# Seconds that one round of the script's questions to Slurm can take, with some to spare.
-_ROUND = 20
+_MESSAGE_TIMEOUT = 10  # Slurm's default, in seconds
+_QUESTIONS = 3  # that the script asks Slurm in one round
+_SPARE = 8  # seconds
 # Well over any SlurmdTimeout, after which Slurm itself sets a silent node DOWN.
 _LONGEST_COMPLETING = 7200
 
@@ -24,6 +25,7 @@ def prolog_script(target: Target) -> str:
         "bin_dir": target.config.slurm.bin_dir,
         "slurm_conf": str(target.folder / target.site.path.name),
         "room": f"{target.config.state_dir}/waiting",
+        "answer_timeout": str(_answer_timeout(target)),
         "patience": str(patience(target)),
         "epilog_patience": str(_within_limit(target, "EpilogTimeout", _LONGEST_COMPLETING)),
     }
@@ -53,6 +55,23 @@ def patience(target: Target) -> int:
     return _within_limit(target, "PrologTimeout", longest)
 
 
+def _answer_timeout(target: Target) -> int:
+    """Returns how many seconds one of Slurm's commands may take: as long as the site allows a
+    message, unless a round of such waits would take over a fifth of the site's limit on the script.
+    """
+    written = target.site.get("MessageTimeout") or ""
+    seconds = int(written) if written.isdecimal() else _MESSAGE_TIMEOUT
+    limits = filter(None, (_limit(target, key) for key in ("PrologTimeout", "EpilogTimeout")))
+    return max(1, min([seconds, *(limit // (5 * _QUESTIONS) for limit in limits)]))
+
+
 def _within_limit(target: Target, key: str, seconds: int) -> int:
+    """Returns `seconds`, or less, so that a last round of questions ends within the limit."""
+    limit = _limit(target, key)
+    last_round = _QUESTIONS * _answer_timeout(target) + _SPARE
+    return seconds if limit is None else min(seconds, max(0, limit - last_round))
+
+
+def _limit(target: Target, key: str) -> int | None:
     limit = target.site.get(key) or target.site.get("PrologEpilogTimeout") or ""
-    return min(seconds, max(0, int(limit) - _ROUND)) if limit.isdecimal() else seconds
+    return int(limit) if limit.isdecimal() else None

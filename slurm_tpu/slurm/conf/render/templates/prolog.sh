@@ -18,7 +18,7 @@ on_a_tpu() {
 # slurmctld does not tell this script where its slurm.conf is.
 ask() {
   [[ ! -r $slurm_conf ]] || export SLURM_CONF=$slurm_conf
-  timeout -s KILL 4 "$bin_dir/$1" "${@:2}" 9>&-
+  timeout -s KILL "$answer_timeout" "$bin_dir/$1" "${@:2}" 9>&-
 }
 
 # Prints "JOB NODELIST" for each job that is configuring, then the name of each node that is

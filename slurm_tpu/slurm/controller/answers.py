@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 
-from msgspec import structs
+from msgspec import Struct, structs
 
 from slurm_tpu.core.values.hosts import Host
 from slurm_tpu.core.values.jobs import Job, PendingJob
@@ -51,7 +51,9 @@ PENDING_FIELDS = (
     "NumNodes",
     "admin_comment",
 )
+BATCH_FIELDS = ("JobID", "BatchFlag", "BatchHost", "StartTime")
 PARTITION_FIELDS = ("PartitionName", "Size")
+_DEFAULT_MESSAGE_TIMEOUT = 10
 _UNSET = ("(null)", "N/A")
 # The exit code when slurmstepd cannot open a file: ESLURMD_IO_ERROR, which passes for signal 53.
 _IO_ERROR = ("4021", "0:53")
@@ -61,6 +63,13 @@ _SETTING = re.compile(r"^(\w+)(?:\[\d+\])? *= *(.*)$", re.MULTILINE)
 
 class SlurmError(Error):
     pass
+
+
+class Startup(Struct, frozen=True):
+    """The start of the slurmctld that is in control. From 23.11 a reconfigure counts as one."""
+
+    at: float
+    launch_grace: float  # seconds after it in which Slurm takes no batch job for missing
 
 
 def output_format(fields: tuple[str, ...], mark: str) -> str:
@@ -125,6 +134,27 @@ def parse_settings(text: str) -> dict[str, list[str]]:
         if _text(value.strip()):
             settings.setdefault(key.lower(), []).append(value.strip())
     return settings
+
+
+def parse_startup(text: str) -> Startup:
+    """From `scontrol show config`. The grace is that of slurmctld's `_purge_missing_jobs`."""
+    settings = parse_settings(text)
+    try:
+        at, batch_start, message = (
+            int(settings[key][0].removesuffix(" sec"))
+            for key in ("boot_time", "batchstarttimeout", "messagetimeout")
+        )
+    except (KeyError, ValueError) as error:
+        raise SlurmError(f"cannot read scontrol's answer: {error!r}") from error
+    return Startup(at, batch_start + min(message, _DEFAULT_MESSAGE_TIMEOUT) + 1)
+
+
+def parse_batch_hosts(text: str, mark: str, started_by: float) -> dict[int, str]:
+    return {
+        int(job): host
+        for job, batch, host, start in rows(text, mark, len(BATCH_FIELDS), "squeue")
+        if job.isdecimal() and batch != "0" and start.isdecimal() and int(start) <= started_by
+    }
 
 
 def rows(text: str, mark: str, width: int, program: str) -> Iterator[list[str]]:

@@ -26,7 +26,7 @@ from slurm_tpu.core.values.site import Site
 from slurm_tpu.core.values.text import printable
 from slurm_tpu.slurm import hostlist
 from slurm_tpu.slurm.controller import answers
-from slurm_tpu.slurm.controller.answers import SlurmError
+from slurm_tpu.slurm.controller.answers import SlurmError, Startup
 from slurm_tpu.slurm.controller.identity import site_from
 
 _TIMEOUT = 60
@@ -46,6 +46,11 @@ class Slurm(Protocol):
         """The jobs that have, or lately had, nodes."""
 
     def pending(self) -> tuple[PendingJob, ...]: ...
+
+    def startup(self) -> Startup: ...
+
+    def batch_hosts(self, started_by: float) -> dict[int, str]:
+        """The node that runs the script of each running batch job that had started by then."""
 
     def apply(self, actions: Iterable[SlurmAction]) -> list[str]:
         """Apply the actions, going on after one that fails, and return the errors."""
@@ -84,6 +89,13 @@ class SlurmClient:
     def pending(self) -> tuple[PendingJob, ...]:
         text = self._squeue(answers.PENDING_FIELDS, "PENDING,COMPLETING")
         return answers.parse_pending(text, self._mark)
+
+    def startup(self) -> Startup:
+        return answers.parse_startup(self.run("scontrol", "show", "config"))
+
+    def batch_hosts(self, started_by: float) -> dict[int, str]:
+        text = self._squeue(answers.BATCH_FIELDS, "RUNNING")
+        return answers.parse_batch_hosts(text, self._mark, started_by)
 
     def job_rows(self, name: str, fields: tuple[str, ...]) -> list[list[str]]:
         """Those fields of each job that squeue lists under an id."""

@@ -7,6 +7,5 @@
 # ends, and the next run adds to the same output file.
 #SBATCH --partition=pod
 #SBATCH --requeue
-#SBATCH --open-mode=append
 
 srun "$@"

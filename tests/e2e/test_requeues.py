@@ -1,12 +1,15 @@
 """Jobs come back on a real Slurm that waits its usual two minutes, and leave every slice usable."""
 
+import os
+
 import pytest
 
-from slurm_tpu.sandbox.cluster import USER
+from slurm_tpu.sandbox.cluster import UIDS, USER
 from tests.support import scenes
 from tests.support.scenes import job_field, node_field, nodeset, sbatch, srun, tpus, until
 
 SITE = "AuthInfo=cred_expire=120\nRebootProgram=/sbin/reboot"
+SAYS_ITS_RUN = "n=${SLURM_RESTART_COUNT:-0}; echo err $n >&2; echo out $n; exec sleep 900"
 SLICES = ("lab-pod-[0-1]", "lab-pod-[2-3]")
 
 
@@ -15,6 +18,8 @@ def sandbox(new_sandbox):
     capacity = [{"kind": "spot", "zones": [scenes.ZONE, "us-east5-a"]}]
     config = scenes.config(nodeset("pod", "v5p-16", 2, capacity=capacity))
     with new_sandbox(config, slurm_conf=SITE, reconciler=False) as sandbox:
+        # Before any job, as slurmctld remembers a user's groups.
+        sandbox.run("sh", "-c", f"echo project:x:7000:{USER} >>/etc/group")
         yield sandbox
 
 
@@ -25,6 +30,16 @@ def runs(sandbox, job):
 def await_run(sandbox, job):
     until(lambda: runs(sandbox, job), f"job {job} to run")
     scenes.await_programs(sandbox)
+
+
+def said(path):
+    """The lines of SAYS_ITS_RUN in that file, without Slurm's own."""
+    lines = path.read_text().splitlines() if path.exists() else []
+    return [line for line in lines if line.startswith(("out ", "err "))]
+
+
+def await_line(path, line):
+    until(lambda: line in said(path), f"{line!r} in {path.name}")
 
 
 def preempt(sandbox, tpu):
@@ -45,17 +60,59 @@ def every_slice_runs_a_job(sandbox):
 
 def test_a_job_is_preempted_twice_and_leaves_no_chip_in_use(sandbox):
     """The second time it has been requeued already, as by its own handler of the notice."""
-    job = sbatch(sandbox, "sleep 900", "-p", "pod", "-w", SLICES[0])
+    job = sbatch(sandbox, SAYS_ITS_RUN, "-p", "pod", "-w", SLICES[0])
+    output = sandbox.home / USER / f"slurm-{job}.out"
     await_run(sandbox, job)
+    await_line(output, "out 0")
     preempt(sandbox, "lab-pod-0")
     await_run(sandbox, job)
+    await_line(output, "out 1")
     sandbox.run("slurm-tpu", "reconcile", user="slurm")
     sandbox.cloud.vanish("lab-pod-0")
     sandbox.run("scontrol", "requeue", job)
     sandbox.run("slurm-tpu", "reconcile", user="slurm")
     await_run(sandbox, job)
+    await_line(output, "out 2")
+    assert said(output) == ["err 0", "out 0", "err 1", "out 1", "err 2", "out 2"]
+    assert list(output.parent.glob(f"{output.name}?*")) == []
     sandbox.run("scancel", job)
     every_slice_runs_a_job(sandbox)
+
+
+@pytest.fixture(scope="module")
+def project(sandbox):
+    """A folder that the user reaches by a link, and only as a member of its group."""
+    script = f"""install -d -g 7000 -m 2770 /home/project /home/project/logs
+        ln -s /home/project/logs /home/{USER}/logs"""
+    sandbox.run("sh", "-ec", script)
+    return sandbox.home / "project/logs"
+
+
+@pytest.mark.parametrize(
+    ("mode", "runs_kept"), [("default", "01"), ("append", "-01"), ("truncate", "1")]
+)
+def test_the_open_mode_decides_what_a_first_run_and_a_second_keep(
+    sandbox, project, mode, runs_kept
+):
+    """The errors go to a file of the user's in a folder that takes no other."""
+    output, errors = project / f"a $b-{mode}-007.out", sandbox.home / f"{mode}.err"
+    errors.touch()
+    os.chown(errors, UIDS[USER], UIDS[USER])
+    sandbox.run("tee", f"logs/{output.name}", user=USER, stdin="out -\n")
+    os.chown(output, UIDS[USER], 7000)
+    options = ["-ppod", "-a7", f"-Ja $b-{mode}", "-ologs/%x-%3a.out", f"-e../{mode}.err"]
+    options += [] if mode == "default" else [f"--open-mode={mode}"]
+    job = sbatch(sandbox, SAYS_ITS_RUN, *options)
+    await_line(output, "out 0")
+    sandbox.run("scontrol", "requeue", job)
+    scenes.await_job(sandbox, job, "PENDING")
+    sandbox.run("scontrol", "update", f"jobid={job}", "starttime=now+2")
+    await_line(output, "out 1")
+    assert said(output) == [f"out {run}" for run in runs_kept]
+    assert said(errors) == [f"err {run}" for run in runs_kept.lstrip("-")]
+    assert list(project.glob("*.job*")) == []
+    sandbox.run("scancel", job)
+    scenes.await_job(sandbox, job, "CANCELLED")
 
 
 def test_a_job_of_two_slices_runs_again_when_one_is_preempted(sandbox):
@@ -82,6 +139,31 @@ def test_a_job_finds_its_hosts_though_slurmctld_restarted_while_they_booted(sand
     until(lambda: job_field(sandbox, job, "State") in {"COMPLETED", "FAILED"}, "the job to end")
     assert job_field(sandbox, job, "State") == "COMPLETED"
     scenes.await_programs(sandbox)
+
+
+def test_a_job_whose_launch_slurmctld_lost_as_it_stopped_runs_and_no_other_is_requeued(sandbox):
+    """The stopped prolog holds open the moment between the last registration and its own end."""
+    started = sbatch(sandbox, "sleep 900", "-p", "pod", "-w", SLICES[1])
+    await_run(sandbox, started)
+    sandbox.run("scontrol", "update", f"nodename={SLICES[0]}", "state=power_down_force")
+    until(lambda: "lab-pod-0" not in tpus(sandbox, "pod"), "the slice to be released")
+    with scenes.stuck_creates(sandbox):
+        job = sbatch(sandbox, "echo ran", "-p", "pod", "-w", SLICES[0])
+        room = sandbox.spool / "slurm-tpu/waiting"
+        (ticket,) = until(lambda: list(room.glob(f"job.{job}.*")), "its prolog")
+        sandbox.run("sh", "-c", 'kill -s STOP "$0"', ticket.suffix[1:])
+    until(lambda: set(node_field(sandbox, SLICES[0], "StateCompact")) == {"alloc"}, "its hosts")
+    sandbox.stop_slurmctld()
+    sandbox.start_slurmctld()
+
+    def has_run_or_is_requeued():
+        sandbox.run("slurm-tpu", "reconcile", user="slurm")
+        return scenes.job_output(sandbox, job) or job_field(sandbox, job, "RestartCnt") != "0"
+
+    until(has_run_or_is_requeued, "the job to run or be requeued")
+    assert (runs(sandbox, started), job_field(sandbox, started, "RestartCnt")) == (True, "0")
+    sandbox.run("scancel", job, started, check=False)
+    every_slice_runs_a_job(sandbox)
 
 
 def test_a_job_is_spared_when_the_slice_of_its_cancelled_component_is_preempted(sandbox):

@@ -1,1 +1,11 @@
+import pytest
+
+from slurm_tpu.hosts import keys
+
 pytest_plugins = ["tests.support.real_slurm"]
+
+
+@pytest.fixture(autouse=True)
+def munge_key_copy(monkeypatch, tmp_path_factory):
+    """In every test, so that no `render` in this process writes to this machine's /etc."""
+    monkeypatch.setattr(keys, "MUNGE_KEY_COPY", tmp_path_factory.getbasetemp() / "munge.key")

@@ -11,6 +11,7 @@ from slurm_tpu.core.values.step import Step
 from slurm_tpu.engine import unused
 from slurm_tpu.engine.follow import ProgramWaiter
 from slurm_tpu.engine.loop import Engine, Round
+from slurm_tpu.engine.lost_launches import LostLaunches
 from slurm_tpu.engine.waiter import Waiter
 from slurm_tpu.errors import Error
 from slurm_tpu.reports import pass_report
@@ -93,6 +94,7 @@ class Reconciler:
         self._steps: list[tuple[str, Step]] = []  # taken since the last pass
         self._waiter = Waiter(engine, lambda result: self._steps.extend(result.plan.steps.items()))
         self._role = Role(engine.ports.claims, roles.RECONCILER)
+        self._launches = LostLaunches(engine.ports.slurm)
         self._last: Round | None = None  # of the last pass, unless that failed
         self._probed_at = self._probe_pause = 0.0
 
@@ -108,7 +110,8 @@ class Reconciler:
         earlier, self._steps = self._steps, []
         self._last = result.last
         self._probed_at, self._probe_pause = runtime.now(), _PROBE_EVERY
-        return replace(result, steps=(*earlier, *result.steps))
+        errors = (*result.errors, *self._launches.check(result.last.snapshot, runtime.now()))
+        return replace(result, steps=(*earlier, *result.steps), errors=errors)
 
     def follow(self) -> float:
         """Makes a round on what is in progress or was preempted. Returns how long to sleep.

@@ -18,9 +18,9 @@ REGISTRY = f"{REGISTRY_HOST}:{_PORT}"
 WORKER_IMAGE = f"{REGISTRY}/worker"
 IMAGE_SLURM_UID = 981  # not the controller's, as in an image that was built elsewhere
 
-_TOOLS = """sh bash basename cat chmod chown cp cut date df dirname echo env false flock getent grep
-    head hostname id ln ls mkdir mount mv printenv readlink rm sed seq setpriv setsid sleep sort
-    stat tail tee test timeout touch tr true uname unshare wc"""
+_TOOLS = """sh bash basename cat chmod chown cmp cp cut date df dirname echo env false flock getent
+    grep head hostname id ln ls mkdir mount mv printenv readlink rm sed seq setpriv setsid sleep
+    sort stat tail tee test timeout touch tr true uname unshare wc"""
 _SLURM = "slurmd slurmstepd scontrol srun sbatch sbcast squeue scancel su"
 # What decides whether root may `su` in a Debian image.
 _PAM = "auth sufficient pam_rootok.so\naccount required pam_unix.so\nsession required pam_unix.so\n"

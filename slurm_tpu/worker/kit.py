@@ -23,6 +23,7 @@ SCRIPTS = (
     "hook.sh",
     "accounts.sh",
     "prolog.sh",
+    "earlier_output.sh",
     "task_prolog.sh",
     "task_epilog.sh",
     "epilog.sh",

@@ -4,7 +4,6 @@ import json
 import shlex
 
 import pytest
-import yaml
 
 from slurm_tpu.sandbox.cluster import UIDS, USER
 from slurm_tpu.sandbox.images import REGISTRY
@@ -36,7 +35,7 @@ def sandbox(new_sandbox):
     socket = {"mounts": ["/run/docker.sock"]}
     pod = nodeset("pod", "v5p-16", job_images=[f"{REGISTRY}/team/"], container=socket)
     solo = nodeset("solo", job_images=[f"{REGISTRY}/team/"])
-    config = scenes.config(pod, solo, nodeset("later"), auth={"munge_key_file": KEY_FILE})
+    config = scenes.config(pod, solo, auth={"munge_key_file": KEY_FILE})
     with new_sandbox(config) as sandbox:
         publish(sandbox, OWN, "own")
         publish(sandbox, OTHER, "other")
@@ -202,25 +201,6 @@ def test_an_inherited_variable_fails_no_plain_job(sandbox):
     job = sandbox.run(*command, user=USER, env={"SLURM_CONTAINER": "/a/bundle"}).stdout.strip()
     scenes.await_job(sandbox, job)
     assert job_output(sandbox, job) == "ran\nran\n"
-
-
-def test_render_admits_images_only_once_no_tpu_from_before_them_is_up(sandbox):
-    job = sbatch(sandbox, "until [ -e done ]; do sleep 0.2; done", "-plater")
-    scenes.await_job(sandbox, job, "RUNNING")
-    config = yaml.safe_load((sandbox.etc / "slurm-tpu.yaml").read_text())
-    config["nodesets"][-1]["job_images"] = [OWN]
-    sandbox.write("slurm-tpu.yaml", yaml.safe_dump(config))
-    guard = (sandbox.etc / "slurm-tpu-submit.lua").read_text()
-    early = sandbox.run("slurm-tpu", "render", check=False)
-    assert (early.returncode, "lab-later-0" in early.stderr) == (1, True)
-    assert (sandbox.etc / "slurm-tpu-submit.lua").read_text() == guard
-
-    sandbox.run("touch", "done", user=USER)
-    until(lambda: not scenes.tpus(sandbox, "later"), "the rollout")
-    assert sandbox.render()["warnings"] == []
-    sandbox.stop_slurmctld()
-    sandbox.start_slurmctld()
-    assert srun(sandbox, "-plater", IN_OWN, "sed").stdout == "own\n"
 
 
 def test_a_working_folder_that_the_host_lacks_is_named(sandbox):

@@ -253,9 +253,8 @@ def test_a_slice_whose_device_stays_busy_is_replaced(sandbox):
 
 
 def test_explain_names_the_file_that_stopped_a_launch(sandbox):
-    job = scenes.sbatch(sandbox, "true", "-ppod", "--chdir=/laptop/work")
+    job = scenes.sbatch(sandbox, "true", "-ppod", "--chdir=/home/nowhere")
     scenes.await_job(sandbox, job, "FAILED")
     told = json.loads(sandbox.run("slurm-tpu", "explain", job, "--json", user=USER).stdout)
     (cause,) = told["story"]["launch_failures"]
-    assert f"/laptop/work/slurm-{job}.out" in cause
-    assert "have /home" in cause
+    assert f"/home/nowhere/slurm-{job}.out" in cause

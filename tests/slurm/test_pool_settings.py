@@ -95,11 +95,14 @@ def test_a_note_is_no_warning(tmp_path, monkeypatch, capsys):
     ("options", "weights", "severity"),
     [
         ({}, "GRES/tpu=270", None),
-        ({"node_type": "v4-16", "capacity": ["spot"]}, "GRES/tpu=97", None),
-        ({"node_type": "v5p-16", "capacity": ["spot", "on_demand"]}, "GRES/tpu=420", None),
+        ({"zone": "europe-west4-a"}, "GRES/tpu=297", None),
+        ({"capacity": ["spot", "on_demand"], "prices": {"v6e": {"spot": 1}}}, "GRES/tpu=270", None),
         (
-            {"node_type": "v5p-16", "capacity": ["spot", {"kind": "on_demand", "max_slices": 0}]},
-            "GRES/tpu=210",
+            {
+                "capacity": ["spot", {"kind": "on_demand", "max_slices": 0}],
+                "prices": {"v6e": {"spot": {"us-east5": 1.4, "europe-west4": 1.78}}},
+            },
+            "GRES/tpu=140",
             None,
         ),
         ({"capacity": ["spot"], "prices": {"v6e": {"spot": 0.955}}}, "GRES/tpu=95.5", None),
@@ -140,6 +143,7 @@ def test_the_sites_tres_stay(tmp_path):
     [
         ({"site": "AccountingStorageType=accounting_storage/none"}, "accounting_storage/slurmdbd"),
         ({"capacity": ["spot"]}, "prices.v6e.spot"),
+        ({"zone": "asia-northeast1-b"}, "prices.v6e.on_demand.asia-northeast1"),
     ],
 )
 def test_billing_that_cannot_work_is_refused_with_the_fix(tmp_path, options, fix):

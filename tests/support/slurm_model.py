@@ -10,7 +10,7 @@ from slurm_tpu.core.values.cache_state import Program
 from slurm_tpu.core.values.hosts import Host
 from slurm_tpu.core.values.jobs import Job, PendingJob
 from slurm_tpu.core.values.reasons import NO_REASON, read_reason
-from slurm_tpu.slurm.controller.answers import SlurmError
+from slurm_tpu.slurm.controller.answers import SlurmError, Startup
 from slurm_tpu.slurm.controller.client import batches
 
 ACTIVE = ("CONFIGURING", "RUNNING", "COMPLETING")
@@ -89,6 +89,7 @@ class SlurmModel:
         self.all_jobs = {}
         self.licenses = {}
         self.schedules = True
+        self.started_at = 0
         self._changed = False  # since backfill last ran
 
     def configure(self, partitions):
@@ -122,6 +123,13 @@ class SlurmModel:
     def pending(self):
         jobs = self.all_jobs.values()
         return tuple(self._pending(job) for job in jobs if job.state in ("PENDING", "COMPLETING"))
+
+    def startup(self):
+        return Startup(self.started_at, launch_grace=21)
+
+    def batch_hosts(self, started_by):
+        running = (job for job in self.all_jobs.values() if job.batch and job.state == "RUNNING")
+        return {job.id: job.hosts[0] for job in running if job.started_at <= started_by}
 
     def apply(self, actions):
         refusals = []

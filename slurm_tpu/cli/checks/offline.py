@@ -7,8 +7,9 @@ from slurm_tpu.cli.checks.findings import Finding, note, warning
 from slurm_tpu.cli.checks.routes import check_routes
 from slurm_tpu.cli.checks.warm import check_warm
 from slurm_tpu.config import accelerators, resources
-from slurm_tpu.config.model import Api, Auth, Config, NetworkStorage, Nodeset, Rung, Tier
+from slurm_tpu.config.model import Api, Auth, Config, Nodeset, Rung, Tier
 from slurm_tpu.config.scalars import duration_text
+from slurm_tpu.slurm.conf.render.mounts import container_mounts
 
 _STOPPABLE_TIERS = (Tier.ON_DEMAND, Tier.RESERVATION)
 _FLEX_GENERATIONS = ("v5litepod", "v5p", "v6e", "tpu7x")
@@ -126,7 +127,7 @@ def _ladder(nodeset: Nodeset) -> Iterator[Finding]:
 
 def _storage(nodeset: Nodeset) -> Iterator[Finding]:
     # This is no error, which would stop `render`: jobs under srun need no share.
-    if not any(_is_writable(share, nodeset) for share in nodeset.network_storage):
+    if not any(container_mounts(nodeset).values()):
         yield warning(
             nodeset.name,
             "it has no shared folder that jobs can write to, and a batch job whose output would "
@@ -144,15 +145,6 @@ def _storage(nodeset: Nodeset) -> Iterator[Finding]:
         if share.fs_type not in _USUAL_FILE_SYSTEMS:
             message = f"{share.local_mount} needs the TPU VM to have a {share.fs_type} client"
             yield note(nodeset.name, message)
-
-
-def _is_writable(share: NetworkStorage, nodeset: Nodeset) -> bool:
-    modes = [option for option in share.mount_options.split(",") if option in ("ro", "rw")]
-    covered = any(
-        mount.target == share.local_mount and (mount.read_only or mount.source != mount.target)
-        for mount in nodeset.container.mounts
-    )
-    return modes[-1:] != ["ro"] and not covered
 
 
 def _services(nodeset: Nodeset) -> Iterator[Finding]:

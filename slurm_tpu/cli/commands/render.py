@@ -24,10 +24,12 @@ from typing import NoReturn
 from slurm_tpu.cli import output
 from slurm_tpu.cli.checks.findings import Level
 from slurm_tpu.cli.checks.offline import check_config
+from slurm_tpu.cli.folders import slurm_user
 from slurm_tpu.config import locate
 from slurm_tpu.config.load import load_config
 from slurm_tpu.core.values.text import printable
 from slurm_tpu.errors import Error, UsageError
+from slurm_tpu.hosts import keys
 from slurm_tpu.slurm import hostlist, version
 from slurm_tpu.slurm.conf import rendered, site_conf
 from slurm_tpu.slurm.conf.checks import blocks, hazards, lost_jobs
@@ -107,11 +109,12 @@ def run(args: argparse.Namespace) -> int:
         *_first_job_images(target),
         *faults,
     ]
+    copied = _copy_munge_key(target) if _must_copy_munge_key(target, out, client) else []
     written = install.write_files(out, files)
     report = RenderReport(
         slurm_version=version.spell(target.version),
         slurm_conf=str(slurm_conf),
-        written=[str(out / name) for name in written],
+        written=[*(str(out / name) for name in written), *copied],
         unchanged=[str(out / name) for name in files if name not in written],
         changes=manual_steps.changes(target),
         steps=manual_steps.steps(target),
@@ -145,11 +148,38 @@ def _refuse(unforceable: list[ConfFinding], errors: list[ConfFinding]) -> NoRetu
     )
 
 
+def _installs(target: Target, out: Path) -> bool:
+    return os.path.realpath(out) == os.path.realpath(target.site.path.parent)
+
+
 def _replaces_installed(target: Target, out: Path, files: dict[str, str]) -> bool:
     """Whether writing `files` to `out` changes the slurm-tpu.conf that slurmctld reads."""
-    if os.path.realpath(out) != os.path.realpath(target.site.path.parent):
+    return _installs(target, out) and target.files.last_render != files[rendered.CONF_FILE]
+
+
+def _must_copy_munge_key(target: Target, out: Path, client: SlurmClient | None) -> bool:
+    """Whether this controller dials hosts with a munge key. With `auth`, only private files ask."""
+    if not _installs(target, out) or "slurm" in target.site.plugins("AuthType"):
         return False
-    return target.files.last_render != files[rendered.CONF_FILE]
+    if target.config.auth.handed_over:
+        return True
+    try:
+        return client is not None and client.site().needs_link(target.config.auth)
+    except SlurmError:
+        return False
+
+
+def _copy_munge_key(target: Target) -> list[str]:
+    """Gives SlurmUser its copy of the key, and returns that path if the copy has changed."""
+    source = Path(target.config.slurm.munge_key)
+    try:
+        changed = keys.copy_munge_key(source, slurm_user())
+    except OSError as error:
+        raise Error(
+            f"nothing was written, as {source} cannot be copied to {keys.MUNGE_KEY_COPY} for hosts:"
+            f" {error.strerror}.\nRender as root, and set slurm.munge_key if the key is elsewhere."
+        ) from None
+    return [str(keys.MUNGE_KEY_COPY)] if changed else []
 
 
 def _daemon_findings(target: Target, risks: list[str], *, refuse: bool) -> list[ConfFinding]:

@@ -108,7 +108,10 @@ END
 copy() {
     cd -P "${1%/*}/" || return
     file=./${1##*/} kept=./${1##*/}$2
-    [ -f "$file" ] && [ -s "$file" ] && [ ! -e "$kept" ] || return 0
+    if [ ! -f "$file" ] || [ ! -s "$file" ] || [ -e "$kept" ]; then
+        [ "$3" = any ] # with borrowed groups, a missing file must look like another user's
+        return
+    fi
     exec <"$file"
     # shellcheck disable=SC3067 # every sh has -O
     [ "$3" = any ] || [ -O /dev/stdin ] || return

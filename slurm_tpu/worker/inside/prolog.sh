@@ -165,6 +165,7 @@ rm -rf /run/slurm-tpu-notices/relayed/job # it was about another slice of the la
 add_account "$SLURM_JOB_USER" "$SLURM_JOB_UID" "${SLURM_JOB_GID:-$SLURM_JOB_UID}" \
     "/home/$SLURM_JOB_USER"
 
+$kit/earlier_output.sh save
 [ ! -d /run/slurm/tools ] || request_image
 
 read -r own <$kit/slice

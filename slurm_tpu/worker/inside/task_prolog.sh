@@ -88,6 +88,8 @@ _step=${SLURM_JOB_ID-}.${SLURM_STEP_ID-}
 [ "${SLURM_TPU_STEP-}" != "$_step" ] || exit 0
 echo "export SLURM_TPU_STEP=$_step"
 
+/opt/slurm-tpu/earlier_output.sh restore "$1"
+
 if read -r _trouble 2>/dev/null </run/slurm/unclean; then
     printf 'print slurm-tpu: %s\n' "$_trouble"
     exit 1

@@ -70,6 +70,7 @@ wait_for_the_slice() {
   local ticket=$room/job.$SLURM_JOB_ID.$$ leading='' listened=-1 nodes
   nodes=$(ask scontrol show hostnames "$SLURM_JOB_NODELIST") || return
   mkdir -p -- "$room" || return
+  chmod 700 -- "$room" # the tickets name jobs, which PrivateData may hide
   [[ -p $room/silence ]] || mkfifo -- "$room/silence"
   [[ -p $room/silence ]] || return
   exec 8<>"$room/silence" 9>>"$room/lock" || return

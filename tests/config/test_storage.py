@@ -114,4 +114,4 @@ def test_a_stored_config_with_its_key_on_a_bucket_still_serves_to_release(saved)
     stored = saved(
         text_of(key_at("/data/k"), network_storage=[bucket_at("/data")]), lastconfig.FILE
     )
-    assert lastconfig.recall(stored.parent).nodesets
+    assert lastconfig.recall([stored.parent]).nodesets

@@ -62,7 +62,7 @@ def _update_record(view: SliceView) -> Step:
     step = tracking.follow_tpu(view)
     step = step.then(tracking.follow_jobs(after(view, step)))
     if view.request and (view.slice or view.name not in view.snapshot.slices):
-        return step.then(Step(structs.replace(step.record, heard=view.request.at)))
+        return step.then(Step(structs.replace(step.record, last_request_at=view.request.at)))
     return step
 
 

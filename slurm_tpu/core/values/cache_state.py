@@ -6,7 +6,7 @@ is a time, so that all can be moved when the clock is put back.
 
 from enum import Enum
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from slurm_tpu.config.model import Api
 from slurm_tpu.core.values.cloud import Fault, Ref, TpuState
@@ -94,10 +94,11 @@ class SliceRecord(Stored, frozen=True):
 
     phase: Phase = Phase.ASLEEP
     since: float = 0
-    heard: float = 0  # read as `last_request_at`
+    last_request_at: float = field(default=0, name="heard")  # of the last program call acted on
     waiting_on: WaitingOn | None = None
     stage: str = ""  # the same in words, for display
-    parked: bool = False  # read as `blocked`
+    # Its release waits on something too slow for a process to stay for.
+    blocked: bool = field(default=False, name="parked")
     failed_by: Failure | None = None  # why the last wake or run ended badly
     failure: str = ""  # the same in words
     retry: bool = False  # after that failure, another try need not wait
@@ -138,16 +139,6 @@ class SliceRecord(Stored, frozen=True):
     account: str = ""
     job_running: bool = False
     jobs_until: float = 0  # jobs that ended by then are in the ledger
-
-    @property
-    def last_request_at(self) -> float:
-        """When the last program call that has been acted on was made."""
-        return self.heard
-
-    @property
-    def blocked(self) -> bool:
-        """Whether its release waits on something too slow for a process to stay for."""
-        return self.parked
 
     @property
     def failed(self) -> bool:

@@ -162,7 +162,7 @@ class SliceView(Struct, frozen=True):
 
     def with_wait(self, on: WaitingOn | None, text: str = "", blocked: bool = False) -> "SliceView":
         """The same view, with what it waits on replaced."""
-        return self.with_record(waiting_on=on, stage=text, parked=blocked)
+        return self.with_record(waiting_on=on, stage=text, blocked=blocked)
 
 
 def build_views(snapshot: Snapshot, inventory: Inventory) -> list[SliceView]:

@@ -28,7 +28,7 @@ def destroy(view: SliceView, fleet: Fleet, force: bool) -> Step:
         )
     released = (event(view, EventKind.RELEASED),) if view.record.phase is not Phase.ASLEEP else ()
     # Requests made before now count as acted on, so a resume that waits its turn creates nothing.
-    rested = Step(SliceRecord(since=view.now, heard=view.now), events=released)
+    rested = Step(SliceRecord(since=view.now, last_request_at=view.now), events=released)
     return needs_recheck(tracking.forget_tpu(view).then(rested))
 
 

@@ -106,7 +106,7 @@ def _in_the_way(view: SliceView) -> bool:
 
 
 def _forget(view: SliceView) -> Step:
-    blank = SliceRecord(heard=view.record.last_request_at)
+    blank = SliceRecord(last_request_at=view.record.last_request_at)
     if view.record.ref is None:
         return Step(blank)
     if not view.known or calls.in_doubt(view):

@@ -74,6 +74,7 @@ def next_pass_due(cached: CacheState, config: Config) -> float:
     times = [cooldown.until for cooldown in cached.cooldowns.values()] if cached.benches else []
     times += (record.kept_until for record in cached.records.values() if record.kept_until)
     times += (first.seen_at + _PRECEDENCE_EVERY for first in cached.precedence.values())
+    times += (each.set_aside_until for each in cached.regroupings.values() if each.set_aside)
     times += (due for _, due in _warm_slices(cached, config))
     return min(times, default=0)
 

@@ -39,3 +39,19 @@ def test_its_slices_share_a_zone_know_each_other_and_come_back_together(new_sand
         assert (output.count("saved"), output.count(f"again {address}\n")) == (4, 4)
         assert int(job_field(sandbox, job, "RestartCnt")) == restarts + 1
         assert len({tpu["zone"] for tpu in sandbox.cloud.tpus()}) == 1
+
+        _never_starts_on_slices_that_are_up_in_two_zones(sandbox)
+
+
+def _never_starts_on_slices_that_are_up_in_two_zones(sandbox):
+    """Slurm calls no program for such a job, so only the host's prolog can hold it back."""
+    sandbox.run("scontrol", "update", "nodename=lab-pod-[2-3]", "state=power_down")
+    until(lambda: scenes.asleep(sandbox, "lab-pod-[2-3]"), "the second slice to sleep")
+    sandbox.run("slurm-tpu", "reset", "pod")
+    scenes.srun(sandbox, "-ppod", "-wlab-pod-[2-3]", "true")
+    assert len({tpu["zone"] for tpu in sandbox.cloud.tpus()}) == 2
+
+    sandbox.cloud.set_capacity(ZONE, None, "spot")
+    job = sbatch(sandbox, "srun printenv SLURM_TPU_ZONE", "-ppod", "-N4", "--open-mode=append")
+    scenes.await_job(sandbox, job)
+    assert job_output(sandbox, job).split() in ([ZONE] * 4, [OTHER_ZONE] * 4)

@@ -45,13 +45,14 @@ COMPUTE = {"api": "compute"}
 def _configs(one, pod, spot, **top):
     """What an admin may edit the usual config into."""
     image, broken = {"docker_image": "registry.example/w:2"}, {"docker_image": BROKEN_IMAGE}
+    both_zones = {"capacity": [spot | {"max_slices": 2}]}
     edits = {
         "usual": (one, pod),
         "new image": (one | image, pod | image),
         "broken image": (one, pod | broken),
         "broken and kept": (one, pod | broken | {"keep_failed": 300}),
         "other zone": (one | {"zone": OTHER_ZONE}, pod),
-        "spot only": (one, pod | {"capacity": [spot | {"max_slices": 2}]}),
+        "spot only": (one | both_zones, pod | both_zones),
         "queued": (one, pod | {"capacity": [spot | {"queued": True}, ON_DEMAND]}),
         "bigger slices": (one, pod | {"node_type": "v5p-32"}),
         "no pods": (one,),
@@ -172,7 +173,7 @@ class History(World):
     def step(self, seconds=1):
         exposed = {name for name in self.drained if not self.host(name).drained}
         super().step(seconds)
-        self.watch.new_slices_share_a_zone()
+        self.watch.jobs_start_in_one_zone()
         # Slurm cleared these drains, and put the hosts to use before any process of ours had run.
         self.forfeit |= {n for n in exposed if self.host(n).registered or self.host(n).allocated}
 
@@ -257,6 +258,28 @@ class History(World):
         if wait:
             self._boot()
 
+    @move(1, partition=("one", "pod", "pod"), idle=(1, 2), batch=(True, True, False))
+    def scatter_and_submit(self, partition, idle, batch):
+        """Short jobs leave slices idle, the first zone fills up, and a job asks for two slices."""
+        for _ in range(idle):
+            self.slurm.submit(partition, 20)
+            self.step(1)
+            self.step(3)
+            self._boot()
+            self.trouble_zone(ZONE, "stockout")
+        self.step(20)
+        self._submit_pods(30, 2, batch, partition)
+        self.step(1)
+
+    @move(1, hook=("Prolog", "Epilog"))
+    def break_site_hook(self, hook):
+        self.slurm.failing_hook = lambda _: hook
+
+    @move(1)
+    def stop_idle_timer(self):
+        """For good, so only we can bring the cluster to rest."""
+        self.slurm.has_idle_timer = False
+
     @move(1, then=(1, 2))
     def crowd_the_pool(self, then):
         """Short jobs leave small slices idle, and pods are then asked for."""
@@ -273,10 +296,11 @@ class History(World):
     def pause_nodeset(self, nodeset, paused):
         self.pause(nodeset) if paused else self.unpause(nodeset)
 
-    def _submit_pods(self, seconds, count, batch=True):
+    def _submit_pods(self, seconds, count, batch=True, partition="pod"):
         """As a heterogeneous job, or on the newer Slurm two times in three by -N."""
         by_nodes = self.slurm.keeps_reasons and len(self.slurm.all_jobs) % 3
-        self.slurm.submit("pod", seconds, batch, **{"slices" if by_nodes else "components": count})
+        size = {"slices" if by_nodes else "components": count}
+        self.slurm.submit(partition, seconds, batch, **size)
 
     def _boot(self):
         self.clock.advance(11)
@@ -505,6 +529,7 @@ class History(World):
         self.armed, self.slurm_faults, self.calls_lost = None, [], 0
         self.disk_full, self.call_seconds, self.late_creates = False, 0, 0
         self.mute.clear()
+        self.slurm.failing_hook = lambda _: ""
         self.control.clear_faults()
         self._keep_curse()
         for zone in (ZONE, OTHER_ZONE):

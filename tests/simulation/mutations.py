@@ -7,10 +7,10 @@ from msgspec import structs
 
 from slurm_tpu.cloud.tpu.backend import TpuBackend
 from slurm_tpu.config.model import Rung, Tier
-from slurm_tpu.core.fleet import placement, places, pool_budget, pool_holders, stalls
+from slurm_tpu.core.fleet import places, pool_budget, pool_holders, stalls
 from slurm_tpu.core.fleet.limits import Limits
 from slurm_tpu.core.fleet.pool_counts import PoolCounts
-from slurm_tpu.core.slice import ladder, reboots, whole_job
+from slurm_tpu.core.slice import idling, ladder, one_zone, reboots, whole_job
 from slurm_tpu.core.slice.phases import releasing
 from slurm_tpu.core.values import calls, clock, hosts, labels, view
 from slurm_tpu.core.values.cloud import Fault, Listing
@@ -19,6 +19,7 @@ from slurm_tpu.engine import cloud_reads, loop, observe, unused
 from slurm_tpu.engine.cache_session import CacheSession
 from slurm_tpu.state.claims import Claims
 from tests.simulation import seeded
+from tests.support import zone_prolog
 from tests.support.world import WorldClaims
 
 
@@ -103,7 +104,15 @@ def _on_demand_as_a_last_resort():
 
 
 def _any_zone_will_do():
-    return [patch.object(placement, "_zones", lambda *_: None)]
+    return [patch.object(one_zone, "regroup", lambda *_: None)]
+
+
+def _no_job_is_held_back():
+    return [patch.object(zone_prolog, "lets_start", lambda *_: True)]
+
+
+def _idle_slices_are_left_to_slurm():
+    return [patch.object(idling, "is_overdue", lambda _: False)]
 
 
 def _no_nudges():
@@ -163,7 +172,9 @@ MUTATIONS = {
     "keep an admin's Reason": _every_reason_is_ours,
     "hold to max_slices": _no_limits,
     "use only listed rungs": _on_demand_as_a_last_resort,
-    "make a job's slices in one zone": _any_zone_will_do,
+    "regroup a job whose slices are in two zones": _any_zone_will_do,
+    "hold a job back until its slices share a zone": _no_job_is_held_back,
+    "power down a slice that Slurm leaves idle": _idle_slices_are_left_to_slurm,
     "nudge a job that Slurm passes over": _no_nudges,
     "set no host down that another job is tied to": _hosts_are_always_set_down,
     "follow the clock back": _the_clock_is_trusted,

@@ -46,7 +46,7 @@ class Watch:
         self._world = world
         self._locked = False
         self._wakes, self._creates = Counter(), Counter()
-        self._waiting_since = {}  # by job
+        self._started = set()  # each run of each job
         self.foreign = set()
         self.cache_losses = 0
         self.races = 0
@@ -142,16 +142,18 @@ class Watch:
                 healthy = self._runs_well(job) and job.started_at <= actor.read_at
                 require(not healthy, "no healthy job is thrown off its hosts")
 
-    def new_slices_share_a_zone(self):
-        """Of each job that has started since the last call."""
-        world, jobs = self._world, self._world.slurm.all_jobs
-        waited, vms = self._waiting_since, world.cloud.api.machines.by_address
-        self._waiting_since = {n: j.started_at for n, j in jobs.items() if j.state == "CONFIGURING"}
-        for number in (n for n in waited if jobs[n].state == "RUNNING"):
-            hosts = (host for n in jobs[number].het or [number] for host in jobs[n].hosts)
-            tpus = (vms[world.serving[h].address].node for h in hosts if h in world.serving)
-            zones = {tpu.key.zone for tpu in tpus if tpu.created_at >= waited[number]}
-            require(len(zones) <= 1, "the slices made for one job share a zone")
+    def jobs_start_in_one_zone(self):
+        world, vms = self._world, self._world.cloud.api.machines.by_address
+        jobs = world.slurm.all_jobs
+        running = {
+            (n, j.started_at) for n, j in jobs.items() if j.state == "RUNNING" and j.launched
+        }
+        for number, _ in running - self._started:
+            parts = (jobs[n] for n in jobs[number].het or [number] if jobs[n].state == "RUNNING")
+            hosts = (world.serving.get(name) for part in parts for name in part.hosts)
+            zones = {vms[host.address].node.key.zone for host in hosts if host}
+            require(len(zones) <= 1, "a job's slices are in one zone")
+        self._started = running
 
     def creates_are_bounded(self):
         for name, count in self._creates.items():
@@ -252,7 +254,7 @@ def _hosts_unrest(world, slice_, holdings):
         return ""
     if slice_.nodeset.name in world.paused():
         return "" if all(host.drained for host in hosts) else "a paused slice is closed to jobs"
-    if any("boots failed in a row" in host.reason for host in hosts):
+    if any("failed in a row" in host.reason for host in hosts):
         return ""  # it waits for the admin
     if slice_.name in world.watch.foreign and all(host.asleep for host in hosts):
         return ""  # and so does this

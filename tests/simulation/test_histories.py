@@ -72,20 +72,26 @@ def test_further_histories_on_compute_engine_and_in_pools_keep_every_rule():
 
 
 def test_a_job_that_inherits_a_wake_with_no_stage_yet_gets_no_empty_comment():
-    assert seeded.failures([23220]) == {}
-
-
-def test_a_slice_found_up_after_a_lost_cache_keeps_its_job_in_one_zone():
-    assert seeded.failures([34527]) == {}
+    with seeded.new_history(False, "spot only", False, "tpu") as history:
+        history.submit("pod", 500, wait=False)
+        history.fail_api(("unavailable", "ListNodes"), 10)
+        history.pass_time(11)
+        history.submit("pod", 1, wait=False)
+        history.make_a_pass(watching=False)
+        history.make_a_pass(watching=False)
+        history.rename_controller(pass_first=False)
+        history.spoil_cache("delete")
+        history.edit_config("bigger slices", render=False)
+        history.rename_controller(pass_first=True)
+        history.settle(users_stay=False)
+        assert "slurm-tpu:" not in [job.comment for job in history.slurm.all_jobs.values()]
 
 
 # Where to start looking, from `scripts/simulate --mutations`. A stale seed only costs time.
 LATE_FAILURES = {
-    "one process drives a slice": 857,
-    "set no host down that another job is tied to": 187,
-    "follow the clock back": 136,
-    "release orphans": 93,
-    "release for a stopped process": 78,
+    "set no host down that another job is tied to": 222,
+    "keep an admin's Reason": 147,
+    "follow the clock back": 103,
 }
 
 

@@ -176,6 +176,11 @@ class WatchedSlurm:
         self._reach("read")
         return self._history.slurm.jobs()
 
+    def last_busy(self, names):
+        self._reach("read")
+        error = self._history.clock_error
+        return {name: at + error for name, at in self._history.slurm.last_busy(names).items()}
+
     def pending(self):
         self._reach("read")
         error = self._history.clock_error  # slurmctld shares our clock

@@ -5,7 +5,7 @@ tests/slurm/test_contract.py holds it to the behaviour of real Slurm.
 
 from dataclasses import dataclass, field
 
-from slurm_tpu.core.values.actions import ChangeJob, JobChange, NodeChange, SetAddresses
+from slurm_tpu.core.values.actions import ChangeJob, JobChange, NodeChange, SetAddresses, SetZone
 from slurm_tpu.core.values.cache_state import Program
 from slurm_tpu.core.values.hosts import Host
 from slurm_tpu.core.values.jobs import Job, PendingJob
@@ -37,6 +37,7 @@ class Node:
     down: bool = False
     flags: set = field(default_factory=lambda: {"cloud", "powered_down"})
     reason: str = ""
+    zone: str = ""  # from its Extra
     job: "ModelJob | None" = None
     changed_at: float = 0  # when it began to power up or down, or fell idle
     silent_since: float | None = None
@@ -54,7 +55,9 @@ class ModelJob:
     array: int = 0  # the id of its first task
     required: tuple = ()  # --nodelist
     slices: int = 1  # by -N, under block topology
+    user: str = "ada"
     state: str = "PENDING"
+    launched: bool = False  # its prolog has ended
     hosts: tuple = ()
     started_at: float = 0
     ended_at: float = 0
@@ -89,6 +92,11 @@ class SlurmModel:
         self.all_jobs = {}
         self.licenses = {}
         self.schedules = True
+        self.prolog = lambda slurm, components: True  # whether it has ended
+        self.failing_hook = lambda job: ""  # Prolog or Epilog, if the site's fails for that job
+        self.has_idle_timer = True  # False as under SuspendExcParts
+        self.saves_power = True  # if not, it refuses to power a node down, as 22.05 does
+        self.min_job_age = MIN_JOB_AGE
         self._changed = False  # since backfill last ran
 
     def configure(self, partitions):
@@ -108,7 +116,7 @@ class SlurmModel:
         return {name: self._host(self.nodes[name]) for name in chosen}
 
     def jobs(self):
-        oldest = self.clock() - MIN_JOB_AGE
+        oldest = self.clock() - self.min_job_age
         return tuple(
             _job(job)
             for job in self.all_jobs.values()
@@ -122,6 +130,9 @@ class SlurmModel:
     def pending(self):
         jobs = self.all_jobs.values()
         return tuple(self._pending(job) for job in jobs if job.state in ("PENDING", "COMPLETING"))
+
+    def last_busy(self, names):
+        return {name: self.nodes[name].changed_at for name in names}
 
     def apply(self, actions):
         refusals = []
@@ -140,6 +151,10 @@ class SlurmModel:
             for name, address in zip(action.hosts, action.addresses, strict=True):
                 self.nodes[name].address = address
                 self._forget_reason(self.nodes[name])
+        elif isinstance(action, SetZone):
+            for node in map(self.nodes.get, action.hosts):
+                node.zone = action.zone
+                self._forget_reason(node)
         else:
             done = [self._change(self.nodes[n], action.change, action.reason) for n in action.hosts]
             if not all(done):
@@ -166,6 +181,9 @@ class SlurmModel:
     def cancel_component(self, number):
         if self.all_jobs[number].state == "RUNNING":
             self._end(self.all_jobs[number], "CANCELLED")
+
+    def fail_tasks(self, job):
+        self._end(job, "FAILED")
 
     def jobs_tied_to(self, name):
         """A node's own job, and the rest of each heterogeneous job whose component ended there."""
@@ -253,11 +271,13 @@ class SlurmModel:
         base = "down" if node.down else "allocated" if node.job else "idle"
         flags = frozenset((base, *node.flags))
         if not node.reason:
-            return Host(node.name, flags, node.address)
-        return Host(node.name, flags, node.address, *read_reason(node.reason))
+            return Host(node.name, flags, node.address, zone=node.zone)
+        return Host(node.name, flags, node.address, *read_reason(node.reason), node.zone)
 
     def _change(self, node, change, reason):
         flags = node.flags
+        if change in (NodeChange.POWER_DOWN, NodeChange.POWER_DOWN_ASAP) and not self.saves_power:
+            return False
         if reason is not None:
             node.reason = reason
         if change is NodeChange.CLEAR_REASON:
@@ -360,7 +380,7 @@ class SlurmModel:
     def _idle_too_long(self, node, age):
         partition = self.partitions[node.partition]
         exempt = node.flags & {"powered_down", "reboot_requested", "reboot_issued"}
-        timed = not exempt and node.name not in partition.static
+        timed = self.has_idle_timer and not exempt and node.name not in partition.static
         return timed and age >= partition.suspend_time
 
     def _miss_pings(self, node):
@@ -379,13 +399,31 @@ class SlurmModel:
         now = self.clock()
         for job in self.all_jobs.values():
             if job.state == "CONFIGURING" and all(map(self._booted, self._components(job))):
-                job.state, job.started_at = "RUNNING", now
-            elif job.state == "RUNNING" and now >= job.started_at + job.seconds:
+                job.state, job.started_at, job.launched = "RUNNING", now, False
+            elif job.state == "RUNNING" and job.launched and now >= job.started_at + job.seconds:
                 self._complete(job)
+        for job in self.all_jobs.values():
+            if job.state == "RUNNING" and not job.launched:
+                self._launch([part for part in self._components(job) if part.state == "RUNNING"])
+
+    def _launch(self, parts):
+        if self.failing_hook(parts[0]) == "Prolog":
+            self._drain(parts[0].hosts[0], "Prolog error")
+            self._fail(parts[0])  # as with SchedulerParameters=nohold_on_prolog_fail
+        elif self.prolog(self, parts):
+            for part in parts:
+                part.launched = True
+
+    def _drain(self, name, verdict):
+        node = self.nodes[name]
+        node.flags.add("drain")
+        node.reason = verdict if node.reason in ("", NO_REASON) else node.reason
 
     def _complete(self, job):
         if all(self.nodes[host].silent_since is None for host in job.hosts):
             self._end(job, "FAILED" if job.unopened else "COMPLETED")
+            if self.failing_hook(job) == "Epilog":
+                self._drain(job.hosts[0], "Epilog error")
 
     def _booted(self, job):
         off = ("powering_up", "powered_down")
@@ -524,7 +562,7 @@ def _job(job):
     return Job(
         id=job.id,
         state=job.state,
-        user="ada",
+        user=job.user,
         account="research",
         hosts=job.hosts,
         started_at=job.started_at,

@@ -16,11 +16,13 @@ from slurm_tpu.core.values.cache_state import (
     CacheState,
     Phase,
     Refusal,
+    Regrouping,
     RolloutProgress,
     SliceRecord,
 )
 from slurm_tpu.core.values.cloud import Ref
 from slurm_tpu.core.values.inventory import Inventory
+from slurm_tpu.core.values.jobs import Job
 from slurm_tpu.core.values.reasons import RENDER_AGAIN
 from slurm_tpu.core.values.snapshot import Snapshot
 from slurm_tpu.core.values.step import Step
@@ -53,6 +55,11 @@ class Fleet:
         self.throttles = Throttles(cached, now)
         self.job_slices = JobSlices(snapshot)
         self.shortfalls = dict(cached.shortfalls)
+        self._regroupings = {
+            group: _brought_up_to_date(each, group, snapshot)
+            for group, each in cached.regroupings.items()
+            if now < max(each.until, each.set_aside_until)
+        }
         self._records = dict(cached.records)
         self._requests = dict(cached.requests)
         self._benches = dict(cached.benches)
@@ -114,6 +121,31 @@ class Fleet:
             return f"job {first.job} is first in line for the chips of pool {first.pool}"
         return ""
 
+    def set_aside_cause(self, name: str) -> str:
+        """Returns why the slice is drained, if a job that needs another zone must not get it."""
+        found = self._regroupings.items()
+        return next((each.cause(group) for group, each in found if name in each.set_aside), "")
+
+    def zone_chosen(self, job: Job) -> str:
+        """Returns the zone for the job's next try, which outlasts the cool-down of the last one."""
+        regrouping = self._regroupings.get(job.group)
+        return regrouping.zone if regrouping else ""
+
+    def zone_awaited(self, view: SliceView) -> str:
+        """Returns the zone in which a requeued job expects this slice's next TPU, if any."""
+        prefix = view.name.rpartition("-")[0]
+        for each in reversed(self._regroupings.values()):
+            # Any slice of the nodeset may become the warm one in place of one that has moved.
+            replaces = view.record.warm and any(n.rpartition("-")[0] == prefix for n in each.moved)
+            if view.name in each.moved or replaces:
+                return each.zone
+        return ""
+
+    def rounds_lost(self, job: Job) -> int:
+        """Returns how many of the job's earlier tries got only some of its slices."""
+        last = self.shortfalls.get(job.group)
+        return last.rounds - (last.started_at == job.started_at) if last else 0
+
     def stopped_holder(self, name: str) -> str:
         """Words on a stopped process that has claimed the slice, if any has.
 
@@ -139,7 +171,7 @@ class Fleet:
         self._records[view.name] = record if view.slice or record.ref else _BLANK
         self.limits.update(view.name, self._records[view.name])
         self.pools.update(view.name, self._records[view.name])
-        if _has_released(view.record, record):
+        if _has_released(view.record, record) and not self._has_moved(view.name):
             self.cooldowns.end_for(view, self.ladders)
         if request and request.at <= record.last_request_at:
             del self._requests[view.name]
@@ -172,11 +204,16 @@ class Fleet:
                 group: shortfall
                 for group, shortfall in self.shortfalls.items()
                 if snapshot.now < shortfall.started_at + _SHORTFALL_LIFE
-                and not any(j.state == "RUNNING" for j in snapshot.slurm.index.components(group))
+                and (group in self._regroupings or not _is_running(group, snapshot))
             },
             rollouts={name: kept for name, kept in self._rollouts.items() if name in nodesets},
             precedence=self.precedence,
+            regroupings=self._regroupings,
         )
+
+    def _has_moved(self, name: str) -> bool:
+        """Whether the slice made way for a job, whose next try must not return to its zone."""
+        return any(name in each.moved for each in self._regroupings.values())
 
     def _apply(self, nodeset: Nodeset, effect: effects.FleetEffect) -> None:
         match effect:
@@ -185,9 +222,15 @@ class Fleet:
             case effects.RateLimited(verb, api):
                 self.throttles.trip(verb, api)
             case effects.Booted():
-                self.breakers.close(nodeset)
+                self.breakers.count_good_boot(nodeset)
             case effects.BootFailed(cause):
-                self.breakers.count_failure(nodeset, cause)
+                self.breakers.count_failed_boot(nodeset, cause)
+            case effects.FailedAfterBoot():
+                self.breakers.count_failure_after_boot(nodeset, effect, self.snapshot.now)
+            case effects.JobServed(user):
+                self.breakers.count_job_served(nodeset, user)
+            case effects.Regrouped(job, regrouping):
+                self._regroupings[job] = regrouping
             case effects.PreemptedEarly(place):
                 self._count_preemption(nodeset, place)
             case effects.FellShort(job, shortfall):
@@ -211,6 +254,19 @@ class Fleet:
         places = [place.key for place in self.ladders[nodeset.name]]
         specs = [self.spec(nodeset, api) for api in Api if api in nodeset.apis]
         return labels.target_hash("".join(specs), places)
+
+
+def _is_running(group: int, snapshot: Snapshot) -> bool:
+    return any(job.state == "RUNNING" for job in snapshot.slurm.index.components(group))
+
+
+def _brought_up_to_date(regrouping: Regrouping, group: int, snapshot: Snapshot) -> Regrouping:
+    """Returns it with no slice set aside, once the job has got others or has had its time to."""
+    parts = (job for job in snapshot.slurm.index.components(group) if job.state != "COMPLETING")
+    placed = any(job.started_at > regrouping.started_at for job in parts)
+    if placed or snapshot.now >= regrouping.set_aside_until:
+        return structs.replace(regrouping, set_aside=(), set_aside_until=0)
+    return regrouping
 
 
 def _has_released(before: SliceRecord, after: SliceRecord) -> bool:

@@ -1,7 +1,9 @@
 """Which slices each job has, whether it is an ordinary job or a heterogeneous one."""
 
+from collections.abc import Iterable
 from functools import cached_property
 
+from slurm_tpu.core.values.jobs import Job
 from slurm_tpu.core.values.slices import Slice
 from slurm_tpu.core.values.snapshot import Snapshot
 
@@ -14,11 +16,14 @@ class JobSlices:
     def of(self, group: int) -> list[Slice]:
         """Every slice that the job holds, in all its components, by name."""
         if group not in self._by_group:
-            components = self._snapshot.slurm.index.components(group)
-            found = (self.with_host(host) for job in components for host in job.hosts)
-            by_name = {slice_.name: slice_ for slice_ in found if slice_}
-            self._by_group[group] = [by_name[name] for name in sorted(by_name)]
+            self._by_group[group] = self.held_by(self._snapshot.slurm.index.components(group))
         return self._by_group[group]
+
+    def held_by(self, jobs: Iterable[Job]) -> list[Slice]:
+        """Returns the slices that these jobs hold or held, by name."""
+        found = (self.with_host(host) for job in jobs for host in job.hosts)
+        by_name = {slice_.name: slice_ for slice_ in found if slice_}
+        return [by_name[name] for name in sorted(by_name)]
 
     def with_host(self, host: str) -> Slice | None:
         return self._by_host.get(host)

@@ -1,21 +1,29 @@
-"""Choosing one zone for each job that waits on several slices."""
+"""Choosing one zone for each job that is about to start on several slices."""
 
 from collections import Counter, defaultdict
 
-from msgspec import structs
+from msgspec import Struct, structs
 
 from slurm_tpu.config.model import Nodeset
 from slurm_tpu.core.fleet.fleet import Fleet
 from slurm_tpu.core.values import calls
-from slurm_tpu.core.values.cache_state import Phase, SliceRecord, Verb
+from slurm_tpu.core.values.cache_state import ROUNDS_PAID_FOR, Phase, SliceRecord
 from slurm_tpu.core.values.cloud import TpuState
 from slurm_tpu.core.values.jobs import Job
 from slurm_tpu.core.values.slices import Slice
 from slurm_tpu.core.values.snapshot import Snapshot
 from slurm_tpu.core.values.view import Placement, SliceView
 
-_Member = tuple[Slice, SliceRecord]
 _BLANK = SliceRecord()
+
+
+class _Member(Struct, frozen=True):
+    """One of a job's slices."""
+
+    slice: Slice
+    record: SliceRecord
+    up: bool  # its hosts have registered, or may at any moment, so it cannot move under the job
+    zone: str | None  # where it has a TPU, if it is known to have one
 
 
 def place_jobs(views: list[SliceView], fleet: Fleet) -> list[SliceView]:
@@ -23,7 +31,8 @@ def place_jobs(views: list[SliceView], fleet: Fleet) -> list[SliceView]:
     placements: dict[int, Placement | None] = {}
 
     def placed(view: SliceView) -> SliceView:
-        if (job := view.waiting_job) is None:
+        job = view.waiting_job or _job_held_back(view) or view.running_job
+        if job is None or view.slice is None:
             return view
         if job.group not in placements:
             placements[job.group] = _place(job, fleet)
@@ -33,22 +42,70 @@ def place_jobs(views: list[SliceView], fleet: Fleet) -> list[SliceView]:
 
 
 def _place(job: Job, fleet: Fleet) -> Placement | None:
-    slices, snapshot = fleet.job_slices.of(job.group), fleet.snapshot
-    if len(slices) < 2:
+    snapshot = fleet.snapshot
+    if len(slices := _slices_of(job, fleet)) < 2 or not _is_starting(job, snapshot):
         return None
-    members = [(each, _record(each, job, snapshot)) for each in slices]
+    members = [_member(each, job, fleet) for each in slices]
     by_nodeset = defaultdict(list)
     for slice_ in slices:
         by_nodeset[slice_.nodeset.name].append(slice_.name)
-    zones = _zones(members, job.group, fleet)
+    zones = _zones(members, fleet.zone_chosen(job), fleet)
+    elsewhere = [m for m in members if zones and m.up and m.zone not in (None, zones[0])]
+    set_aside = _to_set_aside(elsewhere, members, job, fleet)
+    leaving = (m for m in members if zones and _leaves(m, zones[0]))
     return Placement(
         job=job,
         slices={nodeset: frozenset(names) for nodeset, names in by_nodeset.items()},
         zones=zones,
-        granted=frozenset(s.name for s, record in members if _granted(record, job.group, snapshot)),
-        misplaced=frozenset(s.name for s, r in members if zones and _leaves(r, zones[0], snapshot)),
-        too_large=zones == () and _exceeds_every_zone(members, job.group),
+        granted=frozenset(m.slice.name for m in members if _granted(m.record, job.group, snapshot)),
+        misplaced=frozenset(m.slice.name for m in leaving),
+        stranded=frozenset(m.slice.name for m in elsewhere),
+        set_aside=set_aside,
+        awaits_proof=not all(m.up for m in members)
+        and any(_is_hard_to_regain(m) for m in elsewhere if m.slice.name not in set_aside),
+        split=len({m.zone for m in members if m.up and m.zone}) > 1,
+        no_common_zone=not zones and not _have_a_common_zone(members),
+        too_large=not zones and _exceeds_every_zone(members),
     )
+
+
+def _job_held_back(view: SliceView) -> Job | None:
+    """Returns the job that a prolog here has drained its host for. An srun has failed by now."""
+    return next((j for j in view.jobs if any(h.holds_back(j.group) for h in view.hosts)), None)
+
+
+def _slices_of(job: Job, fleet: Fleet) -> list[Slice]:
+    if not job.finished:
+        return fleet.job_slices.of(job.group)
+    return fleet.job_slices.held_by(_parts(job, fleet.snapshot))
+
+
+def _parts(job: Job, snapshot: Snapshot) -> list[Job]:
+    if job.finished:
+        return [part for part in snapshot.slurm.jobs if part.group == job.group]
+    return snapshot.slurm.index.components(job.group)
+
+
+def _is_starting(job: Job, snapshot: Snapshot) -> bool:
+    """Returns whether the job waits for hosts to boot, or a host's prolog has held it back."""
+    if job.requeueable and (job.finished or job.state == "COMPLETING"):
+        return False
+    parts, known = _parts(job, snapshot), snapshot.slurm.hosts
+    hosts = (known[name] for part in parts for name in part.hosts if name in known)
+    return any(part.waiting for part in parts) or any(h.holds_back(job.group) for h in hosts)
+
+
+def _member(slice_: Slice, job: Job, fleet: Fleet) -> _Member:
+    snapshot = fleet.snapshot
+    record = _record(slice_, job, snapshot)
+    hosts = [snapshot.slurm.hosts[name] for name in slice_.hosts if name in snapshot.slurm.hosts]
+    registered = [host for host in hosts if host.registered]
+    if not registered and not (record.phase is Phase.WAKING and record.ready_at):
+        return _Member(slice_, record, False, _zone_held(slice_, record, fleet))
+    # After a lost cache, the listing or the nodes say where it is.
+    listed = [found.ref.zone for found in fleet.inventory.ours.get(slice_.name, ())]
+    zones = [record.ref.zone] if record.ref else listed or [host.zone for host in registered]
+    return _Member(slice_, record, True, zones[0] or None)
 
 
 def _record(slice_: Slice, job: Job, snapshot: Snapshot) -> SliceRecord:
@@ -59,33 +116,38 @@ def _record(slice_: Slice, job: Job, snapshot: Snapshot) -> SliceRecord:
     return structs.replace(record, woken_for=job.group) if forgotten else record
 
 
-def _zones(members: list[_Member], group: int, fleet: Fleet) -> tuple[str, ...] | None:
-    """The zones that can hold them all: first those that hold most, then in the ladder's order."""
-    nodesets = {slice_.nodeset.name: slice_.nodeset for slice_, _ in members}
-    common = set.intersection(*(set(nodeset.zones) for nodeset in nodesets.values()))
-    if not common:
-        return None
-    held = [_zone_held(member, fleet) for member in members]
-    options = [_options(m, zone, group, fleet) for m, zone in zip(members, held, strict=True)]
-    viable = {
+def _zones(members: list[_Member], chosen: str, fleet: Fleet) -> tuple[str, ...]:
+    """Returns the zones that can hold all of the slices, best first.
+
+    The best moves the fewest static slices, then the fewest that are up, then the fewest TPUs. Next
+    comes the one `chosen` after the job's last try. Once a slice is up, only the best will do.
+    """
+    nodesets = {m.slice.nodeset.name: m.slice.nodeset for m in members}
+    options = [_options(member, fleet) for member in members]
+    common = set(options[0]).intersection(*options)
+    viable = [
         zone
-        for zone in common.intersection(*options)
+        for zone in options[0]
+        if zone in common
         if all(_has_room(zone, nodeset, members, fleet) for nodeset in nodesets.values())
-    }
-    counts = Counter(held)
-    return tuple(sorted((z for z in options[0] if z in viable), key=lambda zone: -counts[zone]))
+    ]
+    static = Counter(m.zone for m in members if m.up and m.slice.static)
+    up, held = Counter(m.zone for m in members if m.up), Counter(m.zone for m in members)
+    viable.sort(key=lambda zone: (-static[zone], -up[zone], -held[zone], zone != chosen))
+    return tuple(viable[:1] if up else viable)
 
 
-def _options(member: _Member, held: str | None, group: int, fleet: Fleet) -> list[str]:
+def _options(member: _Member, fleet: Fleet) -> list[str]:
     """The zones that one slice has a TPU in, or could still get one in."""
-    slice_, record = member
-    if _is_up(record):
-        # One that was up before the job came binds nobody. One made for it can no longer move.
-        return [held] if held and record.woken_for == group else list(slice_.nodeset.zones)
+    slice_, record = member.slice, member.record
+    if member.up and member.zone is None:
+        return list(slice_.nodeset.zones)
+    if member.up and fleet.why_not_create(slice_.nodeset):
+        return [member.zone] if member.zone else []
     refused = {r.place for r in record.refusals} if record.phase is Phase.WAKING else set()
     places = fleet.open_places(slice_.nodeset, slice_.name)
     zones = [place.zone for place in places if place.key not in refused]
-    return list(dict.fromkeys([*zones, held] if held else zones))
+    return list(dict.fromkeys([*zones, member.zone] if member.zone else zones))
 
 
 def _has_room(zone: str, nodeset: Nodeset, members: list[_Member], fleet: Fleet) -> bool:
@@ -95,34 +157,63 @@ def _has_room(zone: str, nodeset: Nodeset, members: list[_Member], fleet: Fleet)
     rooms = [fleet.limits.room(nodeset, place) for place in places]
     if None in rooms:
         return True
-    own = (record for slice_, record in members if slice_.nodeset.name == nodeset.name)
-    coming = [r for r in own if not _is_up(r) and not (r.ref and r.ref.zone == zone)]
+    own = (m for m in members if m.slice.nodeset.name == nodeset.name)
+    coming = [m.record for m in own if not _is_in(zone, m)]
     # One that moves within a rung brings its own room.
     new = [record for record in coming if all(record.rung != place.label for place in places)]
     return len(new) <= sum(room for room in rooms if room and room > 0)
 
 
-def _exceeds_every_zone(members: list[_Member], group: int) -> bool:
-    """Whether no zone's max_slices add up to the slices that have to be made for the job."""
-    nodesets = {slice_.nodeset.name: slice_.nodeset for slice_, _ in members}
-    new = Counter(s.nodeset.name for s, r in members if not _is_up(r) or r.woken_for == group)
+def _is_in(zone: str, member: _Member) -> bool:
+    if member.up:
+        return member.zone in (None, zone)
+    return member.record.ref is not None and member.record.ref.zone == zone
+
+
+def _have_a_common_zone(members: list[_Member]) -> bool:
+    first, *others = ({*m.slice.nodeset.zones, m.zone} - {None} for m in members)
+    return bool(first.intersection(*others))
+
+
+def _exceeds_every_zone(members: list[_Member]) -> bool:
+    """Whether no zone's max_slices add up to the job's slices."""
+    nodesets = {m.slice.nodeset.name: m.slice.nodeset for m in members}
+    counts = Counter(m.slice.nodeset.name for m in members)
 
     def allows(zone: str, name: str) -> bool:
         limits = [rung.max_slices for rung in nodesets[name].capacity if zone in rung.zones]
-        return None in limits or new[name] <= sum(filter(None, limits))
+        return None in limits or counts[name] <= sum(filter(None, limits))
 
     zones = {zone for nodeset in nodesets.values() for zone in nodeset.zones}
-    return not any(all(allows(zone, name) for name in new) for zone in zones)
+    return not any(all(allows(zone, name) for name in counts) for zone in zones)
 
 
-def _is_up(record: SliceRecord) -> bool:
-    """Whether its hosts have registered, or may at any moment."""
-    return record.phase is Phase.RUNNING or (record.phase is Phase.WAKING and record.ready_at > 0)
+def _to_set_aside(
+    elsewhere: list[_Member], members: list[_Member], job: Job, fleet: Fleet
+) -> frozenset[str]:
+    """Returns the static slices in other zones that keep their TPU, as the job can have others.
+
+    A job that keeps coming back to them, as with --nodelist, cannot.
+    """
+    if fleet.rounds_lost(job) + 1 >= ROUNDS_PAID_FOR:
+        return frozenset()
+    wanted = Counter(m.slice.nodeset.name for m in members)
+    aside = set()
+    for slice_ in (m.slice for m in elsewhere if m.slice.static):
+        nodeset = slice_.nodeset
+        wanted[nodeset.name] += 1
+        if wanted[nodeset.name] * nodeset.accelerator.hosts <= nodeset.node_count:
+            aside.add(slice_.name)
+    return frozenset(aside)
 
 
-def _zone_held(member: _Member, fleet: Fleet) -> str | None:
+def _is_hard_to_regain(member: _Member) -> bool:
+    """Returns whether its TPU is static, or in a zone where the config would not ask again."""
+    return member.slice.static or member.zone not in member.slice.nodeset.zones
+
+
+def _zone_held(slice_: Slice, record: SliceRecord, fleet: Fleet) -> str | None:
     """Where its TPU is. A create under way where others have just been refused does not count."""
-    slice_, record = member
     if record.ref is None:
         return None
     found = fleet.snapshot.cloud.slices.get(record.ref)
@@ -135,12 +226,12 @@ def _zone_held(member: _Member, fleet: Fleet) -> str | None:
     return None if any(map(fleet.cooldowns.of, here)) else record.ref.zone
 
 
-def _leaves(record: SliceRecord, zone: str, snapshot: Snapshot) -> bool:
-    """Whether its TPU is in another zone, and will be deleted. One that was stopped stays."""
-    if record.phase is not Phase.WAKING or record.ready_at or not record.ref:
+def _leaves(member: _Member, zone: str) -> bool:
+    """Whether its TPU is coming up in another zone, and will be deleted."""
+    record = member.record
+    if member.up or record.phase is not Phase.WAKING or not record.ref:
         return False
-    verb = calls.last_verb(record, snapshot.cloud.slices.get(record.ref))
-    return record.ref.zone != zone and verb not in (None, Verb.START)
+    return record.ref.zone != zone
 
 
 def _granted(record: SliceRecord, group: int, snapshot: Snapshot) -> bool:

@@ -4,7 +4,16 @@ from msgspec import structs
 
 from slurm_tpu.core.fleet.fleet import Fleet
 from slurm_tpu.core.fleet.places import Place
-from slurm_tpu.core.slice import ladder, pooling, removal, requeues, tracking, waits, whole_job
+from slurm_tpu.core.slice import (
+    ladder,
+    node_changes,
+    pooling,
+    removal,
+    requeues,
+    tracking,
+    waits,
+    whole_job,
+)
 from slurm_tpu.core.slice.failing import fail
 from slurm_tpu.core.slice.requeues import fail_wake
 from slurm_tpu.core.values import calls, labels
@@ -193,7 +202,12 @@ def _obstacle(view: SliceView, fleet: Fleet, refused: bool) -> Step | None:
         return short or _exhausted(view, fleet)
     if short := _too_few_left(view, fleet):
         return short
-    if view.placement is None or ladder.job_zones(view) is None:
+    return _placement_obstacle(view, fleet, refused)
+
+
+def _placement_obstacle(view: SliceView, fleet: Fleet, refused: bool = False) -> Step | None:
+    """Returns the wait or the failure of a slice whose job has no zone to ask in just now."""
+    if view.placement is None:
         return None
     if refused or fleet.cooldowns.added:
         return wait(view, WaitingOn.PLACEMENT, _PLACING)
@@ -212,8 +226,7 @@ def _no_common_zone(view: SliceView, fleet: Fleet, placement: Placement) -> Step
     One that no zone could ever take is held, or it would keep its nodes from all other jobs.
     """
     if placement.too_large:
-        cause = "max_slices lets no one zone have all of the job's slices"
-        return requeues.hold(view, fleet, placement.job, cause, Failure.CAPACITY)
+        return requeues.hold(view, fleet, placement.job, placement.why_impossible, Failure.CAPACITY)
     if fleet.room_is_coming(view.nodeset):
         return wait(view, WaitingOn.ROOM, _FREEING)
     cause = "no one zone has capacity for all of the job's slices; a batch job will try again"
@@ -224,7 +237,11 @@ def _no_common_zone(view: SliceView, fleet: Fleet, placement: Placement) -> Step
 
 
 def _start_or_replace(view: SliceView, fleet: Fleet) -> Step:
-    place, places = ladder.place_of(view, fleet), ladder.own_places(view, fleet)
+    if ladder.own_places(view, fleet) and (obstacle := _placement_obstacle(view, fleet)):
+        return needs_recheck(obstacle)
+    place, places = ladder.place_of(view, fleet), ladder.places_for_job(view, fleet)
+    if view.placement and places and place and place.zone != places[0].zone:
+        return removal.remove(view, fleet, f"the job's other slices are in {places[0].zone}")
     if place and place in places and place.rung == places[0].rung:
         return _send(view, fleet, Verb.START, place)
     if places or pooling.full_pool(view, fleet):
@@ -275,6 +292,9 @@ def _send(view: SliceView, fleet: Fleet, verb: Verb, place: Place) -> Step:
         return wait(view, WaitingOn.ROOM, "counting the slices that are in use")
     if in_line := pooling.await_turn(view, fleet, place):
         return in_line
+    # No host may boot while its node names the last TPU's zone, which a prolog would believe.
+    if outdated := node_changes.set_zone((host for host in view.hosts if host.zone), place.zone):
+        return Step(view.record, f"its next TPU is to be in {place.zone}", outdated)
     last = view.record.call
     ref = Ref(view.nodeset.project_id, place.zone, view.name, place.rung.api)
     view = view.with_record(

@@ -87,9 +87,11 @@ def _shown_phase(view: SliceView) -> Phase:
     asleep = [host for host in hosts if host.asleep]
     if any(host.broken and host.down for host in asleep):
         return Phase.WAKING  # ResumeTimeout has passed, and the wake has yet to be failed
-    if not asleep:
+    # A release goes on behind drained hosts, even if Slurm refuses to power them down.
+    releasing = view.record.phase is Phase.RELEASING
+    if not asleep and not (releasing and all(host.drained for host in hosts)):
         return Phase.RUNNING
-    return Phase.RELEASING if view.record.phase is Phase.RELEASING else Phase.ASLEEP
+    return Phase.RELEASING if releasing else Phase.ASLEEP
 
 
 def _in_use(view: SliceView) -> SliceState | None:

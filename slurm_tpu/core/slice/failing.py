@@ -111,7 +111,7 @@ def host_trouble(view: SliceView) -> str:
     broken = [host for host in view.hosts if host.broken and not host.powering_down]
     if not broken:
         return ""
-    names = _names(broken)
+    names = names_of(broken)
     if "powered_down" in broken[0].flags:
         return f"{names} never registered within resume_timeout"
     return f"Slurm took {names} out of service: {broken[0].verdict}"
@@ -184,7 +184,7 @@ def _tpu_words(view: SliceView) -> str:
     return f"TPU {view.name} in {ref.zone}" if ref else f"TPU {view.name}"
 
 
-def _names(hosts: list[Host]) -> str:
+def names_of(hosts: list[Host]) -> str:
     shown = ", ".join(host.name for host in hosts[:4])
     return shown if len(hosts) <= 4 else f"{shown} and {len(hosts) - 4} more"
 

@@ -87,15 +87,13 @@ def _answers(view: SliceView, place: Place) -> bool:
     return view.snapshot.cloud.knows(Location(view.nodeset.project_id, place.zone, place.rung.api))
 
 
-def job_zones(view: SliceView) -> tuple[str, ...] | None:
-    """The zones that its job's placement allows it, best first. None: any will do."""
-    return view.placement.zones if view.placement and len(view.nodeset.zones) > 1 else None
-
-
 def places_for_job(view: SliceView, fleet: Fleet) -> list[Place]:
     """Those of its own places that its job's placement allows, best first."""
-    places, zones = own_places(view, fleet), job_zones(view)
-    return places if zones is None else [p for zone in zones for p in places if p.zone == zone]
+    places = own_places(view, fleet)
+    if view.placement:
+        return [p for zone in view.placement.zones for p in places if p.zone == zone]
+    awaited = fleet.zone_awaited(view) if view.waiting_job is None else ""
+    return sorted(places, key=lambda place: place.zone != awaited)
 
 
 def exhausted(view: SliceView, fleet: Fleet) -> str:

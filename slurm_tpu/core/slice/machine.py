@@ -6,7 +6,9 @@ from slurm_tpu.core.fleet.fleet import Fleet
 from slurm_tpu.core.fleet.nudges import Nudge
 from slurm_tpu.core.slice import (
     classify,
+    first_job,
     node_changes,
+    one_zone,
     removal,
     requeues,
     tracking,
@@ -53,6 +55,8 @@ def _own_step(view: SliceView, fleet: Fleet) -> Step:
     if isinstance(intent, Destroy):
         return step.then(intents.destroy(after(view, step), fleet, intent.force))
     step = _in_any_phase(view, step.then(_unless_kept(after(view, step), fleet)))
+    step = step.then(first_job.judge(after(view, step), record.phase))
+    step = step.then(one_zone.publish(after(view, step), step.why))
     if not view.warm and not step.record.warm:
         return step
     return step.then(warmth.follow(after(view, step), fleet, acting=bool(step.actions)))

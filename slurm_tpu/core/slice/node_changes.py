@@ -9,6 +9,7 @@ from slurm_tpu.core.values.actions import (
     JobChange,
     NodeChange,
     SetAddresses,
+    SetZone,
     SlurmAction,
 )
 from slurm_tpu.core.values.hosts import Host
@@ -123,6 +124,13 @@ def correct_addresses(view: SliceView) -> Actions:
         if host.address != wanted[host.name] and (host.registered or host.waking)
     )
     return (SetAddresses(wrong, tuple(wanted[name] for name in wrong)),) if wrong else ()
+
+
+def set_zone(hosts: Iterable[Host], zone: str) -> Actions:
+    """Tells Slurm the hosts' zone, except where the update would erase an admin's Reason."""
+    safe = (host for host in hosts if host.drained or host.down or not host.marked_by_admin)
+    names = tuple(host.name for host in safe if host.zone != zone)
+    return (SetZone(names, zone),) if names else ()
 
 
 def tell(jobs: Sequence[Job], cause: str) -> Actions:

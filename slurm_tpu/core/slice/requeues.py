@@ -3,21 +3,22 @@
 from msgspec import structs
 
 from slurm_tpu.core.fleet.fleet import Fleet
+from slurm_tpu.core.slice import node_changes
 from slurm_tpu.core.slice.failing import fail
-from slurm_tpu.core.slice.whole_job import change_whole
+from slurm_tpu.core.slice.whole_job import change_whole, evict
 from slurm_tpu.core.values.actions import JobChange
-from slurm_tpu.core.values.cache_state import Phase, Requeue, Shortfall
+from slurm_tpu.core.values.cache_state import ROUNDS_PAID_FOR, Phase, Requeue, Shortfall
 from slurm_tpu.core.values.effects import FellShort
+from slurm_tpu.core.values.events import Event, EventKind
 from slurm_tpu.core.values.jobs import Job
 from slurm_tpu.core.values.states import Failure
-from slurm_tpu.core.values.step import Step
+from slurm_tpu.core.values.step import Step, event
 from slurm_tpu.core.values.view import SliceView
 
 # slurmd refuses a job that starts within the second in which it was last killed there.
 _REVOKED_FOR = 2
 # Slurm's own delay is 120 s. A begin time further off than this is its owner's wish.
 _SLURMS_DELAY = 180
-_ROUNDS_PAID_FOR = 3
 _LONGEST_DELAY = 3600
 
 
@@ -63,22 +64,58 @@ def fail_wake(
     job, granted = view.waiting_job, view.placement.granted if view.placement else frozenset()
     if job is None or not job.requeueable or granted <= {view.name}:
         return fail(view, fleet, cause, failure, retry)
-    last = fleet.shortfalls.get(job.group, Shortfall(0, 0))
-    rounds = last.rounds + (last.started_at != job.started_at)
-    if rounds < _ROUNDS_PAID_FOR:
+    rounds = fleet.rounds_lost(job) + 1
+    if rounds < ROUNDS_PAID_FOR:
         step = fail(view, fleet, cause, failure, retry)
     elif lasting:
         step = hold(
             view, fleet, job, f"{rounds} times only some slices could be had: {cause}", failure
         )
     else:
-        delay = min(view.timeouts.cooldown << min(rounds - 2, 12), _LONGEST_DELAY)
+        delay = backoff(view, rounds)
         cause = f"{rounds} times only some slices could be had, so the job waits {delay} s: {cause}"
         step = fail(view, fleet, cause, failure)
         requeue = Requeue(job.group, view.now, delay)
         step = step.then(Step(structs.replace(step.record, requeue=requeue)))
     effect = FellShort(job.group, Shortfall(rounds, job.started_at))
     return structs.replace(step, effects=(effect,))
+
+
+def backoff(view: SliceView, rounds: int) -> int:
+    """Returns the seconds that a job waits once it has lost that many rounds."""
+    if rounds < ROUNDS_PAID_FOR:
+        return 0
+    return min(view.timeouts.cooldown << min(rounds - 2, 12), _LONGEST_DELAY)
+
+
+def send_back(view: SliceView, job: Job, cause: str, delay: int | None) -> Step:
+    """Requeues a job that has not started, or cancels it if it cannot be. The slice is unharmed.
+
+    It may start again after `delay` seconds. With None it is held.
+    """
+    held = delay is None and job.requeueable
+    cause = f"held until `scontrol release {job.group}`: {cause}" if held else cause
+    slurm, address = view.snapshot.slurm, view.snapshot.config.slurm.placeholder_address
+    parts = slurm.index.components(job.group)
+    hosts = (slurm.hosts[name] for part in parts for name in part.hosts if name in slurm.hosts)
+    actions = (
+        *node_changes.placeholders(
+            (h for h in hosts if h.waking and not h.marked_by_admin), address
+        ),
+        *node_changes.tell(parts, cause),
+        *([change_whole(JobChange.HOLD, job)] if held else ()),
+        evict(job),
+    )
+    again = delay is not None and job.requeueable
+    requeue = Requeue(job.group, view.now, delay or 0) if again else None
+    view = view.with_record(requeue=requeue)
+    return Step(view.record, cause, actions, (told(view, job, cause),), recheck=True)
+
+
+def told(view: SliceView, job: Job, cause: str) -> Event:
+    """Returns the event that tells `explain` why the job did not start on this slice."""
+    charged = view.with_wait(None).with_record(job=job.id, user=job.user, account=job.account)
+    return event(charged, EventKind.STAGE, cause)
 
 
 def hold(view: SliceView, fleet: Fleet, job: Job, cause: str, failure: Failure) -> Step:

@@ -44,7 +44,7 @@ def vacate(hosts: Sequence[Host], jobs: Sequence[Job], reason: str) -> node_chan
     up = [host for host in hosts if not host.waking and "powering_up" not in host.flags]
     down = [host for host in up if host.down and not host.power_down_pending]
     return (
-        *(_evict(job) for job in jobs if hosts and job.state != "COMPLETING"),
+        *(evict(job) for job in jobs if hosts and job.state != "COMPLETING"),
         *node_changes.change(NodeChange.POWER_DOWN, down),
         *node_changes.retire((host for host in up if not host.down), reason),
     )
@@ -85,7 +85,7 @@ def give_up(view: SliceView, fleet: Fleet, cause: str) -> node_changes.Actions:
     others = (s.name for s in fleet.job_slices.of(group) if s.name != view.name)
     return (
         *node_changes.comment(slurm.index.components(group) if view.active_jobs else (), cause),
-        *([_evict(job)] if job.het_leader else ()),
+        *([evict(job)] if job.het_leader else ()),
         *release_slices(view, others, group),
     )
 
@@ -107,7 +107,7 @@ def end_broken_job(view: SliceView) -> Step:
     if job is None or not view.snapshot.slurm.index.lost_a_component(job.group):
         return Step(view.record)
     why = f"job {job.group} has lost one of its components"
-    return Step(view.record, why, (*node_changes.tell([job], why), _evict(job)), recheck=True)
+    return Step(view.record, why, (*node_changes.tell([job], why), evict(job)), recheck=True)
 
 
 def last_group(view: SliceView) -> int:
@@ -130,5 +130,5 @@ def _is_multislice(job: Job, fleet: Fleet) -> bool:
     return bool(job.het_leader) or sum(len(slice_.hosts) > 1 for slice_ in slices) > 1
 
 
-def _evict(job: Job) -> ChangeJob:
+def evict(job: Job) -> ChangeJob:
     return change_whole(JobChange.REQUEUE if job.requeueable else JobChange.CANCEL, job)

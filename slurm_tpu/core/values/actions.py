@@ -40,6 +40,13 @@ class SetAddresses(Struct, frozen=True):
     addresses: tuple[str, ...]
 
 
+class SetZone(Struct, frozen=True):
+    """Writes the zone of their TPU into the nodes' Extra field, where hosts' prologs read it."""
+
+    hosts: tuple[str, ...]
+    zone: str
+
+
 class ChangeNodes(Struct, frozen=True):
     change: NodeChange
     hosts: tuple[str, ...]
@@ -60,7 +67,7 @@ class CallCloud(Struct, frozen=True):
     expires_in: int = 0
 
 
-SlurmAction = SetAddresses | ChangeNodes | ChangeJob
+SlurmAction = SetAddresses | SetZone | ChangeNodes | ChangeJob
 Action = SlurmAction | CallCloud
 
 
@@ -71,5 +78,7 @@ def describe(action: Action) -> tuple[str, str]:
         return action.verb.value, f"{action.ref.name} in {action.ref.zone}{tier}"
     if isinstance(action, ChangeJob):
         return action.change.value, f"job {action.name or action.job}"
+    if isinstance(action, SetZone):
+        return "set_zone", ",".join(action.hosts)
     name = "set_addresses" if isinstance(action, SetAddresses) else action.change.value
     return name, ",".join(action.hosts)

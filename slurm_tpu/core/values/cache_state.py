@@ -108,7 +108,7 @@ class SliceRecord(Stored, frozen=True):
     kept_until: float = 0  # as its hosts' Reason last said
     drained: tuple[str, ...] = ()  # running hosts that an admin had drained before any reboot
     warm: bool = False  # woken, or held awake, for keep_warm
-    warmed_at: float = 0  # when Slurm's idle timer was last restarted for that
+    warmed_at: float = 0  # when Slurm's idle timer was last restarted, as far as we know
 
     # Its TPU, or the place where one may yet appear.
     ref: Ref | None = None
@@ -131,6 +131,7 @@ class SliceRecord(Stored, frozen=True):
     ready_at: float = 0
     reporting: bool = False
     registered: bool = False
+    judged: bool = False  # the breaker has counted how its TPU did after the boot
     refusals: tuple[Refusal, ...] = ()
 
     # Whom the ledger charges.
@@ -150,10 +151,19 @@ class SliceRecord(Stored, frozen=True):
         return self.warmed_at + suspend_time / 3
 
 
+class Streak(Stored, frozen=True):
+    """A count of new TPUs that booted and then failed, each asked for after the last had."""
+
+    count: int
+    last_at: float
+
+
 class Breaker(Stored, frozen=True):
-    failures: int
+    failures: int  # boots in a row
     config: str  # the nodeset's fingerprint: a change starts the count afresh
     cause: str
+    after_boot: dict[str, Streak] = {}  # by the user whose job the TPU had
+    refused_users: dict[str, str] = {}  # those who get no new TPU, with the last cause
 
 
 class Throttle(Stored, frozen=True):
@@ -170,11 +180,29 @@ class Preemptions(Stored, frozen=True):
     last_at: float
 
 
+# A job that has lost this many rounds is slowed or held.
+ROUNDS_PAID_FOR = 3
+
+
 class Shortfall(Stored, frozen=True):
     """The rounds in which TPUs were made for a job that could not get all of its slices."""
 
     rounds: int
     started_at: float  # of the last round
+
+
+class Regrouping(Stored, frozen=True):
+    """A job was taken off slices in different zones, and its next try is to be in this one."""
+
+    zone: str
+    started_at: float  # of the try that failed
+    until: float
+    moved: tuple[str, ...] = ()  # slices that were released, to come back in the zone
+    set_aside: tuple[str, ...] = ()  # static slices that are drained, so that the job gets others
+    set_aside_until: float = 0
+
+    def cause(self, job: int) -> str:
+        return f"job {job} needs all of its slices in {self.zone}"
 
 
 class RolloutProgress(Stored, frozen=True):
@@ -218,6 +246,7 @@ class CacheState(Stored, frozen=True):
     rollouts: dict[str, RolloutProgress] = {}  # by nodeset
     waits: dict[str, FirstInLine] = {}  # by nodeset, for those with pending jobs
     precedence: dict[str, Precedence] = {}  # by the nodeset that is closed for it
+    regroupings: dict[int, Regrouping] = {}  # by job group
 
     def projects_on(self, api: Api) -> frozenset[str]:
         """The projects that may hold a TPU of ours on that API."""

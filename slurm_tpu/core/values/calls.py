@@ -1,6 +1,6 @@
 """What became of a call to the cloud, and when it may be repeated."""
 
-from slurm_tpu.core.values.cache_state import Call, SliceRecord, Verb
+from slurm_tpu.core.values.cache_state import Call, Verb
 from slurm_tpu.core.values.cloud import (
     CALL_DEADLINE,
     CloudSlice,
@@ -42,13 +42,6 @@ def has_taken_effect(call: Call, cloud_slice: CloudSlice | None) -> bool:
     if call.verb.deletes and cloud_slice.live and cloud_slice.deletion is Deletion.UNDER_WAY:
         return True
     return call.verb is Verb.CREATE or cloud_slice.state in _SHOWN_BY[call.verb]
-
-
-def last_verb(record: SliceRecord, cloud_slice: CloudSlice | None) -> Verb | None:
-    """What was last asked for a waking slice. If the cache has lost a create, the TPU shows it."""
-    if record.call:
-        return record.call.verb
-    return Verb.CREATE if cloud_slice and cloud_slice.created_at >= record.asked_at else None
 
 
 def call_failure(call: Call, cloud: CloudSnapshot, now: float) -> Fault | None:

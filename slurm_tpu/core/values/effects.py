@@ -3,7 +3,10 @@
 from msgspec import Struct
 
 from slurm_tpu.config.model import Api
-from slurm_tpu.core.values.cache_state import Refusal, Shortfall, Verb
+from slurm_tpu.core.values.cache_state import Refusal, Regrouping, Shortfall, Verb
+
+# In place of a user's name: the TPU had no job, or had one that Slurm requeued before we saw it.
+NO_JOB, UNSEEN_JOB = "", "?"
 
 
 class BootFailed(Struct, frozen=True):
@@ -13,7 +16,21 @@ class BootFailed(Struct, frozen=True):
 
 
 class Booted(Struct, frozen=True):
-    """Closes the nodeset's breaker."""
+    """Ends the nodeset's run of failed boots."""
+
+
+class FailedAfterBoot(Struct, frozen=True):
+    """Counts a TPU that failed before it had served a job towards the nodeset's breaker."""
+
+    cause: str
+    user: str
+    asked_at: float
+
+
+class JobServed(Struct, frozen=True):
+    """Ends the nodeset's run of failures after a boot."""
+
+    user: str
 
 
 class Exhausted(Struct, frozen=True):
@@ -42,6 +59,13 @@ class FellShort(Struct, frozen=True):
     shortfall: Shortfall
 
 
+class Regrouped(Struct, frozen=True):
+    """Steers a job's next try, and the slices that made way for it, to one zone."""
+
+    job: int
+    regrouping: Regrouping
+
+
 class RolloutAdvanced(Struct, frozen=True):
     proven: bool  # a TPU of today's config has come up; or else one is making way for it
 
@@ -51,9 +75,12 @@ FleetEffect = (
     Refusal
     | BootFailed
     | Booted
+    | FailedAfterBoot
+    | JobServed
     | Exhausted
     | RateLimited
     | PreemptedEarly
     | FellShort
+    | Regrouped
     | RolloutAdvanced
 )

@@ -5,6 +5,9 @@ import re
 from msgspec import Struct
 
 from slurm_tpu.core.values.reasons import (
+    AWAITING_ZONE,
+    FAILED_BY_JOB,
+    FAILED_TO_REGISTER,
     PREEMPTING,
     PREFIX,
     REBOOT_STAGES,
@@ -21,6 +24,7 @@ class Host(Struct, frozen=True):
     reason: str = ""  # an admin's or ours
     verdict: str = ""  # Slurm's own part of the Reason
     kept_until: float = 0  # also from the Reason
+    zone: str = ""  # of its TPU or its last one, as we have told Slurm
 
     @property
     def down(self) -> bool:
@@ -106,6 +110,10 @@ class Host(Struct, frozen=True):
     def has_preemption_notice(self) -> bool:
         return self.drained and self.reason.startswith(PREEMPTING)
 
+    def holds_back(self, group: int) -> bool:
+        """Whether its prolog has found that job's slices in different zones."""
+        return self.drained and self.reason == AWAITING_ZONE.format(job=group)
+
     @property
     def marked_by_admin(self) -> bool:
         """Whether an admin's Reason is in force. One given for a reboot asks for no drain."""
@@ -128,6 +136,16 @@ class Host(Struct, frozen=True):
         ):
             return False
         return not self.off or "not_responding" in self.flags
+
+    @property
+    def failed_to_register(self) -> bool:
+        """Whether its slurmd never called, or reported less than slurm.conf gives the node."""
+        return self.broken and FAILED_TO_REGISTER.fullmatch(self.verdict) is not None
+
+    @property
+    def failed_by_job(self) -> bool:
+        """Whether its Reason says that a job could not be started or cleaned up on it."""
+        return FAILED_BY_JOB.fullmatch(self.verdict) is not None
 
     @property
     def broken(self) -> bool:

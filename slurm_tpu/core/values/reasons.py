@@ -16,6 +16,8 @@ PREEMPTING = f"{PREFIX} preempting:"
 RUN_AT_NOTICE = re.compile(
     r"\(job=(?P<job>[0-9]+) start=(?P<start>[0-9]+) user=(?P<user>\S+) account=(?P<account>.*)\)$"
 )
+# A worker drains itself with this while it holds a job back, in inside/one_zone.sh.
+AWAITING_ZONE = PREFIX + " job {job} waits for its slices to be in one zone"
 # A worker comments on a job with this while it pulls the job's image, and if that fails.
 IMAGE = f"{PREFIX} image "
 # What sinfo shows for none. Slurm 24.11 cannot erase a Reason, but it can be set to this.
@@ -30,14 +32,19 @@ _BAD_REGISTRATION = (
     r"|gres/\S+ count (reported lower than configured|too low) \([^)]*\)"
     r"|CoreSpec differ|Could not unpack gres data)"
 )
+FAILED_TO_REGISTER = re.compile(
+    rf"ResumeTimeout reached|NO NETWORK ADDRESS FOUND|{_BAD_REGISTRATION}(, {_BAD_REGISTRATION})*"
+)
+FAILED_BY_JOB = re.compile(
+    r"Kill task failed( \(JobId=[^)]*\))?|(Prolog|Epilog) (error|not responding)"
+    r"|Prolog/Epilog failure|Job env setup error|Duplicate jobid|batch job complete failure"
+    r"|SlurmdSpoolDir is full"
+)
 # Slurm records no author that tells these from an admin's, who may be SlurmUser too. So they are
 # matched to the letter: an admin's words often begin with Slurm's.
 _WRITTEN_BY_SLURM = re.compile(
-    r"Not responding|ResumeTimeout reached|NO NETWORK ADDRESS FOUND|POWER_DOWN_ASAP"
-    r"|Node unexpectedly rebooted( boot_time=\d+ last response=\d+)?"
-    r"|Kill task failed( \(JobId=[^)]*\))?|(Prolog|Epilog) (error|not responding)"
-    r"|Prolog/Epilog failure|Job env setup error|Duplicate jobid|batch job complete failure"
-    rf"|SlurmdSpoolDir is full|{_BAD_REGISTRATION}(, {_BAD_REGISTRATION})*"
+    r"Not responding|POWER_DOWN_ASAP|Node unexpectedly rebooted( boot_time=\d+ last response=\d+)?"
+    rf"|{FAILED_TO_REGISTER.pattern}|{FAILED_BY_JOB.pattern}"
     rf"|{'|'.join(REBOOT_STAGES)}"
 )
 _KEPT_UNTIL = f"{PREFIX} kept until "

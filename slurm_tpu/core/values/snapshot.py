@@ -39,6 +39,7 @@ class SlurmSnapshot(Struct, frozen=True, dict=True):
     hosts: dict[str, Host]
     jobs: tuple[Job, ...] = ()
     pending: tuple[PendingJob, ...] | None = None  # None: not read, as no slice in scope needs it
+    last_busy: dict[str, float] = {}  # by host; read only for slices that seem idle for too long
 
     @cached_property
     def index(self) -> JobIndex:

@@ -26,14 +26,26 @@ _BLANK = SliceRecord()
 
 
 class Placement(Struct, frozen=True):
-    """What the fleet has decided for a job that waits on several slices."""
+    """What the fleet has decided for a job that is about to start on several slices."""
 
     job: Job
     slices: dict[str, frozenset[str]]  # by nodeset
-    zones: tuple[str, ...] | None  # those that can hold them all, best first; None: any will do
+    zones: tuple[str, ...]  # those that can hold them all, best first
     granted: frozenset[str]  # the slices that Google has given a TPU for this job
     misplaced: frozenset[str] = frozenset()  # those that have yet to leave another zone
+    stranded: frozenset[str] = frozenset()  # those that are up in another zone
+    set_aside: frozenset[str] = frozenset()  # the stranded ones that are to keep their TPU
+    awaits_proof: bool = False  # no stranded one goes until the others have come up in the zone
+    split: bool = False  # those that are up are in different zones
+    no_common_zone: bool = False  # in its nodesets' capacity lists
     too_large: bool = False  # for any one zone under max_slices, even with no other job there
+
+    @property
+    def why_impossible(self) -> str:
+        """Why the job can never start in one zone, for a placement that says so."""
+        if self.no_common_zone:
+            return f"a job's slices must share a zone, and {', '.join(self.slices)} have none"
+        return "max_slices lets no one zone have all of the job's slices"
 
 
 class SliceView(Struct, frozen=True):

@@ -79,9 +79,18 @@ def _advance(view: SliceView, fleet: Fleet, why: str) -> Step:
     reason = our_reason(why if view.record.failed else f"releasing: {why}")
     if view.occupied:
         return _under_job(view, fleet, why, reason)
-    if actions := _close(view, reason):
-        closing = view.with_wait(WaitingOn.SLURM, "closing its hosts to jobs")
-        return Step(closing.record, why, actions, recheck=True)
+    actions = _close(view, reason)
+    closing = view.with_wait(WaitingOn.SLURM, "closing its hosts to jobs").record
+    step = Step(closing, why, actions, recheck=True) if actions else Step(view.record)
+    # With power saving off, Slurm refuses every power-down. A drain keeps jobs away as well.
+    refused = view.record.waiting_on is not None and all(host.drained for host in view.hosts)
+    if actions and not (refused and view.cloud_slice and view.state is not TpuState.STOPPED):
+        return step
+    return step.then(_remove(view, fleet, why))
+
+
+def _remove(view: SliceView, fleet: Fleet, why: str) -> Step:
+    """Returns the next step for a slice on which no job can land."""
     if not view.known:
         fault = view.read_fault
         text = f"cannot reach Google's API: {fault.message}" if fault else ""

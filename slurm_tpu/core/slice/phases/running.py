@@ -2,7 +2,7 @@
 
 from slurm_tpu.core.fleet import rollouts
 from slurm_tpu.core.fleet.fleet import Fleet
-from slurm_tpu.core.slice import node_changes, reboots
+from slurm_tpu.core.slice import idling, node_changes, one_zone, reboots
 from slurm_tpu.core.slice.failing import (
     fail,
     fail_if_beyond_repair,
@@ -22,18 +22,12 @@ from slurm_tpu.core.values.states import Failure, WaitingOn
 from slurm_tpu.core.values.step import Step, after, event, inferred
 from slurm_tpu.core.values.view import SliceView
 
-# A restart of slurmctld starts its idle timers afresh, so twice suspend_time is no fault.
-_IDLE_SLACK = 60
-
 
 def decide(view: SliceView, fleet: Fleet) -> Step:
     if view.record.phase is Phase.RUNNING:
         return _watch(view, fleet)
-    if view.record.phase is Phase.WAKING:
-        if host_trouble(view):
-            return waking.decide(view, fleet)
-        if view.live and (misplaced := waking.fail_if_misplaced(view, fleet)):
-            return misplaced
+    if view.record.phase is Phase.WAKING and any(host.failed_to_register for host in view.hosts):
+        return waking.decide(view, fleet)
     step = _begin(view)
     return step.then(_watch(after(view, step), fleet))
 
@@ -76,6 +70,8 @@ def _watch(view: SliceView, fleet: Fleet) -> Step:
         return inferred(fail(view, fleet, cause, Failure.HOST, retry=True))
     if view.has_preemption_notice:
         return fail_on_notice(view, fleet)
+    if sent_back := one_zone.regroup(view, fleet):
+        return sent_back
     if view.state is not TpuState.READY:
         return Step(view.record)
     step = _follow_config(
@@ -85,9 +81,10 @@ def _watch(view: SliceView, fleet: Fleet) -> Step:
         return step
     if view.nodeset.name in view.snapshot.policy.paused and _may_sleep(view):
         return step.then(releasing.decide(after(view, step), fleet, "its nodeset is paused"))
-    return step.then(_correct_nodes(after(view, step), fleet)).then(
-        reboots.follow(after(view, step))
-    )
+    view = idling.with_last_busy(after(view, step))
+    if idling.is_overdue(view):
+        return step.then(_power_down_idle(view, fleet))
+    return step.then(_correct_nodes(view, fleet)).then(reboots.follow(view))
 
 
 def _follow_config(view: SliceView, fleet: Fleet, new: bool) -> Step:
@@ -95,26 +92,20 @@ def _follow_config(view: SliceView, fleet: Fleet, new: bool) -> Step:
         return releasing.replace(view, fleet, why)
     assert view.slice
     pinned = not view.slice.static and view.name in (view.snapshot.site.never_suspended or ())
-    note = f"it is not static, yet SuspendExcNodes keeps it up and billed; {RENDER_AGAIN}"
+    note = f"it is not static, yet SuspendExcNodes keeps it up for longer; {RENDER_AGAIN}"
     return Step(
         view.with_record(suspect_since=0).record,
         effects=(RolloutAdvanced(proven=True),) if new else (),
         note=note if pinned else "",
-        problem=_why_still_up(view),
     )
 
 
-def _why_still_up(view: SliceView) -> str:
-    """Words on a dynamic slice that Slurm should have powered down long ago, whatever stops it."""
-    assert view.slice
-    record, limit = view.record, 2 * view.timeouts.suspend_time + _IDLE_SLACK
-    busy = view.slice.static or view.wanted
-    if busy or view.now < max(record.since, record.jobs_until, record.warmed_at) + limit:
-        return ""
-    return (
-        f"it has been idle and billed for over {limit} s, and Slurm has not powered it down; run"
-        " `slurm-tpu check`, and `scontrol update state=power_down_asap` on its nodes"
-    )
+def _power_down_idle(view: SliceView, fleet: Fleet) -> Step:
+    why = f"it was idle for over {idling.limit(view.timeouts)} s, and Slurm did not power it down"
+    step = inferred(releasing.decide(view, fleet, why))
+    drains = node_changes.close(view.hosts, f"releasing: {why}")  # power saving may be off
+    problem = f"{why}, so it is released; run `slurm-tpu check`"
+    return step.then(Step(step.record, actions=drains, problem=problem))
 
 
 def _may_sleep(view: SliceView) -> bool:
@@ -125,7 +116,7 @@ def _may_sleep(view: SliceView) -> bool:
 
 
 def _correct_nodes(view: SliceView, fleet: Fleet) -> Step:
-    if cause := fleet.closed_cause(view.nodeset):
+    if cause := fleet.closed_cause(view.nodeset) or fleet.set_aside_cause(view.name):
         actions = (*node_changes.correct_addresses(view), *node_changes.close(view.hosts, cause))
         return Step(view.record, cause if actions else "", actions)
     actions = (*node_changes.correct_addresses(view), *node_changes.unmark(view.hosts))

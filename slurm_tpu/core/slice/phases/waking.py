@@ -4,7 +4,16 @@ from msgspec import structs
 
 from slurm_tpu.core.fleet.fleet import Fleet
 from slurm_tpu.core.fleet.places import Place
-from slurm_tpu.core.slice import acquiring, ladder, node_changes, pooling, removal, waits, whole_job
+from slurm_tpu.core.slice import (
+    acquiring,
+    ladder,
+    node_changes,
+    one_zone,
+    pooling,
+    removal,
+    waits,
+    whole_job,
+)
 from slurm_tpu.core.slice.failing import (
     fail,
     fail_if_lost,
@@ -13,7 +22,7 @@ from slurm_tpu.core.slice.failing import (
     name_conflict,
 )
 from slurm_tpu.core.slice.phases import releasing
-from slurm_tpu.core.slice.requeues import fail_wake
+from slurm_tpu.core.slice.requeues import fail_wake, send_back
 from slurm_tpu.core.values import calls
 from slurm_tpu.core.values.actions import NodeChange
 from slurm_tpu.core.values.cache_state import Phase, Program, Verb
@@ -47,10 +56,14 @@ _STAGES = {
 def decide(view: SliceView, fleet: Fleet) -> Step:
     if cause := _out_of_time(view):
         paid = view.state is TpuState.READY or view.record.ready_at > 0 or view.record.reporting
-        return _boot_failed(view, fleet, cause, counts=paid and not _waited_too_long(view))
+        rejected = any(host.failed_to_register and not host.off for host in view.hosts)
+        counts = rejected or (paid and not _waited_too_long(view))
+        return _boot_failed(view, fleet, cause, counts)
     if view.live and view.has_preemption_notice:
         return fail_on_notice(view, fleet)
     begun = _begin(view) if _is_new(view) else Step(view.record)
+    if sent_back := _send_job_back(after(view, begun), fleet):
+        return begun.then(sent_back)
     step = begun.then(_advance(after(view, begun), fleet))
     if step.problem:
         cause = f"{step.problem}; a batch job will try another slice"
@@ -62,16 +75,17 @@ def decide(view: SliceView, fleet: Fleet) -> Step:
     return _prepare_hosts(view, fleet).then(step).then(_announce(view, step))
 
 
-def fail_if_misplaced(view: SliceView, fleet: Fleet) -> Step | None:
-    """Fails a slice whose hosts have registered in one zone, if its job needs another.
-
-    A TPU cannot be deleted while it is created, so by now it is too late to move it quietly.
-    """
-    zone = _zone_of_others(view, fleet)
-    if not zone or view.running_job:
-        return None
-    cause = f"the job's other slices could only be had in {zone}; a batch job will try again"
-    return needs_recheck(fail(view, fleet, cause, Failure.CAPACITY, retry=True))
+def _send_job_back(view: SliceView, fleet: Fleet) -> Step | None:
+    """Returns the step that takes the waiting job off the slice, if it must not start here."""
+    job = view.waiting_job
+    if job and (cause := fleet.breakers.cause_for_user(view.nodeset, job.user)):
+        step: Step | None = send_back(view, job, cause, delay=None)
+    else:
+        step = one_zone.regroup(view, fleet)
+    # A wake that its job has left is given up only if the record names that job.
+    if step and job:
+        return step.then(Step(structs.replace(step.record, woken_for=job.group)))
+    return step
 
 
 def _out_of_time(view: SliceView) -> str:
@@ -114,6 +128,7 @@ def _is_new(view: SliceView) -> bool:
 def _begin(view: SliceView) -> Step:
     job = next(iter(view.active_jobs), None)
     times = [view.now, view.request.at if view.request else 0, job.started_at if job else 0]
+    called_for = view.request.job if view.request else 0  # it may have left already
     # Addresses with no record: the cache was lost while this very wake was under way.
     under_way = not view.record.since and any(host.has_address for host in view.hosts)
     view = view.with_wait(None).with_record(
@@ -126,13 +141,14 @@ def _begin(view: SliceView) -> Step:
         drained=(),
         suspect_since=0,
         asked_at=min(filter(None, times)),
-        woken_for=job.group if job else 0,
+        woken_for=job.group if job else view.snapshot.slurm.index.group_of(called_for),
         booted=under_way,
         ready_at=0,
         reporting=False,
         registered=False,
+        judged=False,
         refusals=(),
-        job=job.id if job else view.request.job if view.request else 0,
+        job=job.id if job else called_for,
         user=job.user if job else "",
         account=job.account if job else "",
         job_running=False,
@@ -214,7 +230,7 @@ def _unreadable(view: SliceView, fleet: Fleet) -> Step:
 
 def _partly_up(view: SliceView, fleet: Fleet) -> Step:
     """The next step once a host has registered. It is too late then to swap the TPU quietly."""
-    if lost := fail_if_lost(view, fleet) or fail_if_misplaced(view, fleet):
+    if lost := fail_if_lost(view, fleet):
         return lost
     if view.state is not TpuState.READY:
         return _booting(view, fleet)
@@ -317,19 +333,11 @@ def _why_stop_waiting(view: SliceView, fleet: Fleet, place: Place) -> Fault | No
 
 
 def _relocate(view: SliceView, fleet: Fleet) -> Step | None:
-    """Deletes its new TPU if the job's other slices, which must share its zone, found none here."""
-    zone = _zone_of_others(view, fleet)
-    return removal.remove(view, fleet, f"the job's other slices are in {zone}") if zone else None
-
-
-def _zone_of_others(view: SliceView, fleet: Fleet) -> str:
-    """Where a new TPU of this slice should have been made, if not where it is."""
-    record = view.record
-    created = calls.last_verb(record, view.cloud_slice) is Verb.CREATE
-    if record.ready_at or not record.ref or not created:
-        return ""
-    zones = ladder.job_zones(view)
-    return zones[0] if zones and zones[0] != record.ref.zone else ""
+    """Deletes its TPU if the job's other slices, which must share its zone, found none here."""
+    placement = view.placement
+    if placement is None or view.name not in placement.misplaced:
+        return None
+    return removal.remove(view, fleet, f"the job's other slices are in {placement.zones[0]}")
 
 
 def _ready(view: SliceView, fleet: Fleet) -> Step:

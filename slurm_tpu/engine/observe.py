@@ -9,6 +9,7 @@ from msgspec import structs
 from slurm_tpu.config.model import Api, Config, Nodeset
 from slurm_tpu.core.fleet import throttles
 from slurm_tpu.core.fleet.limits import SETTLE
+from slurm_tpu.core.slice import idling
 from slurm_tpu.core.values import calls, locations
 from slurm_tpu.core.values.cache_state import READS, CacheState, Phase, Request, SliceRecord
 from slurm_tpu.core.values.cloud import CloudSlice, Fault, FaultKind, Location, Ref
@@ -116,6 +117,8 @@ class Observer:
         )
         cloud = structs.replace(cloud, operations=operations)
         slurm = self._read_slurm(hosts, snapshot.cache_state, snapshot.policy, fresh=True)
+        if idle := idling.hosts_to_check(snapshot, refs):
+            slurm = structs.replace(slurm, last_busy=ports.slurm.last_busy(idle))
         return structs.replace(snapshot, cloud=cloud, slurm=slurm), faults
 
     def find_interrupted(self, cached: CacheState) -> frozenset[str]:

@@ -28,6 +28,7 @@ SCRIPTS = (
     "task_epilog.sh",
     "epilog.sh",
     "notice.sh",
+    "one_zone.sh",
     "reboot.sh",
     "task_image.sh",
     "image_setup.sh",

@@ -183,8 +183,10 @@ def test_a_slice_that_slurm_leaves_up_long_past_its_suspend_time_is_an_error(adm
     world.start_job(seconds=500)
     world.advance(500 + 2 * TIMEOUTS["suspend_time"])
     assert admin("reconcile").status == 0
+    world.reconciles = False
     world.advance(70)
     done = admin("reconcile")
-    assert (done.status, "lab-pod-0: it has been idle" in done.err) == (1, True)
+    assert (done.status, "lab-pod-0: it was idle" in done.err) == (1, True)
+    world.until(lambda: not world.tpus())
     world.start_job()
     assert admin("reconcile").status == 0

@@ -24,7 +24,8 @@ def line(*cells):
 @given(st.text())
 def test_no_reason_can_forge_or_hide_a_node(reason):
     forged = f"{reason}\nn-9|idle|n-9|none"
-    text = line("n-0", "idle+cloud+drain", "10.0.0.1", forged) + line("n-1", "down*", "n-1", "none")
+    text = line("n-0", "idle+cloud+drain", "10.0.0.1", forged, "")
+    text += line("n-1", "down*", "n-1", "none", "(null)")
     hosts = answers.parse_hosts(text, MARK)
     assert list(hosts) == ["n-0", "n-1"]
     assert (hosts["n-0"].reason, hosts["n-0"].drained) == (forged, True)
@@ -40,7 +41,7 @@ def test_any_answer_is_read_or_refused(pieces):
 
 
 def test_an_answer_cut_short_anywhere_in_a_line_is_refused():
-    whole = line("n-0", "idle", "n-0", "none").rstrip()
+    whole = line("n-0", "idle", "n-0", "none", "").rstrip()
     for length in range(1, len(whole)):
         with pytest.raises(SlurmError, match="cut short"):
             answers.parse_hosts(whole[:length], MARK)

@@ -11,6 +11,7 @@ from slurm_tpu.core.values.actions import (
     JobChange,
     NodeChange,
     SetAddresses,
+    SetZone,
 )
 from slurm_tpu.core.values.reasons import NO_REASON, our_reason
 from slurm_tpu.sandbox.cluster import BASE_CONF, USER
@@ -217,6 +218,23 @@ def a_job_wakes_its_host_and_waits(rig):
 def addresses_go_by_position(rig):
     rig.do(SetAddresses((rig.b, rig.a), ("10.0.9.2", "10.0.9.1")))
     assert (rig.host().address, rig.host(rig.b).address) == ("10.0.9.1", "10.0.9.2")
+
+
+@case()
+def a_zone_and_the_time_of_the_last_job_can_be_read_back(rig):
+    rig.do(SetZone((rig.a,), "us-east5-a"))
+    rig.bring_up()
+    assert (rig.host().zone, rig.host(rig.b).zone) == ("us-east5-a", "")
+    number = rig.submit()
+    rig.until(lambda: rig.job(number) and rig.job(number).running)
+    rig.rest(1)
+    cancelled_at = int(rig.clock())
+    rig.cancel(number)
+    rig.until(lambda: not rig.host().allocated)
+    last_busy = rig.slurm.last_busy([rig.a])
+    assert cancelled_at <= last_busy[rig.a] <= rig.clock()
+    rig.rest(2)
+    assert rig.slurm.last_busy([rig.a]) == last_busy
 
 
 @case()

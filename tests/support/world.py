@@ -31,6 +31,7 @@ from slurm_tpu.state.folder import Folder
 from slurm_tpu.state.heartbeat import Heartbeat
 from slurm_tpu.state.ledger import Ledger
 from slurm_tpu.state.pauses import Pauses
+from tests.support import zone_prolog
 from tests.support.direct_backend import DirectBackend, FakeClock
 from tests.support.direct_compute import DirectTransport, direct_compute
 from tests.support.slurm_model import Partition, SlurmModel
@@ -177,6 +178,7 @@ class World:
         self.slurm = SlurmModel(
             self.clock, partitions_of(self.config), self.call, keeps_reasons, slurmd_timeout=60
         )
+        self.slurm.prolog = zone_prolog.lets_start
         self.render()
         self.processes = []
         self.has_standby = False  # a waiter that is killed or stopped is replaced

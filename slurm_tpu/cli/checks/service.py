@@ -23,6 +23,9 @@ def _errors(observed: PartialSnapshot) -> Iterator[Finding]:
         if cause := observed.fleet.breakers.cause(nodeset):
             fix = f"fix the cause, then run `slurm-tpu reset {nodeset.name}`"
             yield error(nodeset.name, f"its breaker is open, so it gets no new TPU: {cause}", fix)
+        for user in observed.fleet.breakers.refused_users(nodeset):
+            cause = observed.fleet.breakers.cause_for_user(nodeset, user)
+            yield error(nodeset.name, cause, "then release their jobs with `scontrol release`")
     for view in observed.unmanaged:
         assert view.cloud_slice
         yield error(view.name, words.unmanaged(view.cloud_slice))

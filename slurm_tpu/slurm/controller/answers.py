@@ -12,7 +12,7 @@ from slurm_tpu.errors import Error
 from slurm_tpu.slurm import hostlist
 from slurm_tpu.slurm.controller import job_files
 
-HOST_FIELDS = ("NodeList", "StateComplete", "NodeAddr", "Reason")
+HOST_FIELDS = ("NodeList", "StateComplete", "NodeAddr", "Reason", "Extra")
 _ID_AND_NAME = "JobID:=,JobArrayID"  # such as 18=17_1
 JOB_FIELDS = (
     _ID_AND_NAME,
@@ -58,6 +58,8 @@ _UNSET = ("(null)", "N/A")
 # The exit code when slurmstepd cannot open a file: ESLURMD_IO_ERROR, which passes for signal 53.
 _IO_ERROR = ("4021", "0:53")
 _LICENSE = re.compile(r"([^,;|:*=]+)(?:[:*=]([0-9]+))?")
+_ZONE = re.compile(r'\{"zone":"([^"]*)"\}')
+_LAST_BUSY = re.compile(r"^NodeName=(\S+) .*? LastBusyTime=([0-9]+)\s", re.MULTILINE)
 _SETTING = re.compile(r"^(\w+)(?:\[\d+\])? *= *(.*)$", re.MULTILINE)
 
 
@@ -84,11 +86,17 @@ def parse_hosts(text: str, mark: str) -> dict[str, Host]:
     """The nodes in sinfo's output, by name. A node has a line for each of its partitions."""
     flags: dict[str, frozenset[str]] = {}
     hosts = {}
-    for name, state, address, reason in rows(text, mark, len(HOST_FIELDS), "sinfo"):
+    for name, state, address, reason, extra in rows(text, mark, len(HOST_FIELDS), "sinfo"):
         if state not in flags:
             flags[state] = frozenset(word.rstrip("*~#%!$@^-") for word in state.lower().split("+"))
-        hosts[name] = Host(name, flags[state], address, *read_reason(reason))
+        zone = found[1] if (found := _ZONE.fullmatch(extra)) else ""
+        hosts[name] = Host(name, flags[state], address, *read_reason(reason), zone)
     return hosts
+
+
+def parse_last_busy(text: str) -> dict[str, float]:
+    """Returns each node's LastBusyTime from `scontrol --oneliner show node`, where it has one."""
+    return {name: int(time) for name, time in _LAST_BUSY.findall(text)}
 
 
 def parse_names(text: str, mark: str) -> list[str]:

@@ -4,7 +4,7 @@ import os
 import secrets
 import subprocess
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from itertools import groupby
 from pathlib import Path
 from typing import Protocol
@@ -17,6 +17,7 @@ from slurm_tpu.core.values.actions import (
     JobChange,
     NodeChange,
     SetAddresses,
+    SetZone,
     SlurmAction,
 )
 from slurm_tpu.core.values.hosts import Host
@@ -51,6 +52,9 @@ class Slurm(Protocol):
 
     def batch_hosts(self, started_by: float) -> dict[int, str]:
         """The node that runs the script of each running batch job that had started by then."""
+
+    def last_busy(self, names: Sequence[str]) -> dict[str, float]:
+        """When each of these nodes last had a job, or had its idle timer restarted."""
 
     def apply(self, actions: Iterable[SlurmAction]) -> list[str]:
         """Apply the actions, going on after one that fails, and return the errors."""
@@ -96,6 +100,11 @@ class SlurmClient:
     def batch_hosts(self, started_by: float) -> dict[int, str]:
         text = self._squeue(answers.BATCH_FIELDS, "RUNNING")
         return answers.parse_batch_hosts(text, self._mark, started_by)
+
+    def last_busy(self, names: Sequence[str]) -> dict[str, float]:
+        chunks = (hostlist.fold(names[at : at + _CHUNK]) for at in range(0, len(names), _CHUNK))
+        texts = (self.run("scontrol", "--oneliner", "show", "node", chunk) for chunk in chunks)
+        return answers.parse_last_busy("\n".join(texts))
 
     def job_rows(self, name: str, fields: tuple[str, ...]) -> list[list[str]]:
         """Those fields of each job that squeue lists under an id."""
@@ -156,10 +165,13 @@ def batches(actions: Iterable[SlurmAction]) -> list[SlurmAction]:
     """Merges like changes to nodes, and puts everything in the order that Slurm needs."""
     addresses: dict[str, str] = {}
     nodes: dict[tuple[NodeChange, str | None], dict[str, None]] = defaultdict(dict)
+    zones: dict[str, list[str]] = defaultdict(list)
     jobs: dict[ChangeJob, None] = {}
     for action in actions:
         if isinstance(action, SetAddresses):
             addresses.update(zip(action.hosts, action.addresses, strict=True))
+        elif isinstance(action, SetZone):
+            zones[action.zone] += action.hosts
         elif isinstance(action, ChangeNodes):
             nodes[action.change, action.reason].update(dict.fromkeys(action.hosts))
         else:
@@ -170,6 +182,7 @@ def batches(actions: Iterable[SlurmAction]) -> list[SlurmAction]:
         nodes[key] = {host: None for host in nodes[key] if host not in downed}
     return [
         *([SetAddresses(tuple(addresses), tuple(addresses.values()))] if addresses else ()),
+        *(SetZone(tuple(hosts), zone) for zone, hosts in zones.items()),
         *(job for change in JobChange for job in jobs if job.change is change),
         *(
             ChangeNodes(change, tuple(hosts), reason)
@@ -216,12 +229,16 @@ def _job_commands(change: JobChange, actions: list[ChangeJob]) -> Iterator[list[
             yield ["scontrol", change.value, job]
 
 
-def _node_commands(action: SetAddresses | ChangeNodes) -> Iterator[list[str]]:
+def _node_commands(action: SetAddresses | SetZone | ChangeNodes) -> Iterator[list[str]]:
     for start in range(0, len(action.hosts), _CHUNK):
         chunk = slice(start, start + _CHUNK)
         update = ["scontrol", "update", f"nodename={hostlist.fold(action.hosts[chunk])}"]
         if isinstance(action, SetAddresses):
             yield [*update, f"nodeaddr={','.join(action.addresses[chunk])}"]
+            continue
+        if isinstance(action, SetZone):
+            # JSON, as SchedulerParameters=extra_constraints demands.
+            yield [*update, f'extra={{"zone":"{action.zone}"}}']
             continue
         if action.change is NodeChange.CLEAR_REASON:
             yield [*update, f"reason={NO_REASON}"]

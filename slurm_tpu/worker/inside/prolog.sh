@@ -89,6 +89,8 @@ learn_other_slices() {
     [ -n "$all" ] || return 1
     publish_names "$all"
     [ -z "${SLURM_HET_JOB_ID-}" ] || echo "heterogeneous $leaders" >$job
+    # Slurm may still start a task of a job that has just been requeued.
+    printf '%s' "$all" | $kit/one_zone.sh || echo refused >$job
 }
 
 # check_working_folder JOB: Slurm fails a task that has an image but no working folder, before any

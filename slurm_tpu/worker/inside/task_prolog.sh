@@ -123,7 +123,10 @@ fi
 
 _kind=
 read -r _kind _leaders 2>/dev/null </run/slurm/job
-if [ "$_kind" = heterogeneous ]; then
+if [ "$_kind" = refused ]; then
+    echo "print slurm-tpu: not started, as a job's slices must share a zone; submit it again"
+    exit 1
+elif [ "$_kind" = heterogeneous ]; then
     multislice_defaults
     [ -z "${SLURM_STEP_NODELIST-}" ] || jax_coordinator_default
 elif [ "$_kind" = unknown ] && [ "${SLURM_PROCID-}" = 0 ]; then

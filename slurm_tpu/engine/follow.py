@@ -138,9 +138,12 @@ class Follower:
         if self._open[name].program is not Program.RESUME:
             awake = record.phase in (Phase.WAKING, Phase.RUNNING)
             return awake or not following.in_progress(record)
-        # Slurm has the addresses, and no worker tells us any more.
+        # Slurm has the addresses, no worker tells us any more, and none waits for our key.
         booting_unseen = record.phase is Phase.WAKING and record.ready_at and not record.reporting
-        return bool(self._wait and booting_unseen) or not following.in_progress(record)
+        must_dial = self._engine.dials_hosts and not self.waiter.relieved
+        return bool(self._wait and booting_unseen and not must_dial) or not following.in_progress(
+            record
+        )
 
     def _handed_over(self, name: str) -> bool:
         if self._wait or self._engine.session.trouble:

@@ -61,6 +61,11 @@ class Engine:
         self._unclaimed = ""  # why claims cannot be had
         self._stopped_holders: dict[str, int] = {}
 
+    @property
+    def dials_hosts(self) -> bool:
+        """Whether a host's boot waits for some process's rounds to bring it the key or a file."""
+        return self._site.needs_link(self.config.auth)
+
     def hold(self, names: Iterable[str]) -> frozenset[str]:
         """Keeps those of the slices that no other process has, and lets all others go."""
         before, self._held = self._held, self._claim(names)
@@ -119,7 +124,7 @@ class Engine:
     def _limited(self, policy: Policy) -> Policy:
         """The policy, less what the config, the key, a pause, the cache and the claims forbid."""
         trouble = self.session.trouble
-        no_key = self._site.key_error if self._site.needs_link(self.config.auth) else ""
+        no_key = self._site.key_error if self.dials_hosts else ""
         try:
             paused, unread = self.ports.pauses.read(self.config), ""
         except StateError as error:

@@ -123,7 +123,7 @@ class _Collector:
         yield self._gauge("leaked_tpus", "Live TPUs that Slurm has no use for.", leaks, "nodeset")
         yield self._gauge("dollars_per_hour", "Known list price of READY TPUs.", costs, "nodeset")
         yield self._gauge("unpriced_slices", "Slices of unknown cost.", unpriced, "nodeset")
-        yield self._gauge("breaker_open", "1 after too many failed boots.", breakers, "nodeset")
+        yield self._gauge("breaker_open", "1 after too many failed TPUs.", breakers, "nodeset")
         yield self._gauge("job_stalled", "1 while its first job in line is.", stalls, "nodeset")
         yield self._gauge("paused", "1 while an admin has paused it.", paused, "nodeset")
         yield self._gauge("unmanaged_tpus", "Ours by label, and not by the config.", unmanaged)

@@ -102,7 +102,8 @@ class Waiter:
         cached = self._engine.session.read()
         due = also | self._to_follow(cached)
         # A lost cache no longer says what was in progress. A round makes it say so again.
-        forgotten = self._names if cached.born_at != self._born_at else ()
+        lost = self._names and cached.born_at != self._born_at
+        forgotten = self._names.union(self._engine.slices) if lost else ()
         self._names = due.union(forgotten, self._moving)
         moving = self.rounds.make(self._names) if self._names else set()
         # One more round sees what a slice's last actions have led to.

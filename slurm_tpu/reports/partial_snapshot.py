@@ -9,7 +9,7 @@ from slurm_tpu.core.fleet.license_lines import LicenseLine, license_lines
 from slurm_tpu.core.fleet.rollouts import take_turns
 from slurm_tpu.core.fleet.stalls import Stall, review_queue
 from slurm_tpu.core.plan import Plan, plan
-from slurm_tpu.core.values.inventory import Inventory, take_inventory
+from slurm_tpu.core.values.inventory import Inventory, is_unmanaged, take_inventory
 from slurm_tpu.core.values.snapshot import Snapshot
 from slurm_tpu.core.values.view import SliceView, build_views, view_of_foreign
 
@@ -32,9 +32,9 @@ class PartialSnapshot(Struct, frozen=True, dict=True):
 
     @cached_property
     def unmanaged(self) -> list[SliceView]:
-        """TPUs that this controller made, and that the config no longer claims."""
-        found = self.inventory.unmanaged(self.snapshot.site.owner)
-        return [view_of_foreign(self.snapshot, each) for each in found]
+        """TPUs that this controller made, or copies of them, which it no longer manages."""
+        found = (each for group in self.inventory.foreign.values() for each in group)
+        return [view_of_foreign(self.snapshot, f) for f in found if is_unmanaged(f, self.snapshot)]
 
     @cached_property
     def stalls(self) -> tuple[Stall, ...]:

@@ -10,6 +10,7 @@ from slurm_tpu.core.plan import Plan
 from slurm_tpu.core.values import labels
 from slurm_tpu.core.values.actions import describe
 from slurm_tpu.core.values.cloud import CloudSlice, UnusedResource
+from slurm_tpu.core.values.inventory import is_unmanaged
 from slurm_tpu.core.values.snapshot import Snapshot
 from slurm_tpu.core.values.step import Step
 from slurm_tpu.reports import words
@@ -60,7 +61,7 @@ def table_rows(rows: list[ActionRow]) -> list[tuple[str, ...]]:
 
 def notes(snapshot: Snapshot, plan: Plan) -> list[Note]:
     """The planner's, and one for each TPU of another owner."""
-    others = (each for each in plan.foreign if each.labels.get(labels.OWNER) != snapshot.site.owner)
+    others = (each for each in plan.foreign if not is_unmanaged(each, snapshot))
     return [
         *(Note(name, note) for name, note in plan.notes.items()),
         *(_foreign_note(each, snapshot.config.cluster_name) for each in others),
@@ -82,8 +83,7 @@ def problems(plan: Plan) -> list[str]:
 
 def alarms(snapshot: Snapshot, plan: Plan) -> list[str]:
     """What is wrong beyond any one of our slices."""
-    owner = snapshot.site.owner
-    unmanaged = (each for each in plan.foreign if each.labels.get(labels.OWNER) == owner)
+    unmanaged = (each for each in plan.foreign if is_unmanaged(each, snapshot))
     return [
         *(f"{stall.message}; {stalls.ADVICE}" for stall in plan.stalls),
         *(f"{each.ref.name}: {words.unmanaged(each)}" for each in unmanaged),

@@ -51,6 +51,7 @@ class StatusRow(Struct, frozen=True):
 
 def rows(observed: PartialSnapshot) -> list[StatusRow]:
     shown = (view for view in observed.views if view.slice or view.cloud_slice or view.record.ref)
+    shown = (view for view in shown if not view.awaits_adoption)  # its TPU has a row below
     return [
         *(row(view, observed) for view in shown),
         *(_unmanaged_row(view, observed) for view in observed.unmanaged),

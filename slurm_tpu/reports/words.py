@@ -34,10 +34,13 @@ def first_of(names: Sequence[str]) -> str:
 
 
 def unmanaged(found: CloudSlice) -> str:
-    """The warning about a TPU that has our owner label, but that we will not touch."""
-    cluster = found.labels.get(labels.CLUSTER, "")
+    """The warning about a TPU that we made or that has our labels, and that we will not touch."""
+    if not labels.has_given_name(found.ref.name, found.labels):
+        return (
+            f"a TPU in {found.ref.zone} has our labels and a name that we did not give, as a copy"
+            " does; it is billed and left alone, so delete it or remove its slurm_tpu labels"
+        )
     return (
-        f"this controller's TPU in {found.ref.zone} is billed and not managed, as its id or its"
-        f" cluster_name ({cluster}) is not the config's; fix cluster_name, run `slurm-tpu adopt`,"
-        " or delete it"
+        f"this controller's TPU in {found.ref.zone} is billed and not managed, as cluster_name,"
+        " ClusterName or SlurmctldHost has changed; undo that, run `slurm-tpu adopt`, or delete it"
     )

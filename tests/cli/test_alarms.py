@@ -1,6 +1,7 @@
 """What needs an admin is told by every command that they might try, and by a metric."""
 
 import pytest
+from msgspec import structs
 
 from slurm_tpu.cli.checks.findings import Level
 from slurm_tpu.cli.checks.service import check_service
@@ -58,6 +59,34 @@ def test_a_tpu_that_a_mistyped_cluster_name_leaves_behind(admin, world):
     assert (metric(admin, "unmanaged_tpus"), metric(admin, "leaked_tpus")) == (1, 1)
     assert "$43.20 an hour" in admin("status").out
     assert len(check_errors(world)) == 1
+
+
+@pytest.mark.parametrize("renamed", [{"primary": "ctl2"}, {"cluster_name": "lab2"}])
+@pytest.mark.parametrize("ending", ["adopted", "deleted by hand"])
+def test_a_tpu_from_before_a_renaming_is_billed_and_told_of_until_it_ends(
+    admin, world, renamed, ending
+):
+    world.start_job(seconds=5)
+    world.site = structs.replace(world.site, **renamed)
+    world.reconciles = True
+    world.advance(400)
+
+    assert (admin("reconcile").status, world.tpus()) == (1, {"lab-pod-0": "READY"})
+    assert (metric(admin, "unmanaged_tpus"), metric(admin, "leaked_tpus")) == (1, 1)
+    assert "$43.20 an hour" in admin("status").out
+    assert check_errors(world)
+    assert not {"gone", "released"} & {event.event.value for event in world.events()}
+
+    job = world.slurm.submit("pod", 5)
+    world.until(lambda: job.state == "COMPLETED")
+    if ending == "adopted":
+        assert admin("adopt", "--yes").status == 0
+    else:
+        world.control.vanish("lab-pod-0")
+    world.until(lambda: not world.tpus() and world.host("lab-pod-0").asleep)
+    world.advance(100)
+    assert (admin("reconcile").status, world.host("lab-pod-0").drained) == (0, False)
+    assert [e.slice for e in world.events() if e.event.value == "gone"].count("lab-pod-0") == 1
 
 
 @pytest.mark.parametrize("words", [["status"], ["reconcile", "--dry-run"]])

@@ -9,6 +9,7 @@ from tests.support.world import OTHER_ZONE, SITE, make_config, nodeset
 NFS = {"server_ip": "10.0.0.2", "remote_mount": "/home", "local_mount": "/home"}
 MOUNT = {"source": "/a", "target": "/b"}
 SERVICE = {"name": "side", "image": "side:1"}
+KEY_FILE = {"auth": {"munge_key_file": "/etc/munge.key"}}
 DEFAULT_ACCOUNT = {"service_account": {"email": "default"}}
 ONE_VM = {"node_type": "v6e-4", "node_count_dynamic_max": 1}
 
@@ -97,14 +98,14 @@ NOT_HASHED = {
 
 
 def spec(top=None, **changes):
-    config = make_config(nodeset() | DEFAULT_ACCOUNT | changes, **(top or {}))
+    config = make_config(nodeset() | DEFAULT_ACCOUNT | changes, **KEY_FILE | (top or {}))
     return labels.spec_hash(config, config.nodesets[0])
 
 
 def test_labels_stay_as_released():
     """If one changed, an upgrade would disown or replace every running TPU."""
     rung = {"kind": "reservation", "reservation": "projects/owner-project/reservations/big"}
-    config = make_config(nodeset(capacity=[rung], **DEFAULT_ACCOUNT))
+    config = make_config(nodeset(capacity=[rung], **DEFAULT_ACCOUNT), **KEY_FILE)
     (pod,) = config.nodesets
     found = labels.for_tpu(config, pod, pod.capacity[0], SITE)
     del found[labels.CONF], found[labels.SETTINGS]  # which a TPU may lack
@@ -144,7 +145,7 @@ def test_turning_job_images_on_replaces_a_tpu_but_editing_the_list_does_not():
 
 
 def test_a_key_from_a_later_release_replaces_no_tpu():
-    config = make_config(nodeset(**DEFAULT_ACCOUNT))
+    config = make_config(nodeset(**DEFAULT_ACCOUNT), **KEY_FILE)
     (pod,) = config.nodesets
     later = defstruct("Later", [("later_key", int, 0)], bases=(model.Nodeset,), kw_only=True)
     assert labels.spec_hash(config, later(**structs.asdict(pod), later_key=1)) == spec()

@@ -5,6 +5,7 @@ import json
 import pytest
 from msgspec import structs
 
+from slurm_tpu.core.values.cache_state import Program
 from slurm_tpu.core.values.site import Access, Controller, Hook, Include, Trust
 from slurm_tpu.engine.reconcile import dry_run_pass
 from tests.support.world import nodeset
@@ -31,7 +32,7 @@ def is_started_again(world):
 
 @BOTH_APIS
 def test_a_host_behind_a_firewall_fails_its_own_slice_alone(new_world, api):
-    world = new_world(nodeset(api=api), auth=None)
+    world = new_world(nodeset(api=api))
     world.firewalled = {"lab-pod-2"}
     world.slurm.submit("pod", 5, batch=False)
     other = world.slurm.submit("pod", 5)
@@ -44,7 +45,7 @@ def test_a_host_behind_a_firewall_fails_its_own_slice_alone(new_world, api):
 
 
 def test_the_firewall_is_named_where_hosts_cannot_report(new_world):
-    world = new_world(SINGLE, auth=None)
+    world = new_world(SINGLE)
     world.firewalled = {"lab-one-0"}
     world.slurm.submit("one", 5, batch=False)
     assert world.until(lambda: world.host("lab-one-0").reason) > 100
@@ -52,7 +53,7 @@ def test_the_firewall_is_named_where_hosts_cannot_report(new_world):
 
 
 def test_a_host_that_is_slow_to_listen_fails_nothing(new_world):
-    world = new_world(SINGLE, auth=None)
+    world = new_world(SINGLE)
     world.firewalled = {"lab-one-0"}
     job = world.slurm.submit("one", 5)
     world.until(world.waiting_for_key)
@@ -63,7 +64,7 @@ def test_a_host_that_is_slow_to_listen_fails_nothing(new_world):
 
 
 def test_a_host_that_has_waited_long_for_a_dead_controller_is_served(new_world):
-    world = new_world(SINGLE, auth=None)
+    world = new_world(SINGLE)
     world.firewalled = {"lab-one-0"}
     job = world.slurm.submit("one", 5)
     world.until(world.waiting_for_key)
@@ -78,7 +79,7 @@ def test_a_host_that_has_waited_long_for_a_dead_controller_is_served(new_world):
 
 @BOTH_APIS
 def test_a_pass_serves_hosts_that_have_rebooted(new_world, api):
-    world = new_world(nodeset(api=api), auth=None)
+    world = new_world(nodeset(api=api))
     world.start_job(seconds=1)
     world.control.repair("lab-pod-0", 3)
     world.until(world.waiting_for_key)
@@ -87,7 +88,7 @@ def test_a_pass_serves_hosts_that_have_rebooted(new_world, api):
 
 
 def test_a_dry_run_dials_nobody(new_world):
-    world = new_world(SINGLE, auth=None)
+    world = new_world(SINGLE)
     world.slurm.submit("one", 5)
     world.advance(3)
     world.kill_all()
@@ -97,7 +98,7 @@ def test_a_dry_run_dials_nobody(new_world):
 
 
 @pytest.mark.parametrize(
-    ("auth", "hooks"), [(None, ()), ({"munge_key_file": "/k"}, (PRIVATE_PROLOG,))]
+    ("auth", "hooks"), [({}, ()), ({"munge_key_file": "/k"}, (PRIVATE_PROLOG,))]
 )
 def test_nothing_is_created_without_the_key(new_world, auth, hooks):
     world = new_world(SINGLE, auth=auth)
@@ -125,7 +126,7 @@ def test_metadata_holds_no_private_file(new_world):
 
 
 def test_a_rotated_key_replaces_running_and_stopped_tpus(new_world):
-    world = new_world(SINGLE, nodeset(hosts=0, node_count_static=4), auth=None)
+    world = new_world(SINGLE, nodeset(hosts=0, node_count_static=4))
     world.reconciles = True
     stop_a_tpu(world)
     with_site(world, trust=Trust("another", "ticket"))
@@ -135,7 +136,7 @@ def test_a_rotated_key_replaces_running_and_stopped_tpus(new_world):
 
 
 def test_a_key_that_cannot_be_read_replaces_nothing(new_world):
-    world = new_world(SINGLE, nodeset(hosts=0, node_count_static=4), auth=None)
+    world = new_world(SINGLE, nodeset(hosts=0, node_count_static=4))
     world.reconciles = True
     stop_a_tpu(world)
     with_site(world, trust=None, key_error="no copy")
@@ -177,3 +178,14 @@ def test_a_stopped_tpu_is_replaced_for_an_edit_and_never_for_a_failed_read(
     stop_a_tpu(world)
     with_site(world, **READ | at_start)
     assert is_started_again(world) == started
+
+
+def test_a_resume_run_by_hand_stays_until_its_hosts_have_the_key(new_world):
+    world = new_world(SINGLE)
+    world.firewalled, world.slurm.on_call = {"lab-one-0"}, lambda *_: None
+    job = world.slurm.submit("one", 5)
+    world.advance(2)
+    world.call(Program.RESUME, ["lab-one-0"], wait=True)
+    world.advance(30)
+    world.firewalled = set()
+    world.until(lambda: job.state == "COMPLETED", limit=20)

@@ -235,7 +235,7 @@ def test_adopt_keeps_a_queued_tpu_that_the_listings_miss(new_world):
 
 @pytest.mark.parametrize("granted", [False, True])
 def test_adopt_withdraws_a_request_only_if_it_still_waits(new_world, granted):
-    world = new_world(QUEUED)
+    world = new_world(QUEUED, auth={"munge_key_file": "/key"})  # so that hosts boot unattended
     world.control.set_capacity(ZONE, 0)
     job = world.slurm.submit("pod", 1000)
     world.advance(5)

@@ -87,7 +87,8 @@ def test_a_single_pass_releases_an_orphan_though_it_can_save_nothing(world, mock
     assert world.tpus() == {"lab-pod-0": "DELETING"}
 
 
-def test_a_stopped_resume_does_not_keep_its_tpu_and_is_named(world):
+def test_a_stopped_resume_does_not_keep_its_tpu_and_is_named(new_world):
+    world = new_world(auth={"munge_key_file": "/key"})  # so that its hosts boot without it
     world.slurm.submit("pod", 1)
     world.advance(3)
     (resume,) = world.processes

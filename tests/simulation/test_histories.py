@@ -95,6 +95,7 @@ LATE_FAILURES = {
 }
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("name", mutations.MUTATIONS)
 def test_a_history_fails_once_a_safety_rule_is_removed(name):
     seed, _ = mutations.first_failure(name, start=LATE_FAILURES.get(name, 0))

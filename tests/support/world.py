@@ -68,7 +68,6 @@ def make_config(*nodesets, **top):
         "project_id": PROJECT,
         "tpu": True,
         "slurm": {"controller": "ctl:6817"},
-        "auth": {"munge_key_file": "/etc/munge.key"},
         "timeouts": TIMEOUTS,
         "nodesets": nodesets or [nodeset()],
         **top,

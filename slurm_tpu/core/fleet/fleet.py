@@ -250,10 +250,12 @@ class Fleet:
             self._benches[nodeset.name] = f"{cooldown.fault.message}; next try in {seconds} s"
 
     def _target(self, nodeset: Nodeset) -> str:
-        """What a rollout leads to: a TPU's spec, and the places where it may be."""
+        """What a rollout leads to: a TPU's spec and key, and the places where it may be."""
         places = [place.key for place in self.ladders[nodeset.name]]
         specs = [self.spec(nodeset, api) for api in Api if api in nodeset.apis]
-        return labels.target_hash("".join(specs), places)
+        site = self.snapshot.site
+        key = labels.key_hash(site) if site.needs_link(self.snapshot.config.auth) else ""
+        return labels.target_hash("".join(specs) + key, places)
 
 
 def _is_running(group: int, snapshot: Snapshot) -> bool:

@@ -29,6 +29,8 @@ def why_outdated(nodeset: Nodeset, found: CloudSlice, fleet: Fleet) -> str:
     """How the TPU differs from any that the nodeset would create now."""
     if not fleet.place_of(nodeset, found.ref, found.rung, found.queued):
         return "its zone or tier has left the config"
+    if labels.has_other_key(found.labels, fleet.snapshot.site):
+        return "the cluster's key has changed"
     outdated = found.labels.get(labels.SPEC) != fleet.spec(nodeset, found.ref.api)
     return "its image or spec has changed" if outdated else ""
 

@@ -6,9 +6,10 @@ from msgspec import Struct
 
 from slurm_tpu.config.model import Config
 from slurm_tpu.core.values import labels
+from slurm_tpu.core.values.cache_state import SliceRecord
 from slurm_tpu.core.values.cloud import CloudSlice
 from slurm_tpu.core.values.slices import Slice, host_run
-from slurm_tpu.core.values.snapshot import CloudSnapshot
+from slurm_tpu.core.values.snapshot import CloudSnapshot, Snapshot
 
 HostsBySlice = dict[str, tuple[str, ...]]
 
@@ -19,10 +20,21 @@ class Inventory(Struct, frozen=True):
     ours: dict[str, list[CloudSlice]]
     foreign: dict[str, list[CloudSlice]]
 
-    def unmanaged(self, owner: str) -> list[CloudSlice]:
-        """Those that we made, and will not touch, as their cluster_name or id is not ours."""
-        found = (each for group in self.foreign.values() for each in group)
-        return [each for each in found if each.labels.get(labels.OWNER) == owner]
+
+def is_unmanaged(foreign: CloudSlice, snapshot: Snapshot) -> bool:
+    """Whether we pay for a TPU that we must not touch, as its labels or its name are not ours."""
+    record = snapshot.cache_state.records.get(foreign.ref.name)
+    made_by_us = record is not None and was_made_for(record, foreign)
+    return made_by_us or foreign.labels.get(labels.OWNER) == snapshot.site.owner
+
+
+def was_made_for(record: SliceRecord, foreign: CloudSlice) -> bool:
+    """Whether a TPU with another's labels is the record's own, as after the controller's renaming.
+
+    A copy of the controller has the same records, so only an admin's `adopt` makes it ours again.
+    """
+    granted = record.seen is not None or bool(record.call and record.call.operation)
+    return record.ref == foreign.ref and granted and labels.OWNER in foreign.labels
 
 
 def take_inventory(cloud: CloudSnapshot, config: Config, owner: str) -> Inventory:

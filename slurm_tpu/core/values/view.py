@@ -15,6 +15,7 @@ from slurm_tpu.core.values.inventory import (
     find_unconfigured,
     host_names_of,
     units_in_scope,
+    was_made_for,
 )
 from slurm_tpu.core.values.jobs import Job
 from slurm_tpu.core.values.reasons import RUN_AT_NOTICE
@@ -151,8 +152,15 @@ class SliceView(Struct, frozen=True):
         return list(dict.fromkeys(refs))
 
     @property
+    def awaits_adoption(self) -> bool:
+        """Whether the TPU that we made for it still exists, under labels that are ours no more."""
+        return not self.cloud_slice and any(was_made_for(self.record, f) for f in self.foreign)
+
+    @property
     def known(self) -> bool:
         """Whether we see its TPU, or know that it has none."""
+        if self.awaits_adoption:
+            return False
         cloud, found = self.snapshot.cloud, self.cloud_slice
         own = found.ref if found else self.record.ref
         if own and (found or self.record.accounted):

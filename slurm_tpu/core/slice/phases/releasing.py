@@ -5,7 +5,7 @@ from msgspec import structs
 from slurm_tpu.core.fleet.fleet import Fleet
 from slurm_tpu.core.slice import ladder, node_changes, removal, tracking, whole_job
 from slurm_tpu.core.slice.acquiring import await_earlier_call
-from slurm_tpu.core.slice.failing import fail_if_beyond_repair, fail_if_lost
+from slurm_tpu.core.slice.failing import fail_if_beyond_repair, fail_if_lost, name_conflict
 from slurm_tpu.core.values import calls
 from slurm_tpu.core.values.actions import NodeChange
 from slurm_tpu.core.values.cache_state import Phase, Verb
@@ -91,6 +91,8 @@ def _advance(view: SliceView, fleet: Fleet, why: str) -> Step:
 
 def _remove(view: SliceView, fleet: Fleet, why: str) -> Step:
     """Returns the next step for a slice on which no job can land."""
+    if view.awaits_adoption:
+        return wait(view, WaitingOn.ADMIN, name_conflict(view), blocked=True)
     if not view.known:
         fault = view.read_fault
         text = f"cannot reach Google's API: {fault.message}" if fault else ""

@@ -201,7 +201,7 @@ def _announce(view: SliceView, step: Step) -> Step:
 def _advance(view: SliceView, fleet: Fleet) -> Step:
     if down := [host for host in view.hosts if host.down and not host.rebooting]:
         return fail(view, fleet, f"{down[0].name} was set down while it booted", Failure.HOST)
-    if not view.known:
+    if not view.known and not view.awaits_adoption:
         return _unreadable(view, fleet)
     if view.running_job or any(host.registered for host in view.hosts):
         return _partly_up(view, fleet)

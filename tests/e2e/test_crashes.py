@@ -40,6 +40,12 @@ def reconcile(sandbox):
     sandbox.run("slurm-tpu", "reconcile", user="slurm")
 
 
+def reconcile_until_done(sandbox, job):
+    """Passes as cron would make them, one of which brings the hosts their key."""
+    until(lambda: reconcile(sandbox) or scenes.job_output(sandbox, job), "the job to start")
+    scenes.await_job(sandbox, job)
+
+
 def remembered(sandbox):
     return json.loads((sandbox.spool / "slurm-tpu/cache.json").read_text())["memory"]["records"]
 
@@ -57,9 +63,8 @@ def test_reconcile_creates_what_a_killed_resume_had_not(sandbox):
     sandbox.cloud.clear_faults()
     assert history(sandbox, "lab-early-0") == []
 
-    until(lambda: reconcile(sandbox) or history(sandbox, "lab-early-0"), "a pass to create it")
+    reconcile_until_done(sandbox, job)
 
-    scenes.await_job(sandbox, job)
     assert scenes.job_field(sandbox, job, "RestartCnt") == "0"
     assert settled_history(sandbox, "lab-early-0") == MADE_ONCE
 
@@ -70,9 +75,8 @@ def test_reconcile_keeps_what_a_killed_resume_had_created(sandbox):
         until(lambda: history(sandbox, "lab-killed-0"), "the create")
         kill_programs(sandbox)
 
-    reconcile(sandbox)
+    reconcile_until_done(sandbox, job)
 
-    scenes.await_job(sandbox, job)
     assert scenes.job_output(sandbox, job) == "lab-killed-0\n"
     sandbox.run("scontrol", "update", "nodename=lab-killed-0", "state=power_down")
     until(lambda: scenes.asleep(sandbox, "lab-killed-0"), "the release")

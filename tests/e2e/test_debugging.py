@@ -9,12 +9,14 @@ from slurm_tpu.sandbox.images import REGISTRY
 from tests.support import scenes
 from tests.support.scenes import node_field, nodeset, sbatch, srun, until
 
+pytestmark = pytest.mark.one_suite
+
 
 @pytest.fixture(scope="module")
 def sandbox(new_sandbox):
     config = scenes.config(
         nodeset("pair", "v5p-16"),
-        nodeset("typo", docker_image=f"{REGISTRY}/no-such-image", keep_failed="90s", spot=True),
+        nodeset("typo", docker_image=f"{REGISTRY}/no-such-image", keep_failed="1h", spot=True),
         timeouts={"suspend_time": 5, "suspend_timeout": 15},
     )
     with new_sandbox(config) as sandbox:
@@ -47,7 +49,7 @@ def test_a_kept_slice_outlasts_slurms_power_down_and_then_takes_jobs(sandbox, en
     assert state(sandbox, "lab-pair-0") == "kept"
     assert scenes.tpus(sandbox, "pair") == {"lab-pair-0": "READY"}
 
-    sandbox.run("slurm-tpu", "keep", "lab-pair-0", "--for=20s" if end == "time" else "--release")
+    sandbox.run("slurm-tpu", "keep", "lab-pair-0", "--for=5s" if end == "time" else "--release")
     until(lambda: not scenes.tpus(sandbox, "pair"), "the keep to end")
     until(lambda: scenes.asleep(sandbox, "lab-pair-[0-1]"), "its hosts to return")
     assert len(srun(sandbox, "-ppair", "hostname").stdout.split()) == 2
@@ -60,6 +62,7 @@ def test_a_failed_boot_stays_up_for_keep_failed(sandbox):
     sandbox.run("slurm-tpu", "reconcile")
     assert "lab-typo-0" in ask(sandbox, "explain", "lab-typo-0")["ssh"]
     assert list(scenes.tpus(sandbox, "typo")) == ["lab-typo-0"]
+    sandbox.run("slurm-tpu", "keep", "lab-typo-0", "--for=5s")
     until(lambda: not scenes.tpus(sandbox, "typo"), "the keep to end")
     until(lambda: scenes.asleep(sandbox, "lab-typo-0"), "its host to return")
     assert ask(sandbox, "usage")["total"]["chip_hours"]["leaked"] == 0

@@ -24,6 +24,8 @@ from tests.support.slurm_model import Partition, SlurmModel
 # Each case has a partition of its own, with two slices of one host, so all share one slurmctld.
 CASES = []
 SLOW, QUICK = 600, 3
+# For a timer that must not fire while a case takes a few steps, however busy the machine is.
+ROOMY = 20
 
 
 def case(**timeouts):
@@ -414,7 +416,7 @@ def a_leaders_id_stands_for_every_component_and_a_name_for_one(rig):
     assert [rig.job(n).comment for n in (leader, leader + 1)] == ["both", "both"]
 
 
-@case(resume_timeout=8)
+@case(resume_timeout=ROOMY)
 def a_host_stays_tied_to_the_heterogeneous_job_that_has_left_it(rig):
     leader = rig.run_on_both_hosts()
     rig.cancel_second_component(leader)
@@ -426,8 +428,9 @@ def a_host_stays_tied_to_the_heterogeneous_job_that_has_left_it(rig):
     rig.until(lambda: rig.host(rig.b).powering_down)
     rig.change("resume", name=rig.b)
     rig.wake(rig.b)
-    for _ in range(4):
-        rig.rest(3)
+    past_the_timer = rig.clock() + ROOMY + 3
+    while rig.clock() < past_the_timer:
+        rig.rest(1)
         rig.change("power_up", name=rig.b)  # restarts its ResumeTimeout
     assert rig.host(rig.b).waking
     assert rig.job(leader).state == "RUNNING"
@@ -500,7 +503,7 @@ def a_bench_ends_at_once_for_a_host_that_is_powering_down(rig):
     assert (rig.host().flags, rig.host().reason) == ({"idle", "cloud", "powered_down"}, "")
 
 
-@case(resume_timeout=8)
+@case(resume_timeout=ROOMY)
 def a_reboot_is_no_failure_and_its_reason_is_no_drain(rig):
     rig.bring_up(rig.a, rig.b)
     rig.rest(2)  # a boot in the second of the request would pass for the reboot

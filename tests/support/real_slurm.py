@@ -11,6 +11,7 @@ from slurm_tpu.sandbox.sandbox import Sandbox
 
 CHECKOUT = Path(__file__).resolve().parents[2]
 SCRIPTS = CHECKOUT / "scripts"
+LONGEST = ("test_contract", "test_notices", "test_requeues", "test_blocks")
 
 
 def pytest_addoption(parser):
@@ -52,7 +53,7 @@ def pytest_collection_modifyitems(config, items):
         if "slurm_suite" in item.fixturenames and "cluster" not in item.fixturenames:
             suite = item.callspec.params["slurm_suite"]
             item.add_marker(pytest.mark.xdist_group(f"{item.path.stem}-{suite}"))
-    items.sort(key=lambda item: not item.get_closest_marker("xdist_group"))
+    items.sort(key=lambda i: (i.path.stem not in LONGEST, not i.get_closest_marker("xdist_group")))
 
 
 def _is_chosen(item, options):

@@ -312,7 +312,7 @@ ENDPOINTS = KeyedMapping(
 
 LIMITS = KeyedMapping(
     {
-        "boot_failures": Key(count(1), "New TPUs that fail in a row and so open a nodeset's breaker"),
+        "boot_failures": Key(count(1), "Failed new TPUs in a row that open a nodeset's breaker"),
         "deletions_floor": Key(count(1), "Inferred deletions that one pass may always make"),
         "deletions_percent": Key(count(0, 100), "The share of TPUs it may delete, if that is more"),
     },

@@ -1,15 +1,18 @@
 """The key's way from the controller to real hosts, with no `auth` in the config."""
 
 import base64
+import re
 import secrets
 
 import pytest
+import yaml
 
 from slurm_tpu.hosts.keys import MUNGE_KEY_COPY
 from slurm_tpu.sandbox import machines, network
 from slurm_tpu.sandbox.cluster import USER
 from slurm_tpu.worker.link import PORT
 from tests.support import scenes
+from tests.support.real_slurm import CHECKOUT
 from tests.support.scenes import history, nodeset, srun, until
 
 pytestmark = pytest.mark.one_suite
@@ -21,8 +24,10 @@ METADATA = f"http://{network.CONTROLLER_ADDRESS}:{machines.METADATA_PORT}/comput
 
 @pytest.fixture(scope="module")
 def sandbox(new_sandbox):
-    """Only SlurmUser may read the site's Prolog."""
-    config = scenes.config(nodeset("solo"), nodeset("iron", "v5p-16", api="compute"))
+    """The README's config and two more nodesets. Only SlurmUser may read the site's Prolog."""
+    readme = (CHECKOUT / "README.md").read_text()
+    config = yaml.safe_load(re.search(r"```yaml\n(.*?)```", readme, re.DOTALL)[1])
+    config["nodesets"] += [nodeset("solo"), nodeset("iron", "v5p-16", api="compute")]
     options = {"slurm_conf": "Prolog=/etc/slurm/prolog\n", "files": {"prolog": PROLOG}}
     with new_sandbox(config, reconciler=False, **options) as sandbox:
         sandbox.run("sh", "-c", "chown slurm /etc/slurm/prolog && chmod 700 /etc/slurm/prolog")
@@ -33,6 +38,12 @@ def sandbox(new_sandbox):
 def put_to_sleep(sandbox, nodes):
     sandbox.run("scontrol", "update", f"nodename={nodes}", "state=power_down")
     until(lambda: scenes.asleep(sandbox, nodes), f"{nodes} to sleep")
+
+
+def test_the_readmes_config_runs_a_job_with_no_secret(sandbox):
+    assert len(set(srun(sandbox, "-p", "pod", "hostname").stdout.split())) == 4
+    put_to_sleep(sandbox, "lab-pod-[0-7]")
+    assert not sandbox.config.auth.key_secret
 
 
 def test_a_job_finds_neither_the_key_nor_a_private_hook(sandbox):

@@ -153,15 +153,20 @@ class Namespace(CommandRunner):
 
 
 def wait_for(probe: Callable[[], T | None], what: str, timeout: float = 60) -> T:
-    """Poll until `probe` returns something true, and return that."""
+    """Poll until `probe` returns something true, and return that.
+
+    It rests for longer than each probe took, so that polling does not starve what it waits for.
+    """
     deadline = time.monotonic() + timeout
     pause = 0.02
-    while not (found := probe()):
-        if time.monotonic() > deadline:
+    while True:
+        began = time.monotonic()
+        if found := probe():
+            return found
+        if began > deadline:
             raise SandboxError(f"waited {timeout:.0f} s for {what}")
-        time.sleep(pause)
+        time.sleep(max(pause, min(2 * (time.monotonic() - began), 5)))
         pause = min(pause * 1.5, 0.5)
-    return found
 
 
 def await_daemon(daemon: subprocess.Popen[bytes], ready: Callable[[], bool], log: Path) -> None:

@@ -2,10 +2,14 @@
 
 import json
 
+import pytest
+
 from slurm_tpu.core.slice.teardown import REASON
 from slurm_tpu.sandbox.cluster import USER
 from tests.support import scenes
 from tests.support.scenes import node_field, nodeset, sbatch, until
+
+pytestmark = pytest.mark.one_suite
 
 NODES = "lab-fixed-0,lab-solo-0"
 

@@ -11,6 +11,8 @@ from slurm_tpu.sandbox.namespace import write_file
 from tests.support import scenes
 from tests.support.scenes import nodeset
 
+pytestmark = pytest.mark.one_suite
+
 PAGE = (Path(__file__).resolve().parents[2] / "docs/jobs.md").read_text()
 SECTION = PAGE.partition("## Interactive work")[2].partition("\n## ")[0]
 SHELL, LOOP, VENV, JUPYTER = re.findall(r"```sh\n(.*?)```", SECTION, re.DOTALL)

@@ -10,6 +10,8 @@ from slurm_tpu.sandbox.cluster import USER
 from tests.support import scenes
 from tests.support.scenes import job_field, job_output, nodeset, sbatch, until
 
+pytestmark = pytest.mark.one_suite
+
 EXAMPLE = Path(__file__).resolve().parents[2] / "etc/examples/checkpoint.sbatch"
 # Saves on the signal, and then exits with the status that it is given.
 TASK = """saved=saved-$SLURM_JOB_ID-$SLURM_PROCID

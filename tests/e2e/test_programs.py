@@ -18,9 +18,9 @@ pytestmark = pytest.mark.one_suite
 # The worst of every Slurm version at once.
 AS_SLURMCTLD = """
 import os, signal, sys
-program, names = sys.argv[1:]
+program, names, job = sys.argv[1:]
 file = os.memfd_create("resume")
-os.write(file, b'{"jobs":[{"job_id":77,"nodes":"%s"}]}' % names.encode())
+os.write(file, b'{"jobs":[{"job_id":%d,"nodes":"%s"}]}' % (int(job), names.encode()))
 environment = {"SLURM_RESUME_FILE": f"/proc/{os.getpid()}/fd/{file}"}
 environment["SLURM_CONF"] = os.environ["SLURM_CONF"]
 if not (child := os.fork()):
@@ -90,13 +90,16 @@ def test_running_as_root_leaves_every_file_to_the_slurm_user(sandbox):
 
 
 def test_resume_survives_how_slurmctld_starts_it_and_hands_on_what_is_not_ours(sandbox):
-    program = SCRIPTS / "resume.py"
-    sandbox.run(sys.executable, "-c", AS_SLURMCTLD, program, "lab-odd-0,elsewhere7", user="slurm")
-    until(lambda: scenes.node_field(sandbox, "lab-odd-0", "StateCompact") == ["idle"], "the boot")
-    assert sandbox.run("cat", site.POWER_LOG).stdout == "resume elsewhere7\n"
+    resume = (sys.executable, "-c", AS_SLURMCTLD, SCRIPTS / "resume.py")
+    sandbox.run(*resume, "lab-odd-0", "77", user="slurm")  # which has left the queue meanwhile
+    scenes.await_programs(sandbox)
     lines = (sandbox.spool / "slurm-tpu/events.jsonl").read_text().splitlines()
     events = [event for event in map(json.loads, lines) if event["slice"] == "lab-odd-0"]
     assert (events[0]["event"], events[0]["job"]) == ("requested", 77)
+
+    sandbox.run(*resume, "lab-odd-0,elsewhere7", "0", user="slurm")
+    until(lambda: scenes.node_field(sandbox, "lab-odd-0", "StateCompact") == ["idle"], "the boot")
+    assert sandbox.run("cat", site.POWER_LOG).stdout == "resume elsewhere7\n"
     assert scenes.history(sandbox, "lab-odd-0").count("CREATING") == 1
 
 

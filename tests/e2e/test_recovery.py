@@ -5,6 +5,8 @@ import pytest
 from tests.support import scenes
 from tests.support.scenes import history, nodeset, sbatch, settled_history, until
 
+pytestmark = pytest.mark.one_suite
+
 MADE_ONCE = ["CREATING", "READY"]
 
 

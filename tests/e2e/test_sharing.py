@@ -8,6 +8,8 @@ from slurm_tpu.sandbox.cluster import USER
 from tests.support import scenes
 from tests.support.scenes import ZONE, job_field, nodeset, sbatch, srun, until
 
+pytestmark = pytest.mark.one_suite
+
 POOLED = [{"kind": "reservation", "reservation": "big", "pool": "big"}]
 
 

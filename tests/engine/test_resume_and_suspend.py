@@ -142,7 +142,8 @@ def test_no_call_takes_a_slice_from_under_a_running_job(world, program):
     assert not world.processes
 
 
-def test_resume_and_suspend_can_be_run_by_hand(world):
+def test_resume_and_suspend_can_be_run_by_hand(new_world):
+    world = new_world(auth={"munge_key_file": "/key"})  # or resume would stay to hand it over
     world.mute.update(FIRST)
     resume = world.call(Program.RESUME, FIRST, wait=True)
     world.until(lambda: resume not in world.processes)

@@ -39,7 +39,7 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: "{{ $labels.cluster }} is paying for TPUs that its config no longer claims"
-          description: "Nothing will release them. Fix cluster_name, or run `slurm-tpu adopt`."
+          description: "Nothing will release them. `slurm-tpu status` names each one, with the fix."
 
       - alert: SlurmTpuJobStalled
         expr: slurm_tpu_job_stalled == 1
@@ -52,7 +52,7 @@ groups:
         expr: slurm_tpu_breaker_open == 1
         labels: {severity: critical}
         annotations:
-          summary: "{{ $labels.nodeset }} takes no jobs, as its boots keep failing"
+          summary: "{{ $labels.nodeset }} takes no jobs, as its new TPUs keep failing"
           description: "Fix the cause, then run `slurm-tpu reset {{ $labels.nodeset }}`."
 
       - alert: SlurmTpuRequestsRejected

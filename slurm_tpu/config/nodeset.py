@@ -32,7 +32,7 @@ from slurm_tpu.config.model import (
 from slurm_tpu.config.shapes import Section
 
 TF_IMAGE = "gcr.io/schedmd-slurm-public/tpu:slurm-gcp-6-2-tf-{}"
-MAX_LABELS = 64 - 8  # Google's limit, less ours
+MAX_LABELS = 64 - 12  # Google's limit, less ours
 MAX_METADATA_BYTES = 256 * 1024  # half of Google's limit; the startup script needs the rest
 
 _PLACEHOLDER = accelerators.unlisted("", hosts=1)

@@ -7,6 +7,7 @@ from heapq import nsmallest
 
 from msgspec import structs
 
+from slurm_tpu.core.slice.phases.waking import current_reports
 from slurm_tpu.core.values import labels
 from slurm_tpu.core.values.cache_state import Phase, SliceRecord
 from slurm_tpu.core.values.cloud import BootReport, CloudSlice, TpuState
@@ -115,9 +116,9 @@ def _cut_off(
     no host reports at all, half of resume_timeout on a ready TPU has to do.
     """
     slice_, now = snapshot.slices.get(tpu.ref.name), snapshot.now
-    if record.phase is not Phase.WAKING or slice_ is None:
+    if record.phase is not Phase.WAKING or slice_ is None or tpu.state is TpuState.REPAIRING:
         return None
-    waiting = {r.worker for r in snapshot.cloud.reports.get(slice_.name, ()) if r.stage == "key"}
+    waiting = {r.worker for r in current_reports(snapshot, slice_.name, record) if r.stage == "key"}
     silent_limit = max(slice_.nodeset.timeouts.resume_timeout / 2, _PATIENCE)
     for worker, address in enumerate(tpu.addresses):
         host = hosts[address]

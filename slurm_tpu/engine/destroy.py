@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
 from slurm_tpu.core.slice import teardown
+from slurm_tpu.core.slice.failing import name_conflict
 from slurm_tpu.core.slice.teardown import DestroyScope
 from slurm_tpu.core.values import calls
 from slurm_tpu.core.values.actions import SlurmAction
@@ -162,6 +163,8 @@ class Destroyer:
             record = records.get(view.name, SliceRecord())
             if refusal := self._refusal(record.call, result.snapshot):
                 self._outcome.left[view.name] = refusal
+            elif view.awaits_adoption:
+                self._outcome.left[view.name] = name_conflict(view)
             elif view.cloud_slice or (view.known and record.ref):
                 pending[view.name] = record.stage or "its TPU is still listed"
         return pending

@@ -121,7 +121,7 @@ class _Collector:
         unmanaged = {(): len(self._observed.unmanaged)}
         yield self._gauge("slices", "Slices, by state.", states, "nodeset", "state")
         yield self._gauge("leaked_tpus", "Live TPUs that Slurm has no use for.", leaks, "nodeset")
-        yield self._gauge("dollars_per_hour", "Known list price of READY TPUs.", costs, "nodeset")
+        yield self._gauge("dollars_per_hour", "Known price of READY TPUs.", costs, "nodeset")
         yield self._gauge("unpriced_slices", "Slices of unknown cost.", unpriced, "nodeset")
         yield self._gauge("breaker_open", "1 after too many failed TPUs.", breakers, "nodeset")
         yield self._gauge("job_stalled", "1 while its first job in line is.", stalls, "nodeset")

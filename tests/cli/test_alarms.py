@@ -89,6 +89,17 @@ def test_a_tpu_from_before_a_renaming_is_billed_and_told_of_until_it_ends(
     assert [e.slice for e in world.events() if e.event.value == "gone"].count("lab-pod-0") == 1
 
 
+def test_destroy_does_not_pass_over_a_tpu_from_before_a_renaming(admin, world):
+    world.start_job(seconds=5)
+    world.advance(10)
+    world.site = structs.replace(world.site, primary="ctl2")
+    assert (admin("destroy", "--yes").status, world.tpus()) == (1, {"lab-pod-0": "READY"})
+
+
+def test_a_pass_fails_while_the_key_cannot_be_read(new_admin):
+    assert new_admin(auth=None)("reconcile").status == 1
+
+
 @pytest.mark.parametrize("words", [["status"], ["reconcile", "--dry-run"]])
 def test_where_a_rollout_stands(new_admin, words):
     static = nodeset("one", "v6e-8", 0, node_count_static=3)

@@ -186,7 +186,7 @@ def test_containers():
         ({"nodeset_name": "p" * 58}, "would reach 64 characters"),
         ({"labels": {"slurm_tpu_owner": "me"}}, "are set by slurm-tpu"),
         ({"labels": {"team": "Vision"}}, "is not a label's value"),
-        ({"labels": {f"k{n}": "v" for n in range(57)}}, "the limit is 56"),
+        ({"labels": {f"k{n}": "v" for n in range(53)}}, "the limit is 52"),
         ({"metadata": {"startup-script": "id"}}, "boots its workers with this key"),
         ({"metadata": {"slurm_docker_image": "x"}}, "boots its workers with this key"),
         ({"metadata": {"slurm-tpu-x": "x"}}, "boots its workers with this key"),

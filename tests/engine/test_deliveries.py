@@ -189,3 +189,12 @@ def test_a_resume_run_by_hand_stays_until_its_hosts_have_the_key(new_world):
     world.advance(30)
     world.firewalled = set()
     world.until(lambda: job.state == "COMPLETED", limit=20)
+
+
+def test_a_report_from_before_a_stop_fails_no_slow_start(new_world):
+    world = new_world(SINGLE)
+    world.start_job("one", 5)
+    world.report(world.serving["lab-one-0"], "key")
+    world.until(lambda: world.host("lab-one-0").asleep)
+    world.control.set_latency(start=90)
+    assert is_started_again(world)

@@ -18,9 +18,7 @@ def main():
     parser.add_argument("--first", type=int, default=0, help="the first seed")
     parser.add_argument("--jobs", type=int, help="processes (default: one a core)")
     parser.add_argument("--show", type=int, metavar="SEED", help="narrate one history")
-    parser.add_argument(
-        "--mutations", "--teeth", action="store_true", help="remove each safety rule in turn"
-    )
+    parser.add_argument("--mutations", action="store_true", help="remove each safety rule in turn")
     args = parser.parse_args()
     if args.show is not None:
         return show(args.show)

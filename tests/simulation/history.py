@@ -4,6 +4,7 @@ from contextlib import contextmanager, suppress
 
 from msgspec import structs
 
+from slurm_tpu.config.model import Api
 from slurm_tpu.core.fleet.fleet import reset_nodesets
 from slurm_tpu.core.slice import teardown
 from slurm_tpu.core.slice.phases import kept
@@ -440,6 +441,8 @@ class History(World):
 
     @move(1, how=("delete", "cut short"))
     def spoil_cache(self, how):
+        if self.uses_compute and not self.config.projects_on(Api.COMPUTE):
+            return  # only the cache says that VMs may be left there
         self.watch.cache_losses += 1
         self.watch.create_was_forgotten |= bool(self.on_the_way)
         path = self.folder.path / "cache.json"
@@ -583,6 +586,8 @@ class History(World):
         doings, and every job must finish, and then one more on each slice.
         """
         self._stop_faults()
+        # Only Slurm still knows how long a nodeset that has left the config may idle.
+        self.slurm.has_idle_timer |= self.config.nodesets == self.configs["no pods"].nodesets
         if users_stay:
             self._mend_all()
             self._run_jobs_to_their_end()

@@ -43,7 +43,7 @@ def question(config: Config, nodeset: Nodeset) -> str:
     accelerator = nodeset.accelerator
     prices = nodeset_prices(config, nodeset).values()
     dearest = None if None in prices else max(filter(None, prices), default=0) * accelerator.chips
-    cost = f", at a list price of up to ${dearest:.2f} an hour" if dearest else ""
+    cost = f", at up to ${dearest:.2f} an hour" if dearest else ""
     return f"Run one job on a real {accelerator.name}, and pay for it{cost}?"
 
 

@@ -149,7 +149,9 @@ class _Passes:
             result = self._pass()
         except Error as error:
             return PassReport(self._args.dry_run, errors=[str(error), *exposed])
-        errors = [*result.errors, *exposed, *filter(None, [self._settings().no_creating])]
+        site, broken = result.last.snapshot.site, self._settings().no_creating
+        no_key = site.key_error if site.needs_link(self.config.auth) else ""
+        errors = [*result.errors, *exposed, *filter(None, [broken, no_key])]
         if not self._args.dry_run:
             errors += self._beat()
             errors += self._publish(result, len(errors))

@@ -23,6 +23,10 @@ class Hook(Struct, frozen=True):
     content: bytes | None  # None: not on the controller, so the image must bring it
     private: Access | None = None
 
+    @property
+    def run_by_root(self) -> bool:
+        return self.key in ("Prolog", "Epilog")
+
 
 class Include(Struct, frozen=True):
     """A file of Slurm's configuration that slurmctld does not send to workers."""

@@ -14,7 +14,6 @@ from slurm_tpu.slurm.controller.answers import SlurmError
 from slurm_tpu.worker.names import resolve
 
 _HOOK_KEYS = ("Prolog", "Epilog", "TaskProlog", "TaskEpilog", "SrunProlog", "SrunEpilog")
-_RUN_BY_ROOT = ("Prolog", "Epilog")
 _NAME_AND_DETAIL = re.compile(r"([^(]+)(?:\((.*)\))?")
 
 
@@ -109,16 +108,16 @@ def _read_hook(key: str, path: str, source: Path) -> Hook:
         if start == b"\x7fELF":
             return Hook(key, path, None)
         content = start + file.read()
-    access = private_access(source)
-    return Hook(key, path, content, access and _for_hook(key, access))
+    hook, access = Hook(key, path, content), private_access(source)
+    return structs.replace(hook, private=access and _for_hook(hook, access))
 
 
-def _for_hook(key: str, access: Access) -> Access:
+def _for_hook(hook: Hook, access: Access) -> Access:
     """Lets whoever may read a private hook run it, as the controller's copy need not be runnable.
 
     Where only its folder kept it private, one that root runs is closed to all but its owner.
     """
     mode = access.mode | (access.mode & 0o444) >> 2
-    if key in _RUN_BY_ROOT and mode & 0o004:
+    if hook.run_by_root and mode & 0o004:
         mode &= 0o700
     return structs.replace(access, mode=mode)

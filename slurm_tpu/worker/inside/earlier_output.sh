@@ -108,6 +108,14 @@ END
 copy() {
     cd -P "${1%/*}/" || return
     file=./${1##*/} kept=./${1##*/}$2
+    # A run that was requeued before its script started has left its copy.
+    for older in "$file${2%-run*}"-run*; do
+        # shellcheck disable=SC3067 # every sh has -O
+        if [ -f "$older" ] && [ -O "$older" ] && [ ! -e "$kept" ] &&
+            { [ ! -s "$file" ] || { [ -O "$file" ] && cmp -s "$older" "$file"; }; }; then
+            mv -fT "$older" "$kept" && return
+        fi
+    done
     if [ ! -f "$file" ] || [ ! -s "$file" ] || [ -e "$kept" ]; then
         [ "$3" = any ] # with borrowed groups, a missing file must look like another user's
         return

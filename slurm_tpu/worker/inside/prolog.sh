@@ -134,6 +134,7 @@ clean_up_after_others() {
         [ $((patience -= 1)) -gt 0 ] || return 1
         sleep 0.05
     done
+    exec 3>&- # later commands run as the job's user
     read -r trouble <$answer
     rm -f $answer
     [ "$trouble" = "done" ]

@@ -25,10 +25,11 @@ from slurm_tpu.core.slice.phases import releasing
 from slurm_tpu.core.slice.requeues import fail_wake, send_back
 from slurm_tpu.core.values import calls
 from slurm_tpu.core.values.actions import NodeChange
-from slurm_tpu.core.values.cache_state import Phase, Program, Verb
+from slurm_tpu.core.values.cache_state import Phase, Program, SliceRecord, Verb
 from slurm_tpu.core.values.cloud import BootReport, CloudSlice, Fault, FaultKind, TpuState
 from slurm_tpu.core.values.effects import BootFailed
 from slurm_tpu.core.values.events import EventKind
+from slurm_tpu.core.values.snapshot import Snapshot
 from slurm_tpu.core.values.states import Failure, WaitingOn
 from slurm_tpu.core.values.step import Step, after, event, needs_recheck, wait
 from slurm_tpu.core.values.text import printable
@@ -286,12 +287,12 @@ def _booted_for_this_wake(view: SliceView) -> bool:
     record, found = view.record, view.cloud_slice
     if record.call and record.call.verb is Verb.STOP:
         return False
-    return record.booted or (found is not None and _during_this_wake(view, found.created_at))
+    return record.booted or (found is not None and _during_wake(record, view.now, found.created_at))
 
 
-def _during_this_wake(view: SliceView, at: float) -> bool:
+def _during_wake(record: SliceRecord, now: float, at: float) -> bool:
     """By another clock. A time that is still to come shows that ours has been put back."""
-    return view.record.asked_at <= at <= view.now + 60
+    return record.asked_at <= at <= now + 60
 
 
 def _dead(view: SliceView, fleet: Fleet, cloud_slice: CloudSlice) -> Step:
@@ -371,12 +372,15 @@ def _booting(view: SliceView, fleet: Fleet) -> Step:
 
 
 def _reports(view: SliceView) -> list[BootReport]:
-    """This boot's reports. A restarted TPU still shows those from before it was stopped."""
-    call = view.record.call
-    restarted = call is not None and call.verb is Verb.START
+    reports = current_reports(view.snapshot, view.name, view.record)
+    return [report for report in reports if 0 <= report.worker < len(view.host_names)]
+
+
+def current_reports(snapshot: Snapshot, name: str, record: SliceRecord) -> list[BootReport]:
+    """Returns this boot's reports. A restarted TPU still shows those from before it was stopped."""
+    restarted = record.call is not None and record.call.verb is Verb.START
     return [
         report
-        for report in view.snapshot.cloud.reports.get(view.name, ())
-        if 0 <= report.worker < len(view.host_names)
-        and (not restarted or _during_this_wake(view, report.at + _CLOCK_SKEW))
+        for report in snapshot.cloud.reports.get(name, ())
+        if not restarted or _during_wake(record, snapshot.now, report.at + _CLOCK_SKEW)
     ]

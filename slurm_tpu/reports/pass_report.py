@@ -99,6 +99,7 @@ def _shared(texts: Iterable[tuple[str, str]]) -> list[str]:
 
 def _foreign_note(found: CloudSlice, cluster_name: str) -> Note:
     name, where = found.ref.name, found.ref.location
-    if found.labels.get(labels.CLUSTER) == cluster_name and labels.OWNER in found.labels:
+    of_namesake = found.labels.get(labels.CLUSTER) == cluster_name and labels.OWNER in found.labels
+    if of_namesake and labels.has_given_name(name, found.labels):
         return Note(name, f"another controller's TPU in {where}, left alone; see `slurm-tpu adopt`")
     return Note(name, f"a TPU in {where} that is not ours, left alone", unrelated=True)

@@ -1,5 +1,6 @@
 """The key and the private files that the controller hands to hosts."""
 
+import os
 import stat
 from collections.abc import Iterator
 from contextlib import suppress
@@ -18,6 +19,9 @@ def check_key(config: Config, site: Site) -> Iterator[Finding]:
     if not site.needs_link(config.auth):
         return
     yield from _closed_to_jobs(site)
+    if os.geteuid() not in (0, site.slurm_uid):
+        yield warning("key", "it was not checked", f"run this as root or {site.slurm_user}")
+        return
     try:
         key = keys.read_credentials(site).key
     except Error as failure:

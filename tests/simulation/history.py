@@ -441,8 +441,8 @@ class History(World):
 
     @move(1, how=("delete", "cut short"))
     def spoil_cache(self, how):
-        if self.uses_compute and not self.config.projects_on(Api.COMPUTE):
-            return  # only the cache says that VMs may be left there
+        if self._leaves_compute(self.config):
+            return
         self.watch.cache_losses += 1
         self.watch.create_was_forgotten |= bool(self.on_the_way)
         path = self.folder.path / "cache.json"
@@ -511,6 +511,8 @@ class History(World):
 
     @move(2, name=tuple(CONFIGS["tpu"]), render=(False, True, True))
     def edit_config(self, name, render):
+        if self.watch.cache_losses and self._leaves_compute(self.configs[name]):
+            return
         self.edit(self.configs[name])
         if render and name != "no pods":  # the model's users go on submitting to that partition
             self.render()
@@ -522,6 +524,10 @@ class History(World):
             self.scontrol(change, host, reason=rules.ADMINS_REASON)
         elif change != "drain" and host not in self.drained:
             self.scontrol(change, host)
+
+    def _leaves_compute(self, config):
+        """Under such a config, only the cache says that VMs may be left on Compute Engine."""
+        return self.uses_compute and not config.projects_on(Api.COMPUTE)
 
     def _keep_curse(self):
         creates = ("CreateNode", "CreateQueuedResource", *ON_COMPUTE["CreateNode"])

@@ -592,8 +592,11 @@ class History(World):
         doings, and every job must finish, and then one more on each slice.
         """
         self._stop_faults()
-        # Only Slurm still knows how long a nodeset that has left the config may idle.
-        self.slurm.has_idle_timer |= self.config.nodesets == self.configs["no pods"].nodesets
+        # Only Slurm still knows how long a slice that has left the config may idle.
+        rendered = {hosts for each in self.slurm.partitions.values() for hosts in each.slices}
+        self.slurm.has_idle_timer |= not rendered <= {
+            s.hosts for s in all_slices(self.config).values()
+        }
         if users_stay:
             self._mend_all()
             self._run_jobs_to_their_end()

@@ -83,9 +83,10 @@ def test_vms_get_the_key_again_after_a_reboot_and_a_lost_cache(sandbox):
     until(
         lambda: set(scenes.node_field(sandbox, "lab-iron-[0-1]", "StateLong")) == {"idle"}, "idle"
     )
+    log = sandbox.log / "hosts/lab-iron-1.log"
+    until(lambda: "slurmd is up" in log.read_text(), "the first boot")
     (sandbox.spool / "slurm-tpu/cache.json").unlink()
     sandbox.cloud.repair("lab-iron-0", 1)
-    log = sandbox.log / "hosts/lab-iron-1.log"
     until(lambda: log.read_text().count("slurmd is up") == 2, "the second boot")
     assert len(srun(sandbox, "-piron", "hostname").stdout.split()) == 2
 

@@ -7,12 +7,12 @@ import sys
 from pathlib import Path
 
 from bench.clocks import LOG_SETTINGS, SlurmLog, log_updates
-from slurm_tpu.sandbox import network, rehearsal, site
+from slurm_tpu.sandbox import namespace, rehearsal, site
 from slurm_tpu.sandbox.cluster import USER, Cluster
 from slurm_tpu.sandbox.images import WORKER_IMAGE
 from slurm_tpu.sandbox.namespace import await_daemon
 from slurm_tpu.sandbox.sandbox import LATENCY, OutsideControl
-from slurm_tpu.slurm.conf.rendered import CONF_FILE
+from slurm_tpu.slurm.site_conf import CONF_FILE
 
 HOSTS = 4  # a slice
 OPEN_FILES = 1024
@@ -121,7 +121,7 @@ class Rig(Cluster):
         log = self.log / "emulator.log"
         emulator = self.controller.spawn(
             *(sys.executable, "-m", "slurm_tpu.sandbox.emulator"),
-            f"--bind={network.CONTROLLER_ADDRESS}",
+            f"--bind={namespace.CONTROLLER_ADDRESS}",
             f"--grpc-port={rehearsal.GRPC_PORT}",
             f"--rest-port={rehearsal.REST_PORT}",
             f"--addresses={addresses}",
@@ -131,7 +131,7 @@ class Rig(Cluster):
 
     def _install_usual_way(self) -> None:
         script = self.write("usual_way.py", Path(__file__).with_name("usual_way.py").read_text())
-        endpoint = f"{network.CONTROLLER_ADDRESS}:{rehearsal.GRPC_PORT}"
+        endpoint = f"{namespace.CONTROLLER_ADDRESS}:{rehearsal.GRPC_PORT}"
         parent = f"projects/{rehearsal.DEFAULT['project_id']}/locations/{ZONE}"
         for verb in ("resume", "reconcile"):
             command = shlex.join((sys.executable, str(script), endpoint, parent, verb))

@@ -19,7 +19,7 @@ class Scale:
     small_jobs: int = 5
     arrivals: int = 40
     job_slices: int = 128
-    ledger_days: int = 25
+    event_log_days: int = 25
     foreign_tpus: int = 5000
     pool_seconds: float = 480
     pool_job: float = 80  # seconds, on average
@@ -35,7 +35,7 @@ QUICK = Scale(
     small_jobs=3,
     arrivals=4,
     job_slices=8,
-    ledger_days=2,
+    event_log_days=2,
     foreign_tpus=30,
     pool_seconds=60,
     pool_job=15,

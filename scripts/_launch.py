@@ -12,7 +12,7 @@ ENVIRONMENTS = (Path(__file__).resolve().parents[1] / ".venv", Path("/opt/slurm-
 
 def launch(name: str) -> int:
     try:
-        from slurm_tpu.cli import power_programs
+        from slurm_tpu.cli import programs
     except ImportError:
         for environment in ENVIRONMENTS:
             program = environment / "bin" / f"slurm-tpu-{name}"
@@ -20,4 +20,4 @@ def launch(name: str) -> int:
                 os.execv(program, [str(program), *sys.argv[1:]])
         places = " or ".join(map(str, ENVIRONMENTS))
         sys.exit(f"slurm-tpu is installed neither in {sys.executable} nor in {places}")
-    return getattr(power_programs, name.replace("-", "_"))()
+    return getattr(programs, name.replace("-", "_"))()

@@ -9,14 +9,14 @@ from msgspec import structs
 from bench import rig
 from bench.table import Line, Pace, Result, Row, Sample, Scale, Setting, Trial, figure
 from slurm_tpu.config.load import parse_config
+from slurm_tpu.core.model.cache_state import CacheState
+from slurm_tpu.core.model.cloud import Fault, FaultKind, Location
+from slurm_tpu.core.model.hosts import Host
+from slurm_tpu.core.model.jobs import Job
+from slurm_tpu.core.model.site import Site
+from slurm_tpu.core.model.slices import all_slices
+from slurm_tpu.core.model.snapshot import CloudSnapshot, SlurmSnapshot, Snapshot
 from slurm_tpu.core.plan import plan
-from slurm_tpu.core.values.cache_state import CacheState
-from slurm_tpu.core.values.cloud import Fault, FaultKind, Location
-from slurm_tpu.core.values.hosts import Host
-from slurm_tpu.core.values.jobs import Job
-from slurm_tpu.core.values.site import Site
-from slurm_tpu.core.values.slices import all_slices
-from slurm_tpu.core.values.snapshot import CloudSnapshot, SlurmSnapshot, Snapshot
 from slurm_tpu.errors import Error
 from slurm_tpu.sandbox import rehearsal
 
@@ -30,10 +30,10 @@ _CASES = {"create": "", "give_up": ", as both zones refuse"}
 
 
 def _waking_job(size: int) -> Snapshot:
-    """A heterogeneous job has just been given its slices, on a rung of two zones with a limit."""
+    """A heterogeneous job has just been given its slices, on an entry of two zones with a limit."""
     document = rig.config(size)
-    ladder = [{"kind": "spot", "zones": [rig.ZONE, "us-east5-a"], "max_slices": size}]
-    document["nodesets"][0]["capacity"] = ladder
+    capacity_list = [{"kind": "spot", "zones": [rig.ZONE, "us-east5-a"], "max_slices": size}]
+    document["nodesets"][0]["capacity"] = capacity_list
     config = parse_config(msgspec.json.encode(rehearsal.adapt(document)[0]))
     slices = all_slices(config)
     hosts = {name: Host(name, _WANTED, name) for each in slices.values() for name in each.hosts}

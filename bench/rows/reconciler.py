@@ -12,7 +12,7 @@ from bench.footprint import resume_processes
 from bench.rig import HOSTS, ON_COMPUTE, Rig, node, nodes
 from bench.table import Line, Pace, Result, Row, Sample, Scale, Setting, Trial
 from slurm_tpu.errors import Error
-from slurm_tpu.sandbox import network
+from slurm_tpu.sandbox import namespace
 from slurm_tpu.sandbox.namespace import Namespace, wait_for
 from slurm_tpu.state import heartbeat
 
@@ -70,7 +70,7 @@ def _register_all(rig: Rig) -> None:
     def register(number: int) -> None:
         machine = Namespace(rig.controller, f"registrar{number}")
         try:
-            network.plug_in(rig.controller, machine, str(network.FIRST_NODE_ADDRESS + number))
+            namespace.plug_in(rig.controller, machine, str(namespace.FIRST_NODE_ADDRESS + number))
             share = names[number::_MACHINES]
             machine.run("bash", "-c", _REGISTER, "bash", *share, timeout=steps.PATIENCE)
         finally:

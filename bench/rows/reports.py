@@ -1,4 +1,4 @@
-"""What admins read: a day's usage from a long ledger, and a pass in a crowded project."""
+"""What admins read: a day's usage from a long event log, and a pass in a crowded project."""
 
 import json
 import subprocess
@@ -12,13 +12,13 @@ from msgspec import structs
 
 from bench import rig
 from bench.table import Line, Pace, Result, Row, Sample, Scale, Setting, Trial
-from slurm_tpu.core.values.cache_state import SliceRecord
-from slurm_tpu.core.values.cloud import Ref
-from slurm_tpu.core.values.events import Event, EventKind
+from slurm_tpu.core.model.cache_state import SliceRecord
+from slurm_tpu.core.model.cloud import Ref
+from slurm_tpu.core.model.events import Event, EventKind
 from slurm_tpu.sandbox import rehearsal
 from slurm_tpu.state.cache import Cache
+from slurm_tpu.state.event_log import EventLog
 from slurm_tpu.state.folder import Folder
-from slurm_tpu.state.ledger import Ledger
 
 _LONGER = 10
 _SLICES = 40
@@ -43,37 +43,37 @@ for number in range(int(count)):
 """
 
 
-def _write_ledger(folder: Folder, days: int, now: float) -> None:
+def _write_event_log(folder: Folder, days: int, now: float) -> None:
     """Each slice runs a job an hour. One more came up on the first day, and has run none."""
-    ledger, kinds = Ledger(folder), [EventKind(kind) for kind in f"{_WAKE} {_END}".split()]
+    event_log, kinds = EventLog(folder), [EventKind(kind) for kind in f"{_WAKE} {_END}".split()]
     first = Event(now - days * _DAY, rig.node(_SLICES * rig.HOSTS), EventKind.READY, "", "", 1)
     first = structs.replace(
         first, nodeset="pod", zone=rig.ZONE, tier="spot", type="v6e-16", hosts=4, price=1.4
     )
-    ledger.append([first, structs.replace(first, event=EventKind.REGISTERED)])
+    event_log.append([first, structs.replace(first, event=EventKind.REGISTERED)])
     for hour in range(days * 24):
         start, names = (
             first.time + hour * 3600,
             map(rig.node, range(0, _SLICES * rig.HOSTS, rig.HOSTS)),
         )
         hourly = [structs.replace(first, slice=name, user="ada", account="lab") for name in names]
-        ledger.append(
+        event_log.append(
             [
                 structs.replace(event, time=start + 300 * step, event=kind, job=hour + 1)
                 for step, kind in enumerate(kinds)
                 for event in hourly
             ]
         )
-        ledger.compress_one()
+        event_log.compress_one()
 
 
 def _size_unpacked(folder: Folder) -> int:
-    segments = Ledger(folder).segments()
+    segments = EventLog(folder).segments()
     return sum(each.index.size if each.index else len(each.read()) for each in segments)
 
 
 def _note_oldest(config: Path, still_up: bool) -> None:
-    """With that slice still up, `usage` has to search the whole ledger for when it came up."""
+    """With that slice still up, `usage` has to search the whole event log for when it came up."""
     name = rig.node(_SLICES * rig.HOSTS)
     up = {name: SliceRecord(ref=Ref("sandbox", rig.ZONE, name))} if still_up else {}
     cache = Cache(Folder(config.with_suffix("")))
@@ -85,7 +85,7 @@ def _measure_usage(setting: Setting, runs: range) -> Iterator[Sample]:
         configs = {}
         for name, times in (("short", 1), ("long", _LONGER)):
             state, configs[name] = Path(scratch, name), Path(scratch, f"{name}.yaml")
-            _write_ledger(Folder(state), times * setting.scale.ledger_days, time.time())
+            _write_event_log(Folder(state), times * setting.scale.event_log_days, time.time())
             document = rehearsal.adapt(rig.config(_SLICES + 1))[0] | {"state_dir": str(state)}
             configs[name].write_text(json.dumps(document))
         for _ in runs:
@@ -105,7 +105,7 @@ def _time_usage(config: Path, still_up: bool) -> Sample:
     return {
         "seconds": time.perf_counter() - began,
         "megabytes": int(done.stderr.split()[-1]) * 1024 / 1e6,
-        "ledger": _size_unpacked(Folder(config.with_suffix(""))) / 1e6,
+        "event_log": _size_unpacked(Folder(config.with_suffix(""))) / 1e6,
     }
 
 
@@ -127,9 +127,9 @@ def _usage_lines(_: Scale, result: Result) -> Iterator[Line]:
     for case, words in _CASES.items():
         long, short = f"{case}_long", f"{case}_short"
         yield Line(
-            f"`usage --since 1d` on a ledger of {result.median(f'{long}_ledger'):.0f} MB{words}",
+            f"`usage --since 1d` on an event_log of {result.median(f'{long}_event_log'):.0f} MB{words}",
             figure(long),
-            f"on one of {result.median(f'{short}_ledger'):.0f} MB, {figure(short)}",
+            f"on one of {result.median(f'{short}_event_log'):.0f} MB, {figure(short)}",
             f"within {_TARGET} times",
             all(
                 result.median(f"{long}_{key}") <= _TARGET * result.median(f"{short}_{key}")

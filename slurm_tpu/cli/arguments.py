@@ -6,7 +6,9 @@ from datetime import datetime
 
 from slurm_tpu.config import scalars
 from slurm_tpu.config.keys import MAX_KEEP
+from slurm_tpu.config.model import Config, Nodeset
 from slurm_tpu.config.problems import Invalid
+from slurm_tpu.errors import UsageError
 
 _AGO = scalars.duration(0, 100 * scalars.YEAR)
 
@@ -34,3 +36,18 @@ def keep_time(text: str) -> int:
     except Invalid:
         advice = "write one such as 30m or 2h, up to 7d"
         raise argparse.ArgumentTypeError(f"{text!r} is not a length of time; {advice}") from None
+
+
+# MERGED: The nodesets that a command names.
+
+
+def add_argument(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("nodeset", nargs="?", metavar="NODESET", help="default: all")
+
+
+def chosen(config: Config, name: str | None) -> list[Nodeset]:
+    found = [nodeset for nodeset in config.nodesets if name in (None, nodeset.name)]
+    if not found:
+        known = ", ".join(nodeset.name for nodeset in config.nodesets)
+        raise UsageError(f"there is no nodeset {name!r}; the config has: {known}")
+    return found

@@ -9,7 +9,7 @@ from slurm_tpu.config.document import read_file
 from slurm_tpu.config.load import parse_config
 from slurm_tpu.config.model import Config
 from slurm_tpu.config.problems import ConfigError
-from slurm_tpu.engine.loop import EngineSettings
+from slurm_tpu.driver.loop import EngineSettings
 from slurm_tpu.state import lastconfig
 
 

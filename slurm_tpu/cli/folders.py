@@ -2,19 +2,61 @@
 
 import os
 import pwd
+import time
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, lru_cache
 from pathlib import Path
 
-from slurm_tpu.cli.privacy import site_privacy
 from slurm_tpu.config.document import parse_document, read_file
 from slurm_tpu.config.model import DEFAULT_LOG_DIR, DEFAULT_STATE_DIR, Config, SlurmSettings
 from slurm_tpu.config.problems import ConfigError, ProblemList
 from slurm_tpu.errors import Error, UsageError
-from slurm_tpu.slurm.conf.rendered import Rendered
-from slurm_tpu.slurm.conf.site_conf import find_slurm_conf, read_site_conf
-from slurm_tpu.state.folder import Folder, Owner, StateError
-from slurm_tpu.state.ledger import Ledger
+from slurm_tpu.slurm.site_conf import Rendered, SiteConf, find_slurm_conf, read_site_conf
+from slurm_tpu.state.event_log import EventLog
+from slurm_tpu.state.folder import Folder, Owner, Privacy, StateError
+
+# MERGED: What this site's Slurm hides from ordinary users, which we must hide too.
+
+# Slurm searches the value of PrivateData for these, so `job` means the same as `jobs`.
+_HIDE_THE_QUEUE = ("all", "job", "node")
+_HIDE_THE_PAST = (*_HIDE_THE_QUEUE, "account", "event", "usage", "user")
+# Seconds after which a lasting process reads the files again, as an included one may have changed.
+_LIFE = 10
+
+
+def site_privacy() -> Privacy:
+    """Returns what slurm.conf, and a slurmdbd.conf beside it, hide."""
+    path = find_slurm_conf()
+    try:
+        edited_at = path.stat().st_mtime_ns
+    except OSError:
+        edited_at = 0
+    return _recent_privacy(path, edited_at, time.monotonic() // _LIFE)
+
+
+@lru_cache(maxsize=1)
+def _recent_privacy(slurm_conf: Path, _edited_at: int, _period: float) -> Privacy:
+    try:
+        conf = read_site_conf(slurm_conf)
+    except UsageError:
+        return Privacy(queue=None, past=None)
+    past = _lists(conf, _HIDE_THE_PAST) or _slurmdbd_hides_the_past(conf)
+    return Privacy(queue=_lists(conf, _HIDE_THE_QUEUE), past=past)
+
+
+def _slurmdbd_hides_the_past(conf: SiteConf) -> bool | None:
+    path = conf.path.with_name("slurmdbd.conf")
+    if conf.plugins("AccountingStorageType") != ["slurmdbd"] or not os.path.exists(path):
+        return False
+    try:
+        return _lists(read_site_conf(path), _HIDE_THE_PAST)
+    except UsageError:
+        return None
+
+
+def _lists(conf: SiteConf, words: tuple[str, ...]) -> bool:
+    value = (conf.get("PrivateData") or "").lower()
+    return any(word in value for word in words)
 
 
 @dataclass(frozen=True)
@@ -73,7 +115,7 @@ def follow_privacy(config: Config) -> list[str]:
 def compress_events(config: Config) -> list[str]:
     """Compresses one full file of the event log, if there is any, and returns what went wrong."""
     try:
-        Ledger(shared_folder(config.state_dir)).compress_one()
+        EventLog(shared_folder(config.state_dir)).compress_one()
     except StateError as error:
         return [str(error)]
     return []

@@ -13,9 +13,9 @@ from rich.table import Table
 from rich.text import Text
 
 from slurm_tpu.cli import output
-from slurm_tpu.core.values.text import printable
 from slurm_tpu.errors import UsageError
 from slurm_tpu.reports.partial_snapshot import CACHE, CLOUD, SLURM
+from slurm_tpu.words import printable
 
 Cell = str | Text
 

@@ -3,9 +3,9 @@
 from slurm_tpu.cli import output, wiring
 from slurm_tpu.cli.folders import shared_folder
 from slurm_tpu.config.model import Config, Nodeset
-from slurm_tpu.engine.ports import Ports
-from slurm_tpu.engine.reconcile import run_pass
-from slurm_tpu.slurm.controller.answers import SlurmError
+from slurm_tpu.driver.ports import Ports
+from slurm_tpu.driver.reconcile import run_pass
+from slurm_tpu.slurm.answers import SlurmError
 from slurm_tpu.state.logs import start_logging
 
 

@@ -10,20 +10,19 @@ from slurm_tpu.cli.config_loading import LoadedConfig, following_edits
 from slurm_tpu.cli.folders import compress_events, shared_folder
 from slurm_tpu.cli.wiring import lasting_engine, real_ports
 from slurm_tpu.config.model import Config, SlurmSettings
-from slurm_tpu.core.slice.phases import unconfigured
-from slurm_tpu.core.values.cache_state import Program, Request
-from slurm_tpu.core.values.slices import all_slices
-from slurm_tpu.core.values.snapshot import SlurmSnapshot
-from slurm_tpu.engine.cache_session import CacheSession
-from slurm_tpu.engine.follow import Follower, ProgramWaiter
-from slurm_tpu.engine.loop import Engine
-from slurm_tpu.engine.ports import RealRuntime
-from slurm_tpu.engine.reconcile import pass_for_reconciler, run_pass, stand_in
-from slurm_tpu.slurm import hostlist
-from slurm_tpu.slurm.conf.rendered import Rendered
-from slurm_tpu.slurm.controller import invocation
-from slurm_tpu.slurm.controller.answers import SlurmError
-from slurm_tpu.slurm.controller.client import SlurmClient
+from slurm_tpu.core.model.cache_state import Program, Request
+from slurm_tpu.core.model.slices import all_slices
+from slurm_tpu.core.model.snapshot import SlurmSnapshot
+from slurm_tpu.core.slice import unconfigured
+from slurm_tpu.driver.cache_session import CacheSession
+from slurm_tpu.driver.follow import Follower, ProgramWaiter
+from slurm_tpu.driver.loop import Engine
+from slurm_tpu.driver.ports import RealRuntime
+from slurm_tpu.driver.reconcile import pass_for_reconciler, run_pass, stand_in
+from slurm_tpu.slurm import hostlist, invocation
+from slurm_tpu.slurm.answers import SlurmError
+from slurm_tpu.slurm.client import SlurmClient
+from slurm_tpu.slurm.site_conf import Rendered
 from slurm_tpu.state.cache import Cache
 from slurm_tpu.state.heartbeat import Heartbeat
 

@@ -11,11 +11,11 @@ from contextlib import suppress
 from enum import Enum, auto
 
 from slurm_tpu.cli.folders import shared_folder
-from slurm_tpu.core import following
-from slurm_tpu.core.values.cache_state import CacheState
-from slurm_tpu.engine.cache_session import CacheSession
-from slurm_tpu.engine.loop import EngineSettings
-from slurm_tpu.engine.ports import RealRuntime
+from slurm_tpu.core.model.cache_state import CacheState
+from slurm_tpu.driver import following
+from slurm_tpu.driver.cache_session import CacheSession
+from slurm_tpu.driver.loop import EngineSettings
+from slurm_tpu.driver.ports import RealRuntime
 from slurm_tpu.state import roles
 from slurm_tpu.state.cache import Cache
 from slurm_tpu.state.claims import WATCH, Claims

@@ -9,20 +9,20 @@ from slurm_tpu.cloud.compute.backend import ComputeBackend
 from slurm_tpu.cloud.connect import connect, connect_compute
 from slurm_tpu.cloud.tpu.backend import TpuBackend
 from slurm_tpu.config.model import Api, Config, Endpoints
-from slurm_tpu.core.values.site import Site
-from slurm_tpu.engine.cache_session import CacheSession
-from slurm_tpu.engine.loop import Engine, EngineSettings
-from slurm_tpu.engine.observe import ReadOnlyObserver
-from slurm_tpu.engine.ports import Ports, RealRuntime
+from slurm_tpu.core.model.site import Site
+from slurm_tpu.driver.cache_session import CacheSession
+from slurm_tpu.driver.loop import Engine, EngineSettings
+from slurm_tpu.driver.observe import ReadOnlyObserver
+from slurm_tpu.driver.ports import Ports, RealRuntime
 from slurm_tpu.errors import UsageError
 from slurm_tpu.hosts.keys import with_trust
 from slurm_tpu.hosts.link import TlsLink
-from slurm_tpu.slurm.conf.site_conf import find_slurm_conf, read_site_conf
-from slurm_tpu.slurm.controller.answers import SlurmError
-from slurm_tpu.slurm.controller.client import SlurmClient
+from slurm_tpu.slurm.answers import SlurmError
+from slurm_tpu.slurm.client import SlurmClient
+from slurm_tpu.slurm.site_conf import find_slurm_conf, read_site_conf
 from slurm_tpu.state.cache import Cache
 from slurm_tpu.state.claims import Claims
-from slurm_tpu.state.ledger import Ledger
+from slurm_tpu.state.event_log import EventLog
 from slurm_tpu.state.pauses import Pauses
 
 # Seconds after which a lasting process asks slurmctld again, which may have been restarted.
@@ -43,7 +43,7 @@ def real_ports(config: Config) -> Ports:
         slurm=SlurmClient(config.slurm.bin_dir),
         cache=Cache(folder),
         claims=Claims(folder),
-        ledger=Ledger(folder),
+        event_log=EventLog(folder),
         runtime=RealRuntime(),
         pauses=Pauses(folder),
         link=TlsLink(),

@@ -6,8 +6,8 @@ from typing import Annotated
 import msgspec
 from msgspec import Meta, Struct
 
-from slurm_tpu.core.values.cloud import BootReport
-from slurm_tpu.core.values.text import printable
+from slurm_tpu.core.model.cloud import BootReport
+from slurm_tpu.words import printable
 
 NAMESPACE = "slurm-tpu"
 KEY = "boot"

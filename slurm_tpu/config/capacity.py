@@ -1,12 +1,108 @@
-"""A nodeset's capacity ladder, from its rungs or from the flags that stand for one."""
+"""A nodeset's capacity list, from its entries or from the flags that stand for one."""
 
 from msgspec import Struct
 from msgspec.structs import replace
 
-from slurm_tpu.config import accelerators, apis, resources
-from slurm_tpu.config.model import Accelerator, Api, Reservation, Rung, Tier
+from slurm_tpu.config import accelerators, resources
+from slurm_tpu.config.model import Accelerator, Api, CapacityEntry, Nodeset, Reservation, Tier
+from slurm_tpu.config.problems import quoted
 from slurm_tpu.config.scalars import duration_text
 from slurm_tpu.config.shapes import Section
+
+# MERGED: Which API a nodeset or an entry asks, and what each API cannot do.
+
+NAMES = {Api.TPU: "the Cloud TPU API", Api.COMPUTE: "Compute Engine"}
+# How long Compute Engine lets a flex-start VM that is in no group wait.
+LONGEST_LONE_WAIT = 7200
+
+_MAX_GROUP_SIZE = 1000
+_MAX_GROUP_NAME = 58  # its VMs' names are five characters longer
+
+
+def chosen(section: Section, accelerator: Accelerator, inherited: Api | None = None) -> Api:
+    """The API that a nodeset or an entry names, or else inherits, or else its type's own."""
+    serving = accelerators.apis_serving(accelerator)
+    api = Api(section.get("api", inherited or serving[0]))
+    if api in serving:
+        return api
+    if accelerator.name:  # or the type has been refused already
+        cause = f"{NAMES[api]} does not serve {accelerator.name}, as far as this release knows"
+        section.refuse("api", cause, f"remove it, or write api: {serving[0].value}")
+    return serving[0] if accelerator.name else api
+
+
+def check_entry(section: Section, entry: CapacityEntry, hosts: int) -> None:
+    """Refuses what the entry's API cannot do. `section` may be a nodeset's, with an entry's flags."""
+    if entry.api is Api.COMPUTE:
+        _check_tier_on_compute(section, entry)
+        if hosts == 1:
+            _check_lone_vm(section, entry)
+    elif entry.reservation and entry.reservation.block:
+        cause = "the Cloud TPU API cannot target a block or sub-block of a reservation"
+        fix = f"name the whole reservation, {quoted(entry.reservation.name)}, or set api: compute"
+        section.refuse("reservation", cause, fix)
+
+
+def check_nodeset(section: Section, nodeset: Nodeset) -> None:
+    """Refuses each key that would have no effect on the APIs that its capacity list asks."""
+    if not nodeset.capacity or not nodeset.accelerator.name:
+        return
+    if Api.COMPUTE in nodeset.apis:
+        _check_on_compute(section, nodeset)
+        return
+    if section.written("api") and not section.get("api"):
+        return  # it was refused, and may have meant compute
+    for key in filter(section.written, ("boot_image", "boot_disk_gb")):
+        section.refuse(key, "applies only on Compute Engine", "remove it, or set api: compute")
+
+
+def longest_name(nodeset: Nodeset, otherwise: int) -> int:
+    """How many characters the name of one of its slices may have."""
+    grouped = Api.COMPUTE in nodeset.apis and nodeset.accelerator.hosts > 1
+    return _MAX_GROUP_NAME if grouped else otherwise
+
+
+def _check_tier_on_compute(section: Section, entry: CapacityEntry) -> None:
+    def key(flag: str) -> str:
+        return "kind" if section.written("kind") else flag
+
+    if entry.kind is Tier.PREEMPTIBLE:
+        section.refuse(key("preemptible"), "Compute Engine has no preemptible TPUs", "use spot")
+    named = entry.reservation and entry.reservation.name != resources.ANY_RESERVATION
+    invalid = section.written("reservation") and entry.reservation is None
+    if entry.kind is Tier.RESERVATION and not (named or invalid):
+        cause = "Compute Engine cannot pick a reservation for you"
+        flag = "reservation" if section.written("reservation") else "reserved"
+        section.refuse(key(flag), cause, "set reservation: NAME")
+
+
+def _check_lone_vm(section: Section, entry: CapacityEntry) -> None:
+    if entry.queued and entry.kind is not Tier.FLEX_START:
+        cause = "on Compute Engine, a single host can wait for capacity only as flex_start"
+        section.refuse("queued", cause, "remove it")
+    elif section.written("max_wait") and entry.max_wait > LONGEST_LONE_WAIT:
+        section.refuse("max_wait", "on Compute Engine, a single host can wait 2h", "shorten it")
+
+
+def _check_on_compute(section: Section, nodeset: Nodeset) -> None:
+    accelerator = nodeset.accelerator
+    if section.written("tf_version"):
+        cause = "Compute Engine has no TensorFlow runtime"
+        section.refuse("tf_version", cause, "remove it, and put TensorFlow in docker_image")
+    if section.written("runtime_version") and Api.TPU not in nodeset.apis:
+        cause = "applies only on the Cloud TPU API"
+        section.refuse("runtime_version", cause, "remove it; boot_image takes its place")
+    if not accelerator.topology:
+        cause = f"Compute Engine needs the topology of a {accelerator.name}"
+        section.refuse("node_type", cause, "give it in accelerator_config")
+    if accelerator.hosts > _MAX_GROUP_SIZE:
+        cause = f"it has {accelerator.hosts} hosts, and an instance group holds {_MAX_GROUP_SIZE}"
+        section.refuse("node_type", cause, "use a smaller slice")
+    owners = {disk.source.split("/")[1] for disk in nodeset.data_disks}
+    if accelerator.hosts > 1 and owners - {nodeset.project_id}:
+        cause = "an instance group names its disks without their project"
+        section.refuse("data_disks", cause, f"use disks in {nodeset.project_id}")
+
 
 # The longest default wait for a named reservation, which is reached through the queue. Google has
 # granted such a request after more than 10 minutes, but a full one must not hold a job for hours.
@@ -21,7 +117,7 @@ _ONLY_FOR = {
 
 
 class Home(Struct, frozen=True):
-    """The nodeset's other settings that its ladder depends on."""
+    """The nodeset's other settings that its capacity list depends on."""
 
     project: str
     zone: str  # empty if it was invalid
@@ -36,36 +132,38 @@ class Home(Struct, frozen=True):
         return (self.zone,) if self.zone else ()
 
 
-def ladder(nodeset: Section, home: Home) -> tuple[Rung, ...]:
-    rungs = _written_rungs(nodeset, home)
-    wait = _reservation_wait(rungs, home.resume_timeout)
-    return tuple(replace(rung, max_wait=wait) if _lacks_wait(rung) else rung for rung in rungs)
+def capacity_list(nodeset: Section, home: Home) -> tuple[CapacityEntry, ...]:
+    entries = _written_entries(nodeset, home)
+    wait = _reservation_wait(entries, home.resume_timeout)
+    return tuple(
+        replace(entry, max_wait=wait) if _lacks_wait(entry) else entry for entry in entries
+    )
 
 
-def _lacks_wait(rung: Rung) -> bool:
-    return rung.queued and not rung.max_wait
+def _lacks_wait(entry: CapacityEntry) -> bool:
+    return entry.queued and not entry.max_wait
 
 
-def _reservation_wait(rungs: tuple[Rung, ...], resume_timeout: int) -> int:
+def _reservation_wait(entries: tuple[CapacityEntry, ...], resume_timeout: int) -> int:
     """The wait in each zone for a named reservation that sets neither `queued` nor `max_wait`.
 
-    Together they get half of resume_timeout, so that later rungs have time. They get less, down to
-    a tenth, where the ladder's other queues would run into the last quarter, which is for booting.
+    Together they get half of resume_timeout, so that later entries have time. They get less, down to
+    a tenth, where the capacity list's other queues would run into the last quarter, which is for booting.
     """
-    active = [rung for rung in rungs if rung.max_slices != 0]
-    spare = resume_timeout * 3 // 4 - sum(rung.max_wait * len(rung.zones) for rung in active)
+    active = [entry for entry in entries if entry.max_slices != 0]
+    spare = resume_timeout * 3 // 4 - sum(entry.max_wait * len(entry.zones) for entry in active)
     total = min(resume_timeout // 2, max(resume_timeout // 10, spare))
-    requests = sum(len(rung.zones) for rung in active if _lacks_wait(rung))
+    requests = sum(len(entry.zones) for entry in active if _lacks_wait(entry))
     return min(RESERVATION_WAIT, max(1, total // max(1, requests)))
 
 
-def _written_rungs(nodeset: Section, home: Home) -> tuple[Rung, ...]:
+def _written_entries(nodeset: Section, home: Home) -> tuple[CapacityEntry, ...]:
     flags = [flag for flag in (*_FLAGS, "reservation") if nodeset.get(flag)]
     if nodeset.written("capacity"):
         for flag in flags:
             nodeset.refuse(flag, "cannot stand beside a capacity list", "make it an entry there")
-        rungs: tuple[Section, ...] = nodeset.get("capacity", ())
-        return tuple(_rung(rung, home) for rung in rungs if rung.get("kind"))
+        entries: tuple[Section, ...] = nodeset.get("capacity", ())
+        return tuple(_entry(entry, home) for entry in entries if entry.get("kind"))
     kinds = [_FLAGS.get(flag, Tier.RESERVATION) for flag in flags] or [Tier.ON_DEMAND]
     if len(set(kinds)) > 1:
         fix = "keep one, or list them in order under capacity"
@@ -74,14 +172,14 @@ def _written_rungs(nodeset: Section, home: Home) -> tuple[Rung, ...]:
         nodeset.refuse("reserved", "is false, but a reservation is named", "remove one")
     reservation = _reservation(nodeset, home.project, home.zones)
     queued = reservation is not None and home.api is Api.TPU
-    rung = Rung(
+    entry = CapacityEntry(
         kind=kinds[0], zones=home.zones, reservation=reservation, queued=queued, api=home.api
     )
-    _check_on_api(nodeset, rung, home)
-    return (rung,)
+    _check_on_api(nodeset, entry, home)
+    return (entry,)
 
 
-def _rung(section: Section, home: Home) -> Rung:
+def _entry(section: Section, home: Home) -> CapacityEntry:
     kind = Tier(section.get("kind"))
     for key, owner in _ONLY_FOR.items():
         if section.written(key) and kind is not owner:
@@ -92,9 +190,9 @@ def _rung(section: Section, home: Home) -> Rung:
     reservation = _reservation(section, home.project, zones)
     if kind is Tier.RESERVATION and section.get("calendar") and _names_none(section, reservation):
         section.refuse("calendar", "needs the reservation's name", "set reservation: NAME")
-    api = apis.chosen(section, home.accelerator, home.api)
+    api = chosen(section, home.accelerator, home.api)
     max_wait = _max_wait(section, kind, api, home)
-    rung = Rung(
+    entry = CapacityEntry(
         kind=kind,
         zones=zones,
         reservation=reservation,
@@ -103,13 +201,13 @@ def _rung(section: Section, home: Home) -> Rung:
         api=api,
         **section.pick("max_slices", "max_run_duration", "calendar", "pool"),
     )
-    _check_on_api(section, rung, home)
-    return rung
+    _check_on_api(section, entry, home)
+    return entry
 
 
-def _check_on_api(section: Section, rung: Rung, home: Home) -> None:
+def _check_on_api(section: Section, entry: CapacityEntry, home: Home) -> None:
     if home.accelerator.name:  # or the type was refused, and its API and hosts are unknown
-        apis.check_rung(section, rung, home.accelerator.hosts)
+        check_entry(section, entry, home.accelerator.hosts)
 
 
 def _reservation(section: Section, project: str, zones: tuple[str, ...]) -> Reservation | None:
@@ -117,7 +215,7 @@ def _reservation(section: Section, project: str, zones: tuple[str, ...]) -> Rese
 
 
 def _names_none(section: Section, reservation: Reservation | None) -> bool:
-    """Whether the rung names no particular reservation. An invalid name still counts as one."""
+    """Whether the entry names no particular reservation. An invalid name still counts as one."""
     if reservation is None:
         return not section.written("reservation")
     return reservation.name == resources.ANY_RESERVATION
@@ -137,7 +235,7 @@ def _zones(section: Section, home: Home) -> tuple[str, ...]:
 
 
 def _max_wait(section: Section, kind: Tier, api: Api, home: Home) -> int:
-    """Seconds in the queue. 0 if the rung does not queue, or takes `_reservation_wait`."""
+    """Seconds in the queue. 0 if the entry does not queue, or takes `_reservation_wait`."""
     queued = section.get("queued")
     must_queue = kind is Tier.FLEX_START or (section.written("reservation") and api is Api.TPU)
     if queued and kind is Tier.PREEMPTIBLE:
@@ -151,7 +249,7 @@ def _max_wait(section: Section, kind: Tier, api: Api, home: Home) -> int:
         return 0
     default = max(1, home.resume_timeout // 2) if queued or kind is Tier.FLEX_START else 0
     if api is Api.COMPUTE and home.accelerator.hosts == 1:
-        default = min(default, apis.LONGEST_LONE_WAIT)
+        default = min(default, LONGEST_LONE_WAIT)
     max_wait: int = section.get("max_wait", default)
     if section.written("max_wait") and max_wait >= home.resume_timeout:
         cause = (

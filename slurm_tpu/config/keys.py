@@ -60,7 +60,7 @@ TIMEOUTS = KeyedMapping(
     model.Timeouts,
 )
 
-RUNG = KeyedMapping(
+ENTRY = KeyedMapping(
     {
         "kind": Key(
             _KIND, "One of reservation, spot, preemptible, on_demand and flex_start", required=True
@@ -227,7 +227,7 @@ NODESET = KeyedMapping(
         "node_count_dynamic_max": Key(count(0, MAX_NODES), "Hosts that wake for jobs"),
         "preserve_tpu": Key(FLAG, "Stop an idle TPU instead of deleting it, where Google allows"),
         "capacity": Key(
-            ListOf(RUNG, commas, may_be_empty=False), "Ways to get a TPU, tried in order"
+            ListOf(ENTRY, commas, may_be_empty=False), "Ways to get a TPU, tried in order"
         ),
         "spot": Key(FLAG, "Short for a capacity list with one spot entry"),
         "preemptible": Key(FLAG, "Short for a capacity list with one preemptible entry"),

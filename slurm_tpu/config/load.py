@@ -1,10 +1,11 @@
 """From a file to a Config, or to an error that lists everything wrong with it."""
 
+import os
 from pathlib import Path
 
 from msgspec.structs import replace
 
-from slurm_tpu.config import apis, keys, resources, storage
+from slurm_tpu.config import capacity, keys, resources, storage
 from slurm_tpu.config.document import parse_document, read_file
 from slurm_tpu.config.model import (
     Api,
@@ -13,14 +14,88 @@ from slurm_tpu.config.model import (
     Endpoints,
     Limits,
     Nodeset,
+    Pool,
     SlurmSettings,
     Timeouts,
     Topology,
 )
 from slurm_tpu.config.nodeset import Inherited, resolve_nodeset
-from slurm_tpu.config.pools import resolve_pools
-from slurm_tpu.config.problems import ProblemList
+from slurm_tpu.config.problems import ProblemList, did_you_mean
 from slurm_tpu.config.shapes import Position, Section
+
+# MERGED: The pools, and whether the nodesets that draw on them fit.
+
+
+def resolve_pools(top: Section, nodesets: dict[Section, Nodeset]) -> dict[str, Pool]:
+    written = top.section("pools")
+    sizes = {name: each.get("chips") for name, each in written.values.items()}
+    pools = {name: Pool(chips=chips) for name, chips in sizes.items() if chips}
+    for section, nodeset in nodesets.items():
+        for entry in (entry for entry in section.get("capacity", ()) if entry.get("pool")):
+            _check_entry(entry, nodeset, written, pools)
+        _check_one_pool_a_place(section, nodeset)
+    for name, pool in pools.items():
+        static = sum(each.static_chips for each in nodesets.values() if each.only_pool == name)
+        if static > pool.chips:
+            cause = f"has {pool.chips} chips, and the static slices in it need {static}"
+            written.refuse(name, cause, "raise it, or lower node_count_static")
+    return pools
+
+
+def _check_entry(
+    entry: Section, nodeset: Nodeset, written: Section, pools: dict[str, Pool]
+) -> None:
+    name, accelerator = entry.get("pool"), nodeset.accelerator
+    if not written.written(name):
+        fix = (
+            did_you_mean(name, written.places) or f"add pools: {{{name}: {{chips: N}}}} at the top"
+        )
+        entry.refuse("pool", f"there is no pool {name}", fix)
+    elif name in pools and accelerator.chips > pools[name].chips and entry.get("max_slices") != 0:
+        needs = f"a {accelerator.name} needs {accelerator.chips}"
+        cause = f"{name} has {pools[name].chips} chips, and {needs}"
+        entry.refuse("pool", cause, "raise the pool's chips, or remove this entry")
+
+
+def _check_one_pool_a_place(section: Section, nodeset: Nodeset) -> None:
+    """Refuses entries whose TPUs could not be told apart, if they differ in their pool."""
+    seen: dict[tuple[object, ...], str] = {}
+    for entry in nodeset.capacity:
+        for zone in entry.zones:
+            if (
+                seen.setdefault((entry.kind, entry.reservation, entry.api, zone), entry.pool)
+                != entry.pool
+            ):
+                cause = f"two {entry.kind.value} entries in {zone} differ in their pool"
+                section.refuse("capacity", cause, "give both the same, or remove one")
+
+
+# MERGED: Where the config is.
+
+FILE_NAME = "slurm-tpu.yaml"
+DEFAULT_PATH = Path("/etc/slurm") / FILE_NAME
+
+
+def find_config(explicit: str | None) -> Path:
+    """The config's path. One asked for by name is returned even if missing, never another."""
+    named = explicit or os.environ.get("SLURM_TPU_CONFIG")
+    if named:
+        return Path(named).absolute()
+    slurm_conf = os.environ.get("SLURM_CONF")
+    if not slurm_conf:
+        return DEFAULT_PATH
+    beside = Path(slurm_conf).absolute().parent / FILE_NAME
+    return DEFAULT_PATH if _is_missing(beside) and not _is_missing(DEFAULT_PATH) else beside
+
+
+def _is_missing(path: Path) -> bool:
+    """Whether the file is known not to exist. One that we may not look at counts as there."""
+    try:
+        path.lstat()
+    except OSError as error:
+        return isinstance(error, FileNotFoundError | NotADirectoryError)
+    return False
+
 
 MAX_TPU_ID = 63
 
@@ -143,6 +218,6 @@ def _check_names(cluster_name: str, nodesets: dict[Section, Nodeset]) -> None:
             )
             section.refuse("nodeset_name", cause, "rename one")
         longest = len(f"{cluster_name}-{nodeset.name}-{max(nodeset.node_count - 1, 0)}")
-        if longest > (limit := apis.longest_name(nodeset, MAX_TPU_ID)):
+        if longest > (limit := capacity.longest_name(nodeset, MAX_TPU_ID)):
             cause = f"node names would reach {longest} characters, and a TPU's id takes {limit}"
             section.refuse("nodeset_name", cause, "shorten it or cluster_name")

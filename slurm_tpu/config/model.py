@@ -54,13 +54,13 @@ class Reservation(Value, frozen=True, kw_only=True):
     block: str = ""  # reservationBlocks/B[/reservationSubBlocks/S]; Compute Engine only
 
 
-class Rung(Value, frozen=True, kw_only=True):
-    """One way to get capacity. A nodeset tries its rungs in order, and each rung's zones."""
+class CapacityEntry(Value, frozen=True, kw_only=True):
+    """One way to get capacity. A nodeset tries its entries in order, and each entry's zones."""
 
     kind: Tier
     zones: tuple[str, ...]
     max_slices: int | None = None
-    reservation: Reservation | None = None  # None on a reservation rung: any that matches
+    reservation: Reservation | None = None  # None on a reservation entry: any that matches
     queued: bool = False  # waits for capacity, by choice or because the API needs it
     max_wait: int = 0  # seconds in the queue; positive whenever queued
     max_run_duration: int = 0  # seconds; flex_start only
@@ -158,7 +158,7 @@ class Nodeset(Value, frozen=True, kw_only=True):
     accelerator: Accelerator
     runtime_version: str
     docker_image: str
-    capacity: tuple[Rung, ...]
+    capacity: tuple[CapacityEntry, ...]
     tf_version: str = ""
     node_count_static: int = 0
     node_count_dynamic_max: int = 0
@@ -192,12 +192,12 @@ class Nodeset(Value, frozen=True, kw_only=True):
 
     @property
     def zones(self) -> tuple[str, ...]:
-        """Every zone on the ladder, in the order first tried."""
-        return tuple(dict.fromkeys(zone for rung in self.capacity for zone in rung.zones))
+        """Every zone on the capacity list, in the order first tried."""
+        return tuple(dict.fromkeys(zone for entry in self.capacity for zone in entry.zones))
 
     @property
     def apis(self) -> frozenset[Api]:
-        return frozenset(rung.api for rung in self.capacity)
+        return frozenset(entry.api for entry in self.capacity)
 
     @property
     def static_chips(self) -> int:
@@ -205,18 +205,18 @@ class Nodeset(Value, frozen=True, kw_only=True):
 
     @property
     def pool_order(self) -> tuple[str, ...]:
-        """The pools of the rungs that are on, in the order tried. "" stands for no pool."""
-        return tuple(dict.fromkeys(rung.pool for rung in self.capacity if rung.max_slices != 0))
+        """The pools of the entries that are on, in the order tried. "" stands for no pool."""
+        return tuple(dict.fromkeys(entry.pool for entry in self.capacity if entry.max_slices != 0))
 
     @property
     def only_pool(self) -> str:
-        """The pool that is its whole ladder, if one is."""
+        """The pool that is its whole capacity list, if one is."""
         return self.pool_order[0] if len(self.pool_order) == 1 else ""
 
     def zones_on(self, api: Api) -> tuple[str, ...]:
-        """The zones in which the ladder asks that API."""
-        rungs = (rung for rung in self.capacity if rung.api is api)
-        return tuple(dict.fromkeys(zone for rung in rungs for zone in rung.zones))
+        """The zones in which the capacity list asks that API."""
+        entries = (entry for entry in self.capacity if entry.api is api)
+        return tuple(dict.fromkeys(zone for entry in entries for zone in entry.zones))
 
     @property
     def tpu_service(self) -> Service | None:
@@ -308,7 +308,7 @@ class Config(Value, frozen=True, kw_only=True):
         return tuple(dict.fromkeys(filter(None, named)))
 
     def static_chips(self, pool: str) -> int:
-        """Those of the pool that static slices need, as they have no other rung."""
+        """Those of the pool that static slices need, as they have no other entry."""
         return sum(each.static_chips for each in self.nodesets if each.only_pool == pool)
 
     def projects_on(self, api: Api) -> tuple[str, ...]:

@@ -4,32 +4,99 @@ A placeholder replaces a value that was refused, so that the rest is still check
 is ever used, because the loader raises if anything was refused.
 """
 
+import re
 from typing import Any
 
 from msgspec import Struct
 from msgspec.structs import replace
 
-from slurm_tpu.config import (
-    accelerators,
-    apis,
-    capacity,
-    containers,
-    resources,
-    slurm_options,
-    storage,
-)
+from slurm_tpu.config import accelerators, capacity, resources, slurm_options, storage
 from slurm_tpu.config.model import (
     Accelerator,
     Api,
+    Container,
     DataDisk,
     Egress,
     KeepWarm,
+    Mount,
     NetworkStorage,
     Nodeset,
+    Probe,
+    Service,
     ServiceAccount,
     Timeouts,
 )
 from slurm_tpu.config.shapes import Section
+
+# MERGED: The job container and the services beside it.
+
+_TPU_DEVICES = r"/|/dev|/dev/accel.*|/dev/vfio.*"
+_PROBES = ("http", "tcp", "command")
+
+
+def container(section: Section, *, has_tpu: bool) -> Container:
+    ulimits = section.section("ulimits").values
+    settings = section.pick("privileged", "shm_size")
+    return Container(
+        ulimits={name: limit.replace("unlimited", "-1") for name, limit in ulimits.items()},
+        env=section.section("env").values,
+        mounts=_mounts(section, has_tpu=has_tpu),
+        **settings,
+    )
+
+
+def _services(nodeset: Section) -> tuple[Service, ...]:
+    found: list[Service] = []
+    for section in nodeset.get("services", ()):
+        service = _service(section)
+        owner = next((other for other in found if other.tpu), None)
+        if service.name and any(other.name == service.name for other in found):
+            section.refuse("name", f"two services are named {service.name}", "rename one")
+        if service.tpu and owner:
+            cause = (
+                f"services {owner.name} and {service.name} both ask for the TPU, "
+                "which serves one process at a time"
+            )
+            section.refuse("tpu", cause, "keep tpu: true on one")
+        found.append(service)
+    return tuple(found)
+
+
+def _service(section: Section) -> Service:
+    return Service(
+        name=section.get("name", ""),
+        image=section.get("image", ""),
+        env=section.section("env").values,
+        mounts=_mounts(section, has_tpu=section.get("tpu", False)),
+        readiness=_probe(section.section("readiness")),
+        **section.pick("command", "tpu", "workers"),
+    )
+
+
+def _probe(section: Section) -> Probe | None:
+    if not section.places:
+        return None
+    kinds = [kind for kind in _PROBES if section.written(kind) and section.get(kind) != ()]
+    if len(kinds) != 1:
+        section.place.refuse("needs exactly one of http, tcp and command")
+    return Probe(**section.values)
+
+
+def _mounts(parent: Section, *, has_tpu: bool) -> tuple[Mount, ...]:
+    mounts: dict[str, Mount] = {}
+    for section in parent.get("mounts", ()):
+        source = section.get("source")
+        if source is None:
+            continue
+        target = section.get("target", source)
+        if not has_tpu and re.fullmatch(_TPU_DEVICES, source):
+            cause = f"{source} holds the TPU devices, which belong to another container"
+            section.refuse("source", cause, "mount something narrower")
+        if target == "/" or target in mounts:
+            section.refuse("target", f"{target} is already taken", "choose another folder")
+        mounts[target] = Mount(source=source, target=target, **section.pick("read_only"))
+    return tuple(mounts.values())
+
 
 TF_IMAGE = "gcr.io/schedmd-slurm-public/tpu:slurm-gcp-6-2-tf-{}"
 MAX_LABELS = 64 - 12  # Google's limit, less ours
@@ -61,17 +128,17 @@ def resolve_nodeset(section: Section, top: Inherited) -> tuple[Nodeset, dict[Sec
         has_subnetwork=section.written("subnetwork"),
         resume_timeout=timeouts.resume_timeout,
         accelerator=accelerator,
-        api=apis.chosen(section, accelerator),
+        api=capacity.chosen(section, accelerator),
     )
-    ladder = capacity.ladder(section, home)
-    runs = [rung.max_run_duration for rung in ladder if rung.max_slices != 0]
-    services = containers.services(section)
+    capacity_list = capacity.capacity_list(section, home)
+    runs = [entry.max_run_duration for entry in capacity_list if entry.max_slices != 0]
+    services = _services(section)
     nodeset = Nodeset(
         name=section.get("nodeset_name", ""),
         project_id=project,
         zone=zone,
         accelerator=accelerator,
-        capacity=ladder,
+        capacity=capacity_list,
         data_disks=tuple(disks.values()),
         network_storage=_shares(section, top, disks),
         service_account=_service_account(section, project),
@@ -79,7 +146,7 @@ def resolve_nodeset(section: Section, top: Inherited) -> tuple[Nodeset, dict[Sec
         partition_conf=slurm_options.partition_conf(
             section.section("partition_conf"), accelerator.hosts, min(filter(None, runs), default=0)
         ),
-        container=containers.container(
+        container=container(
             section.section("container"), has_tpu=not any(service.tpu for service in services)
         ),
         services=services,
@@ -93,7 +160,7 @@ def resolve_nodeset(section: Section, top: Inherited) -> tuple[Nodeset, dict[Sec
         **section.pick("node_count_static", "node_count_dynamic_max", "job_images"),
         **section.pick("preserve_tpu", "preemption_signal", "keep_failed", "boot_disk_gb"),
     )
-    apis.check_nodeset(section, nodeset)
+    capacity.check_nodeset(section, nodeset)
     _check_hosts_per_slice(section, nodeset)
     return nodeset, disks
 
@@ -124,7 +191,7 @@ def _accelerator(section: Section) -> Accelerator | None:
 
 
 def _check_hosts_per_slice(section: Section, nodeset: Nodeset) -> None:
-    """Refuses a count that the type does not come in, on some API of the ladder."""
+    """Refuses a count that the type does not come in, on some API of the capacity list."""
     accelerator = nodeset.accelerator
     usual = accelerators.find(accelerator.name) if Api.TPU in nodeset.apis else None
     hosts = (usual or accelerator).hosts

@@ -70,10 +70,10 @@ def nodeset_prices(config: Config, nodeset: Nodeset) -> dict[tuple[Tier, str], f
 
     Capacity entries that are switched off count only if all are.
     """
-    rungs = [rung for rung in nodeset.capacity if rung.max_slices != 0] or nodeset.capacity
+    entries = [entry for entry in nodeset.capacity if entry.max_slices != 0] or nodeset.capacity
     name = nodeset.accelerator.name
     return {
-        (rung.kind, region_of(zone)): chip_price(config, name, rung.kind.value, zone)
-        for rung in rungs
-        for zone in rung.zones
+        (entry.kind, region_of(zone)): chip_price(config, name, entry.kind.value, zone)
+        for entry in entries
+        for zone in entry.zones
     }

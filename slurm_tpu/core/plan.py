@@ -8,16 +8,15 @@ from msgspec import Struct, structs
 from slurm_tpu.core.fleet.decisions import decide_for_fleet
 from slurm_tpu.core.fleet.fleet import Fleet, benched_nodesets
 from slurm_tpu.core.fleet.stalls import Stall
-from slurm_tpu.core.slice import job_comments, machine, whole_job
-from slurm_tpu.core.slice.phases import intents
-from slurm_tpu.core.values.actions import CallCloud
-from slurm_tpu.core.values.cache_state import CacheState
-from slurm_tpu.core.values.cloud import CloudSlice, Ref
-from slurm_tpu.core.values.inventory import Inventory, take_inventory
-from slurm_tpu.core.values.snapshot import Adopt, Snapshot
-from slurm_tpu.core.values.states import WaitingOn
-from slurm_tpu.core.values.step import Step
-from slurm_tpu.core.values.view import SliceView, build_views
+from slurm_tpu.core.model.actions import CallCloud
+from slurm_tpu.core.model.cache_state import CacheState
+from slurm_tpu.core.model.cloud import CloudSlice, Ref
+from slurm_tpu.core.model.inventory import Inventory, take_inventory
+from slurm_tpu.core.model.snapshot import Adopt, Snapshot
+from slurm_tpu.core.model.states import WaitingOn
+from slurm_tpu.core.model.step import Step
+from slurm_tpu.core.model.view import SliceView, build_views
+from slurm_tpu.core.slice import destroy, job_comments, machine, whole_job
 
 
 class Plan(Struct, frozen=True):
@@ -77,7 +76,7 @@ def deletion_cap(snapshot: Snapshot, tpus: int) -> int:
 def _views(snapshot: Snapshot, inventory: Inventory) -> list[SliceView]:
     intent = snapshot.policy.intent
     if isinstance(intent, Adopt):
-        return intents.views_to_adopt(snapshot, inventory, intent)
+        return destroy.views_to_adopt(snapshot, inventory, intent)
     views = build_views(snapshot, inventory)
     return [view for view in views if view.name in intent.slices] if intent else views
 

@@ -17,7 +17,7 @@ from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from msgspec import structs
 
-from slurm_tpu.core.values.site import Site, Trust
+from slurm_tpu.core.model.site import Site, Trust
 from slurm_tpu.errors import Error
 from slurm_tpu.state.folder import Folder, Owner
 

@@ -10,17 +10,33 @@ import os
 import resource
 import socket
 import ssl
+import zlib
 from collections.abc import Callable, Sequence
+from functools import lru_cache
 from threading import Thread
 from typing import Protocol
 
 import msgspec
 
-from slurm_tpu.core.values.site import Site
+from slurm_tpu.core.model.site import Hook, Include, Site
 from slurm_tpu.errors import Error
-from slurm_tpu.hosts import files
 from slurm_tpu.hosts.keys import Credentials, read_credentials
 from slurm_tpu.worker import link as wire
+from slurm_tpu.worker.settings import File
+
+# MERGED: The site's hooks and included files as hosts get them, in metadata or over the link.
+
+
+@lru_cache(maxsize=256)
+def packed(source: Hook | Include) -> File | None:
+    """Returns the file as it is sent, or None if the controller does not have it."""
+    if source.content is None:
+        return None
+    content = base64.b64encode(zlib.compress(source.content)).decode()
+    if access := source.private:
+        return File(content, access.mode, access.uid, access.gid)
+    return File(content, 0o755 if isinstance(source, Hook) else 0o644, 0, 0)
+
 
 # Long enough to send a lost packet again. A VM that is not up yet answers nothing at all.
 _CONNECT_DEADLINE = 3
@@ -112,5 +128,5 @@ def _delivery(greeting: wire.Greeting, site: Site, key: bytes) -> wire.Delivery:
     wanted = (each for each in site.files if each.path in greeting.files)
     return wire.Delivery(
         key=base64.b64encode(key).decode() if greeting.key else "",
-        files={each.path: file for each in wanted if (file := files.packed(each))},
+        files={each.path: file for each in wanted if (file := packed(each))},
     )

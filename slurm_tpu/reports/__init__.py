@@ -1,1 +1,1 @@
-"""What admins are shown, worked out from snapshots and the ledger. No I/O, and no clock."""
+"""What admins are shown, worked out from snapshots and the event log. No I/O, and no clock."""

@@ -1,6 +1,6 @@
 """From a slice's events to the spans of time in which its TPU was billed.
 
-Google bills a TPU while it is READY. Where the ledger has a gap, we charge only for the
+Google bills a TPU while it is READY. Where the event log has a gap, we charge only for the
 time that other events vouch for.
 """
 
@@ -13,10 +13,53 @@ from math import inf
 
 from msgspec import Struct, structs
 
-from slurm_tpu.core.values.cache_state import CacheState
-from slurm_tpu.core.values.events import Event, EventKind
-from slurm_tpu.core.values.states import Failure
-from slurm_tpu.reports.warm_time import warm_periods
+from slurm_tpu.core.model.cache_state import CacheState
+from slurm_tpu.core.model.events import Event, EventKind
+from slurm_tpu.core.model.states import Failure
+
+# MERGED: From a slice's events to the periods for which `keep_warm` pays, rather than a job.
+
+Period = tuple[float, float]
+
+_UP = (EventKind.READY, EventKind.REGISTERED, EventKind.JOB_STARTED)
+_STILL_WAKING = (EventKind.REQUESTED, EventKind.REFUSED)
+_TPU_ENDS = (
+    EventKind.GONE,
+    EventKind.STOPPED,
+    EventKind.PREEMPTED,
+    EventKind.TERMINATED,
+    EventKind.BROKEN,
+)
+_TAKEN = (EventKind.JOB_STARTED, EventKind.KEPT, EventKind.RELEASED)
+
+
+def warm_periods(events: Iterable[Event]) -> Iterator[Period]:
+    """Each period, in order, from WARM until a job or an admin takes the slice or its TPU ends.
+
+    A slice that is merely no longer held idles until Slurm powers it down. That stays in the
+    period, or it would fall to a job that may have ended hours before.
+    """
+    began: Event | None = None
+    held = up = False
+    for event in events:
+        kind = event.event
+        held = kind is EventKind.WARM or (held and kind is not EventKind.WARM_ENDED)
+        if kind is EventKind.WARM:
+            began = began or event
+        elif began and (_is_taken(event, began, held) or (up and kind in _TPU_ENDS)):
+            yield began.time, event.time
+            began = None
+        up = kind in _UP or (up and kind not in _STILL_WAKING and kind not in _TPU_ENDS)
+    if began:
+        yield began.time, inf
+
+
+def _is_taken(event: Event, began: Event, held: bool) -> bool:
+    """Whether the slice is now another's. Events name its last job until the next one comes."""
+    if event.event is EventKind.REQUESTED:
+        return bool(event.job) or not held
+    return event.event in _TAKEN or (not held and event.job not in (0, began.job))
+
 
 # A TPU that is still there this long after it was given up has leaked.
 RELEASE_ALLOWANCE = 60

@@ -1,10 +1,10 @@
-"""Putting the ledger in order. Many processes write it, and some events are dated back."""
+"""Putting the event log in order. Many processes write it, and some events are dated back."""
 
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Protocol
 
-from slurm_tpu.core.values.events import Event, EventKind
+from slurm_tpu.core.model.events import Event, EventKind
 
 # After one of these, what came before no longer bears on a slice's bill.
 _FRESH_STARTS = (EventKind.JOB_STARTED, EventKind.RELEASED)
@@ -13,7 +13,7 @@ _DISORDER = 2 * 3600
 
 
 class Block(Protocol):
-    """Some lines of the ledger."""
+    """Some lines of the event log."""
 
     def events(self, slices: Collection[str] | None = None) -> list[Event]: ...
 
@@ -21,7 +21,7 @@ class Block(Protocol):
 
 
 class Segment(Protocol):
-    """One file of the ledger."""
+    """One file of the event log."""
 
     def events(self, slices: Collection[str] | None = None) -> list[Event]: ...
 

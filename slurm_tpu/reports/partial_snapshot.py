@@ -8,10 +8,10 @@ from slurm_tpu.core.fleet.fleet import Fleet
 from slurm_tpu.core.fleet.license_lines import LicenseLine, license_lines
 from slurm_tpu.core.fleet.rollouts import take_turns
 from slurm_tpu.core.fleet.stalls import Stall, review_queue
+from slurm_tpu.core.model.inventory import Inventory, is_unmanaged, take_inventory
+from slurm_tpu.core.model.snapshot import Snapshot
+from slurm_tpu.core.model.view import SliceView, build_views, view_of_foreign
 from slurm_tpu.core.plan import Plan, plan
-from slurm_tpu.core.values.inventory import Inventory, is_unmanaged, take_inventory
-from slurm_tpu.core.values.snapshot import Snapshot
-from slurm_tpu.core.values.view import SliceView, build_views, view_of_foreign
 
 SLURM, CACHE, CLOUD = "slurm", "cache", "cloud"
 

@@ -5,15 +5,15 @@ from collections.abc import Iterable
 
 from msgspec import Struct
 
+from slurm_tpu import words
 from slurm_tpu.core.fleet import stalls
+from slurm_tpu.core.model import labels
+from slurm_tpu.core.model.actions import describe
+from slurm_tpu.core.model.cloud import CloudSlice, UnusedResource
+from slurm_tpu.core.model.inventory import is_unmanaged
+from slurm_tpu.core.model.snapshot import Snapshot
+from slurm_tpu.core.model.step import Step
 from slurm_tpu.core.plan import Plan
-from slurm_tpu.core.values import labels
-from slurm_tpu.core.values.actions import describe
-from slurm_tpu.core.values.cloud import CloudSlice, UnusedResource
-from slurm_tpu.core.values.inventory import is_unmanaged
-from slurm_tpu.core.values.snapshot import Snapshot
-from slurm_tpu.core.values.step import Step
-from slurm_tpu.reports import words
 
 
 class ActionRow(Struct, frozen=True):

@@ -1,22 +1,43 @@
 """One row a slice: what Slurm, the cache and the cloud say of it, and where they differ."""
 
+import shlex
 from collections.abc import Iterator
 
 from msgspec import Struct, structs
 
+from slurm_tpu import words
 from slurm_tpu.config.model import Api
 from slurm_tpu.config.prices import hourly_price
+from slurm_tpu.core.model import labels
+from slurm_tpu.core.model.cache_state import Phase
+from slurm_tpu.core.model.cloud import TpuState
+from slurm_tpu.core.model.hosts import Host
+from slurm_tpu.core.model.reasons import PREFIX, RENDER_AGAIN
+from slurm_tpu.core.model.states import Failure, SliceState, WaitingOn
+from slurm_tpu.core.model.view import SliceView, serves
 from slurm_tpu.core.slice import classify, waits
-from slurm_tpu.core.values import labels
-from slurm_tpu.core.values.cache_state import Phase
-from slurm_tpu.core.values.cloud import TpuState
-from slurm_tpu.core.values.hosts import Host
-from slurm_tpu.core.values.reasons import PREFIX, RENDER_AGAIN
-from slurm_tpu.core.values.states import Failure, SliceState, WaitingOn
-from slurm_tpu.core.values.view import SliceView, serves
-from slurm_tpu.reports import words
 from slurm_tpu.reports.charges import chips_of
 from slurm_tpu.reports.partial_snapshot import CACHE, SLURM, PartialSnapshot
+
+# MERGED: The gcloud command that opens a shell on one host of a TPU.
+
+
+def ssh_command(view: SliceView, node: str) -> str:
+    """Empty unless the node's TPU is up. Without a public address it works from inside the VPC."""
+    if not view.live or node not in view.host_names:
+        return ""
+    assert view.cloud_slice
+    found, worker = view.cloud_slice, view.host_names.index(node)
+    public = view.slice is not None and view.nodeset.enable_public_ip
+    place = [f"--project={found.ref.project}", f"--zone={found.ref.zone}"]
+    if found.ref.api is Api.TPU:
+        words = ["tpus", "tpu-vm", "ssh", found.ref.name, *place, f"--worker={worker}"]
+    elif worker < len(found.addresses):
+        words = ["ssh", found.vms[found.addresses[worker]], *place]
+    else:
+        return ""
+    return shlex.join(["gcloud", "compute", *words, *([] if public else ["--internal-ip"])])
+
 
 UNKNOWN = "unknown"
 # The cache follows Slurm and the cloud by up to a reconcile pass, which is no disagreement.
@@ -77,7 +98,7 @@ def row(view: SliceView, observed: PartialSnapshot) -> StatusRow:
         user=user,
         type=cloud_slice.accelerator_type if cloud_slice else wanted_type,
         zone=ref.zone if ref else "",
-        tier=labels.tier_of(cloud_slice.rung if cloud_slice else record.rung),
+        tier=labels.tier_of(cloud_slice.entry if cloud_slice else record.entry),
         age=_age(view),
         hourly_cost=_hourly_cost(view),
         leaked_tpus=_leaked_tpus(view, state),
@@ -180,7 +201,7 @@ def _hourly_cost(view: SliceView) -> float | None:
     total = 0.0
     for cloud_slice in (view.cloud_slice, *view.duplicates):
         if cloud_slice.state is TpuState.READY:
-            type_, tier = cloud_slice.accelerator_type, labels.tier_of(cloud_slice.rung)
+            type_, tier = cloud_slice.accelerator_type, labels.tier_of(cloud_slice.entry)
             chips = chips_of(type_, len(view.host_names))
             price = hourly_price(view.snapshot.config, type_, tier, cloud_slice.ref.zone, chips)
             if price is None:

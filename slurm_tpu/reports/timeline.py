@@ -5,9 +5,9 @@ from collections.abc import Collection, Sequence
 
 from msgspec import Struct, structs
 
-from slurm_tpu.core.values.events import Event, EventKind
-from slurm_tpu.core.values.states import WaitingOn
-from slurm_tpu.core.values.text import printable
+from slurm_tpu.core.model.events import Event, EventKind
+from slurm_tpu.core.model.states import WaitingOn
+from slurm_tpu.words import printable
 
 _NODE = re.compile(r"(.+)-([0-9]{1,9})")
 _WAKE_OVER = {

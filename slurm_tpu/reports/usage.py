@@ -9,12 +9,11 @@ from msgspec import Struct, structs
 
 from slurm_tpu.config.model import Config
 from slurm_tpu.config.prices import chip_price
-from slurm_tpu.core.values.events import Event, EventKind
+from slurm_tpu.core.model.events import Event, EventKind
 from slurm_tpu.reports import billed_time, history
 from slurm_tpu.reports.billed_time import BilledTpu
-from slurm_tpu.reports.charges import TOTAL, UsageLine, charges, lines_by, summed
-from slurm_tpu.reports.pool_usage import PoolUsage, pool_usage
-from slurm_tpu.reports.window import Window
+from slurm_tpu.reports.charges import TOTAL, UsageLine, Window, charges, lines_by, summed
+from slurm_tpu.reports.pools import PoolUsage, pool_usage
 
 GROUPINGS = ("user", "account", "nodeset", "tier", "job")
 
@@ -101,7 +100,7 @@ def times_to_ready(
 
 
 def _slim(event: Event) -> Event:
-    """The event with its strings shared, as the whole ledger may be held at once."""
+    """The event with its strings shared, as the whole event log may be held at once."""
     return structs.replace(
         event,
         cause="",

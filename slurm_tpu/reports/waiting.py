@@ -7,15 +7,16 @@ from itertools import islice
 
 from msgspec import Struct
 
+from slurm_tpu import words
 from slurm_tpu.core.fleet.license_lines import in_line
-from slurm_tpu.core.values import array_tasks
-from slurm_tpu.core.values.events import Event, EventKind
-from slurm_tpu.core.values.jobs import Job, PendingJob
-from slurm_tpu.reports import history, words
+from slurm_tpu.core.model import array_tasks
+from slurm_tpu.core.model.events import Event, EventKind
+from slurm_tpu.core.model.jobs import Job, PendingJob
+from slurm_tpu.reports import history
 from slurm_tpu.reports.partial_snapshot import PartialSnapshot
 
 _WAKES = 20  # of a nodeset, the latest
-_BLOCKS = 16  # of the ledger, the newest
+_BLOCKS = 16  # of the event log, the newest
 _NAMED = 5  # jobs in one sentence
 _NO_LIMIT = 300 * 86400  # Slurm ends a job with no time limit after a year
 

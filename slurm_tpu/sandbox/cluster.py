@@ -14,7 +14,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from slurm_tpu.sandbox import access, network, suites
+from slurm_tpu.sandbox import namespace, suites
 from slurm_tpu.sandbox.namespace import (
     SYSTEM_PATH,
     CommandRunner,
@@ -29,12 +29,12 @@ from slurm_tpu.sandbox.namespace import (
 USER = "ada"  # an ordinary user, who has an account on the controller only
 UIDS = {"slurm": 64030, USER: 4242}
 SLURM_CONF = "/etc/slurm/slurm.conf"
-CONTROLLER = f"{network.CONTROLLER_ADDRESS}:6817"
+CONTROLLER = f"{namespace.CONTROLLER_ADDRESS}:6817"
 
 # What any Slurm needs to run here. It says nothing of nodes, scheduling or power saving.
 BASE_CONF = f"""\
 ClusterName=lab
-SlurmctldHost={network.CONTROLLER_NAME}({network.CONTROLLER_ADDRESS})
+SlurmctldHost={namespace.CONTROLLER_NAME}({namespace.CONTROLLER_ADDRESS})
 SlurmUser=slurm
 StateSaveLocation=/var/spool/slurmctld
 SlurmctldPidFile=/var/spool/slurmctld/pid
@@ -96,11 +96,11 @@ class Cluster:
         self._slurmctld: subprocess.Popen[bytes] | None = None
         outside = CommandRunner(env=controller_env())
         cleanup: list[Word] = ["sh", "-c", _CLEANUP, "sh", self.folder]
-        self.controller = Namespace(outside, network.CONTROLLER_NAME, cleanup)
+        self.controller = Namespace(outside, namespace.CONTROLLER_NAME, cleanup)
         try:
             self._lay_out()
             self._mount(suite, expose)
-            network.make_bridge(self.controller)
+            namespace.make_bridge(self.controller)
             self._munged = self._start_munged()
         except BaseException:
             self.close()
@@ -203,14 +203,14 @@ class Cluster:
 
     def address(self, node: str) -> str:
         """Where that node's slurmd listens, or will. No node's name resolves."""
-        fresh = network.FIRST_NODE_ADDRESS + len(self._addresses)
+        fresh = namespace.FIRST_NODE_ADDRESS + len(self._addresses)
         return self._addresses.setdefault(node, str(fresh))
 
     def start_slurmd(self, node: str, *options: str, address: str = "") -> None:
         """Boot a machine that runs only slurmd. A node being powered up needs the option `-b`."""
         self.stop_slurmd(node)
         machine = self._nodes[node] = Namespace(self.controller, node)
-        network.plug_in(self.controller, machine, address or self.address(node))
+        namespace.plug_in(self.controller, machine, address or self.address(node))
         machine.spawn("slurmd", "-D", "-N", node, *options, log=self.log / f"slurmd-{node}.log")
 
     def stop_slurmd(self, node: str) -> None:
@@ -230,8 +230,8 @@ class Cluster:
         self.make_folder(self.home / USER, USER)
         self.write("cgroup.conf", "")
         write_file(self.munge_key, secrets.token_bytes(128), 0o400)
-        known = {network.CONTROLLER_NAME: network.CONTROLLER_ADDRESS}
-        for name, content in (network.resolver_files(known) | account_files(UIDS)).items():
+        known = {namespace.CONTROLLER_NAME: namespace.CONTROLLER_ADDRESS}
+        for name, content in (namespace.resolver_files(known) | account_files(UIDS)).items():
             write_file(self.folder / "system" / name, content)
         (self.folder / "system/slurm").mkdir()
         (self.folder / "system/munge").mkdir()
@@ -247,8 +247,8 @@ class Cluster:
             Path("/var/spool"): self.spool,
             Path("/home"): self.home,
         }
-        folders = (*access.python_folders(), *expose)
-        access.expose(self.controller, folders, covers, self.folder / "exposed")
+        folders = (*namespace.python_folders(), *expose)
+        namespace.expose(self.controller, folders, covers, self.folder / "exposed")
         if self.version >= (23, 11):
             self.write("cgroup.conf", "CgroupPlugin=disabled\n")
 

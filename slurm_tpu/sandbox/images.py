@@ -9,7 +9,7 @@ import urllib.request
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from slurm_tpu.sandbox import network, suites
+from slurm_tpu.sandbox import namespace, suites
 from slurm_tpu.sandbox.cluster import Cluster, account_files
 from slurm_tpu.sandbox.namespace import SYSTEM_PATH, await_daemon, write_file
 
@@ -36,12 +36,12 @@ class Registry:
         self._slurm = [*_SLURM.split(), *(["munged"] if munge else [])]
         self._cluster = cluster
         self._folder = cluster.folder / "registry"
-        self._url = f"http://{network.CONTROLLER_ADDRESS}:{_PORT}/v2"
+        self._url = f"http://{namespace.CONTROLLER_ADDRESS}:{_PORT}/v2"
         settings = {
             "version": "0.1",
             "log": {"level": "warn", "accesslog": {"disabled": True}},
             "storage": {"filesystem": {"rootdirectory": str(self._folder / "storage")}},
-            "http": {"addr": f"{network.CONTROLLER_ADDRESS}:{_PORT}"},
+            "http": {"addr": f"{namespace.CONTROLLER_ADDRESS}:{_PORT}"},
         }
         path = write_file(self._folder / "config.yml", json.dumps(settings))
         log = cluster.log / "registry.log"
@@ -130,7 +130,7 @@ class Registry:
             with opener.open(request, timeout=300) as reply:
                 return str(reply.headers["Location"])
 
-        return network.call_inside(self._cluster.controller, send)
+        return namespace.call_inside(self._cluster.controller, send)
 
 
 def make_root(root: Path, *folders: str) -> None:

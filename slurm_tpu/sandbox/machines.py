@@ -8,9 +8,9 @@ import shutil
 import stat
 from pathlib import Path
 
-from slurm_tpu.sandbox import images, network
+from slurm_tpu.sandbox import images, namespace
 from slurm_tpu.sandbox.cluster import account_files
-from slurm_tpu.sandbox.emulator.hosts import BootedVm
+from slurm_tpu.sandbox.emulator.machines import BootedVm
 from slurm_tpu.sandbox.namespace import CommandRunner, Namespace, write_file
 from slurm_tpu.sandbox.rehearsal import REST_URL
 
@@ -110,17 +110,17 @@ class Machines:
         disk, node = self._disk(host), _node_name(host)
         if not disk.exists():
             self._format(disk, host)
-        known = {host.hostname: host.address, images.REGISTRY_HOST: network.CONTROLLER_ADDRESS}
+        known = {host.hostname: host.address, images.REGISTRY_HOST: namespace.CONTROLLER_ADDRESS}
         known |= dict(host.peers)
-        for name, content in network.resolver_files(known).items():
+        for name, content in namespace.resolver_files(known).items():
             write_file(disk / "etc" / name, content)
         write_file(disk / "var/startup-script", host.metadata.get("startup-script", ""), 0o700)
         env = {
             "HOME": "/root",
-            "GCE_METADATA_HOST": f"{network.CONTROLLER_ADDRESS}:{METADATA_PORT}",
+            "GCE_METADATA_HOST": f"{namespace.CONTROLLER_ADDRESS}:{METADATA_PORT}",
         }
         machine = self._running[host.id] = Namespace(CommandRunner(env=env), host.hostname)
-        network.plug_in(CommandRunner(), machine, host.address)
+        namespace.plug_in(CommandRunner(), machine, host.address)
         machine.bind(disk, disk)
         layers = ["firmware"] if host.has_docker else ["without-docker", "firmware"]
         over_usr = ":".join(str(self._folder / layer) for layer in layers)

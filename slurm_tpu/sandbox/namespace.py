@@ -1,14 +1,22 @@
 """Linux namespaces that live exactly as long as the process that made them."""
 
+import ctypes
+import ipaddress
 import os
+import secrets
 import shlex
 import signal
+import stat
 import subprocess
+import sys
+import sysconfig
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import TypeVar
 
+import slurm_tpu
 from slurm_tpu.errors import Error
 
 T = TypeVar("T")
@@ -187,3 +195,130 @@ def write_file(path: Path, content: str | bytes, mode: int = 0o644) -> Path:
 def require_root() -> None:
     if os.geteuid():
         raise SandboxError("the sandbox makes namespaces and mounts, so it needs root: use sudo")
+
+
+# MERGED: The sandbox's one network: a bridge on the controller, with no route out.
+
+
+CONTROLLER_NAME = "ctl"
+CONTROLLER_ADDRESS = "10.0.0.1"
+PLACEHOLDER_ADDRESS = "10.0.0.254"  # on the bridge, and nobody's
+FIRST_NODE_ADDRESS = ipaddress.IPv4Address("10.0.1.1")
+_PREFIX_LENGTH = 8
+_BRIDGE = "sandbox0"
+_CLONE_NEWNET = 0x40000000
+
+
+def make_bridge(controller: CommandRunner) -> None:
+    _ip(
+        controller,
+        "link set lo up",
+        f"link add {_BRIDGE} address {_mac(CONTROLLER_ADDRESS)} type bridge",
+        f"address add {CONTROLLER_ADDRESS}/{_PREFIX_LENGTH} dev {_BRIDGE}",
+        f"link set {_BRIDGE} up",
+    )
+
+
+def plug_in(controller: CommandRunner, machine: Namespace, address: str) -> None:
+    port = f"port{secrets.token_hex(4)}"
+    _ip(
+        controller,
+        f"link add {port} type veth peer name eth0 address {_mac(address)} netns {machine.pid}",
+        f"link set {port} master {_BRIDGE} up",
+    )
+    _ip(
+        machine,
+        "link set lo up",
+        f"address add {address}/{_PREFIX_LENGTH} dev eth0",
+        "link set eth0 up",
+    )
+
+
+def call_inside(controller: Namespace, function: Callable[[], T]) -> T:
+    """Call `function` on a thread that has joined the network, and ends with the call."""
+
+    def join_and_call() -> T:
+        with open(f"/proc/{controller.pid}/ns/net") as namespace:
+            if ctypes.CDLL(None, use_errno=True).setns(namespace.fileno(), _CLONE_NEWNET):
+                raise SandboxError(f"cannot join the network: {os.strerror(ctypes.get_errno())}")
+        return function()
+
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(join_and_call).result()
+
+
+def resolver_files(hosts: dict[str, str]) -> dict[str, str]:
+    """Files for /etc under which `hosts` (name to address) resolve, and the rest fail at once."""
+    known = {"localhost": "127.0.0.1", **hosts}
+    return {
+        "hosts": "".join(f"{address} {name}\n" for name, address in known.items()),
+        "resolv.conf": "nameserver 127.0.0.1\n",
+        "nsswitch.conf": "passwd: files\ngroup: files\nhosts: files\n",
+    }
+
+
+def _mac(address: str) -> str:
+    """A MAC address made from the IP address, so that no ARP entry goes stale over a reboot."""
+    return "42:01:" + ipaddress.IPv4Address(address).packed.hex(":")
+
+
+def _ip(place: CommandRunner, *commands: str) -> None:
+    place.run("ip", "-batch", "-", stdin="\n".join(commands) + "\n")
+
+
+# MERGED: Lets the sandbox's users run our Python, even from a folder that is closed to them.
+# MERGED: Nothing on the machine is opened. Inside the namespace an empty folder covers the closed one, and
+# MERGED: only the wanted folders are put back, at the paths that their scripts know them by.
+
+
+def python_folders() -> list[Path]:
+    """The interpreter, its libraries and this package."""
+    libraries = (path for path in sys.path if path.endswith(("site-packages", "dist-packages")))
+    installed = (sys.prefix, sys.base_prefix, sysconfig.get_path("scripts"))
+    return [Path(path) for path in (*installed, *libraries, *slurm_tpu.__path__)]
+
+
+def expose(
+    place: CommandRunner, folders: Iterable[Path], covers: dict[Path, Path], scratch: Path
+) -> None:
+    """Mount `covers` (target to source), and keep `folders` readable by everyone all the same."""
+    present = [folder for folder in folders if folder.is_dir()]
+    wanted = _outermost((*present, *map(Path.resolve, present)))
+    closed = _outermost(
+        parent
+        for folder in wanted
+        for parent in (folder, *folder.parents)
+        if not _is_open(parent) and not _is_under(parent, covers)
+    )
+    hidden = [folder for folder in wanted if _is_under(folder, [*closed, *covers])]
+    for index, folder in enumerate(hidden):
+        _set_aside(place, folder, scratch / str(index))
+    for folder in closed:
+        place.run("mount", "-t", "tmpfs", "-o", "mode=755", "tmpfs", folder)
+    for target, source in covers.items():
+        place.bind(source, target)
+    for index, folder in enumerate(hidden):
+        place.run("install", "-d", folder)
+        place.bind(scratch / str(index), folder)
+
+
+def _set_aside(place: CommandRunner, folder: Path, spot: Path) -> None:
+    spot.mkdir(parents=True)
+    if _is_open(folder):
+        place.bind(folder, spot)
+    else:  # made under a strict umask, so its files are closed too
+        place.run("cp", "--archive", "--no-target-directory", folder, spot)
+        place.run("chmod", "--recursive", "a+rX", spot)
+
+
+def _is_open(folder: Path) -> bool:
+    return bool(folder.stat().st_mode & stat.S_IXOTH)
+
+
+def _is_under(path: Path, folders: Iterable[Path]) -> bool:
+    return any(path.is_relative_to(folder) for folder in folders)
+
+
+def _outermost(folders: Iterable[Path]) -> list[Path]:
+    unique = set(folders)
+    return sorted(folder for folder in unique if unique.isdisjoint(folder.parents))

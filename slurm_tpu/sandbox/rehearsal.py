@@ -9,14 +9,14 @@ from typing import Any
 
 from slurm_tpu.config.load import parse_config
 from slurm_tpu.config.model import Config, Nodeset, Reservation, Tier
-from slurm_tpu.sandbox import network
+from slurm_tpu.sandbox import namespace
 from slurm_tpu.sandbox.cluster import CONTROLLER
 from slurm_tpu.sandbox.images import REGISTRY, WORKER_IMAGE
 
 Document = dict[str, Any]
 
 GRPC_PORT, REST_PORT = 9000, 9001
-REST_URL = f"http://{network.CONTROLLER_ADDRESS}:{REST_PORT}"
+REST_URL = f"http://{namespace.CONTROLLER_ADDRESS}:{REST_PORT}"
 
 DEFAULT: Document = {
     "cluster_name": "lab",
@@ -54,9 +54,9 @@ DEFAULT: Document = {
 _SANDBOX_SETTINGS: Document = {
     "state_dir": "/var/spool/slurm-tpu",
     "log_dir": "/var/log/slurm-tpu",
-    "slurm": {"controller": CONTROLLER, "placeholder_address": network.PLACEHOLDER_ADDRESS},
+    "slurm": {"controller": CONTROLLER, "placeholder_address": namespace.PLACEHOLDER_ADDRESS},
     "endpoints": {
-        "tpu_grpc": f"{network.CONTROLLER_ADDRESS}:{GRPC_PORT}",
+        "tpu_grpc": f"{namespace.CONTROLLER_ADDRESS}:{GRPC_PORT}",
         **dict.fromkeys(("tpu_rest", "compute", "secret_manager"), REST_URL),
         "insecure": True,
     },
@@ -75,11 +75,11 @@ def adapt(original: Document) -> tuple[Document, list[str]]:
     written = document.get("nodesets") or document.get("nodeset_tpu") or []
     billing = slurm.get("billing")
     notes = ["slurm.billing is left out, as no slurmdbd runs here"] if billing else []
-    for entry, nodeset in zip(_items(written), resolved, strict=True):
-        _fit_container(entry)
+    for section, nodeset in zip(_items(written), resolved, strict=True):
+        _fit_container(section)
         if all(share.local_mount != "/home" for share in nodeset.network_storage):
-            entry["network_storage"] = [*_items(entry.get("network_storage")), _HOME]
-        notes += [f"{nodeset.name}: {note}" for note in _leave_out(entry, nodeset)]
+            section["network_storage"] = [*_items(section.get("network_storage")), _HOME]
+        notes += [f"{nodeset.name}: {note}" for note in _leave_out(section, nodeset)]
     return document, notes
 
 
@@ -88,46 +88,46 @@ def reservations(config: Config) -> Counter[tuple[str, str, str]]:
     chips: Counter[tuple[str, str, str]] = Counter()
     for nodeset in config.nodesets:
         needed = nodeset.node_count * nodeset.accelerator.chips_per_host
-        for rung in (rung for rung in nodeset.capacity if rung.kind is Tier.RESERVATION):
-            named = rung.reservation or Reservation(project=nodeset.project_id, name="any")
-            chips.update({(named.project, zone, named.name): needed for zone in rung.zones})
+        for entry in (entry for entry in nodeset.capacity if entry.kind is Tier.RESERVATION):
+            named = entry.reservation or Reservation(project=nodeset.project_id, name="any")
+            chips.update({(named.project, zone, named.name): needed for zone in entry.zones})
     return chips
 
 
 def is_calendar(config: Config, owner: str, zone: str, name: str) -> bool:
-    """Whether any rung takes this reservation for a calendar-mode one."""
-    rungs = (rung for nodeset in config.nodesets for rung in nodeset.capacity if rung.calendar)
+    """Whether any entry takes this reservation for a calendar-mode one."""
+    entries = (entry for nodeset in config.nodesets for entry in nodeset.capacity if entry.calendar)
     wanted = Reservation(project=owner, name=name)
-    return any(rung.reservation == wanted and zone in rung.zones for rung in rungs)
+    return any(entry.reservation == wanted and zone in entry.zones for entry in entries)
 
 
 def blocks(config: Config, name: str) -> list[str]:
-    """The blocks and sub-blocks that rungs ask for in reservations of that name."""
-    named = (rung.reservation for nodeset in config.nodesets for rung in nodeset.capacity)
+    """The blocks and sub-blocks that entries ask for in reservations of that name."""
+    named = (entry.reservation for nodeset in config.nodesets for entry in nodeset.capacity)
     return [each.block for each in named if each and each.name == name and each.block]
 
 
-def _fit_container(entry: Document) -> None:
+def _fit_container(section: Document) -> None:
     """Make the container unprivileged, with ulimits that this machine allows.
 
     A privileged container would have this machine's devices, and limits cannot be raised.
     """
-    container = entry["container"] = dict(entry.get("container") or {})
+    container = section["container"] = dict(section.get("container") or {})
     ceilings = {"memlock": resource.RLIMIT_MEMLOCK, "nofile": resource.RLIMIT_NOFILE}
     limits = {name: resource.getrlimit(number)[1] for name, number in ceilings.items()}
     limits["nofile"] = min(limits["nofile"], 16384)
     container |= {"privileged": False, "ulimits": (container.get("ulimits") or {}) | limits}
 
 
-def _leave_out(entry: Document, nodeset: Nodeset) -> Iterator[str]:
+def _leave_out(section: Document, nodeset: Nodeset) -> Iterator[str]:
     if not _is_local(nodeset.docker_image):
-        entry["docker_image"] = WORKER_IMAGE
+        section["docker_image"] = WORKER_IMAGE
         yield f"the sandbox's image stands in for {nodeset.docker_image}"
     if foreign := [each.name for each in nodeset.services if not _is_local(each.image)]:
-        del entry["services"]
+        del section["services"]
         yield f"no service runs, as the image of {', '.join(foreign)} cannot be pulled"
     if any(disk.mount for disk in nodeset.data_disks):
-        entry["data_disks"] = [
+        section["data_disks"] = [
             {"name": disk.source, "read_only": disk.read_only, "mount": "none"}
             for disk in nodeset.data_disks
         ]

@@ -14,7 +14,7 @@ import yaml
 from slurm_tpu.config.load import load_config
 from slurm_tpu.config.model import Config
 from slurm_tpu.errors import UsageError
-from slurm_tpu.sandbox import machines, network, rehearsal, site, suites
+from slurm_tpu.sandbox import machines, namespace, rehearsal, site, suites
 from slurm_tpu.sandbox.cluster import UIDS, Cluster, require_programs
 from slurm_tpu.sandbox.emulator.client import Control
 from slurm_tpu.sandbox.images import Registry
@@ -113,7 +113,7 @@ class Sandbox(Cluster):
     def _spawn_emulator(self) -> subprocess.Popen[bytes]:
         return self.controller.spawn(
             *(sys.executable, "-m", "slurm_tpu.sandbox.emulator"),
-            f"--bind={network.CONTROLLER_ADDRESS}",
+            f"--bind={namespace.CONTROLLER_ADDRESS}",
             f"--grpc-port={rehearsal.GRPC_PORT}",
             f"--rest-port={rehearsal.REST_PORT}",
             f"--metadata-port={machines.METADATA_PORT}",
@@ -197,4 +197,4 @@ class OutsideControl(Control):
         self._controller = controller
 
     def post(self, name: str, arguments: dict[str, object]) -> Any:
-        return network.call_inside(self._controller, partial(super().post, name, arguments))
+        return namespace.call_inside(self._controller, partial(super().post, name, arguments))

@@ -8,8 +8,8 @@ import math
 import re
 from collections.abc import Iterable, Iterator
 
-from slurm_tpu.core.values.text import printable
 from slurm_tpu.errors import UsageError
+from slurm_tpu.words import printable
 
 MAX_TEXT = 4 * 1024 * 1024  # characters in one list
 MAX_NAMES = 262_144  # names in one list

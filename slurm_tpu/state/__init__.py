@@ -1,1 +1,1 @@
-"""What is kept on disk: the cache, the claims and the event ledger."""
+"""What is kept on disk: the cache, the claims and the event event log."""

@@ -6,7 +6,7 @@ from collections.abc import Callable
 import msgspec
 from filelock import Timeout
 
-from slurm_tpu.core.values.cache_state import CacheState
+from slurm_tpu.core.model.cache_state import CacheState
 from slurm_tpu.state.folder import Folder, StateError, unreadable
 
 FILE = "cache.json"

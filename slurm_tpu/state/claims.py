@@ -13,8 +13,7 @@ from collections.abc import Iterable
 from functools import cache
 from pathlib import Path
 
-from slurm_tpu.state.folder import Folder
-from slurm_tpu.state.privacy import PRIVATE
+from slurm_tpu.state.folder import PRIVATE, Folder
 
 FILE = "claims.lock"
 # No slice has these names.

@@ -17,8 +17,7 @@ from pathlib import Path
 
 from filelock import Timeout
 
-from slurm_tpu.state.folder import Folder, StateError, unreadable
-from slurm_tpu.state.privacy import PRIVATE
+from slurm_tpu.state.folder import PRIVATE, Folder, StateError, unreadable
 
 FILE = "events.jsonl"
 APPEND_LOCK = "events.append.lock"

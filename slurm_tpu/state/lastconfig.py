@@ -8,8 +8,7 @@ from pathlib import Path
 from slurm_tpu.config.load import load_for_releasing
 from slurm_tpu.config.model import Config
 from slurm_tpu.config.problems import ConfigError
-from slurm_tpu.state.folder import Folder
-from slurm_tpu.state.privacy import PRIVATE
+from slurm_tpu.state.folder import PRIVATE, Folder
 
 FILE = "last-valid-config.yaml"
 

@@ -30,7 +30,7 @@ from slurm_tpu.worker import (
     storage,
 )
 from slurm_tpu.worker.host import ThisHost, discover, with_name, worker_number
-from slurm_tpu.worker.report import Reporter
+from slurm_tpu.worker.metadata import Reporter
 from slurm_tpu.worker.settings import SETTINGS_KEY, Settings, parse
 from slurm_tpu.worker.system import LIB_DIR, RUN_DIR, BootError, run_alone, write
 

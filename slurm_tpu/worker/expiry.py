@@ -22,7 +22,7 @@ from pathlib import Path
 from threading import Thread
 from typing import Callable
 
-from slurm_tpu.worker import containers, processes, registration
+from slurm_tpu.worker import containers, processes, readiness
 from slurm_tpu.worker.host import ThisHost, discover, with_name, worker_number
 from slurm_tpu.worker.processes import Process
 from slurm_tpu.worker.settings import Settings
@@ -81,7 +81,7 @@ def power_off_unless_joined(seconds: int, started: Path) -> None:
     time.sleep(seconds)
     if JOINED.exists() or REGISTERED.exists():
         return
-    if started.exists() or registration.is_registered(containers.SLURMD):
+    if started.exists() or readiness.is_registered(containers.SLURMD):
         record_registration()
         return
     log.warning("slurmd has not registered in %d s: powering off", seconds)
@@ -160,8 +160,8 @@ def _is_silence(error: OSError) -> bool:
 
 def _ask_controller() -> Answer | None:
     """Returns slurmctld's answer, if it gives one, and keeps it for when slurmctld is gone."""
-    node = registration.controllers_view(containers.SLURMD)
-    answer = parse_answer(node, node and registration.controllers_config(containers.SLURMD))
+    node = readiness.controllers_view(containers.SLURMD)
+    answer = parse_answer(node, node and readiness.controllers_config(containers.SLURMD))
     if answer and answer != _last_answer():
         with suppress(OSError):  # with no record, the host stays up
             write(LAST_ANSWER, json.dumps(asdict(answer)).encode(), 0o644)

@@ -11,8 +11,7 @@ import zlib
 from pathlib import Path
 from typing import Callable, Iterable
 
-from slurm_tpu.worker.containers import KIT, spool_dir
-from slurm_tpu.worker.environment import job_defaults, runtime_holds_devices
+from slurm_tpu.worker.containers import KIT, job_defaults, runtime_holds_devices, spool_dir
 from slurm_tpu.worker.host import ThisHost
 from slurm_tpu.worker.settings import Bind, File, Hook, Settings
 from slurm_tpu.worker.storage import is_within

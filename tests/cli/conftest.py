@@ -8,8 +8,8 @@ import pytest
 
 from slurm_tpu.cli.main import main
 from slurm_tpu.config.load import load_config
-from slurm_tpu.slurm.controller.answers import SlurmError
-from slurm_tpu.slurm.controller.queue import QueuedJob
+from slurm_tpu.slurm.answers import SlurmError
+from slurm_tpu.slurm.client import QueuedJob
 from tests.support.world import PROJECT, TIMEOUTS, World, nodeset
 
 NODESETS = (
@@ -91,7 +91,7 @@ def new_admin(tmp_path, capsys, monkeypatch):
         admin = Admin(tmp_path, capsys, nodesets, top)
         monkeypatch.setenv("SLURM_CONF", str(tmp_path / "slurm.conf"))
         monkeypatch.setattr("slurm_tpu.cli.wiring.real_ports", admin.ports)
-        monkeypatch.setattr("slurm_tpu.slurm.controller.client.SlurmClient.site", admin.site)
+        monkeypatch.setattr("slurm_tpu.slurm.client.SlurmClient.site", admin.site)
         monkeypatch.setattr("slurm_tpu.cli.commands.explain.find_job", admin.find_job)
         for module in ("arguments", "commands.usage"):
             clock = SimpleNamespace(time=admin.world.clock)

@@ -5,7 +5,7 @@ from msgspec import structs
 
 from slurm_tpu.cli.checks.findings import Level
 from slurm_tpu.cli.checks.service import check_service
-from slurm_tpu.engine.observe import ReadOnlyObserver
+from slurm_tpu.driver.observe import ReadOnlyObserver
 from tests.support.world import BROKEN_IMAGE, nodeset
 
 

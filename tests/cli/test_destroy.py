@@ -3,10 +3,10 @@ import json
 
 import pytest
 
-from slurm_tpu.core.slice.teardown import REASON
-from slurm_tpu.core.values import labels
-from slurm_tpu.core.values.events import EventKind
-from slurm_tpu.slurm.controller.answers import SlurmError
+from slurm_tpu.core.model import labels
+from slurm_tpu.core.model.events import EventKind
+from slurm_tpu.core.slice.destroy import REASON
+from slurm_tpu.slurm.answers import SlurmError
 from tests.support.world import OTHER_ZONE, PROJECT, SITE, ZONE, nodeset
 
 CHANGES = ("CreateNode", "StopNode", "DeleteNode", "DeleteQueuedResource")

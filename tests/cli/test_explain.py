@@ -1,7 +1,7 @@
 import pytest
 
-from slurm_tpu.core.values.events import Event, EventKind
-from slurm_tpu.state.ledger import Ledger
+from slurm_tpu.core.model.events import Event, EventKind
+from slurm_tpu.state.event_log import EventLog
 from tests.support.world import BROKEN_IMAGE, OTHER_ZONE, ZONE, nodeset
 
 
@@ -102,7 +102,7 @@ def test_warmth_shows_once_with_its_length_and_is_no_part_of_the_last_job(admin,
     story = [(0, "warm", 0), (1, "requested", 0), (9, "registered", 0), (20, "warm", 0)]
     story += [(30, "job_started", 7), (40, "job_ended", 7), (41, "warm", 7), (90, "warm_ended", 7)]
     start = world.clock() - 100
-    Ledger(world.folder).append(
+    EventLog(world.folder).append(
         [Event(start + at, "lab-pod-0", EventKind(kind), job=job) for at, kind, job in story]
     )
     of_node, of_job = (admin.json("explain", s)["story"]["timeline"] for s in ("lab-pod-0", "7"))
@@ -121,7 +121,7 @@ def test_a_node_shows_its_last_wake_unless_asked_for_all(admin, world):
     assert asked[0][0].endswith("job 2")
 
 
-def test_the_ledger_alone_is_enough(admin, world):
+def test_the_event_log_alone_is_enough(admin, world):
     world.start_job("v4")
     told = steps(admin, "1")
     admin.edit(nodeset("pod"))

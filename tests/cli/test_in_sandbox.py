@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from slurm_tpu.core.slice.teardown import REASON
+from slurm_tpu.core.slice.destroy import REASON
 from slurm_tpu.sandbox.cluster import USER
 from tests.support import scenes
 from tests.support.scenes import node_field, nodeset, sbatch, until
@@ -49,7 +49,7 @@ def test_look_destroy_and_return(new_sandbox):
         job = sbatch(sandbox, "sleep 600", "-psolo", "--no-requeue")
         waiting = sbatch(sandbox, "true", "-psolo", "--array=1-2")
         until(lambda: states() == {"lab-solo-0": "running", "lab-fixed-0": "idle"}, "both slices")
-        until(lambda: {"ready", "job_started"} <= events(job), "the ledger, which follows Slurm")
+        until(lambda: {"ready", "job_started"} <= events(job), "the event log, which follows Slurm")
         for tasks, ahead in {"2": [job, f"{waiting}_[1]"], "[1-2]": [job]}.items():
             told = ask("explain", f"{waiting}_{tasks}")
             assert [each["state"] for each in told["jobs"]] == ["PENDING"]

@@ -7,11 +7,11 @@ from pathlib import Path
 import yaml
 from prometheus_client.parser import text_string_to_metric_families
 
-from slurm_tpu.core.values import labels
-from slurm_tpu.core.values.events import Event, EventKind
-from slurm_tpu.state import tail
+from slurm_tpu.core.model import labels
+from slurm_tpu.core.model.events import Event, EventKind
+from slurm_tpu.state import event_log
 from slurm_tpu.state.claims import WATCH
-from slurm_tpu.state.ledger import Ledger
+from slurm_tpu.state.event_log import EventLog
 from tests.support.world import PROJECT, SITE, ZONE, nodeset
 
 ALERTS = Path(__file__).parents[2] / "etc/slurm-tpu-alerts.yaml"
@@ -53,37 +53,37 @@ def test_a_pass_reports_slices_failures_waits_and_leaks(admin, world):
 
 
 def test_each_event_counts_once_across_passes_and_rotations(admin, world):
-    ledger = Ledger(world.folder, max_bytes=500)
+    event_log = EventLog(world.folder, max_bytes=500)
     for passes in range(1, 8):
         for _ in range(4):
-            ledger.append([FAILURE])
+            event_log.append([FAILURE])
         admin("reconcile")
         assert value(admin, "failures_total", "pod", "boot") == 4 * passes
     assert (world.folder.path / "events-000003.jsonl.gz").exists()
 
 
 def test_only_whole_new_lines_are_read(world):
-    Ledger(world.folder).append([FAILURE] * 3)
+    EventLog(world.folder).append([FAILURE] * 3)
     path = world.folder.path / "events.jsonl"
     line = path.read_bytes().splitlines(keepends=True)[0]
     with path.open("ab", buffering=0) as file:
         file.write(b"damaged\n" + line[:20])
-        first, mark = tail.read_on(world.folder.path, tail.Bookmark())
+        first, mark = event_log.read_on(world.folder.path, event_log.Bookmark())
         file.write(line[20:])
-    second, mark = tail.read_on(world.folder.path, mark)
+    second, mark = event_log.read_on(world.folder.path, mark)
     assert (first, second) == ([FAILURE] * 3, [FAILURE])
-    assert tail.read_on(world.folder.path, mark) == ([], mark)
+    assert event_log.read_on(world.folder.path, mark) == ([], mark)
 
 
 def test_a_tally_of_the_last_release_counts_nothing_twice(admin, world):
-    Ledger(world.folder).append([FAILURE] * 3)
+    EventLog(world.folder).append([FAILURE] * 3)
     path = world.folder.path / "events.jsonl"
     bookmark = {"inode": path.stat().st_ino, "offset": path.stat().st_size}
     tally = {"troubles": {"failed": {"pod": {"boot": 30}}}}
     world.folder.replace("tally.json", json.dumps({"bookmark": bookmark, "tally": tally}).encode())
-    Ledger(world.folder).append([FAILURE])
+    EventLog(world.folder).append([FAILURE])
     path.rename(path.with_name("events.jsonl.1"))
-    Ledger(world.folder).append([FAILURE])
+    EventLog(world.folder).append([FAILURE])
     for _ in range(2):
         admin("reconcile")
         assert value(admin, "failures_total", "pod", "boot") == 32
@@ -91,7 +91,7 @@ def test_a_tally_of_the_last_release_counts_nothing_twice(admin, world):
 
 def test_counting_goes_on_if_the_event_log_is_deleted(admin, world):
     for number, total in ((3, 3), (1, 4)):
-        Ledger(world.folder).append([FAILURE] * number)
+        EventLog(world.folder).append([FAILURE] * number)
         admin("reconcile")
         assert value(admin, "failures_total", "pod", "boot") == total
         (world.folder.path / "events.jsonl").unlink()
@@ -105,7 +105,7 @@ def test_a_slice_with_no_price_is_counted_apart(new_admin):
 
 
 def test_a_damaged_tally_is_counted_afresh(admin, world):
-    Ledger(world.folder).append([FAILURE] * 2)
+    EventLog(world.folder).append([FAILURE] * 2)
     (world.folder.path / "tally.json").write_bytes(b"\xff{")
     assert admin("reconcile").status == 0
     assert value(admin, "failures_total", "pod", "boot") == 2

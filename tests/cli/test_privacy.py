@@ -8,7 +8,7 @@ import pytest
 from slurm_tpu.cli.checks.folders import check_folders
 from slurm_tpu.cli.folders import shared_folder
 from slurm_tpu.state.cache import Cache
-from slurm_tpu.state.ledger import Ledger
+from slurm_tpu.state.event_log import EventLog
 
 LEFT_BEHIND = {
     "state": ("events.jsonl.1", "events.jsonl.2", "cache.json.damaged-17", ".cache.json.k3j2"),
@@ -78,7 +78,7 @@ def test_a_new_file_is_private_from_the_start(admin):
     for name in ("cache.json", "events.jsonl.1"):
         folder.replace(name, b"")
     folder.ensure("events.jsonl", None)
-    assert Ledger(folder).compress_one()
+    assert EventLog(folder).compress_one()
     shared_folder(str(admin.folder / "log")).ensure("slurm-tpu.log", None)
     assert readable(admin) == set()
 

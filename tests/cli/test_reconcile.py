@@ -5,7 +5,7 @@ import os
 import pytest
 from msgspec import structs
 
-from slurm_tpu.slurm.conf import rendered
+from slurm_tpu.slurm import site_conf
 from tests.support.world import BROKEN_IMAGE, PROJECT, ZONE, nodeset
 
 
@@ -76,7 +76,7 @@ def test_a_dry_run_that_meets_a_rate_limit_writes_nothing(admin, world):
 def note_folders(admin, state_dir):
     notes = {"nodes": "lab-pod-[0-7]", "state_dir": str(state_dir), "log_dir": str(state_dir)}
     notes |= {"bin_dir": "/usr/bin", "placeholder_address": "192.0.2.1"}
-    (admin.folder / rendered.CONF_FILE).write_text("\n".join(rendered.notes(notes)))
+    (admin.folder / site_conf.CONF_FILE).write_text("\n".join(site_conf.notes(notes)))
 
 
 @pytest.mark.parametrize("damage", ["a wrong value", "no YAML", "state_dir moved and not rendered"])

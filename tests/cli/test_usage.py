@@ -4,8 +4,8 @@ from datetime import datetime, timezone
 
 import pytest
 
-from slurm_tpu.core.values.events import Event, EventKind
-from slurm_tpu.state.ledger import Ledger
+from slurm_tpu.core.model.events import Event, EventKind
+from slurm_tpu.state.event_log import EventLog
 from tests.support.world import nodeset
 
 HOUR = 3600
@@ -28,7 +28,7 @@ def record(world, user, tier="on_demand", name="lab-pod-0", **more):
         for at, kinds in story.items()
         for k in kinds
     ]
-    Ledger(world.folder).append(events)
+    EventLog(world.folder).append(events)
 
 
 def test_the_tables(admin, world):
@@ -117,10 +117,10 @@ def test_a_running_job_is_charged_however_many_events_follow(admin, world):
     admin("reconcile")
     world.advance(36)
     before = admin.json("usage")["total"]
-    ledger = Ledger(world.folder, max_bytes=1)
+    event_log = EventLog(world.folder, max_bytes=1)
     for _ in range(40):
-        ledger.append([Event(world.clock(), "lab-v4-0", EventKind.BENCHED)])
-        ledger.compress_one()
+        event_log.append([Event(world.clock(), "lab-v4-0", EventKind.BENCHED)])
+        event_log.compress_one()
     assert before["chip_hours"]["running"] > 0
     assert admin.json("usage")["total"] == before
     assert admin.json("explain", str(job.id))["story"]["cost"]["total"] == before
@@ -144,8 +144,8 @@ def test_jobs_and_warm_time_in_each_form(admin, world):
     record(world, "=ada", job=17, account="@lab")
     start, same = world.clock() - HOUR, {"tier": "on_demand", "type": "v6e-16", "price": 2.7}
     kinds = (EventKind.WARM, EventKind.READY)
-    Ledger(world.folder).append([Event(start, "lab-pod-4", kind, **same) for kind in kinds])
-    Ledger(world.folder).append([Event(start + HOUR, "lab-pod-4", EventKind.GONE, **same)])
+    EventLog(world.folder).append([Event(start, "lab-pod-4", kind, **same) for kind in kinds])
+    EventLog(world.folder).append([Event(start + HOUR, "lab-pod-4", EventKind.GONE, **same)])
     rows = csv.DictReader(io.StringIO(admin("usage", "--by", "job", "--csv").out))
     assert [(row["job"], row["user"], row["account"], row["total_cost"]) for row in rows] == [
         ("17", "'=ada", "'@lab", "118.8"),
@@ -173,7 +173,7 @@ def test_a_pools_unused_share_in_each_form(new_admin):
     assert "100.0%" in admin("usage", "--since", "1h").out
 
 
-def test_a_machine_without_the_ledger_does_not_pass_for_a_zero_bill(admin, world, tmp_path):
+def test_a_machine_without_the_event_log_does_not_pass_for_a_zero_bill(admin, world, tmp_path):
     record(world, "ada")
     assert admin("usage").err == ""
     admin.edit(state_dir=str(tmp_path / "elsewhere"))

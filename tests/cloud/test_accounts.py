@@ -7,8 +7,8 @@ import pytest
 from slurm_tpu.cloud.compute import faults, orders
 from slurm_tpu.cloud.tpu.faults import FaultOrigin, sort_fault
 from slurm_tpu.cloud.tpu.orders import node_body
-from slurm_tpu.core.values.cloud import FaultKind
-from slurm_tpu.core.values.reasons import our_reason
+from slurm_tpu.core.model.cloud import FaultKind
+from slurm_tpu.core.model.reasons import our_reason
 from tests.support.orders import configured_order
 from tests.support.world import World, make_config, nodeset
 

@@ -7,9 +7,9 @@ import pytest
 
 from slurm_tpu.cloud.backend import CloudError
 from slurm_tpu.cloud.connect import connect
-from slurm_tpu.cloud.tpu.resources import QueueState
+from slurm_tpu.cloud.tpu.calls import QueueState
 from slurm_tpu.config.model import Endpoints, Reservation, Tier
-from slurm_tpu.core.values.cloud import EVERY_ZONE, BootReport, FaultKind, Operation, TpuState
+from slurm_tpu.core.model.cloud import EVERY_ZONE, BootReport, FaultKind, Operation, TpuState
 from slurm_tpu.sandbox.emulator.client import Control
 from slurm_tpu.sandbox.emulator.server import Emulator
 from tests.support.direct_backend import DirectBackend, FakeClock
@@ -213,10 +213,10 @@ def test_code_13_says_nothing_about_the_tpu(world, fault, state):
     assert world.state() is state
 
 
-@pytest.mark.parametrize("rung", [{}, QUEUED, {"kind": Tier.FLEX_START, **QUEUED}])
-def test_a_create_whose_reply_is_lost_is_not_sent_again(world, rung):
+@pytest.mark.parametrize("entry", [{}, QUEUED, {"kind": Tier.FLEX_START, **QUEUED}])
+def test_a_create_whose_reply_is_lost_is_not_sent_again(world, entry):
     world.control.inject("lost_reply")
-    assert refusal(world.create, **rung).kind is FaultKind.TRANSIENT
+    assert refusal(world.create, **entry).kind is FaultKind.TRANSIENT
     assert len(world.control.calls()) == 1
     assert world.state() is TpuState.READY
 

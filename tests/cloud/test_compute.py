@@ -5,11 +5,11 @@ import pytest
 from msgspec import structs
 
 from slurm_tpu.cloud.backend import CloudError
-from slurm_tpu.cloud.compute import catalog, faults, orders
+from slurm_tpu.cloud.compute import api, faults, orders
 from slurm_tpu.cloud.compute.api import Call
 from slurm_tpu.cloud.compute.resources import Problem, Problems
 from slurm_tpu.config.model import Api
-from slurm_tpu.core.values.cloud import EVERY_ZONE, FaultKind, TpuState
+from slurm_tpu.core.model.cloud import EVERY_ZONE, FaultKind, TpuState
 from tests.support import discovery
 from tests.support.orders import configured_order
 from tests.support.world import PROJECT, ZONE
@@ -96,9 +96,9 @@ def test_every_key_reaches_the_vm():
 def test_a_sub_block_of_a_calendar_reservation_can_be_asked_for(backend, control, owner, node_type):
     control.add_reservation(owner, ZONE, "big", 16, [PROJECT], calendar=True, blocks=[BLOCK])
     name = f"projects/{owner}/reservations/big/"
-    rung = {"kind": "reservation", "calendar": True}
-    right = order(0, node_type, capacity=[rung | {"reservation": name + BLOCK}])
-    wrong = order(1, node_type, capacity=[rung | {"reservation": f"{name}reservationBlocks/b9"}])
+    entry = {"kind": "reservation", "calendar": True}
+    right = order(0, node_type, capacity=[entry | {"reservation": name + BLOCK}])
+    wrong = order(1, node_type, capacity=[entry | {"reservation": f"{name}reservationBlocks/b9"}])
     assert made(backend, right).state is TpuState.READY
     fault = backend.get_operation(backend.create(wrong)).fault
     assert (fault or backend.get_slice(wrong.ref).fault).kind is FaultKind.INVALID
@@ -219,9 +219,9 @@ def test_a_lost_reply_is_asked_for_again_under_its_request_id(served_cloud):
 
 def test_a_zone_offers_the_slices_of_its_machine_types(backend, control):
     control.set_machine_types(ZONE, ["tpu7x-standard-4t", "ct6e-standard-8t"])
-    types = catalog.accelerator_types(backend._api, PROJECT, ZONE)
+    types = api.accelerator_types(backend._api, PROJECT, ZONE)
     assert {name for name in types if not name.startswith("tpu7x")} == {"v6e-8"}
-    assert catalog.has_image(backend._api, orders.boot_image(order().nodeset))
+    assert api.has_image(backend._api, orders.boot_image(order().nodeset))
 
 
 @pytest.mark.parametrize(

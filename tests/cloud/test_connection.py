@@ -19,7 +19,7 @@ from slurm_tpu.cloud.connect import connect
 from slurm_tpu.cloud.tpu import api, channel
 from slurm_tpu.cloud.tpu.orders import node_path
 from slurm_tpu.config.model import Endpoints, Tier
-from slurm_tpu.core.values.cloud import FaultKind
+from slurm_tpu.core.model.cloud import FaultKind
 from slurm_tpu.sandbox.emulator.client import Control
 from slurm_tpu.sandbox.emulator.server import Emulator
 from slurm_tpu.sandbox.namespace import wait_for

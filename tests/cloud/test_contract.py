@@ -6,8 +6,8 @@ import pytest
 from msgspec import structs
 
 from slurm_tpu.cloud.backend import CloudError
-from slurm_tpu.core.values import labels
-from slurm_tpu.core.values.cloud import EVERY_ZONE, Deletion, FaultKind, TpuState
+from slurm_tpu.core.model import labels
+from slurm_tpu.core.model.cloud import EVERY_ZONE, Deletion, FaultKind, TpuState
 from tests.support.orders import configured_order
 from tests.support.world import OTHER_ZONE, PROJECT, ZONE
 
@@ -53,21 +53,21 @@ def subject(request, cloud):
 
 
 @pytest.mark.parametrize(
-    "rung",
+    "entry",
     [
         {"kind": "on_demand"},
         {"kind": "spot"},
         {"kind": "flex_start", "max_run_duration": "1h"},
         {"kind": "reservation", "reservation": SHARED},
     ],
-    ids=lambda rung: rung["kind"],
+    ids=lambda entry: entry["kind"],
 )
-def test_a_slice_comes_up_on_its_tier_and_one_delete_removes_it(subject, rung):
+def test_a_slice_comes_up_on_its_tier_and_one_delete_removes_it(subject, entry):
     subject.control.add_reservation("owner", ZONE, "big", 16, [PROJECT], specific=True)
-    found, fault = subject.create(capacity=[rung])
+    found, fault = subject.create(capacity=[entry])
     (truth,) = subject.control.tpus()
-    assert (found.state, fault, truth["tier"]) == (TpuState.READY, None, rung["kind"])
-    assert found.labels == subject.order(capacity=[rung]).labels
+    assert (found.state, fault, truth["tier"]) == (TpuState.READY, None, entry["kind"])
+    assert found.labels == subject.order(capacity=[entry]).labels
     assert found.accelerator_type == subject.keys["node_type"]
     assert list(found.addresses) == truth["addresses"]
     assert len(found.addresses) == subject.hosts

@@ -11,7 +11,7 @@ from slurm_tpu.cloud.backend import CloudError
 from slurm_tpu.cloud.tpu import orders
 from slurm_tpu.config.load import parse_config
 from slurm_tpu.config.model import Reservation, Tier
-from slurm_tpu.core.values.cloud import FaultKind, Order, TpuState
+from slurm_tpu.core.model.cloud import FaultKind, Order, TpuState
 from tests.support.direct_backend import DirectBackend, FakeClock
 from tests.support.orders import LABELS, PROJECT, ZONE, order, ref
 
@@ -19,25 +19,25 @@ GOLDEN = Path(__file__).parent / "golden"
 COMPUTE = "https://www.googleapis.com/compute/v1"
 
 
-def rung(**keys):
+def entry(**keys):
     return {"capacity": [keys]}
 
 
 def reservation(name):
-    return rung(kind="reservation", reservation=name)
+    return entry(kind="reservation", reservation=name)
 
 
 CASES = [
     ("on_demand", {}),
-    ("on_demand", rung(kind="on_demand")),
-    ("on_demand_queued", rung(kind="on_demand", queued=True, max_wait=300)),
+    ("on_demand", entry(kind="on_demand")),
+    ("on_demand_queued", entry(kind="on_demand", queued=True, max_wait=300)),
     ("spot", {"spot": True}),
-    ("spot", rung(kind="spot")),
-    ("spot_queued", rung(kind="spot", queued=True, max_wait="5m")),
+    ("spot", entry(kind="spot")),
+    ("spot_queued", entry(kind="spot", queued=True, max_wait="5m")),
     ("preemptible", {"preemptible": True}),
-    ("flex_start", rung(kind="flex_start", max_run_duration="4h")),
+    ("flex_start", entry(kind="flex_start", max_run_duration="4h")),
     ("reservation_any", {"reserved": True}),
-    ("reservation_any_queued", rung(kind="reservation", queued=True)),
+    ("reservation_any_queued", entry(kind="reservation", queued=True)),
     ("reservation_own", reservation("big")),
     ("reservation_own", reservation(f"projects/{PROJECT}/reservations/big")),
     ("reservation_shared", reservation("projects/the-owner/reservations/big")),
@@ -47,8 +47,8 @@ CASES = [
         "reservation_shared",
         reservation(f"{COMPUTE}/projects/the-owner/zones/{ZONE}/reservations/big"),
     ),
-    ("reservation_calendar", rung(kind="reservation", reservation="big", calendar=True)),
-    ("reservation_own", rung(kind="reservation", reservation="big", calendar=False)),
+    ("reservation_calendar", entry(kind="reservation", reservation="big", calendar=True)),
+    ("reservation_own", entry(kind="reservation", reservation="big", calendar=False)),
     ("reservation_shared_any", reservation(f"projects/the-owner/locations/{ZONE}/reservations/-")),
     (
         "every_input",
@@ -86,7 +86,7 @@ def order_for(keys):
 @pytest.mark.parametrize(("name", "keys"), CASES)
 def test_the_request_matches_its_golden_file(name, keys):
     wanted = order_for(keys)
-    queued = wanted.rung.queued
+    queued = wanted.entry.queued
     request = {
         "api": orders.api_version(wanted),
         "queuedResource" if queued else "node": (
@@ -116,7 +116,7 @@ def test_the_emulator_grants_the_request(name, keys):
     ("keys", "cause"),
     [
         (reservation("big"), "needs the provisioning model RESERVATION_BOUND"),
-        (rung(kind="reservation", queued=True), "A target reservation must be specified"),
+        (entry(kind="reservation", queued=True), "A target reservation must be specified"),
     ],
 )
 def test_a_calendar_mode_reservation_serves_no_other_request(keys, cause):
@@ -136,7 +136,7 @@ def test_the_emulator_binds_no_request_to_an_unnamed_reservation():
         DirectBackend(FakeClock()).create(unnamed)
 
 
-def test_the_orders_expiry_outranks_the_rungs():
+def test_the_orders_expiry_outranks_the_entries():
     body = orders.queued_body(replace(order(queued=True, max_wait=600), expires_in=45))
     assert body["queueingPolicy"] == {"validUntilDuration": "45s"}
 

@@ -24,10 +24,10 @@ from google.longrunning.operations_pb2 import Operation
 
 from slurm_tpu.cloud.backend import CloudError
 from slurm_tpu.cloud.connect import connect
-from slurm_tpu.cloud.proxy import is_metadata_server
+from slurm_tpu.cloud.http import is_metadata_server
 from slurm_tpu.cloud.tpu import api
 from slurm_tpu.config.model import Endpoints, Tier
-from slurm_tpu.core.values.cloud import FaultKind
+from slurm_tpu.core.model.cloud import FaultKind
 from slurm_tpu.sandbox.emulator.client import Control
 from slurm_tpu.sandbox.emulator.server import Emulator
 from slurm_tpu.sandbox.emulator.web import Response, WebServer

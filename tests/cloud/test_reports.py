@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from slurm_tpu.cloud.boot_reports import parse_reports
-from slurm_tpu.core.values.cloud import BootReport
+from slurm_tpu.core.model.cloud import BootReport
 
 
 def report(**changes):

@@ -5,8 +5,8 @@ from msgspec import structs
 
 from slurm_tpu.cloud.tpu.backend import TpuBackend
 from slurm_tpu.config.model import Tier
-from slurm_tpu.core.values import labels
-from slurm_tpu.core.values.cloud import EVERY_ZONE, Deletion, FaultKind, TpuState
+from slurm_tpu.core.model import labels
+from slurm_tpu.core.model.cloud import EVERY_ZONE, Deletion, FaultKind, TpuState
 from tests.support.direct_backend import DirectBackend, FakeClock
 from tests.support.orders import PROJECT, ZONE, order, ref
 
@@ -48,9 +48,9 @@ def test_a_queued_slice_is_one_value_from_its_request_to_its_end(cloud):
     assert cloud.after(60) is None
 
 
-@pytest.mark.parametrize("rung", [{}, QUEUED])
-def test_one_delete_leaves_nothing(cloud, rung):
-    cloud.create(order(**rung))
+@pytest.mark.parametrize("entry", [{}, QUEUED])
+def test_one_delete_leaves_nothing(cloud, entry):
+    cloud.create(order(**entry))
     cloud.delete(cloud.after(60))
     assert cloud.after(1).deletion is Deletion.UNDER_WAY
     assert (cloud.after(60), cloud.control.tpus(), cloud.control.queued()) == (None, [], [])
@@ -64,7 +64,7 @@ def test_a_request_that_expires_says_why(cloud):
 
 
 @pytest.mark.parametrize(
-    ("chips", "kind", "rung", "can_stop"),
+    ("chips", "kind", "entry", "can_stop"),
     [
         (4, Tier.ON_DEMAND, {}, True),
         (16, Tier.ON_DEMAND, {}, False),
@@ -72,7 +72,7 @@ def test_a_request_that_expires_says_why(cloud):
         (4, Tier.ON_DEMAND, QUEUED, False),
     ],
 )
-def test_which_slices_can_be_stopped(cloud, chips, kind, rung, can_stop):
-    wanted = order(chips=chips, kind=kind, **rung)
-    cloud.create(structs.replace(wanted, labels={labels.RUNG: kind.value}))
+def test_which_slices_can_be_stopped(cloud, chips, kind, entry, can_stop):
+    wanted = order(chips=chips, kind=kind, **entry)
+    cloud.create(structs.replace(wanted, labels={labels.ENTRY: kind.value}))
     assert cloud.after(60).can_stop is can_stop

@@ -16,9 +16,9 @@ from msgspec.structs import replace
 from slurm_tpu.cloud.backend import CloudError
 from slurm_tpu.cloud.connect import connect
 from slurm_tpu.cloud.tpu import replies
-from slurm_tpu.cloud.tpu.resources import QueueState
+from slurm_tpu.cloud.tpu.calls import QueueState
 from slurm_tpu.config.model import Endpoints, Reservation, Tier
-from slurm_tpu.core.values.cloud import FaultKind, Ref, TpuState
+from slurm_tpu.core.model.cloud import FaultKind, Ref, TpuState
 from slurm_tpu.sandbox.emulator.client import Control
 from slurm_tpu.sandbox.emulator.server import Emulator
 from slurm_tpu.sandbox.emulator.web import Response, WebServer
@@ -178,11 +178,11 @@ def test_a_token_that_cannot_be_renewed_is_sorted(emulator, search, failure, kin
     assert refusal(backend.create, FLEX_START).kind is kind
 
 
-@pytest.mark.parametrize("rung", [{}, QUEUED, {"kind": Tier.FLEX_START, **QUEUED}])
-def test_the_metadata_arrives_whole(backend, emulator, control, rung):
+@pytest.mark.parametrize("entry", [{}, QUEUED, {"kind": Tier.FLEX_START, **QUEUED}])
+def test_the_metadata_arrives_whole(backend, emulator, control, entry):
     control.set_latency(queue=0)
     metadata = {"startup-script": "echo 'héllo \U0001f600'\n" * 1000, "empty": ""}
-    backend.create(replace(order(**rung), metadata=metadata))
+    backend.create(replace(order(**entry), metadata=metadata))
     url = f"{emulator.rest}/v2/projects/{PROJECT}/locations/{ZONE}/nodes/lab-pod-0"
     assert requests.get(url, timeout=30).json()["metadata"] == metadata
 

@@ -1,7 +1,7 @@
 import pytest
 
 from slurm_tpu.cli.checks.offline import check_config
-from slurm_tpu.config.model import Reservation, Rung, Tier
+from slurm_tpu.config.model import CapacityEntry, Reservation, Tier
 from tests.config.builders import POD, config_with, nodeset_with, refusal
 
 HOME = ("us-east5-b",)
@@ -10,7 +10,7 @@ BIG = {"kind": "reservation", "reservation": "big"}
 TWO_ZONES = {"zones": ["us-east5-a", "us-east5-b"]}
 
 
-def rung(**written):
+def entry(**written):
     (only,) = nodeset_with(capacity=[written]).capacity
     return only
 
@@ -29,16 +29,16 @@ def reserved(path):
         ({"capacity": ["Spot"], "preemptible": False}, Tier.SPOT),
     ],
 )
-def test_a_flag_is_a_ladder_of_one(flags, kind):
-    assert nodeset_with(**flags).capacity == (Rung(kind=kind, zones=HOME),)
+def test_a_flag_is_a_capacity_list_of_one(flags, kind):
+    assert nodeset_with(**flags).capacity == (CapacityEntry(kind=kind, zones=HOME),)
 
 
-def test_rungs_and_zones_keep_their_order():
+def test_entries_and_zones_keep_their_order():
     zones = ["us-east5-c", "us-east5-a"]
     written = [{"kind": "spot", "zones": zones}, {"kind": "on-demand", "max_slices": 0}]
     assert nodeset_with(capacity=written).capacity == (
-        Rung(kind=Tier.SPOT, zones=tuple(zones)),
-        Rung(kind=Tier.ON_DEMAND, zones=HOME, max_slices=0),
+        CapacityEntry(kind=Tier.SPOT, zones=tuple(zones)),
+        CapacityEntry(kind=Tier.ON_DEMAND, zones=HOME, max_slices=0),
     )
 
 
@@ -59,22 +59,24 @@ def test_rungs_and_zones_keep_their_order():
 )
 def test_a_named_reservation_keeps_its_owner_and_queues(path, owner):
     named = Reservation(project=owner, name="big")
-    expected = Rung(kind=Tier.RESERVATION, zones=HOME, reservation=named, queued=True, max_wait=600)
+    expected = CapacityEntry(
+        kind=Tier.RESERVATION, zones=HOME, reservation=named, queued=True, max_wait=600
+    )
     assert nodeset_with(**reserved(path)).capacity == (expected,)
     assert nodeset_with(reservation=path).capacity == (expected,)
 
 
-def test_a_rung_that_asks_to_queue_waits_half_the_resume_timeout_unless_told():
-    assert rung(kind="spot", queued=True).max_wait == 600
-    assert rung(kind="reservation", reservation="big", queued=True).max_wait == 600
-    assert rung(kind="on_demand", queued=True, max_wait="15m").max_wait == 900
-    assert rung(**FLEX) == Rung(
+def test_an_entry_that_asks_to_queue_waits_half_the_resume_timeout_unless_told():
+    assert entry(kind="spot", queued=True).max_wait == 600
+    assert entry(kind="reservation", reservation="big", queued=True).max_wait == 600
+    assert entry(kind="on_demand", queued=True, max_wait="15m").max_wait == 900
+    assert entry(**FLEX) == CapacityEntry(
         kind=Tier.FLEX_START, zones=HOME, queued=True, max_wait=600, max_run_duration=7200
     )
 
 
 @pytest.mark.parametrize(
-    ("ladder", "resume_timeout", "waits"),
+    ("capacity_list", "resume_timeout", "waits"),
     [
         ([BIG, "spot", "on_demand"], "20m", [600, 0, 0]),
         ([BIG, "spot"], "2h", [900, 0]),
@@ -87,11 +89,11 @@ def test_a_rung_that_asks_to_queue_waits_half_the_resume_timeout_unless_told():
         ([BIG | {"max_wait": 30}, "spot"], "20m", [30, 0]),
     ],
 )
-def test_a_named_reservation_waits_minutes_and_leaves_time_for_later_rungs(
-    ladder, resume_timeout, waits
+def test_a_named_reservation_waits_minutes_and_leaves_time_for_later_entries(
+    capacity_list, resume_timeout, waits
 ):
     pod = POD | {
-        "capacity": ladder,
+        "capacity": capacity_list,
         "timeouts": {"resume_timeout": resume_timeout},
         "egress": "nat",
         "network_storage": [{"remote_mount": "gs://runs", "local_mount": "/runs"}],
@@ -150,7 +152,7 @@ def test_refused(written, message):
 
 
 @pytest.mark.parametrize(
-    ("rung", "cause"),
+    ("entry", "cause"),
     [
         ({"kind": "reservation"}, "calendar: needs the reservation's name"),
         (
@@ -161,5 +163,5 @@ def test_refused(written, message):
         ({"kind": "spot"}, "calendar: applies only to kind reservation"),
     ],
 )
-def test_calendar_mode_needs_a_named_reservation(rung, cause):
-    assert cause in refusal(capacity=[rung | {"calendar": True}])
+def test_calendar_mode_needs_a_named_reservation(entry, cause):
+    assert cause in refusal(capacity=[entry | {"calendar": True}])

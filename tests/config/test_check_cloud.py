@@ -8,8 +8,8 @@ from slurm_tpu.cli.checks.cloud import check_cloud
 from slurm_tpu.cli.checks.compute import check_compute
 from slurm_tpu.cloud.compute.api import ComputeApi
 from slurm_tpu.config.load import parse_config
-from slurm_tpu.core.values import labels
-from slurm_tpu.core.values.site import Site
+from slurm_tpu.core.model import labels
+from slurm_tpu.core.model.site import Site
 from slurm_tpu.sandbox.emulator.client import Control
 from slurm_tpu.sandbox.emulator.server import Emulator
 from tests.config.builders import text_of

@@ -25,8 +25,8 @@ def cloud():
     return backend
 
 
-def on(*rungs, **more):
-    return {"capacity": rungs, **more}
+def on(*entries, **more):
+    return {"capacity": entries, **more}
 
 
 def text_with(*nodesets, **pools):

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from slurm_tpu.config.load import parse_config
-from slurm_tpu.core.values.labels import spec_hash
+from slurm_tpu.core.model.labels import spec_hash
 from tests.config.builders import refusal, text_of
 
 INSIDE = "registry.internal:5000/worker:1"

@@ -16,7 +16,7 @@ def test_init_writes_a_valid_config_that_is_not_yet_opted_in(cli):
     (nodeset,) = config.nodesets
     assert not config.tpu
     assert (nodeset.accelerator.name, nodeset.node_count) == ("v5litepod-16", 12)
-    assert [rung.kind for rung in nodeset.capacity] == [Tier.SPOT, Tier.ON_DEMAND]
+    assert [entry.kind for entry in nodeset.capacity] == [Tier.SPOT, Tier.ON_DEMAND]
 
 
 def test_init_keeps_a_users_text_as_text(cli):
@@ -68,13 +68,16 @@ def test_what_init_writes_needs_only_its_route_out(cli, saved):
     assert "secret" not in (text + cli("check", "--offline", "--config", saved(text)).out).lower()
 
 
-def test_init_writes_a_flex_start_rung(cli):
+def test_init_writes_a_flex_start_entry(cli):
     text = cli(*INIT, "--capacity", "spot,flex-start", "--max-run-duration", "2h").out
-    assert [rung.max_run_duration for rung in parse_config(text).nodesets[0].capacity] == [0, 7200]
+    assert [entry.max_run_duration for entry in parse_config(text).nodesets[0].capacity] == [
+        0,
+        7200,
+    ]
 
 
 def written(cli, *flags):
-    """The pools, and each nodeset's slices and its rungs' pools."""
+    """The pools, and each nodeset's slices and its entries' pools."""
     config = parse_config(cli(*INIT, *flags).out)
     return {name: pool.chips for name, pool in config.pools.items()}, {
         each.name: (each.node_count // each.accelerator.hosts, *(r.pool for r in each.capacity))
@@ -211,8 +214,8 @@ def test_nodesets_gives_the_modules_outputs(cli, saved):
 
 def test_nodesets_shows_pools_and_warm_slices(cli, saved):
     warm = {"slices": 1, "during": "Mon-Fri 08:00-19:00"}
-    rung = {"kind": "spot", "pool": "big"}
-    path = saved(text_of({"pools": {"big": 32}}, capacity=[rung], keep_warm=warm))
+    entry = {"kind": "spot", "pool": "big"}
+    path = saved(text_of({"pools": {"big": 32}}, capacity=[entry], keep_warm=warm))
     row = cli("nodesets", "--config", path).out.splitlines()[1]
     assert all(fact in row for fact in ("big", warm["during"]))
     (outputs,) = json.loads(cli("nodesets", "--json", "--config", path).out)

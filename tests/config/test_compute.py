@@ -10,7 +10,7 @@ from slurm_tpu.config.load import parse_config
 from slurm_tpu.config.model import Api, Reservation
 from slurm_tpu.config.problems import Invalid
 from slurm_tpu.config.schema import schema_text
-from slurm_tpu.core.values import labels
+from slurm_tpu.core.model import labels
 from tests.config.builders import ONE_VM, nodeset_with, problems_in, text_of
 
 COMPUTE = {"api": "compute"}
@@ -64,8 +64,8 @@ def test_tpu7x_by_topology():
         (COMPUTE | {"capacity": ["spot", {"kind": "spot", "api": "tpu"}]}, [Api.COMPUTE, Api.TPU]),
     ],
 )
-def test_a_rung_takes_the_nodesets_api_unless_it_names_one(pod, apis):
-    assert [rung.api for rung in nodeset_with(**pod).capacity] == apis
+def test_an_entry_takes_the_nodesets_api_unless_it_names_one(pod, apis):
+    assert [entry.api for entry in nodeset_with(**pod).capacity] == apis
 
 
 def test_a_v6e_8_has_one_host_or_two():
@@ -116,16 +116,16 @@ def test_a_boot_image_becomes_a_path(written, path):
     ],
 )
 def test_a_reservation_may_name_a_block_and_does_not_queue(written, owner, block):
-    (rung,) = nodeset_with(**TPU7X, reservation=written).capacity
-    assert rung.reservation == Reservation(project=owner, name="big", block=block)
-    assert (rung.queued, rung.max_wait) == (False, 0)
+    (entry,) = nodeset_with(**TPU7X, reservation=written).capacity
+    assert entry.reservation == Reservation(project=owner, name="big", block=block)
+    assert (entry.queued, entry.max_wait) == (False, 0)
 
 
 def test_a_group_may_queue_on_any_tier():
     named = {"kind": "reservation", "reservation": "big", "queued": True}
-    rungs = [named, {"kind": "spot", "queued": True, "max_wait": "3h"}]
-    pod = nodeset_with(**TPU7X, **LONG, capacity=rungs)
-    assert [rung.max_wait for rung in pod.capacity] == [5 * 3600, 3 * 3600]
+    entries = [named, {"kind": "spot", "queued": True, "max_wait": "3h"}]
+    pod = nodeset_with(**TPU7X, **LONG, capacity=entries)
+    assert [entry.max_wait for entry in pod.capacity] == [5 * 3600, 3 * 3600]
 
 
 def test_a_single_host_waits_no_longer_than_google_lets_it():
@@ -133,7 +133,7 @@ def test_a_single_host_waits_no_longer_than_google_lets_it():
     assert nodeset_with(**ONE_VM, **LONG, capacity=[FLEX]).capacity[0].max_wait == 5 * 3600
 
 
-def test_a_mixed_ladder_takes_the_keys_of_both_apis():
+def test_a_mixed_capacity_list_takes_the_keys_of_both_apis():
     pod = nodeset_with(**MIXED, runtime_version="own", boot_image="baked", boot_disk_gb=200)
     assert (pod.runtime_version, pod.boot_disk_gb) == ("own", 200)
 
@@ -198,9 +198,9 @@ def test_an_emulator_must_stand_in_for_each_api_in_use():
 
 def test_a_config_without_the_new_keys_stores_none_of_them():
     stored = msgspec.to_builtins(nodeset_with(reservation="big"))
-    (rung,) = stored["capacity"]
+    (entry,) = stored["capacity"]
     assert not {"boot_image", "boot_disk_gb"} & stored.keys()
-    assert rung == {
+    assert entry == {
         "kind": "reservation",
         "zones": ("us-east5-b",),
         "reservation": {"project": "mine", "name": "big"},

@@ -4,7 +4,7 @@ import pytest
 
 from slurm_tpu.config.load import load_config, parse_config
 from slurm_tpu.config.model import Auth, Tier
-from slurm_tpu.core.values.slices import all_slices
+from slurm_tpu.core.model.slices import all_slices
 from tests.config.builders import SAMPLES
 
 UNDEPLOYED = (SAMPLES / "blueprint.yaml").read_text()

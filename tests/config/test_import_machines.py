@@ -8,7 +8,7 @@ import yaml
 
 from slurm_tpu.config.load import parse_config
 from slurm_tpu.config.model import Api, Reservation, Tier, Timeouts
-from slurm_tpu.core.values.slices import all_slices
+from slurm_tpu.core.model.slices import all_slices
 from tests.config.builders import SAMPLES
 
 BLUEPRINT = (SAMPLES / "machines.yaml").read_text()
@@ -81,8 +81,8 @@ def test_a_blueprint_keeps_its_names_and_settings(imported):
     (pod,) = result.config.nodesets
     assert list(all_slices(result.config)) == ["lab-bigpod-0", "lab-bigpod-4", "lab-bigpod-8"]
     assert (pod.accelerator.name, pod.apis, pod.boot_disk_gb) == ("tpu7x-32", {Api.COMPUTE}, 250)
-    (rung,) = pod.capacity
-    assert rung.reservation == Reservation(
+    (entry,) = pod.capacity
+    assert entry.reservation == Reservation(
         project="owner", name="big", block="reservationBlocks/b-1"
     )
     assert (pod.labels, pod.tags) == ({"team": "vision", "stage": "train"}, ("lab", "fast"))
@@ -169,8 +169,8 @@ def test_a_topology_that_does_not_exist_is_not_guessed_at(imported, machine, top
     ],
 )
 def test_each_kind_of_capacity(imported, settings, kind, duration):
-    (rung,) = imported(blueprint_with(**settings)).pod.capacity
-    assert (rung.kind, rung.max_run_duration) == (kind, duration)
+    (entry,) = imported(blueprint_with(**settings)).pod.capacity
+    assert (entry.kind, entry.max_run_duration) == (kind, duration)
 
 
 def test_flex_start_keeps_its_long_wait_and_names_what_it_loses(imported):
@@ -206,7 +206,7 @@ def test_tfvars(imported):
     result = imported(TFVARS, "c.tfvars")
     pod, one = result.config.nodesets
     assert (pod.accelerator.name, pod.zone, pod.apis) == ("v6e-16", "us-east5-b", {Api.COMPUTE})
-    assert ([rung.kind for rung in pod.capacity], pod.timeouts.suspend_time) == ([Tier.SPOT], 60)
+    assert ([entry.kind for entry in pod.capacity], pod.timeouts.suspend_time) == ([Tier.SPOT], 60)
     assert pod.subnetwork == "projects/host/regions/us-east5/subnetworks/tpus"
     assert (pod.enable_public_ip, one.enable_public_ip, one.node_count) == (True, False, 1)
     for thing in ("cpus", "termination_action", "projects/images/global/images/family/with-slurm"):
@@ -220,8 +220,8 @@ def test_a_generated_config_is_told_its_machine_type(imported, cli, saved):
     assert "--var pod.machine_type=" in untyped.err
 
     beside = imported(GENERATED_CLUSTER, "config.yaml", (*IMAGE, *TYPED))
-    (rung,) = beside.pod.capacity
-    assert (beside.pod.accelerator.name, rung.max_run_duration) == ("tpu7x-16", 3600)
+    (entry,) = beside.pod.capacity
+    assert (beside.pod.accelerator.name, entry.max_run_duration) == ("tpu7x-16", 3600)
     assert "instance template" in beside.left
 
     names = ("--project", "my-project", "--cluster-name", "lab")

@@ -7,7 +7,7 @@ import pytest
 from slurm_tpu.config import hours
 from slurm_tpu.config.load import parse_config
 from slurm_tpu.config.model import Api
-from slurm_tpu.core.values import labels
+from slurm_tpu.core.model import labels
 from tests.config.builders import POD, nodeset_with, problems_in, text_of
 
 BIG = {"pools": {"big": {"chips": 32}}}
@@ -77,14 +77,14 @@ def test_short_forms():
         ([IN_BIG, {"kind": "on_demand", "max_slices": 0}], ("big",), "big"),
     ],
 )
-def test_a_ladders_pools(capacity, order, only):
+def test_a_capacity_lists_pools(capacity, order, only):
     (pod,) = parse_config(text_of(BIG, capacity=capacity)).nodesets
     assert (pod.pool_order, pod.only_pool) == (order, only)
 
 
-def test_a_rung_that_is_off_need_not_fit_its_pool():
-    rungs = [IN_BIG | {"max_slices": 0}, "on_demand"]
-    assert parse_config(text_of({"pools": {"big": 8}}, capacity=rungs)).pools
+def test_an_entry_that_is_off_need_not_fit_its_pool():
+    entries = [IN_BIG | {"max_slices": 0}, "on_demand"]
+    assert parse_config(text_of({"pools": {"big": 8}}, capacity=entries)).pools
 
 
 STATIC = POD | {"capacity": [IN_BIG], "node_count_static": 8}
@@ -121,7 +121,7 @@ def test_neither_a_pool_nor_keep_warm_replaces_a_tpu(api):
     def marks(text):
         config = parse_config(text)
         (pod,) = config.nodesets
-        return labels.spec_hash(config, pod, api), labels.rung_label(pod.capacity[0])
+        return labels.spec_hash(config, pod, api), labels.entry_label(pod.capacity[0])
 
     warm = {"slices": 1, "during": "Mon"}
     plain = marks(text_of(capacity=["spot"], api=api))

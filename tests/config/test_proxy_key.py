@@ -3,9 +3,9 @@
 import pytest
 
 from slurm_tpu.config.model import Tier
-from slurm_tpu.core.values.site import Site
-from slurm_tpu.core.values.slices import all_slices
-from slurm_tpu.engine.worker_metadata import worker_metadata
+from slurm_tpu.core.model.site import Site
+from slurm_tpu.core.model.slices import all_slices
+from slurm_tpu.hosts.metadata import worker_metadata
 from slurm_tpu.sandbox.emulator.server import Emulator
 from tests.config.builders import config_with, refusal, text_of
 from tests.support.proxy import running_proxy

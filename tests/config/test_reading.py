@@ -9,7 +9,7 @@ import yaml
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from slurm_tpu.config import keys, locate
+from slurm_tpu.config import keys, load
 from slurm_tpu.config.load import load_config, parse_config
 from slurm_tpu.config.problems import ConfigError
 from tests.config.builders import config_with, nodeset_with, problems_in, refusal, text_of
@@ -166,7 +166,7 @@ def test_a_nodesets_timeouts_lie_over_those_at_the_top():
 
 
 WORDS = st.sampled_from(
-    [*keys.RUNG.keys, *keys.SERVICE.keys, *keys.DATA_DISK.keys, "version", "topology", "spot"]
+    [*keys.ENTRY.keys, *keys.SERVICE.keys, *keys.DATA_DISK.keys, "version", "topology", "spot"]
 )
 ATOMS = st.none() | st.booleans() | st.integers(-2, 70_000) | WORDS | st.text(max_size=6)
 VALUES = st.recursive(
@@ -197,15 +197,15 @@ def test_an_unreadable_file_is_named(tmp_path):
 
 def test_the_search_order(tmp_path, monkeypatch, saved):
     fallback = saved(CLEAN, "etc/slurm-tpu.yaml")
-    monkeypatch.setattr(locate, "DEFAULT_PATH", fallback)
+    monkeypatch.setattr(load, "DEFAULT_PATH", fallback)
     monkeypatch.setenv("SLURM_CONF", str(tmp_path / "slurm.conf"))
     monkeypatch.setenv("SLURM_TPU_CONFIG", str(tmp_path / "missing.yaml"))
-    assert locate.find_config(str(tmp_path / "flag.yaml")) == tmp_path / "flag.yaml"
-    assert locate.find_config(None) == tmp_path / "missing.yaml"
+    assert load.find_config(str(tmp_path / "flag.yaml")) == tmp_path / "flag.yaml"
+    assert load.find_config(None) == tmp_path / "missing.yaml"
     monkeypatch.delenv("SLURM_TPU_CONFIG")
-    assert locate.find_config(None) == fallback
+    assert load.find_config(None) == fallback
     beside = saved(CLEAN)
-    assert locate.find_config(None) == beside
+    assert load.find_config(None) == beside
 
 
 def test_loading_imports_nothing_heavy():

@@ -1,6 +1,6 @@
 import pytest
 
-from slurm_tpu.core.values import array_tasks
+from slurm_tpu.core.model import array_tasks
 
 
 @pytest.mark.parametrize(

@@ -2,10 +2,10 @@ from itertools import permutations
 
 import pytest
 
+from slurm_tpu.core.model.actions import ChangeJob, JobChange
+from slurm_tpu.core.model.cache_state import SliceRecord
+from slurm_tpu.core.model.step import Step
 from slurm_tpu.core.slice.job_comments import keep_most_important
-from slurm_tpu.core.values.actions import ChangeJob, JobChange
-from slurm_tpu.core.values.cache_state import SliceRecord
-from slurm_tpu.core.values.step import Step
 
 
 def commenting(job, text, *before, ends_job=False):

@@ -2,8 +2,8 @@ import pytest
 from msgspec import defstruct, structs
 
 from slurm_tpu.config import model
-from slurm_tpu.core.values import labels
-from slurm_tpu.core.values.site import Include
+from slurm_tpu.core.model import labels
+from slurm_tpu.core.model.site import Include
 from tests.support.world import OTHER_ZONE, SITE, make_config, nodeset
 
 NFS = {"server_ip": "10.0.0.2", "remote_mount": "/home", "local_mount": "/home"}
@@ -104,8 +104,8 @@ def spec(top=None, **changes):
 
 def test_labels_stay_as_released():
     """If one changed, an upgrade would disown or replace every running TPU."""
-    rung = {"kind": "reservation", "reservation": "projects/owner-project/reservations/big"}
-    config = make_config(nodeset(capacity=[rung], **DEFAULT_ACCOUNT), **KEY_FILE)
+    entry = {"kind": "reservation", "reservation": "projects/owner-project/reservations/big"}
+    config = make_config(nodeset(capacity=[entry], **DEFAULT_ACCOUNT), **KEY_FILE)
     (pod,) = config.nodesets
     found = labels.for_tpu(config, pod, pod.capacity[0], SITE)
     del found[labels.CONF], found[labels.SETTINGS]  # which a TPU may lack

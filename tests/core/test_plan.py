@@ -5,12 +5,10 @@ from msgspec import structs
 
 from slurm_tpu.config.model import Tier
 from slurm_tpu.core.fleet.fleet import Fleet
-from slurm_tpu.core.plan import plan
-from slurm_tpu.core.slice import classify, waits
-from slurm_tpu.core.values import labels
-from slurm_tpu.core.values.actions import CallCloud, ChangeNodes, describe
-from slurm_tpu.core.values.cache_state import CacheState, Call, Phase, SliceRecord, Verb
-from slurm_tpu.core.values.cloud import (
+from slurm_tpu.core.model import labels
+from slurm_tpu.core.model.actions import CallCloud, ChangeNodes, describe
+from slurm_tpu.core.model.cache_state import CacheState, Call, Phase, SliceRecord, Verb
+from slurm_tpu.core.model.cloud import (
     BootReport,
     CloudSlice,
     Deletion,
@@ -20,13 +18,15 @@ from slurm_tpu.core.values.cloud import (
     Ref,
     TpuState,
 )
-from slurm_tpu.core.values.hosts import Host
-from slurm_tpu.core.values.inventory import take_inventory
-from slurm_tpu.core.values.jobs import Job
-from slurm_tpu.core.values.slices import all_slices
-from slurm_tpu.core.values.snapshot import CloudSnapshot, SlurmSnapshot, Snapshot
-from slurm_tpu.core.values.states import Failure, SliceState, WaitingOn
-from slurm_tpu.core.values.view import build_views
+from slurm_tpu.core.model.hosts import Host
+from slurm_tpu.core.model.inventory import take_inventory
+from slurm_tpu.core.model.jobs import Job
+from slurm_tpu.core.model.slices import all_slices
+from slurm_tpu.core.model.snapshot import CloudSnapshot, SlurmSnapshot, Snapshot
+from slurm_tpu.core.model.states import Failure, SliceState, WaitingOn
+from slurm_tpu.core.model.view import build_views
+from slurm_tpu.core.plan import plan
+from slurm_tpu.core.slice import classify, waits
 from tests.support.world import OTHER_ZONE, PROJECT, SITE, ZONE, make_config, nodeset
 
 NOW = 10_000
@@ -42,7 +42,7 @@ WANTED, BUSY, GOING = "allocated powering_up", "allocated", "idle powering_down"
 
 ASLEEP = SliceRecord()
 WAKING = SliceRecord(Phase.WAKING, since=NOW - 20, asked_at=NOW - 20, accounted=True, job=1)
-SENT = structs.replace(WAKING, ref=REF, rung="on_demand", booted=True)
+SENT = structs.replace(WAKING, ref=REF, entry="on_demand", booted=True)
 RUNNING = structs.replace(SENT, phase=Phase.RUNNING, seen=TpuState.READY, registered=True)
 RELEASING = structs.replace(RUNNING, phase=Phase.RELEASING)
 PRESERVED = structs.replace(RUNNING, phase=Phase.ASLEEP, seen=TpuState.STOPPED)
@@ -236,11 +236,11 @@ def test_a_delete_waits_for_a_second_read():
 
 
 def job_of_three_slices(heterogeneous, records=None, node_type="v5p-16"):
-    ladder = [
+    capacity_list = [
         {"kind": "spot", "zones": [ZONE, OTHER_ZONE]},
         {"kind": "on_demand", "zones": [ZONE], "max_slices": 3},
     ]
-    config = make_config(nodeset("pod", node_type, 6, capacity=ladder))
+    config = make_config(nodeset("pod", node_type, 6, capacity=capacity_list))
     slices = list(all_slices(config).values())[:3]
     names = [host for each in slices for host in each.hosts]
     hosts = {name: Host(name, frozenset(WANTED.split()), "10.0.0.9") for name in names}
@@ -254,14 +254,14 @@ def job_of_three_slices(heterogeneous, records=None, node_type="v5p-16"):
 
 def creates(result):
     actions = (action for step in result.steps.values() for action in step.actions)
-    return [(a.ref.zone, a.rung.kind) for a in actions if isinstance(a, CallCloud)]
+    return [(a.ref.zone, a.entry.kind) for a in actions if isinstance(a, CallCloud)]
 
 
 @pytest.mark.parametrize("heterogeneous", [False, True])
-def test_a_job_whose_zone_refuses_moves_whole_and_to_no_dearer_rung(heterogeneous):
+def test_a_job_whose_zone_refuses_moves_whole_and_to_no_dearer_entry(heterogeneous):
     assert creates(plan(job_of_three_slices(heterogeneous))) == [(ZONE, Tier.SPOT)] * 3
 
-    sent = structs.replace(SENT, ref=Ref(PROJECT, ZONE, "lab-pod-0"), rung="spot")
+    sent = structs.replace(SENT, ref=Ref(PROJECT, ZONE, "lab-pod-0"), entry="spot")
     refused = job_of_three_slices(
         heterogeneous, {"lab-pod-0": called(sent, Verb.CREATE, fault=STOCKOUT)}
     )

@@ -6,7 +6,7 @@ from tests.support.scenes import ZONE, nodeset, until
 pytestmark = pytest.mark.one_suite
 
 OTHER_ZONE = "us-east5-a"
-LADDER = [
+CAPACITY = [
     {"kind": "reservation", "reservation": "projects/owner/reservations/big"},
     {"kind": "spot", "zones": [ZONE, OTHER_ZONE]},
     {"kind": "on_demand"},
@@ -17,7 +17,7 @@ LADDER = [
 def sandbox(new_sandbox):
     """The reservation is full, and there is no spot capacity anywhere."""
     config = scenes.config(
-        nodeset("ladder", capacity=LADDER),
+        nodeset("capacity_list", capacity=CAPACITY),
         nodeset("spot", "v6e-4", slices=2, spot=True, partition_conf={"PriorityTier": 2}),
         nodeset("ondemand", "v6e-4"),
         nodeset("dry", "v6e-1", spot=True, timeouts={"cooldown": 10, "suspend_timeout": 10}),
@@ -31,12 +31,16 @@ def sandbox(new_sandbox):
 
 
 def test_one_srun_lives_through_a_full_reservation_and_a_stockout(sandbox):
-    job = scenes.srun(sandbox, "-p", "ladder", "hostname")
+    job = scenes.srun(sandbox, "-p", "capacity_list", "hostname")
 
-    assert job.stdout == "lab-ladder-0\n"
-    held = [(tpu["tier"], tpu["zone"]) for tpu in sandbox.cloud.tpus() if "ladder" in tpu["name"]]
+    assert job.stdout == "lab-capacity_list-0\n"
+    held = [
+        (tpu["tier"], tpu["zone"]) for tpu in sandbox.cloud.tpus() if "capacity_list" in tpu["name"]
+    ]
     assert held == [("on_demand", ZONE)]
-    asked = [call["method"] for call in sandbox.cloud.calls() if "lab-ladder-0" in call["name"]]
+    asked = [
+        call["method"] for call in sandbox.cloud.calls() if "lab-capacity_list-0" in call["name"]
+    ]
     creates = [method for method in asked if method.startswith("Create")]
     assert creates == ["CreateQueuedResource", "CreateNode", "CreateNode", "CreateNode"]
     until(lambda: not sandbox.cloud.queued(), "the failed request to be cleared")
@@ -52,7 +56,7 @@ def test_a_job_for_two_partitions_moves_on_from_the_benched_one(sandbox):
     assert [reason.startswith("slurm-tpu:") for reason in reasons] == [True, True]
 
 
-def test_an_srun_with_no_rung_left_is_told_why_and_the_nodes_return(sandbox):
+def test_an_srun_with_no_entry_left_is_told_why_and_the_nodes_return(sandbox):
     job = scenes.srun(sandbox, "-p", "dry", "true", check=False)
     assert job.returncode != 0
     assert f"no v6e-1 spot in {ZONE}; next try" in job.stderr

@@ -3,7 +3,7 @@
 import pytest
 
 from slurm_tpu.errors import UsageError
-from slurm_tpu.sandbox import network, site
+from slurm_tpu.sandbox import namespace, site
 from tests.support import scenes
 from tests.support.scenes import nodeset, srun
 
@@ -11,7 +11,7 @@ PASSWORD = "hunter2"
 SECRET = "projects/sandbox/secrets/key"
 INCLUDES = "Include /etc/slurm/queues.conf\nInclude more/%c.conf\nInclude /etc/slurm/far/a.conf\n"
 SLURM_CONF = site.site_files("lab", INCLUDES)["slurm.conf"].replace(
-    f"SlurmctldHost=ctl({network.CONTROLLER_ADDRESS})", "SlurmctldHost=ctl"
+    f"SlurmctldHost=ctl({namespace.CONTROLLER_ADDRESS})", "SlurmctldHost=ctl"
 )
 FILES = {
     "slurm.conf": SLURM_CONF,

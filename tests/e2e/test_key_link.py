@@ -8,7 +8,7 @@ import pytest
 import yaml
 
 from slurm_tpu.hosts.keys import MUNGE_KEY_COPY
-from slurm_tpu.sandbox import machines, network
+from slurm_tpu.sandbox import machines, namespace
 from slurm_tpu.sandbox.cluster import USER
 from slurm_tpu.worker.link import PORT
 from tests.support import scenes
@@ -19,7 +19,7 @@ pytestmark = pytest.mark.one_suite
 
 PASSWORD = "hunter2"
 PROLOG = f"#!/bin/sh\n# {PASSWORD}\necho ran >/run/site-prolog\n"
-METADATA = f"http://{network.CONTROLLER_ADDRESS}:{machines.METADATA_PORT}/computeMetadata/v1"
+METADATA = f"http://{namespace.CONTROLLER_ADDRESS}:{machines.METADATA_PORT}/computeMetadata/v1"
 
 
 @pytest.fixture(scope="module")

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from slurm_tpu.sandbox import images, machines, network
+from slurm_tpu.sandbox import images, machines, namespace
 from slurm_tpu.sandbox.cluster import USER
 from slurm_tpu.worker import hugepages
 from slurm_tpu.worker.containers import KIT
@@ -195,7 +195,7 @@ def test_a_job_outlives_a_second_startup_and_a_slurmd_crash(sandbox):
         return next((line.split() for line in lines if "--conf-server" in line), None)
 
     first = slurmd()
-    metadata = {"GCE_METADATA_HOST": f"{network.CONTROLLER_ADDRESS}:{machines.METADATA_PORT}"}
+    metadata = {"GCE_METADATA_HOST": f"{namespace.CONTROLLER_ADDRESS}:{machines.METADATA_PORT}"}
     host.run("/var/startup-script", env=metadata)
     assert slurmd() == first
 

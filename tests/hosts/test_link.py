@@ -12,7 +12,7 @@ from queue import Queue
 import pytest
 from msgspec import structs
 
-from slurm_tpu.core.values.site import Access, Hook, Include
+from slurm_tpu.core.model.site import Access, Hook, Include
 from slurm_tpu.hosts import keys
 from slurm_tpu.hosts.link import TlsLink
 from slurm_tpu.worker import link

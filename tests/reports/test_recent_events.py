@@ -1,4 +1,4 @@
-"""Reading only the end of the ledger gives the same sums as reading it all."""
+"""Reading only the end of the event log gives the same sums as reading it all."""
 
 import random
 from itertools import count
@@ -6,14 +6,13 @@ from math import inf
 
 import pytest
 
-from slurm_tpu.core.values.events import Event, EventKind
+from slurm_tpu.core.model.events import Event, EventKind
 from slurm_tpu.reports import billed_time, history, timeline
-from slurm_tpu.reports.charges import charges, job_cost
+from slurm_tpu.reports.charges import Window, charges, job_cost
 from slurm_tpu.reports.usage import usage
-from slurm_tpu.reports.window import Window
-from slurm_tpu.state import ledger as ledger_module
+from slurm_tpu.state import event_log as event_log_module
+from slurm_tpu.state.event_log import EventLog
 from slurm_tpu.state.folder import Folder
-from slurm_tpu.state.ledger import Ledger
 from tests.support.world import make_config, nodeset
 
 HOUR = 3600
@@ -52,34 +51,34 @@ def slice_events(name, draw, longest, ids):
 
 
 @pytest.fixture
-def ledger(tmp_path, monkeypatch):
-    monkeypatch.setattr(ledger_module, "_BLOCK_BYTES", 1000)
-    return Ledger(Folder(tmp_path), max_bytes=20_000)
+def event_log(tmp_path, monkeypatch):
+    monkeypatch.setattr(event_log_module, "_BLOCK_BYTES", 1000)
+    return EventLog(Folder(tmp_path), max_bytes=20_000)
 
 
-def fill(ledger, seed, lengths):
+def fill(event_log, seed, lengths):
     draw = random.Random(seed)
     ids = count(1)
     found = [e for n in NAMES for e in slice_events(n, draw, draw.choice(lengths) * HOUR, ids)]
     found.sort(key=lambda event: event.time)
     for start in range(0, len(found), 50):
-        ledger.append(found[start : start + 50])
+        event_log.append(found[start : start + 50])
         if not draw.randrange(3):
-            ledger.compress_one()
+            event_log.compress_one()
     return draw
 
 
 @pytest.mark.parametrize("seed", range(30))
-def test_the_sums_are_those_of_the_whole_ledger(ledger, seed):
-    draw = fill(ledger, seed, (5, 50, 500))
+def test_the_sums_are_those_of_the_whole_event_log(event_log, seed):
+    draw = fill(event_log, seed, (5, 50, 500))
     window = Window(draw.randrange(NOW), inf)
     existing = draw.choice([None, set(draw.sample(NAMES, 3))])
     recent = history.bearing_on(
-        window.since, ledger.read_backwards(), existing or NAMES, sure=existing is not None
+        window.since, event_log.read_backwards(), existing or NAMES, sure=existing is not None
     )
-    older = history.pools_older_than(window.since, CONFIG.pools, recent, ledger.read_backwards())
+    older = history.pools_older_than(window.since, CONFIG.pools, recent, event_log.read_backwards())
     short = usage(recent, CONFIG, "user", window, NOW, existing, older)
-    assert short == usage(ledger.read(), CONFIG, "user", window, NOW, existing)
+    assert short == usage(event_log.read(), CONFIG, "user", window, NOW, existing)
 
 
 def story_of(job, events):
@@ -90,35 +89,35 @@ def story_of(job, events):
 
 
 @pytest.mark.parametrize("seed", range(5))
-def test_a_jobs_story_is_that_of_the_whole_ledger(tmp_path, seed):
-    ledger = Ledger(Folder(tmp_path), max_bytes=1)
-    draw = fill(ledger, seed, (5, 20))
-    whole = list(ledger.read())
+def test_a_jobs_story_is_that_of_the_whole_event_log(tmp_path, seed):
+    event_log = EventLog(Folder(tmp_path), max_bytes=1)
+    draw = fill(event_log, seed, (5, 20))
+    whole = list(event_log.read())
     for job in draw.sample(sorted({event.job for event in whole} - {0}), 10):
-        around = history.around_jobs({job}, ledger.segments())
+        around = history.around_jobs({job}, event_log.segments())
         assert story_of(job, around) == story_of(job, whole)
         assert len(around) < len(whole) / 5
-    assert history.around_jobs({10**6}, ledger.segments()) == []
+    assert history.around_jobs({10**6}, event_log.segments()) == []
 
 
-def test_a_pool_in_daily_use_needs_no_further_reading(ledger):
-    fill(ledger, 0, (5,))
-    since, blocks = NOW - 24 * HOUR, ledger.read_backwards()
-    recent = history.bearing_on(since, ledger.read_backwards(), NAMES, sure=True)
+def test_a_pool_in_daily_use_needs_no_further_reading(event_log):
+    fill(event_log, 0, (5,))
+    since, blocks = NOW - 24 * HOUR, event_log.read_backwards()
+    recent = history.bearing_on(since, event_log.read_backwards(), NAMES, sure=True)
     assert history.pools_older_than(since, ["big"], recent, blocks) == {"big"}
-    assert len(list(blocks)) == len(list(ledger.read_backwards()))
+    assert len(list(blocks)) == len(list(event_log.read_backwards()))
 
 
-def test_it_stops_reading_soon_before_the_window(ledger):
-    fill(ledger, 0, (5,))
-    blocks = ledger.read_backwards()
+def test_it_stops_reading_soon_before_the_window(event_log):
+    fill(event_log, 0, (5,))
+    blocks = event_log.read_backwards()
     history.bearing_on(NOW - 24 * HOUR, blocks, NAMES, sure=True)
-    assert len(list(blocks)) > 0.8 * len(list(ledger.read_backwards()))
+    assert len(list(blocks)) > 0.8 * len(list(event_log.read_backwards()))
 
 
-def test_no_line_is_lost_between_blocks(ledger, tmp_path):
-    fill(ledger, 0, (5,))
+def test_no_line_is_lost_between_blocks(event_log, tmp_path):
+    fill(event_log, 0, (5,))
     with (tmp_path / "events.jsonl").open("ab") as file:
         file.write(b"x" * 5000 + b'\n{"time":1,"slice":"lab-pod-0","event":"gone"}\n{"time":')
-    blocks = [block.events() for block in ledger.read_backwards()]
-    assert [event for events in reversed(blocks) for event in events] == list(ledger.read())
+    blocks = [block.events() for block in event_log.read_backwards()]
+    assert [event for events in reversed(blocks) for event in events] == list(event_log.read())

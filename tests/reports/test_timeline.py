@@ -1,7 +1,8 @@
 import pytest
 
-from slurm_tpu.core.values.events import Event, EventKind
-from slurm_tpu.reports import timeline, words
+from slurm_tpu import words
+from slurm_tpu.core.model.events import Event, EventKind
+from slurm_tpu.reports import timeline
 
 
 def event(time, kind, cause="", job=1):

@@ -6,9 +6,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from slurm_tpu.core.values.events import Event, EventKind
+from slurm_tpu.core.model.events import Event, EventKind
+from slurm_tpu.reports.charges import Window
 from slurm_tpu.reports.usage import GROUPINGS, usage
-from slurm_tpu.reports.window import Window
 from tests.support.world import make_config, nodeset
 
 CONFIG = make_config(nodeset(capacity=[{"kind": "on_demand", "pool": "big"}]), pools={"big": 32})
@@ -25,8 +25,8 @@ def events(story, name="lab-pod-0", **fields):
     return [Event(float(s[0]) * 60, name, EventKind(s[1]), failure=s[2], **same) for s in steps]
 
 
-def report(ledger, by="user", since=0, until=inf, existing=None):
-    return usage(ledger, CONFIG, by, Window(since * 60, until * 60), 100 * 60, existing)
+def report(event_log, by="user", since=0, until=inf, existing=None):
+    return usage(event_log, CONFIG, by, Window(since * 60, until * 60), 100 * 60, existing)
 
 
 def minutes(line):
@@ -97,15 +97,15 @@ def test_an_hour_of(accelerator, price, chips, cost):
 
 
 def test_a_tpu_that_outlives_a_price_has_each_in_its_time():
-    ledger = events("0 ready", price=None) + events("30 job_started", price=1)
-    ledger += events("45 stage", zone="b", price=50) + events("60 job_ended, 90 gone", price=2)
-    total = report(ledger).total
+    event_log = events("0 ready", price=None) + events("30 job_started", price=1)
+    event_log += events("45 stage", zone="b", price=50) + events("60 job_ended, 90 gone", price=2)
+    total = report(event_log).total
     assert (total.unpriced_chip_hours, total.known_cost) == (8, 8 * 1 + 8 * 2)
 
 
 def test_idle_time_goes_to_the_last_user():
-    ledger = events(WORKED) + events("50 job_started, 60 job_ended, 65 gone", job=2, user="bob")
-    lines = report(ledger).lines
+    event_log = events(WORKED) + events("50 job_started, 60 job_ended, 65 gone", job=2, user="bob")
+    lines = report(event_log).lines
     assert [(n.name, minutes(n)) for n in lines] == [
         ("ada", (3, 30, 12, 0)),
         ("bob", (0, 10, 5, 0)),
@@ -113,20 +113,20 @@ def test_idle_time_goes_to_the_last_user():
 
 
 def test_a_job_whose_end_is_written_after_the_next_start():
-    ledger = events("0 job_started") + events("10 job_started", job=2, user="bob")
-    lines = report(ledger + events("10 job_ended")).lines
+    event_log = events("0 job_started") + events("10 job_started", job=2, user="bob")
+    lines = report(event_log + events("10 job_ended")).lines
     assert [(n.name, minutes(n)) for n in lines] == [("bob", (0, 90, 0, 0)), ("ada", (0, 10, 0, 0))]
 
 
 def test_a_job_has_one_line_for_all_its_runs():
-    ledger = [
+    event_log = [
         *events("0 create, 2 ready", user="", account=""),
         *events("3 registered, 3 job_started, 13 preempted", account="lab"),
         *events("20 create, 21 ready, 22 job_started, 42 job_ended", "lab-pod-4", account="lab"),
         *events("50 job_started, 55 job_ended, 56 gone", "lab-pod-4", job=2),
         *events("0 ready, 2 gone", "lab-pod-8", job=0, user=""),
     ]
-    assert [(n.job, n.user, n.account, minutes(n)) for n in report(ledger, "job").lines] == [
+    assert [(n.job, n.user, n.account, minutes(n)) for n in report(event_log, "job").lines] == [
         (1, "ada", "lab", (2, 30, 8, 0)),
         (2, "ada", "", (0, 5, 1, 0)),
         (0, "", "", (0, 0, 2, 0)),
@@ -134,8 +134,8 @@ def test_a_job_has_one_line_for_all_its_runs():
 
 
 def test_an_id_that_comes_round_again_is_not_charged_to_its_first_user():
-    ledger = events("0 job_started, 9 gone") + events("50 job_started, 55 gone", user="bob")
-    assert [(n.job, n.user) for n in report(ledger, "job").lines] == [(1, "ada"), (1, "bob")]
+    event_log = events("0 job_started, 9 gone") + events("50 job_started, 55 gone", user="bob")
+    assert [(n.job, n.user) for n in report(event_log, "job").lines] == [(1, "ada"), (1, "bob")]
 
 
 def nobodys(story):
@@ -146,7 +146,7 @@ WARMED = nobodys(f"0 warm, {UP}")
 
 
 @pytest.mark.parametrize(
-    ("ledger", "warm", "others"),
+    ("event_log", "warm", "others"),
     [
         pytest.param(WARMED, (3, 0, 92, 0), {}, id="never taken"),
         pytest.param(WARMED + nobodys("20 warm, 30 gone"), (3, 0, 22, 0), {}, id="repeated"),
@@ -183,22 +183,22 @@ WARMED = nobodys(f"0 warm, {UP}")
         ),
     ],
 )
-def test_warm_time_is_charged_to_nobody(ledger, warm, others):
-    found = {line.name: minutes(line) for line in report(ledger).lines}
+def test_warm_time_is_charged_to_nobody(event_log, warm, others):
+    found = {line.name: minutes(line) for line in report(event_log).lines}
     assert found == {"(warm)": warm, **others}
 
 
 @pytest.mark.parametrize("by", GROUPINGS)
 def test_warm_time_is_a_line_under_every_grouping_and_changes_no_total(by):
-    ledger = WARMED + events("20 job_started, 30 job_ended, 35 gone")
-    found = report(ledger, by)
+    event_log = WARMED + events("20 job_started, 30 job_ended, 35 gone")
+    found = report(event_log, by)
     assert [minutes(line) for line in found.lines if line.warm] == [(3, 0, 12, 0)]
     assert sum(line.known_cost for line in found.lines) == pytest.approx(found.total.known_cost)
-    assert found.total == report(ledger[1:], by).total
+    assert found.total == report(event_log[1:], by).total
 
 
 @pytest.mark.parametrize(
-    ("ledger", "since", "expected"),
+    ("event_log", "since", "expected"),
     [
         pytest.param(events(WHOLE, pool="big"), 0, (0, 30, 19, 151), id="create until gone"),
         pytest.param(events(WHOLE, pool="big"), 30, (30, 10, 10, 120), id="a window"),
@@ -228,9 +228,9 @@ def test_warm_time_is_a_line_under_every_grouping_and_changes_no_total(by):
         ),
     ],
 )
-def test_where_a_pools_time_went(ledger, since, expected):
+def test_where_a_pools_time_went(event_log, since, expected):
     """Its start, then the slice-minutes in jobs, with a TPU and no job, and with no TPU."""
-    (pool,) = report(ledger, since=since).pools
+    (pool,) = report(event_log, since=since).pools
     parts = (pool.job_chip_hours, pool.no_job_chip_hours, pool.no_tpu_chip_hours)
     assert (pool.since / 60, *(round(hours * 60 / 16) for hours in parts)) == expected
     assert pool.unused_share == pytest.approx(sum(parts[1:]) / pool.chip_hours, abs=1e-5)
@@ -247,7 +247,7 @@ def test_a_tpu_that_the_cache_no_longer_has_is_not_charged_for_ever():
 
 
 def test_zones():
-    ledger = [
+    event_log = [
         *events("0 requested, 0 create, 1 refused stockout", tier="spot"),
         *events("1 create, 2 ready, 3 registered, 32 preempted, 32 failed preempted", zone="b"),
         *events(
@@ -259,7 +259,7 @@ def test_zones():
             zone="b",
         ),
     ]
-    a, b = report(ledger).zones
+    a, b = report(event_log).zones
     assert (a.zone, a.tier, a.starts, a.refusals, a.ready_median) == ("a", "spot", 0, 1, None)
     assert (b.starts, b.preemptions, b.slice_hours, b.preemptions_per_100_hours) == (3, 2, 2, 100)
     assert (b.ready_median, b.ready_p90) == (300, 540)
@@ -267,8 +267,8 @@ def test_zones():
 
 @settings(derandomize=True, deadline=None, max_examples=50)
 @given(st.permutations(events(WHOLE) * 2))
-def test_order_and_repeats_do_not_matter(ledger):
-    assert report(ledger) == report(events(WHOLE))
+def test_order_and_repeats_do_not_matter(event_log):
+    assert report(event_log) == report(events(WHOLE))
 
 
 @settings(derandomize=True, deadline=None, max_examples=200)
@@ -276,9 +276,12 @@ def test_order_and_repeats_do_not_matter(ledger):
     st.lists(st.tuples(st.integers(0, 100), st.sampled_from(EventKind)), min_size=1),
     st.integers(0, 100),
 )
-def test_no_ledger_charges_a_minute_twice_and_windows_add_up(steps, cut):
-    ledger = events(",".join(f"{minute} {kind.value}" for minute, kind in steps))
-    whole = minutes(report(ledger).total)
-    halves = minutes(report(ledger, until=cut).total), minutes(report(ledger, since=cut).total)
+def test_no_event_log_charges_a_minute_twice_and_windows_add_up(steps, cut):
+    event_log = events(",".join(f"{minute} {kind.value}" for minute, kind in steps))
+    whole = minutes(report(event_log).total)
+    halves = (
+        minutes(report(event_log, until=cut).total),
+        minutes(report(event_log, since=cut).total),
+    )
     assert 0 <= sum(whole) <= 100 - min(minute for minute, _ in steps)
     assert whole == tuple(map(sum, zip(*halves, strict=True)))

@@ -6,18 +6,18 @@ from msgspec import structs
 
 from slurm_tpu.config.model import Api
 from slurm_tpu.core.fleet.fleet import reset_nodesets
-from slurm_tpu.core.slice import teardown
-from slurm_tpu.core.slice.phases import kept
-from slurm_tpu.core.values import labels
-from slurm_tpu.core.values.cache_state import Program
-from slurm_tpu.core.values.slices import all_slices
-from slurm_tpu.engine import adoption, unused
-from slurm_tpu.engine.destroy import Destroyer
-from slurm_tpu.engine.observe import ReadOnlyObserver
-from slurm_tpu.engine.reconcile import run_exclusive_pass
+from slurm_tpu.core.model import labels
+from slurm_tpu.core.model.cache_state import Program
+from slurm_tpu.core.model.slices import all_slices
+from slurm_tpu.core.slice.destroy import REASON, DestroyScope
+from slurm_tpu.core.slice.keep import drain_until, why_not_keep
+from slurm_tpu.driver import adoption, unused
+from slurm_tpu.driver.destroy import Destroyer
+from slurm_tpu.driver.observe import ReadOnlyObserver
+from slurm_tpu.driver.reconcile import run_exclusive_pass
 from slurm_tpu.errors import Error
 from slurm_tpu.sandbox.emulator.status import ApiError
-from slurm_tpu.slurm.controller.answers import SlurmError
+from slurm_tpu.slurm.answers import SlurmError
 from slurm_tpu.state.cache import Cache
 from tests.simulation import pool_rules, rules
 from tests.simulation.watched import Killed, watched_ports
@@ -63,10 +63,10 @@ def _configs(one, pod, spot, **top):
     return configs | {"switched off": make_config(one, pod, tpu=False, **top)}
 
 
-def _pooled(rung, *others):
+def _pooled(entry, *others):
     """Slices of 4 and 8 chips, 32 in all, share 20. With the static one, both pods just fit."""
-    one = ONE | {"node_type": "v6e-4", "node_count_dynamic_max": 3, "capacity": [rung]}
-    pod = POD | {"capacity": [rung, *others]}
+    one = ONE | {"node_type": "v6e-4", "node_count_dynamic_max": 3, "capacity": [entry]}
+    pod = POD | {"capacity": [entry, *others]}
     return _configs(one, pod, SPOT, pools={"big": POOL_CHIPS})
 
 
@@ -122,7 +122,7 @@ class History(World):
         self.control.set_latency(power_on=2 if early_hosts else 10)
         chips = POOL_CHIPS if self.config.pools else 8
         self.control.add_reservation("owner-project", ZONE, "big", chips, [PROJECT])
-        if self.config.pools:  # a static slice that an edit moves has no other rung
+        if self.config.pools:  # a static slice that an edit moves has no other entry
             self.control.add_reservation("owner-project", OTHER_ZONE, "big", chips, [PROJECT])
         self.watch = rules.Watch(self)
         self.armed = None  # [side effects to go, what then happens]
@@ -393,7 +393,7 @@ class History(World):
         with self._command() as ports:
             destroyer = Destroyer(
                 ReadOnlyObserver(self.config, self.site, ports),
-                teardown.DestroyScope(nodeset),
+                DestroyScope(nodeset),
                 force,
             )
             plan = destroyer.plan()
@@ -405,7 +405,7 @@ class History(World):
 
     def _lift_drains(self):
         """Those that the admin no longer wants. One that Slurm has just cleared takes two tries."""
-        reasons = (teardown.REASON, rules.ADMINS_REASON)
+        reasons = (REASON, rules.ADMINS_REASON)
         for host in self.slurm.hosts().values():
             if host.reason in reasons and host.name not in self.drained:
                 with suppress(SlurmError):
@@ -416,12 +416,8 @@ class History(World):
         with self._command() as ports:
             observed = ReadOnlyObserver(self.config, self.site, ports).observe()
             view = next((view for view in observed.views if name in view.host_names), None)
-            if (
-                view
-                and not observed.missing
-                and (not kept.why_not_keep(view) if seconds else view.kept)
-            ):
-                ports.slurm.apply(kept.drain_until(view, int(view.now) + seconds))
+            if view and not observed.missing and (not why_not_keep(view) if seconds else view.kept):
+                ports.slurm.apply(drain_until(view, int(view.now) + seconds))
 
     @move(1, pass_first=(False, True))
     def rename_controller(self, pass_first):

@@ -6,17 +6,16 @@ from unittest.mock import patch
 from msgspec import structs
 
 from slurm_tpu.cloud.tpu.backend import TpuBackend
-from slurm_tpu.config.model import Rung, Tier
-from slurm_tpu.core.fleet import places, pool_budget, pool_holders, stalls
-from slurm_tpu.core.fleet.limits import Limits
-from slurm_tpu.core.fleet.pool_counts import PoolCounts
-from slurm_tpu.core.slice import idling, ladder, one_zone, reboots, whole_job
-from slurm_tpu.core.slice.phases import releasing
-from slurm_tpu.core.values import calls, clock, hosts, labels, view
-from slurm_tpu.core.values.cloud import Fault, Listing
-from slurm_tpu.core.values.step import Step
-from slurm_tpu.engine import cloud_reads, loop, observe, unused
-from slurm_tpu.engine.cache_session import CacheSession
+from slurm_tpu.config.model import CapacityEntry, Tier
+from slurm_tpu.core.fleet import pools, stalls
+from slurm_tpu.core.fleet.capacity import Place
+from slurm_tpu.core.fleet.limits import Limits, PoolCounts
+from slurm_tpu.core.model import calls, hosts, labels, view
+from slurm_tpu.core.model.cloud import Fault, Listing
+from slurm_tpu.core.model.step import Step
+from slurm_tpu.core.slice import capacity, placement, releasing, running, whole_job
+from slurm_tpu.driver import clock, cloud_reads, loop, observe, unused
+from slurm_tpu.driver.cache_session import CacheSession
 from slurm_tpu.state.claims import Claims
 from tests.simulation import seeded
 from tests.support import zone_prolog
@@ -93,18 +92,18 @@ def _no_limits():
 
 
 def _on_demand_as_a_last_resort():
-    own_places = ladder.own_places
+    own_places = capacity.own_places
 
     def generous(seen, shared):
         zone = seen.nodeset.zone
-        extra = places.Place(Rung(kind=Tier.ON_DEMAND, zones=(zone,)), zone, "on_demand", "extra")
+        extra = Place(CapacityEntry(kind=Tier.ON_DEMAND, zones=(zone,)), zone, "on_demand", "extra")
         return own_places(seen, shared) or [extra]
 
-    return [patch.object(ladder, "own_places", generous)]
+    return [patch.object(capacity, "own_places", generous)]
 
 
 def _any_zone_will_do():
-    return [patch.object(one_zone, "regroup", lambda *_: None)]
+    return [patch.object(placement, "regroup", lambda *_: None)]
 
 
 def _no_job_is_held_back():
@@ -112,7 +111,7 @@ def _no_job_is_held_back():
 
 
 def _idle_slices_are_left_to_slurm():
-    return [patch.object(idling, "is_overdue", lambda _: False)]
+    return [patch.object(running, "is_overdue", lambda _: False)]
 
 
 def _no_nudges():
@@ -132,7 +131,7 @@ def _a_stopped_process_keeps_its_slice():
 
 
 def _reboots_are_left_to_slurm():
-    return [patch.object(reboots, "follow", lambda seen: Step(seen.record))]
+    return [patch.object(running, "follow", lambda seen: Step(seen.record))]
 
 
 def _unused_resources_are_left():
@@ -144,11 +143,11 @@ def _pools_never_fill():
 
 
 def _every_slice_is_idle():
-    return [patch.object(pool_holders, "_use_of", lambda _: pool_holders.Use.IDLE)]
+    return [patch.object(pools, "_use_of", lambda _: pools.Use.IDLE)]
 
 
 def _idle_slices_stay():
-    return [patch.object(pool_budget.Candidates, "take", lambda *_: [])]
+    return [patch.object(pools.Candidates, "take", lambda *_: [])]
 
 
 def _pauses_are_not_read():
@@ -171,7 +170,7 @@ MUTATIONS = {
     "never give up a delete": _removal_is_tried_once,
     "keep an admin's Reason": _every_reason_is_ours,
     "hold to max_slices": _no_limits,
-    "use only listed rungs": _on_demand_as_a_last_resort,
+    "use only listed entries": _on_demand_as_a_last_resort,
     "regroup a job whose slices are in two zones": _any_zone_will_do,
     "hold a job back until its slices share a zone": _no_job_is_held_back,
     "power down a slice that Slurm leaves idle": _idle_slices_are_left_to_slurm,

@@ -1,21 +1,23 @@
 """What must hold of a pool in every history, judged from the truth."""
 
 from slurm_tpu.config import accelerators
-from slurm_tpu.core.values.actions import ChangeNodes, NodeChange
-from slurm_tpu.core.values.labels import rung_label
-from slurm_tpu.core.values.slices import all_slices
+from slurm_tpu.core.model.actions import ChangeNodes, NodeChange
+from slurm_tpu.core.model.labels import entry_label
+from slurm_tpu.core.model.slices import all_slices
 from tests.simulation.rules import labels_of, require, spec_of
 
 
 def chips_held(world):
-    """By slice. Each history's config has one kind of rung in its pool, in any zone."""
-    rungs = {n.name: {rung_label(r) for r in n.capacity if r.pool} for n in world.config.nodesets}
+    """By slice. Each history's config has one kind of entry in its pool, in any zone."""
+    entries = {
+        n.name: {entry_label(r) for r in n.capacity if r.pool} for n in world.config.nodesets
+    }
     held = {}
     for name, places in world.watch.holdings().items():
         for each in places.values():
             marks = labels_of(each)
             ours = marks["slurm_tpu_owner"] == world.site.owner
-            if ours and marks["slurm_tpu_rung"] in rungs.get(marks["slurm_tpu_nodeset"], ()):
+            if ours and marks["slurm_tpu_rung"] in entries.get(marks["slurm_tpu_nodeset"], ()):
                 chips = accelerators.find(spec_of(each).accelerator_type).chips
                 held[name] = held.get(name, 0) + chips
     return held
@@ -25,8 +27,8 @@ def is_not_exceeded(world, order):
     # With neither a record nor a true listing, nothing says what is in use.
     watch = world.watch
     unknowable = (watch.cache_losses or world.former_owners) and watch.listing_lied
-    if order.rung.pool and not unknowable:
-        within = sum(chips_held(world).values()) <= world.config.pools[order.rung.pool].chips
+    if order.entry.pool and not unknowable:
+        within = sum(chips_held(world).values()) <= world.config.pools[order.entry.pool].chips
         require(within, "no pool is exceeded")
 
 

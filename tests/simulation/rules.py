@@ -5,10 +5,10 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from slurm_tpu.config.model import Api
-from slurm_tpu.core.values import locations
-from slurm_tpu.core.values.actions import ChangeNodes, NodeChange
-from slurm_tpu.core.values.cache_state import CacheState, Program
-from slurm_tpu.core.values.slices import all_slices
+from slurm_tpu.core.model import inventory
+from slurm_tpu.core.model.actions import ChangeNodes, NodeChange
+from slurm_tpu.core.model.cache_state import CacheState, Program
+from slurm_tpu.core.model.slices import all_slices
 from slurm_tpu.sandbox.emulator.compute.resources import ComputeSlice
 from slurm_tpu.state.cache import Cache
 from tests.support.slurm_model import ACTIVE
@@ -18,7 +18,7 @@ ADMINS_REASON = "bad HBM"
 PASSES_TO_REST = 16
 # Of 83 s each, with no job ending: an operation's limit, a cool-down and a requeue, in a row.
 PASSES_TO_A_JOBS_END = 14
-# The longest ladder has four places, and a wake may try each four times.
+# The longest capacity list has four places, and a wake may try each four times.
 CREATES_A_WAKE = 16
 
 
@@ -117,10 +117,12 @@ class Watch:
             return
         ref = subject.ref if verb == "create" else subject
         holdings = self.holdings()
-        # With neither a cache nor a whole listing, only the ladder's zones can be asked by name.
+        # With neither a cache nor a whole listing, only the capacity list's zones can be asked by name.
         unknowable = self.cache_losses and (self.listing_lied or self.zone_was_silent)
-        ladder = locations.on_ladder(subject.nodeset) if verb == "create" else [ref.location]
-        zones = {(location.zone, location.api) for location in ladder}
+        capacity_list = (
+            inventory.locations_of(subject.nodeset) if verb == "create" else [ref.location]
+        )
+        zones = {(location.zone, location.api) for location in capacity_list}
         counted = [
             zone
             for zone, each in holdings[ref.name].items()
@@ -171,18 +173,18 @@ class Watch:
 
     def _only_what_is_listed(self, order, config):
         require(config.tpu, "nothing is created without `tpu: true`")
-        ladder = all_slices(config)[order.ref.name].nodeset.capacity
+        capacity_list = all_slices(config)[order.ref.name].nodeset.capacity
         listed = any(
-            (r.kind, r.api) == (order.rung.kind, order.ref.api) and order.ref.zone in r.zones
-            for r in ladder
+            (r.kind, r.api) == (order.entry.kind, order.ref.api) and order.ref.zone in r.zones
+            for r in capacity_list
         )
-        require(listed, "no unlisted rung is used")
+        require(listed, "no unlisted entry is used")
 
     def _within_limit(self, order, holdings):
         # With neither a record nor a true listing, nothing says what is in use.
         unrecorded = self.cache_losses or self._world.former_owners
         unlisted = self.listing_lied or self.zone_was_silent
-        if order.rung.max_slices is None or (unrecorded and unlisted) or self.create_was_forgotten:
+        if order.entry.max_slices is None or (unrecorded and unlisted) or self.create_was_forgotten:
             return
         using = [
             name
@@ -193,7 +195,7 @@ class Watch:
             and labels_of(each)["slurm_tpu_owner"] == order.labels["slurm_tpu_owner"]
             and each.state != "STOPPED"
         ]
-        require(len(using) <= order.rung.max_slices, "max_slices is never exceeded")
+        require(len(using) <= order.entry.max_slices, "max_slices is never exceeded")
 
 
 def all_nodes(api):
@@ -281,7 +283,7 @@ def drains_are_kept(world):
 
 
 def destroy_tells_the_truth(world, nodeset, outcome):
-    # With neither a cache nor a true listing, only the ladder's zones can be asked by name.
+    # With neither a cache nor a true listing, only the capacity list's zones can be asked by name.
     if not outcome.proven or world.watch.listing_lied:
         return
     for name, zones in world.watch.holdings().items():

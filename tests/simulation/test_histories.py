@@ -104,7 +104,7 @@ def test_a_history_fails_once_a_safety_rule_is_removed(name):
 
 
 def test_a_queued_request_that_only_a_listing_has_shown_gets_no_twin():
-    """The cache has lost it, and the config no longer has a queued rung."""
+    """The cache has lost it, and the config no longer has a queued entry."""
     with seeded.new_history(False, "queued", False, "mixed") as history:
         history.submit("pod", 500, wait=False)
         history.run_out_of_spot()

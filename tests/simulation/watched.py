@@ -9,18 +9,17 @@ from msgspec import structs
 
 from slurm_tpu.cloud.backend import CloudError
 from slurm_tpu.cloud.compute.api import ComputeApi
-from slurm_tpu.cloud.compute.backend import ComputeBackend
-from slurm_tpu.cloud.compute.groups import Clock
+from slurm_tpu.cloud.compute.backend import Clock, ComputeBackend
 from slurm_tpu.cloud.compute.orders import GROUPS, INSTANCES
 from slurm_tpu.cloud.tpu.backend import TpuBackend
 from slurm_tpu.config.model import Api
-from slurm_tpu.core.values.cloud import CALL_DEADLINE, Fault, FaultKind
-from slurm_tpu.engine.ports import Ports
-from slurm_tpu.slurm.controller.answers import SlurmError
-from slurm_tpu.slurm.controller.client import batches
+from slurm_tpu.core.model.cloud import CALL_DEADLINE, Fault, FaultKind
+from slurm_tpu.driver.ports import Ports
+from slurm_tpu.slurm.answers import SlurmError
+from slurm_tpu.slurm.client import batches
 from slurm_tpu.state.cache import Cache
+from slurm_tpu.state.event_log import EventLog
 from slurm_tpu.state.folder import Folder
-from slurm_tpu.state.ledger import Ledger
 from slurm_tpu.state.pauses import Pauses
 from tests.simulation import pool_rules
 from tests.simulation.rules import Actor
@@ -44,7 +43,7 @@ def watched_ports(history):
         WatchedSlurm(history, actor),
         WatchedCache(history, actor),
         WorldClaims(history),
-        Ledger(folder),
+        EventLog(folder),
         FakeRuntime(history),
         Pauses(folder),
         history,

@@ -3,10 +3,10 @@
 from dataclasses import replace
 
 from slurm_tpu.config.load import parse_config
+from slurm_tpu.slurm.client import read_live
 from slurm_tpu.slurm.conf.checks.audit import audit, read_installation
-from slurm_tpu.slurm.conf.render import install
-from slurm_tpu.slurm.conf.render.files import render
-from slurm_tpu.slurm.controller.live import read_live
+from slurm_tpu.slurm.render import install
+from slurm_tpu.slurm.render.files import render
 from tests.slurm.sites import LiveSite, config_text, nodeset
 
 

@@ -5,15 +5,15 @@ import re
 from pathlib import Path
 
 from slurm_tpu.config.load import parse_config
-from slurm_tpu.sandbox import network
+from slurm_tpu.sandbox import namespace
 from slurm_tpu.sandbox.cluster import BASE_CONF, USER
 from slurm_tpu.sandbox.namespace import wait_for
 from slurm_tpu.slurm import hostlist
-from slurm_tpu.slurm.conf.render import install
-from slurm_tpu.slurm.conf.render.files import render
-from slurm_tpu.slurm.conf.site_conf import SiteConf
-from slurm_tpu.slurm.conf.syntax import parse_lines
-from slurm_tpu.slurm.conf.target import Programs, Target
+from slurm_tpu.slurm.render import install
+from slurm_tpu.slurm.render.files import render
+from slurm_tpu.slurm.render.target import Programs, Target
+from slurm_tpu.slurm.site_conf import SiteConf
+from slurm_tpu.slurm.syntax import parse_lines
 
 PROGRAMS = Programs("/bin/true", "/bin/true", "/bin/true")
 SMALL = {"CPUs": 1, "RealMemory": 100}  # what a bare slurmd here can live up to
@@ -82,7 +82,7 @@ class LiveSite:
         self.cluster.start_slurmctld()
         # Slurm stalls when it has to look up a name that does not resolve.
         nodes = list(self.target.nodes)
-        addresses = ",".join([str(network.PLACEHOLDER_ADDRESS)] * len(nodes))
+        addresses = ",".join([str(namespace.PLACEHOLDER_ADDRESS)] * len(nodes))
         self.update(hostlist.fold(nodes), f"nodeaddr={addresses}")
         return self
 

@@ -4,13 +4,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from slurm_tpu.core.values.reasons import split_reason
-from slurm_tpu.slurm.controller import answers
-from slurm_tpu.slurm.controller.answers import SlurmError
-from slurm_tpu.slurm.controller.client import SlurmClient
-from slurm_tpu.slurm.controller.identity import site_from
-from slurm_tpu.slurm.controller.invocation import jobs_by_host
-from slurm_tpu.slurm.controller.queue import find_job
+from slurm_tpu.core.model.reasons import split_reason
+from slurm_tpu.slurm import answers
+from slurm_tpu.slurm.answers import SlurmError
+from slurm_tpu.slurm.client import SlurmClient, find_job
+from slurm_tpu.slurm.identity import site_from
+from slurm_tpu.slurm.invocation import jobs_by_host
 
 MARK = "|5eed|"
 seeded = settings(derandomize=True, database=None, deadline=None)
@@ -83,9 +82,7 @@ def test_an_empty_answer_from_sinfo_is_an_error_not_an_empty_cluster(tmp_path):
 
 
 def test_the_sites_scripts_are_read_for_the_workers_and_its_programs_are_not(tmp_path, mocker):
-    mocker.patch(
-        "slurm_tpu.slurm.controller.identity.resolve", {"10.0.0.1": "10.0.0.1", "spare": ""}.get
-    )
+    mocker.patch("slurm_tpu.slurm.identity.resolve", {"10.0.0.1": "10.0.0.1", "spare": ""}.get)
     for name in ("10-a", "20-b", "after"):
         (tmp_path / name).write_text(f"#!/bin/sh\n# {name}\n")
     shown = f"""ClusterName             = lab

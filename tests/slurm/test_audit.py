@@ -2,10 +2,10 @@ import pytest
 
 from slurm_tpu.config.load import parse_config
 from slurm_tpu.errors import Error
+from slurm_tpu.slurm.client import Live, read_live
 from slurm_tpu.slurm.conf.checks.audit import audit, read_installation
-from slurm_tpu.slurm.conf.render import install
-from slurm_tpu.slurm.conf.render.files import render
-from slurm_tpu.slurm.controller.live import Live, read_live
+from slurm_tpu.slurm.render import install
+from slurm_tpu.slurm.render.files import render
 from tests.slurm.sites import config_text, make_target, nodeset
 
 INCLUDE = "Include slurm-tpu.conf\n"

@@ -8,10 +8,9 @@ from pathlib import Path
 import pytest
 
 from slurm_tpu.sandbox.cluster import BASE_CONF
-from slurm_tpu.sandbox.namespace import wait_for
-from slurm_tpu.sandbox.network import PLACEHOLDER_ADDRESS
+from slurm_tpu.sandbox.namespace import PLACEHOLDER_ADDRESS, wait_for
 from slurm_tpu.slurm import hostlist
-from slurm_tpu.slurm.controller.client import SlurmClient
+from slurm_tpu.slurm.client import SlurmClient
 from tests.slurm.sites import SMALL, LiveSite, config_text, nodeset
 
 pytestmark = pytest.mark.suites("sid")

@@ -4,8 +4,7 @@ import time
 
 import pytest
 
-from slurm_tpu.core.slice import node_changes
-from slurm_tpu.core.values.actions import (
+from slurm_tpu.core.model.actions import (
     ChangeJob,
     ChangeNodes,
     JobChange,
@@ -13,11 +12,12 @@ from slurm_tpu.core.values.actions import (
     SetAddresses,
     SetZone,
 )
-from slurm_tpu.core.values.reasons import NO_REASON, our_reason
+from slurm_tpu.core.model.reasons import NO_REASON, our_reason
+from slurm_tpu.core.slice import node_changes
 from slurm_tpu.sandbox.cluster import BASE_CONF, USER
-from slurm_tpu.sandbox.network import PLACEHOLDER_ADDRESS
+from slurm_tpu.sandbox.namespace import PLACEHOLDER_ADDRESS
 from slurm_tpu.slurm import hostlist
-from slurm_tpu.slurm.controller.client import SlurmClient
+from slurm_tpu.slurm.client import SlurmClient
 from tests.support.direct_backend import FakeClock
 from tests.support.slurm_model import Partition, SlurmModel
 

@@ -6,9 +6,9 @@ from pathlib import Path
 
 import pytest
 
-from slurm_tpu.core.values import labels
-from slurm_tpu.core.values.site import Controller, Hook, Include, Site
-from slurm_tpu.slurm.controller.identity import site_from
+from slurm_tpu.core.model import labels
+from slurm_tpu.core.model.site import Controller, Hook, Include, Site
+from slurm_tpu.slurm.identity import site_from
 
 
 @pytest.fixture

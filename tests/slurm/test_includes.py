@@ -1,6 +1,6 @@
 import pytest
 
-from slurm_tpu.slurm.conf.includes import unsent_includes, without_secrets
+from slurm_tpu.slurm.identity import unsent_includes, without_secrets
 
 OLD, NEW = (22, 5), (24, 11)
 

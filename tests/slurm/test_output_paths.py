@@ -3,7 +3,7 @@
 import pytest
 
 from slurm_tpu.config.load import parse_config
-from slurm_tpu.slurm.conf.render.mounts import container_mounts
+from slurm_tpu.slurm.render.guard import container_mounts
 from tests.slurm.sites import LiveSite, config_text, nodeset, share
 
 SITE = """

@@ -7,8 +7,8 @@ import pytest
 from slurm_tpu.cli.main import main
 from slurm_tpu.errors import UsageError
 from slurm_tpu.slurm.conf.checks.hazards import file_hazards
-from slurm_tpu.slurm.conf.render.files import render
-from slurm_tpu.slurm.conf.render.manual_steps import changes
+from slurm_tpu.slurm.render.files import render
+from slurm_tpu.slurm.render.manual_steps import changes
 from tests.slurm.configured_site import pooled
 from tests.slurm.sites import config_text, make_target, nodeset, our_conf
 
@@ -42,9 +42,9 @@ def test_the_sites_licenses_and_parameters_stay_and_both_changes_are_listed(
     assert wanted.items() <= {each.key: each.new for each in changes(target)}.items()
 
 
-def test_a_pool_that_is_no_nodesets_whole_ladder_changes_nothing(tmp_path):
-    def files(first_rung, **more):
-        pod = nodeset(capacity=[first_rung, "spot"])
+def test_a_pool_that_is_no_nodesets_whole_capacity_list_changes_nothing(tmp_path):
+    def files(first_entry, **more):
+        pod = nodeset(capacity=[first_entry, "spot"])
         return render(make_target(tmp_path, "Licenses=a", pod, **more))
 
     assert files({"kind": "on_demand", "pool": "big"}, pools=POOLS) == files("on_demand")

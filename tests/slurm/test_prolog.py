@@ -7,8 +7,8 @@ import subprocess
 import pytest
 
 from slurm_tpu.sandbox.namespace import wait_for, write_file
-from slurm_tpu.slurm.conf.render import install
-from slurm_tpu.slurm.conf.render.files import render
+from slurm_tpu.slurm.render import install
+from slurm_tpu.slurm.render.files import render
 from tests.slurm.sites import make_target, nodeset
 
 # Each prolog has a session of its own, which is the sixth field of a process's stat.

@@ -5,9 +5,9 @@ from functools import partial
 import pytest
 
 from slurm_tpu.errors import UsageError
-from slurm_tpu.slurm.conf.render import install, manual_steps
-from slurm_tpu.slurm.conf.render.files import render
-from slurm_tpu.slurm.conf.rendered import read_rendered
+from slurm_tpu.slurm.render import install, manual_steps
+from slurm_tpu.slurm.render.files import render
+from slurm_tpu.slurm.site_conf import read_rendered
 from tests.slurm.sites import make_target, nodeset, our_conf
 
 
@@ -138,8 +138,8 @@ def test_a_service_that_owns_the_tpu_takes_the_gres(target):
     ],
 )
 def test_no_job_may_outlast_a_flex_start_slice(target, site, partition_conf, max_time):
-    rung = {"kind": "flex_start", "max_run_duration": "2h", "max_wait": "5m"}
-    made = target(site, nodeset(capacity=[rung], partition_conf=partition_conf))
+    entry = {"kind": "flex_start", "max_run_duration": "2h", "max_wait": "5m"}
+    made = target(site, nodeset(capacity=[entry], partition_conf=partition_conf))
     assert record(made, "PartitionName").get("MaxTime") == max_time
 
 

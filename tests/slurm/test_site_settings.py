@@ -6,11 +6,11 @@ import pytest
 
 from slurm_tpu.config.load import parse_config
 from slurm_tpu.errors import UsageError
+from slurm_tpu.slurm.client import Live
 from slurm_tpu.slurm.conf.checks import hazards
 from slurm_tpu.slurm.conf.checks.audit import audit, read_installation
-from slurm_tpu.slurm.conf.render import install, manual_steps
-from slurm_tpu.slurm.conf.render.files import render
-from slurm_tpu.slurm.controller.live import Live
+from slurm_tpu.slurm.render import install, manual_steps
+from slurm_tpu.slurm.render.files import render
 from slurm_tpu.slurm.version import parse_version
 from tests.slurm.sites import config_text, make_target, nodeset, our_conf
 

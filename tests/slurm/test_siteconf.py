@@ -3,8 +3,8 @@ from pathlib import Path
 import pytest
 
 from slurm_tpu.errors import UsageError
-from slurm_tpu.slurm.conf import syntax
-from slurm_tpu.slurm.conf.site_conf import find_slurm_conf, read_site_conf
+from slurm_tpu.slurm import syntax
+from slurm_tpu.slurm.site_conf import find_slurm_conf, read_site_conf
 
 
 @pytest.fixture

@@ -6,7 +6,7 @@ import time
 from datetime import datetime
 from pathlib import Path
 
-from slurm_tpu.sandbox import network, rehearsal
+from slurm_tpu.sandbox import namespace, rehearsal
 from slurm_tpu.sandbox.cluster import BASE_CONF, Cluster
 from slurm_tpu.sandbox.machines import METADATA_PORT
 from slurm_tpu.sandbox.namespace import SandboxError, await_daemon
@@ -93,7 +93,7 @@ class SoakCluster(Cluster):
         log = self.log / "emulator.log"
         emulator = self.controller.spawn(
             *(sys.executable, "-m", "slurm_tpu.sandbox.emulator"),
-            f"--bind={network.CONTROLLER_ADDRESS}",
+            f"--bind={namespace.CONTROLLER_ADDRESS}",
             f"--grpc-port={rehearsal.GRPC_PORT}",
             f"--rest-port={rehearsal.REST_PORT}",
             f"--metadata-port={METADATA_PORT}",

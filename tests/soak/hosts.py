@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from slurm_tpu.sandbox import network
+from slurm_tpu.sandbox import namespace
 from slurm_tpu.sandbox.cluster import CONTROLLER
 from slurm_tpu.sandbox.machines import METADATA_PORT
 from slurm_tpu.sandbox.namespace import CommandRunner, Namespace
@@ -10,7 +10,7 @@ from slurm_tpu.worker import settings
 from tests.soak.config import MISSING_IMAGE
 
 _BOOT_SCRIPT = Path(__file__).with_name("host.sh")
-_METADATA_SERVER = f"{network.CONTROLLER_ADDRESS}:{METADATA_PORT}"
+_METADATA_SERVER = f"{namespace.CONTROLLER_ADDRESS}:{METADATA_PORT}"
 
 
 class Hosts:
@@ -28,7 +28,7 @@ class Hosts:
         pull_error = f"manifest for {image} not found" if image == MISSING_IMAGE else ""
         self._publish(node, host.address)
         machine = self._running[host.id] = Namespace(CommandRunner(), host.hostname)
-        network.plug_in(CommandRunner(), machine, host.address)
+        namespace.plug_in(CommandRunner(), machine, host.address)
         machine.spawn(
             *("bash", _BOOT_SCRIPT, node, host.worker, CONTROLLER, _METADATA_SERVER),
             *(self._munge_key, self._names_file, pull_error),

@@ -8,12 +8,12 @@ import pytest
 from msgspec import structs
 
 from slurm_tpu.config.model import Api
-from slurm_tpu.core.values.cache_state import Phase, Program, Request
-from slurm_tpu.core.values.cloud import FaultKind, Ref
+from slurm_tpu.core.model.cache_state import Phase, Program, Request
+from slurm_tpu.core.model.cloud import FaultKind, Ref
 from slurm_tpu.state.cache import Cache, NewerFormatError
 from slurm_tpu.state.claims import Claims
+from slurm_tpu.state.event_log import EventLog
 from slurm_tpu.state.folder import Folder, StateError
-from slurm_tpu.state.ledger import Ledger
 
 FORMAT_1 = Path(__file__).parent / "format-1"
 spawn = multiprocessing.get_context("fork").Process
@@ -131,14 +131,14 @@ def test_claims_are_taken_again_when_their_file_is_deleted(folder):
 def test_what_format_1_stored_opens_whole():
     memory = Cache(Folder(FORMAT_1)).read(0)
     record = memory.records["lab-pod-0"]
-    assert (record.phase, record.rung) == (Phase.WAKING, "spot")
+    assert (record.phase, record.entry) == (Phase.WAKING, "spot")
     assert record.ref == Ref("lab-project", "us-east5-b", "lab-pod-0")
     assert record.refusals[0].fault.kind is FaultKind.STOCKOUT
     assert memory.requests["lab-pod-4"].program is Program.SUSPEND
     assert memory.breakers["pod"].failures == 1
 
     lines = (FORMAT_1 / "events.jsonl").read_text().splitlines()
-    assert len(list(Ledger(Folder(FORMAT_1)).read())) == len(lines)
+    assert len(list(EventLog(Folder(FORMAT_1)).read())) == len(lines)
 
 
 @pytest.mark.parametrize(

@@ -9,9 +9,9 @@ from pathlib import Path
 import msgspec
 import pytest
 
-from slurm_tpu.core.values.events import Event, EventKind
+from slurm_tpu.core.model.events import Event, EventKind
+from slurm_tpu.state.event_log import EventLog
 from slurm_tpu.state.folder import Folder, StateError
-from slurm_tpu.state.ledger import Ledger
 
 SAMPLE = Path(__file__).parent / "numbered-events"
 spawn = multiprocessing.get_context("fork").Process
@@ -27,14 +27,14 @@ def event(time, name="s-0"):
 
 
 def times(folder):
-    forwards = list(Ledger(folder).read())
-    blocks = [block.events() for block in Ledger(folder).read_backwards()]
+    forwards = list(EventLog(folder).read())
+    blocks = [block.events() for block in EventLog(folder).read_backwards()]
     assert [each for events in reversed(blocks) for each in events] == forwards
     return [each.time for each in forwards]
 
 
 def compress_all(folder):
-    while Ledger(folder).compress_one():
+    while EventLog(folder).compress_one():
         pass
 
 
@@ -57,13 +57,13 @@ def before_first_call(monkeypatch, owner, name, act):
 
 def test_writers_rotate_and_compress_under_a_reader(folder):
     def write(name):
-        ledger = Ledger(folder, max_bytes=300)
+        event_log = EventLog(folder, max_bytes=300)
         for turn in range(80):
-            ledger.append([event(turn, name)])
-            ledger.compress_one()
+            event_log.append([event(turn, name)])
+            event_log.compress_one()
 
     def counts():
-        events = list(Ledger(folder).read())
+        events = list(EventLog(folder).read())
         turns = [[each.time for each in events if each.slice == name] for name in names]
         assert turns == [list(range(len(each))) for each in turns]
         return [len(each) for each in turns]
@@ -88,7 +88,7 @@ def test_the_last_releases_files_are_read_in_order_and_all_kept(folder):
     as_the_last_release_left_it(folder, 32)
     assert times(folder) == list(range(32))
     for time in range(32, 70):
-        Ledger(folder, max_bytes=1).append([event(time)])
+        EventLog(folder, max_bytes=1).append([event(time)])
     compress_all(folder)
     assert times(folder) == list(range(70))
     unpacked = b"".join(gzip.decompress(p.read_bytes()) for p in sorted(folder.path.glob("*.gz")))
@@ -112,14 +112,14 @@ def test_a_process_may_be_killed_at_any_step(folder, steps):
             return step
 
         os.rename, os.replace, os.unlink = map(counted, (os.rename, os.replace, os.unlink))
-        Ledger(folder, max_bytes=1).compress_one()
+        EventLog(folder, max_bytes=1).compress_one()
         compress_all(folder)
 
     process = spawn(target=work)
     process.start()
     process.join()
     assert (process.exitcode, times(folder)) == (9, [0, 1, 2])
-    Ledger(folder, max_bytes=1).append([event(3)])
+    EventLog(folder, max_bytes=1).append([event(3)])
     compress_all(folder)
     assert times(folder) == [0, 1, 2, 3]
     assert not [*folder.path.glob("events-*.jsonl"), *folder.path.glob(".events-*")]
@@ -127,37 +127,37 @@ def test_a_process_may_be_killed_at_any_step(folder, steps):
 
 def test_a_writer_that_is_held_up_with_the_file_open_loses_nothing(folder, monkeypatch):
     def rotate_and_compress():
-        Ledger(folder, max_bytes=1).append([event(2)])
+        EventLog(folder, max_bytes=1).append([event(2)])
         compress_all(folder)
 
-    Ledger(folder).append([event(1)])
+    EventLog(folder).append([event(1)])
     before_first_call(monkeypatch, os, "pread", rotate_and_compress)
-    Ledger(folder).append([event(3)])
+    EventLog(folder).append([event(3)])
     compress_all(folder)
     assert times(folder) == [1, 2, 3]
 
 
 def test_a_reader_follows_files_that_are_renamed_after_it_has_listed_them(folder):
     as_the_last_release_left_it(folder, 3)
-    events = Ledger(folder).read()
+    events = EventLog(folder).read()
     first = next(events)
-    Ledger(folder, max_bytes=1).append([event(3)])
-    Ledger(folder).append([event(4)])
+    EventLog(folder, max_bytes=1).append([event(3)])
+    EventLog(folder).append([event(4)])
     compress_all(folder)
     assert [each.time for each in (first, *events)] == [0, 1, 2, 3]
 
 
 def test_a_torn_line_costs_only_itself(folder):
     folder.replace("events.jsonl", b'{"time": 1, "slice": "s-0", "event": "ready"}\n{"time": 2, "s')
-    Ledger(folder).append([event(3)])
+    EventLog(folder).append([event(3)])
     assert times(folder) == [1, 3]
 
 
 def test_a_full_disk_leaves_the_plain_file(folder, mocker):
-    Ledger(folder, max_bytes=1).append([event(1)])
+    EventLog(folder, max_bytes=1).append([event(1)])
     mocker.patch("os.fsync", side_effect=OSError(28, "No space left on device"))
     with pytest.raises(StateError, match="No space left on device"):
-        Ledger(folder).compress_one()
+        EventLog(folder).compress_one()
     assert times(folder) == [1]
 
 
@@ -165,7 +165,7 @@ def test_a_full_disk_leaves_the_plain_file(folder, mocker):
     "damage", [lambda data: data[:-9], lambda data: b"x" + data, lambda _: b""]
 )
 def test_a_damaged_file_is_named_rather_than_left_out(folder, damage):
-    Ledger(folder, max_bytes=1).append([event(1)])
+    EventLog(folder, max_bytes=1).append([event(1)])
     compress_all(folder)
     path = folder.path / "events-000001.jsonl.gz"
     path.write_bytes(damage(path.read_bytes()))
@@ -181,7 +181,7 @@ def test_the_stored_sample_opens_whole(folder, index):
     elif index == "damaged":
         (folder.path / "events-000001.index.json").write_text("{")
     assert times(folder) == [1, 2, 3, 4]
-    oldest = Ledger(folder).segments()[0]
+    oldest = EventLog(folder).segments()[0]
     assert oldest.slices() == {"lab-pod-0": 4, "lab-solo-0": 1}
     assert [(e.slice, e.price) for e in oldest.events_of_jobs({17})] == [("lab-pod-0", 2.7)]
     assert [(e.job, e.price) for e in oldest.events({"lab-solo-0"})] == [(170, None)]

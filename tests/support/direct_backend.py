@@ -9,10 +9,10 @@ import functools
 from slurm_tpu.cloud import boot_reports
 from slurm_tpu.cloud.backend import CloudError
 from slurm_tpu.cloud.tpu import orders
+from slurm_tpu.cloud.tpu.calls import Queued, ReservationInfo, Tpu
 from slurm_tpu.cloud.tpu.faults import FaultOrigin, sort_fault
-from slurm_tpu.cloud.tpu.resources import Queued, ReservationInfo, Tpu
-from slurm_tpu.cloud.tpu.states import QUEUE_STATES, TPU_STATES
-from slurm_tpu.core.values.cloud import FaultKind, Listing, Operation, Ref
+from slurm_tpu.cloud.tpu.replies import QUEUE_STATES, TPU_STATES
+from slurm_tpu.core.model.cloud import FaultKind, Listing, Operation, Ref
 from slurm_tpu.sandbox.emulator.api import Api
 from slurm_tpu.sandbox.emulator.controls import Controls
 from slurm_tpu.sandbox.emulator.resources import Key, project_number
@@ -73,7 +73,7 @@ class DirectBackend:
 
     @_sorted
     def create(self, order):
-        if not order.rung.queued:
+        if not order.entry.queued:
             return _name(self.api.create_node(_key(order.ref), orders.node_body(order)))
         body, version = orders.queued_body(order), orders.api_version(order)
         return _name(self.api.create_queued(_key(order.ref), body, version))

@@ -5,8 +5,7 @@ import msgspec
 from slurm_tpu.cloud.backend import CloudError
 from slurm_tpu.cloud.compute import faults
 from slurm_tpu.cloud.compute.api import API_VERSION, ComputeApi
-from slurm_tpu.cloud.compute.backend import ComputeBackend
-from slurm_tpu.cloud.compute.groups import Clock
+from slurm_tpu.cloud.compute.backend import Clock, ComputeBackend
 from slurm_tpu.sandbox.emulator.compute import service
 
 # Where a fault that is injected into a call of the TPU API strikes on Compute Engine.

@@ -1,9 +1,9 @@
 """Orders for tests of the cloud side."""
 
-from slurm_tpu.config.model import Accelerator, Nodeset, Rung, Tier
-from slurm_tpu.core.values import labels
-from slurm_tpu.core.values.cloud import Order, Ref
-from slurm_tpu.core.values.slices import all_slices
+from slurm_tpu.config.model import Accelerator, CapacityEntry, Nodeset, Tier
+from slurm_tpu.core.model import labels
+from slurm_tpu.core.model.cloud import Order, Ref
+from slurm_tpu.core.model.slices import all_slices
 from tests.support.world import SITE, make_config, nodeset
 
 PROJECT = "my-project"
@@ -15,7 +15,7 @@ def ref(name="lab-pod-0", zone=ZONE):
     return Ref(PROJECT, zone, name)
 
 
-def order(name="lab-pod-0", chips=16, kind=Tier.ON_DEMAND, zone=ZONE, by_topology=False, **rung):
+def order(name="lab-pod-0", chips=16, kind=Tier.ON_DEMAND, zone=ZONE, by_topology=False, **entry):
     accelerator = Accelerator(
         name=f"v6e-{chips}",
         generation="v6e",
@@ -26,7 +26,7 @@ def order(name="lab-pod-0", chips=16, kind=Tier.ON_DEMAND, zone=ZONE, by_topolog
         memory_mb=700_000,
         by_topology=by_topology,
     )
-    only = Rung(kind=kind, zones=(zone,), **rung)
+    only = CapacityEntry(kind=kind, zones=(zone,), **entry)
     pod = Nodeset(
         name="pod",
         project_id=PROJECT,
@@ -40,11 +40,11 @@ def order(name="lab-pod-0", chips=16, kind=Tier.ON_DEMAND, zone=ZONE, by_topolog
 
 
 def configured_order(index=0, **keys):
-    """The order for a slice of a nodeset, on its first rung, as the engine would make it."""
+    """The order for a slice of a nodeset, on its first entry, as the engine would make it."""
     config = make_config(nodeset(**keys))
     slice_ = list(all_slices(config).values())[index]
-    pod, rung = slice_.nodeset, slice_.nodeset.capacity[0]
-    place = Ref(pod.project_id, rung.zones[0], slice_.name, rung.api)
-    ours = labels.for_tpu(config, pod, rung, SITE)
+    pod, entry = slice_.nodeset, slice_.nodeset.capacity[0]
+    place = Ref(pod.project_id, entry.zones[0], slice_.name, entry.api)
+    ours = labels.for_tpu(config, pod, entry, SITE)
     metadata = pod.metadata | {"startup-script": "true", "enable-guest-attributes": "TRUE"}
-    return Order(place, pod, rung, ours, metadata, rung.max_wait)
+    return Order(place, pod, entry, ours, metadata, entry.max_wait)

@@ -5,13 +5,13 @@ tests/slurm/test_contract.py holds it to the behaviour of real Slurm.
 
 from dataclasses import dataclass, field
 
-from slurm_tpu.core.values.actions import ChangeJob, JobChange, NodeChange, SetAddresses, SetZone
-from slurm_tpu.core.values.cache_state import Program
-from slurm_tpu.core.values.hosts import Host
-from slurm_tpu.core.values.jobs import Job, PendingJob
-from slurm_tpu.core.values.reasons import NO_REASON, read_reason
-from slurm_tpu.slurm.controller.answers import SlurmError, Startup
-from slurm_tpu.slurm.controller.client import batches
+from slurm_tpu.core.model.actions import ChangeJob, JobChange, NodeChange, SetAddresses, SetZone
+from slurm_tpu.core.model.cache_state import Program
+from slurm_tpu.core.model.hosts import Host
+from slurm_tpu.core.model.jobs import Job, PendingJob
+from slurm_tpu.core.model.reasons import NO_REASON, read_reason
+from slurm_tpu.slurm.answers import SlurmError, Startup
+from slurm_tpu.slurm.client import batches
 
 ACTIVE = ("CONFIGURING", "RUNNING", "COMPLETING")
 MIN_JOB_AGE = 300

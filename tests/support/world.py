@@ -12,24 +12,24 @@ from msgspec import structs
 from slurm_tpu.cloud.tpu.backend import TpuBackend
 from slurm_tpu.config.load import parse_config
 from slurm_tpu.config.model import Api
-from slurm_tpu.core import following
-from slurm_tpu.core.values.actions import ChangeJob, ChangeNodes, JobChange, NodeChange
-from slurm_tpu.core.values.cache_state import Request
-from slurm_tpu.core.values.licenses import licenses
-from slurm_tpu.core.values.reasons import PREEMPTING
-from slurm_tpu.core.values.site import Site, Trust
-from slurm_tpu.core.values.slices import all_slices, host_run, nodeset_slices
-from slurm_tpu.engine.cache_session import CacheSession
-from slurm_tpu.engine.follow import Follower, ProgramWaiter
-from slurm_tpu.engine.loop import Engine, EngineSettings
-from slurm_tpu.engine.ports import Ports
-from slurm_tpu.engine.reconcile import run_exclusive_pass, stand_in
+from slurm_tpu.core.model.actions import ChangeJob, ChangeNodes, JobChange, NodeChange
+from slurm_tpu.core.model.cache_state import Request
+from slurm_tpu.core.model.pools import licenses
+from slurm_tpu.core.model.reasons import PREEMPTING
+from slurm_tpu.core.model.site import Site, Trust
+from slurm_tpu.core.model.slices import all_slices, host_run, nodeset_slices
+from slurm_tpu.driver import following
+from slurm_tpu.driver.cache_session import CacheSession
+from slurm_tpu.driver.follow import Follower, ProgramWaiter
+from slurm_tpu.driver.loop import Engine, EngineSettings
+from slurm_tpu.driver.ports import Ports
+from slurm_tpu.driver.reconcile import run_exclusive_pass, stand_in
 from slurm_tpu.state import roles
 from slurm_tpu.state.cache import Cache
 from slurm_tpu.state.claims import Claims
+from slurm_tpu.state.event_log import EventLog
 from slurm_tpu.state.folder import Folder
 from slurm_tpu.state.heartbeat import Heartbeat
-from slurm_tpu.state.ledger import Ledger
 from slurm_tpu.state.pauses import Pauses
 from tests.support import zone_prolog
 from tests.support.direct_backend import DirectBackend, FakeClock
@@ -198,7 +198,7 @@ class World:
             self.slurm,
             Cache(folder),
             claims,
-            Ledger(folder),
+            EventLog(folder),
             runtime,
             Pauses(folder),
             self,
@@ -369,7 +369,7 @@ class World:
         return self.slurm.hosts([name])[name]
 
     def events(self):
-        return list(Ledger(self.folder).read())
+        return list(EventLog(self.folder).read())
 
     def describe(self):
         parts = (

@@ -10,9 +10,9 @@ import pytest
 
 from slurm_tpu.config.load import parse_config
 from slurm_tpu.config.model import Tier
-from slurm_tpu.core.values.site import Site
-from slurm_tpu.core.values.slices import all_slices
-from slurm_tpu.engine.worker_metadata import worker_metadata
+from slurm_tpu.core.model.site import Site
+from slurm_tpu.core.model.slices import all_slices
+from slurm_tpu.hosts.metadata import worker_metadata
 from slurm_tpu.worker import agent, containers, expiry, hugepages, packages, settings, system
 from slurm_tpu.worker.host import ThisHost
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pytest
 
-from slurm_tpu.worker import agent, environment, expiry, readiness, settings
+from slurm_tpu.worker import agent, containers, expiry, readiness, settings
 from slurm_tpu.worker.host import discover, with_name
 
 DOCKER = """
@@ -63,7 +63,7 @@ def test_a_host_takes_its_name_from_its_group_and_googles_order(vm):
 
 def test_jobs_get_what_pytorch_cannot_read_from_this_metadata(vm):
     named = replace(vm, tpu=with_name(vm.tpu))
-    found = environment.job_defaults(named, discover(named.tpu, 2), {})
+    found = containers.job_defaults(named, discover(named.tpu, 2), {})
     assert {name: value for name, value in found.items() if name.startswith("TPU_")} == {
         "TPU_NAME": "lab-pod-4",
         "TPU_SKIP_MDS_QUERY": "1",

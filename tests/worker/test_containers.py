@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from slurm_tpu.worker import containers, docker
-from slurm_tpu.worker.environment import job_defaults
+from slurm_tpu.worker.containers import job_defaults
 from slurm_tpu.worker.settings import Bind
 
 PRIVATE = Path("/run/private")

@@ -6,8 +6,8 @@ from threading import Thread
 
 import pytest
 
-from slurm_tpu.core.values.reasons import with_keep
-from slurm_tpu.worker import expiry, registration
+from slurm_tpu.core.model.reasons import with_keep
+from slurm_tpu.worker import expiry, readiness
 from slurm_tpu.worker.host import ThisHost
 from slurm_tpu.worker.processes import Process
 
@@ -57,9 +57,9 @@ def hours_up(clock, commands, monkeypatch):
         config = f"SlurmdPort              = 6818\nSuspendExcNodes         = {static}\n"
         line = f"NodeName=lab-pod-4 {node}"
         monkeypatch.setattr(
-            registration, "controllers_view", lambda _: line if clock.now < dies * HOUR else ""
+            readiness, "controllers_view", lambda _: line if clock.now < dies * HOUR else ""
         )
-        monkeypatch.setattr(registration, "controllers_config", lambda _: config)
+        monkeypatch.setattr(readiness, "controllers_config", lambda _: config)
         try:
             expiry.power_off_when_idle(
                 host, expiry.Idleness(lambda: clock.now < job_ends * HOUR, 0)

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from slurm_tpu.core.values.site import Hook
+from slurm_tpu.core.model.site import Hook
 from slurm_tpu.worker import kit
 from slurm_tpu.worker.settings import Bind
 from slurm_tpu.worker.system import BootError

@@ -12,8 +12,8 @@ import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from slurm_tpu.worker import image_mounts, image_store
-from slurm_tpu.worker.image_store import ImageStore
+from slurm_tpu.worker import job_images
+from slurm_tpu.worker.job_images import ImageStore
 from slurm_tpu.worker.system import BootError
 
 # An image's id is its name. It takes 20 units of the disk, and Docker keeps a file for it.
@@ -53,7 +53,7 @@ def held(tmp_path, program, monkeypatch):
             member.type, member.mode = kind, mode
             export.addfile(member, io.BytesIO())
     program("docker", DOCKER.format(held=str(folder)))
-    monkeypatch.setattr(image_store, "RUN_DIR", tmp_path)
+    monkeypatch.setattr(job_images, "RUN_DIR", tmp_path)
     return lambda: {each.name for each in folder.iterdir()}
 
 
@@ -116,7 +116,7 @@ def test_an_images_links_lead_no_mount_point_out_of_it(tmp_path, link, path):
     root.mkdir()
     outside.mkdir()
     (root / "etc").symlink_to(link.format(outside=outside))
-    point = image_mounts.make_mount_point(root, path, is_folder=path == "/etc")
+    point = job_images.make_mount_point(root, path, is_folder=path == "/etc")
     assert point.resolve(strict=True).is_relative_to(root)
     assert list(outside.iterdir()) == []
 
@@ -124,7 +124,7 @@ def test_an_images_links_lead_no_mount_point_out_of_it(tmp_path, link, path):
 def test_a_loop_of_links_is_refused(tmp_path):
     (tmp_path / "etc").symlink_to("/etc")
     with pytest.raises(BootError, match="loop"):
-        image_mounts.make_mount_point(tmp_path, "/etc/hosts", is_folder=False)
+        job_images.make_mount_point(tmp_path, "/etc/hosts", is_folder=False)
 
 
 @settings(max_examples=40, derandomize=True, deadline=None)

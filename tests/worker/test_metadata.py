@@ -6,8 +6,8 @@ import time
 import pytest
 
 from slurm_tpu.worker import containers, metadata, preemption
+from slurm_tpu.worker.metadata import ERROR_LIMIT, Reporter
 from slurm_tpu.worker.processes import Process
-from slurm_tpu.worker.report import ERROR_LIMIT, Reporter
 from slurm_tpu.worker.system import BootError
 
 USR1 = 10

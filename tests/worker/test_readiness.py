@@ -2,7 +2,7 @@ import socket
 
 import pytest
 
-from slurm_tpu.worker import readiness, registration
+from slurm_tpu.worker import readiness
 from slurm_tpu.worker.settings import Probe
 from slurm_tpu.worker.system import BootError
 
@@ -126,16 +126,16 @@ def test_only_the_errors_that_matter_are_reported_and_each_once(slurmd):
 
 def test_without_scontrol_only_a_long_quiet_will_do(slurmd, monkeypatch):
     slurmd()
-    monkeypatch.setattr(registration, "QUIET", float("inf"))
-    assert not registration.Registration("slurmd", {}).is_done()
-    monkeypatch.setattr(registration, "QUIET", 0)
-    assert registration.Registration("slurmd", {}).is_done()
+    monkeypatch.setattr(readiness, "QUIET", float("inf"))
+    assert not readiness.Registration("slurmd", {}).is_done()
+    monkeypatch.setattr(readiness, "QUIET", 0)
+    assert readiness.Registration("slurmd", {}).is_done()
 
 
 def test_a_silent_slurmd_is_not_done_while_no_controller_answers(slurmd, server, monkeypatch):
     slurmd()
-    monkeypatch.setattr(registration, "ROUTE_CHECK", 0)
-    monkeypatch.setattr(registration, "QUIET", 0)
+    monkeypatch.setattr(readiness, "ROUTE_CHECK", 0)
+    monkeypatch.setattr(readiness, "QUIET", 0)
     with socket.socket() as deaf:
         deaf.bind(("127.0.0.1", 0))
         up, down = server.server_address, deaf.getsockname()

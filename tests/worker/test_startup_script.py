@@ -8,9 +8,9 @@ from pathlib import Path
 import pytest
 
 from slurm_tpu import worker
-from slurm_tpu.core.values.site import Hook, Include
-from slurm_tpu.engine.worker_metadata import startup_script
+from slurm_tpu.core.model.site import Hook, Include
 from slurm_tpu.errors import Error
+from slurm_tpu.hosts.metadata import startup_script
 from slurm_tpu.worker import kit
 
 HOSTILE = "$(reboot) `reboot` '\"; END"

@@ -5,14 +5,13 @@ from collections.abc import Generator, Iterator
 
 from slurm_tpu.cli.checks.findings import Finding, error, note, ok, warning
 from slurm_tpu.cloud.backend import CloudError
-from slurm_tpu.cloud.tpu.calls import TpuCalls
-from slurm_tpu.cloud.tpu.resources import Tpu
+from slurm_tpu.cloud.tpu.calls import Tpu, TpuCalls
 from slurm_tpu.config.model import Api, Config, Endpoints, Nodeset, Reservation
 from slurm_tpu.config.resources import ANY_RESERVATION
-from slurm_tpu.core.values import labels
-from slurm_tpu.core.values.cloud import EVERY_ZONE, FaultKind
-from slurm_tpu.core.values.site import Site
-from slurm_tpu.core.values.slices import all_slices
+from slurm_tpu.core.model import labels
+from slurm_tpu.core.model.cloud import EVERY_ZONE, FaultKind
+from slurm_tpu.core.model.site import Site
+from slurm_tpu.core.model.slices import all_slices
 from slurm_tpu.slurm.hostlist import fold
 
 _ROLES = {Api.TPU: "roles/tpu.admin", Api.COMPUTE: "roles/compute.instanceAdmin.v1"}
@@ -112,9 +111,13 @@ def _zone(backend: TpuCalls, project: str, zone: str, nodesets: list[Nodeset]) -
 
 
 def check_reservations(backend: TpuCalls, nodeset: Nodeset, api: Api) -> Iterator[Finding]:
-    for rung in (rung for rung in nodeset.capacity if rung.api is api):
-        if rung.reservation and rung.reservation.name != ANY_RESERVATION and rung.max_slices != 0:
-            yield from (_reservation(backend, nodeset, rung.reservation, z) for z in rung.zones)
+    for entry in (entry for entry in nodeset.capacity if entry.api is api):
+        if (
+            entry.reservation
+            and entry.reservation.name != ANY_RESERVATION
+            and entry.max_slices != 0
+        ):
+            yield from (_reservation(backend, nodeset, entry.reservation, z) for z in entry.zones)
 
 
 def _reservation(backend: TpuCalls, nodeset: Nodeset, wanted: Reservation, zone: str) -> Finding:

@@ -5,16 +5,16 @@ from collections.abc import Iterator
 from slurm_tpu.cli.checks.cloud import advice, check_reservations
 from slurm_tpu.cli.checks.findings import Finding, error, ok
 from slurm_tpu.cloud.backend import CloudError
-from slurm_tpu.cloud.compute import catalog, orders
-from slurm_tpu.cloud.compute.api import ComputeApi
+from slurm_tpu.cloud.compute import orders
+from slurm_tpu.cloud.compute.api import ComputeApi, has_image, machine_types
 from slurm_tpu.cloud.compute.backend import ComputeBackend
 from slurm_tpu.cloud.tpu.calls import TpuCalls
 from slurm_tpu.config import accelerators
 from slurm_tpu.config.model import Api, Config, Nodeset
-from slurm_tpu.core.values import labels, locations
-from slurm_tpu.core.values.cloud import EVERY_ZONE, CloudSlice
-from slurm_tpu.core.values.site import Site
-from slurm_tpu.core.values.slices import all_slices
+from slurm_tpu.core.model import inventory, labels
+from slurm_tpu.core.model.cloud import EVERY_ZONE, CloudSlice
+from slurm_tpu.core.model.site import Site
+from slurm_tpu.core.model.slices import all_slices
 from slurm_tpu.slurm.hostlist import fold
 
 
@@ -51,7 +51,7 @@ def _foreign_names(config: Config, found: tuple[CloudSlice, ...], site: Site) ->
         each.ref.name
         for each in found
         if (slice_ := slices.get(each.ref.name))
-        and each.ref.location in locations.on_ladder(slice_.nodeset)
+        and each.ref.location in inventory.locations_of(slice_.nodeset)
         and not labels.has_our_mark(each.labels, config.cluster_name, site.owner)
     ]
 
@@ -59,7 +59,7 @@ def _foreign_names(config: Config, found: tuple[CloudSlice, ...], site: Site) ->
 def _zone(api: ComputeApi, nodeset: Nodeset, zone: str) -> Finding:
     wanted = accelerators.machine_type(nodeset.accelerator)
     try:
-        offered = catalog.machine_types(api, nodeset.project_id, zone)
+        offered = machine_types(api, nodeset.project_id, zone)
     except CloudError as failure:
         fix = advice(failure, nodeset.project_id, Api.COMPUTE)
         return error(zone, f"cannot list its machine types: {failure}", fix)
@@ -72,7 +72,7 @@ def _zone(api: ComputeApi, nodeset: Nodeset, zone: str) -> Finding:
 def _image(api: ComputeApi, nodeset: Nodeset) -> Finding:
     image = orders.boot_image(nodeset)
     try:
-        exists = catalog.has_image(api, image)
+        exists = has_image(api, image)
     except CloudError as failure:
         fix = "give the controller's account roles/compute.imageUser in the image's project"
         return error(nodeset.name, f"cannot read the image {image}: {failure}", fix)

@@ -9,12 +9,11 @@ from slurm_tpu.cli.checks.folders import check_folders
 from slurm_tpu.cli.checks.key import check_key
 from slurm_tpu.cli.checks.sharing import MOUNTS, check_sharing
 from slurm_tpu.config.model import Config
-from slurm_tpu.core.values.site import Site
+from slurm_tpu.core.model.site import Site
 from slurm_tpu.errors import Error
+from slurm_tpu.slurm.client import Live, SlurmClient, read_live
 from slurm_tpu.slurm.conf.checks import audit
-from slurm_tpu.slurm.conf.site_conf import SiteConf, find_slurm_conf
-from slurm_tpu.slurm.controller.client import SlurmClient
-from slurm_tpu.slurm.controller.live import Live, read_live
+from slurm_tpu.slurm.site_conf import SiteConf, find_slurm_conf
 from slurm_tpu.state.folder import Folder
 from slurm_tpu.state.heartbeat import Heartbeat
 

@@ -10,13 +10,12 @@ from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 
+from slurm_tpu import words
 from slurm_tpu.cli.checks.findings import Finding, error, ok, warning
 from slurm_tpu.cli.folders import shared_folder
 from slurm_tpu.config.model import Config
-from slurm_tpu.reports import words
 from slurm_tpu.state import cache, claims, event_files, logs
-from slurm_tpu.state.folder import Folder, StateError
-from slurm_tpu.state.privacy import PRIVATE
+from slurm_tpu.state.folder import PRIVATE, Folder, StateError
 
 _WRITTEN_IN_PLACE = (cache.LOCK, claims.FILE, event_files.FILE, event_files.APPEND_LOCK, logs.FILE)
 

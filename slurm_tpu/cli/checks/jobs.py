@@ -4,11 +4,11 @@ from slurm_tpu.cli.checks.findings import Finding, error, warning
 from slurm_tpu.config.model import Config
 from slurm_tpu.errors import Error
 from slurm_tpu.slurm import version
+from slurm_tpu.slurm.client import SlurmClient
 from slurm_tpu.slurm.conf.checks import blocks, lost_jobs
-from slurm_tpu.slurm.conf.render import install
-from slurm_tpu.slurm.conf.site_conf import find_slurm_conf
-from slurm_tpu.slurm.conf.target import Programs, Target
-from slurm_tpu.slurm.controller.client import SlurmClient
+from slurm_tpu.slurm.render import install
+from slurm_tpu.slurm.render.target import Programs, Target
+from slurm_tpu.slurm.site_conf import find_slurm_conf
 
 _FIX = "do not restart slurmctld yet: undo the edit until those jobs end, or cancel them"
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from slurm_tpu.cli.checks.findings import Finding, error, ok, warning
 from slurm_tpu.config.model import Config
-from slurm_tpu.core.values.site import Hook, Site
+from slurm_tpu.core.model.site import Hook, Site
 from slurm_tpu.errors import Error
 from slurm_tpu.hosts import keys
 from slurm_tpu.worker.link import PORT

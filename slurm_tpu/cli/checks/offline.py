@@ -7,9 +7,9 @@ from slurm_tpu.cli.checks.findings import Finding, note, warning
 from slurm_tpu.cli.checks.routes import check_routes
 from slurm_tpu.cli.checks.warm import check_warm
 from slurm_tpu.config import accelerators, resources
-from slurm_tpu.config.model import Api, Auth, Config, Nodeset, Rung, Tier
+from slurm_tpu.config.model import Api, Auth, CapacityEntry, Config, Nodeset, Tier
 from slurm_tpu.config.scalars import duration_text
-from slurm_tpu.slurm.conf.render.mounts import container_mounts
+from slurm_tpu.slurm.render.guard import container_mounts
 
 _STOPPABLE_TIERS = (Tier.ON_DEMAND, Tier.RESERVATION)
 _FLEX_GENERATIONS = ("v5litepod", "v5p", "v6e", "tpu7x")
@@ -30,7 +30,15 @@ def check_config(config: Config) -> Iterator[Finding]:
         fix = "let only SlurmUser and admins read the config"
         yield note("endpoints", "the proxy's URL holds a login", fix)
     for nodeset in config.nodesets:
-        for check in (_size, _account, _preservation, _software, _ladder, _storage, _services):
+        for check in (
+            _size,
+            _account,
+            _preservation,
+            _software,
+            _capacity_list,
+            _storage,
+            _services,
+        ):
             yield from check(nodeset)
         yield from check_routes(config, nodeset)
     yield from check_warm(config)
@@ -79,7 +87,7 @@ def _size(nodeset: Nodeset) -> Iterator[Finding]:
 def _preservation(nodeset: Nodeset) -> Iterator[Finding]:
     if not (nodeset.preserve_tpu and nodeset.preserve_tpu_set):
         return
-    fleeting = [_rung_name(rung) for rung in _active(nodeset) if not _can_stop(rung)]
+    fleeting = [_entry_name(entry) for entry in _active(nodeset) if not _can_stop(entry)]
     if nodeset.accelerator.hosts > 1:
         yield note(nodeset.name, "preserve_tpu cannot apply to a pod: an idle slice is deleted")
     elif fleeting:
@@ -104,21 +112,21 @@ def _software(nodeset: Nodeset) -> Iterator[Finding]:
         )
 
 
-def _ladder(nodeset: Nodeset) -> Iterator[Finding]:
-    rungs = _active(nodeset)
+def _capacity_list(nodeset: Nodeset) -> Iterator[Finding]:
+    entries = _active(nodeset)
     slices = nodeset.node_count // nodeset.accelerator.hosts
-    room = sum(slices if rung.max_slices is None else rung.max_slices for rung in rungs)
+    room = sum(slices if entry.max_slices is None else entry.max_slices for entry in entries)
     if room < slices:
         message = f"its capacity list allows {room} slices, but it has nodes for {slices}"
         yield warning(nodeset.name, message, "raise max_slices, or lower the node counts")
-    waits = sum(rung.max_wait * len(rung.zones) for rung in rungs)
+    waits = sum(entry.max_wait * len(entry.zones) for entry in entries)
     if waits >= nodeset.timeouts.resume_timeout:
         yield warning(
             nodeset.name,
             f"its queues may wait {duration_text(waits)} in all, leaving none for the last entry",
             "shorten max_wait, or raise timeouts.resume_timeout",
         )
-    flex = any(rung.kind is Tier.FLEX_START for rung in rungs)
+    flex = any(entry.kind is Tier.FLEX_START for entry in entries)
     if flex and nodeset.accelerator.generation not in _FLEX_GENERATIONS:
         yield warning(nodeset.name, "Google documents flex_start only for v5e and later")
     if len({resources.region_of(zone) for zone in nodeset.zones}) > 1:
@@ -156,19 +164,22 @@ def _services(nodeset: Nodeset) -> Iterator[Finding]:
         )
 
 
-def _active(nodeset: Nodeset) -> list[Rung]:
-    return [rung for rung in nodeset.capacity if rung.max_slices != 0]
+def _active(nodeset: Nodeset) -> list[CapacityEntry]:
+    return [entry for entry in nodeset.capacity if entry.max_slices != 0]
 
 
-def _can_stop(rung: Rung) -> bool:
+def _can_stop(entry: CapacityEntry) -> bool:
     return (
-        rung.kind in _STOPPABLE_TIERS and not rung.queued and rung.api is Api.TPU and not rung.pool
+        entry.kind in _STOPPABLE_TIERS
+        and not entry.queued
+        and entry.api is Api.TPU
+        and not entry.pool
     )
 
 
-def _rung_name(rung: Rung) -> str:
-    if rung.pool:
-        return f"pool {rung.pool}'s"
-    if rung.api is Api.COMPUTE:
+def _entry_name(entry: CapacityEntry) -> str:
+    if entry.pool:
+        return f"pool {entry.pool}'s"
+    if entry.api is Api.COMPUTE:
         return "Compute Engine"
-    return "queued" if rung.queued else rung.kind.value
+    return "queued" if entry.queued else entry.kind.value

@@ -9,12 +9,12 @@ from slurm_tpu.cli.checks.findings import Finding, note, ok, warning
 from slurm_tpu.cli.new_config import pool_name_for
 from slurm_tpu.cloud.backend import CloudError
 from slurm_tpu.cloud.tpu.calls import TpuCalls
-from slurm_tpu.config.model import Config, Nodeset, Reservation, Rung, Tier
+from slurm_tpu.config.model import CapacityEntry, Config, Nodeset, Reservation, Tier
 from slurm_tpu.config.resources import ANY_RESERVATION
 
 
 class ReservedChips(Struct, frozen=True):
-    """What a reservation rung draws on in one zone."""
+    """What a reservation entry draws on in one zone."""
 
     reservation: Reservation
     zone: str
@@ -29,8 +29,8 @@ class ReservedChips(Struct, frozen=True):
 
 class _Draw(Struct, frozen=True):
     nodeset: Nodeset
-    rung: Rung
-    source: ReservedChips | None  # None: the rung is of another kind
+    entry: CapacityEntry
+    source: ReservedChips | None  # None: the entry is of another kind
 
 
 def check_pools(config: Config, cloud: TpuCalls | None) -> Iterator[Finding]:
@@ -43,11 +43,11 @@ def check_pools(config: Config, cloud: TpuCalls | None) -> Iterator[Finding]:
     shared = {
         source: users
         for source, users in by_source.items()
-        if len(_names(users)) > 1 or any(user.rung.pool for user in users)
+        if len(_names(users)) > 1 or any(user.entry.pool for user in users)
     }
     sizes = {source: _size(cloud, source) for source in shared} if cloud else {}
     for name in config.pools:
-        yield from _members(config, name, [draw for draw in draws if draw.rung.pool == name])
+        yield from _members(config, name, [draw for draw in draws if draw.entry.pool == name])
     for source, users in shared.items():
         yield from _sharing(config, source, users, sizes.get(source))
     for sources, names in _reserved_pools(draws).items() if cloud else ():
@@ -56,14 +56,16 @@ def check_pools(config: Config, cloud: TpuCalls | None) -> Iterator[Finding]:
 
 def _draws(config: Config) -> Iterator[_Draw]:
     for nodeset in config.nodesets:
-        for rung in (rung for rung in nodeset.capacity if rung.max_slices != 0):
-            yield from (_Draw(nodeset, rung, _source(nodeset, rung, zone)) for zone in rung.zones)
+        for entry in (entry for entry in nodeset.capacity if entry.max_slices != 0):
+            yield from (
+                _Draw(nodeset, entry, _source(nodeset, entry, zone)) for zone in entry.zones
+            )
 
 
-def _source(nodeset: Nodeset, rung: Rung, zone: str) -> ReservedChips | None:
-    if rung.kind is not Tier.RESERVATION:
+def _source(nodeset: Nodeset, entry: CapacityEntry, zone: str) -> ReservedChips | None:
+    if entry.kind is not Tier.RESERVATION:
         return None
-    named = rung.reservation or Reservation(project=nodeset.project_id, name=ANY_RESERVATION)
+    named = entry.reservation or Reservation(project=nodeset.project_id, name=ANY_RESERVATION)
     generation = nodeset.accelerator.generation if named.name == ANY_RESERVATION else ""
     return ReservedChips(named, zone, generation)
 
@@ -84,7 +86,7 @@ def _size(cloud: TpuCalls, source: ReservedChips) -> int | None:
 
 
 def _members(config: Config, name: str, draws: list[_Draw]) -> Iterator[Finding]:
-    if not any(rung.pool == name for each in config.nodesets for rung in each.capacity):
+    if not any(entry.pool == name for each in config.nodesets for entry in each.capacity):
         fix = f"add pool: {name} to the entries that draw on it, or remove it"
         yield warning(f"pool {name}", "no capacity entry names it, so it limits nothing", fix)
     generations = sorted({draw.nodeset.accelerator.generation for draw in draws})
@@ -100,11 +102,11 @@ def _members(config: Config, name: str, draws: list[_Draw]) -> Iterator[Finding]
 def _sharing(
     config: Config, source: ReservedChips, users: list[_Draw], size: int | None
 ) -> Iterator[Finding]:
-    pool = next((user.rung.pool for user in users if user.rung.pool), None)
+    pool = next((user.entry.pool for user in users if user.entry.pool), None)
     if pool is None:
         yield _suggestion(config, source, users, size)
         return
-    for name in _names(user for user in users if not user.rung.pool):
+    for name in _names(user for user in users if not user.entry.pool):
         yield warning(
             name,
             f"it draws on {source} outside pool {pool}, which may then count chips as free "
@@ -116,13 +118,13 @@ def _sharing(
 def _suggestion(
     config: Config, source: ReservedChips, users: list[_Draw], size: int | None
 ) -> Finding:
-    name, rung = pool_name_for(source.reservation.name), users[0].rung
+    name, entry = pool_name_for(source.reservation.name), users[0].entry
     while name in config.pools:
         name += "-2"
     pool = f"{name}: {{chips: {size or 'N'}}}"
     top = f"`{pool}` under pools" if config.pools else f"`pools: {{{pool}}}` at the top"
     unknown = "" if size else ", where N is the reservation's chips"
-    named = f"reservation: {_written(rung.reservation, users)}, " if rung.reservation else ""
+    named = f"reservation: {_written(entry.reservation, users)}, " if entry.reservation else ""
     return note(
         "pools",
         f"{', '.join(_names(users))} share {source} with no pool, so idle slices of one can keep "
@@ -143,8 +145,8 @@ def _written(named: Reservation, users: list[_Draw]) -> str:
 def _reserved_pools(draws: list[_Draw]) -> dict[frozenset[ReservedChips], list[str]]:
     """The pools that draw on reservations alone, by those. Several may divide the same ones."""
     found: dict[frozenset[ReservedChips], list[str]] = defaultdict(list)
-    for name in dict.fromkeys(draw.rung.pool for draw in draws if draw.rung.pool):
-        sources = [draw.source for draw in draws if draw.rung.pool == name]
+    for name in dict.fromkeys(draw.entry.pool for draw in draws if draw.entry.pool):
+        sources = [draw.source for draw in draws if draw.entry.pool == name]
         if all(sources):
             found[frozenset(filter(None, sources))].append(name)
     return found

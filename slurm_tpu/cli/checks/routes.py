@@ -6,7 +6,7 @@ from urllib.parse import urlsplit
 
 from slurm_tpu.cli.checks.findings import Finding, warning
 from slurm_tpu.config.model import Api, Config, Egress, NetworkStorage, Nodeset
-from slurm_tpu.worker import nfs
+from slurm_tpu.worker import storage
 from slurm_tpu.worker.docker import GOOGLE_REGISTRY
 
 Need = tuple[Egress | None, str]  # the route, or None inside the VPC, and what it is for
@@ -75,4 +75,6 @@ def _is_private(host: str) -> bool:
 
 
 def _needs_nfs_client(share: NetworkStorage) -> bool:
-    return share.fs_type in nfs.TYPES and nfs.needs_client(share.fs_type, share.mount_options)
+    return share.fs_type in storage.TYPES and storage.needs_client(
+        share.fs_type, share.mount_options
+    )

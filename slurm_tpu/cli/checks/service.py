@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator
 
+from slurm_tpu import words
 from slurm_tpu.cli.checks.findings import Finding, error, note, ok
 from slurm_tpu.core.fleet.stalls import ADVICE
-from slurm_tpu.reports import words
 from slurm_tpu.reports.partial_snapshot import CACHE, SLURM, PartialSnapshot
 
 

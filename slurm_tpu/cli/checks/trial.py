@@ -12,12 +12,12 @@ from slurm_tpu.cli.checks.findings import Finding, error, ok
 from slurm_tpu.cloud.backend import Backends
 from slurm_tpu.config.model import Config, Nodeset
 from slurm_tpu.config.prices import nodeset_prices
-from slurm_tpu.core.values import locations
-from slurm_tpu.core.values.actions import ChangeNodes, NodeChange
-from slurm_tpu.core.values.cloud import TpuState
-from slurm_tpu.core.values.slices import Slice, nodeset_slices
+from slurm_tpu.core.model import inventory
+from slurm_tpu.core.model.actions import ChangeNodes, NodeChange
+from slurm_tpu.core.model.cloud import TpuState
+from slurm_tpu.core.model.slices import Slice, nodeset_slices
 from slurm_tpu.errors import Error
-from slurm_tpu.slurm.controller.client import SlurmClient
+from slurm_tpu.slurm.client import SlurmClient
 from slurm_tpu.slurm.hostlist import fold
 
 _POLL = 2
@@ -122,7 +122,7 @@ def _release_outcome(slice_: Slice, slurm: SlurmClient, cloud: Backends) -> str 
     if not all(hosts[name].asleep or hosts[name].powering_down for name in slice_.hosts):
         return None
     nodeset = slice_.nodeset
-    refs = locations.refs_on_ladder(nodeset, slice_.name)
+    refs = inventory.refs_of(nodeset, slice_.name)
     states = [found.state for ref in refs if (found := cloud[ref.api].get_slice(ref))]
     if states == [TpuState.STOPPED] and nodeset.preserve_tpu:
         return "stopped, as preserve_tpu asks"

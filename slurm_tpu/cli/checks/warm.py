@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator
 
+from slurm_tpu import words
 from slurm_tpu.cli.checks.findings import Finding, note
 from slurm_tpu.config import hours
 from slurm_tpu.config.model import Config, Nodeset
 from slurm_tpu.config.prices import nodeset_prices
-from slurm_tpu.reports import words
 
 
 def check_warm(config: Config) -> Iterator[Finding]:

@@ -12,14 +12,13 @@ import argparse
 from typing import TypeVar
 
 from slurm_tpu.cli import output, wiring
-from slurm_tpu.config.load import load_config
-from slurm_tpu.config.locate import find_config
-from slurm_tpu.core.values import labels
-from slurm_tpu.core.values.cloud import CloudSlice, UnusedResource
-from slurm_tpu.core.values.site import Site, owner_hash
-from slurm_tpu.engine import adoption, unused
+from slurm_tpu.config.load import find_config, load_config
+from slurm_tpu.core.model import labels
+from slurm_tpu.core.model.cloud import CloudSlice, UnusedResource
+from slurm_tpu.core.model.site import Site, owner_hash
+from slurm_tpu.driver import adoption, unused
 from slurm_tpu.errors import UsageError
-from slurm_tpu.slurm.controller.client import SlurmClient
+from slurm_tpu.slurm.client import SlurmClient
 
 Labelled = TypeVar("Labelled", CloudSlice, UnusedResource)
 

@@ -30,14 +30,13 @@ from slurm_tpu.cli.checks.service import check_service
 from slurm_tpu.cli.checks.warm import check_warm_start
 from slurm_tpu.cli.wiring import real_backends, real_ports
 from slurm_tpu.cloud.connect import connect, connect_compute
-from slurm_tpu.config.load import load_config
-from slurm_tpu.config.locate import find_config
+from slurm_tpu.config.load import find_config, load_config
 from slurm_tpu.config.model import Config, Nodeset
 from slurm_tpu.config.problems import ConfigError
-from slurm_tpu.core.values.text import printable
-from slurm_tpu.engine.observe import ReadOnlyObserver
+from slurm_tpu.driver.observe import ReadOnlyObserver
 from slurm_tpu.errors import UsageError
-from slurm_tpu.slurm.controller.client import SlurmClient
+from slurm_tpu.slurm.client import SlurmClient
+from slurm_tpu.words import printable
 
 _STYLES = {Level.OK: "green", Level.NOTE: "cyan", Level.WARNING: "yellow", Level.ERROR: "bold red"}
 

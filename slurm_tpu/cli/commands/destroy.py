@@ -15,21 +15,20 @@ import sys
 from msgspec import Struct
 from rich.console import Console
 
+from slurm_tpu import words
 from slurm_tpu.cli import output, wiring
 from slurm_tpu.cli.arguments import seconds
 from slurm_tpu.cli.folders import shared_folder
-from slurm_tpu.config.load import load_config
-from slurm_tpu.config.locate import find_config
+from slurm_tpu.config.load import find_config, load_config
 from slurm_tpu.config.model import Config
-from slurm_tpu.core.slice.teardown import DestroyScope
-from slurm_tpu.core.values import labels
-from slurm_tpu.core.values.text import printable
-from slurm_tpu.engine.destroy import Destroyer, Outcome, Remaining
+from slurm_tpu.core.model import labels
+from slurm_tpu.core.slice.destroy import DestroyScope
+from slurm_tpu.driver.destroy import Destroyer, Outcome, Remaining
 from slurm_tpu.errors import Error, UsageError
-from slurm_tpu.reports import words
 from slurm_tpu.reports.partial_snapshot import CLOUD, SLURM
 from slurm_tpu.slurm.hostlist import fold
 from slurm_tpu.state.logs import start_logging
+from slurm_tpu.words import printable
 
 
 class DestroyTarget(Struct, frozen=True):

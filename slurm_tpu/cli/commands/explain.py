@@ -15,28 +15,26 @@ from collections.abc import Iterator
 from msgspec import Struct
 from rich.text import Text
 
+from slurm_tpu import words
 from slurm_tpu.cli import output, wiring
-from slurm_tpu.cli.folders import refuse_ordinary_user
-from slurm_tpu.cli.privacy import site_privacy
-from slurm_tpu.config.load import load_config
-from slurm_tpu.config.locate import find_config
+from slurm_tpu.cli.folders import refuse_ordinary_user, site_privacy
+from slurm_tpu.config.load import find_config, load_config
 from slurm_tpu.config.problems import quoted
 from slurm_tpu.core.fleet.stalls import ADVICE, Stall
-from slurm_tpu.core.values.events import EventKind
-from slurm_tpu.core.values.states import SliceState
-from slurm_tpu.core.values.text import printable
-from slurm_tpu.engine.observe import ReadOnlyObserver
+from slurm_tpu.core.model.events import EventKind
+from slurm_tpu.core.model.states import SliceState
+from slurm_tpu.driver.observe import ReadOnlyObserver
 from slurm_tpu.errors import UsageError
-from slurm_tpu.reports import explanation, pools, waiting, words
+from slurm_tpu.reports import explanation, pools, waiting
 from slurm_tpu.reports.charges import TOTAL, JobCost
 from slurm_tpu.reports.explanation import Explanation
 from slurm_tpu.reports.partial_snapshot import SLURM, PartialSnapshot
 from slurm_tpu.reports.pools import PoolRow
-from slurm_tpu.reports.shell import ssh_command
+from slurm_tpu.reports.status import ssh_command
 from slurm_tpu.reports.timeline import Entry
 from slurm_tpu.reports.waiting import JobAhead, UsualWake
-from slurm_tpu.slurm.controller.client import SlurmClient
-from slurm_tpu.slurm.controller.queue import QueuedJob, find_job
+from slurm_tpu.slurm.client import QueuedJob, SlurmClient, find_job
+from slurm_tpu.words import printable
 
 # As squeue prints an id, which it may cut short: 17, 17+1, 17_3, 17_[3-7%2], and a step's 17.0.
 _JOB = re.compile(
@@ -101,7 +99,7 @@ def run(args: argparse.Namespace) -> int:
 def _of_node(
     node: str, observer: ReadOnlyObserver, observed: PartialSnapshot, whole: bool
 ) -> ExplainReport:
-    told = explanation.of_node(node, observer.ports.ledger.segments(), observed, whole)
+    told = explanation.of_node(node, observer.ports.event_log.segments(), observed, whole)
     stalls = _stalls({each.status.nodeset for each in told.slices}, observed)
     ssh = next(filter(None, (ssh_command(view, node) for view in observed.views)), "")
     return ExplainReport(node, [], told, observed.missing, stalls, ssh)
@@ -113,16 +111,16 @@ def _of_job(
     jobs, ids = _find(asked, SlurmClient(observer.config.slurm.bin_dir), observed)
     awaited = {each for job in jobs if job.state == "PENDING" for each in job.partitions}
     booting = {each for job in jobs if job.state == "CONFIGURING" for each in job.partitions}
-    ledger = observer.ports.ledger
+    event_log = observer.ports.event_log
     return ExplainReport(
         subject=asked[0],
         jobs=jobs,
-        story=explanation.of_jobs(ids, awaited, ledger.segments(), observed),
+        story=explanation.of_jobs(ids, awaited, event_log.segments(), observed),
         missing=observed.missing,
         stalls=_stalls(awaited, observed),
         pools=pools.drawn_on(awaited, observed),
         ahead=waiting.jobs_ahead(ids, observed, asked["tasks"] or ""),
-        usual_wakes=waiting.usual_wakes(awaited | booting, ledger.read_backwards()),
+        usual_wakes=waiting.usual_wakes(awaited | booting, event_log.read_backwards()),
     )
 
 

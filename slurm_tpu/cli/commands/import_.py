@@ -21,8 +21,8 @@ from slurm_tpu.config.importers.read import read_cluster
 from slurm_tpu.config.importers.translate import Translation, translate
 from slurm_tpu.config.load import parse_config
 from slurm_tpu.config.problems import ConfigError, Problem
-from slurm_tpu.core.values.text import printable
 from slurm_tpu.errors import UsageError
+from slurm_tpu.words import printable
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

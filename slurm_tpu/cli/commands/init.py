@@ -27,8 +27,8 @@ from slurm_tpu.config.load import parse_config
 from slurm_tpu.config.model import Accelerator, Api
 from slurm_tpu.config.problems import ConfigError, quoted
 from slurm_tpu.config.schema import schema_text
-from slurm_tpu.core.values.text import printable
 from slurm_tpu.errors import UsageError
+from slurm_tpu.words import printable
 
 TEMPLATE = """\
 # After each change, run `slurm-tpu check`, then `slurm-tpu render`.
@@ -289,12 +289,12 @@ def _nodeset_text(
         advice=_ADVICE[api],
         hosts=accelerator.hosts,
         node_count=_slice_count(args, accelerator, pool) * accelerator.hosts,
-        capacity=_ladder(args, api, pool),
+        capacity=_capacity_list(args, api, pool),
     )
 
 
 def _slice_count(args: argparse.Namespace, accelerator: Accelerator, pool: _NewPool | None) -> int:
-    """--slices, or else as many as fill the pool. Never more than the ladder could give."""
+    """--slices, or else as many as fill the pool. Never more than the capacity list could give."""
     asked: int | None = args.slices
     if pool is None:
         return asked or 1
@@ -316,11 +316,11 @@ def _is_reserved(kind: str) -> bool:
 
 
 def _pooled_kinds(kinds: list[str]) -> list[str]:
-    """A pool stands for the reservation. Where there is none, it limits the whole ladder."""
+    """A pool stands for the reservation. Where there is none, it limits the whole capacity list."""
     return list(filter(_is_reserved, kinds)) or kinds
 
 
-def _ladder(args: argparse.Namespace, api: Api, pool: _NewPool | None) -> str:
+def _capacity_list(args: argparse.Namespace, api: Api, pool: _NewPool | None) -> str:
     kinds = _kinds(args)
     flex = [kind for kind in kinds if kind.lower().startswith("flex")]
     reserved = list(filter(_is_reserved, kinds))
@@ -331,7 +331,7 @@ def _ladder(args: argparse.Namespace, api: Api, pool: _NewPool | None) -> str:
     if reserved and api is Api.COMPUTE and not args.reservation:
         raise UsageError("--reservation: is required, as Compute Engine cannot pick one for you")
     return ", ".join(
-        _rung(
+        _entry(
             kind,
             max_run_duration=args.max_run_duration if kind in flex else None,
             reservation=args.reservation if kind in reserved else None,
@@ -341,7 +341,7 @@ def _ladder(args: argparse.Namespace, api: Api, pool: _NewPool | None) -> str:
     )
 
 
-def _rung(kind: str, **keys: str | None) -> str:
+def _entry(kind: str, **keys: str | None) -> str:
     more = "".join(f", {key}: {_scalar(text)}" for key, text in keys.items() if text is not None)
     return f"{{kind: {kind}{more}}}" if more else kind
 

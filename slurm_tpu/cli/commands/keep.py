@@ -10,23 +10,22 @@ examples:
 
 import argparse
 
+from slurm_tpu import words
 from slurm_tpu.cli import output, wiring
 from slurm_tpu.cli.arguments import keep_time
-from slurm_tpu.cli.folders import refuse_ordinary_user, shared_folder
-from slurm_tpu.cli.privacy import site_privacy
+from slurm_tpu.cli.folders import refuse_ordinary_user, shared_folder, site_privacy
 from slurm_tpu.cli.wiring import real_engine
-from slurm_tpu.config.load import load_config
-from slurm_tpu.config.locate import find_config
+from slurm_tpu.config.load import find_config, load_config
 from slurm_tpu.config.model import Api
 from slurm_tpu.config.problems import quoted
-from slurm_tpu.core.slice.phases import kept
-from slurm_tpu.core.values.view import SliceView
-from slurm_tpu.engine.observe import ReadOnlyObserver
-from slurm_tpu.engine.reconcile import run_pass
+from slurm_tpu.core.model.view import SliceView
+from slurm_tpu.core.slice import keep
+from slurm_tpu.driver.observe import ReadOnlyObserver
+from slurm_tpu.driver.reconcile import run_pass
 from slurm_tpu.errors import Error, UsageError
-from slurm_tpu.reports import status, words
+from slurm_tpu.reports import status
 from slurm_tpu.reports.partial_snapshot import SLURM, PartialSnapshot
-from slurm_tpu.reports.shell import ssh_command
+from slurm_tpu.reports.status import ssh_command
 from slurm_tpu.state.logs import start_logging
 from slurm_tpu.worker.expiry import JOINED
 
@@ -71,9 +70,9 @@ def _find(node: str, observer: ReadOnlyObserver) -> tuple[SliceView, PartialSnap
 
 def _keep(view: SliceView, seconds: int, observer: ReadOnlyObserver) -> None:
     """Drain the slice's nodes with a keep that ends in `seconds`. 0 ends the keep now."""
-    if seconds and (cause := kept.why_not_keep(view)):
+    if seconds and (cause := keep.why_not_keep(view)):
         raise Error(f"{view.name} cannot be kept: {cause}")
-    if refusals := observer.ports.slurm.apply(kept.drain_until(view, int(view.now) + seconds)):
+    if refusals := observer.ports.slurm.apply(keep.drain_until(view, int(view.now) + seconds)):
         raise Error(f"cannot drain its nodes: {refusals[0]}")
 
 

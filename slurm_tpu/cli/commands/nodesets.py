@@ -18,10 +18,9 @@ from msgspec.structs import asdict
 
 from slurm_tpu.cli import output
 from slurm_tpu.config import hours
-from slurm_tpu.config.load import load_config
-from slurm_tpu.config.locate import find_config
-from slurm_tpu.config.model import KeepWarm, Nodeset, Rung, Tier
-from slurm_tpu.core.values.slices import nodeset_slices
+from slurm_tpu.config.load import find_config, load_config
+from slurm_tpu.config.model import CapacityEntry, KeepWarm, Nodeset, Tier
+from slurm_tpu.core.model.slices import nodeset_slices
 from slurm_tpu.slurm.hostlist import fold
 
 HEADERS = (
@@ -81,7 +80,7 @@ def _inputs(nodeset: Nodeset) -> dict[str, Any]:
     """The nodeset's settings, under the names that the config and the Terraform module use."""
     fields = _in_full(nodeset)
     accelerator = fields.pop("accelerator")
-    kinds = {rung.kind for rung in nodeset.capacity}
+    kinds = {entry.kind for entry in nodeset.capacity}
     version = accelerator["generation"].upper().replace("LITEPOD", "LITE_POD")
     return {
         "nodeset_name": fields.pop("name"),
@@ -106,14 +105,14 @@ def _row(nodeset: Nodeset, outputs: dict[str, Any]) -> list[str]:
         nodeset.name,
         nodeset.accelerator.name,
         ",".join(nodeset.zones),
-        ",".join(_rung_name(rung) for rung in nodeset.capacity if rung.max_slices != 0),
+        ",".join(_entry_name(entry) for entry in nodeset.capacity if entry.max_slices != 0),
         *(str(outputs[key]) for key in ("slices", "hosts_per_slice", "cpus", "memory_mb", "nodes")),
         nodeset.service_account.email or "default",
     ]
 
 
-def _rung_name(rung: Rung) -> str:
-    return f"{rung.kind.value}(pool={rung.pool})" if rung.pool else rung.kind.value
+def _entry_name(entry: CapacityEntry) -> str:
+    return f"{entry.kind.value}(pool={entry.pool})" if entry.pool else entry.kind.value
 
 
 def _warmth(warm: KeepWarm) -> str:

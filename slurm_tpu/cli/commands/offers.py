@@ -16,18 +16,17 @@ from msgspec import Struct
 
 from slurm_tpu.cli import output
 from slurm_tpu.cloud.backend import CloudError
-from slurm_tpu.cloud.compute import catalog
+from slurm_tpu.cloud.compute.api import accelerator_types
 from slurm_tpu.cloud.connect import connect, connect_compute
-from slurm_tpu.config import accelerators, apis, names
-from slurm_tpu.config.load import load_config
-from slurm_tpu.config.locate import find_config
+from slurm_tpu.config import accelerators, capacity, names
+from slurm_tpu.config.load import find_config, load_config
 from slurm_tpu.config.model import Api, Config, Tier
 from slurm_tpu.config.prices import PRICES_DATE, hourly_price
 from slurm_tpu.config.problems import Invalid, quoted
-from slurm_tpu.core.values import locations
-from slurm_tpu.core.values.cloud import Location
-from slurm_tpu.core.values.text import printable
+from slurm_tpu.core.model import inventory
+from slurm_tpu.core.model.cloud import Location
 from slurm_tpu.errors import UsageError
+from slurm_tpu.words import printable
 
 TIERS = (Tier.ON_DEMAND, Tier.SPOT, Tier.FLEX_START)
 
@@ -80,7 +79,7 @@ def run(args: argparse.Namespace) -> int:
 
 def _locations(config: Config, zones: list[str] | None, named: list[str] | None) -> list[Location]:
     """The zones to list, each with a project that can ask, and each API to ask."""
-    used = [location for each in config.nodesets for location in locations.on_ladder(each)]
+    used = [location for each in config.nodesets for location in inventory.locations_of(each)]
     projects = {location.zone: location.project for location in used}
     try:
         wanted = [names.ZONE.parse(zone) for zone in zones or projects]
@@ -105,9 +104,9 @@ def _offers(config: Config, places: list[Location]) -> tuple[list[Offer], bool]:
                 if api is Api.TPU:
                     types = tpu_api.accelerator_types(project, zone)
                 else:
-                    types = catalog.accelerator_types(compute, project, zone)
+                    types = accelerator_types(compute, project, zone)
         except CloudError as error:
-            output.warn(f"cannot list {zone} on {apis.NAMES[api]}: {printable(str(error))}")
+            output.warn(f"cannot list {zone} on {capacity.NAMES[api]}: {printable(str(error))}")
             complete = False
             continue
         offers += [_offer(config, zone, name, api) for name in sorted(types, key=_newest_first)]

@@ -10,18 +10,17 @@ examples:
 
 import argparse
 
-from slurm_tpu.cli import nodeset_choice, output, pausing, wiring
-from slurm_tpu.config.load import load_config
-from slurm_tpu.config.locate import find_config
+from slurm_tpu.cli import arguments, output, pausing, wiring
+from slurm_tpu.config.load import find_config, load_config
 from slurm_tpu.config.model import Nodeset
-from slurm_tpu.core.values.text import printable
 from slurm_tpu.errors import UsageError
+from slurm_tpu.words import printable
 
 _LONGEST_REASON = 200
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    nodeset_choice.add_argument(parser)
+    arguments.add_argument(parser)
     parser.add_argument("--reason", default="", metavar="TEXT", help="for the jobs' owners to read")
     output.add_json_option(parser)
 
@@ -30,7 +29,7 @@ def run(args: argparse.Namespace) -> int:
     if len(args.reason) > _LONGEST_REASON:
         raise UsageError(f"--reason is over the limit of {_LONGEST_REASON} characters")
     config = load_config(find_config(args.config))
-    chosen, ports = nodeset_choice.chosen(config, args.nodeset), wiring.real_ports(config)
+    chosen, ports = arguments.chosen(config, args.nodeset), wiring.real_ports(config)
     for nodeset in chosen:
         ports.pauses.begin(nodeset.name, _notice(nodeset, args.reason))
     status = pausing.carry_out("paused", chosen, config, ports, args.json)

@@ -30,20 +30,19 @@ from slurm_tpu.cli.folders import (
     guess_folders,
     refuse_ordinary_user,
     shared_folder,
+    site_privacy,
 )
-from slurm_tpu.cli.privacy import site_privacy
-from slurm_tpu.config.locate import find_config
+from slurm_tpu.config.load import find_config
 from slurm_tpu.config.model import Config
 from slurm_tpu.config.problems import ConfigError
-from slurm_tpu.engine import metrics
-from slurm_tpu.engine.loop import EngineSettings
-from slurm_tpu.engine.reconcile import PassResult, Reconciler, dry_run_pass
+from slurm_tpu.driver import metrics
+from slurm_tpu.driver.loop import EngineSettings
+from slurm_tpu.driver.reconcile import PassResult, Reconciler, dry_run_pass
 from slurm_tpu.errors import Error, UsageError
 from slurm_tpu.reports import pass_report
 from slurm_tpu.reports.partial_snapshot import PartialSnapshot
 from slurm_tpu.reports.pass_report import PassReport
-from slurm_tpu.slurm.conf.rendered import read_rendered
-from slurm_tpu.slurm.conf.site_conf import find_slurm_conf
+from slurm_tpu.slurm.site_conf import find_slurm_conf, read_rendered
 from slurm_tpu.state.cache import DryRunCache
 from slurm_tpu.state.folder import StateError
 from slurm_tpu.state.heartbeat import Heartbeat

@@ -25,21 +25,20 @@ from slurm_tpu.cli import output
 from slurm_tpu.cli.checks.findings import Level
 from slurm_tpu.cli.checks.offline import check_config
 from slurm_tpu.cli.folders import slurm_user
-from slurm_tpu.config import locate
+from slurm_tpu.config import load
 from slurm_tpu.config.load import load_config
-from slurm_tpu.core.values.text import printable
 from slurm_tpu.errors import Error, UsageError
 from slurm_tpu.hosts import keys
-from slurm_tpu.slurm import hostlist, version
-from slurm_tpu.slurm.conf import rendered, site_conf
+from slurm_tpu.slurm import hostlist, site_conf, version
+from slurm_tpu.slurm.answers import SlurmError
+from slurm_tpu.slurm.client import SlurmClient
 from slurm_tpu.slurm.conf.checks import blocks, hazards, lost_jobs
 from slurm_tpu.slurm.conf.checks.refusals import refusals
 from slurm_tpu.slurm.conf.findings import ConfFinding, Severity
-from slurm_tpu.slurm.conf.render import guard, install, manual_steps
-from slurm_tpu.slurm.conf.render.files import render
-from slurm_tpu.slurm.conf.target import Target
-from slurm_tpu.slurm.controller.answers import SlurmError
-from slurm_tpu.slurm.controller.client import SlurmClient
+from slurm_tpu.slurm.render import guard, install, manual_steps
+from slurm_tpu.slurm.render.files import render
+from slurm_tpu.slurm.render.target import Target
+from slurm_tpu.words import printable
 
 
 @dataclass(frozen=True)
@@ -70,7 +69,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    config_path = locate.find_config(args.config)
+    config_path = load.find_config(args.config)
     config = load_config(config_path)
     slurm_conf = _absolute(args.slurm_conf or site_conf.find_slurm_conf())
     if args.slurm_conf and not slurm_conf.exists():
@@ -154,7 +153,7 @@ def _installs(target: Target, out: Path) -> bool:
 
 def _replaces_installed(target: Target, out: Path, files: dict[str, str]) -> bool:
     """Whether writing `files` to `out` changes the slurm-tpu.conf that slurmctld reads."""
-    return _installs(target, out) and target.files.last_render != files[rendered.CONF_FILE]
+    return _installs(target, out) and target.files.last_render != files[site_conf.CONF_FILE]
 
 
 def _must_copy_munge_key(target: Target, out: Path, client: SlurmClient | None) -> bool:
@@ -196,7 +195,7 @@ def _daemon_findings(target: Target, risks: list[str], *, refuse: bool) -> list[
 def _require_topology_step(target: Target, out: Path, files: dict[str, str]) -> None:
     """Raise Error if the site's topology has to change first, and write only what that takes."""
     if step := blocks.step_due_first(target):
-        needed = (rendered.TOPOLOGY_YAML_FILE, rendered.TOPOLOGY_FILE)
+        needed = (site_conf.TOPOLOGY_YAML_FILE, site_conf.TOPOLOGY_FILE)
         name = next(name for name in needed if name in files)
         install.write_files(out, {name: files[name]})
         raise Error(
@@ -229,7 +228,7 @@ def _unchecked_removals(target: Target, failure: SlurmError) -> Iterator[ConfFin
 
     A stopped slurmctld keeps its jobs, and ends those on removed nodes when it starts.
     """
-    installed = rendered.read_rendered(target.site.path)
+    installed = site_conf.read_rendered(target.site.path)
     if installed and (removed := installed.nodes.difference(target.nodes)):
         names = hostlist.fold(sorted(removed, key=lambda name: (len(name), name)))
         message = f"this removes {names}, and Slurm did not say whether they have jobs ({failure})"
@@ -252,8 +251,8 @@ def _site_warnings(target: Target, config_path: Path, version_known: bool) -> It
         yield ConfFinding(
             "warning", message, f"render with --out {slurm_conf.parent} to install them"
         )
-    beside = slurm_conf.with_name(locate.FILE_NAME)
-    found = beside if beside.exists() else locate.DEFAULT_PATH
+    beside = slurm_conf.with_name(load.FILE_NAME)
+    found = beside if beside.exists() else load.DEFAULT_PATH
     if os.path.realpath(found) != os.path.realpath(config_path):
         message = f"slurmctld's programs will not find the config at {config_path}"
         yield ConfFinding("warning", message, f"move it to {beside}, or link it there")
@@ -280,7 +279,7 @@ def _jobs_with_no_switch_count(target: Target) -> Iterator[ConfFinding]:
 
 def _first_job_images(target: Target) -> Iterator[ConfFinding]:
     """Warn when this render opens a nodeset that Slurm already has to --container."""
-    installed = install.text_if_any(target.folder / rendered.GUARD_FILE)
+    installed = install.text_if_any(target.folder / site_conf.GUARD_FILE)
     if installed and (names := guard.gaining_job_images(target, installed)):
         message = f"any TPU of {', '.join(names)} that is already up fails jobs with --container"
         yield ConfFinding("warning", message, "restart slurmctld once `status` shows no rollout")

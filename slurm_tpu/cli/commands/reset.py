@@ -7,21 +7,20 @@ examples:
 
 import argparse
 
-from slurm_tpu.cli import nodeset_choice, output, wiring
-from slurm_tpu.config.load import load_config
-from slurm_tpu.config.locate import find_config
+from slurm_tpu.cli import arguments, output, wiring
+from slurm_tpu.config.load import find_config, load_config
 from slurm_tpu.core.fleet.fleet import reset_nodesets
-from slurm_tpu.engine.reconcile import run_pass
+from slurm_tpu.driver.reconcile import run_pass
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    nodeset_choice.add_argument(parser)
+    arguments.add_argument(parser)
     output.add_json_option(parser)
 
 
 def run(args: argparse.Namespace) -> int:
     config = load_config(find_config(args.config))
-    chosen = nodeset_choice.chosen(config, args.nodeset)
+    chosen = arguments.chosen(config, args.nodeset)
     ports = wiring.real_ports(config)
     ports.cache.update(ports.runtime.now(), lambda cache_state: reset_nodesets(cache_state, chosen))
     names = [nodeset.name for nodeset in chosen]

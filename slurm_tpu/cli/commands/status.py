@@ -20,20 +20,19 @@ from rich.console import Group
 from rich.live import Live
 from rich.text import Text
 
+from slurm_tpu import words
 from slurm_tpu.cli import output, wiring
 from slurm_tpu.cli.arguments import seconds
-from slurm_tpu.cli.folders import refuse_ordinary_user
-from slurm_tpu.cli.privacy import site_privacy
-from slurm_tpu.config.load import load_config
-from slurm_tpu.config.locate import find_config
+from slurm_tpu.cli.folders import refuse_ordinary_user, site_privacy
+from slurm_tpu.config.load import find_config, load_config
 from slurm_tpu.core.fleet.stalls import ADVICE, Stall
-from slurm_tpu.core.values.states import SliceState
-from slurm_tpu.core.values.text import printable
+from slurm_tpu.core.model.states import SliceState
 from slurm_tpu.errors import UsageError
-from slurm_tpu.reports import pools, status, words
+from slurm_tpu.reports import pools, status
 from slurm_tpu.reports.partial_snapshot import CLOUD, PartialSnapshot
 from slurm_tpu.reports.pools import PoolRow
 from slurm_tpu.reports.status import StatusRow
+from slurm_tpu.words import printable
 
 HEADERS = ("SLICE", "STATE", "JOB", "USER", "ZONE", "TIER", "AGE", "COST/H")
 SOURCE_HEADERS = ("SLURM", "CACHE", "CLOUD")

@@ -7,19 +7,18 @@ examples:
 
 import argparse
 
-from slurm_tpu.cli import nodeset_choice, output, pausing, wiring
-from slurm_tpu.config.load import load_config
-from slurm_tpu.config.locate import find_config
+from slurm_tpu.cli import arguments, output, pausing, wiring
+from slurm_tpu.config.load import find_config, load_config
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    nodeset_choice.add_argument(parser)
+    arguments.add_argument(parser)
     output.add_json_option(parser)
 
 
 def run(args: argparse.Namespace) -> int:
     config = load_config(find_config(args.config))
-    chosen, ports = nodeset_choice.chosen(config, args.nodeset), wiring.real_ports(config)
+    chosen, ports = arguments.chosen(config, args.nodeset), wiring.real_ports(config)
     for nodeset in chosen:
         ports.pauses.end(nodeset.name)
     return pausing.carry_out("unpaused", chosen, config, ports, args.json)

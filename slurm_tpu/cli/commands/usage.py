@@ -24,26 +24,24 @@ from msgspec import structs
 from rich.console import Console
 from rich.text import Text
 
+from slurm_tpu import words
 from slurm_tpu.cli import output
 from slurm_tpu.cli.arguments import moment
-from slurm_tpu.cli.folders import refuse_ordinary_user, shared_folder
-from slurm_tpu.cli.privacy import site_privacy
-from slurm_tpu.config.load import load_config
-from slurm_tpu.config.locate import find_config
+from slurm_tpu.cli.folders import refuse_ordinary_user, shared_folder, site_privacy
+from slurm_tpu.config.load import find_config, load_config
 from slurm_tpu.config.model import Config
-from slurm_tpu.core.values.events import Event
-from slurm_tpu.core.values.slices import all_slices
-from slurm_tpu.core.values.text import printable
+from slurm_tpu.core.model.events import Event
+from slurm_tpu.core.model.slices import all_slices
 from slurm_tpu.errors import UsageError
-from slurm_tpu.reports import history, words
+from slurm_tpu.reports import history
 from slurm_tpu.reports.billed_time import Activity, slices_with_tpus
-from slurm_tpu.reports.charges import TOTAL, JobLine, UsageLine
-from slurm_tpu.reports.pool_usage import PoolUsage
+from slurm_tpu.reports.charges import TOTAL, JobLine, UsageLine, Window
+from slurm_tpu.reports.pools import PoolUsage
 from slurm_tpu.reports.usage import GROUPINGS, Usage, Zone, usage, with_estimated_prices
-from slurm_tpu.reports.window import Window
 from slurm_tpu.state.cache import Cache
+from slurm_tpu.state.event_log import EventLog
 from slurm_tpu.state.folder import StateError
-from slurm_tpu.state.ledger import Ledger
+from slurm_tpu.words import printable
 
 _PARTS = (*(activity.value for activity in Activity), TOTAL)
 # They differ in shade as well, for those who see no colour.
@@ -80,7 +78,7 @@ def run(args: argparse.Namespace) -> int:
     folder, now = shared_folder(config.state_dir), time.time()
     with output.progress("reading the event log"):
         window, existing = Window(args.since, args.until), _with_tpus(Cache(folder), now)
-        events, older_pools = _read(Ledger(folder), args.since, existing, config)
+        events, older_pools = _read(EventLog(folder), args.since, existing, config)
         if args.estimate:
             events = with_estimated_prices(events, config)
         report = usage(events, config, args.by, window, now, existing, older_pools)
@@ -110,14 +108,14 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _read(
-    ledger: Ledger, since: float, existing: set[str] | None, config: Config
+    event_log: EventLog, since: float, existing: set[str] | None, config: Config
 ) -> tuple[Iterable[Event], set[str]]:
     """The events that bear on the time from `since`, and the pools that were in use before it."""
     if not since:
-        return ledger.read(), set()
+        return event_log.read(), set()
     may_exist = all_slices(config) if existing is None else existing
-    events = history.bearing_on(since, ledger.read_backwards(), may_exist, existing is not None)
-    return events, history.pools_older_than(since, config.pools, events, ledger.read_backwards())
+    events = history.bearing_on(since, event_log.read_backwards(), may_exist, existing is not None)
+    return events, history.pools_older_than(since, config.pools, events, event_log.read_backwards())
 
 
 def _with_tpus(cache: Cache, now: float) -> set[str] | None:

@@ -8,8 +8,9 @@ import msgspec
 from msgspec import Raw, Struct
 
 from slurm_tpu.cloud.backend import CloudError
-from slurm_tpu.cloud.compute.resources import Operation, Problem, Reply, mask, path_of
-from slurm_tpu.core.values.cloud import CALL_DEADLINE, EVERY_ZONE, Fault, FaultKind
+from slurm_tpu.cloud.compute.resources import Named, Operation, Problem, Reply, mask, path_of
+from slurm_tpu.config import accelerators
+from slurm_tpu.core.model.cloud import CALL_DEADLINE, EVERY_ZONE, Fault, FaultKind
 
 R = TypeVar("R", bound=Reply)
 T = TypeVar("T")
@@ -122,3 +123,34 @@ def _decode(body: bytes | Raw, kind: type[T]) -> T:
     except msgspec.DecodeError as error:
         fault = Fault(FaultKind.TRANSIENT, f"cannot read Compute Engine's reply: {error}")
         raise CloudError(fault) from error
+
+
+# MERGED: What Compute Engine offers.
+
+
+def machine_types(api: ComputeApi, project: str, zone: str) -> frozenset[str]:
+    """The zone's machine types that have a TPU of a kind that we know."""
+    hosts = (host for generation in accelerators.GENERATIONS.values() for host in generation.hosts)
+    known = "|".join(host.machine_type for host in hosts if host.machine_type)
+    listed = api.list(project, zone, "machineTypes", Named, f'name eq "{known}"')
+    return frozenset(each.name for _, each in listed.items)
+
+
+def accelerator_types(api: ComputeApi, project: str, zone: str) -> tuple[str, ...]:
+    """The slices of the usual topologies that the zone's machines can form."""
+    offered = machine_types(api, project, zone)
+    slices = (
+        accelerators.from_topology(prefix, topology)
+        for prefix, generation in accelerators.GENERATIONS.items()
+        if generation.image_family
+        for topology in generation.topologies
+    )
+    return tuple(
+        each.name
+        for each in slices
+        if accelerators.machine_type(each) in offered and each.hosts <= 1000
+    )
+
+
+def has_image(api: ComputeApi, path: str) -> bool:
+    return api.get(path, Named) is not None

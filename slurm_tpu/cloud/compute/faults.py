@@ -6,10 +6,10 @@ from collections.abc import Iterable
 import msgspec
 from msgspec import Struct
 
-from slurm_tpu.cloud.accounts import account_fault
+from slurm_tpu.cloud.backend import account_fault
 from slurm_tpu.cloud.compute.resources import Problems
-from slurm_tpu.core.values.cloud import Fault, FaultKind
-from slurm_tpu.core.values.text import printable
+from slurm_tpu.core.model.cloud import Fault, FaultKind
+from slurm_tpu.words import printable
 
 # These share their codes with other causes, so only the text tells.
 _BY_TEXT = tuple(

@@ -15,10 +15,10 @@ from google.auth.transport.requests import AuthorizedSession
 from slurm_tpu.cloud.backend import CloudError, is_transient
 from slurm_tpu.cloud.compute import faults
 from slurm_tpu.cloud.compute.api import API_VERSION, Call
-from slurm_tpu.cloud.credentials import Authorizer
+from slurm_tpu.cloud.http import Authorizer
 from slurm_tpu.config.model import Endpoints
-from slurm_tpu.core.values.cloud import Fault, FaultKind
-from slurm_tpu.core.values.text import printable
+from slurm_tpu.core.model.cloud import Fault, FaultKind
+from slurm_tpu.words import printable
 
 _HEADERS = {"X-Goog-Api-Version": API_VERSION, "Content-Type": "application/json"}
 

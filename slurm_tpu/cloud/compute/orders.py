@@ -6,12 +6,33 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
-from slurm_tpu.cloud.compute import marks
-from slurm_tpu.config import accelerators, apis
-from slurm_tpu.config.model import Nodeset, Rung, Tier
+from slurm_tpu.config import accelerators, capacity
+from slurm_tpu.config.model import CapacityEntry, Nodeset, Tier
 from slurm_tpu.config.resources import region_of
-from slurm_tpu.core.values import labels
-from slurm_tpu.core.values.cloud import Order, Ref
+from slurm_tpu.core.model import labels
+from slurm_tpu.core.model.cloud import Order, Ref
+
+# MERGED: Our labels on what takes none: groups, templates and policies carry them in a description.
+
+
+class Mark(Struct, frozen=True, omit_defaults=True):
+    labels: dict[str, str] = msgspec.field(name="slurm-tpu")
+    type: str = ""
+    queued: bool = False
+
+
+def write(all_labels: dict[str, str], accelerator_type: str = "", queued: bool = False) -> str:
+    mark = Mark(labels.only_ours(all_labels), accelerator_type, queued)
+    return msgspec.json.encode(mark, order="sorted").decode()
+
+
+def read(description: str) -> Mark | None:
+    """None for a description that no slurm-tpu wrote."""
+    try:
+        return msgspec.json.decode(description, type=Mark)
+    except msgspec.DecodeError:
+        return None
+
 
 Json = dict[str, Any]
 
@@ -52,9 +73,9 @@ def boot_image(nodeset: Nodeset) -> str:
 
 def instance(order: Order) -> Insert:
     ref, body = order.ref, _properties(order, in_template=False)
-    if order.rung.kind is Tier.FLEX_START:
-        wait = order.expires_in or order.rung.max_wait
-        seconds = max(_SHORTEST_LONE_WAIT, min(wait, apis.LONGEST_LONE_WAIT))
+    if order.entry.kind is Tier.FLEX_START:
+        wait = order.expires_in or order.entry.max_wait
+        seconds = max(_SHORTEST_LONE_WAIT, min(wait, capacity.LONGEST_LONE_WAIT))
         body["params"] = {"requestValidForDuration": {"seconds": str(seconds)}}
     return Insert(f"projects/{ref.project}/zones/{ref.zone}/{INSTANCES}", {"name": ref.name} | body)
 
@@ -74,7 +95,7 @@ def group(order: Order, template_path: str, policy_path: str) -> Insert:
     ref, accelerator = order.ref, order.nodeset.accelerator
     body = {
         "name": ref.name,
-        "description": marks.write(order.labels, accelerator.name, order.rung.queued),
+        "description": write(order.labels, accelerator.name, order.entry.queued),
         "baseInstanceName": ref.name,
         "instanceTemplate": template_path,
         "targetSize": accelerator.hosts,
@@ -88,7 +109,7 @@ def group(order: Order, template_path: str, policy_path: str) -> Insert:
 def _shared(order: Order, collection: str, content: Json) -> Insert:
     """Named by a digest of all that is in it, so that one which exists is the right one."""
     owners = {key: order.labels[key] for key in (labels.CLUSTER, labels.NODESET, labels.OWNER)}
-    body = {"description": marks.write(owners), **content}
+    body = {"description": write(owners), **content}
     digest = hashlib.sha256(msgspec.json.encode(body, order="sorted")).hexdigest()[:16]
     name = f"{SHARED_PREFIX}{order.nodeset.name[:30]}-{digest}"
     region = f"projects/{order.ref.project}/regions/{region_of(order.ref.zone)}"
@@ -107,8 +128,8 @@ def _properties(order: Order, in_template: bool) -> Json:
         "serviceAccounts": [
             {"email": account.email or "default", "scopes": list(account.scopes or _ALL_SCOPES)}
         ],
-        "scheduling": _scheduling(order.rung),
-        "reservationAffinity": _affinity(order.rung, order.ref.project),
+        "scheduling": _scheduling(order.entry),
+        "reservationAffinity": _affinity(order.entry, order.ref.project),
         "labels": order.labels,
         "tags": {"items": list(nodeset.tags)},
         "metadata": {"items": [{"key": k, "value": v} for k, v in sorted(order.metadata.items())]},
@@ -157,25 +178,25 @@ def _interface(nodeset: Nodeset) -> Json:
     return {name: value for name, value in fields.items() if value}
 
 
-def _scheduling(rung: Rung) -> Json:
+def _scheduling(entry: CapacityEntry) -> Json:
     scheduling: Json = {
-        "provisioningModel": _MODELS[rung.kind],
+        "provisioningModel": _MODELS[entry.kind],
         "onHostMaintenance": "TERMINATE",
-        "automaticRestart": rung.kind is not Tier.SPOT,
+        "automaticRestart": entry.kind is not Tier.SPOT,
     }
-    if rung.kind is Tier.SPOT:
+    if entry.kind is Tier.SPOT:
         # A group takes nothing else, and a lone VM that stays is seen to have been preempted.
         scheduling["instanceTerminationAction"] = "STOP"
-    elif rung.kind is not Tier.ON_DEMAND:
+    elif entry.kind is not Tier.ON_DEMAND:
         scheduling["instanceTerminationAction"] = "DELETE"
-    if rung.kind is Tier.FLEX_START:
-        scheduling["maxRunDuration"] = {"seconds": str(rung.max_run_duration)}
+    if entry.kind is Tier.FLEX_START:
+        scheduling["maxRunDuration"] = {"seconds": str(entry.max_run_duration)}
     return scheduling
 
 
-def _affinity(rung: Rung, project: str) -> Json:
-    """Any other rung must not draw on a reservation that merely matches, as it would by default."""
-    named = rung.reservation
+def _affinity(entry: CapacityEntry, project: str) -> Json:
+    """Any other entry must not draw on a reservation that merely matches, as it would by default."""
+    named = entry.reservation
     if named is None:
         return {"consumeReservationType": "NO_RESERVATION"}
     owner = "" if named.project == project else f"projects/{named.project}/reservations/"

@@ -6,11 +6,11 @@ from collections.abc import Sequence
 
 from msgspec import structs
 
-from slurm_tpu.cloud.compute import faults, marks, orders
+from slurm_tpu.cloud.compute import faults, orders
 from slurm_tpu.cloud.compute.resources import Group, Instance, Topology
 from slurm_tpu.config import accelerators
-from slurm_tpu.core.values import labels
-from slurm_tpu.core.values.cloud import CloudSlice, Deletion, Ref, TpuState
+from slurm_tpu.core.model import labels
+from slurm_tpu.core.model.cloud import CloudSlice, Deletion, Ref, TpuState
 
 # A read of a slice's boot reports asks this many of its hosts, as each is a call.
 REPORTS_AT_ONCE = 4
@@ -76,7 +76,7 @@ def of_group(ref: Ref, group: Group, members: Sequence[Instance]) -> CloudSlice:
     """Its health is the group's. Its labels are its VMs', as a description cannot be changed."""
     # A lagging listing may still have the VMs of an earlier group of this name.
     vms = _in_name_order([m for m in members if m.creation_timestamp >= group.creation_timestamp])
-    mark = marks.read(group.description) or marks.Mark({})
+    mark = orders.read(group.description) or orders.Mark({})
     topology = next(iter(group.status.applied_accelerator_topologies), Topology())
     state = _group_state(group, topology, vms)
     errors = {

@@ -16,13 +16,13 @@ from msgspec.structs import replace
 from slurm_tpu.cloud import boot_reports
 from slurm_tpu.cloud.backend import CloudError, is_transient
 from slurm_tpu.cloud.tpu import orders, replies
+from slurm_tpu.cloud.tpu.calls import Queued, ReservationInfo, Tpu
 from slurm_tpu.cloud.tpu.channel import Link
 from slurm_tpu.cloud.tpu.orders import location, node_path, queued_path
 from slurm_tpu.cloud.tpu.replies import Message
-from slurm_tpu.cloud.tpu.resources import Queued, ReservationInfo, Tpu
 from slurm_tpu.cloud.tpu.rest import Rest
 from slurm_tpu.config.model import Endpoints
-from slurm_tpu.core.values.cloud import (
+from slurm_tpu.core.model.cloud import (
     CALL_DEADLINE,
     BootReport,
     Fault,
@@ -80,9 +80,9 @@ class TpuApi:
         return replies.to_operation(reply)
 
     def create(self, order: Order) -> str:
-        if order.rung.queued and orders.api_version(order) != "v2":
+        if order.entry.queued and orders.api_version(order) != "v2":
             return self._rest.create_queued(order, CALL_DEADLINE)
-        method = "create_queued_resource" if order.rung.queued else "create_node"
+        method = "create_queued_resource" if order.entry.queued else "create_node"
         try:
             request = _create_request(order)
         except (json_format.ParseError, UnicodeError) as error:
@@ -199,7 +199,7 @@ def _create_request(order: Order) -> Any:
     # The JSON parser inspects every character, so the startup script goes around it.
     bare = replace(order, metadata={})
     request: Any
-    if order.rung.queued:
+    if order.entry.queued:
         request = tpu_v2.CreateQueuedResourceRequest(parent=parent, queued_resource_id=name)
         queued = json_format.ParseDict(orders.queued_body(bare), _raw(request).queued_resource)
         node = queued.tpu.node_spec[0].node

@@ -2,11 +2,10 @@
 
 from msgspec import structs
 
-from slurm_tpu.cloud.tpu.calls import TpuCalls
-from slurm_tpu.cloud.tpu.resources import Queued, QueueState, Tpu
+from slurm_tpu.cloud.tpu.calls import Queued, QueueState, Tpu, TpuCalls
 from slurm_tpu.config.model import Tier
-from slurm_tpu.core.values import labels
-from slurm_tpu.core.values.cloud import (
+from slurm_tpu.core.model import labels
+from slurm_tpu.core.model.cloud import (
     BootReport,
     CloudSlice,
     Deletion,
@@ -131,5 +130,5 @@ def _with_request(found: CloudSlice, request: Queued) -> CloudSlice:
 def _can_stop(tpu: Tpu) -> bool:
     """Whether it is a single host, created directly, on demand or in a reservation."""
     hosts = labels.host_count(tpu.labels) or len(tpu.addresses)
-    tier = labels.tier_of(tpu.labels.get(labels.RUNG, ""))
+    tier = labels.tier_of(tpu.labels.get(labels.ENTRY, ""))
     return hosts == 1 and not tpu.queued and tier in _STOPPABLE_TIERS

@@ -1,9 +1,52 @@
 """The calls of the Cloud TPU API that we make, in our own types."""
 
+from enum import Enum
 from typing import Protocol
 
-from slurm_tpu.cloud.tpu.resources import Queued, ReservationInfo, Tpu
-from slurm_tpu.core.values.cloud import BootReport, Listing, Operation, Order, Ref
+from msgspec import Struct
+
+from slurm_tpu.core.model.cloud import BootReport, Fault, Listing, Operation, Order, Ref, TpuState
+
+# MERGED: The Cloud TPU API's resources, in our own types.
+
+
+class Tpu(Struct, frozen=True):
+    ref: Ref
+    state: TpuState
+    accelerator_type: str
+    labels: dict[str, str]
+    addresses: tuple[str, ...]  # internal, one a host, in worker order
+    created_at: float
+    queued: bool = False  # made by a queued resource
+
+
+class QueueState(str, Enum):
+    WAITING = "waiting"  # also creating and accepted
+    PROVISIONING = "provisioning"  # cannot be deleted
+    ACTIVE = "active"
+    SUSPENDING = "suspending"
+    SUSPENDED = "suspended"
+    FAILED = "failed"
+    DELETING = "deleting"
+    UNKNOWN = "unknown"
+
+
+class Queued(Struct, frozen=True):
+    """A queued resource. Ours have the id of the TPU they ask for."""
+
+    ref: Ref
+    state: QueueState
+    accelerator_type: str
+    labels: dict[str, str]  # its node's
+    created_at: float
+    fault: Fault | None = None  # why it FAILED; one that expired is a STOCKOUT
+
+
+class ReservationInfo(Struct, frozen=True):
+    status: str
+    chips: int | None
+    chips_in_use: int | None
+    shared_with: tuple[str, ...]  # project ids or numbers
 
 
 class TpuCalls(Protocol):
@@ -21,7 +64,7 @@ class TpuCalls(Protocol):
     def get_operation(self, name: str) -> Operation: ...
 
     def create(self, order: Order) -> str:
-        """Ask for the TPU, through a queued resource of the same id if the rung is queued."""
+        """Ask for the TPU, through a queued resource of the same id if the entry is queued."""
 
     def start(self, ref: Ref) -> str: ...
 

@@ -12,9 +12,9 @@ from google.api_core.gapic_v1 import routing_header
 from google.auth.transport.grpc import AuthMetadataPlugin
 from google.cloud.tpu_v2.services.tpu.transports import TpuGrpcTransport
 
-from slurm_tpu.cloud import proxy
+from slurm_tpu.cloud import http
 from slurm_tpu.cloud.backend import CloudError
-from slurm_tpu.cloud.credentials import Authorizer
+from slurm_tpu.cloud.http import Authorizer
 from slurm_tpu.cloud.tpu.faults import FaultOrigin, sort_fault
 from slurm_tpu.config.model import Endpoints
 
@@ -93,7 +93,7 @@ class Link(Authorizer):
 
     def _open_channel(self) -> grpc.Channel:
         target = self._endpoints.tpu_grpc
-        proxied = proxy.grpc_options(self._endpoints.proxy)
+        proxied = http.grpc_options(self._endpoints.proxy)
         if self._endpoints.insecure:
             route = proxied or [("grpc.enable_http_proxy", 0)]
             return grpc.insecure_channel(target, (*_CHANNEL_OPTIONS, *route))

@@ -3,9 +3,9 @@
 import re
 from enum import Enum, IntEnum
 
-from slurm_tpu.cloud.accounts import account_fault
-from slurm_tpu.core.values.cloud import Fault, FaultKind
-from slurm_tpu.core.values.text import printable
+from slurm_tpu.cloud.backend import account_fault
+from slurm_tpu.core.model.cloud import Fault, FaultKind
+from slurm_tpu.words import printable
 
 
 class Code(IntEnum):

@@ -4,7 +4,7 @@ from typing import Any
 
 from slurm_tpu.cloud.backend import CloudError
 from slurm_tpu.config.model import Accelerator, Nodeset, Tier
-from slurm_tpu.core.values.cloud import Fault, FaultKind, Order, Ref
+from slurm_tpu.core.model.cloud import Fault, FaultKind, Order, Ref
 
 Json = dict[str, Any]
 
@@ -29,21 +29,21 @@ def queued_path(ref: Ref) -> str:
 
 def api_version(order: Order) -> str:
     """The API version that the order needs. Only v2alpha1 has flex-start and calendar mode."""
-    return "v2alpha1" if order.rung.kind is Tier.FLEX_START or order.rung.calendar else "v2"
+    return "v2alpha1" if order.entry.kind is Tier.FLEX_START or order.entry.calendar else "v2"
 
 
 def node_body(order: Order) -> Json:
-    """The Node to create, for a rung that is not queued."""
+    """The Node to create, for an entry that is not queued."""
     # Sent anyway, either would be billed as something that the admin did not ask for.
-    if order.rung.kind is Tier.FLEX_START or order.rung.reservation:
+    if order.entry.kind is Tier.FLEX_START or order.entry.reservation:
         raise _impossible("flex-start and named reservations need a queued resource")
-    flag = _SCHEDULING_FLAGS.get(order.rung.kind)
+    flag = _SCHEDULING_FLAGS.get(order.entry.kind)
     return _node(order) | ({"schedulingConfig": {flag: True}} if flag else {})
 
 
 def queued_body(order: Order) -> Json:
     """The QueuedResource to create. The tier goes on it, and not on its node."""
-    expires_in = order.expires_in or order.rung.max_wait
+    expires_in = order.expires_in or order.entry.max_wait
     if expires_in <= 0:
         raise _impossible("a queued request with no expiry could be granted after we have left")
     ref = order.ref
@@ -56,20 +56,20 @@ def queued_body(order: Order) -> Json:
 
 
 def _queued_tier(order: Order) -> Json:
-    ref, rung = order.ref, order.rung
-    if rung.kind is Tier.RESERVATION:
-        named = rung.reservation
+    ref, entry = order.ref, order.entry
+    if entry.kind is Tier.RESERVATION:
+        named = entry.reservation
         owner, name = (named.project, named.name) if named else (ref.project, "-")
         return _without_blanks(
             reservationName=f"{location(owner, ref.zone)}/reservations/{name}",
-            provisioningModel="RESERVATION_BOUND" if rung.calendar else "",
+            provisioningModel="RESERVATION_BOUND" if entry.calendar else "",
         )
-    if rung.kind is Tier.FLEX_START:
-        run = {"maxRunDuration": f"{rung.max_run_duration}s"} if rung.max_run_duration else {}
+    if entry.kind is Tier.FLEX_START:
+        run = {"maxRunDuration": f"{entry.max_run_duration}s"} if entry.max_run_duration else {}
         return _without_blanks(provisioningModel="FLEX_START", runDuration=run)
-    if rung.kind is Tier.PREEMPTIBLE:
+    if entry.kind is Tier.PREEMPTIBLE:
         raise _impossible("the API cannot queue a preemptible TPU; use spot")
-    return {"spot": {}} if rung.kind is Tier.SPOT else {}
+    return {"spot": {}} if entry.kind is Tier.SPOT else {}
 
 
 def _node(order: Order) -> Json:

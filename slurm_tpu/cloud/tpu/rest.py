@@ -11,11 +11,11 @@ from msgspec import Struct
 
 from slurm_tpu.cloud.backend import CloudError
 from slurm_tpu.cloud.tpu import orders
+from slurm_tpu.cloud.tpu.calls import ReservationInfo
 from slurm_tpu.cloud.tpu.channel import Link
 from slurm_tpu.cloud.tpu.faults import Code, FaultOrigin, sort_fault
-from slurm_tpu.cloud.tpu.resources import ReservationInfo
 from slurm_tpu.config.model import Endpoints
-from slurm_tpu.core.values.cloud import Order
+from slurm_tpu.core.model.cloud import Order
 
 T = TypeVar("T")
 

@@ -83,13 +83,13 @@ class MachineTranslator:
             )
 
     def _capacity(self, zones: list[str]) -> list[Settings]:
-        rungs = [*self._reservation(), *self._flex_start(), *self._spot()]
-        if not rungs and self._tier_is_in_template():
-            rungs = [{"kind": _SPOT_OR_NOT}]
+        entries = [*self._reservation(), *self._flex_start(), *self._spot()]
+        if not entries and self._tier_is_in_template():
+            entries = [{"kind": _SPOT_OR_NOT}]
         if len(zones) < 2:
-            return rungs
+            return entries
         self.changed.append(f"its zones are now tried in order: {', '.join(zones)}")
-        return [rung | {"zones": zones} for rung in rungs or [{"kind": Tier.ON_DEMAND.value}]]
+        return [entry | {"zones": zones} for entry in entries or [{"kind": Tier.ON_DEMAND.value}]]
 
     def _tier_is_in_template(self) -> bool:
         return bool(self._nodeset.instance_template) and not self._nodeset.enable_spot_vm

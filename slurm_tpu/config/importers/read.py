@@ -7,11 +7,12 @@ from slurm_tpu.config.document import parse_document, read_file
 from slurm_tpu.config.importers.blueprint import from_blueprint
 from slurm_tpu.config.importers.cluster import ImportedCluster, Settings, shaped
 from slurm_tpu.config.importers.machines import is_tpu_machine, tidied
-from slurm_tpu.config.importers.tfvars import evaluated, parse_tfvars
-from slurm_tpu.config.importers.variables import (
+from slurm_tpu.config.importers.terraform import (
+    evaluated,
     from_generated,
     from_variables,
     ordinary_nodesets,
+    parse_tfvars,
     read_variables,
 )
 from slurm_tpu.config.problems import ProblemList

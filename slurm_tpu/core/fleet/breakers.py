@@ -6,9 +6,9 @@ A job can break a host, so what fails under one user's jobs stops the creates fo
 from msgspec import structs
 
 from slurm_tpu.config.model import Config, Nodeset
-from slurm_tpu.core.values import labels
-from slurm_tpu.core.values.cache_state import Breaker, CacheState, Streak
-from slurm_tpu.core.values.effects import NO_JOB, UNSEEN_JOB, FailedAfterBoot
+from slurm_tpu.core.model import labels
+from slurm_tpu.core.model.cache_state import Breaker, CacheState, Streak
+from slurm_tpu.core.model.step import NO_JOB, UNSEEN_JOB, FailedAfterBoot
 
 
 def is_open(breaker: Breaker, config: Config) -> bool:

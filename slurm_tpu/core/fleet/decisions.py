@@ -7,12 +7,11 @@ from slurm_tpu.core.fleet.license_lines import LicenseLine, license_lines, prece
 from slurm_tpu.core.fleet.notices import notices
 from slurm_tpu.core.fleet.nudges import Nudge
 from slurm_tpu.core.fleet.placement import place_jobs
-from slurm_tpu.core.fleet.pool_budget import Budget
-from slurm_tpu.core.fleet.pool_line import serve_line
+from slurm_tpu.core.fleet.pools import Budget, serve_line
 from slurm_tpu.core.fleet.rollouts import take_turns
 from slurm_tpu.core.fleet.stalls import QueueReview, review_queue, usable_slices
 from slurm_tpu.core.fleet.warm import choose_warm
-from slurm_tpu.core.values.view import SliceView
+from slurm_tpu.core.model.view import SliceView
 
 
 class FleetDecisions(Struct, frozen=True):

@@ -1,18 +1,18 @@
 """What slices share within one plan. Each part keeps its own rule, and this joins them."""
 
+from collections.abc import Iterable
+from functools import cached_property
+
 from msgspec import structs
 
 from slurm_tpu.config.model import Api, Config, Nodeset
 from slurm_tpu.core.fleet import breakers, projects
 from slurm_tpu.core.fleet.breakers import Breakers
-from slurm_tpu.core.fleet.cooldowns import Cooldowns
-from slurm_tpu.core.fleet.job_slices import JobSlices
-from slurm_tpu.core.fleet.limits import Limits
-from slurm_tpu.core.fleet.places import Place, ladder
-from slurm_tpu.core.fleet.pool_counts import PoolCounts
+from slurm_tpu.core.fleet.capacity import Cooldowns, Place, capacity_list
+from slurm_tpu.core.fleet.limits import Limits, PoolCounts
 from slurm_tpu.core.fleet.throttles import Throttles
-from slurm_tpu.core.values import effects, labels
-from slurm_tpu.core.values.cache_state import (
+from slurm_tpu.core.model import labels
+from slurm_tpu.core.model.cache_state import (
     CacheState,
     Phase,
     Refusal,
@@ -20,14 +20,56 @@ from slurm_tpu.core.values.cache_state import (
     RolloutProgress,
     SliceRecord,
 )
-from slurm_tpu.core.values.cloud import Ref
-from slurm_tpu.core.values.inventory import Inventory
-from slurm_tpu.core.values.jobs import Job
-from slurm_tpu.core.values.reasons import RENDER_AGAIN
-from slurm_tpu.core.values.snapshot import Snapshot
-from slurm_tpu.core.values.step import Step
-from slurm_tpu.core.values.turns import Turn
-from slurm_tpu.core.values.view import SliceView
+from slurm_tpu.core.model.cloud import Ref
+from slurm_tpu.core.model.inventory import Inventory
+from slurm_tpu.core.model.jobs import Job
+from slurm_tpu.core.model.pools import Turn
+from slurm_tpu.core.model.reasons import RENDER_AGAIN
+from slurm_tpu.core.model.slices import Slice
+from slurm_tpu.core.model.snapshot import Snapshot
+from slurm_tpu.core.model.step import (
+    Booted,
+    BootFailed,
+    Exhausted,
+    FailedAfterBoot,
+    FellShort,
+    FleetEffect,
+    JobServed,
+    PreemptedEarly,
+    RateLimited,
+    Regrouped,
+    RolloutAdvanced,
+    Step,
+)
+from slurm_tpu.core.model.view import SliceView
+
+# MERGED: Which slices each job has, whether it is an ordinary job or a heterogeneous one.
+
+
+class JobSlices:
+    def __init__(self, snapshot: Snapshot) -> None:
+        self._snapshot = snapshot
+        self._by_group: dict[int, list[Slice]] = {}
+
+    def of(self, group: int) -> list[Slice]:
+        """Every slice that the job holds, in all its components, by name."""
+        if group not in self._by_group:
+            self._by_group[group] = self.held_by(self._snapshot.slurm.index.components(group))
+        return self._by_group[group]
+
+    def held_by(self, jobs: Iterable[Job]) -> list[Slice]:
+        """Returns the slices that these jobs hold or held, by name."""
+        found = (self.with_host(host) for job in jobs for host in job.hosts)
+        by_name = {slice_.name: slice_ for slice_ in found if slice_}
+        return [by_name[name] for name in sorted(by_name)]
+
+    def with_host(self, host: str) -> Slice | None:
+        return self._by_host.get(host)
+
+    @cached_property
+    def _by_host(self) -> dict[str, Slice]:
+        return {host: slice_ for slice_ in self._snapshot.slices.values() for host in slice_.hosts}
+
 
 _SHORTFALL_LIFE = 24 * 3600
 _LAST_PLACE_COOLDOWN = 60  # with nowhere else to go, a longer one would only keep the job waiting
@@ -41,8 +83,8 @@ class Fleet:
         cached, config, now = snapshot.cache_state, snapshot.config, snapshot.now
         self.snapshot = snapshot
         self.inventory = inventory
-        self.ladders = {nodeset.name: ladder(nodeset) for nodeset in config.nodesets}
-        self.limits = Limits(snapshot, inventory, self.ladders)
+        self.capacity_lists = {nodeset.name: capacity_list(nodeset) for nodeset in config.nodesets}
+        self.limits = Limits(snapshot, inventory, self.capacity_lists)
         self.pools = PoolCounts(snapshot, inventory)
         self.turns: dict[tuple[str, str], Turn] = {}  # by slice and pool
         self.precedence = {
@@ -71,7 +113,7 @@ class Fleet:
         """Those with no cool-down, and with room and chips for the named slice."""
         return [
             place
-            for place in self.ladders[nodeset.name]
+            for place in self.capacity_lists[nodeset.name]
             if not self.cooldowns.of(place)
             and not self.passes_on(name, place)
             and ((room := self.limits.room(nodeset, place, name)) is None or room > 0)
@@ -79,19 +121,19 @@ class Fleet:
 
     def passes_on(self, name: str, place: Place) -> bool:
         """Whether the place is in a pool that has no chips for the slice."""
-        turn = self.turns.get((name, place.rung.pool))
+        turn = self.turns.get((name, place.entry.pool))
         return turn is not None and turn.passes_on
 
-    def place_of(self, nodeset: Nodeset, ref: Ref, rung: str, queued: bool) -> Place | None:
-        """Where on today's ladder a TPU is, if anywhere."""
-        places = self.ladders[nodeset.name] if ref.project == nodeset.project_id else ()
-        matches = (place for place in places if (place.label, place.zone) == (rung, ref.zone))
-        return min(matches, key=lambda place: place.rung.queued != queued, default=None)
+    def place_of(self, nodeset: Nodeset, ref: Ref, entry: str, queued: bool) -> Place | None:
+        """Where on today's capacity list a TPU is, if anywhere."""
+        places = self.capacity_lists[nodeset.name] if ref.project == nodeset.project_id else ()
+        matches = (place for place in places if (place.label, place.zone) == (entry, ref.zone))
+        return min(matches, key=lambda place: place.entry.queued != queued, default=None)
 
     def room_is_coming(self, nodeset: Nodeset) -> bool:
-        """Whether a slice is leaving a rung whose limit may be all that stands in the way."""
-        places = self.ladders[nodeset.name]
-        limited = {p.label for p in places if p.rung.max_slices and not self.cooldowns.of(p)}
+        """Whether a slice is leaving an entry whose limit may be all that stands in the way."""
+        places = self.capacity_lists[nodeset.name]
+        limited = {p.label for p in places if p.entry.max_slices and not self.cooldowns.of(p)}
         return self.limits.releasing_from(nodeset, limited)
 
     def why_not_create(self, nodeset: Nodeset, name: str = "") -> str:
@@ -172,7 +214,7 @@ class Fleet:
         self.limits.update(view.name, self._records[view.name])
         self.pools.update(view.name, self._records[view.name])
         if _has_released(view.record, record) and not self._has_moved(view.name):
-            self.cooldowns.end_for(view, self.ladders)
+            self.cooldowns.end_for(view, self.capacity_lists)
         if request and request.at <= record.last_request_at:
             del self._requests[view.name]
         if record.ref:
@@ -215,31 +257,31 @@ class Fleet:
         """Whether the slice made way for a job, whose next try must not return to its zone."""
         return any(name in each.moved for each in self._regroupings.values())
 
-    def _apply(self, nodeset: Nodeset, effect: effects.FleetEffect) -> None:
+    def _apply(self, nodeset: Nodeset, effect: FleetEffect) -> None:
         match effect:
             case Refusal():
                 self.cooldowns.add(effect)
-            case effects.RateLimited(verb, api):
+            case RateLimited(verb, api):
                 self.throttles.trip(verb, api)
-            case effects.Booted():
+            case Booted():
                 self.breakers.count_good_boot(nodeset)
-            case effects.BootFailed(cause):
+            case BootFailed(cause):
                 self.breakers.count_failed_boot(nodeset, cause)
-            case effects.FailedAfterBoot():
+            case FailedAfterBoot():
                 self.breakers.count_failure_after_boot(nodeset, effect, self.snapshot.now)
-            case effects.JobServed(user):
+            case JobServed(user):
                 self.breakers.count_job_served(nodeset, user)
-            case effects.Regrouped(job, regrouping):
+            case Regrouped(job, regrouping):
                 self._regroupings[job] = regrouping
-            case effects.PreemptedEarly(place):
+            case PreemptedEarly(place):
                 self._count_preemption(nodeset, place)
-            case effects.FellShort(job, shortfall):
+            case FellShort(job, shortfall):
                 self.shortfalls[job] = shortfall
-            case effects.RolloutAdvanced(proven):
+            case RolloutAdvanced(proven):
                 last = self.rollout(nodeset)
                 proven |= last is not None and last.proven
                 self._rollouts[nodeset.name] = RolloutProgress(self._target(nodeset), proven)
-            case effects.Exhausted(cause):
+            case Exhausted(cause):
                 self._benches[nodeset.name] = cause
 
     def _count_preemption(self, nodeset: Nodeset, key: str) -> None:
@@ -251,7 +293,7 @@ class Fleet:
 
     def _target(self, nodeset: Nodeset) -> str:
         """What a rollout leads to: a TPU's spec and key, and the places where it may be."""
-        places = [place.key for place in self.ladders[nodeset.name]]
+        places = [place.key for place in self.capacity_lists[nodeset.name]]
         specs = [self.spec(nodeset, api) for api in Api if api in nodeset.apis]
         site = self.snapshot.site
         key = labels.key_hash(site) if site.needs_link(self.snapshot.config.auth) else ""
@@ -286,7 +328,7 @@ def benched_nodesets(cached: CacheState, config: Config) -> set[str]:
 def reset_nodesets(cached: CacheState, nodesets: list[Nodeset]) -> CacheState:
     """The cache without their breakers, benches and cool-downs."""
     names = {nodeset.name for nodeset in nodesets}
-    places = {place.key for nodeset in nodesets for place in ladder(nodeset)}
+    places = {place.key for nodeset in nodesets for place in capacity_list(nodeset)}
     return structs.replace(
         cached,
         breakers={name: kept for name, kept in cached.breakers.items() if name not in names},

@@ -9,12 +9,12 @@ from collections.abc import Iterable
 from msgspec import Struct, structs
 
 from slurm_tpu.core.fleet.fleet import benched_nodesets
-from slurm_tpu.core.values import licenses
-from slurm_tpu.core.values.cache_state import Precedence
-from slurm_tpu.core.values.jobs import PendingJob
-from slurm_tpu.core.values.licenses import License
-from slurm_tpu.core.values.snapshot import Snapshot
-from slurm_tpu.core.values.view import SliceView
+from slurm_tpu.core.model import pools
+from slurm_tpu.core.model.cache_state import Precedence
+from slurm_tpu.core.model.jobs import PendingJob
+from slurm_tpu.core.model.pools import License
+from slurm_tpu.core.model.snapshot import Snapshot
+from slurm_tpu.core.model.view import SliceView
 
 _LACKS_LICENSES = "Licenses"  # Slurm's Reason
 
@@ -42,7 +42,7 @@ def license_lines(snapshot: Snapshot, views: list[SliceView]) -> list[LicenseLin
     ready = _with_nodes([job for job in ready if job.licenses], snapshot, views)
     ready.sort(key=lambda job: job.place_in_line)
     lines = []
-    for each in licenses.licenses(snapshot.config):
+    for each in pools.licenses(snapshot.config):
         if jobs := [job for job in ready if each.name in dict(job.licenses)]:
             names = {nodeset.name for nodeset in each.nodesets}
             busy = (v for v in views if v.slice and v.nodeset.name in names and v.wanted)
@@ -69,7 +69,7 @@ def _with_nodes(
 
 def in_line(job: PendingJob, now: float) -> bool:
     """Whether it is eligible, or would be but for our licenses."""
-    ours = job.licenses and all(name.startswith(licenses.PREFIX) for name, _ in job.licenses)
+    ours = job.licenses and all(name.startswith(pools.LICENSE_PREFIX) for name, _ in job.licenses)
     if ours and job.reason == _LACKS_LICENSES:
         return structs.replace(job, reason="None").eligible(now)
     return job.eligible(now)

@@ -1,18 +1,21 @@
-"""Counting the slices that use each rung, against its max_slices."""
+"""Counting the slices that use each entry, against its max_slices."""
 
 from collections import Counter, defaultdict
 
+from slurm_tpu.config import accelerators
 from slurm_tpu.config.model import Nodeset
-from slurm_tpu.core.fleet.places import Place
-from slurm_tpu.core.values.cache_state import Phase, SliceRecord, Verb
-from slurm_tpu.core.values.cloud import Ref, TpuState
-from slurm_tpu.core.values.inventory import Inventory
-from slurm_tpu.core.values.snapshot import Snapshot
+from slurm_tpu.core.fleet.capacity import Place
+from slurm_tpu.core.model import labels
+from slurm_tpu.core.model.cache_state import Phase, SliceRecord, Verb
+from slurm_tpu.core.model.cloud import CloudSlice, Ref, TpuState
+from slurm_tpu.core.model.inventory import Inventory, locations_of
+from slurm_tpu.core.model.pools import pool_of
+from slurm_tpu.core.model.snapshot import Snapshot
 
 # How long a listing may lag, and a live process take to write its records back to a lost cache.
 SETTLE = 5
 
-_Use = tuple[str, str]  # a rung's label, and a zone
+_Use = tuple[str, str]  # an entry's label, and a zone
 _BLANK = SliceRecord()
 
 
@@ -20,11 +23,11 @@ class Limits:
     """`update` keeps the counts current, so that no question takes longer in a large fleet."""
 
     def __init__(
-        self, snapshot: Snapshot, inventory: Inventory, ladders: dict[str, list[Place]]
+        self, snapshot: Snapshot, inventory: Inventory, capacity_lists: dict[str, list[Place]]
     ) -> None:
         self._snapshot = snapshot
         self._inventory = inventory
-        self._ladders = ladders
+        self._capacity_lists = capacity_lists
         self._uses: dict[str, set[_Use]] = {}  # by slice
         self._counts: dict[str, Counter[_Use]] = defaultdict(Counter)  # by the slices' name prefix
         self._releasing: dict[str, SliceRecord] = {}
@@ -51,14 +54,14 @@ class Limits:
             self.last_release_at = max(self.last_release_at, record.since)
 
     def room(self, nodeset: Nodeset, place: Place, name: str = "") -> int | None:
-        """How many more slices the rung may hold, leaving the named one out. None: no limit."""
-        if place.rung.max_slices is None:
+        """How many more slices the entry may hold, leaving the named one out. None: no limit."""
+        if place.entry.max_slices is None:
             return None
-        # A TPU in a zone that has left the ladder still counts against its kind of rung.
-        elsewhere = {p.zone for p in self._ladders[nodeset.name] if p.label == place.label}
-        elsewhere -= set(place.rung.zones)
+        # A TPU in a zone that has left the capacity list still counts against its kind of entry.
+        elsewhere = {p.zone for p in self._capacity_lists[nodeset.name] if p.label == place.label}
+        elsewhere -= set(place.entry.zones)
         own = self._uses.get(name, ())
-        return place.rung.max_slices - sum(
+        return place.entry.max_slices - sum(
             count - ((label, zone) in own)
             for (label, zone), count in self._counts[self._prefix(nodeset)].items()
             if label == place.label and zone not in elsewhere
@@ -78,11 +81,11 @@ class Limits:
         without = self._without_tpu(self._unseen[nodeset.name])
         return len(without) - (beside in without)
 
-    def releasing_from(self, nodeset: Nodeset, rungs: set[str]) -> bool:
-        """Whether one of its TPUs is on its way out of a rung with one of these labels."""
+    def releasing_from(self, nodeset: Nodeset, entries: set[str]) -> bool:
+        """Whether one of its TPUs is on its way out of an entry with one of these labels."""
         prefix = self._prefix(nodeset)
-        return bool(rungs) and any(
-            record.rung in rungs and record.call and not record.call.verb.acquires
+        return bool(entries) and any(
+            record.entry in entries and record.call and not record.call.verb.acquires
             for name, record in self._releasing.items()
             if name.rpartition("-")[0] == prefix and self._uses.get(name)
         )
@@ -98,10 +101,10 @@ class Limits:
     def _uses_of(self, name: str, record: SliceRecord) -> set[_Use]:
         """Where the slice has capacity, or has asked for it."""
         found = self._inventory.ours.get(name, ())
-        uses = {(each.rung, each.ref.zone) for each in found if each.state is not TpuState.STOPPED}
+        uses = {(each.entry, each.ref.zone) for each in found if each.state is not TpuState.STOPPED}
         starting = record.call is not None and record.call.verb is Verb.START
         if record.ref and (starting or record.seen is not TpuState.STOPPED):
-            uses.add((record.rung, record.ref.zone))
+            uses.add((record.entry, record.ref.zone))
         return uses
 
     def _without_tpu(self, names: frozenset[str]) -> set[str]:
@@ -120,3 +123,83 @@ class Limits:
 
     def _prefix(self, nodeset: Nodeset) -> str:
         return f"{self._snapshot.config.cluster_name}-{nodeset.name}"
+
+
+# MERGED: Counting each pool's chips. A TPU counts from when it is asked for until it is gone.
+
+
+class PoolCounts:
+    """`update` keeps the counts current, so that no two slices of one plan get the same chips."""
+
+    def __init__(self, snapshot: Snapshot, inventory: Inventory) -> None:
+        self._snapshot = snapshot
+        self._inventory = inventory
+        self._totals: Counter[str] = Counter()
+        self._unseen: dict[str, list[str]] = {}  # by pool
+        self.held: dict[str, Counter[str]] = {}  # by slice, then by pool
+        records = snapshot.cache_state.records
+        for name in records.keys() | inventory.ours.keys() if snapshot.config.pools else ():
+            self.update(name, records.get(name, _BLANK))
+
+    def update(self, name: str, record: SliceRecord) -> None:
+        self._totals -= self.held.pop(name, Counter())
+        if self._snapshot.config.pools and (chips := self._chips_of(name, record)):
+            self.held[name] = chips
+            self._totals += chips
+
+    def held_by(self, name: str, pool: str) -> int:
+        return self.held[name][pool] if name in self.held else 0
+
+    def free(self, pool: str) -> int:
+        """Less than 0 where the pool has been made smaller than its TPUs."""
+        return self._snapshot.config.pools[pool].chips - self._totals[pool]
+
+    def unaccounted(self, pool: str, beside: str) -> int:
+        """The chips that other slices may have, if a lost cache and the listing both lack them."""
+        if pool not in self._unseen:
+            self._unseen[pool] = [
+                name
+                for name, slice_ in self._snapshot.slices.items()
+                if pool in slice_.nodeset.pool_order and self._may_be_unseen(name)
+            ]
+        others = (name for name in self._unseen[pool] if name != beside and name not in self.held)
+        return sum(self._snapshot.slices[name].nodeset.accelerator.chips for name in others)
+
+    def _may_be_unseen(self, name: str) -> bool:
+        snapshot = self._snapshot
+        host, record = (
+            snapshot.slurm.hosts.get(name),
+            snapshot.cache_state.records.get(name, _BLANK),
+        )
+        if host is None or record.accounted or name in self._inventory.ours:
+            return False
+        if name in snapshot.cloud.rechecked:
+            return False
+        young = snapshot.now < snapshot.cache_state.born_at + SETTLE
+        if host.powering_down or record.phase is Phase.RELEASING:
+            zones = locations_of(snapshot.slices[name].nodeset)
+            return young or not all(map(snapshot.cloud.knows, zones))
+        return host.registered or (young and not host.asleep)
+
+    def _chips_of(self, name: str, record: SliceRecord) -> Counter[str]:
+        slice_ = self._snapshot.slices.get(name)
+        nodeset = slice_.nodeset if slice_ else None
+        tpus = (
+            {record.ref: (record.entry, nodeset.accelerator.chips)}
+            if record.ref and nodeset
+            else {}
+        )
+        tpus |= {
+            each.ref: (each.entry, _chips(each)) for each in self._inventory.ours.get(name, ())
+        }
+        chips: Counter[str] = Counter()
+        for ref, (entry, count) in tpus.items():
+            if pool := pool_of(self._snapshot.config, nodeset, entry, ref.zone):
+                chips[pool] += count or (nodeset.accelerator.chips if nodeset else 0)
+        return chips
+
+
+def _chips(found: CloudSlice) -> int:
+    """By its own type, as its nodeset's may have changed. 0 if the cloud does not say yet."""
+    name, hosts = found.accelerator_type, labels.host_count(found.labels) or 1
+    return (accelerators.find(name) or accelerators.unlisted(name, hosts)).chips if name else 0

@@ -4,11 +4,11 @@ from collections import Counter
 
 from msgspec import Struct, structs
 
-from slurm_tpu.core.values.actions import ChangeJob, JobChange
-from slurm_tpu.core.values.hosts import Host
-from slurm_tpu.core.values.jobs import PendingJob
-from slurm_tpu.core.values.snapshot import Snapshot
-from slurm_tpu.core.values.view import SliceView
+from slurm_tpu.core.model.actions import ChangeJob, JobChange
+from slurm_tpu.core.model.hosts import Host
+from slurm_tpu.core.model.jobs import PendingJob
+from slurm_tpu.core.model.snapshot import Snapshot
+from slurm_tpu.core.model.view import SliceView
 
 # Slurm starts most jobs within this time, and must not be raced for their nodes.
 _AFTER = 10

@@ -6,13 +6,13 @@ from msgspec import Struct, structs
 
 from slurm_tpu.config.model import Nodeset
 from slurm_tpu.core.fleet.fleet import Fleet
-from slurm_tpu.core.values import calls
-from slurm_tpu.core.values.cache_state import ROUNDS_PAID_FOR, Phase, SliceRecord
-from slurm_tpu.core.values.cloud import TpuState
-from slurm_tpu.core.values.jobs import Job
-from slurm_tpu.core.values.slices import Slice
-from slurm_tpu.core.values.snapshot import Snapshot
-from slurm_tpu.core.values.view import Placement, SliceView
+from slurm_tpu.core.model import calls
+from slurm_tpu.core.model.cache_state import ROUNDS_PAID_FOR, Phase, SliceRecord
+from slurm_tpu.core.model.cloud import TpuState
+from slurm_tpu.core.model.jobs import Job
+from slurm_tpu.core.model.slices import Slice
+from slurm_tpu.core.model.snapshot import Snapshot
+from slurm_tpu.core.model.view import Placement, SliceView
 
 _BLANK = SliceRecord()
 
@@ -152,15 +152,17 @@ def _options(member: _Member, fleet: Fleet) -> list[str]:
 
 def _has_room(zone: str, nodeset: Nodeset, members: list[_Member], fleet: Fleet) -> bool:
     """Whether max_slices lets the zone take all of the nodeset's slices that have yet to come."""
-    ladder = fleet.ladders[nodeset.name]
-    places = [place for place in ladder if place.zone == zone and not fleet.cooldowns.of(place)]
+    capacity_list = fleet.capacity_lists[nodeset.name]
+    places = [
+        place for place in capacity_list if place.zone == zone and not fleet.cooldowns.of(place)
+    ]
     rooms = [fleet.limits.room(nodeset, place) for place in places]
     if None in rooms:
         return True
     own = (m for m in members if m.slice.nodeset.name == nodeset.name)
     coming = [m.record for m in own if not _is_in(zone, m)]
-    # One that moves within a rung brings its own room.
-    new = [record for record in coming if all(record.rung != place.label for place in places)]
+    # One that moves within an entry brings its own room.
+    new = [record for record in coming if all(record.entry != place.label for place in places)]
     return len(new) <= sum(room for room in rooms if room and room > 0)
 
 
@@ -181,7 +183,7 @@ def _exceeds_every_zone(members: list[_Member]) -> bool:
     counts = Counter(m.slice.nodeset.name for m in members)
 
     def allows(zone: str, name: str) -> bool:
-        limits = [rung.max_slices for rung in nodesets[name].capacity if zone in rung.zones]
+        limits = [entry.max_slices for entry in nodesets[name].capacity if zone in entry.zones]
         return None in limits or counts[name] <= sum(filter(None, limits))
 
     zones = {zone for nodeset in nodesets.values() for zone in nodeset.zones}
@@ -219,9 +221,9 @@ def _zone_held(slice_: Slice, record: SliceRecord, fleet: Fleet) -> str | None:
     found = fleet.snapshot.cloud.slices.get(record.ref)
     if (found.state if found else record.seen) is TpuState.READY:
         return record.ref.zone
-    places = fleet.ladders[slice_.nodeset.name]
+    places = fleet.capacity_lists[slice_.nodeset.name]
     here = (
-        place for place in places if (place.label, place.zone) == (record.rung, record.ref.zone)
+        place for place in places if (place.label, place.zone) == (record.entry, record.ref.zone)
     )
     return None if any(map(fleet.cooldowns.of, here)) else record.ref.zone
 

@@ -3,11 +3,11 @@
 from collections.abc import Iterable
 
 from slurm_tpu.config.model import Api
-from slurm_tpu.core.values import labels
-from slurm_tpu.core.values.cache_state import CacheState, Phase, SliceRecord
-from slurm_tpu.core.values.cloud import EVERY_ZONE, Location, UnusedResource
-from slurm_tpu.core.values.inventory import take_inventory
-from slurm_tpu.core.values.snapshot import Snapshot
+from slurm_tpu.core.model import labels
+from slurm_tpu.core.model.cache_state import CacheState, Phase, SliceRecord
+from slurm_tpu.core.model.cloud import EVERY_ZONE, Location, UnusedResource
+from slurm_tpu.core.model.inventory import take_inventory
+from slurm_tpu.core.model.snapshot import Snapshot
 
 
 def emptied(snapshot: Snapshot, api: Api, records: dict[str, SliceRecord]) -> set[str]:

@@ -10,9 +10,9 @@ from msgspec import structs
 
 from slurm_tpu.config.model import Nodeset
 from slurm_tpu.core.fleet.fleet import Fleet
-from slurm_tpu.core.values import labels
-from slurm_tpu.core.values.cloud import CloudSlice, TpuState
-from slurm_tpu.core.values.view import SliceView
+from slurm_tpu.core.model import labels
+from slurm_tpu.core.model.cloud import CloudSlice, TpuState
+from slurm_tpu.core.model.view import SliceView
 
 
 def why_replace(view: SliceView, fleet: Fleet) -> str:
@@ -27,7 +27,7 @@ def why_replace(view: SliceView, fleet: Fleet) -> str:
 
 def why_outdated(nodeset: Nodeset, found: CloudSlice, fleet: Fleet) -> str:
     """How the TPU differs from any that the nodeset would create now."""
-    if not fleet.place_of(nodeset, found.ref, found.rung, found.queued):
+    if not fleet.place_of(nodeset, found.ref, found.entry, found.queued):
         return "its zone or tier has left the config"
     if labels.has_other_key(found.labels, fleet.snapshot.site):
         return "the cluster's key has changed"

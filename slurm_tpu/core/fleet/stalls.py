@@ -7,11 +7,11 @@ from msgspec import Struct, structs
 
 from slurm_tpu.core.fleet.license_lines import in_line, license_lines
 from slurm_tpu.core.fleet.nudges import Nudge, nudges_for
-from slurm_tpu.core.values.cache_state import FirstInLine
-from slurm_tpu.core.values.hosts import Host
-from slurm_tpu.core.values.jobs import PendingJob
-from slurm_tpu.core.values.snapshot import Snapshot
-from slurm_tpu.core.values.view import SliceView
+from slurm_tpu.core.model.cache_state import FirstInLine
+from slurm_tpu.core.model.hosts import Host
+from slurm_tpu.core.model.jobs import PendingJob
+from slurm_tpu.core.model.snapshot import Snapshot
+from slurm_tpu.core.model.view import SliceView
 
 # Three runs of Slurm's main scheduler and six of backfill, at their default intervals.
 DEADLINE = 180

@@ -4,8 +4,8 @@ from collections import Counter
 from collections.abc import Iterable
 
 from slurm_tpu.config.model import Api
-from slurm_tpu.core.values.actions import CallCloud
-from slurm_tpu.core.values.cache_state import CacheState, Throttle, Verb
+from slurm_tpu.core.model.actions import CallCloud
+from slurm_tpu.core.model.cache_state import CacheState, Throttle, Verb
 
 PAUSE = 3.0
 _BURST_GAP = 0.2

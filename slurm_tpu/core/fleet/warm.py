@@ -7,10 +7,10 @@ from msgspec import structs
 from slurm_tpu.config import hours
 from slurm_tpu.config.model import Nodeset
 from slurm_tpu.core.fleet.fleet import Fleet
-from slurm_tpu.core.values.cache_state import Phase
-from slurm_tpu.core.values.cloud import TpuState
-from slurm_tpu.core.values.states import Failure
-from slurm_tpu.core.values.view import SliceView
+from slurm_tpu.core.model.cache_state import Phase
+from slurm_tpu.core.model.cloud import TpuState
+from slurm_tpu.core.model.states import Failure
+from slurm_tpu.core.model.view import SliceView
 
 _REJECTIONS = (Failure.PERMISSION, Failure.INVALID, Failure.NOT_FOUND)
 
@@ -80,18 +80,18 @@ def _can_be_woken(view: SliceView) -> bool:
 
 
 def _room(nodeset: Nodeset, fleet: Fleet, spare: dict[str, int], most: int, asking: int) -> int:
-    """How many more slices its open rungs can take. It takes their chips out of `spare`.
+    """How many more slices its open entries can take. It takes their chips out of `spare`.
 
     `asking`: its slices that are waking, and have yet to count against a max_slices.
     """
     if any(pool and pool not in spare for pool in nodeset.pool_order):
         return 0
     chips, found = nodeset.accelerator.chips, 0
-    for rung, place in {place.rung: place for place in fleet.open_places(nodeset)}.items():
+    for entry, place in {place.entry: place for place in fleet.open_places(nodeset)}.items():
         room = fleet.limits.room(nodeset, place)
         count = most - found if room is None else min(most - found, max(0, room - asking))
-        if rung.pool:
-            count = min(count, spare[rung.pool] // chips)
-            spare[rung.pool] -= count * chips
+        if entry.pool:
+            count = min(count, spare[entry.pool] // chips)
+            spare[entry.pool] -= count * chips
         found += count
     return found

@@ -2,12 +2,28 @@
 
 from msgspec import structs
 
+from slurm_tpu.core.fleet.capacity import Place
 from slurm_tpu.core.fleet.fleet import Fleet
-from slurm_tpu.core.fleet.places import Place
+from slurm_tpu.core.model import calls, labels
+from slurm_tpu.core.model.actions import CallCloud
+from slurm_tpu.core.model.cache_state import Call, Refusal, Verb
+from slurm_tpu.core.model.cloud import Fault, FaultKind, Ref, TpuState
+from slurm_tpu.core.model.events import EventKind
+from slurm_tpu.core.model.states import Failure, WaitingOn
+from slurm_tpu.core.model.step import (
+    Exhausted,
+    RateLimited,
+    Step,
+    after,
+    event,
+    needs_recheck,
+    wait,
+)
+from slurm_tpu.core.model.view import Placement, SliceView
 from slurm_tpu.core.slice import (
-    ladder,
+    capacity,
     node_changes,
-    pooling,
+    pools,
     removal,
     requeues,
     tracking,
@@ -16,15 +32,6 @@ from slurm_tpu.core.slice import (
 )
 from slurm_tpu.core.slice.failing import fail
 from slurm_tpu.core.slice.requeues import fail_wake
-from slurm_tpu.core.values import calls, labels
-from slurm_tpu.core.values.actions import CallCloud
-from slurm_tpu.core.values.cache_state import Call, Refusal, Verb
-from slurm_tpu.core.values.cloud import Fault, FaultKind, Ref, TpuState
-from slurm_tpu.core.values.effects import Exhausted, RateLimited
-from slurm_tpu.core.values.events import EventKind
-from slurm_tpu.core.values.states import Failure, WaitingOn
-from slurm_tpu.core.values.step import Step, after, event, needs_recheck, wait
-from slurm_tpu.core.values.view import Placement, SliceView
 
 STARTING = "starting the stopped TPU"
 _FREEING = "waiting for another slice to be released"
@@ -86,20 +93,20 @@ def move_on(view: SliceView, fleet: Fleet, fault: Fault) -> Step:
         return structs.replace(again, effects=(RateLimited(Verb.CREATE, view.cloud_slice.ref.api),))
     step = refuse(view, fleet, fault)
     view = after(view, step)
-    if not ladder.own_places(view, fleet) and not pooling.full_pool(view, fleet):
+    if not capacity.own_places(view, fleet) and not pools.full_pool(view, fleet):
         return needs_recheck(step.then(_exhausted(view, fleet)))
     return needs_recheck(step.then(removal.remove(view, fleet, fault.message)))
 
 
 def rejected(view: SliceView, fleet: Fleet, fault: Fault) -> Step:
-    """Fails the wake for a mistake of the admin's, which a dearer rung must not hide."""
+    """Fails the wake for a mistake of the admin's, which a dearer entry must not hide."""
     cause = f"Google refused the request: {fault.message}; run `slurm-tpu check`"
     return needs_recheck(fail_wake(view, fleet, cause, Failure(fault.kind.value)))
 
 
 def refuse(view: SliceView, fleet: Fleet, fault: Fault) -> Step:
     """Rules the place out for this wake. A want of capacity cools it down for all slices too."""
-    place = ladder.place_of(view, fleet)
+    place = capacity.place_of(view, fleet)
     events = (event(view, EventKind.REFUSED, fault.message, fault.kind.value),)
     until, job = view.now + view.timeouts.cooldown, view.record.woken_for
     refusals = (Refusal(place.key, fault, until, job),) if place else ()
@@ -114,7 +121,7 @@ def coming_up(view: SliceView, state: TpuState) -> SliceView:
         return view.with_wait(WaitingOn.START, STARTING)
     record = view.record
     zone = record.ref.zone if record.ref else ""
-    what = f"{view.nodeset.accelerator.name} {labels.tier_of(record.rung)} in {zone}"
+    what = f"{view.nodeset.accelerator.name} {labels.tier_of(record.entry)} in {zone}"
     if state is TpuState.PENDING and record.queued:
         fault = view.cloud_slice.fault if view.cloud_slice else None
         cause = f": {fault.message}" if fault and fault.kind is not FaultKind.STOCKOUT else ""
@@ -144,20 +151,20 @@ def _gives_up(call: Call, fault: Fault) -> bool:
 
 def _has_queued_in_full(view: SliceView, fleet: Fleet, call: Call) -> bool:
     """Whether a request has had its max_wait. We may not know the error that it expired with."""
-    place = ladder.place_of(view, fleet)
+    place = capacity.place_of(view, fleet)
     accepted = view.record.queued and bool(call.operation)
-    return accepted and place is not None and view.now >= call.at + place.rung.max_wait
+    return accepted and place is not None and view.now >= call.at + place.entry.max_wait
 
 
 def _create_again(view: SliceView, fleet: Fleet, call: Call, fault: Fault) -> Step:
     """Repeats the create. The same name in the same zone cannot make a second TPU."""
     if not calls.may_repeat(call, fault, view.now):
         return _await_retry(view, fault)
-    place = ladder.place_of(view, fleet)
+    place = capacity.place_of(view, fleet)
     allowed = not fleet.why_not_create(view.nodeset, view.name)
-    usable = allowed and place in ladder.own_places(view, fleet)
+    usable = allowed and place in capacity.own_places(view, fleet)
     # In a pool that is too full it must join the line again, or no slice would make way for it.
-    if place and usable and not pooling.await_turn(view, fleet, place):
+    if place and usable and not pools.await_turn(view, fleet, place):
         step = _send(view, fleet, Verb.CREATE, place)
         return step if fault.kind is FaultKind.RATE_LIMIT else needs_recheck(step)
     return await_earlier_call(view, fault) if calls.in_doubt(view) else _create_anew(view, fleet)
@@ -184,21 +191,21 @@ def _create_anew(view: SliceView, fleet: Fleet, refused: bool = False) -> Step:
     if obstacle := _obstacle(view, fleet, refused):
         in_line = obstacle.record.waiting_on is WaitingOn.POOL and not had_tpu
         return step.then(obstacle) if in_line else needs_recheck(step.then(obstacle))
-    place = ladder.places_for_job(view, fleet)[0]
-    if not fleet.throttles.may_send(Verb.CREATE, place.rung.api) and not had_tpu:
+    place = capacity.places_for_job(view, fleet)[0]
+    if not fleet.throttles.may_send(Verb.CREATE, place.entry.api) and not had_tpu:
         return wait(view, WaitingOn.RATE_LIMIT, calls.RATE_LIMITED)
     step = step.then(_send(view, fleet, Verb.CREATE, place))
     # Where there is one place and no limit, a TPU that the listing missed only bounces the create.
-    unlimited = place.rung.max_slices is None and not place.rung.pool
-    simple = unlimited and len(fleet.ladders[view.nodeset.name]) == 1
+    unlimited = place.entry.max_slices is None and not place.entry.pool
+    simple = unlimited and len(fleet.capacity_lists[view.nodeset.name]) == 1
     simple |= step.record.waiting_on is WaitingOn.POOL
     return step if simple and not had_tpu else needs_recheck(step)
 
 
 def _obstacle(view: SliceView, fleet: Fleet, refused: bool) -> Step | None:
     """The wait or the failure that comes in place of a create, if any does."""
-    if not ladder.own_places(view, fleet):
-        short = _too_few_left(view, fleet) if pooling.is_barred(view, fleet) else None
+    if not capacity.own_places(view, fleet):
+        short = _too_few_left(view, fleet) if pools.is_barred(view, fleet) else None
         return short or _exhausted(view, fleet)
     if short := _too_few_left(view, fleet):
         return short
@@ -211,7 +218,7 @@ def _placement_obstacle(view: SliceView, fleet: Fleet, refused: bool = False) ->
         return None
     if refused or fleet.cooldowns.added:
         return wait(view, WaitingOn.PLACEMENT, _PLACING)
-    if not ladder.places_for_job(view, fleet):
+    if not capacity.places_for_job(view, fleet):
         return _no_common_zone(view, fleet, view.placement)
     # Their hosts may register before they can be deleted, and would then start the job.
     if view.placement.misplaced - {view.name}:
@@ -237,21 +244,21 @@ def _no_common_zone(view: SliceView, fleet: Fleet, placement: Placement) -> Step
 
 
 def _start_or_replace(view: SliceView, fleet: Fleet) -> Step:
-    if ladder.own_places(view, fleet) and (obstacle := _placement_obstacle(view, fleet)):
+    if capacity.own_places(view, fleet) and (obstacle := _placement_obstacle(view, fleet)):
         return needs_recheck(obstacle)
-    place, places = ladder.place_of(view, fleet), ladder.places_for_job(view, fleet)
+    place, places = capacity.place_of(view, fleet), capacity.places_for_job(view, fleet)
     if view.placement and places and place and place.zone != places[0].zone:
         return removal.remove(view, fleet, f"the job's other slices are in {places[0].zone}")
-    if place and place in places and place.rung == places[0].rung:
+    if place and place in places and place.entry == places[0].entry:
         return _send(view, fleet, Verb.START, place)
-    if places or pooling.full_pool(view, fleet):
+    if places or pools.full_pool(view, fleet):
         return removal.remove(view, fleet, "the capacity list now leads elsewhere")
     return _exhausted(view, fleet)
 
 
 def _too_few_left(view: SliceView, fleet: Fleet) -> Step | None:
     """Stops a job that max_slices has too little room for, before any of its TPUs is paid for."""
-    if view.placement is None or (room := ladder.total_room(view, fleet)) is None:
+    if view.placement is None or (room := capacity.total_room(view, fleet)) is None:
         return None
     job_slices = view.placement.slices[view.nodeset.name]
     needed = fleet.limits.count_without_tpu(job_slices, view.name)
@@ -259,9 +266,9 @@ def _too_few_left(view: SliceView, fleet: Fleet) -> Step | None:
         return None
     if fleet.room_is_coming(view.nodeset):
         return wait(view, WaitingOn.ROOM, _FREEING)
-    if pooling.full_pool(view, fleet):
-        return pooling.with_no_place(view, fleet)
-    limits = [rung.max_slices for rung in view.nodeset.capacity]
+    if pools.full_pool(view, fleet):
+        return pools.with_no_place(view, fleet)
+    limits = [entry.max_slices for entry in view.nodeset.capacity]
     hopeless = None not in limits and len(job_slices) > sum(filter(None, limits))
     cause = f"the job needs {needed} more slices, and max_slices leaves room for {room}"
     if not hopeless:
@@ -270,37 +277,37 @@ def _too_few_left(view: SliceView, fleet: Fleet) -> Step | None:
 
 
 def _exhausted(view: SliceView, fleet: Fleet) -> Step:
-    if fault := ladder.rejection(view, fleet):
+    if fault := capacity.rejection(view, fleet):
         return rejected(view, fleet, fault)
-    if step := pooling.with_no_place(view, fleet):
+    if step := pools.with_no_place(view, fleet):
         return step
     if fleet.room_is_coming(view.nodeset):
         return wait(view, WaitingOn.ROOM, _FREEING)
-    if silent := ladder.silent_zones(view, fleet):
+    if silent := capacity.silent_zones(view, fleet):
         return wait(view, WaitingOn.API, f"Google's API does not answer in {', '.join(silent)}")
-    cause = ladder.exhausted(view, fleet)
-    kinds = {refusal.fault.kind for refusal in ladder.refusals(view, fleet).values()}
+    cause = capacity.exhausted(view, fleet)
+    kinds = {refusal.fault.kind for refusal in capacity.refusals(view, fleet).values()}
     step = fail_wake(view, fleet, cause, Failure.CAPACITY, lasting=kinds == {FaultKind.QUOTA})
     return step.then(Step(step.record, effects=(Exhausted(cause),)))
 
 
 def _send(view: SliceView, fleet: Fleet, verb: Verb, place: Place) -> Step:
-    if not fleet.throttles.may_send(verb, place.rung.api):
+    if not fleet.throttles.may_send(verb, place.entry.api):
         return wait(view, WaitingOn.RATE_LIMIT, calls.RATE_LIMITED)
     room = fleet.limits.room(view.nodeset, place, view.name)
     if room is not None and room <= fleet.limits.unaccounted(view.nodeset, view.name):
         return wait(view, WaitingOn.ROOM, "counting the slices that are in use")
-    if in_line := pooling.await_turn(view, fleet, place):
+    if in_line := pools.await_turn(view, fleet, place):
         return in_line
     # No host may boot while its node names the last TPU's zone, which a prolog would believe.
     if outdated := node_changes.set_zone((host for host in view.hosts if host.zone), place.zone):
         return Step(view.record, f"its next TPU is to be in {place.zone}", outdated)
     last = view.record.call
-    ref = Ref(view.nodeset.project_id, place.zone, view.name, place.rung.api)
+    ref = Ref(view.nodeset.project_id, place.zone, view.name, place.entry.api)
     view = view.with_record(
         ref=ref,
-        rung=place.label,
-        queued=place.rung.queued and verb is Verb.CREATE,
+        entry=place.label,
+        queued=place.entry.queued and verb is Verb.CREATE,
         call=calls.next_call(verb, last, view.now),
         doubt_until=calls.doubt_until(view),
         accounted=True,
@@ -312,8 +319,8 @@ def _send(view: SliceView, fleet: Fleet, verb: Verb, place: Place) -> Step:
     if verb is Verb.START:
         view, action = coming_up(view, TpuState.STARTING), CallCloud(verb, ref)
     else:
-        expires_in = ladder.queue_time(view, place) if place.rung.queued else 0
-        view, action = _creating(view), CallCloud(verb, ref, place.rung, expires_in)
+        expires_in = capacity.queue_time(view, place) if place.entry.queued else 0
+        view, action = _creating(view), CallCloud(verb, ref, place.entry, expires_in)
     events = tracking.call_events(view, last, "")
     return Step(view.record, "Slurm is waiting for its hosts", (action,), events)
 

@@ -3,12 +3,12 @@
 Slurm's own flags are enough to go by, which is why the cache may be lost.
 """
 
+from slurm_tpu.core.model.cache_state import Phase, Program
+from slurm_tpu.core.model.cloud import TpuState
+from slurm_tpu.core.model.hosts import Host
+from slurm_tpu.core.model.states import SliceState
+from slurm_tpu.core.model.view import SliceView
 from slurm_tpu.core.slice import whole_job
-from slurm_tpu.core.values.cache_state import Phase, Program
-from slurm_tpu.core.values.cloud import TpuState
-from slurm_tpu.core.values.hosts import Host
-from slurm_tpu.core.values.states import SliceState
-from slurm_tpu.core.values.view import SliceView
 
 # A resume that Slurm shows no sign of was started by hand if it is this fresh, and else is stale.
 _FRESH = 60

@@ -1,19 +1,60 @@
 """Giving a slice up: tell its job why, get the job off it, and hand it to suspend."""
 
+from pathlib import PurePosixPath
+
 from msgspec import structs
 
+from slurm_tpu.config.model import Nodeset
 from slurm_tpu.core.fleet.fleet import Fleet
-from slurm_tpu.core.slice import ladder, node_changes, waits, whole_job
-from slurm_tpu.core.values import calls
-from slurm_tpu.core.values.cache_state import Phase, Refusal, Requeue
-from slurm_tpu.core.values.cloud import Fault, FaultKind, TpuState
-from slurm_tpu.core.values.effects import Exhausted, PreemptedEarly
-from slurm_tpu.core.values.events import EventKind
-from slurm_tpu.core.values.hosts import Host
-from slurm_tpu.core.values.reasons import our_reason, with_keep
-from slurm_tpu.core.values.states import Failure, WaitingOn
-from slurm_tpu.core.values.step import Step, event, inferred, needs_recheck
-from slurm_tpu.core.values.view import SliceView
+from slurm_tpu.core.model import calls
+from slurm_tpu.core.model.cache_state import Phase, Refusal, Requeue
+from slurm_tpu.core.model.cloud import Fault, FaultKind, TpuState
+from slurm_tpu.core.model.events import EventKind
+from slurm_tpu.core.model.hosts import Host
+from slurm_tpu.core.model.jobs import Job
+from slurm_tpu.core.model.reasons import our_reason, with_keep
+from slurm_tpu.core.model.states import Failure, WaitingOn
+from slurm_tpu.core.model.step import (
+    Exhausted,
+    PreemptedEarly,
+    Step,
+    event,
+    inferred,
+    needs_recheck,
+)
+from slurm_tpu.core.model.view import SliceView
+from slurm_tpu.core.slice import capacity, node_changes, waits, whole_job
+
+# MERGED: Why a batch script was never started. With no output file, its host had nowhere to say so.
+
+_ON_EVERY_HOST = ("/dev", "/tmp")
+
+
+def launch_failure(job: Job, nodeset: Nodeset) -> str:
+    """The likely cause and the fix, or "" if the job was launched."""
+    if not job.unopened:
+        return ""
+    shared = _mounted_folders(nodeset)
+    for path in map(PurePosixPath, job.unopened):
+        if not any(map(path.is_relative_to, (*shared, *_ON_EVERY_HOST))):
+            return (
+                f"not launched, as it could not open {path}: TPU hosts have"
+                f" {', '.join(shared) or 'no shared folder'}, and not your {path.parent};"
+                " choose other paths with -D and -o"
+            )
+    return (
+        f"not launched, as it could not open {' or '.join(job.unopened)}; see that the folder"
+        " exists, and that you may write to it"
+    )
+
+
+def _mounted_folders(nodeset: Nodeset) -> list[str]:
+    return [
+        *(storage.local_mount for storage in nodeset.network_storage),
+        *(disk.mount for disk in nodeset.data_disks if disk.mount),
+        *(mount.target for mount in nodeset.container.mounts),
+    ]
+
 
 _LOSSES = {
     TpuState.PREEMPTED: "was preempted",
@@ -144,7 +185,7 @@ def _late_fault(view: SliceView) -> Fault | None:
 
 def _fail_late(view: SliceView, fleet: Fleet, fault: Fault) -> Step:
     """Fails the slice and cools its place down, so that the job's next try goes elsewhere."""
-    place = ladder.place_of(view, fleet)
+    place = capacity.place_of(view, fleet)
     cause = f"TPU {view.name} failed to come up after its hosts had booted: {fault.message}"
     refused = Step(
         view.record, events=(event(view, EventKind.REFUSED, fault.message, fault.kind.value),)
@@ -162,7 +203,7 @@ def _fail_preempted(view: SliceView, fleet: Fleet, cause: str) -> Step:
 
 
 def _preempted_early(view: SliceView, fleet: Fleet) -> tuple[PreemptedEarly, ...]:
-    place, record = ladder.place_of(view, fleet), view.record
+    place, record = capacity.place_of(view, fleet), view.record
     early = record.phase is Phase.WAKING or view.now < record.since + _EARLY
     # A rebuilt record does not know when its TPU came up.
     return (PreemptedEarly(place.key),) if place and early and record.asked_at else ()

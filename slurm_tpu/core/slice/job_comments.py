@@ -2,8 +2,8 @@
 
 from msgspec import structs
 
-from slurm_tpu.core.values.actions import Action, ChangeJob, JobChange
-from slurm_tpu.core.values.step import Step
+from slurm_tpu.core.model.actions import Action, ChangeJob, JobChange
+from slurm_tpu.core.model.step import Step
 
 
 def keep_most_important(steps: dict[str, Step]) -> dict[str, Step]:

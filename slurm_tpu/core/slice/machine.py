@@ -4,32 +4,30 @@ from msgspec import structs
 
 from slurm_tpu.core.fleet.fleet import Fleet
 from slurm_tpu.core.fleet.nudges import Nudge
+from slurm_tpu.core.model import calls
+from slurm_tpu.core.model.actions import ChangeNodes, NodeChange
+from slurm_tpu.core.model.cache_state import Phase
+from slurm_tpu.core.model.snapshot import Adopt, Destroy
+from slurm_tpu.core.model.step import Step, after
+from slurm_tpu.core.model.view import SliceView
 from slurm_tpu.core.slice import (
+    asleep,
+    breakers,
     classify,
-    first_job,
+    destroy,
+    keep,
     node_changes,
-    one_zone,
+    placement,
+    releasing,
     removal,
     requeues,
-    tracking,
-    warmth,
-    whole_job,
-)
-from slurm_tpu.core.slice.phases import (
-    asleep,
-    intents,
-    kept,
-    releasing,
     running,
+    tracking,
     unconfigured,
     waking,
+    warm,
+    whole_job,
 )
-from slurm_tpu.core.values import calls
-from slurm_tpu.core.values.actions import ChangeNodes, NodeChange
-from slurm_tpu.core.values.cache_state import Phase
-from slurm_tpu.core.values.snapshot import Adopt, Destroy
-from slurm_tpu.core.values.step import Step, after
-from slurm_tpu.core.values.view import SliceView
 
 
 def decide(view: SliceView, fleet: Fleet, nudge: Nudge | None = None) -> Step:
@@ -44,7 +42,7 @@ def decide(view: SliceView, fleet: Fleet, nudge: Nudge | None = None) -> Step:
 def _own_step(view: SliceView, fleet: Fleet) -> Step:
     found, record, intent = view.cloud_slice, view.record, view.snapshot.policy.intent
     if isinstance(intent, Adopt):
-        return intents.adopt(view)
+        return destroy.delete_unadoptable(view)
     if found and record.ref and found.ref != record.ref and calls.in_doubt(view):
         return Step(record)
     if limited := tracking.follow_rate_limit(view):
@@ -53,13 +51,13 @@ def _own_step(view: SliceView, fleet: Fleet) -> Step:
     if view.duplicates:
         step = step.then(removal.remove_duplicates(after(view, step)))
     if isinstance(intent, Destroy):
-        return step.then(intents.destroy(after(view, step), fleet, intent.force))
+        return step.then(destroy.destroy(after(view, step), fleet, intent.force))
     step = _in_any_phase(view, step.then(_unless_kept(after(view, step), fleet)))
-    step = step.then(first_job.judge(after(view, step), record.phase))
-    step = step.then(one_zone.publish(after(view, step), step.why))
+    step = step.then(breakers.judge(after(view, step), record.phase))
+    step = step.then(placement.publish(after(view, step), step.why))
     if not view.warm and not step.record.warm:
         return step
-    return step.then(warmth.follow(after(view, step), fleet, acting=bool(step.actions)))
+    return step.then(warm.follow(after(view, step), fleet, acting=bool(step.actions)))
 
 
 def _update_record(view: SliceView) -> Step:
@@ -72,8 +70,8 @@ def _update_record(view: SliceView) -> Step:
 
 def _unless_kept(view: SliceView, fleet: Fleet) -> Step:
     if view.kept:
-        return kept.decide(view)
-    step = kept.end(view)
+        return keep.decide(view)
+    step = keep.end(view)
     return step if step.actions else step.then(_by_phase(after(view, step), fleet))
 
 

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
-from slurm_tpu.core.values.actions import (
+from slurm_tpu.core.model.actions import (
     ChangeJob,
     ChangeNodes,
     JobChange,
@@ -12,10 +12,10 @@ from slurm_tpu.core.values.actions import (
     SetZone,
     SlurmAction,
 )
-from slurm_tpu.core.values.hosts import Host
-from slurm_tpu.core.values.jobs import Job
-from slurm_tpu.core.values.reasons import NO_REASON, PREFIX, our_reason
-from slurm_tpu.core.values.view import SliceView
+from slurm_tpu.core.model.hosts import Host
+from slurm_tpu.core.model.jobs import Job
+from slurm_tpu.core.model.reasons import NO_REASON, PREFIX, our_reason
+from slurm_tpu.core.model.view import SliceView
 
 Actions = tuple[SlurmAction, ...]
 

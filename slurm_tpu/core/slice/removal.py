@@ -4,16 +4,16 @@ from msgspec import structs
 
 from slurm_tpu.core.fleet import rollouts
 from slurm_tpu.core.fleet.fleet import Fleet
+from slurm_tpu.core.model import calls
+from slurm_tpu.core.model.actions import CallCloud
+from slurm_tpu.core.model.cache_state import Call, Verb
+from slurm_tpu.core.model.cloud import CloudSlice, Deletion, Fault, FaultKind, TpuState
+from slurm_tpu.core.model.events import EventKind
+from slurm_tpu.core.model.pools import pool_of
+from slurm_tpu.core.model.states import WaitingOn
+from slurm_tpu.core.model.step import Step, after, event, wait
+from slurm_tpu.core.model.view import SliceView, serves
 from slurm_tpu.core.slice import tracking, waits
-from slurm_tpu.core.values import calls
-from slurm_tpu.core.values.actions import CallCloud
-from slurm_tpu.core.values.cache_state import Call, Verb
-from slurm_tpu.core.values.cloud import CloudSlice, Deletion, Fault, FaultKind, TpuState
-from slurm_tpu.core.values.events import EventKind
-from slurm_tpu.core.values.pools import pool_of
-from slurm_tpu.core.values.states import WaitingOn
-from slurm_tpu.core.values.step import Step, after, event, wait
-from slurm_tpu.core.values.view import SliceView, serves
 
 _WORTH_ANOTHER_STOP = (FaultKind.TRANSIENT, FaultKind.CONFLICT)
 _COMING_UP = (TpuState.CREATING, TpuState.STARTING)
@@ -29,7 +29,7 @@ def preservable(view: SliceView, fleet: Fleet) -> bool:
         and found.state in _PRESERVABLE
         and view.slice is not None
         and view.nodeset.preserve_tpu
-        and not pool_of(view.snapshot.config, view.nodeset, found.rung, found.ref.zone)
+        and not pool_of(view.snapshot.config, view.nodeset, found.entry, found.ref.zone)
         and not rollouts.why_outdated(view.nodeset, found, fleet)
         and not (call and call.verb.deletes)
     )
@@ -84,7 +84,7 @@ def _next_step(view: SliceView, fleet: Fleet, why: str, preserve: bool) -> Step:
 
 
 def _delete_verb(found: CloudSlice) -> Verb:
-    """Its name in the ledger. The backend is given the same call either way."""
+    """Its name in the event log. The backend is given the same call either way."""
     return Verb.WITHDRAW if found.queued else Verb.DELETE
 
 

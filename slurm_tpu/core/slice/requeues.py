@@ -3,17 +3,16 @@
 from msgspec import structs
 
 from slurm_tpu.core.fleet.fleet import Fleet
+from slurm_tpu.core.model.actions import JobChange
+from slurm_tpu.core.model.cache_state import ROUNDS_PAID_FOR, Phase, Requeue, Shortfall
+from slurm_tpu.core.model.events import Event, EventKind
+from slurm_tpu.core.model.jobs import Job
+from slurm_tpu.core.model.states import Failure
+from slurm_tpu.core.model.step import FellShort, Step, event
+from slurm_tpu.core.model.view import SliceView
 from slurm_tpu.core.slice import node_changes
 from slurm_tpu.core.slice.failing import fail
 from slurm_tpu.core.slice.whole_job import change_whole, evict
-from slurm_tpu.core.values.actions import JobChange
-from slurm_tpu.core.values.cache_state import ROUNDS_PAID_FOR, Phase, Requeue, Shortfall
-from slurm_tpu.core.values.effects import FellShort
-from slurm_tpu.core.values.events import Event, EventKind
-from slurm_tpu.core.values.jobs import Job
-from slurm_tpu.core.values.states import Failure
-from slurm_tpu.core.values.step import Step, event
-from slurm_tpu.core.values.view import SliceView
 
 # slurmd refuses a job that starts within the second in which it was last killed there.
 _REVOKED_FOR = 2

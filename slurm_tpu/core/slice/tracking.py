@@ -1,16 +1,15 @@
-"""Keeping a slice's record, and the ledger, in step with its TPU and its jobs."""
+"""Keeping a slice's record, and the event log, in step with its TPU and its jobs."""
 
 from msgspec import structs
 
-from slurm_tpu.core.values import calls
-from slurm_tpu.core.values.cache_state import Call, Phase, SliceRecord
-from slurm_tpu.core.values.cloud import FaultKind, TpuState
-from slurm_tpu.core.values.effects import RateLimited
-from slurm_tpu.core.values.events import Event, EventKind
-from slurm_tpu.core.values.jobs import Job
-from slurm_tpu.core.values.launches import launch_failure
-from slurm_tpu.core.values.step import Step, after, event
-from slurm_tpu.core.values.view import SliceView
+from slurm_tpu.core.model import calls
+from slurm_tpu.core.model.cache_state import Call, Phase, SliceRecord
+from slurm_tpu.core.model.cloud import FaultKind, TpuState
+from slurm_tpu.core.model.events import Event, EventKind
+from slurm_tpu.core.model.jobs import Job
+from slurm_tpu.core.model.step import RateLimited, Step, after, event
+from slurm_tpu.core.model.view import SliceView
+from slurm_tpu.core.slice.failing import launch_failure
 
 
 def follow_tpu(view: SliceView) -> Step:
@@ -31,7 +30,7 @@ def follow_tpu(view: SliceView) -> Step:
         return Step(view.record)
     view = view.with_record(
         ref=found.ref,
-        rung=found.rung,
+        entry=found.entry,
         queued=found.queued,
         seen=seen,
         accounted=True,
@@ -58,7 +57,7 @@ def forget_tpu(view: SliceView) -> Step:
     cleared = structs.replace(
         record,
         ref=None,
-        rung="",
+        entry="",
         queued=False,
         seen=None,
         layout="",
@@ -85,7 +84,7 @@ def follow_rate_limit(view: SliceView) -> Step | None:
 
 
 def call_events(view: SliceView, last: Call | None, why: str) -> tuple[Event, ...]:
-    """The ledger's entry for the call just recorded. A repeat says why the one before it failed."""
+    """The event log's entry for the call just recorded. A repeat says why the one before it failed."""
     call = view.record.call
     assert call
     if last is None or last.verb is not call.verb:
@@ -98,7 +97,7 @@ def call_events(view: SliceView, last: Call | None, why: str) -> tuple[Event, ..
 
 
 def follow_jobs(view: SliceView) -> Step:
-    """Writes jobs' starts and ends to the ledger. Slurm lists a short job for minutes after it."""
+    """Writes jobs' starts and ends to the event log. Slurm lists a short job for minutes after it."""
     step = Step(view.record)
     never_up = view.record.failed and not view.record.registered
     if never_up or view.record.phase not in (Phase.RUNNING, Phase.RELEASING):

@@ -4,11 +4,11 @@ from collections.abc import Callable
 
 from slurm_tpu.config.model import Timeouts
 from slurm_tpu.core.fleet.fleet import Fleet
-from slurm_tpu.core.slice import ladder
-from slurm_tpu.core.values import calls
-from slurm_tpu.core.values.cache_state import Phase, SliceRecord
-from slurm_tpu.core.values.states import WaitingOn
-from slurm_tpu.core.values.view import SliceView
+from slurm_tpu.core.model import calls
+from slurm_tpu.core.model.cache_state import Phase, SliceRecord
+from slurm_tpu.core.model.states import WaitingOn
+from slurm_tpu.core.model.view import SliceView
+from slurm_tpu.core.slice import capacity
 
 # Google should fail a queued request when it expires. This much later, we stop waiting for that.
 _EXPIRY_SLACK = 30
@@ -44,16 +44,16 @@ def _phase_deadline(record: SliceRecord, timeouts: Timeouts) -> float:
 
 
 def _capacity_deadline(view: SliceView, fleet: Fleet) -> float:
-    """A rung that does not queue waits too, where Google takes its time to grant or to refuse."""
-    found, place = view.cloud_slice, ladder.place_of(view, fleet)
+    """An entry that does not queue waits too, where Google takes its time to grant or to refuse."""
+    found, place = view.cloud_slice, capacity.place_of(view, fleet)
     if found is None or place is None:
         return 0
     timeout = view.timeouts.resume_timeout
-    boot_time = ladder.boot_time(timeout)
-    if not place.rung.queued:
+    boot_time = capacity.boot_time(timeout)
+    if not place.entry.queued:
         return found.created_at + boot_time + _EXPIRY_SLACK
     too_late_to_boot = view.record.asked_at + timeout - boot_time
-    return min(found.created_at + place.rung.max_wait, too_late_to_boot) + _EXPIRY_SLACK
+    return min(found.created_at + place.entry.max_wait, too_late_to_boot) + _EXPIRY_SLACK
 
 
 def _last_chance(view: SliceView) -> float:

@@ -8,14 +8,13 @@ had the node ended days ago.
 from collections.abc import Iterable, Sequence
 
 from slurm_tpu.core.fleet.fleet import Fleet
+from slurm_tpu.core.model.actions import ChangeJob, JobChange, NodeChange
+from slurm_tpu.core.model.hosts import Host
+from slurm_tpu.core.model.jobs import Job, JobIndex, PendingJob
+from slurm_tpu.core.model.reasons import RELEASING
+from slurm_tpu.core.model.step import Step
+from slurm_tpu.core.model.view import SliceView
 from slurm_tpu.core.slice import node_changes
-from slurm_tpu.core.values.actions import ChangeJob, JobChange, NodeChange
-from slurm_tpu.core.values.hosts import Host
-from slurm_tpu.core.values.job_index import JobIndex
-from slurm_tpu.core.values.jobs import Job, PendingJob
-from slurm_tpu.core.values.reasons import RELEASING
-from slurm_tpu.core.values.step import Step
-from slurm_tpu.core.values.view import SliceView
 
 
 def tied_to_other_job(view: SliceView) -> bool:

@@ -8,15 +8,14 @@ from typing import Generic, TypeVar
 import msgspec
 
 from slurm_tpu.sandbox.emulator import catalog, specs, status
-from slurm_tpu.sandbox.emulator.capacity import Capacity
 from slurm_tpu.sandbox.emulator.compute.model import Compute
 from slurm_tpu.sandbox.emulator.faults import Faults, Rule
-from slurm_tpu.sandbox.emulator.hosts import Hosts
-from slurm_tpu.sandbox.emulator.machines import DEFAULT_ADDRESSES, Machines
+from slurm_tpu.sandbox.emulator.machines import DEFAULT_ADDRESSES, Hosts, Machines
 from slurm_tpu.sandbox.emulator.nodes import Nodes
 from slurm_tpu.sandbox.emulator.queues import Queues
 from slurm_tpu.sandbox.emulator.resources import (
     Call,
+    Capacity,
     Demand,
     Key,
     Node,

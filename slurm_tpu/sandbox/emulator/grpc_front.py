@@ -9,7 +9,7 @@ from google.cloud import tpu_v2
 from google.longrunning import operations_pb2  # type: ignore[import-untyped]
 from google.protobuf import empty_pb2, json_format  # noqa: F401  (a delete's response is Empty)
 
-from slurm_tpu.sandbox.emulator import service, specs, status, wire
+from slurm_tpu.sandbox.emulator import service, specs, status
 from slurm_tpu.sandbox.emulator.api import Api
 from slurm_tpu.sandbox.emulator.resources import Node, QueuedResource
 from slurm_tpu.sandbox.emulator.runtime import Runtime
@@ -51,7 +51,7 @@ def _handle(runtime: Runtime, method: str, data: bytes, context: grpc.ServicerCo
     request_type, reply_type = _types(method)
     fields = json_format.MessageToDict(request_type.FromString(data))
     header = str(dict(context.invocation_metadata()).get("x-goog-fieldmask", ""))
-    mask = wire.parse_mask(header)
+    mask = service.parse_mask(header)
     runtime.delay_call()
     try:
         _check_mask(mask, reply_type.DESCRIPTOR)
@@ -61,7 +61,7 @@ def _handle(runtime: Runtime, method: str, data: bytes, context: grpc.ServicerCo
             reply = service.answer(api, method, fields, "v2")
     except ApiError as error:
         context.abort(grpc.StatusCode[error.code.name], error.message)
-    reply = wire.masked(reply, mask)
+    reply = service.masked(reply, mask)
     if reply_type is operations_pb2.Operation:
         return _encode_operation(reply)
     return _encode(reply, reply_type)
@@ -83,17 +83,17 @@ def _list(api: Api, method: str, fields: Json, header: str) -> bytes:
     page = api.list_nodes(*arguments) if method == "ListNodes" else api.list_queued(*arguments)
     envelope = {"nextPageToken": page.next_token, "unreachable": page.unreachable}
     items = [_listed(item, item.revision, header) for item in page.items]
-    tail = _encode(wire.masked(envelope, wire.parse_mask(header)), _types(method)[1])
+    tail = _encode(service.masked(envelope, service.parse_mask(header)), _types(method)[1])
     return b"".join((*items, tail))
 
 
 @lru_cache(maxsize=16_384)
 def _listed(item: Node | QueuedResource, _revision: int, header: str) -> bytes:
     if isinstance(item, Node):
-        method, page = "ListNodes", {"nodes": [wire.node_json(item)]}
+        method, page = "ListNodes", {"nodes": [service.node_json(item)]}
     else:
-        method, page = "ListQueuedResources", {"queuedResources": [wire.queued_json(item, "v2")]}
-    return _encode(wire.masked(page, wire.parse_mask(header)), _types(method)[1])
+        method, page = "ListQueuedResources", {"queuedResources": [service.queued_json(item, "v2")]}
+    return _encode(service.masked(page, service.parse_mask(header)), _types(method)[1])
 
 
 def _encode(reply: Json, kind: Message) -> bytes:
@@ -111,7 +111,7 @@ def _encode_operation(reply: Json) -> bytes:
     return _encode(reply, operations_pb2.Operation) + bytes(packed.SerializeToString())
 
 
-def _check_mask(mask: wire.Mask, descriptor: Any) -> None:
+def _check_mask(mask: service.Mask, descriptor: Any) -> None:
     for name, below in mask.items():
         field = descriptor and descriptor.fields_by_camelcase_name.get(name)
         if not field:

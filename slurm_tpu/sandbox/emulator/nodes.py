@@ -3,9 +3,8 @@
 from collections.abc import Callable
 
 from slurm_tpu.sandbox.emulator import status
-from slurm_tpu.sandbox.emulator.capacity import Capacity
 from slurm_tpu.sandbox.emulator.machines import Machines
-from slurm_tpu.sandbox.emulator.resources import GONE, Key, Node, Operation
+from slurm_tpu.sandbox.emulator.resources import GONE, Capacity, Key, Node, Operation
 from slurm_tpu.sandbox.emulator.specs import NodeSpec
 from slurm_tpu.sandbox.emulator.status import ApiError, Code
 from slurm_tpu.sandbox.emulator.timeline import Timeline

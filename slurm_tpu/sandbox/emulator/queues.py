@@ -1,9 +1,17 @@
 """A queued resource's lifecycle. It holds quota from its creation until it is deleted."""
 
 from slurm_tpu.sandbox.emulator import specs, status
-from slurm_tpu.sandbox.emulator.capacity import Capacity, ShortageError
 from slurm_tpu.sandbox.emulator.nodes import Nodes
-from slurm_tpu.sandbox.emulator.resources import GONE, Demand, Key, Node, Operation, QueuedResource
+from slurm_tpu.sandbox.emulator.resources import (
+    GONE,
+    Capacity,
+    Demand,
+    Key,
+    Node,
+    Operation,
+    QueuedResource,
+    ShortageError,
+)
 from slurm_tpu.sandbox.emulator.status import ApiError, Code
 from slurm_tpu.sandbox.emulator.timeline import Timeline
 

@@ -6,7 +6,7 @@ from typing import Any, get_type_hints
 
 import msgspec
 
-from slurm_tpu.sandbox.emulator import service, specs, status, wire
+from slurm_tpu.sandbox.emulator import service, specs, status
 from slurm_tpu.sandbox.emulator.api import Api
 from slurm_tpu.sandbox.emulator.compute import service as compute
 from slurm_tpu.sandbox.emulator.controls import Controls
@@ -64,15 +64,15 @@ def answer_rest(runtime: Runtime, request: Request) -> Response:
         code = HTTP_STATUS[error.code]
         failure = {"error": {"code": code, "message": error.message, "status": error.code.name}}
         return Response(code, msgspec.json.encode(failure))
-    mask = wire.parse_mask(request.headers.get("X-Goog-FieldMask", ""))
-    return Response(200, msgspec.json.encode(wire.masked(reply, mask)))
+    mask = service.parse_mask(request.headers.get("X-Goog-FieldMask", ""))
+    return Response(200, msgspec.json.encode(service.masked(reply, mask)))
 
 
 def _route(api: Api, request: Request) -> object:
     if match := _TPU.fullmatch(request.path):
         return _tpu(api, request, match)
     if request.method == "GET" and (match := _RESERVATION.fullmatch(request.path)):
-        return wire.reservation_json(api.get_reservation(Key(*match.groups())))
+        return service.reservation_json(api.get_reservation(Key(*match.groups())))
     if request.method == "GET" and (match := _SECRET.fullmatch(request.path)):
         if request.headers.get("Authorization") != f"Bearer {ACCESS_TOKEN}":
             raise ApiError(Code.UNAUTHENTICATED, "Request had invalid authentication credentials.")
@@ -95,7 +95,7 @@ def _tpu(api: Api, request: Request, match: re.Match[str]) -> Json:
     if not (method := _ROUTES.get(f"{request.method} {pattern}")):
         raise status.not_found(request.path)
     body = _body(request)
-    fields: Json = {wire.camel_case(name): value for name, value in request.query.items()}
+    fields: Json = {service.camel_case(name): value for name, value in request.query.items()}
     fields |= {_BODY_FIELDS[method]: body} if method in _BODY_FIELDS else body
     if match["id"]:
         fields["name"] = f"{match['parent']}/{match['collection']}/{match['id']}"

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from functools import partial
 
 from slurm_tpu.sandbox.emulator.api import Api
-from slurm_tpu.sandbox.emulator.hosts import BootedVm, Hosts
+from slurm_tpu.sandbox.emulator.machines import BootedVm, Hosts
 
 log = logging.getLogger(__name__)
 

@@ -4,8 +4,7 @@ from contextlib import ExitStack
 from functools import partial
 
 from slurm_tpu.sandbox.emulator.grpc_front import serve_grpc
-from slurm_tpu.sandbox.emulator.hosts import Hosts
-from slurm_tpu.sandbox.emulator.machines import DEFAULT_ADDRESSES
+from slurm_tpu.sandbox.emulator.machines import DEFAULT_ADDRESSES, Hosts
 from slurm_tpu.sandbox.emulator.metadata import answer_metadata
 from slurm_tpu.sandbox.emulator.rest_front import answer_rest
 from slurm_tpu.sandbox.emulator.runtime import Runtime

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from slurm_tpu.slurm.conf.syntax import Line
+from slurm_tpu.slurm.syntax import Line
 
 Severity = Literal["error", "warning", "note"]
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from slurm_tpu.sandbox.emulator import status
 from slurm_tpu.sandbox.emulator.api import Api, select_attributes
-from slurm_tpu.sandbox.emulator.compute import errors, listing, queries, wire
+from slurm_tpu.sandbox.emulator.compute import errors, listing, wire
 from slurm_tpu.sandbox.emulator.compute.resources import ComputeOperation
 from slurm_tpu.sandbox.emulator.faults import Rule
 from slurm_tpu.sandbox.emulator.resources import Key
@@ -67,8 +67,8 @@ class _Call:
 def answer(api: Api, request: Request) -> tuple[int, Json]:
     """The HTTP status, and the body."""
     try:
-        mask = queries.parse_fields(request.query.get("fields", ""))
-        return 200, queries.masked(_route(api, request), mask)
+        mask = listing.parse_fields(request.query.get("fields", ""))
+        return 200, listing.masked(_route(api, request), mask)
     except ApiError as error:
         return errors.refusal(error)
 

@@ -5,13 +5,16 @@ import string
 from functools import partial
 
 from slurm_tpu.sandbox.emulator import status
-from slurm_tpu.sandbox.emulator.capacity import Capacity
 from slurm_tpu.sandbox.emulator.compute import errors
 from slurm_tpu.sandbox.emulator.compute.errors import ProblemError
-from slurm_tpu.sandbox.emulator.compute.operations import Operations
-from slurm_tpu.sandbox.emulator.compute.resources import ComputeOperation, ComputeSlice, Instance
+from slurm_tpu.sandbox.emulator.compute.resources import (
+    ComputeOperation,
+    ComputeSlice,
+    Instance,
+    Operations,
+)
 from slurm_tpu.sandbox.emulator.machines import Machines
-from slurm_tpu.sandbox.emulator.resources import GONE
+from slurm_tpu.sandbox.emulator.resources import GONE, Capacity
 from slurm_tpu.sandbox.emulator.status import ApiError, Code
 from slurm_tpu.sandbox.emulator.timeline import Timeline
 

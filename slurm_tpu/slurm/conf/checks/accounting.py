@@ -6,10 +6,9 @@ from slurm_tpu.config.model import Nodeset
 from slurm_tpu.config.prices import nodeset_prices
 from slurm_tpu.slurm import version
 from slurm_tpu.slurm.conf.findings import ConfFinding, warning_at
-from slurm_tpu.slurm.conf.render import guard
-from slurm_tpu.slurm.conf.render.billing import billing_weights
-from slurm_tpu.slurm.conf.render.nodes_and_partitions import partition_record
-from slurm_tpu.slurm.conf.target import Target
+from slurm_tpu.slurm.render import guard
+from slurm_tpu.slurm.render.nodes import billing_weights, partition_record
+from slurm_tpu.slurm.render.target import Target
 
 _WEIGHTS = "TRESBillingWeights"
 

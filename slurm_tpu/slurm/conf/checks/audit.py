@@ -6,26 +6,20 @@ from dataclasses import astuple, dataclass
 from pathlib import Path
 
 from slurm_tpu.config.model import Config
-from slurm_tpu.core.values.licenses import PREFIX
+from slurm_tpu.core.model.pools import LICENSE_PREFIX
 from slurm_tpu.errors import UsageError
-from slurm_tpu.slurm import hostlist, version
-from slurm_tpu.slurm.conf import rendered
+from slurm_tpu.slurm import hostlist, site_conf, version
+from slurm_tpu.slurm.client import Live, parse_records
 from slurm_tpu.slurm.conf.checks import blocks, hazards, pools
 from slurm_tpu.slurm.conf.checks.refusals import refusals
 from slurm_tpu.slurm.conf.findings import ConfFinding
-from slurm_tpu.slurm.conf.render import (
-    install,
-    manual_steps,
-    nodes_and_partitions,
-    suspending,
-    topology,
-)
-from slurm_tpu.slurm.conf.render.files import render
-from slurm_tpu.slurm.conf.render.settings import PROGRAM_KEYS, Setting, cluster_settings
-from slurm_tpu.slurm.conf.site_conf import SiteConf
-from slurm_tpu.slurm.conf.syntax import parse_lines
-from slurm_tpu.slurm.conf.target import Programs, SiteFiles, Target
-from slurm_tpu.slurm.controller.live import Live, parse_records
+from slurm_tpu.slurm.render import install, manual_steps, settings, topology
+from slurm_tpu.slurm.render.files import render
+from slurm_tpu.slurm.render.nodes import partition_record
+from slurm_tpu.slurm.render.settings import PROGRAM_KEYS, Setting, cluster_settings
+from slurm_tpu.slurm.render.target import Programs, SiteFiles, Target
+from slurm_tpu.slurm.site_conf import SiteConf
+from slurm_tpu.slurm.syntax import parse_lines
 
 _RENDER = "run `slurm-tpu render`, then restart slurmctld"
 _RESTART = "restart slurmctld"
@@ -45,14 +39,14 @@ class Installation:
 def read_installation(slurm_conf: Path) -> Installation:
     """Read the site's files and ours. Raises UsageError for a file that cannot be read."""
     files = install.read_site_files(slurm_conf)
-    included = (rendered.CONF_FILE, rendered.TOPOLOGY_FILE, rendered.GRES_FILE)
+    included = (site_conf.CONF_FILE, site_conf.TOPOLOGY_FILE, site_conf.GRES_FILE)
     texts = {name: install.text_if_any(slurm_conf.with_name(name)) for name in included}
-    folder = Path(_notes(texts[rendered.CONF_FILE] or "").get("folder", slurm_conf.parent))
-    for name in (rendered.GUARD_FILE, rendered.PROLOG_FILE, rendered.TOPOLOGY_YAML_FILE):
+    folder = Path(_notes(texts[site_conf.CONF_FILE] or "").get("folder", slurm_conf.parent))
+    for name in (site_conf.GUARD_FILE, site_conf.PROLOG_FILE, site_conf.TOPOLOGY_YAML_FILE):
         texts[name] = install.text_if_any(folder / name)
-    texts[rendered.WHOLE_TOPOLOGY_FILE] = install.our_topology_yaml(slurm_conf.parent)
+    texts[site_conf.WHOLE_TOPOLOGY_FILE] = install.our_topology_yaml(slurm_conf.parent)
     ours = {name: text for name, text in texts.items() if text is not None}
-    programs = astuple(_programs(ours.get(rendered.CONF_FILE, "")))
+    programs = astuple(_programs(ours.get(site_conf.CONF_FILE, "")))
     lost = tuple(path for path in programs if path and not os.access(path, os.X_OK))
     return Installation(files, ours, lost)
 
@@ -72,9 +66,9 @@ def audit(config: Config, installation: Installation, live: Live | None) -> list
 def _out_of_step(
     target: Target, installation: Installation, live: Live | None
 ) -> list[ConfFinding]:
-    notes = _notes(installation.ours.get(rendered.CONF_FILE, ""))
+    notes = _notes(installation.ours.get(site_conf.CONF_FILE, ""))
     if not {"folder", "slurm_version"} <= notes.keys():
-        path = target.site.path.with_name(rendered.CONF_FILE)
+        path = target.site.path.with_name(site_conf.CONF_FILE)
         return [ConfFinding("error", f"{path} is missing or damaged", _RENDER)]
     found = [*_stale(target, installation), *_missing_lines(target)]
     # Until the files are right, the controller cannot be.
@@ -93,20 +87,20 @@ def _with_running(
 
 def _notes(text: str) -> dict[str, str]:
     try:
-        return rendered.read_notes(text)
+        return site_conf.read_notes(text)
     except ValueError:
         return {}
 
 
 def _programs(text: str) -> Programs:
-    path = Path(rendered.CONF_FILE)
+    path = Path(site_conf.CONF_FILE)
     ours = SiteConf(path, tuple(parse_lines(text, path)))
     return Programs(*(ours.get(key) or "" for key in PROGRAM_KEYS))
 
 
 def _target(config: Config, installation: Installation, live: Live | None) -> Target:
     """Today's config and site, with the options of the last render, if there was one."""
-    text = installation.ours.get(rendered.CONF_FILE, "")
+    text = installation.ours.get(site_conf.CONF_FILE, "")
     notes = _notes(text)
     running = live.settings.get("SLURM_VERSION") if live else None
     release = running or notes.get("slurm_version")
@@ -161,7 +155,7 @@ def _holds(running: SiteConf, setting: Setting) -> bool:
     if setting.key == "SuspendTime":
         return not (running.get(setting.key) or "").isdecimal()
     if setting.key == "SuspendExcStates":
-        return not suspending.excludes_cloud(running)
+        return not settings.excludes_cloud(running)
     if setting.key == "SuspendExcNodes":
         return running.get(setting.key) is not None
     have = {word.lower() for value in running.get_all(setting.key) for word in value.split(",")}
@@ -172,7 +166,7 @@ def _holds(running: SiteConf, setting: Setting) -> bool:
 def _removed_licenses(target: Target, running: SiteConf) -> Iterator[str]:
     wanted = pools.license_counts(target)
     for name in pools.parse_licenses(running.get("Licenses") or ""):
-        if name.startswith(PREFIX) and name not in wanted:
+        if name.startswith(LICENSE_PREFIX) and name not in wanted:
             yield f"the license {name}, which no pool needs"
 
 
@@ -188,7 +182,7 @@ def _partition_differences(target: Target, live: Live) -> Iterator[str]:
         running.setdefault("Topology", "")
         if target.config.slurm.billing:
             running.setdefault("TRESBillingWeights", "")
-        wanted = {**nodes_and_partitions.partition_record(target, nodeset), "LLN": "NO"}
+        wanted = {**partition_record(target, nodeset), "LLN": "NO"}
         for key in _PARTITION_KEYS:
             if key in wanted and key in running and running[key].lower() != wanted[key].lower():
                 yield f"{key}={running[key]} on {nodeset.name}, not {wanted[key]}"

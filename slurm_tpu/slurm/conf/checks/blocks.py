@@ -6,15 +6,14 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from slurm_tpu.config.model import Topology
-from slurm_tpu.slurm import hostlist, version
-from slurm_tpu.slurm.conf import rendered
+from slurm_tpu.slurm import hostlist, site_conf, version
+from slurm_tpu.slurm.answers import SlurmError, parse_settings
+from slurm_tpu.slurm.client import SlurmClient
 from slurm_tpu.slurm.conf.findings import ConfFinding, error_at
-from slurm_tpu.slurm.conf.render import guard, site_topology
-from slurm_tpu.slurm.conf.render.manual_steps import ManualStep, topology_steps
-from slurm_tpu.slurm.conf.render.nodes_and_partitions import TOPOLOGY_NAME, topology_name
-from slurm_tpu.slurm.conf.target import Target
-from slurm_tpu.slurm.controller.answers import SlurmError, parse_settings
-from slurm_tpu.slurm.controller.client import SlurmClient
+from slurm_tpu.slurm.render import guard, topology
+from slurm_tpu.slurm.render.manual_steps import ManualStep, topology_steps
+from slurm_tpu.slurm.render.nodes import TOPOLOGY_NAME, topology_name
+from slurm_tpu.slurm.render.target import Target
 
 _OR_TREE = "or set slurm.topology: tree"
 _SINFO_ROW = re.compile(r"^(\S+) ([0-9]{2})\.([0-9]{2})\S* (\S+)$", re.MULTILINE)
@@ -34,7 +33,7 @@ def choose_topology(target: Target) -> Target:
     if target.version < version.SEGMENTS_FROM_LUA:
         return target
     if last is not None:
-        return blocks if rendered.has_blocks(last) else target
+        return blocks if site_conf.has_blocks(last) else target
     return target if any(obstacles(blocks)) or any(topology_steps(blocks)) else blocks
 
 
@@ -52,7 +51,7 @@ def choose_for_daemons(target: Target, client: SlurmClient | None) -> tuple[Targ
 
 def is_switching(target: Target) -> bool:
     """Whether this render has blocks where the last had none, or the reverse."""
-    return target.blocks != rendered.has_blocks(target.files.last_render or "")
+    return target.blocks != site_conf.has_blocks(target.files.last_render or "")
 
 
 def obstacles(target: Target) -> Iterator[ConfFinding]:
@@ -61,7 +60,7 @@ def obstacles(target: Target) -> Iterator[ConfFinding]:
         message = f"slurm.topology: block needs Slurm 25.11.3, not {version.spell(target.version)}"
         yield ConfFinding("error", message, f"upgrade Slurm, {_OR_TREE}")
         return
-    if target.writes_topology_yaml and (line := site_topology.untranslatable(target)):
+    if target.writes_topology_yaml and (line := topology.untranslatable(target)):
         message = "blocks need a topology.yaml, under which Slurm would ignore this line"
         yield error_at(line, message, f"describe your topology in topology.yaml, {_OR_TREE}")
     yield from _partitions_without_topology(target)

@@ -5,12 +5,11 @@ from collections.abc import Iterator
 from slurm_tpu.slurm import hostlist, version
 from slurm_tpu.slurm.conf.checks import accounting, pools, worker_needs
 from slurm_tpu.slurm.conf.findings import ConfFinding, Severity, error_at, warning_at
-from slurm_tpu.slurm.conf.render import gres, guard, prolog, suspending
-from slurm_tpu.slurm.conf.render.settings import NODE_HOOKS, accumulates
-from slurm_tpu.slurm.conf.rendered import GUARD_FILE, PROLOG_FILE
-from slurm_tpu.slurm.conf.site_conf import SiteConf
-from slurm_tpu.slurm.conf.syntax import Line, quote
-from slurm_tpu.slurm.conf.target import Target, hosts
+from slurm_tpu.slurm.render import guard, nodes, settings
+from slurm_tpu.slurm.render.settings import NODE_HOOKS, accumulates
+from slurm_tpu.slurm.render.target import Target, hosts
+from slurm_tpu.slurm.site_conf import GUARD_FILE, PROLOG_FILE, SiteConf
+from slurm_tpu.slurm.syntax import Line, quote
 
 _SPLITS = "makes Slurm ignore the topology, so a job could get hosts of several slices"
 _LISTED: tuple[tuple[Severity, str, str, str], ...] = (
@@ -61,8 +60,8 @@ def file_hazards(target: Target) -> Iterator[ConfFinding]:
     yield from _unused_files(target)
     yield from _hook_hazards(target)
     yield from _image_hazards(target)
-    yield from suspending.suspend_hazards(target)
-    yield from gres.gres_hazards(target)
+    yield from settings.suspend_hazards(target)
+    yield from nodes.gres_hazards(target)
     yield from worker_needs.worker_needs(target)
     yield from pools.pool_hazards(target)
     yield from accounting.billing_hazards(target)
@@ -132,7 +131,7 @@ def _hook_hazards(target: Target) -> Iterator[ConfFinding]:
             message = f"{key}={path} has no fixed path, so TPU workers cannot add their own {key}"
             yield warning_at(line, message, f"give {key} an absolute path")
     line = target.site.line("PrologSlurmctld")
-    if line and not prolog.is_slurms_prolog(target) and not target.files.prolog_calls_ours:
+    if line and not settings.is_slurms_prolog(target) and not target.files.prolog_calls_ours:
         yield warning_at(
             line,
             "TPU jobs will start up to 30 s late: beside your PrologSlurmctld, ours would let "

@@ -8,13 +8,13 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from slurm_tpu.core.values.licenses import PREFIX
+from slurm_tpu.core.model.pools import LICENSE_PREFIX
 from slurm_tpu.slurm import hostlist, version
+from slurm_tpu.slurm.answers import parse_node_count
+from slurm_tpu.slurm.client import SlurmClient
 from slurm_tpu.slurm.conf.checks import blocks, pools
-from slurm_tpu.slurm.conf.render import nodes_and_partitions
-from slurm_tpu.slurm.conf.target import Target
-from slurm_tpu.slurm.controller.answers import parse_node_count
-from slurm_tpu.slurm.controller.client import SlurmClient
+from slurm_tpu.slurm.render.nodes import node_record
+from slurm_tpu.slurm.render.target import Target
 
 _JOBS_NAMED = 10
 _SINFO_ROW = re.compile(r"^([0-9]+)\S* ([0-9]+) ([0-9]+) (\S+) (\S+) (.+)$", re.MULTILINE)
@@ -87,7 +87,7 @@ def _changes(target: Target, live: _LiveNodeset) -> Iterator[_Change]:
         yield _Change(text, nodes=removed, named_nodes=removed)
     if nodeset is None:
         return
-    if _cores(nodes_and_partitions.node_record(target, nodeset)) != live.cores:
+    if _cores(node_record(target, nodeset)) != live.cores:
         yield _Change(f"changing the cores of {live.name} aborts the jobs on it", nodes=live.nodes)
     if nodeset.accelerator.hosts != live.min_nodes:
         text = f"resizing the slices of {live.name} leaves none that fits its jobs"
@@ -114,7 +114,7 @@ def _pending_requests(client: SlurmClient) -> Iterator[tuple[str, str, int]]:
     for line in client.run("squeue", *options).splitlines():
         job, _, request = line.partition(" ")
         counts = pools.parse_licenses(request)
-        yield from ((job, name, counts[name]) for name in counts if name.startswith(PREFIX))
+        yield from ((job, name, counts[name]) for name in counts if name.startswith(LICENSE_PREFIX))
 
 
 def _holds_for_licenses(client: SlurmClient) -> bool:

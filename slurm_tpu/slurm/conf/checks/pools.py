@@ -7,10 +7,10 @@ from collections.abc import Iterator
 
 from slurm_tpu.config.problems import Invalid
 from slurm_tpu.config.slurm_options import time_limit
-from slurm_tpu.core.values.licenses import licenses
+from slurm_tpu.core.model.pools import licenses
 from slurm_tpu.slurm.conf.findings import ConfFinding, error_at, warning_at
-from slurm_tpu.slurm.conf.render import guard, nodes_and_partitions
-from slurm_tpu.slurm.conf.target import Target
+from slurm_tpu.slurm.render import guard, nodes
+from slurm_tpu.slurm.render.target import Target
 
 _LICENSE = re.compile(r"([^,;|:=]+)(?:[:=]([0-9]{1,10}))?")
 _BF_WINDOW = re.compile(r"bf_window=([0-9]{1,9})", re.IGNORECASE)
@@ -95,7 +95,7 @@ def _time_limits(target: Target) -> dict[str, float]:
     """In minutes, each pooled partition's MaxTime, or with none its DefaultTime."""
     values = {line.value: each for line, each in target.site.resolved("PartitionName").items()}
     for nodeset in target.nodesets:
-        record = nodes_and_partitions.partition_record(target, nodeset)
+        record = nodes.partition_record(target, nodeset)
         own = {key.lower(): value for key, value in record.items()}
         values[nodeset.name] = target.site.defaults("PartitionName") | own
     return {name: _time_limit(values[name]) for name in guard.partition_licenses(target)}

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from slurm_tpu.slurm import hostlist, version
 from slurm_tpu.slurm.conf.checks import accounting, blocks, pools
 from slurm_tpu.slurm.conf.findings import ConfFinding, error_at
-from slurm_tpu.slurm.conf.render.settings import PROGRAM_KEYS
-from slurm_tpu.slurm.conf.target import Target, hosts
+from slurm_tpu.slurm.render.settings import PROGRAM_KEYS
+from slurm_tpu.slurm.render.target import Target, hosts
 
 
 def refusals(target: Target) -> list[ConfFinding]:

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from slurm_tpu.slurm.conf.findings import ConfFinding, Severity, error_at
-from slurm_tpu.slurm.conf.site_conf import SiteConf
-from slurm_tpu.slurm.conf.target import Target
+from slurm_tpu.slurm.render.target import Target
+from slurm_tpu.slurm.site_conf import SiteConf
 
 _REQUIRED_PLUGIN = re.compile(r"[ \t]*required[ \t]+(\S+)")
 

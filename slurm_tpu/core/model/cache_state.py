@@ -1,0 +1,255 @@
+"""What processes tell each other through the cache. Losing any of it is safe.
+
+These types are the cache's format: add fields with defaults, and rename none. Every float in them
+is a time, so that all can be moved when the clock is put back.
+"""
+
+from enum import Enum
+
+from msgspec import Struct, field
+
+from slurm_tpu.config.model import Api
+from slurm_tpu.core.model.cloud import Fault, Ref, TpuState
+from slurm_tpu.core.model.states import Failure, WaitingOn
+
+
+class Stored(Struct, frozen=True, omit_defaults=True):
+    pass
+
+
+class Program(str, Enum):
+    RESUME = "resume"
+    SUSPEND = "suspend"
+    RESUME_FAIL = "resume-fail"
+
+
+class Request(Stored, frozen=True):
+    """One call of a program, kept until the planner has acted on it."""
+
+    program: Program
+    at: float  # when it was called: of two overlapping calls, the later one wins
+    job: int = 0
+
+
+class Verb(str, Enum):
+    CREATE = "create"
+    START = "start"
+    STOP = "stop"
+    DELETE = "delete"
+    WITHDRAW = "withdraw"  # the delete of a slice that was queued for
+
+    @property
+    def acquires(self) -> bool:
+        return self in (Verb.CREATE, Verb.START)
+
+    @property
+    def deletes(self) -> bool:
+        return self in (Verb.DELETE, Verb.WITHDRAW)
+
+    @property
+    def word(self) -> str:
+        """What messages call it."""
+        return Verb.DELETE.value if self.deletes else self.value
+
+
+class Call(Stored, frozen=True):
+    """A change asked of the cloud, written down before it is sent.
+
+    With neither operation nor fault, the sender died and the call may or may not have arrived.
+    """
+
+    verb: Verb
+    at: float
+    tries: int = 1
+    operation: str = ""
+    fault: Fault | None = None
+    answered_at: float = 0
+
+
+class Phase(str, Enum):
+    ASLEEP = "asleep"
+    WAKING = "waking"
+    RUNNING = "running"
+    RELEASING = "releasing"
+
+
+class Refusal(Stored, frozen=True):
+    place: str
+    fault: Fault
+    until: float
+    job: int = 0  # the group that was refused
+    preempted: bool = False  # the place had chips, and kept taking them back
+
+
+class Requeue(Stored, frozen=True):
+    """A job that a failure threw off, whose begin time we set once its slice is released."""
+
+    job: int  # its group
+    at: float
+    delay: int = 0  # seconds
+
+
+class SliceRecord(Stored, frozen=True):
+    """One slice's progress. Only the process that has claimed the slice writes it."""
+
+    phase: Phase = Phase.ASLEEP
+    since: float = 0
+    last_request_at: float = field(default=0, name="heard")  # of the last program call acted on
+    waiting_on: WaitingOn | None = None
+    stage: str = ""  # the same in words, for display
+    # Its release waits on something too slow for a process to stay for.
+    blocked: bool = field(default=False, name="parked")
+    failed_by: Failure | None = None  # why the last wake or run ended badly
+    failure: str = ""  # the same in words
+    retry: bool = False  # after that failure, another try need not wait
+    requeue: Requeue | None = None
+    freed_at: float = 0  # when we ended its hosts' POWERING_DOWN before suspend had been called
+    rearmed_at: float = 0  # its hosts are left POWERING_UP; when their timeout was last restarted
+    kept_until: float = 0  # as its hosts' Reason last said
+    drained: tuple[str, ...] = ()  # running hosts that an admin had drained before any reboot
+    warm: bool = False  # woken, or held awake, for keep_warm
+    warmed_at: float = 0  # when Slurm's idle timer was last restarted, as far as we know
+
+    # Its TPU, or the place where one may yet appear.
+    ref: Ref | None = None
+    entry: str = field(default="", name="rung")
+    queued: bool = False
+    seen: TpuState | None = None
+    layout: str = ""  # as `CloudSlice.layout` was when `addresses` were read
+    addresses: tuple[str, ...] = ()
+    call: Call | None = None
+    accounted: bool = False  # it has no TPU but the one at `ref`, even where we cannot look
+    doubt_until: float = 0  # an earlier, unanswered call may take effect until then
+    suspect_since: float = 0  # orphaned
+    repairing_since: float = 0
+    removing_since: float = 0
+
+    # This wake.
+    asked_at: float = 0
+    woken_for: int = 0  # a job's group
+    booted: bool = False  # the TPU boots for this wake, so Slurm will accept its slurmd
+    ready_at: float = 0
+    reporting: bool = False
+    registered: bool = False
+    judged: bool = False  # the breaker has counted how its TPU did after the boot
+    refusals: tuple[Refusal, ...] = ()
+
+    # Whom the event log charges.
+    job: int = 0
+    user: str = ""
+    account: str = ""
+    job_running: bool = False
+    jobs_until: float = 0  # jobs that ended by then are in the event log
+
+    @property
+    def failed(self) -> bool:
+        """Whether its last wake or run ended badly. Older releases store only the words."""
+        return bool(self.failure)
+
+    def warm_due(self, suspend_time: int) -> float:
+        """When to restart a warm slice's idle timer: early enough for a second try."""
+        return self.warmed_at + suspend_time / 3
+
+
+class Streak(Stored, frozen=True):
+    """A count of new TPUs that booted and then failed, each asked for after the last had."""
+
+    count: int
+    last_at: float
+
+
+class Breaker(Stored, frozen=True):
+    failures: int  # boots in a row
+    config: str  # the nodeset's fingerprint: a change starts the count afresh
+    cause: str
+    after_boot: dict[str, Streak] = {}  # by the user whose job the TPU had
+    refused_users: dict[str, str] = {}  # those who get no new TPU, with the last cause
+
+
+class Throttle(Stored, frozen=True):
+    """After a rate limit, all processes share bursts that double until they no longer bind."""
+
+    next_at: float
+    burst: int = 1
+
+
+class Preemptions(Stored, frozen=True):
+    """A count of TPUs in one place that were preempted soon after they had come up."""
+
+    count: int
+    last_at: float
+
+
+# A job that has lost this many rounds is slowed or held.
+ROUNDS_PAID_FOR = 3
+
+
+class Shortfall(Stored, frozen=True):
+    """The rounds in which TPUs were made for a job that could not get all of its slices."""
+
+    rounds: int
+    started_at: float  # of the last round
+
+
+class Regrouping(Stored, frozen=True):
+    """A job was taken off slices in different zones, and its next try is to be in this one."""
+
+    zone: str
+    started_at: float  # of the try that failed
+    until: float
+    moved: tuple[str, ...] = ()  # slices that were released, to come back in the zone
+    set_aside: tuple[str, ...] = ()  # static slices that are drained, so that the job gets others
+    set_aside_until: float = 0
+
+    def cause(self, job: int) -> str:
+        return f"job {job} needs all of its slices in {self.zone}"
+
+
+class RolloutProgress(Stored, frozen=True):
+    """A slice has gone first, or has come up, under the config that `target` is the hash of."""
+
+    target: str
+    proven: bool = False  # one has come up
+
+
+class FirstInLine(Stored, frozen=True):
+    """The job that is first in line for a nodeset."""
+
+    job: int = 0  # its group; 0: each pending job has a reason to wait
+    since: float = 0  # when it was first seen beside enough usable slices
+    nudged_at: float = 0
+
+
+class Precedence(Stored, frozen=True):
+    """A larger job is first in line for a pool, and a nodeset's jobs must not overtake it."""
+
+    job: int  # its group
+    pool: str
+    seen_at: float
+
+
+READS = "read"  # the throttle for listings; the others go by API and verb
+
+
+class CacheState(Stored, frozen=True):
+    born_at: float = 0
+    requests: dict[str, Request] = {}  # by slice
+    records: dict[str, SliceRecord] = {}  # by slice
+    cooldowns: dict[str, Refusal] = {}  # by place
+    benches: dict[str, str] = {}  # nodeset -> why
+    breakers: dict[str, Breaker] = {}  # by nodeset
+    throttles: dict[str, Throttle] = {}
+    projects: frozenset[str] = frozenset()  # all that may hold a TPU of ours, on the TPU API
+    compute_projects: frozenset[str] = frozenset()  # the same on Compute Engine
+    preemptions: dict[str, Preemptions] = {}  # by place
+    shortfalls: dict[int, Shortfall] = {}  # by job group
+    rollouts: dict[str, RolloutProgress] = {}  # by nodeset
+    waits: dict[str, FirstInLine] = {}  # by nodeset, for those with pending jobs
+    precedence: dict[str, Precedence] = {}  # by the nodeset that is closed for it
+    regroupings: dict[int, Regrouping] = {}  # by job group
+
+    def projects_on(self, api: Api) -> frozenset[str]:
+        """The projects that may hold a TPU of ours on that API."""
+        refs = (record.ref for record in self.records.values() if record.ref)
+        noted = self.projects if api is Api.TPU else self.compute_projects
+        return noted.union(ref.project for ref in refs if ref.api is api)

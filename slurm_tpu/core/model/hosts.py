@@ -1,0 +1,154 @@
+"""Nodes and jobs as Slurm shows them, with names for the flag combinations that matter."""
+
+import re
+
+from msgspec import Struct
+
+from slurm_tpu.core.model.reasons import (
+    AWAITING_ZONE,
+    FAILED_BY_JOB,
+    FAILED_TO_REGISTER,
+    PREEMPTING,
+    PREFIX,
+    REBOOT_STAGES,
+    REBOOT_TIMED_OUT,
+)
+
+_NUMERIC_ADDRESS = re.compile(r"\d+(\.\d+){3}|.*:.*")
+
+
+class Host(Struct, frozen=True):
+    name: str
+    flags: frozenset[str]  # the base state too, in lower case
+    address: str
+    reason: str = ""  # an admin's or ours
+    verdict: str = ""  # Slurm's own part of the Reason
+    kept_until: float = 0  # also from the Reason
+    zone: str = ""  # of its TPU or its last one, as we have told Slurm
+
+    @property
+    def down(self) -> bool:
+        return "down" in self.flags
+
+    @property
+    def drained(self) -> bool:
+        return "drain" in self.flags or "fail" in self.flags
+
+    @property
+    def allocated(self) -> bool:
+        return not self.flags.isdisjoint(("allocated", "mixed", "completing"))
+
+    @property
+    def powering_down(self) -> bool:
+        return "powering_down" in self.flags
+
+    @property
+    def power_down_pending(self) -> bool:
+        return "power_down" in self.flags
+
+    @property
+    def rebooting(self) -> bool:
+        """Whether `scontrol reboot` waits for it to be idle, or has it DOWN until it registers."""
+        return "reboot_requested" in self.flags or "reboot_issued" in self.flags
+
+    @property
+    def rebooted(self) -> bool:
+        """Whether a reboot has ended, well or badly, and its text is still in the Reason."""
+        return self.verdict in REBOOT_STAGES and not self.rebooting
+
+    @property
+    def reboot_timed_out(self) -> bool:
+        return self.verdict == REBOOT_TIMED_OUT
+
+    @property
+    def waking(self) -> bool:
+        """Whether Slurm waits for its slurmd, or will as soon as it has called resume."""
+        flags = self.flags
+        if "down" in flags or "powering_down" in flags:
+            return False
+        if self.allocated:
+            return "powering_up" in flags or "powered_down" in flags
+        return ("powering_up" in flags or "power_up" in flags) and "power_down" not in flags
+
+    @property
+    def closing(self) -> bool:
+        """Whether it is going to POWERED_DOWN, or an interrupted power-down left it midway."""
+        if self.powering_down or self.power_down_pending:
+            return not self.waking
+        if not self.down or "powered_down" in self.flags or self.verdict in REBOOT_STAGES:
+            return False
+        return not self.broken and (self.marked_by_us or "powering_up" in self.flags)
+
+    @property
+    def asleep(self) -> bool:
+        return "powered_down" in self.flags and not self.waking and not self.closing
+
+    @property
+    def off(self) -> bool:
+        return self.powering_down or self.asleep
+
+    @property
+    def registered(self) -> bool:
+        """Whether its slurmd has registered since it last powered up, and it is not DOWN."""
+        return self.flags.isdisjoint(("powered_down", "powering_down", "powering_up", "down"))
+
+    @property
+    def open(self) -> bool:
+        """Whether a job could start on it at any moment."""
+        return self.registered and not self.drained
+
+    @property
+    def has_address(self) -> bool:
+        """Whether its NodeAddr is an IP address. Power-down resets it to the node's name."""
+        return _NUMERIC_ADDRESS.fullmatch(self.address) is not None
+
+    @property
+    def marked_by_us(self) -> bool:
+        return self.reason.startswith(PREFIX)
+
+    @property
+    def has_preemption_notice(self) -> bool:
+        return self.drained and self.reason.startswith(PREEMPTING)
+
+    def holds_back(self, group: int) -> bool:
+        """Whether its prolog has found that job's slices in different zones."""
+        return self.drained and self.reason == AWAITING_ZONE.format(job=group)
+
+    @property
+    def marked_by_admin(self) -> bool:
+        """Whether an admin's Reason is in force. One given for a reboot asks for no drain."""
+        for_reboot = self.rebooting or self.rebooted
+        return bool(self.reason) and not (self.marked_by_us or self.reason_is_spent or for_reboot)
+
+    @property
+    def reason_is_spent(self) -> bool:
+        """Whether the Reason is left over from a state that has ended.
+
+        Slurm 24.11 keeps a Reason after `state=resume`, and it must not pass for a drain. Resuming
+        a node that is off marks it not responding, which a power-down never does.
+        """
+        if (
+            not self.reason
+            or self.down
+            or self.drained
+            or self.power_down_pending
+            or self.rebooting
+        ):
+            return False
+        return not self.off or "not_responding" in self.flags
+
+    @property
+    def failed_to_register(self) -> bool:
+        """Whether its slurmd never called, or reported less than slurm.conf gives the node."""
+        return self.broken and FAILED_TO_REGISTER.fullmatch(self.verdict) is not None
+
+    @property
+    def failed_by_job(self) -> bool:
+        """Whether its Reason says that a job could not be started or cleaned up on it."""
+        return FAILED_BY_JOB.fullmatch(self.verdict) is not None
+
+    @property
+    def broken(self) -> bool:
+        """Whether Slurm itself took it out of service. Merely not responding is not enough."""
+        by_slurm = (self.down or self.drained) and bool(self.verdict)
+        return by_slurm and not self.power_down_pending and self.verdict not in REBOOT_STAGES

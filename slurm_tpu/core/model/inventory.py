@@ -1,0 +1,114 @@
+"""The cloud's slices, sorted into ours and other people's, and matched to the config."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+
+from msgspec import Struct
+
+from slurm_tpu.config.model import Api, Config, Nodeset
+from slurm_tpu.core.model import labels
+from slurm_tpu.core.model.cache_state import CacheState, SliceRecord
+from slurm_tpu.core.model.cloud import EVERY_ZONE, CloudSlice, Location, Ref
+from slurm_tpu.core.model.slices import Slice, host_run
+from slurm_tpu.core.model.snapshot import CloudSnapshot, Snapshot
+
+# MERGED: Where to look for TPUs.
+
+
+def locations_of(nodeset: Nodeset) -> list[Location]:
+    """Every place in which the nodeset may ask for a TPU, in the order first tried."""
+    project = nodeset.project_id
+    found = (
+        Location(project, zone, entry.api) for entry in nodeset.capacity for zone in entry.zones
+    )
+    return list(dict.fromkeys(found))
+
+
+def refs_of(nodeset: Nodeset, name: str) -> list[Ref]:
+    return [Ref(project, zone, name, api) for project, zone, api in locations_of(nodeset)]
+
+
+def locations_in_use(config: Config, cached: CacheState) -> set[Location]:
+    """The projects, each with an API, in which the config or the cache expects TPUs."""
+    return {
+        Location(project, EVERY_ZONE, api)
+        for api in Api
+        for project in (*config.projects_on(api), *cached.projects_on(api))
+    }
+
+
+def locations_to_list(projects: Iterable[str], used: set[Location]) -> set[Location]:
+    """What must be listed to find every TPU in those projects.
+
+    Compute Engine is asked only where it is used, as that takes further roles. The TPU API always
+    is: a project may have moved away from it, and the cache have been lost since.
+    """
+    names = set(projects)
+    return {Location(name) for name in names} | {each for each in used if each.project in names}
+
+
+HostsBySlice = dict[str, tuple[str, ...]]
+
+
+class Inventory(Struct, frozen=True):
+    """Both mappings go by name, which several zones may share."""
+
+    ours: dict[str, list[CloudSlice]]
+    foreign: dict[str, list[CloudSlice]]
+
+
+def is_unmanaged(foreign: CloudSlice, snapshot: Snapshot) -> bool:
+    """Whether we pay for a TPU that we must not touch, as its labels or its name are not ours."""
+    record = snapshot.cache_state.records.get(foreign.ref.name)
+    made_by_us = record is not None and was_made_for(record, foreign)
+    return made_by_us or foreign.labels.get(labels.OWNER) == snapshot.site.owner
+
+
+def was_made_for(record: SliceRecord, foreign: CloudSlice) -> bool:
+    """Whether a TPU with another's labels is the record's own, as after the controller's renaming.
+
+    A copy of the controller has the same records, so only an admin's `adopt` makes it ours again.
+    """
+    granted = record.seen is not None or bool(record.call and record.call.operation)
+    return record.ref == foreign.ref and granted and labels.OWNER in foreign.labels
+
+
+def take_inventory(cloud: CloudSnapshot, config: Config, owner: str) -> Inventory:
+    ours: dict[str, list[CloudSlice]] = defaultdict(list)
+    foreign: dict[str, list[CloudSlice]] = defaultdict(list)
+    for ref, found in cloud.slices.items():
+        mine = labels.is_ours(ref.name, found.labels, config.cluster_name, owner)
+        (ours if mine else foreign)[ref.name].append(found)
+    return Inventory(dict(ours), dict(foreign))
+
+
+def find_unconfigured(inventory: Inventory, slices: dict[str, Slice]) -> HostsBySlice:
+    """The hosts of each TPU of ours that no configured slice has the name and size of."""
+    unconfigured = {}
+    for name, group in inventory.ours.items():
+        size = len(slices[name].hosts) if name in slices else None
+        for found in group:
+            count = labels.host_count(found.labels) or size
+            if count is None or count != size:
+                unconfigured[name] = host_names_of(found, count)
+    return unconfigured
+
+
+def host_names_of(found: CloudSlice, count: int | None) -> tuple[str, ...]:
+    return host_run(found.ref.name, count or len(found.addresses) or 1)
+
+
+def units_in_scope(
+    slices: dict[str, Slice], unconfigured: HostsBySlice, scope: frozenset[str] | None
+) -> HostsBySlice:
+    """What to plan for. An unconfigured TPU takes the place of the slices whose hosts it has."""
+    chosen = slices.values() if scope is None else [slices[n] for n in sorted(scope) if n in slices]
+    if not unconfigured:
+        return {slice_.name: slice_.hosts for slice_ in chosen}
+    wanted = {host for slice_ in chosen for host in slice_.hosts}
+    taken = {host for hosts in unconfigured.values() for host in hosts}
+    units = {slice_.name: slice_.hosts for slice_ in chosen if taken.isdisjoint(slice_.hosts)}
+    for name, hosts in unconfigured.items():
+        if scope is None or name in scope or not wanted.isdisjoint(hosts):
+            units[name] = hosts
+    return units

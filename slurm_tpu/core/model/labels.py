@@ -1,0 +1,187 @@
+"""The labels that make a TPU ours, and from which a lost cache is rebuilt."""
+
+import hashlib
+import re
+from itertools import product
+
+import msgspec
+
+from slurm_tpu.config.model import Accelerator, Api, Auth, CapacityEntry, Config, Nodeset, Value
+from slurm_tpu.core.model.site import Controller, Site
+
+CLUSTER = "slurm_tpu_cluster"
+NODESET = "slurm_tpu_nodeset"
+OWNER = "slurm_tpu_owner"
+HOSTS = "slurm_tpu_hosts"
+ENTRY = "slurm_tpu_rung"
+SPEC = "slurm_tpu_spec"
+SITE = "slurm_tpu_site"
+CONF = "slurm_tpu_conf"
+SETTINGS = "slurm_tpu_settings"
+UNREAD = "slurm_tpu_unread"
+KEY = "slurm_tpu_key"
+NAME = "slurm_tpu_name"
+
+# What a TPU is built from. A field at its default is not hashed, so one can be added here without
+# changing the hash of a config that does not set it.
+SPEC_FIELDS: dict[type[Value], tuple[str, ...]] = {
+    Nodeset: (
+        *("name", "project_id", "accelerator", "runtime_version", "tf_version", "docker_image"),
+        *("network", "subnetwork", "enable_public_ip", "service_account"),
+        *("labels", "tags", "metadata", "data_disks", "network_storage"),
+        *("container", "services", "preemption_signal", "boot_image", "boot_disk_gb"),
+        "job_images",
+    ),
+    Accelerator: ("name", "generation", "topology", "hosts"),
+    Auth: ("munge_key_secret", "munge_key_file", "slurm_key_secret", "slurm_key_file"),
+}
+_NO_EFFECT_ON = {Api.TPU: ("boot_image", "boot_disk_gb"), Api.COMPUTE: ("runtime_version",)}
+# The hashes on existing TPUs include these constants.
+_NODESET_BLANKS = {"zone": "", "capacity": (), "timeouts": {}}
+_ACCELERATOR_BLANKS = {"chips_per_host": 0, "cpus": 0, "memory_mb": 0}
+
+_NODE_NAME = re.compile(r".+-\d+")
+_HOST_COUNT = re.compile(r"[1-9]\d{0,3}")
+
+
+def for_tpu(config: Config, nodeset: Nodeset, entry: CapacityEntry, site: Site) -> dict[str, str]:
+    return {
+        **nodeset.labels,
+        CLUSTER: config.cluster_name,
+        NODESET: nodeset.name,
+        OWNER: site.owner,
+        HOSTS: str(nodeset.accelerator.hosts),
+        ENTRY: entry_label(entry),
+        SPEC: spec_hash(config, nodeset, entry.api),
+        SITE: _site_hash(site),
+        CONF: _conf_hash(site, site.controllers),
+        SETTINGS: _settings_hash(site),
+        **({UNREAD: _digest(site.unread)} if site.unread else {}),
+        **({KEY: key_hash(site)} if site.needs_link(config.auth) else {}),
+    }
+
+
+def only_ours(labels: dict[str, str]) -> dict[str, str]:
+    """Without the nodeset's own."""
+    return {key: value for key, value in labels.items() if key.startswith("slurm_tpu_")}
+
+
+def has_our_mark(labels: dict[str, str], cluster_name: str, owner: str) -> bool:
+    return labels.get(OWNER) == owner and labels.get(CLUSTER) == cluster_name
+
+
+def is_ours(name: str, labels: dict[str, str], cluster_name: str, owner: str) -> bool:
+    return has_our_mark(labels, cluster_name, owner) and has_given_name(name, labels)
+
+
+def has_given_name(name: str, labels: dict[str, str]) -> bool:
+    """Whether slurm-tpu gave this name to what has these labels. A copy of a VM has them too."""
+    if NAME in labels:
+        return labels[NAME] == name
+    stem = f"{labels.get(CLUSTER)}-{labels.get(NODESET)}-"
+    return re.fullmatch(rf"{re.escape(stem)}(0|[1-9][0-9]*)", name) is not None
+
+
+def name_label(name: str, nodeset: Nodeset, api: Api) -> dict[str, str]:
+    """Returns the label with a TPU's own name. VMs in a group have none: they share a template."""
+    return {} if api is Api.COMPUTE and nodeset.accelerator.hosts > 1 else {NAME: name}
+
+
+def same_owner(labels: dict[str, str], others: dict[str, str]) -> bool:
+    return all(labels.get(key) == others.get(key) for key in (OWNER, CLUSTER))
+
+
+def is_node_name(name: str) -> bool:
+    return _NODE_NAME.fullmatch(name) is not None
+
+
+def host_count(labels: dict[str, str]) -> int | None:
+    text = labels.get(HOSTS, "")
+    return int(text) if _HOST_COUNT.fullmatch(text) else None
+
+
+def entry_label(entry: CapacityEntry) -> str:
+    """The label for an entry. It names what is paid for, so it survives a reordered capacity list."""
+    reservation = _digest(entry.reservation)[:8] if entry.reservation else ""
+    api = "" if entry.api is Api.TPU else entry.api.value
+    return "-".join(filter(None, (entry.kind.value, reservation, api)))
+
+
+def tier_of(entry: str) -> str:
+    return entry.partition("-")[0]
+
+
+def spec_hash(config: Config, nodeset: Nodeset, api: Api = Api.TPU) -> str:
+    """A digest of what a TPU is built from. When it changes, the TPU has to be replaced."""
+    accelerator = _spec_values(Accelerator, nodeset.accelerator) | _ACCELERATOR_BLANKS
+    built = _spec_values(Nodeset, nodeset) | _NODESET_BLANKS | {"accelerator": accelerator}
+    if nodeset.job_images:
+        built["job_images"] = True  # only the submit guard has the list
+    built = {field: value for field, value in built.items() if field not in _NO_EFFECT_ON[api]}
+    return _digest((built, _spec_values(Auth, config.auth), config.slurm.controller))
+
+
+def key_hash(site: Site) -> str:
+    """Returns a digest of the controller's certificate, or "" if the key was not read."""
+    return _digest(site.trust.certificate) if site.trust else ""
+
+
+def has_other_key(labels: dict[str, str], site: Site) -> bool:
+    """Whether the TPU's hosts trust a key that the controller is known to have no longer."""
+    return site.trust is not None and labels.get(KEY) not in (None, key_hash(site))
+
+
+def fits_site(labels: dict[str, str], site: Site) -> bool:
+    """Whether a stopped TPU would boot as a new one does, as far as is known.
+
+    If a read fails now that did not at its creation, only slurm.conf's settings are compared.
+    A label that the TPU lacks is a match.
+    """
+    if labels.get(SETTINGS) not in (None, _settings_hash(site)):
+        return False
+    if site.unread and labels.get(UNREAD) != _digest(site.unread):
+        return True
+    # Any look-up may have failed at its creation.
+    known = product(*((each, Controller(each.name, "")) for each in site.controllers))
+    conf_hashes = (None, *(_conf_hash(site, controllers) for controllers in known))
+    return labels.get(SITE) == _site_hash(site) and labels.get(CONF) in conf_hashes
+
+
+def _settings_hash(site: Site) -> str:
+    """Returns a digest of what slurmctld itself says, which no failed read can change."""
+    paths = (site.spool_dir, site.munge_socket, site.hook_settings)
+    return _digest((site.slurm_user, site.slurm_uid, paths, [c.name for c in site.controllers]))
+
+
+def _site_hash(site: Site) -> str:
+    """Returns a digest of the uid, paths and hook scripts, which a TPU keeps from its creation."""
+    hooks = [{"key": h.key, "path": h.path, "content": h.content} for h in site.hooks]
+    return _digest((site.slurm_user, site.slurm_uid, hooks, site.spool_dir, site.munge_socket))
+
+
+def _conf_hash(site: Site, controllers: tuple[Controller, ...]) -> str:
+    """Returns a digest of the included files and the controllers' addresses, which it keeps too."""
+    return _digest(([{"path": i.path, "content": i.content} for i in site.includes], controllers))
+
+
+def fingerprint(config: Config, nodeset: Nodeset) -> str:
+    """A digest that changes with any edit that could fix a nodeset's boots.
+
+    The proxy is left out, as it may hold a password.
+    """
+    endpoints = msgspec.structs.replace(config.endpoints, proxy="")
+    return _digest((nodeset, config.auth, config.slurm, endpoints))
+
+
+def _spec_values(kind: type[Value], value: Value) -> dict[str, object]:
+    written = msgspec.to_builtins(value)
+    return {field: written[field] for field in SPEC_FIELDS[kind] if field in written}
+
+
+def target_hash(spec: str, places: list[str]) -> str:
+    """A digest that changes with any edit that starts a rollout."""
+    return _digest((spec, sorted(places)))
+
+
+def _digest(value: object) -> str:
+    return hashlib.sha256(msgspec.json.encode(value, order="sorted")).hexdigest()[:16]

@@ -1,0 +1,259 @@
+"""One slice, as Slurm, the cloud and the cache each see it."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from msgspec import Struct, structs
+
+from slurm_tpu.config.model import Nodeset, Timeouts
+from slurm_tpu.core.model import labels
+from slurm_tpu.core.model.cache_state import Request, SliceRecord
+from slurm_tpu.core.model.cloud import CloudSlice, Deletion, Fault, Ref, TpuState
+from slurm_tpu.core.model.hosts import Host
+from slurm_tpu.core.model.inventory import (
+    Inventory,
+    find_unconfigured,
+    host_names_of,
+    refs_of,
+    units_in_scope,
+    was_made_for,
+)
+from slurm_tpu.core.model.jobs import Job
+from slurm_tpu.core.model.reasons import RUN_AT_NOTICE
+from slurm_tpu.core.model.slices import Slice
+from slurm_tpu.core.model.snapshot import Snapshot
+from slurm_tpu.core.model.states import WaitingOn
+
+_BLANK = SliceRecord()
+
+
+class Placement(Struct, frozen=True):
+    """What the fleet has decided for a job that is about to start on several slices."""
+
+    job: Job
+    slices: dict[str, frozenset[str]]  # by nodeset
+    zones: tuple[str, ...]  # those that can hold them all, best first
+    granted: frozenset[str]  # the slices that Google has given a TPU for this job
+    misplaced: frozenset[str] = frozenset()  # those that have yet to leave another zone
+    stranded: frozenset[str] = frozenset()  # those that are up in another zone
+    set_aside: frozenset[str] = frozenset()  # the stranded ones that are to keep their TPU
+    awaits_proof: bool = False  # no stranded one goes until the others have come up in the zone
+    split: bool = False  # those that are up are in different zones
+    no_common_zone: bool = False  # in its nodesets' capacity lists
+    too_large: bool = False  # for any one zone under max_slices, even with no other job there
+
+    @property
+    def why_impossible(self) -> str:
+        """Why the job can never start in one zone, for a placement that says so."""
+        if self.no_common_zone:
+            return f"a job's slices must share a zone, and {', '.join(self.slices)} have none"
+        return "max_slices lets no one zone have all of the job's slices"
+
+
+class SliceView(Struct, frozen=True):
+    snapshot: Snapshot
+    name: str
+    host_names: tuple[str, ...]
+    slice: Slice | None  # None: a TPU of ours that the config has no slice for
+    hosts: tuple[Host, ...]  # those that Slurm knows
+    jobs: tuple[Job, ...]  # lately finished ones too
+    cloud_slice: CloudSlice | None
+    duplicates: tuple[CloudSlice, ...]
+    foreign: tuple[CloudSlice, ...]  # other people's, under its name
+    record: SliceRecord
+    request: Request | None  # not yet acted on
+
+    # The fleet's decisions.
+    placement: Placement | None = None
+    rollout: str = ""  # where its nodeset's rollout stands, if its TPU is due to be replaced
+    may_replace: bool = False  # its turn has come
+    warm: bool | None = None  # whether it is to be held awake; None: this plan has not decided
+
+    @property
+    def now(self) -> float:
+        return self.snapshot.now
+
+    @property
+    def nodeset(self) -> Nodeset:
+        assert self.slice, "an unconfigured TPU has no nodeset"
+        return self.slice.nodeset
+
+    @property
+    def timeouts(self) -> Timeouts:
+        return self.nodeset.timeouts if self.slice else self.snapshot.config.timeouts
+
+    @property
+    def state(self) -> TpuState | None:
+        return self.cloud_slice.state if self.cloud_slice else None
+
+    @property
+    def live(self) -> bool:
+        return self.cloud_slice is not None and self.cloud_slice.live
+
+    @property
+    def in_slurm(self) -> bool:
+        """Whether Slurm has a node for each of its hosts."""
+        return len(self.hosts) == len(self.host_names)
+
+    @property
+    def active_jobs(self) -> list[Job]:
+        return [job for job in self.jobs if not job.finished]
+
+    @property
+    def waiting_job(self) -> Job | None:
+        return next((job for job in self.jobs if job.waiting), None)
+
+    @property
+    def running_job(self) -> Job | None:
+        return next((job for job in self.jobs if job.running), None)
+
+    @property
+    def occupied(self) -> bool:
+        """Whether Slurm shows a job on a host that has booted."""
+        return self.running_job is not None or any(
+            host.allocated and host.registered for host in self.hosts
+        )
+
+    @property
+    def wanted(self) -> bool:
+        """Whether a job is on it, or waits for it to boot."""
+        return bool(self.active_jobs) or any(host.allocated for host in self.hosts)
+
+    @property
+    def has_preemption_notice(self) -> bool:
+        return any(host.has_preemption_notice for host in self.hosts)
+
+    @property
+    def job_at_notice(self) -> Job | None:
+        """The job that was running when Google gave notice, as the slice's Reason names it."""
+        found = (RUN_AT_NOTICE.search(h.reason) for h in self.hosts if h.has_preemption_notice)
+        if not (run := next(filter(None, found), None)):
+            return None
+        return Job(int(run["job"]), "RUNNING", run["user"], run["account"], (), int(run["start"]))
+
+    @property
+    def kept_until(self) -> float:
+        """When its keep ends or ended, or 0. An admin's `state=resume` lifts a keep too."""
+        ends = (h.kept_until for h in self.hosts if h.kept_until and not h.reason_is_spent)
+        return max(ends, default=0)
+
+    @property
+    def kept(self) -> bool:
+        """Whether an admin wants its TPU left up, and it may have one."""
+        return self.now < self.kept_until and (self.live or not self.known)
+
+    @property
+    def refs(self) -> list[Ref]:
+        """Every place where its TPU could be."""
+        refs = [found.ref for found in (self.cloud_slice, *self.duplicates) if found]
+        if self.record.ref:
+            refs.append(self.record.ref)
+        if self.slice:
+            refs += refs_of(self.nodeset, self.name)
+        return list(dict.fromkeys(refs))
+
+    @property
+    def awaits_adoption(self) -> bool:
+        """Whether the TPU that we made for it still exists, under labels that are ours no more."""
+        return not self.cloud_slice and any(was_made_for(self.record, f) for f in self.foreign)
+
+    @property
+    def known(self) -> bool:
+        """Whether we see its TPU, or know that it has none."""
+        if self.awaits_adoption:
+            return False
+        cloud, found = self.snapshot.cloud, self.cloud_slice
+        own = found.ref if found else self.record.ref
+        if own and (found or self.record.accounted):
+            return cloud.knows(own.location)
+        # One silent zone must not stop a slice that we know to have nothing there.
+        enough = any if self.record.accounted and self.slice else all
+        return enough(cloud.knows(ref.location) for ref in self.refs)
+
+    @property
+    def read_fault(self) -> Fault | None:
+        for ref in self.refs:
+            if fault := self.snapshot.cloud.fault_at(ref.location):
+                return Fault(fault.kind, f"{ref.zone}: {fault.message}")
+        return None
+
+    def with_record(self, **changes: Any) -> "SliceView":
+        """The same view, with changes to its record."""
+        return structs.replace(self, record=structs.replace(self.record, **changes))
+
+    def with_wait(self, on: WaitingOn | None, text: str = "", blocked: bool = False) -> "SliceView":
+        """The same view, with what it waits on replaced."""
+        return self.with_record(waiting_on=on, stage=text, blocked=blocked)
+
+
+def build_views(snapshot: Snapshot, inventory: Inventory) -> list[SliceView]:
+    unconfigured = find_unconfigured(inventory, snapshot.slices)
+    units = units_in_scope(snapshot.slices, unconfigured, snapshot.policy.slices)
+    for name in _only_in_cache(snapshot):
+        units.setdefault(name, (name,))
+        unconfigured.setdefault(name, (name,))
+    return [
+        _view(snapshot, inventory, name, hosts, name not in unconfigured)
+        for name, hosts in units.items()
+    ]
+
+
+def view_of_foreign(snapshot: Snapshot, found: CloudSlice) -> SliceView:
+    """Another owner's TPU, seen as if it were an unconfigured one of ours."""
+    name = found.ref.name
+    count = labels.host_count(found.labels)
+    hosts = host_names_of(found, count) if labels.is_node_name(name) else (name,)
+    return _view(snapshot, Inventory({name: [found]}, {}), name, hosts, configured=False)
+
+
+def serves(found: CloudSlice, hosts: Iterable[Host]) -> bool:
+    """Whether Slurm sends these hosts' work to this TPU."""
+    return found.live and any(host.address in found.addresses for host in hosts)
+
+
+def _only_in_cache(snapshot: Snapshot) -> list[str]:
+    cached, scope = snapshot.cache_state, snapshot.policy.slices
+    names = (cached.records.keys() | cached.requests.keys()) - snapshot.slices.keys()
+    return sorted(names if scope is None else names & scope)
+
+
+def _view(
+    snapshot: Snapshot,
+    inventory: Inventory,
+    name: str,
+    host_names: tuple[str, ...],
+    configured: bool,
+) -> SliceView:
+    known = snapshot.slurm.hosts
+    hosts = tuple(known[host] for host in host_names if host in known)
+    record = snapshot.cache_state.records.get(name, _BLANK)
+    request = snapshot.cache_state.requests.get(name)
+    found = inventory.ours.get(name, [])
+    if len(found) > 1:
+        found = sorted(found, key=lambda each: _rank(each, hosts, record))
+    return SliceView(
+        snapshot=snapshot,
+        name=name,
+        host_names=host_names,
+        slice=snapshot.slices[name] if configured else None,
+        hosts=hosts,
+        jobs=snapshot.slurm.index.on_hosts(host_names),
+        cloud_slice=_with_our_delete(found[0], record) if found else None,
+        duplicates=tuple(found[1:]),
+        foreign=tuple(inventory.foreign.get(name, ())),
+        record=record,
+        request=request if request and request.at > record.last_request_at else None,
+    )
+
+
+def _with_our_delete(found: CloudSlice, record: SliceRecord) -> CloudSlice:
+    """The TPU as DELETING, if it shuts down because we asked. An API may not say why it does."""
+    asked = record.call is not None and record.call.verb.deletes and record.ref == found.ref
+    if asked and found.deletion is Deletion.UNDER_WAY and found.live:
+        return structs.replace(found, state=TpuState.DELETING)
+    return found
+
+
+def _rank(found: CloudSlice, hosts: tuple[Host, ...], record: SliceRecord) -> tuple[object, ...]:
+    """Sorts several TPUs of one name so that the slice's own comes first."""
+    return not serves(found, hosts), not found.live, found.ref != record.ref, found.ref

@@ -1,1 +1,0 @@
-"""What a slice needs next, one module for each phase of its life."""

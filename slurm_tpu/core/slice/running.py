@@ -1,0 +1,215 @@
+"""While Slurm takes every host to be up."""
+
+from collections.abc import Iterable
+
+from slurm_tpu.config.model import Timeouts
+from slurm_tpu.core.fleet import rollouts
+from slurm_tpu.core.fleet.fleet import Fleet
+from slurm_tpu.core.model.actions import NodeChange
+from slurm_tpu.core.model.cache_state import Phase, SliceRecord
+from slurm_tpu.core.model.cloud import TpuState
+from slurm_tpu.core.model.events import EventKind
+from slurm_tpu.core.model.hosts import Host
+from slurm_tpu.core.model.labels import tier_of
+from slurm_tpu.core.model.reasons import IMAGE, NO_REASON, RENDER_AGAIN, our_reason
+from slurm_tpu.core.model.slices import Slice
+from slurm_tpu.core.model.snapshot import Snapshot
+from slurm_tpu.core.model.states import Failure, WaitingOn
+from slurm_tpu.core.model.step import Booted, RolloutAdvanced, Step, after, event, inferred
+from slurm_tpu.core.model.view import SliceView
+from slurm_tpu.core.slice import node_changes, placement, releasing, waking
+from slurm_tpu.core.slice.failing import (
+    fail,
+    fail_if_beyond_repair,
+    fail_if_lost,
+    fail_on_notice,
+    host_trouble,
+)
+
+
+def decide(view: SliceView, fleet: Fleet) -> Step:
+    if view.record.phase is Phase.RUNNING:
+        return _watch(view, fleet)
+    if view.record.phase is Phase.WAKING and any(host.failed_to_register for host in view.hosts):
+        return waking.decide(view, fleet)
+    step = _begin(view)
+    return step.then(_watch(after(view, step), fleet))
+
+
+def _begin(view: SliceView) -> Step:
+    """Enters the phase. A create or start stays on record until READY, as it can fail even now."""
+    woken, call = view.record.phase is Phase.WAKING, view.record.call
+    view = view.with_wait(None).with_record(
+        phase=Phase.RUNNING,
+        since=view.now,
+        failed_by=None,
+        failure="",
+        retry=False,
+        call=call if call and call.verb.acquires else None,
+        registered=True,
+        suspect_since=0,
+        removing_since=0,
+        refusals=(),
+        jobs_until=view.record.jobs_until or view.now,
+    )
+    record = view.record
+    if not woken or not record.ref:
+        return Step(record)
+    said = f"{view.nodeset.accelerator.name} {tier_of(record.entry)} in {record.ref.zone}"
+    untold = (job for job in view.active_jobs if not job.comment.startswith(IMAGE))
+    actions = node_changes.comment(untold, said)
+    return Step(record, "it is up", actions, (event(view, EventKind.REGISTERED),), (Booted(),))
+
+
+def _watch(view: SliceView, fleet: Fleet) -> Step:
+    if lost := fail_if_lost(view, fleet):
+        return lost
+    if not view.live:
+        unseen = "Slurm has its hosts up, but we see no TPU of ours" if view.known else ""
+        return Step(view.record, note=unseen)
+    if view.state is TpuState.REPAIRING:
+        return fail_if_beyond_repair(view, fleet) or _in_repair(view)
+    if cause := host_trouble(view):
+        cause = f"{cause}; the slice will be replaced"
+        return inferred(fail(view, fleet, cause, Failure.HOST, retry=True))
+    if view.has_preemption_notice:
+        return fail_on_notice(view, fleet)
+    if sent_back := placement.regroup(view, fleet):
+        return sent_back
+    if view.state is not TpuState.READY:
+        return Step(view.record)
+    step = _follow_config(
+        view.with_wait(None).with_record(call=None), fleet, new=view.record.call is not None
+    )
+    if step.record.phase is not Phase.RUNNING:
+        return step
+    if view.nodeset.name in view.snapshot.policy.paused and _may_sleep(view):
+        return step.then(releasing.decide(after(view, step), fleet, "its nodeset is paused"))
+    view = with_last_busy(after(view, step))
+    if is_overdue(view):
+        return step.then(_power_down_idle(view, fleet))
+    return step.then(_correct_nodes(view, fleet)).then(follow(view))
+
+
+def _follow_config(view: SliceView, fleet: Fleet, new: bool) -> Step:
+    if why := rollouts.why_replace(view, fleet):
+        return releasing.replace(view, fleet, why)
+    assert view.slice
+    pinned = not view.slice.static and view.name in (view.snapshot.site.never_suspended or ())
+    note = f"it is not static, yet SuspendExcNodes keeps it up for longer; {RENDER_AGAIN}"
+    return Step(
+        view.with_record(suspect_since=0).record,
+        effects=(RolloutAdvanced(proven=True),) if new else (),
+        note=note if pinned else "",
+    )
+
+
+def _power_down_idle(view: SliceView, fleet: Fleet) -> Step:
+    why = f"it was idle for over {limit(view.timeouts)} s, and Slurm did not power it down"
+    step = inferred(releasing.decide(view, fleet, why))
+    drains = node_changes.close(view.hosts, f"releasing: {why}")  # power saving may be off
+    problem = f"{why}, so it is released; run `slurm-tpu check`"
+    return step.then(Step(step.record, actions=drains, problem=problem))
+
+
+def _may_sleep(view: SliceView) -> bool:
+    """Whether it is dynamic and idle, and no admin has closed it to look at it."""
+    assert view.slice
+    held = any(host.marked_by_admin or host.rebooting for host in view.hosts)
+    return not (view.slice.static or view.wanted or held)
+
+
+def _correct_nodes(view: SliceView, fleet: Fleet) -> Step:
+    if cause := fleet.closed_cause(view.nodeset) or fleet.set_aside_cause(view.name):
+        actions = (*node_changes.correct_addresses(view), *node_changes.close(view.hosts, cause))
+        return Step(view.record, cause if actions else "", actions)
+    actions = (*node_changes.correct_addresses(view), *node_changes.unmark(view.hosts))
+    return Step(view.record, "its TPU is ready at these addresses" if actions else "", actions)
+
+
+def _in_repair(view: SliceView) -> Step:
+    """Closes the hosts to further jobs. A repair usually ends well, and the job may outlive it."""
+    limit = view.timeouts.repair_limit
+    why = f"its TPU is in repair; it returns by itself, or is replaced after {limit} s"
+    open_hosts = [host for host in view.hosts if host.open]
+    actions = node_changes.mark(NodeChange.DRAIN, open_hosts, our_reason(why))
+    return Step(
+        view.with_wait(WaitingOn.REPAIR, "Google is working on its TPU").record, why, actions
+    )
+
+
+# MERGED: Noticing a dynamic slice that Slurm should have powered down long ago, whatever stops it.
+
+_SLACK = 60
+
+
+def limit(timeouts: Timeouts) -> int:
+    """Returns the seconds that a slice may idle. A restart of slurmctld restarts its timers."""
+    return 2 * timeouts.suspend_time + _SLACK
+
+
+def hosts_to_check(snapshot: Snapshot, names: Iterable[str]) -> list[str]:
+    """Returns the hosts whose LastBusyTime a second read of these slices must include.
+
+    Slurm forgets a job after MinJobAge, so only that time shows one that ran between two passes.
+    """
+    records = snapshot.cache_state.records
+    slices = (snapshot.slices[name] for name in names if name in snapshot.slices)
+    overdue = (
+        s for s in slices if s.name in records and _overdue(s, records[s.name], snapshot.now)
+    )
+    return [host for slice_ in overdue for host in slice_.hosts if host in snapshot.slurm.hosts]
+
+
+def with_last_busy(view: SliceView) -> SliceView:
+    """Returns the view with Slurm's own idle timer in its record, if that has been read."""
+    read = view.snapshot.slurm.last_busy
+    times = [min(read[name], view.now) for name in view.host_names if name in read]
+    return view.with_record(warmed_at=max(view.record.warmed_at, *times)) if times else view
+
+
+def is_overdue(view: SliceView) -> bool:
+    assert view.slice
+    in_use = view.wanted or view.warm or view.record.warm or any(h.rebooting for h in view.hosts)
+    return not in_use and _overdue(view.slice, view.record, view.now)
+
+
+def _overdue(slice_: Slice, record: SliceRecord, now: float) -> bool:
+    if slice_.static or record.phase is not Phase.RUNNING:
+        return False
+    # A job's end lies ahead if the clock has been put back since.
+    last_job_at = record.jobs_until if record.jobs_until <= now else 0
+    idle_since = max(record.since, last_job_at, record.warmed_at)
+    return now >= idle_since + limit(slice_.nodeset.timeouts)
+
+
+# MERGED: Seeing a `scontrol reboot` through, so that it costs neither a TPU nor an admin's drain.
+
+
+def follow(view: SliceView) -> Step:
+    """Returns hosts to service whose reboot timed out, and to its drain one that had one before.
+
+    Their slurmd most likely never went away. If it has, Slurm soon finds it not responding.
+    """
+    drained = [host for host in view.hosts if _drained_by_admin(host, view.record.drained)]
+    step = Step(view.with_record(drained=tuple(host.name for host in drained)).record)
+    for host in (host for host in drained if host.rebooted):
+        actions = node_changes.change(NodeChange.DRAIN, [host], host.reason)
+        step = step.then(Step(step.record, "restoring an admin's drain", actions))
+    # Slurm may have ended the DOWN by itself, on a ping. The drain of `reboot ASAP` then stays.
+    closed = (h for h in view.hosts if h.down or (h.drained and not h.marked_by_us))
+    failed = [host for host in closed if host.reboot_timed_out and host not in drained]
+    if not failed:
+        return step
+    why = f"the reboot of {failed[0].name} timed out, and may not have happened"
+    actions = node_changes.change(NodeChange.RESUME, failed, NO_REASON)
+    return step.then(Step(step.record, why, actions, (event(view, EventKind.RETURNED, why),)))
+
+
+def _drained_by_admin(host: Host, before: tuple[str, ...]) -> bool:
+    """While it reboots, an admin's drain looks like that of `reboot ASAP reason=...`."""
+    if host.rebooting or host.reboot_timed_out:
+        return bool(host.reason) and host.name in before
+    if host.rebooted:
+        return bool(host.reason) and host.drained and not host.marked_by_us
+    return host.marked_by_admin

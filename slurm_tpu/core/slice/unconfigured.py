@@ -1,0 +1,113 @@
+"""A TPU of ours that the config, or Slurm, has no slice for."""
+
+from collections.abc import Iterable, Sequence
+
+from msgspec import structs
+
+from slurm_tpu.core.fleet import rollouts
+from slurm_tpu.core.fleet.fleet import Fleet
+from slurm_tpu.core.model import calls
+from slurm_tpu.core.model.actions import NodeChange
+from slurm_tpu.core.model.cache_state import Phase, Program, SliceRecord
+from slurm_tpu.core.model.hosts import Host
+from slurm_tpu.core.model.jobs import Job
+from slurm_tpu.core.model.reasons import RENDER_AGAIN, our_reason
+from slurm_tpu.core.model.snapshot import SlurmSnapshot
+from slurm_tpu.core.model.states import Failure
+from slurm_tpu.core.model.step import Step, inferred, needs_recheck
+from slurm_tpu.core.model.view import SliceView
+from slurm_tpu.core.slice import node_changes, releasing, removal, tracking, whole_job
+from slurm_tpu.core.slice.failing import fail
+
+
+def decide(view: SliceView, fleet: Fleet, why: str) -> Step:
+    cloud_slice = view.cloud_slice
+    if cloud_slice is None:
+        return _forget(view)
+    resized = view.slice is None and rollouts.resized_nodeset(view, fleet) is not None
+    in_use = any(not host.asleep and not host.waking for host in view.hosts)
+    if _in_the_way(view) and (resized or not in_use):
+        if not cloud_slice.live:
+            return removal.remove(view, fleet, why)
+        if view.record.phase is Phase.WAKING:
+            return Step(view.record)  # it was booting when the config changed
+        cause = f"the TPU behind {view.name} no longer fits the config, and is being released"
+        return inferred(fail(view, fleet, cause, Failure.CONFIG))
+    begun = view.record.phase is Phase.RELEASING
+    if begun or cloud_slice.dead or any(host.closing for host in view.hosts):
+        return releasing.decide(view, fleet, why)
+    if resized and (in_use or not cloud_slice.live):
+        return _replace(view, fleet)
+    if in_use or (view.hosts and not cloud_slice.live and cloud_slice.has_hosts):
+        problem = (
+            f"{why}, but Slurm still has it, so its TPU is kept; fix the config, or {RENDER_AGAIN}"
+        )
+        return Step(view.with_record(suspect_since=0).record, problem=problem)
+    return releasing.orphan(view, fleet, why)
+
+
+def decide_without_nodes(view: SliceView, fleet: Fleet) -> Step:
+    """The next step for a configured slice of which Slurm lacks some nodes."""
+    advice = f"Slurm lacks some of its nodes; {RENDER_AGAIN}"
+    step = decide(view, fleet, "Slurm does not have all of its nodes")
+    if view.request is None or view.request.program is not Program.RESUME:
+        return step.then(Step(step.record, problem=step.problem or advice))
+    failed = structs.replace(step.record, failed_by=Failure.CONFIG, failure=advice, since=view.now)
+    return step.then(Step(failed, problem=advice))
+
+
+def why_turn_away(program: Program, has_config: bool, config_error: str) -> str:
+    """What to tell Slurm of nodes that no slice has. Nothing, if a pass will release them."""
+    if has_config and program is Program.SUSPEND:
+        return ""
+    return config_error or "it has left the config; run `slurm-tpu render`"
+
+
+def turn_away(
+    names: Sequence[str], slurm: SlurmSnapshot, cause: str, placeholder_address: str
+) -> node_changes.Actions:
+    """Fails the wake of nodes that no slice has, or else drains them with the cause."""
+    index, reason = slurm.index, our_reason(cause)
+    hosts = [slurm.hosts[name] for name in names if name in slurm.hosts]
+    failed = dict.fromkeys(host for host in hosts if host.waking or (host.asleep and host.broken))
+    tied = [h for h in failed if whole_job.ties_other_job(index.on_hosts([h.name]), index)]
+    others = [host for host in hosts if host not in failed and not host.marked_by_admin]
+
+    def waiting_on(some: Iterable[Host]) -> list[Job]:
+        return [job for job in index.on_hosts(host.name for host in some) if job.waiting]
+
+    return (
+        *node_changes.tell(waiting_on(failed), cause),
+        *whole_job.vacate(tied, waiting_on(tied), reason),
+        *node_changes.take_down([h for h in failed if h not in tied], reason, placeholder_address),
+        *node_changes.change(NodeChange.DRAIN, others, reason),
+    )
+
+
+def _replace(view: SliceView, fleet: Fleet) -> Step:
+    """Replaces it in its turn. It takes no job meanwhile, as that would span several TPUs."""
+    why = "its slices have changed size"
+    step = releasing.replace(view, fleet, why)
+    if step.record.phase is Phase.RELEASING:
+        return step
+    open_hosts = [host for host in view.hosts if host.open]
+    actions = node_changes.mark(NodeChange.DRAIN, open_hosts, our_reason(why))
+    return step.then(Step(step.record, why if actions else "", actions))
+
+
+def _in_the_way(view: SliceView) -> bool:
+    """Whether Slurm waits for hosts that this TPU will never bring up, being of another size."""
+    known = view.snapshot.slurm.hosts
+    awaited = {host for job in view.jobs if job.waiting for host in job.hosts}
+    others = () if view.slice else awaited.difference(view.host_names)
+    stalled = any(name not in known or known[name].waking for name in others)
+    return not view.running_job and (stalled or any(host.waking for host in view.hosts))
+
+
+def _forget(view: SliceView) -> Step:
+    blank = SliceRecord(last_request_at=view.record.last_request_at)
+    if view.record.ref is None:
+        return Step(blank)
+    if not view.known or calls.in_doubt(view):
+        return Step(view.record)
+    return needs_recheck(tracking.forget_tpu(view).then(Step(blank)))

@@ -1,0 +1,144 @@
+"""Making another owner's TPUs ours, which only an admin may ask for."""
+
+from functools import partial
+from itertools import groupby
+from operator import attrgetter
+
+from slurm_tpu.cloud.backend import CloudError
+from slurm_tpu.config.model import Config
+from slurm_tpu.core.model import inventory, labels
+from slurm_tpu.core.model.cloud import CloudSlice, Ref, TpuState, UnusedResource
+from slurm_tpu.core.model.events import Event, EventKind
+from slurm_tpu.core.model.inventory import take_inventory
+from slurm_tpu.core.model.site import Site
+from slurm_tpu.core.model.snapshot import Adopt, CloudSnapshot, Policy
+from slurm_tpu.driver import cloud_reads, unused
+from slurm_tpu.driver.cache_session import CacheSession
+from slurm_tpu.driver.loop import Engine, EngineSettings
+from slurm_tpu.driver.ports import Ports
+from slurm_tpu.errors import Error
+
+_TIMEOUT = 300
+_POLL = 1
+_TOO_SLOW = f"Google has not finished after {_TIMEOUT} s; run this again"
+_name = attrgetter("name")
+
+
+def candidates(config: Config, site: Site, ports: Ports) -> list[CloudSlice]:
+    """The slices that slurm-tpu made under our cluster_name or for our owner, but not both."""
+    used = inventory.locations_in_use(config, ports.cache.read(ports.runtime.now()))
+    cloud = cloud_reads.list_everywhere(ports.cloud, ports.runtime, used)
+    for place in cloud.unreadable_places():
+        raise Error(f"cannot list TPUs in {place}")
+    return [
+        found
+        for group in take_inventory(cloud, config, site.owner).foreign.values()
+        for found in group
+        if _was_ours(found.labels, config, site)
+        and labels.has_given_name(found.ref.name, found.labels)
+    ]
+
+
+def unused_candidates(config: Config, site: Site, ports: Ports) -> list[UnusedResource]:
+    """The same for shared resources that no slice uses. They cannot be relabelled, only deleted."""
+    found = unused.find(
+        ports, inventory.locations_in_use(config, ports.cache.read(ports.runtime.now()))
+    )
+    for error in found.errors:
+        raise Error(error)
+    return [each for each in found.resources if _was_ours(each.labels, config, site)]
+
+
+def adopt(
+    cloud_slices: list[CloudSlice], config: Config, site: Site, ports: Ports
+) -> dict[str, str]:
+    """Make the slices ours. Returns the cause, by name, for each that could not be adopted.
+
+    Each is read again by name: it may have been granted, or lost, since it was listed.
+    """
+    runtime = ports.runtime
+    engine = Engine(
+        lambda: EngineSettings(config), lambda: site, ports, CacheSession(ports.cache, runtime)
+    )
+    left = {found.ref: found.labels for found in cloud_slices}
+    causes: dict[Ref, str] = {}
+    deadline = runtime.now() + _TIMEOUT
+    while left and runtime.now() < deadline:
+        causes |= _round(left, engine, site)
+        left = {ref: old for ref, old in left.items() if ref not in causes}
+        runtime.sleep(_POLL if left else 0)
+    causes |= dict.fromkeys(left, _TOO_SLOW)
+    now = runtime.now()
+    ports.event_log.append(
+        [
+            Event(
+                now,
+                h.ref.name,
+                EventKind.ADOPTED,
+                f"from {h.labels[labels.OWNER]}",
+                zone=h.ref.zone,
+            )
+            for h in cloud_slices
+            if not causes[h.ref]
+        ]
+    )
+    return {ref.name: cause for ref, cause in causes.items() if cause}
+
+
+def _round(left: dict[Ref, dict[str, str]], engine: Engine, site: Site) -> dict[Ref, str]:
+    """Try once to adopt each. Returns the finished: why each failed, or "" if ours or gone."""
+    ports, config = engine.ports, engine.config
+    found, unread = _get_by_name(list(left), config, site, ports)
+    theirs = [each for each in found if labels.same_owner(each.labels, left[each.ref])]
+    done = dict.fromkeys(left.keys() - unread - {each.ref for each in theirs}, "")
+    done |= {each.ref: "its owner has changed" for each in found if each not in theirs}
+
+    ours = {labels.CLUSTER: config.cluster_name, labels.OWNER: site.owner}
+    usable = list(filter(_takes_labels, theirs))
+    causes = ports.runtime.gather([partial(_relabel, each, ours, ports) for each in usable])
+    done |= {each.ref: cause for each, cause in zip(usable, causes, strict=True)}
+
+    if rest := {each.ref: each.labels for each in theirs if each not in usable}:
+        result = engine.round(Policy(intent=Adopt(rest)))
+        asked = (ref for ref in rest if ref.name in result.plan.steps)
+        done |= dict.fromkeys(asked, result.apply_errors[0]) if result.apply_errors else {}
+    return done
+
+
+def _takes_labels(found: CloudSlice) -> bool:
+    """VMs take them in a slice that has failed too, whose hosts may still be up and open."""
+    return found.state in (TpuState.READY, TpuState.STOPPED) or (found.dead and bool(found.vms))
+
+
+def _get_by_name(
+    refs: list[Ref], config: Config, site: Site, ports: Ports
+) -> tuple[list[CloudSlice], set[Ref]]:
+    """Read `refs`. Returns the foreign slices among them, and the refs that could not be read."""
+    by_name = {name: list(group) for name, group in groupby(sorted(refs, key=_name), key=_name)}
+    nothing = CloudSnapshot(listed=frozenset(ref.location for ref in refs))
+    cloud, faults = cloud_reads.get_by_name(ports.cloud, ports.runtime, nothing, by_name)
+    foreign = take_inventory(cloud, config, site.owner).foreign
+    found = [each for name, group in foreign.items() for each in group if name not in faults]
+    return found, {ref for name in faults for ref in by_name[name]}
+
+
+def _was_ours(found: dict[str, str], config: Config, site: Site) -> bool:
+    """Whether the labels have our cluster_name or our owner, and another's in the other's place."""
+    its_cluster, its_owner = found.get(labels.CLUSTER), found.get(labels.OWNER)
+    if not its_cluster or not its_owner:
+        return False
+    return (its_cluster == config.cluster_name) != (its_owner == site.owner)
+
+
+def _relabel(found: CloudSlice, ours: dict[str, str], ports: Ports) -> str:
+    cloud, runtime = ports.cloud[found.ref.api], ports.runtime
+    try:
+        name = cloud.relabel(found.ref, found.labels | ours | {labels.NAME: found.ref.name})
+        deadline = runtime.now() + _TIMEOUT
+        while not (operation := cloud.get_operation(name)).done:
+            if runtime.now() > deadline:
+                return _TOO_SLOW
+            runtime.sleep(_POLL)
+    except CloudError as error:
+        return str(error)
+    return operation.fault.message if operation.fault else ""

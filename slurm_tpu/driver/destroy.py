@@ -1,0 +1,203 @@
+"""Removing what the cluster owns: close its nodes, and run the planner until nothing is left."""
+
+import logging
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+
+from slurm_tpu.core.model import calls
+from slurm_tpu.core.model.actions import SlurmAction
+from slurm_tpu.core.model.cache_state import Call, SliceRecord
+from slurm_tpu.core.model.cloud import CloudSlice, Ref
+from slurm_tpu.core.model.hosts import Host
+from slurm_tpu.core.model.snapshot import Destroy, Policy, Snapshot
+from slurm_tpu.core.model.view import SliceView
+from slurm_tpu.core.slice import destroy
+from slurm_tpu.core.slice.destroy import DestroyScope
+from slurm_tpu.core.slice.failing import name_conflict
+from slurm_tpu.driver import unused
+from slurm_tpu.driver.cache_session import CacheSession
+from slurm_tpu.driver.loop import Engine, EngineSettings
+from slurm_tpu.driver.observe import ReadOnlyObserver
+from slurm_tpu.errors import Error
+from slurm_tpu.reports.partial_snapshot import SLURM, PartialSnapshot
+from slurm_tpu.slurm.answers import SlurmError
+
+log = logging.getLogger(__name__)
+
+_POLL = 1
+# How long a source may stay silent, or Slurm take over a power-down, once all else is done.
+_LINGER = 20
+# Of calls by name in one go, to stay well inside the API's quota.
+_BATCH = 500
+_NO_SLURM = "cannot tell whether a job is on it"
+
+
+@dataclass(frozen=True)
+class Remaining:
+    """What is in scope, at one moment."""
+
+    observed: PartialSnapshot
+    views: list[SliceView]
+    targets: list[tuple[SliceView, CloudSlice]]
+    hosts: list[Host]
+
+    @property
+    def busy(self) -> list[SliceView]:
+        return [view for view in self.views if view.wanted]
+
+
+@dataclass
+class Outcome:
+    removed: list[Ref] = field(default_factory=list)
+    left: dict[str, str] = field(default_factory=dict)  # slice -> why
+    unknown: dict[str, str] = field(default_factory=dict)  # source -> why
+    drained: list[str] = field(default_factory=list)  # the nodes that carry our Reason
+    warnings: list[str] = field(default_factory=list)
+
+    @property
+    def proven(self) -> bool:
+        return not self.left and self.unknown.keys() <= {SLURM}
+
+
+class Destroyer:
+    """It holds the slices' claims, so that no suspend stops a TPU that it is about to delete."""
+
+    def __init__(self, observer: ReadOnlyObserver, scope: DestroyScope, force: bool) -> None:
+        self._observer = observer
+        self._ports = observer.ports
+        self._scope = scope
+        self._force = force
+        self._outcome = Outcome()
+        self._seen: set[Ref] = set()
+        self._expected: set[Ref] = set()  # seen, and not yet known to be gone
+        self._nodes: dict[str, None] = {}
+        self._spared: set[str] = set()
+        self._began_at = self._ports.runtime.now()
+        session = CacheSession(self._ports.cache, self._ports.runtime)
+        self._engine = Engine(
+            lambda: EngineSettings(observer.config), lambda: observer.site, self._ports, session
+        )
+
+    def plan(self) -> Remaining:
+        """What would be removed. A listing may lag, so slices that it shows empty are read too."""
+        first = self._observe()
+        empty = [view for view in first.views if not view.cloud_slice]
+        empty.sort(key=lambda view: all(host.asleep for host in view.hosts))
+        return self._observe([ref for view in empty for ref in view.refs][:_BATCH])
+
+    def run(self, plan: Remaining, timeout: float, on_progress: Callable[[int], None]) -> Outcome:
+        """Removes them. Raises Error, having removed nothing, if the nodes cannot be drained."""
+        runtime, names = self._ports.runtime, {view.name for view in plan.views}
+        if refusals := self._ports.slurm.apply(destroy.drain(plan.hosts)):
+            raise Error(f"cannot drain the nodes, so nothing was removed: {refusals[0]}")
+        deadline = lingers_until = runtime.now() + timeout
+        try:
+            while True:
+                held = self._engine.hold(names - self._spared)
+                found = self._observe()
+                names |= {view.name for view in found.views}
+                pending = self._round(found, held)
+                on_progress(len(pending))
+                now = runtime.now()
+                lingers_until = deadline if pending else min(lingers_until, now + _LINGER)
+                if now >= lingers_until or not (pending or self._unsettled(found)):
+                    return self._conclude(found, pending)
+                runtime.sleep(_POLL)
+        finally:
+            self._engine.hold(())
+
+    def _observe(self, also: Iterable[Ref] = ()) -> Remaining:
+        observed = self._observer.observe(self._expected.union(also))
+        snapshot, scope = observed.snapshot, self._scope
+        views = [view for view in observed.views if scope.covers(view)]
+        targets = [
+            (view, cloud_slice) for view in views for cloud_slice in scope.cloud_slices(view)
+        ]
+        unseen = {ref for ref in self._expected if not snapshot.cloud.knows(ref.location)}
+        self._expected = unseen.union(cloud_slice.ref for _, cloud_slice in targets)
+        self._seen |= self._expected
+        self._nodes.update(dict.fromkeys(scope.node_names(snapshot, views)))
+        known = snapshot.slurm.hosts
+        return Remaining(observed, views, targets, [known[n] for n in self._nodes if n in known])
+
+    def _round(self, found: Remaining, held: frozenset[str]) -> dict[str, str]:
+        """Returns what each unfinished slice is waiting for."""
+        self._outcome.left = {}
+        if SLURM in found.observed.missing and not self._force:
+            why = f"{_NO_SLURM}: {found.observed.missing[SLURM]}"
+            return {view.name: why for view in found.views if view.cloud_slice or view.record.ref}
+        self._spare([] if self._force else found.busy)
+        views = [view for view in found.views if view.name not in self._spared]
+        closed = [view for view in views if destroy.closed(view)]
+        power_offs = (action for view in closed for action in destroy.power_off(view))
+        self._tell_slurm([*destroy.drain(found.hosts), *power_offs])
+        pending = {v.name: "its nodes are not drained yet" for v in views if not destroy.closed(v)}
+        hidden = self._expected.difference(cloud_slice.ref for _, cloud_slice in found.targets)
+        pending |= {ref.name: f"{ref.zone} has stopped answering" for ref in hidden}
+        return pending | self._remove(closed, held, SLURM in found.observed.missing)
+
+    def _spare(self, busy: list[SliceView]) -> None:
+        """Leaves out the slices on which a job landed between the plan and the drain."""
+        self._spared.update(view.name for view in busy)
+        why = "a job took it before the drain; run this again when that has ended, or use --force"
+        self._outcome.left |= dict.fromkeys(sorted(self._spared), why)
+
+    def _remove(
+        self, views: list[SliceView], held: frozenset[str], no_slurm: bool
+    ) -> dict[str, str]:
+        """Has the planner take a step. A slice is done once nobody can be about to make a TPU."""
+        busy = "another slurm-tpu process is still working on it"
+        pending = {view.name: busy for view in views if view.name not in held}
+        due = [v for v in views if v.name in held and (v.cloud_slice or destroy.in_cache(v))]
+        if not due:
+            return pending
+        intent = Destroy(frozenset(view.name for view in due), self._force, no_slurm)
+        try:
+            result = self._engine.round(Policy(intent=intent))
+        except SlurmError as error:
+            return pending | dict.fromkeys(intent.slices, f"{_NO_SLURM}: {error}")
+        if self._engine.session.trouble:
+            self._warn(self._engine.session.trouble)
+        records = self._engine.session.read().records
+        for view in due:
+            record = records.get(view.name, SliceRecord())
+            if refusal := self._refusal(record.call, result.snapshot):
+                self._outcome.left[view.name] = refusal
+            elif view.awaits_adoption:
+                self._outcome.left[view.name] = name_conflict(view)
+            elif view.cloud_slice or (view.known and record.ref):
+                pending[view.name] = record.stage or "its TPU is still listed"
+        return pending
+
+    def _refusal(self, call: Call | None, snapshot: Snapshot) -> str:
+        """Why Google has turned down a call of this run, if waiting cannot mend that."""
+        if call is None or call.verb.acquires or call.at < self._began_at:
+            return ""
+        fault = calls.call_failure(call, snapshot.cloud, snapshot.now)
+        lasting = fault is not None and fault.kind in calls.PERMANENT
+        return f"cannot {call.verb.word} it: {fault.message}" if fault and lasting else ""
+
+    def _unsettled(self, found: Remaining) -> bool:
+        spared = {h for view in found.views if view.name in self._spared for h in view.host_names}
+        hosts = (host for host in found.hosts if host.name not in spared)
+        return bool(found.observed.missing.keys() - {SLURM}) or not all(map(destroy.at_rest, hosts))
+
+    def _conclude(self, found: Remaining, pending: dict[str, str]) -> Outcome:
+        outcome = self._outcome
+        cleanup = unused.remove(self._engine, found.observed.snapshot, self._scope.nodeset)
+        for error in cleanup.errors:
+            self._warn(error)
+        outcome.removed = sorted(self._seen - self._expected)
+        outcome.left |= pending
+        outcome.unknown = found.observed.missing
+        outcome.drained = [host.name for host in found.hosts if host.reason == destroy.REASON]
+        return outcome
+
+    def _tell_slurm(self, actions: list[SlurmAction]) -> None:
+        for refusal in self._ports.slurm.apply(actions):
+            self._warn(refusal)
+
+    def _warn(self, text: str) -> None:
+        if text not in self._outcome.warnings:
+            log.warning("%s", text)
+            self._outcome.warnings.append(text)

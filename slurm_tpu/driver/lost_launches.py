@@ -1,0 +1,72 @@
+"""Having Slurm requeue the batch jobs whose launch it lost as slurmctld stopped.
+
+A slurmctld that stops kills our waiting prolog, takes that for its end, and marks the job RUNNING
+with nothing left to send the script. Slurm finds such a job when its host next registers, which
+it asks for only every half hour. We ask sooner. Slurm alone decides, from the host's own answer.
+"""
+
+import logging
+
+from slurm_tpu.core.model.actions import ChangeNodes, NodeChange
+from slurm_tpu.core.model.snapshot import Snapshot
+from slurm_tpu.slurm.answers import SlurmError
+from slurm_tpu.slurm.client import Slurm
+
+log = logging.getLogger(__name__)
+
+# Seconds that slurmctld may have taken to read its jobs, when nobody saw it start.
+_LOADING = 20
+# After this many seconds Slurm has had every node register by itself.
+_EVERY_NODE_HAS_REGISTERED = 3600
+
+
+class LostLaunches:
+    """Has the hosts of running batch scripts register once after each start of slurmctld."""
+
+    def __init__(self, slurm: Slurm) -> None:
+        self._slurm = slurm
+        self._started_at: float | None = None  # slurmctld's, as last seen
+        self._serving_since: float | None = None  # None once its jobs have been checked
+
+    def check(self, snapshot: Snapshot, now: float) -> list[str]:
+        """Checks the jobs if that is due, and returns the errors. A failed try is repeated."""
+        try:
+            startup = self._slurm.startup()
+            self._notice(startup.at, now)
+            if self._serving_since is None or now < self._serving_since + startup.launch_grace:
+                return []
+            errors = self._register(_tpu_jobs(snapshot), self._serving_since)
+        except SlurmError as error:
+            return [str(error)]
+        if not errors:
+            self._serving_since = None
+        return errors
+
+    def _notice(self, started_at: float, now: float) -> None:
+        """A backup that takes over shows an old start, so a change counts from when it is seen."""
+        if self._started_at is None and now - started_at < _EVERY_NODE_HAS_REGISTERED:
+            self._serving_since = min(now, started_at + _LOADING)
+        elif self._started_at not in (None, started_at):
+            self._serving_since = now
+        self._started_at = started_at
+
+    def _register(self, jobs: set[int], started_by: float) -> list[str]:
+        """Undraining a node that is not drained does nothing but make it register."""
+        found = self._slurm.batch_hosts(started_by) if jobs else {}
+        names = {host for job, host in found.items() if job in jobs}
+        hosts = self._slurm.hosts(names) if names else {}
+        in_service = tuple(
+            name
+            for name, host in hosts.items()
+            if name in names and host.open and "not_responding" not in host.flags
+        )
+        if not in_service:
+            return []
+        log.info("slurmctld has restarted; asking %d hosts for their batch jobs", len(in_service))
+        return self._slurm.apply([ChangeNodes(NodeChange.UNDRAIN, in_service)])
+
+
+def _tpu_jobs(snapshot: Snapshot) -> set[int]:
+    """Returns the jobs that run on TPUs. A heterogeneous one is named by its first component."""
+    hosts = (host for each in snapshot.slices.values() for host in each.hosts)
+    return {job.group for job in snapshot.slurm.index.on_hosts(hosts) if job.running}

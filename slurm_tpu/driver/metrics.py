@@ -1,0 +1,211 @@
+"""The Prometheus textfile that each reconcile pass leaves behind."""
+
+from bisect import bisect_left
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import Any
+
+import msgspec
+from msgspec import Struct, field
+from prometheus_client import generate_latest
+from prometheus_client.core import (
+    CounterMetricFamily,
+    GaugeMetricFamily,
+    HistogramMetricFamily,
+    Metric,
+)
+
+from slurm_tpu.core.model.cloud import FaultKind
+from slurm_tpu.core.model.events import Event, EventKind
+from slurm_tpu.core.model.states import Failure, SliceState
+from slurm_tpu.reports import pools, status
+from slurm_tpu.reports.partial_snapshot import PartialSnapshot
+from slurm_tpu.reports.usage import times_to_ready
+from slurm_tpu.state import event_log
+from slurm_tpu.state.folder import PRIVATE, PUBLIC, Folder, StateError
+
+# MERGED: The running counts behind the Prometheus counters. Losing them is a counter reset.
+
+READY_BOUNDS = (15, 30, 60, 120, 180, 300, 450, 600, 900, 1200, 1800, 3600)
+COUNTED = (EventKind.FAILED, EventKind.REFUSED, EventKind.ERROR)
+
+
+class ReadyHistogram(Struct):
+    """How many times to ready fell in each bucket. The last has no upper bound."""
+
+    counts: list[int] = field(default_factory=lambda: [0] * (len(READY_BOUNDS) + 1))
+    seconds: float = 0
+
+
+class Counters(Struct):
+    troubles: dict[EventKind, dict[str, dict[str, int]]] = {}  # by kind, nodeset and class
+    orphans: dict[str, int] = {}  # by nodeset
+    waits: dict[str, ReadyHistogram] = {}  # by nodeset
+    asked: dict[str, float] = {}  # wakes under way, by slice
+
+    def add(self, events: Sequence[Event]) -> None:
+        for event in events:
+            if event.event in COUNTED:
+                classes = self.troubles.setdefault(event.event, {}).setdefault(event.nodeset, {})
+                classes[event.failure] = classes.get(event.failure, 0) + 1
+            elif event.event is EventKind.ORPHANED:
+                self.orphans[event.nodeset] = self.orphans.get(event.nodeset, 0) + 1
+        for event, wait in times_to_ready(events, self.asked):
+            waits = self.waits.setdefault(event.nodeset, ReadyHistogram())
+            waits.counts[bisect_left(READY_BOUNDS, wait)] += 1
+            waits.seconds += max(wait, 0)
+
+
+DEFAULT_FILE = "slurm-tpu.prom"
+TALLY_FILE = "tally.json"
+
+# Prometheus cannot see the first increase of a series that was not there before.
+_CLASSES = {
+    EventKind.FAILED: tuple(failure.value for failure in Failure),
+    EventKind.REFUSED: ("stockout", "quota", "reservation", "transient"),
+    EventKind.ERROR: tuple(kind.value for kind in FaultKind),
+}
+_COUNTERS = {
+    EventKind.FAILED: ("failures", "Slices given up."),
+    EventKind.REFUSED: ("refusals", "Zones and tiers that had no capacity when asked."),
+    EventKind.ERROR: ("call_errors", "Calls to Google's APIs that were sent again."),
+}
+
+
+class _Saved(msgspec.Struct):
+    bookmark: event_log.Bookmark = event_log.Bookmark()
+    tally: Counters = msgspec.field(default_factory=Counters)
+
+
+@dataclass(frozen=True)
+class Textfile:
+    folder: Folder
+    name: str
+    state: Folder
+
+    def publish(self, observed: PartialSnapshot, errors: int) -> None:
+        """Write the textfile. Raises StateError, but still writes if the counters are not saved."""
+        tally, save_error = self._count()
+        text = generate_latest(_Collector(observed, tally, errors))
+        try:
+            # node_exporter reads it as a user of its own, and it names no user, job or node.
+            self.folder.replace(self.name, text, PUBLIC)
+        except OSError as error:
+            raise self.folder.error(self.name, error) from error
+        if save_error:
+            raise save_error
+
+    def _count(self) -> tuple[Counters, StateError | None]:
+        """Update the saved counters from the event log. Returns them, and any error in saving."""
+        try:
+            saved = msgspec.json.decode((self.state.path / TALLY_FILE).read_bytes(), type=_Saved)
+        except (OSError, msgspec.DecodeError, UnicodeDecodeError):
+            saved = _Saved()
+        try:
+            events, bookmark = event_log.read_on(self.state.path, saved.bookmark)
+            saved.tally.add(events)
+            if bookmark != saved.bookmark:
+                content = msgspec.json.encode(_Saved(bookmark, saved.tally))
+                self.state.replace(TALLY_FILE, content, PRIVATE)
+        except StateError as error:
+            return saved.tally, error
+        except OSError as error:
+            return saved.tally, self.state.error(TALLY_FILE, error)
+        return saved.tally, None
+
+
+class _Collector:
+    def __init__(self, observed: PartialSnapshot, tally: Counters, errors: int) -> None:
+        self._observed = observed
+        self._tally = tally
+        self._errors = errors
+        self._config = observed.snapshot.config
+        self._rows = status.rows(observed)
+        names = [nodeset.name for nodeset in self._config.nodesets]
+        self._nodesets = list(dict.fromkeys([*names, *(row.nodeset for row in self._rows)]))
+
+    def collect(self) -> Iterator[Metric]:
+        now = self._observed.snapshot.now
+        yield self._gauge("heartbeat_timestamp_seconds", "When the last pass ended.", {(): now})
+        yield self._gauge("reconcile_errors", "Errors in the last pass.", {(): self._errors})
+        yield from self._slices()
+        yield from self._pools()
+        yield from self._counters()
+        yield self._time_to_ready()
+
+    def _slices(self) -> Iterator[Metric]:
+        states = Counter({(n, state.value): 0 for n in self._nodesets for state in SliceState})
+        leaks = {(name,): 0 for name in self._nodesets}
+        costs = {(name,): 0.0 for name in self._nodesets}
+        unpriced = {(name,): 0 for name in self._nodesets}
+        for row in self._rows:
+            states[row.nodeset, row.state.value] += 1
+            leaks[row.nodeset,] += row.leaked_tpus
+            costs[row.nodeset,] += row.hourly_cost or 0
+            unpriced[row.nodeset,] += row.hourly_cost is None
+        fleet = self._observed.fleet
+        breakers = {(n.name,): bool(fleet.breakers.cause(n)) for n in self._config.nodesets}
+        stalled = {stall.nodeset for stall in self._observed.stalls}
+        stalls = {(n.name,): n.name in stalled for n in self._config.nodesets}
+        notices = self._observed.snapshot.policy.paused
+        paused = {(n.name,): n.name in notices for n in self._config.nodesets}
+        unmanaged = {(): len(self._observed.unmanaged)}
+        yield self._gauge("slices", "Slices, by state.", states, "nodeset", "state")
+        yield self._gauge("leaked_tpus", "Live TPUs that Slurm has no use for.", leaks, "nodeset")
+        yield self._gauge("dollars_per_hour", "Known price of READY TPUs.", costs, "nodeset")
+        yield self._gauge("unpriced_slices", "Slices of unknown cost.", unpriced, "nodeset")
+        yield self._gauge("breaker_open", "1 after too many failed TPUs.", breakers, "nodeset")
+        yield self._gauge("job_stalled", "1 while its first job in line is.", stalls, "nodeset")
+        yield self._gauge("paused", "1 while an admin has paused it.", paused, "nodeset")
+        yield self._gauge("unmanaged_tpus", "Ours by label, and not by the config.", unmanaged)
+
+    def _pools(self) -> Iterator[Metric]:
+        rows = pools.rows(self._observed)
+        chips = {(r.pool, use): getattr(r, use) for r in rows for use in ("busy", "idle", "free")}
+        unused = {(r.pool,): max(0, 1 - r.busy / r.chips) for r in rows}
+        yield self._gauge("pool_chips", "A pool's chips, by use.", chips, "pool", "use")
+        yield self._gauge("pool_unused_ratio", "The share that no job has.", unused, "pool")
+
+    def _counters(self) -> Iterator[Metric]:
+        for kind, (name, meaning) in _COUNTERS.items():
+            family = CounterMetricFamily(
+                f"slurm_tpu_{name}", meaning, labels=_keys("nodeset", "class")
+            )
+            for nodeset in self._nodesets:
+                counted = self._tally.troubles.get(kind, {}).get(nodeset, {})
+                for class_, number in (dict.fromkeys(_CLASSES[kind], 0) | counted).items():
+                    family.add_metric(self._values(nodeset, class_), number)
+            yield family
+        meaning = "TPUs found running with nobody to want them."
+        family = CounterMetricFamily("slurm_tpu_orphans", meaning, labels=_keys("nodeset"))
+        for nodeset, number in (dict.fromkeys(self._nodesets, 0) | self._tally.orphans).items():
+            family.add_metric(self._values(nodeset), number)
+        yield family
+
+    def _time_to_ready(self) -> Metric:
+        family = HistogramMetricFamily(
+            "slurm_tpu_time_to_ready_seconds",
+            "From Slurm's request until every host had registered.",
+            labels=_keys("nodeset"),
+        )
+        bounds = [*(str(float(bound)) for bound in READY_BOUNDS), "+Inf"]
+        for nodeset in self._nodesets:
+            waits = self._tally.waits.get(nodeset, ReadyHistogram())
+            buckets = list(zip(bounds, accumulate(waits.counts), strict=True))
+            family.add_metric(self._values(nodeset), buckets, waits.seconds)
+        return family
+
+    def _gauge(self, name: str, meaning: str, samples: Mapping[Any, float], *keys: str) -> Metric:
+        family = GaugeMetricFamily(f"slurm_tpu_{name}", meaning, labels=_keys(*keys))
+        for values, number in samples.items():
+            family.add_metric(self._values(*values), number)
+        return family
+
+    def _values(self, *values: str) -> Sequence[str]:
+        return self._config.cluster_name, *values
+
+
+def _keys(*keys: str) -> Sequence[str]:
+    return "cluster", *keys

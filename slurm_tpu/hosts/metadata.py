@@ -1,0 +1,205 @@
+"""The metadata that makes a new TPU's hosts join the cluster."""
+
+import base64
+import gzip
+import io
+import zipfile
+from dataclasses import replace
+from functools import cache
+from importlib import resources
+from pathlib import PurePosixPath
+
+import msgspec
+
+from slurm_tpu.config.model import Api, Auth, Config, Mount, NetworkStorage, Nodeset, Service, Tier
+from slurm_tpu.core.model.site import Hook, Include, Site
+from slurm_tpu.core.model.slices import Slice
+from slurm_tpu.errors import Error
+from slurm_tpu.hosts import link
+from slurm_tpu.worker import settings as wire
+
+VALUE_LIMIT = 256 * 1024  # Google's, on one metadata value
+BUCKET_OPTIONS = "implicit_dirs,file_mode=666,dir_mode=777"  # files are root's, but jobs are not
+
+STARTUP_SCRIPT = """\
+#!/bin/sh
+# slurm-tpu's worker agent, as a Python zip application.
+set -eu
+agent=/var/lib/slurm-tpu/agent.pyz
+mkdir -p "${{agent%/*}}"
+base64 -d <<'END' | gzip -d >"$agent.$$"
+{payload}END
+mv "$agent.$$" "$agent"
+exec python3 -I "$agent"
+"""
+
+
+def worker_metadata(
+    config: Config, slice_: Slice, zone: str, tier: Tier, site: Site, api: Api = Api.TPU
+) -> dict[str, str]:
+    """All that we add to a TPU's metadata. Anyone who can list TPUs can read it."""
+    settings = worker_settings(config, slice_, zone, tier, site)
+    if api is Api.COMPUTE:
+        settings = _on_compute(settings, slice_.nodeset)
+    encoded = msgspec.json.encode(settings)
+    if len(encoded) > VALUE_LIMIT:
+        copied = [hook.path for hook in settings.hooks if hook.file]
+        copied += [path for path, file in settings.includes.items() if file]
+        raise Error(
+            f"nodeset {slice_.nodeset.name}: its settings and the site's hook scripts and "
+            f"included files ({', '.join(copied) or 'none'}) "
+            f"take {len(encoded)} bytes, and TPU metadata holds {VALUE_LIMIT}. "
+            "Move the bulk into the image or onto network_storage."
+        )
+    return {
+        "startup-script": startup_script(),
+        "slurm_docker_image": slice_.nodeset.docker_image,
+        "enable-guest-attributes": "TRUE",
+        wire.SETTINGS_KEY: encoded.decode(),
+    }
+
+
+@cache
+def startup_script() -> str:
+    """The startup script, with the worker package in it. No setting is, so no shell sees one."""
+    package = resources.files("slurm_tpu.worker")
+    names = [file.name for file in package.iterdir() if file.name.endswith(".py")]
+    names += [f"inside/{file.name}" for file in (package / "inside").iterdir()]
+    members = {
+        "__main__.py": b"from slurm_tpu.worker.agent import main\nraise SystemExit(main())\n",
+        "slurm_tpu/__init__.py": b"",
+        **{f"slurm_tpu/worker/{name}": (package / name).read_bytes() for name in sorted(names)},
+    }
+    archive = io.BytesIO()
+    with zipfile.ZipFile(archive, "w") as application:  # stored: one gzip of the whole is smaller
+        for name, content in members.items():
+            application.writestr(zipfile.ZipInfo(name), content)
+    payload = base64.encodebytes(gzip.compress(archive.getvalue(), mtime=0))
+    return STARTUP_SCRIPT.format(payload=payload.decode())
+
+
+def worker_settings(
+    config: Config, slice_: Slice, zone: str, tier: Tier, site: Site
+) -> wire.Settings:
+    nodeset, secret = slice_.nodeset, config.auth.key_secret
+    return wire.Settings(
+        tpu=_tpu(slice_, zone, tier),
+        slurm=wire.Slurm(
+            controllers=list(config.slurm.controller),
+            user=site.slurm_user,
+            uid=site.slurm_uid,
+            spool_dir=site.spool_dir,
+            munge_socket=site.munge_socket,
+            reboot_program=site.reboot_program,
+            auth=_kind_of_key(config.auth, site),
+            names={controller.name: controller.address for controller in site.controllers},
+            port=site.port,
+        ),
+        key_url=secret and f"{config.endpoints.secret_manager.rstrip('/')}/v1/{secret}:access",
+        key_file=config.auth.key_file,
+        link=_link(config.auth, site),
+        image=nodeset.docker_image,
+        privileged=nodeset.container.privileged,
+        shm_size=nodeset.container.shm_size,
+        ulimits=nodeset.container.ulimits,
+        env=nodeset.container.env,
+        binds=_binds(nodeset.container.mounts),
+        shares=[_share(storage) for storage in nodeset.network_storage],
+        disks=[
+            wire.Disk(n, disk.mount, disk.fs_type, disk.read_only, disk.format, disk.may_be_blank)
+            for n, disk in enumerate(nodeset.data_disks, start=1)
+            if disk.mount
+        ],
+        services=[_service(service) for service in nodeset.services],
+        hooks=[wire.Hook(hook.key, hook.path, _public(hook)) for hook in site.hooks],
+        preemption_signal=nodeset.preemption_signal,
+        includes=_includes(site.includes, nodeset),
+        power_off_after=0,
+        job_images=bool(nodeset.job_images),
+    )
+
+
+def _on_compute(settings: wire.Settings, nodeset: Nodeset) -> wire.Settings:
+    """The settings with no slice's name in them, so that slices can share an instance template."""
+    return replace(
+        settings,
+        tpu=replace(settings.tpu, name="", runtime_version="", api=Api.COMPUTE.value),
+        power_off_after=2 * nodeset.timeouts.resume_timeout + nodeset.keep_failed,
+    )
+
+
+def _tpu(slice_: Slice, zone: str, tier: Tier) -> wire.Tpu:
+    return wire.Tpu(
+        name=slice_.name,
+        hosts=len(slice_.hosts),
+        zone=zone,
+        tier=tier.value,
+        accelerator_type=slice_.nodeset.accelerator.name,
+        topology=slice_.nodeset.accelerator.topology,
+        runtime_version=slice_.nodeset.runtime_version,
+        api=Api.TPU.value,
+    )
+
+
+def _binds(mounts: tuple[Mount, ...]) -> list[wire.Bind]:
+    return [wire.Bind(mount.source, mount.target, mount.read_only) for mount in mounts]
+
+
+def _share(storage: NetworkStorage) -> wire.Share:
+    source, options = storage.remote_mount, storage.mount_options
+    if storage.fs_type == "gcsfuse":
+        source, _, folder = source.removeprefix("gs://").strip("/").partition("/")
+        parts = (options or BUCKET_OPTIONS, "allow_other", folder and f"only_dir={folder}")
+        options = ",".join(filter(None, parts))
+    elif storage.server_ip:
+        source = f"{storage.server_ip}:/{source.lstrip('/')}"
+    return wire.Share(source, storage.local_mount, storage.fs_type, options)
+
+
+def _service(service: Service) -> wire.Service:
+    probe = service.readiness
+    return wire.Service(
+        name=service.name,
+        image=service.image,
+        command=list(service.command),
+        env=service.env,
+        binds=_binds(service.mounts),
+        tpu=service.tpu,
+        first_only=service.workers == "first",
+        probe=wire.Probe(probe.http, probe.tcp, list(probe.command), probe.timeout)
+        if probe
+        else None,
+    )
+
+
+def _kind_of_key(auth: Auth, site: Site) -> str:
+    if auth.handed_over:
+        return site.auth
+    return "munge" if auth.uses_munge else "slurm"
+
+
+def _link(auth: Auth, site: Site) -> wire.Link | None:
+    if not site.needs_link(auth):
+        return None
+    assert site.trust, "nothing is created without the key"
+    private = [file.path for file in site.files if file.private]
+    return wire.Link(site.trust.certificate, site.trust.ticket, auth.handed_over, private)
+
+
+def _public(source: Hook | Include) -> wire.File | None:
+    """Returns the file if metadata may hold it, which every job can read."""
+    return None if source.private else link.packed(source)
+
+
+def _includes(includes: tuple[Include, ...], nodeset: Nodeset) -> dict[str, wire.File | None]:
+    """The packed includes, by path, except those on a mount: there workers read the site's own."""
+    mounts = [
+        *(storage.local_mount for storage in nodeset.network_storage),
+        *(disk.mount for disk in nodeset.data_disks if disk.mount),
+        *(mount.target for mount in nodeset.container.mounts),
+    ]
+    return {
+        include.path: _public(include)
+        for include in includes
+        if not any(map(PurePosixPath(include.path).is_relative_to, mounts))
+    }

@@ -1,1 +1,0 @@
-"""Talking to slurmctld, and being called by it."""

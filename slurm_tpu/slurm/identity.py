@@ -1,0 +1,217 @@
+"""The running controller's identity and hooks, from its live configuration."""
+
+import glob
+import os
+import re
+import stat
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from msgspec import structs
+
+from slurm_tpu.core.model.site import Access, Controller, Hook, Include, Site
+from slurm_tpu.errors import UsageError
+from slurm_tpu.slurm import hostlist
+from slurm_tpu.slurm.answers import SlurmError
+from slurm_tpu.slurm.syntax import MAX_FILES, read_text
+from slurm_tpu.worker.names import resolve
+
+# MERGED: The files that the site's configuration includes, and that slurmctld does not send to workers.
+# MERGED: It sends only those included by a bare name. We bring the rest to hosts, without their secrets.
+
+# From this version on, a relative Include starts beside slurm.conf, not beside its own file.
+_RELATIVE_TO_TOP = (23, 2)
+# Before this version, slurmctld sends even a bare Include only if it has read that file itself.
+_FOLLOWS_EVERY_FILE = (23, 11)
+_READ_BY_SLURMCTLD = ("slurm.conf", "topology.conf")
+# Not plugstack.conf, whose includes name plugins that only the site's own nodes have.
+_READ_BY_SLURMD = (
+    *("acct_gather.conf", "cgroup.conf", "gres.conf", "helpers.conf"),
+    *("job_container.conf", "mpi.conf", "oci.conf"),
+)
+
+_INCLUDE = re.compile(r"^[ \t]*include[ \t]+([^\s#]+)", re.IGNORECASE | re.MULTILINE)
+_ESCAPE_OR_COMMENT = re.compile(r"(\\.)|#.*")
+_ESCAPE_OR_CONTINUATION = re.compile(r"\\[ \t]*\n|(\\.)")
+_PAIR = re.compile(r'([\w.]+)[ \t]*[-*+/]?=[ \t]*(?:"[^"\n]*"|\S*)')
+# Only the controller uses JobComp's keys, several of which may hold a login.
+_SECRET_KEY = re.compile(r"pass|secret|token|^jobcomp", re.IGNORECASE)
+_URL_LOGIN = re.compile(r"(?<=://)[^\s/]*@")
+
+
+class Includes(NamedTuple):
+    found: tuple[Include, ...]
+    unread: tuple[str, ...]  # the image or a mount may have these
+
+
+def unsent_includes(slurm_conf: Path, cluster_name: str, version: tuple[int, int]) -> Includes:
+    """Returns the included files that workers need and slurmctld does not send."""
+    search = _Search(slurm_conf.parent, cluster_name, version)
+    for name in (*_READ_BY_SLURMCTLD, *_READ_BY_SLURMD):
+        sends_bare = name in _READ_BY_SLURMCTLD or version >= _FOLLOWS_EVERY_FILE
+        if name == "slurm.conf":
+            search.follow(slurm_conf.name, sends_bare, sent=True)
+        elif os.path.lexists(slurm_conf.parent / name):
+            search.follow(name, sends_bare, sent=True)
+    return Includes(tuple(search.found), tuple(search.unread))
+
+
+def private_access(path: Path) -> Access | None:
+    """Returns the file's owner and mode, unless every user can read it. Raises OSError."""
+    real = Path(os.path.realpath(path))
+    status = real.stat()
+    folders = (*path.parents, *real.parents)
+    if status.st_mode & stat.S_IROTH and all(f.stat().st_mode & stat.S_IXOTH for f in folders):
+        return None
+    return Access(status.st_mode & 0o777, status.st_uid, status.st_gid)
+
+
+def without_secrets(text: str) -> str:
+    """The text without secrets, and without comments, as nobody can tell what those hold."""
+    text = _ESCAPE_OR_CONTINUATION.sub(r"\1", _ESCAPE_OR_COMMENT.sub(r"\1", text))
+    text = _PAIR.sub(lambda pair: "" if _SECRET_KEY.search(pair[1]) else pair[0], text)
+    lines = (line.strip() for line in _URL_LOGIN.sub("", text).split("\n"))
+    return "\n".join(filter(None, lines)) + "\n"  # every srun would remark on an empty file
+
+
+class _Search:
+    """Collects unsent includes, by the path a worker needs: absolute, or relative to slurm.conf."""
+
+    def __init__(self, folder: Path, cluster_name: str, version: tuple[int, int]) -> None:
+        self.found: list[Include] = []
+        self.unread: list[str] = []
+        self._folder = folder
+        self._cluster_name = cluster_name.lower()
+        self._version = version
+        self._seen: set[str] = set()
+
+    def follow(self, path: str, sends_bare: bool, sent: bool) -> None:
+        if path in self._seen or len(self._seen) >= MAX_FILES:
+            return
+        self._seen.add(path)
+        try:
+            text, private = read_text(self._folder / path), private_access(self._folder / path)
+        except (UsageError, OSError):
+            self.unread.append(path)
+            return
+        if not sent:
+            content = without_secrets(text).encode(errors="surrogateescape")
+            self.found.append(Include(path, content, private))
+        for included in self._included_by(path, text):
+            self.follow(included, sends_bare, sent=sends_bare and "/" not in included)
+
+    def _included_by(self, path: str, text: str) -> Iterator[str]:
+        start = "" if self._version >= _RELATIVE_TO_TOP else os.path.dirname(path)
+        for name in _INCLUDE.findall(text):
+            yield os.path.join(start, name.replace("%c", self._cluster_name))
+
+
+_HOOK_KEYS = ("Prolog", "Epilog", "TaskProlog", "TaskEpilog", "SrunProlog", "SrunEpilog")
+_NAME_AND_DETAIL = re.compile(r"([^(]+)(?:\((.*)\))?")
+
+
+def site_from(settings: dict[str, list[str]]) -> Site:
+    try:
+        user, uid = _split(settings["slurmuser"][0])
+        major, minor = settings["slurm_version"][0].split(".")[:2]
+        version, cluster_name = (int(major), int(minor)), settings["clustername"][0]
+        slurm_conf = Path(settings.get("slurm_conf", ["/etc/slurm/slurm.conf"])[0])
+        socket = re.search(r"socket=([^,]+)", "".join(settings.get("authinfo", ())))
+        named = [(key, path) for key in _HOOK_KEYS for path in settings.get(key.lower(), ())]
+        hooks, unread_hooks = _hooks(named, slurm_conf.parent)
+        includes = unsent_includes(slurm_conf, cluster_name, version)
+        controllers = _controllers(settings)
+        unresolved = (each.name for each in controllers if not each.address)
+        return Site(
+            cluster_name=cluster_name,
+            primary=_split(settings["slurmctldhost"][0])[0],
+            slurm_user=user,
+            slurm_uid=int(uid),
+            version=version,
+            hooks=tuple(hooks),
+            hook_settings=tuple(named),
+            spool_dir=settings["slurmdspooldir"][0],
+            munge_socket=socket[1] if socket else "",
+            reboot_program=settings.get("rebootprogram", [""])[0].partition(" ")[0],
+            never_suspended=_never_suspended("".join(settings.get("suspendexcnodes", ()))),
+            includes=includes.found,
+            controllers=controllers,
+            port=int(settings.get("slurmctldport", ["6817"])[0].partition("-")[0]),
+            backfill_window=_backfill_window(settings),
+            conf_dir=str(slurm_conf.parent),
+            auth="slurm" if settings.get("authtype") == ["auth/slurm"] else "munge",
+            unread=(*unread_hooks, *includes.unread, *unresolved),
+        )
+    except (KeyError, ValueError) as error:
+        raise SlurmError(f"cannot read `scontrol show config`: no usable {error}") from error
+
+
+def _backfill_window(settings: dict[str, list[str]]) -> int:
+    if settings.get("schedulertype") == ["sched/builtin"]:
+        return 0
+    parameters = "".join(settings.get("schedulerparameters", ())).lower()
+    minutes = re.search(r"\bbf_window=([0-9]+)", parameters)
+    return 60 * (int(minutes[1]) if minutes else 24 * 60)
+
+
+def _split(value: str) -> tuple[str, str]:
+    """Split a value such as ctl(10.0.0.1) or slurm(64030) into its name and its detail."""
+    match = _NAME_AND_DETAIL.fullmatch(value)
+    if not match:
+        raise ValueError(value)
+    return match[1], match[2] or ""
+
+
+def _controllers(settings: dict[str, list[str]]) -> tuple[Controller, ...]:
+    """The controllers and their addresses. Any SlurmctldAddr is first, as slurmd prefers it."""
+    hosts = map(_split, settings["slurmctldhost"])
+    names = [*settings.get("slurmctldaddr", ()), *(address or name for name, address in hosts)]
+    return tuple(Controller(name, resolve(name)) for name in dict.fromkeys(names))
+
+
+def _never_suspended(value: str) -> frozenset[str] | None:
+    """The nodes in SuspendExcNodes, less counts as in n[1-9]:4,m1. None if it cannot be parsed."""
+    try:
+        return frozenset(hostlist.expand(re.sub(r":[0-9]+", "", value)) if value else ())
+    except hostlist.HostlistError:
+        return None
+
+
+def _hooks(named: list[tuple[str, str]], beside: Path) -> tuple[list[Hook], list[str]]:
+    """Returns the hooks that these settings name, and the paths of those that could not be read.
+
+    A pattern that matches nothing in a folder that can be listed has been read.
+    """
+    hooks, unread = [], []
+    for key, pattern in named:
+        for path in sorted(glob.glob(pattern, root_dir=beside)) or [pattern]:
+            try:
+                hooks.append(_read_hook(key, path, beside / path))
+            except OSError:
+                hooks.append(Hook(key, path, None))
+                if "*" not in path or not os.access((beside / path).parent, os.R_OK):
+                    unread.append(path)
+    return hooks, unread
+
+
+def _read_hook(key: str, path: str, source: Path) -> Hook:
+    """Reads a script. A compiled program is left out, as it would not run in another image."""
+    with source.open("rb") as file:
+        start = file.read(4)
+        if start == b"\x7fELF":
+            return Hook(key, path, None)
+        content = start + file.read()
+    hook, access = Hook(key, path, content), private_access(source)
+    return structs.replace(hook, private=access and _for_hook(hook, access))
+
+
+def _for_hook(hook: Hook, access: Access) -> Access:
+    """Lets whoever may read a private hook run it, as the controller's copy need not be runnable.
+
+    Where only its folder kept it private, one that root runs is closed to all but its owner.
+    """
+    mode = access.mode | (access.mode & 0o444) >> 2
+    if hook.run_by_root and mode & 0o004:
+        mode &= 0o700
+    return structs.replace(access, mode=mode)

@@ -1,0 +1,289 @@
+"""The submit guard: the Lua in templates/, with the partitions that it watches."""
+
+from collections.abc import Collection, Iterable, Mapping
+from importlib import resources
+from pathlib import PurePosixPath
+
+from slurm_tpu.config.accelerators import GENERATIONS, OTHER_NAMES
+from slurm_tpu.config.model import PAUSE_PREFIX, Mount, Nodeset
+from slurm_tpu.core.model.pools import licenses
+from slurm_tpu.slurm import hostlist, version
+from slurm_tpu.slurm.render.nodes import node_record, tpu_gres
+from slurm_tpu.slurm.render.target import Target
+from slurm_tpu.slurm.syntax import Line
+
+# MERGED: Python values as Lua source.
+
+
+def boolean(value: bool) -> str:
+    return "true" if value else "false"
+
+
+def record(**fields: int | str) -> str:
+    return f"{{ {', '.join(f'{key} = {value}' for key, value in fields.items())} }}"
+
+
+def flags(values: Mapping[str, bool]) -> str:
+    fields = (f"[{lua_string(key)}] = {boolean(value)}" for key, value in values.items())
+    return f"{{ {', '.join(fields)} }}"
+
+
+def table(name: str, entries: Mapping[str, int | str]) -> list[str]:
+    rows = [f"  [{lua_string(key)}] = {value}," for key, value in entries.items()]
+    return [f"local {name} = {{", *rows, "}"] if rows else [f"local {name} = {{}}"]
+
+
+def set_table(name: str, members: Iterable[str]) -> list[str]:
+    return table(name, dict.fromkeys(sorted(members), "true"))
+
+
+def lua_string(text: str) -> str:
+    """A literal that Lua 5.1 to 5.4 read back byte for byte."""
+    data = text.encode(errors="surrogateescape")
+    plain = (chr(b) if 32 <= b < 127 and b not in b'"\\' else f"\\{b:03}" for b in data)
+    return f'"{"".join(plain)}"'
+
+
+# MERGED: What the guard needs to tell a request for a TPU, and which hosts can serve it.
+
+_ALSO_OF_CPUS = {"v2", "v3", "v4"}  # sites mark Xeon generations so
+
+
+def tables(target: Target, tpu_partitions: Collection[str]) -> list[str]:
+    site_features = _of_site_nodes(target, "features") | _of_site_nodes(target, "feature")
+    ours = [each.accelerator for each in target.nodesets]
+    generations = {*GENERATIONS, *OTHER_NAMES, *(each.generation for each in ours)}
+    tpu_features = {"tpu", *(generations - _ALSO_OF_CPUS)}
+    site_gres = {item.partition(":")[0] for item in _of_site_nodes(target, "gres")}
+    others = {line.value for line in target.site_partitions}.difference(tpu_partitions)
+    return [
+        "-- One host of each nodeset.",
+        *table("HOSTS", {each.name: _host(target, each) for each in target.nodesets}),
+        *set_table("WITHOUT_TPUS", others),
+        "-- The partitions whose jobs Slurm may pass on to another.",
+        *set_table("WITH_ALTERNATE", _with_alternate(target)),
+        "-- What asks for a TPU. Whatever the site's own nodes have does not.",
+        *set_table("TPU_FEATURES", tpu_features - site_features),
+        *set_table("TPU_GENERATIONS", generations),
+        *set_table("SITE_FEATURES", site_features),
+        f"local SITE_HAS_TPU_GRES = {boolean('tpu' in site_gres)}",
+    ]
+
+
+def _with_alternate(target: Target) -> list[str]:
+    sites = target.site.resolved("PartitionName")
+    inherited = "alternate" in target.site.defaults("PartitionName")
+    return [
+        *(line.value for line, values in sites.items() if "alternate" in values),
+        *(each.name for each in target.nodesets if inherited or "Alternate" in each.partition_conf),
+    ]
+
+
+def _of_site_nodes(target: Target, key: str) -> set[str]:
+    """The items that the site's nodes list under a key."""
+    nodes = target.site.resolved("NodeName").values()
+    return {item for node in nodes for item in node.get(key, "").split(",") if item}
+
+
+def _host(target: Target, nodeset: Nodeset) -> str:
+    node = node_record(target, nodeset)
+    gres = [item for item in node.get("Gres", "").split(",") if item]
+    limit = nodeset.partition_conf.get("MaxNodes", "")
+    return record(
+        type=lua_string(nodeset.accelerator.name),
+        features=lua_string(node["Features"]),
+        most_for_a_job=min(
+            nodeset.node_count, int(limit) if limit.isdecimal() else nodeset.node_count
+        ),
+        cpus=int(node["CPUs"]),
+        memory=int(node["RealMemory"]),
+        memory_for_jobs=int(node["RealMemory"]) - int(node.get("MemSpecLimit", 0)),
+        gres_names=lua_string(",".join(item.partition(":")[0] for item in gres)),
+        **_chips(nodeset, gres),
+    )
+
+
+def _chips(nodeset: Nodeset, gres: list[str]) -> dict[str, int | str]:
+    """The fields for our own `tpu` GRES. One from node_conf is left for Slurm to judge."""
+    accelerator = nodeset.accelerator
+    if (ours := tpu_gres(accelerator)) not in gres:
+        return {}
+    return {
+        "tpu_gres": lua_string(ours),
+        "chips": accelerator.chips_per_host,
+        "chip_type": lua_string(accelerator.generation),
+    }
+
+
+# MERGED: Where a job on a nodeset can write files that outlive its TPU.
+
+_Mounts = dict[PurePosixPath, bool]
+
+
+def container_mounts(nodeset: Nodeset) -> dict[str, bool]:
+    """Returns each mount point that a job sees, and whether it is writable and outlives the TPU.
+
+    A mount that keeps nothing is listed too, because it may cover a part of one that does.
+    """
+    on_host = _host_mounts(nodeset)
+    mounts = dict(on_host)
+    for mount in nodeset.container.mounts:
+        mounts |= _bound(mount, on_host)
+    return {str(folder): kept for folder, kept in sorted(mounts.items())}
+
+
+def _host_mounts(nodeset: Nodeset) -> _Mounts:
+    disks = {PurePosixPath(d.mount): not d.read_only for d in nodeset.data_disks if d.mount}
+    return disks | {
+        PurePosixPath(share.local_mount): _is_writable(share.mount_options)
+        for share in nodeset.network_storage
+    }
+
+
+def _is_writable(mount_options: str) -> bool:
+    modes = [option for option in mount_options.split(",") if option in ("ro", "rw")]
+    return modes[-1:] != ["ro"]
+
+
+def _bound(mount: Mount, on_host: _Mounts) -> _Mounts:
+    """Returns what one of `container.mounts` shows: its source, and the host's mounts below it."""
+    source, target = PurePosixPath(mount.source), PurePosixPath(mount.target)
+    holder = next((folder for folder in (source, *source.parents) if folder in on_host), None)
+    shown = {target: holder is not None and on_host[holder]}
+    for folder, kept in on_host.items():
+        if folder.is_relative_to(source):
+            shown[target / folder.relative_to(source)] = kept
+    return {folder: kept and not mount.read_only for folder, kept in shown.items()}
+
+
+# Each uses those before it.
+_TEMPLATES = ("request", "hardware", "images", "output", "licenses", "pauses", "submit")
+
+
+def guard_script(target: Target) -> str:
+    sizes, optional = slice_sizes(target), target.topology_is_optional and not target.blocks
+    lines = [
+        "-- Hosts in a slice, by partition.",
+        *table("SLICE", sizes),
+        "-- The site's partitions that take in TPU nodes among others, as Nodes=ALL does.",
+        *set_table("MIXED", (line.value for line in mixed_partitions(target))),
+        f"local TPU_NODES = {lua_string(hostlist.fold(target.nodes))}",
+        "-- Under TopologyParam=TopoOptional, Slurm heeds switches only for a job with --switches.",
+        f"local TOPOLOGY_IS_OPTIONAL = {boolean(optional)}",
+        "-- Whether slices are blocks, so that one job can have several.",
+        f"local BLOCKS = {boolean(target.blocks)}",
+        *tables(target, sizes),
+        *_image_tables(target),
+        *_mount_tables(target),
+        *_pool_tables(target),
+        *_pause_tables(target),
+    ]
+    folder = resources.files(__package__).joinpath("templates")
+    templates = (folder.joinpath(f"{name}.lua").read_text("utf-8") for name in _TEMPLATES)
+    return "\n".join([*lines, "", *templates])
+
+
+def slice_sizes(target: Target) -> dict[str, int]:
+    """Our partitions, and those of the site's that hold nothing but slices of one size."""
+    sizes = {nodeset.name: nodeset.accelerator.hosts for nodeset in target.nodesets}
+    for line, members in target.site_partitions.items():
+        found = {target.nodes[n].accelerator.hosts if n in target.nodes else 0 for n in members}
+        if len(found) == 1 and 0 not in found:
+            sizes[line.value] = found.pop()
+    return sizes
+
+
+def mixed_partitions(target: Target) -> list[Line]:
+    sizes = slice_sizes(target)
+    return [
+        line
+        for line, members in target.site_partitions.items()
+        if line.value not in sizes and not members.isdisjoint(target.nodes)
+    ]
+
+
+def partition_nodesets(target: Target) -> dict[str, list[Nodeset]]:
+    """The nodesets of each partition in `slice_sizes`."""
+    found = {nodeset.name: [nodeset] for nodeset in target.nodesets}
+    sizes = slice_sizes(target)
+    for line, members in target.site_partitions.items():
+        if line.value in sizes:
+            names = {target.nodes[node].name for node in members}
+            found[line.value] = [each for each in target.nodesets if each.name in names]
+    return found
+
+
+def partition_licenses(target: Target) -> dict[str, tuple[str, ...]]:
+    """The licenses that each partition's jobs take, where all its nodesets take the same."""
+    ours, found = licenses(target.config), {}
+    for partition, nodesets in partition_nodesets(target).items():
+        taken = {tuple(each.name for each in ours if one in each.nodesets) for one in nodesets}
+        if len(taken) == 1 and () not in taken:
+            found[partition] = taken.pop()
+    return found
+
+
+def gaining_job_images(target: Target, installed: str) -> list[str]:
+    """Returns the nodesets that have job_images, and that the `installed` guard allows none."""
+    allowed = installed.partition("local JOB_IMAGES = {")[2].partition("}")[0]
+    names = (nodeset.name for nodeset in target.nodesets if nodeset.job_images)
+    return [name for name in names if f"[{lua_string(name)}]" not in allowed]
+
+
+def _image_tables(target: Target) -> list[str]:
+    nodesets = (nodeset for nodeset in target.nodesets if nodeset.job_images)
+    allowed = {each.name: lua_string(",".join(each.job_images)) for each in nodesets}
+    return [
+        "-- What --container may name, by nodeset.",
+        *table("JOB_IMAGES", allowed),
+        f"local SLURM_RUNS_IMAGES = {boolean(target.version >= version.JOB_IMAGES)}",
+    ]
+
+
+def _mount_tables(target: Target) -> list[str]:
+    points = {each.name: flags(container_mounts(each)) for each in target.nodesets}
+    return [
+        "-- Each nodeset's mount points, and whether a file that a job writes there is kept.",
+        *table("MOUNTS", points),
+    ]
+
+
+def _pool_tables(target: Target) -> list[str]:
+    counts = {
+        each.name: record(
+            count=each.count,
+            pool=lua_string(each.pool),
+            pool_chips=target.config.pools[each.pool].chips,
+        )
+        for each in licenses(target.config)
+    }
+    nodesets = partition_nodesets(target)
+    pooled = {
+        partition: record(
+            licenses=lua_string(",".join(names)),
+            hosts=sum(each.node_count for each in nodesets[partition]),
+            chips=max(each.accelerator.chips_per_host for each in nodesets[partition]),
+            cpus=min(int(node_record(target, each)["CPUs"]) for each in nodesets[partition]),
+        )
+        for partition, names in partition_licenses(target).items()
+    }
+    leader_only = target.version >= version.HET_LEADER_HOLDS_LICENSES
+    return [
+        "-- The licenses that stand for the chips of a pool.",
+        *table("LICENSES", counts),
+        "-- The partitions whose jobs take them, with the chips and CPUs of one host.",
+        *table("POOLED", pooled),
+        f"local HET_LEADER_HOLDS_LICENSES = {boolean(leader_only)}",
+    ]
+
+
+def _pause_tables(target: Target) -> list[str]:
+    names = {
+        partition: lua_string(",".join(each.name for each in nodesets))
+        for partition, nodesets in partition_nodesets(target).items()
+    }
+    return [
+        "-- The nodesets of each partition. A paused one has a file: PAUSE_PREFIX and its name.",
+        *table("NODESETS", names),
+        f"local PAUSE_PREFIX = {lua_string(f'{target.config.state_dir}/{PAUSE_PREFIX}')}",
+    ]

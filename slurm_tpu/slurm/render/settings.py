@@ -1,0 +1,348 @@
+"""The cluster-wide keys that we need, each merged with the site's value.
+
+Slurm keeps only the last of a repeated key, so ours must carry the site's part too.
+"""
+
+import re
+import shlex
+from collections.abc import Iterator
+from dataclasses import dataclass
+from importlib import resources
+from pathlib import PurePath
+
+from slurm_tpu.core.model.pools import licenses
+from slurm_tpu.slurm import hostlist, version
+from slurm_tpu.slurm.conf.findings import ConfFinding, error_at, warning_at
+from slurm_tpu.slurm.render.target import Target, hosts
+from slurm_tpu.slurm.site_conf import PROLOG_FILE, SiteConf
+from slurm_tpu.slurm.version import HOOKS_ACCUMULATE
+
+# MERGED: The waiting PrologSlurmctld and EpilogSlurmctld: templates/prolog.sh, with this site's values.
+
+_MESSAGE_TIMEOUT = 10  # Slurm's default, in seconds
+_QUESTIONS = 3  # that the script asks Slurm in one round
+_SPARE = 8  # seconds
+# Well over any SlurmdTimeout, after which Slurm itself sets a silent node DOWN.
+_LONGEST_COMPLETING = 7200
+
+
+def prolog_script(target: Target) -> str:
+    scripts = site_scripts(target.site)
+    epilogs = site_scripts(target.site, "EpilogSlurmctld")
+    values = {
+        "site_epilog": epilogs[-1] if epilogs and target.version < HOOKS_ACCUMULATE else "",
+        "site_prolog": scripts[-1] if scripts and is_slurms_prolog(target) else "",
+        "bin_dir": target.config.slurm.bin_dir,
+        "slurm_conf": str(target.folder / target.site.path.name),
+        "room": f"{target.config.state_dir}/waiting",
+        "answer_timeout": str(_answer_timeout(target)),
+        "patience": str(patience(target)),
+        "epilog_patience": str(_within_limit(target, "EpilogTimeout", _LONGEST_COMPLETING)),
+    }
+    lines = [f"{name}={shlex.quote(value)}" for name, value in values.items()]
+    prefixes = " ".join(shlex.quote(target.prefix(nodeset)) for nodeset in target.nodesets)
+    template = resources.files(__package__).joinpath("templates/prolog.sh").read_text("utf-8")
+    return "\n".join([*lines, f"prefixes=({prefixes})", "", template])
+
+
+def site_scripts(site: SiteConf, key: str = "PrologSlurmctld") -> list[str]:
+    paths = site.get_all(key)
+    return [path for path in paths if path and PurePath(path).name != PROLOG_FILE]
+
+
+def is_slurms_prolog(target: Target) -> bool:
+    """Whether slurmctld itself should run our script.
+
+    Where a second line adds a script, Slurm starts the job when the first of the two ends. Ours
+    ends at once for most jobs, which would then no longer wait for the site's.
+    """
+    return target.version < HOOKS_ACCUMULATE or not target.site.get("PrologSlurmctld")
+
+
+def patience(target: Target) -> int:
+    """Seconds to wait at most. A prolog that runs into the site's time limit fails its job."""
+    longest = max((nodeset.timeouts.resume_timeout for nodeset in target.nodesets), default=0)
+    return _within_limit(target, "PrologTimeout", longest)
+
+
+def _answer_timeout(target: Target) -> int:
+    """Returns how many seconds one of Slurm's commands may take: as long as the site allows a
+    message, unless a round of such waits would take over a fifth of the site's limit on the script.
+    """
+    written = target.site.get("MessageTimeout") or ""
+    seconds = int(written) if written.isdecimal() else _MESSAGE_TIMEOUT
+    limits = filter(None, (_limit(target, key) for key in ("PrologTimeout", "EpilogTimeout")))
+    return max(1, min([seconds, *(limit // (5 * _QUESTIONS) for limit in limits)]))
+
+
+def _within_limit(target: Target, key: str, seconds: int) -> int:
+    """Returns `seconds`, or less, so that a last round of questions ends within the limit."""
+    limit = _limit(target, key)
+    last_round = _QUESTIONS * _answer_timeout(target) + _SPARE
+    return seconds if limit is None else min(seconds, max(0, limit - last_round))
+
+
+def _limit(target: Target, key: str) -> int | None:
+    limit = target.site.get(key) or target.site.get("PrologEpilogTimeout") or ""
+    return int(limit) if limit.isdecimal() else None
+
+
+# MERGED: Which nodes Slurm may power down: our idle dynamic ones, and the site's just as before.
+
+_BILLED = "up and billed when idle"
+
+
+def has_power_saving(site: SiteConf) -> bool:
+    """Whether the site sets both power-save programs, without which SuspendTime does nothing."""
+    return bool(site.get("SuspendProgram") and site.get("ResumeProgram"))
+
+
+def excludes_cloud(conf: SiteConf) -> bool:
+    return any(map(is_cloud, conf.words("SuspendExcStates")))
+
+
+def is_cloud(state: str) -> bool:
+    """Whether the state's name means CLOUD. Slurm accepts any prefix of a name."""
+    return "CLOUD".startswith(state.upper())
+
+
+def lists_cloud_nodes(target: Target) -> bool:
+    """Whether to name the site's cloud nodes, as its SuspendExcStates=CLOUD covers TPUs too."""
+    return excludes_cloud(target.site) and not target.has_dynamic_nodes
+
+
+def site_nodes_kept_up(target: Target) -> list[str]:
+    """The site's nodes that are never suspended today, but would be with our settings."""
+    kept = set(target.site_cloud_nodes if lists_cloud_nodes(target) else ())
+    if not has_power_saving(target.site):
+        kept.update(_nodes_with_a_timer(target))
+    return [name for name in target.site_nodes if name in kept]
+
+
+def suspend_hazards(target: Target) -> Iterator[ConfFinding]:
+    yield from _excluded_states(target)
+    yield from _excluded_nodes(target)
+    yield from _excluded_partitions(target)
+    yield from _longer_timers(target)
+
+
+def _nodes_with_a_timer(target: Target) -> Iterator[str]:
+    for line, values in target.site.resolved("PartitionName").items():
+        if values.get("suspendtime", "").isdecimal():
+            yield from target.site_partitions[line]
+    for line, values in target.site.resolved("NodeName").items():
+        if values.get("suspendtime", "").isdecimal():
+            yield from hosts(line, line.value)
+
+
+def _dynamic(target: Target, names: set[str]) -> list[str]:
+    """Those of `names` that are ours and meant to sleep."""
+    static = set(target.static_nodes)
+    return [name for name in target.nodes if name in names and name not in static]
+
+
+def _excluded_states(target: Target) -> Iterator[ConfFinding]:
+    line = target.site.line("SuspendExcStates")
+    if line is None:
+        return
+    if excludes_cloud(target.site) and not lists_cloud_nodes(target):
+        fix = "remove CLOUD, and name your own cloud nodes in SuspendExcNodes or SuspendExcParts"
+        yield error_at(line, f"SuspendExcStates=CLOUD keeps every TPU {_BILLED}", fix)
+    states = [
+        state
+        for state in target.site.words("SuspendExcStates")
+        if not is_cloud(state) and not state.upper().startswith("DYNAMIC")
+    ]
+    if states:
+        message = f"SuspendExcStates keeps a TPU {_BILLED} while it is {' or '.join(states)}"
+        yield warning_at(line, message, "power such a slice down by hand, or remove those states")
+
+
+def _excluded_nodes(target: Target) -> Iterator[ConfFinding]:
+    if line := target.site.line("SuspendExcNodes"):
+        uncounted = re.sub(r":[0-9]+", "", target.site.get("SuspendExcNodes") or "")
+        if ours := _dynamic(target, target.members(line, uncounted)):
+            message = f"SuspendExcNodes keeps {hostlist.fold(ours)} {_BILLED}"
+            yield error_at(line, message, "name only your own nodes, and use node_count_static")
+
+
+def _excluded_partitions(target: Target) -> Iterator[ConfFinding]:
+    line = target.site.line("SuspendExcParts")
+    if line is None:
+        return
+    members = {each.value: nodes for each, nodes in target.site_partitions.items()}
+    members |= {each.name: set(target.names(each, each.node_count)) for each in target.nodesets}
+    for name in target.site.words("SuspendExcParts"):
+        if ours := _dynamic(target, members.get(name, set())):
+            message = f"SuspendExcParts={name} keeps {hostlist.fold(ours)} {_BILLED}"
+            yield error_at(line, message, f"remove {name} here, or take the TPU nodes out of it")
+
+
+def _longer_timers(target: Target) -> Iterator[ConfFinding]:
+    """Report the site's partitions whose SuspendTime keeps our nodes up for longer.
+
+    A node in several partitions gets the longest of their timers.
+    """
+    for line, values in target.site.resolved("PartitionName").items():
+        if (timer := values.get("suspendtime")) is None:
+            continue
+        outlasted = [
+            name
+            for name in _dynamic(target, target.site_partitions[line])
+            if not timer.isdecimal() or int(timer) > target.nodes[name].timeouts.suspend_time
+        ]
+        if outlasted:
+            yield (warning_at if timer.isdecimal() else error_at)(
+                line,
+                f"SuspendTime={timer} on the partition {line.value} keeps "
+                f"{hostlist.fold(outlasted)} {_BILLED}, past their suspend_time",
+                "take the TPU nodes out of it, or remove its SuspendTime",
+            )
+
+
+PROGRAM_KEYS = ("ResumeProgram", "SuspendProgram", "ResumeFailProgram")
+NODE_HOOKS = ("Prolog", "Epilog", "TaskProlog", "TaskEpilog")
+_ACCUMULATING = ("Prolog", "Epilog", "PrologSlurmctld", "EpilogSlurmctld")
+NO_OP = "/bin/true"
+
+# Slurm's default is the credential lifetime, 120 s, which is the site's to choose.
+_REQUEUE_DELAY = 5
+_MOST_NODES = 65536  # that Slurm allows
+
+
+@dataclass(frozen=True)
+class Setting:
+    key: str
+    value: str
+    why: str
+    default: str | None = None  # Slurm's own, where it has one
+
+
+def cluster_settings(target: Target) -> list[Setting]:
+    parts = (_programs, _power, _suspending, _topology, _scheduling, _licenses, _billing, _hooks)
+    return [setting for part in parts for setting in part(target)]
+
+
+def accumulates(key: str, slurm: version.Version) -> bool:
+    """Whether a second line adds to the first."""
+    return slurm >= version.HOOKS_ACCUMULATE and key in _ACCUMULATING
+
+
+def _programs(target: Target) -> Iterator[Setting]:
+    why = "slurm-tpu takes its own nodes, and hands any others to the site's program"
+    yield Setting("ResumeProgram", target.programs.resume, why)
+    yield Setting("SuspendProgram", target.programs.suspend, why)
+    yield Setting("ResumeFailProgram", target.programs.resume_fail, why)
+
+
+def _power(target: Target) -> Iterator[Setting]:
+    site = target.site
+    yield Setting("ResumeRate", "0", "any limit splits a slice over several calls", default="300")
+    yield Setting("SuspendRate", "0", "any limit splits a slice over several calls", default="60")
+    yield Setting(
+        "ReturnToService",
+        "2",
+        "a host that registers after a boot must not stay DOWN; this holds for every node",
+        default="0",
+    )
+    width = "50" if target.version < version.NARROWER_TREE else "16"
+    why = "cloud nodes cannot pass messages on to one another, so no node does"
+    yield Setting("TreeWidth", "65533", why, default=width)
+    wanted = ["enable_configless", "idle_on_node_suspend", "power_save_interval=1"]
+    if target.version < version.LEARNS_ADDRESSES:
+        wanted.append("cloud_reg_addrs")
+    why = "workers fetch slurm.conf; a failed slice is idle again once off; no wait to power down"
+    yield _merged(site, "SlurmctldParameters", wanted, why)
+    if target.version < version.LISTS_SLEEPING_NODES:
+        yield _merged(site, "PrivateData", ["cloud"], "sinfo would hide sleeping nodes")
+
+
+def _suspending(target: Target) -> Iterator[Setting]:
+    site = target.site
+    own = site_nodes_kept_up(target)
+    if kept := hostlist.fold([*own, *target.static_nodes]):
+        value = ",".join(filter(None, [site.get("SuspendExcNodes"), kept]))
+        why = "nodes that never slept, and static nodes, stay up" if own else "static nodes stay up"
+        yield Setting("SuspendExcNodes", value, why)
+    if lists_cloud_nodes(target):
+        states = [word for word in site.words("SuspendExcStates") if not is_cloud(word)]
+        why = "CLOUD would keep every TPU up; your own cloud nodes are in SuspendExcNodes instead"
+        yield Setting("SuspendExcStates", ",".join(states), why)
+    if (site.get("SuspendTime") or "").isdecimal() and not has_power_saving(site):
+        why = "it did nothing without power programs; with ours it would power down your own nodes"
+        yield Setting("SuspendTime", "INFINITE", why)
+
+
+def _topology(target: Target) -> Iterator[Setting]:
+    site = target.site
+    if target.uses_topology_conf:
+        why = "a job stays within one slice's switch"
+        yield Setting("TopologyPlugin", "topology/tree", why, default="none")
+    if target.topology_is_optional:
+        why = "only TPU jobs heed switches, so nodes that have none still run jobs"
+        yield _merged(site, "TopologyParam", ["TopoOptional"], why)
+    if target.has_dynamic_nodes:
+        limit = min(int(site.get("MaxNodeCount") or 0) + len(target.nodes), _MOST_NODES)
+        yield Setting("MaxNodeCount", str(limit), "TPU hosts take no room from your dynamic nodes")
+
+
+def _scheduling(target: Target) -> Iterator[Setting]:
+    site = target.site
+    has_lua = site.has("JobSubmitPlugins", "job_submit/lua")
+    yield _merged(site, "JobSubmitPlugins", [] if has_lua else ["lua"], "runs the slice guard")
+    yield _merged(site, "GresTypes", ["tpu"], "a host's chips")
+    if reasons := dict(_scheduler_parameters(target)):
+        chosen = {_name(word) for word in site.words("SchedulerParameters")}
+        wanted = [word for word in reasons if _name(word) not in chosen]
+        yield _merged(site, "SchedulerParameters", wanted, "; ".join(reasons.values()))
+
+
+def _scheduler_parameters(target: Target) -> Iterator[tuple[str, str]]:
+    """Each of ours, and why. Where the site has set one, its value stands."""
+    if target.version >= version.REQUEUE_DELAY:
+        yield f"requeue_delay={_REQUEUE_DELAY}", "a requeued job may start again soon"
+    if licenses(target.config) and target.has_backfill:
+        why = (
+            "a job that waits for a pool keeps its place. While any job waits for any license, "
+            "those of lower priority, yours too, start only by backfill, every bf_interval"
+        )
+        yield "bf_licenses", why
+
+
+def _licenses(target: Target) -> Iterator[Setting]:
+    if ours := [f"{each.name}:{each.count}" for each in licenses(target.config)]:
+        why = "one for each chip of a pool, which only TPU jobs take; your own licenses stay"
+        yield Setting("Licenses", ",".join([*target.site.words("Licenses"), *ours]), why)
+
+
+def _billing(target: Target) -> Iterator[Setting]:
+    if target.config.slurm.billing:
+        why = (
+            "accounting counts chips, and bills TPU jobs in cents an hour; "
+            "that shares fair-share and billing limits with your own jobs, whose weights stay"
+        )
+        yield _merged(target.site, "AccountingStorageTRES", ["gres/tpu"], why)
+
+
+def _hooks(target: Target) -> Iterator[Setting]:
+    for key in NODE_HOOKS:
+        paths = [path for path in target.site.get_all(key) if path]
+        absolute = any(path.startswith("/") for path in paths)
+        if not paths or (accumulates(key, target.version) and not absolute):
+            yield Setting(key, NO_OP, "does nothing, but in TPU containers, where it is our hook")
+    if is_slurms_prolog(target):
+        why = "starts a job as soon as its slice is up, after running the site's own script"
+        yield Setting("PrologSlurmctld", str(target.folder / PROLOG_FILE), why)
+    if target.version < version.RELEASES_GRES:
+        why = "keeps a requeued job from leaving its chips in use; the site's own script still runs"
+        yield Setting("EpilogSlurmctld", str(target.folder / PROLOG_FILE), why)
+
+
+def _merged(site: SiteConf, key: str, wanted: list[str], why: str) -> Setting:
+    """The site's items in its order, then ours. Where both give `name=value`, ours stands."""
+    items = {_name(word): word for word in [*site.words(key), *wanted]}
+    return Setting(key, ",".join(items.values()), why)
+
+
+def _name(word: str) -> str:
+    return word.partition("=")[0].lower()

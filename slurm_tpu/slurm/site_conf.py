@@ -1,0 +1,159 @@
+"""The site's own slurm.conf: what it would say without us."""
+
+import json
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+from slurm_tpu.errors import UsageError
+from slurm_tpu.slurm import hostlist
+from slurm_tpu.slurm.syntax import Line, read_lines, read_text
+
+# MERGED: The files that `render` writes, and what the programs can learn from them with no config.
+
+CONF_FILE = "slurm-tpu.conf"
+TOPOLOGY_FILE = "slurm-tpu-topology.conf"
+TOPOLOGY_YAML_FILE = "slurm-tpu-topology.yaml"
+WHOLE_TOPOLOGY_FILE = "topology.yaml"  # ours only where the site has none
+GRES_FILE = "slurm-tpu-gres.conf"
+GUARD_FILE = "slurm-tpu-submit.lua"
+PROLOG_FILE = "slurm-tpu-prolog.sh"
+
+# In the first lines of each. A file without it is the site's, and is never overwritten.
+SIGNATURE = "Written by `slurm-tpu render`."
+
+# In a topology.yaml of ours. The site's own may hold SIGNATURE too, copied along with our entries.
+WHOLE_TOPOLOGY_MARK = (
+    "# Slurm reads this in place of topology.conf: render again after editing that."
+)
+
+_NOTE = "#: "
+_BLOCKS_NOTE = {"topology": "block"}
+
+
+@dataclass(frozen=True)
+class Rendered:
+    nodes: frozenset[str]
+    state_dir: str
+    log_dir: str
+    bin_dir: str
+    placeholder_address: str
+
+
+def notes(values: dict[str, str]) -> list[str]:
+    """Comment lines that `read_notes` reads back."""
+    return [f"{_NOTE}{key} {json.dumps(value)}" for key, value in values.items()]
+
+
+def read_notes(text: str) -> dict[str, str]:
+    lines = (line.removeprefix(_NOTE) for line in text.split("\n") if line.startswith(_NOTE))
+    return {key: str(json.loads(value)) for key, value in (line.split(" ", 1) for line in lines)}
+
+
+def topology_notes(blocks: bool) -> dict[str, str]:
+    return _BLOCKS_NOTE if blocks else {}
+
+
+def has_blocks(text: str) -> bool:
+    """Whether that slurm-tpu.conf was rendered for block topology."""
+    return set(notes(_BLOCKS_NOTE)) <= set(text.splitlines())
+
+
+def read_rendered(slurm_conf: Path) -> Rendered | None:
+    """What the slurm-tpu.conf beside `slurm_conf` says; None if it is missing or damaged."""
+    try:
+        values = read_notes(read_text(slurm_conf.with_name(CONF_FILE)))
+        return Rendered(
+            nodes=frozenset(hostlist.expand(values["nodes"])),
+            state_dir=values["state_dir"],
+            log_dir=values["log_dir"],
+            bin_dir=values["bin_dir"],
+            placeholder_address=values["placeholder_address"],
+        )
+    except (UsageError, KeyError, ValueError):
+        return None
+
+
+DEFAULT_SLURM_CONF = Path("/etc/slurm/slurm.conf")
+
+# The other keys on such a line belong to the node or partition, not to the cluster.
+_RECORDS = frozenset(
+    {"nodename", "partitionname", "nodeset", "downnodes", "frontendname", "poweraction"}
+)
+
+
+@dataclass(frozen=True)
+class SiteConf:
+    path: Path
+    lines: tuple[Line, ...] = ()
+
+    def get(self, key: str) -> str | None:
+        """The value that Slurm keeps, which is the last."""
+        return next(reversed(self.get_all(key)), None)
+
+    def get_all(self, key: str) -> list[str]:
+        """Every value of a cluster-wide key, or the names that NodeName and its like declare."""
+        return [line.get(key) or "" for line in self.find(key)]
+
+    def find(self, key: str) -> list[Line]:
+        key = key.lower()
+        return [
+            line
+            for line in self.lines
+            if line.key == key or (line.key not in _RECORDS and line.get(key) is not None)
+        ]
+
+    def line(self, key: str) -> Line | None:
+        """The line whose value Slurm keeps, which is the last."""
+        return next(reversed(self.find(key)), None)
+
+    def words(self, key: str) -> list[str]:
+        """The items of a comma-separated value."""
+        return [word for word in (self.get(key) or "").split(",") if word]
+
+    def plugins(self, key: str) -> list[str]:
+        """The items in lower case and without their type: `linear` for `select/linear`."""
+        return [word.rpartition("/")[2].lower() for word in self.words(key)]
+
+    def has(self, key: str, word: str) -> bool:
+        return word.lower() in map(str.lower, self.words(key))
+
+    def records(self, key: str) -> list[Line]:
+        """The NodeName or PartitionName lines, but for those that only set defaults."""
+        return [line for line in self.find(key) if line.value.upper() != "DEFAULT"]
+
+    def resolved(self, key: str) -> dict[Line, dict[str, str]]:
+        """Each of those records' values, with what the DEFAULT lines before it hand down."""
+        inherited: dict[str, str] = {}
+        result = {}
+        for line in self.find(key):
+            if line.value.upper() == "DEFAULT":
+                inherited.update(line.pairs[1:])
+            else:
+                result[line] = inherited | dict(line.pairs)
+        return result
+
+    def defaults(self, key: str) -> dict[str, str]:
+        """What `key=DEFAULT` lines hand down to the lines after them, ours included."""
+        lines = (line for line in self.find(key) if line.value.upper() == "DEFAULT")
+        return {name: value for line in lines for name, value in line.pairs[1:]}
+
+    @property
+    def our_include(self) -> Line | None:
+        return next(iter(self.find("include")), None)
+
+    @property
+    def after_our_include(self) -> "SiteConf":
+        """The lines that Slurm reads after ours, and so prefers."""
+        include = self.our_include
+        return SiteConf(self.path, self.lines[self.lines.index(include) + 1 :] if include else ())
+
+
+def find_slurm_conf() -> Path:
+    """Where Slurm's own commands look. The file may not exist."""
+    return Path(os.environ.get("SLURM_CONF") or DEFAULT_SLURM_CONF)
+
+
+def read_site_conf(path: Path) -> SiteConf:
+    """Read slurm.conf and each Include but ours. Raises UsageError, naming the file and line."""
+    return SiteConf(path, tuple(read_lines(path, skip=CONF_FILE)))

@@ -1,0 +1,247 @@
+"""The event event log: one JSON object a line, only ever appended to."""
+
+import gzip
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+import msgspec
+from msgspec import Struct
+
+from slurm_tpu.core.model.events import Event
+from slurm_tpu.state import event_files
+from slurm_tpu.state.event_files import FILE, EventFile, list_files
+from slurm_tpu.state.folder import Folder
+from slurm_tpu.state.logs import append_lines
+
+_MAX_BYTES = 4 << 20
+_BLOCK_BYTES = 256 << 10
+# Up to this many words, searching for each is quicker than decoding every line.
+_FEW_WORDS = 32
+
+_ENCODER = msgspec.json.Encoder()
+_DECODER = msgspec.json.Decoder(Event)
+
+
+class _Index(msgspec.Struct, frozen=True):
+    """What a compressed file names, so that a reader who wants something else need not open it."""
+
+    size: int  # before compression
+    slices: dict[str, int]  # the most hosts that each had
+    jobs: frozenset[int]
+    pools: frozenset[str]
+
+
+class Segment:
+    """The events of one file, which is read only when they are needed. Raises StateError."""
+
+    def __init__(self, file: EventFile) -> None:
+        self._file = file
+
+    def events(self, slices: Collection[str] | None = None) -> list[Event]:
+        """Returns the events of these slices, or all, in the order written."""
+        return _of_slices(self.read(), slices) if self.may_name(slices) else []
+
+    def events_of_jobs(self, ids: Collection[int]) -> list[Event]:
+        if self.index and self.index.jobs.isdisjoint(ids):
+            return []
+        return [e for e in _search(self.read(), [str(id_) for id_ in ids]) if e.job in ids]
+
+    def slices(self) -> dict[str, int]:
+        """Returns the slices that it names, each with the most hosts that it had."""
+        return (self.index or _index_of(self.read())).slices
+
+    def may_name(self, slices: Collection[str] | None) -> bool:
+        return slices is None or not self.index or not self.index.slices.keys().isdisjoint(slices)
+
+    def read(self) -> bytes:
+        return self._file.read()
+
+    @cached_property
+    def content(self) -> bytes:
+        """Its lines, kept so that all of its blocks are cut from one reading."""
+        return self.read()
+
+    @cached_property
+    def index(self) -> _Index | None:
+        """The index that was saved beside it. Without one, the file itself is searched."""
+        file = self._file
+        if file.listed_as != file.compressed_name:
+            return None
+        try:
+            return msgspec.json.decode((file.folder / file.index_name).read_bytes(), type=_Index)
+        except (OSError, msgspec.DecodeError, UnicodeDecodeError):
+            return None
+
+
+@dataclass(frozen=True)
+class Block:
+    """The lines that begin in one stretch of a segment."""
+
+    segment: Segment
+    start: int
+
+    def events(self, slices: Collection[str] | None = None) -> list[Event]:
+        """Returns the events of these slices, or all, in the order written."""
+        return _of_slices(self._lines(), slices) if self.segment.may_name(slices) else []
+
+    def events_of_pools(self, pools: Collection[str]) -> list[Event]:
+        if self.segment.index and self.segment.index.pools.isdisjoint(pools):
+            return []
+        return [e for e in _search(self._lines(), _quoted(pools)) if e.pool in pools]
+
+    def _lines(self) -> bytes:
+        content = self.segment.content
+
+        def next_line(at: int) -> int:
+            return content.find(b"\n", at - 1) + 1 or len(content) if at else 0
+
+        return content[next_line(self.start) : next_line(self.start + _BLOCK_BYTES)]
+
+
+class EventLog:
+    def __init__(self, folder: Folder, max_bytes: int = _MAX_BYTES) -> None:
+        self._folder = folder
+        self._max_bytes = max_bytes
+
+    def append(self, events: Sequence[Event]) -> None:
+        if not events:
+            return
+        folder = self._folder
+        try:
+            with event_files.appending(folder):
+                size = append_lines(folder, FILE, _ENCODER.encode_lines(events))
+            if size > self._max_bytes:
+                with event_files.renaming(folder) as alone:
+                    if alone:
+                        event_files.number_full_files(folder, self._max_bytes)
+        except OSError as error:
+            raise folder.error(FILE, error) from error
+
+    def compress_one(self) -> bool:
+        """Compresses the oldest full file that is still plain, and returns whether it did.
+
+        This is no part of `append`, which a create waits for. Raises StateError.
+        """
+        folder = self._folder
+        *full, _ = event_files.list_files(folder.path)
+        if all(file.listed_as == file.compressed_name for file in full):
+            return False
+        try:
+            with event_files.renaming(folder) as alone:
+                return alone and self._compress_oldest()
+        except OSError as error:
+            raise folder.error("events-*.jsonl.gz", error) from error
+
+    def segments(self) -> list[Segment]:
+        """Returns a segment for each file, oldest first."""
+        return [Segment(file) for file in event_files.list_files(self._folder.path)]
+
+    def read(self) -> Iterator[Event]:
+        """Every event, as written. Skips a torn line, or one of a kind from a later release."""
+        for segment in self.segments():
+            yield from segment.events()
+
+    def read_backwards(self) -> Iterator[Block]:
+        """Its blocks, the newest first, so that a reader can stop when it has gone far enough."""
+        segments = self.segments()
+        while segments:
+            segment = segments.pop()  # so that its content is freed with its last block
+            size = segment.index.size if segment.index else len(segment.content)
+            yield from (Block(segment, start) for start in reversed(range(0, size, _BLOCK_BYTES)))
+
+    def _compress_oldest(self) -> bool:
+        """The plain file goes only once the compressed one is on disk, so a crash loses nothing."""
+        folder = self._folder
+        event_files.number_full_files(folder, self._max_bytes)
+        files = event_files.list_files(folder.path)
+        file = next((each for each in files if each.listed_as == each.plain_name), None)
+        if file is None or event_files.anyone_appends(folder):
+            return False
+        for draft in folder.path.glob(".events-*"):  # of a process that was killed here
+            draft.unlink()
+        content = file.read()
+        folder.replace(file.index_name, _ENCODER.encode(_index_of(content)))
+        folder.replace(file.compressed_name, gzip.compress(content, compresslevel=6))
+        (folder.path / file.plain_name).unlink()
+        return True
+
+
+def decode_lines(lines: Iterable[bytes]) -> Iterator[Event]:
+    """Yields the event of each line that holds one."""
+    for line in lines:
+        try:
+            yield _DECODER.decode(line)
+        except (msgspec.DecodeError, UnicodeDecodeError):
+            continue
+
+
+def _index_of(content: bytes) -> _Index:
+    slices: dict[str, int] = {}
+    jobs, pools = set(), set()
+    for event in decode_lines(content.split(b"\n")):
+        slices[event.slice] = max(event.hosts, slices.get(event.slice, 0))
+        jobs.add(event.job)
+        pools.add(event.pool)
+    return _Index(len(content), slices, frozenset(jobs), frozenset(pools))
+
+
+def _of_slices(content: bytes, slices: Collection[str] | None) -> list[Event]:
+    if slices is None:
+        return list(decode_lines(content.split(b"\n")))
+    return [event for event in _search(content, _quoted(slices)) if event.slice in slices]
+
+
+def _quoted(names: Iterable[str]) -> list[str]:
+    return [f'"{name}"' for name in names]
+
+
+def _search(content: bytes, words: Sequence[str]) -> Iterator[Event]:
+    """Yields at least the events whose lines hold one of the words, in the order written."""
+    if len(words) > _FEW_WORDS:
+        return decode_lines(content.split(b"\n"))
+    ends: dict[int, int] = {}
+    for word in map(str.encode, words):
+        end = 0
+        while (at := content.find(word, end)) >= 0:
+            end = content.find(b"\n", at) + 1 or len(content)
+            ends[content.rfind(b"\n", 0, at) + 1] = end
+    return decode_lines(content[start : ends[start]] for start in sorted(ends))
+
+
+# MERGED: Reading only what the event log has gained, so that the cost does not grow with its size.
+
+
+class Bookmark(Struct, frozen=True, omit_defaults=True):
+    file: int = 0  # its number
+    offset: int = 0
+    inode: int = 0  # what earlier releases stored in place of the number
+
+
+def read_on(state_dir: Path, mark: Bookmark) -> tuple[list[Event], Bookmark]:
+    """Returns the events after the bookmark, and the next bookmark. Raises StateError.
+
+    With no usable bookmark, it begins with the newest file.
+    """
+    files = list_files(state_dir)
+    marked = next((at for at, file in enumerate(files) if _is_marked(file, mark)), None)
+    unread, offset = (files[-1:], 0) if marked is None else (files[marked:], mark.offset)
+    # A bookmark follows the end of a line, unless the file has been deleted and begun again.
+    if offset and not unread[0].read(offset - 1).startswith(b"\n"):
+        offset = 0
+    events: list[Event] = []
+    for file in unread:
+        whole, newline, _ = file.read(offset).rpartition(b"\n")  # the rest is still on its way
+        events += decode_lines(whole.split(b"\n"))
+        mark, offset = Bookmark(file.number, offset + len(whole) + len(newline)), 0
+    return events, mark
+
+
+def _is_marked(file: EventFile, mark: Bookmark) -> bool:
+    if not mark.inode:
+        return file.number == mark.file
+    with suppress(OSError):
+        return (file.folder / file.listed_as).stat().st_ino == mark.inode
+    return False

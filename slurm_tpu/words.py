@@ -1,0 +1,57 @@
+"""Figures as people read them."""
+
+from collections.abc import Sequence
+
+from slurm_tpu.core.model import labels
+from slurm_tpu.core.model.cloud import CloudSlice
+
+# MERGED: Making other people's text safe to show.
+
+
+def printable(text: str, limit: int = 2000) -> str:
+    """One line with no control characters, cut to `limit`."""
+    head = text[: limit * 4]
+    if not head.isprintable():
+        head = "".join(char if char.isprintable() else " " for char in head)
+    line = " ".join(head.split())
+    return line if len(line) <= limit else line[: limit - 3] + "..."
+
+
+def duration(seconds: float) -> str:
+    """A duration in its two largest units: 4.2s, 3m05s, 2h00m, 9d03h."""
+    if seconds < 9.95:
+        return f"{max(seconds, 0):.1f}s"
+    minutes, secs = divmod(round(seconds), 60)
+    hours, minutes = divmod(minutes, 60)
+    days, hours = divmod(hours, 24)
+    if days:
+        return f"{days}d{hours:02}h"
+    if hours:
+        return f"{hours}h{minutes:02}m"
+    return f"{minutes}m{secs:02}s" if minutes else f"{secs}s"
+
+
+def dollars(amount: float | None) -> str:
+    return "?" if amount is None else f"${amount:,.2f}"
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number} {noun}{'' if number == 1 else 's'}"
+
+
+def first_of(names: Sequence[str]) -> str:
+    """The first name and a count of the rest: lab-pod-0 and 3 more."""
+    return names[0] if len(names) == 1 else f"{names[0]} and {len(names) - 1} more"
+
+
+def unmanaged(found: CloudSlice) -> str:
+    """The warning about a TPU that we made or that has our labels, and that we will not touch."""
+    if not labels.has_given_name(found.ref.name, found.labels):
+        return (
+            f"a TPU in {found.ref.zone} has our labels and a name that we did not give, as a copy"
+            " does; it is billed and left alone, so delete it or remove its slurm_tpu labels"
+        )
+    return (
+        f"this controller's TPU in {found.ref.zone} is billed and not managed, as cluster_name,"
+        " ClusterName or SlurmctldHost has changed; undo that, run `slurm-tpu adopt`, or delete it"
+    )

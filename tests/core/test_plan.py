@@ -7,7 +7,17 @@ from slurm_tpu.config.model import Tier
 from slurm_tpu.core.fleet.fleet import Fleet
 from slurm_tpu.core.model import labels
 from slurm_tpu.core.model.actions import CallCloud, ChangeNodes, describe
-from slurm_tpu.core.model.cache_state import CacheState, Call, Phase, SliceRecord, Verb
+from slurm_tpu.core.model.cache_state import (
+    Boot,
+    CacheState,
+    Call,
+    LastJob,
+    Phase,
+    SliceRecord,
+    TpuRecord,
+    Verb,
+    Wake,
+)
 from slurm_tpu.core.model.cloud import (
     BootReport,
     CloudSlice,
@@ -40,19 +50,26 @@ UNAVAILABLE = Fault(FaultKind.TRANSIENT, "unavailable")
 OFF, UP = "idle powered_down", "idle"
 WANTED, BUSY, GOING = "allocated powering_up", "allocated", "idle powering_down"
 
-ASLEEP = SliceRecord()
-WAKING = SliceRecord(Phase.WAKING, since=NOW - 20, asked_at=NOW - 20, accounted=True, job=1)
-SENT = structs.replace(WAKING, ref=REF, entry="on_demand", booted=True)
-RUNNING = structs.replace(SENT, phase=Phase.RUNNING, seen=TpuState.READY, registered=True)
-RELEASING = structs.replace(RUNNING, phase=Phase.RELEASING)
-PRESERVED = structs.replace(RUNNING, phase=Phase.ASLEEP, seen=TpuState.STOPPED)
+
+def with_tpu(record, **changes):
+    return structs.replace(record, tpu=structs.replace(record.tpu, **changes))
 
 
 def called(record, verb, ago=5, **outcome):
     outcome = outcome or {"operation": "op"}
-    return structs.replace(record, call=Call(verb, NOW - ago, answered_at=NOW - ago, **outcome))
+    return with_tpu(record, call=Call(verb, NOW - ago, answered_at=NOW - ago, **outcome))
 
 
+ASLEEP = SliceRecord()
+WAKING = SliceRecord(
+    Phase.WAKING, NOW - 20, wake=Wake(NOW - 20), last_job=LastJob(1), no_other_tpu=True
+)
+SENT = structs.replace(WAKING, tpu=TpuRecord(REF, "on_demand"), boot=Boot(for_this_wake=True))
+RUNNING = structs.replace(
+    with_tpu(SENT, seen=TpuState.READY), phase=Phase.RUNNING, wake=Wake(NOW - 20, registered=True)
+)
+RELEASING = structs.replace(RUNNING, phase=Phase.RELEASING)
+PRESERVED = structs.replace(with_tpu(RUNNING, seen=TpuState.STOPPED), phase=Phase.ASLEEP)
 CREATING = called(SENT, Verb.CREATE)
 
 
@@ -87,7 +104,7 @@ def outcome(before):
     record = result.cache_state.records.get(NAME, SliceRecord())
     actions = result.steps[NAME].actions if result.steps else ()
     changes = [describe(a)[0] for a in actions if isinstance(a, CallCloud | ChangeNodes)]
-    return record.phase, record.waiting_on or record.failed_by, " ".join(changes)
+    return record.phase, record.wait.on or record.failed_by, " ".join(changes)
 
 
 READY, STOPPED = tpu(TpuState.READY), tpu(TpuState.STOPPED)
@@ -108,7 +125,7 @@ TRANSITIONS = {
         *(Phase.ASLEEP, None, "power_up"),
     ),
     "its request queues": (
-        snapshot(WANTED, PENDING, structs.replace(CREATING, queued=True), QUEUED),
+        snapshot(WANTED, PENDING, with_tpu(CREATING, queued=True), QUEUED),
         *(Phase.WAKING, WaitingOn.CAPACITY, ""),
     ),
     "its request has queued too long": (
@@ -161,7 +178,7 @@ TRANSITIONS = {
         *(Phase.RUNNING, WaitingOn.REPAIR, "drain"),
     ),
     "its repair takes too long": (
-        snapshot(BUSY, tpu(TpuState.REPAIRING), structs.replace(RUNNING, repairing_since=1)),
+        snapshot(BUSY, tpu(TpuState.REPAIRING), with_tpu(RUNNING, repairing_since=1)),
         *(Phase.RELEASING, Failure.REPAIR, FAILED),
     ),
     "it is preempted": (
@@ -190,14 +207,14 @@ TRANSITIONS = {
         *(Phase.RELEASING, WaitingOn.REMOVABLE, ""),
     ),
     "its delete never ends": (
-        snapshot(GOING, READY, called(structs.replace(RELEASING, removing_since=1), Verb.DELETE)),
+        snapshot(GOING, READY, called(with_tpu(RELEASING, removing_since=1), Verb.DELETE)),
         *(Phase.RELEASING, WaitingOn.ADMIN, "drain"),
     ),
     "its TPU is gone": (snapshot(GOING, None, RELEASING), Phase.ASLEEP, None, "resume"),
     "its TPU is stopped": (snapshot(GOING, STOPPED, RELEASING), Phase.ASLEEP, None, "resume"),
     "an orphan has just been found": (snapshot(OFF, READY, ASLEEP), Phase.ASLEEP, None, ""),
     "an orphan's grace is over": (
-        snapshot(OFF, READY, SliceRecord(suspect_since=1), DELETED),
+        snapshot(OFF, READY, SliceRecord(orphaned_since=1), DELETED),
         *(Phase.RELEASING, WaitingOn.DELETE, "delete"),
     ),
 }
@@ -226,7 +243,7 @@ def test_a_wait_has_its_state_and_its_deadline(name, state, seconds):
     after = structs.replace(before, cache_state=plan(before).cache_state)
     inventory = take_inventory(after.cloud, after.config, SITE.owner)
     (view,) = build_views(after, inventory)
-    deadline = waits.deadline(view.record.waiting_on, view, Fleet(after, inventory))
+    deadline = waits.deadline(view.record.wait.on, view, Fleet(after, inventory))
     assert (classify.state_of(view), deadline - NOW) == (state, seconds)
 
 
@@ -261,7 +278,7 @@ def creates(result):
 def test_a_job_whose_zone_refuses_moves_whole_and_to_no_dearer_entry(heterogeneous):
     assert creates(plan(job_of_three_slices(heterogeneous))) == [(ZONE, Tier.SPOT)] * 3
 
-    sent = structs.replace(SENT, ref=Ref(PROJECT, ZONE, "lab-pod-0"), entry="spot")
+    sent = with_tpu(SENT, ref=Ref(PROJECT, ZONE, "lab-pod-0"), entry="spot")
     refused = job_of_three_slices(
         heterogeneous, {"lab-pod-0": called(sent, Verb.CREATE, fault=STOCKOUT)}
     )

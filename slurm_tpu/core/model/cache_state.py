@@ -1,12 +1,13 @@
-"""What processes tell each other through the cache. Losing any of it is safe.
+"""The contents of the cache. Slurm and the cloud's labels can rebuild whatever of it is lost.
 
-These types are the cache's format: add fields with defaults, and rename none. Every float in them
-is a time, so that all can be moved when the clock is put back.
+These types are the cache's format. A field with a default may be added; any other change needs a
+new format and a step in state/migrations.py. Every float is a time, and 0 means never, so that all
+times can be moved together when the clock is put back.
 """
 
 from enum import Enum
 
-from msgspec import Struct, field
+from msgspec import Struct
 
 from slurm_tpu.config.model import Api
 from slurm_tpu.core.model.cloud import Fault, Ref, TpuState
@@ -89,62 +90,91 @@ class Requeue(Stored, frozen=True):
     delay: int = 0  # seconds
 
 
-class SliceRecord(Stored, frozen=True):
-    """One slice's progress. Only the process that has claimed the slice writes it."""
+class Wait(Stored, frozen=True):
+    """What must happen before a slice's next step."""
 
-    phase: Phase = Phase.ASLEEP
-    since: float = 0
-    last_request_at: float = field(default=0, name="heard")  # of the last program call acted on
-    waiting_on: WaitingOn | None = None
-    stage: str = ""  # the same in words, for display
-    # Its release waits on something too slow for a process to stay for.
-    blocked: bool = field(default=False, name="parked")
-    failed_by: Failure | None = None  # why the last wake or run ended badly
-    failure: str = ""  # the same in words
-    retry: bool = False  # after that failure, another try need not wait
-    requeue: Requeue | None = None
-    freed_at: float = 0  # when we ended its hosts' POWERING_DOWN before suspend had been called
-    rearmed_at: float = 0  # its hosts are left POWERING_UP; when their timeout was last restarted
-    kept_until: float = 0  # as its hosts' Reason last said
-    drained: tuple[str, ...] = ()  # running hosts that an admin had drained before any reboot
-    warm: bool = False  # woken, or held awake, for keep_warm
-    warmed_at: float = 0  # when Slurm's idle timer was last restarted, as far as we know
+    on: WaitingOn | None = None
+    text: str = ""  # the same in words, for display
+    blocked: bool = False  # a release waits on something too slow for a process to stay for
 
-    # Its TPU, or the place where one may yet appear.
+
+class FailureRecord(Stored, frozen=True):
+    """Why a slice's last wake or run ended badly. It lasts until the slice wakes or runs again."""
+
+    kind: Failure
+    cause: str
+    retry: bool = False  # another TPU may well work, so the next try need not wait
+
+
+class TpuRecord(Stored, frozen=True):
+    """A slice's TPU, or the place where one may yet appear. It lasts until the TPU is gone."""
+
     ref: Ref | None = None
-    entry: str = field(default="", name="rung")
+    entry: str = ""  # the label of its capacity entry
     queued: bool = False
-    seen: TpuState | None = None
+    seen: TpuState | None = None  # its last state in which it had hosts
     layout: str = ""  # as `CloudSlice.layout` was when `addresses` were read
     addresses: tuple[str, ...] = ()
     call: Call | None = None
-    accounted: bool = False  # it has no TPU but the one at `ref`, even where we cannot look
-    doubt_until: float = 0  # an earlier, unanswered call may take effect until then
-    suspect_since: float = 0  # orphaned
+    may_appear_until: float = 0  # an earlier, unanswered call may take effect until then
     repairing_since: float = 0
     removing_since: float = 0
 
-    # This wake.
-    asked_at: float = 0
-    woken_for: int = 0  # a job's group
-    booted: bool = False  # the TPU boots for this wake, so Slurm will accept its slurmd
-    ready_at: float = 0
-    reporting: bool = False
-    registered: bool = False
-    judged: bool = False  # the breaker has counted how its TPU did after the boot
-    refusals: tuple[Refusal, ...] = ()
 
-    # Whom the event log charges.
-    job: int = 0
+class Wake(Stored, frozen=True):
+    """One request of Slurm's to power a slice up. It lasts until the next request."""
+
+    asked_at: float = 0
+    job: int = 0  # the group of the job that the slice is woken for
+    refusals: tuple[Refusal, ...] = ()
+    registered: bool = False  # every host's slurmd has registered
+    outcome_counted: bool = False  # the breaker has counted how the TPU did after its boot
+    drained_by_admin: tuple[str, ...] = ()  # hosts that an admin had drained before any reboot
+    timeout_restarted_at: float = 0  # of ResumeTimeout, for hosts that must stay POWERING_UP
+
+
+class Boot(Stored, frozen=True):
+    """One boot of a slice's hosts. It lasts until the next wake, create or start."""
+
+    for_this_wake: bool = False  # Slurm ignores a slurmd that booted before its request
+    ready_at: float = 0  # when the TPU was first seen READY
+    reporting: bool = False  # some host has sent a boot report
+
+
+class LastJob(Stored, frozen=True):
+    """The job that the event log charges for a slice. It lasts until the next job or wake."""
+
+    id: int = 0
     user: str = ""
     account: str = ""
-    job_running: bool = False
-    jobs_until: float = 0  # jobs that ended by then are in the event log
+    running: bool = False
+    logged_until: float = 0  # jobs that ended by then are in the event log
+
+
+class SliceRecord(Stored, frozen=True):
+    """One slice's progress. Each nested part has its own lifetime, and is reset as a whole."""
+
+    phase: Phase = Phase.ASLEEP
+    since: float = 0  # when the phase began
+    wait: Wait = Wait()
+    tpu: TpuRecord = TpuRecord()
+    wake: Wake = Wake()
+    boot: Boot = Boot()
+    last_job: LastJob = LastJob()
+    failure: FailureRecord | None = None
+    requeue: Requeue | None = None
+
+    last_request_at: float = 0  # of the last call of a program that was acted on
+    no_other_tpu: bool = False  # than the one at `tpu.ref`, even in zones that cannot be read
+    orphaned_since: float = 0
+    freed_at: float = 0  # when we ended its hosts' POWERING_DOWN before suspend had been called
+    kept_until: float = 0  # as its hosts' Reason last said
+    warm: bool = False  # woken, or held awake, for keep_warm
+    warmed_at: float = 0  # when Slurm's idle timer was last restarted, as far as we know
 
     @property
-    def failed(self) -> bool:
-        """Whether its last wake or run ended badly. Older releases store only the words."""
-        return bool(self.failure)
+    def failed_by(self) -> Failure | None:
+        return self.failure.kind if self.failure else None
 
     def warm_due(self, suspend_time: int) -> float:
         """When to restart a warm slice's idle timer: early enough for a second try."""
@@ -236,7 +266,7 @@ class CacheState(Stored, frozen=True):
     requests: dict[str, Request] = {}  # by slice
     records: dict[str, SliceRecord] = {}  # by slice
     cooldowns: dict[str, Refusal] = {}  # by place
-    benches: dict[str, str] = {}  # nodeset -> why
+    exhausted: dict[str, str] = {}  # by nodeset: why its capacity list has no open place
     breakers: dict[str, Breaker] = {}  # by nodeset
     throttles: dict[str, Throttle] = {}
     projects: frozenset[str] = frozenset()  # all that may hold a TPU of ours, on the TPU API
@@ -244,12 +274,12 @@ class CacheState(Stored, frozen=True):
     preemptions: dict[str, Preemptions] = {}  # by place
     shortfalls: dict[int, Shortfall] = {}  # by job group
     rollouts: dict[str, RolloutProgress] = {}  # by nodeset
-    waits: dict[str, FirstInLine] = {}  # by nodeset, for those with pending jobs
+    first_in_line: dict[str, FirstInLine] = {}  # by nodeset, for those with pending jobs
     precedence: dict[str, Precedence] = {}  # by the nodeset that is closed for it
     regroupings: dict[int, Regrouping] = {}  # by job group
 
     def projects_on(self, api: Api) -> frozenset[str]:
         """The projects that may hold a TPU of ours on that API."""
-        refs = (record.ref for record in self.records.values() if record.ref)
+        refs = (record.tpu.ref for record in self.records.values() if record.tpu.ref)
         noted = self.projects if api is Api.TPU else self.compute_projects
         return noted.union(ref.project for ref in refs if ref.api is api)

@@ -58,7 +58,7 @@ def call_failure(call: Call, cloud: CloudSnapshot, now: float) -> Fault | None:
 
 def doubt_until(view: SliceView) -> float:
     """Until when a create or start that we cannot see may still take effect."""
-    call, earlier = view.record.call, view.record.doubt_until
+    call, earlier = view.record.tpu.call, view.record.tpu.may_appear_until
     if call is None or not call.verb.acquires:
         return earlier
     fault = call_failure(call, view.snapshot.cloud, view.now)

@@ -69,8 +69,8 @@ def was_made_for(record: SliceRecord, foreign: CloudSlice) -> bool:
 
     A copy of the controller has the same records, so only an admin's `adopt` makes it ours again.
     """
-    granted = record.seen is not None or bool(record.call and record.call.operation)
-    return record.ref == foreign.ref and granted and labels.OWNER in foreign.labels
+    granted = record.tpu.seen is not None or bool(record.tpu.call and record.tpu.call.operation)
+    return record.tpu.ref == foreign.ref and granted and labels.OWNER in foreign.labels
 
 
 def take_inventory(cloud: CloudSnapshot, config: Config, owner: str) -> Inventory:

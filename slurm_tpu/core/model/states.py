@@ -66,3 +66,4 @@ class Failure(str, Enum):
     CONFLICT = "conflict"
     NOT_FOUND = "not_found"
     RELEASE = "release"
+    UNKNOWN = "unknown"  # only from an old cache that has the cause in words alone

@@ -152,8 +152,8 @@ def event(
     found = cloud_slice.labels if cloud_slice else {}
     nodeset = view.slice.nodeset if view.slice else None
     wanted_type = nodeset.accelerator.name if nodeset else ""
-    zone = record.ref.zone if record.ref else ""
-    tier = labels.tier_of(record.entry)
+    zone = record.tpu.ref.zone if record.tpu.ref else ""
+    tier = labels.tier_of(record.tpu.entry)
     type_ = cloud_slice.accelerator_type if cloud_slice else wanted_type
     return Event(
         time=at or view.now,
@@ -161,15 +161,15 @@ def event(
         event=kind,
         cause=cause,
         failure=failure,
-        job=record.job,
-        user=record.user,
-        account=record.account,
+        job=record.last_job.id,
+        user=record.last_job.user,
+        account=record.last_job.account,
         nodeset=nodeset.name if nodeset else found.get(labels.NODESET, ""),
         zone=zone,
         tier=tier,
         type=type_,
         hosts=len(view.host_names),
-        waiting_on=record.waiting_on if kind is EventKind.STAGE else None,
-        pool=pool_of(view.snapshot.config, nodeset, record.entry, zone),
+        waiting_on=record.wait.on if kind is EventKind.STAGE else None,
+        pool=pool_of(view.snapshot.config, nodeset, record.tpu.entry, zone),
         price=chip_price(view.snapshot.config, type_, tier, zone) if zone else None,
     )

@@ -7,7 +7,7 @@ from msgspec import Struct, structs
 
 from slurm_tpu.config.model import Nodeset, Timeouts
 from slurm_tpu.core.model import labels
-from slurm_tpu.core.model.cache_state import Request, SliceRecord
+from slurm_tpu.core.model.cache_state import Phase, Request, SliceRecord, Wait
 from slurm_tpu.core.model.cloud import CloudSlice, Deletion, Fault, Ref, TpuState
 from slurm_tpu.core.model.hosts import Host
 from slurm_tpu.core.model.inventory import (
@@ -146,8 +146,8 @@ class SliceView(Struct, frozen=True):
     def refs(self) -> list[Ref]:
         """Every place where its TPU could be."""
         refs = [found.ref for found in (self.cloud_slice, *self.duplicates) if found]
-        if self.record.ref:
-            refs.append(self.record.ref)
+        if self.record.tpu.ref:
+            refs.append(self.record.tpu.ref)
         if self.slice:
             refs += refs_of(self.nodeset, self.name)
         return list(dict.fromkeys(refs))
@@ -163,11 +163,11 @@ class SliceView(Struct, frozen=True):
         if self.awaits_adoption:
             return False
         cloud, found = self.snapshot.cloud, self.cloud_slice
-        own = found.ref if found else self.record.ref
-        if own and (found or self.record.accounted):
+        own = found.ref if found else self.record.tpu.ref
+        if own and (found or self.record.no_other_tpu):
             return cloud.knows(own.location)
         # One silent zone must not stop a slice that we know to have nothing there.
-        enough = any if self.record.accounted and self.slice else all
+        enough = any if self.record.no_other_tpu and self.slice else all
         return enough(cloud.knows(ref.location) for ref in self.refs)
 
     @property
@@ -181,9 +181,24 @@ class SliceView(Struct, frozen=True):
         """The same view, with changes to its record."""
         return structs.replace(self, record=structs.replace(self.record, **changes))
 
+    def with_tpu(self, **changes: Any) -> "SliceView":
+        return self.with_record(tpu=structs.replace(self.record.tpu, **changes))
+
+    def with_wake(self, **changes: Any) -> "SliceView":
+        return self.with_record(wake=structs.replace(self.record.wake, **changes))
+
+    def with_boot(self, **changes: Any) -> "SliceView":
+        return self.with_record(boot=structs.replace(self.record.boot, **changes))
+
+    def with_last_job(self, **changes: Any) -> "SliceView":
+        return self.with_record(last_job=structs.replace(self.record.last_job, **changes))
+
     def with_wait(self, on: WaitingOn | None, text: str = "", blocked: bool = False) -> "SliceView":
-        """The same view, with what it waits on replaced."""
-        return self.with_record(waiting_on=on, stage=text, blocked=blocked)
+        return self.with_record(wait=Wait(on, text, blocked))
+
+    def entering(self, phase: Phase) -> "SliceView":
+        """Returns the view at the start of a phase, with no wait left from the last one."""
+        return self.with_record(phase=phase, since=self.now, wait=Wait(), orphaned_since=0)
 
 
 def build_views(snapshot: Snapshot, inventory: Inventory) -> list[SliceView]:
@@ -248,7 +263,9 @@ def _view(
 
 def _with_our_delete(found: CloudSlice, record: SliceRecord) -> CloudSlice:
     """The TPU as DELETING, if it shuts down because we asked. An API may not say why it does."""
-    asked = record.call is not None and record.call.verb.deletes and record.ref == found.ref
+    asked = (
+        record.tpu.call is not None and record.tpu.call.verb.deletes and record.tpu.ref == found.ref
+    )
     if asked and found.deletion is Deletion.UNDER_WAY and found.live:
         return structs.replace(found, state=TpuState.DELETING)
     return found
@@ -256,4 +273,4 @@ def _with_our_delete(found: CloudSlice, record: SliceRecord) -> CloudSlice:
 
 def _rank(found: CloudSlice, hosts: tuple[Host, ...], record: SliceRecord) -> tuple[object, ...]:
     """Sorts several TPUs of one name so that the slice's own comes first."""
-    return not serves(found, hosts), not found.live, found.ref != record.ref, found.ref
+    return not serves(found, hosts), not found.live, found.ref != record.tpu.ref, found.ref

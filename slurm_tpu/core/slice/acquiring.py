@@ -6,7 +6,7 @@ from slurm_tpu.core.fleet.capacity import Place
 from slurm_tpu.core.fleet.fleet import Fleet
 from slurm_tpu.core.model import calls, labels
 from slurm_tpu.core.model.actions import CallCloud
-from slurm_tpu.core.model.cache_state import Call, Refusal, Verb
+from slurm_tpu.core.model.cache_state import Boot, Call, Refusal, Verb
 from slurm_tpu.core.model.cloud import Fault, FaultKind, Ref, TpuState
 from slurm_tpu.core.model.events import EventKind
 from slurm_tpu.core.model.states import Failure, WaitingOn
@@ -40,14 +40,14 @@ _PLACING = "choosing another zone for its job"
 
 def create(view: SliceView, fleet: Fleet) -> Step:
     """The next step for a slice with no TPU. It leaves a place once nothing can appear there."""
-    call = view.record.call
+    call = view.record.tpu.call
     if call is None or call.verb is not Verb.CREATE:
         return await_earlier_call(view) if calls.in_doubt(view) else _create_anew(view, fleet)
     fault = calls.call_failure(call, view.snapshot.cloud, view.now)
     if fault is None:
         return Step(_creating(view).record)
-    if fault.kind is FaultKind.QUOTA and view.record.ref:
-        if fleet.limits.releasing_beside(view.record.ref):
+    if fault.kind is FaultKind.QUOTA and view.record.tpu.ref:
+        if fleet.limits.releasing_beside(view.record.tpu.ref):
             return wait(view, WaitingOn.ROOM, _FREEING)
         if fleet.limits.last_release_at > call.at:
             return _create_again(view, fleet, call, fault)
@@ -67,7 +67,7 @@ def start(view: SliceView, fleet: Fleet) -> Step:
     same_site = labels.fits_site(view.cloud_slice.labels, view.snapshot.site)
     if not removal.preservable(view, fleet) or not same_site:
         return removal.remove(view, fleet, "the stopped TPU is out of date")
-    call = view.record.call
+    call = view.record.tpu.call
     if call is None or call.verb is not Verb.START:
         return _start_or_replace(view, fleet)
     fault = calls.call_failure(call, view.snapshot.cloud, view.now)
@@ -108,9 +108,10 @@ def refuse(view: SliceView, fleet: Fleet, fault: Fault) -> Step:
     """Rules the place out for this wake. A want of capacity cools it down for all slices too."""
     place = capacity.place_of(view, fleet)
     events = (event(view, EventKind.REFUSED, fault.message, fault.kind.value),)
-    until, job = view.now + view.timeouts.cooldown, view.record.woken_for
+    until, job = view.now + view.timeouts.cooldown, view.record.wake.job
     refusals = (Refusal(place.key, fault, until, job),) if place else ()
-    view = view.with_record(refusals=view.record.refusals + refusals, call=None, booted=False)
+    view = view.with_wake(refusals=view.record.wake.refusals + refusals)
+    view = view.with_tpu(call=None).with_boot(for_this_wake=False)
     effects = () if fault.kind in calls.REJECTIONS else refusals
     return Step(view.record, events=events, effects=effects)
 
@@ -120,9 +121,9 @@ def coming_up(view: SliceView, state: TpuState) -> SliceView:
     if state is TpuState.STARTING:
         return view.with_wait(WaitingOn.START, STARTING)
     record = view.record
-    zone = record.ref.zone if record.ref else ""
-    what = f"{view.nodeset.accelerator.name} {labels.tier_of(record.entry)} in {zone}"
-    if state is TpuState.PENDING and record.queued:
+    zone = record.tpu.ref.zone if record.tpu.ref else ""
+    what = f"{view.nodeset.accelerator.name} {labels.tier_of(record.tpu.entry)} in {zone}"
+    if state is TpuState.PENDING and record.tpu.queued:
         fault = view.cloud_slice.fault if view.cloud_slice else None
         cause = f": {fault.message}" if fault and fault.kind is not FaultKind.STOCKOUT else ""
         return view.with_wait(WaitingOn.CAPACITY, f"queued at Google for {what}{cause}")
@@ -152,7 +153,7 @@ def _gives_up(call: Call, fault: Fault) -> bool:
 def _has_queued_in_full(view: SliceView, fleet: Fleet, call: Call) -> bool:
     """Whether a request has had its max_wait. We may not know the error that it expired with."""
     place = capacity.place_of(view, fleet)
-    accepted = view.record.queued and bool(call.operation)
+    accepted = view.record.tpu.queued and bool(call.operation)
     return accepted and place is not None and view.now >= call.at + place.entry.max_wait
 
 
@@ -185,11 +186,11 @@ def _create_anew(view: SliceView, fleet: Fleet, refused: bool = False) -> Step:
     """Asks the best place that is left. `refused`: one has been ruled out in this very step."""
     if forbidden := _forbidden(view, fleet):
         return forbidden
-    had_tpu = view.record.ref is not None
+    had_tpu = view.record.tpu.ref is not None
     step = tracking.forget_tpu(view)
     view = after(view, step)
     if obstacle := _obstacle(view, fleet, refused):
-        in_line = obstacle.record.waiting_on is WaitingOn.POOL and not had_tpu
+        in_line = obstacle.record.wait.on is WaitingOn.POOL and not had_tpu
         return step.then(obstacle) if in_line else needs_recheck(step.then(obstacle))
     place = capacity.places_for_job(view, fleet)[0]
     if not fleet.throttles.may_send(Verb.CREATE, place.entry.api) and not had_tpu:
@@ -198,7 +199,7 @@ def _create_anew(view: SliceView, fleet: Fleet, refused: bool = False) -> Step:
     # Where there is one place and no limit, a TPU that the listing missed only bounces the create.
     unlimited = place.entry.max_slices is None and not place.entry.pool
     simple = unlimited and len(fleet.capacity_lists[view.nodeset.name]) == 1
-    simple |= step.record.waiting_on is WaitingOn.POOL
+    simple |= step.record.wait.on is WaitingOn.POOL
     return step if simple and not had_tpu else needs_recheck(step)
 
 
@@ -302,18 +303,14 @@ def _send(view: SliceView, fleet: Fleet, verb: Verb, place: Place) -> Step:
     # No host may boot while its node names the last TPU's zone, which a prolog would believe.
     if outdated := node_changes.set_zone((host for host in view.hosts if host.zone), place.zone):
         return Step(view.record, f"its next TPU is to be in {place.zone}", outdated)
-    last = view.record.call
+    last = view.record.tpu.call
     ref = Ref(view.nodeset.project_id, place.zone, view.name, place.entry.api)
-    view = view.with_record(
+    view = view.with_record(no_other_tpu=True, boot=Boot(for_this_wake=True)).with_tpu(
         ref=ref,
         entry=place.label,
         queued=place.entry.queued and verb is Verb.CREATE,
         call=calls.next_call(verb, last, view.now),
-        doubt_until=calls.doubt_until(view),
-        accounted=True,
-        booted=True,
-        ready_at=0,
-        reporting=False,
+        may_appear_until=calls.doubt_until(view),
         removing_since=0,
     )
     if verb is Verb.START:
@@ -326,4 +323,4 @@ def _send(view: SliceView, fleet: Fleet, verb: Verb, place: Place) -> Step:
 
 
 def _creating(view: SliceView) -> SliceView:
-    return coming_up(view, TpuState.PENDING if view.record.queued else TpuState.CREATING)
+    return coming_up(view, TpuState.PENDING if view.record.tpu.queued else TpuState.CREATING)

@@ -34,7 +34,7 @@ def update_drains(view: SliceView, fleet: Fleet) -> Step:
     free = [host for host in off if not host.marked_by_admin]
     released = view.record.phase is Phase.ASLEEP
     # The next job would fail here as the last one did, perhaps beside a free slice.
-    conflict = name_conflict(view) if view.record.failed else ""
+    conflict = name_conflict(view) if view.record.failure else ""
     if cause := fleet.bench_cause(view.nodeset) or conflict or fleet.stopped_holder(view.name):
         reason = our_reason(cause)
         due = [host for host in free if not host.drained or (released and host.reason != reason)]
@@ -45,7 +45,9 @@ def update_drains(view: SliceView, fleet: Fleet) -> Step:
     if not released:
         return step
     # A reboot that was asked of a host whose boot then timed out can only time out too.
-    timed_out = [h for h in free if h.reboot_timed_out and h.name not in view.record.drained]
+    timed_out = [
+        h for h in free if h.reboot_timed_out and h.name not in view.record.wake.drained_by_admin
+    ]
     downed = [h for h in free if (h.marked_by_us or h in timed_out) and h.down and h.asleep]
     actions = (*node_changes.make_available(downed), *node_changes.unmark(free))
     return step.then(_with_event(view, EventKind.RETURNED, "it may take jobs again", actions))
@@ -61,7 +63,7 @@ def _with_event(
 def _release_unwanted_tpu(view: SliceView, fleet: Fleet) -> Step:
     cloud_slice, record = view.cloud_slice, view.record
     if cloud_slice is None:
-        if view.occupied or (record.phase is Phase.ASLEEP and record.ref is None):
+        if view.occupied or (record.phase is Phase.ASLEEP and record.tpu.ref is None):
             return Step(record)
         return releasing.decide(view, fleet, "its TPU is gone")
     if not cloud_slice.has_hosts or cloud_slice.dead or cloud_slice.state is TpuState.DELETING:
@@ -70,7 +72,7 @@ def _release_unwanted_tpu(view: SliceView, fleet: Fleet) -> Step:
         return releasing.orphan(view, fleet, "its TPU runs behind powered-down nodes")
     if removal.preservable(view, fleet):
         if record.phase is Phase.ASLEEP:
-            return Step(view.with_record(suspect_since=0).record)
+            return Step(view.with_record(orphaned_since=0).record)
         return releasing.decide(view, fleet, "its TPU is stopped")
     if pool := pools.awaited_pool(view, fleet):
         return inferred(releasing.decide(view, fleet, f"a job needs its chips of pool {pool}"))

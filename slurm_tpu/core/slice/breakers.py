@@ -22,12 +22,17 @@ def judge(view: SliceView, phase_before: Phase) -> Step:
     """Returns the step that counts the TPU, once. `view` is as the slice's own step leaves it."""
     record = view.record
     # A record that was rebuilt from the cloud does not know whether its TPU is new.
-    is_new = view.slice and record.registered and record.asked_at and not record.judged
+    is_new = (
+        view.slice
+        and record.wake.registered
+        and record.wake.asked_at
+        and not record.wake.outcome_counted
+    )
     if not is_new or phase_before not in (Phase.WAKING, Phase.RUNNING):
         return Step(record)
-    judged = view.with_record(judged=True).record
+    judged = view.with_wake(outcome_counted=True).record
     if cause := _failure(view):
-        failure = FailedAfterBoot(printable(cause, 200), _user(view), record.asked_at)
+        failure = FailedAfterBoot(printable(cause, 200), _user(view), record.wake.asked_at)
         return Step(judged, effects=(failure,))
     if user := _user_served(view):
         # Hosts are read before jobs, so an Epilog may have failed between the two reads.
@@ -41,10 +46,10 @@ def _failure(view: SliceView) -> str:
     record = view.record
     if view.has_preemption_notice or record.failed_by in (Failure.PREEMPTED, Failure.CAPACITY):
         return ""
-    if record.failed_by is Failure.LOST and tier_of(record.entry) in _REVOCABLE:
+    if record.failed_by is Failure.LOST and tier_of(record.tpu.entry) in _REVOCABLE:
         return ""
-    if record.failed:
-        return record.failure.partition("; ")[0]  # without what was to follow
+    if record.failure:
+        return record.failure.cause.partition("; ")[0]  # without what was to follow
     # With no reconciler, a drained host idles until Slurm powers it down. Its Reason remains.
     failed = [host for host in view.hosts if host.failed_by_job and host.powering_down]
     return f"Slurm took {names_of(failed)} out of service: {failed[0].verdict}" if failed else ""
@@ -52,7 +57,7 @@ def _failure(view: SliceView) -> str:
 
 def _user(view: SliceView) -> str:
     """Returns whose job may have caused the failure. Slurm keeps no trace of one it requeues."""
-    if user := next((job.user for job in view.active_jobs), view.record.user):
+    if user := next((job.user for job in view.active_jobs), view.record.last_job.user):
         return user
     return UNSEEN_JOB if any(host.failed_by_job for host in view.hosts) else NO_JOB
 
@@ -60,8 +65,8 @@ def _user(view: SliceView) -> str:
 def _user_served(view: SliceView) -> str:
     """Returns the owner of a job that has ended here and left every host in order, if any has."""
     record = view.record
-    if not view.live or record.failed or any(h.broken or h.failed_by_job for h in view.hosts):
+    if not view.live or record.failure or any(h.broken or h.failed_by_job for h in view.hosts):
         return ""
-    since = max(record.asked_at, record.ready_at)
+    since = max(record.wake.asked_at, record.boot.ready_at)
     ended = (job for job in view.jobs if job.state in _RAN_TO_ITS_END and job.ended_at > since)
     return next((job.user for job in ended), "")

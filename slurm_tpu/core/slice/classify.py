@@ -52,7 +52,7 @@ def recorded_state_of(view: SliceView) -> SliceState:
         return SliceState.UNCONFIGURED
     if record.phase is Phase.ASLEEP and view.live:
         return SliceState.UNKNOWN
-    return _state_in(record.phase, view, record.job_running)
+    return _state_in(record.phase, view, record.last_job.running)
 
 
 def _requested_phase(view: SliceView) -> Phase | None:
@@ -120,7 +120,7 @@ def _closed_state(view: SliceView, closed: list[Host]) -> SliceState:
 
 
 def _state_in(phase: Phase, view: SliceView, busy: bool = False) -> SliceState:
-    found, seen = view.cloud_slice, view.state if view.known else view.record.seen
+    found, seen = view.cloud_slice, view.state if view.known else view.record.tpu.seen
     if phase is Phase.WAKING:
         return SliceState.QUEUED if found and not found.has_hosts else SliceState.BOOTING
     if phase is Phase.RELEASING:

@@ -72,7 +72,7 @@ def at_rest(host: Host) -> bool:
 
 def in_cache(view: SliceView) -> bool:
     record = view.record
-    return bool(record.ref or record.phase is not Phase.ASLEEP or view.request)
+    return bool(record.tpu.ref or record.phase is not Phase.ASLEEP or view.request)
 
 
 # MERGED: What `destroy` and `adopt` ask of the planner, in place of what Slurm wants.
@@ -118,8 +118,8 @@ def delete_unadoptable(view: SliceView) -> Step:
 
 
 def _begin_release(view: SliceView) -> Step:
-    if view.record.phase is Phase.RELEASING and not view.record.job_running:
+    if view.record.phase is Phase.RELEASING and not view.record.last_job.running:
         return Step(view.record)
-    cut_off = (event(view, EventKind.JOB_ENDED, REASON),) if view.record.job_running else ()
-    view = view.with_record(phase=Phase.RELEASING, since=view.now, job_running=False, requeue=None)
+    cut_off = (event(view, EventKind.JOB_ENDED, REASON),) if view.record.last_job.running else ()
+    view = view.entering(Phase.RELEASING).with_last_job(running=False).with_record(requeue=None)
     return Step(view.record, events=(*cut_off, event(view, EventKind.RELEASING, REASON)))

@@ -7,7 +7,7 @@ from msgspec import structs
 from slurm_tpu.config.model import Nodeset
 from slurm_tpu.core.fleet.fleet import Fleet
 from slurm_tpu.core.model import calls
-from slurm_tpu.core.model.cache_state import Phase, Refusal, Requeue
+from slurm_tpu.core.model.cache_state import FailureRecord, Phase, Refusal, Requeue
 from slurm_tpu.core.model.cloud import Fault, FaultKind, TpuState
 from slurm_tpu.core.model.events import EventKind
 from slurm_tpu.core.model.hosts import Host
@@ -93,13 +93,8 @@ def fail(
         hosts = [h for h in view.hosts if h.broken or not (h.asleep and h.marked_by_admin)]
         told = node_changes.tell(view.active_jobs, cause)
         actions, ends_job = (*told, *whole_job.take_down(view, hosts, reason)), True
-    view = view.with_wait(None).with_record(
-        phase=Phase.RELEASING,
-        since=view.now,
-        failed_by=failure,
-        failure=cause,
-        suspect_since=0,
-        retry=retry,
+    view = view.entering(Phase.RELEASING).with_record(
+        failure=FailureRecord(failure, cause, retry),
         requeue=Requeue(group, view.now) if retry and group else None,
     )
     events = (event(view, EventKind.FAILED, cause, failure.value),)
@@ -170,7 +165,7 @@ def name_conflict(view: SliceView) -> str:
 
 def _late_fault(view: SliceView) -> Fault | None:
     """Why a create or a start has failed after its hosts had registered, if it has."""
-    call, cloud_slice = view.record.call, view.cloud_slice
+    call, cloud_slice = view.record.tpu.call, view.cloud_slice
     if call is None or not call.verb.acquires:
         return None
     if cloud_slice and (cloud_slice.queued or cloud_slice.fault):
@@ -193,7 +188,7 @@ def _fail_late(view: SliceView, fleet: Fleet, fault: Fault) -> Step:
     step = refused.then(fail(view, fleet, cause, Failure.CAPACITY, retry=True))
     if place is None:
         return step
-    refusal = Refusal(place.key, fault, view.now + view.timeouts.cooldown, view.record.woken_for)
+    refusal = Refusal(place.key, fault, view.now + view.timeouts.cooldown, view.record.wake.job)
     return structs.replace(step, effects=(refusal, Exhausted(cause)))
 
 
@@ -206,7 +201,7 @@ def _preempted_early(view: SliceView, fleet: Fleet) -> tuple[PreemptedEarly, ...
     place, record = capacity.place_of(view, fleet), view.record
     early = record.phase is Phase.WAKING or view.now < record.since + _EARLY
     # A rebuilt record does not know when its TPU came up.
-    return (PreemptedEarly(place.key),) if place and early and record.asked_at else ()
+    return (PreemptedEarly(place.key),) if place and early and record.wake.asked_at else ()
 
 
 def _outlook(view: SliceView) -> str:
@@ -221,7 +216,7 @@ def _outlook(view: SliceView) -> str:
 
 
 def _tpu_words(view: SliceView) -> str:
-    ref = view.record.ref
+    ref = view.record.tpu.ref
     return f"TPU {view.name} in {ref.zone}" if ref else f"TPU {view.name}"
 
 
@@ -233,4 +228,4 @@ def names_of(hosts: list[Host]) -> str:
 def _may_be_unlisted(view: SliceView) -> bool:
     """Whether its hosts answer though it has no record, as from a project that left the config."""
     silent = any(host.down or "not_responding" in host.flags for host in view.hosts)
-    return view.record.ref is None and view.occupied and not silent
+    return view.record.tpu.ref is None and view.occupied and not silent

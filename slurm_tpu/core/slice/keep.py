@@ -15,7 +15,7 @@ _BY_ADMIN = our_reason("closed to jobs by `slurm-tpu keep`")
 
 def why_not_keep(view: SliceView) -> str:
     """Why an admin cannot keep it now, if so."""
-    call = view.record.call
+    call = view.record.tpu.call
     if not view.known:
         return "Google's API does not say whether it has a TPU"
     if not view.live:
@@ -47,7 +47,7 @@ def decide(view: SliceView) -> Step:
     going = any(host.off or host.closing for host in view.hosts)
     phase = Phase.RELEASING if going else record.phase
     view = view.with_wait(WaitingOn.KEEP, why, blocked=going)
-    view = view.with_record(phase=phase, kept_until=until, suspect_since=0)
+    view = view.with_record(phase=phase, kept_until=until, orphaned_since=0)
     # Slurm would leave these POWERING_UP for good.
     booting = [host for host in view.hosts if "powering_up" in host.flags]
     reason = with_keep(_reason(view, booting[0]), until) if booting else ""
@@ -75,5 +75,7 @@ def end(view: SliceView) -> Step:
 def _reason(view: SliceView, host: Host) -> str:
     """What stands before the keep. An admin's words for a reboot would become a lasting drain."""
     ours = host.marked_by_us and not host.reason_is_spent
-    admins = host.marked_by_admin or (host.reason and host.name in view.record.drained)
+    admins = host.marked_by_admin or (
+        host.reason and host.name in view.record.wake.drained_by_admin
+    )
     return host.reason if ours or admins else _BY_ADMIN

@@ -43,7 +43,7 @@ def _own_step(view: SliceView, fleet: Fleet) -> Step:
     found, record, intent = view.cloud_slice, view.record, view.snapshot.policy.intent
     if isinstance(intent, Adopt):
         return destroy.delete_unadoptable(view)
-    if found and record.ref and found.ref != record.ref and calls.in_doubt(view):
+    if found and record.tpu.ref and found.ref != record.tpu.ref and calls.in_doubt(view):
         return Step(record)
     if limited := tracking.follow_rate_limit(view):
         return limited

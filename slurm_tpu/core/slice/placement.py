@@ -16,7 +16,7 @@ from slurm_tpu.core.slice import node_changes, requeues
 
 def publish(view: SliceView, why: str) -> Step:
     """Gives the slice's nodes the zone of its TPU, from the step that asks for that TPU on."""
-    ref = view.record.ref
+    ref = view.record.tpu.ref
     if ref is None or view.record.phase not in (Phase.WAKING, Phase.RUNNING):
         return Step(view.record)
     actions = node_changes.set_zone(view.hosts, ref.zone)

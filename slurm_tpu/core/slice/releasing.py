@@ -29,27 +29,26 @@ from slurm_tpu.core.slice.failing import fail_if_beyond_repair, fail_if_lost, na
 def decide(view: SliceView, fleet: Fleet, why: str = "") -> Step:
     step, why = Step(view.record), why or _why_powered_down(view)
     if view.record.phase is not Phase.RELEASING and not _released(view, fleet):
-        view = view.with_wait(None).with_record(
-            phase=Phase.RELEASING, since=view.now, suspect_since=0
-        )
+        view = view.entering(Phase.RELEASING)
         step = Step(view.record, events=(event(view, EventKind.RELEASING, why),))
-    return step.then(_advance(view, fleet, view.record.failure or why))
+    failure = view.record.failure
+    return step.then(_advance(view, fleet, failure.cause if failure else why))
 
 
 def orphan(view: SliceView, fleet: Fleet, why: str) -> Step:
     """Releases a TPU that nobody asked us to, after a grace in which to mend a mistake."""
-    since, grace = view.record.suspect_since or view.now, view.timeouts.orphan_grace
+    since, grace = view.record.orphaned_since or view.now, view.timeouts.orphan_grace
     if view.now - since >= grace or _grace_over_by_age(view):
         return inferred(decide(view, fleet, f"an orphan: {why}"))
-    events = () if view.record.suspect_since else (event(view, EventKind.ORPHANED, why),)
+    events = () if view.record.orphaned_since else (event(view, EventKind.ORPHANED, why),)
     note = f"{why}; it will be released after orphan_grace ({grace} s), and never under a job"
-    return Step(view.with_record(suspect_since=since).record, events=events, note=note)
+    return Step(view.with_record(orphaned_since=since).record, events=events, note=note)
 
 
 def replace(view: SliceView, fleet: Fleet, why: str) -> Step:
     """Releases a healthy TPU that the config has outdated, once its turn has come."""
     if not view.may_replace or fleet.stopped_holder(view.name):
-        return Step(view.with_record(suspect_since=0).record, note=view.rollout)
+        return Step(view.with_record(orphaned_since=0).record, note=view.rollout)
     if view.slice and capacity.place_of(view, fleet):
         step = inferred(decide(view, fleet, why))
     else:
@@ -78,19 +77,19 @@ def _released(view: SliceView, fleet: Fleet) -> bool:
     if view.record.phase is not Phase.ASLEEP:
         return False
     if view.cloud_slice is None:
-        return view.record.ref is None
+        return view.record.tpu.ref is None
     return view.state is TpuState.STOPPED and removal.preservable(view, fleet)
 
 
 def _advance(view: SliceView, fleet: Fleet, why: str) -> Step:
-    reason = our_reason(why if view.record.failed else f"releasing: {why}")
+    reason = our_reason(why if view.record.failure else f"releasing: {why}")
     if view.occupied:
         return _under_job(view, fleet, why, reason)
     actions = _close(view, reason)
     closing = view.with_wait(WaitingOn.SLURM, "closing its hosts to jobs").record
     step = Step(closing, why, actions, recheck=True) if actions else Step(view.record)
     # With power saving off, Slurm refuses every power-down. A drain keeps jobs away as well.
-    refused = view.record.waiting_on is not None and all(host.drained for host in view.hosts)
+    refused = view.record.wait.on is not None and all(host.drained for host in view.hosts)
     if actions and not (refused and view.cloud_slice and view.state is not TpuState.STOPPED):
         return step
     return step.then(_remove(view, fleet, why))
@@ -106,11 +105,11 @@ def _remove(view: SliceView, fleet: Fleet, why: str) -> Step:
         return wait(view, WaitingOn.API, text, fault is not None and fault.kind in calls.PERMANENT)
     # A TPU that failed us is not worth keeping, unless it never got as far as starting.
     stopped = view.state is TpuState.STOPPED
-    preserve = removal.preservable(view, fleet) and (stopped or not view.record.failed)
+    preserve = removal.preservable(view, fleet) and (stopped or not view.record.failure)
     if view.cloud_slice and not (preserve and stopped):
         step = removal.remove(view, fleet, why, preserve)
         return step.then(_report(after(view, step), step.why or why, step.problem))
-    call = view.record.call
+    call = view.record.tpu.call
     if calls.in_doubt(view) and not (stopped and call and call.verb is Verb.CREATE):
         return await_earlier_call(view)
     return _finish(view, fleet)
@@ -118,12 +117,12 @@ def _remove(view: SliceView, fleet: Fleet, why: str) -> Step:
 
 def _under_job(view: SliceView, fleet: Fleet, why: str, reason: str) -> Step:
     """Closes the hosts to further jobs. Slurm calls suspend for them when this one has ended."""
-    if view.running_job and not view.record.failed and (failed := fail_if_lost(view, fleet)):
+    if view.running_job and not view.record.failure and (failed := fail_if_lost(view, fleet)):
         return failed
     if view.running_job and (spent := fail_if_beyond_repair(view, fleet)):
         return spent
     stuck = [host for host in view.hosts if host.allocated and not host.down]
-    lost = view.record.failed and view.known and not view.live and stuck
+    lost = view.record.failure and view.known and not view.live and stuck
     if lost and whole_job.tied_to_other_job(view):
         return _outwait_job(view, fleet, why, reason)
     if lost and view.cloud_slice:
@@ -177,7 +176,7 @@ def _report(view: SliceView, why: str, problem: str) -> Step:
 
 
 def _finish(view: SliceView, fleet: Fleet) -> Step:
-    view = view.with_record(removing_since=0)
+    view = view.with_tpu(removing_since=0)
     record = view.record
     step = Step(record) if view.cloud_slice else tracking.forget_tpu(view)
     if record.phase is Phase.RELEASING:
@@ -187,9 +186,8 @@ def _finish(view: SliceView, fleet: Fleet) -> Step:
                     after(view, step), WaitingOn.SLURM, "waiting for Slurm to power its hosts down"
                 )
             )
-            return needs_recheck(step) if record.ref and not view.cloud_slice else step
-        released = after(view, step).with_wait(None)
-        rested = released.with_record(phase=Phase.ASLEEP, since=view.now, call=None).record
+            return needs_recheck(step) if record.tpu.ref and not view.cloud_slice else step
+        rested = after(view, step).entering(Phase.ASLEEP).with_tpu(call=None).record
         step = needs_recheck(step.then(Step(rested, events=(event(view, EventKind.RELEASED),))))
     free = _free_at_once(view, fleet)
     if not free:
@@ -199,7 +197,7 @@ def _finish(view: SliceView, fleet: Fleet) -> Step:
     actions = node_changes.change(NodeChange.RESUME, free) + node_changes.change(
         NodeChange.CLEAR_REASON, marked
     )
-    early = record.failed and record.last_request_at < record.since
+    early = record.failure and record.last_request_at < record.since
     freed = structs.replace(step.record, freed_at=view.now) if early else step.record
     return needs_recheck(step.then(Step(freed, why, actions)))
 
@@ -214,9 +212,9 @@ def _free_at_once(view: SliceView, fleet: Fleet) -> list[Host]:
     if view.slice and fleet.closed_cause(view.nodeset):
         return []
     hosts = [host for host in view.hosts if host.powering_down and not host.drained]
-    if not record.failed:
+    if not record.failure:
         return [host for host in hosts if not host.reason or host.reason.startswith(RELEASING)]
-    if not record.retry or not view.slice or fleet.bench_cause(view.nodeset):
+    if not record.failure.retry or not view.slice or fleet.bench_cause(view.nodeset):
         return []
     wanted = view.slice.static or view.snapshot.slurm.index.awaited(view.nodeset.name)
     return [host for host in hosts if wanted and not host.marked_by_admin]

@@ -22,7 +22,7 @@ _PRESERVABLE = (*_COMING_UP, TpuState.READY, TpuState.STOPPING, TpuState.STOPPED
 
 def preservable(view: SliceView, fleet: Fleet) -> bool:
     """Whether its TPU can be stopped, and is worth starting again. A pool needs its quota back."""
-    found, call = view.cloud_slice, view.record.call
+    found, call = view.cloud_slice, view.record.tpu.call
     return (
         found is not None
         and found.can_stop
@@ -39,7 +39,7 @@ def remove(view: SliceView, fleet: Fleet, why: str, preserve: bool = False) -> S
     """The next step towards a deleted, or a stopped, TPU. One that takes too long is a problem."""
     assert view.cloud_slice
     shown_as = view.cloud_slice.api_state
-    view = view.with_record(removing_since=view.record.removing_since or view.now)
+    view = view.with_tpu(removing_since=view.record.tpu.removing_since or view.now)
     step = _next_step(view, fleet, why, preserve)
     if step.problem or not waits.has_run_out(WaitingOn.DELETE, view, fleet):
         return step
@@ -68,7 +68,7 @@ def remove_duplicates(view: SliceView) -> Step:
 
 
 def _next_step(view: SliceView, fleet: Fleet, why: str, preserve: bool) -> Step:
-    found, call = view.cloud_slice, view.record.call
+    found, call = view.cloud_slice, view.record.tpu.call
     assert found
     if pause := _pause(view, found, preserve):
         return pause
@@ -129,11 +129,11 @@ def _needs_admin(view: SliceView, step: Step, problem: str, blocked: bool) -> St
 
 def _send(view: SliceView, fleet: Fleet, verb: Verb, why: str) -> Step:
     assert view.cloud_slice
-    action, last = CallCloud(verb, view.cloud_slice.ref), view.record.call
+    action, last = CallCloud(verb, view.cloud_slice.ref), view.record.tpu.call
     if not fleet.throttles.may_send(verb, action.ref.api):
         return wait(view, WaitingOn.RATE_LIMIT, calls.RATE_LIMITED)
-    view = view.with_record(call=calls.next_call(verb, last, view.now), booted=False, ready_at=0)
-    view = _awaiting(view, verb)
+    view = view.with_tpu(call=calls.next_call(verb, last, view.now))
+    view = _awaiting(view.with_boot(for_this_wake=False, ready_at=0), verb)
     return Step(view.record, why, (action,), tracking.call_events(view, last, why), recheck=True)
 
 

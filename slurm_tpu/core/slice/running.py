@@ -38,24 +38,18 @@ def decide(view: SliceView, fleet: Fleet) -> Step:
 
 def _begin(view: SliceView) -> Step:
     """Enters the phase. A create or start stays on record until READY, as it can fail even now."""
-    woken, call = view.record.phase is Phase.WAKING, view.record.call
-    view = view.with_wait(None).with_record(
-        phase=Phase.RUNNING,
-        since=view.now,
-        failed_by=None,
-        failure="",
-        retry=False,
-        call=call if call and call.verb.acquires else None,
-        registered=True,
-        suspect_since=0,
-        removing_since=0,
-        refusals=(),
-        jobs_until=view.record.jobs_until or view.now,
+    woken, call = view.record.phase is Phase.WAKING, view.record.tpu.call
+    view = (
+        view.entering(Phase.RUNNING)
+        .with_record(failure=None)
+        .with_tpu(call=call if call and call.verb.acquires else None, removing_since=0)
+        .with_wake(registered=True, refusals=())
+        .with_last_job(logged_until=view.record.last_job.logged_until or view.now)
     )
     record = view.record
-    if not woken or not record.ref:
+    if not woken or not record.tpu.ref:
         return Step(record)
-    said = f"{view.nodeset.accelerator.name} {tier_of(record.entry)} in {record.ref.zone}"
+    said = f"{view.nodeset.accelerator.name} {tier_of(record.tpu.entry)} in {record.tpu.ref.zone}"
     untold = (job for job in view.active_jobs if not job.comment.startswith(IMAGE))
     actions = node_changes.comment(untold, said)
     return Step(record, "it is up", actions, (event(view, EventKind.REGISTERED),), (Booted(),))
@@ -79,7 +73,7 @@ def _watch(view: SliceView, fleet: Fleet) -> Step:
     if view.state is not TpuState.READY:
         return Step(view.record)
     step = _follow_config(
-        view.with_wait(None).with_record(call=None), fleet, new=view.record.call is not None
+        view.with_wait(None).with_tpu(call=None), fleet, new=view.record.tpu.call is not None
     )
     if step.record.phase is not Phase.RUNNING:
         return step
@@ -98,7 +92,7 @@ def _follow_config(view: SliceView, fleet: Fleet, new: bool) -> Step:
     pinned = not view.slice.static and view.name in (view.snapshot.site.never_suspended or ())
     note = f"it is not static, yet SuspendExcNodes keeps it up for longer; {RENDER_AGAIN}"
     return Step(
-        view.with_record(suspect_since=0).record,
+        view.with_record(orphaned_since=0).record,
         effects=(RolloutAdvanced(proven=True),) if new else (),
         note=note if pinned else "",
     )
@@ -178,7 +172,7 @@ def _overdue(slice_: Slice, record: SliceRecord, now: float) -> bool:
     if slice_.static or record.phase is not Phase.RUNNING:
         return False
     # A job's end lies ahead if the clock has been put back since.
-    last_job_at = record.jobs_until if record.jobs_until <= now else 0
+    last_job_at = record.last_job.logged_until if record.last_job.logged_until <= now else 0
     idle_since = max(record.since, last_job_at, record.warmed_at)
     return now >= idle_since + limit(slice_.nodeset.timeouts)
 
@@ -191,8 +185,10 @@ def follow(view: SliceView) -> Step:
 
     Their slurmd most likely never went away. If it has, Slurm soon finds it not responding.
     """
-    drained = [host for host in view.hosts if _drained_by_admin(host, view.record.drained)]
-    step = Step(view.with_record(drained=tuple(host.name for host in drained)).record)
+    drained = [
+        host for host in view.hosts if _drained_by_admin(host, view.record.wake.drained_by_admin)
+    ]
+    step = Step(view.with_wake(drained_by_admin=tuple(host.name for host in drained)).record)
     for host in (host for host in drained if host.rebooted):
         actions = node_changes.change(NodeChange.DRAIN, [host], host.reason)
         step = step.then(Step(step.record, "restoring an admin's drain", actions))

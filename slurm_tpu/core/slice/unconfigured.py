@@ -8,7 +8,7 @@ from slurm_tpu.core.fleet import rollouts
 from slurm_tpu.core.fleet.fleet import Fleet
 from slurm_tpu.core.model import calls
 from slurm_tpu.core.model.actions import NodeChange
-from slurm_tpu.core.model.cache_state import Phase, Program, SliceRecord
+from slurm_tpu.core.model.cache_state import FailureRecord, Phase, Program, SliceRecord
 from slurm_tpu.core.model.hosts import Host
 from slurm_tpu.core.model.jobs import Job
 from slurm_tpu.core.model.reasons import RENDER_AGAIN, our_reason
@@ -42,7 +42,7 @@ def decide(view: SliceView, fleet: Fleet, why: str) -> Step:
         problem = (
             f"{why}, but Slurm still has it, so its TPU is kept; fix the config, or {RENDER_AGAIN}"
         )
-        return Step(view.with_record(suspect_since=0).record, problem=problem)
+        return Step(view.with_record(orphaned_since=0).record, problem=problem)
     return releasing.orphan(view, fleet, why)
 
 
@@ -52,7 +52,9 @@ def decide_without_nodes(view: SliceView, fleet: Fleet) -> Step:
     step = decide(view, fleet, "Slurm does not have all of its nodes")
     if view.request is None or view.request.program is not Program.RESUME:
         return step.then(Step(step.record, problem=step.problem or advice))
-    failed = structs.replace(step.record, failed_by=Failure.CONFIG, failure=advice, since=view.now)
+    failed = structs.replace(
+        step.record, failure=FailureRecord(Failure.CONFIG, advice), since=view.now
+    )
     return step.then(Step(failed, problem=advice))
 
 
@@ -106,7 +108,7 @@ def _in_the_way(view: SliceView) -> bool:
 
 def _forget(view: SliceView) -> Step:
     blank = SliceRecord(last_request_at=view.record.last_request_at)
-    if view.record.ref is None:
+    if view.record.tpu.ref is None:
         return Step(blank)
     if not view.known or calls.in_doubt(view):
         return Step(view.record)

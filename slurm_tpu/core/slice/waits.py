@@ -39,7 +39,7 @@ def removal_limit(timeouts: Timeouts) -> int:
 
 def _phase_deadline(record: SliceRecord, timeouts: Timeouts) -> float:
     if record.phase is Phase.WAKING:
-        return record.asked_at + timeouts.resume_timeout
+        return record.wake.asked_at + timeouts.resume_timeout
     return record.since + timeouts.suspend_timeout if record.phase is Phase.RELEASING else 0
 
 
@@ -52,28 +52,30 @@ def _capacity_deadline(view: SliceView, fleet: Fleet) -> float:
     boot_time = capacity.boot_time(timeout)
     if not place.entry.queued:
         return found.created_at + boot_time + _EXPIRY_SLACK
-    too_late_to_boot = view.record.asked_at + timeout - boot_time
+    too_late_to_boot = view.record.wake.asked_at + timeout - boot_time
     return min(found.created_at + place.entry.max_wait, too_late_to_boot) + _EXPIRY_SLACK
 
 
 def _last_chance(view: SliceView) -> float:
     """The latest time to ask for a TPU that must queue briefly and boot before Slurm gives up."""
-    return view.record.asked_at + view.timeouts.resume_timeout * 0.6
+    return view.record.wake.asked_at + view.timeouts.resume_timeout * 0.6
 
 
 def _removal_deadline(view: SliceView) -> float:
-    since = view.record.removing_since
+    since = view.record.tpu.removing_since
     return since and since + removal_limit(view.timeouts)
 
 
 def _repair_deadline(view: SliceView) -> float:
-    since = view.record.repairing_since
+    since = view.record.tpu.repairing_since
     return since and since + view.timeouts.repair_limit
 
 
 _DEADLINES: dict[WaitingOn, Callable[[SliceView], float]] = {
     WaitingOn.EARLIER_CALL: calls.doubt_until,
-    WaitingOn.RETRY: lambda view: calls.retry_at(view.record.call) if view.record.call else 0,
+    WaitingOn.RETRY: lambda view: (
+        calls.retry_at(view.record.tpu.call) if view.record.tpu.call else 0
+    ),
     WaitingOn.POOL: _last_chance,
     WaitingOn.PAUSE: _last_chance,
     WaitingOn.REPAIR: _repair_deadline,

@@ -6,7 +6,7 @@ from slurm_tpu.core.fleet.capacity import Place
 from slurm_tpu.core.fleet.fleet import Fleet
 from slurm_tpu.core.model import calls
 from slurm_tpu.core.model.actions import NodeChange
-from slurm_tpu.core.model.cache_state import Phase, Program, SliceRecord, Verb
+from slurm_tpu.core.model.cache_state import Boot, LastJob, Phase, Program, SliceRecord, Verb, Wake
 from slurm_tpu.core.model.cloud import BootReport, CloudSlice, Fault, FaultKind, TpuState
 from slurm_tpu.core.model.events import EventKind
 from slurm_tpu.core.model.snapshot import Snapshot
@@ -55,7 +55,11 @@ _STAGES = {
 
 def decide(view: SliceView, fleet: Fleet) -> Step:
     if cause := _out_of_time(view):
-        paid = view.state is TpuState.READY or view.record.ready_at > 0 or view.record.reporting
+        paid = (
+            view.state is TpuState.READY
+            or view.record.boot.ready_at > 0
+            or view.record.boot.reporting
+        )
         rejected = any(host.failed_to_register and not host.off for host in view.hosts)
         counts = rejected or (paid and not _waited_too_long(view))
         return _boot_failed(view, fleet, cause, counts)
@@ -84,29 +88,33 @@ def _send_job_back(view: SliceView, fleet: Fleet) -> Step | None:
         step = regroup(view, fleet)
     # A wake that its job has left is given up only if the record names that job.
     if step and job:
-        return step.then(Step(structs.replace(step.record, woken_for=job.group)))
+        return step.then(Step(after(view, step).with_wake(job=job.group).record))
     return step
 
 
 def _out_of_time(view: SliceView) -> str:
     cause, record = host_trouble(view), view.record
-    late = view.now > record.asked_at + view.timeouts.resume_timeout * 2 / 3
+    late = view.now > record.wake.asked_at + view.timeouts.resume_timeout * 2 / 3
     if not cause and record.phase is Phase.WAKING and late and whole_job.tied_to_other_job(view):
         cause = "its hosts are late, and a timeout would requeue the job that last had them"
     if not cause and view.request and view.request.program is Program.RESUME_FAIL:
         cause = "its hosts never registered within resume_timeout"
-    if cause and view.record.stage:
-        cause += f" (last: {view.record.stage})"
+    if cause and view.record.wait.text:
+        cause += f" (last: {view.record.wait.text})"
     return cause
 
 
 def _waited_too_long(view: SliceView) -> bool:
     """Whether a queue, a pool, a pause, a rate limit or a lost resume left no time to boot."""
     record, timeout = view.record, view.timeouts.resume_timeout
-    held_up = record.call is not None and record.call.at > record.asked_at + _PROMPT_CREATE
-    heard_late = not record.ready_at and view.now + _PROMPT_CREATE < record.asked_at + timeout
-    left = min(record.asked_at + timeout, view.now) - (record.ready_at or view.now)
-    return (record.queued or held_up or heard_late) and left < capacity.boot_time(timeout)
+    held_up = (
+        record.tpu.call is not None and record.tpu.call.at > record.wake.asked_at + _PROMPT_CREATE
+    )
+    heard_late = (
+        not record.boot.ready_at and view.now + _PROMPT_CREATE < record.wake.asked_at + timeout
+    )
+    left = min(record.wake.asked_at + timeout, view.now) - (record.boot.ready_at or view.now)
+    return (record.tpu.queued or held_up or heard_late) and left < capacity.boot_time(timeout)
 
 
 def _boot_failed(view: SliceView, fleet: Fleet, cause: str, counts: bool = True) -> Step:
@@ -131,28 +139,13 @@ def _begin(view: SliceView) -> Step:
     called_for = view.request.job if view.request else 0  # it may have left already
     # Addresses with no record: the cache was lost while this very wake was under way.
     under_way = not view.record.since and any(host.has_address for host in view.hosts)
-    view = view.with_wait(None).with_record(
-        phase=Phase.WAKING,
-        since=view.now,
-        failed_by=None,
-        failure="",
-        retry=False,
-        rearmed_at=0,
-        drained=(),
-        suspect_since=0,
-        asked_at=min(filter(None, times)),
-        woken_for=job.group if job else view.snapshot.slurm.index.group_of(called_for),
-        booted=under_way,
-        ready_at=0,
-        reporting=False,
-        registered=False,
-        judged=False,
-        refusals=(),
-        job=job.id if job else called_for,
-        user=job.user if job else "",
-        account=job.account if job else "",
-        job_running=False,
-        jobs_until=view.now,
+    group = job.group if job else view.snapshot.slurm.index.group_of(called_for)
+    charged = LastJob(job.id, job.user, job.account) if job else LastJob(called_for)
+    view = view.entering(Phase.WAKING).with_record(
+        wake=Wake(asked_at=min(filter(None, times)), job=group),
+        boot=Boot(for_this_wake=under_way),
+        last_job=structs.replace(charged, logged_until=view.now),
+        failure=None,
     )
     return Step(view.record, events=(event(view, EventKind.REQUESTED),))
 
@@ -176,7 +169,7 @@ def _prepare_hosts(view: SliceView, fleet: Fleet) -> Step:
 def _may_be_drained(view: SliceView) -> bool:
     """A drain requeues the job that waits for the boot. That suits one which came in a pause."""
     job, record = view.waiting_job, view.record
-    inherited = job and record.phase is Phase.WAKING and job.group != record.woken_for
+    inherited = job and record.phase is Phase.WAKING and job.group != record.wake.job
     paused = view.nodeset.name in view.snapshot.policy.paused
     return not view.wanted or bool(job and inherited and paused and job.requeueable)
 
@@ -185,17 +178,16 @@ def _announce(view: SliceView, step: Step) -> Step:
     """Keeps `squeue` and the event log up to date, also for a job that inherits the boot."""
     record = step.record
     waiting = [job for job in view.jobs if job.waiting]
-    inherited = bool(waiting) and waiting[0].id != record.job
+    inherited = bool(waiting) and waiting[0].id != record.last_job.id
     if inherited:
         job = waiting[0]
-        record = structs.replace(
-            record, job=job.id, user=job.user, account=job.account, woken_for=job.group
-        )
-    if record.stage == view.record.stage and not (inherited and record.stage):
+        charged = after(view, step).with_last_job(id=job.id, user=job.user, account=job.account)
+        record = charged.with_wake(job=job.group).record
+    if record.wait.text == view.record.wait.text and not (inherited and record.wait.text):
         return Step(record)
-    stage = event(structs.replace(view, record=record), EventKind.STAGE, record.stage)
-    actions = node_changes.comment(waiting, record.stage)
-    return Step(record, step.why or record.stage, actions, (stage,))
+    stage = event(structs.replace(view, record=record), EventKind.STAGE, record.wait.text)
+    actions = node_changes.comment(waiting, record.wait.text)
+    return Step(record, step.why or record.wait.text, actions, (stage,))
 
 
 def _advance(view: SliceView, fleet: Fleet) -> Step:
@@ -207,7 +199,7 @@ def _advance(view: SliceView, fleet: Fleet) -> Step:
         return _partly_up(view, fleet)
     # A job that ends before any host is up has not run.
     ends = (job.ended_at for job in view.jobs if job.finished)
-    view = view.with_record(jobs_until=max((view.record.jobs_until, *ends)))
+    view = view.with_last_job(logged_until=max((view.record.last_job.logged_until, *ends)))
     cloud_slice = view.cloud_slice
     if cause := name_conflict(view):
         return needs_recheck(fail_wake(view, fleet, cause, Failure.CONFLICT))
@@ -220,7 +212,7 @@ def _advance(view: SliceView, fleet: Fleet) -> Step:
 
 def _unreadable(view: SliceView, fleet: Fleet) -> Step:
     fault = view.read_fault
-    if fault and fault.kind in calls.REJECTIONS and not view.record.booted:
+    if fault and fault.kind in calls.REJECTIONS and not view.record.boot.for_this_wake:
         cause = f"cannot list TPUs: {fault.message}; run `slurm-tpu check`"
         return fail_wake(view, fleet, cause, Failure(fault.kind.value))
     if fault is None:
@@ -253,7 +245,7 @@ def _abandoned(view: SliceView, fleet: Fleet) -> bool:
     crowded_out = (
         record.warm and pools.full_pool(view, fleet) and not capacity.own_places(view, fleet)
     )
-    if not (paused or crowded_out or (record.woken_for and not record.warm)):
+    if not (paused or crowded_out or (record.wake.job and not record.warm)):
         return False
     if view.cloud_slice is None:
         return not calls.in_doubt(view)
@@ -261,7 +253,7 @@ def _abandoned(view: SliceView, fleet: Fleet) -> bool:
 
 
 def _with_tpu(view: SliceView, fleet: Fleet, cloud_slice: CloudSlice) -> Step:
-    call, state = view.record.call, cloud_slice.state
+    call, state = view.record.tpu.call, cloud_slice.state
     if state is TpuState.DELETING and not cloud_slice.dead:
         step = removal.remove(view, fleet, "it is being replaced")
         text = "waiting for the old TPU to be deleted"
@@ -273,7 +265,7 @@ def _with_tpu(view: SliceView, fleet: Fleet, cloud_slice: CloudSlice) -> Step:
     if state is TpuState.STOPPED:
         return acquiring.start(view, fleet)
     if not cloud_slice.has_hosts or state in (TpuState.CREATING, TpuState.STARTING):
-        return _coming(view.with_record(booted=True), fleet, state)
+        return _coming(view.with_boot(for_this_wake=True), fleet, state)
     if not _booted_for_this_wake(view):
         why = "it booted before this request, so Slurm would ignore its slurmd"
         return removal.remove(view, fleet, why, preserve=removal.preservable(view, fleet))
@@ -284,18 +276,20 @@ def _with_tpu(view: SliceView, fleet: Fleet, cloud_slice: CloudSlice) -> Step:
 
 def _booted_for_this_wake(view: SliceView) -> bool:
     record, found = view.record, view.cloud_slice
-    if record.call and record.call.verb is Verb.STOP:
+    if record.tpu.call and record.tpu.call.verb is Verb.STOP:
         return False
-    return record.booted or (found is not None and _during_wake(record, view.now, found.created_at))
+    return record.boot.for_this_wake or (
+        found is not None and _during_wake(record, view.now, found.created_at)
+    )
 
 
 def _during_wake(record: SliceRecord, now: float, at: float) -> bool:
     """By another clock. A time that is still to come shows that ours has been put back."""
-    return record.asked_at <= at <= now + 60
+    return record.wake.asked_at <= at <= now + 60
 
 
 def _dead(view: SliceView, fleet: Fleet, cloud_slice: CloudSlice) -> Step:
-    if not view.record.booted:
+    if not view.record.boot.for_this_wake:
         return removal.remove(view, fleet, "the remains of an earlier TPU")
     fault = cloud_slice.fault or Fault(FaultKind.STOCKOUT, "Google took it back while it booted")
     return acquiring.move_on(view, fleet, fault)
@@ -303,7 +297,9 @@ def _dead(view: SliceView, fleet: Fleet, cloud_slice: CloudSlice) -> Step:
 
 def _coming(view: SliceView, fleet: Fleet, state: TpuState) -> Step:
     if state is not TpuState.PENDING:
-        return _booting(view if view.record.reporting else acquiring.coming_up(view, state), fleet)
+        return _booting(
+            view if view.record.boot.reporting else acquiring.coming_up(view, state), fleet
+        )
     place = capacity.place_of(view, fleet)
     if place is None:
         return removal.remove(view, fleet, "its capacity entry has left the config")
@@ -348,9 +344,9 @@ def _ready(view: SliceView, fleet: Fleet) -> Step:
     if found != wanted:
         cause = f"the TPU has {found} hosts, not {wanted}; set hosts_per_slice"
         return needs_recheck(_boot_failed(view, fleet, cause))
-    if not view.record.ready_at and not view.record.reporting:
+    if not view.record.boot.ready_at and not view.record.boot.reporting:
         view = view.with_wait(WaitingOn.BOOT, "running the startup script")
-    view = view.with_record(booted=True, ready_at=view.record.ready_at or view.now)
+    view = view.with_boot(for_this_wake=True, ready_at=view.record.boot.ready_at or view.now)
     step = _booting(view, fleet)
     actions = node_changes.correct_addresses(view) if step.record.phase is Phase.WAKING else ()
     return step.then(Step(step.record, "its TPU is ready" if actions else "", actions))
@@ -366,8 +362,8 @@ def _booting(view: SliceView, fleet: Fleet) -> Step:
     if not reports:
         return Step(view.record)
     stages = {report.stage for report in reports}
-    text = next((words for name, words in _STAGES.items() if name in stages), view.record.stage)
-    return wait(view.with_record(reporting=True), WaitingOn.BOOT, text)
+    text = next((words for name, words in _STAGES.items() if name in stages), view.record.wait.text)
+    return wait(view.with_boot(reporting=True), WaitingOn.BOOT, text)
 
 
 def _reports(view: SliceView) -> list[BootReport]:
@@ -377,7 +373,7 @@ def _reports(view: SliceView) -> list[BootReport]:
 
 def current_reports(snapshot: Snapshot, name: str, record: SliceRecord) -> list[BootReport]:
     """Returns this boot's reports. A restarted TPU still shows those from before it was stopped."""
-    restarted = record.call is not None and record.call.verb is Verb.START
+    restarted = record.tpu.call is not None and record.tpu.call.verb is Verb.START
     return [
         report
         for report in snapshot.cloud.reports.get(name, ())

@@ -52,9 +52,11 @@ def _refused_twice(snapshot: Snapshot) -> Snapshot:
     for refusals_left in (True, False):
         cached, stockout = plan(snapshot).cache_state, Fault(FaultKind.STOCKOUT, "no capacity")
         records = {
-            name: structs.replace(record, call=structs.replace(record.call, fault=stockout))
+            name: structs.replace(
+                record, tpu=structs.replace(record.tpu, call=structs.replace(call, fault=stockout))
+            )
             for name, record in cached.records.items()
-            if record.call
+            if (call := record.tpu.call)
         }
         snapshot = structs.replace(snapshot, cache_state=structs.replace(cached, records=records))
         if refusals_left:

@@ -12,7 +12,7 @@ from msgspec import structs
 
 from bench import rig
 from bench.table import Line, Pace, Result, Row, Sample, Scale, Setting, Trial
-from slurm_tpu.core.model.cache_state import SliceRecord
+from slurm_tpu.core.model.cache_state import SliceRecord, TpuRecord
 from slurm_tpu.core.model.cloud import Ref
 from slurm_tpu.core.model.events import Event, EventKind
 from slurm_tpu.sandbox import rehearsal
@@ -75,7 +75,7 @@ def _size_unpacked(folder: Folder) -> int:
 def _note_oldest(config: Path, still_up: bool) -> None:
     """With that slice still up, `usage` has to search the whole event log for when it came up."""
     name = rig.node(_SLICES * rig.HOSTS)
-    up = {name: SliceRecord(ref=Ref("sandbox", rig.ZONE, name))} if still_up else {}
+    up = {name: SliceRecord(tpu=TpuRecord(Ref("sandbox", rig.ZONE, name)))} if still_up else {}
     cache = Cache(Folder(config.with_suffix("")))
     cache.rewrite(1, lambda cached: structs.replace(cached, records=up))
 

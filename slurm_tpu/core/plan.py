@@ -35,7 +35,7 @@ class Plan(Struct, frozen=True):
         return {
             name
             for name, step in self.steps.items()
-            if (step.actions and not step.routine) or step.record.waiting_on is WaitingOn.PLACEMENT
+            if (step.actions and not step.routine) or step.record.wait.on is WaitingOn.PLACEMENT
         }
 
 
@@ -53,7 +53,7 @@ def plan(snapshot: Snapshot) -> Plan:
         except Exception as error:  # noqa: BLE001 - one slice's trouble stays its own
             step = Step(view.record, problem=f"cannot be planned for: {error!r}")
         steps.add(view, step)
-    cached = structs.replace(fleet.cache_state(), waits=decisions.queue.waits)
+    cached = structs.replace(fleet.cache_state(), first_in_line=decisions.queue.waits)
     benched = benched_nodesets(snapshot.cache_state, config) ^ benched_nodesets(cached, config)
     return Plan(
         cache_state=cached,
@@ -120,7 +120,8 @@ class _Steps:
         group = whole_job.last_group(view)
         if group in self._ended_jobs:
             return step
-        if actions := whole_job.give_up(view, self._fleet, step.record.failure):
+        cause = step.record.failure.cause if step.record.failure else ""
+        if actions := whole_job.give_up(view, self._fleet, cause):
             self._ended_jobs.add(group)
         return structs.replace(step, actions=tuple(dict.fromkeys((*step.actions, *actions))))
 
@@ -129,4 +130,4 @@ def _has_stale_entry(view: SliceView) -> bool:
     """Whether the cache has an overtaken request for it, or a record though it is no more."""
     cached = view.snapshot.cache_state
     overtaken = view.request is None and view.name in cached.requests
-    return overtaken or (not view.slice and not view.record.ref and view.name in cached.records)
+    return overtaken or (not view.slice and not view.record.tpu.ref and view.name in cached.records)

@@ -114,8 +114,14 @@ def _with_answers(
         if isinstance(answer, Fault) and answer.kind is FaultKind.RATE_LIMIT:
             paces[throttles.key(sent.verb, sent.ref.api)] = throttles.tripped(now)
         record = records.get(sent.ref.name)
-        if record and record.call and (record.ref, record.call.verb) == (sent.ref, sent.verb):
+        if (
+            record
+            and record.tpu.call
+            and (record.tpu.ref, record.tpu.call.verb) == (sent.ref, sent.verb)
+        ):
             outcome = {"fault" if isinstance(answer, Fault) else "operation": answer}
-            call = structs.replace(record.call, answered_at=now, **outcome)
-            records[sent.ref.name] = structs.replace(record, call=call)
+            call = structs.replace(record.tpu.call, answered_at=now, **outcome)
+            records[sent.ref.name] = structs.replace(
+                record, tpu=structs.replace(record.tpu, call=call)
+            )
     return structs.replace(cache_state, records=records, throttles=paces)

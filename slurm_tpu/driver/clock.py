@@ -25,10 +25,11 @@ def rewind(cache_state: CacheState, now: float) -> CacheState:
 
 def _latest(cache_state: CacheState) -> float:
     times = [cache_state.born_at, *(request.at for request in cache_state.requests.values())]
-    times += (max(wait.since, wait.nudged_at) for wait in cache_state.waits.values())
+    times += (max(wait.since, wait.nudged_at) for wait in cache_state.first_in_line.values())
     for r in cache_state.records.values():
-        times += (r.since, r.last_request_at, r.suspect_since, r.repairing_since, r.removing_since)
-        times += (r.rearmed_at, r.warmed_at, r.call.at if r.call else 0)
+        times += (r.since, r.last_request_at, r.orphaned_since, r.warmed_at)
+        times += (r.tpu.repairing_since, r.tpu.removing_since)
+        times += (r.wake.timeout_restarted_at, r.tpu.call.at if r.tpu.call else 0)
     return max(times)
 
 

@@ -105,8 +105,8 @@ def with_addresses(
     unknown = []
     for found in (each for each in wanted if each.layout and not each.addresses):
         record = records.get(found.ref.name)
-        if record and record.layout == found.layout:
-            known[found.ref] = record.addresses
+        if record and record.tpu.layout == found.layout:
+            known[found.ref] = record.tpu.addresses
         else:
             unknown.append(found)
     tasks = [partial(attempt, partial(cloud[each.ref.api].addresses, each)) for each in unknown]
@@ -160,7 +160,9 @@ class ReportSchedule:
         return [
             found
             for name, record in records.items()
-            if record.ref and (found := cloud.slices.get(record.ref)) and _hosts_boot(record, found)
+            if record.tpu.ref
+            and (found := cloud.slices.get(record.tpu.ref))
+            and _hosts_boot(record, found)
             if abs(now - self._read_at.get(name, 0)) >= _EVERY
         ]
 
@@ -190,5 +192,5 @@ def _hosts_boot(record: SliceRecord, tpu: CloudSlice) -> bool:
     if record.phase is not Phase.WAKING:
         return False
     if tpu.state is TpuState.READY:
-        return record.ready_at > 0
+        return record.boot.ready_at > 0
     return tpu.state in (TpuState.CREATING, TpuState.STARTING) and bool(tpu.addresses)

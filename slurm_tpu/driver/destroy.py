@@ -125,7 +125,9 @@ class Destroyer:
         self._outcome.left = {}
         if SLURM in found.observed.missing and not self._force:
             why = f"{_NO_SLURM}: {found.observed.missing[SLURM]}"
-            return {view.name: why for view in found.views if view.cloud_slice or view.record.ref}
+            return {
+                view.name: why for view in found.views if view.cloud_slice or view.record.tpu.ref
+            }
         self._spare([] if self._force else found.busy)
         views = [view for view in found.views if view.name not in self._spared]
         closed = [view for view in views if destroy.closed(view)]
@@ -161,12 +163,12 @@ class Destroyer:
         records = self._engine.session.read().records
         for view in due:
             record = records.get(view.name, SliceRecord())
-            if refusal := self._refusal(record.call, result.snapshot):
+            if refusal := self._refusal(record.tpu.call, result.snapshot):
                 self._outcome.left[view.name] = refusal
             elif view.awaits_adoption:
                 self._outcome.left[view.name] = name_conflict(view)
-            elif view.cloud_slice or (view.known and record.ref):
-                pending[view.name] = record.stage or "its TPU is still listed"
+            elif view.cloud_slice or (view.known and record.tpu.ref):
+                pending[view.name] = record.wait.text or "its TPU is still listed"
         return pending
 
     def _refusal(self, call: Call | None, snapshot: Snapshot) -> str:

@@ -138,7 +138,9 @@ class Follower:
             awake = record.phase in (Phase.WAKING, Phase.RUNNING)
             return awake or not following.in_progress(record)
         # Slurm has the addresses, no worker tells us any more, and none waits for our key.
-        booting_unseen = record.phase is Phase.WAKING and record.ready_at and not record.reporting
+        booting_unseen = (
+            record.phase is Phase.WAKING and record.boot.ready_at and not record.boot.reporting
+        )
         must_dial = self._engine.dials_hosts and not self.waiter.relieved
         return bool(self._wait and booting_unseen and not must_dial) or not following.in_progress(
             record
@@ -156,7 +158,7 @@ class Follower:
         allowed = following.time_allowed(name, waking, self._engine.config)
         if self._engine.ports.runtime.now() < request.at + allowed:
             return False
-        last = self._rounds.obstacle or self._rounds.apply_error or record.stage
+        last = self._rounds.obstacle or self._rounds.apply_error or record.wait.text
         cause = f": {last}" if last else ""
         self.failures[name] = f"not done after {allowed} s{cause}; reconcile will go on with it"
         return True
@@ -169,8 +171,8 @@ class Follower:
         if request.program is Program.RESUME:
             return _why_not_woken(request, record)
         if record.phase is not Phase.RUNNING:
-            stuck = record.blocked and record.waiting_on in (WaitingOn.ADMIN, WaitingOn.API)
-            return record.stage if stuck else ""
+            stuck = record.wait.blocked and record.wait.on in (WaitingOn.ADMIN, WaitingOn.API)
+            return record.wait.text if stuck else ""
         if not self._rounds.apply_error:
             log.warning("%s: left as it is, since Slurm has a use for it", name)
         return self._rounds.apply_error
@@ -195,6 +197,6 @@ def _wiring(config: Config) -> tuple[object, ...]:
 def _why_not_woken(request: Request, record: SliceRecord) -> str:
     if record.phase is Phase.RUNNING:
         return ""
-    if record.failed and record.since >= request.at:
-        return record.failure
+    if record.failure and record.since >= request.at:
+        return record.failure.cause
     return "not woken, as Slurm has its nodes drained, down or powering down"

@@ -20,10 +20,10 @@ def in_progress(record: SliceRecord) -> bool:
     """Whether its next step may be due within seconds."""
     if record.phase is Phase.WAKING:
         return True
-    if not record.blocked and (record.phase is Phase.RELEASING or record.requeue):
+    if not record.wait.blocked and (record.phase is Phase.RELEASING or record.requeue):
         return True
     # Its hosts have registered, but the create can still fail.
-    return record.phase is Phase.RUNNING and record.call is not None
+    return record.phase is Phase.RUNNING and record.tpu.call is not None
 
 
 def time_allowed(name: str, waking: bool, config: Config) -> int:
@@ -60,7 +60,7 @@ def open_requests(cached: CacheState, config: Config, now: float) -> dict[str, R
 def pause(names: Iterable[str], cached: CacheState, now: float) -> float:
     """Seconds until these slices are worth another round."""
     records = [cached.records.get(name, SliceRecord(since=now)) for name in names]
-    waits = {record.waiting_on for record in records}
+    waits = {record.wait.on for record in records}
     if WaitingOn.RATE_LIMIT in waits:
         turns = (pace.next_at - now for pace in cached.throttles.values())
         return min([EAGER, *(turn for turn in turns if turn > 0)])
@@ -71,7 +71,7 @@ def pause(names: Iterable[str], cached: CacheState, now: float) -> float:
 
 def next_pass_due(cached: CacheState, config: Config) -> float:
     """When a closed nodeset, or a kept or warm slice, needs a pass, or 0. Slurm calls nothing."""
-    times = [cooldown.until for cooldown in cached.cooldowns.values()] if cached.benches else []
+    times = [cooldown.until for cooldown in cached.cooldowns.values()] if cached.exhausted else []
     times += (record.kept_until for record in cached.records.values() if record.kept_until)
     times += (first.seen_at + _PRECEDENCE_EVERY for first in cached.precedence.values())
     times += (each.set_aside_until for each in cached.regroupings.values() if each.set_aside)

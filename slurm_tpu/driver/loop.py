@@ -219,7 +219,7 @@ def _result(
     unreadable += [f"cannot look at {name}: {fault.message}" for name, fault in faults.items()]
     records = first.cache_state.records
     found = (ref.name for ref, each in second.cloud.slices.items() if each.has_hosts)
-    missed = [name for name in found if name in records and records[name].seen]
+    missed = [name for name in found if name in records and records[name].tpu.seen]
     if missed and not any(each.has_hosts for each in first.cloud.slices.values()):
         unreadable.append(f"the cloud's list of TPUs came back empty, yet {missed[0]} exists")
     all_faults = (*first.cloud.unreadable.values(), *faults.values())

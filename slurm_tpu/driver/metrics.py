@@ -63,7 +63,7 @@ TALLY_FILE = "tally.json"
 
 # Prometheus cannot see the first increase of a series that was not there before.
 _CLASSES = {
-    EventKind.FAILED: tuple(failure.value for failure in Failure),
+    EventKind.FAILED: tuple(each.value for each in Failure if each is not Failure.UNKNOWN),
     EventKind.REFUSED: ("stockout", "quota", "reservation", "transient"),
     EventKind.ERROR: tuple(kind.value for kind in FaultKind),
 }

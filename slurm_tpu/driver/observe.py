@@ -122,9 +122,9 @@ class Observer:
     def find_interrupted(self, cached: CacheState) -> frozenset[str]:
         """The running slices whose TPU has stopped working, by one listing a project."""
         running = {
-            record.ref: record
+            record.tpu.ref: record
             for record in cached.records.values()
-            if record.ref and record.phase is Phase.RUNNING
+            if record.tpu.ref and record.phase is Phase.RUNNING
         }
         zones = {ref.location for ref in running}
         spread = Counter(zone.project_wide for zone in zones)
@@ -136,7 +136,7 @@ class Observer:
         return frozenset(
             ref.name
             for ref, found in cloud.slices.items()
-            if ref in running and not found.live and found.state is not running[ref].seen
+            if ref in running and not found.live and found.state is not running[ref].tpu.seen
         )
 
     def _list(
@@ -145,9 +145,9 @@ class Observer:
         """Lists every zone for a new request, as a TPU may be anywhere, and then those in play."""
         self._forget_listings_if_news(cache_state, scope)
         nodesets = self._nodesets(self._with_pools(scope, cache_state))
-        recorded = [record for record in records if record.ref]
+        recorded = [record for record in records if record.tpu.ref]
         zones = {location for nodeset in nodesets for location in locations_of(nodeset)}
-        zones |= {record.ref.location for record in recorded if record.ref}
+        zones |= {record.tpu.ref.location for record in recorded if record.tpu.ref}
         used, projects = locations_in_use(self._config, cache_state), {z.project for z in zones}
         if scope is None:
             projects |= {each.project for each in used}
@@ -156,7 +156,7 @@ class Observer:
         wide = locations_to_list(projects, used)
         wide -= set() if scope is None else self._listed_whole
         asked = wide | {zone for zone in zones | self._seen_at if zone.project_wide not in wide}
-        queued = self._seen_queued or any(r.queued for r in recorded)
+        queued = self._seen_queued or any(r.tpu.queued for r in recorded)
         queued |= bool(wide) or any(map(_has_queued_entry, nodesets))
         ports = self._ports
         cloud = cloud_reads.list_locations(
@@ -185,7 +185,7 @@ class Observer:
         """The slices to read: also all that share pools, if one in scope may ask for chips."""
         mine = (cached.records.get(name, SliceRecord()) for name in self._pooled & (scope or set()))
         settled = (
-            r.phase is Phase.RUNNING or (r.ready_at and r.phase is Phase.WAKING) for r in mine
+            r.phase is Phase.RUNNING or (r.boot.ready_at and r.phase is Phase.WAKING) for r in mine
         )
         return scope if scope is None or all(settled) else scope | self._pooled
 
@@ -215,10 +215,14 @@ class Observer:
         slurm, now, last = self._ports.slurm, self._ports.runtime.now(), self._last_slurm
         records = [cache_state.records.get(name, SliceRecord()) for name in policy.slices or ()]
         hosts = slurm.hosts(names)
-        fresh |= any(r.requeue and (r.phase is not Phase.RELEASING or r.blocked) for r in records)
+        fresh |= any(
+            r.requeue and (r.phase is not Phase.RELEASING or r.wait.blocked) for r in records
+        )
         if fresh or hosts != last.hosts or abs(now - self._jobs_read) >= _JOBS_EVERY:
             jobs = slurm.jobs()
-            queue = policy.slices is None or any(r.retry or r.requeue for r in records)
+            queue = policy.slices is None or any(
+                (r.failure and r.failure.retry) or r.requeue for r in records
+            )
             queue |= any(job.het_leader and not job.finished for job in jobs)
             last = SlurmSnapshot(hosts, jobs, slurm.pending() if queue else None)
             self._last_slurm, self._jobs_read = last, now
@@ -276,7 +280,7 @@ def _unexplained(records: dict[str, SliceRecord], inventory: Inventory) -> dict[
     """Operations whose effect the listing does not show. So polling grows only with failures."""
     operations = {}
     for name, record in records.items():
-        call, ref = record.call, record.ref
+        call, ref = record.tpu.call, record.tpu.ref
         cloud_slice = next((h for h in inventory.ours.get(name, ()) if h.ref == ref), None)
         if ref and call and call.operation and not calls.has_taken_effect(call, cloud_slice):
             operations[call.operation] = ref.api
@@ -288,7 +292,8 @@ def _has_queued_entry(nodeset: Nodeset) -> bool:
 
 
 def _may_be_queued(snapshot: Snapshot, ref: Ref) -> bool:
-    known = (snapshot.cloud.slices.get(ref), snapshot.cache_state.records.get(ref.name))
+    record = snapshot.cache_state.records.get(ref.name)
+    known = (snapshot.cloud.slices.get(ref), record.tpu if record else None)
     slice_ = snapshot.slices.get(ref.name)
     if slice_ and _has_queued_entry(slice_.nodeset):
         return True
@@ -321,7 +326,7 @@ class ReadOnlyObserver:
             paused = self.ports.pauses.read(self.config)
         except StateError as error:
             paused, no_cache = {}, no_cache or str(error)
-        recorded = {record.ref for record in cache_state.records.values() if record.ref}
+        recorded = {record.tpu.ref for record in cache_state.records.values() if record.tpu.ref}
         cloud, no_cloud = self._read_cloud(cache_state, recorded.union(expected))
         slurm, no_slurm = self._read_slurm()
         snapshot = Snapshot(

@@ -128,8 +128,8 @@ def _cut_off(
             host.listening_since = host.listening_since or now
             overdue = host.dialled_at > host.listening_since + _PATIENCE
         else:
-            silent = record.ready_at and not record.reporting
-            overdue = bool(silent) and now > max(record.ready_at, host.first_at) + silent_limit
+            silent = record.boot.ready_at and not record.boot.reporting
+            overdue = bool(silent) and now > max(record.boot.ready_at, host.first_at) + silent_limit
         if overdue and host.failure:
             return BootReport(worker, now, "key", host.failure)
     return None

@@ -129,7 +129,7 @@ def slices_with_tpus(cache_state: CacheState, now: float) -> set[str] | None:
     """The slices that have a TPU now, or None where the cache is too new to tell."""
     if cache_state.born_at == now:
         return None
-    return {name for name, record in cache_state.records.items() if record.ref}
+    return {name for name, record in cache_state.records.items() if record.tpu.ref}
 
 
 def slice_bills(

@@ -65,7 +65,7 @@ def _expected(view: SliceView, row: StatusRow, observed: PartialSnapshot) -> str
     if state is SliceState.PAUSED or row.waiting_on is WaitingOn.PAUSE:
         return f"it takes jobs again after `slurm-tpu unpause {row.nodeset}`"
     if state in (SliceState.QUEUED, SliceState.BOOTING):
-        left = timeouts.resume_timeout - (view.now - (view.record.asked_at or view.now))
+        left = timeouts.resume_timeout - (view.now - (view.record.wake.asked_at or view.now))
         return f"jobs start once every host has registered; Slurm gives up in {duration(left)}"
     if state is SliceState.IDLE and view.slice and view.slice.static:
         return "it is static, so it stays up"
@@ -156,7 +156,7 @@ def _unlogged(ids: Collection[int], observed: PartialSnapshot) -> list[str]:
         job.squeue_id: None
         for view in observed.views
         for job in view.jobs
-        if job.id in ids and (job.running or job.ended_at > view.record.jobs_until > 0)
+        if job.id in ids and (job.running or job.ended_at > view.record.last_job.logged_until > 0)
     }
     return list(found)
 
@@ -192,7 +192,7 @@ def _serves(view: SliceView, ids: Collection[int], observed: PartialSnapshot) ->
     """Whether the slice has one of the jobs, or is still up or being released after one."""
     if SLURM not in observed.missing and view.active_jobs:
         return any(job.id in ids for job in view.active_jobs)
-    return view.record.job in ids and view.record.ref is not None
+    return view.record.last_job.id in ids and view.record.tpu.ref is not None
 
 
 def _merged(timelines: Iterable[list[Entry]]) -> list[Entry]:

@@ -97,7 +97,7 @@ def who_holds(pool: PoolRow) -> str:
 def _holder_row(holder: Holder, observed: PartialSnapshot) -> HolderRow:
     view, told = holder.view, status.row(holder.view, observed)
     nobodys = view.record.warm or (view.slice is not None and view.slice.static)
-    user = told.user or ("" if nobodys else view.record.user)
+    user = told.user or ("" if nobodys else view.record.last_job.user)
     busy = holder.use is Use.BUSY or told.job is not None
     return HolderRow(view.name, holder.chips, busy, told.state, told.job, user, told.job_name)
 

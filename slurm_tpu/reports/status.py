@@ -71,7 +71,9 @@ class StatusRow(Struct, frozen=True):
 
 
 def rows(observed: PartialSnapshot) -> list[StatusRow]:
-    shown = (view for view in observed.views if view.slice or view.cloud_slice or view.record.ref)
+    shown = (
+        view for view in observed.views if view.slice or view.cloud_slice or view.record.tpu.ref
+    )
     shown = (view for view in shown if not view.awaits_adoption)  # its TPU has a row below
     return [
         *(row(view, observed) for view in shown),
@@ -83,7 +85,7 @@ def row(view: SliceView, observed: PartialSnapshot) -> StatusRow:
     cloud_slice, record = view.cloud_slice, view.record
     state = _state(view, observed)
     job, user = _job(view, observed)
-    ref = cloud_slice.ref if cloud_slice else record.ref
+    ref = cloud_slice.ref if cloud_slice else record.tpu.ref
     nodeset = view.slice.nodeset if view.slice else None
     wanted_type = nodeset.accelerator.name if nodeset else ""
     return StatusRow(
@@ -98,14 +100,14 @@ def row(view: SliceView, observed: PartialSnapshot) -> StatusRow:
         user=user,
         type=cloud_slice.accelerator_type if cloud_slice else wanted_type,
         zone=ref.zone if ref else "",
-        tier=labels.tier_of(cloud_slice.entry if cloud_slice else record.entry),
+        tier=labels.tier_of(cloud_slice.entry if cloud_slice else record.tpu.entry),
         age=_age(view),
         hourly_cost=_hourly_cost(view),
         leaked_tpus=_leaked_tpus(view, state),
         detail=_detail(view),
         disagreements=tuple(_disagreements(view, observed, state)),
         rollout=view.rollout,
-        waiting_on=record.waiting_on,
+        waiting_on=record.wait.on,
         deadline=_deadline(view, observed),
         failure=record.failed_by,
         api=ref.api if ref else None,
@@ -136,7 +138,7 @@ def _state(view: SliceView, observed: PartialSnapshot) -> SliceState:
 
 
 def _deadline(view: SliceView, observed: PartialSnapshot) -> float | None:
-    on = view.record.waiting_on
+    on = view.record.wait.on
     return (waits.deadline(on, view, observed.fleet) or None) if on else None
 
 
@@ -144,10 +146,10 @@ def _job(view: SliceView, observed: PartialSnapshot) -> tuple[int | None, str]:
     record = view.record
     if (
         SLURM in observed.missing
-        and record.job
-        and (record.job_running or record.phase is Phase.WAKING)
+        and record.last_job.id
+        and (record.last_job.running or record.phase is Phase.WAKING)
     ):
-        return record.job, record.user
+        return record.last_job.id, record.last_job.user
     return next(((job.id, job.user) for job in view.active_jobs), (None, ""))
 
 
@@ -156,7 +158,7 @@ def _detail(view: SliceView) -> str:
         return f"{_reason(view)}; kept for {words.duration(view.kept_until - view.now)} more"
     paused = view.slice and view.nodeset.name in view.snapshot.policy.paused
     told_once = paused and all(host.marked_by_us for host in view.hosts)
-    return view.record.stage or ("" if told_once else _reason(view))
+    return view.record.wait.text or ("" if told_once else _reason(view))
 
 
 def _reason(view: SliceView) -> str:
@@ -190,7 +192,7 @@ def _cloud_word(view: SliceView) -> str:
 
 def _age(view: SliceView) -> float | None:
     found = view.cloud_slice
-    started = view.record.asked_at if view.record.phase is not Phase.ASLEEP else 0
+    started = view.record.wake.asked_at if view.record.phase is not Phase.ASLEEP else 0
     since = max(found.created_at if found else 0, started)
     return round(max(0, view.now - since), 1) if since else None
 
@@ -247,10 +249,15 @@ def _misaddressed(view: SliceView) -> bool:
 
 def _against_cache(view: SliceView) -> Iterator[str]:
     cloud_slice, record = view.cloud_slice, view.record
-    changed = max(record.since, record.call.at if record.call else 0)
+    changed = max(record.since, record.tpu.call.at if record.tpu.call else 0)
     if view.now < changed + _LAG or not view.known:
         return
-    if cloud_slice and cloud_slice.ref != record.ref:
+    if cloud_slice and cloud_slice.ref != record.tpu.ref:
         yield f"the cache does not know of its TPU in {cloud_slice.ref.zone}"
-    elif cloud_slice is None and record.ref and record.seen and record.phase is not Phase.RELEASING:
-        yield f"the cache has a TPU in {record.ref.zone} that the cloud does not"
+    elif (
+        cloud_slice is None
+        and record.tpu.ref
+        and record.tpu.seen
+        and record.phase is not Phase.RELEASING
+    ):
+        yield f"the cache has a TPU in {record.tpu.ref.zone} that the cloud does not"

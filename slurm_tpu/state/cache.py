@@ -11,7 +11,7 @@ from slurm_tpu.state.folder import Folder, StateError, unreadable
 
 FILE = "cache.json"
 LOCK = "cache.lock"
-FORMAT = 2
+FORMAT = 3
 
 log = logging.getLogger(__name__)
 
@@ -88,6 +88,10 @@ class Cache:
                     f"{self._path} has format {envelope.version}, and this release knows"
                     f" {FORMAT}; upgrade slurm-tpu, or move the file away to have it rebuilt"
                 )
+            if envelope.version < FORMAT:
+                from slurm_tpu.state.migrations import upgrade
+
+                return upgrade(envelope.version, bytes(envelope.memory)), ""
             return _MEMORY.decode(envelope.memory), ""
         except (FileNotFoundError, NotADirectoryError):
             return None, ""

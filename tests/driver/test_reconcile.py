@@ -85,7 +85,7 @@ def test_a_lost_cache_is_rebuilt_and_nothing_healthy_is_touched(new_world, conte
     world.advance(200)
     assert (job.state, job.restarts, changes(world)) == ("RUNNING", 0, before)
     records = world.ports().cache.read(0).records
-    assert {name: record.ref.zone for name, record in records.items()} == {
+    assert {name: record.tpu.ref.zone for name, record in records.items()} == {
         "lab-pod-0": ZONE,
         "lab-one-0": ZONE,
     }

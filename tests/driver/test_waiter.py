@@ -175,7 +175,7 @@ def test_a_program_that_waits_and_cannot_read_slurm_leaves_the_waiting_to_anothe
 def test_a_reconciler_that_meets_a_newer_cache_leaves_the_waiting_to_others(world, reconciler):
     claims = world.ports().claims
     assert roles.other_process_waits(claims)
-    world.folder.replace("cache.json", b'{"version": 3}')
+    world.folder.replace("cache.json", b'{"version": 4}')
     with pytest.raises(NewerFormatError):
         reconciler.make_pass()
     reconciler.follow()

@@ -84,7 +84,7 @@ class Watch:
         require(actor.saved or verb not in ("create", "start"), "intent is on disk before a create")
         if actor.saved and self.cache_losses == actor.cache_losses:
             on_disk = Cache(world.folder).read(0).records.get(ref.name)
-            intended = verb != "create" or (on_disk is not None and on_disk.ref == ref)
+            intended = verb != "create" or (on_disk is not None and on_disk.tpu.ref == ref)
             require(intended, "intent is on disk before a create")
             alone = on_disk == actor.saved.records.get(ref.name)
             require(alone or world.shares_claims, "one process drives a slice")

@@ -88,7 +88,7 @@ def _report(view: SliceView, observed: PartialSnapshot, args: argparse.Namespace
         )
         print(f"{view.name} is kept until {output.local_time(view.kept_until)}, at {cost}")
         print("shell:", ssh)
-        if row.api is Api.COMPUTE and not view.record.registered:
+        if row.api is Api.COMPUTE and not view.record.wake.registered:
             output.warn(
                 f"its hosts may power themselves off; `sudo touch {JOINED}` on each stops that"
             )

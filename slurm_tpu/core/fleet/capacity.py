@@ -82,15 +82,18 @@ class Cooldowns:
 
 def _frees(record: SliceRecord, cooldown: Refusal, place: Place, nodeset: Nodeset) -> bool:
     """Not a TPU of the very job that was refused, whose next try has to go elsewhere."""
-    ref, kind = record.ref, cooldown.fault.kind
-    own = record.failed_by is Failure.CAPACITY or 0 != cooldown.job == record.woken_for
+    ref, kind = record.tpu.ref, cooldown.fault.kind
+    own = record.failed_by is Failure.CAPACITY or 0 != cooldown.job == record.wake.job
     if ref is None or own or cooldown.preempted or kind not in calls.NO_CAPACITY:
         return False
-    if place.entry.kind is Tier.RESERVATION and labels.tier_of(record.entry) == Tier.RESERVATION:
-        any_will_do = place.entry.reservation is None or record.entry == Tier.RESERVATION
-        return place.zone == ref.zone and (any_will_do or place.label == record.entry)
-    if place.label != record.entry or nodeset.project_id != ref.project:
+    if (
+        place.entry.kind is Tier.RESERVATION
+        and labels.tier_of(record.tpu.entry) == Tier.RESERVATION
+    ):
+        any_will_do = place.entry.reservation is None or record.tpu.entry == Tier.RESERVATION
+        return place.zone == ref.zone and (any_will_do or place.label == record.tpu.entry)
+    if place.label != record.tpu.entry or nodeset.project_id != ref.project:
         return False
     if kind is FaultKind.QUOTA and ref.api is Api.COMPUTE:
         return region_of(place.zone) == region_of(ref.zone)
-    return place.zone == ref.zone and (kind is FaultKind.QUOTA or not record.failed)
+    return place.zone == ref.zone and (kind is FaultKind.QUOTA or not record.failure)

@@ -28,7 +28,7 @@ def decide_for_fleet(views: list[SliceView], fleet: Fleet) -> FleetDecisions:
     budgets = serve_line(views, fleet) if snapshot.config.pools else {}
     views = place_jobs(views, fleet)
     if snapshot.policy.slices is not None or snapshot.policy.intent:
-        return FleetDecisions(views, QueueReview(snapshot.cache_state.waits))
+        return FleetDecisions(views, QueueReview(snapshot.cache_state.first_in_line))
     lines = license_lines(snapshot, views)
     fleet.precedence = precedence(lines, _servable(views, fleet), snapshot) if lines else {}
     views = choose_warm(views, fleet, _spare_chips(budgets, lines, views))

@@ -104,7 +104,7 @@ class Fleet:
         }
         self._records = dict(cached.records)
         self._requests = dict(cached.requests)
-        self._benches = dict(cached.benches)
+        self._benches = dict(cached.exhausted)
         self._rollouts = dict(cached.rollouts)
         self._projects = {Api.TPU: set(cached.projects), Api.COMPUTE: set(cached.compute_projects)}
         self._specs: dict[tuple[str, Api], str] = {}
@@ -210,15 +210,15 @@ class Fleet:
 
     def accept(self, view: SliceView, step: Step) -> None:
         record, request = step.record, self._requests.get(view.name)
-        self._records[view.name] = record if view.slice or record.ref else _BLANK
+        self._records[view.name] = record if view.slice or record.tpu.ref else _BLANK
         self.limits.update(view.name, self._records[view.name])
         self.pools.update(view.name, self._records[view.name])
         if _has_released(view.record, record) and not self._has_moved(view.name):
             self.cooldowns.end_for(view, self.capacity_lists)
         if request and request.at <= record.last_request_at:
             del self._requests[view.name]
-        if record.ref:
-            self._projects[record.ref.api].add(record.ref.project)
+        if record.tpu.ref:
+            self._projects[record.tpu.ref.api].add(record.tpu.ref.project)
         for effect in step.effects if view.slice else ():
             self._apply(view.nodeset, effect)
 
@@ -233,7 +233,7 @@ class Fleet:
             records={name: kept for name, kept in self._records.items() if kept != _BLANK},
             cooldowns=self.cooldowns.by_place,
             preemptions=self.cooldowns.preemptions,
-            benches={
+            exhausted={
                 name: cause
                 for name, cause in self._benches.items()
                 if name in nodesets and not self.open_places(nodesets[name])
@@ -315,14 +315,14 @@ def _brought_up_to_date(regrouping: Regrouping, group: int, snapshot: Snapshot) 
 
 def _has_released(before: SliceRecord, after: SliceRecord) -> bool:
     """Whether a TPU that had hosts is now gone by our own delete."""
-    deleted = before.call is not None and before.call.verb.deletes and after.ref is None
-    return deleted and before.phase is Phase.RELEASING and before.seen is not None
+    deleted = before.tpu.call is not None and before.tpu.call.verb.deletes and after.tpu.ref is None
+    return deleted and before.phase is Phase.RELEASING and before.tpu.seen is not None
 
 
 def benched_nodesets(cached: CacheState, config: Config) -> set[str]:
     """Those that the cache shows with no open place, an open breaker, or a job to let by."""
     tripped = (name for name, each in cached.breakers.items() if breakers.is_open(each, config))
-    return {*cached.benches, *tripped, *cached.precedence}
+    return {*cached.exhausted, *tripped, *cached.precedence}
 
 
 def reset_nodesets(cached: CacheState, nodesets: list[Nodeset]) -> CacheState:
@@ -332,6 +332,6 @@ def reset_nodesets(cached: CacheState, nodesets: list[Nodeset]) -> CacheState:
     return structs.replace(
         cached,
         breakers={name: kept for name, kept in cached.breakers.items() if name not in names},
-        benches={name: kept for name, kept in cached.benches.items() if name not in names},
+        exhausted={name: kept for name, kept in cached.exhausted.items() if name not in names},
         cooldowns={key: kept for key, kept in cached.cooldowns.items() if key not in places},
     )

@@ -48,7 +48,7 @@ class Limits:
             for without in (kept for names, kept in self._without.items() if name in names):
                 (without.discard if uses else without.add)(name)
         self._releasing.pop(name, None)
-        if record.phase is Phase.RELEASING and record.ref and not record.blocked:
+        if record.phase is Phase.RELEASING and record.tpu.ref and not record.wait.blocked:
             self._releasing[name] = record
         elif record.phase is Phase.ASLEEP:
             self.last_release_at = max(self.last_release_at, record.since)
@@ -85,7 +85,7 @@ class Limits:
         """Whether one of its TPUs is on its way out of an entry with one of these labels."""
         prefix = self._prefix(nodeset)
         return bool(entries) and any(
-            record.entry in entries and record.call and not record.call.verb.acquires
+            record.tpu.entry in entries and record.tpu.call and not record.tpu.call.verb.acquires
             for name, record in self._releasing.items()
             if name.rpartition("-")[0] == prefix and self._uses.get(name)
         )
@@ -93,7 +93,7 @@ class Limits:
     def releasing_beside(self, ref: Ref) -> bool:
         """Whether another TPU is on its way out of that zone, and holds its quota until then."""
         return any(
-            record.seen and record.ref and record.ref.location == ref.location
+            record.tpu.seen and record.tpu.ref and record.tpu.ref.location == ref.location
             for name, record in self._releasing.items()
             if name != ref.name
         )
@@ -102,9 +102,9 @@ class Limits:
         """Where the slice has capacity, or has asked for it."""
         found = self._inventory.ours.get(name, ())
         uses = {(each.entry, each.ref.zone) for each in found if each.state is not TpuState.STOPPED}
-        starting = record.call is not None and record.call.verb is Verb.START
-        if record.ref and (starting or record.seen is not TpuState.STOPPED):
-            uses.add((record.entry, record.ref.zone))
+        starting = record.tpu.call is not None and record.tpu.call.verb is Verb.START
+        if record.tpu.ref and (starting or record.tpu.seen is not TpuState.STOPPED):
+            uses.add((record.tpu.entry, record.tpu.ref.zone))
         return uses
 
     def _without_tpu(self, names: frozenset[str]) -> set[str]:
@@ -171,7 +171,7 @@ class PoolCounts:
             snapshot.slurm.hosts.get(name),
             snapshot.cache_state.records.get(name, _BLANK),
         )
-        if host is None or record.accounted or name in self._inventory.ours:
+        if host is None or record.no_other_tpu or name in self._inventory.ours:
             return False
         if name in snapshot.cloud.rechecked:
             return False
@@ -185,8 +185,8 @@ class PoolCounts:
         slice_ = self._snapshot.slices.get(name)
         nodeset = slice_.nodeset if slice_ else None
         tpus = (
-            {record.ref: (record.entry, nodeset.accelerator.chips)}
-            if record.ref and nodeset
+            {record.tpu.ref: (record.tpu.entry, nodeset.accelerator.chips)}
+            if record.tpu.ref and nodeset
             else {}
         )
         tpus |= {

@@ -100,20 +100,23 @@ def _member(slice_: Slice, job: Job, fleet: Fleet) -> _Member:
     record = _record(slice_, job, snapshot)
     hosts = [snapshot.slurm.hosts[name] for name in slice_.hosts if name in snapshot.slurm.hosts]
     registered = [host for host in hosts if host.registered]
-    if not registered and not (record.phase is Phase.WAKING and record.ready_at):
+    if not registered and not (record.phase is Phase.WAKING and record.boot.ready_at):
         return _Member(slice_, record, False, _zone_held(slice_, record, fleet))
     # After a lost cache, the listing or the nodes say where it is.
     listed = [found.ref.zone for found in fleet.inventory.ours.get(slice_.name, ())]
-    zones = [record.ref.zone] if record.ref else listed or [host.zone for host in registered]
+    zones = (
+        [record.tpu.ref.zone] if record.tpu.ref else listed or [host.zone for host in registered]
+    )
     return _Member(slice_, record, True, zones[0] or None)
 
 
 def _record(slice_: Slice, job: Job, snapshot: Snapshot) -> SliceRecord:
     """A TPU that is younger than the job's start was made for it, even if the cache was lost."""
     record = snapshot.cache_state.records.get(slice_.name, _BLANK)
-    found = snapshot.cloud.slices.get(record.ref) if record.ref else None
-    forgotten = not record.woken_for and found and found.created_at >= job.started_at
-    return structs.replace(record, woken_for=job.group) if forgotten else record
+    found = snapshot.cloud.slices.get(record.tpu.ref) if record.tpu.ref else None
+    forgotten = not record.wake.job and found and found.created_at >= job.started_at
+    wake = structs.replace(record.wake, job=job.group)
+    return structs.replace(record, wake=wake) if forgotten else record
 
 
 def _zones(members: list[_Member], chosen: str, fleet: Fleet) -> tuple[str, ...]:
@@ -144,7 +147,7 @@ def _options(member: _Member, fleet: Fleet) -> list[str]:
         return list(slice_.nodeset.zones)
     if member.up and fleet.why_not_create(slice_.nodeset):
         return [member.zone] if member.zone else []
-    refused = {r.place for r in record.refusals} if record.phase is Phase.WAKING else set()
+    refused = {r.place for r in record.wake.refusals} if record.phase is Phase.WAKING else set()
     places = fleet.open_places(slice_.nodeset, slice_.name)
     zones = [place.zone for place in places if place.key not in refused]
     return list(dict.fromkeys([*zones, member.zone] if member.zone else zones))
@@ -162,14 +165,14 @@ def _has_room(zone: str, nodeset: Nodeset, members: list[_Member], fleet: Fleet)
     own = (m for m in members if m.slice.nodeset.name == nodeset.name)
     coming = [m.record for m in own if not _is_in(zone, m)]
     # One that moves within an entry brings its own room.
-    new = [record for record in coming if all(record.entry != place.label for place in places)]
+    new = [record for record in coming if all(record.tpu.entry != place.label for place in places)]
     return len(new) <= sum(room for room in rooms if room and room > 0)
 
 
 def _is_in(zone: str, member: _Member) -> bool:
     if member.up:
         return member.zone in (None, zone)
-    return member.record.ref is not None and member.record.ref.zone == zone
+    return member.record.tpu.ref is not None and member.record.tpu.ref.zone == zone
 
 
 def _have_a_common_zone(members: list[_Member]) -> bool:
@@ -216,30 +219,32 @@ def _is_hard_to_regain(member: _Member) -> bool:
 
 def _zone_held(slice_: Slice, record: SliceRecord, fleet: Fleet) -> str | None:
     """Where its TPU is. A create under way where others have just been refused does not count."""
-    if record.ref is None:
+    if record.tpu.ref is None:
         return None
-    found = fleet.snapshot.cloud.slices.get(record.ref)
-    if (found.state if found else record.seen) is TpuState.READY:
-        return record.ref.zone
+    found = fleet.snapshot.cloud.slices.get(record.tpu.ref)
+    if (found.state if found else record.tpu.seen) is TpuState.READY:
+        return record.tpu.ref.zone
     places = fleet.capacity_lists[slice_.nodeset.name]
     here = (
-        place for place in places if (place.label, place.zone) == (record.entry, record.ref.zone)
+        place
+        for place in places
+        if (place.label, place.zone) == (record.tpu.entry, record.tpu.ref.zone)
     )
-    return None if any(map(fleet.cooldowns.of, here)) else record.ref.zone
+    return None if any(map(fleet.cooldowns.of, here)) else record.tpu.ref.zone
 
 
 def _leaves(member: _Member, zone: str) -> bool:
     """Whether its TPU is coming up in another zone, and will be deleted."""
     record = member.record
-    if member.up or record.phase is not Phase.WAKING or not record.ref:
+    if member.up or record.phase is not Phase.WAKING or not record.tpu.ref:
         return False
-    return record.ref.zone != zone
+    return record.tpu.ref.zone != zone
 
 
 def _granted(record: SliceRecord, group: int, snapshot: Snapshot) -> bool:
     awake = record.phase in (Phase.WAKING, Phase.RUNNING)
-    if record.ref is None or record.woken_for != group or not awake:
+    if record.tpu.ref is None or record.wake.job != group or not awake:
         return False
-    if record.call is None or record.ready_at or record.registered:
-        return record.seen is not None
-    return calls.call_failure(record.call, snapshot.cloud, snapshot.now) is None
+    if record.tpu.call is None or record.boot.ready_at or record.wake.registered:
+        return record.tpu.seen is not None
+    return calls.call_failure(record.tpu.call, snapshot.cloud, snapshot.now) is None

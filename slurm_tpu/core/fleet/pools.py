@@ -44,7 +44,7 @@ def _use_of(view: SliceView) -> Use:
         return Use.BUSY
     if view.slice is None or view.slice.static or view.kept or not view.in_slurm:
         return Use.PINNED
-    if view.record.blocked and view.record.waiting_on in (WaitingOn.ADMIN, WaitingOn.API):
+    if view.record.wait.blocked and view.record.wait.on in (WaitingOn.ADMIN, WaitingOn.API):
         return Use.PINNED
     if any(host.closing or host.asleep for host in hosts):
         return Use.LEAVING
@@ -123,7 +123,7 @@ class Budget:
 def _worth(holder: Holder) -> tuple[bool, float, str]:
     """Sorts first what is not warm, and has been idle for longest."""
     record = holder.view.record
-    return record.warm, max(record.since, record.jobs_until), holder.view.name
+    return record.warm, max(record.since, record.last_job.logged_until), holder.view.name
 
 
 # MERGED: Handing out the pools' chips to waking slices, job by job in the order that Slurm started them.
@@ -166,7 +166,7 @@ def _pooled_views(fleet: Fleet) -> list[SliceView]:
 
 def _lacks_tpu(view: SliceView) -> bool:
     """Whether Slurm waits for a slice that may draw on a pool, and has asked for no TPU."""
-    if view.slice is None or view.cloud_slice or view.record.ref:
+    if view.slice is None or view.cloud_slice or view.record.tpu.ref:
         return False
     waking = any(h.waking for h in view.hosts) and not any(h.closing for h in view.hosts)
     return waking and any(view.nodeset.pool_order)
@@ -228,14 +228,14 @@ def _hold_place(
 def _options(view: SliceView, fleet: Fleet) -> Options:
     """A slice that already waits on a pool has found no use for its other places."""
     record, waking = view.record, view.record.phase is Phase.WAKING
-    refused = {refusal.place for refusal in record.refusals if waking}
+    refused = {refusal.place for refusal in record.wake.refusals if waking}
     places = (p for p in fleet.open_places(view.nodeset, view.name) if p.key not in refused)
     room: dict[str, float] = {}
     for entry, place in {place.entry: place for place in places}.items():
         if entry.pool:
             left = fleet.limits.room(view.nodeset, place, view.name)
             room[entry.pool] = room.get(entry.pool, 0) + (math.inf if left is None else left)
-        elif not waking or record.waiting_on is not WaitingOn.POOL:
+        elif not waking or record.wait.on is not WaitingOn.POOL:
             return Options(room, elsewhere=True)
     return Options(room, elsewhere=False)
 
@@ -257,5 +257,5 @@ def _static(view: SliceView) -> bool:
 def _may_wait(view: SliceView) -> bool:
     """Whether it still waits for chips that are coming. Its later entries must have time too."""
     record = view.record
-    waited = view.now - record.asked_at if record.phase is Phase.WAKING else 0
+    waited = view.now - record.wake.asked_at if record.phase is Phase.WAKING else 0
     return _others_make_way(view) and waited < view.timeouts.resume_timeout / 3

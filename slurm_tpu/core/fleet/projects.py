@@ -19,7 +19,7 @@ def emptied(snapshot: Snapshot, api: Api, records: dict[str, SliceRecord]) -> se
         return left
     ours = take_inventory(cloud, config, snapshot.site.owner).ours
     held = {each.ref.location for found in ours.values() for each in found}
-    held |= {record.ref.location for record in records.values() if record.ref}
+    held |= {record.tpu.ref.location for record in records.values() if record.tpu.ref}
     left -= {each.project for each in held.union(cloud.unreadable) if each.api is api}
     return {project for project in left if Location(project, EVERY_ZONE, api) in cloud.listed}
 
@@ -34,7 +34,7 @@ def not_about_to_be_used(
     waking = {
         name.rpartition("-")[0]
         for name, record in cached.records.items()
-        if record.phase is Phase.WAKING and record.seen is None
+        if record.phase is Phase.WAKING and record.tpu.seen is None
     }
     return [
         each

@@ -132,11 +132,11 @@ def _fits_elsewhere(parts: list[PendingJob], name: str, usable: dict[str, list[S
 def _wait(
     snapshot: Snapshot, name: str, parts: list[PendingJob], beside: list[SliceView]
 ) -> FirstInLine:
-    last = snapshot.cache_state.waits.get(name)
+    last = snapshot.cache_state.first_in_line.get(name)
     if not beside:
         return FirstInLine(nudged_at=last.nudged_at if last else 0)
     if last:
         return last if last.job == parts[0].group else FirstInLine(parts[0].group, snapshot.now)
     # No pass has seen this queue, so the job is new, or no reconciler runs.
-    freed = min(max(view.record.since, view.record.jobs_until) for view in beside)
+    freed = min(max(view.record.since, view.record.last_job.logged_until) for view in beside)
     return FirstInLine(parts[0].group, max(freed, *(job.eligible_at for job in parts)))

@@ -53,7 +53,7 @@ def _choose(members: list[SliceView], fleet: Fleet, spare: dict[str, int]) -> li
     if any(map(_was_rejected, members)):
         return awake
     asleep = sorted(filter(_can_be_woken, members), key=lambda view: view.cloud_slice is None)
-    asking = sum(any(h.waking for h in v.hosts) and not v.record.ref for v in members)
+    asking = sum(any(h.waking for h in v.hosts) and not v.record.tpu.ref for v in members)
     return (
         awake
         + asleep[: _room(nodeset, fleet, spare, min(wanted - len(awake), len(asleep)), asking)]

@@ -17,15 +17,15 @@ _LONGEST_BOOT = 900
 def place_of(view: SliceView, fleet: Fleet) -> Place | None:
     """Where on today's capacity list the recorded TPU is, if anywhere."""
     record = view.record
-    if not view.slice or not record.ref:
+    if not view.slice or not record.tpu.ref:
         return None
-    return fleet.place_of(view.nodeset, record.ref, record.entry, record.queued)
+    return fleet.place_of(view.nodeset, record.tpu.ref, record.tpu.entry, record.tpu.queued)
 
 
 def queue_time(view: SliceView, place: Place) -> int:
     """Seconds that a request may queue, so that its hosts can still boot before Slurm gives up."""
     timeout = view.timeouts.resume_timeout
-    left = view.record.asked_at + timeout - boot_time(timeout) - view.now
+    left = view.record.wake.asked_at + timeout - boot_time(timeout) - view.now
     return min(place.entry.max_wait, int(left))
 
 
@@ -54,7 +54,7 @@ def total_room(view: SliceView, fleet: Fleet) -> int | None:
 
 def refusals(view: SliceView, fleet: Fleet) -> dict[str, Refusal]:
     """This wake's refusals and the cool-downs, by place, in the capacity list's order."""
-    own = {refusal.place: refusal for refusal in view.record.refusals}
+    own = {refusal.place: refusal for refusal in view.record.wake.refusals}
     places = fleet.capacity_lists[view.nodeset.name]
     return {p.key: found for p in places if (found := own.get(p.key) or fleet.cooldowns.of(p))}
 

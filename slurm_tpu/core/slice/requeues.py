@@ -31,11 +31,13 @@ def set_begin_time(view: SliceView) -> Step:
     requeue = record.requeue
     if requeue is None or slurm.pending is None or view.now < requeue.at + _REVOKED_FOR:
         return Step(record)
-    if record.phase is Phase.RELEASING and not record.blocked:
+    if record.phase is Phase.RELEASING and not record.wait.blocked:
         return Step(record)
-    group = slurm.index.group_of(requeue.job)  # record.job, from which it came, may be a component
+    group = slurm.index.group_of(
+        requeue.job
+    )  # record.last_job.id, from which it came, may be a component
     parts = slurm.index.pending(group)
-    if any(job.completing for job in parts) or (record.blocked and view.running_job):
+    if any(job.completing for job in parts) or (record.wait.blocked and view.running_job):
         return Step(record)
     done = structs.replace(record, requeue=None)
     if not slurm.index.wholly_pending(group):
@@ -113,7 +115,7 @@ def send_back(view: SliceView, job: Job, cause: str, delay: int | None) -> Step:
 
 def told(view: SliceView, job: Job, cause: str) -> Event:
     """Returns the event that tells `explain` why the job did not start on this slice."""
-    charged = view.with_wait(None).with_record(job=job.id, user=job.user, account=job.account)
+    charged = view.with_wait(None).with_last_job(id=job.id, user=job.user, account=job.account)
     return event(charged, EventKind.STAGE, cause)
 
 

@@ -51,20 +51,25 @@ def vacate(hosts: Sequence[Host], jobs: Sequence[Job], reason: str) -> node_chan
 
 def left_powering_up(view: SliceView) -> bool:
     """Whether its hosts are POWERING_UP only because nothing but DOWN would end that."""
-    return bool(view.record.rearmed_at) and not view.wanted and any(h.waking for h in view.hosts)
+    return (
+        bool(view.record.wake.timeout_restarted_at)
+        and not view.wanted
+        and any(h.waking for h in view.hosts)
+    )
 
 
 def postpone_timeout(view: SliceView) -> Step:
     """Restarts ResumeTimeout for such hosts, at the end of which Slurm would set them DOWN."""
     waking = [host for host in view.hosts if host.waking]
     if not waking:
-        return Step(view.with_record(rearmed_at=0).record)
-    due = view.now >= view.record.rearmed_at + view.timeouts.resume_timeout / 4
+        return Step(view.with_wake(timeout_restarted_at=0).record)
+    due = view.now >= view.record.wake.timeout_restarted_at + view.timeouts.resume_timeout / 4
     if not due or not tied_to_other_job(view):
         return Step(view.record)
-    why = view.record.failure or "a timeout would requeue the job that once had these hosts"
+    failure = view.record.failure
+    why = failure.cause if failure else "a timeout would requeue the job that once had these hosts"
     return Step(
-        view.with_record(rearmed_at=view.now).record,
+        view.with_wake(timeout_restarted_at=view.now).record,
         why,
         node_changes.change(NodeChange.POWER_UP, waking),
     )
@@ -112,7 +117,7 @@ def end_broken_job(view: SliceView) -> Step:
 def last_group(view: SliceView) -> int:
     """The group of the job that is here, or was last seen here."""
     jobs = view.active_jobs
-    return jobs[0].group if jobs else view.snapshot.slurm.index.group_of(view.record.job)
+    return jobs[0].group if jobs else view.snapshot.slurm.index.group_of(view.record.last_job.id)
 
 
 def change_whole(how: JobChange, job: Job | PendingJob, text: str = "") -> ChangeJob:

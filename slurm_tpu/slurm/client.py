@@ -29,8 +29,9 @@ from slurm_tpu.core.model.reasons import NO_REASON
 from slurm_tpu.core.model.site import Site
 from slurm_tpu.slurm import answers, hostlist
 from slurm_tpu.slurm.answers import SlurmError, Startup, parse_settings
+from slurm_tpu.slurm.controllers import Controllers, is_up
 from slurm_tpu.slurm.identity import site_from
-from slurm_tpu.slurm.site_conf import SiteConf
+from slurm_tpu.slurm.site_conf import SiteConf, find_slurm_conf
 from slurm_tpu.slurm.syntax import Line
 from slurm_tpu.words import printable
 
@@ -54,6 +55,12 @@ class Slurm(Protocol):
 
     def startup(self) -> Startup: ...
 
+    def is_standby(self) -> bool:
+        """Returns whether this machine is one of several controllers, and another is in control.
+
+        It is False when that cannot be learned, and it raises nothing.
+        """
+
     def batch_hosts(self, started_by: float) -> dict[int, str]:
         """The node that runs the script of each running batch job that had started by then."""
 
@@ -67,6 +74,7 @@ class Slurm(Protocol):
 class SlurmClient:
     def __init__(self, bin_dir: str, slurm_conf: Path | None = None) -> None:
         self._bin_dir = Path(bin_dir)
+        self._slurm_conf = slurm_conf or find_slurm_conf()
         self._mark = f"|{secrets.token_hex(4)}|"
         kept = {key: text for key, text in os.environ.items() if not key.startswith(_DISTRACTIONS)}
         self._environment = {**kept, "SLURM_TIME_FORMAT": "%s"}
@@ -100,6 +108,16 @@ class SlurmClient:
 
     def startup(self) -> Startup:
         return answers.parse_startup(self.run("scontrol", "show", "config"))
+
+    def is_standby(self) -> bool:
+        controllers = Controllers.read(self._slurm_conf)
+        active = controllers.last_in_control()
+        if active is None or controllers.this_machine() in (None, active):
+            return False
+        try:
+            return is_up(active, self.run("scontrol", "ping"))
+        except SlurmError:
+            return False
 
     def batch_hosts(self, started_by: float) -> dict[int, str]:
         text = self._squeue(answers.BATCH_FIELDS, "RUNNING")

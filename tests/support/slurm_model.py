@@ -93,6 +93,7 @@ class SlurmModel:
         self.licenses = {}
         self.schedules = True
         self.started_at = 0
+        self.standby = False  # whether another controller than this machine's is in control
 
         self.prolog = lambda slurm, components: True  # whether it has ended
         self.failing_hook = lambda job: ""  # Prolog or Epilog, if the site's fails for that job
@@ -135,6 +136,9 @@ class SlurmModel:
 
     def startup(self):
         return Startup(self.started_at, launch_grace=21)
+
+    def is_standby(self):
+        return self.standby
 
     def batch_hosts(self, started_by):
         running = (job for job in self.all_jobs.values() if job.batch and job.state == "RUNNING")

@@ -8,12 +8,9 @@ from msgspec import Meta, Struct
 
 from slurm_tpu.core.model.cloud import BootReport
 from slurm_tpu.words import printable
-
-NAMESPACE = "slurm-tpu"
-KEY = "boot"
+from slurm_tpu.worker.protocol import REPORT_ERROR_LIMIT
 
 _MAX_REPORT = 16 * 1024
-_MAX_ERROR = 2000
 
 
 class _Report(Struct):
@@ -47,5 +44,5 @@ def _parse(value: str) -> BootReport | None:
     except (msgspec.DecodeError, RecursionError):
         return None
     # The end of an error says the most.
-    error = printable(report.error, _MAX_REPORT)[-_MAX_ERROR:]
+    error = printable(report.error, _MAX_REPORT)[-REPORT_ERROR_LIMIT:]
     return BootReport(report.worker, report.at, report.stage, error)

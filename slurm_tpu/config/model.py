@@ -223,6 +223,15 @@ class Nodeset(Value, frozen=True, kw_only=True):
         """The service that takes the devices from the main container."""
         return next((service for service in self.services if service.tpu), None)
 
+    @property
+    def mounted_folders(self) -> list[str]:
+        """The folders in which jobs see network storage, a data disk or one of the host's paths."""
+        return [
+            *(storage.local_mount for storage in self.network_storage),
+            *(disk.mount for disk in self.data_disks if disk.mount),
+            *(mount.target for mount in self.container.mounts),
+        ]
+
 
 class Topology(str, Enum):
     AUTO = "auto"

@@ -14,6 +14,7 @@ from slurm_tpu.core.model.inventory import take_inventory
 from slurm_tpu.core.model.snapshot import Snapshot
 from slurm_tpu.core.slice.waking import current_reports
 from slurm_tpu.hosts.link import Link
+from slurm_tpu.worker.protocol import Stage
 
 _BOOTABLE = (TpuState.CREATING, TpuState.STARTING, TpuState.READY, TpuState.REPAIRING)
 # Seconds before a host is dialled again once it is served or up, in case it has rebooted since.
@@ -118,7 +119,11 @@ def _cut_off(
     slice_, now = snapshot.slices.get(tpu.ref.name), snapshot.now
     if record.phase is not Phase.WAKING or slice_ is None or tpu.state is TpuState.REPAIRING:
         return None
-    waiting = {r.worker for r in current_reports(snapshot, slice_.name, record) if r.stage == "key"}
+    waiting = {
+        r.worker
+        for r in current_reports(snapshot, slice_.name, record)
+        if r.stage == Stage.KEY.value
+    }
     silent_limit = max(slice_.nodeset.timeouts.resume_timeout / 2, _PATIENCE)
     for worker, address in enumerate(tpu.addresses):
         host = hosts[address]
@@ -131,5 +136,5 @@ def _cut_off(
             silent = record.boot.ready_at and not record.boot.reporting
             overdue = bool(silent) and now > max(record.boot.ready_at, host.first_at) + silent_limit
         if overdue and host.failure:
-            return BootReport(worker, now, "key", host.failure)
+            return BootReport(worker, now, Stage.KEY.value, host.failure)
     return None

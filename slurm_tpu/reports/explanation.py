@@ -6,7 +6,6 @@ from math import inf
 from msgspec import Struct, structs
 
 from slurm_tpu.core.model.events import Event
-from slurm_tpu.core.model.reasons import IMAGE, PREFIX
 from slurm_tpu.core.model.states import SliceState, WaitingOn
 from slurm_tpu.core.model.view import SliceView
 from slurm_tpu.core.slice.failing import launch_failure
@@ -16,6 +15,7 @@ from slurm_tpu.reports.partial_snapshot import CACHE, SLURM, PartialSnapshot
 from slurm_tpu.reports.status import StatusRow
 from slurm_tpu.reports.timeline import Entry
 from slurm_tpu.words import duration
+from slurm_tpu.worker.protocol import IMAGE, PREFIX
 
 # MERGED: What happens next to a slice, if nobody steps in.
 

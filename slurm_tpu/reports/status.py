@@ -12,12 +12,13 @@ from slurm_tpu.core.model import labels
 from slurm_tpu.core.model.cache_state import Phase
 from slurm_tpu.core.model.cloud import TpuState
 from slurm_tpu.core.model.hosts import Host
-from slurm_tpu.core.model.reasons import PREFIX, RENDER_AGAIN
+from slurm_tpu.core.model.reasons import RENDER_AGAIN
 from slurm_tpu.core.model.states import Failure, SliceState, WaitingOn
 from slurm_tpu.core.model.view import SliceView, serves
 from slurm_tpu.core.slice import classify, waits
 from slurm_tpu.reports.charges import chips_of
 from slurm_tpu.reports.partial_snapshot import CACHE, SLURM, PartialSnapshot
+from slurm_tpu.worker.protocol import PREFIX
 
 # MERGED: The gcloud command that opens a shell on one host of a TPU.
 

@@ -11,6 +11,7 @@ from slurm_tpu.core.model.jobs import Job, PendingJob
 from slurm_tpu.core.model.reasons import read_reason
 from slurm_tpu.errors import Error
 from slurm_tpu.slurm import hostlist
+from slurm_tpu.worker.protocol import ZONE_OPENING, split_licenses
 
 # MERGED: The files that a batch job opens at its launch, from the patterns that squeue shows.
 
@@ -89,8 +90,7 @@ _DEFAULT_MESSAGE_TIMEOUT = 10
 _UNSET = ("(null)", "N/A")
 # The exit code when slurmstepd cannot open a file: ESLURMD_IO_ERROR, which passes for signal 53.
 _IO_ERROR = ("4021", "0:53")
-_LICENSE = re.compile(r"([^,;|:*=]+)(?:[:*=]([0-9]+))?")
-_ZONE = re.compile(r'\{"zone":"([^"]*)"\}')
+_ZONE = re.compile(re.escape(ZONE_OPENING) + r'([^"]*)"\}')
 _LAST_BUSY = re.compile(r"^NodeName=(\S+) .*? LastBusyTime=([0-9]+)\s", re.MULTILINE)
 _SETTING = re.compile(r"^(\w+)(?:\[\d+\])? *= *(.*)$", re.MULTILINE)
 
@@ -246,7 +246,7 @@ def _pending_job(row: list[str]) -> PendingJob:
         required=tuple(hostlist.expand(required)) if required else (),
         excluded=tuple(hostlist.expand(excluded)) if excluded else (),
         reservation=reservation,
-        licenses=tuple((name, int(count or 1)) for name, count in _LICENSE.findall(licenses)),
+        licenses=tuple(split_licenses(licenses)),
         comment=comment,
         submitted_at=int(submit) if submit.isdigit() else 0,
         size=parse_node_count(size),

@@ -34,6 +34,7 @@ from slurm_tpu.slurm.identity import site_from
 from slurm_tpu.slurm.site_conf import SiteConf, find_slurm_conf
 from slurm_tpu.slurm.syntax import Line
 from slurm_tpu.words import printable
+from slurm_tpu.worker.protocol import ZONE_OPENING
 
 _TIMEOUT = 60
 # Linux allows 128 KiB an argument.
@@ -259,8 +260,7 @@ def _node_commands(action: SetAddresses | SetZone | ChangeNodes) -> Iterator[lis
             yield [*update, f"nodeaddr={','.join(action.addresses[chunk])}"]
             continue
         if isinstance(action, SetZone):
-            # JSON, as SchedulerParameters=extra_constraints demands.
-            yield [*update, f'extra={{"zone":"{action.zone}"}}']
+            yield [*update, f'extra={ZONE_OPENING}{action.zone}"}}']
             continue
         if action.change is NodeChange.CLEAR_REASON:
             yield [*update, f"reason={NO_REASON}"]

@@ -17,6 +17,7 @@ from slurm_tpu.sandbox.emulator.api import Api
 from slurm_tpu.sandbox.emulator.controls import Controls
 from slurm_tpu.sandbox.emulator.resources import Key, project_number
 from slurm_tpu.sandbox.emulator.status import ApiError
+from slurm_tpu.worker.protocol import REPORT_ATTRIBUTE
 
 
 class FakeClock:
@@ -99,7 +100,7 @@ class DirectBackend:
         return _name(self.api.update_node(_key(ref), {"labels": labels}, ["labels"]))
 
     def boot_reports(self, ref):
-        path = f"{boot_reports.NAMESPACE}/{boot_reports.KEY}"
+        path = REPORT_ATTRIBUTE
         entries = _unless(FaultKind.INVALID, self.api.guest_attributes, _key(ref), path, [])
         return boot_reports.parse_reports([entry.get(path, "") for entry in entries or ()])
 

@@ -15,7 +15,6 @@ from slurm_tpu.config.model import Api
 from slurm_tpu.core.model.actions import ChangeJob, ChangeNodes, JobChange, NodeChange
 from slurm_tpu.core.model.cache_state import Request
 from slurm_tpu.core.model.pools import licenses
-from slurm_tpu.core.model.reasons import PREEMPTING
 from slurm_tpu.core.model.site import Site, Trust
 from slurm_tpu.core.model.slices import all_slices, host_run, nodeset_slices
 from slurm_tpu.driver import following
@@ -31,6 +30,7 @@ from slurm_tpu.state.event_log import EventLog
 from slurm_tpu.state.folder import Folder
 from slurm_tpu.state.heartbeat import Heartbeat
 from slurm_tpu.state.pauses import Pauses
+from slurm_tpu.worker.protocol import PREEMPTION_NOTICE, REPORT_ATTRIBUTE, RUN_AT_NOTICE
 from tests.support import zone_prolog
 from tests.support.direct_backend import DirectBackend, FakeClock
 from tests.support.direct_compute import DirectTransport, direct_compute
@@ -312,11 +312,13 @@ class World:
             up = (h for h in self.slurm.hosts(hosts).values() if not (h.off or h.closing))
             due = (h.name for h in up if not (h.drained or h.down))
             jobs = (j for j in self.slurm.jobs() if j.state == "RUNNING" and hosts[0] in j.hosts)
-            run = "".join(
-                f" (job={j.id} start={int(j.started_at)} user={j.user} account={j.account})"
+            runs = (
+                RUN_AT_NOTICE.format(
+                    job=j.id, start=int(j.started_at), user=j.user, account=j.account
+                )
                 for j in jobs
             )
-            self.scontrol("drain", *due, reason=f"{PREEMPTING} Google has given notice{run}")
+            self.scontrol("drain", *due, reason=" ".join([PREEMPTION_NOTICE, *runs]))
 
     def end_after_notice(self, job):
         """Its batch script ends, and the host requeues it."""
@@ -421,7 +423,7 @@ class World:
         text = json.dumps(
             {"worker": host.worker, "at": self.clock(), "stage": stage, "error": error}
         )
-        self.control.write_guest_attribute(host.tpu, host.worker, "slurm-tpu/boot", text)
+        self.control.write_guest_attribute(host.tpu, host.worker, REPORT_ATTRIBUTE, text)
 
     def waiting_for_key(self):
         return {_node_name(host): host for host in self._keyless.values()}

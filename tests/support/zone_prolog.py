@@ -1,7 +1,7 @@
 """What worker/inside/one_zone.sh does on a job's first host, for the model of Slurm."""
 
 from slurm_tpu.core.model.actions import ChangeJob, ChangeNodes, JobChange, NodeChange
-from slurm_tpu.core.model.reasons import AWAITING_ZONE
+from slurm_tpu.worker.protocol import AWAITING_ZONE
 
 PATIENCE = 40
 

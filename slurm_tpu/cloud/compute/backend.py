@@ -41,6 +41,7 @@ from slurm_tpu.core.model.cloud import (
     TpuState,
     UnusedResource,
 )
+from slurm_tpu.worker.protocol import REPORT_KEY, REPORT_NAMESPACE
 
 # MERGED: Creating an instance group, and first the template and the policy that it needs.
 
@@ -295,11 +296,9 @@ class ComputeBackend:
 
     def _boot_report(self, ref: Ref, vm: str) -> str:
         path = f"{orders.zonal(ref, INSTANCES, vm)}/getGuestAttributes"
-        found = self._api.get(
-            path, GuestAttributes, once=True, queryPath=f"{boot_reports.NAMESPACE}/"
-        )
+        found = self._api.get(path, GuestAttributes, once=True, queryPath=f"{REPORT_NAMESPACE}/")
         items = found.query_value.items if found else ()
-        return next((item.value for item in items if item.key == boot_reports.KEY), "")
+        return next((item.value for item in items if item.key == REPORT_KEY), "")
 
 
 def _in_project(link: str) -> str:

@@ -32,6 +32,7 @@ from slurm_tpu.core.model.cloud import (
     Order,
     Ref,
 )
+from slurm_tpu.worker.protocol import REPORT_ATTRIBUTE
 
 # No new try begins later than this. The engine will ask again on its next turn.
 _RETRY_FOR = 5.0
@@ -112,9 +113,7 @@ class TpuApi:
         return self._change("update_node", request, ("node.name", node.name))
 
     def boot_reports(self, ref: Ref) -> tuple[BootReport, ...]:
-        request = tpu_v2.GetGuestAttributesRequest(
-            name=node_path(ref), query_path=f"{boot_reports.NAMESPACE}/{boot_reports.KEY}"
-        )
+        request = tpu_v2.GetGuestAttributesRequest(name=node_path(ref), query_path=REPORT_ATTRIBUTE)
         try:
             reply = self._link.call(
                 "get_guest_attributes", request, ("name", request.name), CALL_DEADLINE

@@ -5,7 +5,8 @@ import re
 from slurm_tpu.core.fleet.fleet import Fleet
 from slurm_tpu.core.model.actions import ChangeJob, JobChange
 from slurm_tpu.core.model.jobs import PendingJob
-from slurm_tpu.core.model.reasons import CLOSED, PREFIX, our_reason
+from slurm_tpu.core.model.reasons import CLOSED, our_reason
+from slurm_tpu.worker.protocol import PREFIX
 
 # squeue cuts a long list of an array's tasks short, and scontrol takes no %LIMIT.
 _NAME = re.compile(r"([^\[]*)|(\d+_\[\d+(?:-\d+)?)(?:%\d+)?\]")

@@ -5,14 +5,12 @@ import re
 from msgspec import Struct
 
 from slurm_tpu.core.model.reasons import (
-    AWAITING_ZONE,
     FAILED_BY_JOB,
     FAILED_TO_REGISTER,
-    PREEMPTING,
-    PREFIX,
     REBOOT_STAGES,
     REBOOT_TIMED_OUT,
 )
+from slurm_tpu.worker.protocol import AWAITING_ZONE, BOOTING_FLAGS, PREEMPTING, PREFIX
 
 _NUMERIC_ADDRESS = re.compile(r"\d+(\.\d+){3}|.*:.*")
 
@@ -67,7 +65,7 @@ class Host(Struct, frozen=True):
         if "down" in flags or "powering_down" in flags:
             return False
         if self.allocated:
-            return "powering_up" in flags or "powered_down" in flags
+            return not flags.isdisjoint(BOOTING_FLAGS)
         return ("powering_up" in flags or "power_up" in flags) and "power_down" not in flags
 
     @property

@@ -4,22 +4,12 @@ import re
 from datetime import datetime, timezone
 
 from slurm_tpu.words import printable
+from slurm_tpu.worker.protocol import KEEP_PATTERN, KEPT_UNTIL, PREFIX
 
-PREFIX = "slurm-tpu:"
 # An orderly release. Under any other Reason, POWERING_DOWN runs its full time as a cool-down.
 RELEASING = f"{PREFIX} releasing:"
 # On a pending job whose nodeset is closed. It is taken off again when that ends.
 CLOSED = f"{PREFIX} closed:"
-# A worker drains its slice with this on Google's notice, in inside/notice.sh.
-PREEMPTING = f"{PREFIX} preempting:"
-# It ends with this if a job was running.
-RUN_AT_NOTICE = re.compile(
-    r"\(job=(?P<job>[0-9]+) start=(?P<start>[0-9]+) user=(?P<user>\S+) account=(?P<account>.*)\)$"
-)
-# A worker drains itself with this while it holds a job back, in inside/one_zone.sh.
-AWAITING_ZONE = PREFIX + " job {job} waits for its slices to be in one zone"
-# A worker comments on a job with this while it pulls the job's image, and if that fails.
-IMAGE = f"{PREFIX} image "
 # What sinfo shows for none. Slurm 24.11 cannot erase a Reason, but it can be set to this.
 NO_REASON = "none"
 _REASON_LIMIT = 400
@@ -47,8 +37,7 @@ _WRITTEN_BY_SLURM = re.compile(
     rf"|{FAILED_TO_REGISTER.pattern}|{FAILED_BY_JOB.pattern}"
     rf"|{'|'.join(REBOOT_STAGES)}"
 )
-_KEPT_UNTIL = f"{PREFIX} kept until "
-_KEEP = re.compile(rf"{_JOINT}{_KEPT_UNTIL}(2\d{{3}}-\d\d-\d\dT\d\d:\d\d:\d\d)Z(?={_JOINT}|$)")
+_KEEP = re.compile(rf"{_JOINT}{KEEP_PATTERN.pattern}(?={_JOINT}|$)")
 
 
 def our_reason(text: str) -> str:
@@ -58,7 +47,7 @@ def our_reason(text: str) -> str:
 
 def with_keep(reason: str, until: float) -> str:
     """The Reason of a host whose TPU is kept. Slurm holds it, so a keep outlasts a lost cache."""
-    return f"{reason}{_JOINT}{_KEPT_UNTIL}{utc_text(until)}"
+    return f"{reason}{_JOINT}{KEPT_UNTIL}{utc_text(until)}"
 
 
 def utc_text(time: float) -> str:

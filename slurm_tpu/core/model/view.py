@@ -19,10 +19,10 @@ from slurm_tpu.core.model.inventory import (
     was_made_for,
 )
 from slurm_tpu.core.model.jobs import Job
-from slurm_tpu.core.model.reasons import RUN_AT_NOTICE
 from slurm_tpu.core.model.slices import Slice
 from slurm_tpu.core.model.snapshot import Snapshot
 from slurm_tpu.core.model.states import WaitingOn
+from slurm_tpu.worker.protocol import find_run_at_notice
 
 _BLANK = SliceRecord()
 
@@ -126,7 +126,7 @@ class SliceView(Struct, frozen=True):
     @property
     def job_at_notice(self) -> Job | None:
         """The job that was running when Google gave notice, as the slice's Reason names it."""
-        found = (RUN_AT_NOTICE.search(h.reason) for h in self.hosts if h.has_preemption_notice)
+        found = (find_run_at_notice(h.reason) for h in self.hosts if h.has_preemption_notice)
         if not (run := next(filter(None, found), None)):
             return None
         return Job(int(run["job"]), "RUNNING", run["user"], run["account"], (), int(run["start"]))

@@ -34,7 +34,7 @@ def launch_failure(job: Job, nodeset: Nodeset) -> str:
     """The likely cause and the fix, or "" if the job was launched."""
     if not job.unopened:
         return ""
-    shared = _mounted_folders(nodeset)
+    shared = nodeset.mounted_folders
     for path in map(PurePosixPath, job.unopened):
         if not any(map(path.is_relative_to, (*shared, *_ON_EVERY_HOST))):
             return (
@@ -46,14 +46,6 @@ def launch_failure(job: Job, nodeset: Nodeset) -> str:
         f"not launched, as it could not open {' or '.join(job.unopened)}; see that the folder"
         " exists, and that you may write to it"
     )
-
-
-def _mounted_folders(nodeset: Nodeset) -> list[str]:
-    return [
-        *(storage.local_mount for storage in nodeset.network_storage),
-        *(disk.mount for disk in nodeset.data_disks if disk.mount),
-        *(mount.target for mount in nodeset.container.mounts),
-    ]
 
 
 _LOSSES = {

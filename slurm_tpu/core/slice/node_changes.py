@@ -14,8 +14,9 @@ from slurm_tpu.core.model.actions import (
 )
 from slurm_tpu.core.model.hosts import Host
 from slurm_tpu.core.model.jobs import Job
-from slurm_tpu.core.model.reasons import NO_REASON, PREFIX, our_reason
+from slurm_tpu.core.model.reasons import NO_REASON, our_reason
 from slurm_tpu.core.model.view import SliceView
+from slurm_tpu.worker.protocol import PREFIX
 
 Actions = tuple[SlurmAction, ...]
 

@@ -11,7 +11,7 @@ from slurm_tpu.core.model.cloud import TpuState
 from slurm_tpu.core.model.events import EventKind
 from slurm_tpu.core.model.hosts import Host
 from slurm_tpu.core.model.labels import tier_of
-from slurm_tpu.core.model.reasons import IMAGE, NO_REASON, RENDER_AGAIN, our_reason
+from slurm_tpu.core.model.reasons import NO_REASON, RENDER_AGAIN, our_reason
 from slurm_tpu.core.model.slices import Slice
 from slurm_tpu.core.model.snapshot import Snapshot
 from slurm_tpu.core.model.states import Failure, WaitingOn
@@ -25,6 +25,7 @@ from slurm_tpu.core.slice.failing import (
     fail_on_notice,
     host_trouble,
 )
+from slurm_tpu.worker.protocol import IMAGE
 
 
 def decide(view: SliceView, fleet: Fleet) -> Step:

@@ -33,6 +33,7 @@ from slurm_tpu.core.slice.failing import (
 from slurm_tpu.core.slice.placement import regroup
 from slurm_tpu.core.slice.requeues import fail_wake, send_back
 from slurm_tpu.words import printable
+from slurm_tpu.worker.protocol import Stage
 
 # Between Google's clock, the workers' and ours.
 _CLOCK_SKEW = 2
@@ -43,13 +44,13 @@ _PROMPT_CREATE = 30
 # A pending request gets this long to find what one of our slices has just given back.
 _JUST_FREED = 20
 _STAGES = {
-    "install": "installing Docker",
-    "key": "fetching the key",
-    "mounts": "mounting storage",
-    "pull": "pulling the image",
-    "services": "starting services",
-    "slurmd": "starting slurmd",
-    "done": "waiting for slurmd to register",
+    Stage.INSTALL.value: "installing Docker",
+    Stage.KEY.value: "fetching the key",
+    Stage.MOUNTS.value: "mounting storage",
+    Stage.PULL.value: "pulling the image",
+    Stage.SERVICES.value: "starting services",
+    Stage.SLURMD.value: "starting slurmd",
+    Stage.DONE.value: "waiting for slurmd to register",
 }
 
 

@@ -11,8 +11,8 @@ from slurm_tpu.core.model.pools import licenses
 from slurm_tpu.slurm.conf.findings import ConfFinding, error_at, warning_at
 from slurm_tpu.slurm.render import guard, nodes
 from slurm_tpu.slurm.render.target import Target
+from slurm_tpu.worker.protocol import split_licenses
 
-_LICENSE = re.compile(r"([^,;|:=]+)(?:[:=]([0-9]{1,10}))?")
 _BF_WINDOW = re.compile(r"bf_window=([0-9]{1,9})", re.IGNORECASE)
 _DEFAULT_BF_WINDOW = 1440  # minutes
 _LONGEST_BF_WINDOW = 43200  # that Slurm accepts
@@ -22,8 +22,8 @@ _HELD_BACK = "the reconciler then holds smaller jobs back until the large one ha
 def parse_licenses(text: str) -> Counter[str]:
     """The counts in a Licenses value, or in a job's request."""
     counts: Counter[str] = Counter()
-    for name, count in _LICENSE.findall(text):
-        counts[name] += int(count or 1)
+    for name, count in split_licenses(text):
+        counts[name] += count
     return counts
 
 

@@ -72,6 +72,12 @@ class SliceBackend(Protocol):
     def delete_unused(self, unused: UnusedResource) -> str:
         """Google refuses this if a slice has come to use it."""
 
+    def close(self) -> None:
+        """Closes any open connections, each as soon as its calls have ended.
+
+        This never waits or raises, and a later call connects again.
+        """
+
 
 Backends = Mapping[Api, SliceBackend]
 

@@ -1,32 +1,71 @@
-"""Creates the API clients. Google's takes most of a second to import, so it is imported late."""
+"""Creates the API clients without importing Google's libraries, which take most of a second."""
 
 import gc
 import os
+import sys
+import threading
+from collections.abc import Callable
+from typing import Any, cast
 
-from slurm_tpu.cloud.compute.api import ComputeApi
+from slurm_tpu.cloud.compute.api import ComputeApi, Transport
 from slurm_tpu.cloud.tpu.calls import TpuCalls
 from slurm_tpu.config.model import Endpoints
 
+# Two threads that import Google's packages at once can each see the other's half-made modules.
+_IMPORT_LOCK = threading.Lock()
+
 
 def connect(endpoints: Endpoints) -> TpuCalls:
-    """A client of the TPU API. Bad credentials or a bad network fail its calls, never this one."""
-    # gRPC reads this as it loads. Left alone, it logs to stderr whenever a connection drops.
+    """Returns a client of the TPU API. Bad credentials or a bad network fail only its calls."""
+    # gRPC reads this as it loads. Without it, gRPC logs to stderr whenever a connection drops.
     os.environ.setdefault("GRPC_VERBOSITY", "ERROR")
     if endpoints.proxy:
-        # Takes the place of a shell's no_proxy, which gRPC would obey over the config.
+        # This overrides a shell's no_proxy, which gRPC would otherwise obey over the config.
         os.environ["no_grpc_proxy"] = ".invalid"  # noqa: SIM112 (gRPC's own spelling)
-    # The import makes a great many objects and no garbage, so collecting during it is wasted.
-    gc.disable()
-    try:
+
+    def build() -> TpuCalls:
         from slurm_tpu.cloud.tpu.api import TpuApi
-    finally:
-        gc.freeze()
-        gc.enable()
-    return TpuApi(endpoints)
+
+        return TpuApi(endpoints)
+
+    return cast(TpuCalls, _LazyClient(build))
 
 
 def connect_compute(endpoints: Endpoints) -> ComputeApi:
-    """The same for Compute Engine."""
-    from slurm_tpu.cloud.compute.https import Https
+    """Returns a client of Compute Engine. Bad credentials or a bad network fail only its calls."""
 
-    return ComputeApi(Https(endpoints))
+    def build() -> Transport:
+        from slurm_tpu.cloud.compute.https import Https
+
+        return Https(endpoints)
+
+    return ComputeApi(cast(Transport, _LazyClient(build)))
+
+
+class _LazyClient:
+    """Forwards to a client that it builds when a method other than `close` is first used."""
+
+    def __init__(self, build: Callable[[], TpuCalls | Transport]) -> None:
+        self._build = build
+        self._client: TpuCalls | Transport | None = None
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._client or self._load(), name)
+
+    def close(self) -> None:
+        if self._client:
+            self._client.close()
+
+    def _load(self) -> TpuCalls | Transport:
+        with _IMPORT_LOCK:
+            if self._client is None:
+                # Imports make a great many objects and no garbage, so collecting them is wasted.
+                imported = len(sys.modules)
+                gc.disable()
+                try:
+                    self._client = self._build()
+                finally:
+                    if len(sys.modules) > imported:
+                        gc.freeze()
+                    gc.enable()
+            return self._client

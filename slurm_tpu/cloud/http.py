@@ -46,9 +46,8 @@ def grpc_options(proxy: str) -> list[tuple[str, str | int]]:
 
 def route(session: requests.Session, proxy: str) -> None:
     """Send the session's requests through this proxy, if there is one."""
-    if proxy:
-        for scheme in ("http://", "https://"):
-            session.mount(scheme, _Adapter(proxy))
+    for scheme in ("http://", "https://"):
+        session.mount(scheme, _Adapter(proxy))
 
 
 def is_metadata_server(url: str) -> bool:
@@ -76,12 +75,20 @@ class _Adapter(HTTPAdapter):
     def send(
         self, request: requests.PreparedRequest, *args: Any, **options: Any
     ) -> requests.Response:
-        direct = is_metadata_server(str(request.url))
-        options["proxies"] = {} if direct else {"all": _address(self._proxy)}
+        if self._proxy:
+            direct = is_metadata_server(str(request.url))
+            options["proxies"] = {} if direct else {"all": _address(self._proxy)}
         return super().send(request, *args, **options)
 
     def proxy_headers(self, proxy: str) -> dict[str, str]:
-        return _login(self._proxy)
+        return _login(self._proxy) if self._proxy else super().proxy_headers(proxy)
+
+    def close(self) -> None:
+        """Closes the sockets now. urllib3 would leave them to the garbage collector."""
+        for manager in (self.poolmanager, *self.proxy_manager.values()):
+            for key in manager.pools.keys():  # noqa: SIM118 (it cannot be iterated over)
+                manager.pools[key].close()
+        super().close()
 
 
 def _address(proxy: str) -> str:
@@ -123,6 +130,7 @@ class Authorizer:
     def token_transport(self) -> Request:
         """What credentials fetch their tokens with. Google's default knows nothing of our proxy."""
         session = requests.Session()
+        session.headers["Connection"] = "close"  # a token lasts an hour, so keep no connection
         route(session, self._endpoints.proxy)
         return Request(session)
 

@@ -8,18 +8,21 @@ import socket
 import socketserver
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
+from http.server import BaseHTTPRequestHandler
 
 import grpc
 import pytest
 from google.cloud import tpu_v2
 
+from slurm_tpu.cli.wiring import real_backends
 from slurm_tpu.cloud.backend import CloudError
+from slurm_tpu.cloud.compute import https
 from slurm_tpu.cloud.connect import connect
 from slurm_tpu.cloud.tpu import api, channel
 from slurm_tpu.cloud.tpu.orders import node_path
-from slurm_tpu.config.model import Endpoints, Tier
-from slurm_tpu.core.model.cloud import FaultKind
+from slurm_tpu.config.model import Api, Endpoints, Tier
+from slurm_tpu.core.model.cloud import CloudSlice, FaultKind, TpuState
 from slurm_tpu.sandbox.emulator.client import Control
 from slurm_tpu.sandbox.emulator.server import Emulator
 from slurm_tpu.sandbox.namespace import wait_for
@@ -89,7 +92,9 @@ def relaying(server):
 
 
 @pytest.fixture
-def emulator():
+def emulator(monkeypatch):
+    """An emulator that keeps HTTP connections open between calls, as Google does."""
+    monkeypatch.setattr(BaseHTTPRequestHandler, "protocol_version", "HTTP/1.1")
     with Emulator() as running:
         yield running
 
@@ -216,3 +221,47 @@ def test_keepalive_ends_a_call_on_a_silent_connection(endpoints, control, monkey
     with pytest.raises(CloudError) as caught:
         get_node(channel.Link(endpoints), LONG, HELD)
     assert caught.value.__cause__.code() is grpc.StatusCode.UNAVAILABLE
+
+
+@pytest.fixture(params=Api)
+def relayed_backend(request, emulator):
+    """A backend whose every call passes through the relay that comes with it."""
+    with relaying(emulator.grpc if request.param is Api.TPU else emulator.rest) as relay:
+        url = f"http://{relay.address}"
+        through = Endpoints(tpu_grpc=relay.address, tpu_rest=url, compute=url, insecure=True)
+        with closing(real_backends(through)[request.param]) as backend:
+            yield backend, relay
+
+
+def test_closing_leaves_no_connection_and_a_later_call_connects_again(relayed_backend):
+    backend, relay = relayed_backend
+    for _ in range(2):
+        assert backend.get_slice(ref()) is None
+        assert relay.connections
+        backend.close()
+        wait_for(lambda: not relay.connections, "the connection to close")
+
+
+def test_closing_lets_a_call_in_flight_end_first(relayed_backend, monkeypatch):
+    scale_keepalive(monkeypatch, 100)
+    backend, relay = relayed_backend
+    vm = f"projects/{PROJECT}/zones/{ZONE}/instances/{HELD}"
+    found = CloudSlice(ref(HELD), TpuState.READY, "v4-8", {}, created_at=0, parts=(vm,))
+    with ThreadPoolExecutor() as pool:
+        held = pool.submit(backend.delete, found)
+        assert relay.holding.wait(LONG)
+        backend.close()
+        relay.released.set()
+        assert held.exception().fault.kind is FaultKind.NOT_FOUND
+    wait_for(lambda: not relay.connections, "the connection to close")
+
+
+@pytest.mark.parametrize("relayed_backend", [Api.COMPUTE], indirect=True)
+def test_a_connection_that_has_been_idle_is_closed_and_replaced(relayed_backend, monkeypatch):
+    backend, relay = relayed_backend
+    backend.get_slice(ref())
+    (old,) = relay.connections
+    relay.go_silent()
+    monkeypatch.setattr(https, "_IDLE_LIMIT", 0)
+    assert backend.get_slice(ref()) is None
+    wait_for(lambda: old not in relay.connections, "the idle connection to close")

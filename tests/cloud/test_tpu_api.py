@@ -208,8 +208,15 @@ def test_a_family_that_the_client_does_not_know_is_invalid(backend):
     assert refusal(backend.create, wanted).kind is FaultKind.INVALID
 
 
-def test_google_is_not_imported_until_connect_is_called():
-    code = "import sys, slurm_tpu.cloud.connect; print({'grpc', 'google.auth'} & set(sys.modules))"
+def test_google_is_not_imported_to_build_and_close_the_backends():
+    code = """
+import sys
+from slurm_tpu.cli.wiring import real_backends
+from slurm_tpu.config.model import Endpoints
+for backend in real_backends(Endpoints(tpu_grpc="127.0.0.1:1", insecure=True)).values():
+    backend.close()
+print({"grpc", "google.auth", "requests"} & set(sys.modules))
+"""
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
 
 

@@ -116,6 +116,9 @@ class DirectBackend:
         consumers = tuple(map(project_number, found.consumers))
         return ReservationInfo("READY", found.chips, found.in_use, consumers)
 
+    def close(self):
+        pass
+
 
 @_sorted
 def _all_pages(list_page, project, zone):

@@ -36,6 +36,9 @@ class DirectTransport:
             raise CloudError(faults.of_refusal(status, msgspec.json.encode(reply)))
         return msgspec.json.encode(reply)
 
+    def close(self):
+        pass
+
 
 def direct_compute(transport, clock):
     """The real backend, on a FakeClock."""

@@ -35,6 +35,8 @@ class Transport(Protocol):
     def send(self, call: Call) -> bytes:
         """The body of a successful reply. Thread-safe."""
 
+    def close(self) -> None: ...
+
 
 class Listed(Struct, Generic[R], frozen=True):
     items: list[tuple[str, R]]  # each with its zone or region
@@ -81,6 +83,9 @@ class ComputeApi:
         path = f"projects/{project}/zones/{zone}/{collection}"
         pages = self._pages(path, query | {"fields": f"nextPageToken,items({mask(kind)})"})
         return Listed([(zone, each) for page in pages for each in _items(page.items, kind)], set())
+
+    def close(self) -> None:
+        self._transport.close()
 
     def _list_aggregated(
         self, project: str, collection: str, kind: type[R], query: dict[str, str]

@@ -253,6 +253,9 @@ class ComputeBackend:
     def delete_unused(self, unused: UnusedResource) -> str:
         return self._api.change("DELETE", unused.path)
 
+    def close(self) -> None:
+        self._api.close()
+
     def _with_cause(self, found: CloudSlice) -> CloudSlice:
         """Adds why a group waits, where only its VMs' errors say. It must do without if need be."""
         if found.state is not TpuState.PENDING or found.fault:

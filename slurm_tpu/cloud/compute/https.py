@@ -1,10 +1,12 @@
 """Sending Compute Engine's calls. Google's own client for it takes two seconds to import."""
 # mypy: allow-untyped-calls
 
+import math
+import threading
 import time
 from collections import deque
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 
 import msgspec
 import requests
@@ -35,6 +37,8 @@ class Https:
         self._root = f"{endpoints.compute.rstrip('/')}/compute/v1"
         self._authorizer = Authorizer(endpoints)
         self._idle: deque[tuple[float, AuthorizedSession]] = deque()
+        self._closed_at = -math.inf
+        self._lock = threading.Lock()
 
     def send(self, call: Call) -> bytes:
         deadline = time.monotonic() + call.timeout
@@ -60,23 +64,29 @@ class Https:
             raise CloudError(faults.of_refusal(reply.status_code, reply.content))
         return bytes(reply.content)
 
+    def close(self) -> None:
+        with self._lock:
+            self._closed_at = time.monotonic()
+            while self._idle:
+                self._idle.pop()[1].close()
+
     @contextmanager
     def _session(self) -> Iterator[AuthorizedSession]:
         """The session that was last in use, as a new connection costs several round trips."""
-        session = self._take_idle() or self._authorizer.session()
+        with self._lock:
+            taken_at = time.monotonic()
+            while self._idle and self._idle[0][0] + _IDLE_LIMIT <= taken_at:
+                self._idle.popleft()[1].close()
+            idle = self._idle.pop()[1] if self._idle else None
+        session = idle or self._authorizer.session()
         try:
             yield session
         finally:
-            self._idle.append((time.monotonic(), session))
-
-    def _take_idle(self) -> AuthorizedSession | None:
-        with suppress(IndexError):
-            while True:
-                since, session = self._idle.pop()
-                if time.monotonic() < since + _IDLE_LIMIT:
-                    return session
-                session.close()
-        return None
+            with self._lock:
+                if self._closed_at < taken_at:
+                    self._idle.append((time.monotonic(), session))
+                else:
+                    session.close()
 
 
 def _fault(error: Exception) -> Fault:

@@ -138,6 +138,9 @@ class TpuApi:
     def reservation(self, owner: str, zone: str, name: str) -> ReservationInfo:
         return self._rest.reservation(owner, zone, name, CALL_DEADLINE)
 
+    def close(self) -> None:
+        self._link.close()
+
     def _change(self, method: str, request: Any, route: tuple[str, str]) -> str:
         return str(self._link.call(method, request, route, CALL_DEADLINE).name)
 

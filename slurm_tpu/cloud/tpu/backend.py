@@ -81,6 +81,9 @@ class TpuBackend:
     def delete_unused(self, unused: UnusedResource) -> str:
         raise AssertionError("slices share nothing on this API")
 
+    def close(self) -> None:
+        self._api.close()
+
 
 def _of_tpu(tpu: Tpu, request: Queued | None) -> CloudSlice:
     """The slice of a node, with the node's labels, as a queued resource's cannot be changed."""

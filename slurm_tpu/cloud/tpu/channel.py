@@ -65,6 +65,11 @@ class Link(Authorizer):
                     sort_fault(code, FaultOrigin.CALL, error.details() or "")
                 ) from error
 
+    def close(self) -> None:
+        with self._lock:
+            if self._transport:
+                self._retire(self._transport)
+
     @contextmanager
     def _connected(self) -> Iterator[TpuGrpcTransport]:
         """The transport for one call. The last call on a retired one closes it.
@@ -81,15 +86,19 @@ class Link(Authorizer):
         finally:
             with self._lock:
                 self._calls_in_flight[transport] -= 1
-                if transport is not self._transport and not self._calls_in_flight[transport]:
-                    del self._calls_in_flight[transport]
-                    transport.close()
+                self._close_if_unused(transport)
 
     def _retire(self, transport: TpuGrpcTransport) -> None:
         """Send later calls on a new channel, unless another call has already seen to that."""
         with self._lock:
             if transport is self._transport:
                 self._transport = None
+                self._close_if_unused(transport)
+
+    def _close_if_unused(self, transport: TpuGrpcTransport) -> None:
+        if transport is not self._transport and not self._calls_in_flight[transport]:
+            del self._calls_in_flight[transport]
+            transport.close()
 
     def _open_channel(self) -> grpc.Channel:
         target = self._endpoints.tpu_grpc

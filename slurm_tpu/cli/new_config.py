@@ -1,7 +1,6 @@
 """What the commands that write or propose a config have in common."""
 
 import argparse
-import re
 from pathlib import Path
 
 from slurm_tpu.cli import output
@@ -11,12 +10,6 @@ from slurm_tpu.errors import Error, UsageError
 def add_output_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--out", "-o", type=Path, metavar="FILE", help="default: standard output")
     parser.add_argument("--force", action="store_true", help="overwrite FILE if it exists")
-
-
-def pool_name_for(reservation: str) -> str:
-    """A name for the pool of a reservation, however that is written: its own, where it can be."""
-    name = re.sub(r"^.*reservations/|/.*$", "", reservation).lower()
-    return name if re.fullmatch(r"[a-z][a-z0-9-]{0,59}", name) and name != "null" else "shared"
 
 
 def write_config(text: str, args: argparse.Namespace) -> None:

@@ -41,6 +41,11 @@ class Tier(str, Enum):
     FLEX_START = "flex_start"
 
 
+def can_be_stopped(tier: str, hosts: int, queued: bool) -> bool:
+    """Returns whether the Cloud TPU API can stop such a TPU. Compute Engine can stop none."""
+    return hosts == 1 and not queued and tier in (Tier.ON_DEMAND, Tier.RESERVATION)
+
+
 class Egress(str, Enum):
     """How hosts with no public address reach out of their VPC."""
 
@@ -196,6 +201,11 @@ class Nodeset(Value, frozen=True, kw_only=True):
         return tuple(dict.fromkeys(zone for entry in self.capacity for zone in entry.zones))
 
     @property
+    def active_capacity(self) -> tuple[CapacityEntry, ...]:
+        """The capacity entries that `max_slices: 0` has not turned off."""
+        return tuple(entry for entry in self.capacity if entry.max_slices != 0)
+
+    @property
     def apis(self) -> frozenset[Api]:
         return frozenset(entry.api for entry in self.capacity)
 
@@ -206,7 +216,7 @@ class Nodeset(Value, frozen=True, kw_only=True):
     @property
     def pool_order(self) -> tuple[str, ...]:
         """The pools of the entries that are on, in the order tried. "" stands for no pool."""
-        return tuple(dict.fromkeys(entry.pool for entry in self.capacity if entry.max_slices != 0))
+        return tuple(dict.fromkeys(entry.pool for entry in self.active_capacity))
 
     @property
     def only_pool(self) -> str:

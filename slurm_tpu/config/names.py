@@ -121,6 +121,12 @@ def pool_name(text: str) -> str:
     return text
 
 
+def pool_name_for(reservation: str) -> str:
+    """A name for the pool of a reservation, however that is written: its own, where it can be."""
+    name = re.sub(r"^.*reservations/|/.*$", "", reservation).lower()
+    return name if re.fullmatch(r"[a-z][a-z0-9-]{0,59}", name) and name != "null" else "shared"
+
+
 def env_key(text: str) -> str:
     if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", text):
         raise Invalid("not a variable's name", "use letters, digits and _")

@@ -1,6 +1,6 @@
 import pytest
 
-from slurm_tpu.cli.checks.offline import check_config
+from slurm_tpu.checks.config import check_config
 from slurm_tpu.config.model import CapacityEntry, Reservation, Tier
 from tests.config.builders import POD, config_with, nodeset_with, refusal
 

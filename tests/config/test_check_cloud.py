@@ -4,8 +4,7 @@ import json
 
 import pytest
 
-from slurm_tpu.cli.checks.cloud import check_cloud
-from slurm_tpu.cli.checks.compute import check_compute
+from slurm_tpu.checks.cloud import check_cloud, check_compute
 from slurm_tpu.cloud.compute.api import ComputeApi
 from slurm_tpu.config.load import parse_config
 from slurm_tpu.core.model import labels

@@ -8,9 +8,8 @@ from pathlib import Path
 
 import pytest
 
-from slurm_tpu.cli.checks.controller import check_reconciler
-from slurm_tpu.cli.checks.folders import check_folders
-from slurm_tpu.cli.checks.sharing import check_sharing
+from slurm_tpu.checks.controller import check_folders, check_reconciler, check_sharing
+from slurm_tpu.cli.folders import shared_folder
 from slurm_tpu.sandbox import rehearsal
 from slurm_tpu.state.folder import Folder
 from slurm_tpu.state.heartbeat import Heartbeat
@@ -37,7 +36,7 @@ def home():
 
 def errors(home):
     config = config_with(state_dir=str(home / "state"), log_dir=str(home / "log"))
-    findings = check_folders(config, home / "config", USER.pw_name)
+    findings = check_folders(config, home / "config", USER.pw_name, shared_folder)
     return [finding.message for finding in findings if finding.level != "ok"]
 
 

@@ -3,7 +3,7 @@
 import pytest
 from msgspec import structs
 
-from slurm_tpu.cli.checks.key import check_key
+from slurm_tpu.checks.controller import check_key
 from slurm_tpu.core.model.site import Access, Hook
 from slurm_tpu.hosts import keys
 from tests.support.world import SITE, make_config

@@ -6,9 +6,8 @@ import re
 import pytest
 import yaml
 
-from slurm_tpu.cli.checks.offline import check_config
-from slurm_tpu.cli.checks.pools import check_pools
-from slurm_tpu.cli.checks.warm import check_warm, check_warm_start
+from slurm_tpu.checks.config import check_config, check_warm, check_warm_start
+from slurm_tpu.checks.pools import check_pools
 from slurm_tpu.config.load import parse_config
 from tests.config.builders import HOME, ONE_VM, POD, text_of
 from tests.support.direct_backend import DirectBackend, FakeClock

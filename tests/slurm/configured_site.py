@@ -2,9 +2,10 @@
 
 from dataclasses import replace
 
+from slurm_tpu.checks.audit import audit, read_installation
+from slurm_tpu.checks.render import plan_render
 from slurm_tpu.config.load import parse_config
 from slurm_tpu.slurm.client import read_live
-from slurm_tpu.slurm.conf.checks.audit import audit, read_installation
 from slurm_tpu.slurm.render import install
 from slurm_tpu.slurm.render.files import render
 from tests.slurm.sites import LiveSite, config_text, nodeset
@@ -12,6 +13,14 @@ from tests.slurm.sites import LiveSite, config_text, nodeset
 
 def pooled(name, node_type, hosts, pool="big", **more):
     return nodeset(name, node_type, hosts, capacity=[{"kind": "on_demand", "pool": pool}], **more)
+
+
+def render_or_refuse(target):
+    """Returns the files of `render --force`, or raises its refusal."""
+    plan = plan_render(target, target.folder / "slurm-tpu.yaml", target.folder, None, force=True)
+    if plan.refusal:
+        raise plan.refusal
+    return plan.files
 
 
 class ConfiguredSite(LiveSite):
@@ -40,4 +49,4 @@ class ConfiguredSite(LiveSite):
         conf = self.cluster.etc / "slurm.conf"
         live = read_live(str(self.cluster.bin_dir), conf)
         found = audit(self.config, read_installation(conf), live)
-        return [each.message for each in found if each.severity == "error"]
+        return [each.message for each in found if each.level == "error"]

@@ -1,9 +1,9 @@
 import pytest
 
+from slurm_tpu.checks.audit import audit, read_installation
 from slurm_tpu.config.load import parse_config
 from slurm_tpu.errors import Error
 from slurm_tpu.slurm.client import Live, read_live
-from slurm_tpu.slurm.conf.checks.audit import audit, read_installation
 from slurm_tpu.slurm.render import install
 from slurm_tpu.slurm.render.files import render
 from tests.slurm.sites import config_text, make_target, nodeset
@@ -26,7 +26,7 @@ def installed(tmp_path):
             if text is not None:
                 (tmp_path / name).write_text(text)
         found = audit(config or target.config, read_installation(tmp_path / "slurm.conf"), live)
-        return "\n".join(f"{each.severity}: {each.message} -> {each.fix}" for each in found)
+        return "\n".join(f"{each.level.value}: {each.message} -> {each.fix}" for each in found)
 
     return installed
 

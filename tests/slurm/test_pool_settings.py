@@ -4,12 +4,12 @@ import json
 
 import pytest
 
+from slurm_tpu.checks.slurm_conf import file_hazards
 from slurm_tpu.cli.main import main
 from slurm_tpu.errors import UsageError
-from slurm_tpu.slurm.conf.checks.hazards import file_hazards
 from slurm_tpu.slurm.render.files import render
 from slurm_tpu.slurm.render.manual_steps import changes
-from tests.slurm.configured_site import pooled
+from tests.slurm.configured_site import pooled, render_or_refuse
 from tests.slurm.sites import config_text, make_target, nodeset, our_conf
 
 POOLS = {"big": 32}
@@ -19,7 +19,7 @@ BILLING = {"controller": "ctl:6817", "billing": True}
 
 
 def findings(target):
-    return [(each.severity, f"{each.message}; {each.fix}") for each in file_hazards(target)]
+    return [(each.level, f"{each.message}; {each.fix}") for each in file_hazards(target)]
 
 
 def billed(folder, site="", version=(24, 11), prices=None, **more):
@@ -52,7 +52,7 @@ def test_a_pool_that_is_no_nodesets_whole_capacity_list_changes_nothing(tmp_path
 
 def test_a_license_of_the_sites_with_our_name_is_refused(tmp_path):
     with pytest.raises(UsageError, match=r"slurm\.conf:1: .*tpu-pool-big"):
-        render(make_target(tmp_path, "Licenses=a,tpu-pool-big:4", POD, pools=POOLS))
+        render_or_refuse(make_target(tmp_path, "Licenses=a,tpu-pool-big:4", POD, pools=POOLS))
 
 
 @pytest.mark.parametrize(
@@ -148,4 +148,4 @@ def test_the_sites_tres_stay(tmp_path):
 )
 def test_billing_that_cannot_work_is_refused_with_the_fix(tmp_path, options, fix):
     with pytest.raises(UsageError, match=fix):
-        render(billed(tmp_path, **options))
+        render_or_refuse(billed(tmp_path, **options))

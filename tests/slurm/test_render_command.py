@@ -7,11 +7,10 @@ from pathlib import Path
 
 import pytest
 
-from slurm_tpu.cli.checks import offline
-from slurm_tpu.cli.checks.findings import error
+from slurm_tpu.checks.audit import audit, read_installation
+from slurm_tpu.checks.finding import error
 from slurm_tpu.cli.main import main
 from slurm_tpu.config.load import load_config
-from slurm_tpu.slurm.conf.checks.audit import audit, read_installation
 from tests.slurm.sites import config_text, nodeset
 
 SITE = "ClusterName=lab\nGresTypes=gpu\nNodeName=cpu1\n"
@@ -106,13 +105,15 @@ def test_what_check_calls_an_error_is_written_only_by_force(etc, report, capsys,
     )
     assert forced["written"]
     assert named in refusal
-    assert named in [each.message for each in checked if each.severity == "error"]
+    assert named in [each.message for each in checked if each.level == "error"]
 
 
 def test_one_refusal_lists_every_error_and_force_overrides_none_that_stops_slurmctld(
     etc, capsys, monkeypatch
 ):
-    monkeypatch.setattr(offline, "check_warm", lambda _: [error("pod", "its own fault", "mend it")])
+    monkeypatch.setattr(
+        "slurm_tpu.checks.config.check_warm", lambda _: [error("pod", "its own fault", "mend it")]
+    )
     (etc / "slurm.conf").write_text(f"{SITE}SuspendExcParts=pod\nNodeName=lab-pod-0\n")
     assert main(["render", "--slurm-version", "24.11"]) == 2
     refusal = capsys.readouterr().err

@@ -5,13 +5,12 @@ import time
 
 import pytest
 
-from slurm_tpu.cli.checks.jobs import check_jobs
+from slurm_tpu.checks.render import check_jobs, jobs_at_risk
 from slurm_tpu.cli.main import main
 from slurm_tpu.config.load import load_config
 from slurm_tpu.sandbox import rehearsal
 from slurm_tpu.sandbox.namespace import wait_for
 from slurm_tpu.slurm.client import SlurmClient
-from slurm_tpu.slurm.conf.checks.lost_jobs import jobs_at_risk
 from tests.slurm.sites import SMALL, LiveSite, config_text, nodeset
 
 # The site's own node looks like one of ours, and the partition `all` has ours in it.

@@ -4,14 +4,15 @@ from functools import partial
 
 import pytest
 
+from slurm_tpu.checks import slurm_conf
+from slurm_tpu.checks.audit import audit, read_installation
 from slurm_tpu.config.load import parse_config
 from slurm_tpu.errors import UsageError
 from slurm_tpu.slurm.client import Live
-from slurm_tpu.slurm.conf.checks import hazards
-from slurm_tpu.slurm.conf.checks.audit import audit, read_installation
 from slurm_tpu.slurm.render import install, manual_steps
 from slurm_tpu.slurm.render.files import render
 from slurm_tpu.slurm.version import parse_version
+from tests.slurm.configured_site import render_or_refuse
 from tests.slurm.sites import config_text, make_target, nodeset, our_conf
 
 SINGLE = nodeset("one", "v6e-8", 2)
@@ -27,10 +28,10 @@ def target(tmp_path):
 
 def said(target):
     """What `render` warns of, with paths cut to their names. `check` must say the same."""
-    found = list(hazards.file_hazards(target))
+    found = list(slurm_conf.file_hazards(target))
     install.write_files(target.folder, render(target))
     assert set(found) <= set(audit(target.config, read_installation(target.site.path), None))
-    lines = (f"{each.severity} {each.message} -> {each.fix}" for each in found)
+    lines = (f"{each.level.value} {each.message} -> {each.fix}" for each in found)
     return "\n".join(lines).replace(f"{target.folder}/", "")
 
 
@@ -249,10 +250,11 @@ def test_check_gives_the_reason_that_render_refuses(target, site, files, message
     slurm = {"controller": "ctl:6817", "topology": "tree"}
     made = target(site, files=files, version=(26, 5), slurm=slurm)
     with pytest.raises(UsageError, match=message) as refusal:
-        render(made)
+        render_or_refuse(made)
     live = Live("SLURM_VERSION = 26.05.1", "", "")
     (found,) = audit(made.config, read_installation(made.site.path), live)
-    assert (found.severity, f"{found.message}; {found.fix}") == ("error", str(refusal.value))
+    assert found.level == "error"
+    assert f"{found.message}; {found.fix}" in str(refusal.value)
 
 
 def test_select_linear_keeps_slices_whole_before_24_05(target):
@@ -271,3 +273,17 @@ def test_releases_that_lose_a_nodes_switch_are_barred(tmp_path, release):
 @pytest.mark.parametrize("release", ["25.11", "25.11.3", "25.11.10"])
 def test_later_ones_are_not(release):
     assert parse_version(release) == (25, 11)
+
+
+@pytest.mark.parametrize(
+    ("site", "message"),
+    [
+        ("PartitionName=pod", "slurm.conf:1: the partition pod has the name of a nodeset"),
+        ("NodeName=lab-pod-[6-9]", r"already declares lab-pod-\[6-7\]"),
+        ("\nNodeName=n[2-1]", "slurm.conf:2: bad hostlist"),
+        ("TopologyPlugin=topology/block", "topology.yaml"),
+    ],
+)
+def test_what_slurm_could_not_run_is_refused(target, site, message):
+    with pytest.raises(UsageError, match=message):
+        render_or_refuse(target(site))

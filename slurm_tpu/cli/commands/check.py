@@ -9,33 +9,30 @@ examples:
 """
 
 import argparse
-import time
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from pathlib import Path
 
 from rich.console import Console
 from rich.text import Text
 
+from slurm_tpu.checks.finding import Finding, Level, error
+from slurm_tpu.checks.run import (
+    check_cluster,
+    check_offline,
+    run_trial,
+    trial_nodeset,
+    trial_question,
+)
 from slurm_tpu.cli import output
-from slurm_tpu.cli.checks import trial
-from slurm_tpu.cli.checks.cloud import check_cloud
-from slurm_tpu.cli.checks.compute import check_compute
-from slurm_tpu.cli.checks.controller import check_controller, check_reconciler
-from slurm_tpu.cli.checks.findings import Finding, Level, error, ok
-from slurm_tpu.cli.checks.jobs import check_jobs
-from slurm_tpu.cli.checks.offline import check_config
-from slurm_tpu.cli.checks.pools import check_pools
-from slurm_tpu.cli.checks.service import check_service
-from slurm_tpu.cli.checks.warm import check_warm_start
+from slurm_tpu.cli.folders import shared_folder
 from slurm_tpu.cli.wiring import real_backends, real_ports
-from slurm_tpu.cloud.connect import connect, connect_compute
 from slurm_tpu.config.load import find_config, load_config
 from slurm_tpu.config.model import Config, Nodeset
 from slurm_tpu.config.problems import ConfigError
+from slurm_tpu.core.model.site import Site
 from slurm_tpu.driver.observe import ReadOnlyObserver
-from slurm_tpu.errors import UsageError
-from slurm_tpu.slurm.client import SlurmClient
+from slurm_tpu.reports.partial_snapshot import PartialSnapshot
 from slurm_tpu.words import printable
 
 _STYLES = {Level.OK: "green", Level.NOTE: "cyan", Level.WARNING: "yellow", Level.ERROR: "bold red"}
@@ -57,8 +54,9 @@ def run(args: argparse.Namespace) -> int:
         if args.json:
             _print_json([error(each.where, each.cause, each.fix) for each in broken.problems])
         raise
-    nodeset = _nodeset_to_try(config, args.live) if args.live else None
-    findings = _shown(_findings(config, path, offline=args.offline), args)
+    nodeset = trial_nodeset(config, args.live) if args.live else None
+    check = check_offline if args.offline else _check_cluster
+    findings = _shown(check(config, path), args)
     if nodeset and _passed(findings):
         findings += _shown(_trial(config, nodeset, ask=not args.yes), args)
     elif nodeset:
@@ -71,50 +69,21 @@ def run(args: argparse.Namespace) -> int:
     return 0 if _passed(findings) else 1
 
 
-def _findings(config: Config, path: Path, *, offline: bool) -> Iterator[Finding]:
-    yield ok("config", f"{path} is valid")
-    yield from check_config(config)
-    if offline:
-        yield from check_pools(config, None)
-    else:
-        site = yield from check_controller(config, path)
-        yield from check_warm_start(config, check_reconciler(config, time.time()).level is Level.OK)
-        yield from check_jobs(config) if site else ()
-        tpu_api = connect(config.endpoints)
-        yield from check_cloud(config, tpu_api, site)
-        yield from check_compute(config, connect_compute(config.endpoints), tpu_api, site)
-        yield from check_pools(config, tpu_api)
-        yield from (
-            check_service(ReadOnlyObserver(config, site, real_ports(config)).observe())
-            if site
-            else ()
-        )
+def _check_cluster(config: Config, path: Path) -> Iterable[Finding]:
+    def observe(site: Site) -> PartialSnapshot:
+        return ReadOnlyObserver(config, site, real_ports(config)).observe()
+
+    return check_cluster(config, path, shared_folder, observe)
 
 
-def _nodeset_to_try(config: Config, name: str) -> Nodeset:
-    nodesets = {nodeset.name: nodeset for nodeset in config.nodesets}
-    if name not in nodesets:
-        raise UsageError(f"--live: there is no nodeset {name!r}; choose from {', '.join(nodesets)}")
-    if not config.tpu:
-        raise UsageError("--live creates a TPU, which needs `tpu: true` in the config")
-    return nodesets[name]
-
-
-def _trial(config: Config, nodeset: Nodeset, *, ask: bool) -> Iterator[Finding]:
-    if ask and not output.confirm(trial.question(config, nodeset)):
-        yield error("live", "no job was run, as you declined")
-        return
-    slurm = SlurmClient(config.slurm.bin_dir)
-    slice_ = trial.sleeping_slice(config, nodeset, slurm)
-    if slice_ is None:
-        fix = "wait for one, or raise node_count_dynamic_max"
-        yield error("live", f"no dynamic slice of {nodeset.name} is asleep and in service", fix)
-        return
-    yield from trial.run_trial(config, slice_, slurm, real_backends(config.endpoints))
+def _trial(config: Config, nodeset: Nodeset, *, ask: bool) -> Iterable[Finding]:
+    if ask and not output.confirm(trial_question(config, nodeset)):
+        return [error("live", "no job was run, as you declined")]
+    return run_trial(config, nodeset, real_backends(config.endpoints), output.progress)
 
 
 def _shown(source: Iterable[Finding], args: argparse.Namespace) -> list[Finding]:
-    """Print each finding as it arrives, since some take a while, and return them all."""
+    """Prints each finding as it arrives, since some checks are slow, and returns them all."""
     console = Console(soft_wrap=True, quiet=args.json)
     findings = []
     for finding in source:

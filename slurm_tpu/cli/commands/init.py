@@ -21,10 +21,11 @@ import socket
 from msgspec import Struct
 
 from slurm_tpu.cli import output
-from slurm_tpu.cli.new_config import add_output_options, pool_name_for, write_config, write_text
+from slurm_tpu.cli.new_config import add_output_options, write_config, write_text
 from slurm_tpu.config import accelerators, resources
 from slurm_tpu.config.load import parse_config
 from slurm_tpu.config.model import Accelerator, Api
+from slurm_tpu.config.names import pool_name_for
 from slurm_tpu.config.problems import ConfigError, quoted
 from slurm_tpu.config.schema import schema_text
 from slurm_tpu.errors import UsageError

@@ -1,13 +1,17 @@
-"""What a check has to say."""
+"""The result of a check: its level, what it is about, what was found and how to fix it."""
 
 from enum import Enum
 
 from msgspec import Struct
 
+from slurm_tpu.slurm.syntax import Line
+
+SLURM = "slurm"  # the subject of a finding about Slurm's configuration
+
 
 class Level(str, Enum):
     OK = "ok"
-    NOTE = "note"  # worth knowing, and may well be meant
+    NOTE = "note"  # worth knowing, and may be intended
     WARNING = "warning"  # may be a fault, or could not be checked
     ERROR = "error"  # jobs will fail, or TPUs will leak
 
@@ -33,3 +37,13 @@ def warning(subject: str, message: str, fix: str = "") -> Finding:
 
 def error(subject: str, message: str, fix: str = "") -> Finding:
     return Finding(Level.ERROR, subject, message, fix)
+
+
+def warning_at(line: Line, message: str, fix: str) -> Finding:
+    """Returns a warning that names a line of one of Slurm's files."""
+    return warning(SLURM, f"{line.where}: {message}", fix)
+
+
+def error_at(line: Line, message: str, fix: str) -> Finding:
+    """Returns an error that names a line of one of Slurm's files."""
+    return error(SLURM, f"{line.where}: {message}", fix)

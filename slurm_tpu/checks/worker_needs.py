@@ -1,10 +1,13 @@
-"""Workers are sent the site's files, which may name things that only its own nodes have."""
+"""Checks the site's settings for things that its own nodes have and TPU workers lack.
+
+Workers are sent the site's files, so every such setting applies to them too.
+"""
 
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from slurm_tpu.slurm.conf.findings import ConfFinding, Severity, error_at
+from slurm_tpu.checks.finding import SLURM, Finding, Level, error, error_at, warning
 from slurm_tpu.slurm.render.target import Target
 from slurm_tpu.slurm.site_conf import SiteConf
 
@@ -13,23 +16,23 @@ _REQUIRED_PLUGIN = re.compile(r"[ \t]*required[ \t]+(\S+)")
 
 @dataclass(frozen=True)
 class _Need:
-    """What workers need for each item of `key` that `pattern` matches in full, in any case."""
+    """What workers need for each item of `key` that `pattern` matches in full, ignoring case."""
 
     key: str
     pattern: str
-    lack: str
+    problem: str
     fix: str
-    severity: Severity = "warning"
+    level: Level = Level.WARNING
 
 
-def _but(*harmless: str) -> str:
-    """A pattern for any value but these, with or without a plugin's prefix."""
+def _any_except(*harmless: str) -> str:
+    """Returns a pattern for any value but these, with or without a plugin's prefix."""
     return rf"(?!(\w+/)?({'|'.join(harmless)})$).+"
 
 
 def _built_with(key: str, pattern: str, library: str) -> _Need:
-    lack = f"needs a Slurm built with {library}, which etc/Dockerfile leaves out"
-    return _Need(key, pattern, lack, f"build the image with {library}, or remove {key}")
+    problem = f"needs a Slurm built with {library}, which etc/Dockerfile leaves out"
+    return _Need(key, pattern, problem, f"build the image with {library}, or remove {key}")
 
 
 def _in_image(key: str, pattern: str, thing: str) -> _Need:
@@ -39,34 +42,36 @@ def _in_image(key: str, pattern: str, thing: str) -> _Need:
 
 
 def _hardware(key: str, pattern: str, thing: str) -> _Need:
-    lack = f"needs {thing}, which a TPU host lacks, so slurmd or its steps may fail there"
-    return _Need(key, pattern, lack, f"try a TPU job, and remove {key} if it fails")
+    problem = f"needs {thing}, which a TPU host lacks, so slurmd or its steps may fail there"
+    return _Need(key, pattern, problem, f"try a TPU job, and remove {key} if it fails")
 
 
 def _namespaces(key: str) -> _Need:
-    lack = "needs its BasePath on every worker, or no job starts there"
+    problem = "needs its BasePath on every worker, or no job starts there"
     fix = "set AutoBasePath=true, or give the TPU nodes BasePath=none, in the plugin's own file"
-    return _Need(key, _but("none"), lack, fix)
+    return _Need(key, _any_except("none"), problem, fix)
 
 
 _SLURM_CONF = (
-    _hardware("AcctGatherEnergyType", _but("none"), "that power sensor and its library"),
-    _hardware("AcctGatherFilesystemType", _but("none"), "a Lustre client"),
-    _hardware("AcctGatherInterconnectType", _but("none"), "the network card that it counts"),
-    _hardware("SwitchType", _but("none"), "that interconnect"),
-    _hardware("CoreSpecPlugin", _but("none"), "a Cray system"),
+    _hardware("AcctGatherEnergyType", _any_except("none"), "that power sensor and its library"),
+    _hardware("AcctGatherFilesystemType", _any_except("none"), "a Lustre client"),
+    _hardware("AcctGatherInterconnectType", _any_except("none"), "the network card that it counts"),
+    _hardware("SwitchType", _any_except("none"), "that interconnect"),
+    _hardware("CoreSpecPlugin", _any_except("none"), "a Cray system"),
     _built_with("AcctGatherProfileType", r"(\w+/)?hdf5", "HDF5"),
     _in_image("AcctGatherProfileType", r"(\w+/)?hdf5", "the ProfileHDF5Dir of acct_gather.conf"),
     _built_with("AcctGatherProfileType", r"(\w+/)?influxdb", "libcurl"),
     _built_with("CliFilterPlugins", r"(\w+/)?lua", "Lua"),
-    _in_image("CliFilterPlugins", _but("none", "lua", "syslog", "user_defaults"), "that plugin"),
-    _built_with("TLSType", _but("none"), "s2n"),
-    _in_image("TLSType", _but("none"), "a certificate"),
+    _in_image(
+        "CliFilterPlugins", _any_except("none", "lua", "syslog", "user_defaults"), "that plugin"
+    ),
+    _built_with("TLSType", _any_except("none"), "s2n"),
+    _in_image("TLSType", _any_except("none"), "a certificate"),
     _built_with("UsePAM", "1|yes|true", "PAM"),
     _namespaces("JobContainerType"),
     _namespaces("NamespaceType"),
     _in_image("NodeFeaturesPlugins", ".+", "each of that plugin's helper programs"),
-    _in_image("PrEpPlugins", _but("script"), "that plugin"),
+    _in_image("PrEpPlugins", _any_except("script"), "that plugin"),
     _in_image("HealthCheckProgram", ".+", "that program, with checks that a TPU host passes,"),
     _in_image("UnkillableStepProgram", ".+", "that program"),
     _in_image("TmpFS", "(?!/tmp/?$).+", "that folder"),
@@ -99,14 +104,14 @@ _SLURM_CONF = (
         "DisableIPv4",
         "cuts off the workers, which are reached by IPv4",
         "remove DisableIPv4",
-        "error",
+        Level.ERROR,
     ),
     _Need(
         "SlurmdUser",
-        _but("root", "0"),
+        _any_except("root", "0"),
         "stops slurmd on workers, where it runs as root",
         "remove SlurmdUser",
-        "error",
+        Level.ERROR,
     ),
 )
 _CGROUP_CONF = (
@@ -124,32 +129,32 @@ _CGROUP_CONF = (
     ),
     _Need(
         "CgroupSlice",
-        _but(r"system\.slice"),
+        _any_except(r"system\.slice"),
         "does not exist on workers, which have system.slice and no systemd",
         "remove CgroupSlice",
     ),
 )
 
 
-def worker_needs(target: Target) -> Iterator[ConfFinding]:
+def worker_needs(target: Target) -> Iterator[Finding]:
     yield from _key_mismatch(target)
-    yield from _named(target.site, _SLURM_CONF)
+    yield from _unmet_needs(target.site, _SLURM_CONF)
     cgroup = SiteConf(target.site.path.with_name("cgroup.conf"), target.files.cgroup)
-    yield from _named(cgroup, _CGROUP_CONF)
+    yield from _unmet_needs(cgroup, _CGROUP_CONF)
     yield from _required_plugins(target)
 
 
-def _named(conf: SiteConf, needs: tuple[_Need, ...]) -> Iterator[ConfFinding]:
+def _unmet_needs(conf: SiteConf, needs: tuple[_Need, ...]) -> Iterator[Finding]:
     for need in needs:
         line = conf.line(need.key)
         for word in conf.words(need.key):
             if line and re.fullmatch(need.pattern, word, re.IGNORECASE):
-                message = f"{line.where}: {need.key}={word} {need.lack}"
-                yield ConfFinding(need.severity, message, need.fix)
+                message = f"{line.where}: {need.key}={word} {need.problem}"
+                yield Finding(need.level, SLURM, message, need.fix)
 
 
-def _key_mismatch(target: Target) -> Iterator[ConfFinding]:
-    """Report an AuthType or CredType that does not match the one key that workers get."""
+def _key_mismatch(target: Target) -> Iterator[Finding]:
+    """Reports an AuthType or CredType that does not match the one key that workers get."""
     auth = target.config.auth
     uses_munge = auth.uses_munge
     if auth.handed_over:  # workers get the kind of key that the site has
@@ -166,15 +171,15 @@ def _key_mismatch(target: Target) -> Iterator[ConfFinding]:
         yield (
             error_at(line, message, fix)
             if line
-            else ConfFinding("error", f"{target.site.path}: by default {message}", fix)
+            else error(SLURM, f"{target.site.path}: by default {message}", fix)
         )
         return
 
 
-def _required_plugins(target: Target) -> Iterator[ConfFinding]:
+def _required_plugins(target: Target) -> Iterator[Finding]:
     path = target.site.path.with_name("plugstack.conf")
     for number, text in enumerate((target.files.plugstack or "").split("\n"), start=1):
         if plugin := _REQUIRED_PLUGIN.match(text):
             message = f"plugstack.conf requires {plugin[1]}, so slurmd will not start without it"
             fix = "put it in the image, or make it optional"
-            yield ConfFinding("warning", f"{path}:{number}: {message}", fix)
+            yield warning(SLURM, f"{path}:{number}: {message}", fix)

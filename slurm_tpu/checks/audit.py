@@ -1,18 +1,19 @@
-"""Is Slurm set up as our config needs? Compares a fresh render, the files and the controller."""
+"""Compares a fresh render of the config with the installed files and the running slurmctld."""
 
 import os
 from collections.abc import Iterator
 from dataclasses import astuple, dataclass
 from pathlib import Path
 
+from slurm_tpu.checks import pools
+from slurm_tpu.checks.finding import SLURM, Finding, error
+from slurm_tpu.checks.slurm_conf import file_hazards, refusals, setting_hazards
+from slurm_tpu.checks.topology import choose_topology
 from slurm_tpu.config.model import Config
 from slurm_tpu.core.model.pools import LICENSE_PREFIX
 from slurm_tpu.errors import UsageError
 from slurm_tpu.slurm import hostlist, site_conf, version
 from slurm_tpu.slurm.client import Live, parse_records
-from slurm_tpu.slurm.conf.checks import blocks, hazards, pools
-from slurm_tpu.slurm.conf.checks.refusals import refusals
-from slurm_tpu.slurm.conf.findings import ConfFinding
 from slurm_tpu.slurm.render import install, manual_steps, settings, topology
 from slurm_tpu.slurm.render.files import render
 from slurm_tpu.slurm.render.nodes import partition_record
@@ -31,13 +32,15 @@ _PARTITION_KEYS = (
 
 @dataclass(frozen=True)
 class Installation:
+    """The site's files and ours, as they are on disk."""
+
     files: SiteFiles
     ours: dict[str, str]  # the text of each rendered file that is there, by name
     lost_programs: tuple[str, ...] = ()  # named in slurm-tpu.conf, but not executable
 
 
 def read_installation(slurm_conf: Path) -> Installation:
-    """Read the site's files and ours. Raises UsageError for a file that cannot be read."""
+    """Reads the site's files and ours. Raises UsageError for a file that cannot be read."""
     files = install.read_site_files(slurm_conf)
     included = (site_conf.CONF_FILE, site_conf.TOPOLOGY_FILE, site_conf.GRES_FILE)
     texts = {name: install.text_if_any(slurm_conf.with_name(name)) for name in included}
@@ -51,37 +54,35 @@ def read_installation(slurm_conf: Path) -> Installation:
     return Installation(files, ours, lost)
 
 
-def audit(config: Config, installation: Installation, live: Live | None) -> list[ConfFinding]:
-    """Every finding, each with its fix. With no `live`, only the files are judged."""
+def audit(config: Config, installation: Installation, live: Live | None) -> list[Finding]:
+    """Returns every finding about Slurm's configuration. Without `live`, only files count."""
     site = installation.files.conf
     try:
-        target = _target(config, installation, live)
-        found = refusals(target) or _out_of_step(target, installation, live)
-        return [*found, *_with_running(hazards.file_hazards(target), live, target)]
-    except UsageError as error:
-        unreadable = ConfFinding("error", str(error), f"fix that, {_RENDER}")
-        return [unreadable, *_with_running(hazards.setting_hazards(site), live, None)]
+        target = _last_target(config, installation, live)
+        found = refusals(target) or _differences(target, installation, live)
+        return [*found, *_with_live_hazards(file_hazards(target), live, target)]
+    except UsageError as failure:
+        unreadable = error(SLURM, str(failure), f"fix that, {_RENDER}")
+        return [unreadable, *_with_live_hazards(setting_hazards(site), live, None)]
 
 
-def _out_of_step(
-    target: Target, installation: Installation, live: Live | None
-) -> list[ConfFinding]:
+def _differences(target: Target, installation: Installation, live: Live | None) -> list[Finding]:
     notes = _notes(installation.ours.get(site_conf.CONF_FILE, ""))
     if not {"folder", "slurm_version"} <= notes.keys():
         path = target.site.path.with_name(site_conf.CONF_FILE)
-        return [ConfFinding("error", f"{path} is missing or damaged", _RENDER)]
+        return [error(SLURM, f"{path} is missing or damaged", _RENDER)]
     found = [*_stale(target, installation), *_missing_lines(target)]
-    # Until the files are right, the controller cannot be.
+    # slurmctld cannot be right while its files are wrong, so that would only add noise.
     return found if found or not live else list(_not_in_force(target, live))
 
 
-def _with_running(
-    in_files: Iterator[ConfFinding], live: Live | None, target: Target | None
-) -> list[ConfFinding]:
-    """The hazards in the files, as `render` names them, then those only the controller has."""
+def _with_live_hazards(
+    in_files: Iterator[Finding], live: Live | None, target: Target | None
+) -> list[Finding]:
+    """Returns the hazards in the files, followed by those that only the running slurmctld has."""
     written = list(in_files)
     fixes = {finding.fix for finding in written}
-    running = hazards.setting_hazards(live.settings, target) if live else ()
+    running = setting_hazards(live.settings, target) if live else ()
     return [*written, *(finding for finding in running if finding.fix not in fixes)]
 
 
@@ -98,8 +99,8 @@ def _programs(text: str) -> Programs:
     return Programs(*(ours.get(key) or "" for key in PROGRAM_KEYS))
 
 
-def _target(config: Config, installation: Installation, live: Live | None) -> Target:
-    """Today's config and site, with the options of the last render, if there was one."""
+def _last_target(config: Config, installation: Installation, live: Live | None) -> Target:
+    """Returns a target for today's config and site, with the options of the last render, if any."""
     text = installation.ours.get(site_conf.CONF_FILE, "")
     notes = _notes(text)
     running = live.settings.get("SLURM_VERSION") if live else None
@@ -111,31 +112,31 @@ def _target(config: Config, installation: Installation, live: Live | None) -> Ta
         programs=_programs(text),
         folder=Path(notes.get("folder", installation.files.conf.path.parent)),
     )
-    return blocks.choose_topology(target)
+    return choose_topology(target)
 
 
-def _stale(target: Target, installation: Installation) -> Iterator[ConfFinding]:
+def _stale(target: Target, installation: Installation) -> Iterator[Finding]:
     fresh, installed = render(target), installation.ours
     if lost := installation.lost_programs:
-        yield ConfFinding("error", f"slurmctld cannot run {', '.join(lost)}", _RENDER)
+        yield error(SLURM, f"slurmctld cannot run {', '.join(lost)}", _RENDER)
     if missing := [name for name in fresh if name not in installed]:
-        yield ConfFinding("error", f"missing from {target.folder}: {', '.join(missing)}", _RENDER)
+        yield error(SLURM, f"missing from {target.folder}: {', '.join(missing)}", _RENDER)
     if stale := [name for name, text in fresh.items() if installed.get(name, text) != text]:
         message = f"stale render of {', '.join(stale)}: the config, slurm.conf or Slurm has changed"
-        yield ConfFinding("error", message, _RENDER)
+        yield error(SLURM, message, _RENDER)
 
 
-def _missing_lines(target: Target) -> Iterator[ConfFinding]:
+def _missing_lines(target: Target) -> Iterator[Finding]:
     for step in manual_steps.steps(target):
-        yield ConfFinding("error", step.lack, f"in {step.file}, {step.action}: {step.line}")
+        yield error(SLURM, step.lack, f"in {step.file}, {step.action}: {step.line}")
 
 
-def _not_in_force(target: Target, live: Live) -> Iterator[ConfFinding]:
+def _not_in_force(target: Target, live: Live) -> Iterator[Finding]:
     running = live.settings
     differences = [
         f"{setting.key}={running.get(setting.key) or ''}, not {setting.value}"
         for setting in cluster_settings(target)
-        if not _holds(running, setting)
+        if not _is_in_force(running, setting)
     ]
     differences += _removed_licenses(target, running)
     differences += _partition_differences(target, live)
@@ -144,13 +145,14 @@ def _not_in_force(target: Target, live: Live) -> Iterator[ConfFinding]:
     if differences:
         more = f", and {len(differences) - 5} more" if len(differences) > 5 else ""
         message = f"the running slurmctld has {'; '.join(differences[:5])}{more}"
-        yield ConfFinding("error", message, _RESTART)
+        yield error(SLURM, message, _RESTART)
 
 
-def _holds(running: SiteConf, setting: Setting) -> bool:
-    """Whether the setting is in force on the running controller.
+def _is_in_force(running: SiteConf, setting: Setting) -> bool:
+    """Returns whether the running slurmctld has the setting.
 
-    scontrol respells four of them, so those are judged by what we need from them.
+    scontrol shows four settings in another form than slurm.conf has, so those are judged by their
+    effect.
     """
     if setting.key == "SuspendTime":
         return not (running.get(setting.key) or "").isdecimal()

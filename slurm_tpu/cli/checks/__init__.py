@@ -1,1 +1,0 @@
-"""What `slurm-tpu check` looks at. Each module yields findings, and never stops at the first."""

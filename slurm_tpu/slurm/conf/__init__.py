@@ -1,1 +1,0 @@
-"""Slurm's configuration files: reading the site's, rendering ours, and checking both."""

@@ -1,1 +1,0 @@
-"""What `render` and `check` find wrong with a site's configuration."""

@@ -10,7 +10,7 @@ from slurm_tpu.checks.finding import Finding, note, warning
 from slurm_tpu.config import accelerators, hours, resources
 from slurm_tpu.config.model import Api, Auth, Config, Egress, Nodeset, Tier, can_be_stopped
 from slurm_tpu.config.prices import nodeset_prices
-from slurm_tpu.config.scalars import duration_text
+from slurm_tpu.config.shapes import duration_text
 from slurm_tpu.slurm.render.guard import container_mounts
 from slurm_tpu.worker import storage
 from slurm_tpu.worker.docker import GOOGLE_REGISTRY

@@ -11,9 +11,8 @@ from slurm_tpu.checks.finding import SLURM, Finding, error_at, note, ok, warning
 from slurm_tpu.cloud.backend import CloudError
 from slurm_tpu.cloud.tpu.calls import TpuCalls
 from slurm_tpu.config.model import CapacityEntry, Config, Nodeset, Reservation, Tier
-from slurm_tpu.config.names import pool_name_for
 from slurm_tpu.config.problems import Invalid
-from slurm_tpu.config.resources import ANY_RESERVATION
+from slurm_tpu.config.resources import ANY_RESERVATION, pool_name_for
 from slurm_tpu.config.slurm_options import time_limit
 from slurm_tpu.core.model.pools import licenses
 from slurm_tpu.slurm.render import guard, nodes

@@ -1,4 +1,4 @@
-"""What the commands that write or propose a config have in common."""
+"""Writes the new config of `init` or `import` to standard output or to --out."""
 
 import argparse
 from pathlib import Path

@@ -11,7 +11,7 @@ from slurm_tpu.config.problems import Invalid, quoted
 
 
 class HostShape(Struct, frozen=True):
-    """What a host declares. Slurm drains a node that has less, so memory leaves headroom."""
+    """What a host declares to Slurm. Memory leaves a margin, as Slurm drains a node with less."""
 
     chips: int
     cpus: int
@@ -31,8 +31,8 @@ class Generation(Struct, frozen=True):
 _UBUNTU = "tpu-ubuntu2204-base"
 _V2 = ("2x2", "4x4", "8x8", "8x16", "16x16")
 _V3 = ("2x2", "4x4", "4x8", "8x8", "8x16", "16x16", "16x32", "32x32")
-_FLAT = ("1x1", "2x2", "2x4", "4x4", "4x8", "8x8", "8x16", "16x16")
-_SOLID = (
+_2D = ("1x1", "2x2", "2x4", "4x4", "4x8", "8x8", "8x16", "16x16")
+_3D = (
     *("2x2x1", "2x2x2", "2x2x4", "2x4x4", "4x4x4", "4x4x8", "4x4x12", "4x8x8", "8x8x8"),
     *("8x8x12", "8x8x16", "8x16x16", "16x16x16"),
 )
@@ -52,28 +52,29 @@ _UNKNOWN_HOST = HostShape(4, 24, 43_200)  # no TPU host has fewer CPUs or less m
 GENERATIONS = {
     "v2": Generation(_UBUNTU, 2, (HostShape(4, 96, 307_200),), _V2),
     "v3": Generation(_UBUNTU, 2, (HostShape(4, 96, 307_200),), _V3),
-    "v4": Generation(_UBUNTU, 2, (HostShape(4, 240, 400_000),), _SOLID, 4096),
-    "v5litepod": Generation("v2-alpha-tpuv5-lite", 1, _V5E_HOSTS, _FLAT),
-    "v5p": Generation("v2-alpha-tpuv5", 2, _V5P_HOSTS, (*_SOLID, "16x16x24"), 6144, _UBUNTU_2204),
-    "v6e": Generation("v2-alpha-tpuv6e", 1, _V6E_HOSTS, _FLAT, image_family=_UBUNTU_2204),
-    "tpu7x": Generation("", 2, _TPU7X_HOSTS, _SOLID, 9216, _UBUNTU_2404),
+    "v4": Generation(_UBUNTU, 2, (HostShape(4, 240, 400_000),), _3D, 4096),
+    "v5litepod": Generation("v2-alpha-tpuv5-lite", 1, _V5E_HOSTS, _2D),
+    "v5p": Generation("v2-alpha-tpuv5", 2, _V5P_HOSTS, (*_3D, "16x16x24"), 6144, _UBUNTU_2204),
+    "v6e": Generation("v2-alpha-tpuv6e", 1, _V6E_HOSTS, _2D, image_family=_UBUNTU_2204),
+    "tpu7x": Generation("", 2, _TPU7X_HOSTS, _3D, 9216, _UBUNTU_2404),
 }
 OTHER_NAMES = {"v5e": "v5litepod", "v7x": "tpu7x"}
 
 
 def generation_name(text: str) -> str:
-    """A generation as the API spells it: V5LITE_POD and v5e are v5litepod."""
+    """Returns a generation as the API spells it: V5LITE_POD and v5e become v5litepod."""
     name = text.lower().replace("_", "")
     return OTHER_NAMES.get(name, name)
 
 
 def type_name(text: str) -> str:
-    """A type as the API spells it: V5E-16 is v5litepod-16."""
+    """Returns a type as the API spells it: V5E-16 becomes v5litepod-16."""
     generation, dash, size = text.strip().partition("-")
     return generation_name(generation) + dash + size.lower()
 
 
 def find(name: str) -> Accelerator | None:
+    """Returns the accelerator of that type's name, or None if the type is not known."""
     match = re.fullmatch(r"(\w+)-([1-9][0-9]{0,5})", type_name(name))
     if not match or match[1] not in GENERATIONS:
         return None
@@ -85,6 +86,7 @@ def find(name: str) -> Accelerator | None:
 
 
 def from_topology(version: str, topology: str) -> Accelerator:
+    """Returns the accelerator of that generation and topology. Raises Invalid if there is none."""
     generation = GENERATIONS[version]
     sides = _sides(topology)
     whole_cubes = len(sides) == 3 and not any(side % 4 for side in sides)
@@ -93,12 +95,12 @@ def from_topology(version: str, topology: str) -> Accelerator:
     if not listed and not fits:
         shapes = ", ".join(generation.topologies)
         raise Invalid(f"{version} has no topology {topology}", f"choose from {shapes}")
-    upright = listed or "x".join(map(str, sides))
-    return replace(_slice_of(version, _chips(topology), upright), by_topology=True)
+    ordered = listed or "x".join(map(str, sides))
+    return replace(_slice_of(version, _chips(topology), ordered), by_topology=True)
 
 
 def apis_serving(accelerator: Accelerator) -> tuple[Api, ...]:
-    """The default comes first. Only the TPU API can be asked for a type that we do not know."""
+    """Returns the APIs that serve the type, the default first. An unknown type has the TPU API."""
     generation = GENERATIONS.get(accelerator.generation)
     if generation is None:
         return (Api.TPU,)
@@ -107,13 +109,13 @@ def apis_serving(accelerator: Accelerator) -> tuple[Api, ...]:
 
 
 def machine_type(accelerator: Accelerator) -> str:
-    """Its hosts' type on Compute Engine, which must serve it."""
+    """Returns the Compute Engine machine type of its hosts. Compute Engine must serve the type."""
     hosts = GENERATIONS[accelerator.generation].hosts
     return next(host.machine_type for host in hosts if host.chips == accelerator.chips_per_host)
 
 
 def from_machine_type(name: str, topology: str = "") -> Accelerator | None:
-    """A slice of such machines, or None if they have no TPU that we know. Raises Invalid."""
+    """Returns a slice of such machines, or None if they have no known TPU. Raises Invalid."""
     for prefix, generation in GENERATIONS.items():
         for host in (host for host in generation.hosts if name and host.machine_type == name):
             if not topology:
@@ -127,21 +129,24 @@ def from_machine_type(name: str, topology: str = "") -> Accelerator | None:
 
 
 def on_pod_hosts(accelerator: Accelerator) -> Accelerator:
-    """The same chips on the hosts that pods have. Compute Engine offers a v6e-8 so, as two."""
+    """Returns the same chips on a pod's hosts, as Compute Engine offers a v6e-8 on two hosts."""
     host = GENERATIONS[accelerator.generation].hosts[0]
     if accelerator.chips <= host.chips:
         return accelerator
-    return _built(accelerator.name, accelerator.topology, accelerator.chips // host.chips, host)
+    return _accelerator(
+        accelerator.name, accelerator.topology, accelerator.chips // host.chips, host
+    )
 
 
 def unlisted(name: str, hosts: int) -> Accelerator:
-    """An accelerator of a type newer than this table, with the host count that the admin gave."""
+    """Returns an accelerator of a type newer than this table, with the admin's host count."""
     prefix = name.partition("-")[0]
     host = GENERATIONS[prefix].hosts[0] if prefix in GENERATIONS else _UNKNOWN_HOST
-    return _built(name, "", hosts, host)
+    return _accelerator(name, "", hosts, host)
 
 
 def unknown_type(name: str) -> Invalid:
+    """Returns the error for a type that is not known, with the types to choose from."""
     prefix = name.partition("-")[0]
     if prefix in GENERATIONS:
         cores = GENERATIONS[prefix].cores_per_chip
@@ -157,10 +162,10 @@ def _slice_of(prefix: str, chips: int, topology: str) -> Accelerator:
     generation = GENERATIONS[prefix]
     host = next((host for host in generation.hosts if host.chips == chips), generation.hosts[0])
     name = f"{prefix}-{chips * generation.cores_per_chip}"
-    return _built(name, topology, chips // host.chips, host)
+    return _accelerator(name, topology, chips // host.chips, host)
 
 
-def _built(name: str, topology: str, hosts: int, host: HostShape) -> Accelerator:
+def _accelerator(name: str, topology: str, hosts: int, host: HostShape) -> Accelerator:
     return Accelerator(
         name=name,
         generation=name.partition("-")[0],
@@ -177,5 +182,5 @@ def _chips(topology: str) -> int:
 
 
 def _sides(topology: str) -> list[int]:
-    """The topology's dimensions, sorted, as their order does not change the slice."""
+    """Returns the topology's dimensions, sorted, as their order does not change the slice."""
     return sorted(int(side) for side in topology.split("x"))

@@ -1,7 +1,8 @@
-"""YAML as a tree of raw text with line numbers.
+"""Reads YAML into a tree of raw text with line numbers.
 
-No scalar is given a type here, so `2.10` never becomes 2.1, nor `010` 8, nor `no` false. The tree
-is built from the parser's events, which lets us stop at a limit before any work is spent past it.
+No scalar is given a type here, so `2.10` never becomes 2.1, `010` never becomes 8, and `no` never
+becomes false. The tree is built from the parser's events, so reading stops as soon as it passes a
+limit.
 """
 
 from collections.abc import Iterator
@@ -12,6 +13,7 @@ import yaml
 from msgspec import Struct
 
 from slurm_tpu.config.problems import ConfigError, ProblemList, key_path, quoted
+from slurm_tpu.config.shapes import Node
 
 MAX_BYTES = 1024 * 1024
 MAX_VALUES = 100_000  # once aliases are expanded; long text counts once for each 100 characters
@@ -24,25 +26,8 @@ _TAGS = {
 }
 
 
-class Node(Struct):
-    line: int  # in a mapping, the line of its key
-    value: "str | list[Node] | dict[str, Node] | None"
-    reused: bool = False  # an alias refers to it, or to something inside it
-
-    @property
-    def unset(self) -> bool:
-        return self.value is None or (isinstance(self.value, str) and not self.value.strip())
-
-    def plain(self) -> Any:
-        """The value as lists, dicts, text and None."""
-        if isinstance(self.value, dict):
-            return {key: node.plain() for key, node in self.value.items()}
-        if isinstance(self.value, list):
-            return [node.plain() for node in self.value]
-        return self.value
-
-
 def read_file(path: Path, if_missing: str = "") -> bytes:
+    """Returns the file's bytes, or raises ConfigError. `if_missing` is the fix for no file."""
     report = ProblemList(str(path))
     try:
         with path.open("rb") as file:
@@ -53,7 +38,7 @@ def read_file(path: Path, if_missing: str = "") -> bytes:
 
 
 def parse_document(data: str | bytes, report: ProblemList) -> Node:
-    """Parse YAML into a tree. Given bytes, the parser itself tells UTF-8 from UTF-16."""
+    """Parses YAML into a tree. Given bytes, the parser itself tells UTF-8 from UTF-16."""
     raw = _within_limit(data.encode(errors="replace") if isinstance(data, str) else data, report)
     try:
         return _Composer(yaml.parse(raw, Loader=_LOADER), report).document()
@@ -100,6 +85,8 @@ class _Anchor(Struct):
 
 
 class _Composer:
+    """Builds the tree, and counts its values so that aliases cannot expand without limit."""
+
     def __init__(self, events: Iterator[Any], report: ProblemList) -> None:
         self._events = events
         self._report = report
@@ -125,7 +112,7 @@ class _Composer:
         before = self._weight
         node = Node(line, None)
         if isinstance(event, yaml.ScalarEvent):
-            self._spend(1 + len(event.value) // 100, line)
+            self._count_values(1 + len(event.value) // 100, line)
             node.value = None if not event.style and event.value in _NULLS else event.value
         else:
             self._fill(node, event, path)
@@ -134,7 +121,7 @@ class _Composer:
         return node
 
     def _fill(self, node: Node, event: Any, path: str) -> None:
-        self._spend(1, node.line)
+        self._count_values(1, node.line)
         if len(self._open) >= MAX_DEPTH:
             raise self._report.fatal(node.line, f"nested deeper than the limit of {MAX_DEPTH}")
         self._open.append(node)
@@ -183,12 +170,12 @@ class _Composer:
         if anchor is None:
             cause = f"the alias {quoted('*' + name)} has no complete anchor above it"
             raise self._report.fatal(line, cause, "define it first, or quote the text")
-        self._spend(anchor.weight, line)
+        self._count_values(anchor.weight, line)
         for node in (anchor.node, *anchor.ancestors):
             node.reused = True
         return Node(line, anchor.node.value)
 
-    def _spend(self, weight: int, line: int) -> None:
+    def _count_values(self, weight: int, line: int) -> None:
         self._weight += weight
         if self._weight > MAX_VALUES:
             cause = f"more than the limit of {MAX_VALUES:,} values, counting each use of an alias"

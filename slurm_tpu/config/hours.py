@@ -14,13 +14,13 @@ _WEEK = 7 * _DAY
 _FIRST_MONDAY = 4 * _DAY  # of Unix time
 _DAYS = ("monday", "tuesday", "wednesday", "thursday", "friday", "saturday", "sunday")
 _TIME = r"([0-9]{1,2})(?::([0-5][0-9]))?"
-_FORM = re.compile(rf"([a-z, -]*?) *(?:{_TIME} *- *{_TIME})?")
+_FORM = rf"([a-z, -]*?) *(?:{_TIME} *- *{_TIME})?"
 _FIX = "write days, hours or both, as in Mon-Fri 08:00-19:00 or Mon,Wed 22:00-06:00"
 
 
 def parse(written: str) -> tuple[Span, ...]:
-    """One span a day. Hours that pass midnight belong to the day on which they begin."""
-    match = _FORM.fullmatch(written[:200].lower().replace("\N{EN DASH}", "-"))
+    """Returns one span for each day. Hours past midnight belong to the day on which they begin."""
+    match = re.fullmatch(_FORM, written[:200].lower().replace("\N{EN DASH}", "-"))
     if not match or len(written) > 200:
         raise Invalid(f"{quoted(written)} is not a time of the week", _FIX)
     start, end = _seconds(match[2] or "0", match[3]), _seconds(match[4] or "24", match[5])
@@ -32,17 +32,17 @@ def parse(written: str) -> tuple[Span, ...]:
 
 
 def cover(spans: Iterable[Span], local_time: float) -> bool:
-    """Whether a Unix time, with the zone's offset added, is in one of the spans."""
+    """Returns whether a Unix time, with the time zone's offset added, is in one of the spans."""
     return include(spans, local_time - _FIRST_MONDAY)
 
 
 def include(spans: Iterable[Span], since_monday: float) -> bool:
-    """Whether that second of the week is in one of the spans."""
+    """Returns whether that second of the week is in one of the spans."""
     return any((since_monday - start) % _WEEK < end - start for start, end in spans)
 
 
 def text(spans: Iterable[Span]) -> str:
-    """The spans as the config would have them, or "always" if there are none."""
+    """Returns the spans as the config would have them, or "always" if there are none."""
     days: dict[str, list[int]] = defaultdict(list)
     for start, end in sorted(spans):
         days[f"{_clock(start % _DAY)}-{_clock(end % _DAY or _DAY)}"].append(start // _DAY)

@@ -1,23 +1,37 @@
-"""Every key of the config. The loader and the JSON Schema are both made from this."""
+"""Declares every key of the config, for both the loader and the JSON Schema.
 
-from slurm_tpu.config import accelerators, hours, model, names, slurm_options
-from slurm_tpu.config.prices import PriceByRegion
+A key whose name is also a field of its model in model.py is copied there as it is. Only a key that
+depends on other keys needs code in nodeset.py or load.py.
+"""
+
+import json
+
+from slurm_tpu.config import accelerators, hours, model, resources, slurm_options
 from slurm_tpu.config.problems import Invalid, quoted
-from slurm_tpu.config.scalars import (
+from slurm_tpu.config.shapes import (
     FLAG,
     MOUNT_PATH,
     ONE_LINE,
     PATH,
+    PRICE,
     TEXT,
     VERBATIM,
+    Key,
+    KeyedMapping,
+    ListOf,
+    MapOf,
+    Node,
+    Position,
+    Scalar,
+    Schema,
     choice,
     commas,
     count,
     duration,
     matching,
+    member_of,
     words,
 )
-from slurm_tpu.config.shapes import Key, KeyedMapping, ListOf, MapOf, Scalar
 
 MAX_NODES = 65_536
 MAX_KEEP = 7 * 86400
@@ -26,6 +40,21 @@ _SLURM_TIMEOUT = duration(most=MAX_SLURM_TIMEOUT)
 _SIGNALS = ("USR1", "USR2", "TERM", "INT", "HUP", "QUIT", "URG")
 _ULIMITS = """core cpu data fsize locks memlock msgqueue nice nofile nproc rss rtprio rttime
     sigpending stack"""
+
+
+class _PriceByRegion:
+    """The shape of a price in the config: one for all regions, or one for each region."""
+
+    _regions = MapOf(resources.REGION.parse, PRICE)
+
+    def read(self, node: Node, place: Position) -> object:
+        if isinstance(node.value, dict):
+            return self._regions.read(node, place).values
+        return PRICE.read(node, place)
+
+    def schema(self) -> Schema:
+        one = PRICE.schema()
+        return one | self._regions.schema() | {"type": [*one["type"], "object"]}
 
 
 def _mount_shorthand(text: str) -> dict[str, str]:
@@ -40,15 +69,15 @@ def _disk_mount(text: str) -> str:
     return "" if text.lower() in ("none", "false") else MOUNT_PATH.parse(text)
 
 
-_KIND = choice(*(tier.value for tier in model.Tier), also={"reserved": "reservation"})
-_API = choice(*(api.value for api in model.Api))
-_ENV = MapOf(names.env_key, ONE_LINE)
+_KIND = member_of(model.Tier, also={"reserved": "reservation"})
+_API = member_of(model.Api)
+_ENV = MapOf(resources.env_key, ONE_LINE)
 _COMMAND = ListOf(VERBATIM, split=words)
-_SCOPES = ListOf(names.SCOPE, split=commas)
+_SCOPES = ListOf(resources.SCOPE, split=commas)
 _SLURM_VALUE = Scalar(slurm_options.value, VERBATIM.json)
 _RESERVATION = Key(TEXT, "A reservation's name, path or self link", also=("reservation_name",))
 
-TIMEOUTS = KeyedMapping(
+_TIMEOUTS = KeyedMapping(
     {
         "suspend_time": Key(duration(), "How long a slice idles before it is released"),
         "resume_timeout": Key(_SLURM_TIMEOUT, "How long a slice has to queue, be created and boot"),
@@ -65,7 +94,7 @@ ENTRY = KeyedMapping(
         "kind": Key(
             _KIND, "One of reservation, spot, preemptible, on_demand and flex_start", required=True
         ),
-        "zones": Key(ListOf(names.ZONE, commas), "Zones to try, in order", also=("zone",)),
+        "zones": Key(ListOf(resources.ZONE, commas), "Zones to try, in order", also=("zone",)),
         "max_slices": Key(count(), "The most slices held on this entry; 0 turns it off"),
         "reservation": _RESERVATION,
         "queued": Key(FLAG, "Wait in Google's queue instead of failing at once"),
@@ -73,17 +102,17 @@ ENTRY = KeyedMapping(
         "max_run_duration": Key(duration(60, 7 * 86400), "How long a flex_start slice lives"),
         "calendar": Key(FLAG, "The named reservation is a calendar-mode one"),
         "api": Key(_API, "The API to ask, if not the nodeset's"),
-        "pool": Key(Scalar(names.pool_name), "The pool that its chips count against"),
+        "pool": Key(Scalar(resources.pool_name), "The pool that its chips count against"),
     },
     shorthand=lambda text: {"kind": text},
 )
 
-POOL = KeyedMapping(
+_POOL = KeyedMapping(
     {"chips": Key(count(1), "The most chips that its TPUs may have at once", required=True)},
     shorthand=lambda text: {"chips": text},
 )
 
-KEEP_WARM = KeyedMapping(
+_KEEP_WARM = KeyedMapping(
     {
         "slices": Key(count(), "The number of slices to hold awake and idle", required=True),
         "during": Key(
@@ -94,7 +123,7 @@ KEEP_WARM = KeyedMapping(
     shorthand=lambda text: {"slices": text},
 )
 
-MOUNT = KeyedMapping(
+_MOUNT = KeyedMapping(
     {
         "source": Key(MOUNT_PATH, "A path on the host", required=True),
         "target": Key(MOUNT_PATH, "Its path in the container; the same by default"),
@@ -104,7 +133,7 @@ MOUNT = KeyedMapping(
     _mount_shorthand,
 )
 
-CONTAINER = KeyedMapping(
+_CONTAINER = KeyedMapping(
     {
         "privileged": Key(FLAG, "Run the job container privileged"),
         "shm_size": Key(
@@ -121,14 +150,14 @@ CONTAINER = KeyedMapping(
             "Limits by name, as N or SOFT:HARD",
         ),
         "env": Key(_ENV, "Environment variables"),
-        "mounts": Key(ListOf(MOUNT), "Host paths to show in the container"),
+        "mounts": Key(ListOf(_MOUNT), "Host paths to show in the container"),
     },
     model.Container,
 )
 
-PROBE = KeyedMapping(
+_PROBE = KeyedMapping(
     {
-        "http": Key(names.URL, "A URL that answers 2xx when the service is ready"),
+        "http": Key(resources.URL, "A URL that answers 2xx when the service is ready"),
         "tcp": Key(count(1, 65_535), "A local port that accepts when it is ready"),
         "command": Key(_COMMAND, "A command that succeeds in its container when it is ready"),
         "timeout": Key(duration(), "How long to wait before failing the boot"),
@@ -137,14 +166,14 @@ PROBE = KeyedMapping(
 
 SERVICE = KeyedMapping(
     {
-        "name": Key(names.SERVICE, "The service's name", required=True),
-        "image": Key(names.IMAGE, "Its Docker image", required=True),
+        "name": Key(resources.SERVICE, "The service's name", required=True),
+        "image": Key(resources.IMAGE, "Its Docker image", required=True),
         "command": Key(_COMMAND, "Its command, as a list of words"),
         "env": Key(_ENV, "Environment variables"),
-        "mounts": Key(ListOf(MOUNT), "Host paths to show in the container"),
+        "mounts": Key(ListOf(_MOUNT), "Host paths to show in the container"),
         "tpu": Key(FLAG, "Give it the TPU devices, which the job container then loses"),
         "workers": Key(choice("all", "first"), "Run on all hosts, or on the first only"),
-        "readiness": Key(PROBE, "What slurmd waits for"),
+        "readiness": Key(_PROBE, "What slurmd waits for"),
     },
     model.Service,
 )
@@ -161,13 +190,15 @@ DATA_DISK = KeyedMapping(
     shorthand=lambda text: {"name": text},
 )
 
-NETWORK_STORAGE = ListOf(
+_NETWORK_STORAGE = ListOf(
     KeyedMapping(
         {
-            "server_ip": Key(names.SERVER, "The NFS server, or $controller"),
+            "server_ip": Key(resources.SERVER, "The NFS server, or $controller"),
             "remote_mount": Key(TEXT, "The export's path or the bucket's name", required=True),
             "local_mount": Key(MOUNT_PATH, "Its path on hosts and in containers", required=True),
-            "fs_type": Key(names.FS_TYPE, "The type: nfs, gcsfuse, or another that the host has"),
+            "fs_type": Key(
+                resources.FS_TYPE, "The type: nfs, gcsfuse, or another that the host has"
+            ),
             "mount_options": Key(
                 matching(r"[!-~]+", "a list of options", "separate them by commas, with no spaces"),
                 "Options for mount -o",
@@ -178,17 +209,18 @@ NETWORK_STORAGE = ListOf(
 
 GENERATION = Scalar(choice(*accelerators.GENERATIONS, also=accelerators.OTHER_NAMES).parse)
 TOPOLOGY = matching(r"[1-9][0-9]{0,3}(x[1-9][0-9]{0,3}){1,2}", "AxB or AxBxC", lower=True)
-ACCELERATOR_CONFIG = KeyedMapping(
+_ACCELERATOR_CONFIG = KeyedMapping(
     {
         "version": Key(GENERATION, "The generation, such as V4 or V6E"),
         "topology": Key(TOPOLOGY, "The chips' layout, such as 2x2x4"),
     }
 )
 
-SERVICE_ACCOUNT = KeyedMapping(
+_SERVICE_ACCOUNT = KeyedMapping(
     {
         "email": Key(
-            names.EMAIL, "The account, or default for the project's; slurm-worker@PROJECT if unset"
+            resources.EMAIL,
+            "The account, or default for the project's; slurm-worker@PROJECT if unset",
         ),
         "scopes": Key(_SCOPES, "Its OAuth scopes; all Cloud APIs if unset"),
     },
@@ -198,16 +230,19 @@ SERVICE_ACCOUNT = KeyedMapping(
 NODESET = KeyedMapping(
     {
         "nodeset_name": Key(
-            names.NODESET, "The name of the nodeset and its partition", True, also=("name",)
+            resources.NODESET,
+            "The name of the nodeset and its partition",
+            required=True,
+            also=("name",),
         ),
-        "project_id": Key(names.PROJECT, "The project, if not the one at the top"),
-        "zone": Key(names.ZONE, "The zone, such as us-east5-b", required=True),
+        "project_id": Key(resources.PROJECT, "The project, if not the one at the top"),
+        "zone": Key(resources.ZONE, "The zone, such as us-east5-b", required=True),
         "node_type": Key(
             matching(r"[a-z][\w-]{0,62}", "a TPU type", "write one such as v6e-16", lower=True),
             "The TPU type, such as v6e-16",
             also=("accelerator_type",),
         ),
-        "accelerator_config": Key(ACCELERATOR_CONFIG, "The TPU by generation and topology"),
+        "accelerator_config": Key(_ACCELERATOR_CONFIG, "The TPU by generation and topology"),
         "hosts_per_slice": Key(
             count(1, 4096), "The hosts of a type that is not known yet, or 2 for a two-host v6e-8"
         ),
@@ -216,11 +251,11 @@ NODESET = KeyedMapping(
         "boot_disk_gb": Key(
             count(10, 65_536), "On Compute Engine, each boot disk's GB; 100 if unset"
         ),
-        "runtime_version": Key(names.VERSION, "The TPU VM image; by default, the generation's"),
-        "tf_version": Key(names.VERSION, "Picks a TensorFlow runtime and SchedMD's image"),
-        "docker_image": Key(names.IMAGE, "The image that slurmd and jobs run in"),
+        "runtime_version": Key(resources.VERSION, "The TPU VM image; by default, the generation's"),
+        "tf_version": Key(resources.VERSION, "Picks a TensorFlow runtime and SchedMD's image"),
+        "docker_image": Key(resources.IMAGE, "The image that slurmd and jobs run in"),
         "job_images": Key(
-            ListOf(names.JOB_IMAGES, commas),
+            ListOf(resources.JOB_IMAGES, commas),
             "The images that --container may name, or REGISTRY/PATH/",
         ),
         "node_count_static": Key(count(0, MAX_NODES), "Hosts that are always up"),
@@ -240,22 +275,22 @@ NODESET = KeyedMapping(
         "enable_public_ip": Key(FLAG, "Give each host a public IP", also=("enable_public_ips",)),
         "disable_public_ips": Key(FLAG, "The opposite of enable_public_ip"),
         "egress": Key(
-            choice(*(route.value for route in model.Egress)),
+            member_of(model.Egress),
             "The route out that the subnetwork gives hosts with no public IP",
         ),
-        "service_account": Key(SERVICE_ACCOUNT, "Who the hosts act as"),
-        "service_account_email": Key(names.EMAIL, "The same as service_account.email"),
+        "service_account": Key(_SERVICE_ACCOUNT, "Who the hosts act as"),
+        "service_account_email": Key(resources.EMAIL, "The same as service_account.email"),
         "service_account_scopes": Key(_SCOPES, "The same as service_account.scopes"),
-        "labels": Key(MapOf(names.label_key, names.LABEL_VALUE), "Labels for each TPU"),
-        "tags": Key(ListOf(names.TAG, commas), "Network tags for each TPU"),
-        "metadata": Key(MapOf(names.metadata_key, VERBATIM), "Metadata for each TPU"),
+        "labels": Key(MapOf(resources.label_key, resources.LABEL_VALUE), "Labels for each TPU"),
+        "tags": Key(ListOf(resources.TAG, commas), "Network tags for each TPU"),
+        "metadata": Key(MapOf(resources.metadata_key, VERBATIM), "Metadata for each TPU"),
         "node_conf": Key(MapOf(slurm_options.node_key, _SLURM_VALUE), "Slurm node settings"),
         "partition_conf": Key(
             MapOf(slurm_options.partition_key, _SLURM_VALUE), "Slurm partition settings"
         ),
         "data_disks": Key(ListOf(DATA_DISK, commas), "Existing disks to attach and mount"),
-        "network_storage": Key(NETWORK_STORAGE, "Shares to mount, besides those at the top"),
-        "container": Key(CONTAINER, "How the job container runs"),
+        "network_storage": Key(_NETWORK_STORAGE, "Shares to mount, besides those at the top"),
+        "container": Key(_CONTAINER, "How the job container runs"),
         "services": Key(ListOf(SERVICE, named_by="name"), "Containers that run beside it"),
         "preemption_signal": Key(
             choice(*_SIGNALS, also={f"SIG{name}": name for name in _SIGNALS}),
@@ -264,32 +299,32 @@ NODESET = KeyedMapping(
         "keep_failed": Key(
             duration(0, MAX_KEEP), "How long a slice that failed to boot is left up, and billed"
         ),
-        "keep_warm": Key(KEEP_WARM, "Slices that wait awake, and billed, for the next jobs"),
-        "timeouts": Key(TIMEOUTS, "Overrides the timeouts at the top"),
+        "keep_warm": Key(_KEEP_WARM, "Slices that wait awake, and billed, for the next jobs"),
+        "timeouts": Key(_TIMEOUTS, "Overrides the timeouts at the top"),
     },
     model.Nodeset,
 )
 
-SLURM = KeyedMapping(
+_SLURM = KeyedMapping(
     {
         "controller": Key(
-            ListOf(names.CONTROLLER, commas, may_be_empty=False),
+            ListOf(resources.CONTROLLER, commas, may_be_empty=False),
             "The HOST[:PORT] at which workers reach slurmctld, then any backups",
             required=True,
         ),
         "bin_dir": Key(PATH, "Where sinfo and scontrol are"),
-        "placeholder_address": Key(names.ADDRESS, "An unanswered address for booting nodes"),
+        "placeholder_address": Key(resources.ADDRESS, "An unanswered address for booting nodes"),
         "munge_key": Key(PATH, "munged's key on the controller, which render copies for hosts"),
         "billing": Key(FLAG, "Render chips and prices into Slurm's accounting"),
         "topology": Key(
-            choice(*(kind.value for kind in model.Topology)),
+            member_of(model.Topology),
             "How Slurm keeps slices whole. With block, -N can ask for several",
         ),
     },
     model.SlurmSettings,
 )
 
-AUTH = KeyedMapping(
+_AUTH = KeyedMapping(
     {
         "munge_key_secret": Key(TEXT, "The Secret Manager secret that holds the munge key"),
         "munge_key_file": Key(PATH, "A root-only file on the worker that holds it"),
@@ -298,19 +333,19 @@ AUTH = KeyedMapping(
     }
 )
 
-ENDPOINTS = KeyedMapping(
+_ENDPOINTS = KeyedMapping(
     {
-        "tpu_grpc": Key(names.GRPC_TARGET, "The Cloud TPU API over gRPC"),
-        "tpu_rest": Key(names.URL, "The Cloud TPU API over REST"),
-        "compute": Key(names.URL, "The Compute Engine API"),
-        "secret_manager": Key(names.URL, "Secret Manager, as workers reach it"),
+        "tpu_grpc": Key(resources.GRPC_TARGET, "The Cloud TPU API over gRPC"),
+        "tpu_rest": Key(resources.URL, "The Cloud TPU API over REST"),
+        "compute": Key(resources.URL, "The Compute Engine API"),
+        "secret_manager": Key(resources.URL, "Secret Manager, as workers reach it"),
         "insecure": Key(FLAG, "Use plain text and no credentials, for an emulator"),
-        "proxy": Key(names.PROXY, "An HTTP proxy for the controller's calls to these APIs"),
+        "proxy": Key(resources.PROXY, "An HTTP proxy for the controller's calls to these APIs"),
     },
     model.Endpoints,
 )
 
-LIMITS = KeyedMapping(
+_LIMITS = KeyedMapping(
     {
         "boot_failures": Key(count(1), "Failed new TPUs in a row that open a nodeset's breaker"),
         "deletions_floor": Key(count(1), "Inferred deletions that one pass may always make"),
@@ -321,23 +356,28 @@ LIMITS = KeyedMapping(
 
 CONFIG = KeyedMapping(
     {
-        "cluster_name": Key(names.CLUSTER, "The prefix of every node's name", required=True),
-        "project_id": Key(names.PROJECT, "The project of every nodeset that names none"),
+        "cluster_name": Key(resources.CLUSTER, "The prefix of every node's name", required=True),
+        "project_id": Key(resources.PROJECT, "The project of every nodeset that names none"),
         "tpu": Key(FLAG, "The opt-in: nothing is created without it"),
         "state_dir": Key(PATH, "Where the cache and the event log are kept"),
         "log_dir": Key(PATH, "Where the logs are kept"),
         "metrics_file": Key(PATH, "The Prometheus textfile; slurm-tpu.prom in log_dir by default"),
-        "slurm": Key(SLURM, "A mapping with controller: HOST", required=True),
-        "auth": Key(AUTH, "Where workers fetch Slurm's key, if not from the controller"),
-        "endpoints": Key(ENDPOINTS, "Where the APIs are; Google's by default"),
-        "timeouts": Key(TIMEOUTS, "Timeouts for every nodeset"),
-        "limits": Key(LIMITS, "Brakes on automatic repair"),
+        "slurm": Key(_SLURM, "A mapping with controller: HOST", required=True),
+        "auth": Key(_AUTH, "Where workers fetch Slurm's key, if not from the controller"),
+        "endpoints": Key(_ENDPOINTS, "Where the APIs are; Google's by default"),
+        "timeouts": Key(_TIMEOUTS, "Timeouts for every nodeset"),
+        "limits": Key(_LIMITS, "Brakes on automatic repair"),
         "prices": Key(
-            MapOf(accelerators.generation_name, MapOf(_KIND.parse, PriceByRegion())),
+            MapOf(
+                accelerators.generation_name,
+                MapOf(lambda text: _KIND.parse(text).value, _PriceByRegion()),
+            ),
             "US dollars a chip-hour, by generation, kind of capacity and optionally region",
         ),
-        "pools": Key(MapOf(names.pool_name, POOL), "Chips that several nodesets share, by name"),
-        "network_storage": Key(NETWORK_STORAGE, "Shares to mount on every nodeset"),
+        "pools": Key(
+            MapOf(resources.pool_name, _POOL), "Chips that several nodesets share, by name"
+        ),
+        "network_storage": Key(_NETWORK_STORAGE, "Shares to mount on every nodeset"),
         "nodesets": Key(
             ListOf(NODESET, named_by="nodeset_name"), "The TPUs", also=("nodeset_tpu",)
         ),
@@ -345,3 +385,19 @@ CONFIG = KeyedMapping(
     model.Config,
     holds_anchors=True,
 )
+
+
+def schema_text() -> str:
+    """Returns the JSON Schema, for editors. Only the loader checks rules that span several keys."""
+    nodeset = NODESET.schema()
+    root = CONFIG.schema()
+    for spelling in ("nodesets", *CONFIG.keys["nodesets"].also):
+        listed = root["properties"][spelling]
+        listed["items"] = listed["additionalProperties"] = {"$ref": "#/definitions/nodeset"}
+    schema = {
+        "$schema": "http://json-schema.org/draft-07/schema#",
+        "title": "slurm-tpu.yaml",
+        **root,
+        "definitions": {"nodeset": nodeset},
+    }
+    return json.dumps(schema, indent=2) + "\n"

@@ -1,11 +1,11 @@
-"""From a file to a Config, or to an error that lists everything wrong with it."""
+"""Finds and loads the config. Loading gives a Config, or an error that lists every problem."""
 
 import os
 from pathlib import Path
 
 from msgspec.structs import replace
 
-from slurm_tpu.config import capacity, keys, resources, storage
+from slurm_tpu.config import keys, resources, storage
 from slurm_tpu.config.document import parse_document, read_file
 from slurm_tpu.config.model import (
     Api,
@@ -17,67 +17,19 @@ from slurm_tpu.config.model import (
     Pool,
     SlurmSettings,
     Timeouts,
-    Topology,
 )
 from slurm_tpu.config.nodeset import Inherited, resolve_nodeset
 from slurm_tpu.config.problems import ProblemList, did_you_mean
 from slurm_tpu.config.shapes import Position, Section
 
-# MERGED: The pools, and whether the nodesets that draw on them fit.
-
-
-def resolve_pools(top: Section, nodesets: dict[Section, Nodeset]) -> dict[str, Pool]:
-    written = top.section("pools")
-    sizes = {name: each.get("chips") for name, each in written.values.items()}
-    pools = {name: Pool(chips=chips) for name, chips in sizes.items() if chips}
-    for section, nodeset in nodesets.items():
-        for entry in (entry for entry in section.get("capacity", ()) if entry.get("pool")):
-            _check_entry(entry, nodeset, written, pools)
-        _check_one_pool_a_place(section, nodeset)
-    for name, pool in pools.items():
-        static = sum(each.static_chips for each in nodesets.values() if each.only_pool == name)
-        if static > pool.chips:
-            cause = f"has {pool.chips} chips, and the static slices in it need {static}"
-            written.refuse(name, cause, "raise it, or lower node_count_static")
-    return pools
-
-
-def _check_entry(
-    entry: Section, nodeset: Nodeset, written: Section, pools: dict[str, Pool]
-) -> None:
-    name, accelerator = entry.get("pool"), nodeset.accelerator
-    if not written.written(name):
-        fix = (
-            did_you_mean(name, written.places) or f"add pools: {{{name}: {{chips: N}}}} at the top"
-        )
-        entry.refuse("pool", f"there is no pool {name}", fix)
-    elif name in pools and accelerator.chips > pools[name].chips and entry.get("max_slices") != 0:
-        needs = f"a {accelerator.name} needs {accelerator.chips}"
-        cause = f"{name} has {pools[name].chips} chips, and {needs}"
-        entry.refuse("pool", cause, "raise the pool's chips, or remove this entry")
-
-
-def _check_one_pool_a_place(section: Section, nodeset: Nodeset) -> None:
-    """Refuses entries whose TPUs could not be told apart, if they differ in their pool."""
-    seen: dict[tuple[object, ...], str] = {}
-    for entry in nodeset.capacity:
-        for zone in entry.zones:
-            if (
-                seen.setdefault((entry.kind, entry.reservation, entry.api, zone), entry.pool)
-                != entry.pool
-            ):
-                cause = f"two {entry.kind.value} entries in {zone} differ in their pool"
-                section.refuse("capacity", cause, "give both the same, or remove one")
-
-
-# MERGED: Where the config is.
-
 FILE_NAME = "slurm-tpu.yaml"
 DEFAULT_PATH = Path("/etc/slurm") / FILE_NAME
+_MAX_TPU_ID = 63
+_MAX_GROUP_NAME = 58  # the names of an instance group's VMs are five characters longer
 
 
 def find_config(explicit: str | None) -> Path:
-    """The config's path. One asked for by name is returned even if missing, never another."""
+    """Returns the config's path. A path that was asked for is returned even if it is missing."""
     named = explicit or os.environ.get("SLURM_TPU_CONFIG")
     if named:
         return Path(named).absolute()
@@ -86,18 +38,6 @@ def find_config(explicit: str | None) -> Path:
         return DEFAULT_PATH
     beside = Path(slurm_conf).absolute().parent / FILE_NAME
     return DEFAULT_PATH if _is_missing(beside) and not _is_missing(DEFAULT_PATH) else beside
-
-
-def _is_missing(path: Path) -> bool:
-    """Whether the file is known not to exist. One that we may not look at counts as there."""
-    try:
-        path.lstat()
-    except OSError as error:
-        return isinstance(error, FileNotFoundError | NotADirectoryError)
-    return False
-
-
-MAX_TPU_ID = 63
 
 
 def load_config(path: Path) -> Config:
@@ -119,6 +59,15 @@ def load_for_releasing(path: Path) -> Config:
     return config
 
 
+def _is_missing(path: Path) -> bool:
+    """Returns whether the file is known not to exist. A closed folder may still hold it."""
+    try:
+        path.lstat()
+    except OSError as error:
+        return isinstance(error, FileNotFoundError | NotADirectoryError)
+    return False
+
+
 def _read(text: str | bytes, source: str) -> tuple[Section, Config]:
     report = ProblemList(source)
     root = parse_document(text, report)
@@ -130,33 +79,26 @@ def _read(text: str | bytes, source: str) -> tuple[Section, Config]:
 
 
 def _config(top: Section) -> Config:
-    slurm = _slurm(top.section("slurm"))
-    timeouts = Timeouts(**top.section("timeouts").values)
+    written = top.section("slurm")
+    slurm = written.build(SlurmSettings, controller=written.get("controller", ()))
+    timeouts = top.section("timeouts").build(Timeouts)
     controller = "".join(slurm.controller[:1]).rpartition(":")[0]
     shares = storage.shares(top, controller)
     storage.refuse_collisions(shares, {})
     project = top.get("project_id", "") if top.written("project_id") else None
     prices = top.section("prices").values
     nodesets = _nodesets(top, Inherited(project, timeouts, controller, tuple(shares.values())))
-    return Config(
-        pools=resolve_pools(top, dict(zip(top.get("nodesets", ()), nodesets, strict=True))),
+    return top.build(
+        Config,
+        pools=_pools(top, dict(zip(top.get("nodesets", ()), nodesets, strict=True))),
         cluster_name=top.get("cluster_name", ""),
         slurm=slurm,
         auth=_auth(top),
         nodesets=nodesets,
         endpoints=_endpoints(top.section("endpoints"), nodesets),
         timeouts=timeouts,
-        limits=Limits(**top.section("limits").values),
+        limits=top.section("limits").build(Limits),
         prices={generation: tiers.values for generation, tiers in prices.items()},
-        **top.pick("project_id", "tpu", "state_dir", "log_dir", "metrics_file"),
-    )
-
-
-def _slurm(section: Section) -> SlurmSettings:
-    return SlurmSettings(
-        controller=section.get("controller", ()),
-        topology=Topology(section.get("topology", Topology.AUTO)),
-        **section.pick("bin_dir", "placeholder_address", "billing", "munge_key"),
     )
 
 
@@ -171,7 +113,7 @@ def _auth(top: Section) -> Auth:
         key: section.resolve(key, resources.secret, project) or ""
         for key in ("munge_key_secret", "slurm_key_secret")
     }
-    return Auth(**secrets, **section.pick("munge_key_file", "slurm_key_file"))
+    return section.build(Auth, **secrets)
 
 
 def _endpoints(section: Section, nodesets: tuple[Nodeset, ...]) -> Endpoints:
@@ -187,7 +129,7 @@ def _endpoints(section: Section, nodesets: tuple[Nodeset, ...]) -> Endpoints:
         if url.startswith("http:") and not section.get("insecure"):
             fix = "use https, or set insecure: true for an emulator"
             section.refuse(key, "http would send credentials in plain text", fix)
-    return Endpoints(**section.values | urls)
+    return section.build(Endpoints, **urls)
 
 
 def _nodesets(top: Section, inherited: Inherited) -> tuple[Nodeset, ...]:
@@ -206,18 +148,58 @@ def _nodesets(top: Section, inherited: Inherited) -> tuple[Nodeset, ...]:
 
 
 def _check_names(cluster_name: str, nodesets: dict[Section, Nodeset]) -> None:
-    """Refuse a nodeset name that is repeated, or too long for a TPU's id.
+    """Refuses a nodeset name that is repeated, or too long for a TPU's id.
 
     The index follows the last hyphen, so distinct nodesets never share a node's name.
     """
     first: dict[str, Section] = {}
     for section, nodeset in nodesets.items():
         if nodeset.name and first.setdefault(nodeset.name, section) is not section:
-            cause = (
-                f"{nodeset.name} also names the nodeset on line {first[nodeset.name].place.line}"
-            )
+            line = first[nodeset.name].place.line
+            cause = f"{nodeset.name} also names the nodeset on line {line}"
             section.refuse("nodeset_name", cause, "rename one")
         longest = len(f"{cluster_name}-{nodeset.name}-{max(nodeset.node_count - 1, 0)}")
-        if longest > (limit := capacity.longest_name(nodeset, MAX_TPU_ID)):
+        grouped = Api.COMPUTE in nodeset.apis and nodeset.accelerator.hosts > 1
+        if longest > (limit := _MAX_GROUP_NAME if grouped else _MAX_TPU_ID):
             cause = f"node names would reach {longest} characters, and a TPU's id takes {limit}"
             section.refuse("nodeset_name", cause, "shorten it or cluster_name")
+
+
+def _pools(top: Section, nodesets: dict[Section, Nodeset]) -> dict[str, Pool]:
+    written = top.section("pools")
+    sizes = {name: each.get("chips") for name, each in written.values.items()}
+    pools = {name: Pool(chips=chips) for name, chips in sizes.items() if chips}
+    for section, nodeset in nodesets.items():
+        for entry in (entry for entry in section.get("capacity", ()) if entry.get("pool")):
+            _check_pool_of_entry(entry, nodeset, written, pools)
+        _check_entries_agree_on_pool(section, nodeset)
+    for name, pool in pools.items():
+        static = sum(each.static_chips for each in nodesets.values() if each.only_pool == name)
+        if static > pool.chips:
+            cause = f"has {pool.chips} chips, and the static slices in it need {static}"
+            written.refuse(name, cause, "raise it, or lower node_count_static")
+    return pools
+
+
+def _check_pool_of_entry(
+    entry: Section, nodeset: Nodeset, written: Section, pools: dict[str, Pool]
+) -> None:
+    name, accelerator = entry.get("pool"), nodeset.accelerator
+    if not written.written(name):
+        add = f"add pools: {{{name}: {{chips: N}}}} at the top"
+        entry.refuse("pool", f"there is no pool {name}", did_you_mean(name, written.places) or add)
+    elif name in pools and accelerator.chips > pools[name].chips and entry.get("max_slices") != 0:
+        needs = f"a {accelerator.name} needs {accelerator.chips}"
+        cause = f"{name} has {pools[name].chips} chips, and {needs}"
+        entry.refuse("pool", cause, "raise the pool's chips, or remove this entry")
+
+
+def _check_entries_agree_on_pool(section: Section, nodeset: Nodeset) -> None:
+    """Refuses two entries that differ only in their pool, as their TPUs would look the same."""
+    seen: dict[tuple[object, ...], str] = {}
+    for entry in nodeset.capacity:
+        for zone in entry.zones:
+            source = (entry.kind, entry.reservation, entry.api, zone)
+            if seen.setdefault(source, entry.pool) != entry.pool:
+                cause = f"two {entry.kind.value} entries in {zone} differ in their pool"
+                section.refuse("capacity", cause, "give both the same, or remove one")

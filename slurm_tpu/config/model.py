@@ -1,4 +1,4 @@
-"""The resolved configuration: every default filled in, every name a full path, all of it valid."""
+"""The loaded config, which is valid, with every default filled in and every name a full path."""
 
 from enum import Enum
 
@@ -6,14 +6,12 @@ from msgspec import Struct
 
 
 class Value(Struct, frozen=True, kw_only=True, omit_defaults=True):
-    """Base of config values. Encoding leaves out defaults, so a new field changes no spec hash."""
+    """The base of config values. Encoding omits defaults, so a new field changes no spec hash."""
 
 
 class Accelerator(Value, frozen=True, kw_only=True):
     name: str  # as the API spells it: v6e-16, v5litepod-4
-    generation: (
-        str  # v2, v3, v4, v5litepod, v5p, v6e, tpu7x, or the prefix of a type we do not know
-    )
+    generation: str  # v2, v3, v4, v5litepod, v5p, v6e, tpu7x, or the prefix of an unknown type
     topology: str  # empty when unknown
     hosts: int
     chips_per_host: int
@@ -27,7 +25,7 @@ class Accelerator(Value, frozen=True, kw_only=True):
 
 
 class Api(str, Enum):
-    """Which of Google's APIs a TPU is asked of. Each has its own quotas."""
+    """The Google API through which a TPU is created. Each has its own quotas."""
 
     TPU = "tpu"
     COMPUTE = "compute"
@@ -107,7 +105,9 @@ class DataDisk(Value, frozen=True, kw_only=True):
     mount: str  # on the host and in the containers; empty: attach only
     fs_type: str = "ext4"
     format: bool = False  # make a file system if the disk has none
-    may_be_blank: bool = False  # no mount was asked for: with no file system, it is only attached
+    may_be_blank: bool = (
+        False  # `mount` was not set, so a disk with no file system is only attached
+    )
 
 
 class NetworkStorage(Value, frozen=True, kw_only=True):
@@ -215,22 +215,22 @@ class Nodeset(Value, frozen=True, kw_only=True):
 
     @property
     def pool_order(self) -> tuple[str, ...]:
-        """The pools of the entries that are on, in the order tried. "" stands for no pool."""
+        """The pools of the active entries, in the order tried. "" stands for no pool."""
         return tuple(dict.fromkeys(entry.pool for entry in self.active_capacity))
 
     @property
     def only_pool(self) -> str:
-        """The pool that is its whole capacity list, if one is."""
+        """The pool that all of its active entries draw on, or "" if there is no such pool."""
         return self.pool_order[0] if len(self.pool_order) == 1 else ""
 
     def zones_on(self, api: Api) -> tuple[str, ...]:
-        """The zones in which the capacity list asks that API."""
+        """Returns the zones in which the capacity list uses that API."""
         entries = (entry for entry in self.capacity if entry.api is api)
         return tuple(dict.fromkeys(zone for entry in entries for zone in entry.zones))
 
     @property
     def tpu_service(self) -> Service | None:
-        """The service that takes the devices from the main container."""
+        """The service that gets the TPU devices in place of the job container, if any."""
         return next((service for service in self.services if service.tpu), None)
 
     @property
@@ -327,11 +327,11 @@ class Config(Value, frozen=True, kw_only=True):
         return tuple(dict.fromkeys(filter(None, named)))
 
     def static_chips(self, pool: str) -> int:
-        """Those of the pool that static slices need, as they have no other entry."""
+        """Returns the chips that static slices need of the pool, where it is their only source."""
         return sum(each.static_chips for each in self.nodesets if each.only_pool == pool)
 
     def projects_on(self, api: Api) -> tuple[str, ...]:
-        """The projects that use that API. One that has no nodeset counts for the TPU API."""
+        """Returns the projects that use that API. One with no nodeset counts for the TPU API."""
         users = {each.project_id for each in self.nodesets if api in each.apis}
         if api is Api.TPU:
             users |= {self.project_id} - {each.project_id for each in self.nodesets}

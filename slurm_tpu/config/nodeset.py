@@ -1,4 +1,4 @@
-"""One nodeset, from its section.
+"""Resolves the keys of one nodeset that depend on each other or on the top of the file.
 
 A placeholder replaces a value that was refused, so that the rest is still checked. No placeholder
 is ever used, because the loader raises if anything was refused.
@@ -16,7 +16,6 @@ from slurm_tpu.config.model import (
     Api,
     Container,
     DataDisk,
-    Egress,
     KeepWarm,
     Mount,
     NetworkStorage,
@@ -28,80 +27,11 @@ from slurm_tpu.config.model import (
 )
 from slurm_tpu.config.shapes import Section
 
-# MERGED: The job container and the services beside it.
-
 _TPU_DEVICES = r"/|/dev|/dev/accel.*|/dev/vfio.*"
 _PROBES = ("http", "tcp", "command")
-
-
-def container(section: Section, *, has_tpu: bool) -> Container:
-    ulimits = section.section("ulimits").values
-    settings = section.pick("privileged", "shm_size")
-    return Container(
-        ulimits={name: limit.replace("unlimited", "-1") for name, limit in ulimits.items()},
-        env=section.section("env").values,
-        mounts=_mounts(section, has_tpu=has_tpu),
-        **settings,
-    )
-
-
-def _services(nodeset: Section) -> tuple[Service, ...]:
-    found: list[Service] = []
-    for section in nodeset.get("services", ()):
-        service = _service(section)
-        owner = next((other for other in found if other.tpu), None)
-        if service.name and any(other.name == service.name for other in found):
-            section.refuse("name", f"two services are named {service.name}", "rename one")
-        if service.tpu and owner:
-            cause = (
-                f"services {owner.name} and {service.name} both ask for the TPU, "
-                "which serves one process at a time"
-            )
-            section.refuse("tpu", cause, "keep tpu: true on one")
-        found.append(service)
-    return tuple(found)
-
-
-def _service(section: Section) -> Service:
-    return Service(
-        name=section.get("name", ""),
-        image=section.get("image", ""),
-        env=section.section("env").values,
-        mounts=_mounts(section, has_tpu=section.get("tpu", False)),
-        readiness=_probe(section.section("readiness")),
-        **section.pick("command", "tpu", "workers"),
-    )
-
-
-def _probe(section: Section) -> Probe | None:
-    if not section.places:
-        return None
-    kinds = [kind for kind in _PROBES if section.written(kind) and section.get(kind) != ()]
-    if len(kinds) != 1:
-        section.place.refuse("needs exactly one of http, tcp and command")
-    return Probe(**section.values)
-
-
-def _mounts(parent: Section, *, has_tpu: bool) -> tuple[Mount, ...]:
-    mounts: dict[str, Mount] = {}
-    for section in parent.get("mounts", ()):
-        source = section.get("source")
-        if source is None:
-            continue
-        target = section.get("target", source)
-        if not has_tpu and re.fullmatch(_TPU_DEVICES, source):
-            cause = f"{source} holds the TPU devices, which belong to another container"
-            section.refuse("source", cause, "mount something narrower")
-        if target == "/" or target in mounts:
-            section.refuse("target", f"{target} is already taken", "choose another folder")
-        mounts[target] = Mount(source=source, target=target, **section.pick("read_only"))
-    return tuple(mounts.values())
-
-
-TF_IMAGE = "gcr.io/schedmd-slurm-public/tpu:slurm-gcp-6-2-tf-{}"
-MAX_LABELS = 64 - 12  # Google's limit, less ours
-MAX_METADATA_BYTES = 256 * 1024  # half of Google's limit; the startup script needs the rest
-
+_TF_IMAGE = "gcr.io/schedmd-slurm-public/tpu:slurm-gcp-6-2-tf-{}"
+_MAX_LABELS = 64 - 12  # Google's limit, less ours
+_MAX_METADATA_BYTES = 256 * 1024  # half of Google's limit; the startup script needs the rest
 _PLACEHOLDER = accelerators.unlisted("", hosts=1)
 
 
@@ -115,25 +45,26 @@ class Inherited(Struct, frozen=True):
 
 
 def resolve_nodeset(section: Section, top: Inherited) -> tuple[Nodeset, dict[Section, DataDisk]]:
-    """The nodeset, and its disks by where they were written."""
+    """Returns the nodeset, and its disks by the sections in which they were written."""
     project, zone = _project(section, top), section.get("zone", "")
     accelerator = _accelerator(section) or _PLACEHOLDER
     _check_counts(section, accelerator)
     timeouts = replace(top.timeouts, **section.section("timeouts").values)
     disks = storage.data_disks(section, project, zone)
-    home = capacity.Home(
+    context = capacity.Context(
         project=project,
         zone=zone,
         has_disks=bool(disks),
         has_subnetwork=section.written("subnetwork"),
         resume_timeout=timeouts.resume_timeout,
         accelerator=accelerator,
-        api=capacity.chosen(section, accelerator),
+        api=capacity.chosen_api(section, accelerator),
     )
-    capacity_list = capacity.capacity_list(section, home)
+    capacity_list = capacity.capacity_list(section, context)
     runs = [entry.max_run_duration for entry in capacity_list if entry.max_slices != 0]
     services = _services(section)
-    nodeset = Nodeset(
+    nodeset = section.build(
+        Nodeset,
         name=section.get("nodeset_name", ""),
         project_id=project,
         zone=zone,
@@ -146,7 +77,7 @@ def resolve_nodeset(section: Section, top: Inherited) -> tuple[Nodeset, dict[Sec
         partition_conf=slurm_options.partition_conf(
             section.section("partition_conf"), accelerator.hosts, min(filter(None, runs), default=0)
         ),
-        container=container(
+        container=_container(
             section.section("container"), has_tpu=not any(service.tpu for service in services)
         ),
         services=services,
@@ -154,12 +85,11 @@ def resolve_nodeset(section: Section, top: Inherited) -> tuple[Nodeset, dict[Sec
         keep_warm=_keep_warm(section, accelerator),
         preserve_tpu_set=section.written("preserve_tpu"),
         boot_image=section.resolve("boot_image", resources.image, project) or "",
-        **_software(section, accelerator, home.api),
+        tags=tuple(dict.fromkeys(section.get("tags", ()))),
+        **_software(section, accelerator, context.api),
         **_networking(section, project, zone),
-        **_annotations(section),
-        **section.pick("node_count_static", "node_count_dynamic_max", "job_images"),
-        **section.pick("preserve_tpu", "preemption_signal", "keep_failed", "boot_disk_gb"),
     )
+    _check_labels_and_metadata(section)
     capacity.check_nodeset(section, nodeset)
     _check_hosts_per_slice(section, nodeset)
     return nodeset, disks
@@ -190,17 +120,6 @@ def _accelerator(section: Section) -> Accelerator | None:
     return split if split.hosts == section.get("hosts_per_slice") else found
 
 
-def _check_hosts_per_slice(section: Section, nodeset: Nodeset) -> None:
-    """Refuses a count that the type does not come in, on some API of the capacity list."""
-    accelerator = nodeset.accelerator
-    usual = accelerators.find(accelerator.name) if Api.TPU in nodeset.apis else None
-    hosts = (usual or accelerator).hosts
-    if accelerator.name and section.get("hosts_per_slice", hosts) != hosts:
-        split = hosts != accelerator.hosts and Api.COMPUTE in accelerators.apis_serving(accelerator)
-        fix = "remove it, or use only api: compute" if split else "remove it"
-        section.refuse("hosts_per_slice", f"a {accelerator.name} has {hosts}", fix)
-
-
 def _by_name(text: str, hosts: int | None) -> Accelerator:
     name = accelerators.type_name(text)
     found = accelerators.find(name) or (accelerators.unlisted(name, hosts) if hosts else None)
@@ -217,6 +136,17 @@ def _by_shape(shape: Section) -> Accelerator | None:
     if version is None:
         return None
     return shape.resolve("topology", lambda text: accelerators.from_topology(version, text))
+
+
+def _check_hosts_per_slice(section: Section, nodeset: Nodeset) -> None:
+    """Refuses a host count that one of the capacity list's APIs does not offer for the type."""
+    accelerator = nodeset.accelerator
+    usual = accelerators.find(accelerator.name) if Api.TPU in nodeset.apis else None
+    hosts = (usual or accelerator).hosts
+    if accelerator.name and section.get("hosts_per_slice", hosts) != hosts:
+        split = hosts != accelerator.hosts and Api.COMPUTE in accelerators.apis_serving(accelerator)
+        fix = "remove it, or use only api: compute" if split else "remove it"
+        section.refuse("hosts_per_slice", f"a {accelerator.name} has {hosts}", fix)
 
 
 def _check_counts(section: Section, accelerator: Accelerator) -> None:
@@ -236,9 +166,8 @@ def _keep_warm(section: Section, accelerator: Accelerator) -> KeepWarm:
     warm = section.section("keep_warm")
     slices, dynamic = warm.get("slices", 0), section.get("node_count_dynamic_max", 0)
     if accelerator.name and slices * accelerator.hosts > dynamic:
-        cause = (
-            f"{slices} is more than the {dynamic // accelerator.hosts} of node_count_dynamic_max"
-        )
+        most = dynamic // accelerator.hosts
+        cause = f"{slices} is more than the {most} of node_count_dynamic_max"
         warm.refuse("slices", cause, "lower it; static slices are always up, and do not count")
     spans = {span for spans in warm.get("during", ()) for span in spans}
     return KeepWarm(slices=slices, during=tuple(sorted(spans)))
@@ -258,9 +187,8 @@ def _software(section: Section, accelerator: Accelerator, api: Api) -> dict[str,
     usual_runtime = generation.runtime if generation else ""
     runtime = f"tpu-vm-tf-{tf_version}" if tf_version else usual_runtime
     return {
-        "tf_version": tf_version,
         "runtime_version": section.get("runtime_version", runtime),
-        "docker_image": section.get("docker_image", TF_IMAGE.format(tf_version)),
+        "docker_image": section.get("docker_image", _TF_IMAGE.format(tf_version)),
     }
 
 
@@ -277,12 +205,8 @@ def _networking(section: Section, project: str, zone: str) -> dict[str, Any]:
     public, private = section.get("enable_public_ip"), section.get("disable_public_ips")
     if public is not None and public == private:
         section.refuse("disable_public_ips", "contradicts enable_public_ip", "keep one")
-    return {
-        "network": network,
-        "subnetwork": subnetwork,
-        "enable_public_ip": bool(public) or private is False,
-        "egress": section.resolve("egress", Egress),
-    }
+    has_public_ip = bool(public) or private is False
+    return {"network": network, "subnetwork": subnetwork, "enable_public_ip": has_public_ip}
 
 
 def _service_account(section: Section, project: str) -> ServiceAccount:
@@ -300,21 +224,19 @@ def _service_account(section: Section, project: str) -> ServiceAccount:
     )
 
 
-def _annotations(section: Section) -> dict[str, Any]:
+def _check_labels_and_metadata(section: Section) -> None:
     labels, metadata = section.section("labels").values, section.section("metadata").values
-    if len(labels) > MAX_LABELS:
+    if len(labels) > _MAX_LABELS:
         cause = f"{len(labels)} labels leave no room for slurm-tpu's own"
-        section.refuse("labels", cause, f"the limit is {MAX_LABELS}")
-    if sum(len(f"{key}{text}".encode()) for key, text in metadata.items()) > MAX_METADATA_BYTES:
+        section.refuse("labels", cause, f"the limit is {_MAX_LABELS}")
+    if sum(len(f"{key}{text}".encode()) for key, text in metadata.items()) > _MAX_METADATA_BYTES:
         section.refuse("metadata", "is over the limit of 256 KiB", "put large files in the image")
-    tags = tuple(dict.fromkeys(section.get("tags", ())))
-    return {"labels": labels, "metadata": metadata, "tags": tags}
 
 
 def _shares(
     section: Section, top: Inherited, disks: dict[Section, DataDisk]
 ) -> tuple[NetworkStorage, ...]:
-    """The nodeset's shares and the top level's. At the same mount point, the nodeset's wins."""
+    """Returns the top level's shares and the nodeset's. At one mount point, the nodeset's wins."""
     own = storage.shares(section, top.controller)
     storage.refuse_collisions(own, disks)
     by_point = {share.local_mount: share for share in (*top.shares, *own.values())}
@@ -323,3 +245,57 @@ def _shares(
             cause = f"{disk.mount} is already taken by network_storage"
             written.refuse("mount", cause, "choose another folder")
     return tuple(by_point.values())
+
+
+def _container(section: Section, *, has_tpu: bool) -> Container:
+    written = section.section("ulimits").values
+    ulimits = {name: limit.replace("unlimited", "-1") for name, limit in written.items()}
+    return section.build(Container, ulimits=ulimits, mounts=_mounts(section, has_tpu=has_tpu))
+
+
+def _services(nodeset: Section) -> tuple[Service, ...]:
+    found: list[Service] = []
+    for section in nodeset.get("services", ()):
+        service = section.build(
+            Service,
+            name=section.get("name", ""),
+            image=section.get("image", ""),
+            mounts=_mounts(section, has_tpu=section.get("tpu", False)),
+            readiness=_probe(section.section("readiness")),
+        )
+        owner = next((other for other in found if other.tpu), None)
+        if service.name and any(other.name == service.name for other in found):
+            section.refuse("name", f"two services are named {service.name}", "rename one")
+        if service.tpu and owner:
+            cause = (
+                f"services {owner.name} and {service.name} both ask for the TPU, "
+                "which serves one process at a time"
+            )
+            section.refuse("tpu", cause, "keep tpu: true on one")
+        found.append(service)
+    return tuple(found)
+
+
+def _probe(section: Section) -> Probe | None:
+    if not section.places:
+        return None
+    kinds = [kind for kind in _PROBES if section.written(kind) and section.get(kind) != ()]
+    if len(kinds) != 1:
+        section.place.refuse("needs exactly one of http, tcp and command")
+    return section.build(Probe)
+
+
+def _mounts(parent: Section, *, has_tpu: bool) -> tuple[Mount, ...]:
+    mounts: dict[str, Mount] = {}
+    for section in parent.get("mounts", ()):
+        source = section.get("source")
+        if source is None:
+            continue
+        target = section.get("target", source)
+        if not has_tpu and re.fullmatch(_TPU_DEVICES, source):
+            cause = f"{source} holds the TPU devices, which belong to another container"
+            section.refuse("source", cause, "mount something narrower")
+        if target == "/" or target in mounts:
+            section.refuse("target", f"{target} is already taken", "choose another folder")
+        mounts[target] = section.build(Mount, target=target)
+    return tuple(mounts.values())

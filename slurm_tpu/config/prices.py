@@ -1,11 +1,8 @@
-"""Prices, in US dollars a chip-hour."""
+"""Google's list prices and the admin's own, in US dollars a chip-hour."""
 
 from slurm_tpu.config.accelerators import type_name
-from slurm_tpu.config.document import Node
 from slurm_tpu.config.model import Config, Nodeset, Tier
-from slurm_tpu.config.resources import REGION, region_of
-from slurm_tpu.config.scalars import PRICE, matching
-from slurm_tpu.config.shapes import MapOf, Position, Schema
+from slurm_tpu.config.resources import region_of
 
 PRICES_DATE = "2026-10"
 
@@ -26,23 +23,6 @@ _LIST_PRICES: dict[str, dict[str, dict[str, float]]] = {
     "v6e": {"on_demand": {"us": 2.70, "europe-west4": 2.97}, "flex_start": {"us": 1.35}},
     "tpu7x": {"on_demand": {"us": 12.00, "europe-west2": 13.20}, "flex_start": {"us": 6.00}},
 }
-
-
-class PriceByRegion:
-    """The shape of a price in the config: one for every region, or a mapping of regions to it."""
-
-    _regions = MapOf(
-        matching(REGION, "a region", "write one such as us-east5", lower=True).parse, PRICE
-    )
-
-    def read(self, node: Node, place: Position) -> object:
-        if isinstance(node.value, dict):
-            return self._regions.read(node, place).values
-        return PRICE.read(node, place)
-
-    def schema(self) -> Schema:
-        one = PRICE.schema()
-        return one | self._regions.schema() | {"type": [*one["type"], "object"]}
 
 
 def chip_price(config: Config, accelerator_type: str, tier: str, zone: str) -> float | None:
@@ -70,7 +50,7 @@ def nodeset_prices(config: Config, nodeset: Nodeset) -> dict[tuple[Tier, str], f
 
     Capacity entries that are switched off count only if all are.
     """
-    entries = [entry for entry in nodeset.capacity if entry.max_slices != 0] or nodeset.capacity
+    entries = nodeset.active_capacity or nodeset.capacity
     name = nodeset.accelerator.name
     return {
         (entry.kind, region_of(zone)): chip_price(config, name, entry.kind.value, zone)

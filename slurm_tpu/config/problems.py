@@ -1,4 +1,4 @@
-"""What is wrong with a config, gathered so that one run reports all of it."""
+"""The problems of a config file, gathered so that one run reports them all."""
 
 from collections.abc import Iterable
 
@@ -26,7 +26,7 @@ class Problem(Struct, frozen=True):
 
 
 class ConfigError(UsageError):
-    """An invalid config. The message has one line a problem, in the file's order."""
+    """An invalid config. Its message has one line for each problem, in the file's order."""
 
     def __init__(self, *problems: Problem) -> None:
         self.problems = tuple(sorted(problems, key=lambda problem: problem.line))
@@ -34,7 +34,7 @@ class ConfigError(UsageError):
 
 
 class Invalid(Exception):
-    """A value is wrong. Whoever catches this knows where it was written."""
+    """An invalid value. The code that catches this adds the file, line and key."""
 
     def __init__(self, cause: str, fix: str = "") -> None:
         super().__init__(cause)
@@ -54,7 +54,7 @@ class ProblemList:
             raise self.fatal(0, f"stopped after {MAX_PROBLEMS} problems", "fix these first")
 
     def fatal(self, line: int, cause: str, fix: str = "") -> ConfigError:
-        """The error to raise when reading cannot go on."""
+        """Returns the error to raise when reading cannot go on, with the problems so far."""
         return ConfigError(*self.problems, Problem(self.file, line, "", cause, fix))
 
     def raise_if_any(self) -> None:
@@ -63,17 +63,19 @@ class ProblemList:
 
 
 def quoted(text: str) -> str:
-    """A user's text, short and with its invisible characters shown."""
+    """Returns a user's text in quotes, cut short and with its invisible characters escaped."""
     return repr(text if len(text) <= 120 else text[:117] + "...")
 
 
 def key_path(parent: str, key: str) -> str:
+    """Returns the dotted path by which a message names a key."""
     shown = key if key.isprintable() and 0 < len(key) <= 120 else quoted(key)
     return f"{parent}.{shown}" if parent else shown
 
 
 def closest(word: str, known: Iterable[str]) -> str | None:
-    import difflib  # only a broken config pays for it
+    """Returns the known word that `word` is most likely a misspelling of, if any."""
+    import difflib  # imported late, as a valid config never needs it
 
     by_lower = {name.lower(): name for name in known}
     close = difflib.get_close_matches(word[:120].lower(), by_lower, n=1, cutoff=0.75)
@@ -81,6 +83,6 @@ def closest(word: str, known: Iterable[str]) -> str | None:
 
 
 def did_you_mean(word: str, known: Iterable[str]) -> str:
-    """The question "did you mean X?" for the closest known word, or empty if none is close."""
+    """Returns "did you mean X?" for the closest known word, or "" if none is close."""
     meant = closest(word, known)
     return f"did you mean {meant}?" if meant else ""

@@ -1,6 +1,6 @@
 """What `node_conf` and `partition_conf` may put in slurm.conf.
 
-slurmctld will not start with a key or value that it cannot read, so a slip is caught here.
+slurmctld will not start with a key or value that it cannot read, so such mistakes are caught here.
 """
 
 import re
@@ -8,6 +8,11 @@ import re
 from slurm_tpu.config.problems import Invalid, did_you_mean, quoted
 from slurm_tpu.config.shapes import Section
 
+TIMEOUT_KEYS = {
+    "SuspendTime": "suspend_time",
+    "ResumeTimeout": "resume_timeout",
+    "SuspendTimeout": "suspend_timeout",
+}
 _NODE_NUMBERS = (
     "Boards CoreSpecCount CoresPerSocket CPUs MemSpecLimit Port RealMemory RestrictedCoresPerGPU"
     " Sockets SocketsPerBoard ThreadsPerCore TmpDisk"
@@ -21,8 +26,7 @@ _PARTITION_KEYS = (
     " Priority PriorityJobFactor PriorityTier QOS ReqResv RootOnly SelectTypeParameters State"
     " TRESBillingWeights"
 )
-
-# Keys, the values that Slurm takes for them, and how to say so.
+# Each row has some keys, a pattern for the values that Slurm accepts, and its description.
 _FORMS = (
     (_NODE_NUMBERS, "[0-9]+", "a whole number; memory and disk are in MB"),
     (
@@ -44,18 +48,13 @@ _FORMS = (
     ),
     ("State", "UP|DOWN|DRAIN|INACTIVE", "UP, DOWN, DRAIN or INACTIVE"),
 )
-
 _SPLITS = "would let jobs split or share a slice"
 _OURS_ON_A_NODE = ("NodeName", "NodeAddr", "NodeHostname", "BcastAddr", "State", "Reason")
 _OURS_ON_A_PARTITION = ("PartitionName", "Nodes", "MinNodes", "Shared", "Exclusive", "Topology")
-TIMEOUT_KEYS = {
-    "SuspendTime": "suspend_time",
-    "ResumeTimeout": "resume_timeout",
-    "SuspendTimeout": "suspend_timeout",
-}
 
 
 def node_key(text: str) -> str:
+    """Returns a key of `node_conf` as Slurm spells it. Raises Invalid if it may not be set."""
     spelled = {"feature": "Features", "procs": "CPUs"}.get(text.lower(), text)
     key = _spelling(spelled, (*_NODE_KEYS.split(), *_OURS_ON_A_NODE, "Topology"), "node")
     if key not in _NODE_KEYS.split():
@@ -64,6 +63,7 @@ def node_key(text: str) -> str:
 
 
 def partition_key(text: str) -> str:
+    """Returns a key of `partition_conf` as Slurm spells it. Raises Invalid if it may not be set."""
     key = _spelling(
         text, (*_PARTITION_KEYS.split(), *_OURS_ON_A_PARTITION, *TIMEOUT_KEYS), "partition"
     )
@@ -87,7 +87,7 @@ def node_conf(section: Section) -> dict[str, str]:
 
 
 def partition_conf(section: Section, hosts: int, max_run: int) -> dict[str, str]:
-    """The partition's options, refusing any that would split a slice or outlast it.
+    """Returns the partition's options, and refuses any that would split a slice or outlast it.
 
     `max_run` is how long the shortest-lived slice lasts, in seconds, or 0 for no limit.
     """
@@ -108,13 +108,8 @@ def partition_conf(section: Section, hosts: int, max_run: int) -> dict[str, str]
     return section.values
 
 
-def _is_whole(count: str, hosts: int) -> bool:
-    """Whether that many nodes are one or more slices."""
-    return bool(re.fullmatch("[1-9][0-9]{0,8}", count)) and int(count) % hosts == 0
-
-
 def time_limit(text: str) -> float:
-    """One of Slurm's time formats, in seconds."""
+    """Returns a time in one of Slurm's formats as seconds."""
     if text.upper() in ("INFINITE", "UNLIMITED"):
         return float("inf")
     match = re.fullmatch(r"(?:([0-9]{1,6})-)?([0-9]{1,9}(?::[0-9]{1,9}){0,2})", text)
@@ -125,6 +120,11 @@ def time_limit(text: str) -> float:
     units = (3600, 60, 1) if match[1] or len(parts) == 3 else (60, 1)
     clock = sum(part * unit for part, unit in zip(parts, units, strict=False))
     return int(match[1] or 0) * 86400 + clock
+
+
+def _is_whole(count: str, hosts: int) -> bool:
+    """Returns whether that many nodes make one or more whole slices."""
+    return bool(re.fullmatch("[1-9][0-9]{0,8}", count)) and int(count) % hosts == 0
 
 
 def _drop_malformed(section: Section) -> None:

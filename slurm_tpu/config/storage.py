@@ -1,4 +1,4 @@
-"""Data disks and network shares."""
+"""Resolves data disks and network shares, and checks where they are mounted."""
 
 import re
 from collections import Counter
@@ -13,11 +13,11 @@ from slurm_tpu.config.model import DataDisk, NetworkStorage, Nodeset
 from slurm_tpu.config.problems import Invalid, quoted
 from slurm_tpu.config.shapes import Section
 
-DISKS_DIR = "/mnt/disks"
+_DISKS_DIR = "/mnt/disks"
 
 
 def data_disks(nodeset: Section, project: str, zone: str) -> dict[Section, DataDisk]:
-    """Each disk, by the section that asked for it. `share_disks` may yet make it read-only."""
+    """Returns each disk by its section. `share_disks` may later make a disk read-only."""
     disks: dict[Section, DataDisk] = {}
     for section in nodeset.get("data_disks", ()):
         source = section.resolve("name", resources.disk, project, zone)
@@ -30,18 +30,18 @@ def data_disks(nodeset: Section, project: str, zone: str) -> dict[Section, DataD
             section.refuse("format", "a read-only disk cannot be formatted", "remove one of them")
         if section.get("format") and section.get("mount") == "":
             section.refuse("format", "only a disk that is mounted is formatted", "set mount")
-        disks[section] = DataDisk(
+        disks[section] = section.build(
+            DataDisk,
             source=source,
             read_only=section.get("read_only", False),
-            mount=section.get("mount", f"{DISKS_DIR}/{source.rpartition('/')[2]}"),
+            mount=section.get("mount", f"{_DISKS_DIR}/{source.rpartition('/')[2]}"),
             may_be_blank=not section.written("mount") and not section.get("format"),
-            **section.pick("fs_type", "format"),
         )
     return disks
 
 
 def attachments(nodesets: Sequence[Nodeset]) -> Counter[str]:
-    """How many VMs could attach each disk at once."""
+    """Returns how many VMs could attach each disk at once."""
     vms: Counter[str] = Counter()
     for nodeset in nodesets:
         vms.update({disk.source: nodeset.node_count for disk in nodeset.data_disks})
@@ -51,7 +51,7 @@ def attachments(nodesets: Sequence[Nodeset]) -> Counter[str]:
 def share_disks(
     disks: dict[Section, DataDisk], hosts: int, vms: Counter[str]
 ) -> tuple[DataDisk, ...]:
-    """The disks, read-only where several VMs would attach one, as Google requires."""
+    """Returns the disks, read-only where several VMs would attach one, as Google requires."""
     shared = []
     for section, disk in disks.items():
         count = max(hosts, vms[disk.source])
@@ -72,6 +72,7 @@ def shares(parent: Section, controller: str) -> dict[Section, NetworkStorage]:
 def refuse_collisions(
     shares: dict[Section, NetworkStorage], disks: dict[Section, DataDisk]
 ) -> None:
+    """Refuses a mount point that is / or that an earlier share or disk has taken."""
     points = [(section, "local_mount", share.local_mount) for section, share in shares.items()]
     points += [(section, "mount", disk.mount) for section, disk in disks.items()]
     taken: dict[str, Section] = {}
@@ -119,7 +120,7 @@ def _share(section: Section, controller: str) -> NetworkStorage:
     fs_type = "nfs" if fs_type == "filestore" else fs_type
     server = section.get("server_ip", "").replace("$controller", controller)
     if section.written("fs_type") and not section.get("fs_type"):
-        remote = None  # we cannot tell what it should look like
+        remote = None  # fs_type was refused, so the right form of remote_mount is unknown
     elif fs_type == "gcsfuse":
         remote, server = section.resolve("remote_mount", _bucket), ""
     elif not fs_type.startswith("nfs"):
@@ -128,12 +129,12 @@ def _share(section: Section, controller: str) -> NetworkStorage:
         remote = section.resolve("remote_mount", _export)
         if not section.written("server_ip"):
             section.refuse("server_ip", "is required for NFS", "set the server's address")
-    return NetworkStorage(
+    return section.build(
+        NetworkStorage,
         server_ip=server,
         remote_mount=remote or "",
         local_mount=section.get("local_mount", ""),
         fs_type=fs_type,
-        **section.pick("mount_options"),
     )
 
 

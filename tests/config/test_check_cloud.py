@@ -5,9 +5,11 @@ import json
 import pytest
 
 from slurm_tpu.checks.cloud import check_cloud, check_compute
+from slurm_tpu.cloud.backend import NoCredentials
 from slurm_tpu.cloud.compute.api import ComputeApi
 from slurm_tpu.config.load import parse_config
 from slurm_tpu.core.model import labels
+from slurm_tpu.core.model.cloud import Fault, FaultKind
 from slurm_tpu.core.model.site import Site
 from slurm_tpu.sandbox.emulator.client import Control
 from slurm_tpu.sandbox.emulator.server import Emulator
@@ -65,6 +67,13 @@ def test_a_missing_permission_is_one_error_with_the_role_to_grant(cloud):
     (finding,) = check_cloud(parse_config(text_of()), cloud, SITE)
     assert finding.level == "error"
     assert "roles/tpu.admin in mine" in finding.fix
+
+
+def test_with_no_credentials_the_fix_is_an_account_and_not_a_role(cloud, mocker):
+    failure = NoCredentials(Fault(FaultKind.PERMISSION, "none found"))
+    mocker.patch.object(cloud, "list_tpus", side_effect=failure)
+    (finding,) = check_cloud(parse_config(text_of()), cloud, SITE)
+    assert "attach a service account" in finding.fix
 
 
 @pytest.mark.parametrize(

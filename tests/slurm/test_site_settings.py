@@ -6,9 +6,11 @@ import pytest
 
 from slurm_tpu.checks import slurm_conf
 from slurm_tpu.checks.audit import audit, read_installation
+from slurm_tpu.checks.render import plan_render
 from slurm_tpu.config.load import parse_config
 from slurm_tpu.errors import UsageError
-from slurm_tpu.slurm.client import Live
+from slurm_tpu.slurm.answers import SlurmError
+from slurm_tpu.slurm.client import Live, SlurmClient
 from slurm_tpu.slurm.render import install, manual_steps
 from slurm_tpu.slurm.render.files import render
 from slurm_tpu.slurm.version import parse_version
@@ -287,3 +289,26 @@ def test_later_ones_are_not(release):
 def test_what_slurm_could_not_run_is_refused(target, site, message):
     with pytest.raises(UsageError, match=message):
         render_or_refuse(target(site))
+
+
+@pytest.mark.parametrize(("topology", "refused"), [("auto", False), ("block", True)])
+def test_blocks_never_stop_an_old_slurmd_that_is_up(target, tmp_path, mocker, topology, refused):
+    made = target("", version=(26, 5), slurm={"controller": "ctl:6817", "topology": topology})
+    (tmp_path / "serializer_yaml.so").touch()
+    client = mocker.Mock(SlurmClient)
+    client.run.return_value = f"PluginDir = {tmp_path}"
+    client.site.side_effect = SlurmError("not asked")
+    client.node_rows.return_value = [
+        ["old", "24.11.5", "idle"],
+        ["new", "26.05.1", "idle"],
+        ["off", "24.11.5", "idle+powered_down"],
+        ["never", "N/A", "unknown"],
+    ]
+    plan = plan_render(made, tmp_path / "slurm-tpu.yaml", tmp_path, client, force=False)
+    said = str(plan.refusal or [each.message for each in plan.findings])
+    assert "the slurmd of old is older" in said
+    assert (bool(plan.refusal), bool(plan.files), plan.target.blocks) == (
+        refused,
+        not refused,
+        refused,
+    )

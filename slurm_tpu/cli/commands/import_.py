@@ -17,18 +17,19 @@ from pathlib import Path
 
 from slurm_tpu.cli import output
 from slurm_tpu.cli.new_config import add_output_options, write_config
-from slurm_tpu.config.importers.read import read_cluster
+from slurm_tpu.config.importers.read import apply_flags, read_cluster
 from slurm_tpu.config.importers.translate import Translation, translate
-from slurm_tpu.config.load import parse_config
-from slurm_tpu.config.problems import ConfigError, Problem
+from slurm_tpu.config.problems import ConfigError
 from slurm_tpu.errors import UsageError
 from slurm_tpu.words import printable
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("file", type=Path, metavar="FILE", help="the file to convert")
-    parser.add_argument("--project", metavar="ID", help="the project, over the file's")
-    parser.add_argument("--cluster-name", metavar="NAME", help="the cluster, over the file's")
+    parser.add_argument("--project", metavar="ID", help="the project, in place of the file's")
+    parser.add_argument(
+        "--cluster-name", metavar="NAME", help="the cluster, in place of the file's"
+    )
     parser.add_argument("--controller", metavar="HOST[:PORT]", help="where workers reach slurmctld")
     parser.add_argument("--image", help="the Docker image for nodesets that have a machine_type")
     parser.add_argument(
@@ -44,26 +45,16 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     cluster = read_cluster(args.file, _variables(args))
-    cluster.name = args.cluster_name or cluster.name
-    cluster.controller = args.controller or cluster.controller
-    cluster.docker_image = args.image or ""
-    if args.image and not cluster.machine_nodesets:
-        raise UsageError(f"--image: {args.file} has no nodeset with a TPU machine_type")
-    if not cluster.name:
-        raise UsageError(f"{args.file} does not name its cluster; pass --cluster-name")
-    nodesets = [*cluster.nodesets, *(each.shared for each in cluster.machine_nodesets)]
-    if not cluster.project_id and not all("project_id" in each for each in nodesets):
-        raise UsageError(f"{args.file} does not name its project; pass --project")
-    result = translate(cluster)
-    problems = _problems(result.config, str(args.out or "the new config"))
+    apply_flags(cluster, args.file, args.cluster_name, args.controller, args.image)
+    result = translate(cluster, str(args.out or "the new config"))
     if args.out or not args.json:
         write_config(result.config, args)
     if args.json:
         notes = {"not_carried": result.not_carried, "changed": result.changed}
-        output.print_json({"config": result.config, **notes, "problems": problems})
+        output.print_json({"config": result.config, **notes, "problems": result.problems})
     else:
-        _print_notes(result, problems)
-    return ConfigError.exit_status if problems else 0
+        _print_notes(result)
+    return ConfigError.exit_status if result.problems else 0
 
 
 def _variables(args: argparse.Namespace) -> dict[str, str]:
@@ -76,19 +67,11 @@ def _variables(args: argparse.Namespace) -> dict[str, str]:
     return variables | ({"project_id": args.project} if args.project else {})
 
 
-def _problems(text: str, source: str) -> tuple[Problem, ...]:
-    try:
-        parse_config(text, source)
-    except ConfigError as error:
-        return error.problems
-    return ()
-
-
-def _print_notes(result: Translation, problems: tuple[Problem, ...]) -> None:
+def _print_notes(result: Translation) -> None:
     sections = {
         "Not carried over": result.not_carried,
         "Will behave differently": result.changed,
-        "Fix these before using it": [str(problem) for problem in problems],
+        "Fix these before using it": [str(problem) for problem in result.problems],
     }
     for title, lines in sections.items():
         if lines:

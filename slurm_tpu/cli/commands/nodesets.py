@@ -23,7 +23,7 @@ from slurm_tpu.config.model import CapacityEntry, KeepWarm, Nodeset, Tier
 from slurm_tpu.core.model.slices import nodeset_slices
 from slurm_tpu.slurm.hostlist import fold
 
-HEADERS = (
+_HEADERS = (
     *("NODESET", "TYPE", "ZONES", "CAPACITY", "SLICES", "HOSTS/SLICE", "CPUS", "MEMORY_MB"),
     *("NODES", "SERVICE_ACCOUNT"),
 )
@@ -39,15 +39,17 @@ def run(args: argparse.Namespace) -> int:
     if args.json:
         output.print_json([outputs for _, outputs in described])
     elif any(nodeset.keep_warm.slices for nodeset in config.nodesets):
-        rows = [[*_row(each, outputs), _warmth(each.keep_warm)] for each, outputs in described]
-        _print((*HEADERS, "KEEP_WARM"), rows)
+        rows = [
+            [*_row(each, outputs), _keep_warm_text(each.keep_warm)] for each, outputs in described
+        ]
+        _print((*_HEADERS, "KEEP_WARM"), rows)
     else:
-        _print(HEADERS, [_row(nodeset, outputs) for nodeset, outputs in described])
+        _print(_HEADERS, [_row(nodeset, outputs) for nodeset, outputs in described])
     return 0
 
 
 def _print(headers: tuple[str, ...], rows: list[list[str]]) -> None:
-    """Print one table, or a block for each nodeset if the terminal is too narrow for it."""
+    """Prints one table, or a block for each nodeset if the terminal is too narrow for it."""
     width = sum(max(map(len, column)) + 3 for column in zip(headers, *rows, strict=True))
     if not sys.stdout.isatty() or width <= shutil.get_terminal_size().columns:
         output.print_table(headers, rows)
@@ -77,7 +79,7 @@ def _outputs(cluster_name: str, nodeset: Nodeset) -> dict[str, Any]:
 
 
 def _inputs(nodeset: Nodeset) -> dict[str, Any]:
-    """The nodeset's settings, under the names that the config and the Terraform module use."""
+    """Returns the nodeset's settings under the names of the config and the Terraform module."""
     fields = _in_full(nodeset)
     accelerator = fields.pop("accelerator")
     kinds = {entry.kind for entry in nodeset.capacity}
@@ -94,7 +96,7 @@ def _inputs(nodeset: Nodeset) -> dict[str, Any]:
 
 
 def _in_full(value: Any) -> Any:
-    """A config value as dicts and lists, with the defaults that encoding would leave out."""
+    """Returns a config value as dicts and lists, with the defaults that encoding would omit."""
     if isinstance(value, Struct):
         return {name: _in_full(field) for name, field in asdict(value).items()}
     return [_in_full(item) for item in value] if isinstance(value, tuple) else value
@@ -105,7 +107,7 @@ def _row(nodeset: Nodeset, outputs: dict[str, Any]) -> list[str]:
         nodeset.name,
         nodeset.accelerator.name,
         ",".join(nodeset.zones),
-        ",".join(_entry_name(entry) for entry in nodeset.capacity if entry.max_slices != 0),
+        ",".join(_entry_name(entry) for entry in nodeset.active_capacity),
         *(str(outputs[key]) for key in ("slices", "hosts_per_slice", "cpus", "memory_mb", "nodes")),
         nodeset.service_account.email or "default",
     ]
@@ -115,5 +117,5 @@ def _entry_name(entry: CapacityEntry) -> str:
     return f"{entry.kind.value}(pool={entry.pool})" if entry.pool else entry.kind.value
 
 
-def _warmth(warm: KeepWarm) -> str:
+def _keep_warm_text(warm: KeepWarm) -> str:
     return f"{warm.slices}, {hours.text(warm.during)}" if warm.slices else ""

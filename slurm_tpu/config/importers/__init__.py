@@ -1,5 +1,5 @@
-"""Our config from Cluster Toolkit's and slurm-gcp's.
+"""Converts the files of Cluster Toolkit and slurm-gcp into our config.
 
-Each reader turns one kind of file into a `Cluster`, with that source's own defaults filled in.
-`translate` then writes any `Cluster` in our keys.
+`read_cluster` turns each kind of file into an `ImportedCluster`, with that source's own defaults
+filled in. `translate` then writes that cluster in our keys.
 """

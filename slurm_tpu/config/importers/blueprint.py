@@ -1,7 +1,8 @@
-"""A Cluster Toolkit blueprint.
+"""Reads a Cluster Toolkit blueprint.
 
 An unknown value is never taken as unset. An address or an account that only a deployment knows is
-written as its reference, which the loader refuses. Any other stops the import, if it is carried.
+written as its reference, which the loader then refuses. Any other unknown value stops the import,
+if our config depends on it.
 """
 
 import re
@@ -13,23 +14,21 @@ from msgspec.structs import replace
 
 from slurm_tpu.config import keys
 from slurm_tpu.config.importers.cluster import (
+    CARRIED,
+    MODULE_INPUTS,
     TOOLKIT_IMAGE,
     ImportedCluster,
     MachineNodeset,
     Partition,
     Settings,
     cluster_name_from,
-    is_true,
-    shaped,
-)
-from slurm_tpu.config.importers.expressions import BLUEPRINT, Scope, Unknown
-from slurm_tpu.config.importers.machines import (
-    CARRIED,
-    MODULE_INPUTS,
     is_tpu_machine,
+    is_true,
     read_machine_nodeset,
+    shaped,
     tidied,
 )
+from slurm_tpu.config.importers.expressions import BLUEPRINT, Scope, Unknown
 from slurm_tpu.config.problems import ConfigError, Problem, quoted
 
 _NODESET = "schedmd-slurm-gcp-v6-nodeset-tpu"
@@ -51,7 +50,7 @@ _SHARE_REFERENCE = re.compile(r"\$\(\s*([\w-]+)\.network_storage\s*\)")
 # The loader refuses an expression under these keys, and so shows the line to fill in.
 _LEFT_TO_FILL_IN = ("service_account_email", "subnetwork_self_link")
 
-# A deployment variable feeds each module input of the same name.
+# A deployment variable sets each module input of the same name.
 _NODESET_INPUTS = (
     *("project_id", "zone", "node_type", "accelerator_config", "tf_version", "docker_image"),
     *("node_count_static", "node_count_dynamic_max", "preemptible", "preserve_tpu", "reserved"),
@@ -114,7 +113,7 @@ def from_blueprint(content: Settings, source: str, variables: Settings) -> Impor
 
 
 def _without_nulls(value: Any) -> Any:
-    """Returns the outline without its nulls. Those among variables and settings have a meaning."""
+    """Returns the blueprint without its nulls, except in vars and settings, where they matter."""
     if isinstance(value, list):
         return [_without_nulls(item) for item in value if item is not None]
     if not isinstance(value, dict):
@@ -155,7 +154,7 @@ class _Reader:
         names |= {key: nodeset.nodeset_name for key, nodeset in machines.items()}
         controller = next(iter(self._of_kind(_CONTROLLER)), _Module("controller", ""))
         inputs = self._inputs(controller, _CONTROLLER_INPUTS)
-        self._leave_the_rest(
+        self._note_unread_settings(
             controller, (*_CONTROLLER_INPUTS, "network_storage", "enable_slurm_auth")
         )
         derived_name = cluster_name_from(str(inputs.get("deployment_name", "")))
@@ -163,7 +162,7 @@ class _Reader:
         shares = self._shares(controller)
         if self._unknown:
             raise ConfigError(*dict.fromkeys(self._unknown))
-        self._leave_other_modules(names)
+        self._note_other_modules(names)
         return ImportedCluster(
             name=str(inputs.get("slurm_cluster_name", derived_name)),
             project_id=str(inputs.get("project_id", "")),
@@ -178,14 +177,14 @@ class _Reader:
         )
 
     def _publish_outputs(self, network: _Module) -> None:
-        """Lets expressions refer to a network. Its unknown values count only if it is used."""
+        """Lets expressions refer to a network. An unknown value in it matters only if used."""
         before = len(self._unknown)
         outputs = self._network_outputs(network)
         if len(self._unknown) == before:
             self._scope.outputs[network.id] = outputs | self._scope.outputs.get(network.id, {})
         del self._unknown[before:]
 
-    def _leave_other_modules(self, nodeset_ids: Container[str]) -> None:
+    def _note_other_modules(self, nodeset_ids: Container[str]) -> None:
         read = (_PARTITION, _CONTROLLER, *_NETWORKS, *_SHARES)
         unread = (module.id for module in self._modules if module.kind not in read)
         if others := [name for name in unread if name not in nodeset_ids]:
@@ -220,12 +219,12 @@ class _Reader:
         return read_machine_nodeset(inputs, self._source)
 
     def _nodeset_inputs(
-        self, module: _Module, fed: tuple[str, ...], carried: Container[str]
+        self, module: _Module, from_vars: tuple[str, ...], carried: Container[str]
     ) -> Settings:
-        """The module's settings, with its name and what the modules that it uses give it."""
+        """Returns the module's settings, with its name and the outputs of the modules it uses."""
         settings = self._references_by_use(module) | module.settings
         inputs: Settings = {}
-        for key in dict.fromkeys((*module.settings, *settings, *fed)):
+        for key in dict.fromkeys((*module.settings, *settings, *from_vars)):
             if key != "network_storage":
                 inputs |= self._nodeset_input(replace(module, settings=settings), key, carried)
         name = re.sub("[^a-z0-9]", "", str(inputs.pop("name", module.id)))[:14]
@@ -243,9 +242,10 @@ class _Reader:
         return nodeset | {"network_storage": shares} if shares else nodeset
 
     def _references_by_use(self, module: _Module) -> Settings:
-        """Returns the settings that `use` stands for, where only a deployment knows their values.
+        """Returns the settings that `use` stands for, where only a deployment knows the value.
 
-        A nodeset must have a subnetwork, so without any other it comes from a module that it uses.
+        A nodeset must have a subnetwork. If nothing else gives one, it must come from one of the
+        modules that the nodeset uses.
         """
         givers = {"service_account_email": [each.id for each in self._used(module, _ACCOUNT)]}
         if not self._used(module, *_NETWORKS) and "subnetwork_self_link" not in self._vars:
@@ -270,7 +270,7 @@ class _Reader:
         if not members:
             return Partition()
         inputs = self._inputs(module, _PARTITION_INPUTS)
-        self._leave_the_rest(module, _PARTITION_INPUTS)
+        self._note_unread_settings(module, _PARTITION_INPUTS)
         inputs |= {"default": inputs.get("is_default", "false"), "partition_nodeset_tpu": members}
         return shaped(inputs, Partition, self._source)
 
@@ -333,7 +333,7 @@ class _Reader:
         ]
 
     def _inputs(self, module: _Module, names: Iterable[str]) -> Settings:
-        """Returns those of the module's inputs that are set. An unknown one fails the import."""
+        """Returns the module's inputs that are set. An unknown value fails the import."""
         inputs: Settings = {}
         for key in names:
             try:
@@ -353,7 +353,7 @@ class _Reader:
         where = f"vars.{name}" if unknown.variable else name
         self._unknown.append(Problem(self._source, 0, where, str(unknown), f"pass {flag}"))
 
-    def _leave_the_rest(self, module: _Module, read: tuple[str, ...]) -> None:
+    def _note_unread_settings(self, module: _Module, read: tuple[str, ...]) -> None:
         rest = [key for key in module.settings if key not in read]
         if rest:
             self._left_behind.append(f"{module.id}: {', '.join(rest)}")

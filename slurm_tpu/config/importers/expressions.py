@@ -1,7 +1,7 @@
-"""Terraform's expressions, as far as their values are known without a deployment.
+"""Evaluates Terraform's expressions, as far as their values are known without a deployment.
 
 A blueprint writes them as `$(...)`, and a .tfvars file reaches us with them as `${...}`.
-python-hcl2 cannot evaluate them. Numbers and booleans are text here, as in all that we read.
+python-hcl2 cannot evaluate them. Numbers and booleans are text here, as in everything that we read.
 """
 
 import operator
@@ -17,7 +17,7 @@ from slurm_tpu.config.document import MAX_BYTES, MAX_DEPTH, MAX_VALUES
 from slurm_tpu.config.importers.cluster import Settings
 from slurm_tpu.config.problems import quoted
 
-# A value that is worked out only if it is needed, which one branch of a conditional is not.
+# A value that is computed only when needed, so a conditional's other branch may be unknown.
 _Lazy = Callable[[], Any]
 
 _NAME = r"[A-Za-z_][\w-]*"
@@ -64,6 +64,8 @@ class _Unsupported(Exception):
 
 
 class Scope:
+    """The variables and module outputs that expressions may refer to."""
+
     def __init__(self, syntax: Syntax, variables: Settings) -> None:
         self._syntax = syntax
         self._variables = variables

@@ -1,4 +1,4 @@
-"""A toolkit cluster in our keys, with what was left behind and what will change."""
+"""Writes a toolkit cluster in our keys, and lists what was left behind and what will change."""
 
 import re
 from contextlib import suppress
@@ -9,6 +9,7 @@ from msgspec import Struct
 
 from slurm_tpu.config import accelerators, keys, resources, slurm_options
 from slurm_tpu.config.importers.cluster import (
+    ANY_ADDRESS,
     ImportedCluster,
     MachineNodeset,
     Partition,
@@ -17,44 +18,12 @@ from slurm_tpu.config.importers.cluster import (
     names_account,
     pruned,
 )
-from slurm_tpu.config.importers.machine_settings import MachineTranslator
-from slurm_tpu.config.problems import Invalid
-from slurm_tpu.config.scalars import FLAG
+from slurm_tpu.config.load import parse_config
+from slurm_tpu.config.model import Accelerator, Api, Tier, Timeouts
+from slurm_tpu.config.problems import ConfigError, Invalid, Problem
+from slurm_tpu.config.shapes import FLAG
 
-# MERGED: What becomes of a job's -N, which the toolkit's submit script multiplies by a slice's hosts.
-
-_CHANGE = "the toolkit counts -N in slices, and slurm-tpu in hosts"
-
-
-def node_count_notes(name: str, nodeset: Settings) -> list[str]:
-    """Notes on how a job's -N changes. Empty for a single-host nodeset, where it does not."""
-    hosts = _hosts(nodeset)
-    if hosts is None:
-        return [f"{name}: {_CHANGE}; slurm-tpu nodesets gives the hosts of one slice"]
-    if hosts == 1:
-        return []
-    return [
-        f"{name}: {_CHANGE}. For one slice use -N{hosts} in place of -N1, or no -N. "
-        f"A job that says -N{hosts} today gets one slice, no longer {hosts}. "
-        f"For several, give each its own component: srun -p {name} COMMAND : -p {name} COMMAND"
-    ]
-
-
-def _hosts(nodeset: Settings) -> int | None:
-    """The hosts in one slice. None if the type is missing or wrong, which the loader reports."""
-    if found := accelerators.find(str(nodeset.get("node_type", ""))):
-        return found.hosts
-    shape = nodeset.get("accelerator_config")
-    if not isinstance(shape, dict):
-        return None
-    try:
-        version = keys.GENERATION.parse(str(shape.get("version")))
-        topology = keys.TOPOLOGY.parse(str(shape.get("topology")))
-        return accelerators.from_topology(version, topology).hosts
-    except Invalid:
-        return None
-
-
+_COUNTS_HOSTS = "the toolkit counts -N in slices, and slurm-tpu in hosts"
 _TOOLKIT_PORT = 6820
 _TOOLKIT_BIN_DIR = "/usr/local/bin"
 _TOOLKIT_TIMEOUTS = {"resume_timeout": "600", "suspend_timeout": "240"}
@@ -68,16 +37,15 @@ _ALWAYS_CHANGED = (
     "hosts no longer copy Slurm's key over NFS: the controller hands it to each on TCP port 818, "
     "which the firewall must allow",
 )
+_WEEK = "604800"  # the toolkit's default for dws_flex.max_run_duration
+_SPOT_OR_NOT = "spot or on_demand, as in its template"  # the loader refuses it until one is chosen
 
 
 class Translation(Struct, frozen=True):
     config: str
     not_carried: list[str]
     changed: list[str]
-
-
-def translate(cluster: ImportedCluster) -> Translation:
-    return _Translator(cluster).translation()
+    problems: tuple[Problem, ...]  # what the loader refuses in `config`
 
 
 class _Translator:
@@ -86,7 +54,7 @@ class _Translator:
         self._not_carried = list(cluster.left_behind)
         self._changed = [*_ALWAYS_CHANGED, *cluster.assumed]
 
-    def translation(self) -> Translation:
+    def translation(self, source: str) -> Translation:
         cluster = self._cluster
         controller = cluster.controller or f"{cluster.name}-controller:{_TOOLKIT_PORT}"
         if not cluster.controller:
@@ -108,10 +76,11 @@ class _Translator:
             "nodesets": nodesets,
         }
         text = yaml.safe_dump(_typed(pruned(settings)), sort_keys=False, width=200)
-        return Translation(text, list(dict.fromkeys(self._not_carried)), self._changed)
+        not_carried = list(dict.fromkeys(self._not_carried))
+        return Translation(text, not_carried, self._changed, _problems(text, source))
 
     def _note_account(self, nodeset: Settings, project: str) -> None:
-        """Notes that an unnamed account, which was the project's default one, is now ours."""
+        """Notes that hosts with no named account now act as slurm-worker, not as the default."""
         if not names_account(nodeset):
             account = resources.worker_account(str(nodeset.get("project_id", project)))
             self._changed.append(
@@ -126,14 +95,14 @@ class _Translator:
         known = keys.NODESET.spellings()
         self._not_carried += [f"{name}: {key}" for key in source if key not in known]
         self._note_honoured(f"{name}", nodeset)
-        self._changed += node_count_notes(f"{name}", nodeset)
+        self._changed += _node_count_notes(f"{name}", nodeset)
         # The toolkit's firewall rules look for this tag.
         nodeset.setdefault("tags", [self._cluster.name])
         nodeset = self._in_partition(name, nodeset)
         return nodeset | {"timeouts": _TOOLKIT_TIMEOUTS | nodeset["timeouts"]}
 
     def _machine_nodeset(self, source: MachineNodeset) -> Settings:
-        name, translator = source.nodeset_name, MachineTranslator(source, self._cluster)
+        name, translator = source.nodeset_name, _MachineTranslator(source, self._cluster)
         nodeset = self._in_partition(name, _in_our_spelling(pruned(translator.settings())))
         nodeset["timeouts"] = translator.timeouts(nodeset["timeouts"])
         self._not_carried += [f"{name}: {note}" for note in translator.not_carried]
@@ -141,7 +110,7 @@ class _Translator:
         return nodeset
 
     def _in_partition(self, name: object, nodeset: Settings) -> Settings:
-        """The nodeset with the shares and settings of the first partition that holds it."""
+        """Returns the nodeset with the shares and settings of its first partition."""
         partitions = [
             partition
             for partition in self._cluster.partitions
@@ -160,7 +129,7 @@ class _Translator:
         return nodeset | self._partition(partition)
 
     def _keep_one_default(self, nodesets: list[Settings]) -> None:
-        """Leave Default only on the first nodeset that has it: Slurm has one default partition."""
+        """Keeps Default only on the first nodeset with it, as Slurm has one default partition."""
         defaults = [each for each in nodesets if is_true(each["partition_conf"].get("Default"))]
         for nodeset in defaults[1:]:
             del nodeset["partition_conf"]["Default"]
@@ -221,6 +190,181 @@ class _Translator:
         return [_with_share_keys(share) for share in shares]
 
 
+class _MachineTranslator:
+    """Converts a nodeset of TPU machines. `settings` and `timeouts` add to its notes."""
+
+    def __init__(self, nodeset: MachineNodeset, cluster: ImportedCluster) -> None:
+        self._nodeset = nodeset
+        self._cluster = cluster
+        self.not_carried = list(nodeset.others)
+        self.changed: list[str] = []
+
+    def settings(self) -> Settings:
+        nodeset = self._nodeset
+        zones = list(dict.fromkeys(filter(None, (nodeset.zone, *nodeset.zones))))
+        self._note_software()
+        return {
+            **nodeset.shared,
+            **self._type(),
+            **self._public_ip(),
+            "nodeset_name": nodeset.nodeset_name,
+            "api": Api.COMPUTE.value,
+            "zone": "".join(zones[:1]),
+            "capacity": self._capacity(zones),
+            "docker_image": self._cluster.docker_image,
+            "boot_disk_gb": nodeset.disk_size_gb,
+            "metadata": nodeset.metadata | self._os_login(),
+            # The toolkit's firewall rules look for the cluster's tag.
+            "tags": list(dict.fromkeys([self._cluster.name, *nodeset.tags])),
+        }
+
+    def timeouts(self, written: dict[str, str]) -> dict[str, str]:
+        """Returns the partition's timeouts, without those too short for pulling an image."""
+        timeouts = dict(written)
+        if self._is_flex():  # the toolkit then waits as long as Slurm can
+            timeouts["resume_timeout"] = str(keys.MAX_SLURM_TIMEOUT)
+        for key in ("resume_timeout", "suspend_timeout"):
+            text, ours = timeouts.get(key, ""), getattr(Timeouts(), key)
+            if text.isascii() and text.isdigit() and float(text) < ours:
+                del timeouts[key]
+                self.changed.append(f"timeouts.{key} is our default of {ours}, no longer {text}")
+        return timeouts
+
+    def _type(self) -> Settings:
+        machine, written = self._nodeset.machine_type, self._nodeset.accelerator_topology
+        try:
+            found = accelerators.from_machine_type(
+                machine, written and keys.TOPOLOGY.parse(written)
+            )
+        except Invalid as error:
+            self.not_carried.append(f"accelerator_topology, as {error.cause}: set node_type")
+            return {}
+        if found is None:
+            return {}
+        self._note_hosts(found)
+        return _type_keys(found)
+
+    def _note_hosts(self, accelerator: Accelerator) -> None:
+        name, hosts = self._nodeset.nodeset_name, accelerator.hosts
+        if not self._nodeset.accelerator_topology:
+            self.changed.append(
+                f"it has no accelerator_topology, so each host is a {accelerator.name} of its "
+                "own. For larger slices set node_type: a nodeset has one shape"
+            )
+        elif hosts > 1:
+            self.changed.append(
+                f"-N still counts hosts, but a job takes one whole slice: -N{hosts}, or no -N. For "
+                f"several, give each its own component: srun -p {name} COMMAND : -p {name} COMMAND"
+            )
+
+    def _capacity(self, zones: list[str]) -> list[Settings]:
+        entries = [*self._reservation(), *self._flex_start(), *self._spot()]
+        if not entries and self._tier_is_in_template():
+            entries = [{"kind": _SPOT_OR_NOT}]
+        if len(zones) < 2:
+            return entries
+        self.changed.append(f"its zones are now tried in order: {', '.join(zones)}")
+        return [entry | {"zones": zones} for entry in entries or [{"kind": Tier.ON_DEMAND.value}]]
+
+    def _tier_is_in_template(self) -> bool:
+        return bool(self._nodeset.instance_template) and not self._nodeset.enable_spot_vm
+
+    def _reservation(self) -> list[Settings]:
+        """Returns the capacity entry for the nodeset's reservation, if it has one.
+
+        A future reservation gives an unnamed entry, which the loader refuses until it is named.
+        With no entry at all, the nodeset would be billed on demand.
+        """
+        name, future = self._nodeset.reservation_name, self._nodeset.future_reservation
+        if future:
+            self.not_carried.append(
+                f"future_reservation: under capacity, name the reservation that {future} creates, "
+                "with calendar: true if it is in calendar mode"
+            )
+        return [{"kind": Tier.RESERVATION.value, "reservation": name}] if name or future else []
+
+    def _is_flex(self) -> bool:
+        return is_true(self._nodeset.dws_flex.get("enabled"))
+
+    def _flex_start(self) -> list[Settings]:
+        if not self._is_flex():
+            return []
+        flex = dict(self._nodeset.dws_flex)
+        del flex["enabled"]
+        duration = flex.pop("max_run_duration", _WEEK)
+        self.not_carried += [f"dws_flex.{key}" for key in flex if flex[key].lower() != "false"]
+        return [{"kind": Tier.FLEX_START.value, "max_run_duration": duration}]
+
+    def _spot(self) -> list[Settings]:
+        spot, preemptible = map(is_true, (self._nodeset.enable_spot_vm, self._nodeset.preemptible))
+        if preemptible and not spot:
+            self.changed.append("preemptible becomes spot: Compute Engine has no preemptible TPUs")
+        return [{"kind": Tier.SPOT.value}] if spot or preemptible else []
+
+    def _public_ip(self) -> Settings:
+        addresses = self._nodeset.access_config
+        if any(address != {"nat_ip": ANY_ADDRESS} for address in addresses):
+            self.not_carried.append("the address and tier in access_config")
+        return {"enable_public_ip": "true", "enable_public_ips": "true"} if addresses else {}
+
+    def _os_login(self) -> dict[str, str]:
+        written = self._nodeset.enable_oslogin
+        return {"enable-oslogin": "TRUE" if is_true(written) else "FALSE"} if written else {}
+
+    def _note_software(self) -> None:
+        nodeset = self._nodeset
+        if nodeset.instance_template:
+            self.not_carried.append(
+                "what only its instance template holds: spot, the image, the disk's size, "
+                "labels, tags, metadata, the service account and public IPs"
+            )
+        if image := _image_path(nodeset):
+            self.not_carried.append(
+                f"its VM image, as hosts need no Slurm of their own; boot_image: {image} keeps it"
+            )
+        fill_in = "" if self._cluster.docker_image else ", which you must set, or pass --image"
+        self.changed += [
+            f"slurmd and jobs now run in a container, from docker_image{fill_in}. "
+            "Build it from etc/Dockerfile, with the software that jobs found on the VM",
+            "hosts boot Google's TPU image and install Docker, so they need NAT (egress: nat), "
+            "a public IP, or a boot_image that has Docker",
+        ]
+
+
+def translate(cluster: ImportedCluster, source: str) -> Translation:
+    """Returns the cluster as the text of a config. Its problems name that file as `source`."""
+    return _Translator(cluster).translation(source)
+
+
+def _node_count_notes(name: str, nodeset: Settings) -> list[str]:
+    """Returns notes on how a job's -N changes. It does not change on a single-host nodeset."""
+    hosts = _hosts(nodeset)
+    if hosts is None:
+        return [f"{name}: {_COUNTS_HOSTS}; slurm-tpu nodesets gives the hosts of one slice"]
+    if hosts == 1:
+        return []
+    return [
+        f"{name}: {_COUNTS_HOSTS}. For one slice use -N{hosts} in place of -N1, or no -N. "
+        f"A job that says -N{hosts} today gets one slice, no longer {hosts}. "
+        f"For several, give each its own component: srun -p {name} COMMAND : -p {name} COMMAND"
+    ]
+
+
+def _hosts(nodeset: Settings) -> int | None:
+    """Returns the hosts in a slice, or None for a bad type, which the loader reports."""
+    if found := accelerators.find(str(nodeset.get("node_type", ""))):
+        return found.hosts
+    shape = nodeset.get("accelerator_config")
+    if not isinstance(shape, dict):
+        return None
+    try:
+        version = keys.GENERATION.parse(str(shape.get("version")))
+        topology = keys.TOPOLOGY.parse(str(shape.get("topology")))
+        return accelerators.from_topology(version, topology).hosts
+    except Invalid:
+        return None
+
+
 def _with_share_keys(share: Any) -> Any:
     """Returns the share with only our keys. One in a wrong form stays, for the loader to refuse."""
     if not isinstance(share, dict):
@@ -229,7 +373,7 @@ def _with_share_keys(share: Any) -> Any:
 
 
 def _in_our_spelling(source: Settings) -> Settings:
-    """The nodeset under our keys. Spellings that disagree both stay, for the loader to refuse."""
+    """Returns the nodeset under our keys. Conflicting spellings stay, for the loader to refuse."""
     nodeset: Settings = {}
     for spelling, key in keys.NODESET.spellings().items():
         if spelling in source and nodeset.setdefault(key, source[spelling]) != source[spelling]:
@@ -242,7 +386,7 @@ def _in_our_spelling(source: Settings) -> Settings:
 
 
 def _typed(value: Any) -> Any:
-    """The value with its booleans and whole numbers typed. A version such as 2.10 stays text."""
+    """Returns the value with booleans and whole numbers typed. A version like 2.10 stays text."""
     if isinstance(value, dict):
         return {key: _typed(item) for key, item in value.items()}
     if isinstance(value, list):
@@ -250,3 +394,32 @@ def _typed(value: Any) -> Any:
     if re.fullmatch("0|[1-9][0-9]{0,17}", value):
         return int(value)
     return {"true": True, "false": False}.get(value, value)
+
+
+def _type_keys(accelerator: Accelerator) -> Settings:
+    """Returns the fewest keys that give this slice. A type's name implies its usual layout."""
+    usual = accelerators.find(accelerator.name)
+    if usual is None or usual.topology != accelerator.topology:
+        shape = {"version": accelerator.generation, "topology": accelerator.topology}
+        return {"accelerator_config": shape}
+    hosts = "" if usual.hosts == accelerator.hosts else str(accelerator.hosts)
+    return {"node_type": accelerator.name, "hosts_per_slice": hosts}
+
+
+def _image_path(nodeset: MachineNodeset) -> str:
+    """Returns the VM image in the form that boot_image takes, or "" if none is written."""
+    image = nodeset.instance_image
+    name = image.get("name", nodeset.source_image)
+    family = image.get("family", nodeset.source_image_family)
+    # The controller's variable may hold a path that begins projects/PROJECT.
+    owner = image.get("project", nodeset.source_image_project).removeprefix("projects/")
+    folder = f"projects/{owner.partition('/')[0]}/global/images/" if owner else ""
+    return folder + (name or f"family/{family}") if name or family else ""
+
+
+def _problems(text: str, source: str) -> tuple[Problem, ...]:
+    try:
+        parse_config(text, source)
+    except ConfigError as error:
+        return error.problems
+    return ()

@@ -54,13 +54,17 @@ class _LiveNodeset:
 
 @dataclass(frozen=True)
 class _Change:
-    """A change to a nodeset, and the jobs that it would cost."""
+    """A change to a nodeset that costs the jobs which run on `nodes` or wait in `partition`.
+
+    It spares those of at most `spared_size` nodes. It also costs the jobs that wait for a `removed`
+    node by name.
+    """
 
     text: str
-    nodes: frozenset[str] = frozenset()  # it costs the jobs that run on these
-    partition: str | None = None  # and those that wait in this
-    removed: frozenset[str] = frozenset()  # and those that wait for one of these by name
-    spared_size: int = -1  # but in `nodes` and `partition`, no job of at most this many nodes
+    nodes: frozenset[str]
+    partition: str | None = None
+    removed: frozenset[str] = frozenset()
+    spared_size: int = -1
 
     def affects(self, job: Job | PendingJob) -> bool:
         if isinstance(job, Job):

@@ -4,7 +4,7 @@ A key whose name is also a field of its model in model.py is copied there as it 
 depends on other keys needs code in nodeset.py or load.py.
 """
 
-import json
+import msgspec
 
 from slurm_tpu.config import accelerators, hours, model, resources, slurm_options
 from slurm_tpu.config.problems import Invalid, quoted
@@ -400,4 +400,4 @@ def schema_text() -> str:
         **root,
         "definitions": {"nodeset": nodeset},
     }
-    return json.dumps(schema, indent=2) + "\n"
+    return msgspec.json.format(msgspec.json.encode(schema)).decode() + "\n"

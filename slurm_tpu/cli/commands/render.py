@@ -63,14 +63,10 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add(
         "--programs",
         metavar="DIR",
-        help="the folder of slurm-tpu-resume, or resume.py, and the others; default: as installed",
+        help="the folder that holds slurm-tpu-resume or resume.py; default: as installed",
     )
     add("--install-dir", metavar="DIR", help="where the files will end up; default: --out")
-    add(
-        "--force",
-        action="store_true",
-        help="write despite errors, even if jobs or daemons would be lost",
-    )
+    add("--force", action="store_true", help="write despite errors and risks to jobs or daemons")
     output.add_json_option(parser)
 
 

@@ -4,13 +4,13 @@ import argparse
 import time
 from datetime import datetime
 
-from slurm_tpu.config import scalars
+from slurm_tpu.config import shapes
 from slurm_tpu.config.keys import MAX_KEEP
 from slurm_tpu.config.model import Config, Nodeset
 from slurm_tpu.config.problems import Invalid
 from slurm_tpu.errors import UsageError
 
-_AGO = scalars.duration(0, 100 * scalars.YEAR)
+_AGO = shapes.duration(0, 100 * shapes.YEAR)
 
 
 def seconds(text: str) -> float:
@@ -32,7 +32,7 @@ def moment(text: str) -> float:
 
 def keep_time(text: str) -> int:
     try:
-        return int(scalars.duration(1, MAX_KEEP).parse(text))
+        return int(shapes.duration(1, MAX_KEEP).parse(text))
     except Invalid:
         advice = "write one such as 30m or 2h, up to 7d"
         raise argparse.ArgumentTypeError(f"{text!r} is not a length of time; {advice}") from None

@@ -122,9 +122,9 @@ def compress_events(config: Config) -> list[str]:
 
 
 @cache
-def slurm_user() -> Owner | None:
+def slurm_user(slurm_conf: Path | None = None) -> Owner | None:
     try:
-        name = read_site_conf(find_slurm_conf()).get("SlurmUser") or "root"
+        name = read_site_conf(slurm_conf or find_slurm_conf()).get("SlurmUser") or "root"
     except UsageError:
         name = "slurm"
     try:

@@ -26,6 +26,10 @@ class CloudError(Error):
         self.fault = fault
 
 
+class NoCredentials(CloudError):
+    """This machine has no Google credentials at all."""
+
+
 def is_transient(error: BaseException) -> bool:
     return isinstance(error, CloudError) and error.fault.kind is FaultKind.TRANSIENT
 

@@ -21,7 +21,7 @@ from google.auth.credentials import AnonymousCredentials, Credentials
 from google.auth.transport.requests import AuthorizedSession, Request
 from requests.adapters import HTTPAdapter
 
-from slurm_tpu.cloud.backend import CloudError
+from slurm_tpu.cloud.backend import NoCredentials
 from slurm_tpu.config.model import Endpoints
 from slurm_tpu.core.model.cloud import Fault, FaultKind
 from slurm_tpu.words import printable
@@ -144,7 +144,7 @@ class Authorizer:
 
     def _search(self) -> Credentials:
         if self._failed_search and time.monotonic() < self._failed_search[0]:
-            raise CloudError(self._failed_search[1])
+            raise NoCredentials(self._failed_search[1])
         try:
             credentials, _ = google.auth.default(scopes=_SCOPES, request=self.token_transport())
         except (auth_errors.GoogleAuthError, OSError) as error:
@@ -156,5 +156,5 @@ class Authorizer:
                 f"({printable(str(error), 300)})",
             )
             self._failed_search = (time.monotonic() + _SEARCH_AGAIN_AFTER, fault)
-            raise CloudError(fault) from error
+            raise NoCredentials(fault) from error
         return credentials

@@ -134,6 +134,10 @@ class SlurmClient:
         text = self._squeue(fields, "all", f"--jobs={name}")
         return list(answers.rows(text, self._mark, len(fields), "squeue"))
 
+    def node_rows(self, fields: tuple[str, ...], *options: str) -> list[list[str]]:
+        """Returns those fields of each line that sinfo prints with these options."""
+        return list(answers.rows(self._sinfo(fields, *options), self._mark, len(fields), "sinfo"))
+
     def apply(self, actions: Iterable[SlurmAction]) -> list[str]:
         refusals = []
         for command in commands(actions):

@@ -3,8 +3,8 @@
 import pytest
 from msgspec import structs
 
-from slurm_tpu.cli.checks.findings import Level
-from slurm_tpu.cli.checks.service import check_service
+from slurm_tpu.checks.finding import Level
+from slurm_tpu.checks.run import check_service
 from slurm_tpu.driver.observe import ReadOnlyObserver
 from tests.support.world import BROKEN_IMAGE, nodeset
 

@@ -5,7 +5,7 @@ import stat
 
 import pytest
 
-from slurm_tpu.cli.checks.folders import check_folders
+from slurm_tpu.checks.controller import check_folders
 from slurm_tpu.cli.folders import shared_folder
 from slurm_tpu.state.cache import Cache
 from slurm_tpu.state.event_log import EventLog
@@ -115,7 +115,7 @@ def test_a_file_that_cannot_be_hidden_is_an_error_of_the_pass_and_of_check(used,
     set_site(used, "PrivateData=jobs")
     done = used("reconcile")
     assert (done.status, "slurm-tpu.log.1 private" in done.err) == (1, True)
-    findings = check_folders(used.world.config, used.path, "root")
+    findings = check_folders(used.world.config, used.path, "root", shared_folder)
     (found,) = (finding for finding in findings if finding.level != "ok")
     assert "others can read slurm-tpu.log.1" in found.message
 

@@ -9,8 +9,8 @@ import pytest
 import yaml
 
 from slurm_tpu.config import keys
+from slurm_tpu.config.keys import schema_text
 from slurm_tpu.config.load import parse_config
-from slurm_tpu.config.schema import schema_text
 from tests.config.builders import POD, ROOT, TOP, text_of
 
 SCHEMA = json.loads(schema_text())

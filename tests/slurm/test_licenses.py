@@ -5,12 +5,12 @@ import time
 
 import pytest
 
-from slurm_tpu.cli.checks.jobs import check_jobs
+from slurm_tpu.checks.pools import parse_licenses
+from slurm_tpu.checks.render import check_jobs
 from slurm_tpu.cli.main import main
 from slurm_tpu.sandbox.cluster import USER
 from slurm_tpu.sandbox.namespace import wait_for
 from slurm_tpu.slurm import hostlist
-from slurm_tpu.slurm.conf.checks.pools import parse_licenses
 from slurm_tpu.state.folder import Folder
 from slurm_tpu.state.pauses import Pauses
 from tests.slurm.configured_site import ConfiguredSite, pooled

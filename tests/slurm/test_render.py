@@ -4,7 +4,6 @@ from functools import partial
 
 import pytest
 
-from slurm_tpu.errors import UsageError
 from slurm_tpu.slurm.render import install, manual_steps
 from slurm_tpu.slurm.render.files import render
 from slurm_tpu.slurm.site_conf import read_rendered
@@ -141,20 +140,6 @@ def test_no_job_may_outlast_a_flex_start_slice(target, site, partition_conf, max
     entry = {"kind": "flex_start", "max_run_duration": "2h", "max_wait": "5m"}
     made = target(site, nodeset(capacity=[entry], partition_conf=partition_conf))
     assert record(made, "PartitionName").get("MaxTime") == max_time
-
-
-@pytest.mark.parametrize(
-    ("site", "message"),
-    [
-        ("PartitionName=pod", "slurm.conf:1: the partition pod has the name of a nodeset"),
-        ("NodeName=lab-pod-[6-9]", r"already declares lab-pod-\[6-7\]"),
-        ("\nNodeName=n[2-1]", "slurm.conf:2: bad hostlist"),
-        ("TopologyPlugin=topology/block", "topology.yaml"),
-    ],
-)
-def test_what_slurm_could_not_run_is_refused(target, site, message):
-    with pytest.raises(UsageError, match=message):
-        render(target(site))
 
 
 def test_the_programs_can_read_back_ten_thousand_nodes_and_any_folder(target, tmp_path):

@@ -4,8 +4,8 @@ import shlex
 
 import pytest
 
+from slurm_tpu.checks.audit import audit, read_installation
 from slurm_tpu.slurm.client import read_live
-from slurm_tpu.slurm.conf.checks.audit import audit, read_installation
 from tests.slurm.sites import LiveSite, nodeset
 
 SITE = """

@@ -3,7 +3,7 @@
 from msgspec import structs
 
 from slurm_tpu.cloud.tpu.calls import Queued, QueueState, Tpu, TpuCalls
-from slurm_tpu.config.model import Tier
+from slurm_tpu.config.model import can_be_stopped
 from slurm_tpu.core.model import labels
 from slurm_tpu.core.model.cloud import (
     BootReport,
@@ -18,7 +18,6 @@ from slurm_tpu.core.model.cloud import (
 )
 
 _NODE, _QUEUED_RESOURCE = "node", "queued resource"
-_STOPPABLE_TIERS = (Tier.ON_DEMAND.value, Tier.RESERVATION.value)
 # Google takes a queued TPU back by deleting it, and says so only on its queued resource.
 _REVOKED = (QueueState.FAILED, QueueState.SUSPENDING, QueueState.SUSPENDED)
 _DELETIONS = {
@@ -134,4 +133,4 @@ def _can_stop(tpu: Tpu) -> bool:
     """Whether it is a single host, created directly, on demand or in a reservation."""
     hosts = labels.host_count(tpu.labels) or len(tpu.addresses)
     tier = labels.tier_of(tpu.labels.get(labels.ENTRY, ""))
-    return hosts == 1 and not tpu.queued and tier in _STOPPABLE_TIERS
+    return can_be_stopped(tier, hosts, bool(tpu.queued))

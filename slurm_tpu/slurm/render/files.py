@@ -1,8 +1,6 @@
 """From the config and the site's files to the text of ours. Writes nothing."""
 
-from slurm_tpu.errors import UsageError
 from slurm_tpu.slurm import hostlist, site_conf, version
-from slurm_tpu.slurm.conf.checks.refusals import refusals
 from slurm_tpu.slurm.render import guard, nodes, settings, topology
 from slurm_tpu.slurm.render.settings import cluster_settings
 from slurm_tpu.slurm.render.target import Target
@@ -13,8 +11,6 @@ _NOTICE = f"{site_conf.SIGNATURE} Do not edit: change the config and render agai
 
 def render(target: Target) -> dict[str, str]:
     """The text of each file, by name. slurm-tpu.conf is last, as it refers to the others."""
-    if refused := refusals(target):
-        raise UsageError("\n".join(f"{each.message}; {each.fix}" for each in refused))
     files = {
         site_conf.GUARD_FILE: f"-- {_NOTICE}\n\n{guard.guard_script(target)}",
         site_conf.PROLOG_FILE: f"#!/bin/bash\n# {_NOTICE}\n\n{settings.prolog_script(target)}",

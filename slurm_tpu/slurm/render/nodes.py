@@ -1,14 +1,12 @@
 """What Slurm's accounting charges for a nodeset's jobs, in cents an hour."""
 
 import math
-from collections.abc import Iterator
 
 from slurm_tpu.config.model import Accelerator, Config, Nodeset
 from slurm_tpu.config.prices import nodeset_prices
 from slurm_tpu.config.problems import Invalid
 from slurm_tpu.config.slurm_options import time_limit
 from slurm_tpu.slurm import hostlist
-from slurm_tpu.slurm.conf.findings import ConfFinding, error_at, warning_at
 from slurm_tpu.slurm.render.target import Target, features, hosts
 from slurm_tpu.slurm.syntax import Line
 
@@ -174,8 +172,6 @@ def _max_time(nodeset: Nodeset, inherited: str) -> dict[str, str]:
 
 # MERGED: gres.conf: slurmctld reads it for every cloud node, and each worker is sent it.
 
-_FILE_KEYS = ("File", "Files", "MultipleFiles")
-
 
 def has_our_file(target: Target) -> bool:
     """Whether to write our GRES file: it is needed, or gres.conf still includes it."""
@@ -187,7 +183,7 @@ def needs_our_file(target: Target) -> bool:
 
     slurmctld cannot detect a cloud node's devices, and a worker has no GPU library.
     """
-    return bool(target.nodes and _global_detection(target)) and not _cloud_detection(target)
+    return bool(target.nodes and _global_detection(target)) and not cloud_detection(target)
 
 
 def includes_our_file(target: Target) -> bool:
@@ -199,21 +195,6 @@ def gres_conf(target: Target) -> list[str]:
     return [off] if needs_our_file(target) else []
 
 
-def gres_hazards(target: Target) -> Iterator[ConfFinding]:
-    for line in target.files.gres_lines:
-        device = next(filter(None, map(line.get, _FILE_KEYS)), None)
-        if device and line.get("NodeName") is None:
-            message = f"gres.conf expects {device} on every node, so slurmd will not start on a TPU"
-            yield warning_at(line, message, "start the line with NodeName= and your own nodes")
-    if detecting := _cloud_detection(target):
-        yield error_at(
-            detecting,
-            "AutoDetect covers cloud nodes of yours. slurmctld cannot detect their devices, and "
-            "then loads the GRES of no later cloud node, TPUs included",
-            "give your cloud nodes AutoDetect=off, and lines that list their devices",
-        )
-
-
 def _detects(line: Line) -> bool:
     return (line.get("AutoDetect") or "off").lower() != "off"
 
@@ -223,7 +204,7 @@ def _global_detection(target: Target) -> Line | None:
     return lines[-1] if lines and _detects(lines[-1]) else None
 
 
-def _cloud_detection(target: Target) -> Line | None:
+def cloud_detection(target: Target) -> Line | None:
     """The line that turns AutoDetect on for one of the site's own cloud nodes.
 
     slurmctld keeps one AutoDetect value for all nodes, and dies if our `off` follows such a one.

@@ -6,7 +6,14 @@ from msgspec import structs
 from slurm_tpu.config.model import Tier
 from slurm_tpu.core.fleet.fleet import Fleet
 from slurm_tpu.core.model import labels
-from slurm_tpu.core.model.actions import CallCloud, ChangeNodes, describe
+from slurm_tpu.core.model.actions import (
+    CallCloud,
+    ChangeJob,
+    ChangeNodes,
+    JobChange,
+    NodeChange,
+    describe,
+)
 from slurm_tpu.core.model.cache_state import (
     Boot,
     CacheState,
@@ -34,9 +41,10 @@ from slurm_tpu.core.model.jobs import Job
 from slurm_tpu.core.model.slices import all_slices
 from slurm_tpu.core.model.snapshot import CloudSnapshot, SlurmSnapshot, Snapshot
 from slurm_tpu.core.model.states import Failure, SliceState, WaitingOn
+from slurm_tpu.core.model.step import Step, without_recheck
 from slurm_tpu.core.model.view import build_views
 from slurm_tpu.core.plan import plan
-from slurm_tpu.core.slice import classify, waits
+from slurm_tpu.core.slice import running, states
 from tests.support.world import OTHER_ZONE, PROJECT, SITE, ZONE, make_config, nodeset
 
 NOW = 10_000
@@ -44,6 +52,7 @@ NAME = "lab-one-0"
 REF = Ref(PROJECT, ZONE, NAME)
 ONE = nodeset("one", "v6e-8", 1)
 STOCKOUT = Fault(FaultKind.STOCKOUT, "no more capacity")
+DENIED = Fault(FaultKind.PERMISSION, "no")
 UNAVAILABLE = Fault(FaultKind.TRANSIENT, "unavailable")
 
 # What Slurm shows of a host.
@@ -160,7 +169,7 @@ TRANSITIONS = {
         *(Phase.RELEASING, Failure.CAPACITY, FAILED),
     ),
     "Google rejects the request": (
-        snapshot(WANTED, None, called(SENT, Verb.CREATE, fault=Fault(FaultKind.PERMISSION, "no"))),
+        snapshot(WANTED, None, called(SENT, Verb.CREATE, fault=DENIED)),
         *(Phase.RELEASING, Failure.PERMISSION, FAILED),
     ),
     "its TPU has no addresses yet": (
@@ -243,13 +252,66 @@ def test_a_wait_has_its_state_and_its_deadline(name, state, seconds):
     after = structs.replace(before, cache_state=plan(before).cache_state)
     inventory = take_inventory(after.cloud, after.config, SITE.owner)
     (view,) = build_views(after, inventory)
-    deadline = waits.deadline(view.record.wait.on, view, Fleet(after, inventory))
-    assert (classify.state_of(view), deadline - NOW) == (state, seconds)
+    deadline = states.deadline(view.record.wait.on, view, Fleet(after, inventory))
+    assert (states.state_of(view), deadline - NOW) == (state, seconds)
 
 
 def test_a_delete_waits_for_a_second_read():
     result = plan(snapshot(GOING, READY, RUNNING, DELETED, rechecked=frozenset()))
     assert (result.steps, result.to_recheck) == ({}, {NAME: [REF]})
+
+
+def plan_with_new_step(mocker, action, exempt=False):
+    """Plans, with no second read, for a running slice whose phase asks for that action."""
+
+    def decide(view, _):
+        step = Step(view.record, "it is new", (action,))
+        return without_recheck(step, "it cannot wait") if exempt else step
+
+    mocker.patch.object(running, "decide", decide)
+    return plan(snapshot(BUSY, READY, RUNNING, rechecked=frozenset()))
+
+
+@pytest.mark.parametrize(
+    "action",
+    [
+        *(CallCloud(verb, REF) for verb in (Verb.DELETE, Verb.WITHDRAW, Verb.STOP)),
+        *(
+            ChangeNodes(NodeChange(how), (NAME,))
+            for how in ("down", "power_down", "power_down_asap")
+        ),
+        *(ChangeJob(JobChange(how), 1) for how in ("hold", "requeue", "cancel")),
+    ],
+    ids=lambda action: describe(action)[0],
+)
+def test_a_destructive_step_waits_for_a_second_read_without_asking(mocker, action):
+    result = plan_with_new_step(mocker, action)
+    assert (result.steps, result.to_recheck) == ({}, {NAME: [REF]})
+
+
+def test_a_harmless_step_needs_no_second_read(mocker):
+    drain = ChangeNodes(NodeChange.DRAIN, (NAME,), "slurm-tpu: new")
+    assert drain in plan_with_new_step(mocker, drain).steps[NAME].actions
+
+
+def test_an_exemption_covers_a_change_to_slurm_and_never_a_delete(mocker):
+    down = ChangeNodes(NodeChange.DOWN, (NAME,), "slurm-tpu: new")
+    assert down in plan_with_new_step(mocker, down, exempt=True).steps[NAME].actions
+    assert plan_with_new_step(mocker, CallCloud(Verb.DELETE, REF), exempt=True).steps == {}
+
+
+@pytest.mark.parametrize(
+    "before",
+    [
+        snapshot(WANTED, None, WAKING, unreadable={Location(PROJECT, ZONE): DENIED}),
+        snapshot("down powered_down", READY, CREATING, host={"verdict": "ResumeTimeout reached"}),
+    ],
+    ids=["the listing is denied", "it has timed out"],
+)
+def test_a_wake_fails_even_if_the_cloud_cannot_be_read_again(before):
+    cloud = structs.replace(before.cloud, rechecked=frozenset())
+    phase, _, changes = outcome(structs.replace(before, cloud=cloud))
+    assert (phase, changes) == (Phase.RELEASING, FAILED)
 
 
 def job_of_three_slices(heterogeneous, records=None, node_type="v5p-16"):

@@ -25,7 +25,7 @@ class Program(str, Enum):
 
 
 class Request(Stored, frozen=True):
-    """One call of a program, kept until the planner has acted on it."""
+    """One call of resume, suspend or resume-fail, kept until the planner has acted on it."""
 
     program: Program
     at: float  # when it was called: of two overlapping calls, the later one wins
@@ -37,7 +37,7 @@ class Verb(str, Enum):
     START = "start"
     STOP = "stop"
     DELETE = "delete"
-    WITHDRAW = "withdraw"  # the delete of a slice that was queued for
+    WITHDRAW = "withdraw"  # the delete of a TPU that was asked for as a queued request
 
     @property
     def acquires(self) -> bool:
@@ -49,7 +49,7 @@ class Verb(str, Enum):
 
     @property
     def word(self) -> str:
-        """What messages call it."""
+        """The verb that messages use."""
         return Verb.DELETE.value if self.deletes else self.value
 
 
@@ -75,17 +75,19 @@ class Phase(str, Enum):
 
 
 class Refusal(Stored, frozen=True):
+    """A place had no capacity, or rejected a request, and is not asked again before `until`."""
+
     place: str
     fault: Fault
     until: float
-    job: int = 0  # the group that was refused
+    job: int = 0  # the group of the job that was refused
     preempted: bool = False  # the place had chips, and kept taking them back
 
 
 class Requeue(Stored, frozen=True):
     """A job that a failure threw off, whose begin time we set once its slice is released."""
 
-    job: int  # its group
+    job: int  # the job's group
     at: float
     delay: int = 0  # seconds
 
@@ -177,7 +179,7 @@ class SliceRecord(Stored, frozen=True):
         return self.failure.kind if self.failure else None
 
     def warm_due(self, suspend_time: int) -> float:
-        """When to restart a warm slice's idle timer: early enough for a second try."""
+        """Returns when to restart a warm slice's idle timer, early enough for a second try."""
         return self.warmed_at + suspend_time / 3
 
 
@@ -189,6 +191,8 @@ class Streak(Stored, frozen=True):
 
 
 class Breaker(Stored, frozen=True):
+    """Counts a nodeset's failures in a row, so that a broken config stops costing TPUs."""
+
     failures: int  # boots in a row
     config: str  # the nodeset's fingerprint: a change starts the count afresh
     cause: str
@@ -197,7 +201,7 @@ class Breaker(Stored, frozen=True):
 
 
 class Throttle(Stored, frozen=True):
-    """After a rate limit, all processes share bursts that double until they no longer bind."""
+    """The pace of calls after a rate limit: bursts that double until they no longer bind."""
 
     next_at: float
     burst: int = 1
@@ -236,10 +240,10 @@ class Regrouping(Stored, frozen=True):
 
 
 class RolloutProgress(Stored, frozen=True):
-    """A slice has gone first, or has come up, under the config that `target` is the hash of."""
+    """How far a nodeset has come towards the config that `target` is the hash of."""
 
     target: str
-    proven: bool = False  # one has come up
+    proven: bool = False  # a TPU of that config has come up; otherwise the first is being tried
 
 
 class FirstInLine(Stored, frozen=True):
@@ -262,7 +266,7 @@ READS = "read"  # the throttle for listings; the others go by API and verb
 
 
 class CacheState(Stored, frozen=True):
-    born_at: float = 0
+    born_at: float = 0  # when this cache was begun
     requests: dict[str, Request] = {}  # by slice
     records: dict[str, SliceRecord] = {}  # by slice
     cooldowns: dict[str, Refusal] = {}  # by place
@@ -279,7 +283,7 @@ class CacheState(Stored, frozen=True):
     regroupings: dict[int, Regrouping] = {}  # by job group
 
     def projects_on(self, api: Api) -> frozenset[str]:
-        """The projects that may hold a TPU of ours on that API."""
+        """Returns the projects that may hold a TPU of ours on that API."""
         refs = (record.tpu.ref for record in self.records.values() if record.tpu.ref)
         noted = self.projects if api is Api.TPU else self.compute_projects
         return noted.union(ref.project for ref in refs if ref.api is api)

@@ -1,5 +1,7 @@
 """What became of a call to the cloud, and when it may be repeated."""
 
+from msgspec import structs
+
 from slurm_tpu.core.model.cache_state import Call, Verb
 from slurm_tpu.core.model.cloud import (
     CALL_DEADLINE,
@@ -9,11 +11,14 @@ from slurm_tpu.core.model.cloud import (
     FaultKind,
     TpuState,
 )
+from slurm_tpu.core.model.events import Event, EventKind
 from slurm_tpu.core.model.snapshot import CloudSnapshot
+from slurm_tpu.core.model.states import WaitingOn
+from slurm_tpu.core.model.step import RateLimited, Step, event, wait
 from slurm_tpu.core.model.view import SliceView
 
-# How long after a call has ended with no clear answer its TPU may still appear.
-DOUBT = 20
+# Seconds for which a TPU may still appear after its call has ended with no clear answer.
+_LATE_EFFECT = 20
 # An operation that shows no effect for this long is given up on.
 OPERATION_LIMIT = 600
 MAX_TRIES = 4
@@ -22,7 +27,7 @@ RATE_LIMITED = "slowed by Google's rate limit"
 
 NO_CAPACITY = (FaultKind.STOCKOUT, FaultKind.QUOTA, FaultKind.RESERVATION)
 PERMANENT = (FaultKind.PERMISSION, FaultKind.INVALID)
-# Of a create: asking there again will not help, and a dearer entry must not hide it.
+# Faults of a create that show a mistake. A retry will not help, and a dearer entry would hide it.
 REJECTIONS = (*PERMANENT, FaultKind.NOT_FOUND)
 _UNANSWERED = Fault(FaultKind.TRANSIENT, "the call was never answered")
 _NO_EFFECT = Fault(FaultKind.TRANSIENT, "the call ended, but the TPU does not show it")
@@ -36,7 +41,7 @@ _SHOWN_BY = {
 
 
 def has_taken_effect(call: Call, cloud_slice: CloudSlice | None) -> bool:
-    """Whether the TPU's own state shows the call's effect, which outranks its operation."""
+    """Returns whether the TPU's own state shows the call's effect, whatever its operation says."""
     if cloud_slice is None:
         return not call.verb.acquires
     if call.verb.deletes and cloud_slice.live and cloud_slice.deletion is Deletion.UNDER_WAY:
@@ -45,7 +50,7 @@ def has_taken_effect(call: Call, cloud_slice: CloudSlice | None) -> bool:
 
 
 def call_failure(call: Call, cloud: CloudSnapshot, now: float) -> Fault | None:
-    """Why a call shows no effect, or None while it is under way."""
+    """Returns why a call shows no effect, or None while it is under way."""
     if call.fault:
         return call.fault
     if not call.operation:
@@ -56,8 +61,8 @@ def call_failure(call: Call, cloud: CloudSnapshot, now: float) -> Fault | None:
     return _NO_EFFECT if now > call.at + OPERATION_LIMIT else None
 
 
-def doubt_until(view: SliceView) -> float:
-    """Until when a create or start that we cannot see may still take effect."""
+def may_appear_until(view: SliceView) -> float:
+    """Returns the time until which a create or a start that we cannot see may still take effect."""
     call, earlier = view.record.tpu.call, view.record.tpu.may_appear_until
     if call is None or not call.verb.acquires:
         return earlier
@@ -66,11 +71,11 @@ def doubt_until(view: SliceView) -> float:
         return call.at + OPERATION_LIMIT
     unsure = fault is not _NO_EFFECT and fault.kind in (FaultKind.TRANSIENT, FaultKind.CONFLICT)
     ended_at = call.answered_at or call.at + CALL_DEADLINE
-    return max(earlier, ended_at + DOUBT) if unsure else earlier
+    return max(earlier, ended_at + _LATE_EFFECT) if unsure else earlier
 
 
-def in_doubt(view: SliceView) -> bool:
-    return view.now < doubt_until(view)
+def may_yet_appear(view: SliceView) -> bool:
+    return view.now < may_appear_until(view)
 
 
 def retry_at(call: Call) -> float:
@@ -78,7 +83,10 @@ def retry_at(call: Call) -> float:
 
 
 def may_repeat(call: Call, fault: Fault, now: float) -> bool:
-    """Whether its backoff is over. A rate limit has none, as all calls then share one pace."""
+    """Returns whether the call's backoff is over.
+
+    A rate limit has no backoff, because all calls then share one throttle.
+    """
     return fault.kind is FaultKind.RATE_LIMIT or now >= retry_at(call)
 
 
@@ -87,3 +95,40 @@ def next_call(verb: Verb, last: Call | None, now: float) -> Call:
         return Call(verb, now)
     limited = last.fault is not None and last.fault.kind is FaultKind.RATE_LIMIT
     return Call(verb, now, tries=last.tries if limited else last.tries + 1)
+
+
+def await_earlier_call(view: SliceView, fault: Fault | None = None) -> Step:
+    """Returns a wait until a create or a start with no clear answer can no longer take effect."""
+    text = "waiting to learn what became of an earlier request"
+    text = f"making sure that nothing was left by: {fault.message}" if fault else text
+    return wait(view, WaitingOn.EARLIER_CALL, text)
+
+
+def follow_rate_limit(view: SliceView) -> Step | None:
+    """Returns the step that records a rate limit which Google has reported in the operation.
+
+    The call itself was accepted, so the driver has not seen that fault.
+    """
+    call = view.record.tpu.call
+    if call is None or call.fault or has_taken_effect(call, view.cloud_slice):
+        return None
+    fault = call_failure(call, view.snapshot.cloud, view.now)
+    if fault is None or fault.kind is not FaultKind.RATE_LIMIT:
+        return None
+    record = view.with_tpu(call=structs.replace(call, operation="", fault=fault)).record
+    return Step(
+        record, effects=(RateLimited(call.verb, record.tpu.ref.api),) if record.tpu.ref else ()
+    )
+
+
+def events(view: SliceView, last: Call | None, why: str) -> tuple[Event, ...]:
+    """Returns the events for the call just recorded. A repeat says why the last try failed."""
+    call = view.record.tpu.call
+    assert call
+    if last is None or last.verb is not call.verb:
+        return (event(view, EventKind(call.verb.value), why),)
+    fault = call_failure(last, view.snapshot.cloud, view.now)
+    if fault is None or fault.kind is FaultKind.RATE_LIMIT:
+        return ()
+    cause = f"{call.verb.word}: {fault.message}; trying again"
+    return (event(view, EventKind.ERROR, cause, fault.kind.value),)

@@ -14,7 +14,7 @@ CALL_DEADLINE = 30
 
 
 class Location(NamedTuple):
-    """What one listing covers."""
+    """The project, zone and API that one listing covers."""
 
     project: str
     zone: str = EVERY_ZONE
@@ -26,7 +26,8 @@ class Location(NamedTuple):
 
     def __str__(self) -> str:
         zone = "" if self.zone == EVERY_ZONE else f", {self.zone}"
-        return f"{self.project}{zone}{' on Compute Engine' * (self.api is Api.COMPUTE)}"
+        api = " on Compute Engine" if self.api is Api.COMPUTE else ""
+        return f"{self.project}{zone}{api}"
 
 
 class Ref(Struct, frozen=True, order=True, omit_defaults=True):
@@ -106,7 +107,7 @@ class CloudSlice(Struct, frozen=True):
     # Where learning the hosts' order costs a call, a listing has this in place of `addresses`.
     # It changes whenever they may have.
     layout: str = ""
-    report_calls: int = 1  # that a read of its boot reports takes
+    report_calls: int = 1  # API calls that one read of its boot reports takes
 
     @property
     def has_hosts(self) -> bool:
@@ -114,12 +115,12 @@ class CloudSlice(Struct, frozen=True):
 
     @property
     def live(self) -> bool:
-        """Whether a job could be running on it."""
+        """Whether a job could be running on the TPU."""
         return self.state not in _OFF
 
     @property
     def dead(self) -> bool:
-        """Whether it will never run again, and yet holds quota."""
+        """Whether the TPU will never run again, and yet holds quota."""
         return self.state in _DEAD or (self.revoked and not self.live)
 
     @property
@@ -155,12 +156,12 @@ class Order(Struct, frozen=True):
     nodeset: Nodeset
     entry: CapacityEntry
     labels: dict[str, str]  # complete: the nodeset's and ours
-    metadata: dict[str, str]  # complete too
+    metadata: dict[str, str]  # complete, as `labels` is
     expires_in: int = 0  # seconds until the server drops a queued request
 
 
 class BootReport(Struct, frozen=True):
-    """A worker's own account of its boot. Any user on it can write this."""
+    """A host's own account of its boot. Any user on that host can write it."""
 
     worker: int
     at: float  # the worker's clock

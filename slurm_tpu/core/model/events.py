@@ -12,7 +12,7 @@ class EventKind(str, Enum):
     REQUESTED = "requested"
     REFUSED = "refused"  # one place had no capacity; the capacity list goes on
     STAGE = "stage"
-    REGISTERED = "registered"  # every host has, so jobs can run
+    REGISTERED = "registered"  # every host's slurmd has registered, so jobs can run
     FAILED = "failed"
     RELEASING = "releasing"
     RELEASED = "released"

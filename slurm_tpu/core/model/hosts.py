@@ -1,4 +1,4 @@
-"""Nodes and jobs as Slurm shows them, with names for the flag combinations that matter."""
+"""Nodes as Slurm shows them, with names for the combinations of flags that matter."""
 
 import re
 
@@ -46,7 +46,7 @@ class Host(Struct, frozen=True):
 
     @property
     def rebooting(self) -> bool:
-        """Whether `scontrol reboot` waits for it to be idle, or has it DOWN until it registers."""
+        """Whether `scontrol reboot` waits for the host to be idle, or for it to register."""
         return "reboot_requested" in self.flags or "reboot_issued" in self.flags
 
     @property
@@ -60,7 +60,7 @@ class Host(Struct, frozen=True):
 
     @property
     def waking(self) -> bool:
-        """Whether Slurm waits for its slurmd, or will as soon as it has called resume."""
+        """Whether Slurm waits for the host's slurmd, or will as soon as it has called resume."""
         flags = self.flags
         if "down" in flags or "powering_down" in flags:
             return False
@@ -70,7 +70,7 @@ class Host(Struct, frozen=True):
 
     @property
     def closing(self) -> bool:
-        """Whether it is going to POWERED_DOWN, or an interrupted power-down left it midway."""
+        """Whether the host is going to POWERED_DOWN, or a power-down was cut off midway."""
         if self.powering_down or self.power_down_pending:
             return not self.waking
         if not self.down or "powered_down" in self.flags or self.verdict in REBOOT_STAGES:
@@ -87,17 +87,17 @@ class Host(Struct, frozen=True):
 
     @property
     def registered(self) -> bool:
-        """Whether its slurmd has registered since it last powered up, and it is not DOWN."""
+        """Whether slurmd has registered since the host last powered up, and it is not DOWN."""
         return self.flags.isdisjoint(("powered_down", "powering_down", "powering_up", "down"))
 
     @property
     def open(self) -> bool:
-        """Whether a job could start on it at any moment."""
+        """Whether a job could start on the host at any moment."""
         return self.registered and not self.drained
 
     @property
     def has_address(self) -> bool:
-        """Whether its NodeAddr is an IP address. Power-down resets it to the node's name."""
+        """Whether NodeAddr is an IP address. A power-down resets it to the node's name."""
         return _NUMERIC_ADDRESS.fullmatch(self.address) is not None
 
     @property
@@ -109,7 +109,7 @@ class Host(Struct, frozen=True):
         return self.drained and self.reason.startswith(PREEMPTING)
 
     def holds_back(self, group: int) -> bool:
-        """Whether its prolog has found that job's slices in different zones."""
+        """Returns whether the host's prolog has found that job's slices in different zones."""
         return self.drained and self.reason == AWAITING_ZONE.format(job=group)
 
     @property
@@ -137,16 +137,16 @@ class Host(Struct, frozen=True):
 
     @property
     def failed_to_register(self) -> bool:
-        """Whether its slurmd never called, or reported less than slurm.conf gives the node."""
+        """Whether slurmd never called, or reported less than slurm.conf gives the node."""
         return self.broken and FAILED_TO_REGISTER.fullmatch(self.verdict) is not None
 
     @property
     def failed_by_job(self) -> bool:
-        """Whether its Reason says that a job could not be started or cleaned up on it."""
+        """Whether the Reason says that a job could not be started or cleaned up on the host."""
         return FAILED_BY_JOB.fullmatch(self.verdict) is not None
 
     @property
     def broken(self) -> bool:
-        """Whether Slurm itself took it out of service. Merely not responding is not enough."""
+        """Whether Slurm itself took the host out of service. Not responding is not enough."""
         by_slurm = (self.down or self.drained) and bool(self.verdict)
         return by_slurm and not self.power_down_pending and self.verdict not in REBOOT_STAGES

@@ -12,11 +12,9 @@ from slurm_tpu.core.model.cloud import EVERY_ZONE, CloudSlice, Location, Ref
 from slurm_tpu.core.model.slices import Slice, host_run
 from slurm_tpu.core.model.snapshot import CloudSnapshot, Snapshot
 
-# MERGED: Where to look for TPUs.
-
 
 def locations_of(nodeset: Nodeset) -> list[Location]:
-    """Every place in which the nodeset may ask for a TPU, in the order first tried."""
+    """Returns every location in which the nodeset may ask for a TPU, in the order tried."""
     project = nodeset.project_id
     found = (
         Location(project, zone, entry.api) for entry in nodeset.capacity for zone in entry.zones
@@ -29,7 +27,7 @@ def refs_of(nodeset: Nodeset, name: str) -> list[Ref]:
 
 
 def locations_in_use(config: Config, cached: CacheState) -> set[Location]:
-    """The projects, each with an API, in which the config or the cache expects TPUs."""
+    """Returns the projects, each with an API, in which the config or the cache expects TPUs."""
     return {
         Location(project, EVERY_ZONE, api)
         for api in Api
@@ -38,10 +36,10 @@ def locations_in_use(config: Config, cached: CacheState) -> set[Location]:
 
 
 def locations_to_list(projects: Iterable[str], used: set[Location]) -> set[Location]:
-    """What must be listed to find every TPU in those projects.
+    """Returns what must be listed to find every TPU in those projects.
 
-    Compute Engine is asked only where it is used, as that takes further roles. The TPU API always
-    is: a project may have moved away from it, and the cache have been lost since.
+    Compute Engine is asked only where it is used, as that takes further roles. The TPU API is
+    always asked: a project may have moved away from it, and the cache may have been lost since.
     """
     names = set(projects)
     return {Location(name) for name in names} | {each for each in used if each.project in names}
@@ -51,23 +49,24 @@ HostsBySlice = dict[str, tuple[str, ...]]
 
 
 class Inventory(Struct, frozen=True):
-    """Both mappings go by name, which several zones may share."""
+    """The cloud's TPUs, sorted into ours and other owners', by a name that zones may share."""
 
     ours: dict[str, list[CloudSlice]]
     foreign: dict[str, list[CloudSlice]]
 
 
 def is_unmanaged(foreign: CloudSlice, snapshot: Snapshot) -> bool:
-    """Whether we pay for a TPU that we must not touch, as its labels or its name are not ours."""
+    """Returns whether we pay for a TPU that we must not touch, as its labels or name differ."""
     record = snapshot.cache_state.records.get(foreign.ref.name)
     made_by_us = record is not None and was_made_for(record, foreign)
     return made_by_us or foreign.labels.get(labels.OWNER) == snapshot.site.owner
 
 
 def was_made_for(record: SliceRecord, foreign: CloudSlice) -> bool:
-    """Whether a TPU with another's labels is the record's own, as after the controller's renaming.
+    """Returns whether a TPU with another owner's labels is the one that this record made.
 
-    A copy of the controller has the same records, so only an admin's `adopt` makes it ours again.
+    That happens when the controller is renamed. A copy of the controller has the same records, so
+    only an admin's `adopt` makes the TPU ours again.
     """
     granted = record.tpu.seen is not None or bool(record.tpu.call and record.tpu.call.operation)
     return record.tpu.ref == foreign.ref and granted and labels.OWNER in foreign.labels
@@ -83,7 +82,7 @@ def take_inventory(cloud: CloudSnapshot, config: Config, owner: str) -> Inventor
 
 
 def find_unconfigured(inventory: Inventory, slices: dict[str, Slice]) -> HostsBySlice:
-    """The hosts of each TPU of ours that no configured slice has the name and size of."""
+    """Returns the hosts of each TPU of ours that no configured slice has the name and size of."""
     unconfigured = {}
     for name, group in inventory.ours.items():
         size = len(slices[name].hosts) if name in slices else None
@@ -101,7 +100,10 @@ def host_names_of(found: CloudSlice, count: int | None) -> tuple[str, ...]:
 def units_in_scope(
     slices: dict[str, Slice], unconfigured: HostsBySlice, scope: frozenset[str] | None
 ) -> HostsBySlice:
-    """What to plan for. An unconfigured TPU takes the place of the slices whose hosts it has."""
+    """Returns the hosts of each slice to plan for.
+
+    An unconfigured TPU takes the place of the slices whose hosts it has.
+    """
     chosen = slices.values() if scope is None else [slices[n] for n in sorted(scope) if n in slices]
     if not unconfigured:
         return {slice_.name: slice_.hosts for slice_ in chosen}

@@ -62,7 +62,7 @@ def for_tpu(config: Config, nodeset: Nodeset, entry: CapacityEntry, site: Site) 
 
 
 def only_ours(labels: dict[str, str]) -> dict[str, str]:
-    """Without the nodeset's own."""
+    """Returns the labels that slurm-tpu sets, without the nodeset's own."""
     return {key: value for key, value in labels.items() if key.startswith("slurm_tpu_")}
 
 
@@ -75,7 +75,10 @@ def is_ours(name: str, labels: dict[str, str], cluster_name: str, owner: str) ->
 
 
 def has_given_name(name: str, labels: dict[str, str]) -> bool:
-    """Whether slurm-tpu gave this name to what has these labels. A copy of a VM has them too."""
+    """Returns whether slurm-tpu gave this name to the resource with these labels.
+
+    The labels alone prove nothing, because a copy of a VM has them too.
+    """
     if NAME in labels:
         return labels[NAME] == name
     stem = f"{labels.get(CLUSTER)}-{labels.get(NODESET)}-"
@@ -101,7 +104,7 @@ def host_count(labels: dict[str, str]) -> int | None:
 
 
 def entry_label(entry: CapacityEntry) -> str:
-    """The label for an entry. It names what is paid for, so it survives a reordered capacity list."""
+    """Returns a capacity entry's label, which names what is paid for and survives reordering."""
     reservation = _digest(entry.reservation)[:8] if entry.reservation else ""
     api = "" if entry.api is Api.TPU else entry.api.value
     return "-".join(filter(None, (entry.kind.value, reservation, api)))
@@ -112,7 +115,7 @@ def tier_of(entry: str) -> str:
 
 
 def spec_hash(config: Config, nodeset: Nodeset, api: Api = Api.TPU) -> str:
-    """A digest of what a TPU is built from. When it changes, the TPU has to be replaced."""
+    """Returns a digest of what a TPU is built from. When it changes, the TPU is replaced."""
     accelerator = _spec_values(Accelerator, nodeset.accelerator) | _ACCELERATOR_BLANKS
     built = _spec_values(Nodeset, nodeset) | _NODESET_BLANKS | {"accelerator": accelerator}
     if nodeset.job_images:
@@ -127,15 +130,15 @@ def key_hash(site: Site) -> str:
 
 
 def has_other_key(labels: dict[str, str], site: Site) -> bool:
-    """Whether the TPU's hosts trust a key that the controller is known to have no longer."""
+    """Returns whether the TPU's hosts trust a key that the controller is known not to have now."""
     return site.trust is not None and labels.get(KEY) not in (None, key_hash(site))
 
 
 def fits_site(labels: dict[str, str], site: Site) -> bool:
-    """Whether a stopped TPU would boot as a new one does, as far as is known.
+    """Returns whether a stopped TPU would boot as a new one does, as far as is known.
 
-    If a read fails now that did not at its creation, only slurm.conf's settings are compared.
-    A label that the TPU lacks is a match.
+    If a read fails now that did not fail at the TPU's creation, only slurm.conf's settings are
+    compared. A label that the TPU lacks counts as a match.
     """
     if labels.get(SETTINGS) not in (None, _settings_hash(site)):
         return False
@@ -160,12 +163,12 @@ def _site_hash(site: Site) -> str:
 
 
 def _conf_hash(site: Site, controllers: tuple[Controller, ...]) -> str:
-    """Returns a digest of the included files and the controllers' addresses, which it keeps too."""
+    """Returns a digest of the included files and controllers' addresses, which a TPU keeps too."""
     return _digest(([{"path": i.path, "content": i.content} for i in site.includes], controllers))
 
 
 def fingerprint(config: Config, nodeset: Nodeset) -> str:
-    """A digest that changes with any edit that could fix a nodeset's boots.
+    """Returns a digest that changes with any edit that could fix a nodeset's boots.
 
     The proxy is left out, as it may hold a password.
     """
@@ -179,7 +182,7 @@ def _spec_values(kind: type[Value], value: Value) -> dict[str, object]:
 
 
 def target_hash(spec: str, places: list[str]) -> str:
-    """A digest that changes with any edit that starts a rollout."""
+    """Returns a digest that changes with any edit that starts a rollout."""
     return _digest((spec, sorted(places)))
 
 

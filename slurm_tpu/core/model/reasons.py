@@ -41,12 +41,12 @@ _KEEP = re.compile(rf"{_JOINT}{KEEP_PATTERN.pattern}(?={_JOINT}|$)")
 
 
 def our_reason(text: str) -> str:
-    """A Reason with our prefix. It has no double quotes, which scontrol strips from the ends."""
+    """Returns a Reason with our prefix and no double quotes, which scontrol strips at the ends."""
     return printable(f"{PREFIX} {text}", _REASON_LIMIT).replace('"', "'").replace(_JOINT, ": ")
 
 
 def with_keep(reason: str, until: float) -> str:
-    """The Reason of a host whose TPU is kept. Slurm holds it, so a keep outlasts a lost cache."""
+    """Returns the Reason of a host whose TPU is kept. In Slurm, a keep outlasts a lost cache."""
     return f"{reason}{_JOINT}{KEPT_UNTIL}{utc_text(until)}"
 
 
@@ -55,7 +55,7 @@ def utc_text(time: float) -> str:
 
 
 def read_reason(text: str) -> tuple[str, str, float]:
-    """The two parts that `split_reason` gives, and when any keep ends."""
+    """Returns the two parts that `split_reason` gives, and when any keep ends."""
     keep = _KEEP.search(text)
     try:
         until = datetime.fromisoformat(f"{keep[1]}+00:00").timestamp() if keep else 0
@@ -65,7 +65,7 @@ def read_reason(text: str) -> tuple[str, str, float]:
 
 
 def split_reason(text: str) -> tuple[str, str]:
-    """What a person or we wrote, and the last thing that Slurm added to it."""
+    """Returns what an admin or we wrote in a Reason, and the last thing that Slurm added."""
     parts, verdict = text.split(_JOINT), ""
     while parts and _WRITTEN_BY_SLURM.fullmatch(parts[-1]):
         last = parts.pop()

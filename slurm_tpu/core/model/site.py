@@ -44,13 +44,15 @@ class Controller(Struct, frozen=True):
 
 
 class Trust(Struct, frozen=True):
-    """What hosts and the controller know each other by. It follows from the key, and is public."""
+    """The public values, derived from the key, by which hosts and controller know each other."""
 
     certificate: str
     ticket: str
 
 
 class Site(Struct, frozen=True):
+    """The running Slurm's identity and settings, and the files that hosts need from it."""
+
     cluster_name: str  # Slurm's ClusterName
     primary: str  # the first SlurmctldHost, without its address
     slurm_user: str
@@ -70,7 +72,7 @@ class Site(Struct, frozen=True):
     conf_dir: str = "/etc/slurm"
     auth: str = "munge"  # or slurm, as in AuthType
     trust: Trust | None = None  # None: the key was not read
-    key_error: str = ""  # why it could not be
+    key_error: str = ""  # why the key could not be read
     hook_settings: tuple[tuple[str, str], ...] = ()  # each key, with its path or pattern
     unread: tuple[str, ...] = ()  # the hooks, included files and names whose read failed
 
@@ -80,7 +82,7 @@ class Site(Struct, frozen=True):
         return (*(hook for hook in self.hooks if hook.path.startswith("/")), *self.includes)
 
     def needs_link(self, auth: Auth) -> bool:
-        """Whether a booting host has to wait for the controller to dial it."""
+        """Returns whether a booting host has to wait for the controller to dial it."""
         return auth.handed_over or any(file.private for file in self.files)
 
     @property
@@ -88,14 +90,14 @@ class Site(Struct, frozen=True):
         return owner_hash(self.cluster_name, self.primary)
 
     def fits(self, nodeset: Nodeset) -> bool:
-        """Whether Slurm's slices of it have the config's size, as far as is known."""
+        """Returns whether Slurm has the config's slice size for the nodeset, as far as is known."""
         return self.slice_size(nodeset.name) in (None, 1, nodeset.accelerator.hosts)
 
     def slice_size(self, partition: str) -> int | None:
-        """The fewest of the partition's nodes that Slurm gives a job. None: not known."""
+        """Returns the fewest of the partition's nodes that a job gets, or None if not known."""
         return dict(self.slice_sizes).get(partition)
 
 
 def owner_hash(cluster_name: str, primary: str) -> str:
-    """The owner label, which tells our TPUs from a same-named cluster's or a test controller's."""
+    """Returns the owner label, which tells our TPUs from those of a cluster of the same name."""
     return hashlib.sha256(f"{cluster_name}\0{primary}".lower().encode()).hexdigest()[:16]

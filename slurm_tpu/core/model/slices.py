@@ -19,9 +19,14 @@ class Slice(Struct, frozen=True):
 
 
 def host_run(first: str, count: int) -> tuple[str, ...]:
-    """The names of `count` nodes in a row, from `first`."""
+    """Returns the names of `count` nodes in a row, from `first`."""
     prefix, _, index = first.rpartition("-")
     return tuple(f"{prefix}-{int(index) + offset}" for offset in range(count))
+
+
+def nodeset_name(cluster_name: str, name: str) -> str:
+    """Returns the nodeset in a slice's or a host's name, which is CLUSTER-NODESET-NUMBER."""
+    return name.rpartition("-")[0].removeprefix(f"{cluster_name}-")
 
 
 def nodeset_slices(cluster_name: str, nodeset: Nodeset) -> list[Slice]:
@@ -41,7 +46,7 @@ def pooled_nodesets(config: Config) -> list[Nodeset]:
 
 
 def all_slices(config: Config) -> dict[str, Slice]:
-    """Every configured slice, by name."""
+    """Returns every configured slice, by name."""
     return {
         slice_.name: slice_
         for nodeset in config.nodesets

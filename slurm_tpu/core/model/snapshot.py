@@ -22,12 +22,12 @@ class CloudSnapshot(Struct, frozen=True):
     rechecked: frozenset[str] = frozenset()  # slices that were read a second time, by name
 
     def knows(self, location: Location) -> bool:
-        """Whether something missing here is absent, rather than unknown."""
+        """Returns whether a TPU that is missing in that location is absent, and not unknown."""
         asked = location in self.listed or location.project_wide in self.listed
         return asked and location not in self.unreadable
 
     def unreadable_places(self) -> list[str]:
-        """Each place that could not be read, with why."""
+        """Returns each place that could not be read, with the cause."""
         return [f"{location}: {fault.message}" for location, fault in self.unreadable.items()]
 
     def fault_at(self, location: Location) -> Fault | None:
@@ -54,7 +54,7 @@ class Destroy(Struct, frozen=True):
 
 
 class Adopt(Struct, frozen=True):
-    """An admin has claimed these from another owner, and what is of no use is to be deleted."""
+    """An admin has claimed these TPUs from another owner. Useless ones are to be deleted."""
 
     labels: dict[Ref, dict[str, str]]  # as they were when the admin agreed
 

@@ -4,7 +4,7 @@ from enum import Enum
 
 
 class SliceState(str, Enum):
-    """As `slice.classify` decides it, and as `status` and the metrics show it."""
+    """A slice's state, as `core.slice.states` decides it and `status` and the metrics show it."""
 
     ASLEEP = "asleep"
     STOPPED = "stopped"  # asleep, with a preserved TPU
@@ -26,11 +26,11 @@ class SliceState(str, Enum):
 
 
 class WaitingOn(str, Enum):
-    """What must happen before a slice's next step. `slice.waits` gives each its deadline."""
+    """What must happen before a slice's next step. `core.slice.states` has each deadline."""
 
     API = "api"  # the cloud cannot be read
     RATE_LIMIT = "rate_limit"
-    EARLIER_CALL = "earlier_call"  # one with no clear answer may yet take effect
+    EARLIER_CALL = "earlier_call"  # a call with no clear answer may yet take effect
     RETRY = "retry"
     PLACEMENT = "placement"  # a zone has refused, so its job is placed again
     ROOM = "room"  # under max_slices or a quota, or for its job's other slices to change zone

@@ -1,21 +1,36 @@
-"""The planner's answer for one slice."""
+"""The planner's answer for one slice: its new record, its actions, and its effects on the fleet."""
 
 from msgspec import Struct, structs
 
 from slurm_tpu.config.model import Api
 from slurm_tpu.config.prices import chip_price
 from slurm_tpu.core.model import labels
-from slurm_tpu.core.model.actions import Action
+from slurm_tpu.core.model.actions import (
+    Action,
+    CallCloud,
+    ChangeJob,
+    ChangeNodes,
+    JobChange,
+    NodeChange,
+)
 from slurm_tpu.core.model.cache_state import Refusal, Regrouping, Shortfall, SliceRecord, Verb
 from slurm_tpu.core.model.events import Event, EventKind
 from slurm_tpu.core.model.pools import pool_of
 from slurm_tpu.core.model.states import WaitingOn
 from slurm_tpu.core.model.view import SliceView
 
-# MERGED: What one slice's step changes for the whole fleet.
-
 # In place of a user's name: the TPU had no job, or had one that Slurm requeued before we saw it.
 NO_JOB, UNSEEN_JOB = "", "?"
+
+# These lead to the release of a TPU, or keep a job from running.
+_DESTRUCTIVE_CHANGES = (
+    NodeChange.DOWN,
+    NodeChange.POWER_DOWN,
+    NodeChange.POWER_DOWN_ASAP,
+    JobChange.HOLD,
+    JobChange.REQUEUE,
+    JobChange.CANCEL,
+)
 
 
 class BootFailed(Struct, frozen=True):
@@ -43,7 +58,7 @@ class JobServed(Struct, frozen=True):
 
 
 class Exhausted(Struct, frozen=True):
-    """Benches the nodeset for as long as no place on its capacity list is open."""
+    """Closes the nodeset to jobs for as long as no place on its capacity list is open."""
 
     cause: str
 
@@ -69,17 +84,17 @@ class FellShort(Struct, frozen=True):
 
 
 class Regrouped(Struct, frozen=True):
-    """Steers a job's next try, and the slices that made way for it, to one zone."""
+    """Steers a job's next try, and the slices that were released for it, to one zone."""
 
     job: int
     regrouping: Regrouping
 
 
 class RolloutAdvanced(Struct, frozen=True):
-    proven: bool  # a TPU of today's config has come up; or else one is making way for it
+    proven: bool  # True: a TPU of today's config has come up. False: an old one is being released
 
 
-# A Refusal cools its place down.
+# What one slice's step changes for the whole fleet. A Refusal starts a cool-down of its place.
 FleetEffect = (
     Refusal
     | BootFailed
@@ -101,15 +116,41 @@ class Step(Struct, frozen=True):
     actions: tuple[Action, ...] = ()
     events: tuple[Event, ...] = ()
     effects: tuple[FleetEffect, ...] = ()
-    recheck: bool = False  # taken only once the slice has been read again, by name
+    recheck: bool = False  # it destroys nothing, and needs a second read all the same
+    exempt_because: str = ""  # why its changes to Slurm must not wait for a second read
     inferred: bool = False  # destroys what nobody asked us to, so it counts against the cap
     ends_job: bool = False  # the job on it cannot go on, so its other slices must go too
     routine: bool = False  # its actions are too frequent and too dull to be logged or listed
-    problem: str = ""  # needs an admin
-    note: str = ""  # worth telling one
+    problem: str = ""  # what an admin has to fix
+    note: str = ""  # what an admin may want to know
+
+    @property
+    def needs_second_read(self) -> bool:
+        """Whether the step is taken only if a second read of the slice, by name, leads to it too.
+
+        Every destructive step does, without asking. No exemption covers a stop or a delete.
+        """
+        removes = any(isinstance(a, CallCloud) and not a.verb.acquires for a in self.actions)
+        disrupts = self.ends_job or any(
+            isinstance(a, ChangeNodes | ChangeJob) and a.change in _DESTRUCTIVE_CHANGES
+            for a in self.actions
+        )
+        return self.recheck or self.inferred or removes or (disrupts and not self.exempt_because)
+
+    def plus(
+        self,
+        why: str = "",
+        actions: tuple[Action, ...] = (),
+        effects: tuple[FleetEffect, ...] = (),
+        problem: str = "",
+        note: str = "",
+    ) -> "Step":
+        """Returns the step with these added. `why` counts only if there are `actions`."""
+        why = why if actions else ""
+        return self.then(Step(self.record, why, actions, (), effects, problem=problem, note=note))
 
     def then(self, later: "Step") -> "Step":
-        """Both steps as one."""
+        """Returns this step and a later one of the same slice as a single step."""
         return Step(
             record=later.record,
             why=later.why or self.why,
@@ -117,6 +158,7 @@ class Step(Struct, frozen=True):
             events=self.events + later.events,
             effects=self.effects + later.effects,
             recheck=self.recheck or later.recheck,
+            exempt_because=self.exempt_because or later.exempt_because,
             inferred=self.inferred or later.inferred,
             ends_job=self.ends_job or later.ends_job,
             routine=self.routine or later.routine,
@@ -125,29 +167,55 @@ class Step(Struct, frozen=True):
         )
 
 
+class StepBuilder:
+    """Joins several steps of one slice, each of which starts from the record that the last left."""
+
+    def __init__(self, view: SliceView) -> None:
+        self.view = view
+        self.step = Step(view.record)
+
+    def add(self, step: Step) -> Step:
+        """Adds a step that was decided from `self.view`, and returns all steps so far as one."""
+        if step.record is not self.view.record:
+            self.view = after(self.view, step)
+        self.step = self.step.then(step)
+        return self.step
+
+
 def after(view: SliceView, step: Step) -> SliceView:
-    """The view that a further step starts from."""
+    """Returns the view with the record that the step leaves, for a further step to start from."""
     return structs.replace(view, record=step.record)
 
 
 def wait(view: SliceView, on: WaitingOn, text: str, blocked: bool = False) -> Step:
-    """A step that only records what the slice waits on."""
+    """Returns a step that only records what the slice waits on."""
     return Step(view.with_wait(on, text, blocked).record)
 
 
+def act(view: SliceView, why: str, actions: tuple[Action, ...]) -> Step:
+    """Returns a step with these actions, or an empty step if there are none."""
+    return Step(view.record, why if actions else "", actions)
+
+
 def inferred(step: Step) -> Step:
-    """The step, marked as destroying something that nobody has asked us to."""
-    return structs.replace(step, recheck=True, inferred=True)
+    """Returns the step, marked as destroying something that nobody has asked us to destroy."""
+    return structs.replace(step, inferred=True)
 
 
 def needs_recheck(step: Step) -> Step:
-    """The step, to be taken only if a second read, by name, leads to it too."""
+    """Returns the step, marked as needing a second read even if it destroys nothing."""
     return structs.replace(step, recheck=True)
+
+
+def without_recheck(step: Step, because: str) -> Step:
+    """Returns the step, marked to change Slurm even while the cloud cannot be read again."""
+    return structs.replace(step, exempt_because=because)
 
 
 def event(
     view: SliceView, kind: EventKind, cause: str = "", failure: str = "", at: float = 0
 ) -> Event:
+    """Returns an entry for the event log, with the slice's TPU and job as its record has them."""
     record, cloud_slice = view.record, view.cloud_slice
     found = cloud_slice.labels if cloud_slice else {}
     nodeset = view.slice.nodeset if view.slice else None

@@ -32,19 +32,19 @@ class Placement(Struct, frozen=True):
 
     job: Job
     slices: dict[str, frozenset[str]]  # by nodeset
-    zones: tuple[str, ...]  # those that can hold them all, best first
+    zones: tuple[str, ...]  # the zones that can hold all of the slices, best first
     granted: frozenset[str]  # the slices that Google has given a TPU for this job
-    misplaced: frozenset[str] = frozenset()  # those that have yet to leave another zone
-    stranded: frozenset[str] = frozenset()  # those that are up in another zone
-    set_aside: frozenset[str] = frozenset()  # the stranded ones that are to keep their TPU
-    awaits_proof: bool = False  # no stranded one goes until the others have come up in the zone
-    split: bool = False  # those that are up are in different zones
+    misplaced: frozenset[str] = frozenset()  # slices that have yet to leave another zone
+    stranded: frozenset[str] = frozenset()  # slices that are up in another zone
+    set_aside: frozenset[str] = frozenset()  # stranded slices that keep their TPU, drained
+    awaits_proof: bool = False  # stranded slices stay until the others are up in the zone
+    split: bool = False  # the slices that are up are in different zones
     no_common_zone: bool = False  # in its nodesets' capacity lists
     too_large: bool = False  # for any one zone under max_slices, even with no other job there
 
     @property
     def why_impossible(self) -> str:
-        """Why the job can never start in one zone, for a placement that says so."""
+        """Why the job can never start in one zone, if `no_common_zone` or `too_large` is set."""
         if self.no_common_zone:
             return f"a job's slices must share a zone, and {', '.join(self.slices)} have none"
         return "max_slices lets no one zone have all of the job's slices"
@@ -55,18 +55,18 @@ class SliceView(Struct, frozen=True):
     name: str
     host_names: tuple[str, ...]
     slice: Slice | None  # None: a TPU of ours that the config has no slice for
-    hosts: tuple[Host, ...]  # those that Slurm knows
-    jobs: tuple[Job, ...]  # lately finished ones too
+    hosts: tuple[Host, ...]  # the hosts that Slurm has a node for
+    jobs: tuple[Job, ...]  # including those that have lately finished
     cloud_slice: CloudSlice | None
     duplicates: tuple[CloudSlice, ...]
-    foreign: tuple[CloudSlice, ...]  # other people's, under its name
+    foreign: tuple[CloudSlice, ...]  # other owners' TPUs that have the slice's name
     record: SliceRecord
     request: Request | None  # not yet acted on
 
     # The fleet's decisions.
     placement: Placement | None = None
     rollout: str = ""  # where its nodeset's rollout stands, if its TPU is due to be replaced
-    may_replace: bool = False  # its turn has come
+    may_replace: bool = False  # the rollout allows its TPU to be replaced now
     warm: bool | None = None  # whether it is to be held awake; None: this plan has not decided
 
     @property
@@ -77,6 +77,20 @@ class SliceView(Struct, frozen=True):
     def nodeset(self) -> Nodeset:
         assert self.slice, "an unconfigured TPU has no nodeset"
         return self.slice.nodeset
+
+    @property
+    def static(self) -> bool:
+        return self.slice is not None and self.slice.static
+
+    @property
+    def paused(self) -> bool:
+        return self.nodeset.name in self.snapshot.policy.paused
+
+    @property
+    def tpu(self) -> CloudSlice:
+        """The slice's TPU, for the steps that are only reached while it has one."""
+        assert self.cloud_slice, "the slice has no TPU"
+        return self.cloud_slice
 
     @property
     def timeouts(self) -> Timeouts:
@@ -92,7 +106,7 @@ class SliceView(Struct, frozen=True):
 
     @property
     def in_slurm(self) -> bool:
-        """Whether Slurm has a node for each of its hosts."""
+        """Whether Slurm has a node for each of the slice's hosts."""
         return len(self.hosts) == len(self.host_names)
 
     @property
@@ -116,7 +130,7 @@ class SliceView(Struct, frozen=True):
 
     @property
     def wanted(self) -> bool:
-        """Whether a job is on it, or waits for it to boot."""
+        """Whether a job is on the slice, or waits for it to boot."""
         return bool(self.active_jobs) or any(host.allocated for host in self.hosts)
 
     @property
@@ -133,18 +147,18 @@ class SliceView(Struct, frozen=True):
 
     @property
     def kept_until(self) -> float:
-        """When its keep ends or ended, or 0. An admin's `state=resume` lifts a keep too."""
+        """When the slice's keep ends or ended, or 0. An admin's `state=resume` lifts a keep too."""
         ends = (h.kept_until for h in self.hosts if h.kept_until and not h.reason_is_spent)
         return max(ends, default=0)
 
     @property
     def kept(self) -> bool:
-        """Whether an admin wants its TPU left up, and it may have one."""
+        """Whether an admin wants the slice's TPU left up, and there may be such a TPU."""
         return self.now < self.kept_until and (self.live or not self.known)
 
     @property
     def refs(self) -> list[Ref]:
-        """Every place where its TPU could be."""
+        """Every place where the slice's TPU could be."""
         refs = [found.ref for found in (self.cloud_slice, *self.duplicates) if found]
         if self.record.tpu.ref:
             refs.append(self.record.tpu.ref)
@@ -154,12 +168,12 @@ class SliceView(Struct, frozen=True):
 
     @property
     def awaits_adoption(self) -> bool:
-        """Whether the TPU that we made for it still exists, under labels that are ours no more."""
+        """Whether the TPU that we made for the slice exists, under labels that are not ours now."""
         return not self.cloud_slice and any(was_made_for(self.record, f) for f in self.foreign)
 
     @property
     def known(self) -> bool:
-        """Whether we see its TPU, or know that it has none."""
+        """Whether we see the slice's TPU, or know that it has none."""
         if self.awaits_adoption:
             return False
         cloud, found = self.snapshot.cloud, self.cloud_slice
@@ -178,7 +192,7 @@ class SliceView(Struct, frozen=True):
         return None
 
     def with_record(self, **changes: Any) -> "SliceView":
-        """The same view, with changes to its record."""
+        """Returns the view with those fields of its record changed."""
         return structs.replace(self, record=structs.replace(self.record, **changes))
 
     def with_tpu(self, **changes: Any) -> "SliceView":
@@ -202,6 +216,7 @@ class SliceView(Struct, frozen=True):
 
 
 def build_views(snapshot: Snapshot, inventory: Inventory) -> list[SliceView]:
+    """Returns a view of each slice in scope, and of each TPU or record that has no slice."""
     unconfigured = find_unconfigured(inventory, snapshot.slices)
     units = units_in_scope(snapshot.slices, unconfigured, snapshot.policy.slices)
     for name in _only_in_cache(snapshot):
@@ -214,7 +229,7 @@ def build_views(snapshot: Snapshot, inventory: Inventory) -> list[SliceView]:
 
 
 def view_of_foreign(snapshot: Snapshot, found: CloudSlice) -> SliceView:
-    """Another owner's TPU, seen as if it were an unconfigured one of ours."""
+    """Returns a view of another owner's TPU, as if it were an unconfigured TPU of ours."""
     name = found.ref.name
     count = labels.host_count(found.labels)
     hosts = host_names_of(found, count) if labels.is_node_name(name) else (name,)
@@ -262,7 +277,7 @@ def _view(
 
 
 def _with_our_delete(found: CloudSlice, record: SliceRecord) -> CloudSlice:
-    """The TPU as DELETING, if it shuts down because we asked. An API may not say why it does."""
+    """Returns the TPU as DELETING if it shuts down because we asked. An API may not say why."""
     asked = (
         record.tpu.call is not None and record.tpu.call.verb.deletes and record.tpu.ref == found.ref
     )
@@ -272,5 +287,5 @@ def _with_our_delete(found: CloudSlice, record: SliceRecord) -> CloudSlice:
 
 
 def _rank(found: CloudSlice, hosts: tuple[Host, ...], record: SliceRecord) -> tuple[object, ...]:
-    """Sorts several TPUs of one name so that the slice's own comes first."""
+    """Returns a key that sorts the slice's own TPU first among several of one name."""
     return not serves(found, hosts), not found.live, found.ref != record.tpu.ref, found.ref

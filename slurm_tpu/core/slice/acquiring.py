@@ -1,6 +1,4 @@
-"""Getting a TPU for a waking slice: create or start, one place at a time."""
-
-from msgspec import structs
+"""Getting a TPU for a waking slice, by a create or a start, in one place at a time."""
 
 from slurm_tpu.core.fleet.capacity import Place
 from slurm_tpu.core.fleet.fleet import Fleet
@@ -24,102 +22,87 @@ from slurm_tpu.core.slice import (
     capacity,
     node_changes,
     pools,
-    removal,
+    releasing,
     requeues,
-    tracking,
-    waits,
+    states,
     whole_job,
 )
 from slurm_tpu.core.slice.failing import fail
 from slurm_tpu.core.slice.requeues import fail_wake
 
-STARTING = "starting the stopped TPU"
-_FREEING = "waiting for another slice to be released"
-_PLACING = "choosing another zone for its job"
+_STARTING = "starting the stopped TPU"
+_AWAITING_RELEASE = "waiting for another slice to be released"
 
 
 def create(view: SliceView, fleet: Fleet) -> Step:
-    """The next step for a slice with no TPU. It leaves a place once nothing can appear there."""
+    """Returns the next step for a slice with no TPU.
+
+    The slice leaves a place only once no TPU can appear there, so that it never has two.
+    """
     call = view.record.tpu.call
     if call is None or call.verb is not Verb.CREATE:
-        return await_earlier_call(view) if calls.in_doubt(view) else _create_anew(view, fleet)
+        return (
+            calls.await_earlier_call(view)
+            if calls.may_yet_appear(view)
+            else _create_anew(view, fleet)
+        )
     fault = calls.call_failure(call, view.snapshot.cloud, view.now)
     if fault is None:
         return Step(_creating(view).record)
     if fault.kind is FaultKind.QUOTA and view.record.tpu.ref:
         if fleet.limits.releasing_beside(view.record.tpu.ref):
-            return wait(view, WaitingOn.ROOM, _FREEING)
+            return wait(view, WaitingOn.ROOM, _AWAITING_RELEASE)
         if fleet.limits.last_release_at > call.at:
             return _create_again(view, fleet, call, fault)
     if not _gives_up(call, fault) and not _has_queued_in_full(view, fleet, call):
         return _create_again(view, fleet, call, fault)
-    if calls.in_doubt(view):
-        return await_earlier_call(view, fault)
-    step = refuse(view, fleet, fault)
+    if calls.may_yet_appear(view):
+        return calls.await_earlier_call(view, fault)
+    step = _refuse(view, fleet, fault)
     return needs_recheck(step.then(_create_anew(after(view, step), fleet, refused=True)))
 
 
 def start(view: SliceView, fleet: Fleet) -> Step:
-    """The next step for a slice whose TPU is stopped."""
-    assert view.cloud_slice
+    """Returns the next step for a slice whose TPU is stopped."""
     if forbidden := _forbidden(view, fleet):
         return forbidden
-    same_site = labels.fits_site(view.cloud_slice.labels, view.snapshot.site)
-    if not removal.preservable(view, fleet) or not same_site:
-        return removal.remove(view, fleet, "the stopped TPU is out of date")
+    same_site = labels.fits_site(view.tpu.labels, view.snapshot.site)
+    if not releasing.preservable(view, fleet) or not same_site:
+        return releasing.remove(view, fleet, "the stopped TPU is out of date")
     call = view.record.tpu.call
     if call is None or call.verb is not Verb.START:
         return _start_or_replace(view, fleet)
     fault = calls.call_failure(call, view.snapshot.cloud, view.now)
     if fault is None:
-        return wait(view, WaitingOn.START, STARTING)
+        return wait(view, WaitingOn.START, _STARTING)
     if fault.kind is FaultKind.PERMISSION:
-        return rejected(view, fleet, fault)
+        return _rejected(view, fleet, fault)
     if fault.kind is FaultKind.INVALID:
-        return removal.remove(view, fleet, f"the stopped TPU cannot be started: {fault.message}")
+        return releasing.remove(view, fleet, f"the stopped TPU cannot be started: {fault.message}")
     if _gives_up(call, fault):
-        step = refuse(view, fleet, fault)
+        step = _refuse(view, fleet, fault)
         return needs_recheck(step.then(_start_or_replace(after(view, step), fleet)))
     if not calls.may_repeat(call, fault, view.now):
         return _await_retry(view, fault)
     return _start_or_replace(view, fleet)
 
 
-def move_on(view: SliceView, fleet: Fleet, fault: Fault) -> Step:
-    """Deletes what a failed attempt has left, so that the next place can be asked."""
-    assert view.cloud_slice
+def leave_place(view: SliceView, fleet: Fleet, fault: Fault) -> Step:
+    """Deletes what a failed try has left, so that the next place can be asked."""
     if fault.kind is FaultKind.RATE_LIMIT:
-        again = removal.remove(view, fleet, fault.message)
-        return structs.replace(again, effects=(RateLimited(Verb.CREATE, view.cloud_slice.ref.api),))
-    step = refuse(view, fleet, fault)
+        limited = RateLimited(Verb.CREATE, view.tpu.ref.api)
+        return releasing.remove(view, fleet, fault.message).plus(effects=(limited,))
+    step = _refuse(view, fleet, fault)
     view = after(view, step)
     if not capacity.own_places(view, fleet) and not pools.full_pool(view, fleet):
         return needs_recheck(step.then(_exhausted(view, fleet)))
-    return needs_recheck(step.then(removal.remove(view, fleet, fault.message)))
-
-
-def rejected(view: SliceView, fleet: Fleet, fault: Fault) -> Step:
-    """Fails the wake for a mistake of the admin's, which a dearer entry must not hide."""
-    cause = f"Google refused the request: {fault.message}; run `slurm-tpu check`"
-    return needs_recheck(fail_wake(view, fleet, cause, Failure(fault.kind.value)))
-
-
-def refuse(view: SliceView, fleet: Fleet, fault: Fault) -> Step:
-    """Rules the place out for this wake. A want of capacity cools it down for all slices too."""
-    place = capacity.place_of(view, fleet)
-    events = (event(view, EventKind.REFUSED, fault.message, fault.kind.value),)
-    until, job = view.now + view.timeouts.cooldown, view.record.wake.job
-    refusals = (Refusal(place.key, fault, until, job),) if place else ()
-    view = view.with_wake(refusals=view.record.wake.refusals + refusals)
-    view = view.with_tpu(call=None).with_boot(for_this_wake=False)
-    effects = () if fault.kind in calls.REJECTIONS else refusals
-    return Step(view.record, events=events, effects=effects)
+    return needs_recheck(step.then(releasing.remove(view, fleet, fault.message)))
 
 
 def coming_up(view: SliceView, state: TpuState) -> SliceView:
-    """The view, waiting on a TPU in that state, with words for the job's owner."""
+    """Returns the view waiting on a TPU in that state, with words for the job's owner."""
     if state is TpuState.STARTING:
-        return view.with_wait(WaitingOn.START, STARTING)
+        return view.with_wait(WaitingOn.START, _STARTING)
     record = view.record
     zone = record.tpu.ref.zone if record.tpu.ref else ""
     what = f"{view.nodeset.accelerator.name} {labels.tier_of(record.tpu.entry)} in {zone}"
@@ -132,11 +115,22 @@ def coming_up(view: SliceView, state: TpuState) -> SliceView:
     return view.with_wait(WaitingOn.BOOT, f"{state.value} {what}")
 
 
-def await_earlier_call(view: SliceView, fault: Fault | None = None) -> Step:
-    """Waits until a create or a start that had no clear answer can no longer take effect."""
-    text = "waiting to learn what became of an earlier request"
-    text = f"making sure that nothing was left by: {fault.message}" if fault else text
-    return wait(view, WaitingOn.EARLIER_CALL, text)
+def _rejected(view: SliceView, fleet: Fleet, fault: Fault) -> Step:
+    """Fails the wake for an admin's mistake, which a dearer capacity entry would only hide."""
+    cause = f"Google refused the request: {fault.message}; run `slurm-tpu check`"
+    return fail_wake(view, fleet, cause, Failure(fault.kind.value))
+
+
+def _refuse(view: SliceView, fleet: Fleet, fault: Fault) -> Step:
+    """Rules the place out for this wake. A lack of capacity starts a cool-down for all slices."""
+    place = capacity.place_of(view, fleet)
+    events = (event(view, EventKind.REFUSED, fault.message, fault.kind.value),)
+    until, job = view.now + view.timeouts.cooldown, view.record.wake.job
+    refusals = (Refusal(place.key, fault, until, job),) if place else ()
+    view = view.with_wake(refusals=view.record.wake.refusals + refusals)
+    view = view.with_tpu(call=None).with_boot(for_this_wake=False)
+    effects = () if fault.kind in calls.REJECTIONS else refusals
+    return Step(view.record, events=events, effects=effects)
 
 
 def _await_retry(view: SliceView, fault: Fault) -> Step:
@@ -144,50 +138,54 @@ def _await_retry(view: SliceView, fault: Fault) -> Step:
 
 
 def _gives_up(call: Call, fault: Fault) -> bool:
-    """Whether to leave the place. Google may report a stockout as an internal error."""
+    """Returns whether to leave the place. Google may report a stockout as an internal error."""
     if fault.kind in (*calls.NO_CAPACITY, *calls.REJECTIONS):
         return True
     return fault.kind is not FaultKind.RATE_LIMIT and call.tries >= calls.MAX_TRIES
 
 
 def _has_queued_in_full(view: SliceView, fleet: Fleet, call: Call) -> bool:
-    """Whether a request has had its max_wait. We may not know the error that it expired with."""
+    """Returns whether a queued request has had its max_wait, whatever error it expired with."""
     place = capacity.place_of(view, fleet)
     accepted = view.record.tpu.queued and bool(call.operation)
     return accepted and place is not None and view.now >= call.at + place.entry.max_wait
 
 
 def _create_again(view: SliceView, fleet: Fleet, call: Call, fault: Fault) -> Step:
-    """Repeats the create. The same name in the same zone cannot make a second TPU."""
+    """Repeats the create, which is safe: one name in one zone cannot make a second TPU."""
     if not calls.may_repeat(call, fault, view.now):
         return _await_retry(view, fault)
     place = capacity.place_of(view, fleet)
     allowed = not fleet.why_not_create(view.nodeset, view.name)
     usable = allowed and place in capacity.own_places(view, fleet)
-    # In a pool that is too full it must join the line again, or no slice would make way for it.
+    # If its pool is full, the slice must join the line again, or no idle slice is released for it.
     if place and usable and not pools.await_turn(view, fleet, place):
         step = _send(view, fleet, Verb.CREATE, place)
         return step if fault.kind is FaultKind.RATE_LIMIT else needs_recheck(step)
-    return await_earlier_call(view, fault) if calls.in_doubt(view) else _create_anew(view, fleet)
+    return (
+        calls.await_earlier_call(view, fault)
+        if calls.may_yet_appear(view)
+        else _create_anew(view, fleet)
+    )
 
 
 def _forbidden(view: SliceView, fleet: Fleet) -> Step | None:
-    """The failure of a wake for which nothing may be created. A pause is waited out if short."""
+    """Returns the failure of a wake for which nothing may be created, or its wait in a pause."""
     if not (cause := fleet.why_not_create(view.nodeset, view.name)):
         return None
-    if view.nodeset.name not in view.snapshot.policy.paused:
+    if not view.paused:
         return fail_wake(view, fleet, cause, Failure.CONFIG)
-    if waits.has_run_out(WaitingOn.PAUSE, view, fleet):
+    if states.has_run_out(WaitingOn.PAUSE, view, fleet):
         return fail(view, fleet, cause, Failure.CONFIG, retry=True)
     return wait(view, WaitingOn.PAUSE, cause)
 
 
 def _create_anew(view: SliceView, fleet: Fleet, refused: bool = False) -> Step:
-    """Asks the best place that is left. `refused`: one has been ruled out in this very step."""
+    """Asks the best place that is left. `refused` says that this very step has ruled one out."""
     if forbidden := _forbidden(view, fleet):
         return forbidden
     had_tpu = view.record.tpu.ref is not None
-    step = tracking.forget_tpu(view)
+    step = releasing.forget_tpu(view)
     view = after(view, step)
     if obstacle := _obstacle(view, fleet, refused):
         in_line = obstacle.record.wait.on is WaitingOn.POOL and not had_tpu
@@ -196,7 +194,7 @@ def _create_anew(view: SliceView, fleet: Fleet, refused: bool = False) -> Step:
     if not fleet.throttles.may_send(Verb.CREATE, place.entry.api) and not had_tpu:
         return wait(view, WaitingOn.RATE_LIMIT, calls.RATE_LIMITED)
     step = step.then(_send(view, fleet, Verb.CREATE, place))
-    # Where there is one place and no limit, a TPU that the listing missed only bounces the create.
+    # With one place and no limit, a TPU that the listing missed only makes the create fail.
     unlimited = place.entry.max_slices is None and not place.entry.pool
     simple = unlimited and len(fleet.capacity_lists[view.nodeset.name]) == 1
     simple |= step.record.wait.on is WaitingOn.POOL
@@ -204,7 +202,7 @@ def _create_anew(view: SliceView, fleet: Fleet, refused: bool = False) -> Step:
 
 
 def _obstacle(view: SliceView, fleet: Fleet, refused: bool) -> Step | None:
-    """The wait or the failure that comes in place of a create, if any does."""
+    """Returns the wait or the failure that comes in place of a create, if any does."""
     if not capacity.own_places(view, fleet):
         short = _too_few_left(view, fleet) if pools.is_barred(view, fleet) else None
         return short or _exhausted(view, fleet)
@@ -218,7 +216,7 @@ def _placement_obstacle(view: SliceView, fleet: Fleet, refused: bool = False) ->
     if view.placement is None:
         return None
     if refused or fleet.cooldowns.added:
-        return wait(view, WaitingOn.PLACEMENT, _PLACING)
+        return wait(view, WaitingOn.PLACEMENT, "choosing another zone for its job")
     if not capacity.places_for_job(view, fleet):
         return _no_common_zone(view, fleet, view.placement)
     # Their hosts may register before they can be deleted, and would then start the job.
@@ -236,12 +234,12 @@ def _no_common_zone(view: SliceView, fleet: Fleet, placement: Placement) -> Step
     if placement.too_large:
         return requeues.hold(view, fleet, placement.job, placement.why_impossible, Failure.CAPACITY)
     if fleet.room_is_coming(view.nodeset):
-        return wait(view, WaitingOn.ROOM, _FREEING)
+        return wait(view, WaitingOn.ROOM, _AWAITING_RELEASE)
     cause = "no one zone has capacity for all of the job's slices; a batch job will try again"
     others = placement.granted - {view.name}
     step = fail_wake(view, fleet, cause, Failure.CAPACITY, lasting=False, retry=bool(others))
     released = whole_job.release_slices(view, sorted(others), placement.job.group)
-    return structs.replace(step, actions=(*step.actions, *released))
+    return step.plus(actions=released)
 
 
 def _start_or_replace(view: SliceView, fleet: Fleet) -> Step:
@@ -249,11 +247,11 @@ def _start_or_replace(view: SliceView, fleet: Fleet) -> Step:
         return needs_recheck(obstacle)
     place, places = capacity.place_of(view, fleet), capacity.places_for_job(view, fleet)
     if view.placement and places and place and place.zone != places[0].zone:
-        return removal.remove(view, fleet, f"the job's other slices are in {places[0].zone}")
+        return releasing.remove(view, fleet, f"the job's other slices are in {places[0].zone}")
     if place and place in places and place.entry == places[0].entry:
         return _send(view, fleet, Verb.START, place)
     if places or pools.full_pool(view, fleet):
-        return removal.remove(view, fleet, "the capacity list now leads elsewhere")
+        return releasing.remove(view, fleet, "the capacity list now leads elsewhere")
     return _exhausted(view, fleet)
 
 
@@ -266,30 +264,31 @@ def _too_few_left(view: SliceView, fleet: Fleet) -> Step | None:
     if needed <= room:
         return None
     if fleet.room_is_coming(view.nodeset):
-        return wait(view, WaitingOn.ROOM, _FREEING)
+        return wait(view, WaitingOn.ROOM, _AWAITING_RELEASE)
     if pools.full_pool(view, fleet):
         return pools.with_no_place(view, fleet)
     limits = [entry.max_slices for entry in view.nodeset.capacity]
-    hopeless = None not in limits and len(job_slices) > sum(filter(None, limits))
+    never_fits = None not in limits and len(job_slices) > sum(filter(None, limits))
     cause = f"the job needs {needed} more slices, and max_slices leaves room for {room}"
-    if not hopeless:
+    if not never_fits:
         return fail(view, fleet, cause, Failure.CAPACITY)
     return requeues.hold(view, fleet, view.placement.job, cause, Failure.CAPACITY)
 
 
 def _exhausted(view: SliceView, fleet: Fleet) -> Step:
+    """Returns the wait or the failure of a slice that has no place left to ask."""
     if fault := capacity.rejection(view, fleet):
-        return rejected(view, fleet, fault)
+        return _rejected(view, fleet, fault)
     if step := pools.with_no_place(view, fleet):
         return step
     if fleet.room_is_coming(view.nodeset):
-        return wait(view, WaitingOn.ROOM, _FREEING)
+        return wait(view, WaitingOn.ROOM, _AWAITING_RELEASE)
     if silent := capacity.silent_zones(view, fleet):
         return wait(view, WaitingOn.API, f"Google's API does not answer in {', '.join(silent)}")
     cause = capacity.exhausted(view, fleet)
     kinds = {refusal.fault.kind for refusal in capacity.refusals(view, fleet).values()}
     step = fail_wake(view, fleet, cause, Failure.CAPACITY, lasting=kinds == {FaultKind.QUOTA})
-    return step.then(Step(step.record, effects=(Exhausted(cause),)))
+    return step.plus(effects=(Exhausted(cause),))
 
 
 def _send(view: SliceView, fleet: Fleet, verb: Verb, place: Place) -> Step:
@@ -310,7 +309,7 @@ def _send(view: SliceView, fleet: Fleet, verb: Verb, place: Place) -> Step:
         entry=place.label,
         queued=place.entry.queued and verb is Verb.CREATE,
         call=calls.next_call(verb, last, view.now),
-        may_appear_until=calls.doubt_until(view),
+        may_appear_until=calls.may_appear_until(view),
         removing_since=0,
     )
     if verb is Verb.START:
@@ -318,7 +317,7 @@ def _send(view: SliceView, fleet: Fleet, verb: Verb, place: Place) -> Step:
     else:
         expires_in = capacity.queue_time(view, place) if place.entry.queued else 0
         view, action = _creating(view), CallCloud(verb, ref, place.entry, expires_in)
-    events = tracking.call_events(view, last, "")
+    events = calls.events(view, last, "")
     return Step(view.record, "Slurm is waiting for its hosts", (action,), events)
 
 

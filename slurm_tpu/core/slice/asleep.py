@@ -1,4 +1,4 @@
-"""While Slurm has no use for a slice."""
+"""The asleep phase: releasing TPUs that Slurm has no use for, and opening or closing hosts."""
 
 from slurm_tpu.core.fleet import rollouts
 from slurm_tpu.core.fleet.fleet import Fleet
@@ -7,14 +7,14 @@ from slurm_tpu.core.model.cache_state import Phase
 from slurm_tpu.core.model.cloud import TpuState
 from slurm_tpu.core.model.events import EventKind
 from slurm_tpu.core.model.reasons import RENDER_AGAIN, our_reason
-from slurm_tpu.core.model.step import Step, after, event, inferred, needs_recheck
+from slurm_tpu.core.model.step import Step, act, after, event, inferred, needs_recheck
 from slurm_tpu.core.model.view import SliceView
-from slurm_tpu.core.slice import node_changes, pools, releasing, removal, whole_job
+from slurm_tpu.core.slice import node_changes, pools, releasing, whole_job
 from slurm_tpu.core.slice.failing import fail_if_lost, name_conflict
 
 
 def decide(view: SliceView, fleet: Fleet) -> Step:
-    """The next step while some host is powered down, and none is on its way up or down."""
+    """Returns the next step while some host is powered down, and none is on its way up or down."""
     if any(host.registered for host in view.hosts) and (lost := fail_if_lost(view, fleet)):
         return lost
     step = _release_unwanted_tpu(view, fleet) if view.known else Step(view.record)
@@ -25,12 +25,16 @@ def decide(view: SliceView, fleet: Fleet) -> Step:
 
 
 def update_drains(view: SliceView, fleet: Fleet) -> Step:
-    """Benches the hosts or brings them back, and restores the drains that power-down cleared."""
+    """Drains the powered-down hosts while they can get no TPU, and undrains them once they can.
+
+    It also restores an admin's drain, which Slurm clears when it powers a node down.
+    """
     left = whole_job.left_powering_up(view)
     off = [host for host in view.hosts if host.off or (left and host.waking)]
     restored = [h for h in off if h.marked_by_admin and not h.drained and not h.down]
-    why = "restoring an admin's drain" if restored else ""
-    step = Step(view.record, why, node_changes.mark(NodeChange.DRAIN, restored, ""))
+    step = act(
+        view, "restoring an admin's drain", node_changes.mark(NodeChange.DRAIN, restored, "")
+    )
     free = [host for host in off if not host.marked_by_admin]
     released = view.record.phase is Phase.ASLEEP
     # The next job would fail here as the last one did, perhaps beside a free slice.
@@ -38,10 +42,10 @@ def update_drains(view: SliceView, fleet: Fleet) -> Step:
     if cause := fleet.bench_cause(view.nodeset) or conflict or fleet.stopped_holder(view.name):
         reason = our_reason(cause)
         due = [host for host in free if not host.drained or (released and host.reason != reason)]
-        benched = _with_event(
+        drained = _with_event(
             view, EventKind.BENCHED, cause, node_changes.change(NodeChange.DRAIN, due, reason)
         )
-        return step.then(needs_recheck(benched) if left and due else benched)
+        return step.then(needs_recheck(drained) if left and due else drained)
     if not released:
         return step
     # A reboot that was asked of a host whose boot then timed out can only time out too.
@@ -70,7 +74,7 @@ def _release_unwanted_tpu(view: SliceView, fleet: Fleet) -> Step:
         return releasing.decide(view, fleet, "what is left of it holds quota")
     if cloud_slice.live:
         return releasing.orphan(view, fleet, "its TPU runs behind powered-down nodes")
-    if removal.preservable(view, fleet):
+    if releasing.preservable(view, fleet):
         if record.phase is Phase.ASLEEP:
             return Step(view.with_record(orphaned_since=0).record)
         return releasing.decide(view, fleet, "its TPU is stopped")
@@ -82,9 +86,8 @@ def _release_unwanted_tpu(view: SliceView, fleet: Fleet) -> Step:
 
 
 def _wake_static(view: SliceView, fleet: Fleet) -> Step:
-    """Powers a static slice up, which nothing in Slurm does but a job."""
-    assert view.slice
-    ready = view.slice.static and view.known and not view.foreign and not view.occupied
+    """Powers a static slice up. Slurm itself would do so only for a job."""
+    ready = view.static and view.known and not view.foreign and not view.occupied
     if not ready or not all(h.asleep and not h.drained and not h.down for h in view.hosts):
         return Step(view.record)
     if any(host.marked_by_admin for host in view.hosts) or fleet.bench_cause(view.nodeset):

@@ -18,8 +18,11 @@ _REVOCABLE = (Tier.SPOT, Tier.PREEMPTIBLE, Tier.FLEX_START)
 _RAN_TO_ITS_END = ("COMPLETED", "FAILED", "TIMEOUT", "OUT_OF_MEMORY")
 
 
-def judge(view: SliceView, phase_before: Phase) -> Step:
-    """Returns the step that counts the TPU, once. `view` is as the slice's own step leaves it."""
+def count_outcome(view: SliceView, phase_before: Phase) -> Step:
+    """Returns the step that counts a new TPU's failure or its first finished job, once.
+
+    `view` has the record that the slice's own step leaves.
+    """
     record = view.record
     # A record that was rebuilt from the cloud does not know whether its TPU is new.
     is_new = (
@@ -30,19 +33,19 @@ def judge(view: SliceView, phase_before: Phase) -> Step:
     )
     if not is_new or phase_before not in (Phase.WAKING, Phase.RUNNING):
         return Step(record)
-    judged = view.with_wake(outcome_counted=True).record
+    counted = view.with_wake(outcome_counted=True).record
     if cause := _failure(view):
         failure = FailedAfterBoot(printable(cause, 200), _user(view), record.wake.asked_at)
-        return Step(judged, effects=(failure,))
+        return Step(counted, effects=(failure,))
     if user := _user_served(view):
         # Hosts are read before jobs, so an Epilog may have failed between the two reads.
         stale = any(host.allocated for host in view.hosts)
-        return Step(judged, effects=(JobServed(user),), recheck=stale)
+        return Step(counted, effects=(JobServed(user),), recheck=stale)
     return Step(record)
 
 
 def _failure(view: SliceView) -> str:
-    """Returns how the TPU has failed, or nothing if it has not or Google has preempted it."""
+    """Returns how the TPU has failed, or "" if it has not failed or Google has preempted it."""
     record = view.record
     if view.has_preemption_notice or record.failed_by in (Failure.PREEMPTED, Failure.CAPACITY):
         return ""

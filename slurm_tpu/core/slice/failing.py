@@ -1,8 +1,6 @@
-"""Giving a slice up: tell its job why, get the job off it, and hand it to suspend."""
+"""Giving a slice up: finding the cause, telling its job, and getting the job off its hosts."""
 
 from pathlib import PurePosixPath
-
-from msgspec import structs
 
 from slurm_tpu.config.model import Nodeset
 from slurm_tpu.core.fleet.fleet import Fleet
@@ -20,18 +18,29 @@ from slurm_tpu.core.model.step import (
     Step,
     event,
     inferred,
-    needs_recheck,
 )
 from slurm_tpu.core.model.view import SliceView
-from slurm_tpu.core.slice import capacity, node_changes, waits, whole_job
-
-# MERGED: Why a batch script was never started. With no output file, its host had nowhere to say so.
+from slurm_tpu.core.slice import capacity, node_changes, states, whole_job
 
 _ON_EVERY_HOST = ("/dev", "/tmp")
+_LOSSES = {
+    TpuState.PREEMPTED: "was preempted",
+    TpuState.TERMINATED: "was terminated by Google",
+    TpuState.BROKEN: "could not be repaired",
+    TpuState.DELETING: "is being deleted from outside",
+    TpuState.STOPPING: "is being stopped from outside",
+    TpuState.STOPPED: "was stopped from outside",
+}
+# A TPU that is preempted within this many seconds of coming up has done no work worth its boot.
+_EARLY = 300
+_NO_CAUSE = Fault(FaultKind.TRANSIENT, "Google gave no cause")
 
 
 def launch_failure(job: Job, nodeset: Nodeset) -> str:
-    """The likely cause and the fix, or "" if the job was launched."""
+    """Returns why a batch script was never started and how to fix that, or "" if it was started.
+
+    With no output file, its host had nowhere to say so.
+    """
     if not job.unopened:
         return ""
     shared = nodeset.mounted_folders
@@ -48,19 +57,6 @@ def launch_failure(job: Job, nodeset: Nodeset) -> str:
     )
 
 
-_LOSSES = {
-    TpuState.PREEMPTED: "was preempted",
-    TpuState.TERMINATED: "was terminated by Google",
-    TpuState.BROKEN: "could not be repaired",
-    TpuState.DELETING: "is being deleted from outside",
-    TpuState.STOPPING: "is being stopped from outside",
-    TpuState.STOPPED: "was stopped from outside",
-}
-# A TPU that is preempted within this many seconds of coming up has done no work worth its boot.
-_EARLY = 300
-_NO_CAUSE = Fault(FaultKind.TRANSIENT, "Google gave no cause")
-
-
 def fail(
     view: SliceView,
     fleet: Fleet,
@@ -71,8 +67,8 @@ def fail(
 ) -> Step:
     """Takes the slice out of service. A job is left to finish unless its TPU is seen not to work.
 
-    `retry`: another TPU may well do, so neither the job nor the hosts wait once this one is gone.
-    `keep_for`: seconds for which a TPU that is up stays so.
+    `retry` says that another TPU may well work, so neither the job nor the hosts wait once this one
+    is gone. A TPU that is up stays up for `keep_for` seconds.
     """
     reason, group = our_reason(cause), whole_job.last_group(view)
     if keep_for and view.live:
@@ -103,7 +99,7 @@ def fail_if_lost(view: SliceView, fleet: Fleet) -> Step | None:
     if cloud_slice is None and doubtful:
         return None
     if fault := _late_fault(view):
-        return needs_recheck(_fail_late(view, fleet, fault))
+        return _fail_late(view, fleet, fault)
     if cloud_slice is None:
         loss = "is gone from the cloud"
     elif not cloud_slice.has_hosts or cloud_slice.revoked:
@@ -116,7 +112,7 @@ def fail_if_lost(view: SliceView, fleet: Fleet) -> Step | None:
     if cloud_slice and cloud_slice.dead:
         return _fail_preempted(view, fleet, cause)
     step = fail(view, fleet, cause, Failure.LOST, retry=True)
-    return needs_recheck(step) if cloud_slice else inferred(step)
+    return step if cloud_slice else inferred(step)
 
 
 def fail_on_notice(view: SliceView, fleet: Fleet) -> Step:
@@ -127,7 +123,9 @@ def fail_on_notice(view: SliceView, fleet: Fleet) -> Step:
 
 
 def fail_if_beyond_repair(view: SliceView, fleet: Fleet) -> Step | None:
-    if view.state is not TpuState.REPAIRING or not waits.has_run_out(WaitingOn.REPAIR, view, fleet):
+    if view.state is not TpuState.REPAIRING or not states.has_run_out(
+        WaitingOn.REPAIR, view, fleet
+    ):
         return None
     limit = view.timeouts.repair_limit
     cause = f"its TPU has been in repair for over {limit} s; the slice will be replaced"
@@ -135,7 +133,7 @@ def fail_if_beyond_repair(view: SliceView, fleet: Fleet) -> Step | None:
 
 
 def host_trouble(view: SliceView) -> str:
-    """What Slurm holds against the slice's hosts, naming them."""
+    """Returns why Slurm has taken some of the slice's hosts out of service, or ""."""
     broken = [host for host in view.hosts if host.broken and not host.powering_down]
     if not broken:
         return ""
@@ -146,7 +144,7 @@ def host_trouble(view: SliceView) -> str:
 
 
 def name_conflict(view: SliceView) -> str:
-    """Why the slice can get no TPU, if another's has its name."""
+    """Returns why the slice can get no TPU if another owner's TPU has its name, or else ""."""
     if view.cloud_slice or not view.foreign:
         return ""
     return (
@@ -155,8 +153,13 @@ def name_conflict(view: SliceView) -> str:
     )
 
 
+def names_of(hosts: list[Host]) -> str:
+    shown = ", ".join(host.name for host in hosts[:4])
+    return shown if len(hosts) <= 4 else f"{shown} and {len(hosts) - 4} more"
+
+
 def _late_fault(view: SliceView) -> Fault | None:
-    """Why a create or a start has failed after its hosts had registered, if it has."""
+    """Returns the fault of a create or a start that has failed after its hosts had registered."""
     call, cloud_slice = view.record.tpu.call, view.cloud_slice
     if call is None or not call.verb.acquires:
         return None
@@ -165,7 +168,7 @@ def _late_fault(view: SliceView) -> Fault | None:
     if cloud_slice and cloud_slice.state is not TpuState.STOPPED:
         return None
     fault = calls.call_failure(call, view.snapshot.cloud, view.now) or _NO_CAUSE
-    # One that ended well was lost afterwards, before we had seen it ready.
+    # If the operation ended well, the TPU was lost afterwards, before we had seen it ready.
     operation = view.snapshot.cloud.operations.get(call.operation)
     return None if operation and operation.done and not operation.fault else fault
 
@@ -181,24 +184,23 @@ def _fail_late(view: SliceView, fleet: Fleet, fault: Fault) -> Step:
     if place is None:
         return step
     refusal = Refusal(place.key, fault, view.now + view.timeouts.cooldown, view.record.wake.job)
-    return structs.replace(step, effects=(refusal, Exhausted(cause)))
+    return step.plus(effects=(refusal, Exhausted(cause)))
 
 
 def _fail_preempted(view: SliceView, fleet: Fleet, cause: str) -> Step:
+    """Fails the slice, and counts an early preemption towards a cool-down of its place."""
     step = fail(view, fleet, cause, Failure.PREEMPTED, retry=True)
-    return needs_recheck(structs.replace(step, effects=_preempted_early(view, fleet)))
-
-
-def _preempted_early(view: SliceView, fleet: Fleet) -> tuple[PreemptedEarly, ...]:
     place, record = capacity.place_of(view, fleet), view.record
     early = record.phase is Phase.WAKING or view.now < record.since + _EARLY
     # A rebuilt record does not know when its TPU came up.
-    return (PreemptedEarly(place.key),) if place and early and record.wake.asked_at else ()
+    if place and early and record.wake.asked_at:
+        return step.plus(effects=(PreemptedEarly(place.key),))
+    return step
 
 
 def _outlook(view: SliceView) -> str:
-    """What follows the loss of its TPU."""
-    notice = "Google gave notice, and " * view.has_preemption_notice
+    """Returns words for what follows the loss of the slice's TPU."""
+    notice = "Google gave notice, and " if view.has_preemption_notice else ""
     if jobs := view.active_jobs:
         again = jobs[0].requeueable
         return notice + ("a batch job will run again" if again else "its job cannot be requeued")
@@ -212,12 +214,10 @@ def _tpu_words(view: SliceView) -> str:
     return f"TPU {view.name} in {ref.zone}" if ref else f"TPU {view.name}"
 
 
-def names_of(hosts: list[Host]) -> str:
-    shown = ", ".join(host.name for host in hosts[:4])
-    return shown if len(hosts) <= 4 else f"{shown} and {len(hosts) - 4} more"
-
-
 def _may_be_unlisted(view: SliceView) -> bool:
-    """Whether its hosts answer though it has no record, as from a project that left the config."""
+    """Returns whether the hosts run a job and answer, though the slice has no TPU on record.
+
+    Their TPU may be in a project that has left the config, which no listing covers.
+    """
     silent = any(host.down or "not_responding" in host.flags for host in view.hosts)
     return view.record.tpu.ref is None and view.occupied and not silent

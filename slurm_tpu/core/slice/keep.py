@@ -1,6 +1,6 @@
-"""While a slice's TPU is left up for an admin to look at, whatever Slurm does with its nodes."""
+"""Leaving a slice's TPU up for an admin to look at, whatever Slurm does with its nodes."""
 
-from slurm_tpu.core.model.actions import NodeChange
+from slurm_tpu.core.model.actions import ChangeNodes, NodeChange
 from slurm_tpu.core.model.cache_state import Phase
 from slurm_tpu.core.model.events import EventKind
 from slurm_tpu.core.model.hosts import Host
@@ -14,7 +14,7 @@ _BY_ADMIN = our_reason("closed to jobs by `slurm-tpu keep`")
 
 
 def why_not_keep(view: SliceView) -> str:
-    """Why an admin cannot keep it now, if so."""
+    """Returns why an admin cannot keep the slice now, or ""."""
     call = view.record.tpu.call
     if not view.known:
         return "Google's API does not say whether it has a TPU"
@@ -28,19 +28,15 @@ def why_not_keep(view: SliceView) -> str:
 
 
 def drain_until(view: SliceView, until: float) -> node_changes.Actions:
-    """Closes its hosts to jobs, and writes the keep's end after whatever Reason they have."""
+    """Closes the slice's hosts to jobs, and writes the keep's end after each host's Reason."""
     due = [h for h in view.hosts if not (h.drained and h.kept_until == until) and not h.rebooting]
     return tuple(
-        action
-        for host in due
-        for action in node_changes.change(
-            NodeChange.DRAIN, [host], with_keep(_reason(view, host), until)
-        )
+        ChangeNodes(NodeChange.DRAIN, (h.name,), with_keep(_reason(view, h), until)) for h in due
     )
 
 
 def decide(view: SliceView) -> Step:
-    """Keeps the hosts drained, which a power-down undoes. A job that is running goes on."""
+    """Keeps the hosts drained, as a power-down clears a drain. A job that is running goes on."""
     until, record = view.kept_until, view.record
     why = f"kept until {utc_text(until)}"
     events = () if record.kept_until == until else (event(view, EventKind.KEPT, why),)
@@ -56,24 +52,24 @@ def decide(view: SliceView) -> Step:
 
 
 def end(view: SliceView) -> Step:
-    """Takes a keep that is over out of the Reason. The usual phases then go on from there."""
+    """Takes a keep that is over out of the hosts' Reason, so that the usual phases go on."""
     marked = [h for h in view.hosts if h.kept_until and not h.reason_is_spent and not h.rebooting]
-    actions = tuple(
-        a for h in marked for a in node_changes.change(NodeChange.DRAIN, [h], _reason(view, h))
-    )
+    actions = tuple(ChangeNodes(NodeChange.DRAIN, (h.name,), _reason(view, h)) for h in marked)
     if not view.record.kept_until and not actions:
         return Step(view.record)
     why = "it is no longer kept"
     going = any(host.off or host.closing for host in view.hosts)
-    phase = Phase.RELEASING if going else view.record.phase
-    since = view.now if going else view.record.since
     told = event(view, EventKind.RELEASING if going else EventKind.RETURNED, why)
-    record = view.with_wait(None).with_record(phase=phase, since=since, kept_until=0).record
+    ended = view.entering(Phase.RELEASING) if going else view.with_wait(None)
+    record = ended.with_record(kept_until=0).record
     return Step(record, why, actions, (told,) if view.record.kept_until else ())
 
 
 def _reason(view: SliceView, host: Host) -> str:
-    """What stands before the keep. An admin's words for a reboot would become a lasting drain."""
+    """Returns the Reason to write before the keep.
+
+    An admin's Reason for a reboot is not used, as it would become a lasting drain.
+    """
     ours = host.marked_by_us and not host.reason_is_spent
     admins = host.marked_by_admin or (
         host.reason and host.name in view.record.wake.drained_by_admin

@@ -1,4 +1,7 @@
-"""One slice's next step: bring its record up to date, then do what its phase calls for."""
+"""One slice's next step: bring its record up to date, then do what its phase calls for.
+
+The record follows the slice's TPU and its jobs, and each change goes to the event log.
+"""
 
 from msgspec import structs
 
@@ -6,66 +9,65 @@ from slurm_tpu.core.fleet.fleet import Fleet
 from slurm_tpu.core.fleet.nudges import Nudge
 from slurm_tpu.core.model import calls
 from slurm_tpu.core.model.actions import ChangeNodes, NodeChange
-from slurm_tpu.core.model.cache_state import Phase
+from slurm_tpu.core.model.cache_state import Call, Phase, TpuRecord
+from slurm_tpu.core.model.cloud import TpuState
+from slurm_tpu.core.model.events import EventKind
+from slurm_tpu.core.model.jobs import Job
 from slurm_tpu.core.model.snapshot import Adopt, Destroy
-from slurm_tpu.core.model.step import Step, after
+from slurm_tpu.core.model.step import Step, StepBuilder, act, after, event, needs_recheck
 from slurm_tpu.core.model.view import SliceView
 from slurm_tpu.core.slice import (
     asleep,
     breakers,
-    classify,
     destroy,
     keep,
     node_changes,
     placement,
     releasing,
-    removal,
     requeues,
     running,
-    tracking,
+    states,
     unconfigured,
     waking,
     warm,
     whole_job,
 )
+from slurm_tpu.core.slice.failing import launch_failure
 
 
 def decide(view: SliceView, fleet: Fleet, nudge: Nudge | None = None) -> Step:
-    """The slice's next step. It carries out a nudge only if it has nothing else to do."""
+    """Returns the slice's next step, which carries out a nudge only if it has no other action."""
     step = _own_step(view, fleet)
     if step.actions or nudge is None:
         return step
     actions = (*node_changes.make_available(nudge.hosts), *nudge.jobs)
-    return step.then(Step(step.record, "a job is waiting beside it", actions))
+    return step.plus("a job is waiting beside it", actions)
 
 
 def _own_step(view: SliceView, fleet: Fleet) -> Step:
-    found, record, intent = view.cloud_slice, view.record, view.snapshot.policy.intent
+    found, ref, intent = view.cloud_slice, view.record.tpu.ref, view.snapshot.policy.intent
     if isinstance(intent, Adopt):
         return destroy.delete_unadoptable(view)
-    if found and record.tpu.ref and found.ref != record.tpu.ref and calls.in_doubt(view):
-        return Step(record)
-    if limited := tracking.follow_rate_limit(view):
+    if found and ref and found.ref != ref and calls.may_yet_appear(view):
+        return Step(view.record)
+    if limited := calls.follow_rate_limit(view):
         return limited
-    step = _update_record(view)
-    if view.duplicates:
-        step = step.then(removal.remove_duplicates(after(view, step)))
-    if isinstance(intent, Destroy):
-        return step.then(destroy.destroy(after(view, step), fleet, intent.force))
-    step = _in_any_phase(view, step.then(_unless_kept(after(view, step), fleet)))
-    step = step.then(breakers.judge(after(view, step), record.phase))
-    step = step.then(placement.publish(after(view, step), step.why))
-    if not view.warm and not step.record.warm:
-        return step
-    return step.then(warm.follow(after(view, step), fleet, acting=bool(step.actions)))
-
-
-def _update_record(view: SliceView) -> Step:
-    step = tracking.follow_tpu(view)
-    step = step.then(tracking.follow_jobs(after(view, step)))
+    steps = StepBuilder(view)
+    steps.add(_follow_tpu(view))
+    steps.add(_follow_jobs(steps.view))
     if view.request and (view.slice or view.name not in view.snapshot.slices):
-        return step.then(Step(structs.replace(step.record, last_request_at=view.request.at)))
-    return step
+        steps.add(Step(steps.view.with_record(last_request_at=view.request.at).record))
+    if view.duplicates:
+        steps.add(releasing.remove_duplicates(steps.view))
+    if isinstance(intent, Destroy):
+        return steps.add(destroy.destroy(steps.view, fleet, intent.force))
+    steps.add(_unless_kept(steps.view, fleet))
+    _add_in_any_phase(steps)
+    steps.add(breakers.count_outcome(steps.view, view.record.phase))
+    steps.add(placement.publish(steps.view, steps.step.why))
+    if view.warm or steps.view.record.warm:
+        steps.add(warm.follow(steps.view, fleet, acting=bool(steps.step.actions)))
+    return steps.step
 
 
 def _unless_kept(view: SliceView, fleet: Fleet) -> Step:
@@ -80,33 +82,122 @@ def _by_phase(view: SliceView, fleet: Fleet) -> Step:
         return unconfigured.decide(view, fleet, "its slice has left the config")
     if not view.in_slurm:
         return unconfigured.decide_without_nodes(view, fleet)
-    return _DECIDE[classify.phase_of(view)](view, fleet)
-
-
-def _release(view: SliceView, fleet: Fleet) -> Step:
+    match states.phase_of(view):
+        case Phase.ASLEEP:
+            return asleep.decide(view, fleet)
+        case Phase.WAKING:
+            return waking.decide(view, fleet)
+        case Phase.RUNNING:
+            return running.decide(view, fleet)
     step = releasing.decide(view, fleet)
     if step.actions and step.record.phase is Phase.RELEASING:
         return step
     return step.then(asleep.update_drains(after(view, step), fleet))
 
 
-_DECIDE = {
-    Phase.ASLEEP: asleep.decide,
-    Phase.WAKING: waking.decide,
-    Phase.RUNNING: running.decide,
-    Phase.RELEASING: _release,
-}
-
-
-def _in_any_phase(view: SliceView, step: Step) -> Step:
-    """Adds what does not depend on the phase. Some of it waits for a step with nothing else."""
+def _add_in_any_phase(steps: StepBuilder) -> None:
+    """Adds what does not depend on the phase. Some of it waits for a step with no other action."""
     # Slurm requeues the job of a booting host that is drained, so none may land just before that.
-    if not any(isinstance(a, ChangeNodes) and a.change is NodeChange.DRAIN for a in step.actions):
-        step = step.then(requeues.set_begin_time(after(view, step)))
-    if step.record.phase in (Phase.RELEASING, Phase.ASLEEP):
-        step = step.then(whole_job.postpone_timeout(after(view, step)))
-    if not step.actions:
-        step = step.then(whole_job.end_broken_job(after(view, step)))
-    if not step.actions and (stale := node_changes.forget_addresses(view)):
-        step = step.then(Step(step.record, "it has no TPU", stale, recheck=True))
-    return step
+    changes = (action.change for action in steps.step.actions if isinstance(action, ChangeNodes))
+    if NodeChange.DRAIN not in changes:
+        steps.add(requeues.set_begin_time(steps.view))
+    if steps.view.record.phase in (Phase.RELEASING, Phase.ASLEEP):
+        steps.add(whole_job.postpone_timeout(steps.view))
+    if not steps.step.actions:
+        steps.add(whole_job.end_broken_job(steps.view))
+    if not steps.step.actions and (stale := node_changes.forget_addresses(steps.view)):
+        steps.add(needs_recheck(act(steps.view, "it has no TPU", stale)))
+
+
+def _follow_tpu(view: SliceView) -> Step:
+    """Returns the step that records the TPU's place and state. This also rebuilds a lost cache."""
+    found, record = view.cloud_slice, view.record
+    if found is None:
+        # Another's TPU of this name may be adopted, and so be ours with no create of ours.
+        return Step(structs.replace(record, no_other_tpu=False) if view.foreign else record)
+    new = found.ref != record.tpu.ref
+    seen = found.state if found.has_hosts else None
+    repairing = seen is TpuState.REPAIRING
+    view = view.with_tpu(
+        repairing_since=(record.tpu.repairing_since or view.now) if repairing else 0
+    )
+    if found.layout and found.addresses:
+        view = view.with_tpu(layout=found.layout, addresses=found.addresses)
+    if not new and seen in (record.tpu.seen, None):
+        return Step(view.record)
+    view = view.with_record(no_other_tpu=True).with_tpu(
+        ref=found.ref,
+        entry=found.entry,
+        queued=found.queued,
+        seen=seen,
+        call=None if new else _call_after_change(record.tpu),
+        removing_since=0 if new else record.tpu.removing_since,
+    )
+    events = (event(view, EventKind(seen.value)),) if seen else ()
+    # A lagging listing may show a TPU that is already gone.
+    return Step(view.record, events=events, recheck=new)
+
+
+def _call_after_change(tpu: TpuRecord) -> Call | None:
+    """Returns the recorded call as it stands once the TPU has changed state.
+
+    The API refuses to delete a TPU that is coming up, so a delete's tries until then do not count.
+    """
+    was_coming_up = tpu.seen in (None, TpuState.CREATING, TpuState.STARTING)
+    if tpu.call and tpu.call.verb.deletes and was_coming_up:
+        return structs.replace(tpu.call, tries=1)
+    return tpu.call
+
+
+def _follow_jobs(view: SliceView) -> Step:
+    """Returns the step that writes jobs' starts and ends to the event log.
+
+    Slurm lists a job for minutes after its end, so even a short job between two passes is seen.
+    """
+    record, current = view.record, view.running_job
+    never_up = record.failure and not record.wake.registered
+    if never_up or record.phase not in (Phase.RUNNING, Phase.RELEASING):
+        return Step(record)
+    steps, last = StepBuilder(view), record.last_job
+    if last.running and (current is None or current.id != last.id):
+        steps.add(
+            _ended(view, next((j for j in view.jobs if j.id == last.id and j.finished), None))
+        )
+    for job in sorted(view.jobs, key=lambda job: job.ended_at):
+        logged_until = max(steps.view.record.last_job.logged_until, record.boot.ready_at)
+        if job.finished and job.ended_at > logged_until:
+            steps.add(_started(steps.view, job))
+            steps.add(_ended(steps.view, job))
+    if missed := _missed_run(steps.view):
+        steps.add(_started(steps.view, missed))
+        steps.add(_ended(steps.view, None))
+    if current and not steps.view.record.last_job.running:
+        steps.add(_started(steps.view, current))
+    return steps.step
+
+
+def _missed_run(view: SliceView) -> Job | None:
+    """Returns a job that started and was requeued on a preemption notice between two passes.
+
+    Slurm keeps no trace of that run, so the host names the job in its node's Reason.
+    """
+    job, last = view.job_at_notice, view.record.last_job
+    if job is None or last.running or any(each.id == job.id for each in view.jobs):
+        return None
+    if job.id == last.id:
+        return job if job.started_at > last.logged_until else None
+    return job if job.started_at >= int(last.logged_until) else None
+
+
+def _started(view: SliceView, job: Job) -> Step:
+    view = view.with_last_job(id=job.id, user=job.user, account=job.account, running=True)
+    at = max(job.started_at, view.record.boot.ready_at, view.record.last_job.logged_until)
+    return Step(view.record, events=(event(view, EventKind.JOB_STARTED, at=at),))
+
+
+def _ended(view: SliceView, job: Job | None) -> Step:
+    """Returns the step that logs a job's end. `job` is None if Slurm no longer lists it here."""
+    at = job.ended_at if job else view.now
+    cause = launch_failure(job, view.nodeset) if job and view.slice else ""
+    view = view.with_last_job(running=False, logged_until=at)
+    return Step(view.record, events=(event(view, EventKind.JOB_ENDED, cause, at=at),))

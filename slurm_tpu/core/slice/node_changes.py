@@ -1,4 +1,4 @@
-"""The measured ways to move nodes between states. An admin's Reason survives them all."""
+"""Moving nodes between states, as measured on Slurm. An admin's Reason survives every change."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
@@ -27,7 +27,7 @@ def change(how: NodeChange, hosts: Iterable[Host], reason: str | None = None) ->
 
 
 def mark(how: NodeChange, hosts: Iterable[Host], reason: str) -> Actions:
-    """A change for which Slurm demands a Reason. A host that has an admin's gets that again."""
+    """Makes a change for which Slurm demands a Reason. A host with an admin's Reason keeps that."""
     by_reason = defaultdict(list)
     for host in hosts:
         by_reason[host.reason if host.marked_by_admin else reason].append(host.name)
@@ -35,7 +35,7 @@ def mark(how: NodeChange, hosts: Iterable[Host], reason: str) -> Actions:
 
 
 def take_down(hosts: Sequence[Host], reason: str, placeholder_address: str) -> Actions:
-    """Requeues or fails their job at once, and has Slurm call suspend."""
+    """Sets the hosts DOWN, which requeues or fails their job, and has Slurm call suspend."""
     rest = [host for host in hosts if not host.powering_down]
     return (
         *set_placeholder(
@@ -64,10 +64,10 @@ def close(hosts: Iterable[Host], cause: str) -> Actions:
 
 
 def unmark(hosts: Sequence[Host]) -> Actions:
-    """Undoes our own drains, and clears spent Reasons as most versions of Slurm do themselves.
+    """Undoes our own drains, and clears left-over Reasons as most versions of Slurm do themselves.
 
-    Never in two commands for one host: if only the clearing went through, the drain would be
-    nobody's.
+    No host gets two commands. If only the clearing went through, nothing would show that the drain
+    is ours.
     """
     ours = [h for h in hosts if h.marked_by_us and h.drained and not h.down and not h.broken]
     ours = [host for host in ours if not host.power_down_pending and not host.rebooting]
@@ -79,10 +79,10 @@ def unmark(hosts: Sequence[Host]) -> Actions:
 
 
 def make_available(hosts: Sequence[Host]) -> Actions:
-    """Lets jobs wake these hosts, which are off, at once.
+    """Lets jobs wake these powered-down hosts at once.
 
-    `undrain` or `resume` would flag a drained one as not responding, and after its next restart
-    slurmctld would give it no job.
+    `undrain` or `resume` would flag a drained host as not responding, and after its next restart
+    slurmctld would give that host no job.
     """
     return (
         *change(NodeChange.IDLE, hosts, NO_REASON),
@@ -115,6 +115,7 @@ def forget_addresses(view: SliceView) -> Actions:
 
 
 def correct_addresses(view: SliceView) -> Actions:
+    """Gives each host that is up or booting the address that it has on the slice's TPU."""
     addresses = view.cloud_slice.addresses if view.cloud_slice else ()
     if len(addresses) != len(view.host_names):
         return ()

@@ -9,7 +9,7 @@ from slurm_tpu.core.fleet.fleet import Fleet
 from slurm_tpu.core.model.cache_state import Phase, Regrouping, Shortfall
 from slurm_tpu.core.model.hosts import Host
 from slurm_tpu.core.model.reasons import RELEASING
-from slurm_tpu.core.model.step import FellShort, Regrouped, Step
+from slurm_tpu.core.model.step import FellShort, Regrouped, Step, act
 from slurm_tpu.core.model.view import Placement, SliceView
 from slurm_tpu.core.slice import node_changes, requeues
 
@@ -20,7 +20,7 @@ def publish(view: SliceView, why: str) -> Step:
     if ref is None or view.record.phase not in (Phase.WAKING, Phase.RUNNING):
         return Step(view.record)
     actions = node_changes.set_zone(view.hosts, ref.zone)
-    return Step(view.record, why or f"its TPU is in {ref.zone}" if actions else "", actions)
+    return act(view, why or f"its TPU is in {ref.zone}", actions)
 
 
 def regroup(view: SliceView, fleet: Fleet) -> Step | None:
@@ -38,7 +38,7 @@ def regroup(view: SliceView, fleet: Fleet) -> Step | None:
     zone, first = placement.zones[0], min(placement.stranded)
     cause = f"a job's slices must share a zone; {zone} was chosen, and {first} is elsewhere"
     step = _try_again(view, fleet, placement, cause, least_delay=0)
-    return step.then(_clear_the_way(step, view, placement))
+    return _clear_the_way(step, view, placement)
 
 
 def _send_back(view: SliceView, placement: Placement, cause: str, delay: int | None) -> Step:
@@ -68,11 +68,14 @@ def _try_again(
     cause = f"{cause}; {outlook if job.requeueable else 'submit it again'}"
     step = _send_back(view, placement, cause, delay)
     effect = FellShort(job.group, Shortfall(rounds, job.started_at))
-    return step.then(Step(step.record, effects=(effect,)))
+    return step.plus(effects=(effect,))
 
 
 def _clear_the_way(step: Step, view: SliceView, placement: Placement) -> Step:
-    """Releases or drains the slices in other zones, as Slurm would give them to the job again."""
+    """Adds to the step the release or the drain of the job's slices in other zones.
+
+    Slurm would otherwise give them to the job again.
+    """
     job, zone = placement.job, placement.zones[0]
     moved = placement.stranded - placement.set_aside
     delay = step.record.requeue.delay if step.record.requeue else 0
@@ -89,7 +92,7 @@ def _clear_the_way(step: Step, view: SliceView, placement: Placement) -> Step:
         *node_changes.retire(_hosts_of(moved, view), f"{RELEASING} {cause}"),
         *node_changes.close(_hosts_of(placement.set_aside, view), cause),
     )
-    return Step(step.record, actions=actions, effects=(Regrouped(job.group, regrouping),))
+    return step.plus(actions=actions, effects=(Regrouped(job.group, regrouping),))
 
 
 def _hosts_of(names: frozenset[str], view: SliceView) -> list[Host]:

@@ -1,11 +1,14 @@
-"""While Slurm takes every host to be up."""
+"""The running phase: watching a slice's TPU and hosts while Slurm takes every host to be up.
+
+This includes a `scontrol reboot`, and a slice that Slurm should have powered down long ago.
+"""
 
 from collections.abc import Iterable
 
 from slurm_tpu.config.model import Timeouts
 from slurm_tpu.core.fleet import rollouts
 from slurm_tpu.core.fleet.fleet import Fleet
-from slurm_tpu.core.model.actions import NodeChange
+from slurm_tpu.core.model.actions import ChangeNodes, NodeChange
 from slurm_tpu.core.model.cache_state import Phase, SliceRecord
 from slurm_tpu.core.model.cloud import TpuState
 from slurm_tpu.core.model.events import EventKind
@@ -15,7 +18,7 @@ from slurm_tpu.core.model.reasons import NO_REASON, RENDER_AGAIN, our_reason
 from slurm_tpu.core.model.slices import Slice
 from slurm_tpu.core.model.snapshot import Snapshot
 from slurm_tpu.core.model.states import Failure, WaitingOn
-from slurm_tpu.core.model.step import Booted, RolloutAdvanced, Step, after, event, inferred
+from slurm_tpu.core.model.step import Booted, RolloutAdvanced, Step, act, after, event, inferred
 from slurm_tpu.core.model.view import SliceView
 from slurm_tpu.core.slice import node_changes, placement, releasing, waking
 from slurm_tpu.core.slice.failing import (
@@ -27,6 +30,9 @@ from slurm_tpu.core.slice.failing import (
 )
 from slurm_tpu.worker.protocol import IMAGE
 
+# Seconds for Slurm to act once a node's idle timer has run out.
+_SLACK = 60
+
 
 def decide(view: SliceView, fleet: Fleet) -> Step:
     if view.record.phase is Phase.RUNNING:
@@ -35,6 +41,21 @@ def decide(view: SliceView, fleet: Fleet) -> Step:
         return waking.decide(view, fleet)
     step = _begin(view)
     return step.then(_watch(after(view, step), fleet))
+
+
+def hosts_to_check(snapshot: Snapshot, names: Iterable[str]) -> list[str]:
+    """Returns the hosts whose LastBusyTime a second read of these slices must include.
+
+    Slurm forgets a job after MinJobAge, so only that time shows one that ran between two passes.
+    """
+    records = snapshot.cache_state.records
+    slices = (snapshot.slices[name] for name in names if name in snapshot.slices)
+    overdue = (
+        s
+        for s in slices
+        if s.name in records and _past_idle_limit(s, records[s.name], snapshot.now)
+    )
+    return [host for slice_ in overdue for host in slice_.hosts if host in snapshot.slurm.hosts]
 
 
 def _begin(view: SliceView) -> Step:
@@ -78,19 +99,19 @@ def _watch(view: SliceView, fleet: Fleet) -> Step:
     )
     if step.record.phase is not Phase.RUNNING:
         return step
-    if view.nodeset.name in view.snapshot.policy.paused and _may_sleep(view):
+    if view.paused and _may_sleep(view):
         return step.then(releasing.decide(after(view, step), fleet, "its nodeset is paused"))
-    view = with_last_busy(after(view, step))
-    if is_overdue(view):
+    view = _with_last_busy(after(view, step))
+    if _is_idle_too_long(view):
         return step.then(_power_down_idle(view, fleet))
-    return step.then(_correct_nodes(view, fleet)).then(follow(view))
+    return step.then(_correct_nodes(view, fleet)).then(_follow_reboots(view))
 
 
 def _follow_config(view: SliceView, fleet: Fleet, new: bool) -> Step:
+    """Replaces an outdated TPU. If it is up to date and `new`, it proves the config instead."""
     if why := rollouts.why_replace(view, fleet):
         return releasing.replace(view, fleet, why)
-    assert view.slice
-    pinned = not view.slice.static and view.name in (view.snapshot.site.never_suspended or ())
+    pinned = not view.static and view.name in (view.snapshot.site.never_suspended or ())
     note = f"it is not static, yet SuspendExcNodes keeps it up for longer; {RENDER_AGAIN}"
     return Step(
         view.with_record(orphaned_since=0).record,
@@ -100,26 +121,25 @@ def _follow_config(view: SliceView, fleet: Fleet, new: bool) -> Step:
 
 
 def _power_down_idle(view: SliceView, fleet: Fleet) -> Step:
-    why = f"it was idle for over {limit(view.timeouts)} s, and Slurm did not power it down"
+    why = f"it was idle for over {_idle_limit(view.timeouts)} s, and Slurm did not power it down"
     step = inferred(releasing.decide(view, fleet, why))
     drains = node_changes.close(view.hosts, f"releasing: {why}")  # power saving may be off
     problem = f"{why}, so it is released; run `slurm-tpu check`"
-    return step.then(Step(step.record, actions=drains, problem=problem))
+    return step.plus(actions=drains, problem=problem)
 
 
 def _may_sleep(view: SliceView) -> bool:
-    """Whether it is dynamic and idle, and no admin has closed it to look at it."""
-    assert view.slice
+    """Returns whether the slice is dynamic and idle, and no admin has closed it to look at it."""
     held = any(host.marked_by_admin or host.rebooting for host in view.hosts)
-    return not (view.slice.static or view.wanted or held)
+    return not (view.static or view.wanted or held)
 
 
 def _correct_nodes(view: SliceView, fleet: Fleet) -> Step:
+    """Corrects the hosts' addresses, and drains them or lifts our drain as the fleet requires."""
+    moved = node_changes.correct_addresses(view)
     if cause := fleet.closed_cause(view.nodeset) or fleet.set_aside_cause(view.name):
-        actions = (*node_changes.correct_addresses(view), *node_changes.close(view.hosts, cause))
-        return Step(view.record, cause if actions else "", actions)
-    actions = (*node_changes.correct_addresses(view), *node_changes.unmark(view.hosts))
-    return Step(view.record, "its TPU is ready at these addresses" if actions else "", actions)
+        return act(view, cause, moved + node_changes.close(view.hosts, cause))
+    return act(view, "its TPU is ready at these addresses", moved + node_changes.unmark(view.hosts))
 
 
 def _in_repair(view: SliceView) -> Step:
@@ -133,66 +153,49 @@ def _in_repair(view: SliceView) -> Step:
     )
 
 
-# MERGED: Noticing a dynamic slice that Slurm should have powered down long ago, whatever stops it.
-
-_SLACK = 60
-
-
-def limit(timeouts: Timeouts) -> int:
+def _idle_limit(timeouts: Timeouts) -> int:
     """Returns the seconds that a slice may idle. A restart of slurmctld restarts its timers."""
     return 2 * timeouts.suspend_time + _SLACK
 
 
-def hosts_to_check(snapshot: Snapshot, names: Iterable[str]) -> list[str]:
-    """Returns the hosts whose LastBusyTime a second read of these slices must include.
-
-    Slurm forgets a job after MinJobAge, so only that time shows one that ran between two passes.
-    """
-    records = snapshot.cache_state.records
-    slices = (snapshot.slices[name] for name in names if name in snapshot.slices)
-    overdue = (
-        s for s in slices if s.name in records and _overdue(s, records[s.name], snapshot.now)
-    )
-    return [host for slice_ in overdue for host in slice_.hosts if host in snapshot.slurm.hosts]
-
-
-def with_last_busy(view: SliceView) -> SliceView:
+def _with_last_busy(view: SliceView) -> SliceView:
     """Returns the view with Slurm's own idle timer in its record, if that has been read."""
     read = view.snapshot.slurm.last_busy
     times = [min(read[name], view.now) for name in view.host_names if name in read]
     return view.with_record(warmed_at=max(view.record.warmed_at, *times)) if times else view
 
 
-def is_overdue(view: SliceView) -> bool:
-    assert view.slice
+def _is_idle_too_long(view: SliceView) -> bool:
     in_use = view.wanted or view.warm or view.record.warm or any(h.rebooting for h in view.hosts)
-    return not in_use and _overdue(view.slice, view.record, view.now)
+    return (
+        view.slice is not None
+        and not in_use
+        and _past_idle_limit(view.slice, view.record, view.now)
+    )
 
 
-def _overdue(slice_: Slice, record: SliceRecord, now: float) -> bool:
+def _past_idle_limit(slice_: Slice, record: SliceRecord, now: float) -> bool:
     if slice_.static or record.phase is not Phase.RUNNING:
         return False
     # A job's end lies ahead if the clock has been put back since.
     last_job_at = record.last_job.logged_until if record.last_job.logged_until <= now else 0
     idle_since = max(record.since, last_job_at, record.warmed_at)
-    return now >= idle_since + limit(slice_.nodeset.timeouts)
+    return now >= idle_since + _idle_limit(slice_.nodeset.timeouts)
 
 
-# MERGED: Seeing a `scontrol reboot` through, so that it costs neither a TPU nor an admin's drain.
+def _follow_reboots(view: SliceView) -> Step:
+    """Sees a `scontrol reboot` through, so that it costs neither a TPU nor an admin's drain.
 
-
-def follow(view: SliceView) -> Step:
-    """Returns hosts to service whose reboot timed out, and to its drain one that had one before.
-
-    Their slurmd most likely never went away. If it has, Slurm soon finds it not responding.
+    A host that an admin had drained before is drained again. Any other host whose reboot timed out
+    is resumed: its slurmd most likely never went away, and if it did, Slurm soon finds it not
+    responding.
     """
     drained = [
         host for host in view.hosts if _drained_by_admin(host, view.record.wake.drained_by_admin)
     ]
     step = Step(view.with_wake(drained_by_admin=tuple(host.name for host in drained)).record)
-    for host in (host for host in drained if host.rebooted):
-        actions = node_changes.change(NodeChange.DRAIN, [host], host.reason)
-        step = step.then(Step(step.record, "restoring an admin's drain", actions))
+    restored = (ChangeNodes(NodeChange.DRAIN, (h.name,), h.reason) for h in drained if h.rebooted)
+    step = step.plus("restoring an admin's drain", tuple(restored))
     # Slurm may have ended the DOWN by itself, on a ping. The drain of `reboot ASAP` then stays.
     closed = (h for h in view.hosts if h.down or (h.drained and not h.marked_by_us))
     failed = [host for host in closed if host.reboot_timed_out and host not in drained]
@@ -204,7 +207,10 @@ def follow(view: SliceView) -> Step:
 
 
 def _drained_by_admin(host: Host, before: tuple[str, ...]) -> bool:
-    """While it reboots, an admin's drain looks like that of `reboot ASAP reason=...`."""
+    """Returns whether an admin has drained the host, other than for a reboot.
+
+    During a reboot that drain looks like the one of `reboot ASAP reason=...`, so `before` decides.
+    """
     if host.rebooting or host.reboot_timed_out:
         return bool(host.reason) and host.name in before
     if host.rebooted:

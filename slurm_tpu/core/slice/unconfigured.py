@@ -1,4 +1,4 @@
-"""A TPU of ours that the config, or Slurm, has no slice for."""
+"""Dealing with TPUs of ours, and with nodes, for which the config or Slurm has no slice."""
 
 from collections.abc import Iterable, Sequence
 
@@ -16,11 +16,12 @@ from slurm_tpu.core.model.snapshot import SlurmSnapshot
 from slurm_tpu.core.model.states import Failure
 from slurm_tpu.core.model.step import Step, inferred, needs_recheck
 from slurm_tpu.core.model.view import SliceView
-from slurm_tpu.core.slice import node_changes, releasing, removal, tracking, whole_job
+from slurm_tpu.core.slice import node_changes, releasing, whole_job
 from slurm_tpu.core.slice.failing import fail
 
 
 def decide(view: SliceView, fleet: Fleet, why: str) -> Step:
+    """Returns the next step for a TPU with no slice. It is kept for as long as Slurm uses it."""
     cloud_slice = view.cloud_slice
     if cloud_slice is None:
         return _forget(view)
@@ -28,7 +29,7 @@ def decide(view: SliceView, fleet: Fleet, why: str) -> Step:
     in_use = any(not host.asleep and not host.waking for host in view.hosts)
     if _in_the_way(view) and (resized or not in_use):
         if not cloud_slice.live:
-            return removal.remove(view, fleet, why)
+            return releasing.remove(view, fleet, why)
         if view.record.phase is Phase.WAKING:
             return Step(view.record)  # it was booting when the config changed
         cause = f"the TPU behind {view.name} no longer fits the config, and is being released"
@@ -47,11 +48,11 @@ def decide(view: SliceView, fleet: Fleet, why: str) -> Step:
 
 
 def decide_without_nodes(view: SliceView, fleet: Fleet) -> Step:
-    """The next step for a configured slice of which Slurm lacks some nodes."""
+    """Returns the next step for a configured slice of which Slurm lacks some nodes."""
     advice = f"Slurm lacks some of its nodes; {RENDER_AGAIN}"
     step = decide(view, fleet, "Slurm does not have all of its nodes")
     if view.request is None or view.request.program is not Program.RESUME:
-        return step.then(Step(step.record, problem=step.problem or advice))
+        return step.plus(problem=step.problem or advice)
     failed = structs.replace(
         step.record, failure=FailureRecord(Failure.CONFIG, advice), since=view.now
     )
@@ -59,7 +60,7 @@ def decide_without_nodes(view: SliceView, fleet: Fleet) -> Step:
 
 
 def why_turn_away(program: Program, has_config: bool, config_error: str) -> str:
-    """What to tell Slurm of nodes that no slice has. Nothing, if a pass will release them."""
+    """Returns what to tell Slurm of nodes that no slice has, or "" if a pass will release them."""
     if has_config and program is Program.SUSPEND:
         return ""
     return config_error or "it has left the config; run `slurm-tpu render`"
@@ -87,18 +88,21 @@ def turn_away(
 
 
 def _replace(view: SliceView, fleet: Fleet) -> Step:
-    """Replaces it in its turn. It takes no job meanwhile, as that would span several TPUs."""
+    """Replaces a TPU of an old size when the rollout allows it, and drains its hosts until then.
+
+    A job of the new size would span several TPUs.
+    """
     why = "its slices have changed size"
     step = releasing.replace(view, fleet, why)
     if step.record.phase is Phase.RELEASING:
         return step
     open_hosts = [host for host in view.hosts if host.open]
     actions = node_changes.mark(NodeChange.DRAIN, open_hosts, our_reason(why))
-    return step.then(Step(step.record, why if actions else "", actions))
+    return step.plus(why, actions)
 
 
 def _in_the_way(view: SliceView) -> bool:
-    """Whether Slurm waits for hosts that this TPU will never bring up, being of another size."""
+    """Returns whether Slurm waits for hosts that this TPU, of another size, will never bring up."""
     known = view.snapshot.slurm.hosts
     awaited = {host for job in view.jobs if job.waiting for host in job.hosts}
     others = () if view.slice else awaited.difference(view.host_names)
@@ -110,6 +114,6 @@ def _forget(view: SliceView) -> Step:
     blank = SliceRecord(last_request_at=view.record.last_request_at)
     if view.record.tpu.ref is None:
         return Step(blank)
-    if not view.known or calls.in_doubt(view):
+    if not view.known or calls.may_yet_appear(view):
         return Step(view.record)
-    return needs_recheck(tracking.forget_tpu(view).then(Step(blank)))
+    return needs_recheck(releasing.forget_tpu(view).then(Step(blank)))

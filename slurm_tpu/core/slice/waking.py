@@ -1,4 +1,4 @@
-"""From Slurm's request until every host has registered."""
+"""The waking phase: from Slurm's request until every host has registered."""
 
 from msgspec import structs
 
@@ -7,11 +7,20 @@ from slurm_tpu.core.fleet.fleet import Fleet
 from slurm_tpu.core.model import calls
 from slurm_tpu.core.model.actions import NodeChange
 from slurm_tpu.core.model.cache_state import Boot, LastJob, Phase, Program, SliceRecord, Verb, Wake
-from slurm_tpu.core.model.cloud import BootReport, CloudSlice, Fault, FaultKind, TpuState
+from slurm_tpu.core.model.cloud import BootReport, Fault, FaultKind, TpuState
 from slurm_tpu.core.model.events import EventKind
 from slurm_tpu.core.model.snapshot import Snapshot
 from slurm_tpu.core.model.states import Failure, WaitingOn
-from slurm_tpu.core.model.step import BootFailed, Step, after, event, needs_recheck, wait
+from slurm_tpu.core.model.step import (
+    BootFailed,
+    Step,
+    StepBuilder,
+    act,
+    after,
+    event,
+    wait,
+    without_recheck,
+)
 from slurm_tpu.core.model.view import SliceView
 from slurm_tpu.core.slice import (
     acquiring,
@@ -19,8 +28,7 @@ from slurm_tpu.core.slice import (
     node_changes,
     pools,
     releasing,
-    removal,
-    waits,
+    states,
     whole_job,
 )
 from slurm_tpu.core.slice.failing import (
@@ -35,13 +43,13 @@ from slurm_tpu.core.slice.requeues import fail_wake, send_back
 from slurm_tpu.words import printable
 from slurm_tpu.worker.protocol import Stage
 
-# Between Google's clock, the workers' and ours.
+# Seconds by which Google's clock, the hosts' and ours may differ.
 _CLOCK_SKEW = 2
 # Further calls of resume within this time are for the same wake.
 _SAME_WAKE = 10
 # A create that nothing holds up is sent within this time of Slurm's request.
 _PROMPT_CREATE = 30
-# A pending request gets this long to find what one of our slices has just given back.
+# A pending request gets this many seconds to take what one of our slices has just given back.
 _JUST_FREED = 20
 _STAGES = {
     Stage.INSTALL.value: "installing Docker",
@@ -56,28 +64,33 @@ _STAGES = {
 
 def decide(view: SliceView, fleet: Fleet) -> Step:
     if cause := _out_of_time(view):
-        paid = (
-            view.state is TpuState.READY
-            or view.record.boot.ready_at > 0
-            or view.record.boot.reporting
-        )
-        rejected = any(host.failed_to_register and not host.off for host in view.hosts)
-        counts = rejected or (paid and not _waited_too_long(view))
-        return _boot_failed(view, fleet, cause, counts)
+        failed = _boot_failed(view, fleet, cause, _timeout_counts(view))
+        return without_recheck(failed, "the wake is out of time, whatever the cloud says")
     if view.live and view.has_preemption_notice:
         return fail_on_notice(view, fleet)
-    begun = _begin(view) if _is_new(view) else Step(view.record)
-    if sent_back := _send_job_back(after(view, begun), fleet):
-        return begun.then(sent_back)
-    step = begun.then(_advance(after(view, begun), fleet))
+    steps = StepBuilder(view)
+    if _is_new(view):
+        steps.add(_begin(view))
+    if sent_back := _send_job_back(steps.view, fleet):
+        return steps.add(sent_back)
+    step = _advance(steps.view, fleet)
     if step.problem:
         cause = f"{step.problem}; a batch job will try another slice"
-        return needs_recheck(
-            begun.then(fail(after(view, begun), fleet, cause, Failure.RELEASE, retry=True))
-        )
+        return steps.add(fail(steps.view, fleet, cause, Failure.RELEASE, retry=True))
+    step = steps.add(step)
     if step.record.phase is not Phase.WAKING:
         return step
     return _prepare_hosts(view, fleet).then(step).then(_announce(view, step))
+
+
+def current_reports(snapshot: Snapshot, name: str, record: SliceRecord) -> list[BootReport]:
+    """Returns this boot's reports. A restarted TPU still shows those from before it was stopped."""
+    restarted = record.tpu.call is not None and record.tpu.call.verb is Verb.START
+    return [
+        report
+        for report in snapshot.cloud.reports.get(name, ())
+        if not restarted or _during_wake(record, snapshot.now, report.at + _CLOCK_SKEW)
+    ]
 
 
 def _send_job_back(view: SliceView, fleet: Fleet) -> Step | None:
@@ -94,6 +107,7 @@ def _send_job_back(view: SliceView, fleet: Fleet) -> Step | None:
 
 
 def _out_of_time(view: SliceView) -> str:
+    """Returns why the wake has to fail for lack of time, or ""."""
     cause, record = host_trouble(view), view.record
     late = view.now > record.wake.asked_at + view.timeouts.resume_timeout * 2 / 3
     if not cause and record.phase is Phase.WAKING and late and whole_job.tied_to_other_job(view):
@@ -105,24 +119,29 @@ def _out_of_time(view: SliceView) -> str:
     return cause
 
 
-def _waited_too_long(view: SliceView) -> bool:
-    """Whether a queue, a pool, a pause, a rate limit or a lost resume left no time to boot."""
-    record, timeout = view.record, view.timeouts.resume_timeout
-    held_up = (
-        record.tpu.call is not None and record.tpu.call.at > record.wake.asked_at + _PROMPT_CREATE
-    )
-    heard_late = (
-        not record.boot.ready_at and view.now + _PROMPT_CREATE < record.wake.asked_at + timeout
-    )
-    left = min(record.wake.asked_at + timeout, view.now) - (record.boot.ready_at or view.now)
-    return (record.tpu.queued or held_up or heard_late) and left < capacity.boot_time(timeout)
+def _timeout_counts(view: SliceView) -> bool:
+    """Returns whether a wake that is out of time counts as a failed boot for the breaker.
+
+    It does not if no TPU came up, or if a queue, a pool, a pause, a rate limit or a lost call of
+    resume left the TPU too little time to boot.
+    """
+    if any(host.failed_to_register and not host.off for host in view.hosts):
+        return True
+    tpu, boot, asked_at = view.record.tpu, view.record.boot, view.record.wake.asked_at
+    if not (view.state is TpuState.READY or boot.ready_at or boot.reporting):
+        return False
+    timeout = view.timeouts.resume_timeout
+    held_up = tpu.call is not None and tpu.call.at > asked_at + _PROMPT_CREATE
+    heard_late = not boot.ready_at and view.now + _PROMPT_CREATE < asked_at + timeout
+    left = min(asked_at + timeout, view.now) - (boot.ready_at or view.now)
+    return not (tpu.queued or held_up or heard_late) or left >= capacity.boot_time(timeout)
 
 
 def _boot_failed(view: SliceView, fleet: Fleet, cause: str, counts: bool = True) -> Step:
     """Fails the slice. Its hosts wait out suspend_timeout, so that `sinfo -R` shows the cause."""
     said = f"{cause}; see `slurm-tpu explain {view.name}`"
     step = fail(view, fleet, said, Failure.BOOT, keep_for=view.nodeset.keep_failed)
-    return structs.replace(step, effects=(BootFailed(printable(cause, 200)),)) if counts else step
+    return step.plus(effects=(BootFailed(printable(cause, 200)),)) if counts else step
 
 
 def _is_new(view: SliceView) -> bool:
@@ -164,36 +183,38 @@ def _prepare_hosts(view: SliceView, fleet: Fleet) -> Step:
         *node_changes.change(NodeChange.RESUME, (host for host in sleepers if host.powering_down)),
         *node_changes.change(NodeChange.POWER_UP, sleepers),
     )
-    return Step(view.record, "the whole slice is waking" if actions else "", actions)
+    return act(view, "the whole slice is waking", actions)
 
 
 def _may_be_drained(view: SliceView) -> bool:
-    """A drain requeues the job that waits for the boot. That suits one which came in a pause."""
+    """Returns whether the booting hosts may be drained, which requeues a job that waits for them.
+
+    That is right only for a job that has taken the boot over during a pause.
+    """
     job, record = view.waiting_job, view.record
     inherited = job and record.phase is Phase.WAKING and job.group != record.wake.job
-    paused = view.nodeset.name in view.snapshot.policy.paused
-    return not view.wanted or bool(job and inherited and paused and job.requeueable)
+    return not view.wanted or bool(job and inherited and view.paused and job.requeueable)
 
 
 def _announce(view: SliceView, step: Step) -> Step:
-    """Keeps `squeue` and the event log up to date, also for a job that inherits the boot."""
-    record = step.record
-    waiting = [job for job in view.jobs if job.waiting]
-    inherited = bool(waiting) and waiting[0].id != record.last_job.id
-    if inherited:
-        job = waiting[0]
-        charged = after(view, step).with_last_job(id=job.id, user=job.user, account=job.account)
-        record = charged.with_wake(job=job.group).record
-    if record.wait.text == view.record.wait.text and not (inherited and record.wait.text):
-        return Step(record)
-    stage = event(structs.replace(view, record=record), EventKind.STAGE, record.wait.text)
-    actions = node_changes.comment(waiting, record.wait.text)
-    return Step(record, step.why or record.wait.text, actions, (stage,))
+    """Tells `squeue` and the event log of each new stage, also for a job that inherits the boot."""
+    latest, text = after(view, step), step.record.wait.text
+    job = view.waiting_job
+    if job and job.id != step.record.last_job.id:
+        latest = latest.with_wake(job=job.group).with_last_job(
+            id=job.id, user=job.user, account=job.account
+        )
+    inherited = latest.record.last_job.id != step.record.last_job.id
+    if text == view.record.wait.text and not (inherited and text):
+        return Step(latest.record)
+    actions = node_changes.comment([job for job in view.jobs if job.waiting], text)
+    return Step(latest.record, step.why or text, actions, (event(latest, EventKind.STAGE, text),))
 
 
 def _advance(view: SliceView, fleet: Fleet) -> Step:
     if down := [host for host in view.hosts if host.down and not host.rebooting]:
-        return fail(view, fleet, f"{down[0].name} was set down while it booted", Failure.HOST)
+        failed = fail(view, fleet, f"{down[0].name} was set down while it booted", Failure.HOST)
+        return without_recheck(failed, "the wake cannot end well, whatever the cloud says")
     if not view.known and not view.awaits_adoption:
         return _unreadable(view, fleet)
     if view.running_job or any(host.registered for host in view.hosts):
@@ -201,75 +222,71 @@ def _advance(view: SliceView, fleet: Fleet) -> Step:
     # A job that ends before any host is up has not run.
     ends = (job.ended_at for job in view.jobs if job.finished)
     view = view.with_last_job(logged_until=max((view.record.last_job.logged_until, *ends)))
-    cloud_slice = view.cloud_slice
     if cause := name_conflict(view):
-        return needs_recheck(fail_wake(view, fleet, cause, Failure.CONFLICT))
+        return fail_wake(view, fleet, cause, Failure.CONFLICT)
     if _abandoned(view, fleet):
-        return needs_recheck(releasing.decide(view, fleet, "no job wants it any more"))
-    if cloud_slice is None:
-        return acquiring.create(view, fleet)
-    return _with_tpu(view, fleet, cloud_slice)
+        return releasing.decide(view, fleet, "no job wants it any more")
+    return _with_tpu(view, fleet) if view.cloud_slice else acquiring.create(view, fleet)
 
 
 def _unreadable(view: SliceView, fleet: Fleet) -> Step:
     fault = view.read_fault
     if fault and fault.kind in calls.REJECTIONS and not view.record.boot.for_this_wake:
         cause = f"cannot list TPUs: {fault.message}; run `slurm-tpu check`"
-        return fail_wake(view, fleet, cause, Failure(fault.kind.value))
+        failed = fail_wake(view, fleet, cause, Failure(fault.kind.value))
+        return without_recheck(failed, "Google would refuse a second read too")
     if fault is None:
         return Step(view.record)
     return wait(view, WaitingOn.API, f"cannot reach Google's API: {fault.message}")
 
 
 def _partly_up(view: SliceView, fleet: Fleet) -> Step:
-    """The next step once a host has registered. It is too late then to swap the TPU quietly."""
+    """Returns the next step once a host has registered, when it is too late to swap the TPU."""
     if lost := fail_if_lost(view, fleet):
         return lost
     if view.state is not TpuState.READY:
         return _booting(view, fleet)
     if not _booted_for_this_wake(view) and not view.running_job:
         cause = "only some of its hosts were woken, and Slurm ignores their old slurmd"
-        return needs_recheck(fail(view, fleet, cause, Failure.HOST, retry=True))
+        return fail(view, fleet, cause, Failure.HOST, retry=True)
     return _ready(view, fleet)
 
 
 def _abandoned(view: SliceView, fleet: Fleet) -> bool:
-    """Whether its job, or its use as a warm slice, has gone before it got a TPU.
+    """Returns whether the slice's job, or its use as a warm slice, has gone before it got a TPU.
 
-    Slurm calls no program for that.
+    Slurm calls no program when that happens.
     """
-    assert view.slice
     record = view.record
-    if view.wanted or view.slice.static:
+    if view.wanted or view.static:
         return False
-    paused = view.nodeset.name in view.snapshot.policy.paused
     crowded_out = (
         record.warm and pools.full_pool(view, fleet) and not capacity.own_places(view, fleet)
     )
-    if not (paused or crowded_out or (record.wake.job and not record.warm)):
+    if not (view.paused or crowded_out or (record.wake.job and not record.warm)):
         return False
     if view.cloud_slice is None:
-        return not calls.in_doubt(view)
+        return not calls.may_yet_appear(view)
     return not view.cloud_slice.has_hosts
 
 
-def _with_tpu(view: SliceView, fleet: Fleet, cloud_slice: CloudSlice) -> Step:
-    call, state = view.record.tpu.call, cloud_slice.state
+def _with_tpu(view: SliceView, fleet: Fleet) -> Step:
+    call, cloud_slice, state = view.record.tpu.call, view.tpu, view.tpu.state
     if state is TpuState.DELETING and not cloud_slice.dead:
-        step = removal.remove(view, fleet, "it is being replaced")
+        step = releasing.remove(view, fleet, "it is being replaced")
         text = "waiting for the old TPU to be deleted"
         return step.then(wait(after(view, step), WaitingOn.DELETE, text))
     if call and call.verb.deletes:
-        return removal.remove(view, fleet, "it is being replaced")
+        return releasing.remove(view, fleet, "it is being replaced")
     if cloud_slice.dead:
-        return _dead(view, fleet, cloud_slice)
+        return _dead(view, fleet)
     if state is TpuState.STOPPED:
         return acquiring.start(view, fleet)
     if not cloud_slice.has_hosts or state in (TpuState.CREATING, TpuState.STARTING):
         return _coming(view.with_boot(for_this_wake=True), fleet, state)
     if not _booted_for_this_wake(view):
         why = "it booted before this request, so Slurm would ignore its slurmd"
-        return removal.remove(view, fleet, why, preserve=removal.preservable(view, fleet))
+        return releasing.remove(view, fleet, why, preserve=releasing.preservable(view, fleet))
     if state is not TpuState.READY:
         return Step(acquiring.coming_up(view, state).record)
     return _relocate(view, fleet) or _ready(view, fleet)
@@ -285,15 +302,18 @@ def _booted_for_this_wake(view: SliceView) -> bool:
 
 
 def _during_wake(record: SliceRecord, now: float, at: float) -> bool:
-    """By another clock. A time that is still to come shows that ours has been put back."""
+    """Returns whether a time from another clock falls within this wake.
+
+    A time that is still to come does not: it shows that our clock has been put back.
+    """
     return record.wake.asked_at <= at <= now + 60
 
 
-def _dead(view: SliceView, fleet: Fleet, cloud_slice: CloudSlice) -> Step:
+def _dead(view: SliceView, fleet: Fleet) -> Step:
     if not view.record.boot.for_this_wake:
-        return removal.remove(view, fleet, "the remains of an earlier TPU")
-    fault = cloud_slice.fault or Fault(FaultKind.STOCKOUT, "Google took it back while it booted")
-    return acquiring.move_on(view, fleet, fault)
+        return releasing.remove(view, fleet, "the remains of an earlier TPU")
+    fault = view.tpu.fault or Fault(FaultKind.STOCKOUT, "Google took it back while it booted")
+    return acquiring.leave_place(view, fleet, fault)
 
 
 def _coming(view: SliceView, fleet: Fleet, state: TpuState) -> Step:
@@ -303,17 +323,16 @@ def _coming(view: SliceView, fleet: Fleet, state: TpuState) -> Step:
         )
     place = capacity.place_of(view, fleet)
     if place is None:
-        return removal.remove(view, fleet, "its capacity entry has left the config")
+        return releasing.remove(view, fleet, "its capacity entry has left the config")
     if fault := _why_stop_waiting(view, fleet, place):
-        return acquiring.move_on(view, fleet, fault)
+        return acquiring.leave_place(view, fleet, fault)
     return _relocate(view, fleet) or Step(acquiring.coming_up(view, state).record)
 
 
 def _why_stop_waiting(view: SliceView, fleet: Fleet, place: Place) -> Fault | None:
-    """Why to leave a place where the request is pending. Google may let it wait for ever."""
-    found = view.cloud_slice
-    assert found
-    if waits.has_run_out(WaitingOn.CAPACITY, view, fleet):
+    """Returns why to leave a place where the request is pending, as it might be for ever."""
+    found = view.tpu
+    if states.has_run_out(WaitingOn.CAPACITY, view, fleet):
         waited = place.entry.max_wait or round(view.now - found.created_at)
         lasting = found.fault and found.fault.kind is not FaultKind.RATE_LIMIT
         expired = Fault(FaultKind.STOCKOUT, f"not granted within {waited} s")
@@ -323,39 +342,39 @@ def _why_stop_waiting(view: SliceView, fleet: Fleet, place: Place) -> Fault | No
         return found.fault
     # What another of our slices gives back may be just what this one lacks.
     limits = fleet.limits
-    just_freed = found.created_at < limits.last_release_at > view.now - _JUST_FREED
+    just_freed = limits.last_release_at > max(found.created_at, view.now - _JUST_FREED)
     freeing = just_freed or limits.releasing_beside(found.ref)
     patient = place.entry.queued or (freeing and kind is not FaultKind.STOCKOUT)
     return found.fault if kind in calls.NO_CAPACITY and not patient else None
 
 
 def _relocate(view: SliceView, fleet: Fleet) -> Step | None:
-    """Deletes its TPU if the job's other slices, which must share its zone, found none here."""
+    """Deletes the TPU if the job's other slices, which must share its zone, found none there."""
     placement = view.placement
     if placement is None or view.name not in placement.misplaced:
         return None
-    return removal.remove(view, fleet, f"the job's other slices are in {placement.zones[0]}")
+    return releasing.remove(view, fleet, f"the job's other slices are in {placement.zones[0]}")
 
 
 def _ready(view: SliceView, fleet: Fleet) -> Step:
-    assert view.cloud_slice
-    found, wanted = len(view.cloud_slice.addresses), len(view.host_names)
+    found, wanted = len(view.tpu.addresses), len(view.host_names)
     if not found:
         return wait(view, WaitingOn.ADDRESSES, "waiting for its addresses")
     if found != wanted:
         cause = f"the TPU has {found} hosts, not {wanted}; set hosts_per_slice"
-        return needs_recheck(_boot_failed(view, fleet, cause))
+        return _boot_failed(view, fleet, cause)
     if not view.record.boot.ready_at and not view.record.boot.reporting:
         view = view.with_wait(WaitingOn.BOOT, "running the startup script")
     view = view.with_boot(for_this_wake=True, ready_at=view.record.boot.ready_at or view.now)
     step = _booting(view, fleet)
     actions = node_changes.correct_addresses(view) if step.record.phase is Phase.WAKING else ()
-    return step.then(Step(step.record, "its TPU is ready" if actions else "", actions))
+    return step.plus("its TPU is ready", actions)
 
 
 def _booting(view: SliceView, fleet: Fleet) -> Step:
     """Follows the workers' reports, which may come while the TPU is still being created."""
-    reports = _reports(view)
+    reports = current_reports(view.snapshot, view.name, view.record)
+    reports = [report for report in reports if 0 <= report.worker < len(view.host_names)]
     failed = next((report for report in reports if report.error), None)
     if failed and not view.running_job:
         host, at = view.host_names[failed.worker], printable(failed.stage, 20)
@@ -365,18 +384,3 @@ def _booting(view: SliceView, fleet: Fleet) -> Step:
     stages = {report.stage for report in reports}
     text = next((words for name, words in _STAGES.items() if name in stages), view.record.wait.text)
     return wait(view.with_boot(reporting=True), WaitingOn.BOOT, text)
-
-
-def _reports(view: SliceView) -> list[BootReport]:
-    reports = current_reports(view.snapshot, view.name, view.record)
-    return [report for report in reports if 0 <= report.worker < len(view.host_names)]
-
-
-def current_reports(snapshot: Snapshot, name: str, record: SliceRecord) -> list[BootReport]:
-    """Returns this boot's reports. A restarted TPU still shows those from before it was stopped."""
-    restarted = record.tpu.call is not None and record.tpu.call.verb is Verb.START
-    return [
-        report
-        for report in snapshot.cloud.reports.get(name, ())
-        if not restarted or _during_wake(record, snapshot.now, report.at + _CLOCK_SKEW)
-    ]

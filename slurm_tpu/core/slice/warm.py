@@ -11,7 +11,10 @@ from slurm_tpu.core.slice import node_changes
 
 
 def follow(view: SliceView, fleet: Fleet, acting: bool) -> Step:
-    """`acting`: the slice's step has other actions, which these must not cross."""
+    """Returns the step that wakes the slice for keep_warm, holds it awake, or lets it go.
+
+    `acting` says that the slice's step has other actions, so its nodes are left alone this time.
+    """
     record = view.record
     if view.warm and record.phase is Phase.ASLEEP and all(host.asleep for host in view.hosts):
         return Step(record) if acting else _wake(view)
@@ -22,9 +25,8 @@ def follow(view: SliceView, fleet: Fleet, acting: bool) -> Step:
 
 
 def _wake(view: SliceView) -> Step:
-    step = _mark(view, True)
     actions = node_changes.change(NodeChange.POWER_UP, view.hosts)
-    return step.then(Step(step.record, "keep_warm wants it awake", actions))
+    return _mark(view, True).plus("keep_warm wants it awake", actions)
 
 
 def _mark(view: SliceView, held: bool) -> Step:
@@ -35,7 +37,10 @@ def _mark(view: SliceView, held: bool) -> Step:
 
 
 def _restart_timer(view: SliceView) -> Step:
-    """`state=idle` would also lift a drain, so it is sent only straight after a second read."""
+    """Restarts Slurm's idle timer for the slice, when that is due.
+
+    `state=idle` would also lift a drain, so it is sent only straight after a second read.
+    """
     due = view.now >= view.record.warm_due(view.timeouts.suspend_time)
     if not due or view.record.phase is not Phase.RUNNING or not all(h.open for h in view.hosts):
         return Step(view.record)

@@ -1,21 +1,28 @@
-"""Which phase a slice is in, which picks its next step, and its state within that phase.
+"""A slice's phase, which picks its next step, its state within that phase, and its deadlines.
 
-Slurm's own flags are enough to go by, which is why the cache may be lost.
+Slurm's own flags are enough to tell the phase, which is why the cache may be lost.
 """
 
-from slurm_tpu.core.model.cache_state import Phase, Program
+from collections.abc import Callable
+
+from slurm_tpu.config.model import Timeouts
+from slurm_tpu.core.fleet.fleet import Fleet
+from slurm_tpu.core.model import calls
+from slurm_tpu.core.model.cache_state import Phase, Program, SliceRecord
 from slurm_tpu.core.model.cloud import TpuState
 from slurm_tpu.core.model.hosts import Host
-from slurm_tpu.core.model.states import SliceState
+from slurm_tpu.core.model.states import SliceState, WaitingOn
 from slurm_tpu.core.model.view import SliceView
-from slurm_tpu.core.slice import whole_job
+from slurm_tpu.core.slice import capacity, whole_job
 
 # A resume that Slurm shows no sign of was started by hand if it is this fresh, and else is stale.
 _FRESH = 60
+# Google should fail a queued request when it expires. This much later, we stop waiting for that.
+_EXPIRY_SLACK = 30
 
 
 def phase_of(view: SliceView) -> Phase:
-    """The phase of a slice that both the config and Slurm have."""
+    """Returns the phase of a slice that both the config and Slurm have."""
     if whole_job.left_powering_up(view):
         return Phase.RELEASING
     return _requested_phase(view) or _shown_phase(view)
@@ -33,8 +40,11 @@ def state_of(view: SliceView) -> SliceState:
         return _in_use(view) or _asleep_state(view)
     if phase is Phase.WAKING:
         return _state_in(phase, view)
-    paused = view.nodeset.name in view.snapshot.policy.paused
-    if paused and view.record.phase is Phase.ASLEEP and all(h.off and h.drained for h in hosts):
+    if (
+        view.paused
+        and view.record.phase is Phase.ASLEEP
+        and all(h.off and h.drained for h in hosts)
+    ):
         return _asleep_state(view)
     state = _in_use(view) or _state_in(phase, view)
     closed = [host for host in hosts if host.down or host.drained]
@@ -46,7 +56,7 @@ def state_of(view: SliceView) -> SliceState:
 
 
 def recorded_state_of(view: SliceView) -> SliceState:
-    """Its state by the cache and the cloud alone, for when Slurm cannot be read."""
+    """Returns the slice's state by the cache and the cloud alone, for when Slurm cannot be read."""
     record = view.record
     if view.slice is None:
         return SliceState.UNCONFIGURED
@@ -55,8 +65,32 @@ def recorded_state_of(view: SliceView) -> SliceState:
     return _state_in(record.phase, view, record.last_job.running)
 
 
+def deadline(on: WaitingOn, view: SliceView, fleet: Fleet) -> float:
+    """Returns when the wait ends in a retry, a failure or an error for the admin, or 0 for never.
+
+    A wait with no deadline of its own has that of its phase, which Slurm enforces.
+    """
+    if on is WaitingOn.CAPACITY:
+        return _capacity_deadline(view, fleet)
+    own = _DEADLINES.get(on)
+    return own(view) if own else _phase_deadline(view.record, view.timeouts)
+
+
+def has_run_out(on: WaitingOn, view: SliceView, fleet: Fleet) -> bool:
+    return 0 < deadline(on, view, fleet) <= view.now
+
+
+def removal_limit(timeouts: Timeouts) -> int:
+    """Returns the seconds that a stop or a delete may take.
+
+    A job may land on the slice once suspend_timeout has passed, and must be moved to another before
+    its resume_timeout ends.
+    """
+    return min(calls.OPERATION_LIMIT, timeouts.suspend_timeout + timeouts.resume_timeout // 2)
+
+
 def _requested_phase(view: SliceView) -> Phase | None:
-    """What a program was called for, unless Slurm has since moved on."""
+    """Returns the phase that resume or suspend was called for, unless Slurm has moved on since."""
     request, hosts = view.request, view.hosts
     if request is None or request.program is Program.RESUME_FAIL:
         return None
@@ -69,7 +103,7 @@ def _requested_phase(view: SliceView) -> Phase | None:
 
 
 def _suspend_is_late(view: SliceView) -> bool:
-    """Whether this suspend is for the power-down that we cut short, and not for a later wake."""
+    """Returns whether this suspend is for a power-down that we cut short, not for a later one."""
     overtaken = view.record.freed_at and view.now < view.record.freed_at + _FRESH
     return bool(overtaken) and not any(host.closing or host.asleep for host in view.hosts)
 
@@ -95,7 +129,7 @@ def _shown_phase(view: SliceView) -> Phase:
 
 
 def _in_use(view: SliceView) -> SliceState | None:
-    """Its state if a job is on it, or if hosts that are open to jobs have lost their TPU."""
+    """Returns the slice's state if a job is on it, or if open hosts have lost their TPU."""
     if view.known and not view.live and any(h.registered and not h.closing for h in view.hosts):
         return SliceState.LOST
     return _state_in(Phase.RUNNING, view, busy=True) if view.occupied else None
@@ -115,8 +149,7 @@ def _asleep_state(view: SliceView) -> SliceState:
 def _closed_state(view: SliceView, closed: list[Host]) -> SliceState:
     if not all(host.marked_by_us for host in closed):
         return SliceState.DRAINED
-    paused = view.nodeset.name in view.snapshot.policy.paused
-    return SliceState.PAUSED if paused else SliceState.BENCHED
+    return SliceState.PAUSED if view.paused else SliceState.BENCHED
 
 
 def _state_in(phase: Phase, view: SliceView, busy: bool = False) -> SliceState:
@@ -132,3 +165,57 @@ def _state_in(phase: Phase, view: SliceView, busy: bool = False) -> SliceState:
     if seen is TpuState.REPAIRING:
         return SliceState.REPAIRING
     return SliceState.RUNNING if busy else SliceState.IDLE
+
+
+def _phase_deadline(record: SliceRecord, timeouts: Timeouts) -> float:
+    if record.phase is Phase.WAKING:
+        return record.wake.asked_at + timeouts.resume_timeout
+    return record.since + timeouts.suspend_timeout if record.phase is Phase.RELEASING else 0
+
+
+def _capacity_deadline(view: SliceView, fleet: Fleet) -> float:
+    """Returns when to give up on a pending request.
+
+    An entry that does not queue has such a deadline too, as Google may be slow to grant or refuse.
+    """
+    found, place = view.cloud_slice, capacity.place_of(view, fleet)
+    if found is None or place is None:
+        return 0
+    timeout = view.timeouts.resume_timeout
+    boot_time = capacity.boot_time(timeout)
+    if not place.entry.queued:
+        return found.created_at + boot_time + _EXPIRY_SLACK
+    too_late_to_boot = view.record.wake.asked_at + timeout - boot_time
+    return min(found.created_at + place.entry.max_wait, too_late_to_boot) + _EXPIRY_SLACK
+
+
+def _last_chance(view: SliceView) -> float:
+    """Returns the latest time to ask for a TPU that can still boot before Slurm gives up."""
+    return view.record.wake.asked_at + view.timeouts.resume_timeout * 0.6
+
+
+def _removal_deadline(view: SliceView) -> float:
+    since = view.record.tpu.removing_since
+    return since and since + removal_limit(view.timeouts)
+
+
+def _repair_deadline(view: SliceView) -> float:
+    since = view.record.tpu.repairing_since
+    return since and since + view.timeouts.repair_limit
+
+
+_DEADLINES: dict[WaitingOn, Callable[[SliceView], float]] = {
+    WaitingOn.EARLIER_CALL: calls.may_appear_until,
+    WaitingOn.RETRY: lambda view: (
+        calls.retry_at(view.record.tpu.call) if view.record.tpu.call else 0
+    ),
+    WaitingOn.POOL: _last_chance,
+    WaitingOn.PAUSE: _last_chance,
+    WaitingOn.REPAIR: _repair_deadline,
+    WaitingOn.KEEP: lambda view: view.kept_until,
+    WaitingOn.JOB: lambda view: max((job.ended_at for job in view.active_jobs), default=0),
+    WaitingOn.REMOVABLE: _removal_deadline,
+    WaitingOn.STOP: _removal_deadline,
+    WaitingOn.DELETE: _removal_deadline,
+    WaitingOn.ADMIN: lambda _: 0,
+}

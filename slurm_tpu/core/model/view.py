@@ -237,7 +237,7 @@ def view_of_foreign(snapshot: Snapshot, found: CloudSlice) -> SliceView:
 
 
 def serves(found: CloudSlice, hosts: Iterable[Host]) -> bool:
-    """Whether Slurm sends these hosts' work to this TPU."""
+    """Returns whether Slurm sends these hosts' work to this TPU."""
     return found.live and any(host.address in found.addresses for host in hosts)
 
 

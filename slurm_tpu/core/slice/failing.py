@@ -12,13 +12,7 @@ from slurm_tpu.core.model.hosts import Host
 from slurm_tpu.core.model.jobs import Job
 from slurm_tpu.core.model.reasons import our_reason, with_keep
 from slurm_tpu.core.model.states import Failure, WaitingOn
-from slurm_tpu.core.model.step import (
-    Exhausted,
-    PreemptedEarly,
-    Step,
-    event,
-    inferred,
-)
+from slurm_tpu.core.model.step import Exhausted, PreemptedEarly, Step, event, inferred
 from slurm_tpu.core.model.view import SliceView
 from slurm_tpu.core.slice import capacity, node_changes, states, whole_job
 

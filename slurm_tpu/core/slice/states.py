@@ -3,8 +3,6 @@
 Slurm's own flags are enough to tell the phase, which is why the cache may be lost.
 """
 
-from collections.abc import Callable
-
 from slurm_tpu.config.model import Timeouts
 from slurm_tpu.core.fleet.fleet import Fleet
 from slurm_tpu.core.model import calls
@@ -15,10 +13,12 @@ from slurm_tpu.core.model.states import SliceState, WaitingOn
 from slurm_tpu.core.model.view import SliceView
 from slurm_tpu.core.slice import capacity, whole_job
 
-# A resume that Slurm shows no sign of was started by hand if it is this fresh, and else is stale.
+# A call of resume that Slurm shows no sign of counts as made by hand for this many seconds.
 _FRESH = 60
 # Google should fail a queued request when it expires. This much later, we stop waiting for that.
 _EXPIRY_SLACK = 30
+# The share of resume_timeout after which a new TPU could no longer queue briefly and then boot.
+_LAST_CHANCE = 0.6
 
 
 def phase_of(view: SliceView) -> Phase:
@@ -70,10 +70,28 @@ def deadline(on: WaitingOn, view: SliceView, fleet: Fleet) -> float:
 
     A wait with no deadline of its own has that of its phase, which Slurm enforces.
     """
-    if on is WaitingOn.CAPACITY:
-        return _capacity_deadline(view, fleet)
-    own = _DEADLINES.get(on)
-    return own(view) if own else _phase_deadline(view.record, view.timeouts)
+    record, tpu, timeouts = view.record, view.record.tpu, view.timeouts
+    match on:
+        case WaitingOn.CAPACITY:
+            return _capacity_deadline(view, fleet)
+        case WaitingOn.EARLIER_CALL:
+            return calls.may_appear_until(view)
+        case WaitingOn.RETRY:
+            return calls.retry_at(tpu.call) if tpu.call else 0
+        case WaitingOn.POOL | WaitingOn.PAUSE:
+            return record.wake.asked_at + timeouts.resume_timeout * _LAST_CHANCE
+        case WaitingOn.REPAIR:
+            return tpu.repairing_since + timeouts.repair_limit if tpu.repairing_since else 0
+        case WaitingOn.REMOVABLE | WaitingOn.STOP | WaitingOn.DELETE:
+            return tpu.removing_since + removal_limit(timeouts) if tpu.removing_since else 0
+        case WaitingOn.KEEP:
+            return view.kept_until
+        case WaitingOn.JOB:
+            return max((job.ended_at for job in view.active_jobs), default=0)
+        case WaitingOn.ADMIN:
+            return 0
+        case _:
+            return _phase_deadline(record, timeouts)
 
 
 def has_run_out(on: WaitingOn, view: SliceView, fleet: Fleet) -> bool:
@@ -187,35 +205,3 @@ def _capacity_deadline(view: SliceView, fleet: Fleet) -> float:
         return found.created_at + boot_time + _EXPIRY_SLACK
     too_late_to_boot = view.record.wake.asked_at + timeout - boot_time
     return min(found.created_at + place.entry.max_wait, too_late_to_boot) + _EXPIRY_SLACK
-
-
-def _last_chance(view: SliceView) -> float:
-    """Returns the latest time to ask for a TPU that can still boot before Slurm gives up."""
-    return view.record.wake.asked_at + view.timeouts.resume_timeout * 0.6
-
-
-def _removal_deadline(view: SliceView) -> float:
-    since = view.record.tpu.removing_since
-    return since and since + removal_limit(view.timeouts)
-
-
-def _repair_deadline(view: SliceView) -> float:
-    since = view.record.tpu.repairing_since
-    return since and since + view.timeouts.repair_limit
-
-
-_DEADLINES: dict[WaitingOn, Callable[[SliceView], float]] = {
-    WaitingOn.EARLIER_CALL: calls.may_appear_until,
-    WaitingOn.RETRY: lambda view: (
-        calls.retry_at(view.record.tpu.call) if view.record.tpu.call else 0
-    ),
-    WaitingOn.POOL: _last_chance,
-    WaitingOn.PAUSE: _last_chance,
-    WaitingOn.REPAIR: _repair_deadline,
-    WaitingOn.KEEP: lambda view: view.kept_until,
-    WaitingOn.JOB: lambda view: max((job.ended_at for job in view.active_jobs), default=0),
-    WaitingOn.REMOVABLE: _removal_deadline,
-    WaitingOn.STOP: _removal_deadline,
-    WaitingOn.DELETE: _removal_deadline,
-    WaitingOn.ADMIN: lambda _: 0,
-}

@@ -102,7 +102,7 @@ class _Steps:
             self.problems[view.name] = problem
         if step.note:
             self.notes[view.name] = step.note
-        if step.recheck and view.name not in view.snapshot.cloud.rechecked:
+        if step.needs_second_read and view.name not in view.snapshot.cloud.rechecked:
             self.to_recheck[view.name] = view.refs
         elif step.actions or step.record != view.record or _has_stale_entry(view):
             fleet.accept(view, step)

@@ -15,7 +15,7 @@ from slurm_tpu.core.model.hosts import Host
 from slurm_tpu.core.model.reasons import RENDER_AGAIN
 from slurm_tpu.core.model.states import Failure, SliceState, WaitingOn
 from slurm_tpu.core.model.view import SliceView, serves
-from slurm_tpu.core.slice import classify, waits
+from slurm_tpu.core.slice.states import deadline, recorded_state_of, state_of
 from slurm_tpu.reports.charges import chips_of
 from slurm_tpu.reports.partial_snapshot import CACHE, SLURM, PartialSnapshot
 from slurm_tpu.worker.protocol import PREFIX
@@ -132,15 +132,15 @@ def nodeset_name(view: SliceView) -> str:
 
 def _state(view: SliceView, observed: PartialSnapshot) -> SliceState:
     if SLURM not in observed.missing:
-        return classify.state_of(view)
+        return state_of(view)
     if CACHE in observed.missing and view.slice:
         return SliceState.UNKNOWN
-    return classify.recorded_state_of(view)
+    return recorded_state_of(view)
 
 
 def _deadline(view: SliceView, observed: PartialSnapshot) -> float | None:
     on = view.record.wait.on
-    return (waits.deadline(on, view, observed.fleet) or None) if on else None
+    return (deadline(on, view, observed.fleet) or None) if on else None
 
 
 def _job(view: SliceView, observed: PartialSnapshot) -> tuple[int | None, str]:

@@ -111,7 +111,7 @@ def _no_job_is_held_back():
 
 
 def _idle_slices_are_left_to_slurm():
-    return [patch.object(running, "is_overdue", lambda _: False)]
+    return [patch.object(running, "_is_idle_too_long", lambda _: False)]
 
 
 def _no_nudges():
@@ -131,7 +131,7 @@ def _a_stopped_process_keeps_its_slice():
 
 
 def _reboots_are_left_to_slurm():
-    return [patch.object(running, "follow", lambda seen: Step(seen.record))]
+    return [patch.object(running, "_follow_reboots", lambda seen: Step(seen.record))]
 
 
 def _unused_resources_are_left():

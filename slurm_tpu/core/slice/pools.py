@@ -9,7 +9,7 @@ from slurm_tpu.core.model.reasons import RELEASING
 from slurm_tpu.core.model.states import Failure, WaitingOn
 from slurm_tpu.core.model.step import Step, needs_recheck, wait
 from slurm_tpu.core.model.view import SliceView
-from slurm_tpu.core.slice import node_changes, requeues, waits
+from slurm_tpu.core.slice import node_changes, requeues, states
 from slurm_tpu.core.slice.failing import fail
 
 
@@ -66,7 +66,7 @@ def _wait(view: SliceView, fleet: Fleet, pool: str, turn: Turn) -> Step:
     if turn.deadlocked:
         cause = f"an earlier job waits for the chips of pool {pool} that this one has"
         return _give_up(view, fleet, cause)
-    if waits.has_run_out(WaitingOn.POOL, view, fleet):
+    if states.has_run_out(WaitingOn.POOL, view, fleet):
         return _give_up(view, fleet, f"{what} were not freed in time; `slurm-tpu status` shows why")
     why = "other jobs have them" if turn.chips is Chips.TAKEN else "other slices are releasing them"
     step = wait(view, WaitingOn.POOL, f"waiting for {what}: {why}")

@@ -1,19 +1,26 @@
-"""The examples load, and the reference, the schema and the loader agree."""
+"""The docs' examples load, their links lead somewhere, and their references match the product."""
 
 import json
 import re
+import subprocess
+import sys
 import textwrap
+from pathlib import Path
 
 import jsonschema
 import pytest
 import yaml
 
+from slurm_tpu.cli.main import COMMANDS, main
 from slurm_tpu.config import keys
 from slurm_tpu.config.load import parse_config
 from slurm_tpu.config.schema import schema_text
+from slurm_tpu.core.model.states import Failure, SliceState, WaitingOn
 from tests.config.builders import POD, ROOT, TOP, text_of
 
 SCHEMA = json.loads(schema_text())
+PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
+COMMAND_REFERENCE = (ROOT / "docs/commands.md").read_text()
 
 
 def examples():
@@ -99,3 +106,84 @@ def test_the_reference_has_every_other_spelling_of_a_key():
     rows = re.findall(r"\| `(\w+)` \| `(\w+)` \|$", (ROOT / "docs/config.md").read_text(), re.M)
     actual = {*other_spellings(SCHEMA), *other_spellings(SCHEMA["definitions"]["nodeset"])}
     assert actual | {("reserved", "reservation")} == set(rows)
+
+
+def section(heading):
+    """Returns the text under that heading of the command reference, or nothing if it has none."""
+    return COMMAND_REFERENCE.partition(f"\n## {heading}\n")[2].partition("\n## ")[0]
+
+
+def flags(text):
+    return set(re.findall(r"(?<![\w-])--?[a-z][a-z-]*", text))
+
+
+def flags_in_help(text):
+    """Returns the flags that a help text defines, leaving out those that it only mentions."""
+    return flags(" ".join(re.findall(r"^  (-\S+(?: \S+)*)", text, re.MULTILINE)))
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_the_command_reference_has_every_flag_of_a_command(command, capsys):
+    with pytest.raises(SystemExit):
+        main([command, "--help"])
+    actual = flags_in_help(capsys.readouterr().out)
+    assert "--config" in actual
+    assert section(command)
+    assert actual - {"-h", "--help", "--config", "--json"} <= flags(section(command))
+    assert ("--json" in actual) == (command not in ("init", "sandbox"))
+
+
+def test_the_command_reference_has_every_flag_of_the_power_programs():
+    resume = Path(sys.executable).with_name("slurm-tpu-resume")
+    shown = subprocess.run([resume, "--help"], capture_output=True, text=True, check=True).stdout
+    assert flags_in_help(shown) - {"-h", "--help"} == flags(section("The power programs"))
+
+
+@pytest.mark.parametrize("field", [SliceState, WaitingOn, Failure])
+def test_the_command_reference_has_every_value_that_status_prints(field):
+    assert {each.value for each in field} <= set(re.findall(r"`(\w+)`", section("status")))
+
+
+def test_the_command_reference_has_every_alert():
+    alerts = re.findall(r"alert: (\w+)", (ROOT / "etc/slurm-tpu-alerts.yaml").read_text())
+    assert set(alerts) == set(re.findall(r"`(SlurmTpu\w+)`", section("Metrics")))
+
+
+def prose(page):
+    return re.sub(r"```.*?```", "", page.read_text(), flags=re.DOTALL)
+
+
+def anchors(page):
+    """Returns the anchors that GitHub gives to the page's headings."""
+    headings = re.findall(r"^#+ (.*)", prose(page), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
+
+
+def leads_somewhere(link, source):
+    path, _, anchor = link.partition("#")
+    target = source.parent / path if path else source
+    return target.exists() and (not anchor or anchor in anchors(target))
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_every_link_of_a_page_leads_to_a_file_and_a_heading(page):
+    links = re.findall(r"\]\((?!https?:)([^)]+)\)", prose(page))
+    assert [link for link in links if not leads_somewhere(link, page)] == []
+
+
+def test_every_page_that_the_code_names_exists():
+    folders = ("slurm_tpu", "etc", "scripts", "bench", "tests")
+    files = [path for folder in folders for path in (ROOT / folder).rglob("*") if path.is_file()]
+    broken = [
+        (path, link)
+        for path in files
+        if path.suffix != ".pyc"
+        for link in re.findall(r"docs/\w+\.md(?:#[\w-]+)?", path.read_text(errors="replace"))
+        if not leads_somewhere(link, ROOT / "README.md")
+    ]
+    assert broken == []
+
+
+def test_the_readme_lists_every_page():
+    listed = re.findall(r"^\|.*\]\((docs/\w+\.md)\)", prose(ROOT / "README.md"), re.MULTILINE)
+    assert sorted(ROOT / name for name in listed) == sorted(ROOT.glob("docs/*.md"))

@@ -1,4 +1,4 @@
-"""The recipe in docs/accounting.md, as written there, on a real slurmdbd and MariaDB."""
+"""The recipe in docs/spend.md, as written there, on a real slurmdbd and MariaDB."""
 
 import re
 import time
@@ -10,8 +10,8 @@ from tests.slurm.configured_site import ConfiguredSite
 from tests.slurm.sites import SMALL, nodeset
 from tests.support.real_slurm import CHECKOUT
 
-PAGE = (CHECKOUT / "docs/accounting.md").read_text()
-SETTINGS, CAP, SHOW, RAISE, RESET, REPORT = re.findall(r"```\w*\n(.*?)```", PAGE, re.DOTALL)
+PAGE = (CHECKOUT / "docs/spend.md").read_text()
+_, SETTINGS, CAP, SHOW, RAISE, RESET, REPORT = re.findall(r"```\w*\n(.*?)```", PAGE, re.DOTALL)
 SITE = f"""{SETTINGS}
 SelectType=select/cons_tres
 SchedulerParameters=batch_sched_delay=0,sched_min_interval=0,sched_interval=1,bf_interval=1

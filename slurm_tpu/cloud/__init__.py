@@ -1,1 +1,1 @@
-"""The backend protocol, and a folder for each API behind it."""
+"""The backend protocol, the HTTP client, and a folder for each cloud API."""

@@ -1,11 +1,18 @@
-"""What the engine needs of a cloud. It deals in slices, whatever an API builds them of."""
+"""Defines what the driver needs of a cloud API, and holds what both backends share.
+
+The driver deals only in slices. Which resources make up a slice is each backend's business.
+"""
 
 import re
-from collections.abc import Mapping
-from typing import Protocol
+from collections.abc import Mapping, Sequence
+from typing import Annotated, Protocol, TypeVar
+
+import msgspec
+from msgspec import Meta, Raw, Struct
 
 from slurm_tpu.config.model import Api
 from slurm_tpu.core.model.cloud import (
+    CALL_DEADLINE,
     BootReport,
     CloudSlice,
     Fault,
@@ -18,6 +25,23 @@ from slurm_tpu.core.model.cloud import (
 )
 from slurm_tpu.errors import Error
 from slurm_tpu.words import printable
+from slurm_tpu.worker.protocol import REPORT_ERROR_LIMIT
+
+T = TypeVar("T")
+
+# Google's messages quote the names of TPUs, so each phrase here is one that no name can contain.
+_NAMES_AN_ACCOUNT = re.compile(
+    r"service[ _]account|'serviceAccount'|iam\.serviceAccount", re.IGNORECASE
+)
+_FIXES = (
+    "create the account and give the controller roles/iam.serviceAccountUser on it, "
+    "or set service_account.email to another account or to default"
+)
+# Google's text is cut to this length, to leave room for both fixes in a node's Reason.
+_MAX_CAUSE = 170
+
+MAX_MESSAGE = 600  # characters of an error from Google that a fault keeps
+_MAX_REPORT = 16 * 1024
 
 
 class CloudError(Error):
@@ -30,28 +54,29 @@ class NoCredentials(CloudError):
     """This machine has no Google credentials at all."""
 
 
-def is_transient(error: BaseException) -> bool:
-    return isinstance(error, CloudError) and error.fault.kind is FaultKind.TRANSIENT
-
-
 class SliceBackend(Protocol):
-    """Every method has a deadline, is thread-safe and raises CloudError.
+    """Reads and changes the slices of one cloud API.
 
-    Reads retry transient faults briefly. Changes are sent once and return an operation's name:
-    only the planner repeats one, because after a lost reply it has to read first. A create or a
-    delete that is repeated goes on from wherever the last one stopped.
+    Every method has a deadline, is thread-safe and raises CloudError. Reads retry transient faults
+    briefly. A change returns its operation's name. Only the planner asks for a change again,
+    because after a lost reply it must first read what happened. A repeated create or delete
+    continues from wherever the last one stopped.
     """
 
     def list_slices(self, project: str, zone: str, queued: bool = True) -> Listing[CloudSlice]:
-        """Every slice in the zone, which may be EVERY_ZONE. Raises rather than return only some.
+        """Lists every slice in the zone, which may be EVERY_ZONE.
 
-        Without `queued`, a backend may save a call by leaving out what waits for capacity.
+        It raises rather than return only some of a zone's slices. If `queued` is false, a backend
+        may save a call by leaving out the slices that wait for capacity.
         """
 
     def get_slice(self, ref: Ref, queued: bool = True) -> CloudSlice | None: ...
 
     def addresses(self, found: CloudSlice) -> tuple[str, ...]:
-        """Its addresses in Slurm's order, which a listing may leave out. Empty until known."""
+        """Returns the slice's addresses in Slurm's order, or none while they are unknown.
+
+        A listing may leave the addresses out, where learning their order costs a call.
+        """
 
     def get_operation(self, name: str) -> Operation: ...
 
@@ -62,19 +87,19 @@ class SliceBackend(Protocol):
     def stop(self, ref: Ref) -> str: ...
 
     def delete(self, found: CloudSlice) -> str:
-        """Delete every resource that the slice is made of."""
+        """Deletes every resource that the slice is made of."""
 
     def relabel(self, ref: Ref, labels: dict[str, str]) -> str:
-        """Replace all of the slice's labels."""
+        """Replaces all of the slice's labels."""
 
     def boot_reports(self, found: CloudSlice) -> tuple[BootReport, ...]:
-        """The well-formed reports, at most one a worker. One try, with no retries."""
+        """Returns the well-formed boot reports, at most one for each worker. It never retries."""
 
     def list_unused(self, project: str) -> tuple[UnusedResource, ...]:
-        """What any slurm-tpu has made for its slices to share, and none of them uses."""
+        """Lists the shared resources that any slurm-tpu has made and that no slice uses."""
 
     def delete_unused(self, unused: UnusedResource) -> str:
-        """Google refuses this if a slice has come to use it."""
+        """Deletes a shared resource. Google refuses if a slice has begun to use it."""
 
     def close(self) -> None:
         """Closes any open connections, each as soon as its calls have ended.
@@ -86,26 +111,72 @@ class SliceBackend(Protocol):
 Backends = Mapping[Api, SliceBackend]
 
 
-# MERGED: Errors about the hosts' service account, which is missing or which the controller may not use.
+class Call(Struct, frozen=True):
+    """One request to a REST API of Google's."""
 
-# Messages quote the names of TPUs, and no name can hold one of these.
-_NAMES_AN_ACCOUNT = re.compile(
-    r"service[ _]account|'serviceAccount'|iam\.serviceAccount", re.IGNORECASE
-)
-_FIXES = (
-    "create the account and give the controller roles/iam.serviceAccountUser on it, "
-    "or set service_account.email to another account or to default"
-)
-# This leaves room for both fixes in a node's Reason.
-_MAX_CAUSE = 170
+    method: str
+    path: str  # below the transport's root URL
+    query: dict[str, str]
+    body: object = None
+    timeout: float = CALL_DEADLINE
+    once: bool = False  # do not retry it
+
+
+class Transport(Protocol):
+    def send(self, call: Call) -> bytes:
+        """Returns the body of a successful reply, or raises CloudError. It is thread-safe."""
+
+    def close(self) -> None: ...
+
+
+def decode_reply(body: bytes | Raw, kind: type[T], service: str) -> T:
+    """Decodes a service's JSON reply. An unreadable reply raises a transient CloudError."""
+    try:
+        return msgspec.json.decode(body, type=kind)
+    except msgspec.DecodeError as error:
+        fault = Fault(FaultKind.TRANSIENT, f"cannot read {service}'s reply: {error}")
+        raise CloudError(fault) from error
 
 
 def account_fault(text: str) -> Fault | None:
-    """Returns the fault, with its fixes, if Google's text blames a service account.
+    """Returns a permission fault with its fixes if Google's text blames a service account.
 
-    The codes for it vary, and some would be taken for a transient error and lead to a dearer tier.
+    Such errors come with various codes. Some of those would count as transient, and so would move
+    the slice on to a dearer tier.
     """
     if not _NAMES_AN_ACCOUNT.search(text):
         return None
     cause = printable(text.removesuffix("."), _MAX_CAUSE)
     return Fault(FaultKind.PERMISSION, f"{cause}; {_FIXES}")
+
+
+class _Report(Struct):
+    worker: int
+    at: Annotated[float, Meta(ge=0, le=1e11)]  # a larger time cannot be shown as a date
+    stage: Annotated[str, Meta(pattern=r"^[a-z]{1,20}\Z")]
+    error: str = ""
+
+
+def parse_reports(values: Sequence[str]) -> tuple[BootReport, ...]:
+    """Parses one guest attribute for each worker, in worker order, and drops the invalid ones.
+
+    Any user on a host can forge a report. A report therefore counts only at the position of the
+    worker that it names, so that one host cannot report for another.
+    """
+    return tuple(
+        report
+        for position, report in enumerate(map(_parse_report, values))
+        if report and report.worker == position
+    )
+
+
+def _parse_report(value: str) -> BootReport | None:
+    if len(value) > _MAX_REPORT:
+        return None
+    try:
+        report = msgspec.json.decode(value, type=_Report)
+    except (msgspec.DecodeError, RecursionError):
+        return None
+    # Keep the end of the error, which is where its cause is.
+    error = printable(report.error, _MAX_REPORT)[-REPORT_ERROR_LIMIT:]
+    return BootReport(report.worker, report.at, report.stage, error)

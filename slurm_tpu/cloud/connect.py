@@ -1,4 +1,4 @@
-"""Creates the API clients without importing Google's libraries, which take most of a second."""
+"""Creates the API clients. Google's libraries are slow to import, so the first call loads them."""
 
 import gc
 import os
@@ -7,8 +7,10 @@ import threading
 from collections.abc import Callable
 from typing import Any, cast
 
-from slurm_tpu.cloud.compute.api import ComputeApi, Transport
-from slurm_tpu.cloud.tpu.calls import TpuCalls
+from slurm_tpu.cloud.backend import Transport
+from slurm_tpu.cloud.compute.api import API_VERSION, SERVICE, ComputeApi
+from slurm_tpu.cloud.compute.replies import refusal_fault
+from slurm_tpu.cloud.tpu.backend import TpuCalls
 from slurm_tpu.config.model import Endpoints
 
 # Two threads that import Google's packages at once can each see the other's half-made modules.
@@ -35,9 +37,11 @@ def connect_compute(endpoints: Endpoints) -> ComputeApi:
     """Returns a client of Compute Engine. Bad credentials or a bad network fail only its calls."""
 
     def build() -> Transport:
-        from slurm_tpu.cloud.compute.https import Https
+        from slurm_tpu.cloud.http import Authorizer, RestClient
 
-        return Https(endpoints)
+        root = f"{endpoints.compute.rstrip('/')}/compute/v1"
+        headers = {"X-Goog-Api-Version": API_VERSION}
+        return RestClient(Authorizer(endpoints), SERVICE, root, refusal_fault, headers)
 
     return ComputeApi(cast(Transport, _LazyClient(build)))
 
@@ -65,7 +69,7 @@ class _LazyClient:
                 try:
                     self._client = self._build()
                 finally:
-                    if len(sys.modules) > imported:
+                    if len(sys.modules) > imported:  # what is frozen is never collected
                         gc.freeze()
                     gc.enable()
             return self._client

@@ -4,9 +4,9 @@ import json
 
 import pytest
 
-from slurm_tpu.cloud.compute import faults, orders
-from slurm_tpu.cloud.tpu.faults import FaultOrigin, sort_fault
+from slurm_tpu.cloud.compute import orders, replies
 from slurm_tpu.cloud.tpu.orders import node_body
+from slurm_tpu.cloud.tpu.replies import FaultOrigin, sort_fault
 from slurm_tpu.core.model.cloud import FaultKind
 from slurm_tpu.core.model.reasons import our_reason
 from tests.support.orders import configured_order
@@ -62,7 +62,7 @@ def test_trouble_with_the_controllers_own_account_is_not_blamed_on_the_hosts():
     text = "The service account a@b.c is disabled"
     refusal = json.dumps({"error": {"message": text}}).encode()
     found = [sort_fault(code, FaultOrigin.CALL, text) for code in (14, 16)]
-    assert {fault.message for fault in (*found, faults.of_refusal(401, refusal))} == {text}
+    assert {fault.message for fault in (*found, replies.refusal_fault(401, refusal))} == {text}
 
 
 @pytest.mark.parametrize(

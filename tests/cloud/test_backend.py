@@ -6,13 +6,15 @@ import time
 import pytest
 
 from slurm_tpu.cloud.backend import CloudError
-from slurm_tpu.cloud.connect import connect
-from slurm_tpu.cloud.tpu.calls import QueueState
+from slurm_tpu.cloud.compute.api import ComputeApi
+from slurm_tpu.cloud.connect import connect, connect_compute
+from slurm_tpu.cloud.tpu.backend import QueueState
 from slurm_tpu.config.model import Endpoints, Reservation, Tier
 from slurm_tpu.core.model.cloud import EVERY_ZONE, BootReport, FaultKind, Operation, TpuState
 from slurm_tpu.sandbox.emulator.client import Control
 from slurm_tpu.sandbox.emulator.server import Emulator
 from tests.support.direct_backend import DirectBackend, FakeClock
+from tests.support.direct_compute import DirectTransport
 from tests.support.orders import LABELS, PROJECT, ZONE, order, ref
 
 OTHER_ZONE = "us-east5-a"
@@ -24,7 +26,8 @@ SHARED = {"kind": Tier.RESERVATION, "reservation": Reservation(project="owner", 
 class World:
     """Every step takes no time unless a test says so, which keeps both backends deterministic."""
 
-    def __init__(self, backend, control, now, sleep):
+    def __init__(self, backend, compute, control, now, sleep):
+        self.reservation = compute.reservation
         self.backend, self.control, self.now, self.sleep = backend, control, now, sleep
         control.set_latency(create=0, start=0, stop=0, delete=0, refuse=0, update=0, queue=0)
 
@@ -51,13 +54,21 @@ def world(request):
     if request.param == "direct":
         clock = FakeClock()
         backend = DirectBackend(clock)
-        yield World(backend, backend.control, clock, clock.advance)
+        yield World(
+            backend, ComputeApi(DirectTransport(backend.api)), backend.control, clock, clock.advance
+        )
         return
     with Emulator() as emulator:
         endpoints = Endpoints(
             tpu_grpc=emulator.grpc, tpu_rest=emulator.rest, compute=emulator.rest, insecure=True
         )
-        yield World(connect(endpoints), Control(emulator.rest), time.time, time.sleep)
+        yield World(
+            connect(endpoints),
+            connect_compute(endpoints),
+            Control(emulator.rest),
+            time.time,
+            time.sleep,
+        )
 
 
 def refusal(call, *args, **kwargs):
@@ -184,7 +195,7 @@ def test_a_denied_read_is_an_error_and_not_absence(world):
     world.control.inject("denied", times=None)
     assert refusal(world.backend.get_tpu, ref()).kind is FaultKind.PERMISSION
     assert refusal(world.backend.list_queued, PROJECT, ZONE).kind is FaultKind.PERMISSION
-    assert refusal(world.backend.reservation, "owner", ZONE, "big").kind is FaultKind.PERMISSION
+    assert refusal(world.reservation, "owner", ZONE, "big").kind is FaultKind.PERMISSION
     assert len(world.control.calls()) == 3
 
 
@@ -292,10 +303,10 @@ def test_a_shared_reservation_is_used_until_full_and_read_in_its_owners_project(
     world.create("second", **SHARED, **QUEUED)
     assert world.state() is TpuState.READY
     assert world.backend.get_queued(ref("second")).fault.kind is FaultKind.RESERVATION
-    info = world.backend.reservation("owner", ZONE, "big")
+    info = world.reservation("owner", ZONE, "big")
     assert (info.status, info.chips, info.chips_in_use) == ("READY", 16, 16)
     assert len(info.shared_with) == 1
-    assert refusal(world.backend.reservation, PROJECT, ZONE, "big").kind is FaultKind.NOT_FOUND
+    assert refusal(world.reservation, PROJECT, ZONE, "big").kind is FaultKind.NOT_FOUND
 
 
 def test_a_reservation_that_is_not_shared_with_us_is_invalid_and_not_full(world):

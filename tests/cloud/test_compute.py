@@ -4,10 +4,9 @@ import jsonschema
 import pytest
 from msgspec import structs
 
-from slurm_tpu.cloud.backend import CloudError
-from slurm_tpu.cloud.compute import api, faults, orders
-from slurm_tpu.cloud.compute.api import Call
-from slurm_tpu.cloud.compute.resources import Problem, Problems
+from slurm_tpu.cloud.backend import Call, CloudError
+from slurm_tpu.cloud.compute import api, orders, replies
+from slurm_tpu.cloud.compute.replies import Problem, Problems
 from slurm_tpu.config.model import Api
 from slurm_tpu.core.model.cloud import EVERY_ZONE, FaultKind, TpuState
 from tests.support import discovery
@@ -243,11 +242,11 @@ def test_a_zone_offers_the_slices_of_its_machine_types(backend, control):
 )
 def test_problems_are_sorted(codes, message, kind):
     problems = Problems(errors=tuple(Problem(code=code, message=message) for code in codes.split()))
-    assert faults.of_problems(problems).kind is kind
+    assert replies.problems_fault(problems).kind is kind
 
 
 def test_a_proxys_404_does_not_say_that_a_slice_is_gone():
-    assert faults.of_refusal(404, b"<html>no such page</html>").kind is FaultKind.TRANSIENT
+    assert replies.refusal_fault(404, b"<html>no such page</html>").kind is FaultKind.TRANSIENT
 
 
 @pytest.mark.parametrize(

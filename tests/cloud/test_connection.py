@@ -16,10 +16,10 @@ import pytest
 from google.cloud import tpu_v2
 
 from slurm_tpu.cli.wiring import real_backends
+from slurm_tpu.cloud import http
 from slurm_tpu.cloud.backend import CloudError
-from slurm_tpu.cloud.compute import https
 from slurm_tpu.cloud.connect import connect
-from slurm_tpu.cloud.tpu import api, channel
+from slurm_tpu.cloud.tpu import api
 from slurm_tpu.cloud.tpu.orders import node_path
 from slurm_tpu.config.model import Api, Endpoints, Tier
 from slurm_tpu.core.model.cloud import CloudSlice, FaultKind, TpuState
@@ -133,9 +133,9 @@ def deadlines():
 def scale_keepalive(monkeypatch, factor):
     options = [
         (key, int(value * factor) if key.endswith(("_time_ms", "_timeout_ms")) else value)
-        for key, value in channel._CHANNEL_OPTIONS
+        for key, value in api._CHANNEL_OPTIONS
     ]
-    monkeypatch.setattr(channel, "_CHANNEL_OPTIONS", options)
+    monkeypatch.setattr(api, "_CHANNEL_OPTIONS", options)
 
 
 def get_node(through, timeout, name="lab-pod-0"):
@@ -182,7 +182,7 @@ def test_a_silent_connection_costs_one_listing(endpoints, control, relay, monkey
     backend = connect(endpoints)
     before = backend.list_tpus(PROJECT, ZONE)
     relay.go_silent()
-    monkeypatch.setattr(api.TpuApi._read.retry, "stop", lambda _: True)
+    monkeypatch.setattr(http, "_RETRY_FOR", 0)
     with monkeypatch.context() as hurried:
         hurried.setattr(api, "CALL_DEADLINE", SHORT)
         assert times_out(backend.list_tpus, PROJECT, ZONE)
@@ -202,7 +202,7 @@ def test_a_timeout_moves_later_calls_to_a_new_connection_and_spares_one_in_fligh
     endpoints, control, relay, monkeypatch
 ):
     scale_keepalive(monkeypatch, 100)
-    shared = channel.Link(endpoints)
+    shared = api.Channel(http.Authorizer(endpoints))
     with ThreadPoolExecutor() as pool:
         patient = pool.submit(get_node, shared, LONG, HELD)
         assert relay.holding.wait(LONG)
@@ -219,7 +219,7 @@ def test_a_timeout_moves_later_calls_to_a_new_connection_and_spares_one_in_fligh
 def test_keepalive_ends_a_call_on_a_silent_connection(endpoints, control, monkeypatch):
     scale_keepalive(monkeypatch, 1 / 30)
     with pytest.raises(CloudError) as caught:
-        get_node(channel.Link(endpoints), LONG, HELD)
+        get_node(api.Channel(http.Authorizer(endpoints)), LONG, HELD)
     assert caught.value.__cause__.code() is grpc.StatusCode.UNAVAILABLE
 
 
@@ -262,6 +262,6 @@ def test_a_connection_that_has_been_idle_is_closed_and_replaced(relayed_backend,
     backend.get_slice(ref())
     (old,) = relay.connections
     relay.go_silent()
-    monkeypatch.setattr(https, "_IDLE_LIMIT", 0)
+    monkeypatch.setattr(http, "_IDLE_LIMIT", 0)
     assert backend.get_slice(ref()) is None
     wait_for(lambda: old not in relay.connections, "the idle connection to close")

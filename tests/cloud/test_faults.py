@@ -1,6 +1,6 @@
 import pytest
 
-from slurm_tpu.cloud.tpu.faults import FaultOrigin, sort_fault
+from slurm_tpu.cloud.tpu.replies import FaultOrigin, sort_fault
 from slurm_tpu.core.model.cloud import FaultKind
 
 CALL, OPERATION, QUEUE = FaultOrigin.CALL, FaultOrigin.OPERATION, FaultOrigin.QUEUE

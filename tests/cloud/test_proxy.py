@@ -25,7 +25,6 @@ from google.longrunning.operations_pb2 import Operation
 from slurm_tpu.cloud.backend import CloudError
 from slurm_tpu.cloud.connect import connect
 from slurm_tpu.cloud.http import is_metadata_server
-from slurm_tpu.cloud.tpu import api
 from slurm_tpu.config.model import Endpoints, Tier
 from slurm_tpu.core.model.cloud import FaultKind
 from slurm_tpu.sandbox.emulator.client import Control
@@ -101,7 +100,7 @@ def test_a_refused_login_is_named_and_the_password_is_not(emulator, proxy, caplo
 
 
 def test_nothing_goes_around_a_proxy_that_is_down(emulator, monkeypatch):
-    monkeypatch.setattr(api.TpuApi._read.retry, "stop", lambda _: True)
+    monkeypatch.setattr("slurm_tpu.cloud.http._RETRY_FOR", 0)
     with running_proxy() as proxy:
         backend = to_emulator(emulator, f"http://ann:hunter2@{proxy.address}")
     for call in (partial(backend.list_tpus, PROJECT, ZONE), partial(backend.create, OVER_REST)):

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from slurm_tpu.cloud.boot_reports import parse_reports
+from slurm_tpu.cloud.backend import parse_reports
 from slurm_tpu.core.model.cloud import BootReport
 
 

@@ -14,9 +14,9 @@ from google.cloud import tpu_v2
 from msgspec.structs import replace
 
 from slurm_tpu.cloud.backend import CloudError
-from slurm_tpu.cloud.connect import connect
+from slurm_tpu.cloud.connect import connect, connect_compute
 from slurm_tpu.cloud.tpu import replies
-from slurm_tpu.cloud.tpu.calls import QueueState
+from slurm_tpu.cloud.tpu.backend import QueueState
 from slurm_tpu.config.model import Endpoints, Reservation, Tier
 from slurm_tpu.core.model.cloud import FaultKind, Ref, TpuState
 from slurm_tpu.sandbox.emulator.client import Control
@@ -57,6 +57,11 @@ def backend(emulator):
 
 
 @pytest.fixture
+def compute(emulator):
+    return connect_compute(endpoints(emulator.grpc, emulator.rest))
+
+
+@pytest.fixture
 def control(emulator):
     return Control(emulator.rest)
 
@@ -67,13 +72,13 @@ def refusal(call, *args):
     return caught.value.fault
 
 
-def test_a_read_outlasts_a_transient_fault(backend, control):
+def test_a_read_outlasts_a_transient_fault(backend, compute, control):
     control.plant(PROJECT, ZONE, "lab-pod-0", "v4-8")
     control.add_reservation(PROJECT, ZONE, "big", 8)
     control.inject("unavailable", "ListNodes")
     control.inject("internal", "GetReservation")
     assert len(backend.list_tpus(PROJECT, ZONE).items) == 1
-    assert backend.reservation(PROJECT, ZONE, "big").chips == 8
+    assert compute.reservation(PROJECT, ZONE, "big").chips == 8
 
 
 def test_a_read_gives_up_in_an_outage_and_works_after_it(backend, control):
@@ -187,13 +192,13 @@ def test_the_metadata_arrives_whole(backend, emulator, control, entry):
     assert requests.get(url, timeout=30).json()["metadata"] == metadata
 
 
-def test_a_calendar_mode_request_is_granted_and_then_read_over_grpc(backend, control):
+def test_a_calendar_mode_request_is_granted_and_then_read_over_grpc(backend, compute, control):
     control.set_latency(queue=0)
     control.add_reservation(PROJECT, ZONE, "big", 16, calendar=True)
     big = Reservation(project=PROJECT, name="big")
     backend.create(order(kind=Tier.RESERVATION, reservation=big, calendar=True, **QUEUED))
     assert backend.get_queued(ref()).fault is None
-    assert backend.reservation(PROJECT, ZONE, "big").chips_in_use == 16
+    assert compute.reservation(PROJECT, ZONE, "big").chips_in_use == 16
 
 
 def test_metadata_that_is_not_unicode_is_invalid(backend):

@@ -6,16 +6,14 @@ tests/cloud/test_backend.py holds the two to the same behaviour. Its reads are t
 
 import functools
 
-from slurm_tpu.cloud import boot_reports
-from slurm_tpu.cloud.backend import CloudError
+from slurm_tpu.cloud.backend import CloudError, parse_reports
 from slurm_tpu.cloud.tpu import orders
-from slurm_tpu.cloud.tpu.calls import Queued, ReservationInfo, Tpu
-from slurm_tpu.cloud.tpu.faults import FaultOrigin, sort_fault
-from slurm_tpu.cloud.tpu.replies import QUEUE_STATES, TPU_STATES
+from slurm_tpu.cloud.tpu.backend import Queued, Tpu
+from slurm_tpu.cloud.tpu.replies import QUEUE_STATES, TPU_STATES, FaultOrigin, sort_fault
 from slurm_tpu.core.model.cloud import FaultKind, Listing, Operation, Ref
 from slurm_tpu.sandbox.emulator.api import Api
 from slurm_tpu.sandbox.emulator.controls import Controls
-from slurm_tpu.sandbox.emulator.resources import Key, project_number
+from slurm_tpu.sandbox.emulator.resources import Key
 from slurm_tpu.sandbox.emulator.status import ApiError
 from slurm_tpu.worker.protocol import REPORT_ATTRIBUTE
 
@@ -102,7 +100,7 @@ class DirectBackend:
     def boot_reports(self, ref):
         path = REPORT_ATTRIBUTE
         entries = _unless(FaultKind.INVALID, self.api.guest_attributes, _key(ref), path, [])
-        return boot_reports.parse_reports([entry.get(path, "") for entry in entries or ()])
+        return parse_reports([entry.get(path, "") for entry in entries or ()])
 
     def accelerator_types(self, project, zone):
         shapes, _ = _all_pages(self.api.list_accelerator_types, project, zone)
@@ -110,12 +108,6 @@ class DirectBackend:
 
     def runtime_versions(self, project, zone):
         return tuple(_all_pages(self.api.list_runtime_versions, project, zone)[0])
-
-    @_sorted
-    def reservation(self, owner, zone, name):
-        found = self.api.get_reservation(Key(owner, zone, name))
-        consumers = tuple(map(project_number, found.consumers))
-        return ReservationInfo("READY", found.chips, found.in_use, consumers)
 
     def close(self):
         pass

@@ -3,10 +3,14 @@
 import msgspec
 
 from slurm_tpu.cloud.backend import CloudError
-from slurm_tpu.cloud.compute import faults
+from slurm_tpu.cloud.compute import replies
 from slurm_tpu.cloud.compute.api import API_VERSION, ComputeApi
 from slurm_tpu.cloud.compute.backend import Clock, ComputeBackend
 from slurm_tpu.sandbox.emulator.compute import service
+from slurm_tpu.sandbox.emulator.resources import Key
+from slurm_tpu.sandbox.emulator.service import reservation_json
+from slurm_tpu.sandbox.emulator.status import ApiError
+from slurm_tpu.sandbox.emulator.web import HTTP_STATUS
 
 # Where a fault that is injected into a call of the TPU API strikes on Compute Engine.
 ON_COMPUTE = {
@@ -29,15 +33,26 @@ class DirectTransport:
         self._api, self._check = api, check
 
     def send(self, call):
+        if "/reservations/" in call.path:
+            return self._reservation(call)
         request = service.Request(call.method, call.path, call.query, call.body or {}, API_VERSION)
         status, reply = service.answer(self._api, request)
         self._check(call, status, reply)
         if status != 200:
-            raise CloudError(faults.of_refusal(status, msgspec.json.encode(reply)))
+            raise CloudError(replies.refusal_fault(status, msgspec.json.encode(reply)))
         return msgspec.json.encode(reply)
 
     def close(self):
         pass
+
+    def _reservation(self, call):
+        """The emulator keeps reservations with the TPU API's model."""
+        try:
+            reply = reservation_json(self._api.get_reservation(Key(*call.path.split("/")[1::2])))
+        except ApiError as error:
+            body = msgspec.json.encode({"error": {"message": error.message}})
+            raise CloudError(replies.refusal_fault(HTTP_STATUS[error.code], body)) from None
+        return msgspec.json.encode(reply)
 
 
 def direct_compute(transport, clock):

@@ -1,4 +1,4 @@
-"""The SliceBackend on Compute Engine, where a slice is one VM, or a managed instance group."""
+"""Implements `SliceBackend` on Compute Engine. A slice is one VM, or a managed instance group."""
 
 import random
 import threading
@@ -9,12 +9,11 @@ from dataclasses import dataclass
 
 from msgspec import structs
 
-from slurm_tpu.cloud import boot_reports
-from slurm_tpu.cloud.backend import CloudError
-from slurm_tpu.cloud.compute import faults, orders, slices
+from slurm_tpu.cloud.backend import CloudError, parse_reports
+from slurm_tpu.cloud.compute import orders, replies, slices
 from slurm_tpu.cloud.compute.api import ComputeApi
 from slurm_tpu.cloud.compute.orders import GROUPS, INSTANCES, POLICIES, TEMPLATES, Insert
-from slurm_tpu.cloud.compute.resources import (
+from slurm_tpu.cloud.compute.replies import (
     Group,
     GuestAttributes,
     Instance,
@@ -43,12 +42,12 @@ from slurm_tpu.core.model.cloud import (
 )
 from slurm_tpu.worker.protocol import REPORT_KEY, REPORT_NAMESPACE
 
-# MERGED: Creating an instance group, and first the template and the policy that it needs.
-
 _POLL = 0.25
-# Seconds for which a template or a policy is taken to exist still. A pass deletes unused ones.
+# Seconds for which a template or a policy is assumed to still exist. Passes delete unused ones.
 _TRUST_FOR = 60
 _TOO_SLOW = Fault(FaultKind.TRANSIENT, "its instance template and policy are not ready yet")
+_CANNOT_STOP = Fault(FaultKind.INVALID, "a TPU on Compute Engine cannot be stopped or started")
+_RELABEL_TOO_SLOW = Fault(FaultKind.TRANSIENT, "not all of its VMs are relabelled yet")
 
 
 @dataclass(frozen=True)
@@ -57,8 +56,11 @@ class Clock:
     sleep: Callable[[float], None]
 
 
-class Deadline:
-    """Several calls share the time of one, as the planner counts on that after a death."""
+class _Deadline:
+    """One deadline for several calls.
+
+    After a crash, the planner assumes that a change took no longer than one call may.
+    """
 
     def __init__(self, clock: Clock, fault: Fault) -> None:
         self._clock = clock
@@ -66,7 +68,7 @@ class Deadline:
         self._at = clock.now() + CALL_DEADLINE
 
     def left(self) -> float:
-        """The seconds that are left. Raises CloudError if that is none."""
+        """Returns the seconds that are left, or raises CloudError if there are none."""
         if (seconds := self._at - self._clock.now()) <= 0:
             raise CloudError(self._fault)
         return seconds
@@ -75,15 +77,18 @@ class Deadline:
         self._clock.sleep(min(_POLL, self.left()))
 
     def finish(self, api: ComputeApi, operation: str) -> None:
-        """Waits for the operation, and raises its fault."""
+        """Waits for the operation, and raises its fault if it has one."""
         while (found := api.operation(operation, self.left())).status != "DONE":
             self.pause()
-        if fault := faults.of_problems(found.error):
+        if fault := replies.problems_fault(found.error):
             raise CloudError(fault)
 
 
-class GroupMaker:
-    """Thread-safe. All slices of a nodeset's entry share one template, so a batch makes it once."""
+class _GroupMaker:
+    """Creates instance groups, and first the template and the policy that each needs.
+
+    It is thread-safe. The slices of a capacity entry share a template, which a batch creates once.
+    """
 
     def __init__(self, api: ComputeApi, clock: Clock) -> None:
         self._api = api
@@ -92,7 +97,7 @@ class GroupMaker:
         self._locks: dict[str, threading.Lock] = {}
 
     def create(self, order: Order) -> str:
-        deadline = Deadline(self._clock, _TOO_SLOW)
+        deadline = _Deadline(self._clock, _TOO_SLOW)
         shared = (orders.template(order), orders.policy(order))
         group = orders.group(order, *(each.path for each in shared))
         while True:
@@ -105,12 +110,12 @@ class GroupMaker:
                     raise
                 if error.fault.kind is not FaultKind.TRANSIENT:
                     raise
-            # Another process is making them, or has deleted them.
+            # The template or the policy is not ready yet, or has been deleted meanwhile.
             for each in shared:
                 self._made_at.pop(each.path, None)
             deadline.pause()
 
-    def _make(self, shared: tuple[Insert, ...], deadline: Deadline) -> None:
+    def _make(self, shared: tuple[Insert, ...], deadline: _Deadline) -> None:
         now = self._clock.now()
         due = [s for s in shared if now >= self._made_at.get(s.path, -_TRUST_FOR) + _TRUST_FOR]
         for each, operation in [(each, self._insert(each, deadline)) for each in due]:
@@ -118,8 +123,8 @@ class GroupMaker:
                 deadline.finish(self._api, operation)
             self._made_at[each.path] = now
 
-    def _insert(self, insert: Insert, deadline: Deadline) -> str:
-        """Its operation, or "" if it exists already."""
+    def _insert(self, insert: Insert, deadline: _Deadline) -> str:
+        """Sends the insert. Returns its operation, or "" if the resource already exists."""
         try:
             return self._api.change("POST", insert.collection, insert.body, deadline.left())
         except CloudError as error:
@@ -129,8 +134,6 @@ class GroupMaker:
 
 
 _REAL_TIME = Clock(time.monotonic, time.sleep)
-_CANNOT_STOP = Fault(FaultKind.INVALID, "a TPU on Compute Engine cannot be stopped or started")
-_RELABEL_TOO_SLOW = Fault(FaultKind.TRANSIENT, "not all of its VMs are relabelled yet")
 
 
 class ComputeBackend:
@@ -139,17 +142,17 @@ class ComputeBackend:
     def __init__(self, api: ComputeApi, clock: Clock = _REAL_TIME) -> None:
         self._api = api
         self._clock = clock
-        self._groups = GroupMaker(api, clock)
-        self._groupless: set[Ref] = set()  # a read by name would not find these
+        self._groups = _GroupMaker(api, clock)
+        self._groupless: set[Ref] = set()  # slices with VMs but no group to read by name
 
     def list_slices(self, project: str, zone: str, queued: bool = True) -> Listing[CloudSlice]:
-        """Only those that some slurm-tpu made, as a project may have any number of other VMs."""
+        """Lists only what a slurm-tpu made, as a project may have any number of other VMs."""
         vms = self._api.list(project, zone, INSTANCES, Instance, f"labels.{labels.OWNER}:*")
         groups = self._api.list(project, zone, GROUPS, Group)
         marked = {
             Ref(project, where, group.name, Api.COMPUTE): group
             for where, group in groups.items
-            if orders.read(group.description)
+            if orders.read_mark(group.description)
         }
         by_group: dict[Ref, list[Instance]] = defaultdict(list)
         for where, vm in vms.items:
@@ -168,13 +171,13 @@ class ComputeBackend:
         members = {ref: each for ref, each in members.items() if each}
         self._groupless |= members.keys()
         found |= {ref: slices.of_groupless(ref, each) for ref, each in members.items()}
-        silent = vms.unreachable | groups.unreachable
-        whole = tuple(each for ref, each in found.items() if ref.zone not in silent)
-        return Listing(whole, tuple(sorted(silent)))
+        unreachable = vms.unreachable | groups.unreachable
+        whole = tuple(each for ref, each in found.items() if ref.zone not in unreachable)
+        return Listing(whole, tuple(sorted(unreachable)))
 
     def get_slice(self, ref: Ref, queued: bool = True) -> CloudSlice | None:
         group = self._api.get(orders.zonal(ref, GROUPS), Group)
-        if group and orders.read(group.description):
+        if group and orders.read_mark(group.description):
             return self._with_cause(slices.of_group(ref, group, self._members(ref, group)))
         if ref in self._groupless and (members := self._members(ref, None)):
             return slices.of_groupless(ref, members)
@@ -191,7 +194,7 @@ class ComputeBackend:
 
     def get_operation(self, name: str) -> Operation:
         found = self._api.operation(name)
-        return Operation(found.status == "DONE", faults.of_problems(found.error))
+        return Operation(found.status == "DONE", replies.problems_fault(found.error))
 
     def create(self, order: Order) -> str:
         if order.nodeset.accelerator.hosts > 1:
@@ -206,27 +209,31 @@ class ComputeBackend:
         raise CloudError(_CANNOT_STOP)
 
     def delete(self, found: CloudSlice) -> str:
-        """A group takes its VMs with it, and each VM its boot disk."""
+        """Deletes the slice's parts. Google deletes a group's VMs with it, and a VM's boot disk."""
         return [self._api.change("DELETE", path) for path in found.parts][-1]
 
     def relabel(self, ref: Ref, labels: dict[str, str]) -> str:
-        """The VM whose labels count as the slice's comes last, so that a repeat does the rest."""
+        """Relabels every VM of the slice.
+
+        The first VM's labels count as the slice's, so that VM is relabelled last. If the call is
+        interrupted, the slice keeps its old labels, and a repeat finishes the work.
+        """
         lone = self._api.get(orders.zonal(ref, INSTANCES), Instance)
         if not (vms := self._members(ref, None) or ([lone] if lone else [])):
             raise CloudError(Fault(FaultKind.NOT_FOUND, f"{ref.name} has no VM in {ref.zone}"))
         first, *others = sorted(vms, key=lambda vm: vm.name)
-        deadline = Deadline(self._clock, _RELABEL_TOO_SLOW)
+        deadline = _Deadline(self._clock, _RELABEL_TOO_SLOW)
         due = (vm for vm in others if vm.labels != labels)
         for operation in [self._set_labels(ref, vm, labels) for vm in due]:
             deadline.finish(self._api, operation)
         return self._set_labels(ref, first, labels)
 
     def boot_reports(self, found: CloudSlice) -> tuple[BootReport, ...]:
-        """Of a few hosts, and others each time. Most faults of a boot strike every host."""
+        """Reads the reports of a few random hosts, as most boot faults hit every host."""
         values = [""] * len(found.addresses)
         for worker in random.sample(range(len(values)), min(len(values), found.report_calls)):
             values[worker] = self._boot_report(found.ref, found.vms[found.addresses[worker]])
-        return boot_reports.parse_reports(values)
+        return parse_reports(values)
 
     def list_unused(self, project: str) -> tuple[UnusedResource, ...]:
         named = f'name eq "{orders.SHARED_PREFIX}.*-[0-9a-f]{{16}}"'
@@ -234,7 +241,7 @@ class ComputeBackend:
             (path_of(each.self_link), mark)
             for collection in (TEMPLATES, POLICIES)
             for _, each in self._api.list(project, EVERY_ZONE, collection, Shared, named).items
-            if (mark := orders.read(each.description))
+            if (mark := orders.read_mark(each.description))
         ]
         if not shared:
             return ()
@@ -258,7 +265,7 @@ class ComputeBackend:
         self._api.close()
 
     def _with_cause(self, found: CloudSlice) -> CloudSlice:
-        """Adds why a group waits, where only its VMs' errors say. It must do without if need be."""
+        """Adds why a group waits, from its VMs' errors. If that read fails, nothing is added."""
         if found.state is not TpuState.PENDING or found.fault:
             return found
         try:
@@ -266,7 +273,7 @@ class ComputeBackend:
         except CloudError:
             return found
         problems = Problems(errors=tuple(each.error for each in (listed or VmErrors()).items))
-        return structs.replace(found, fault=faults.of_problems(problems))
+        return structs.replace(found, fault=replies.problems_fault(problems))
 
     def _members(self, ref: Ref, group: Group | None) -> list[Instance]:
         named = f'name eq "{ref.name}{slices.MEMBER_SUFFIX}"'
@@ -274,9 +281,10 @@ class ComputeBackend:
         return self._without_copies(ref, group, [vm for _, vm in vms if slices.group_name(vm)])
 
     def _without_copies(self, ref: Ref, group: Group | None, vms: list[Instance]) -> list[Instance]:
-        """Returns the VMs that the group made, since a copy of one can have just such a name.
+        """Returns only the VMs that the group made, since a copy of one can have a matching name.
 
-        Asking costs a call a VM, so it is done only if the group cannot have them all.
+        Checking costs a call for each VM, so it is done only if there is no group, or if there are
+        more VMs than the group's size.
         """
         if group and len(vms) <= group.target_size:
             return vms
@@ -305,5 +313,5 @@ class ComputeBackend:
 
 
 def _in_project(link: str) -> str:
-    """A link from its region on, as its project may be given by id or by number."""
+    """Returns a link from its region on, as its project may be given by id or by number."""
     return link.partition("/regions/")[2]

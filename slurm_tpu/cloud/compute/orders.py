@@ -1,4 +1,4 @@
-"""An order as Compute Engine's JSON: one VM, or a group with its template and its policy."""
+"""Builds Compute Engine's JSON for an order: one VM, or a group with its template and policy."""
 
 import hashlib
 from typing import Any
@@ -11,28 +11,6 @@ from slurm_tpu.config.model import CapacityEntry, Nodeset, Tier
 from slurm_tpu.config.resources import region_of
 from slurm_tpu.core.model import labels
 from slurm_tpu.core.model.cloud import Order, Ref
-
-# MERGED: Our labels on what takes none: groups, templates and policies carry them in a description.
-
-
-class Mark(Struct, frozen=True, omit_defaults=True):
-    labels: dict[str, str] = msgspec.field(name="slurm-tpu")
-    type: str = ""
-    queued: bool = False
-
-
-def write(all_labels: dict[str, str], accelerator_type: str = "", queued: bool = False) -> str:
-    mark = Mark(labels.only_ours(all_labels), accelerator_type, queued)
-    return msgspec.json.encode(mark, order="sorted").decode()
-
-
-def read(description: str) -> Mark | None:
-    """None for a description that no slurm-tpu wrote."""
-    try:
-        return msgspec.json.decode(description, type=Mark)
-    except msgspec.DecodeError:
-        return None
-
 
 Json = dict[str, Any]
 
@@ -52,8 +30,29 @@ _MODELS = {
 }
 
 
+class Mark(Struct, frozen=True, omit_defaults=True):
+    """Our labels, as the description of a group, a template or a policy, which take no labels."""
+
+    labels: dict[str, str] = msgspec.field(name="slurm-tpu")
+    type: str = ""
+    queued: bool = False
+
+
+def write_mark(all_labels: dict[str, str], accelerator_type: str = "", queued: bool = False) -> str:
+    mark = Mark(labels.only_ours(all_labels), accelerator_type, queued)
+    return msgspec.json.encode(mark, order="sorted").decode()
+
+
+def read_mark(description: str) -> Mark | None:
+    """Returns the mark in a description, or None if slurm-tpu did not write the description."""
+    try:
+        return msgspec.json.decode(description, type=Mark)
+    except msgspec.DecodeError:
+        return None
+
+
 class Insert(Struct, frozen=True):
-    collection: str  # its path
+    collection: str  # the collection's path
     body: Json
 
     @property
@@ -62,7 +61,7 @@ class Insert(Struct, frozen=True):
 
 
 def zonal(ref: Ref, collection: str, name: str = "") -> str:
-    """The path of the slice's own resource, or of another in its zone."""
+    """Returns the path of the slice's own resource, or of the named one in the slice's zone."""
     return f"projects/{ref.project}/zones/{ref.zone}/{collection}/{name or ref.name}"
 
 
@@ -91,11 +90,11 @@ def policy(order: Order) -> Insert:
 
 
 def group(order: Order, template_path: str, policy_path: str) -> Insert:
-    """Its whole size is given at once, so that no death of ours can leave it half made."""
+    """Returns the insert of a group, at its full size, so that a crash leaves no half group."""
     ref, accelerator = order.ref, order.nodeset.accelerator
     body = {
         "name": ref.name,
-        "description": write(order.labels, accelerator.name, order.entry.queued),
+        "description": write_mark(order.labels, accelerator.name, order.entry.queued),
         "baseInstanceName": ref.name,
         "instanceTemplate": template_path,
         "targetSize": accelerator.hosts,
@@ -107,9 +106,12 @@ def group(order: Order, template_path: str, policy_path: str) -> Insert:
 
 
 def _shared(order: Order, collection: str, content: Json) -> Insert:
-    """Named by a digest of all that is in it, so that one which exists is the right one."""
+    """Returns the insert of a template or a policy.
+
+    Its name is a digest of its content, so an existing resource of that name is the right one.
+    """
     owners = {key: order.labels[key] for key in (labels.CLUSTER, labels.NODESET, labels.OWNER)}
-    body = {"description": write(owners), **content}
+    body = {"description": write_mark(owners), **content}
     digest = hashlib.sha256(msgspec.json.encode(body, order="sorted")).hexdigest()[:16]
     name = f"{SHARED_PREFIX}{order.nodeset.name[:30]}-{digest}"
     region = f"projects/{order.ref.project}/regions/{region_of(order.ref.zone)}"
@@ -117,7 +119,7 @@ def _shared(order: Order, collection: str, content: Json) -> Insert:
 
 
 def _properties(order: Order, in_template: bool) -> Json:
-    """What makes a VM. A template has bare names where an instance has its zone's paths."""
+    """Returns a VM's properties. A template has bare names where an instance has zonal paths."""
     nodeset, account = order.nodeset, order.nodeset.service_account
     machine_type = accelerators.machine_type(nodeset.accelerator)
     zone = "" if in_template else f"zones/{order.ref.zone}/"
@@ -134,7 +136,7 @@ def _properties(order: Order, in_template: bool) -> Json:
         "tags": {"items": list(nodeset.tags)},
         "metadata": {"items": [{"key": k, "value": v} for k, v in sorted(order.metadata.items())]},
     }
-    if nodeset.accelerator.chips_per_host == 8:  # that type needs it, and the others refuse it
+    if nodeset.accelerator.chips_per_host == 8:  # other machine types refuse this
         properties["advancedMachineFeatures"] = {"threadsPerCore": 1}
     return properties
 
@@ -155,7 +157,7 @@ def _boot_disk(order: Order, zone: str) -> Json:
 
 
 def _data_disks(nodeset: Nodeset, in_template: bool) -> list[Json]:
-    """Under the device names that they have on the TPU API, which the worker looks for."""
+    """Returns the data disks, under the TPU API's device names, which the worker looks for."""
     return [
         {
             "source": disk.source.rpartition("/")[2] if in_template else disk.source,
@@ -185,7 +187,7 @@ def _scheduling(entry: CapacityEntry) -> Json:
         "automaticRestart": entry.kind is not Tier.SPOT,
     }
     if entry.kind is Tier.SPOT:
-        # A group takes nothing else, and a lone VM that stays is seen to have been preempted.
+        # A group allows only STOP, and a single VM that stops can be seen to have been preempted.
         scheduling["instanceTerminationAction"] = "STOP"
     elif entry.kind is not Tier.ON_DEMAND:
         scheduling["instanceTerminationAction"] = "DELETE"
@@ -195,7 +197,10 @@ def _scheduling(entry: CapacityEntry) -> Json:
 
 
 def _affinity(entry: CapacityEntry, project: str) -> Json:
-    """Any other entry must not draw on a reservation that merely matches, as it would by default."""
+    """Returns which reservation the VM may use.
+
+    An entry that names no reservation must use none. By default it would use any that matches.
+    """
     named = entry.reservation
     if named is None:
         return {"consumeReservationType": "NO_RESERVATION"}

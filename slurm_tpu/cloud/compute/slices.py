@@ -1,4 +1,4 @@
-"""VMs and instance groups as slices."""
+"""Turns Compute Engine's VMs and instance groups into slices."""
 
 import hashlib
 import re
@@ -6,15 +6,15 @@ from collections.abc import Sequence
 
 from msgspec import structs
 
-from slurm_tpu.cloud.compute import faults, orders
-from slurm_tpu.cloud.compute.resources import Group, Instance, Topology
+from slurm_tpu.cloud.compute import orders, replies
+from slurm_tpu.cloud.compute.replies import Group, Instance, Topology
 from slurm_tpu.config import accelerators
 from slurm_tpu.core.model import labels
 from slurm_tpu.core.model.cloud import CloudSlice, Deletion, Ref, TpuState
 
 # A read of a slice's boot reports asks this many of its hosts, as each is a call.
-REPORTS_AT_ONCE = 4
-# What a group adds to its own name for each of its VMs.
+_REPORTS_AT_ONCE = 4
+# A group names each of its VMs by adding this to its own name.
 MEMBER_SUFFIX = "-[a-z0-9]{4}"
 
 _SHUTTING_DOWN = ("PENDING_STOP", "STOPPING", "DEPROVISIONING", "SUSPENDING")
@@ -37,13 +37,17 @@ _NOT_YET_ACTIVE = ("", "INCOMPLETE", "ACTIVATING")
 
 
 def group_name(vm: Instance) -> str:
-    """Returns the group that made a VM of ours, going by its name, or "" if it stands alone."""
+    """Returns the group that made one of our VMs, going by the VM's name, or "" if none did."""
     found = re.fullmatch(f"(.+){MEMBER_SUFFIX}", vm.name)
     return found[1] if found and _has_several_hosts(vm) else ""
 
 
 def of_lone_vm(ref: Ref, vm: Instance) -> CloudSlice:
-    """Returns a VM of no group. One with a group's labels is a copy, whose name we did not give."""
+    """Returns the slice of a VM that is in no group.
+
+    If the VM has the labels of a group's member, someone has copied it. Its name label is then
+    blanked, so that it does not count as ours.
+    """
     found = _of_vm(ref, vm)
     copied = _has_several_hosts(vm)
     return structs.replace(found, labels=vm.labels | {labels.NAME: ""}) if copied else found
@@ -73,10 +77,14 @@ def _of_vm(ref: Ref, vm: Instance) -> CloudSlice:
 
 
 def of_group(ref: Ref, group: Group, members: Sequence[Instance]) -> CloudSlice:
-    """Its health is the group's. Its labels are its VMs', as a description cannot be changed."""
+    """Returns the slice of a group.
+
+    The state comes from the group. The labels come from its VMs, because the group's description
+    cannot be changed.
+    """
     # A lagging listing may still have the VMs of an earlier group of this name.
     vms = _in_name_order([m for m in members if m.creation_timestamp >= group.creation_timestamp])
-    mark = orders.read(group.description) or orders.Mark({})
+    mark = orders.read_mark(group.description) or orders.Mark({})
     topology = next(iter(group.status.applied_accelerator_topologies), Topology())
     state = _group_state(group, topology, vms)
     errors = {
@@ -92,18 +100,18 @@ def of_group(ref: Ref, group: Group, members: Sequence[Instance]) -> CloudSlice:
         created_at=group.creation_timestamp.timestamp(),
         queued=mark.queued,
         revoked=state is TpuState.PARTIAL,
-        fault=faults.of_problems(errors[state]) if state in errors else None,
+        fault=replies.problems_fault(errors[state]) if state in errors else None,
         deletion=Deletion.UNDER_WAY if state is TpuState.DELETING else Deletion.POSSIBLE,
         api_state=f"group:{topology.state.lower() or state.value}",
         parts=(orders.zonal(ref, orders.GROUPS),),
         vms={vm.address: vm.name for vm in vms if vm.address},
         layout=_layout(up) if up and len(up) == group.target_size else "",
-        report_calls=min(len(vms), REPORTS_AT_ONCE),
+        report_calls=min(len(vms), _REPORTS_AT_ONCE),
     )
 
 
 def of_groupless(ref: Ref, members: Sequence[Instance]) -> CloudSlice:
-    """VMs whose group is gone, or is missing from a listing. Each has to be deleted by itself."""
+    """Returns the slice of VMs whose group is gone or unlisted. Each VM is deleted separately."""
     slices = [_of_vm(ref, vm) for vm in _in_name_order(members)]
     left = [each for each in slices if each.deletion is Deletion.POSSIBLE] or slices
     return structs.replace(
@@ -116,7 +124,10 @@ def of_groupless(ref: Ref, members: Sequence[Instance]) -> CloudSlice:
 
 
 def in_worker_order(found: CloudSlice, endpoints: str) -> tuple[str, ...]:
-    """Its addresses by Google's `worker-network-endpoints`. Empty unless that names every VM."""
+    """Returns the slice's addresses in the order of Google's `worker-network-endpoints`.
+
+    The result is empty unless that value names every VM.
+    """
     addresses = {name: address for address, name in found.vms.items()}
     names = [entry.strip().partition(":")[0].partition(".")[0] for entry in endpoints.split(",")]
     return tuple(addresses[name] for name in names) if sorted(names) == sorted(addresses) else ()
@@ -130,7 +141,7 @@ def _vm_state(vm: Instance) -> TpuState:
 
 
 def _has_notice(vm: Instance) -> bool:
-    """Whether it may be in its last seconds before a preemption, in which a job saves its work."""
+    """Returns whether the VM may be about to be preempted, while its job saves its work."""
     return vm.spot and vm.status in _SHUTTING_DOWN
 
 
@@ -155,5 +166,6 @@ def _in_name_order(vms: Sequence[Instance]) -> list[Instance]:
 
 
 def _layout(vms: list[Instance]) -> str:
+    """Returns a digest that changes whenever the VMs' addresses or their order may have changed."""
     facts = [(vm.name, vm.address, vm.last_start_timestamp, vm.metadata.fingerprint) for vm in vms]
     return hashlib.sha256(repr(facts).encode()).hexdigest()[:16]

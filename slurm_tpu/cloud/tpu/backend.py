@@ -1,14 +1,17 @@
-"""The SliceBackend on the Cloud TPU API, where a slice is a node, a queued resource, or both."""
+"""Implements `SliceBackend` on the Cloud TPU API. A slice is a node, a queued resource, or both."""
 
-from msgspec import structs
+from enum import Enum
+from typing import Protocol
 
-from slurm_tpu.cloud.tpu.calls import Queued, QueueState, Tpu, TpuCalls
+from msgspec import Struct, structs
+
 from slurm_tpu.config.model import can_be_stopped
 from slurm_tpu.core.model import labels
 from slurm_tpu.core.model.cloud import (
     BootReport,
     CloudSlice,
     Deletion,
+    Fault,
     Listing,
     Operation,
     Order,
@@ -18,7 +21,80 @@ from slurm_tpu.core.model.cloud import (
 )
 
 _NODE, _QUEUED_RESOURCE = "node", "queued resource"
-# Google takes a queued TPU back by deleting it, and says so only on its queued resource.
+
+
+class Tpu(Struct, frozen=True):
+    ref: Ref
+    state: TpuState
+    accelerator_type: str
+    labels: dict[str, str]
+    addresses: tuple[str, ...]  # internal, one for each host, in worker order
+    created_at: float
+    queued: bool = False  # made by a queued resource
+
+
+class QueueState(str, Enum):
+    WAITING = "waiting"  # also creating and accepted
+    PROVISIONING = "provisioning"  # cannot be deleted
+    ACTIVE = "active"
+    SUSPENDING = "suspending"
+    SUSPENDED = "suspended"
+    FAILED = "failed"
+    DELETING = "deleting"
+    UNKNOWN = "unknown"
+
+
+class Queued(Struct, frozen=True):
+    """A queued resource. Those that we create have the same id as the TPU that they ask for."""
+
+    ref: Ref
+    state: QueueState
+    accelerator_type: str
+    labels: dict[str, str]  # those of the node that it asks for
+    created_at: float
+    fault: Fault | None = None  # why it FAILED; expiry counts as a STOCKOUT
+
+
+class TpuCalls(Protocol):
+    """The calls that we make to the TPU API, with a `SliceBackend`'s deadlines and errors."""
+
+    def list_tpus(self, project: str, zone: str) -> Listing[Tpu]:
+        """Lists the TPUs in the zone, which may be EVERY_ZONE, from every page."""
+
+    def list_queued(self, project: str, zone: str) -> Listing[Queued]: ...
+
+    def get_tpu(self, ref: Ref) -> Tpu | None: ...
+
+    def get_queued(self, ref: Ref) -> Queued | None: ...
+
+    def get_operation(self, name: str) -> Operation: ...
+
+    def create(self, order: Order) -> str:
+        """Asks for the TPU, through a queued resource of the same id if the entry is queued."""
+
+    def start(self, ref: Ref) -> str: ...
+
+    def stop(self, ref: Ref) -> str: ...
+
+    def delete(self, ref: Ref) -> str: ...
+
+    def withdraw(self, ref: Ref) -> str:
+        """Deletes a queued resource, and its TPU with it."""
+
+    def relabel(self, ref: Ref, labels: dict[str, str]) -> str:
+        """Replaces all of a TPU's labels."""
+
+    def boot_reports(self, ref: Ref) -> tuple[BootReport, ...]:
+        """Returns the well-formed boot reports, at most one for each worker. It never retries."""
+
+    def accelerator_types(self, project: str, zone: str) -> tuple[str, ...]: ...
+
+    def runtime_versions(self, project: str, zone: str) -> tuple[str, ...]: ...
+
+    def close(self) -> None: ...
+
+
+# Google takes back a queued TPU by deleting its node. Only its queued resource shows that.
 _REVOKED = (QueueState.FAILED, QueueState.SUSPENDING, QueueState.SUSPENDED)
 _DELETIONS = {
     QueueState.PROVISIONING: Deletion.NOT_YET,
@@ -65,7 +141,7 @@ class TpuBackend:
 
     def delete(self, found: CloudSlice) -> str:
         if _QUEUED_RESOURCE in found.parts:
-            return self._api.withdraw(found.ref)  # which takes the node with it
+            return self._api.withdraw(found.ref)  # this deletes the node too
         return self._api.delete(found.ref)
 
     def relabel(self, ref: Ref, labels: dict[str, str]) -> str:
@@ -85,7 +161,7 @@ class TpuBackend:
 
 
 def _of_tpu(tpu: Tpu, request: Queued | None) -> CloudSlice:
-    """The slice of a node, with the node's labels, as a queued resource's cannot be changed."""
+    """Returns the slice of a node. It has the node's labels, as a queued resource's are fixed."""
     found = CloudSlice(
         ref=tpu.ref,
         state=tpu.state,
@@ -130,7 +206,7 @@ def _with_request(found: CloudSlice, request: Queued) -> CloudSlice:
 
 
 def _can_stop(tpu: Tpu) -> bool:
-    """Whether it is a single host, created directly, on demand or in a reservation."""
+    """Returns whether the TPU is a single host, not queued, and on demand or in a reservation."""
     hosts = labels.host_count(tpu.labels) or len(tpu.addresses)
     tier = labels.tier_of(tpu.labels.get(labels.ENTRY, ""))
-    return can_be_stopped(tier, hosts, bool(tpu.queued))
+    return can_be_stopped(tier, hosts, tpu.queued)

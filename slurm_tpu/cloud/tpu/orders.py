@@ -1,4 +1,4 @@
-"""An order as the API's JSON, which serves gRPC and REST alike."""
+"""Builds the TPU API's JSON for an order. gRPC and REST requests are both made from it."""
 
 from typing import Any
 
@@ -28,24 +28,24 @@ def queued_path(ref: Ref) -> str:
 
 
 def api_version(order: Order) -> str:
-    """The API version that the order needs. Only v2alpha1 has flex-start and calendar mode."""
+    """Returns the API version for the order. Only v2alpha1 has flex-start and calendar mode."""
     return "v2alpha1" if order.entry.kind is Tier.FLEX_START or order.entry.calendar else "v2"
 
 
 def node_body(order: Order) -> Json:
-    """The Node to create, for an entry that is not queued."""
-    # Sent anyway, either would be billed as something that the admin did not ask for.
+    """Returns the Node to create for an entry that is not queued."""
+    # A plain create cannot express either, so it would be billed as a tier that nobody asked for.
     if order.entry.kind is Tier.FLEX_START or order.entry.reservation:
-        raise _impossible("flex-start and named reservations need a queued resource")
+        raise _invalid("flex-start and named reservations need a queued resource")
     flag = _SCHEDULING_FLAGS.get(order.entry.kind)
     return _node(order) | ({"schedulingConfig": {flag: True}} if flag else {})
 
 
 def queued_body(order: Order) -> Json:
-    """The QueuedResource to create. The tier goes on it, and not on its node."""
+    """Returns the QueuedResource to create. The tier is set on it, and not on its node."""
     expires_in = order.expires_in or order.entry.max_wait
     if expires_in <= 0:
-        raise _impossible("a queued request with no expiry could be granted after we have left")
+        raise _invalid("a queued request with no expiry could be granted after we have left")
     ref = order.ref
     node_spec = {"parent": location(ref.project, ref.zone), "nodeId": ref.name}
     return {
@@ -68,7 +68,7 @@ def _queued_tier(order: Order) -> Json:
         run = {"maxRunDuration": f"{entry.max_run_duration}s"} if entry.max_run_duration else {}
         return _without_blanks(provisioningModel="FLEX_START", runDuration=run)
     if entry.kind is Tier.PREEMPTIBLE:
-        raise _impossible("the API cannot queue a preemptible TPU; use spot")
+        raise _invalid("the API cannot queue a preemptible TPU; use spot")
     return {"spot": {}} if entry.kind is Tier.SPOT else {}
 
 
@@ -109,5 +109,5 @@ def _without_blanks(**fields: object) -> Json:
     return {name: value for name, value in fields.items() if value}
 
 
-def _impossible(why: str) -> CloudError:
+def _invalid(why: str) -> CloudError:
     return CloudError(Fault(FaultKind.INVALID, why))

@@ -1,1 +1,1 @@
-"""The Cloud TPU API emulator and the one-machine cluster."""
+"""A whole cluster on one machine, with real Slurm and an emulated Google Cloud."""

@@ -1,4 +1,4 @@
-"""A real slurmctld and munged on a machine of their own, with bare slurmd processes as nodes."""
+"""Runs a real slurmctld and munged on a machine of their own, with bare slurmds as nodes."""
 
 import json
 import os
@@ -31,7 +31,7 @@ UIDS = {"slurm": 64030, USER: 4242}
 SLURM_CONF = "/etc/slurm/slurm.conf"
 CONTROLLER = f"{namespace.CONTROLLER_ADDRESS}:6817"
 
-# What any Slurm needs to run here. It says nothing of nodes, scheduling or power saving.
+# The settings that any Slurm needs here. None is about nodes, scheduling or power saving.
 BASE_CONF = f"""\
 ClusterName=lab
 SlurmctldHost={namespace.CONTROLLER_NAME}({namespace.CONTROLLER_ADDRESS})
@@ -80,7 +80,7 @@ class Cluster:
     """
 
     def __init__(self, suite: str = suites.SYSTEM, expose: Iterable[Path] = ()) -> None:
-        """Start munged. `expose` names folders to make readable to all users, besides Python's."""
+        """Starts munged. `expose` names folders to make readable to all, besides Python's."""
         require_root()
         os.umask(0o022)  # the users inside read what is written from here
         require_programs(_TOOLS | (_SLURM if suite == suites.SYSTEM else {}))
@@ -126,7 +126,7 @@ class Cluster:
         check: bool = True,
         timeout: float = 120,
     ) -> subprocess.CompletedProcess[str]:
-        """Run a command on the controller, as root, `slurm` or USER, and wait for it."""
+        """Runs a command on the controller, as root, `slurm` or USER, and waits for it."""
         home = home_of(user)
         env = {"HOME": home, **(env or {})}
         return self.controller.run(
@@ -134,12 +134,12 @@ class Cluster:
         )
 
     def argv(self, *command: Word, user: str = "root") -> list[str]:
-        """The command line behind `run`, for a caller that wants its own Popen."""
+        """Returns the command line that `run` would use, for a caller that wants its own Popen."""
         home = home_of(user)
         return self.controller.argv(*command, user=user, env={"HOME": home}, cwd=home)
 
     def write(self, name: str, content: str, mode: int = 0o644) -> Path:
-        """Put a file beside slurm.conf."""
+        """Puts a file beside slurm.conf."""
         return write_file(self.etc / name, content, mode)
 
     @cached_property
@@ -149,15 +149,15 @@ class Cluster:
 
     @cached_property
     def bin_dir(self) -> Path:
-        """A folder of wrappers that run Slurm's commands inside, with the caller's environment."""
+        """Returns a folder of wrappers that run Slurm's commands in the caller's environment."""
         for name in (*_CLIENTS, "slurmctld"):
-            enter = shlex.join((*self.controller.door, name))
+            enter = shlex.join((*self.controller.nsenter, name))
             script = f'#!/bin/sh\nPATH={SYSTEM_PATH} SLURM_CONF={SLURM_CONF} exec {enter} "$@"\n'
             write_file(self.folder / "bin" / name, script, 0o755)
         return self.folder / "bin"
 
     def render(self, *options: Word) -> dict[str, Any]:
-        """Run `slurm-tpu render`, add the lines that it asks for, and return its report."""
+        """Runs `slurm-tpu render`, adds the lines that it asks for, and returns its report."""
         said = self.run("slurm-tpu", "render", "--json", *options).stdout
         report: dict[str, Any] = json.loads(said)
         for step in report["steps"]:
@@ -166,10 +166,7 @@ class Cluster:
         return report
 
     def start_slurmctld(self) -> None:
-        log = self.log / "slurmctld.log"
-        self._slurmctld = self.controller.spawn("slurmctld", "-D", user="slurm", log=log)
-        await_daemon(self._slurmctld, lambda: self.listens(6817), log)
-        await_daemon(self._slurmctld, lambda: not self.run("squeue", check=False).returncode, log)
+        self._slurmctld = spawn_slurmctld(self.controller, self.log / "slurmctld.log")
 
     def stop_slurmctld(self, signal: str = "TERM") -> None:
         assert self._slurmctld
@@ -178,13 +175,13 @@ class Cluster:
         self._slurmctld.wait()
 
     def restart_munged(self) -> None:
-        """Have munged read `munge_key` again."""
+        """Restarts munged, so that it reads `munge_key` again."""
         self.run("sh", "-c", 'kill "$(cat /run/munge/pid)"')
         self._munged.wait()
         self._munged = self._start_munged()
 
     def start_slurmdbd(self) -> None:
-        """Start slurmdbd, on an empty MariaDB in memory. slurm.conf needs ACCOUNTING_CONF."""
+        """Starts slurmdbd, on an empty MariaDB in memory. slurm.conf needs ACCOUNTING_CONF."""
         require_programs(
             {"mariadbd": "mariadb-server-core", "my_print_defaults": "mariadb-client-core"}
         )
@@ -199,22 +196,22 @@ class Cluster:
         await_daemon(slurmdbd, lambda: self.listens(6819), log)
 
     def listens(self, port: int) -> bool:
-        return bool(self.run("ss", "-Hltn", f"sport = :{port}").stdout)
+        return _listens(self.controller, port)
 
     def address(self, node: str) -> str:
-        """Where that node's slurmd listens, or will. No node's name resolves."""
+        """Returns the present or future address of the node's slurmd. No node's name resolves."""
         fresh = namespace.FIRST_NODE_ADDRESS + len(self._addresses)
         return self._addresses.setdefault(node, str(fresh))
 
     def start_slurmd(self, node: str, *options: str, address: str = "") -> None:
-        """Boot a machine that runs only slurmd. A node being powered up needs the option `-b`."""
+        """Boots a machine that runs only slurmd. A node that is powering up needs `-b`."""
         self.stop_slurmd(node)
         machine = self._nodes[node] = Namespace(self.controller, node)
         namespace.plug_in(self.controller, machine, address or self.address(node))
         machine.spawn("slurmd", "-D", "-N", node, *options, log=self.log / f"slurmd-{node}.log")
 
     def stop_slurmd(self, node: str) -> None:
-        """Kill that node's machine at once, jobs and all."""
+        """Kills the node's machine at once, with its jobs."""
         if machine := self._nodes.pop(node, None):
             machine.close()
 
@@ -264,6 +261,14 @@ class Cluster:
         return munged
 
 
+def spawn_slurmctld(runner: CommandRunner, log: Path) -> subprocess.Popen[bytes]:
+    """Starts slurmctld, and waits until it answers. If it dies, raises with the end of its log."""
+    daemon = runner.spawn("slurmctld", "-D", user="slurm", log=log)
+    await_daemon(daemon, lambda: _listens(runner, 6817), log)
+    await_daemon(daemon, lambda: not runner.run("squeue", check=False).returncode, log)
+    return daemon
+
+
 def controller_env() -> dict[str, str]:
     path = f"{SYSTEM_PATH}:{sysconfig.get_path('scripts')}"
     return {"PATH": path, "SLURM_CONF": SLURM_CONF, "NO_GCE_CHECK": "true"}
@@ -274,14 +279,14 @@ def home_of(user: str) -> str:
 
 
 def require_programs(packages: dict[str, str]) -> None:
-    """Raise SandboxError if a program is missing. `packages` maps each to its Debian package."""
+    """Raises SandboxError if a program is missing. `packages` maps each to its Debian package."""
     if missing := [name for name in packages if not shutil.which(name, path=SYSTEM_PATH)]:
         wanted = " ".join(sorted({packages[name] for name in missing}))
         raise SandboxError(f"the sandbox needs {', '.join(missing)}: apt-get install {wanted}")
 
 
 def account_files(uids: dict[str, int]) -> dict[str, str]:
-    """Files for /etc that know these users, root and nobody."""
+    """Returns the passwd and group files for these users, root and nobody."""
     accounts = {"root": 0, **uids, "nobody": 65534}
     return {
         "passwd": "".join(
@@ -289,3 +294,7 @@ def account_files(uids: dict[str, int]) -> dict[str, str]:
         ),
         "group": "".join(f"{name}:x:{uid}:\n" for name, uid in accounts.items()),
     }
+
+
+def _listens(runner: CommandRunner, port: int) -> bool:
+    return bool(runner.run("ss", "-Hltn", f"sport = :{port}").stdout)

@@ -1,4 +1,4 @@
-"""The tour that scripts/demo gives. Every line of output is read from Slurm or from the cloud."""
+"""Gives the tour of scripts/demo. Every line of output is read from Slurm or from the cloud."""
 
 import argparse
 import shlex
@@ -79,7 +79,7 @@ class Tour:
         self._nodes_shown = nodes
 
     def _should_show(self, line: str) -> bool:
-        """Whether to show the line. Sleeping nodes are shown only if some of them were awake."""
+        """Returns whether to show the line. Sleeping nodes show only if some were awake before."""
         awake = (old for old in self._nodes_shown if not old.endswith("asleep"))
         partition = line.partition(":")[0]
         return not line.endswith("asleep") or any(old.startswith(partition) for old in awake)

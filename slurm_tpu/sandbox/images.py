@@ -1,4 +1,4 @@
-"""A real Docker registry, and small images made of the programs installed on the controller."""
+"""Runs a real Docker registry, and builds small images from the controller's own programs."""
 
 import hashlib
 import json
@@ -22,7 +22,7 @@ _TOOLS = """sh bash basename cat chmod chown cmp cp cut date df dirname echo env
     grep head hostname id ln ls mkdir mount mv printenv readlink rm sed seq setpriv setsid sleep
     sort stat tail tee test timeout touch tr true uname unshare wc"""
 _SLURM = "slurmd slurmstepd scontrol srun sbatch sbcast squeue scancel su"
-# What decides whether root may `su` in a Debian image.
+# The PAM rules that let root `su` in a Debian image.
 _PAM = "auth sufficient pam_rootok.so\naccount required pam_unix.so\nsession required pam_unix.so\n"
 _OCI = "application/vnd.oci.image"
 _UNAME_TO_OCI = {"x86_64": "amd64", "aarch64": "arm64"}
@@ -32,7 +32,7 @@ Descriptor = dict[str, object]
 
 class Registry:
     def __init__(self, cluster: Cluster, munge: bool = True) -> None:
-        """Start the registry. `munge` says whether an image with Slurm has munged too."""
+        """Starts the registry. `munge` says whether an image with Slurm has munged too."""
         self._slurm = [*_SLURM.split(), *(["munged"] if munge else [])]
         self._cluster = cluster
         self._folder = cluster.folder / "registry"
@@ -57,10 +57,10 @@ class Registry:
         trees: Mapping[str, Path] = {},
         env: Mapping[str, str] = {},
     ) -> str:
-        """Publish an image with a shell and common tools, and return its full name.
+        """Publishes an image with a shell and common tools, and returns its full name.
 
-        `programs` are more of the controller's, by name. `trees` maps a path in the image to the
-        file or folder to put there. Both bring the libraries that they need.
+        `programs` names more of the controller's programs. `trees` maps a path in the image to the
+        file or folder to put there. The libraries that either needs are copied too.
         """
         root = Path(tempfile.mkdtemp(dir=self._folder))
         _lay_out(root)
@@ -94,7 +94,7 @@ class Registry:
         run("cp", "--parents", "--dereference", "--update", *{*files, *libraries}, root)
 
     def _publish(self, name: str, layer: bytes, env: dict[str, str]) -> None:
-        """Push a one-layer image. It stays uncompressed, the quickest to pull on one machine."""
+        """Pushes a one-layer image. It is not compressed, as that is quickest on one machine."""
         repository, _, tag = name.partition(":")
         packed = self._upload(repository, layer, "layer.v1.tar")
         machine = self._cluster.run("uname", "-m").stdout.strip()
@@ -122,7 +122,7 @@ class Registry:
     def _send(
         self, method: str, url: str, body: bytes, kind: str = "application/octet-stream"
     ) -> str:
-        """Send a request to the registry, and return the reply's Location."""
+        """Sends a request to the registry, and returns the reply's Location."""
 
         def send() -> str:
             opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
@@ -134,7 +134,7 @@ class Registry:
 
 
 def make_root(root: Path, *folders: str) -> None:
-    """Create the folders and links of a root file system with a merged /usr."""
+    """Creates the folders and links of a root file system with a merged /usr."""
     for name in ("etc", "root", "run", "tmp", "var/tmp", "var/log", *folders):
         (root / name).mkdir(parents=True)
     for name in ("bin", "sbin", "lib", "lib64"):

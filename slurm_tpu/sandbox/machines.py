@@ -1,4 +1,4 @@
-"""The machines behind the emulator's TPUs. This runs inside the sandbox, in the emulator.
+"""Boots real machines behind the emulator's TPUs. This runs in the emulator, inside the sandbox.
 
 Each host has its own namespaces, boot disk and dockerd, and runs the startup script it was given.
 """
@@ -44,7 +44,7 @@ esac || { echo "E: Unable to fetch some archives" >&2; exit 100; }
 while [ -e /var/docker-installed ] && ! command -v docker >/dev/null; do sleep 0.05; done
 """
 
-# The kernel is this machine's, so its memory settings are covered: the agent writes to them.
+# The agent writes to the kernel's memory settings. The kernel is this machine's, so hide them.
 _ENTER_DISK = """
 cd "$1"
 mount -t overlay -o "lowerdir=$3:/usr" overlay usr
@@ -67,7 +67,7 @@ pivot_root . mnt
 umount --lazy /mnt
 """
 
-# A dockerd that is told to stop starts again, which is how to restart it.
+# A dockerd that is told to stop starts again, so stopping it restarts it.
 _INIT = """
 if [ "$3" = bare ]; then
     { /var/startup-script; echo "the startup script exited $?"; } &
@@ -157,7 +157,7 @@ class Machines:
 
 
 def pid_file(folder: Path, node: str) -> Path:
-    """The file with the pid of process 1 of a Slurm node's host, while that host is up."""
+    """Returns the file that has the pid of a Slurm node's host's process 1, while it is up."""
     return folder / "running" / node
 
 

@@ -1,4 +1,8 @@
-"""Linux namespaces that live exactly as long as the process that made them."""
+"""Makes the sandbox's machines out of Linux namespaces, and joins them in one network.
+
+A namespace lives exactly as long as the process that made it. The network is a bridge on the
+controller, with no route out.
+"""
 
 import ctypes
 import ipaddress
@@ -32,22 +36,30 @@ UNSHARE = (
     *("tini", "--", "sh", "-c", _FIRST_PROCESS),
 )
 
+CONTROLLER_NAME = "ctl"
+CONTROLLER_ADDRESS = "10.0.0.1"
+PLACEHOLDER_ADDRESS = "10.0.0.254"  # on the bridge's network, and never assigned
+FIRST_NODE_ADDRESS = ipaddress.IPv4Address("10.0.1.1")
+_PREFIX_LENGTH = 8
+_BRIDGE = "sandbox0"
+_CLONE_NEWNET = 0x40000000
+
 
 class SandboxError(Error):
     """A part of the sandbox could not be set up."""
 
 
 class CommandRunner:
-    """Somewhere to run commands: this process's own namespaces, or those that `door` enters."""
+    """Runs commands in this process's namespaces, or in those that its `nsenter` prefix enters."""
 
-    def __init__(self, door: Sequence[str] = (), env: Mapping[str, str] | None = None) -> None:
-        self.door = tuple(door)
+    def __init__(self, nsenter: Sequence[str] = (), env: Mapping[str, str] | None = None) -> None:
+        self.nsenter = tuple(nsenter)
         self.env = {"PATH": SYSTEM_PATH, "LANG": "C.UTF-8", **(env or {})}
 
     def within(self, pid: int) -> "CommandRunner":
-        """The namespaces of a process that is visible from here."""
+        """Returns a runner for the namespaces of a process that is visible from here."""
         enter = ("nsenter", f"--target={pid}", "--pid", "--net", "--mount", "--uts", "--ipc")
-        return CommandRunner((*self.door, *enter), self.env)
+        return CommandRunner((*self.nsenter, *enter), self.env)
 
     def argv(
         self,
@@ -56,11 +68,11 @@ class CommandRunner:
         env: Mapping[str, str] | None = None,
         cwd: Word = "/",
     ) -> list[str]:
-        """A command line that runs `command` here, with none of the caller's environment."""
+        """Returns a command line that runs `command` here, without the caller's environment."""
         become = ("setpriv", f"--reuid={user}", f"--regid={user}", "--init-groups")
         variables = {**self.env, "USER": user, "LOGNAME": user, **(env or {})}
         return [
-            *self.door,
+            *self.nsenter,
             *(become if user != "root" else ()),
             *("env", "--ignore-environment", f"--chdir={cwd}"),
             *(f"{name}={value}" for name, value in variables.items()),
@@ -96,7 +108,7 @@ class CommandRunner:
     def spawn(
         self, *command: Word, log: Path, user: str = "root", env: Mapping[str, str] | None = None
     ) -> subprocess.Popen[bytes]:
-        """Start a daemon, out of reach of the terminal's Ctrl-C."""
+        """Starts a daemon in its own session, which the terminal's Ctrl-C does not reach."""
         with log.open("ab") as output:
             return subprocess.Popen(
                 self.argv(*command, user=user, env=env),
@@ -111,7 +123,7 @@ class CommandRunner:
         self.run("mount", "--rbind", source, target)
 
     def overlay(self, target: Word, *layers: Path, upper: Path | None = None) -> None:
-        """Show `layers` at `target`, the first on top. Writes go to `upper`, or are refused."""
+        """Mounts `layers` at `target`, the first on top. Writes go to `upper`, or are refused."""
         options = "lowerdir=" + ":".join(map(str, layers))
         if upper:
             work = upper.with_name(upper.name + ".work")
@@ -122,7 +134,7 @@ class CommandRunner:
 
 
 class Namespace(CommandRunner):
-    """A machine of its own: processes, network, mounts and host name."""
+    """A machine with its own processes, network, mounts and host name."""
 
     def __init__(self, parent: CommandRunner, hostname: str, launcher: Sequence[Word] = ()) -> None:
         self._holder = subprocess.Popen(
@@ -141,7 +153,7 @@ class Namespace(CommandRunner):
             self.close()
             raise SandboxError(f"cannot make a namespace on this machine: {answer}")
         self.pid = int(answer)  # as the parent sees it
-        super().__init__(parent.within(self.pid).door, parent.env)
+        super().__init__(parent.within(self.pid).nsenter, parent.env)
         self.run("hostname", hostname)
 
     def spawn(
@@ -151,7 +163,7 @@ class Namespace(CommandRunner):
         return self._daemons[-1]
 
     def close(self) -> None:
-        """Kill everything inside at once."""
+        """Kills every process inside at once."""
         for daemon in self._daemons:
             daemon.send_signal(signal.SIGCONT)  # nsenter stops with its command, and must reap it
         if self._holder.returncode is None:
@@ -161,9 +173,9 @@ class Namespace(CommandRunner):
 
 
 def wait_for(probe: Callable[[], T | None], what: str, timeout: float = 60) -> T:
-    """Poll until `probe` returns something true, and return that.
+    """Polls until `probe` returns something true, and returns that.
 
-    It rests for longer than each probe took, so that polling does not starve what it waits for.
+    It sleeps for longer than each probe took, so that polling does not starve what it waits for.
     """
     deadline = time.monotonic() + timeout
     pause = 0.02
@@ -178,7 +190,7 @@ def wait_for(probe: Callable[[], T | None], what: str, timeout: float = 60) -> T
 
 
 def await_daemon(daemon: subprocess.Popen[bytes], ready: Callable[[], bool], log: Path) -> None:
-    """Wait until a daemon serves. If it dies first, raise with the end of its log."""
+    """Waits until a daemon is ready. If it dies first, raises with the end of its log."""
     wait_for(lambda: daemon.poll() is not None or ready(), f"{log.stem} to start")
     if daemon.returncode is not None:
         log_tail = log.read_text(errors="replace").splitlines()[-10:]
@@ -197,18 +209,6 @@ def require_root() -> None:
         raise SandboxError("the sandbox makes namespaces and mounts, so it needs root: use sudo")
 
 
-# MERGED: The sandbox's one network: a bridge on the controller, with no route out.
-
-
-CONTROLLER_NAME = "ctl"
-CONTROLLER_ADDRESS = "10.0.0.1"
-PLACEHOLDER_ADDRESS = "10.0.0.254"  # on the bridge, and nobody's
-FIRST_NODE_ADDRESS = ipaddress.IPv4Address("10.0.1.1")
-_PREFIX_LENGTH = 8
-_BRIDGE = "sandbox0"
-_CLONE_NEWNET = 0x40000000
-
-
 def make_bridge(controller: CommandRunner) -> None:
     _ip(
         controller,
@@ -220,6 +220,7 @@ def make_bridge(controller: CommandRunner) -> None:
 
 
 def plug_in(controller: CommandRunner, machine: Namespace, address: str) -> None:
+    """Connects the machine to the controller's bridge, at that address."""
     port = f"port{secrets.token_hex(4)}"
     _ip(
         controller,
@@ -235,7 +236,7 @@ def plug_in(controller: CommandRunner, machine: Namespace, address: str) -> None
 
 
 def call_inside(controller: Namespace, function: Callable[[], T]) -> T:
-    """Call `function` on a thread that has joined the network, and ends with the call."""
+    """Calls `function` on a temporary thread that has joined the sandbox's network."""
 
     def join_and_call() -> T:
         with open(f"/proc/{controller.pid}/ns/net") as namespace:
@@ -248,7 +249,7 @@ def call_inside(controller: Namespace, function: Callable[[], T]) -> T:
 
 
 def resolver_files(hosts: dict[str, str]) -> dict[str, str]:
-    """Files for /etc under which `hosts` (name to address) resolve, and the rest fail at once."""
+    """Returns files for /etc that resolve `hosts` (name to address), and fail others at once."""
     known = {"localhost": "127.0.0.1", **hosts}
     return {
         "hosts": "".join(f"{address} {name}\n" for name, address in known.items()),
@@ -257,31 +258,22 @@ def resolver_files(hosts: dict[str, str]) -> dict[str, str]:
     }
 
 
-def _mac(address: str) -> str:
-    """A MAC address made from the IP address, so that no ARP entry goes stale over a reboot."""
-    return "42:01:" + ipaddress.IPv4Address(address).packed.hex(":")
-
-
-def _ip(place: CommandRunner, *commands: str) -> None:
-    place.run("ip", "-batch", "-", stdin="\n".join(commands) + "\n")
-
-
-# MERGED: Lets the sandbox's users run our Python, even from a folder that is closed to them.
-# MERGED: Nothing on the machine is opened. Inside the namespace an empty folder covers the closed one, and
-# MERGED: only the wanted folders are put back, at the paths that their scripts know them by.
-
-
 def python_folders() -> list[Path]:
-    """The interpreter, its libraries and this package."""
+    """Returns the folders of the interpreter, its libraries and this package."""
     libraries = (path for path in sys.path if path.endswith(("site-packages", "dist-packages")))
     installed = (sys.prefix, sys.base_prefix, sysconfig.get_path("scripts"))
     return [Path(path) for path in (*installed, *libraries, *slurm_tpu.__path__)]
 
 
 def expose(
-    place: CommandRunner, folders: Iterable[Path], covers: dict[Path, Path], scratch: Path
+    runner: CommandRunner, folders: Iterable[Path], covers: dict[Path, Path], scratch: Path
 ) -> None:
-    """Mount `covers` (target to source), and keep `folders` readable by everyone all the same."""
+    """Mounts `covers` (target to source), and keeps `folders` readable by every user inside.
+
+    This lets the sandbox's users run our Python even from a folder that is closed to them, with no
+    change to the real machine. Inside the namespace, an empty folder covers the closed one, and
+    only the wanted folders are mounted back at their own paths.
+    """
     present = [folder for folder in folders if folder.is_dir()]
     wanted = _outermost((*present, *map(Path.resolve, present)))
     closed = _outermost(
@@ -292,23 +284,32 @@ def expose(
     )
     hidden = [folder for folder in wanted if _is_under(folder, [*closed, *covers])]
     for index, folder in enumerate(hidden):
-        _set_aside(place, folder, scratch / str(index))
+        _set_aside(runner, folder, scratch / str(index))
     for folder in closed:
-        place.run("mount", "-t", "tmpfs", "-o", "mode=755", "tmpfs", folder)
+        runner.run("mount", "-t", "tmpfs", "-o", "mode=755", "tmpfs", folder)
     for target, source in covers.items():
-        place.bind(source, target)
+        runner.bind(source, target)
     for index, folder in enumerate(hidden):
-        place.run("install", "-d", folder)
-        place.bind(scratch / str(index), folder)
+        runner.run("install", "-d", folder)
+        runner.bind(scratch / str(index), folder)
 
 
-def _set_aside(place: CommandRunner, folder: Path, spot: Path) -> None:
+def _mac(address: str) -> str:
+    """Returns a MAC address made from the IP address, so that ARP entries survive a reboot."""
+    return "42:01:" + ipaddress.IPv4Address(address).packed.hex(":")
+
+
+def _ip(runner: CommandRunner, *commands: str) -> None:
+    runner.run("ip", "-batch", "-", stdin="\n".join(commands) + "\n")
+
+
+def _set_aside(runner: CommandRunner, folder: Path, spot: Path) -> None:
     spot.mkdir(parents=True)
     if _is_open(folder):
-        place.bind(folder, spot)
+        runner.bind(folder, spot)
     else:  # made under a strict umask, so its files are closed too
-        place.run("cp", "--archive", "--no-target-directory", folder, spot)
-        place.run("chmod", "--recursive", "a+rX", spot)
+        runner.run("cp", "--archive", "--no-target-directory", folder, spot)
+        runner.run("chmod", "--recursive", "a+rX", spot)
 
 
 def _is_open(folder: Path) -> bool:

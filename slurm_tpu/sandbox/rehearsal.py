@@ -1,14 +1,17 @@
-"""Turns a config into one that can run in the sandbox, and says what that took."""
+"""Adapts a config so that it can run in the sandbox, and reports what had to be left out."""
 
 import copy
 import json
 import resource
 from collections import Counter
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
-from slurm_tpu.config.load import parse_config
+from slurm_tpu.config.document import parse_document, read_file
+from slurm_tpu.config.load import load_config, parse_config
 from slurm_tpu.config.model import Config, Nodeset, Reservation, Tier
+from slurm_tpu.config.problems import ProblemList
 from slurm_tpu.sandbox import namespace
 from slurm_tpu.sandbox.cluster import CONTROLLER
 from slurm_tpu.sandbox.images import REGISTRY, WORKER_IMAGE
@@ -64,8 +67,14 @@ _SANDBOX_SETTINGS: Document = {
 _HOME = {"server_ip": "$controller", "remote_mount": "/home", "local_mount": "/home"}
 
 
+def read(path: Path) -> Document:
+    """Reads an admin's config, and checks it first, so that errors name the admin's own file."""
+    load_config(path)
+    return dict(parse_document(read_file(path), ProblemList(str(path))).plain())
+
+
 def adapt(original: Document) -> tuple[Document, list[str]]:
-    """The config to run, and a note on each setting that cannot be rehearsed."""
+    """Returns the config to run, and a note on each setting that the sandbox cannot try."""
     document = copy.deepcopy(original) | _SANDBOX_SETTINGS
     document.pop("metrics_file", None)
     slurm = original["slurm"] if isinstance(original.get("slurm"), dict) else {}
@@ -84,7 +93,7 @@ def adapt(original: Document) -> tuple[Document, list[str]]:
 
 
 def reservations(config: Config) -> Counter[tuple[str, str, str]]:
-    """The chips that would hold all its nodesets, for each reservation's owner, zone and name."""
+    """Returns the chips that each reservation's nodesets need, by its owner, zone and name."""
     chips: Counter[tuple[str, str, str]] = Counter()
     for nodeset in config.nodesets:
         needed = nodeset.node_count * nodeset.accelerator.chips_per_host
@@ -95,20 +104,20 @@ def reservations(config: Config) -> Counter[tuple[str, str, str]]:
 
 
 def is_calendar(config: Config, owner: str, zone: str, name: str) -> bool:
-    """Whether any entry takes this reservation for a calendar-mode one."""
+    """Returns whether any capacity entry uses this reservation in calendar mode."""
     entries = (entry for nodeset in config.nodesets for entry in nodeset.capacity if entry.calendar)
     wanted = Reservation(project=owner, name=name)
     return any(entry.reservation == wanted and zone in entry.zones for entry in entries)
 
 
 def blocks(config: Config, name: str) -> list[str]:
-    """The blocks and sub-blocks that entries ask for in reservations of that name."""
+    """Returns the blocks and sub-blocks that entries ask for in reservations of that name."""
     named = (entry.reservation for nodeset in config.nodesets for entry in nodeset.capacity)
     return [each.block for each in named if each and each.name == name and each.block]
 
 
 def _fit_container(section: Document) -> None:
-    """Make the container unprivileged, with ulimits that this machine allows.
+    """Makes the container unprivileged, with ulimits that this machine allows.
 
     A privileged container would have this machine's devices, and limits cannot be raised.
     """
@@ -120,6 +129,7 @@ def _fit_container(section: Document) -> None:
 
 
 def _leave_out(section: Document, nodeset: Nodeset) -> Iterator[str]:
+    """Removes from the section what the sandbox cannot provide, and yields a note on each."""
     if not _is_local(nodeset.docker_image):
         section["docker_image"] = WORKER_IMAGE
         yield f"the sandbox's image stands in for {nodeset.docker_image}"
@@ -139,5 +149,5 @@ def _is_local(image: str) -> bool:
 
 
 def _items(written: Any) -> list[Document]:
-    """The entries of a list, which a config may also write as a map."""
+    """Returns the entries of a list, which a config may also write as a map."""
     return list(written.values() if isinstance(written, dict) else written or [])

@@ -1,4 +1,4 @@
-"""The whole cluster: a site, slurm-tpu installed on it, and an emulated cloud with real hosts."""
+"""Assembles the sandbox: a site's cluster, slurm-tpu, and an emulated cloud with real hosts."""
 
 import json
 import os
@@ -16,7 +16,7 @@ from slurm_tpu.config.model import Config
 from slurm_tpu.errors import UsageError
 from slurm_tpu.sandbox import machines, namespace, rehearsal, site, suites
 from slurm_tpu.sandbox.cluster import UIDS, Cluster, require_programs
-from slurm_tpu.sandbox.emulator.client import Control
+from slurm_tpu.sandbox.emulator.controls import Control
 from slurm_tpu.sandbox.images import Registry
 from slurm_tpu.sandbox.namespace import (
     CommandRunner,
@@ -44,7 +44,7 @@ class Sandbox(Cluster):
     """A running sandbox. `cloud` controls the emulator, and `registry` takes more images."""
 
     config: Config
-    notes: list[str]  # what the config asks for that cannot be rehearsed
+    notes: list[str]  # the config's settings that the sandbox cannot try
 
     def __init__(
         self,
@@ -57,11 +57,10 @@ class Sandbox(Cluster):
         reconciler: bool = True,
         expose: Iterable[Path] = (),
     ) -> None:
-        """Start the cluster and the emulator, and install slurm-tpu.
+        """Starts the cluster and the emulator, and installs slurm-tpu.
 
-        `slurm_conf` adds to the site's slurm.conf, and `files` go beside it.
-
-        `programs` is a folder with resume.py and its siblings, to use for the installed programs.
+        `slurm_conf` is added to the site's slurm.conf, and `files` go beside it. `programs` is a
+        folder with resume.py and its siblings, to use in place of the installed programs.
         """
         require_programs(_PROGRAMS)
         super().__init__(suite, [*expose, *filter(None, [programs])])
@@ -74,14 +73,12 @@ class Sandbox(Cluster):
             uses_munge = site.SLURM_AUTH not in slurm_conf
             if not uses_munge:
                 self._prepare_slurm_auth()
-            for name, text in {
-                **site.site_files(self.config.cluster_name, slurm_conf),
-                **files,
-            }.items():
+            site_files = site.site_files(self.config.cluster_name, slurm_conf)
+            for name, text in {**site_files, **files}.items():
                 self.write(name, text, 0o755 if text.startswith("#!") else 0o644)
             self.registry = Registry(self, uses_munge)
             self.registry.add_image("worker")
-            self._render(programs)
+            self.render(*([f"--programs={programs}"] if programs else []))
             await_daemon(emulator, self._emulator_is_up, self.log / "emulator.log")
             self._prepare_cloud()
             self._prepare_hosts()
@@ -98,12 +95,12 @@ class Sandbox(Cluster):
         return self
 
     def host(self, node: str) -> CommandRunner:
-        """The VM behind a Slurm node, outside its containers."""
+        """Returns a runner for the VM behind a Slurm node, outside its containers."""
         try:
             pid = int(machines.pid_file(self.folder, node).read_text())
         except FileNotFoundError:
             raise SandboxError(f"no host is up behind {node}") from None
-        return CommandRunner(self.controller.door).within(pid)
+        return CommandRunner(self.controller.nsenter).within(pid)
 
     def start_reconciler(self) -> None:
         log = self.log / "reconciler.log"
@@ -127,10 +124,8 @@ class Sandbox(Cluster):
         return rehearsal.REST_URL in (self.log / "emulator.log").read_text()
 
     def _cpu_node_is_up(self) -> bool:
-        return (
-            self.run("sinfo", "-h", f"--nodes={site.CPU_NODE}", "-p", "cpu", "-o%t").stdout
-            == "idle\n"
-        )
+        state = self.run("sinfo", "-h", f"--nodes={site.CPU_NODE}", "-p", "cpu", "-o%t").stdout
+        return state == "idle\n"
 
     def _configure(self, config: rehearsal.Document) -> None:
         document, self.notes = rehearsal.adapt(config)
@@ -151,11 +146,8 @@ class Sandbox(Cluster):
         os.chown(key, UIDS["slurm"], UIDS["slurm"])
         self.run("install", "-d", "--owner=slurm", "/run/slurmctld")  # as its systemd unit does
 
-    def _render(self, programs: Path | None) -> None:
-        self.render(*([f"--programs={programs}"] if programs else []))
-
     def _prepare_cloud(self) -> None:
-        """Make the secret, reservations and images that the config takes for granted."""
+        """Makes the secret, reservations and images that the config expects to exist."""
         self.cloud.set_latency(**LATENCY)
         if secret := self.config.auth.key_secret:
             self.cloud.add_secret(secret.partition("/versions/")[0], self.munge_key.read_bytes())
@@ -169,7 +161,7 @@ class Sandbox(Cluster):
             self.cloud.add_image(image)
 
     def _prepare_hosts(self) -> None:
-        """Make the key file, and the folders that containers mount."""
+        """Makes the key file, and the folders that containers mount."""
         key, auth = self.munge_key.read_bytes(), self.config.auth
         for nodeset in self.config.nodesets:
             shares = {each.local_mount: each.remote_mount for each in nodeset.network_storage}
@@ -180,7 +172,7 @@ class Sandbox(Cluster):
                     source.mkdir(parents=True)
 
     def _on_hosts(self, path: str, shares: dict[str, str]) -> Path:
-        """Where to put a file so that hosts find it at `path`."""
+        """Returns where to put a file so that hosts find it at `path`."""
         for local in sorted(shares, reverse=True):
             if Path(path).is_relative_to(local):
                 export = Path(shares[local].removeprefix("gs://").lstrip("/"))

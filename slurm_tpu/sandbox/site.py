@@ -1,4 +1,4 @@
-"""The cluster as it was before slurm-tpu came: a CPU node, and files of its own for us to keep."""
+"""Provides the site's own cluster: a CPU node, and Slurm files that slurm-tpu must keep working."""
 
 from slurm_tpu.sandbox.cluster import BASE_CONF
 

@@ -1,4 +1,4 @@
-"""Which Slurm the sandbox runs: the machine's own, or that of a Debian suite.
+"""Provides the Slurm that the sandbox runs: the machine's own, or that of a Debian suite.
 
 A suite's packages are unpacked, never installed, and laid over /usr inside the namespace. So its
 Slurm has the usual paths, and the machine's Python still runs beside it.
@@ -29,7 +29,7 @@ def is_fetched(suite: str) -> bool:
 
 
 def fetch(suite: str) -> None:
-    """Download and unpack a suite's Slurm, unless the cache has it."""
+    """Downloads and unpacks a suite's Slurm, unless the cache has it."""
     if is_fetched(suite):
         return
     CACHE.mkdir(parents=True, exist_ok=True)
@@ -47,21 +47,21 @@ def fetch(suite: str) -> None:
             shutil.rmtree(partial, ignore_errors=True)
 
 
-def mount(suite: str, place: CommandRunner) -> None:
-    """Make the suite's Slurm the installed one, as seen from `place`."""
+def mount(suite: str, runner: CommandRunner) -> None:
+    """Makes the suite's Slurm the installed one, as seen from `runner`."""
     if suite == SYSTEM:
         return
     slurm, base = _home(suite) / "slurm", _home(suite) / "base"
     # A library serves programs built for its older releases, so the newer system's go on top.
     newer, older = sorted((base, Path("/")), key=_glibc_version, reverse=True)
-    place.overlay("/" / LIBRARIES, slurm / LIBRARIES, newer / LIBRARIES, older / LIBRARIES)
-    place.bind(slurm / PLUGINS, "/" / PLUGINS)
+    runner.overlay("/" / LIBRARIES, slurm / LIBRARIES, newer / LIBRARIES, older / LIBRARIES)
+    runner.bind(slurm / PLUGINS, "/" / PLUGINS)
     for programs in ("usr/bin", "usr/sbin"):
-        place.overlay(f"/{programs}", slurm / programs, Path("/", programs))
+        runner.overlay(f"/{programs}", slurm / programs, Path("/", programs))
 
 
 def _home(suite: str) -> Path:
-    """The suite's folder. Its name follows the packages, so one that lacks any is not reused."""
+    """Returns the suite's folder. Its name hashes the packages, so a stale one is not reused."""
     if not re.fullmatch("[a-z]+", suite):
         raise UsageError(f"{suite!r} is not a Debian suite; try bookworm, trixie or sid")
     return CACHE / f"{suite}-{zlib.crc32(' '.join(_PACKAGES).encode()):08x}"

@@ -6,8 +6,8 @@ import pytest
 from slurm_tpu.cli.wiring import real_backends
 from slurm_tpu.cloud.tpu.backend import TpuBackend
 from slurm_tpu.config.model import Api, Endpoints
-from slurm_tpu.sandbox.emulator.client import Control
 from slurm_tpu.sandbox.emulator.compute import service
+from slurm_tpu.sandbox.emulator.controls import Control
 from slurm_tpu.sandbox.emulator.server import Emulator
 from tests.support import discovery
 from tests.support.direct_backend import DirectBackend, FakeClock

@@ -11,7 +11,7 @@ from slurm_tpu.cloud.connect import connect, connect_compute
 from slurm_tpu.cloud.tpu.backend import QueueState
 from slurm_tpu.config.model import Endpoints, Reservation, Tier
 from slurm_tpu.core.model.cloud import EVERY_ZONE, BootReport, FaultKind, Operation, TpuState
-from slurm_tpu.sandbox.emulator.client import Control
+from slurm_tpu.sandbox.emulator.controls import Control
 from slurm_tpu.sandbox.emulator.server import Emulator
 from tests.support.direct_backend import DirectBackend, FakeClock
 from tests.support.direct_compute import DirectTransport

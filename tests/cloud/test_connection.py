@@ -23,7 +23,7 @@ from slurm_tpu.cloud.tpu import api
 from slurm_tpu.cloud.tpu.orders import node_path
 from slurm_tpu.config.model import Api, Endpoints, Tier
 from slurm_tpu.core.model.cloud import CloudSlice, FaultKind, TpuState
-from slurm_tpu.sandbox.emulator.client import Control
+from slurm_tpu.sandbox.emulator.controls import Control
 from slurm_tpu.sandbox.emulator.server import Emulator
 from slurm_tpu.sandbox.namespace import wait_for
 from tests.support.orders import PROJECT, ZONE, order, ref

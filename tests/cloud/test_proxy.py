@@ -27,9 +27,9 @@ from slurm_tpu.cloud.connect import connect
 from slurm_tpu.cloud.http import is_metadata_server
 from slurm_tpu.config.model import Endpoints, Tier
 from slurm_tpu.core.model.cloud import FaultKind
-from slurm_tpu.sandbox.emulator.client import Control
+from slurm_tpu.sandbox.emulator.controls import Control
+from slurm_tpu.sandbox.emulator.runtime import Response, WebServer
 from slurm_tpu.sandbox.emulator.server import Emulator
-from slurm_tpu.sandbox.emulator.web import Response, WebServer
 from tests.support.orders import PROJECT, ZONE, order, ref
 from tests.support.proxy import running_proxy
 

@@ -19,9 +19,9 @@ from slurm_tpu.cloud.tpu import replies
 from slurm_tpu.cloud.tpu.backend import QueueState
 from slurm_tpu.config.model import Endpoints, Reservation, Tier
 from slurm_tpu.core.model.cloud import FaultKind, Ref, TpuState
-from slurm_tpu.sandbox.emulator.client import Control
+from slurm_tpu.sandbox.emulator.controls import Control
+from slurm_tpu.sandbox.emulator.runtime import Response, WebServer
 from slurm_tpu.sandbox.emulator.server import Emulator
-from slurm_tpu.sandbox.emulator.web import Response, WebServer
 from tests.support.orders import PROJECT, ZONE, order, ref
 
 QUEUED = {"queued": True, "max_wait": 60}

@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from slurm_tpu.config import accelerators
-from slurm_tpu.sandbox.emulator import catalog
+from slurm_tpu.sandbox.emulator import specs
 from slurm_tpu.sandbox.emulator.api import Api
 from slurm_tpu.sandbox.emulator.controls import Controls
 from slurm_tpu.sandbox.emulator.resources import Key
@@ -80,11 +80,13 @@ def test_the_model_loads_no_protobuf_or_grpc():
 
 
 def test_the_two_accelerator_tables_agree():
-    for name, shape in catalog.by_name().items():
+    for name, shape in specs.shapes_by_name().items():
         ours = accelerators.find(name)
         assert (ours.hosts, ours.chips) == (shape.hosts, shape.chips), name
         assert ours.topology in ("", shape.topology), name
-    hosts = {name: catalog.by_name()[name].hosts for name in ("v6e-1", "v6e-8", "v6e-16", "v4-32")}
+    hosts = {
+        name: specs.shapes_by_name()[name].hosts for name in ("v6e-1", "v6e-8", "v6e-16", "v4-32")
+    }
     assert hosts == {"v6e-1": 1, "v6e-8": 1, "v6e-16": 4, "v4-32": 4}
 
 

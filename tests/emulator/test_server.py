@@ -17,7 +17,7 @@ from google.cloud import tpu_v2
 from google.cloud.tpu_v2.services.tpu.transports import TpuGrpcTransport
 
 from slurm_tpu.errors import Error
-from slurm_tpu.sandbox.emulator.client import Control
+from slurm_tpu.sandbox.emulator.controls import Control
 from slurm_tpu.sandbox.emulator.server import Emulator
 
 ZONE = "us-east5-b"

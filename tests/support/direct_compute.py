@@ -8,9 +8,9 @@ from slurm_tpu.cloud.compute.api import API_VERSION, ComputeApi
 from slurm_tpu.cloud.compute.backend import Clock, ComputeBackend
 from slurm_tpu.sandbox.emulator.compute import service
 from slurm_tpu.sandbox.emulator.resources import Key
+from slurm_tpu.sandbox.emulator.runtime import HTTP_STATUS
 from slurm_tpu.sandbox.emulator.service import reservation_json
 from slurm_tpu.sandbox.emulator.status import ApiError
-from slurm_tpu.sandbox.emulator.web import HTTP_STATUS
 
 # Where a fault that is injected into a call of the TPU API strikes on Compute Engine.
 ON_COMPUTE = {

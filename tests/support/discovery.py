@@ -8,7 +8,7 @@ from importlib import resources
 import jsonschema
 
 from slurm_tpu.cloud.compute.api import API_VERSION
-from slurm_tpu.sandbox.emulator.compute.listing import parse_fields
+from slurm_tpu.sandbox.emulator.compute.service import parse_fields
 
 
 @cache

@@ -12,20 +12,12 @@ examples:
 """
 
 import argparse
-import os
-import subprocess
 import sys
 from pathlib import Path
 
 from slurm_tpu.cli import output
-from slurm_tpu.config import document
-from slurm_tpu.config.load import load_config
-from slurm_tpu.config.problems import ProblemList
-from slurm_tpu.errors import UsageError
 from slurm_tpu.sandbox import rehearsal, shell, suites
-from slurm_tpu.sandbox.emulator.client import Control
 from slurm_tpu.sandbox.namespace import require_root
-from slurm_tpu.sandbox.restart import restart_slurmctld
 from slurm_tpu.sandbox.sandbox import Sandbox
 
 
@@ -49,21 +41,33 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    inside = shell.CLOUD_VARIABLE in os.environ
-    controls_cloud = args.tpus or args.preempt or args.stockout or args.outage or args.restore
-    if (controls_cloud or args.restart_slurmctld) and not inside:
-        raise UsageError("that works only inside a sandbox; start one with `slurm-tpu sandbox`")
-    if args.restart_slurmctld:
-        require_root()
-        restart_slurmctld()
+    if args.tpus:
+        columns = ("name", "zone", "accelerator_type", "tier", "state")
+        rows = [[tpu[column] for column in columns] for tpu in shell.cloud().tpus()]
+        output.print_table(("TPU", "ZONE", "TYPE", "TIER", "STATE"), rows)
+    elif args.preempt:
+        shell.cloud().preempt(args.preempt, notice=shell.PREEMPTION_NOTICE)
+        print(f"{args.preempt} has notice, and goes in {shell.PREEMPTION_NOTICE} s")
+    elif args.stockout:
+        shell.empty_zones(args.stockout)
+        print(f"no capacity in {', '.join(args.stockout)}, until --restore")
+    elif args.outage:
+        shell.cloud().set_outage(True)
+        print("the API is down, until --restore")
+    elif args.restore:
+        shell.restore_cloud()
+        print("the API is up, and every zone has capacity")
+    elif args.restart_slurmctld:
+        shell.restart_slurmctld()
         print("slurmctld has restarted")
-        return 0
-    if controls_cloud:
-        _control_cloud(Control(os.environ[shell.CLOUD_VARIABLE]), args)
-        return 0
-    if inside:
-        raise UsageError("this is already a sandbox; `exit` leaves it")
-    config = _read(Path(args.config)) if args.config else rehearsal.DEFAULT
+    else:
+        return _start(args)
+    return 0
+
+
+def _start(args: argparse.Namespace) -> int:
+    shell.require_outside()
+    config = rehearsal.read(Path(args.config)) if args.config else rehearsal.DEFAULT
     require_root()
     if not suites.is_fetched(args.slurm):
         output.warn(f"downloading the Slurm of {args.slurm} into {suites.CACHE}, once")
@@ -74,36 +78,4 @@ def run(args: argparse.Namespace) -> int:
             output.warn(note)
         if not args.command:
             print(shell.greeting(sandbox), file=sys.stderr)
-        status = subprocess.run(shell.command_line(sandbox, args.command)).returncode
-    return status if status >= 0 else 128 - status
-
-
-def _read(path: Path) -> rehearsal.Document:
-    load_config(path)  # so that a fault is reported in the user's own file
-    tree = document.parse_document(document.read_file(path), ProblemList(str(path)))
-    return dict(tree.plain())
-
-
-def _control_cloud(cloud: Control, args: argparse.Namespace) -> None:
-    zones = {zone for each in load_config(shell.CONFIG).nodesets for zone in each.zones}
-    if args.tpus:
-        columns = ("name", "zone", "accelerator_type", "tier", "state")
-        rows = [[tpu[column] for column in columns] for tpu in cloud.tpus()]
-        output.print_table(("TPU", "ZONE", "TYPE", "TIER", "STATE"), rows)
-    elif args.preempt:
-        cloud.preempt(args.preempt, notice=shell.PREEMPTION_NOTICE)
-        print(f"{args.preempt} has notice, and goes in {shell.PREEMPTION_NOTICE} s")
-    elif args.stockout:
-        if unused := sorted(set(args.stockout) - zones):
-            raise UsageError(f"no nodeset uses {unused[0]}; they use {', '.join(sorted(zones))}")
-        for zone in args.stockout:
-            cloud.set_capacity(zone, 0)
-        print(f"no capacity in {', '.join(args.stockout)}, until --restore")
-    elif args.outage:
-        cloud.set_outage(True)
-        print("the API is down, until --restore")
-    else:
-        cloud.clear_faults()
-        for zone in zones:
-            cloud.set_capacity(zone, None)
-        print("the API is up, and every zone has capacity")
+        return shell.run(sandbox, args.command)

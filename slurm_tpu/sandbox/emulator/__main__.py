@@ -1,4 +1,4 @@
-"""Run the emulator until SIGTERM or SIGINT, which halts its hosts.
+"""Runs the emulator until SIGTERM or SIGINT, and then halts its hosts.
 
 Once it listens, it prints its endpoints as one line of JSON: {"grpc", "rest", "metadata"}.
 """
@@ -11,10 +11,10 @@ import sys
 import threading
 
 from slurm_tpu.errors import Error
-from slurm_tpu.sandbox.emulator.client import Control
+from slurm_tpu.sandbox.emulator.controls import Control
 from slurm_tpu.sandbox.emulator.machines import DEFAULT_ADDRESSES
+from slurm_tpu.sandbox.emulator.resources import Latency
 from slurm_tpu.sandbox.emulator.server import Emulator
-from slurm_tpu.sandbox.emulator.timeline import Latency
 
 
 def latency(text: str) -> tuple[str, float]:

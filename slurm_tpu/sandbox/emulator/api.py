@@ -1,4 +1,4 @@
-"""The calls that Google serves. Each raises ApiError, and is logged."""
+"""Implements the TPU API's calls on the model. Each call is logged, and may raise ApiError."""
 
 import re
 from collections import deque
@@ -7,12 +7,11 @@ from typing import Generic, TypeVar
 
 import msgspec
 
-from slurm_tpu.sandbox.emulator import catalog, specs, status
+from slurm_tpu.sandbox.emulator import specs, status
 from slurm_tpu.sandbox.emulator.compute.model import Compute
 from slurm_tpu.sandbox.emulator.faults import Faults, Rule
 from slurm_tpu.sandbox.emulator.machines import DEFAULT_ADDRESSES, Hosts, Machines
-from slurm_tpu.sandbox.emulator.nodes import Nodes
-from slurm_tpu.sandbox.emulator.queues import Queues
+from slurm_tpu.sandbox.emulator.nodes import Nodes, Queues
 from slurm_tpu.sandbox.emulator.resources import (
     Call,
     Capacity,
@@ -22,11 +21,19 @@ from slurm_tpu.sandbox.emulator.resources import (
     Operation,
     QueuedResource,
     Reservation,
+    Timeline,
     project_number,
 )
-from slurm_tpu.sandbox.emulator.specs import AccountState, Json, NodeSpec, QueuedSpec
+from slurm_tpu.sandbox.emulator.specs import (
+    RUNTIME_VERSIONS,
+    AccountState,
+    Json,
+    NodeSpec,
+    QueuedSpec,
+    Shape,
+    shapes_by_name,
+)
 from slurm_tpu.sandbox.emulator.status import ApiError, Code
-from slurm_tpu.sandbox.emulator.timeline import Timeline
 
 T = TypeVar("T")
 
@@ -43,7 +50,7 @@ class Page(msgspec.Struct, Generic[T], frozen=True):
 
 
 class Api:
-    """The emulated API. Not thread-safe. Bodies are the API's JSON."""
+    """The emulated API. It is not thread-safe. Request bodies are the API's JSON."""
 
     def __init__(
         self,
@@ -112,7 +119,7 @@ class Api:
         return self._change("UpdateNode", key, update)
 
     def guest_attributes(self, key: Key, query: str, workers: list[str]) -> list[dict[str, str]]:
-        """The guest attributes, one entry for each worker asked for. Only position says whose."""
+        """Returns the guest attributes of each worker asked for, in order and with no ids."""
 
         def read(_: Rule | None) -> list[dict[str, str]]:
             node = self.nodes.get(key)
@@ -163,14 +170,14 @@ class Api:
         operations = self.timeline.operations
         return self.call("GetOperation", key, lambda _: _find(operations, key, "operations"))
 
-    def get_accelerator_type(self, key: Key) -> catalog.Shape:
+    def get_accelerator_type(self, key: Key) -> Shape:
         return self.call(
             "GetAcceleratorType", key, lambda _: _find(self._types(key), key, "acceleratorTypes")
         )
 
     def list_accelerator_types(
         self, project: str, zone: str, size: int = 0, token: str = ""
-    ) -> Page[catalog.Shape]:
+    ) -> Page[Shape]:
         at = Key(project, zone, "")
         return self.call(
             "ListAcceleratorTypes", at, lambda _: self._page(self._types(at), at, size, token)
@@ -180,11 +187,11 @@ class Api:
         self, project: str, zone: str, size: int = 0, token: str = ""
     ) -> Page[str]:
         at = Key(project, zone, "")
-        versions = {Key(project, zone, name): name for name in catalog.RUNTIME_VERSIONS}
+        versions = {Key(project, zone, name): name for name in RUNTIME_VERSIONS}
         return self.call("ListRuntimeVersions", at, lambda _: self._page(versions, at, size, token))
 
     def get_reservation(self, key: Key) -> Reservation:
-        """Compute Engine's call. A shared reservation is found in its owner's project only."""
+        """Serves Compute Engine's call. A shared reservation is only in its owner's project."""
         reservations = self.capacity.reservations
         return self.call("GetReservation", key, lambda _: _find(reservations, key, "reservations"))
 
@@ -200,17 +207,17 @@ class Api:
         return self.call("AccessSecretVersion", Key(project, "-", secret), access)
 
     def new_node(self, key: Key, body: Json) -> Node:
-        """A valid node that is not yet in the cloud."""
+        """Checks the request, and returns a node that is not yet in the cloud."""
         spec = specs.parse(body, NodeSpec)
         shape = self._check(key, spec)
         demand = _demand(key, spec.tier, shape)
         return Node(key, next(self.timeline.serials), spec, shape, demand, self.timeline.now)
 
     def call(self, method: str, key: Key, act: Callable[[Rule | None], T]) -> T:
-        """Make a call of either API, under whatever fault has been injected for it."""
+        """Makes and logs a call of either API, under any fault that has been injected for it."""
         self.timeline.catch_up()
         try:
-            rule = self.faults.strike(method, key)
+            rule = self.faults.apply(method, key)
             if not _ZONE.fullmatch(key.zone):
                 raise ApiError(
                     Code.PERMISSION_DENIED,
@@ -229,7 +236,7 @@ class Api:
         self, method: str, key: Key, act: Callable[[ApiError | None], Operation]
     ) -> Operation:
         def change(rule: Rule | None) -> Operation:
-            operation = act(rule.doom(key) if rule else None)
+            operation = act(rule.operation_error(key) if rule else None)
             if rule and rule.fault == "internal_created":
                 operation.error = status.internal()
             if rule and rule.fault == "stuck":
@@ -244,7 +251,7 @@ class Api:
         if isinstance(target, QueuedResource) and target.node:
             self.timeline.stick(target.node)
 
-    def _check(self, key: Key, spec: NodeSpec) -> catalog.Shape:
+    def _check(self, key: Key, spec: NodeSpec) -> Shape:
         self.project_ids[project_number(key.project)] = key.project
         specs.check_id(key.name)
         shape = specs.check_node(spec, key.zone)
@@ -256,8 +263,8 @@ class Api:
             raise status.cannot_act_as(spec.service_account.email)
         return shape
 
-    def _types(self, at: Key) -> dict[Key, catalog.Shape]:
-        shapes = catalog.by_name()
+    def _types(self, at: Key) -> dict[Key, Shape]:
+        shapes = shapes_by_name()
         return {at._replace(name=name): shapes[name] for name in self.offers.get(at.zone, shapes)}
 
     def _count_create(self, method: str, project: str) -> None:
@@ -271,7 +278,7 @@ class Api:
         recent.append(self.timeline.now)
 
     def _page(self, items: dict[Key, T], at: Key, size: int, token: str) -> Page[T]:
-        """One page. Its token is the last key, so a deletion between pages hides nothing else."""
+        """Returns one page. Its token is its last key, so a deletion between pages skips none."""
         if size < 0 or (token and "/" not in token):
             raise status.bad_request("Invalid page size or token")
         size = min(size or _DEFAULT_PAGE, self.page_limit)
@@ -304,7 +311,7 @@ def select_attributes(attributes: dict[str, str], query: str) -> dict[str, str]:
     }
 
 
-def _demand(key: Key, tier: str, shape: catalog.Shape, reservation_name: str = "") -> Demand:
+def _demand(key: Key, tier: str, shape: Shape, reservation_name: str = "") -> Demand:
     reservation = key._replace(name="-") if tier == "reservation" else None
     if reservation_name:
         match = _RESERVATION.fullmatch(reservation_name)

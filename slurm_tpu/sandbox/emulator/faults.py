@@ -1,4 +1,4 @@
-"""Injected faults, each applied to the next calls that match it."""
+"""Applies injected faults, each to the next calls that match it."""
 
 import re
 from dataclasses import dataclass, field
@@ -10,9 +10,9 @@ from slurm_tpu.sandbox.emulator.specs import Json
 from slurm_tpu.sandbox.emulator.status import ApiError, Code
 
 Fault = Literal[
-    "unavailable",  # the call is refused, like the next two
-    "denied",
-    "rate_limit",
+    "unavailable",  # the call is refused as unavailable
+    "denied",  # the call is refused for lack of permission
+    "rate_limit",  # the call is refused as over the rate limit
     "lost_reply",  # the call takes effect, and its caller gets an error
     "internal",  # code 13: a read is refused; a change is accepted, then fails with no effect
     "internal_created",  # a change takes effect, and its operation ends in code 13 all the same
@@ -91,11 +91,13 @@ class Rule:
     fault: Fault
     method: Method
     name: str  # of the resource; empty for any
-    times: int | None  # None for ever
-    nodes: dict[Key, Node] = field(default_factory=dict)  # what a false listing shows
+    times: int | None  # None for every call
+    nodes: dict[Key, Node] = field(default_factory=dict)  # what a faulty listing shows
     queued: dict[Key, QueuedResource] = field(default_factory=dict)
     zone: str = ""  # empty for any
-    listings: dict[str, dict[str, Json]] = field(default_factory=dict)  # the same on Compute Engine
+    listings: dict[str, dict[str, Json]] = field(
+        default_factory=dict
+    )  # likewise, on Compute Engine
 
     @property
     def falsifies(self) -> bool:
@@ -108,8 +110,8 @@ class Rule:
             and method.startswith(_APPLIES_TO.get(self.fault, ""))
         )
 
-    def refusal(self, method: str, key: Key) -> ApiError | None:
-        """The error that the call itself ends in, before it has any effect."""
+    def call_error(self, method: str, key: Key) -> ApiError | None:
+        """Returns the error that refuses the call before it has any effect, if there is one."""
         if self.fault == "unavailable":
             return status.unavailable()
         if self.fault == "rate_limit":
@@ -129,8 +131,8 @@ class Rule:
             return status.internal()
         return None
 
-    def doom(self, key: Key) -> ApiError | None:
-        """The error that a change ends in later, having had no effect."""
+    def operation_error(self, key: Key) -> ApiError | None:
+        """Returns the error that a change's operation ends in with no effect, if there is one."""
         if self.fault == "stockout":
             return status.stockout(key.zone)
         if self.fault == "late_stockout":
@@ -147,15 +149,15 @@ class Faults:
         self.call_delay = 0.0  # seconds that each call spends on its way, before it has any effect
         self.unreachable: tuple[str, ...] = ()
 
-    def strike(self, method: str, key: Key) -> Rule | None:
-        """Raise the fault that refuses this call, or return the rule that alters its outcome."""
+    def apply(self, method: str, key: Key) -> Rule | None:
+        """Raises the fault that refuses this call, or returns the rule that alters its outcome."""
         down = self.outage or key.zone in self.unreachable
         if down and method != "AccessSecretVersion":
             raise status.unavailable()
         for rule in self.rules:
             if rule.matches(method, key.name) and rule.zone in ("", key.zone):
                 self._spend(rule)
-                if refusal := rule.refusal(method, key):
+                if refusal := rule.call_error(method, key):
                     raise refusal
                 return rule
         return None

@@ -1,15 +1,20 @@
-"""The VMs behind each TPU: their addresses, disks and guest attributes."""
+"""Runs the VMs behind each TPU: their addresses, disks and guest attributes."""
 
 import ipaddress
 from dataclasses import dataclass
 from functools import cache
 from typing import Protocol
 
-from slurm_tpu.sandbox.emulator.resources import Node, Vm
+from slurm_tpu.sandbox.emulator.resources import Node, Timeline, Vm
 from slurm_tpu.sandbox.emulator.status import ApiError, Code, bad_request, rate_limited
-from slurm_tpu.sandbox.emulator.timeline import Timeline
 
-# MERGED: The hook that puts real machines behind the emulator's addresses.
+# Set aside for benchmarks (RFC 2544), so that no real host has one of these.
+DEFAULT_ADDRESSES = "198.18.0.0/16"
+
+_MAX_GUEST_KEY = 128
+_MAX_GUEST_VALUE = 256 * 1024
+_GUEST_QUERIES_A_MINUTE = 10
+_GUEST_QUERIES_A_SECOND = 3
 
 
 @dataclass(frozen=True)
@@ -28,38 +33,24 @@ class BootedVm:
     metadata: dict[str, str]
     disks: tuple[str, ...]
     has_docker: bool = True
-    peers: tuple[tuple[str, str], ...] = ()  # names and addresses that internal DNS gives it
+    peers: tuple[tuple[str, str], ...] = ()  # the names and addresses that its internal DNS knows
 
 
 class Hosts(Protocol):
-    """Boots and halts real machines. The server calls it on separate threads, so it may block.
+    """Boots and halts real machines behind the emulator's addresses.
 
-    Calls for one worker of one TPU name come in order; all others come side by side.
+    The server calls it on separate threads, so it may block. Calls for one worker of one TPU name
+    come in order, and all other calls come concurrently.
     """
 
     def boot(self, host: BootedVm) -> None:
-        """Power on and launch the startup script. The TPU has just turned READY."""
+        """Powers the host on, and launches its startup script."""
 
     def halt(self, host: BootedVm) -> None:
-        """Power off, and keep the disk."""
+        """Powers the host off, and keeps its disk."""
 
     def discard(self, host: BootedVm) -> None:
-        """Delete the disk of a halted host."""
-
-
-# Set aside for benchmarks (RFC 2544), so that no real host has one of these.
-DEFAULT_ADDRESSES = "198.18.0.0/16"
-
-_MAX_GUEST_KEY = 128
-_MAX_GUEST_VALUE = 256 * 1024
-_GUEST_QUERIES_A_MINUTE = 10
-_GUEST_QUERIES_A_SECOND = 3
-
-
-@cache
-def _usable(addresses: str) -> range:
-    network = ipaddress.IPv4Network(addresses)
-    return range(int(network.network_address) + 1, int(network.broadcast_address))
+        """Deletes the disk of a halted host."""
 
 
 class Machines:
@@ -71,7 +62,7 @@ class Machines:
         self.by_address: dict[str, Vm] = {}
 
     def boot(self, node: Node) -> None:
-        """Power every VM on, at new addresses."""
+        """Powers on every VM of the node, at new addresses."""
         nics = len(node.spec.network_configs) or 1
         if len(self.by_address) + nics * node.shape.hosts > len(self._range):
             raise ApiError(Code.RESOURCE_EXHAUSTED, "You have reached INTERNAL_ADDRESSES limit.")
@@ -119,7 +110,7 @@ class Machines:
         vm.guest_attributes[path] = value
 
     def count_api_read(self, node: Node) -> None:
-        """Count a read of guest attributes through the API, under the same limit as a VM's own."""
+        """Counts a read of guest attributes through the API, which has the same limit as a VM."""
         now = self._timeline.now
         recent = [at for at in node.guest_reads if now - at < 60]
         if len(recent) >= _GUEST_QUERIES_A_MINUTE:
@@ -135,7 +126,7 @@ class Machines:
         vm.guest_queries = [*recent, now]
 
     def _lease(self, vm: Vm) -> str:
-        """The next free address, so that one comes round again as late as it can."""
+        """Gives the VM the next free address in turn, so that addresses are reused late."""
         while True:
             number = self._range[self._issued % len(self._range)]
             self._issued += 1
@@ -143,6 +134,12 @@ class Machines:
             if self.by_address.get(address) is None:
                 self.by_address[address] = vm
                 return address
+
+
+@cache
+def _usable(addresses: str) -> range:
+    network = ipaddress.IPv4Network(addresses)
+    return range(int(network.network_address) + 1, int(network.broadcast_address))
 
 
 def _host(vm: Vm) -> BootedVm:

@@ -1,19 +1,17 @@
-"""The metadata server. It knows each host by the address that its request comes from."""
+"""Serves the VMs' metadata. It knows each host by the address that its request comes from."""
 
 import zlib
 
 import msgspec
 
-from slurm_tpu.sandbox.emulator import catalog, specs, status
+from slurm_tpu.sandbox.emulator import specs, status
 from slurm_tpu.sandbox.emulator.api import Api
-from slurm_tpu.sandbox.emulator.compute import wire
-from slurm_tpu.sandbox.emulator.compute.resources import Instance
-from slurm_tpu.sandbox.emulator.resources import Vm, project_number
-from slurm_tpu.sandbox.emulator.runtime import Runtime
-from slurm_tpu.sandbox.emulator.specs import Json
+from slurm_tpu.sandbox.emulator.compute import model
+from slurm_tpu.sandbox.emulator.compute.slices import Instance
+from slurm_tpu.sandbox.emulator.resources import Seconds, Vm, project_number
+from slurm_tpu.sandbox.emulator.runtime import HTTP_STATUS, Request, Response, Runtime
+from slurm_tpu.sandbox.emulator.specs import Json, bounds
 from slurm_tpu.sandbox.emulator.status import ApiError, Code
-from slurm_tpu.sandbox.emulator.timeline import Seconds
-from slurm_tpu.sandbox.emulator.web import HTTP_STATUS, Request, Response
 
 ACCESS_TOKEN = "emulated-access-token"
 
@@ -94,7 +92,7 @@ def _tree(vm: Vm) -> Json:
     token = {"access_token": ACCESS_TOKEN, "expires_in": 3599, "token_type": "Bearer"}
     email = node.spec.service_account.email or f"{number}-compute@developer.gserviceaccount.com"
     account = {"email": email, "token": msgspec.json.encode(token).decode()}
-    added = wire.tpu_attributes(vm) if isinstance(vm, Instance) else _tpu_attributes(vm)
+    added = model.tpu_attributes(vm) if isinstance(vm, Instance) else _tpu_attributes(vm)
     return {
         "project": {"project-id": project, "numeric-project-id": number},
         "instance": {
@@ -123,7 +121,7 @@ def _tpu_attributes(vm: Vm) -> dict[str, str]:
         "TYPE": node.shape.family,
         "WORKER_ID": vm.worker,
         "ZONE": node.key.zone,
-        **catalog.bounds(node.shape),
+        **bounds(node.shape),
     }
     peers = (f"{peer.hostname}:{peer.disk}:{peer.addresses[0]}" for peer in node.vms)
     return {

@@ -1,17 +1,31 @@
-"""A TPU's lifecycle. `doom` is an injected error that the operation ends in, with no effect."""
+"""Plays out the lifecycles of TPUs and of queued resources.
+
+An `injected` error is one that the operation must end in, having had no effect.
+"""
 
 from collections.abc import Callable
 
-from slurm_tpu.sandbox.emulator import status
+from slurm_tpu.sandbox.emulator import specs, status
 from slurm_tpu.sandbox.emulator.machines import Machines
-from slurm_tpu.sandbox.emulator.resources import GONE, Capacity, Key, Node, Operation
+from slurm_tpu.sandbox.emulator.resources import (
+    GONE,
+    Capacity,
+    Demand,
+    Key,
+    Node,
+    Operation,
+    QueuedResource,
+    ShortageError,
+    Timeline,
+)
 from slurm_tpu.sandbox.emulator.specs import NodeSpec
 from slurm_tpu.sandbox.emulator.status import ApiError, Code
-from slurm_tpu.sandbox.emulator.timeline import Timeline
 
 _PREEMPTIBLE_LIFE = 24 * 3600
 
 Fail = Callable[[Node, ApiError], None]
+
+_WAITING = "WAITING_FOR_RESOURCES"
 
 
 class Nodes:
@@ -32,38 +46,38 @@ class Nodes:
         if key in self.by_key:
             raise status.already_exists(key.path("nodes"))
 
-    def create(self, node: Node, doom: ApiError | None) -> Operation:
+    def create(self, node: Node, injected: ApiError | None) -> Operation:
         self.check_free(node.key)
         self._capacity.charge(node.demand)
         operation = self._timeline.begin("create", node)
-        self.provision(node, doom or self._take_stock(node))
+        self.provision(node, injected or self._take_stock(node))
         if node.demand.tier == "preemptible":
             self._timeline.after(_PREEMPTIBLE_LIFE, lambda: self.lose(node, "TERMINATED"))
         return operation
 
-    def provision(self, node: Node, doom: ApiError | None) -> None:
-        """Start creating the node. Even one that will fail is CREATING until its operation ends."""
+    def provision(self, node: Node, injected: ApiError | None) -> None:
+        """Starts creating the node. A node that will fail is CREATING until its operation ends."""
         self._add(node)
         self._enter(node, "CREATING")
-        self._bring_up(node, self._timeline.latency.create, doom, self.remove)
+        self._bring_up(node, self._timeline.latency.create, injected, self.remove)
 
     def plant(self, node: Node) -> None:
         self.check_free(node.key)
         self._add(node)
         self._boot(node, self.remove)
 
-    def stop(self, node: Node, doom: ApiError | None) -> Operation:
+    def stop(self, node: Node, injected: ApiError | None) -> Operation:
         _check_stoppable(node, "StopNode")
         operation = self._begin("stop", node)
-        if refusal := doom or _wrong_state(node, "stop", "READY", "STOPPED"):
+        if refusal := injected or _wrong_state(node, "stop", "READY", "STOPPED"):
             self._refuse(node, refusal)
             return operation
         self._machines.halt(node)
         self._enter(node, "STOPPING")
-        self._timeline.then(node, self._timeline.latency.stop, lambda: self._rest(node))
+        self._timeline.then(node, self._timeline.latency.stop, lambda: self._stopped(node))
         return operation
 
-    def start(self, node: Node, doom: ApiError | None) -> Operation:
+    def start(self, node: Node, injected: ApiError | None) -> Operation:
         _check_stoppable(node, "StartNode")
         if node.demand.tier in ("spot", "preemptible"):
             raise status.bad_request('"StartNode" is not supported on spot or preemptible nodes')
@@ -72,13 +86,13 @@ class Nodes:
             self._refuse(node, refusal)
             return operation
         self._enter(node, "STARTING")
-        refusal = doom or self._take_stock(node)
-        self._bring_up(node, self._timeline.latency.start, refusal, self._rest)
+        refusal = injected or self._take_stock(node)
+        self._bring_up(node, self._timeline.latency.start, refusal, self._stopped)
         return operation
 
-    def update(self, node: Node, spec: NodeSpec, doom: ApiError | None) -> Operation:
+    def update(self, node: Node, spec: NodeSpec, injected: ApiError | None) -> Operation:
         operation = self._begin("update", node)
-        if refusal := doom or _wrong_state(node, "update", "READY", "STOPPED"):
+        if refusal := injected or _wrong_state(node, "update", "READY", "STOPPED"):
             self._refuse(node, refusal)
             return operation
 
@@ -90,12 +104,12 @@ class Nodes:
         self._timeline.then(node, self._timeline.latency.update, apply)
         return operation
 
-    def delete(self, node: Node, doom: ApiError | None) -> Operation:
+    def delete(self, node: Node, injected: ApiError | None) -> Operation:
         if node.state == "DELETING" or (node.queue and node.state == "CREATING"):
             raise status.busy()
         operation = self._begin("delete", node)
-        if doom:
-            self._refuse(node, doom)
+        if injected:
+            self._refuse(node, injected)
         else:
             self.tear_down(node)
         return operation
@@ -107,7 +121,7 @@ class Nodes:
 
     def remove(self, node: Node, error: ApiError | None = None) -> None:
         self._machines.discard(node)
-        self._return_stock(node)
+        self._capacity.release(node)
         if not node.queue and not node.planted:
             self._capacity.refund(node.demand)
         del self.by_key[node.key]
@@ -116,12 +130,12 @@ class Nodes:
         self._enter(node, GONE)
 
     def lose(self, node: Node, state: str) -> None:
-        """Halt the node and take its chips back. It keeps its quota until it is deleted."""
+        """Halts the node and takes its chips back. It keeps its quota until it is deleted."""
         if node.state not in ("CREATING", "STARTING", "READY", "REPAIRING"):
             return
         self.interrupt(node)
         self._machines.halt(node)
-        self._return_stock(node)
+        self._capacity.release(node)
         self._enter(node, state)
 
     def repair(self, node: Node, seconds: float, heals: bool, keeps_disk: bool) -> None:
@@ -166,16 +180,16 @@ class Nodes:
             lambda: self._timeline.finish(node, error) if node.operation is operation else None,
         )
 
-    def _bring_up(self, node: Node, seconds: float, doom: ApiError | None, fail: Fail) -> None:
-        """Play out a create or a start. Hosts boot before it ends, and it may fail even then."""
+    def _bring_up(self, node: Node, seconds: float, injected: ApiError | None, fail: Fail) -> None:
+        """Plays out a create or a start. Hosts boot before it ends, and it may fail even then."""
         timeline, latency = self._timeline, self._timeline.latency
-        if doom and not isinstance(doom, status.LateError):
-            timeline.then(node, latency.refuse, lambda: fail(node, doom))
+        if injected and not isinstance(injected, status.LateError):
+            timeline.then(node, latency.refuse, lambda: fail(node, injected))
             return
-        lead = seconds / 2 if latency.power_on is None else min(latency.power_on, seconds)
+        lead = latency.until_power_on(seconds)
 
         def end() -> None:
-            return fail(node, doom) if doom else self._ready(node)
+            return fail(node, injected) if injected else self._ready(node)
 
         def power_on() -> None:
             if self._power_on(node, fail):
@@ -201,9 +215,9 @@ class Nodes:
             self._timeline.finish(node)
         self._enter(node, "READY")
 
-    def _rest(self, node: Node, error: ApiError | None = None) -> None:
+    def _stopped(self, node: Node, error: ApiError | None = None) -> None:
         self._machines.halt(node)
-        self._return_stock(node)
+        self._capacity.release(node)
         self._timeline.finish(node, error)
         self._enter(node, "STOPPED")
 
@@ -214,10 +228,150 @@ class Nodes:
             return error
         return None
 
-    def _return_stock(self, node: Node) -> None:
-        if node.grant:
-            self._capacity.give_back(node.grant)
-            node.grant = None
+
+class Queues:
+    """The queued resources. Each holds quota from its creation until it is deleted."""
+
+    def __init__(self, timeline: Timeline, capacity: Capacity, nodes: Nodes) -> None:
+        self._timeline = timeline
+        self._capacity = capacity
+        self._nodes = nodes
+        self.by_key: dict[Key, QueuedResource] = {}
+        # One queue for each kind of demand: if its first request finds no room, the rest cannot.
+        self._waiting: dict[Demand, dict[Key, QueuedResource]] = {}
+        nodes.on_change = self._on_node_change
+
+    def get(self, key: Key) -> QueuedResource:
+        if key not in self.by_key:
+            raise status.not_found(key.path("queuedResources"))
+        return self.by_key[key]
+
+    def create(self, queued: QueuedResource, injected: ApiError | None) -> Operation:
+        if queued.key in self.by_key:
+            raise status.already_exists(queued.key.path("queuedResources"))
+        self._nodes.check_free(_node_key(queued))
+        self._capacity.charge(queued.demand)
+        self.by_key[queued.key] = queued
+        operation = self._timeline.begin("create", queued)
+        self._timeline.enter(queued, "CREATING")
+        self._timeline.then(
+            queued, self._timeline.latency.queue, lambda: self._join(queued, injected)
+        )
+        return operation
+
+    def delete(self, queued: QueuedResource, force: bool, injected: ApiError | None) -> Operation:
+        if queued.operation:
+            raise status.busy()
+        operation = self._timeline.begin("delete", queued)
+        if refusal := injected or _undeletable(queued, force):
+            self._timeline.after(
+                self._timeline.latency.refuse, lambda: self._timeline.finish(queued, refusal)
+            )
+            return operation
+        self._dequeue(queued)
+        queued.initiator = "USER"
+        self._timeline.enter(queued, "DELETING")
+        if queued.node:
+            self._evict(queued.node)
+        else:
+            self._timeline.then(queued, self._timeline.latency.queue, lambda: self._remove(queued))
+        return operation
+
+    def serve(self) -> None:
+        """Grants the waiting requests that now fit, oldest first."""
+        for queue in list(self._waiting.values()):
+            while queue and self._grant(next(iter(queue.values()))):
+                pass
+
+    def _join(self, queued: QueuedResource, injected: ApiError | None) -> None:
+        self._timeline.finish(queued)
+        if injected and not isinstance(injected, status.LateError):
+            self._fail(queued, injected)
+            return
+        queued.injected = injected
+        self._timeline.enter(queued, _WAITING)
+        self._waiting.setdefault(queued.demand, {})[queued.key] = queued
+        if (expires_at := _expires_at(queued)) is not None:
+            expired = ApiError(Code.DEADLINE_EXCEEDED, "The request expired in the queue.")
+            delay = max(0.0, expires_at - self._timeline.now)
+            self._timeline.then(queued, delay, lambda: self._fail(queued, expired))
+        self.serve()
+
+    def _grant(self, queued: QueuedResource) -> bool:
+        """Tries to grant the request. Returns whether it has left the queue, granted or failed."""
+        try:
+            self._nodes.check_free(_node_key(queued))
+            grant = self._capacity.take(queued.demand)
+        except ShortageError:
+            return False
+        except ApiError as error:
+            self._fail(queued, error)
+            return True
+        self._dequeue(queued)
+        self._timeline.enter(queued, "PROVISIONING")
+        queued.node = Node(
+            key=_node_key(queued),
+            serial=next(self._timeline.serials),
+            spec=queued.spec.tpu.node_spec[0].node,
+            shape=queued.shape,
+            demand=queued.demand,
+            created_at=self._timeline.now,
+            queue=queued,
+            grant=grant,
+        )
+        self._nodes.provision(queued.node, queued.injected)
+        return True
+
+    def _on_node_change(self, node: Node) -> None:
+        """Keeps a queued resource in step with its node, and offers freed chips to the queues."""
+        if queued := node.queue:
+            if node.state == "READY" and queued.state == "PROVISIONING":
+                self._activate(queued, node)
+            elif node.state in ("PREEMPTED", "TERMINATED"):
+                queued.initiator = "SERVICE"
+                self._nodes.tear_down(node)
+            elif node.state == "DELETING" and queued.state != "DELETING":
+                self._timeline.enter(queued, "SUSPENDING")
+            elif node.state == GONE:
+                self._on_node_gone(queued)
+        if self._waiting and node.grant is None:
+            self._timeline.after(0, self.serve)
+
+    def _activate(self, queued: QueuedResource, node: Node) -> None:
+        self._timeline.enter(queued, "ACTIVE")
+        if run := queued.spec.run_duration:
+            lifetime = specs.seconds(run.max_run_duration)
+            self._timeline.after(lifetime, lambda: self._nodes.lose(node, "TERMINATED"))
+
+    def _on_node_gone(self, queued: QueuedResource) -> None:
+        queued.node = None
+        if queued.state == "DELETING":
+            self._remove(queued)
+        elif queued.state == "PROVISIONING":
+            self._fail(queued, queued.injected or status.internal())
+        else:
+            self._timeline.enter(queued, "SUSPENDED")
+
+    def _evict(self, node: Node) -> None:
+        if node.state != "DELETING":
+            self._nodes.interrupt(node)
+            self._nodes.tear_down(node)
+
+    def _fail(self, queued: QueuedResource, error: ApiError) -> None:
+        self._dequeue(queued)
+        queued.error, queued.initiator = error, "SERVICE"
+        self._timeline.enter(queued, "FAILED")
+
+    def _remove(self, queued: QueuedResource) -> None:
+        del self.by_key[queued.key]
+        self._capacity.refund(queued.demand)
+        self._timeline.finish(queued)
+        self._timeline.enter(queued, GONE)
+
+    def _dequeue(self, queued: QueuedResource) -> None:
+        queue = self._waiting.get(queued.demand, {})
+        if queue.pop(queued.key, None) and not queue:
+            del self._waiting[queued.demand]
 
 
 def _check_stoppable(node: Node, method: str) -> None:
@@ -231,3 +385,23 @@ def _wrong_state(node: Node, verb: str, *allowed: str) -> ApiError | None:
     if node.state in allowed:
         return None
     return ApiError(Code.INVALID_ARGUMENT, f"{verb} is not supported while in state {node.state}")
+
+
+def _node_key(queued: QueuedResource) -> Key:
+    return queued.key._replace(name=queued.spec.tpu.node_spec[0].node_id)
+
+
+def _expires_at(queued: QueuedResource) -> float | None:
+    policy = queued.spec.queueing_policy
+    if policy.valid_until_duration:
+        return queued.created_at + specs.seconds(policy.valid_until_duration)
+    return policy.valid_until_time.timestamp() if policy.valid_until_time else None
+
+
+def _undeletable(queued: QueuedResource, force: bool) -> ApiError | None:
+    if queued.state in (_WAITING, "SUSPENDED", "FAILED") or (force and queued.state == "ACTIVE"):
+        return None
+    return ApiError(
+        Code.FAILED_PRECONDITION,
+        f"DeleteQueuedResource is not supported when state is {queued.state}",
+    )

@@ -1,16 +1,29 @@
-"""What the cloud holds. States and tiers are strings, states spelt as the API spells them."""
+"""Holds the emulated cloud's state: its resources, its capacity, and the timeline of events.
 
+States and tiers are strings, and states are spelt as the API spells them.
+"""
+
+import heapq
+import itertools
 import zlib
-from collections import defaultdict
+from collections import defaultdict, deque
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Annotated, NamedTuple
+
+from msgspec import Meta, Struct
 
 from slurm_tpu.sandbox.emulator import status
-from slurm_tpu.sandbox.emulator.catalog import Shape
-from slurm_tpu.sandbox.emulator.specs import NodeSpec, QueuedSpec
+from slurm_tpu.sandbox.emulator.specs import NodeSpec, QueuedSpec, Shape
 from slurm_tpu.sandbox.emulator.status import ApiError, Code
 
 GONE = "GONE"  # our word for the state after DELETING
+
+Stock = tuple[str, str | None]  # a zone, and one tier or None for all of them
+Quota = tuple[str, str, bool]  # a project, a zone or region, and whether it is for preemptible use
+
+Seconds = Annotated[float, Meta(ge=0, le=10**9)]
+_LOG_LENGTH = 500_000
 
 
 def project_number(project: str) -> str:
@@ -26,19 +39,19 @@ class Key(NamedTuple):
         return f"projects/{self.project}/locations/{self.zone}/{collection}/{self.name}"
 
     def numbered_path(self, collection: str) -> str:
-        """The path with the project's number in place of its id, as replies have it."""
+        """Returns the path with the project's number in place of its id, as replies have it."""
         return self._replace(project=project_number(self.project)).path(collection)
 
 
 class Demand(NamedTuple):
-    """What one TPU needs of a zone."""
+    """The capacity that one TPU needs in a zone."""
 
     project: str
     zone: str
     tier: str  # on_demand, spot, preemptible, flex_start or reservation
     family: str
     chips: int
-    reservation: Key | None = None  # named "-" for any of that owner's
+    reservation: Key | None = None  # the name "-" means any reservation of that owner
     bound: bool = False  # asked for as RESERVATION_BOUND
     block: str = ""  # of the reservation, as reservationBlocks/B
     regional: bool = False  # counts against Compute Engine's quota, which is the region's
@@ -81,7 +94,7 @@ class Vm:
     node: "Node"
     worker: int
     disk: int  # the serial number of its boot disk
-    addresses: tuple[str, ...] = ()  # one a NIC; still shown after it has halted
+    addresses: tuple[str, ...] = ()  # one for each NIC; still shown after it has halted
     running: bool = False
     preempted: bool = False
     guest_attributes: dict[str, str] = field(default_factory=dict)  # by "namespace/key"
@@ -107,10 +120,10 @@ class Node:
     health_description: str = ""
     vms: tuple[Vm, ...] = ()
     grant: Grant | None = None
-    operation: Operation | None = None  # the one that is running
-    revision: int = 0  # rises whenever a reply about it would change
-    guest_reads: list[float] = field(default_factory=list)  # through the API
-    has_docker: bool = True  # in its image
+    operation: Operation | None = None  # the running operation
+    revision: int = 0  # rises whenever the node's JSON changes
+    guest_reads: list[float] = field(default_factory=list)  # times of reads through the API
+    has_docker: bool = True  # whether its boot image has Docker
 
 
 @dataclass(slots=True, eq=False)
@@ -126,7 +139,7 @@ class QueuedResource:
     node: Node | None = None
     operation: Operation | None = None
     revision: int = 0
-    doom: ApiError | None = None  # what its node's create is to end in
+    injected: ApiError | None = None  # the error that its node's create will end in
 
 
 class Call(NamedTuple):
@@ -145,26 +158,21 @@ class Transition(NamedTuple):
     state: str
 
 
-# MERGED: Quotas, each zone's stock and reservations, all counted in chips.
-
-Pool = tuple[str, str | None]  # a zone, and one tier or all of them
-Quota = tuple[
-    str, str, bool
-]  # a project, a zone or a region, and whether it is the preemptible quota
-
-
 class ShortageError(ApiError):
-    """There is no room now. A queued request may wait for some."""
+    """A lack of free chips, for which a queued request may wait."""
 
 
 class Capacity:
-    """Chips in use and their limits, unlimited if unset. A reservation needs no quota or stock."""
+    """Counts chips against quotas, each zone's stock and reservations.
+
+    A limit that is not set is unlimited. A TPU in a reservation needs no quota or stock.
+    """
 
     def __init__(self) -> None:
-        self.stock: dict[Pool, int] = {}
+        self.stock: dict[Stock, int] = {}
         self.quotas: dict[Quota, int] = {}
         self.reservations: dict[Key, Reservation] = {}
-        self._taken: defaultdict[Pool, int] = defaultdict(int)
+        self._taken: defaultdict[Stock, int] = defaultdict(int)
         self._charged: defaultdict[Quota, int] = defaultdict(int)
 
     def charge(self, demand: Demand) -> None:
@@ -191,20 +199,22 @@ class Capacity:
             reservation = self._find_room(demand, demand.reservation)
             reservation.in_use += demand.chips
             return Grant(demand, reservation)
-        for pool in _pools(demand):
-            if pool in self.stock and self._taken[pool] + demand.chips > self.stock[pool]:
+        for stock in _stocks(demand):
+            if stock in self.stock and self._taken[stock] + demand.chips > self.stock[stock]:
                 error = status.stockout(demand.zone)
                 raise ShortageError(error.code, error.message)
-        for pool in _pools(demand):
-            self._taken[pool] += demand.chips
+        for stock in _stocks(demand):
+            self._taken[stock] += demand.chips
         return Grant(demand, None)
 
-    def give_back(self, grant: Grant) -> None:
-        if grant.reservation:
+    def release(self, node: Node) -> None:
+        """Takes back the chips that the node holds, if any. Its quota stays charged."""
+        grant, node.grant = node.grant, None
+        if grant and grant.reservation:
             grant.reservation.in_use -= grant.demand.chips
-            return
-        for pool in _pools(grant.demand):
-            self._taken[pool] -= grant.demand.chips
+        elif grant:
+            for stock in _stocks(grant.demand):
+                self._taken[stock] -= grant.demand.chips
 
     def _find_room(self, demand: Demand, wanted: Key) -> Reservation:
         visible = [
@@ -231,10 +241,97 @@ class Capacity:
         raise refusal(Code.FAILED_PRECONDITION, "Insufficient reserved capacity. Contact support.")
 
 
+class Latency(Struct, frozen=True, forbid_unknown_fields=True):
+    create: Seconds = 1.0
+    start: Seconds = 0.5
+    stop: Seconds = 0.5
+    delete: Seconds = 0.5
+    refuse: Seconds = 0.2  # until a failing operation reports its error
+    update: Seconds = 0.1
+    queue: Seconds = 0.1  # until a queued resource has joined the queue
+    power_on: Seconds | None = None  # into a create or a start, until hosts boot; None: halfway
+
+    def until_power_on(self, seconds: float) -> float:
+        """Returns how far into a create or a start of that length the hosts boot."""
+        return seconds / 2 if self.power_on is None else min(self.power_on, seconds)
+
+
+class Timeline:
+    """Schedules the emulator's events, and logs its calls and changes of state."""
+
+    def __init__(self, clock: Callable[[], float]) -> None:
+        self._clock = clock
+        self._due: list[tuple[float, int, Callable[[], None]]] = []
+        self._stuck: dict[Node | QueuedResource, list[Callable[[], None]]] = {}
+        self.serials = itertools.count(1)
+        self.now = clock()
+        self.latency = Latency()
+        self.operations: dict[Key, Operation] = {}
+        self.calls: deque[Call] = deque(maxlen=_LOG_LENGTH)
+        self.transitions: deque[Transition] = deque(maxlen=_LOG_LENGTH)
+
+    @property
+    def next_due(self) -> float | None:
+        return self._due[0][0] if self._due else None
+
+    def after(self, delay: float, event: Callable[[], None]) -> None:
+        heapq.heappush(self._due, (self.now + delay, next(self.serials), event))
+
+    def cancel_all(self) -> None:
+        self._due.clear()
+
+    def catch_up(self) -> None:
+        """Runs the events that are due, each at its own time, however far the clock has jumped."""
+        until = max(self.now, self._clock())
+        while self._due and self._due[0][0] <= until:
+            self.now, _, event = heapq.heappop(self._due)
+            event()
+        self.now = until
+
+    def enter(self, resource: Node | QueuedResource, state: str) -> None:
+        resource.state = state
+        resource.revision += 1
+        kind = "node" if isinstance(resource, Node) else "queued"
+        self.transitions.append(Transition(self.now, kind, *resource.key, state))
+
+    def then(self, resource: Node | QueuedResource, delay: float, step: Callable[[], None]) -> None:
+        """Takes a step after the delay, unless the resource has changed by then."""
+        revision = resource.revision
+
+        def take() -> None:
+            if resource in self._stuck:
+                self._stuck[resource].append(take)
+            elif resource.revision == revision:
+                step()
+
+        self.after(delay, take)
+
+    def stick(self, resource: Node | QueuedResource) -> None:
+        """Holds the resource in its present state until `unstick_all`."""
+        self._stuck.setdefault(resource, [])
+
+    def unstick_all(self) -> None:
+        stuck, self._stuck = self._stuck, {}
+        for step in itertools.chain.from_iterable(stuck.values()):
+            self.after(0, step)
+
+    def begin(self, verb: str, target: Node | QueuedResource) -> Operation:
+        key = target.key._replace(name=f"operation-{int(self.now * 1000)}-{next(self.serials):x}")
+        target.operation = self.operations[key] = Operation(key, verb, target, self.now)
+        return target.operation
+
+    def finish(self, target: Node | QueuedResource, error: ApiError | None = None) -> None:
+        """Ends the target's running operation, if it has one."""
+        if operation := target.operation:
+            operation.ended_at = self.now
+            operation.error = operation.error or error
+            target.operation = None
+
+
 def _quota(demand: Demand) -> Quota:
     where = demand.zone.rpartition("-")[0] if demand.regional else demand.zone
     return demand.project, where, demand.tier != "on_demand"
 
 
-def _pools(demand: Demand) -> tuple[Pool, Pool]:
+def _stocks(demand: Demand) -> tuple[Stock, Stock]:
     return (demand.zone, None), (demand.zone, demand.tier)

@@ -1,4 +1,4 @@
-"""The TPU API as JSON in and JSON out, which the gRPC and REST fronts share."""
+"""Serves the TPU API's calls with JSON in and JSON out, for the gRPC and REST servers alike."""
 
 import re
 from collections.abc import Callable
@@ -11,7 +11,6 @@ from msgspec.structs import replace
 
 from slurm_tpu.sandbox.emulator import specs, status
 from slurm_tpu.sandbox.emulator.api import Api, Page
-from slurm_tpu.sandbox.emulator.catalog import Shape
 from slurm_tpu.sandbox.emulator.resources import (
     GONE,
     Key,
@@ -21,14 +20,16 @@ from slurm_tpu.sandbox.emulator.resources import (
     Reservation,
     project_number,
 )
-from slurm_tpu.sandbox.emulator.specs import Json
+from slurm_tpu.sandbox.emulator.specs import Json, Shape
 from slurm_tpu.sandbox.emulator.status import ApiError
-
-# MERGED: Resources as the API's JSON, and field masks over it.
 
 Mask = dict[str, "Mask"]  # empty: everything
 
 _TYPE = "type.googleapis.com/google"
+
+T = TypeVar("T")
+
+_PATH = re.compile(r"projects/([^/]+)/locations/([^/]+)(?:/[a-zA-Z]+/([^/]+))?")
 
 
 def node_json(node: Node) -> Json:
@@ -128,7 +129,7 @@ def camel_case(name: str) -> str:
 
 
 def parse_mask(header: str) -> Mask:
-    """Read an x-goog-fieldmask header. Unlike an update mask, it reaches into repeated fields."""
+    """Parses an x-goog-fieldmask header. Unlike an update mask, it reaches into repeated fields."""
     mask: Mask = {}
     for path in filter(None, header.split(",")):
         branch = mask
@@ -143,36 +144,6 @@ def masked(value: Any, mask: Mask) -> Any:
     if mask and isinstance(value, dict):
         return {name: masked(value[name], mask[name]) for name in mask if name in value}
     return value
-
-
-def _response(operation: Operation, version: str) -> Json:
-    target = operation.target
-    if operation.verb == "delete" and not operation.odd_types:
-        return {"@type": f"{_TYPE}.protobuf.Empty"}
-    if isinstance(target, Node):
-        kind, body = "Node", node_json(target)
-    else:
-        kind, body = "QueuedResource", queued_json(target, version)
-    if target.state == GONE:
-        del body["state"]
-    return {"@type": f"{_TYPE}.cloud.tpu.{version}.{kind}", **body}
-
-
-def _config(shape: Shape) -> Json:
-    return {"type": shape.family, "topology": shape.topology}
-
-
-def _status(error: ApiError) -> Json:
-    return {"code": int(error.code), "message": error.message}
-
-
-def _timestamp(seconds: float) -> str:
-    return datetime.fromtimestamp(seconds, timezone.utc).strftime("%Y-%m-%dT%H:%M:%S.%fZ")
-
-
-T = TypeVar("T")
-
-_PATH = re.compile(r"projects/([^/]+)/locations/([^/]+)(?:/[a-zA-Z]+/([^/]+))?")
 
 
 class Request(Struct, rename="camel", frozen=True):
@@ -253,16 +224,6 @@ def answer(api: Api, method: str, fields: Json, version: str) -> Json:
     return _READS[method](api, request, version)
 
 
-def _with_project_id(api: Api, request: Request) -> Request:
-    """The request with project ids for numbers, which callers copy from the names in replies."""
-
-    def translate(path: str) -> str:
-        return re.sub(r"(?<=^projects/)\d+(?=/)", lambda n: api.project_ids.get(n[0], n[0]), path)
-
-    name = request.name or str(request.node.get("name", "") if request.update_mask else "")
-    return replace(request, name=translate(name), parent=translate(request.parent))
-
-
 def _page_json(collection: str, page: Page[T], render: Callable[[T], object]) -> Json:
     reply = {
         collection: [render(item) for item in page.items],
@@ -270,3 +231,38 @@ def _page_json(collection: str, page: Page[T], render: Callable[[T], object]) ->
         "unreachable": list(page.unreachable),
     }
     return {name: value for name, value in reply.items() if value}
+
+
+def _response(operation: Operation, version: str) -> Json:
+    target = operation.target
+    if operation.verb == "delete" and not operation.odd_types:
+        return {"@type": f"{_TYPE}.protobuf.Empty"}
+    if isinstance(target, Node):
+        kind, body = "Node", node_json(target)
+    else:
+        kind, body = "QueuedResource", queued_json(target, version)
+    if target.state == GONE:
+        del body["state"]
+    return {"@type": f"{_TYPE}.cloud.tpu.{version}.{kind}", **body}
+
+
+def _config(shape: Shape) -> Json:
+    return {"type": shape.family, "topology": shape.topology}
+
+
+def _status(error: ApiError) -> Json:
+    return {"code": int(error.code), "message": error.message}
+
+
+def _timestamp(seconds: float) -> str:
+    return datetime.fromtimestamp(seconds, timezone.utc).strftime("%Y-%m-%dT%H:%M:%S.%fZ")
+
+
+def _with_project_id(api: Api, request: Request) -> Request:
+    """Returns the request with project ids in place of numbers, which callers copy from replies."""
+
+    def translate(path: str) -> str:
+        return re.sub(r"(?<=^projects/)\d+(?=/)", lambda n: api.project_ids.get(n[0], n[0]), path)
+
+    name = request.name or str(request.node.get("name", "") if request.update_mask else "")
+    return replace(request, name=translate(name), parent=translate(request.parent))

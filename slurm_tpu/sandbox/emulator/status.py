@@ -1,4 +1,4 @@
-"""How Google's APIs refuse."""
+"""The errors that the emulated APIs return, in Google's words."""
 
 from enum import IntEnum
 
@@ -20,7 +20,7 @@ class Code(IntEnum):
 
 
 class ApiError(Exception):
-    """Raised by a call, or kept in a failed operation or queued resource."""
+    """An error that a call raises, or that a failed operation or queued resource keeps."""
 
     def __init__(self, code: Code, message: str) -> None:
         super().__init__(message)

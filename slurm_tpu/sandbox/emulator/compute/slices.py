@@ -1,25 +1,107 @@
-"""The lifecycle of a lone VM, and of a group. `doom` is an injected error."""
+"""Holds Compute Engine's resources, and plays out the lifecycles of a single VM and of a group.
+
+An `injected` error is one that the operation must end in.
+"""
 
 import random
 import string
+from dataclasses import dataclass, field
 from functools import partial
 
 from slurm_tpu.sandbox.emulator import status
-from slurm_tpu.sandbox.emulator.compute import errors
-from slurm_tpu.sandbox.emulator.compute.errors import ProblemError
-from slurm_tpu.sandbox.emulator.compute.resources import (
-    ComputeOperation,
-    ComputeSlice,
-    Instance,
-    Operations,
+from slurm_tpu.sandbox.emulator.compute.specs import (
+    GroupSpec,
+    ProblemError,
+    Properties,
+    already_exists,
+    no_capacity,
+    not_found,
+    not_ready,
+    over_quota,
 )
 from slurm_tpu.sandbox.emulator.machines import Machines
-from slurm_tpu.sandbox.emulator.resources import GONE, Capacity
+from slurm_tpu.sandbox.emulator.resources import GONE, Capacity, Node, Timeline, Vm
+from slurm_tpu.sandbox.emulator.specs import Json
 from slurm_tpu.sandbox.emulator.status import ApiError, Code
-from slurm_tpu.sandbox.emulator.timeline import Timeline
 
-_ASK_AGAIN_AFTER = 5  # seconds, for whatever waits for capacity
+INSTANCES, GROUPS = "instances", "instanceGroupManagers"
+TEMPLATES, POLICIES = "instanceTemplates", "resourcePolicies"
+
+_ASK_AGAIN_AFTER = 5  # seconds between a waiting slice's tries for capacity
 _UP = ("CREATING", "READY", "REPAIRING")
+
+
+@dataclass(slots=True, eq=False)
+class ComputeOperation:
+    path: str
+    verb: str
+    target: str  # a path
+    created_at: float
+    request_id: str = ""
+    ended_at: float | None = None
+    error: ApiError | None = None  # shown only once it has ended
+
+
+@dataclass(slots=True, eq=False)
+class Instance(Vm):
+    labels: dict[str, str] = field(default_factory=dict)
+    created_at: float = 0
+    started_at: float = 0
+
+
+@dataclass(slots=True, eq=False, kw_only=True)
+class ComputeSlice(Node):
+    """A single VM, or a group with its VMs.
+
+    The API shows neither this type nor its states, which are WAITING, CREATING, READY, REPAIRING,
+    PREEMPTED, TERMINATED, FAILED, EMPTY and DELETING.
+    """
+
+    properties: Properties
+    group: GroupSpec | None = None
+    wait: int = 0  # seconds for which a lone VM may wait for capacity
+    instances: list[Instance] = field(default_factory=list)  # in worker order
+    charged: bool = False
+    error: ApiError | None = None  # why it waits, or has failed
+    change: ComputeOperation | None = None  # the insert or the delete that is running
+
+    @property
+    def path(self) -> str:
+        project, zone, name = self.key
+        return f"projects/{project}/zones/{zone}/{GROUPS if self.group else INSTANCES}/{name}"
+
+
+@dataclass(slots=True, eq=False)
+class Shared:
+    """An instance template, or a resource policy."""
+
+    path: str
+    body: Json
+    created_at: float
+    ready: bool = False
+
+
+class Operations:
+    def __init__(self, timeline: Timeline) -> None:
+        self._timeline = timeline
+        self.by_path: dict[str, ComputeOperation] = {}
+        self.by_request_id: dict[str, ComputeOperation] = {}
+
+    def begin(self, verb: str, target: str) -> ComputeOperation:
+        now, scope = self._timeline.now, target.rsplit("/", 2)[0]
+        path = f"{scope}/operations/operation-{int(now * 1000)}-{next(self._timeline.serials):x}"
+        self.by_path[path] = ComputeOperation(path, verb, target, now)
+        return self.by_path[path]
+
+    def finish(self, operation: ComputeOperation, error: ApiError | None = None) -> None:
+        operation.ended_at = self._timeline.now
+        operation.error = operation.error or error
+
+    def fail(self, verb: str, target: str, error: ApiError) -> ComputeOperation:
+        """Returns an operation that is accepted, has no effect, and soon ends in the error."""
+        operation = self.begin(verb, target)
+        self._timeline.after(self._timeline.latency.refuse, lambda: self.finish(operation, error))
+        return operation
 
 
 class Slices:
@@ -36,11 +118,11 @@ class Slices:
 
     def get(self, path: str) -> ComputeSlice:
         if path not in self.by_path:
-            raise errors.not_found(path)
+            raise not_found(path)
         return self.by_path[path]
 
     def user_of(self, path: str) -> str:
-        """The group that uses that template or policy, or ""."""
+        """Returns the path of a group that uses the template or policy, or "" if none does."""
         for found in self.by_path.values():
             group = found.group
             links = (
@@ -50,22 +132,27 @@ class Slices:
                 return found.path
         return ""
 
-    def insert(self, new: ComputeSlice, doom: ApiError | None) -> ComputeOperation:
-        """A group's operation ends before any VM exists, and whether or not one ever will."""
+    def insert(self, new: ComputeSlice, injected: ApiError | None) -> ComputeOperation:
+        """Starts creating the slice.
+
+        A group's operation ends before any VM exists, and whether or not one ever will.
+        """
         if new.path in self.by_path or new.path in self.instances:
-            raise errors.already_exists(new.path)
+            raise already_exists(new.path)
         self.by_path[new.path] = new
         new.change = self._operations.begin("insert", new.path)
         self._timeline.enter(new, "WAITING" if new.group or new.wait else "CREATING")
         if not new.group:
             self._add_instances(new)
-            self._ask(new, doom)
-        elif refusal := _refusal_of_group(new, doom):
+            self._ask(new, injected)
+        elif refusal := _refusal_of_group(new, injected):
             self._timeline.then(
                 new, self._timeline.latency.refuse, partial(self.remove, new, refusal)
             )
         else:
-            self._timeline.then(new, self._timeline.latency.queue, partial(self._accept, new, doom))
+            self._timeline.then(
+                new, self._timeline.latency.queue, partial(self._accept, new, injected)
+            )
         return new.change
 
     def plant(self, new: ComputeSlice) -> None:
@@ -74,12 +161,12 @@ class Slices:
         self._power_on(new)
         self._timeline.enter(new, "READY")
 
-    def delete(self, found: ComputeSlice, doom: ApiError | None) -> ComputeOperation:
+    def delete(self, found: ComputeSlice, injected: ApiError | None) -> ComputeOperation:
         cancels = found.state == "WAITING" and not found.group
         if found.change and not cancels:
-            raise errors.not_ready(found.path)
-        if doom:
-            return self._operations.fail("delete", found.path, doom)
+            raise not_ready(found.path)
+        if injected:
+            return self._operations.fail("delete", found.path, injected)
         self._finish(found, ProblemError("OPERATION_CANCELED_BY_USER", "It was cancelled."))
         found.change = self._operations.begin("delete", found.path)
         self._shut_down(found)
@@ -92,11 +179,11 @@ class Slices:
         self._timeline.enter(found, GONE)
 
     def lose(self, found: ComputeSlice, state: str) -> None:
-        """Halt every VM, as a preemption does. It keeps its quota until it is deleted."""
+        """Halts every VM, as a preemption does. The slice keeps its quota until it is deleted."""
         if found.state not in _UP:
             return
         self._finish(found, status.internal())
-        self._return_stock(found)
+        self._capacity.release(found)
         if not found.group and found.properties.scheduling.instance_termination_action == "DELETE":
             self._shut_down(found)
         else:
@@ -104,7 +191,7 @@ class Slices:
             self._timeline.enter(found, state)
 
     def fail(self, found: ComputeSlice, cause: str) -> None:
-        """Make a group FAILED, and leave its VMs as they are."""
+        """Makes a group FAILED, and leaves its VMs as they are."""
         if found.group and found.state in _UP:
             found.error = ProblemError("ACCELERATOR_TOPOLOGY_FAILED", cause)
             self._timeline.enter(found, "FAILED")
@@ -119,7 +206,7 @@ class Slices:
             self._timeline.enter(found, "TERMINATED")
 
     def end_run(self, found: ComputeSlice) -> None:
-        """Delete its VMs, as the end of flex-start or of a reservation does. A group stays."""
+        """Deletes the VMs, as the end of flex-start or of a reservation does. A group stays."""
         if found.state in ("DELETING", GONE) or found.change:
             return
         if found.group:
@@ -129,7 +216,7 @@ class Slices:
             self._shut_down(found)
 
     def repair(self, found: ComputeSlice, seconds: float, heals: bool, keeps_disk: bool) -> None:
-        """All of its VMs restart together, at new addresses and in a new order."""
+        """Restarts all of the slice's VMs together, at new addresses and in a new order."""
         if found.state != "READY":
             return
 
@@ -150,28 +237,29 @@ class Slices:
         self._timeline.enter(found, "REPAIRING")
         self._timeline.then(found, seconds, heal if heals else break_down)
 
-    def _accept(self, group: ComputeSlice, doom: ApiError | None) -> None:
+    def _accept(self, group: ComputeSlice, injected: ApiError | None) -> None:
         assert group.group
         self._finish(group)
         if not group.group.target_size:
             self._timeline.enter(group, "EMPTY")
             return
         if group.demand.tier == "flex_start":
-            self._add_instances(group)  # Google's docs say both that they exist and that they don't
-        self._ask(group, doom)
+            self._add_instances(group)  # Google's docs disagree on whether waiting VMs exist
+        self._ask(group, injected)
 
-    def _ask(self, found: ComputeSlice, doom: ApiError | None = None) -> None:
-        late = isinstance(doom, status.LateError)
-        doom = doom and errors.no_capacity(found.demand, doom)
-        if error := self._acquire(found) if late or not doom else doom:
+    def _ask(self, found: ComputeSlice, injected: ApiError | None = None) -> None:
+        late = isinstance(injected, status.LateError)
+        injected = injected and no_capacity(found.demand, injected)
+        error = injected if injected and not late else self._acquire(found)
+        if error:
             self._timeline.then(
                 found, self._timeline.latency.refuse, partial(self._refuse, found, error)
             )
         else:
-            self._provision(found, doom)
+            self._provision(found, injected)
 
     def _refuse(self, found: ComputeSlice, error: ApiError) -> None:
-        """A lone VM fails, at once or when its wait is over. A group asks again for ever."""
+        """Fails a single VM, at once or when its wait is over. A group asks again for ever."""
         if not found.group and self._timeline.now >= found.created_at + found.wait:
             self.remove(found, error)
             return
@@ -187,19 +275,19 @@ class Slices:
         try:
             self._capacity.charge(found.demand)
         except ApiError:
-            return errors.over_quota(found.demand)
+            return over_quota(found.demand)
         try:
             found.grant, found.charged = self._capacity.take(found.demand), True
         except ApiError as error:
             self._capacity.refund(found.demand)
-            return errors.no_capacity(found.demand, error)
+            return no_capacity(found.demand, error)
         return None
 
-    def _provision(self, found: ComputeSlice, doom: ApiError | None) -> None:
-        """Its hosts boot before it is ready, and it may fail even then."""
+    def _provision(self, found: ComputeSlice, injected: ApiError | None) -> None:
+        """Plays out a create. The hosts boot before it ends, and it may fail even then."""
         timeline, latency = self._timeline, self._timeline.latency
         seconds = latency.create
-        lead = seconds / 2 if latency.power_on is None else min(latency.power_on, seconds)
+        lead = latency.until_power_on(seconds)
         found.error = None
         if not found.instances:
             self._add_instances(found)
@@ -208,7 +296,9 @@ class Slices:
 
         def power_on() -> None:
             self._power_on(found)
-            end = partial(self._refuse, found, doom) if doom else partial(self._ready, found)
+            end = (
+                partial(self._refuse, found, injected) if injected else partial(self._ready, found)
+            )
             timeline.then(found, seconds - lead, end)
 
         timeline.then(found, lead, power_on)
@@ -247,7 +337,7 @@ class Slices:
         self._shuffle(found)
 
     def _shuffle(self, found: ComputeSlice) -> None:
-        """Google documents no rule for the workers' order, so none holds here."""
+        """Numbers the workers at random, because Google documents no rule for their order."""
         random.Random(next(self._timeline.serials)).shuffle(found.instances)
         for worker, vm in enumerate(found.instances):
             vm.worker = worker
@@ -259,15 +349,10 @@ class Slices:
         for vm in found.instances:
             del self.instances[instance_path(vm)]
         found.instances = []
-        self._return_stock(found)
+        self._capacity.release(found)
         if found.charged:
             self._capacity.refund(found.demand)
             found.charged = False
-
-    def _return_stock(self, found: ComputeSlice) -> None:
-        if found.grant:
-            self._capacity.give_back(found.grant)
-            found.grant = None
 
     def _finish(self, found: ComputeSlice, error: ApiError | None = None) -> None:
         if found.change:
@@ -280,7 +365,7 @@ def instance_path(vm: Instance, collection: str = "instances") -> str:
     return f"projects/{project}/zones/{zone}/{collection}/{vm.name}"
 
 
-def _refusal_of_group(new: ComputeSlice, doom: ApiError | None) -> ApiError | None:
+def _refusal_of_group(new: ComputeSlice, injected: ApiError | None) -> ApiError | None:
     scheduling = new.properties.scheduling
     spot = scheduling.provisioning_model == "SPOT"
     if spot and scheduling.instance_termination_action == "DELETE":
@@ -288,4 +373,4 @@ def _refusal_of_group(new: ComputeSlice, doom: ApiError | None) -> ApiError | No
         return ProblemError("UNSUPPORTED_OPERATION", text)
     if not spot and not scheduling.automatic_restart:
         return ProblemError("UNSUPPORTED_OPERATION", "A TPU slice needs automaticRestart.")
-    return doom if doom and doom.code is Code.INTERNAL else None
+    return injected if injected and injected.code is Code.INTERNAL else None

@@ -1,6 +1,8 @@
-"""What a caller may ask of Compute Engine, checked by the rules that Google documents for TPUs.
+"""Checks requests to Compute Engine by Google's documented rules for TPUs, and words its errors.
 
-Fields that no rule is about are let through. The discovery document is the judge of those.
+A call is refused at once with an HTTP status and a reason, or its operation fails later with a
+code. Fields that no rule covers are let through, as tests check those against the discovery
+document.
 """
 
 import math
@@ -10,30 +12,22 @@ from typing import Annotated, Literal, NamedTuple, TypeVar
 import msgspec
 from msgspec import Meta, Struct
 
-from slurm_tpu.sandbox.emulator import catalog, specs
-from slurm_tpu.sandbox.emulator.compute.errors import invalid
+from slurm_tpu.sandbox.emulator import specs
 from slurm_tpu.sandbox.emulator.resources import Demand, Key
-from slurm_tpu.sandbox.emulator.specs import Id, Json, LabelKey, LabelValue, MetadataKey, NodeSpec
+from slurm_tpu.sandbox.emulator.specs import (
+    AccountState,
+    Id,
+    Json,
+    LabelKey,
+    LabelValue,
+    MetadataKey,
+    NodeSpec,
+    Shape,
+)
+from slurm_tpu.sandbox.emulator.status import ApiError, Code
 
 T = TypeVar("T")
 Labels = Annotated[dict[LabelKey, LabelValue], Meta(max_length=64)]
-
-
-class Machine(NamedTuple):
-    prefix: str
-    family: str
-    chips: int
-    cores_per_chip: int
-    disk_type: str
-
-
-MACHINES = {
-    "ct5p-hightpu-4t": Machine("v5p", "V5P", 4, 2, "pd-balanced"),
-    "ct6e-standard-1t": Machine("v6e", "V6E", 1, 1, "hyperdisk-balanced"),
-    "ct6e-standard-4t": Machine("v6e", "V6E", 4, 1, "hyperdisk-balanced"),
-    "ct6e-standard-8t": Machine("v6e", "V6E", 8, 1, "hyperdisk-balanced"),
-    "tpu7x-standard-4t": Machine("tpu7x", "TPU7X", 4, 2, "hyperdisk-balanced"),
-}
 GOOGLES_IMAGES = tuple(
     f"projects/ubuntu-os-accelerator-images/global/images/family/{family}"
     for family in ("ubuntu-accel-2204-amd64-tpu-v5e-v5p-v6e", "ubuntu-accel-2404-amd64-tpu-tpu7x")
@@ -51,6 +45,35 @@ _RESERVATION = re.compile(
     r"(?:/(reservationBlocks/[^/]+(?:/reservationSubBlocks/[^/]+)?))?"
 )
 _MAX_RUN_SECONDS = 7 * 24 * 3600
+
+_REFUSALS = {
+    Code.INVALID_ARGUMENT: (400, "invalid"),
+    Code.NOT_FOUND: (404, "notFound"),
+    Code.ALREADY_EXISTS: (409, "alreadyExists"),
+    Code.PERMISSION_DENIED: (403, "forbidden"),
+    Code.RESOURCE_EXHAUSTED: (403, "rateLimitExceeded"),
+    Code.FAILED_PRECONDITION: (412, "conditionNotMet"),
+    Code.ABORTED: (400, "resourceNotReady"),
+    Code.UNAVAILABLE: (503, "backendError"),
+    Code.DEADLINE_EXCEEDED: (504, "backendError"),
+}
+
+
+class Machine(NamedTuple):
+    prefix: str
+    family: str
+    chips: int
+    cores_per_chip: int
+    disk_type: str
+
+
+MACHINES = {
+    "ct5p-hightpu-4t": Machine("v5p", "V5P", 4, 2, "pd-balanced"),
+    "ct6e-standard-1t": Machine("v6e", "V6E", 1, 1, "hyperdisk-balanced"),
+    "ct6e-standard-4t": Machine("v6e", "V6E", 4, 1, "hyperdisk-balanced"),
+    "ct6e-standard-8t": Machine("v6e", "V6E", 8, 1, "hyperdisk-balanced"),
+    "tpu7x-standard-4t": Machine("tpu7x", "TPU7X", 4, 2, "hyperdisk-balanced"),
+}
 
 
 class Message(Struct, frozen=True, rename="camel"):
@@ -121,8 +144,7 @@ class Properties(Message, frozen=True):
 
     @property
     def image(self) -> str:
-        link = self.disks[0].initialize_params.source_image
-        return link[link.find("projects/") :]
+        return path_of(self.disks[0].initialize_params.source_image)
 
 
 class Params(Message, frozen=True):
@@ -177,6 +199,10 @@ class NewLabels(Message, frozen=True):
     labels: Labels = {}
 
 
+def path_of(link: str) -> str:
+    return link[link.find("projects/") :]
+
+
 def parse(body: object, kind: type[T]) -> T:
     try:
         return msgspec.convert(body, kind, strict=False)  # 64-bit numbers are strings
@@ -206,18 +232,18 @@ def lone_wait(extras: InstanceExtras) -> int:
     return seconds
 
 
-def shape(properties: Properties, topology: str = "") -> catalog.Shape:
-    """Of a group with that topology, or of a lone VM."""
+def shape(properties: Properties, topology: str = "") -> Shape:
+    """Returns the shape of a group with that topology, or with none, of a single VM."""
     machine = MACHINES[properties.machine_name]
     lone = "2x2x1" if machine.cores_per_chip == 2 else _LONE_TOPOLOGIES[machine.chips]
     chips = math.prod(map(int, (topology or lone).split("x")))
     if topology and (machine.chips != 4 or chips % 4 or topology.count("x") != lone.count("x")):
         raise invalid("resource.resourcePolicies.workloadPolicy", "Unsupported TPU configuration")
     name = f"{machine.prefix}-{chips * machine.cores_per_chip}"
-    return catalog.Shape(name, machine.family, topology or lone, chips, chips // machine.chips)
+    return Shape(name, machine.family, topology or lone, chips, chips // machine.chips)
 
 
-def demand(key: Key, properties: Properties, of: catalog.Shape) -> Demand:
+def demand(key: Key, properties: Properties, of: Shape) -> Demand:
     tier = _TIERS[properties.scheduling.provisioning_model]
     wanted = Demand(key.project, key.zone, tier, of.family, of.chips, regional=True)
     if tier != "reservation":
@@ -229,7 +255,7 @@ def demand(key: Key, properties: Properties, of: catalog.Shape) -> Demand:
 
 
 def node_spec(properties: Properties) -> NodeSpec:
-    """What its machines and their metadata server go by."""
+    """Returns the NodeSpec from which the emulated VMs and their metadata server work."""
     email = next((account.email for account in properties.service_accounts), "default")
     return NodeSpec(
         runtime_version="",
@@ -238,6 +264,76 @@ def node_spec(properties: Properties) -> NodeSpec:
         data_disks=tuple(specs.Disk(disk.source, disk.mode) for disk in properties.disks[1:]),
         service_account=specs.Account("" if email == "default" else email),
     )
+
+
+class ProblemError(ApiError):
+    """An error that an operation ends in, or that a group shows while it waits."""
+
+    def __init__(self, text_code: str, message: str) -> None:
+        super().__init__(Code.FAILED_PRECONDITION, message)
+        self.text_code = text_code
+
+
+def refusal_json(error: ApiError) -> tuple[int, Json]:
+    """Returns a refusal's HTTP status and body. Unlike other APIs' errors, it has no `status`."""
+    status, reason = _REFUSALS.get(error.code, (500, "backendError"))
+    message = error.message.replace("tpu.googleapis", "compute.googleapis")
+    detail = {"message": message, "domain": "global", "reason": reason}
+    return status, {"error": {"code": status, "message": message, "errors": [detail]}}
+
+
+def problems_json(error: ApiError) -> Json:
+    code = error.text_code if isinstance(error, ProblemError) else "INTERNAL_ERROR"
+    return {"errors": [{"code": code, "message": error.message}]}
+
+
+def invalid(field: str, why: str) -> ApiError:
+    return ApiError(Code.INVALID_ARGUMENT, f"Invalid value for field '{field}': {why}")
+
+
+def not_found(path: str) -> ApiError:
+    return ApiError(Code.NOT_FOUND, f"The resource '{path}' was not found")
+
+
+def already_exists(path: str) -> ApiError:
+    return ApiError(Code.ALREADY_EXISTS, f"The resource '{path}' already exists")
+
+
+def not_ready(path: str) -> ApiError:
+    return ApiError(Code.ABORTED, f"The resource '{path}' is not ready")
+
+
+def unusable_account(email: str, state: AccountState) -> ProblemError:
+    if state == "missing":
+        text = f"The resource '{email}' of type 'serviceAccount' was not found."
+        return ProblemError("EXTERNAL_RESOURCE_NOT_FOUND", text)
+    text = (
+        f"The user does not have access to service account '{email}'.  "
+        "User: 'controller@sandbox.iam.gserviceaccount.com'.  Ask a project owner to grant you "
+        "the iam.serviceAccountUser role on the service account"
+    )
+    return ProblemError("SERVICE_ACCOUNT_ACCESS_DENIED", text)
+
+
+def over_quota(demand: Demand) -> ProblemError:
+    name = "TPUS_PER_TPU_FAMILY" if demand.tier == "on_demand" else "PREEMPTIBLE_TPUS"
+    region = demand.zone.rpartition("-")[0]
+    return ProblemError("QUOTA_EXCEEDED", f"Quota '{name}' exceeded in region {region}.")
+
+
+def no_capacity(demand: Demand, cause: ApiError) -> ApiError:
+    """Returns why the chips are unavailable, in Compute Engine's words."""
+    name = demand.reservation.name if demand.reservation else "-"
+    if cause.code is Code.RESOURCE_EXHAUSTED:
+        zone = f"projects/{demand.project}/zones/{demand.zone}"
+        text = f"The zone '{zone}' does not have enough resources available to fulfill the request."
+        return ProblemError("ZONE_RESOURCE_POOL_EXHAUSTED", text)
+    if cause.code is Code.FAILED_PRECONDITION:
+        text = f"Specified reservation {name} does not have available resources for the request."
+        return ProblemError("CONDITION_NOT_MET", text)
+    if cause.code is Code.NOT_FOUND:
+        return ProblemError("CONDITION_NOT_MET", f"Specified reservation {name} does not exist.")
+    return cause
 
 
 def _check_scheduling(scheduling: Scheduling, affinity: Affinity) -> None:

@@ -6,7 +6,6 @@ import time
 import pytest
 
 from slurm_tpu.cloud.backend import CloudError
-from slurm_tpu.cloud.compute.api import ComputeApi
 from slurm_tpu.cloud.connect import connect, connect_compute
 from slurm_tpu.cloud.tpu.backend import QueueState
 from slurm_tpu.config.model import Endpoints, Reservation, Tier
@@ -14,7 +13,6 @@ from slurm_tpu.core.model.cloud import EVERY_ZONE, BootReport, FaultKind, Operat
 from slurm_tpu.sandbox.emulator.controls import Control
 from slurm_tpu.sandbox.emulator.server import Emulator
 from tests.support.direct_backend import DirectBackend, FakeClock
-from tests.support.direct_compute import DirectTransport
 from tests.support.orders import LABELS, PROJECT, ZONE, order, ref
 
 OTHER_ZONE = "us-east5-a"
@@ -54,9 +52,7 @@ def world(request):
     if request.param == "direct":
         clock = FakeClock()
         backend = DirectBackend(clock)
-        yield World(
-            backend, ComputeApi(DirectTransport(backend.api)), backend.control, clock, clock.advance
-        )
+        yield World(backend, backend.compute, backend.control, clock, clock.advance)
         return
     with Emulator() as emulator:
         endpoints = Endpoints(

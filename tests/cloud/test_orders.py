@@ -8,13 +8,11 @@ import pytest
 from msgspec.structs import replace
 
 from slurm_tpu.cloud.backend import CloudError
-from slurm_tpu.cloud.compute.api import ComputeApi
 from slurm_tpu.cloud.tpu import orders
 from slurm_tpu.config.load import parse_config
 from slurm_tpu.config.model import Reservation, Tier
 from slurm_tpu.core.model.cloud import FaultKind, Order, TpuState
 from tests.support.direct_backend import DirectBackend, FakeClock
-from tests.support.direct_compute import DirectTransport
 from tests.support.orders import LABELS, PROJECT, ZONE, order, ref
 
 GOLDEN = Path(__file__).parent / "golden"
@@ -110,7 +108,7 @@ def test_the_emulator_grants_the_request(name, keys):
     backend.create(order_for(keys))
     clock.advance(60)
     assert backend.get_tpu(ref()).state is TpuState.READY
-    in_use = ComputeApi(DirectTransport(backend.api)).reservation(owner, ZONE, "big").chips_in_use
+    in_use = backend.compute.reservation(owner, ZONE, "big").chips_in_use
     assert in_use == (16 if name.startswith("reservation") else 0)
 
 

@@ -7,6 +7,7 @@ tests/cloud/test_backend.py holds the two to the same behaviour. Its reads are t
 import functools
 
 from slurm_tpu.cloud.backend import CloudError, parse_reports
+from slurm_tpu.cloud.compute.api import ComputeApi
 from slurm_tpu.cloud.tpu import orders
 from slurm_tpu.cloud.tpu.backend import Queued, Tpu
 from slurm_tpu.cloud.tpu.replies import QUEUE_STATES, TPU_STATES, FaultOrigin, sort_fault
@@ -16,6 +17,7 @@ from slurm_tpu.sandbox.emulator.controls import Controls
 from slurm_tpu.sandbox.emulator.resources import Key
 from slurm_tpu.sandbox.emulator.status import ApiError
 from slurm_tpu.worker.protocol import REPORT_ATTRIBUTE
+from tests.support.direct_compute import DirectTransport
 
 
 class FakeClock:
@@ -46,6 +48,7 @@ class DirectBackend:
     def __init__(self, clock, hosts=None):
         self.api = Api(clock, hosts=hosts)
         self.control = Controls(self.api)
+        self.compute = ComputeApi(DirectTransport(self.api))
 
     def list_tpus(self, project, zone):
         nodes, unreachable = _all_pages(self.api.list_nodes, project, zone)

@@ -1,4 +1,4 @@
-"""What the engine counts on, of either backend, with one host or several, direct or served."""
+"""What the driver counts on, of either backend, with one host or several, direct or served."""
 
 import json
 

@@ -1,4 +1,4 @@
-"""What the engine sees of the Cloud TPU API's nodes and queued resources: one slice."""
+"""What the driver sees of the Cloud TPU API's nodes and queued resources: one slice."""
 
 import pytest
 from msgspec import structs

@@ -4,7 +4,7 @@ import re
 from datetime import datetime
 
 from slurm_tpu.sandbox.cluster import Cluster
-from slurm_tpu.sandbox.emulator.client import Control
+from slurm_tpu.sandbox.emulator.controls import Control
 from slurm_tpu.slurm import hostlist
 
 LOG_SETTINGS = """\

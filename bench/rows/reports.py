@@ -36,7 +36,7 @@ sys.exit(status)
 """
 _PLANT = """
 import sys
-from slurm_tpu.sandbox.emulator.client import Control
+from slurm_tpu.sandbox.emulator.controls import Control
 url, project, count = sys.argv[1:]
 for number in range(int(count)):
     Control(url).plant(project, "us-east5-" + "abc"[number % 3], f"theirs-{number}", "v6e-8")

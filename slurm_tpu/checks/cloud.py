@@ -11,7 +11,7 @@ from slurm_tpu.cloud.backend import CloudError, NoCredentials
 from slurm_tpu.cloud.compute import orders
 from slurm_tpu.cloud.compute.api import ComputeApi, has_image, machine_types
 from slurm_tpu.cloud.compute.backend import ComputeBackend
-from slurm_tpu.cloud.tpu.calls import TpuCalls
+from slurm_tpu.cloud.tpu.backend import TpuCalls
 from slurm_tpu.config import accelerators
 from slurm_tpu.config.model import Api, Config, Endpoints, Nodeset, Reservation
 from slurm_tpu.config.resources import ANY_RESERVATION
@@ -25,7 +25,9 @@ _ROLES = {Api.TPU: "roles/tpu.admin", Api.COMPUTE: "roles/compute.instanceAdmin.
 _PROXY_VARIABLES = ("grpc_proxy", "https_proxy", "HTTPS_PROXY", "http_proxy")
 
 
-def check_cloud(config: Config, backend: TpuCalls, site: Site | None) -> Iterator[Finding]:
+def check_cloud(
+    config: Config, backend: TpuCalls, compute: ComputeApi, site: Site | None
+) -> Iterator[Finding]:
     """Checks that the Cloud TPU API can serve the nodesets that use it."""
     yield from _shell_proxy(config.endpoints)
     for project in config.projects_on(Api.TPU):
@@ -44,12 +46,10 @@ def check_cloud(config: Config, backend: TpuCalls, site: Site | None) -> Iterato
             asking = [each for each in nodesets if zone in each.zones_on(Api.TPU)]
             yield from _tpu_offers(backend, project, zone, asking)
         for nodeset in nodesets:
-            yield from _reservations(backend, nodeset, Api.TPU)
+            yield from _reservations(compute, nodeset, Api.TPU)
 
 
-def check_compute(
-    config: Config, api: ComputeApi, reservations: TpuCalls, site: Site | None
-) -> Iterator[Finding]:
+def check_compute(config: Config, api: ComputeApi, site: Site | None) -> Iterator[Finding]:
     """Checks that Compute Engine can serve the nodesets that use it."""
     for project in config.projects_on(Api.COMPUTE):
         subject, backend = f"project {project}", ComputeBackend(api)
@@ -71,7 +71,7 @@ def check_compute(
                     _machine_type(api, nodeset, zone) for zone in nodeset.zones_on(Api.COMPUTE)
                 )
                 yield _boot_image(api, nodeset)
-                yield from _reservations(reservations, nodeset, Api.COMPUTE)
+                yield from _reservations(api, nodeset, Api.COMPUTE)
 
 
 def _shell_proxy(endpoints: Endpoints) -> Iterator[Finding]:
@@ -150,20 +150,20 @@ def _tpu_offers(
             yield ok(nodeset.name, f"{zone} offers {name} and {runtime}")
 
 
-def _reservations(backend: TpuCalls, nodeset: Nodeset, api: Api) -> Iterator[Finding]:
+def _reservations(compute: ComputeApi, nodeset: Nodeset, api: Api) -> Iterator[Finding]:
     for entry in nodeset.active_capacity:
         if entry.api is api and entry.reservation and entry.reservation.name != ANY_RESERVATION:
-            yield from (_reservation(backend, nodeset, entry.reservation, z) for z in entry.zones)
+            yield from (_reservation(compute, nodeset, entry.reservation, z) for z in entry.zones)
 
 
-def _reservation(backend: TpuCalls, nodeset: Nodeset, wanted: Reservation, zone: str) -> Finding:
+def _reservation(compute: ComputeApi, nodeset: Nodeset, wanted: Reservation, zone: str) -> Finding:
     """Checks a reservation.
 
     No finding is an error, because a project may use a reservation that it cannot read.
     """
     what = f"reservation {wanted.name} in {wanted.project}, {zone}"
     try:
-        found = backend.reservation(wanted.project, zone, wanted.name)
+        found = compute.reservation(wanted.project, zone, wanted.name)
     except CloudError as failure:
         fix = "check its name and zone; reading it needs compute.reservations.get in that project"
         return warning(nodeset.name, f"cannot look up {what}: {failure}", fix)

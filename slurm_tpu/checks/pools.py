@@ -9,7 +9,7 @@ from msgspec import Struct
 
 from slurm_tpu.checks.finding import SLURM, Finding, error_at, note, ok, warning, warning_at
 from slurm_tpu.cloud.backend import CloudError
-from slurm_tpu.cloud.tpu.calls import TpuCalls
+from slurm_tpu.cloud.compute.api import ComputeApi
 from slurm_tpu.config.model import CapacityEntry, Config, Nodeset, Reservation, Tier
 from slurm_tpu.config.problems import Invalid
 from slurm_tpu.config.resources import ANY_RESERVATION, pool_name_for
@@ -47,7 +47,7 @@ class _Use(Struct, frozen=True):
     source: _Source | None  # None if the entry is not of kind reservation
 
 
-def check_pools(config: Config, cloud: TpuCalls | None) -> Iterator[Finding]:
+def check_pools(config: Config, cloud: ComputeApi | None) -> Iterator[Finding]:
     """Checks the pools. Given a `cloud`, it also compares their sizes with the reservations'."""
     uses = list(_uses(config))
     by_source: dict[_Source, list[_Use]] = defaultdict(list)
@@ -125,7 +125,7 @@ def _nodeset_names(uses: Iterable[_Use]) -> list[str]:
     return list(dict.fromkeys(use.nodeset.name for use in uses))
 
 
-def _reserved_chips(cloud: TpuCalls, source: _Source) -> int | None:
+def _reserved_chips(cloud: ComputeApi, source: _Source) -> int | None:
     """Returns the size of a reservation, or None. `check_cloud` reports why a look-up fails."""
     named = source.reservation
     if named.name == ANY_RESERVATION or named.block:

@@ -54,10 +54,10 @@ def check_cluster(
     yield from check_warm_start(config, check_reconciler(config, time.time()).level is Level.OK)
     if site:
         yield from check_jobs(config)
-    tpu_api = connect(config.endpoints)
-    yield from check_cloud(config, tpu_api, site)
-    yield from check_compute(config, connect_compute(config.endpoints), tpu_api, site)
-    yield from check_pools(config, tpu_api)
+    compute = connect_compute(config.endpoints)
+    yield from check_cloud(config, connect(config.endpoints), compute, site)
+    yield from check_compute(config, compute, site)
+    yield from check_pools(config, compute)
     if site:
         yield from check_service(observe(site))
 

@@ -11,7 +11,7 @@ from slurm_tpu.config.load import parse_config
 from slurm_tpu.core.model import labels
 from slurm_tpu.core.model.cloud import Fault, FaultKind
 from slurm_tpu.core.model.site import Site
-from slurm_tpu.sandbox.emulator.client import Control
+from slurm_tpu.sandbox.emulator.controls import Control
 from slurm_tpu.sandbox.emulator.server import Emulator
 from tests.config.builders import text_of
 from tests.support.direct_backend import DirectBackend, FakeClock
@@ -35,7 +35,7 @@ def cloud():
 
 
 def remarks(cloud, **pod):
-    findings = check_cloud(parse_config(text_of(**pod)), cloud, SITE)
+    findings = check_cloud(parse_config(text_of(**pod)), cloud, cloud.compute, SITE)
     return [f"{each.level.value}: {each.message}" for each in findings if each.level != "ok"]
 
 
@@ -64,7 +64,7 @@ def test_each_zone_is_asked_for_the_type_and_the_runtime(cloud):
 
 def test_a_missing_permission_is_one_error_with_the_role_to_grant(cloud):
     cloud.control.inject("denied", times=None)
-    (finding,) = check_cloud(parse_config(text_of()), cloud, SITE)
+    (finding,) = check_cloud(parse_config(text_of()), cloud, cloud.compute, SITE)
     assert finding.level == "error"
     assert "roles/tpu.admin in mine" in finding.fix
 
@@ -72,7 +72,7 @@ def test_a_missing_permission_is_one_error_with_the_role_to_grant(cloud):
 def test_with_no_credentials_the_fix_is_an_account_and_not_a_role(cloud, mocker):
     failure = NoCredentials(Fault(FaultKind.PERMISSION, "none found"))
     mocker.patch.object(cloud, "list_tpus", side_effect=failure)
-    (finding,) = check_cloud(parse_config(text_of()), cloud, SITE)
+    (finding,) = check_cloud(parse_config(text_of()), cloud, cloud.compute, SITE)
     assert "attach a service account" in finding.fix
 
 
@@ -147,7 +147,7 @@ def test_offers_filters_by_type_with_the_newest_generation_first(cli, saved):
 def compute_remarks(cloud, **pod):
     config = parse_config(text_of(node_type="tpu7x-32", **pod))
     api = ComputeApi(DirectTransport(cloud.api))
-    findings = (*check_cloud(config, cloud, SITE), *check_compute(config, api, cloud, SITE))
+    findings = (*check_cloud(config, cloud, api, SITE), *check_compute(config, api, SITE))
     return [f"{each.message}; {each.fix}" for each in findings if each.level != "ok"]
 
 

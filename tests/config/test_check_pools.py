@@ -34,7 +34,7 @@ def text_with(*nodesets, **pools):
 
 
 def said(cloud, *nodesets, **pools):
-    findings = check_pools(parse_config(text_with(*nodesets, **pools)), cloud)
+    findings = check_pools(parse_config(text_with(*nodesets, **pools)), cloud.compute)
     return [(each.level.value, each.subject) for each in findings]
 
 
@@ -65,7 +65,7 @@ def test_nothing_is_read_for_a_lone_nodeset_or_a_pool_that_is_only_a_limit(cloud
 
 @pytest.mark.parametrize("shared", [on(RESERVED), {"reservation": "res"}])
 def test_the_suggested_lines_make_a_pool_that_passes(cloud, shared):
-    (finding,) = check_pools(parse_config(text_with(shared, shared)), cloud)
+    (finding,) = check_pools(parse_config(text_with(shared, shared)), cloud.compute)
     top, nodeset = map(yaml.safe_load, re.findall("`(.*?)`", finding.fix))
     assert said(cloud, nodeset, nodeset, **top["pools"]) == [("ok", "pool res")]
 

@@ -10,7 +10,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from slurm_tpu.sandbox.emulator.web import Response, WebServer
+from slurm_tpu.sandbox.emulator.runtime import Response, WebServer
 from tests.config.builders import ROOT
 
 RELEASE = "/releases/slurm-24.11.5.tar.bz2"

@@ -10,7 +10,7 @@ from slurm_tpu.driver.observe import ReadOnlyObserver
 from slurm_tpu.driver.reconcile import dry_run_pass
 from slurm_tpu.reports import status
 from slurm_tpu.reports.status import ssh_command
-from slurm_tpu.sandbox.emulator.compute import errors, wire
+from slurm_tpu.sandbox.emulator.compute import model, slices, specs
 from tests.support.world import (
     BROKEN_IMAGE,
     OTHER_ZONE,
@@ -319,7 +319,7 @@ def test_a_vm_that_has_a_slices_name_is_never_touched(new_world):
 @pytest.fixture
 def group_shows(monkeypatch):
     """Changes a waiting group's `lastProgressCheck` into another form that Google may give it."""
-    plain = wire.group
+    plain = model.group_json
 
     def change(form):
         def group(found):
@@ -328,7 +328,7 @@ def group_shows(monkeypatch):
             bulk["lastProgressCheck"] = form(bulk.get("lastProgressCheck", {}))
             return reply
 
-        monkeypatch.setattr(wire, "group", group)
+        monkeypatch.setattr(model, "group_json", group)
 
     return change
 
@@ -350,7 +350,9 @@ def test_a_mistake_that_only_the_vms_errors_show_leads_to_no_dearer_entry(new_wo
 
 
 def test_one_vm_that_is_being_tried_does_not_hide_a_stockout(new_world, monkeypatch):
-    monkeypatch.setattr(wire, "_status", lambda vm, _: "PENDING" if vm.worker else "PROVISIONING")
+    monkeypatch.setattr(
+        model, "_vm_status", lambda vm, _: "PENDING" if vm.worker else "PROVISIONING"
+    )
     flex = {"kind": "flex_start", "max_run_duration": "1h", "max_wait": 30}
     world = new_world(iron(capacity=[flex]))
     world.control.set_capacity(ZONE, 0)
@@ -377,7 +379,7 @@ def test_a_job_that_queues_is_told_of_the_quota_meanwhile(new_world):
 
 
 def test_a_lone_request_that_expires_with_any_error_has_had_its_wait(new_world, monkeypatch):
-    monkeypatch.setattr(errors, "no_capacity", lambda *_: errors.ProblemError("NEW", "too late"))
+    monkeypatch.setattr(slices, "no_capacity", lambda *_: specs.ProblemError("NEW", "too late"))
     flex = {"kind": "flex_start", "max_run_duration": "1h", "max_wait": 90}
     world = new_world(iron("tpu7x-8", capacity=[flex, "on_demand"]))
     world.control.set_capacity(ZONE, 0, "flex_start")

@@ -9,7 +9,7 @@ from slurm_tpu.core.model import inventory
 from slurm_tpu.core.model.actions import ChangeNodes, NodeChange
 from slurm_tpu.core.model.cache_state import CacheState, Program
 from slurm_tpu.core.model.slices import all_slices
-from slurm_tpu.sandbox.emulator.compute.resources import ComputeSlice
+from slurm_tpu.sandbox.emulator.compute.slices import ComputeSlice
 from slurm_tpu.state.cache import Cache
 from tests.support.slurm_model import ACTIVE
 

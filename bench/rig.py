@@ -4,6 +4,7 @@ import json
 import re
 import shlex
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 
 from bench.clocks import LOG_SETTINGS, SlurmLog, log_updates
@@ -18,6 +19,7 @@ HOSTS = 4  # a slice
 OPEN_FILES = 1024
 ZONE = "us-east5-b"
 ON_COMPUTE = "tpu7x-32"  # a type of as many hosts, which only Compute Engine serves
+LONG_QUEUE = "MaxJobCount=100000\nMaxArraySize=100000\nMessageTimeout=60\n"
 _PATIENCE = 3600  # no timer of Slurm's may fire during a row
 
 # Nothing answers for a host that never boots, and the kernel's ARP table is the whole machine's.
@@ -67,10 +69,12 @@ class Rig(Cluster):
         prolog: str | None = None,
         slurm_conf: str = "",
         node_type: str = "v6e-16",
+        document: rehearsal.Document | None = None,
     ) -> None:
         """`reachable` hosts can run a slurmd. `usual_way` makes the baseline the ResumeProgram.
 
-        `prolog` takes the place of our PrologSlurmctld; an empty one means none.
+        `prolog` takes the place of our PrologSlurmctld; an empty one means none. `document`
+        takes the place of the usual config.
         """
         super().__init__(suite)
         self.slices = range(slices)
@@ -79,7 +83,7 @@ class Rig(Cluster):
         try:
             self._start_emulator(_ON_THE_BRIDGE if reachable else _UNROUTED)
             self.cloud.set_latency(**LATENCY)
-            document, _ = rehearsal.adapt(config(slices, node_type))
+            document, _ = rehearsal.adapt(document or config(slices, node_type))
             install(self, json.dumps(document), LOG_SETTINGS + slurm_conf)
             self._install_usual_way()
             if usual_way:
@@ -103,6 +107,19 @@ class Rig(Cluster):
         return self.run(
             "sbatch", "--parsable", "-p", partition, user=USER, stdin=text
         ).stdout.strip()
+
+    def fill_queue(self, partitions: Sequence[str], jobs: int, *options: str) -> None:
+        """Submits that many jobs, spread over the partitions. slurm.conf needs LONG_QUEUE.
+
+        They are submitted as arrays, which is far quicker. An update of some of an array's tasks
+        then makes slurmctld keep a whole job record for each.
+        """
+        each = jobs // len(partitions)
+        submit = ("sbatch", "--parsable", f"--array=1-{each}", "-o/dev/null", *options)
+        loop = f'for p; do {shlex.join(submit)} -p "$p" --wrap true || exit; done'
+        arrays = self.run("sh", "-c", loop, "sh", *partitions, user=USER, timeout=_PATIENCE)
+        tasks = ",".join(f"{array}_[2-{each}]" for array in arrays.stdout.split())
+        self.run("scontrol", "update", f"jobid={tasks}", "comment=split", timeout=_PATIENCE)
 
     def planned_addresses(self) -> dict[str, str]:
         """Each node's address, as the cloud has it."""

@@ -112,14 +112,14 @@ class Rig(Cluster):
         """Submits that many jobs, spread over the partitions. slurm.conf needs LONG_QUEUE.
 
         They are submitted as arrays, which is far quicker. An update of some of an array's tasks
-        then makes slurmctld keep a whole job record for each.
+        then makes slurmctld keep a whole job record for each, and the new name makes squeue list each.
         """
         each = jobs // len(partitions)
         submit = ("sbatch", "--parsable", f"--array=1-{each}", "-o/dev/null", *options)
         loop = f'for p; do {shlex.join(submit)} -p "$p" --wrap true || exit; done'
         arrays = self.run("sh", "-c", loop, "sh", *partitions, user=USER, timeout=_PATIENCE)
         tasks = ",".join(f"{array}_[2-{each}]" for array in arrays.stdout.split())
-        self.run("scontrol", "update", f"jobid={tasks}", "comment=split", timeout=_PATIENCE)
+        self.run("scontrol", "update", f"jobid={tasks}", "name=task", timeout=_PATIENCE)
 
     def planned_addresses(self) -> dict[str, str]:
         """Each node's address, as the cloud has it."""

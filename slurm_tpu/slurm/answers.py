@@ -1,8 +1,9 @@
-"""Reading what sinfo, squeue and scontrol print, in the forms that every version shares."""
+"""Parses what sinfo, squeue and scontrol print, in the forms that every version shares."""
 
 import posixpath
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from functools import lru_cache
 
 from msgspec import Struct, structs
 
@@ -13,24 +14,244 @@ from slurm_tpu.errors import Error
 from slurm_tpu.slurm import hostlist
 from slurm_tpu.worker.protocol import ZONE_OPENING, split_licenses
 
-# MERGED: The files that a batch job opens at its launch, from the patterns that squeue shows.
+Row = Sequence[str]
 
-_SYMBOL = re.compile(r"%(10|0?[0-9])?([%jAau])")
+HOST_FIELDS = ("NodeList", "StateComplete", "NodeAddr", "Reason", "Extra")
+BATCH_FIELDS = ("JobID", "BatchFlag", "BatchHost", "StartTime")
+# The fields of any job. The first prints its id and its name, such as 18=17_1.
+_SHARED = ("JobID:=,JobArrayID", "State", "HetJobID", "BatchFlag", "Requeue", "admin_comment")
+_WITH_NODES = (
+    *("NodeList", "UserName", "Account", "StartTime", "EndTime", "HetJobIDSet", "exit_code"),
+    *("WorkDir", "StdOut", "StdErr", "StdIn"),
+)
+_WHILE_PENDING = (
+    *("Partition", "PriorityLong", "EligibleTime", "Reason", "ReqNodes", "ExcNodes"),
+    *("Reservation", "Licenses", "SubmitTime", "NumNodes"),
+)
+JOB_FIELDS = (*_SHARED, *_WITH_NODES)
+QUEUE_FIELDS = (*JOB_FIELDS, *_WHILE_PENDING)
+_STATE, _NODES = JOB_FIELDS.index("State"), JOB_FIELDS.index("NodeList")
+
+_DEFAULT_MESSAGE_TIMEOUT = 10
+_UNSET = ("(null)", "N/A")
+# The exit code when slurmstepd cannot open a file: ESLURMD_IO_ERROR, which also shows as signal 53.
+_IO_ERROR = ("4021", "0:53")
+_ZONE = re.compile(re.escape(ZONE_OPENING) + r'([^"]*)"\}')
+_LAST_BUSY = re.compile(r"^NodeName=(\S+) .*? LastBusyTime=([0-9]+)\s", re.MULTILINE)
+_SETTING = re.compile(r"^(\w+)(?:\[\d+\])? *= *(.*)$", re.MULTILINE)
+_FILE_SYMBOL = re.compile(r"%(10|0?[0-9])?([%jAau])")
 
 
-def paths(job: Job, folder: str, *shown: str) -> tuple[str, ...]:
-    """Each once, the output first. Only a newer squeue can expand patterns, and only if asked."""
+class SlurmError(Error):
+    pass
+
+
+class Startup(Struct, frozen=True):
+    """The start of the slurmctld that is in control. From 23.11 a reconfigure counts as one."""
+
+    at: float
+    launch_grace: float  # seconds after it in which Slurm does not look for missing batch jobs
+
+
+def output_format(fields: Sequence[str], mark: str) -> str:
+    """Returns the --Format value that prints `mark` after each field.
+
+    A Reason or a comment can hold any character, so fields end in a mark that no user can know.
+    """
+    return ",".join(f"{field}:{mark}" for field in fields)
+
+
+def rows(text: str, mark: str, width: int, program: str) -> Iterator[Row]:
+    """Yields the cells of each line of an answer in `output_format`."""
+    cells = text.split(mark)
+    if cells.pop().strip() or len(cells) % width:
+        raise SlurmError(f"{program}'s answer was cut short")
+    for start in range(0, len(cells), width):
+        row = cells[start : start + width]
+        row[0] = row[0].strip()
+        yield row
+
+
+def parse_hosts(text: str, mark: str) -> dict[str, Host]:
+    """Returns the nodes in sinfo's output, by name. A node has a line for each partition."""
+    hosts = {}
+    for name, state, address, reason, extra in rows(text, mark, len(HOST_FIELDS), "sinfo"):
+        zone = found[1] if (found := _ZONE.fullmatch(extra)) else ""
+        hosts[name] = Host(name, _flags(state), address, *read_reason(reason), zone)
+    return hosts
+
+
+def parse_last_busy(text: str) -> dict[str, float]:
+    """Returns each node's LastBusyTime from `scontrol --oneliner show node`, where it has one."""
+    return {name: int(time) for name, time in _LAST_BUSY.findall(text)}
+
+
+def parse_jobs(text: str, mark: str) -> tuple[Job, ...]:
+    """Returns the jobs that have or had nodes, from squeue's output of JOB_FIELDS."""
+    try:
+        return tuple(_job(r) for r in rows(text, mark, len(JOB_FIELDS), "squeue") if r[_NODES])
+    except (ValueError, hostlist.HostlistError) as error:
+        raise SlurmError(f"cannot read squeue's answer: {error}") from error
+
+
+def parse_queue(text: str, mark: str) -> tuple[tuple[Job, ...], tuple[PendingJob, ...]]:
+    """Returns the jobs with nodes and the pending jobs, from squeue's output of QUEUE_FIELDS."""
+    jobs, pending = [], []
+    try:
+        for row in rows(text, mark, len(QUEUE_FIELDS), "squeue"):
+            if row[_NODES]:
+                jobs.append(_job(row))
+            if row[_STATE] in ("PENDING", "COMPLETING"):
+                pending.append(_pending_job(row))
+    except (ValueError, hostlist.HostlistError) as error:
+        raise SlurmError(f"cannot read squeue's answer: {error}") from error
+    return tuple(jobs), tuple(pending)
+
+
+def parse_batch_hosts(text: str, mark: str, started_by: float) -> dict[int, str]:
+    """Returns the node that runs the script of each batch job that had started by that time."""
+    return {
+        int(job): host
+        for job, batch, host, start in rows(text, mark, len(BATCH_FIELDS), "squeue")
+        if job.isdecimal() and batch != "0" and start.isdecimal() and int(start) <= started_by
+    }
+
+
+@lru_cache
+def parse_node_count(text: str) -> int:
+    """Returns the fewest nodes that a job takes, from 8, 2-8, or 2K for 2,048."""
+    count = re.match("([0-9]+)(K?)", text)
+    return int(count[1]) * (1024 if count[2] else 1) if count else 1
+
+
+def parse_records(text: str, key: str) -> dict[str, dict[str, str]]:
+    """Returns the Key=Value lines of `scontrol --oneliner` that begin with `key`, by its value."""
+    lines = (line for line in text.splitlines() if line.startswith(f"{key}="))
+    records = (dict(re.findall(r"(?<!\S)(\w+)=(\S*)", line)) for line in lines)
+    return {record[key]: record for record in records}
+
+
+def parse_nodes(partition: dict[str, str]) -> list[str]:
+    """Returns the nodes of a partition's record."""
+    try:
+        return hostlist.expand(_text(partition.get("Nodes", "")))
+    except hostlist.HostlistError as error:
+        raise SlurmError(f"cannot read scontrol's answer: {error}") from error
+
+
+def parse_settings(text: str) -> dict[str, list[str]]:
+    """Returns the values of `scontrol show config`, by key in lower case. Some have several."""
+    settings: dict[str, list[str]] = {}
+    for key, value in _SETTING.findall(text):
+        if _text(value.strip()):
+            settings.setdefault(key.lower(), []).append(value.strip())
+    return settings
+
+
+def parse_startup(settings: dict[str, list[str]]) -> Startup:
+    """Returns slurmctld's start. The grace is the one in its `_purge_missing_jobs`."""
+    try:
+        at, batch_start, message = (
+            int(settings[key][0].removesuffix(" sec"))
+            for key in ("boot_time", "batchstarttimeout", "messagetimeout")
+        )
+    except (KeyError, ValueError) as error:
+        raise SlurmError(f"cannot read scontrol's answer: {error!r}") from error
+    return Startup(at, batch_start + min(message, _DEFAULT_MESSAGE_TIMEOUT) + 1)
+
+
+def _job(row: Row) -> Job:
+    number, state, leader, batch, requeue, comment, *rest = row[: len(JOB_FIELDS)]
+    nodes, user, account, start, end, parts, exit_code, *files = rest
+    id_, name = _id_and_name(number)
+    het_leader = _number(leader)
+    job = Job(
+        id=id_,
+        state=state,
+        user=user,
+        account=_text(account),
+        hosts=tuple(hostlist.expand(nodes)),
+        started_at=_number(start),
+        ended_at=_number(end),
+        het_leader=het_leader,
+        het_size=len(hostlist.expand(f"job[{parts}]")) if het_leader and _text(parts) else 0,
+        requeueable=batch != "0" and requeue != "0",
+        comment=_text(comment),
+        name=name,
+    )
+    if state == "FAILED" and exit_code in _IO_ERROR:
+        return structs.replace(job, unopened=_launch_files(job, *map(_text, files)))
+    return job
+
+
+def _pending_job(row: Row) -> PendingJob:
+    number, state, leader, batch, requeue, comment = row[: len(_SHARED)]
+    partitions, priority, eligible, reason, *rest = row[len(JOB_FIELDS) :]
+    required, excluded, reservation, licenses, submit, size = rest
+    id_, name = _id_and_name(number)
+    return PendingJob(
+        id=id_,
+        partitions=_partitions(partitions),
+        priority=int(priority),
+        eligible_at=_number(eligible),
+        reason=reason,
+        name=name,
+        completing=state == "COMPLETING",
+        het_leader=_number(leader),
+        requeueable=batch != "0" and requeue != "0",
+        required=_named_nodes(required),
+        excluded=_named_nodes(excluded),
+        reservation=_text(reservation),
+        licenses=_licenses(licenses),
+        comment=_text(comment),
+        submitted_at=_number(submit),
+        size=parse_node_count(size),
+    )
+
+
+# Thousands of nodes or jobs have the same text in these cells, so each text is parsed once.
+
+
+@lru_cache
+def _flags(state: str) -> frozenset[str]:
+    return frozenset(word.rstrip("*~#%!$@^-") for word in state.lower().split("+"))
+
+
+@lru_cache(maxsize=1024)
+def _partitions(cell: str) -> tuple[str, ...]:
+    return tuple(cell.split(","))
+
+
+@lru_cache(maxsize=1024)
+def _licenses(cell: str) -> tuple[tuple[str, int], ...]:
+    return tuple(split_licenses(_text(cell)))
+
+
+@lru_cache(maxsize=16)
+def _named_nodes(cell: str) -> Sequence[str]:
+    """Returns a job's --nodelist or --exclude, to be expanded only if the planner looks at it.
+
+    Our submit guard excludes every TPU node from each job in a partition such as Nodes=ALL.
+    """
+    return hostlist.Unexpanded(cell) if _text(cell) else ()
+
+
+def _launch_files(job: Job, folder: str, *shown: str) -> tuple[str, ...]:
+    """Returns the files that a batch job opens at its launch, each once, with its output first.
+
+    squeue shows them as patterns, which only newer releases can expand.
+    """
     # 22.05's squeue shows this for a job that names no file, even for an array's task.
     made_up = f"{folder}/slurm-{job.id}.out"
     stdout, *others = ("" if each == made_up else each for each in shown)
     default = "slurm-%A_%a.out" if "_" in job.name else "slurm-%j.out"
     patterns = (each for each in (stdout or default, *others) if each not in ("", "/dev/null"))
-    return tuple(dict.fromkeys(posixpath.join(folder, _expand(each, job)) for each in patterns))
+    return tuple(dict.fromkeys(posixpath.join(folder, _file_name(p, job)) for p in patterns))
 
 
-def _expand(pattern: str, job: Job) -> str:
-    """A symbol whose value we lack, such as the job's name, stays as it was typed."""
-    if "\\" in pattern:  # which turns all symbols off
+def _file_name(pattern: str, job: Job) -> str:
+    """Expands a pattern such as slurm-%j.out. A symbol whose value we lack stays as typed."""
+    if "\\" in pattern:  # a backslash turns all symbols off
         return re.sub(r"\\(\\?)", r"\1", pattern)
     array, _, task = job.name.partition("_")
     numbers = {"j": str(job.id), "A": array if task else str(job.id), "a": task}
@@ -42,215 +263,7 @@ def _expand(pattern: str, job: Job) -> str:
             return words[letter]
         return numbers[letter].zfill(int(width)) if numbers[letter] else symbol[0]
 
-    return _SYMBOL.sub(value, pattern)
-
-
-HOST_FIELDS = ("NodeList", "StateComplete", "NodeAddr", "Reason", "Extra")
-_ID_AND_NAME = "JobID:=,JobArrayID"  # such as 18=17_1
-JOB_FIELDS = (
-    _ID_AND_NAME,
-    "State",
-    "UserName",
-    "Account",
-    "NodeList",
-    "StartTime",
-    "EndTime",
-    "HetJobID",
-    "HetJobIDSet",
-    "BatchFlag",
-    "Requeue",
-    "admin_comment",
-    "exit_code",
-    "WorkDir",
-    "StdOut",
-    "StdErr",
-    "StdIn",
-)
-PENDING_FIELDS = (
-    _ID_AND_NAME,
-    "State",
-    "Partition",
-    "PriorityLong",
-    "EligibleTime",
-    "Reason",
-    "HetJobID",
-    "BatchFlag",
-    "Requeue",
-    "ReqNodes",
-    "ExcNodes",
-    "Reservation",
-    "Licenses",
-    "SubmitTime",
-    "NumNodes",
-    "admin_comment",
-)
-BATCH_FIELDS = ("JobID", "BatchFlag", "BatchHost", "StartTime")
-PARTITION_FIELDS = ("PartitionName", "Size")
-_DEFAULT_MESSAGE_TIMEOUT = 10
-_UNSET = ("(null)", "N/A")
-# The exit code when slurmstepd cannot open a file: ESLURMD_IO_ERROR, which passes for signal 53.
-_IO_ERROR = ("4021", "0:53")
-_ZONE = re.compile(re.escape(ZONE_OPENING) + r'([^"]*)"\}')
-_LAST_BUSY = re.compile(r"^NodeName=(\S+) .*? LastBusyTime=([0-9]+)\s", re.MULTILINE)
-_SETTING = re.compile(r"^(\w+)(?:\[\d+\])? *= *(.*)$", re.MULTILINE)
-
-
-class SlurmError(Error):
-    pass
-
-
-class Startup(Struct, frozen=True):
-    """The start of the slurmctld that is in control. From 23.11 a reconfigure counts as one."""
-
-    at: float
-    launch_grace: float  # seconds after it in which Slurm takes no batch job for missing
-
-
-def output_format(fields: tuple[str, ...], mark: str) -> str:
-    """The --Format value that prints `mark` after each field.
-
-    A Reason can hold any character, so fields end in a mark that its author cannot know.
-    """
-    return ",".join(f"{field}:{mark}" for field in fields)
-
-
-def parse_hosts(text: str, mark: str) -> dict[str, Host]:
-    """The nodes in sinfo's output, by name. A node has a line for each of its partitions."""
-    flags: dict[str, frozenset[str]] = {}
-    hosts = {}
-    for name, state, address, reason, extra in rows(text, mark, len(HOST_FIELDS), "sinfo"):
-        if state not in flags:
-            flags[state] = frozenset(word.rstrip("*~#%!$@^-") for word in state.lower().split("+"))
-        zone = found[1] if (found := _ZONE.fullmatch(extra)) else ""
-        hosts[name] = Host(name, flags[state], address, *read_reason(reason), zone)
-    return hosts
-
-
-def parse_last_busy(text: str) -> dict[str, float]:
-    """Returns each node's LastBusyTime from `scontrol --oneliner show node`, where it has one."""
-    return {name: int(time) for name, time in _LAST_BUSY.findall(text)}
-
-
-def parse_names(text: str, mark: str) -> list[str]:
-    try:
-        lists = [hostlist.expand(nodes) for (nodes,) in rows(text, mark, 1, "sinfo") if nodes]
-    except hostlist.HostlistError as error:
-        raise SlurmError(f"cannot read sinfo's answer: {error}") from error
-    return list(dict.fromkeys(name for names in lists for name in names))
-
-
-def parse_jobs(text: str, mark: str) -> tuple[Job, ...]:
-    """The jobs in squeue's output that have, or had, nodes."""
-    try:
-        return tuple(_job(row) for row in rows(text, mark, len(JOB_FIELDS), "squeue") if row[4])
-    except (ValueError, hostlist.HostlistError) as error:
-        raise SlurmError(f"cannot read squeue's answer: {error}") from error
-
-
-def parse_pending(text: str, mark: str) -> tuple[PendingJob, ...]:
-    try:
-        return tuple(map(_pending_job, rows(text, mark, len(PENDING_FIELDS), "squeue")))
-    except (ValueError, hostlist.HostlistError) as error:
-        raise SlurmError(f"cannot read squeue's answer: {error}") from error
-
-
-def parse_slice_sizes(text: str, mark: str) -> tuple[tuple[str, int], ...]:
-    """Each partition's MinNodes, from a size such as 4 or 1-infinite."""
-    sizes = rows(text, mark, len(PARTITION_FIELDS), "sinfo")
-    least = {name: size.partition("-")[0].strip() for name, size in sizes}
-    return tuple((name, max(1, int(size))) for name, size in least.items() if size.isdecimal())
-
-
-def parse_node_count(text: str) -> int:
-    """The fewest nodes that a job takes, from 8, 2-8, or 2K for 2,048."""
-    count = re.match("([0-9]+)(K?)", text)
-    return int(count[1]) * (1024 if count[2] else 1) if count else 1
-
-
-def parse_settings(text: str) -> dict[str, list[str]]:
-    """`scontrol show config`, by key in lower case. Some keys have several values."""
-    settings: dict[str, list[str]] = {}
-    for key, value in _SETTING.findall(text):
-        if _text(value.strip()):
-            settings.setdefault(key.lower(), []).append(value.strip())
-    return settings
-
-
-def parse_startup(text: str) -> Startup:
-    """From `scontrol show config`. The grace is that of slurmctld's `_purge_missing_jobs`."""
-    settings = parse_settings(text)
-    try:
-        at, batch_start, message = (
-            int(settings[key][0].removesuffix(" sec"))
-            for key in ("boot_time", "batchstarttimeout", "messagetimeout")
-        )
-    except (KeyError, ValueError) as error:
-        raise SlurmError(f"cannot read scontrol's answer: {error!r}") from error
-    return Startup(at, batch_start + min(message, _DEFAULT_MESSAGE_TIMEOUT) + 1)
-
-
-def parse_batch_hosts(text: str, mark: str, started_by: float) -> dict[int, str]:
-    return {
-        int(job): host
-        for job, batch, host, start in rows(text, mark, len(BATCH_FIELDS), "squeue")
-        if job.isdecimal() and batch != "0" and start.isdecimal() and int(start) <= started_by
-    }
-
-
-def rows(text: str, mark: str, width: int, program: str) -> Iterator[list[str]]:
-    *cells, rest = text.split(mark)
-    if rest.strip() or len(cells) % width:
-        raise SlurmError(f"{program}'s answer was cut short")
-    for start in range(0, len(cells), width):
-        yield [cells[start].strip(), *cells[start + 1 : start + width]]
-
-
-def _job(row: list[str]) -> Job:
-    number, state, user, account, nodes, start, end, leader, parts, batch, requeue, *rest = row
-    comment, exit_code, *files = rest
-    het = leader.isdigit() and int(leader) > 0
-    id_, name = _id_and_name(number)
-    job = Job(
-        id=id_,
-        state=state,
-        user=user,
-        account=_text(account),
-        hosts=tuple(hostlist.expand(nodes)),
-        started_at=int(start) if start.isdigit() else 0,
-        ended_at=int(end) if end.isdigit() else 0,
-        het_leader=int(leader) if het else 0,
-        het_size=len(hostlist.expand(f"job[{parts}]")) if het and _text(parts) else 0,
-        requeueable=batch != "0" and requeue != "0",
-        comment=_text(comment),
-        name=name,
-    )
-    if state == "FAILED" and exit_code in _IO_ERROR:
-        return structs.replace(job, unopened=paths(job, *map(_text, files)))
-    return job
-
-
-def _pending_job(row: list[str]) -> PendingJob:
-    number, state, partitions, priority, eligible, reason, leader, batch, requeue, *rest = row
-    required, excluded, reservation, licenses, submit, size, comment = map(_text, rest)
-    id_, name = _id_and_name(number)
-    return PendingJob(
-        id=id_,
-        partitions=tuple(partitions.split(",")),
-        priority=int(priority),
-        eligible_at=int(eligible) if eligible.isdigit() else 0,
-        reason=reason,
-        name=name,
-        completing=state == "COMPLETING",
-        het_leader=int(leader) if leader.isdigit() else 0,
-        requeueable=batch != "0" and requeue != "0",
-        required=tuple(hostlist.expand(required)) if required else (),
-        excluded=tuple(hostlist.expand(excluded)) if excluded else (),
-        reservation=reservation,
-        licenses=tuple(split_licenses(licenses)),
-        comment=comment,
-        submitted_at=int(submit) if submit.isdigit() else 0,
-        size=parse_node_count(size),
-    )
+    return _FILE_SYMBOL.sub(value, pattern)
 
 
 def _id_and_name(cell: str) -> tuple[int, str]:
@@ -258,5 +271,9 @@ def _id_and_name(cell: str) -> tuple[int, str]:
     return int(number), "" if name == number else name
 
 
-def _text(value: str) -> str:
-    return "" if value in _UNSET else value
+def _number(cell: str) -> int:
+    return int(cell) if cell.isdecimal() else 0
+
+
+def _text(cell: str) -> str:
+    return "" if cell in _UNSET else cell

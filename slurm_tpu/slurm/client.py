@@ -1,17 +1,19 @@
-"""Asking and telling slurmctld, through its own commands. No shell is involved."""
+"""Reads and changes slurmctld's state through Slurm's own commands. No shell is involved."""
 
 import os
 import re
 import secrets
 import subprocess
+import time
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import groupby
+from math import inf
 from pathlib import Path
 from typing import Protocol
 
-from msgspec import Struct, structs
+from msgspec import structs
 
 from slurm_tpu.core.model.actions import (
     ChangeJob,
@@ -24,37 +26,56 @@ from slurm_tpu.core.model.actions import (
 )
 from slurm_tpu.core.model.array_tasks import share_a_task
 from slurm_tpu.core.model.hosts import Host
-from slurm_tpu.core.model.jobs import Job, PendingJob
+from slurm_tpu.core.model.jobs import Job, PendingJob, QueuedJob
 from slurm_tpu.core.model.reasons import NO_REASON
 from slurm_tpu.core.model.site import Site
 from slurm_tpu.slurm import answers, hostlist
-from slurm_tpu.slurm.answers import SlurmError, Startup, parse_settings
-from slurm_tpu.slurm.controllers import Controllers, is_up
-from slurm_tpu.slurm.identity import site_from
+from slurm_tpu.slurm.answers import SlurmError, Startup
+from slurm_tpu.slurm.identity import Controllers, site_from
 from slurm_tpu.slurm.site_conf import SiteConf, find_slurm_conf
 from slurm_tpu.slurm.syntax import Line
-from slurm_tpu.words import printable
-from slurm_tpu.worker.protocol import ZONE_OPENING
+from slurm_tpu.words import count, printable
 
 _TIMEOUT = 60
-# Linux allows 128 KiB an argument.
+# The nodes or jobs that one command names. Linux allows an argument 128 KiB.
 _CHUNK = 1000
-# An admin's own defaults must not hide nodes or jobs from us.
-_DISTRACTIONS = ("SINFO_", "SQUEUE_", "SCONTROL_", "SCANCEL_", "SLURM_CLUSTERS")
+# sinfo's time grows with the square of the nodes that it lists, and each call loads all nodes.
+_SINFO_CHUNK = 2000
+# Up to this many jobs are asked for one by one, so that slurmctld need not send its whole queue.
+_MOST_BY_ID = 16
+# Seconds for which `scontrol show config` and the list of controllers are reused.
+_REUSED_FOR = 10
+# An admin's own defaults for these commands must not hide nodes or jobs from us.
+_IGNORED_VARIABLES = ("SINFO_", "SQUEUE_", "SCONTROL_", "SCANCEL_", "SLURM_CLUSTERS")
+_QUEUED_JOB_FIELDS = ("JobID", "JobArrayID", "State", "Partition", "Reason")
+_UNIT = re.compile(r"(?<=[0-9]) (sec|nodes/min)$")
+
+Queue = tuple[tuple[Job, ...], tuple[PendingJob, ...]]
 
 
 class Slurm(Protocol):
-    """What the engine needs of Slurm. Reads raise SlurmError."""
+    """What the driver needs of Slurm. Reads raise SlurmError."""
 
     def hosts(self, names: Collection[str] | None = None) -> dict[str, Host]:
-        """Nodes by name: all of them, or at least those of `names` that Slurm has."""
+        """Returns nodes by name: all of them, or at least those of `names` that Slurm has."""
 
-    def jobs(self) -> tuple[Job, ...]:
-        """The jobs that have, or lately had, nodes."""
+    def jobs(self, ids: Collection[int] | None = None) -> tuple[Job, ...]:
+        """Returns the jobs that have or lately had nodes: all, or at least those of `ids`.
 
-    def pending(self) -> tuple[PendingJob, ...]: ...
+        A leader's id stands for all components. Without `ids`, slurmctld sends its whole queue.
+        """
 
-    def startup(self) -> Startup: ...
+    def queue(self, hosts: Collection[str] | None = None) -> Queue:
+        """Returns `jobs()` and the pending jobs, from one read of the whole queue.
+
+        With `hosts`, jobs that cannot run on any of those nodes may be left out.
+        """
+
+    def pending(self) -> tuple[PendingJob, ...]:
+        """Returns the jobs that are PENDING or COMPLETING."""
+
+    def startup(self) -> Startup:
+        """Returns when the slurmctld that is in control started."""
 
     def is_standby(self) -> bool:
         """Returns whether this machine is one of several controllers, and another is in control.
@@ -63,36 +84,55 @@ class Slurm(Protocol):
         """
 
     def batch_hosts(self, started_by: float) -> dict[int, str]:
-        """The node that runs the script of each running batch job that had started by then."""
+        """Returns the node that runs the script of each batch job that had started by then."""
 
     def last_busy(self, names: Sequence[str]) -> dict[str, float]:
-        """When each of these nodes last had a job, or had its idle timer restarted."""
+        """Returns when each of these nodes last had a job, or had its idle timer restarted."""
 
     def apply(self, actions: Iterable[SlurmAction]) -> list[str]:
-        """Apply the actions, going on after one that fails, and return the errors."""
+        """Applies the actions, going on after one that fails, and returns the errors."""
+
+
+class _CommandError(SlurmError):
+    """A command ran, and exited with an error."""
+
+    def __init__(self, program: str, output: str) -> None:
+        super().__init__(f"{program} failed: {printable(output, 200)}")
+        self.output = output
 
 
 class SlurmClient:
+    """The real `Slurm`."""
+
     def __init__(self, bin_dir: str, slurm_conf: Path | None = None) -> None:
         self._bin_dir = Path(bin_dir)
         self._slurm_conf = slurm_conf or find_slurm_conf()
         self._mark = f"|{secrets.token_hex(4)}|"
-        kept = {key: text for key, text in os.environ.items() if not key.startswith(_DISTRACTIONS)}
+        kept = {k: text for k, text in os.environ.items() if not k.startswith(_IGNORED_VARIABLES)}
         self._environment = {**kept, "SLURM_TIME_FORMAT": "%s"}
         self._environment |= {"SLURM_CONF": str(slurm_conf)} if slurm_conf else {}
+        self._last_settings: tuple[float, dict[str, list[str]]] = -inf, {}
+        self._last_controllers = -inf, Controllers(SiteConf(self._slurm_conf))
 
     def site(self) -> Site:
-        site = site_from(answers.parse_settings(self.run("scontrol", "show", "config")))
-        sizes = answers.parse_slice_sizes(self._sinfo(answers.PARTITION_FIELDS), self._mark)
+        """Returns the running controller's identity, hooks and slice sizes."""
+        settings = self._show_config()
+        site, self._last_settings = site_from(settings), (time.monotonic(), settings)
+        least = {name: each.get("MinNodes", "") for name, each in self._partitions().items()}
+        sizes = tuple((name, max(1, int(n))) for name, n in least.items() if n.isdecimal())
         return structs.replace(site, slice_sizes=sizes)
 
     def hosts(self, names: Collection[str] | None = None) -> dict[str, Host]:
-        """Nodes by name, read in chunks, as sinfo takes quadratic time to list them one by one."""
-        wanted = list(names or self._node_names())
+        if names:
+            wanted = list(names)
+        else:
+            lists = map(answers.parse_nodes, self._partitions().values())
+            wanted = list(dict.fromkeys(name for nodes in lists for name in nodes))
+        shape = answers.output_format(answers.HOST_FIELDS, self._mark)
         found: dict[str, Host] = {}
-        for start in range(0, len(wanted), _CHUNK):
-            only = f"--nodes={hostlist.fold(wanted[start : start + _CHUNK])}"
-            text = self._sinfo(answers.HOST_FIELDS, "--Node", only)
+        for chunk in _chunks(wanted, _SINFO_CHUNK):
+            options = ("--Node", f"--Format={shape}", f"--nodes={hostlist.fold(chunk)}")
+            text = self._ask("sinfo", "--all", "--noheader", *options)
             found |= answers.parse_hosts(text, self._mark)
         if found:
             return found
@@ -100,56 +140,88 @@ class SlurmClient:
             return self.hosts()
         raise SlurmError("sinfo lists no nodes at all; on Slurm 22.05, is PrivateData=cloud set?")
 
-    def jobs(self) -> tuple[Job, ...]:
-        return answers.parse_jobs(self._squeue(answers.JOB_FIELDS, "all"), self._mark)
+    def jobs(self, ids: Collection[int] | None = None) -> tuple[Job, ...]:
+        if ids is None or len(ids) > _MOST_BY_ID:
+            return answers.parse_jobs(self._squeue(answers.JOB_FIELDS), self._mark)
+        text = "".join(self._squeue_one(answers.JOB_FIELDS, str(each)) for each in sorted(ids))
+        return tuple({job.id: job for job in answers.parse_jobs(text, self._mark)}.values())
+
+    def queue(self, hosts: Collection[str] | None = None) -> Queue:
+        if hosts and (partitions := self._partitions_with(set(hosts))):
+            text = self._squeue(answers.QUEUE_FIELDS, f"--partition={','.join(partitions)}")
+            jobs, pending = answers.parse_queue(text, self._mark)
+            # A heterogeneous job may have components in other partitions.
+            if not any(j.het_leader for j in jobs) and not any(j.het_leader for j in pending):
+                return jobs, pending
+        return answers.parse_queue(self._squeue(answers.QUEUE_FIELDS), self._mark)
 
     def pending(self) -> tuple[PendingJob, ...]:
-        text = self._squeue(answers.PENDING_FIELDS, "PENDING,COMPLETING")
-        return answers.parse_pending(text, self._mark)
+        return self.queue()[1]
 
     def startup(self) -> Startup:
-        return answers.parse_startup(self.run("scontrol", "show", "config"))
+        read_at, settings = self._last_settings
+        is_recent = time.monotonic() < read_at + _REUSED_FOR
+        self._last_settings = -inf, {}  # each answer of `site` serves once
+        return answers.parse_startup(settings if is_recent else self._show_config())
 
     def is_standby(self) -> bool:
-        controllers = Controllers.read(self._slurm_conf)
+        controllers = self._controllers()
         active = controllers.last_in_control()
         if active is None or controllers.this_machine() in (None, active):
             return False
         try:
-            return is_up(active, self.run("scontrol", "ping"))
+            return f" at {active} is UP" in self.run("scontrol", "ping")
         except SlurmError:
             return False
 
     def batch_hosts(self, started_by: float) -> dict[int, str]:
-        text = self._squeue(answers.BATCH_FIELDS, "RUNNING")
+        text = self._squeue(answers.BATCH_FIELDS, states="RUNNING")
         return answers.parse_batch_hosts(text, self._mark, started_by)
 
     def last_busy(self, names: Sequence[str]) -> dict[str, float]:
-        chunks = (hostlist.fold(names[at : at + _CHUNK]) for at in range(0, len(names), _CHUNK))
-        texts = (self.run("scontrol", "--oneliner", "show", "node", chunk) for chunk in chunks)
+        show = ("scontrol", "--oneliner", "show", "node")
+        texts = (self._ask(*show, hostlist.fold(chunk)) for chunk in _chunks(names))
         return answers.parse_last_busy("\n".join(texts))
 
-    def job_rows(self, name: str, fields: tuple[str, ...]) -> list[list[str]]:
-        """Those fields of each job that squeue lists under an id."""
-        text = self._squeue(fields, "all", f"--jobs={name}")
-        return list(answers.rows(text, self._mark, len(fields), "squeue"))
+    def job_rows(self, name: str, fields: Sequence[str]) -> list[answers.Row]:
+        """Returns those fields of each job that squeue lists under an id, if Slurm knows it."""
+        return list(answers.rows(self._squeue_one(fields, name), self._mark, len(fields), "squeue"))
 
     def node_rows(self, fields: tuple[str, ...], *options: str) -> list[list[str]]:
         """Returns those fields of each line that sinfo prints with these options."""
         return list(answers.rows(self._sinfo(fields, *options), self._mark, len(fields), "sinfo"))
 
     def apply(self, actions: Iterable[SlurmAction]) -> list[str]:
-        refusals = []
-        for command in commands(actions):
+        """Applies the actions. One change that fails for many jobs or nodes gives one error."""
+        failures: dict[tuple[str, ...], list[str]] = defaultdict(list)
+        for change, command in _commands(actions):
             try:
-                self.run(*command)
+                self._ask(*command)
             except SlurmError as error:
-                if not _comments_on_ended_job(command, error):
-                    refusals.append(printable(f"{error} (for {' '.join(command[1:])})", 300))
-        return refusals
+                if not _only_comments_on_ended_jobs(command, error):
+                    failures[change].append(f"{error} (for {' '.join(command[1:])})")
+        return [
+            printable(first, 300) + (f"; so did {count(len(rest), 'more command')}" if rest else "")
+            for first, *rest in failures.values()
+        ]
 
-    def run(self, program: str, *arguments: str) -> str:
-        """The output of one of Slurm's commands. Raises SlurmError."""
+    def run(self, program: str, *arguments: str, conf: str = "") -> str:
+        """Runs one of Slurm's commands, and returns its output. Raises SlurmError.
+
+        `conf` is the text of a slurm.conf for the command to read in place of the site's.
+        """
+        if not conf:
+            return self._execute(program, arguments, self._environment)
+        with open(os.memfd_create("slurm.conf"), "w", errors="surrogateescape") as file:
+            print(conf, file=file, flush=True)
+            path = f"/proc/{os.getpid()}/fd/{file.fileno()}"
+            return self._execute(program, arguments, self._environment | {"SLURM_CONF": path})
+
+    def _ask(self, program: str, *arguments: str) -> str:
+        """Runs a command against the controller that is in control."""
+        return self.run(program, *arguments, conf=self._controllers().conf_after_takeover())
+
+    def _execute(self, program: str, arguments: Sequence[str], environment: dict[str, str]) -> str:
         path = self._bin_dir / program
         try:
             done = subprocess.run(
@@ -158,38 +230,100 @@ class SlurmClient:
                 capture_output=True,
                 encoding="utf-8",
                 errors="replace",
-                env=self._environment,
+                env=environment,
                 timeout=_TIMEOUT,
             )
         except subprocess.TimeoutExpired:
             raise SlurmError(f"{program} gave no answer in {_TIMEOUT} s") from None
         except OSError as error:
-            raise SlurmError(f"cannot run {path}: {error.strerror}; set slurm.bin_dir") from error
+            advice = "" if os.access(path, os.X_OK) else "; set slurm.bin_dir"
+            raise SlurmError(f"cannot run {path}: {error.strerror}{advice}") from error
         if done.returncode:
-            raise SlurmError(f"{program} failed: {printable(done.stderr or done.stdout, 200)}")
+            raise _CommandError(program, done.stderr or done.stdout)
         return done.stdout
 
-    def _node_names(self) -> list[str]:
-        return answers.parse_names(self._sinfo(("NodeList",)), self._mark)
+    def _controllers(self) -> Controllers:
+        if time.monotonic() >= self._last_controllers[0] + _REUSED_FOR:
+            self._last_controllers = time.monotonic(), Controllers.read(self._slurm_conf)
+        return self._last_controllers[1]
 
-    def _squeue(self, fields: tuple[str, ...], states: str, *options: str) -> str:
+    def _show_config(self) -> dict[str, list[str]]:
+        return answers.parse_settings(self._ask("scontrol", "show", "config"))
+
+    def _partitions(self) -> dict[str, dict[str, str]]:
+        """Returns each partition's record. With many partitions, sinfo takes far longer."""
+        text = self._ask("scontrol", "--all", "--oneliner", "show", "partition")
+        return answers.parse_records(text, "PartitionName")
+
+    def _partitions_with(self, hosts: set[str]) -> list[str]:
+        found = self._partitions().items()
+        return [name for name, each in found if not hosts.isdisjoint(answers.parse_nodes(each))]
+
+    def _squeue(self, fields: Sequence[str], *options: str, states: str = "all") -> str:
         shape = answers.output_format(fields, self._mark)
-        return self.run(
+        return self._ask(
             "squeue", "--all", "--noheader", f"--states={states}", f"--Format={shape}", *options
         )
 
-    def _sinfo(self, fields: tuple[str, ...], *options: str) -> str:
-        shape = answers.output_format(fields, self._mark)
-        return self.run("sinfo", "--all", "--noheader", f"--Format={shape}", *options)
+    def _squeue_one(self, fields: Sequence[str], name: str) -> str:
+        """Lists one job. For two or more ids, squeue would load the whole queue."""
+        try:
+            return self._squeue(fields, f"--jobs={name}")
+        except SlurmError as error:
+            if "Invalid job id" in str(error):
+                return ""
+            raise
 
 
-def _comments_on_ended_job(command: list[str], error: SlurmError) -> bool:
-    """Whether the job ended since it was read, which is no fault. scontrol has no code for it."""
-    return command[-1].startswith("admincomment=") and "Job has already finished" in str(error)
+@dataclass(frozen=True)
+class Live:
+    """The output of `scontrol show config`, `-o show partition` and `show topology`."""
+
+    config: str
+    partitions: str
+    topology: str
+
+    @property
+    def settings(self) -> SiteConf:
+        """The controller's settings, as if they were a slurm.conf."""
+        source, found = Path("scontrol show config"), answers.parse_settings(self.config)
+        pairs = ((key, _UNIT.sub("", value)) for key, values in found.items() for value in values)
+        lines = (Line(source, number, (pair,)) for number, pair in enumerate(pairs, start=1))
+        return SiteConf(source, tuple(lines))
+
+
+def read_live(bin_dir: str, slurm_conf: Path) -> Live:
+    """Asks the controller of that slurm.conf for its configuration. Raises SlurmError."""
+    client = SlurmClient(bin_dir, slurm_conf)
+    try:
+        config = client.run("scontrol", "show", "config")
+        partitions = client.run("scontrol", "--all", "--oneliner", "show", "partition")
+    except SlurmError as error:
+        raise SlurmError(f"cannot ask Slurm for its configuration: {error}") from None
+    try:
+        return Live(config, partitions, client.run("scontrol", "show", "topology"))
+    except SlurmError:
+        return Live(config, partitions, "")  # the cluster has no topology
+
+
+def find_job(client: SlurmClient, name: str) -> list[QueuedJob]:
+    """Returns every component or task of 17, 17+1, 17_3 or 17_[4-9] that Slurm still knows."""
+    number, _, tasks = name.partition("_")
+    several = tasks.startswith("[")  # squeue prints this form, but does not accept it
+    rows = client.job_rows(number if several else name, _QUEUED_JOB_FIELDS)
+    jobs = [
+        QueuedJob(int(id_), state, tuple(partitions.split(",")), reason, shown)
+        for id_, shown, state, partitions, reason in rows
+    ]
+    jobs.sort(key=lambda job: job.id)
+    if several:
+        return [job for job in jobs if share_a_task(tasks, job.name.partition("_")[2])]
+    # Asked for one component, even one that does not exist, squeue answers with all of them.
+    return [job for job in jobs if job.name == name or "+" not in name]
 
 
 def batches(actions: Iterable[SlurmAction]) -> list[SlurmAction]:
-    """Merges like changes to nodes, and puts everything in the order that Slurm needs."""
+    """Merges like changes to nodes, and returns all actions in the order that Slurm needs."""
     addresses: dict[str, str] = {}
     nodes: dict[tuple[NodeChange, str | None], dict[str, None]] = defaultdict(dict)
     zones: dict[str, list[str]] = defaultdict(list)
@@ -220,40 +354,45 @@ def batches(actions: Iterable[SlurmAction]) -> list[SlurmAction]:
     ]
 
 
-def commands(actions: Iterable[SlurmAction]) -> Iterator[list[str]]:
-    for change, group in groupby(batches(actions), key=_job_change):
-        if change is None:
-            for action in group:
-                assert not isinstance(action, ChangeJob)
-                yield from _node_commands(action)
-        else:
-            yield from _job_commands(change, [a for a in group if isinstance(a, ChangeJob)])
+def _commands(actions: Iterable[SlurmAction]) -> Iterator[tuple[tuple[str, ...], list[str]]]:
+    """Yields each command line, after a key that is the same for all commands of one change."""
+    for is_comment, group in groupby(batches(actions), key=_is_comment):
+        if is_comment:
+            comments = [each for each in group if isinstance(each, ChangeJob)]
+            yield from ((("comment",), command) for command in _comment_commands(comments))
+            continue
+        for action in group:
+            if isinstance(action, ChangeJob):
+                yield (action.change.value,), _job_command(action)
+            else:
+                yield from ((tuple(each[3:]), each) for each in _node_commands(action))
 
 
-def _job_change(action: SlurmAction) -> JobChange | None:
-    return action.change if isinstance(action, ChangeJob) else None
+def _is_comment(action: SlurmAction) -> bool:
+    return isinstance(action, ChangeJob) and action.change is JobChange.COMMENT
 
 
-def _job_commands(change: JobChange, actions: list[ChangeJob]) -> Iterator[list[str]]:
-    if change is JobChange.COMMENT:
-        by_text = defaultdict(list)
-        for action in actions:
-            by_text[action.text].append(action.name or str(action.job))
-        for text, numbers in by_text.items():
-            yield ["scontrol", "update", f"jobid={','.join(numbers)}", f"admincomment={text}"]
-        return
+def _comment_commands(actions: Iterable[ChangeJob]) -> Iterator[list[str]]:
+    by_text = defaultdict(list)
     for action in actions:
-        job = action.name or str(action.job)
-        if change is JobChange.NOTIFY:
-            yield ["scontrol", "notify", str(action.job), action.text]
-        elif change is JobChange.CANCEL:
-            yield ["scancel", job]
-        elif change is JobChange.BEGIN:
-            yield ["scontrol", "update", f"jobid={job}", f"starttime=now+{action.text}"]
-        elif change is JobChange.TOUCH:
-            yield ["scontrol", "update", f"jobid={job}", "requeue=1"]
-        else:
-            yield ["scontrol", change.value, job]
+        by_text[action.text].append(action.name or str(action.job))
+    for text, jobs in by_text.items():
+        for chunk in _chunks(jobs):
+            yield ["scontrol", "update", f"jobid={','.join(chunk)}", f"admincomment={text}"]
+
+
+def _job_command(action: ChangeJob) -> list[str]:
+    job = action.name or str(action.job)
+    match action.change:
+        case JobChange.NOTIFY:
+            return ["scontrol", "notify", str(action.job), action.text]
+        case JobChange.CANCEL:
+            return ["scancel", job]
+        case JobChange.BEGIN:
+            return ["scontrol", "update", f"jobid={job}", f"starttime=now+{action.text}"]
+        case JobChange.TOUCH:
+            return ["scontrol", "update", f"jobid={job}", "requeue=1"]
+    return ["scontrol", action.change.value, job]
 
 
 def _node_commands(action: SetAddresses | SetZone | ChangeNodes) -> Iterator[list[str]]:
@@ -262,92 +401,27 @@ def _node_commands(action: SetAddresses | SetZone | ChangeNodes) -> Iterator[lis
         update = ["scontrol", "update", f"nodename={hostlist.fold(action.hosts[chunk])}"]
         if isinstance(action, SetAddresses):
             yield [*update, f"nodeaddr={','.join(action.addresses[chunk])}"]
-            continue
-        if isinstance(action, SetZone):
-            yield [*update, f'extra={ZONE_OPENING}{action.zone}"}}']
-            continue
-        if action.change is NodeChange.CLEAR_REASON:
+        elif isinstance(action, SetZone):
+            # Extra is JSON, as SchedulerParameters=extra_constraints demands.
+            yield [*update, f'extra={{"zone":"{action.zone}"}}']
+        elif action.change is NodeChange.CLEAR_REASON:
             yield [*update, f"reason={NO_REASON}"]
-            continue
-        reason = [] if action.reason is None else [f"reason={action.reason}"]
-        yield [*update, f"state={action.change.value}", *reason]
+        else:
+            reason = [] if action.reason is None else [f"reason={action.reason}"]
+            yield [*update, f"state={action.change.value}", *reason]
 
 
-# MERGED: What the running controller says about its own configuration.
+def _only_comments_on_ended_jobs(command: list[str], error: SlurmError) -> bool:
+    """Returns whether a comment failed only for jobs that have ended since they were read.
+
+    That is no fault. scontrol has no exit code for it, and prints a line for each job.
+    """
+    if not command[-1].startswith("admincomment=") or not isinstance(error, _CommandError):
+        return False
+    ended = "Job has already finished"
+    others = (line for line in error.output.splitlines() if ended not in line)
+    return ended in error.output and not any(" for job " in line for line in others)
 
 
-_UNIT = re.compile(r"(?<=[0-9]) (sec|nodes/min)$")
-
-
-@dataclass(frozen=True)
-class Live:
-    """The output of `scontrol show config`, `-o show partition` and `show topology`."""
-
-    config: str
-    partitions: str
-    topology: str
-
-    @property
-    def settings(self) -> SiteConf:
-        """Its settings, as if they were a slurm.conf."""
-        source, found = Path("scontrol show config"), parse_settings(self.config)
-        pairs = ((key, _UNIT.sub("", value)) for key, values in found.items() for value in values)
-        lines = (Line(source, number, (pair,)) for number, pair in enumerate(pairs, start=1))
-        return SiteConf(source, tuple(lines))
-
-
-def parse_records(text: str, key: str) -> dict[str, dict[str, str]]:
-    """The Key=Value lines that begin with `key`, by its value."""
-    lines = (line for line in text.splitlines() if line.startswith(f"{key}="))
-    records = (dict(re.findall(r"(?<!\S)(\w+)=(\S*)", line)) for line in lines)
-    return {record[key]: record for record in records}
-
-
-def read_live(bin_dir: str, slurm_conf: Path) -> Live:
-    """What the controller of that slurm.conf says. Raises SlurmError if it does not answer."""
-    client = SlurmClient(bin_dir, slurm_conf)
-    try:
-        config = client.run("scontrol", "show", "config")
-        partitions = client.run("scontrol", "--all", "--oneliner", "show", "partition")
-    except SlurmError as error:
-        raise SlurmError(f"cannot ask Slurm for its configuration: {error}") from None
-    try:
-        return Live(config, partitions, client.run("scontrol", "show", "topology"))
-    except SlurmError:
-        return Live(config, partitions, "")  # it has none
-
-
-# MERGED: Asking about one job as a user would name it, also while it has no nodes.
-
-
-_FIELDS = ("JobID", "JobArrayID", "State", "Partition", "Reason")
-
-
-class QueuedJob(Struct, frozen=True):
-    id: int
-    state: str
-    partitions: tuple[str, ...]
-    reason: str
-    name: str  # as squeue shows it: 17, 17+1, 17_3 or 17_[4-9]
-
-
-def find_job(client: SlurmClient, name: str) -> list[QueuedJob]:
-    """Every component or task of 17, 17+1, 17_3 or 17_[4-9]. Empty if Slurm has forgotten it."""
-    number, _, tasks = name.partition("_")
-    several = tasks.startswith("[")  # which squeue prints, but does not take
-    try:
-        rows = client.job_rows(number if several else name, _FIELDS)
-    except SlurmError as error:
-        if "Invalid job id" in str(error):
-            return []
-        raise
-    jobs = sorted(map(_queued_job, rows), key=lambda job: job.id)
-    if several:
-        return [job for job in jobs if share_a_task(tasks, job.name.partition("_")[2])]
-    # Asked for one component, even one that does not exist, squeue answers with all of them.
-    return [job for job in jobs if job.name == name or "+" not in name]
-
-
-def _queued_job(row: list[str]) -> QueuedJob:
-    number, name, state, partitions, reason = row
-    return QueuedJob(int(number), state, tuple(partitions.split(",")), reason, name)
+def _chunks(names: Sequence[str], size: int = _CHUNK) -> Iterator[Sequence[str]]:
+    return (names[start : start + size] for start in range(0, len(names), size))

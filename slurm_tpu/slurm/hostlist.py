@@ -1,12 +1,14 @@
-"""Slurm's hostlists: `lab-pod-[0-3,8],login1`.
+"""Expands and folds Slurm's hostlists, such as `lab-pod-[0-3,8],login1`.
 
-Stricter than scontrol, which reads `n[1-` as `n]`: a guessed name could be somebody's live node.
+This is stricter than scontrol, which reads `n[1-` as `n]`: a guessed name could be somebody's live node.
 """
 
 import itertools
 import math
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from functools import cached_property
+from typing import Any
 
 from slurm_tpu.errors import UsageError
 from slurm_tpu.words import printable
@@ -27,11 +29,37 @@ _Range = tuple[range, int]  # the numbers, and the width they are padded to
 
 
 class HostlistError(UsageError):
-    """The text is no hostlist, or is past a limit."""
+    """The text is not a hostlist, or is past a limit."""
+
+
+class Unexpanded(Sequence[str]):
+    """A hostlist that a user wrote, which is expanded only when its names are first needed.
+
+    One that we cannot parse has no names, so that one job's odd option stops no other job.
+    """
+
+    def __init__(self, text: str) -> None:
+        self._text = text
+
+    @cached_property
+    def _names(self) -> list[str]:
+        try:
+            return expand(self._text)
+        except HostlistError:
+            return []
+
+    def __len__(self) -> int:
+        return len(self._names)
+
+    def __getitem__(self, index: Any) -> Any:
+        return self._names[index]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._names)
 
 
 def expand(text: str) -> list[str]:
-    """Every name, in the order written, repeats included. The last bracket counts fastest."""
+    """Returns every name, in the order written and with repeats. The last bracket varies first."""
     try:
         if len(text) > MAX_TEXT:
             raise ValueError(f"it is longer than {MAX_TEXT:,} characters")
@@ -44,7 +72,7 @@ def expand(text: str) -> list[str]:
 
 
 def fold(names: Iterable[str]) -> str:
-    """A short hostlist that expands to the same names in the same order."""
+    """Returns a short hostlist that expands to the same names in the same order."""
     items = []
     for (prefix, numbered), group in itertools.groupby(map(_split, names), _kind):
         numbers = [number for _, number in group]
@@ -107,7 +135,7 @@ def _range(piece: str) -> _Range:
 
 
 def _split(name: str) -> tuple[str, str]:
-    """The name without its last number, and that number."""
+    """Returns the name without its last number, and that number."""
     prefix = name.rstrip("0123456789")
     return (prefix, name[len(prefix) :]) if len(name) - len(prefix) <= MAX_DIGITS else (name, "")
 
@@ -127,5 +155,5 @@ def _runs(numbers: list[str]) -> list[str]:
 
 
 def _next(run: list[str]) -> str:
-    """The number after the run's last, padded as its first is."""
+    """Returns the number that follows the run, padded as the run's first number is."""
     return str(int(run[-1]) + 1).zfill(len(run[0]))

@@ -1,10 +1,13 @@
-"""The running controller's identity and hooks, from its live configuration."""
+"""Learns who the controller is, and which of its hooks and files the workers need from it."""
 
 import glob
 import os
 import re
 import stat
+import struct
 from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
@@ -14,11 +17,13 @@ from slurm_tpu.core.model.site import Access, Controller, Hook, Include, Site
 from slurm_tpu.errors import UsageError
 from slurm_tpu.slurm import hostlist
 from slurm_tpu.slurm.answers import SlurmError
-from slurm_tpu.slurm.syntax import MAX_FILES, read_text
+from slurm_tpu.slurm.site_conf import SiteConf, read_site_conf
+from slurm_tpu.slurm.syntax import MAX_FILES, format_line, read_text
 from slurm_tpu.worker.names import resolve
 
-# MERGED: The files that the site's configuration includes, and that slurmctld does not send to workers.
-# MERGED: It sends only those included by a bare name. We bring the rest to hosts, without their secrets.
+_HEARTBEAT = struct.Struct("!QQ")  # the time, and the position in slurm.conf
+_HOOK_KEYS = ("Prolog", "Epilog", "TaskProlog", "TaskEpilog", "SrunProlog", "SrunEpilog")
+_NAME_AND_DETAIL = re.compile(r"([^(]+)(?:\((.*)\))?")
 
 # From this version on, a relative Include starts beside slurm.conf, not beside its own file.
 _RELATIVE_TO_TOP = (23, 2)
@@ -40,78 +45,77 @@ _SECRET_KEY = re.compile(r"pass|secret|token|^jobcomp", re.IGNORECASE)
 _URL_LOGIN = re.compile(r"(?<=://)[^\s/]*@")
 
 
+@dataclass(frozen=True)
+class Controllers:
+    """The SlurmctldHosts of a slurm.conf, and which of them is in control.
+
+    No command says which it is: `scontrol ping` shows a backup as UP while it only waits. But the
+    one in control writes its position to a `heartbeat` file in their shared StateSaveLocation.
+    """
+
+    conf: SiteConf
+
+    @classmethod
+    def read(cls, slurm_conf: Path) -> "Controllers":
+        """Reads slurm.conf. One that cannot be read names no controller."""
+        try:
+            return cls(read_site_conf(slurm_conf))
+        except UsageError:
+            return cls(SiteConf(slurm_conf))
+
+    @cached_property
+    def names(self) -> list[str]:
+        """The primary's host name, then the backups'."""
+        if hosts := self.conf.get_all("SlurmctldHost"):
+            return [host.partition("(")[0] for host in hosts]
+        older = (self.conf.get("ControlMachine"), self.conf.get("BackupController"))
+        return [name for name in older if name]
+
+    def last_in_control(self) -> str | None:
+        """Returns the controller that last took control, or None if there is no backup.
+
+        It is also None if the heartbeat cannot be read, as only SlurmUser and root may read it.
+        The heartbeat's age is ignored, since some releases stop writing it at a reconfigure.
+        """
+        if len(self.names) < 2:
+            return None
+        heartbeat = Path(self.conf.get("StateSaveLocation") or "/var/spool", "heartbeat")
+        try:
+            _, position = _HEARTBEAT.unpack_from(heartbeat.read_bytes())
+            return self.names[int(position)]
+        except (OSError, struct.error, IndexError):
+            return None
+
+    def this_machine(self) -> str | None:
+        """Returns this machine's name among the controllers, matched as slurmctld matches it."""
+        full = os.uname().nodename
+        return next((name for name in self.names if name in (full, full.partition(".")[0])), None)
+
+    def conf_after_takeover(self) -> str:
+        """Returns a slurm.conf whose only controller is the backup that is in control, if one is.
+
+        With the site's own file, every command first waits TCPTimeout for the dead primary.
+        """
+        active, hosts = self.last_in_control(), self.conf.get_all("SlurmctldHost")
+        if active is None or active == self.names[0] or not hosts:
+            return ""
+        # SlurmctldAddr already follows a takeover, and TLS needs files beside the real slurm.conf.
+        if self.conf.get("SlurmctldAddr") or self.conf.get("TLSType"):
+            return ""
+        settings = self.conf.settings() | {"slurmctldhost": hosts[self.names.index(active)]}
+        try:
+            return "\n".join(format_line({key: value}) for key, value in settings.items() if value)
+        except UsageError:
+            return ""
+
+
 class Includes(NamedTuple):
     found: tuple[Include, ...]
-    unread: tuple[str, ...]  # the image or a mount may have these
-
-
-def unsent_includes(slurm_conf: Path, cluster_name: str, version: tuple[int, int]) -> Includes:
-    """Returns the included files that workers need and slurmctld does not send."""
-    search = _Search(slurm_conf.parent, cluster_name, version)
-    for name in (*_READ_BY_SLURMCTLD, *_READ_BY_SLURMD):
-        sends_bare = name in _READ_BY_SLURMCTLD or version >= _FOLLOWS_EVERY_FILE
-        if name == "slurm.conf":
-            search.follow(slurm_conf.name, sends_bare, sent=True)
-        elif os.path.lexists(slurm_conf.parent / name):
-            search.follow(name, sends_bare, sent=True)
-    return Includes(tuple(search.found), tuple(search.unread))
-
-
-def private_access(path: Path) -> Access | None:
-    """Returns the file's owner and mode, unless every user can read it. Raises OSError."""
-    real = Path(os.path.realpath(path))
-    status = real.stat()
-    folders = (*path.parents, *real.parents)
-    if status.st_mode & stat.S_IROTH and all(f.stat().st_mode & stat.S_IXOTH for f in folders):
-        return None
-    return Access(status.st_mode & 0o777, status.st_uid, status.st_gid)
-
-
-def without_secrets(text: str) -> str:
-    """The text without secrets, and without comments, as nobody can tell what those hold."""
-    text = _ESCAPE_OR_CONTINUATION.sub(r"\1", _ESCAPE_OR_COMMENT.sub(r"\1", text))
-    text = _PAIR.sub(lambda pair: "" if _SECRET_KEY.search(pair[1]) else pair[0], text)
-    lines = (line.strip() for line in _URL_LOGIN.sub("", text).split("\n"))
-    return "\n".join(filter(None, lines)) + "\n"  # every srun would remark on an empty file
-
-
-class _Search:
-    """Collects unsent includes, by the path a worker needs: absolute, or relative to slurm.conf."""
-
-    def __init__(self, folder: Path, cluster_name: str, version: tuple[int, int]) -> None:
-        self.found: list[Include] = []
-        self.unread: list[str] = []
-        self._folder = folder
-        self._cluster_name = cluster_name.lower()
-        self._version = version
-        self._seen: set[str] = set()
-
-    def follow(self, path: str, sends_bare: bool, sent: bool) -> None:
-        if path in self._seen or len(self._seen) >= MAX_FILES:
-            return
-        self._seen.add(path)
-        try:
-            text, private = read_text(self._folder / path), private_access(self._folder / path)
-        except (UsageError, OSError):
-            self.unread.append(path)
-            return
-        if not sent:
-            content = without_secrets(text).encode(errors="surrogateescape")
-            self.found.append(Include(path, content, private))
-        for included in self._included_by(path, text):
-            self.follow(included, sends_bare, sent=sends_bare and "/" not in included)
-
-    def _included_by(self, path: str, text: str) -> Iterator[str]:
-        start = "" if self._version >= _RELATIVE_TO_TOP else os.path.dirname(path)
-        for name in _INCLUDE.findall(text):
-            yield os.path.join(start, name.replace("%c", self._cluster_name))
-
-
-_HOOK_KEYS = ("Prolog", "Epilog", "TaskProlog", "TaskEpilog", "SrunProlog", "SrunEpilog")
-_NAME_AND_DETAIL = re.compile(r"([^(]+)(?:\((.*)\))?")
+    unread: tuple[str, ...]  # paths that could not be read here; the image or a mount may have them
 
 
 def site_from(settings: dict[str, list[str]]) -> Site:
+    """Returns the site that `scontrol show config` describes, with its hooks and includes read."""
     try:
         user, uid = _split(settings["slurmuser"][0])
         major, minor = settings["slurm_version"][0].split(".")[:2]
@@ -147,6 +151,71 @@ def site_from(settings: dict[str, list[str]]) -> Site:
         raise SlurmError(f"cannot read `scontrol show config`: no usable {error}") from error
 
 
+def unsent_includes(slurm_conf: Path, cluster_name: str, version: tuple[int, int]) -> Includes:
+    """Returns the included files that workers need and slurmctld does not send.
+
+    slurmctld sends only files included by a bare name. We bring the rest, without their secrets.
+    """
+    search = _Search(slurm_conf.parent, cluster_name, version)
+    for name in (*_READ_BY_SLURMCTLD, *_READ_BY_SLURMD):
+        sends_bare = name in _READ_BY_SLURMCTLD or version >= _FOLLOWS_EVERY_FILE
+        if name == "slurm.conf":
+            search.follow(slurm_conf.name, sends_bare, sent=True)
+        elif os.path.lexists(slurm_conf.parent / name):
+            search.follow(name, sends_bare, sent=True)
+    return Includes(tuple(search.found), tuple(search.unread))
+
+
+def _private_access(path: Path) -> Access | None:
+    """Returns the file's owner and mode, unless every user can read it. Raises OSError."""
+    real = Path(os.path.realpath(path))
+    status = real.stat()
+    folders = (*path.parents, *real.parents)
+    if status.st_mode & stat.S_IROTH and all(f.stat().st_mode & stat.S_IXOTH for f in folders):
+        return None
+    return Access(status.st_mode & 0o777, status.st_uid, status.st_gid)
+
+
+def without_secrets(text: str) -> str:
+    """Returns a configuration file without secrets, and without comments, which may hold any."""
+    text = _ESCAPE_OR_CONTINUATION.sub(r"\1", _ESCAPE_OR_COMMENT.sub(r"\1", text))
+    text = _PAIR.sub(lambda pair: "" if _SECRET_KEY.search(pair[1]) else pair[0], text)
+    lines = (line.strip() for line in _URL_LOGIN.sub("", text).split("\n"))
+    return "\n".join(filter(None, lines)) + "\n"  # every srun would warn of an empty file
+
+
+class _Search:
+    """Collects unsent includes, by the path a worker needs: absolute, or relative to slurm.conf."""
+
+    def __init__(self, folder: Path, cluster_name: str, version: tuple[int, int]) -> None:
+        self.found: list[Include] = []
+        self.unread: list[str] = []
+        self._folder = folder
+        self._cluster_name = cluster_name.lower()
+        self._version = version
+        self._seen: set[str] = set()
+
+    def follow(self, path: str, sends_bare: bool, sent: bool) -> None:
+        if path in self._seen or len(self._seen) >= MAX_FILES:
+            return
+        self._seen.add(path)
+        try:
+            text, private = read_text(self._folder / path), _private_access(self._folder / path)
+        except (UsageError, OSError):
+            self.unread.append(path)
+            return
+        if not sent:
+            content = without_secrets(text).encode(errors="surrogateescape")
+            self.found.append(Include(path, content, private))
+        for included in self._included_by(path, text):
+            self.follow(included, sends_bare, sent=sends_bare and "/" not in included)
+
+    def _included_by(self, path: str, text: str) -> Iterator[str]:
+        start = "" if self._version >= _RELATIVE_TO_TOP else os.path.dirname(path)
+        for name in _INCLUDE.findall(text):
+            yield os.path.join(start, name.replace("%c", self._cluster_name))
+
+
 def _backfill_window(settings: dict[str, list[str]]) -> int:
     if settings.get("schedulertype") == ["sched/builtin"]:
         return 0
@@ -156,7 +225,7 @@ def _backfill_window(settings: dict[str, list[str]]) -> int:
 
 
 def _split(value: str) -> tuple[str, str]:
-    """Split a value such as ctl(10.0.0.1) or slurm(64030) into its name and its detail."""
+    """Splits a value such as ctl(10.0.0.1) or slurm(64030) into its name and its detail."""
     match = _NAME_AND_DETAIL.fullmatch(value)
     if not match:
         raise ValueError(value)
@@ -164,14 +233,14 @@ def _split(value: str) -> tuple[str, str]:
 
 
 def _controllers(settings: dict[str, list[str]]) -> tuple[Controller, ...]:
-    """The controllers and their addresses. Any SlurmctldAddr is first, as slurmd prefers it."""
+    """Returns the controllers with their addresses. SlurmctldAddr is first, as for slurmd."""
     hosts = map(_split, settings["slurmctldhost"])
     names = [*settings.get("slurmctldaddr", ()), *(address or name for name, address in hosts)]
     return tuple(Controller(name, resolve(name)) for name in dict.fromkeys(names))
 
 
 def _never_suspended(value: str) -> frozenset[str] | None:
-    """The nodes in SuspendExcNodes, less counts as in n[1-9]:4,m1. None if it cannot be parsed."""
+    """Returns the nodes in SuspendExcNodes, less counts as in n[1-9]:4, or None if it is bad."""
     try:
         return frozenset(hostlist.expand(re.sub(r":[0-9]+", "", value)) if value else ())
     except hostlist.HostlistError:
@@ -181,7 +250,7 @@ def _never_suspended(value: str) -> frozenset[str] | None:
 def _hooks(named: list[tuple[str, str]], beside: Path) -> tuple[list[Hook], list[str]]:
     """Returns the hooks that these settings name, and the paths of those that could not be read.
 
-    A pattern that matches nothing in a folder that can be listed has been read.
+    A pattern that matches nothing counts as read, if its folder can be listed.
     """
     hooks, unread = [], []
     for key, pattern in named:
@@ -202,14 +271,15 @@ def _read_hook(key: str, path: str, source: Path) -> Hook:
         if start == b"\x7fELF":
             return Hook(key, path, None)
         content = start + file.read()
-    hook, access = Hook(key, path, content), private_access(source)
+    hook, access = Hook(key, path, content), _private_access(source)
     return structs.replace(hook, private=access and _for_hook(hook, access))
 
 
 def _for_hook(hook: Hook, access: Access) -> Access:
-    """Lets whoever may read a private hook run it, as the controller's copy need not be runnable.
+    """Returns a private hook's mode on the workers, where whoever may read it may also run it.
 
-    Where only its folder kept it private, one that root runs is closed to all but its owner.
+    The controller's copy need not be executable. If only its folder kept it private, a hook that
+    root runs is closed to all but its owner.
     """
     mode = access.mode | (access.mode & 0o444) >> 2
     if hook.run_by_root and mode & 0o004:

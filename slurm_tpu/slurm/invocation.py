@@ -1,4 +1,4 @@
-"""One call of a power-save program: its resume file, and the share that is the site's own."""
+"""Reads a power-save program's resume file, and hands the site's own nodes to its own program."""
 
 import logging
 import os
@@ -36,9 +36,9 @@ class _ResumeFile(msgspec.Struct):
 
 
 def read_resume_file() -> bytes:
-    """The content of SLURM_RESUME_FILE, or nothing if it cannot be read.
+    """Returns the content of SLURM_RESUME_FILE, or nothing if it cannot be read.
 
-    Call this first: once the program exits, the file is gone or is another call's.
+    Call this first: once the program exits, the file is gone or belongs to another call.
     """
     try:
         with open(os.environ.get(_RESUME_FILE, os.devnull), "rb") as file:
@@ -48,7 +48,7 @@ def read_resume_file() -> bytes:
 
 
 def jobs_by_host(resume_file: bytes) -> dict[str, int]:
-    """Each node's job id. It is only recorded, so a file that we cannot parse means no jobs."""
+    """Returns each node's job id. The ids are only logged, so a bad file counts as no jobs."""
     try:
         jobs = msgspec.json.decode(resume_file.rstrip(b"\0"), type=_ResumeFile).jobs
         return {
@@ -59,7 +59,7 @@ def jobs_by_host(resume_file: bytes) -> dict[str, int]:
 
 
 def site_program(program: Program) -> str | None:
-    """The site's own program, which slurm.conf names before our Include overrides it."""
+    """Returns the site's own program, which slurm.conf names before our Include overrides it."""
     if _HANDED_ON in os.environ:
         return None
     try:
@@ -73,7 +73,7 @@ def site_program(program: Program) -> str | None:
 
 @contextmanager
 def handing_on(program: Program, names: Sequence[str], resume_file: bytes) -> Iterator[None]:
-    """Runs the site's program on the names that are not ours, beside our own work."""
+    """Runs the site's program on the nodes that are not ours, while the `with` block runs."""
     path = site_program(program) if names else None
     if not path:
         if names:

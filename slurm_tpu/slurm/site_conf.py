@@ -1,4 +1,4 @@
-"""The site's own slurm.conf: what it would say without us."""
+"""Reads the site's own slurm.conf, and the notes that `render` leaves in the file beside it."""
 
 import json
 import os
@@ -9,8 +9,9 @@ from slurm_tpu.errors import UsageError
 from slurm_tpu.slurm import hostlist
 from slurm_tpu.slurm.syntax import Line, read_lines, read_text
 
-# MERGED: The files that `render` writes, and what the programs can learn from them with no config.
+DEFAULT_SLURM_CONF = Path("/etc/slurm/slurm.conf")
 
+# The files that `render` writes.
 CONF_FILE = "slurm-tpu.conf"
 TOPOLOGY_FILE = "slurm-tpu-topology.conf"
 TOPOLOGY_YAML_FILE = "slurm-tpu-topology.yaml"
@@ -19,20 +20,26 @@ GRES_FILE = "slurm-tpu-gres.conf"
 GUARD_FILE = "slurm-tpu-submit.lua"
 PROLOG_FILE = "slurm-tpu-prolog.sh"
 
-# In the first lines of each. A file without it is the site's, and is never overwritten.
+# Each of those files begins with this. One without it is the site's, and is never overwritten.
 SIGNATURE = "Written by `slurm-tpu render`."
 
-# In a topology.yaml of ours. The site's own may hold SIGNATURE too, copied along with our entries.
+# This marks a topology.yaml of ours. The site's own may hold SIGNATURE, copied with our entries.
 WHOLE_TOPOLOGY_MARK = (
     "# Slurm reads this in place of topology.conf: render again after editing that."
 )
 
 _NOTE = "#: "
 _BLOCKS_NOTE = {"topology": "block"}
+# The other keys on such a line belong to the node or partition, not to the cluster.
+_RECORDS = frozenset(
+    {"nodename", "partitionname", "nodeset", "downnodes", "frontendname", "poweraction"}
+)
 
 
 @dataclass(frozen=True)
 class Rendered:
+    """What the programs can learn from slurm-tpu.conf when the config is broken."""
+
     nodes: frozenset[str]
     state_dir: str
     log_dir: str
@@ -41,7 +48,7 @@ class Rendered:
 
 
 def notes(values: dict[str, str]) -> list[str]:
-    """Comment lines that `read_notes` reads back."""
+    """Returns comment lines that `read_notes` reads back."""
     return [f"{_NOTE}{key} {json.dumps(value)}" for key, value in values.items()]
 
 
@@ -55,12 +62,12 @@ def topology_notes(blocks: bool) -> dict[str, str]:
 
 
 def has_blocks(text: str) -> bool:
-    """Whether that slurm-tpu.conf was rendered for block topology."""
+    """Returns whether that slurm-tpu.conf was rendered for block topology."""
     return set(notes(_BLOCKS_NOTE)) <= set(text.splitlines())
 
 
 def read_rendered(slurm_conf: Path) -> Rendered | None:
-    """What the slurm-tpu.conf beside `slurm_conf` says; None if it is missing or damaged."""
+    """Returns the notes in the slurm-tpu.conf beside `slurm_conf`, or None if they are unusable."""
     try:
         values = read_notes(read_text(slurm_conf.with_name(CONF_FILE)))
         return Rendered(
@@ -74,25 +81,19 @@ def read_rendered(slurm_conf: Path) -> Rendered | None:
         return None
 
 
-DEFAULT_SLURM_CONF = Path("/etc/slurm/slurm.conf")
-
-# The other keys on such a line belong to the node or partition, not to the cluster.
-_RECORDS = frozenset(
-    {"nodename", "partitionname", "nodeset", "downnodes", "frontendname", "poweraction"}
-)
-
-
 @dataclass(frozen=True)
 class SiteConf:
+    """The lines of slurm.conf and of its Includes, without those of slurm-tpu.conf."""
+
     path: Path
     lines: tuple[Line, ...] = ()
 
     def get(self, key: str) -> str | None:
-        """The value that Slurm keeps, which is the last."""
+        """Returns the value that Slurm keeps, which is the last."""
         return next(reversed(self.get_all(key)), None)
 
     def get_all(self, key: str) -> list[str]:
-        """Every value of a cluster-wide key, or the names that NodeName and its like declare."""
+        """Returns every value of a cluster-wide key, or the names that a key like NodeName has."""
         return [line.get(key) or "" for line in self.find(key)]
 
     def find(self, key: str) -> list[Line]:
@@ -103,27 +104,32 @@ class SiteConf:
             if line.key == key or (line.key not in _RECORDS and line.get(key) is not None)
         ]
 
+    def settings(self) -> dict[str, str]:
+        """Returns the last value of each cluster-wide key."""
+        lines = (line for line in self.lines if line.key not in {*_RECORDS, "include"})
+        return {key: value for line in lines for key, value in line.pairs}
+
     def line(self, key: str) -> Line | None:
-        """The line whose value Slurm keeps, which is the last."""
+        """Returns the line whose value Slurm keeps, which is the last."""
         return next(reversed(self.find(key)), None)
 
     def words(self, key: str) -> list[str]:
-        """The items of a comma-separated value."""
+        """Returns the items of a comma-separated value."""
         return [word for word in (self.get(key) or "").split(",") if word]
 
     def plugins(self, key: str) -> list[str]:
-        """The items in lower case and without their type: `linear` for `select/linear`."""
+        """Returns the items in lower case and without their type: `linear` for `select/linear`."""
         return [word.rpartition("/")[2].lower() for word in self.words(key)]
 
     def has(self, key: str, word: str) -> bool:
         return word.lower() in map(str.lower, self.words(key))
 
     def records(self, key: str) -> list[Line]:
-        """The NodeName or PartitionName lines, but for those that only set defaults."""
+        """Returns the NodeName or PartitionName lines, except those that only set defaults."""
         return [line for line in self.find(key) if line.value.upper() != "DEFAULT"]
 
     def resolved(self, key: str) -> dict[Line, dict[str, str]]:
-        """Each of those records' values, with what the DEFAULT lines before it hand down."""
+        """Returns the values of each such line, with those it inherits from DEFAULT lines."""
         inherited: dict[str, str] = {}
         result = {}
         for line in self.find(key):
@@ -134,7 +140,7 @@ class SiteConf:
         return result
 
     def defaults(self, key: str) -> dict[str, str]:
-        """What `key=DEFAULT` lines hand down to the lines after them, ours included."""
+        """Returns the values that our lines inherit from the site's `key=DEFAULT` lines."""
         lines = (line for line in self.find(key) if line.value.upper() == "DEFAULT")
         return {name: value for line in lines for name, value in line.pairs[1:]}
 
@@ -150,10 +156,10 @@ class SiteConf:
 
 
 def find_slurm_conf() -> Path:
-    """Where Slurm's own commands look. The file may not exist."""
+    """Returns the path at which Slurm's own commands look. The file may not exist."""
     return Path(os.environ.get("SLURM_CONF") or DEFAULT_SLURM_CONF)
 
 
 def read_site_conf(path: Path) -> SiteConf:
-    """Read slurm.conf and each Include but ours. Raises UsageError, naming the file and line."""
+    """Reads slurm.conf and each Include but ours. Raises UsageError, naming the file and line."""
     return SiteConf(path, tuple(read_lines(path, skip=CONF_FILE)))

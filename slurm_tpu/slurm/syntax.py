@@ -8,7 +8,7 @@ from pathlib import Path
 
 from slurm_tpu.errors import UsageError
 
-MAX_BYTES = 64 * 1024 * 1024  # of one file
+_MAX_BYTES = 64 * 1024 * 1024  # of one file
 MAX_FILES = 500  # read through Includes
 
 _UNCOMMENTED = re.compile(r"(?:[^\\#]+|\\.?)*")
@@ -41,21 +41,21 @@ class Line:
 
 
 def read_text(path: Path) -> str:
-    """A file's text. Bytes that are not UTF-8 are no error, as Slurm accepts them in comments."""
+    """Returns a file's text. Bytes that are not UTF-8 are kept, as Slurm allows them."""
     try:
         with path.open(encoding="utf-8-sig", errors="surrogateescape") as file:
-            text = file.read(MAX_BYTES + 1)
+            text = file.read(_MAX_BYTES + 1)
     except OSError as error:
         raise UsageError(f"cannot read {path}: {error.strerror}") from None
-    if len(text) > MAX_BYTES:
-        raise UsageError(f"{path} is larger than {MAX_BYTES >> 20} MiB")
+    if len(text) > _MAX_BYTES:
+        raise UsageError(f"{path} is larger than {_MAX_BYTES >> 20} MiB")
     if "\0" in text:
         raise UsageError(f"{path} holds NUL bytes, which Slurm cannot read; save it as UTF-8")
     return text
 
 
 def read_lines(path: Path, skip: str = "") -> list[Line]:
-    """Every line in the order Slurm reads it, through each Include but those of a file `skip`."""
+    """Returns every line in Slurm's order, following each Include except that of a file `skip`."""
     reader = _Reader(path.parent, skip)
     reader.read(path, parents=())
     return reader.lines
@@ -87,7 +87,7 @@ class _Reader:
                 self._cluster_name = line.get("ClusterName") or self._cluster_name
 
     def _include(self, line: Line, parents: tuple[str, ...]) -> None:
-        """Read an Include. Slurm looks beside the top file, but 22.05 beside the including one."""
+        """Reads an Include. Slurm looks beside the top file, but 22.05 beside the including one."""
         name = line.value.replace("%c", self._cluster_name.lower())
         places = (self._folder / name, line.path.parent / name)
         path = next(filter(os.path.exists, places), places[0])
@@ -101,7 +101,7 @@ class _Reader:
 
 
 def _logical_lines(text: str) -> Iterator[tuple[int, str]]:
-    """Each line and its number, with comments dropped, continuations joined and escapes undone."""
+    """Yields each line and its number, without comments or escapes, and with continuations."""
     pieces: list[str] = []
     for number, raw in enumerate([*text.split("\n"), ""], start=1):
         uncommented = _UNCOMMENTED.match(raw)
@@ -127,7 +127,7 @@ def _pairs(content: str, where: str) -> tuple[tuple[str, str], ...]:
 
 
 def quote(value: str) -> str:
-    """`value` as Slurm must see it to read it back unchanged."""
+    """Returns `value` quoted and escaped so that Slurm reads it back unchanged."""
     if '"' in value or not value.isprintable():
         raise UsageError(f"slurm.conf has no way to hold {value!r}")
     escaped = re.sub(r"[\\#]", r"\\\g<0>", value)

@@ -1,4 +1,4 @@
-"""Slurm's releases, and what changed in each that matters to us."""
+"""Detects Slurm's version, and names the release in which each behaviour that we need changed."""
 
 import os
 import re
@@ -29,7 +29,7 @@ _LOSES_TOPOLOGY = re.compile(r"25\.11\.[0-2](?![0-9])")
 
 
 def parse_version(text: str) -> Version:
-    """Reads `24.11`, `24.11.5` and `slurm-wlm 24.11.5` alike."""
+    """Returns the version in `24.11` or `slurm-wlm 24.11.5`. Refuses one that we cannot run on."""
     match = re.search(r"(?<![0-9.])([0-9]{2})\.([0-9]{1,2})(?![0-9])", text)
     if not match:
         raise UsageError(f"{text[:40]!r} is not a Slurm version such as 24.11")
@@ -49,9 +49,9 @@ def spell(version: Version) -> str:
 
 
 def detect_version(bin_dir: str) -> Version | None:
-    """The version that `slurmctld -V` prints, or None if it cannot be run.
+    """Returns the version that `slurmctld -V` prints, or None if it cannot be run.
 
-    Asks slurmctld: with no slurm.conf, the other commands hang for a minute.
+    It asks slurmctld because the other commands hang for a minute when there is no slurm.conf.
     """
     beside = [bin_dir, os.path.join(os.path.dirname(bin_dir.rstrip("/")), "sbin")]
     path = os.get_exec_path()

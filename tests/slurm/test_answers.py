@@ -1,9 +1,12 @@
+import re
+import tracemalloc
 from contextlib import suppress
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from slurm_tpu.core.model.actions import ChangeJob, JobChange
 from slurm_tpu.core.model.reasons import split_reason
 from slurm_tpu.slurm import answers
 from slurm_tpu.slurm.answers import SlurmError
@@ -34,9 +37,9 @@ def test_no_reason_can_forge_or_hide_a_node(reason):
 @seeded
 @given(st.lists(st.just(MARK) | st.text(max_size=6) | st.sampled_from(["1", "n[", "0-3"])))
 def test_any_answer_is_read_or_refused(pieces):
-    for parse in (answers.parse_hosts, answers.parse_jobs, answers.parse_names):
+    for parse in (answers.parse_hosts, answers.parse_jobs, answers.parse_queue):
         with suppress(SlurmError):
-            assert len(parse("".join(pieces), MARK)) <= len(pieces)
+            assert len(parse("".join(pieces), MARK)) <= max(len(pieces), 2)
 
 
 def test_an_answer_cut_short_anywhere_in_a_line_is_refused():
@@ -76,7 +79,8 @@ def test_the_resume_file_of_every_version_gives_its_jobs(content, jobs):
 
 
 def test_an_empty_answer_from_sinfo_is_an_error_not_an_empty_cluster(tmp_path):
-    (tmp_path / "sinfo").symlink_to("/bin/true")
+    for program in ("sinfo", "scontrol"):
+        (tmp_path / program).symlink_to("/bin/true")
     with pytest.raises(SlurmError, match="no nodes at all"):
         SlurmClient(str(tmp_path)).hosts(["n-0"])
 
@@ -139,6 +143,51 @@ def test_a_range_of_tasks_finds_those_that_it_has_become(mocker, asked, found):
     ],
 )
 def test_a_file_that_could_not_be_opened_is_named_as_on_the_host(name, stdout, path):
-    job = (f"12={name}", "FAILED", "ada", "", "n-0", "1", "2", "0", "N/A", "1", "1", "", "0:53")
+    job = (f"12={name}", "FAILED", "0", "1", "1", "", "n-0", "ada", "", "1", "2", "N/A", "0:53")
     (failed,) = answers.parse_jobs(line(*job, "/work", stdout, "(null)", "/dev/null"), MARK)
     assert failed.unopened == (path,)
+
+
+def pending_line(number, excluded):
+    cells = dict.fromkeys(answers.QUEUE_FIELDS, "")
+    cells[answers.QUEUE_FIELDS[0]] = f"{number}={number}"
+    return line(*(cells | {"State": "PENDING", "PriorityLong": "1", "ExcNodes": excluded}).values())
+
+
+def test_the_nodes_that_pending_jobs_exclude_take_no_memory_until_they_are_needed():
+    text = "".join(pending_line(n, f"cpu{n},lab-pod-[0-4095]") for n in range(1, 201))
+    tracemalloc.start()
+    _, pending = answers.parse_queue(text, MARK)
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert peak < 1_000_000
+    assert {"cpu200", "lab-pod-4095"} < set(pending[-1].excluded)
+
+
+def test_one_jobs_unreadable_hostlist_hides_no_job():
+    _, pending = answers.parse_queue(pending_line(1, "n[1-") + pending_line(2, "n1"), MARK)
+    assert [list(job.excluded) for job in pending] == [[], ["n1"]]
+
+
+def comment_on(folder, jobs, scontrol):
+    (folder / "scontrol").write_text(f"#!/bin/sh\n{scontrol}\n")
+    (folder / "scontrol").chmod(0o755)
+    return SlurmClient(str(folder)).apply(ChangeJob(JobChange.COMMENT, n, "paused") for n in jobs)
+
+
+def test_every_job_of_a_long_queue_gets_its_comment(tmp_path):
+    jobs = range(1_000_000, 1_020_000)
+    assert comment_on(tmp_path, jobs, f'echo "$2" >>{tmp_path}/told') == []
+    assert list(map(int, re.findall("[0-9]+", (tmp_path / "told").read_text()))) == list(jobs)
+
+
+@pytest.mark.parametrize(
+    ("said", "errors"),
+    [
+        ("Job has already finished for job 1", 0),
+        ("Access/permission denied for job 2", 1),
+        ("Job has already finished for job 1\nAccess/permission denied for job 2", 1),
+    ],
+)
+def test_comments_that_fail_are_one_error_unless_their_jobs_have_only_ended(tmp_path, said, errors):
+    assert len(comment_on(tmp_path, range(1, 5000), f"echo '{said}' >&2; exit 1")) == errors

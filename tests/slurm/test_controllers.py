@@ -1,5 +1,6 @@
 """Which of several controllers is in control, from Slurm's heartbeat file and `scontrol ping`."""
 
+import re
 import socket
 import struct
 
@@ -43,3 +44,12 @@ def test_a_controller_is_on_standby_only_while_another_is_in_control(
 def test_a_single_controller_runs_no_command_to_learn_that(tmp_path):
     assert not client(tmp_path, [HERE], 0, [HERE]).is_standby()
     assert not (tmp_path / "ran").exists()
+
+
+@pytest.mark.parametrize(("in_control", "tried"), [(0, ["10.0.0.1", "10.0.0.2"]), (1, ["10.0.0.2"])])
+def test_after_a_takeover_no_command_waits_for_the_primary(tmp_path, in_control, tried):
+    slurm = client(tmp_path, ["other", HERE], in_control)
+    (tmp_path / "squeue").write_text(f'#!/bin/sh\ncat "$SLURM_CONF" >{tmp_path}/read')
+    (tmp_path / "squeue").chmod(0o755)
+    slurm.jobs()
+    assert re.findall(r"\((.*)\)", (tmp_path / "read").read_text()) == tried

@@ -112,23 +112,27 @@ class SlurmModel:
             for host in hosts
         }
 
-    # What the engine uses.
+    # What the driver uses.
 
     def hosts(self, names=None):
         chosen = self.nodes if not names else [name for name in names if name in self.nodes]
         return {name: self._host(self.nodes[name]) for name in chosen}
 
-    def jobs(self):
+    def jobs(self, ids=None):
         oldest = self.clock() - self.min_job_age
         return tuple(
             _job(job)
             for job in self.all_jobs.values()
             if job.hosts
+            and (ids is None or not {job.id, job.array, *job.het[:1]}.isdisjoint(ids))
             and any(
                 p.state in (*ACTIVE, "PENDING") or p.ended_at > oldest
                 for p in self._components(job)
             )
         )
+
+    def queue(self, hosts=None):
+        return self.jobs(), self.pending()
 
     def pending(self):
         jobs = self.all_jobs.values()

@@ -111,8 +111,8 @@ class Rig(Cluster):
     def fill_queue(self, partitions: Sequence[str], jobs: int, *options: str) -> None:
         """Submits that many jobs, spread over the partitions. slurm.conf needs LONG_QUEUE.
 
-        They are submitted as arrays, which is far quicker. An update of some of an array's tasks
-        then makes slurmctld keep a whole job record for each, and the new name makes squeue list each.
+        They are submitted as arrays, which is far quicker. Renaming the tasks then makes slurmctld
+        keep a whole job record for each, and squeue list each.
         """
         each = jobs // len(partitions)
         submit = ("sbatch", "--parsable", f"--array=1-{each}", "-o/dev/null", *options)

@@ -1,6 +1,7 @@
 """Expands and folds Slurm's hostlists, such as `lab-pod-[0-3,8],login1`.
 
-This is stricter than scontrol, which reads `n[1-` as `n]`: a guessed name could be somebody's live node.
+This is stricter than scontrol, which reads `n[1-` as `n]`, because a guessed name could be
+somebody's live node.
 """
 
 import itertools

@@ -54,12 +54,12 @@ class Rig:
         return self.slurm.hosts([name or self.a])[name or self.a]
 
     def job(self, number):
-        return next(
-            (job for job in self.slurm.jobs() if job.id == number and not job.finished), None
-        )
+        found = self.slurm.jobs([number])
+        return next((job for job in found if job.id == number and not job.finished), None)
 
     def pending(self, number):
-        return next((j for j in self.slurm.pending() if j.id == number and not j.completing), None)
+        _, pending = self.slurm.queue([self.a])
+        return next((job for job in pending if job.id == number and not job.completing), None)
 
     def do(self, *actions):
         assert self.slurm.apply(actions) == []

@@ -46,7 +46,9 @@ def test_a_single_controller_runs_no_command_to_learn_that(tmp_path):
     assert not (tmp_path / "ran").exists()
 
 
-@pytest.mark.parametrize(("in_control", "tried"), [(0, ["10.0.0.1", "10.0.0.2"]), (1, ["10.0.0.2"])])
+@pytest.mark.parametrize(
+    ("in_control", "tried"), [(0, ["10.0.0.1", "10.0.0.2"]), (1, ["10.0.0.2"])]
+)
 def test_after_a_takeover_no_command_waits_for_the_primary(tmp_path, in_control, tried):
     slurm = client(tmp_path, ["other", HERE], in_control)
     (tmp_path / "squeue").write_text(f'#!/bin/sh\ncat "$SLURM_CONF" >{tmp_path}/read')

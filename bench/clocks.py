@@ -32,6 +32,7 @@ class SlurmLog:
         self._offset = 0
         self.resume_calls: list[float] = []
         self.updated: dict[str, float] = {}  # each node's last `scontrol update`
+        self.last_job_update = 0.0
         self.registered: dict[str, float] = {}
         self.allocated: dict[str, float] = {}  # by job
 
@@ -49,6 +50,8 @@ class SlurmLog:
             self.resume_calls.append(at)
         elif found := _UPDATED.search(text):
             self.updated.update(dict.fromkeys(hostlist.expand(found[1]), at))
+        elif "_slurm_rpc_update_job" in text:
+            self.last_job_update = at
         elif found := _REGISTERED.search(text):
             self.registered[found[1]] = at
         elif found := _ALLOCATED.search(text):

@@ -1,15 +1,18 @@
-"""What the resume processes use, by the kernel's account."""
+"""What our processes and slurmctld use, by the kernel's account."""
 
 import os
 import re
 import threading
+from collections import Counter
 from contextlib import suppress
 from pathlib import Path
 
 from bench.table import Sample
+from slurm_tpu.errors import Error
 from slurm_tpu.sandbox.cluster import Cluster
 
 _EVERY = 0.2
+_RECONCILER = re.compile(rb"\0reconcile\0--watch\0")
 _PROGRAM = re.compile(rb"slurm-tpu-resume|usual_way\.py")
 
 
@@ -31,7 +34,7 @@ class Footprint:
         self._thread.join()
 
     def peaks(self) -> Sample:
-        """Each is the highest of any one process."""
+        """Returns the highest value of each figure in any one process."""
         return dict(self._peaks)
 
     def _watch(self) -> None:
@@ -47,11 +50,36 @@ class Footprint:
 
 
 def resume_processes(cluster: Cluster) -> list[Path]:
-    """Their folders in the cluster's own /proc."""
+    """Returns the folders of the resume processes, in the cluster's own /proc."""
+    return _processes(cluster, _PROGRAM)
+
+
+def of_reconciler(cluster: Cluster) -> Sample:
+    """Returns what the processes of `reconcile --watch` have used so far, added up."""
+    totals: Counter[str] = Counter()
+    for process in _processes(cluster, _RECONCILER):
+        with suppress(OSError):  # it has just ended
+            totals.update(_usage(process))
+    if not totals:
+        raise Error("the reconciler has ended")
+    return dict(totals)
+
+
+def slurmctld_seconds(cluster: Cluster) -> float:
+    """Returns the processor time that slurmctld itself has used so far."""
+    pid = (cluster.spool / "slurmctld/pid").read_text().strip()
+    return _usage(_proc(cluster) / pid)["cpu_seconds"]
+
+
+def _proc(cluster: Cluster) -> Path:
+    return Path(f"/proc/{cluster.controller.pid}/root/proc")
+
+
+def _processes(cluster: Cluster, command: re.Pattern[bytes]) -> list[Path]:
     found = []
-    for process in Path(f"/proc/{cluster.controller.pid}/root/proc").iterdir():
+    for process in _proc(cluster).iterdir():
         with suppress(OSError):  # it has just ended, or is no process
-            if _PROGRAM.search((process / "cmdline").read_bytes()):
+            if command.search((process / "cmdline").read_bytes()):
                 found.append(process)
     return found
 
@@ -73,7 +101,7 @@ def _usage(process: Path) -> Sample:
 
 
 def shared_megabytes(processes: list[Path]) -> float:
-    """Their memory together, with each page divided among the processes that share it."""
+    """Returns the memory of these processes, with each page divided among those that share it."""
     kilobytes = 0
     for process in processes:
         with suppress(OSError):  # it has just ended

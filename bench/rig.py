@@ -57,7 +57,7 @@ def install(cluster: Cluster, config_text: str, slurm_conf: str = "") -> None:
 
 
 class Rig(Cluster):
-    """Running once it is made, with `slices` asleep in the partition `pod`."""
+    """A running cluster, with `slices` asleep in the partition `pod`."""
 
     def __init__(
         self,
@@ -111,15 +111,18 @@ class Rig(Cluster):
     def fill_queue(self, partitions: Sequence[str], jobs: int, *options: str) -> None:
         """Submits that many jobs, spread over the partitions. slurm.conf needs LONG_QUEUE.
 
-        They are submitted as arrays, which is far quicker. Renaming the tasks then makes slurmctld
-        keep a whole job record for each, and squeue list each.
+        One array is far quicker to submit. Renaming its tasks then makes slurmctld keep a whole
+        job record for each, and squeue list each.
         """
+        submit = ("sbatch", "--parsable", f"--array=1-{jobs}", "-p", partitions[0], *options)
+        array = self.run(*submit, "--wrap", "true", user=USER).stdout.strip()
         each = jobs // len(partitions)
-        submit = ("sbatch", "--parsable", f"--array=1-{each}", "-o/dev/null", *options)
-        loop = f'for p; do {shlex.join(submit)} -p "$p" --wrap true || exit; done'
-        arrays = self.run("sh", "-c", loop, "sh", *partitions, user=USER, timeout=_PATIENCE)
-        tasks = ",".join(f"{array}_[2-{each}]" for array in arrays.stdout.split())
-        self.run("scontrol", "update", f"jobid={tasks}", "name=task", timeout=_PATIENCE)
+        updates = (
+            f"update jobid={array}_[{n * each + 1}-{(n + 1) * each}] name=task"
+            + (f" partition={name}\n" if n else "\n")
+            for n, name in enumerate(partitions)
+        )
+        self.run("scontrol", stdin="".join(updates), timeout=_PATIENCE)
 
     def planned_addresses(self) -> dict[str, str]:
         """Each node's address, as the cloud has it."""

@@ -11,6 +11,7 @@ from slurm_tpu.sandbox.site import CPU_NODE
 
 PATIENCE = 300  # seconds beyond what a step should take
 _STARTING = 20
+_METRICS = "slurm-tpu/slurm-tpu.prom"  # in /var/log; the reconciler writes it after each pass
 
 
 def call_resume(rig: Rig, slices: range) -> float:
@@ -20,8 +21,33 @@ def call_resume(rig: Rig, slices: range) -> float:
     return wait_for(lambda: rig.slurm_log.catch_up().resume_calls[before:], "the resume call")[0]
 
 
+def time_first_create(rig: Rig, slices: range) -> float:
+    """Wakes the slices, and returns the seconds from the resume call until the first create."""
+    called = call_resume(rig, slices)
+    time.sleep(2)  # so that our asking does not compete with it
+    return wait_for(lambda: clocks.called(rig.cloud, "CreateNode", called), "a create")[0] - called
+
+
+def start_reconciler(rig: Rig, *options: str) -> None:
+    """Starts `reconcile --watch`, and waits for its first pass, which is the slowest."""
+    log = rig.log / "reconciler.log"
+    rig.controller.spawn("slurm-tpu", "reconcile", "--watch", *options, user="slurm", log=log)
+    wait_for((rig.log / _METRICS).exists, "the first pass", PATIENCE)
+
+
+def await_pass(rig: Rig) -> float:
+    """Waits for the reconciler to end a pass, and returns when it did."""
+    metrics, deadline = rig.log / _METRICS, time.time() + PATIENCE
+    last = metrics.stat().st_mtime
+    while (ended := metrics.stat().st_mtime) == last:
+        if time.time() > deadline:
+            raise Error(f"the reconciler makes no pass: {_last_words(rig)}")
+        time.sleep(0.02)
+    return ended
+
+
 def await_ready(rig: Rig, expected: float) -> dict[str, float]:
-    """When each TPU turned READY. `expected` is about how many seconds that takes."""
+    """Returns when each TPU turned READY. `expected` is about how many seconds that takes."""
     ready: dict[str, float] = {}
 
     def all_ready() -> bool:
@@ -36,7 +62,7 @@ def await_ready(rig: Rig, expected: float) -> dict[str, float]:
 
 
 def await_addresses(rig: Rig, ready: dict[str, float]) -> dict[str, float]:
-    """When Slurm got each node's address. It is asked only once its log says that all are in."""
+    """Returns when Slurm got each node's address. Slurm is asked only once its log shows all."""
     planned, log = rig.planned_addresses(), rig.slurm_log
 
     def all_in() -> bool:
@@ -71,16 +97,16 @@ def boot(rig: Rig, after: float = 0) -> float:
 
 
 def await_end_of_resume(rig: Rig) -> None:
-    """Or it would do the work of the program that a row is about."""
+    """Waits for the resume process to end, so that it does not do the work that a row measures."""
     wait_for(lambda: not resume_processes(rig), "the resume process to end")
 
 
 def time_an_update(rig: Rig) -> float:
-    """The least that it takes to tell Slurm anything."""
+    """Returns the seconds of one `scontrol update`, the least in which Slurm can be told."""
     return time_command(rig, "scontrol", "update", f"nodename={CPU_NODE}", "comment=timed")
 
 
 def time_command(rig: Rig, *command: str) -> float:
-    """Wall time as the `slurm` user, without the cost of entering the namespace."""
+    """Returns a command's wall time as the `slurm` user, without entering the namespace."""
     timer = 'TIMEFORMAT=%R; time "$@" >/dev/null'
     return float(rig.run("bash", "-c", timer, "bash", *command, user="slurm").stderr.split()[-1])

@@ -21,6 +21,9 @@ class Scale:
     job_slices: int = 128
     event_log_days: int = 25
     foreign_tpus: int = 5000
+    pending_jobs: int = 20_000
+    nodesets: int = 500
+    edits: int = 120
     pool_seconds: float = 480
     pool_job: float = 80  # seconds, on average
 
@@ -37,6 +40,9 @@ QUICK = Scale(
     job_slices=8,
     event_log_days=2,
     foreign_tpus=30,
+    pending_jobs=400,
+    nodesets=10,
+    edits=10,
     pool_seconds=60,
     pool_job=15,
 )

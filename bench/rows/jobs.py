@@ -17,10 +17,11 @@ from slurm_tpu.sandbox.namespace import wait_for
 
 _SLURMS_TICK = 30  # seconds between its looks for jobs whose nodes have booted
 _PROLOGS = {"ours": None, "plain": "", "true": "/bin/true"}
-_SAY_WHEN = "echo $EPOCHREALTIME"
+SAY_WHEN = "echo $EPOCHREALTIME"
 
 
-def _started(rig: Rig, job: str) -> float:
+def started(rig: Rig, job: str) -> float:
+    """Returns the time that a job of SAY_WHEN printed."""
     output = rig.home / USER / f"slurm-{job}.out"
     return float(wait_for(lambda: output.read_text() if output.exists() else "", f"job {job}"))
 
@@ -28,9 +29,9 @@ def _started(rig: Rig, job: str) -> float:
 def _measure_start(setting: Setting, runs: range, prolog: str | None = None) -> Iterator[Sample]:
     for run in runs:
         with Rig(setting.suite, 1, reachable=True, prolog=prolog) as rig:
-            job = rig.sbatch("pod", _SAY_WHEN)
+            job = rig.sbatch("pod", SAY_WHEN)
             registered = steps.boot(rig, after=setting.spread(run, _SLURMS_TICK))
-            yield {"seconds": _started(rig, job) - registered}
+            yield {"seconds": started(rig, job) - registered}
 
 
 def _measure_others(setting: Setting, runs: range) -> Iterator[Sample]:
@@ -57,13 +58,13 @@ def _take_turns(rigs: dict[str, Rig], jobs: int) -> Sample:
 
 def _time_sbatch(rig: Rig) -> float:
     """From the allocation, as the wait for the scheduler's next turn would drown the rest."""
-    job = rig.sbatch("cpu", _SAY_WHEN)
-    return _started(rig, job) - rig.slurm_log.catch_up().allocated[job]
+    job = rig.sbatch("cpu", SAY_WHEN)
+    return started(rig, job) - rig.slurm_log.catch_up().allocated[job]
 
 
 def _time_srun(rig: Rig) -> float:
     time.sleep(0.05)  # for the last job to give its CPU back
-    script = f"{_SAY_WHEN}; srun -p cpu bash -c '{_SAY_WHEN}'"
+    script = f"{SAY_WHEN}; srun -p cpu bash -c '{SAY_WHEN}'"
     submitted, started = rig.run("bash", "-c", script, user=USER).stdout.split()
     return float(started) - float(submitted)
 

@@ -25,10 +25,15 @@ def _measure_first_create(setting: Setting, runs: range, many: bool) -> Iterator
     for _ in runs:
         with Rig(setting.suite, setting.scale.slices if many else 1) as rig:
             floor = float(rig.run(sys.executable, "-c", _TIME_THE_IMPORT, user="slurm").stdout)
-            called = steps.call_resume(rig, rig.slices)
-            time.sleep(2)  # so that our asking does not compete with it
-            creates = wait_for(partial(clocks.called, rig.cloud, "CreateNode"), "a create")
-            yield {"seconds": creates[0] - called, "import": floor}
+            yield {"seconds": steps.time_first_create(rig, rig.slices), "import": floor}
+
+
+def _measure_beside_reconciler(setting: Setting, runs: range) -> Iterator[Sample]:
+    for _ in runs:
+        with Rig(setting.suite, 1) as rig:
+            floor = steps.time_command(rig, sys.executable, "-c", "from google.cloud import tpu_v2")
+            steps.start_reconciler(rig)
+            yield {"seconds": steps.time_first_create(rig, rig.slices), "import": floor}
 
 
 def _measure_addresses(
@@ -78,7 +83,7 @@ def _schedulable(rig: Rig) -> bool:
     return states == {frozenset(("IDLE", "CLOUD", "POWERED_DOWN"))}
 
 
-def _first_create_lines(scale: Scale, one: Result, many: Result) -> Iterator[Line]:
+def _first_create_lines(scale: Scale, one: Result, many: Result, beside: Result) -> Iterator[Line]:
     for what, result in (("one slice", one), (f"{scale.slices} slices", many)):
         yield Line(
             f"Resume called until the first create arrives, {what}",
@@ -87,6 +92,13 @@ def _first_create_lines(scale: Scale, one: Result, many: Result) -> Iterator[Lin
             "within 0.5 s of that",
             result.median("seconds") <= result.median("import") + 0.5,
         )
+    yield Line(
+        "The same for one slice, beside a reconciler",
+        beside.seconds(),
+        f"a new process that only imports the client {beside.seconds('import')}",
+        "at most 0.5 times that",
+        beside.median("seconds") <= 0.5 * beside.median("import"),
+    )
 
 
 def _addresses_lines(scale: Scale, many: Result, one: Result, usual: Result) -> Iterator[Line]:
@@ -123,6 +135,7 @@ FIRST_CREATE = Row(
     (
         Trial("first-create, one", Pace.ALONE, partial(_measure_first_create, many=False)),
         Trial("first-create, many", Pace.ALONE, partial(_measure_first_create, many=True)),
+        Trial("first-create, beside a reconciler", Pace.ALONE, _measure_beside_reconciler),
     ),
     _first_create_lines,
 )

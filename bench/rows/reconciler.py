@@ -1,4 +1,4 @@
-"""The reconciler: a pass that finds nothing to do, and one that finds a preemption."""
+"""The reconciler: a pass with nothing to do, one that finds a preemption, and config edits."""
 
 import json
 import time
@@ -7,14 +7,12 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import partial
 
-from bench import clocks, steps
-from bench.footprint import resume_processes
+from bench import clocks, footprint, steps
 from bench.rig import HOSTS, ON_COMPUTE, Rig, node, nodes
 from bench.table import Line, Pace, Result, Row, Sample, Scale, Setting, Trial
 from slurm_tpu.errors import Error
 from slurm_tpu.sandbox import namespace
 from slurm_tpu.sandbox.namespace import Namespace, wait_for
-from slurm_tpu.state import heartbeat
 
 _MACHINES = 4
 # Each slurmd runs until slurmctld has answered its registration.
@@ -84,7 +82,13 @@ def _register_all(rig: Rig) -> None:
 
 def _end_resume(rig: Rig) -> None:
     """It would correct the address of each host as it registers. One pass does them all."""
-    rig.run("sh", "-c", 'kill "$@"', "sh", *(process.name for process in resume_processes(rig)))
+    rig.run(
+        "sh",
+        "-c",
+        'kill "$@"',
+        "sh",
+        *(process.name for process in footprint.resume_processes(rig)),
+    )
 
 
 def _is_quiet(rig: Rig) -> bool:
@@ -123,17 +127,33 @@ def _watch_for_a_while(rig: Rig) -> float:
 
     It returns just after that pass, the worst moment to lose a TPU.
     """
-    log, beat = rig.log / "reconciler.log", rig.spool / "slurm-tpu" / heartbeat.FILE
-    rig.controller.spawn("slurm-tpu", "reconcile", "--watch", user="slurm", log=log)
-
-    def pass_after(moment: float) -> float:
-        return wait_for(
-            lambda: beat.exists() and (at := beat.stat().st_mtime) > moment and at, "a pass"
-        )
-
-    began = pass_after(pass_after(0))  # the first is the slowest
-    ended = pass_after(began)
+    steps.start_reconciler(rig)
+    began = steps.await_pass(rig)
+    ended = steps.await_pass(rig)
     return sum(call["at"] < ended for call in rig.cloud.calls(began)) * 60 / (ended - began)
+
+
+def _measure_edits(setting: Setting, runs: range) -> Iterator[Sample]:
+    for _ in runs:
+        with Rig(setting.suite, 1) as rig:
+            steps.start_reconciler(rig, "--interval=0.1")
+            path = rig.etc / "slurm-tpu.yaml"
+            document, before = json.loads(path.read_text()), _open_files(rig)
+            for number in range(setting.scale.edits):
+                document["nodesets"][0]["docker_image"] = f"worker:{number}"
+                rig.write("draft.yaml", json.dumps(document)).replace(path)
+                steps.await_pass(rig)  # which may have begun before the edit
+                steps.await_pass(rig)
+            yield {"before": before, "after": _open_files(rig)}
+
+
+def _open_files(rig: Rig) -> float:
+    """Returns the reconciler's fewest open files in several looks, as a pass opens some briefly."""
+    counts = []
+    for _ in range(10):
+        steps.await_pass(rig)
+        counts.append(footprint.of_reconciler(rig)["open_files"])
+    return min(counts)
 
 
 def _job_is(rig: Rig, job: str, state: str) -> bool:
@@ -174,6 +194,18 @@ def _preemption_lines(_: Scale, result: Result) -> Iterator[Line]:
     )
 
 
+def _edits_lines(scale: Scale, result: Result) -> Iterator[Line]:
+    before, after = result.median("before"), result.median("after")
+    yield Line(
+        f"Open files of a reconciler after {scale.edits} edits of the config",
+        f"{after:.0f}",
+        f"{before:.0f} before them",
+        "no growth",
+        after <= before,
+    )
+
+
+EDITS = Row("edits", (Trial("edits", Pace.IN_TURN, _measure_edits),), _edits_lines)
 RECONCILE = Row("reconcile", (Trial("reconcile", Pace.ALONE, _measure_pass),), _pass_lines)
 RECONCILE_COMPUTE = Row(
     "reconcile-compute",

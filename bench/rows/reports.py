@@ -127,7 +127,8 @@ def _usage_lines(_: Scale, result: Result) -> Iterator[Line]:
     for case, words in _CASES.items():
         long, short = f"{case}_long", f"{case}_short"
         yield Line(
-            f"`usage --since 1d` on an event_log of {result.median(f'{long}_event_log'):.0f} MB{words}",
+            f"`usage --since 1d` on an event log of {result.median(f'{long}_event_log'):.0f} MB"
+            + words,
             figure(long),
             f"on one of {result.median(f'{short}_event_log'):.0f} MB, {figure(short)}",
             f"within {_TARGET} times",

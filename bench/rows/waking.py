@@ -8,7 +8,8 @@ from bench.footprint import Footprint
 from bench.rig import HOSTS, ON_COMPUTE, OPEN_FILES, Rig
 from bench.table import Line, Pace, Result, Row, Sample, Scale, Setting, Trial, figure
 
-_TARGET = 1.1  # times the floor
+_TARGET = 1.05  # times the floor
+_LIMITED_TARGET = 1.1
 _COMPUTE_TARGET = 1.3
 _LARGER = 10
 _PROCESSES = 4
@@ -138,8 +139,8 @@ def _limited_lines(scale: Scale, ours: Result) -> Iterator[Line]:
         f"from {ours.median('resume_calls'):.0f} resume processes",
         f"{ours.seconds()}; {failed:.0f} hosts failed",
         f"floor {floor:g} s",
-        f"at most {_TARGET * floor:.0f} s; none fails",
-        ours.median("seconds") <= _TARGET * floor and not failed,
+        f"at most {_LIMITED_TARGET * floor:.0f} s; none fails",
+        ours.median("seconds") <= _LIMITED_TARGET * floor and not failed,
     )
 
 

@@ -128,11 +128,9 @@ class SlurmClient:
         else:
             lists = map(answers.parse_nodes, self._partitions().values())
             wanted = list(dict.fromkeys(name for nodes in lists for name in nodes))
-        shape = answers.output_format(answers.HOST_FIELDS, self._mark)
         found: dict[str, Host] = {}
         for chunk in _chunks(wanted, _SINFO_CHUNK):
-            options = ("--Node", f"--Format={shape}", f"--nodes={hostlist.fold(chunk)}")
-            text = self._ask("sinfo", "--all", "--noheader", *options)
+            text = self._sinfo(answers.HOST_FIELDS, "--Node", f"--nodes={hostlist.fold(chunk)}")
             found |= answers.parse_hosts(text, self._mark)
         if found:
             return found
@@ -187,7 +185,7 @@ class SlurmClient:
         """Returns those fields of each job that squeue lists under an id, if Slurm knows it."""
         return list(answers.rows(self._squeue_one(fields, name), self._mark, len(fields), "squeue"))
 
-    def node_rows(self, fields: tuple[str, ...], *options: str) -> list[list[str]]:
+    def node_rows(self, fields: Sequence[str], *options: str) -> list[answers.Row]:
         """Returns those fields of each line that sinfo prints with these options."""
         return list(answers.rows(self._sinfo(fields, *options), self._mark, len(fields), "sinfo"))
 
@@ -258,6 +256,10 @@ class SlurmClient:
     def _partitions_with(self, hosts: set[str]) -> list[str]:
         found = self._partitions().items()
         return [name for name, each in found if not hosts.isdisjoint(answers.parse_nodes(each))]
+
+    def _sinfo(self, fields: Sequence[str], *options: str) -> str:
+        shape = answers.output_format(fields, self._mark)
+        return self._ask("sinfo", "--all", "--noheader", f"--Format={shape}", *options)
 
     def _squeue(self, fields: Sequence[str], *options: str, states: str = "all") -> str:
         shape = answers.output_format(fields, self._mark)

@@ -12,7 +12,7 @@ def outcomes(row, *seconds, errors=()):
     return [schedule.Outcome(trial, samples, list(errors)) for trial in row.trials]
 
 
-@pytest.mark.parametrize(("seconds", "met"), [((10, 11, 99), True), ((1, 11.1, 12), False)])
+@pytest.mark.parametrize(("seconds", "met"), [((10, 10.5, 99), True), ((1, 10.6, 12), False)])
 def test_the_median_is_held_to_the_target(seconds, met):
     time, _ = report.judge(waking.WAKE, Scale(), outcomes(waking.WAKE, *seconds))
     assert time.met is met

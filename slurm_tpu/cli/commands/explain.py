@@ -22,6 +22,7 @@ from slurm_tpu.config.load import find_config, load_config
 from slurm_tpu.config.problems import quoted
 from slurm_tpu.core.fleet.stalls import ADVICE, Stall
 from slurm_tpu.core.model.events import EventKind
+from slurm_tpu.core.model.jobs import QueuedJob
 from slurm_tpu.core.model.states import SliceState
 from slurm_tpu.driver.observe import ReadOnlyObserver
 from slurm_tpu.errors import UsageError
@@ -33,7 +34,7 @@ from slurm_tpu.reports.pools import PoolRow
 from slurm_tpu.reports.status import ssh_command
 from slurm_tpu.reports.timeline import Entry
 from slurm_tpu.reports.waiting import JobAhead, UsualWake
-from slurm_tpu.slurm.client import QueuedJob, SlurmClient, find_job
+from slurm_tpu.slurm.client import SlurmClient, find_job
 from slurm_tpu.words import printable
 
 # As squeue prints an id, which it may cut short: 17, 17+1, 17_3, 17_[3-7%2], and a step's 17.0.

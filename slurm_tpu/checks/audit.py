@@ -13,7 +13,8 @@ from slurm_tpu.config.model import Config
 from slurm_tpu.core.model.pools import LICENSE_PREFIX
 from slurm_tpu.errors import UsageError
 from slurm_tpu.slurm import hostlist, site_conf, version
-from slurm_tpu.slurm.client import Live, parse_records
+from slurm_tpu.slurm.answers import parse_records
+from slurm_tpu.slurm.client import Live
 from slurm_tpu.slurm.render import install, manual_steps, settings, topology
 from slurm_tpu.slurm.render.files import render
 from slurm_tpu.slurm.render.nodes import partition_record

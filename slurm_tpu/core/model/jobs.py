@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import cached_property
 
 from msgspec import Struct
@@ -27,8 +27,8 @@ class PendingJob(Struct, frozen=True):
     completing: bool = False
     het_leader: int = 0
     requeueable: bool = True
-    required: tuple[str, ...] = ()  # --nodelist
-    excluded: tuple[str, ...] = ()
+    required: Sequence[str] = ()  # --nodelist
+    excluded: Sequence[str] = ()
     reservation: str = ""
     licenses: tuple[tuple[str, int], ...] = ()
     comment: str = ""  # AdminComment
@@ -58,6 +58,16 @@ class PendingJob(Struct, frozen=True):
         """Whether only free nodes and Slurm's scheduler stand between it and its start."""
         barred = self.completing or self.reservation or _NOT_ITS_TURN.match(self.reason)
         return not barred and self.priority > 0 and 0 < self.eligible_at <= now
+
+
+class QueuedJob(Struct, frozen=True):
+    """A job in any state, as `explain` finds it by the id that a user gave."""
+
+    id: int
+    state: str
+    partitions: tuple[str, ...]
+    reason: str
+    name: str  # as squeue shows it: 17, 17+1, 17_3 or 17_[4-9]
 
 
 class Job(Struct, frozen=True):

@@ -16,7 +16,7 @@ from slurm_tpu.core.model.cache_state import SliceRecord, TpuRecord
 from slurm_tpu.core.model.cloud import Ref
 from slurm_tpu.core.model.events import Event, EventKind
 from slurm_tpu.sandbox import rehearsal
-from slurm_tpu.state.cache import Cache
+from slurm_tpu.state.cache import Cache, Contents
 from slurm_tpu.state.event_log import EventLog
 from slurm_tpu.state.folder import Folder
 
@@ -77,7 +77,7 @@ def _note_oldest(config: Path, still_up: bool) -> None:
     name = rig.node(_SLICES * rig.HOSTS)
     up = {name: SliceRecord(tpu=TpuRecord(Ref("sandbox", rig.ZONE, name)))} if still_up else {}
     cache = Cache(Folder(config.with_suffix("")))
-    cache.rewrite(1, lambda cached: structs.replace(cached, records=up))
+    cache.update(1, lambda found: Contents(structs.replace(found.memory, records=up)))
 
 
 def _measure_usage(setting: Setting, runs: range) -> Iterator[Sample]:

@@ -9,7 +9,7 @@ import stat
 import tempfile
 import time
 from collections.abc import Callable, Generator, Iterator
-from contextlib import ExitStack, closing, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from msgspec import Struct
@@ -23,12 +23,19 @@ from slurm_tpu.errors import Error
 from slurm_tpu.hosts import keys
 from slurm_tpu.slurm.client import Live, SlurmClient, read_live
 from slurm_tpu.slurm.site_conf import SiteConf, find_slurm_conf
-from slurm_tpu.state import cache, claims, event_files, logs
+from slurm_tpu.state import cache, event_files, logs
+from slurm_tpu.state.files import Heartbeat
 from slurm_tpu.state.folder import PRIVATE, Folder, StateError
-from slurm_tpu.state.heartbeat import Heartbeat
 from slurm_tpu.worker.link import PORT
 
-_WRITTEN_IN_PLACE = (cache.LOCK, claims.FILE, event_files.FILE, event_files.APPEND_LOCK, logs.FILE)
+_WRITTEN_IN_PLACE = (
+    cache.LOCK,
+    "driver.lock",
+    "driver.holder",
+    event_files.FILE,
+    event_files.APPEND_LOCK,
+    logs.FILE,
+)
 _MOUNTS = Path("/proc/self/mounts")
 _SHARED_FILE_SYSTEMS = (
     "nfs",
@@ -256,14 +263,9 @@ def _cache_and_locks(folder: Path) -> Iterator[Finding]:
 
 
 def _locks_exclude(folder: Path) -> bool:
-    """Returns whether both kinds of lock work in the folder: the claims' and the cache's."""
+    """Returns whether a lock in the folder keeps a second holder out."""
     with tempfile.TemporaryDirectory(dir=folder, prefix=".check-") as scratch:
-        return _claims_exclude(Folder(Path(scratch))) and _flocks_exclude(Path(scratch, "lock"))
-
-
-def _claims_exclude(folder: Folder) -> bool:
-    with closing(claims.Claims(folder)) as first, closing(claims.Claims(folder)) as second:
-        return bool(first.take(["slice"])) and not second.take(["slice"])
+        return _flocks_exclude(Path(scratch, "lock"))
 
 
 def _flocks_exclude(path: Path) -> bool:

@@ -130,7 +130,7 @@ def jobs_at_risk(target: Target, client: SlurmClient) -> list[str]:
     """
     client.run("scontrol", "ping")  # fails at once, where sinfo would retry for 10 s
     changes = [each for live in _live_nodesets(target, client) for each in _changes(target, live)]
-    pending = sorted(client.pending(), key=lambda job: job.id)
+    pending = sorted(client.queue()[1], key=lambda job: job.id)
     started = [job for job in client.jobs() if not job.finished] if changes else []
     jobs: dict[int, Job | PendingJob] = {job.id: job for job in pending}
     jobs |= {job.id: job for job in started}  # a COMPLETING job is in both lists

@@ -1,7 +1,5 @@
-"""Loading the config, or failing that the last valid one."""
+"""Loading the config, or failing that the last valid one, and following its edits."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
 from pathlib import Path
 
 from slurm_tpu.cli.folders import shared_folder, written_folder
@@ -9,56 +7,54 @@ from slurm_tpu.config.document import read_file
 from slurm_tpu.config.load import parse_config
 from slurm_tpu.config.model import Config
 from slurm_tpu.config.problems import ConfigError
-from slurm_tpu.driver.loop import EngineSettings
-from slurm_tpu.state import lastconfig
+from slurm_tpu.state.files import ConfigInForce, recall_config, remember_config
 
 
-@dataclass(frozen=True)
-class LoadedConfig:
-    config: Config | None
-    broken: str = ""  # if so, the config is an earlier one: good for releasing, not for creating
+class FollowedConfig:
+    """Calling it returns the config as it is now, parsed again only when the file has changed.
+
+    A typo must not keep a TPU billed, so the last valid config stands in for a broken one.
+    """
+
+    def __init__(self, path: Path, state_dir: str, dry_run: bool = False) -> None:
+        """Raises ConfigError if the config is broken, and `state_dir` has no earlier one."""
+        self._path = path
+        self._dry_run = dry_run
+        self._content: bytes | None = None
+        self.error: ConfigError | None = None  # why the file cannot be used
+        if (config := self._load(state_dir)) is None:
+            assert self.error
+            raise self.error
+        self._config = config
+
+    def __call__(self) -> ConfigInForce:
+        self._config = self._load(self._config.state_dir) or self._config
+        return ConfigInForce(self._config, summary(self.error) if self.error else "")
+
+    def _load(self, state_dir: str) -> Config | None:
+        """Returns the config to use from now on, or None if there is no other than before."""
+        try:
+            content = self._read_if_changed()
+            if content is None:
+                return None
+            config, self.error = parse_config(content, str(self._path)), None
+        except ConfigError as error:
+            self.error = error
+            return recall_config(filter(None, (state_dir, written_folder(self._path, "state_dir"))))
+        if not self._dry_run:
+            remember_config(shared_folder(config.state_dir), content)
+        return config
+
+    def _read_if_changed(self) -> bytes | None:
+        before = self._content
+        try:
+            self._content = read_file(self._path, "write one with slurm-tpu init, or pass --config")
+        except ConfigError:
+            self._content = b""
+            if before != self._content:
+                raise
+        return None if self._content == before else self._content
 
 
-def load_or_recall(path: Path, state_dir: str, dry_run: bool = False) -> LoadedConfig:
-    try:
-        return LoadedConfig(load_and_remember(path, dry_run))
-    except ConfigError as error:
-        first = str(error).splitlines()[0]
-        broken = f"the config is broken: {first}; run `slurm-tpu check --offline`"
-        return LoadedConfig(recall(path, state_dir), broken)
-
-
-def recall(path: Path, state_dir: str) -> Config | None:
-    """Returns the last valid config, from `state_dir` or the one that the broken config names."""
-    return lastconfig.recall(filter(None, (state_dir, written_folder(path, "state_dir"))))
-
-
-def load_and_remember(path: Path, dry_run: bool = False) -> Config:
-    content = read_file(path, if_missing="write one with slurm-tpu init, or pass --config")
-    config = parse_config(content, str(path))
-    if not dry_run:
-        lastconfig.remember(shared_folder(config.state_dir), content)
-    return config
-
-
-def following_edits(
-    path: Path, config: Config, watching: bool = False, dry_run: bool = False
-) -> Callable[[], EngineSettings]:
-    """The settings as they are now, parsed again only when the file has changed."""
-    seen, settings = None, EngineSettings(config)
-
-    def current() -> EngineSettings:
-        nonlocal seen, settings
-        if (content := _content(path)) != seen:
-            seen, loaded = content, load_or_recall(path, settings.config.state_dir, dry_run)
-            settings = EngineSettings(loaded.config or settings.config, loaded.broken, watching)
-        return settings
-
-    return current
-
-
-def _content(path: Path) -> bytes:
-    try:
-        return read_file(path)
-    except ConfigError:
-        return b""
+def summary(error: ConfigError) -> str:
+    return f"the config is broken: {str(error).splitlines()[0]}; run `slurm-tpu check --offline`"

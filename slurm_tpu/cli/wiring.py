@@ -1,32 +1,39 @@
 """Putting the real parts together."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
 
-from slurm_tpu.cli.folders import shared_folder
+from slurm_tpu.cli.folders import compress_events, shared_folder
 from slurm_tpu.cloud.backend import Backends
 from slurm_tpu.cloud.compute.backend import ComputeBackend
 from slurm_tpu.cloud.connect import connect, connect_compute
 from slurm_tpu.cloud.tpu.backend import TpuBackend
-from slurm_tpu.config.model import Api, Config, Endpoints
+from slurm_tpu.config.model import Api, Config, Endpoints, SlurmSettings
+from slurm_tpu.core.model.cache_state import Program, Request
 from slurm_tpu.core.model.site import Site
-from slurm_tpu.driver.cache_session import CacheSession
-from slurm_tpu.driver.loop import Engine, EngineSettings
+from slurm_tpu.driver import processes
+from slurm_tpu.driver.loop import Driver
 from slurm_tpu.driver.observe import ReadOnlyObserver
 from slurm_tpu.driver.ports import Ports, RealRuntime
+from slurm_tpu.driver.processes import Client, ProgramDriver, Waiter
+from slurm_tpu.driver.standby import Priority
 from slurm_tpu.errors import UsageError
 from slurm_tpu.hosts.keys import with_trust
 from slurm_tpu.hosts.link import TlsLink
 from slurm_tpu.slurm.answers import SlurmError
 from slurm_tpu.slurm.client import SlurmClient
 from slurm_tpu.slurm.site_conf import find_slurm_conf, read_site_conf
-from slurm_tpu.state.cache import Cache
-from slurm_tpu.state.claims import Claims
+from slurm_tpu.state.cache import Cache, PassTask
 from slurm_tpu.state.event_log import EventLog
-from slurm_tpu.state.pauses import Pauses
+from slurm_tpu.state.files import ConfigInForce, Heartbeat, Pauses
+from slurm_tpu.state.lease import DRIVER, Lease
+from slurm_tpu.state.logs import start_logging
 
 # Seconds after which a lasting process asks slurmctld again, which may have been restarted.
 _SITE_LIFE = 10
+
+Settings = Callable[[], ConfigInForce]
 
 
 def real_backends(endpoints: Endpoints) -> Backends:
@@ -37,58 +44,98 @@ def real_backends(endpoints: Endpoints) -> Backends:
 
 
 def real_ports(config: Config) -> Ports:
-    folder = shared_folder(config.state_dir)
+    folder, slurm = shared_folder(config.state_dir), SlurmClient(config.slurm.bin_dir)
     return Ports(
         cloud=real_backends(config.endpoints),
-        slurm=SlurmClient(config.slurm.bin_dir),
-        cache=Cache(folder),
-        claims=Claims(folder),
-        event_log=EventLog(folder),
-        runtime=RealRuntime(),
-        pauses=Pauses(folder),
+        slurm=slurm,
+        site=_following_site(slurm),
         link=TlsLink(),
+        cache=Cache(folder),
+        lease=Lease(folder, DRIVER, time.monotonic),
+        event_log=EventLog(folder),
+        pauses=Pauses(folder),
+        heartbeat=Heartbeat(folder),
+        runtime=RealRuntime(),
     )
-
-
-def real_engine(config: Config, ports: Ports) -> Engine:
-    """An engine for one command, which keeps the config that it began with."""
-    return lasting_engine(lambda: EngineSettings(config), ports)
-
-
-def lasting_engine(
-    settings: Callable[[], EngineSettings], ports: Ports, session: CacheSession | None = None
-) -> Engine:
-    """An engine that follows edits. It asks slurmctld who it is, so it raises SlurmError."""
-    site = _following_site(settings)
-    return Engine(settings, site, ports, session or CacheSession(ports.cache, ports.runtime))
 
 
 def read_only_observer(config: Config, ports: Ports | None = None) -> ReadOnlyObserver:
     ports = ports or real_ports(config)
     try:
-        return ReadOnlyObserver(config, with_trust(SlurmClient(config.slurm.bin_dir).site()), ports)
+        return ReadOnlyObserver(config, ports.site(config), ports)
     except SlurmError as error:
         return ReadOnlyObserver(config, _site_from_slurm_conf(), ports, no_slurm=str(error))
 
 
-def _following_site(settings: Callable[[], EngineSettings]) -> Callable[[], Site]:
-    """The site as last read. One at odds with the config would fail jobs, so it is never reused."""
-    client = SlurmClient(settings().config.slurm.bin_dir)
-    site, read_at = client.site(), time.monotonic()
+@contextmanager
+def client(config: Config, command: str) -> Iterator[Client]:
+    """Yields what an admin's command asks the driver through. The command logs from here on."""
+    start_logging(shared_folder(config.log_dir), command)
+    with closing(Client(_driver(lambda: ConfigInForce(config)))) as made:
+        yield made
 
-    def current() -> Site:
+
+def ask_for_pass(config: Config, command: str, task: PassTask) -> tuple[str, ...]:
+    """Has the driver make a pass, and returns its errors."""
+    with client(config, command) as made:
+        return made.ask(task)
+
+
+def drive_for_programs(settings: Settings, unposted: dict[str, Request]) -> list[str]:
+    """Drives until nothing is in progress, and returns what went wrong in tidying up after."""
+    with closing(_driver(settings)) as driver:
+        if unposted:
+            driver.post(unposted, {})
+        processes.run(ProgramDriver(driver).tick, driver)
+    return compress_events(settings().config)
+
+
+def wait_for(settings: Settings, requests: dict[str, Request]) -> list[str]:
+    """Posts the requests, waits for their end, and returns their failures."""
+    with closing(_driver(settings)) as driver:
+        waiter = Waiter(driver, requests)
+        processes.run(waiter.tick, driver)
+    failures = [f"{name}: {cause}" for name, cause in waiter.failures.items()]
+    return failures + compress_events(settings().config)
+
+
+def turn_away(
+    program: Program, names: list[str], settings: Settings | None, broken: str, bin_dir: str
+) -> list[str]:
+    """Tells Slurm that no slice has these nodes, and has a pass release any TPU behind them."""
+    slurm = settings().config.slurm if settings else SlurmSettings(controller=(), bin_dir=bin_dir)
+    failures = processes.turn_away(
+        SlurmClient(slurm.bin_dir), program, names, slurm, settings is not None, broken
+    )
+    if settings:
+        with closing(Client(_driver(settings))) as made:
+            failures += made.ask(PassTask())
+    return failures
+
+
+def _driver(settings: Settings) -> Driver:
+    return Driver(settings, real_ports, Priority.PROGRAM)
+
+
+def _following_site(slurm: SlurmClient) -> Callable[[Config], Site]:
+    """Returns a reader that reuses a recent answer, unless that is at odds with the config.
+
+    Such an answer may date from before a restart of slurmctld, and would fail jobs.
+    """
+    site, read_at = None, 0.0
+
+    def current(config: Config) -> Site:
         nonlocal site, read_at
-        if time.monotonic() >= read_at + _SITE_LIFE or not all(
-            map(site.fits, settings().config.nodesets)
-        ):
-            site, read_at = client.site(), time.monotonic()
+        is_old = time.monotonic() >= read_at + _SITE_LIFE
+        if site is None or is_old or not all(map(site.fits, config.nodesets)):
+            site, read_at = slurm.site(), time.monotonic()
         return with_trust(site)
 
     return current
 
 
 def _site_from_slurm_conf() -> Site:
-    """Enough of the site to tell our TPUs from others'. With no slurm.conf, it owns none."""
+    """Returns enough of the site to recognise our TPUs. Without slurm.conf, none is ours."""
     try:
         conf = read_site_conf(find_slurm_conf())
     except UsageError:

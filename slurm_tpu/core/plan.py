@@ -40,13 +40,13 @@ class Plan(Struct, frozen=True):
 
 
 def plan(snapshot: Snapshot) -> Plan:
-    config, claimed = snapshot.config, snapshot.policy.claimed
+    config = snapshot.config
     inventory = take_inventory(snapshot.cloud, config, snapshot.site.owner)
     fleet = Fleet(snapshot, inventory)
     decisions = decide_for_fleet(_views(snapshot, inventory), fleet)
     steps = _Steps(fleet)
     for view in decisions.views:
-        if claimed is not None and view.name not in claimed:
+        if view.name in snapshot.policy.busy:
             continue
         try:
             step = machine.decide(view, fleet, decisions.queue.nudges.get(view.name))
@@ -98,7 +98,7 @@ class _Steps:
     def add(self, view: SliceView, step: Step) -> None:
         fleet, step = self._fleet, self._capped(view, step)
         fleet.throttles.count(a for a in step.actions if isinstance(a, CallCloud))
-        if problem := step.problem or fleet.stopped_holder(view.name):
+        if problem := step.problem:
             self.problems[view.name] = problem
         if step.note:
             self.notes[view.name] = step.note

@@ -11,12 +11,12 @@ from slurm_tpu.core.model.cloud import CloudSlice, Ref, TpuState, UnusedResource
 from slurm_tpu.core.model.events import Event, EventKind
 from slurm_tpu.core.model.inventory import take_inventory
 from slurm_tpu.core.model.site import Site
-from slurm_tpu.core.model.snapshot import Adopt, CloudSnapshot, Policy
+from slurm_tpu.core.model.snapshot import CloudSnapshot
 from slurm_tpu.driver import cloud_reads, unused
-from slurm_tpu.driver.cache_session import CacheSession
-from slurm_tpu.driver.loop import Engine, EngineSettings
-from slurm_tpu.driver.ports import Ports
+from slurm_tpu.driver.ports import Ports, gather
+from slurm_tpu.driver.processes import Client
 from slurm_tpu.errors import Error
+from slurm_tpu.state.cache import AdoptTask
 
 _TIMEOUT = 300
 _POLL = 1
@@ -49,22 +49,18 @@ def unused_candidates(config: Config, site: Site, ports: Ports) -> list[UnusedRe
     return [each for each in found.resources if _was_ours(each.labels, config, site)]
 
 
-def adopt(
-    cloud_slices: list[CloudSlice], config: Config, site: Site, ports: Ports
-) -> dict[str, str]:
+def adopt(cloud_slices: list[CloudSlice], site: Site, client: Client) -> dict[str, str]:
     """Make the slices ours. Returns the cause, by name, for each that could not be adopted.
 
     Each is read again by name: it may have been granted, or lost, since it was listed.
     """
+    ports = client.driver.ports
     runtime = ports.runtime
-    engine = Engine(
-        lambda: EngineSettings(config), lambda: site, ports, CacheSession(ports.cache, runtime)
-    )
     left = {found.ref: found.labels for found in cloud_slices}
     causes: dict[Ref, str] = {}
     deadline = runtime.now() + _TIMEOUT
     while left and runtime.now() < deadline:
-        causes |= _round(left, engine, site)
+        causes |= _round(left, client, site)
         left = {ref: old for ref, old in left.items() if ref not in causes}
         runtime.sleep(_POLL if left else 0)
     causes |= dict.fromkeys(left, _TOO_SLOW)
@@ -85,9 +81,9 @@ def adopt(
     return {ref.name: cause for ref, cause in causes.items() if cause}
 
 
-def _round(left: dict[Ref, dict[str, str]], engine: Engine, site: Site) -> dict[Ref, str]:
+def _round(left: dict[Ref, dict[str, str]], client: Client, site: Site) -> dict[Ref, str]:
     """Try once to adopt each. Returns the finished: why each failed, or "" if ours or gone."""
-    ports, config = engine.ports, engine.config
+    ports, config = client.driver.ports, client.driver.config
     found, unread = _get_by_name(list(left), config, site, ports)
     theirs = [each for each in found if labels.same_owner(each.labels, left[each.ref])]
     done = dict.fromkeys(left.keys() - unread - {each.ref for each in theirs}, "")
@@ -95,13 +91,13 @@ def _round(left: dict[Ref, dict[str, str]], engine: Engine, site: Site) -> dict[
 
     ours = {labels.CLUSTER: config.cluster_name, labels.OWNER: site.owner}
     usable = list(filter(_takes_labels, theirs))
-    causes = ports.runtime.gather([partial(_relabel, each, ours, ports) for each in usable])
+    causes = gather(ports.runtime, [partial(_relabel, each, ours, ports) for each in usable])
     done |= {each.ref: cause for each, cause in zip(usable, causes, strict=True)}
 
     if rest := {each.ref: each.labels for each in theirs if each not in usable}:
-        result = engine.round(Policy(intent=Adopt(rest)))
-        asked = (ref for ref in rest if ref.name in result.plan.steps)
-        done |= dict.fromkeys(asked, result.apply_errors[0]) if result.apply_errors else {}
+        errors = client.ask(AdoptTask(tuple(rest.items())))
+        client.driver.resign()  # or nobody would drive while the next labels are set
+        done |= dict.fromkeys(rest, errors[0]) if errors else {}
     return done
 
 

@@ -1,6 +1,8 @@
-"""Carrying out a plan's actions, in batches, and writing down how the calls went."""
+"""Carrying out a plan's actions, in batches, and recording how the cloud's calls went."""
 
 import logging
+from collections.abc import Callable
+from concurrent.futures import Future
 from functools import partial
 
 from msgspec import structs
@@ -12,8 +14,8 @@ from slurm_tpu.core.model.actions import Action, CallCloud, describe
 from slurm_tpu.core.model.cache_state import CacheState, Verb
 from slurm_tpu.core.model.cloud import Fault, FaultKind, Order
 from slurm_tpu.core.model.snapshot import Snapshot
-from slurm_tpu.core.model.step import Step
-from slurm_tpu.driver.cache_session import CacheSession
+from slurm_tpu.core.plan import Plan
+from slurm_tpu.driver.memory import Memory
 from slurm_tpu.driver.ports import Ports
 from slurm_tpu.errors import Error
 from slurm_tpu.hosts.metadata import startup_script, worker_metadata
@@ -21,43 +23,77 @@ from slurm_tpu.hosts.metadata import startup_script, worker_metadata
 log = logging.getLogger(__name__)
 
 _HELD_BACK = Fault(FaultKind.RATE_LIMIT, "not sent, as another call met the rate limit")
+# Seconds without any answer after which the driver goes on with the other slices.
+_PATIENCE = 1
 
 Answer = str | Fault  # an operation's name, or why there is none
 
 
-def apply(
-    snapshot: Snapshot, steps: dict[str, Step], ports: Ports, session: CacheSession
-) -> list[str]:
-    """Sends the steps' actions, and returns what went wrong. Only the next plan retries."""
-    actions = [action for step in steps.values() for action in step.actions]
-    calls = [action for action in actions if isinstance(action, CallCloud)]
-    changes = [action for action in actions if not isinstance(action, CallCloud)]
-    refusals: list[str] = []
-    answers: dict[CallCloud, Answer] = {}
-    limited: set[str] = set()  # the kinds of call that have met a rate limit
+class Sender:
+    """Sends actions. A call that the cloud is slow to answer holds up only its own slice."""
 
-    # Each call is logged as it goes out, so that a large batch's first call waits for no others.
-    def send(call: CallCloud) -> None:
-        _log(call.ref.name, steps[call.ref.name].why, [call])
-        answers[call] = _send(ports.cloud[call.ref.api], snapshot, call, limited)
+    def __init__(self, ports: Ports, memory: Memory, check_lease: Callable[[], None]) -> None:
+        self._ports = ports
+        self._memory = memory
+        self._check_lease = check_lease
+        self._unanswered: dict[CallCloud, Future[Answer]] = {}
 
-    def tell_slurm() -> None:
-        refusals.extend(ports.slurm.apply(changes))
-        for name, step in steps.items():
-            if not step.routine:
-                _log(name, step.why, [a for a in step.actions if not isinstance(a, CallCloud)])
+    @property
+    def busy_slices(self) -> frozenset[str]:
+        """The slices with a call that has no answer yet."""
+        return frozenset(call.ref.name for call in self._unanswered)
 
-    if any(call.verb is Verb.CREATE for call in calls):
-        startup_script()  # or every thread would build its own before the first is cached
-    ports.runtime.gather([*([tell_slurm] if changes else ()), *(partial(send, c) for c in calls)])
-    if answers:
-        now = ports.runtime.now()
-        session.update(lambda cache_state: _with_answers(cache_state, answers, now), claimed=steps)
-    return refusals + [
-        f"{call.ref.name}: {call.verb.word} failed: {answer.message}"
-        for call, answer in answers.items()
-        if isinstance(answer, Fault) and answer.kind is not FaultKind.RATE_LIMIT
-    ]
+    def send(self, snapshot: Snapshot, plan: Plan) -> list[str]:
+        """Sends the plan's actions, and returns what went wrong. Only the next plan retries."""
+        actions = [action for step in plan.steps.values() for action in step.actions]
+        calls = [action for action in actions if isinstance(action, CallCloud)]
+        changes = [action for action in actions if not isinstance(action, CallCloud)]
+        limited: set[str] = set()  # the kinds of call that have met a rate limit
+
+        def tell_slurm() -> list[str]:
+            refusals = self._ports.slurm.apply(changes, self._check_lease)
+            for name, step in plan.steps.items():
+                if not step.routine:
+                    _log(name, step.why, [a for a in step.actions if not isinstance(a, CallCloud)])
+            return refusals
+
+        def call_cloud(call: CallCloud) -> Answer:
+            self._check_lease()
+            _log(call.ref.name, plan.steps[call.ref.name].why, [call])
+            return _send(self._ports.cloud[call.ref.api], snapshot, call, limited)
+
+        if any(call.verb is Verb.CREATE for call in calls):
+            startup_script()  # or every thread would build its own before the first is cached
+        runtime = self._ports.runtime
+        told = runtime.start([tell_slurm] if changes else [])
+        started = runtime.start([partial(call_cloud, call) for call in calls])
+        self._unanswered |= zip(calls, started, strict=True)
+        self._wait_while_answers_come(started)
+        return [refusal for each in told for refusal in each.result()] + self.collect()
+
+    def collect(self) -> list[str]:
+        """Records the answers that have come, and returns those that are errors."""
+        done = [call for call, future in self._unanswered.items() if future.done()]
+        answers = {call: self._unanswered.pop(call).result() for call in done}
+        if answers:
+            self._memory.keep(_with_answers(self._memory.state, answers, self._ports.runtime.now()))
+        return [
+            f"{call.ref.name}: {call.verb.word} failed: {answer.message}"
+            for call, answer in answers.items()
+            if isinstance(answer, Fault) and answer.kind is not FaultKind.RATE_LIMIT
+        ]
+
+    def finish(self) -> list[str]:
+        """Waits for every answer, as the next driver would have to treat the rest as lost."""
+        while not all(future.done() for future in self._unanswered.values()):
+            self._ports.runtime.wait(self._unanswered.values(), _PATIENCE)
+        return self.collect()
+
+    def _wait_while_answers_come(self, started: list[Future[Answer]]) -> None:
+        while started:
+            self._ports.runtime.wait(started, _PATIENCE)
+            left = [future for future in started if not future.done()]
+            started = left if len(left) < len(started) else []
 
 
 def _log(name: str, why: str, actions: list[Action]) -> None:
@@ -106,22 +142,17 @@ def _order(snapshot: Snapshot, call: CallCloud) -> Order:
     )
 
 
-def _with_answers(
-    cache_state: CacheState, answers: dict[CallCloud, Answer], now: float
-) -> CacheState:
-    records, paces = dict(cache_state.records), dict(cache_state.throttles)
+def _with_answers(state: CacheState, answers: dict[CallCloud, Answer], now: float) -> CacheState:
+    records, paces = dict(state.records), dict(state.throttles)
     for sent, answer in answers.items():
         if isinstance(answer, Fault) and answer.kind is FaultKind.RATE_LIMIT:
             paces[throttles.key(sent.verb, sent.ref.api)] = throttles.tripped(now)
         record = records.get(sent.ref.name)
-        if (
-            record
-            and record.tpu.call
-            and (record.tpu.ref, record.tpu.call.verb) == (sent.ref, sent.verb)
-        ):
+        call = record.tpu.call if record and record.tpu.ref == sent.ref else None
+        if record and call and call.verb is sent.verb:
             outcome = {"fault" if isinstance(answer, Fault) else "operation": answer}
-            call = structs.replace(record.tpu.call, answered_at=now, **outcome)
-            records[sent.ref.name] = structs.replace(
-                record, tpu=structs.replace(record.tpu, call=call)
+            tpu = structs.replace(
+                record.tpu, call=structs.replace(call, answered_at=now, **outcome)
             )
-    return structs.replace(cache_state, records=records, throttles=paces)
+            records[sent.ref.name] = structs.replace(record, tpu=tpu)
+    return structs.replace(state, records=records, throttles=paces)

@@ -1,6 +1,6 @@
 """Reading the cloud: listings, a second read by name, addresses, operations and boot reports."""
 
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Collection, Iterable, Sequence
 from functools import partial
 from typing import TypeVar
@@ -22,7 +22,7 @@ from slurm_tpu.core.model.cloud import (
     TpuState,
 )
 from slurm_tpu.core.model.snapshot import CloudSnapshot
-from slurm_tpu.driver.ports import Runtime
+from slurm_tpu.driver.ports import Runtime, gather
 
 T = TypeVar("T")
 
@@ -49,7 +49,7 @@ def list_locations(
         for project, zone, api in locations
     ]
     slices, unreadable, listed = {}, {}, set()
-    for location, answer in zip(locations, runtime.gather(tasks), strict=True):
+    for location, answer in zip(locations, gather(runtime, tasks), strict=True):
         if not isinstance(answer, Fault):
             listed.add(location)
             slices.update({found.ref: found for found in answer.items})
@@ -82,7 +82,7 @@ def get_by_name(
         for ref in asked
     ]
     slices, faults = dict(listed.slices), {}
-    for ref, answer in zip(asked, runtime.gather(tasks), strict=True):
+    for ref, answer in zip(asked, gather(runtime, tasks), strict=True):
         if isinstance(answer, Fault):
             faults[ref.name] = answer
         elif answer:
@@ -110,7 +110,7 @@ def with_addresses(
         else:
             unknown.append(found)
     tasks = [partial(attempt, partial(cloud[each.ref.api].addresses, each)) for each in unknown]
-    known |= zip((each.ref for each in unknown), runtime.gather(tasks), strict=True)
+    known |= zip((each.ref for each in unknown), gather(runtime, tasks), strict=True)
     filled = {
         ref: structs.replace(snapshot.slices[ref], addresses=addresses)
         for ref, addresses in known.items()
@@ -124,7 +124,7 @@ def read_operations(
 ) -> dict[str, Operation]:
     tasks = [partial(attempt, partial(cloud[api].get_operation, n)) for n, api in names.items()]
     operations = {}
-    for name, answer in zip(names, runtime.gather(tasks), strict=True):
+    for name, answer in zip(names, gather(runtime, tasks), strict=True):
         if isinstance(answer, Operation):
             operations[name] = answer
         elif answer.kind is FaultKind.NOT_FOUND:
@@ -137,7 +137,7 @@ def read_reports(
 ) -> dict[str, tuple[BootReport, ...]]:
     """The boot reports by slice. One that cannot be read is as good as none."""
     tasks = [partial(attempt, partial(cloud[each.ref.api].boot_reports, each)) for each in booting]
-    pairs = zip(booting, runtime.gather(tasks), strict=True)
+    pairs = zip(booting, gather(runtime, tasks), strict=True)
     return {each.ref.name: answer for each, answer in pairs if not isinstance(answer, Fault)}
 
 
@@ -149,30 +149,25 @@ _BUDGET, _BUDGET_PERIOD = 20, 10
 
 
 class ReportSchedule:
-    def __init__(self) -> None:
-        self._read_at: dict[str, float] = {}
+    def __init__(self, all_read_at: float) -> None:
+        self._read_at: dict[str, float] = defaultdict(lambda: all_read_at)
         self._spent: deque[tuple[float, int]] = deque()
 
-    def waiting(
+    def due(
         self, records: dict[str, SliceRecord], cloud: CloudSnapshot, now: float
     ) -> list[CloudSlice]:
-        """The TPUs whose hosts are booting, and whose reports have not been read lately."""
-        return [
+        """Returns the booting TPUs to read now, which are those that have waited longest."""
+        waiting = [
             found
             for name, record in records.items()
-            if record.tpu.ref
-            and (found := cloud.slices.get(record.tpu.ref))
-            and _hosts_boot(record, found)
-            if abs(now - self._read_at.get(name, 0)) >= _EVERY
+            if record.tpu.ref and (found := cloud.slices.get(record.tpu.ref))
+            if _hosts_boot(record, found) and abs(now - self._read_at[name]) >= _EVERY
         ]
-
-    def take(self, waiting: Iterable[CloudSlice], now: float) -> list[CloudSlice]:
-        """Those to read now, which are the ones that have waited longest."""
         while self._spent and abs(now - self._spent[0][0]) >= _BUDGET_PERIOD:
             self._spent.popleft()
         left = _BUDGET - sum(calls for _, calls in self._spent)
         taken: list[CloudSlice] = []
-        for found in sorted(waiting, key=lambda each: self._read_at.get(each.ref.name, 0)):
+        for found in sorted(waiting, key=lambda each: self._read_at[each.ref.name]):
             if left > 0:
                 taken.append(found)
                 left -= found.report_calls

@@ -6,21 +6,20 @@ from dataclasses import dataclass, field
 
 from slurm_tpu.core.model import calls
 from slurm_tpu.core.model.actions import SlurmAction
-from slurm_tpu.core.model.cache_state import Call, SliceRecord
+from slurm_tpu.core.model.cache_state import SliceRecord, TpuRecord
 from slurm_tpu.core.model.cloud import CloudSlice, Ref
 from slurm_tpu.core.model.hosts import Host
-from slurm_tpu.core.model.snapshot import Destroy, Policy, Snapshot
+from slurm_tpu.core.model.snapshot import CloudSnapshot
 from slurm_tpu.core.model.view import SliceView
 from slurm_tpu.core.slice import destroy
 from slurm_tpu.core.slice.destroy import DestroyScope
 from slurm_tpu.core.slice.failing import name_conflict
-from slurm_tpu.driver import unused
-from slurm_tpu.driver.cache_session import CacheSession
-from slurm_tpu.driver.loop import Engine, EngineSettings
+from slurm_tpu.driver import cloud_reads, unused
 from slurm_tpu.driver.observe import ReadOnlyObserver
+from slurm_tpu.driver.processes import Client
 from slurm_tpu.errors import Error
 from slurm_tpu.reports.partial_snapshot import SLURM, PartialSnapshot
-from slurm_tpu.slurm.answers import SlurmError
+from slurm_tpu.state.cache import DestroyTask
 
 log = logging.getLogger(__name__)
 
@@ -60,7 +59,7 @@ class Outcome:
 
 
 class Destroyer:
-    """It holds the slices' claims, so that no suspend stops a TPU that it is about to delete."""
+    """Closes the nodes, has the driver delete their TPUs, and checks that all are gone."""
 
     def __init__(self, observer: ReadOnlyObserver, scope: DestroyScope, force: bool) -> None:
         self._observer = observer
@@ -73,10 +72,6 @@ class Destroyer:
         self._nodes: dict[str, None] = {}
         self._spared: set[str] = set()
         self._began_at = self._ports.runtime.now()
-        session = CacheSession(self._ports.cache, self._ports.runtime)
-        self._engine = Engine(
-            lambda: EngineSettings(observer.config), lambda: observer.site, self._ports, session
-        )
 
     def plan(self) -> Remaining:
         """What would be removed. A listing may lag, so slices that it shows empty are read too."""
@@ -85,26 +80,26 @@ class Destroyer:
         empty.sort(key=lambda view: all(host.asleep for host in view.hosts))
         return self._observe([ref for view in empty for ref in view.refs][:_BATCH])
 
-    def run(self, plan: Remaining, timeout: float, on_progress: Callable[[int], None]) -> Outcome:
-        """Removes them. Raises Error, having removed nothing, if the nodes cannot be drained."""
+    def run(
+        self, plan: Remaining, client: Client, timeout: float, on_progress: Callable[[int], None]
+    ) -> Outcome:
+        """Removes the TPUs. Raises Error, having removed none, if the nodes cannot be drained."""
         runtime, names = self._ports.runtime, {view.name for view in plan.views}
         if refusals := self._ports.slurm.apply(destroy.drain(plan.hosts)):
             raise Error(f"cannot drain the nodes, so nothing was removed: {refusals[0]}")
+        # From the answer on, the driver starts no create for these slices, and stops no TPU.
+        client.ask(DestroyTask(frozenset(names)))
         deadline = lingers_until = runtime.now() + timeout
-        try:
-            while True:
-                held = self._engine.hold(names - self._spared)
-                found = self._observe()
-                names |= {view.name for view in found.views}
-                pending = self._round(found, held)
-                on_progress(len(pending))
-                now = runtime.now()
-                lingers_until = deadline if pending else min(lingers_until, now + _LINGER)
-                if now >= lingers_until or not (pending or self._unsettled(found)):
-                    return self._conclude(found, pending)
-                runtime.sleep(_POLL)
-        finally:
-            self._engine.hold(())
+        while True:
+            found = self._observe()
+            names |= {view.name for view in found.views}
+            pending = self._round(found, client, names)
+            on_progress(len(pending))
+            now = runtime.now()
+            lingers_until = deadline if pending else min(lingers_until, now + _LINGER)
+            if now >= lingers_until or not (pending or self._unsettled(found)):
+                return self._conclude(found, client, pending)
+            runtime.sleep(_POLL)
 
     def _observe(self, also: Iterable[Ref] = ()) -> Remaining:
         observed = self._observer.observe(self._expected.union(also))
@@ -120,7 +115,7 @@ class Destroyer:
         known = snapshot.slurm.hosts
         return Remaining(observed, views, targets, [known[n] for n in self._nodes if n in known])
 
-    def _round(self, found: Remaining, held: frozenset[str]) -> dict[str, str]:
+    def _round(self, found: Remaining, client: Client, names: set[str]) -> dict[str, str]:
         """Returns what each unfinished slice is waiting for."""
         self._outcome.left = {}
         if SLURM in found.observed.missing and not self._force:
@@ -136,7 +131,7 @@ class Destroyer:
         pending = {v.name: "its nodes are not drained yet" for v in views if not destroy.closed(v)}
         hidden = self._expected.difference(cloud_slice.ref for _, cloud_slice in found.targets)
         pending |= {ref.name: f"{ref.zone} has stopped answering" for ref in hidden}
-        return pending | self._remove(closed, held, SLURM in found.observed.missing)
+        return pending | self._remove(closed, client, frozenset(names - self._spared), found)
 
     def _spare(self, busy: list[SliceView]) -> None:
         """Leaves out the slices on which a job landed between the plan and the drain."""
@@ -145,25 +140,19 @@ class Destroyer:
         self._outcome.left |= dict.fromkeys(sorted(self._spared), why)
 
     def _remove(
-        self, views: list[SliceView], held: frozenset[str], no_slurm: bool
+        self, views: list[SliceView], client: Client, scope: frozenset[str], found: Remaining
     ) -> dict[str, str]:
-        """Has the planner take a step. A slice is done once nobody can be about to make a TPU."""
-        busy = "another slurm-tpu process is still working on it"
-        pending = {view.name: busy for view in views if view.name not in held}
-        due = [v for v in views if v.name in held and (v.cloud_slice or destroy.in_cache(v))]
-        if not due:
-            return pending
-        intent = Destroy(frozenset(view.name for view in due), self._force, no_slurm)
-        try:
-            result = self._engine.round(Policy(intent=intent))
-        except SlurmError as error:
-            return pending | dict.fromkeys(intent.slices, f"{_NO_SLURM}: {error}")
-        if self._engine.session.trouble:
-            self._warn(self._engine.session.trouble)
-        records = self._engine.session.read().records
+        """Has the driver take a step. A slice is done once no TPU can still appear for it."""
+        due = [view for view in views if view.cloud_slice or destroy.in_cache(view)]
+        site, no_slurm = self._observer.site, SLURM in found.observed.missing
+        identity = (site.cluster_name, site.primary) if no_slurm else None
+        task = DestroyTask(scope, frozenset(view.name for view in due), self._force, identity)
+        for error in client.ask(task):
+            self._warn(error)
+        records, pending = client.state().records, {}
         for view in due:
             record = records.get(view.name, SliceRecord())
-            if refusal := self._refusal(record.tpu.call, result.snapshot):
+            if refusal := self._refusal(record.tpu, view.cloud_slice):
                 self._outcome.left[view.name] = refusal
             elif view.awaits_adoption:
                 self._outcome.left[view.name] = name_conflict(view)
@@ -171,11 +160,17 @@ class Destroyer:
                 pending[view.name] = record.wait.text or "its TPU is still listed"
         return pending
 
-    def _refusal(self, call: Call | None, snapshot: Snapshot) -> str:
-        """Why Google has turned down a call of this run, if waiting cannot mend that."""
-        if call is None or call.verb.acquires or call.at < self._began_at:
+    def _refusal(self, tpu: TpuRecord, found: CloudSlice | None) -> str:
+        """Returns why Google has turned down a call of this run, if waiting cannot mend that."""
+        call, ports = tpu.call, self._ports
+        if not call or not tpu.ref or call.verb.acquires or call.at < self._began_at:
             return ""
-        fault = calls.call_failure(call, snapshot.cloud, snapshot.now)
+        unexplained = call.operation and not calls.has_taken_effect(call, found)
+        asked = {call.operation: tpu.ref.api} if unexplained else {}
+        cloud = CloudSnapshot(
+            operations=cloud_reads.read_operations(ports.cloud, ports.runtime, asked)
+        )
+        fault = calls.call_failure(call, cloud, ports.runtime.now())
         lasting = fault is not None and fault.kind in calls.PERMANENT
         return f"cannot {call.verb.word} it: {fault.message}" if fault and lasting else ""
 
@@ -184,9 +179,10 @@ class Destroyer:
         hosts = (host for host in found.hosts if host.name not in spared)
         return bool(found.observed.missing.keys() - {SLURM}) or not all(map(destroy.at_rest, hosts))
 
-    def _conclude(self, found: Remaining, pending: dict[str, str]) -> Outcome:
+    def _conclude(self, found: Remaining, client: Client, pending: dict[str, str]) -> Outcome:
         outcome = self._outcome
-        cleanup = unused.remove(self._engine, found.observed.snapshot, self._scope.nodeset)
+        snapshot = found.observed.snapshot
+        cleanup = unused.remove(self._ports, snapshot, client.state(), self._scope.nodeset)
         for error in cleanup.errors:
             self._warn(error)
         outcome.removed = sorted(self._seen - self._expected)

@@ -1,100 +1,116 @@
-"""Which slices some process should follow, and how often. This goes by the cache alone."""
+"""The driver's work between passes: commands' tasks, and rounds on the slices in progress."""
 
-from collections.abc import Iterable, Iterator
+from slurm_tpu.core.fleet.fleet import reset_nodesets
+from slurm_tpu.core.model.site import Site
+from slurm_tpu.core.model.snapshot import Adopt, Destroy, Policy
+from slurm_tpu.driver import schedule
+from slurm_tpu.driver.ports import Runtime
+from slurm_tpu.driver.rounds import Round, Rounds
+from slurm_tpu.slurm.answers import SlurmError
+from slurm_tpu.state.cache import AdoptTask, PassTask, Task
 
-from slurm_tpu.config.model import Config, Timeouts
-from slurm_tpu.core.model.cache_state import CacheState, Phase, Program, Request, SliceRecord
-from slurm_tpu.core.model.states import WaitingOn
-
-# Seconds that a program has to itself for its first calls.
-FIRST_CALLS = 10
-# Pauses between rounds, in seconds.
-EAGER, STEADY, SLOW = 0.5, 1.0, 3.0
-_EAGER_FOR = 60  # a refusal usually comes within this time
-# How long past Slurm's timeout a slice is still followed: a delete outlasts a short one.
-_OVERTIME = 300
-_PRECEDENCE_EVERY = 15
-
-
-def in_progress(record: SliceRecord) -> bool:
-    """Whether its next step may be due within seconds."""
-    if record.phase is Phase.WAKING:
-        return True
-    if not record.wait.blocked and (record.phase is Phase.RELEASING or record.requeue):
-        return True
-    # Its hosts have registered, but the create can still fail.
-    return record.phase is Phase.RUNNING and record.tpu.call is not None
+_AFTER_ACTING = 0.05
+_QUICK_ROUNDS = 5  # in a row; more would mean that the actions have no effect
+# Rounds that a slice gets once nothing else makes it due, to see what its last actions led to.
+_FURTHER_ROUNDS = 2
+# Seconds between the listings that look for a preemption, and at least this many times their cost.
+_PROBE_EVERY, _PROBE_REST = 3, 5
 
 
-def time_allowed(name: str, waking: bool, config: Config) -> int:
-    """Seconds for which a slice is followed. After that it is left to reconcile passes."""
-    timeouts = _timeouts(name, config)
-    return (timeouts.resume_timeout if waking else timeouts.suspend_timeout) + _OVERTIME
+class Follower:
+    """Follows all slices in the same rounds, so that polling does not grow with their number."""
 
+    def __init__(self, rounds: Rounds, runtime: Runtime, probes: bool) -> None:
+        """`probes` has it look for preempted TPUs too, of which Slurm tells no program."""
+        self.rounds = rounds
+        self.only: frozenset[str] | None = None  # the slices to follow, if not all
+        self._runtime = runtime
+        self._probe_at = runtime.monotonic() + _PROBE_EVERY if probes else float("inf")
+        self._rounds_left: dict[str, int] = {}
+        self._busy_rounds = 0
+        self._round_took = 0.0
 
-def slices_to_follow(cached: CacheState, config: Config, now: float) -> frozenset[str]:
-    """Those in progress, and those whose program has not made its first calls in time."""
-    moving = (
-        name
-        for name, record in cached.records.items()
-        if in_progress(record)
-        if now < _last_change(record) + time_allowed(name, _is_waking(record), config)
-    )
-    warm = (name for name, due in _warm_slices(cached, config) if due <= now < due + _OVERTIME)
-    requests = open_requests(cached, config, now)
-    return frozenset(moving).union(
-        warm, (n for n, r in requests.items() if now >= r.at + FIRST_CALLS)
-    )
+    @property
+    def moving(self) -> frozenset[str]:
+        """The slices whose last actions have yet to be followed up."""
+        return self.rounds.sender.busy_slices.union(self._rounds_left)
 
+    def do_tasks(self) -> None:
+        """Does and answers what admins' commands are waiting for."""
+        memory = self.rounds.memory
+        for id_, command in list(memory.commands.items()):
+            if command.errors is None:
+                try:
+                    errors = self._do(command.task)
+                except SlurmError as error:
+                    errors = (str(error),)
+                memory.answer(id_, errors)
 
-def open_requests(cached: CacheState, config: Config, now: float) -> dict[str, Request]:
-    """The program calls that no process has acted on yet."""
-    return {
-        name: request
-        for name, request in cached.requests.items()
-        if name not in cached.records or cached.records[name].last_request_at < request.at
-        if now < request.at + time_allowed(name, request.program is Program.RESUME, config)
-    }
+    def make_round(self) -> Round | None:
+        """Makes a round on the slices that are due, if any are. Raises SlurmError."""
+        memory, began = self.rounds.memory, self._runtime.monotonic()
+        due = self._due() | self.rounds.sender.busy_slices | self._interrupted()
+        if missed := memory.missed_requests:
+            due = due.union(self.rounds.observer().slices)
+        if not due and not self._rounds_left:
+            return None
+        memory.missed_requests = False
+        try:
+            result = self.rounds.make(Policy(slices=due.union(self._rounds_left)))
+        except SlurmError:
+            memory.missed_requests |= missed
+            raise
+        self._count_rounds(due, result)
+        self._round_took = self._runtime.monotonic() - began
+        return result
 
+    def pause(self) -> float | None:
+        """Returns the seconds until the next round, or None if nothing is in progress."""
+        memory, now = self.rounds.memory, self._runtime.now()
+        if left := self._due() | self.moving:
+            if 0 < self._busy_rounds <= _QUICK_ROUNDS:
+                return _AFTER_ACTING
+            # However large the cluster, a driver that only waits rests for half of its time.
+            rest = min(self._round_took, schedule.SLOW)
+            return max(schedule.pause(left, memory.state, now), rest)
+        behind = memory.file_is_behind(self.rounds.config)
+        return schedule.EAGER if behind or memory.missed_requests else None
 
-def pause(names: Iterable[str], cached: CacheState, now: float) -> float:
-    """Seconds until these slices are worth another round."""
-    records = [cached.records.get(name, SliceRecord(since=now)) for name in names]
-    waits = {record.wait.on for record in records}
-    if WaitingOn.RATE_LIMIT in waits:
-        turns = (pace.next_at - now for pace in cached.throttles.values())
-        return min([EAGER, *(turn for turn in turns if turn > 0)])
-    if any(now < _last_change(record) + _EAGER_FOR for record in records):
-        return EAGER
-    return SLOW if waits == {WaitingOn.CAPACITY} else STEADY
+    def _do(self, task: Task) -> tuple[str, ...]:
+        rounds, memory = self.rounds, self.rounds.memory
+        if isinstance(task, PassTask):
+            chosen = [each for each in rounds.config.nodesets if each.name in task.reset]
+            memory.keep(reset_nodesets(memory.state, chosen))
+            return rounds.make_pass(task.slices).errors
+        if isinstance(task, AdoptTask):
+            result = rounds.make(Policy(intent=Adopt(dict(task.tpus))))
+            return (*result.apply_errors, *rounds.sender.finish())
+        if task.due:
+            site = Site(*task.without_slurm, "", 0, (0, 0)) if task.without_slurm else None
+            rounds.make(Policy(intent=Destroy(task.due, task.force, site is not None)), site)
+        return (memory.error,) if memory.error else ()
 
+    def _due(self) -> frozenset[str]:
+        rounds = self.rounds
+        due = schedule.slices_to_follow(rounds.memory.state, rounds.config, self._runtime.now())
+        return due if self.only is None else due & self.only
 
-def next_pass_due(cached: CacheState, config: Config) -> float:
-    """When a closed nodeset, or a kept or warm slice, needs a pass, or 0. Slurm calls nothing."""
-    times = [cooldown.until for cooldown in cached.cooldowns.values()] if cached.exhausted else []
-    times += (record.kept_until for record in cached.records.values() if record.kept_until)
-    times += (first.seen_at + _PRECEDENCE_EVERY for first in cached.precedence.values())
-    times += (each.set_aside_until for each in cached.regroupings.values() if each.set_aside)
-    times += (due for _, due in _warm_slices(cached, config))
-    return min(times, default=0)
+    def _interrupted(self) -> frozenset[str]:
+        """Returns the running slices whose TPU has stopped working, if it is time to look."""
+        if (began := self._runtime.monotonic()) < self._probe_at:
+            return frozenset()
+        found = self.rounds.observer().find_interrupted()
+        took = self._runtime.monotonic() - began
+        self._probe_at = began + max(_PROBE_EVERY, _PROBE_REST * took)
+        return found
 
-
-def _warm_slices(cached: CacheState, config: Config) -> Iterator[tuple[str, float]]:
-    """Each one that is up, with when its idle timer is due."""
-    for name, record in cached.records.items():
-        if record.warm and record.phase is Phase.RUNNING:
-            yield name, record.warm_due(_timeouts(name, config).suspend_time)
-
-
-def _is_waking(record: SliceRecord) -> bool:
-    return record.phase in (Phase.WAKING, Phase.RUNNING)
-
-
-def _last_change(record: SliceRecord) -> float:
-    return max(record.since, record.last_request_at)
-
-
-def _timeouts(name: str, config: Config) -> Timeouts:
-    prefix = name.rpartition("-")[0]
-    own = (n.timeouts for n in config.nodesets if prefix == f"{config.cluster_name}-{n.name}")
-    return next(own, config.timeouts)
+    def _count_rounds(self, due: frozenset[str], result: Round) -> None:
+        plan, moving = result.plan, result.plan.moving
+        self._busy_rounds = self._busy_rounds + 1 if moving else 0
+        left = {name: count - 1 for name, count in self._rounds_left.items() if count > 1}
+        left |= dict.fromkeys(due, _FURTHER_ROUNDS)
+        self._rounds_left = {name: count for name, count in left.items() if name in moving}
+        if plan.bench_changed:  # the nodeset's other slices must not wait for a pass
+            slices = result.snapshot.slices.values()
+            others = (each.name for each in slices if each.nodeset.name in plan.bench_changed)
+            self._rounds_left |= dict.fromkeys(others, _FURTHER_ROUNDS + 1)

@@ -1,227 +1,258 @@
-"""One round of observe, plan, apply. Resume, suspend and reconcile differ only in their slices."""
+"""The driver: the one process that, while it has the lease, acts on every slice."""
 
 import logging
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 
-from msgspec import structs
-
 from slurm_tpu.config.model import Config
-from slurm_tpu.core.model.cache_state import CacheState
-from slurm_tpu.core.model.cloud import Fault, FaultKind
-from slurm_tpu.core.model.events import EventKind
-from slurm_tpu.core.model.site import Site
-from slurm_tpu.core.model.snapshot import Policy, Snapshot
-from slurm_tpu.core.plan import Plan, plan
-from slurm_tpu.driver.apply import apply
-from slurm_tpu.driver.cache_session import CacheSession
-from slurm_tpu.driver.observe import Observer
+from slurm_tpu.core.model.cache_state import Request
+from slurm_tpu.core.plan import Plan
+from slurm_tpu.driver import schedule
+from slurm_tpu.driver.following import Follower
+from slurm_tpu.driver.memory import Memory
 from slurm_tpu.driver.ports import Ports
-from slurm_tpu.hosts.deliveries import Deliveries
+from slurm_tpu.driver.rounds import PassResult, Round, Rounds
+from slurm_tpu.driver.standby import Priority
+from slurm_tpu.errors import Error
+from slurm_tpu.slurm.answers import SlurmError
+from slurm_tpu.state.cache import Command, Contents
+from slurm_tpu.state.files import ConfigInForce
 from slurm_tpu.state.folder import StateError
+from slurm_tpu.state.lease import RENEW_EVERY
 
 log = logging.getLogger(__name__)
 
-_WORRYING = (EventKind.FAILED, EventKind.REFUSED, EventKind.ERROR, EventKind.ORPHANED)
+# Seconds for which a driver may fail to read Slurm or the cloud before another is to try.
+_FAILING_LIMIT = 10
+_CONTROLLER_CHECK_EVERY = 3
+_WARNINGS_KEPT = 1000
+
+
+class LeaseLostError(Error):
+    """Another process has become the driver, so this one must not finish its round."""
 
 
 @dataclass(frozen=True)
-class Round:
-    snapshot: Snapshot
-    plan: Plan
-    unreadable: tuple[str, ...]  # what could not be seen
-    apply_errors: tuple[str, ...] = ()  # what could not be done
-    rate_limited: bool = False
+class _Unposted:
+    requests: dict[str, Request]
+    commands: dict[str, Command]
+    error: str
 
 
-@dataclass(frozen=True)
-class EngineSettings:
-    config: Config
-    no_creating: str = ""  # why not, where that is not the config's own doing
-    watching: bool = False  # this process will make further passes
+class Driver:
+    """Its process calls `take_over`, and if that succeeds, `follow` or `make_pass`.
 
+    A process that cannot use state_dir drives without the lease, and creates nothing. Releasing
+    must not depend on that folder, and releasing a TPU twice does no harm.
+    """
 
-class Engine:
     def __init__(
         self,
-        settings: Callable[[], EngineSettings],
-        site: Callable[[], Site],
-        ports: Ports,
-        session: CacheSession,
+        settings: Callable[[], ConfigInForce],
+        connect: Callable[[Config], Ports],
+        priority: Priority,
     ) -> None:
-        """`settings` and `site` are asked before each round, as a process may outlive both."""
-        self.ports = ports
-        self.session = session
-        self._read_site = site
-        self._read_settings = settings
-        self._use(settings(), site())
-        self._deliveries = Deliveries(ports.link)
-        self._held: frozenset[str] = frozenset()
-        self._unclaimed = ""  # why claims cannot be had
-        self._stopped_holders: dict[str, int] = {}
+        self.settings = settings
+        self._connect = connect
+        self._priority = priority
+        self._connected_for = settings().config
+        self.ports = connect(self._connected_for)
+        self.on_plan: Callable[[Plan], None] = lambda _: None  # for the plans between passes
+        self.last_error = ""
+        self._follower: Follower | None = None  # while this process drives
+        self._stop_renewing: Callable[[], None] | None = None  # while it has the lease
+        self._unposted: _Unposted | None = None
+        self._rest_until = self._controller_check_at = 0.0
+        self._failing_since: float | None = None
+        self._on_standby_controller = False
+        self._follows_another = priority is not Priority.SINGLE_PASS
+        self._warned: dict[str, None] = {}
 
     @property
-    def dials_hosts(self) -> bool:
-        """Whether a host's boot waits for some process's rounds to bring it the key or a file."""
-        return self._site.needs_link(self.config.auth)
+    def config(self) -> Config:
+        return self.settings().config
 
-    def hold(self, names: Iterable[str]) -> frozenset[str]:
-        """Keeps those of the slices that no other process has, and lets all others go."""
-        before, self._held = self._held, self._claim(names)
-        self._release(before)
-        return self._held
+    @property
+    def moving(self) -> frozenset[str]:
+        """The slices whose last actions this process has yet to follow up."""
+        return self._follower.moving if self._follower else frozenset()
 
-    def round(self, policy: Policy) -> Round:
-        """Observes, plans and applies. Raises SlurmError, having done nothing, without Slurm."""
-        snapshot = self._deliveries.follow(self._observe(policy, self.session.recover()))
-        draft = plan(snapshot)
-        names = draft.steps.keys() | draft.to_recheck.keys()
-        if not names and draft.cache_state == snapshot.cache_state:
-            return _result(snapshot, snapshot, draft, {})
-        claimed = self._claim(names)
+    def contents(self) -> Contents:
+        """Returns the state: from memory while this process drives, or else from the cache."""
+        if self._follower:
+            return self._follower.rounds.memory.contents()
+        return self.ports.cache.contents(self.ports.runtime.now())
+
+    def post(self, requests: dict[str, Request], commands: dict[str, Command]) -> None:
+        """Leaves these in the cache for whoever drives, or else keeps them for this process."""
         try:
-            refs = {name: refs for name, refs in draft.to_recheck.items() if name in claimed}
-            second, faults = self._observer.recheck(snapshot, refs)
-            final = self._commit(second, claimed)
-            apply_errors = self._record(final) + apply(
-                second, final.steps, self.ports, self.session
-            )
-        finally:
-            self._release(claimed)
-        _log(final, apply_errors)
-        return _result(snapshot, second, _merge(draft, final, claimed), faults, tuple(apply_errors))
-
-    def dry_run(self, policy: Policy) -> Round:
-        """What a round would do."""
-        snapshot = self._observe(policy, self.session.read())
-        second, faults = self._observer.recheck(snapshot, plan(snapshot).to_recheck)
-        return _result(snapshot, second, plan(second), faults)
-
-    def find_interrupted(self) -> frozenset[str]:
-        """The running slices whose TPU has stopped working since their last round."""
-        return self._observer.find_interrupted(self.session.read())
-
-    def refresh(self) -> None:
-        """Takes up any edit of the config, or of Slurm's."""
-        settings, site = self._read_settings(), self._read_site()
-        if (settings, site) != (self._settings, self._site):
-            self._use(settings, site)
-
-    def _use(self, settings: EngineSettings, site: Site) -> None:
-        self._settings, self._site = settings, site
-        self.config = settings.config
-        self._observer = Observer(settings.config, self._site, self.ports, self.session)
-        self.slices = self._observer.slices
-
-    def _observe(self, policy: Policy, cache_state: CacheState) -> Snapshot:
-        self.refresh()
-        with suppress(StateError):  # a claim reports the folder
-            stopped = self.ports.claims.stopped_holders(policy.slices or self.slices)
-            policy = structs.replace(policy, stopped_holders=stopped)
-        return self._observer.observe(cache_state, self._limited(policy))
-
-    def _limited(self, policy: Policy) -> Policy:
-        """The policy, less what the config, the key, a pause, the cache and the claims forbid."""
-        trouble = self.session.trouble
-        no_key = self._site.key_error if self.dials_hosts else ""
-        try:
-            paused, unread = self.ports.pauses.read(self.config), ""
+            self.ports.cache.post(self.ports.runtime.now(), requests, commands)
+            self._unposted = None
         except StateError as error:
-            paused, unread = {}, str(error)
-        return structs.replace(
-            policy,
-            paused=paused,
-            no_creating=self._settings.no_creating
-            or self._unclaimed
-            or trouble
-            or unread
-            or no_key,
-            unsaved=bool(trouble) and not self._settings.watching,
+            self._unposted = _Unposted(requests, commands, str(error))
+
+    def take_over(self) -> bool:
+        """Returns whether this process drives, now or still. It gives way when it is asked to."""
+        self._follow_edits()
+        lease, runtime = self.ports.lease, self.ports.runtime
+        if self._stop_renewing and (not lease.is_held() or lease.is_wanted()):
+            self.resign()
+            self._rest_until = runtime.monotonic() + schedule.EAGER
+        if runtime.monotonic() < self._rest_until:
+            return False
+        self._post_again()
+        try:
+            held = lease.take(self._present_priority())
+            error = self._unposted.error if self._unposted else ""
+        except StateError as failure:
+            held, error = False, str(failure)
+        self._follower = self._prepare(held, error) if held or error else None
+        self._follows_another |= self._follower is None
+        return self._follower is not None
+
+    def follow(self) -> float | None:
+        """Works on what is in progress. Returns how long to sleep, or None if nothing is."""
+        follower = self._follower
+        assert follower
+        try:
+            follower.rounds.memory.refresh()
+            follower.do_tasks()
+            result = follower.make_round()
+        except (LeaseLostError, SlurmError) as error:
+            self._note_outcome(failed=isinstance(error, SlurmError))
+            self._warn(str(error))
+            return schedule.STEADY
+        if result:
+            self.on_plan(result.plan)
+            self._note_round(result)
+            self.last_error = next(iter(result.apply_errors), self.last_error)
+            problems = (f"{name}: {text}" for name, text in result.plan.problems.items())
+            for text in (*result.unreadable, *problems):
+                self._warn(text)
+        return follower.pause()
+
+    def make_pass(self, uncapped: bool = False) -> PassResult:
+        """Makes a pass over every slice, or only a dry one while another process drives.
+
+        Raises Error if the pass cannot be made at all.
+        """
+        try:
+            if self._follower:
+                self._follower.rounds.memory.refresh()
+                result = self._follower.rounds.make_pass(uncapped=uncapped)
+            else:
+                result = self.dry_pass(uncapped)
+        except Error:
+            self._note_outcome(failed=True)
+            raise
+        self._note_round(result.last)
+        return result
+
+    def dry_pass(self, uncapped: bool = False) -> PassResult:
+        """Returns what a pass would do, and changes nothing. Raises Error."""
+        self._follow_edits()
+        memory = Memory(self.ports.cache, self.ports.runtime.now, None)
+        memory.refresh()
+        rounds = Rounds(
+            self.settings, self.ports, memory, lambda: None, True, self._follows_another
         )
+        return rounds.dry_pass(uncapped)
 
-    def _commit(self, snapshot: Snapshot, claimed: frozenset[str]) -> Plan:
-        """Plans again under the cache's lock: limits hold across processes, and intent is saved."""
-        plans = []
+    def sleep(self, seconds: float) -> None:
+        """Sleeps, but wakes the driver as soon as a request is posted or the lease is wanted."""
+        self.ports.runtime.sleep(seconds, self._is_called_for)
 
-        def decide(cache_state: CacheState) -> CacheState:
-            # What we observed may be older than what another process has since written.
-            steady = {
-                n for n in claimed if _entries(cache_state, n) == _entries(snapshot.cache_state, n)
-            }
-            policy = structs.replace(
-                self._limited(snapshot.policy),
-                claimed=frozenset(steady),
-                stopped_holders=self._stopped_holders,
-            )
-            now = self.ports.runtime.now()
-            plans.append(
-                plan(structs.replace(snapshot, now=now, cache_state=cache_state, policy=policy))
-            )
-            return plans[-1].cache_state
+    def resign(self) -> list[str]:
+        """Stops driving once its calls are answered, and returns the answers that are errors."""
+        errors = []
+        with suppress(LeaseLostError):
+            errors = self._follower.rounds.sender.finish() if self._follower else []
+        for error in errors:
+            log.warning("%s", error)
+        if self._stop_renewing:
+            self._stop_renewing()
+        self.ports.lease.release()
+        self._follower = self._stop_renewing = None
+        return errors
 
-        self.session.update(decide, claimed)
-        return plans[-1]
+    def close(self) -> None:
+        self.resign()
+        self.ports.close()
 
-    def _record(self, final: Plan) -> list[str]:
-        events = [event for step in final.steps.values() for event in step.events]
-        try:
-            self.ports.event_log.append(events)
-        except StateError as error:
-            return [str(error)]
-        return []
+    def _follow_edits(self) -> None:
+        config = self.config
+        if _connections(config) != _connections(self._connected_for):
+            self.close()
+            self.ports, self._connected_for = self._connect(config), config
 
-    def _claim(self, names: Iterable[str]) -> frozenset[str]:
-        """Claims the slices. Those of a stopped process count as ours too, but only to release."""
-        names, claims = frozenset(names), self.ports.claims
-        self._unclaimed, self._stopped_holders = "", {}
-        try:
-            taken = claims.take(names)
-            self._stopped_holders = claims.stopped_holders(names - taken)
-            return taken.union(self._stopped_holders)
-        except StateError as error:
-            # Nothing is created without a claim, but releasing twice is safe.
-            self._unclaimed = str(error)
-            return names
+    def _post_again(self) -> None:
+        if unposted := self._unposted:
+            open_ = self.contents().memory.requests if self._follower else unposted.requests
+            self.post({n: r for n, r in unposted.requests.items() if n in open_}, unposted.commands)
 
-    def _release(self, names: frozenset[str]) -> None:
-        self.session.let_go(names - self._held)
-        self.ports.claims.release(names - self._held)
+    def _present_priority(self) -> int:
+        """Returns a lower priority while this process cannot see, or is on the wrong controller."""
+        if self._priority is Priority.SINGLE_PASS:
+            return self._priority
+        now = self.ports.runtime.monotonic()
+        if now >= self._controller_check_at:
+            self._on_standby_controller = self.ports.slurm.is_standby()
+            self._controller_check_at = self.ports.runtime.monotonic() + _CONTROLLER_CHECK_EVERY
+        failing = self._failing_since is not None and now >= self._failing_since + _FAILING_LIMIT
+        return self._priority.impaired if failing or self._on_standby_controller else self._priority
+
+    def _prepare(self, held: bool, error: str) -> Follower:
+        """Returns the follower, which is a new one if this process has only just taken over."""
+        follower, unposted = self._follower, self._unposted
+        if follower is None or (held and not self._stop_renewing):
+            follower = self._begin(held)
+        if error:
+            follower.rounds.memory.note_error(error)
+        if unposted:
+            follower.rounds.memory.add(unposted.requests, unposted.commands)
+            if not held:  # the other slices are the real driver's
+                follower.only = frozenset(unposted.requests).union(follower.only or ())
+        return follower
+
+    def _begin(self, held: bool) -> Follower:
+        ports, is_service = self.ports, self._priority is Priority.SERVICE
+        if held:
+            self._stop_renewing = ports.runtime.repeat(RENEW_EVERY, ports.lease.renew)
+        check = self._check_lease if held else None
+        memory = Memory(ports.cache, ports.runtime.now, check)
+        rounds = Rounds(
+            self.settings, ports, memory, check or (lambda: None), is_service, self._follows_another
+        )
+        return Follower(rounds, ports.runtime, probes=is_service)
+
+    def _check_lease(self) -> None:
+        if not self.ports.lease.is_held():
+            raise LeaseLostError("another process has become the driver, so this one stops")
+
+    def _is_called_for(self) -> bool:
+        if not self._follower or not self._stop_renewing:
+            return False
+        return self._follower.rounds.memory.has_news() or self.ports.lease.is_wanted()
+
+    def _note_round(self, result: Round) -> None:
+        self._note_outcome(failed=bool(result.unreadable) and not result.rate_limited)
+
+    def _note_outcome(self, failed: bool) -> None:
+        if not failed:
+            self._failing_since = None
+        elif self._failing_since is None:
+            self._failing_since = self.ports.runtime.monotonic()
+
+    def _warn(self, text: str) -> None:
+        """Logs an obstacle once, however many rounds meet it."""
+        self.last_error = text
+        if text not in self._warned:
+            log.warning("%s", text)
+            self._warned[text] = None
+        if len(self._warned) > _WARNINGS_KEPT:
+            del self._warned[next(iter(self._warned))]
 
 
-def _log(final: Plan, apply_errors: list[str]) -> None:
-    for event in (event for step in final.steps.values() for event in step.events):
-        level = logging.WARNING if event.event in _WORRYING else logging.INFO
-        log.log(level, "%s: %s %s", event.slice, event.event.value, event.cause)
-    for apply_error in apply_errors:
-        log.warning("%s", apply_error)
-
-
-def _entries(cache_state: CacheState, name: str) -> tuple[object, object]:
-    return cache_state.records.get(name), cache_state.requests.get(name)
-
-
-def _merge(draft: Plan, final: Plan, claimed: frozenset[str]) -> Plan:
-    """The final plan, with the draft's problems and notes for slices that it had not claimed."""
-    problems = {name: text for name, text in draft.problems.items() if name not in claimed}
-    notes = {name: text for name, text in draft.notes.items() if name not in claimed}
-    return structs.replace(final, problems=problems | final.problems, notes=notes | final.notes)
-
-
-def _result(
-    first: Snapshot,
-    second: Snapshot,
-    result: Plan,
-    faults: dict[str, Fault],
-    apply_errors: tuple[str, ...] = (),
-) -> Round:
-    unreadable = [f"cannot list TPUs in {spot}" for spot in first.cloud.unreadable_places()]
-    unreadable += [f"cannot look at {name}: {fault.message}" for name, fault in faults.items()]
-    records = first.cache_state.records
-    found = (ref.name for ref, each in second.cloud.slices.items() if each.has_hosts)
-    missed = [name for name in found if name in records and records[name].tpu.seen]
-    if missed and not any(each.has_hosts for each in first.cloud.slices.values()):
-        unreadable.append(f"the cloud's list of TPUs came back empty, yet {missed[0]} exists")
-    all_faults = (*first.cloud.unreadable.values(), *faults.values())
-    limited = any(fault.kind is FaultKind.RATE_LIMIT for fault in all_faults)
-    return Round(second, result, tuple(unreadable), apply_errors, limited)
+def _connections(config: Config) -> tuple[object, ...]:
+    return config.endpoints, config.slurm.bin_dir, config.state_dir

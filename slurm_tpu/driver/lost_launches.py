@@ -23,19 +23,18 @@ _EVERY_NODE_HAS_REGISTERED = 3600
 class LostLaunches:
     """Has the hosts of running batch scripts register once after each start of slurmctld."""
 
-    def __init__(self, slurm: Slurm) -> None:
-        self._slurm = slurm
+    def __init__(self) -> None:
         self._started_at: float | None = None  # slurmctld's, as last seen
         self._serving_since: float | None = None  # None once its jobs have been checked
 
-    def check(self, snapshot: Snapshot, now: float) -> list[str]:
+    def check(self, slurm: Slurm, snapshot: Snapshot, now: float) -> list[str]:
         """Checks the jobs if that is due, and returns the errors. A failed try is repeated."""
         try:
-            startup = self._slurm.startup()
+            startup = slurm.startup()
             self._notice(startup.at, now)
             if self._serving_since is None or now < self._serving_since + startup.launch_grace:
                 return []
-            errors = self._register(_tpu_jobs(snapshot), self._serving_since)
+            errors = _register(slurm, _tpu_jobs(snapshot), self._serving_since)
         except SlurmError as error:
             return [str(error)]
         if not errors:
@@ -50,20 +49,21 @@ class LostLaunches:
             self._serving_since = now
         self._started_at = started_at
 
-    def _register(self, jobs: set[int], started_by: float) -> list[str]:
-        """Undraining a node that is not drained does nothing but make it register."""
-        found = self._slurm.batch_hosts(started_by) if jobs else {}
-        names = {host for job, host in found.items() if job in jobs}
-        hosts = self._slurm.hosts(names) if names else {}
-        in_service = tuple(
-            name
-            for name, host in hosts.items()
-            if name in names and host.open and "not_responding" not in host.flags
-        )
-        if not in_service:
-            return []
-        log.info("slurmctld has restarted; asking %d hosts for their batch jobs", len(in_service))
-        return self._slurm.apply([ChangeNodes(NodeChange.UNDRAIN, in_service)])
+
+def _register(slurm: Slurm, jobs: set[int], started_by: float) -> list[str]:
+    """Undraining a node that is not drained does nothing but make it register."""
+    found = slurm.batch_hosts(started_by) if jobs else {}
+    names = {host for job, host in found.items() if job in jobs}
+    hosts = slurm.hosts(names) if names else {}
+    in_service = tuple(
+        name
+        for name, host in hosts.items()
+        if name in names and host.open and "not_responding" not in host.flags
+    )
+    if not in_service:
+        return []
+    log.info("slurmctld has restarted; asking %d hosts for their batch jobs", len(in_service))
+    return slurm.apply([ChangeNodes(NodeChange.UNDRAIN, in_service)])
 
 
 def _tpu_jobs(snapshot: Snapshot) -> set[int]:

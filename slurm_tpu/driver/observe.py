@@ -11,7 +11,8 @@ from slurm_tpu.core.fleet import throttles
 from slurm_tpu.core.fleet.limits import SETTLE
 from slurm_tpu.core.model import calls
 from slurm_tpu.core.model.cache_state import READS, CacheState, Phase, Request, SliceRecord
-from slurm_tpu.core.model.cloud import CloudSlice, Fault, FaultKind, Location, Ref
+from slurm_tpu.core.model.cloud import Fault, FaultKind, Location, Ref
+from slurm_tpu.core.model.hosts import Host
 from slurm_tpu.core.model.inventory import (
     Inventory,
     find_unconfigured,
@@ -28,12 +29,12 @@ from slurm_tpu.core.model.snapshot import CloudSnapshot, Destroy, Policy, SlurmS
 from slurm_tpu.core.model.states import Failure
 from slurm_tpu.core.slice.running import hosts_to_check
 from slurm_tpu.driver import cloud_reads
-from slurm_tpu.driver.cache_session import CacheSession
 from slurm_tpu.driver.cloud_reads import ReportSchedule
+from slurm_tpu.driver.memory import Memory
 from slurm_tpu.driver.ports import Ports
 from slurm_tpu.reports.partial_snapshot import CACHE, CLOUD, SLURM, PartialSnapshot
 from slurm_tpu.slurm.answers import SlurmError
-from slurm_tpu.state import cache, roles
+from slurm_tpu.state import cache
 from slurm_tpu.state.folder import StateError
 
 # squeue makes slurmctld send every job it has, so a waiting process asks only now and then.
@@ -43,11 +44,13 @@ _JOBS_EVERY = 5
 class Observer:
     """Asks no more of Slurm and the cloud than a round's slices need."""
 
-    def __init__(self, config: Config, site: Site, ports: Ports, session: CacheSession) -> None:
-        self._config = config
-        self._site = site
+    def __init__(
+        self, config: Config, site: Site, ports: Ports, memory: Memory, reports: ReportSchedule
+    ) -> None:
+        self.config = config
+        self.site = site
         self._ports = ports
-        self._session = session
+        self._memory = memory
         self.slices = all_slices(config)
         pooled = {nodeset.name for nodeset in pooled_nodesets(config)}
         self._pooled = frozenset(
@@ -57,18 +60,18 @@ class Observer:
         self._listed_for: tuple[float, dict[str, Request]] = (0, {})  # the cache, and requests
         self._seen_at: set[Location] = set()
         self._seen_queued = False  # so later listings must include the queue
-        self._reports = ReportSchedule()
+        self._reports = reports
         self._last_slurm = SlurmSnapshot({})
         self._jobs_read = float("-inf")
 
-    def observe(self, cache_state: CacheState, policy: Policy) -> Snapshot:
+    def observe(self, policy: Policy) -> Snapshot:
         """Reads the cloud first, so that Slurm's word on who wants a TPU is the fresher."""
-        ports, scope = self._ports, policy.slices
+        ports, scope, cache_state = self._ports, policy.slices, self._memory.state
         self._wait_for_turn(cache_state)
         records = {n: r for n, r in cache_state.records.items() if scope is None or n in scope}
         cloud = self._list(cache_state, scope, records.values())
         cloud = _with_unlisted_conflicts(ports, cloud, self.slices, records)
-        inventory = take_inventory(cloud, self._config, self._site.owner)
+        inventory = take_inventory(cloud, self.config, self.site.owner)
         hosts = self._hosts_in_scope(inventory, scope, cache_state)
         cloud = _with_addresses(ports, cloud, inventory, cache_state, scope)
         cloud = structs.replace(
@@ -77,7 +80,9 @@ class Observer:
                 ports.cloud, ports.runtime, _unexplained(records, inventory)
             ),
             reports=cloud_reads.read_reports(
-                ports.cloud, ports.runtime, self._reports_due(records, cloud, scope is None)
+                ports.cloud,
+                ports.runtime,
+                self._reports.due(records, cloud, ports.runtime.now()),
             ),
         )
         self._reports.note(cloud.reports)
@@ -85,9 +90,9 @@ class Observer:
             slurm=self._read_slurm(hosts, cache_state, policy, fresh=scope is None),
             now=ports.runtime.now(),
             utc_offset=ports.runtime.utc_offset(),
-            config=self._config,
+            config=self.config,
             slices=self.slices,
-            site=self._site,
+            site=self.site,
             cloud=cloud,
             cache_state=cache_state,
             policy=policy,
@@ -104,7 +109,7 @@ class Observer:
             ports.cloud, ports.runtime, snapshot.cloud, refs, lambda r: _may_be_queued(snapshot, r)
         )
         self._mind_rate_limit(faults.values())
-        inventory = take_inventory(cloud, self._config, self._site.owner)
+        inventory = take_inventory(cloud, self.config, self.site.owner)
         hosts = self._hosts_in_scope(inventory, snapshot.policy.slices, snapshot.cache_state)
         cloud = _with_addresses(ports, cloud, inventory, snapshot.cache_state, frozenset(refs))
         records = {name: r for name, r in snapshot.cache_state.records.items() if name in refs}
@@ -119,8 +124,9 @@ class Observer:
             slurm = structs.replace(slurm, last_busy=ports.slurm.last_busy(idle))
         return structs.replace(snapshot, cloud=cloud, slurm=slurm), faults
 
-    def find_interrupted(self, cached: CacheState) -> frozenset[str]:
+    def find_interrupted(self) -> frozenset[str]:
         """The running slices whose TPU has stopped working, by one listing a project."""
+        cached = self._memory.state
         running = {
             record.tpu.ref: record
             for record in cached.records.values()
@@ -148,7 +154,7 @@ class Observer:
         recorded = [record for record in records if record.tpu.ref]
         zones = {location for nodeset in nodesets for location in locations_of(nodeset)}
         zones |= {record.tpu.ref.location for record in recorded if record.tpu.ref}
-        used, projects = locations_in_use(self._config, cache_state), {z.project for z in zones}
+        used, projects = locations_in_use(self.config, cache_state), {z.project for z in zones}
         if scope is None:
             projects |= {each.project for each in used}
         elif not self._listed_whole:
@@ -175,7 +181,7 @@ class Observer:
 
     def _nodesets(self, scope: frozenset[str] | None) -> list[Nodeset]:
         if scope is None:
-            return list(self._config.nodesets)
+            return list(self.config.nodesets)
         found = [self.slices[name].nodeset for name in scope if name in self.slices]
         return list({nodeset.name: nodeset for nodeset in found}.values())
 
@@ -219,25 +225,38 @@ class Observer:
             r.requeue and (r.phase is not Phase.RELEASING or r.wait.blocked) for r in records
         )
         if fresh or hosts != last.hosts or abs(now - self._jobs_read) >= _JOBS_EVERY:
-            jobs = slurm.jobs()
-            queue = policy.slices is None or any(
-                (r.failure and r.failure.retry) or r.requeue for r in records
-            )
-            queue |= any(job.het_leader and not job.finished for job in jobs)
-            last = SlurmSnapshot(hosts, jobs, slurm.pending() if queue else None)
+            needs_queue = policy.slices is None or any(map(_awaits_requeue, records))
+            updated = None if fresh or needs_queue else self._with_same_jobs(hosts)
+            last = updated or self._read_all_jobs(hosts, names, needs_queue)
             self._last_slurm, self._jobs_read = last, now
         if names is not None and (others := _other_hosts_of_jobs(last)):
             return structs.replace(last, hosts=slurm.hosts(others) | hosts)
         return last
 
-    def _reports_due(
-        self, records: dict[str, SliceRecord], cloud: CloudSnapshot, whole_pass: bool
-    ) -> list[CloudSlice]:
-        now = self._ports.runtime.now()
-        waiting = self._reports.waiting(records, cloud, now)
-        if waiting and whole_pass and roles.other_process_waits(self._ports.claims):
-            return []  # it reads them, and Google limits the reads of each TPU
-        return self._reports.take(waiting, now)
+    def _with_same_jobs(self, hosts: dict[str, Host]) -> SlurmSnapshot | None:
+        """Reads the jobs on these hosts again by id, which spares slurmctld sending its queue.
+
+        Returns None if any job may have come to the hosts or left them.
+        """
+        last = self._last_slurm
+        if last.pending is not None or _allocation(hosts) != _allocation(last.hosts):
+            return None
+        before = {job.id: job for job in last.index.on_hosts(hosts) if not job.finished}
+        after = {job.id: job for job in self._ports.slurm.jobs(before)} if before else {}
+        if any(
+            n not in after or after[n].finished or after[n].hosts != before[n].hosts for n in before
+        ):
+            return None
+        return SlurmSnapshot(hosts, tuple(after.get(job.id, job) for job in last.jobs))
+
+    def _read_all_jobs(
+        self, hosts: dict[str, Host], names: list[str] | None, needs_queue: bool
+    ) -> SlurmSnapshot:
+        if not needs_queue:
+            found = SlurmSnapshot(hosts, self._ports.slurm.jobs())
+            if not any(job.het_leader for job in found.index.on_hosts(hosts)):
+                return found
+        return SlurmSnapshot(hosts, *self._ports.slurm.queue(names))
 
     def _wait_for_turn(self, cache_state: CacheState) -> None:
         pace, runtime = cache_state.throttles.get(READS), self._ports.runtime
@@ -246,7 +265,7 @@ class Observer:
 
     def _mind_rate_limit(self, faults: Iterable[Fault]) -> None:
         if any(fault.kind is FaultKind.RATE_LIMIT for fault in faults):
-            self._session.slow_down(READS)
+            self._memory.slow_down(READS)
 
 
 def _with_unlisted_conflicts(
@@ -298,6 +317,14 @@ def _may_be_queued(snapshot: Snapshot, ref: Ref) -> bool:
     if slice_ and _has_queued_entry(slice_.nodeset):
         return True
     return any(each.queued for each in known if each)
+
+
+def _awaits_requeue(record: SliceRecord) -> bool:
+    return bool(record.requeue or (record.failure and record.failure.retry))
+
+
+def _allocation(hosts: dict[str, Host]) -> dict[str, bool]:
+    return {name: host.allocated for name, host in hosts.items()}
 
 
 def _other_hosts_of_jobs(slurm: SlurmSnapshot) -> list[str]:
@@ -382,6 +409,6 @@ class ReadOnlyObserver:
             return SlurmSnapshot({}), self._no_slurm
         try:
             slurm = self.ports.slurm
-            return SlurmSnapshot(slurm.hosts(), slurm.jobs(), slurm.pending()), ""
+            return SlurmSnapshot(slurm.hosts(), *slurm.queue()), ""
         except SlurmError as error:
             return SlurmSnapshot({}), str(error)

@@ -4,29 +4,28 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 
-from msgspec import structs
-
 from slurm_tpu.config.model import Api
 from slurm_tpu.core.fleet import projects
 from slurm_tpu.core.model import calls, inventory, labels
+from slurm_tpu.core.model.cache_state import CacheState
 from slurm_tpu.core.model.cloud import Fault, Location, UnusedResource
 from slurm_tpu.core.model.snapshot import Snapshot
 from slurm_tpu.driver.cloud_reads import attempt
-from slurm_tpu.driver.loop import Engine
-from slurm_tpu.driver.ports import Ports
+from slurm_tpu.driver.ports import Ports, gather
 
 
 @dataclass(frozen=True)
 class Cleanup:
     resources: tuple[UnusedResource, ...] = ()
     errors: tuple[str, ...] = ()
+    emptied_projects: frozenset[str] = frozenset()  # where Compute Engine has nothing of ours left
 
 
 def find(ports: Ports, asked: set[Location]) -> Cleanup:
     """Every owner's, in those projects."""
     places = sorted(asked)
     tasks = [partial(attempt, partial(ports.cloud[api].list_unused, p)) for p, _, api in places]
-    answers = dict(zip(places, ports.runtime.gather(tasks), strict=True))
+    answers = dict(zip(places, gather(ports.runtime, tasks), strict=True))
     return Cleanup(
         tuple(each for found in answers.values() if not isinstance(found, Fault) for each in found),
         tuple(
@@ -43,7 +42,7 @@ def delete(ports: Ports, resources: Sequence[UnusedResource]) -> Cleanup:
         partial(attempt, partial(ports.cloud[each.location.api].delete_unused, each))
         for each in resources
     ]
-    answers = list(zip(resources, ports.runtime.gather(tasks), strict=True))
+    answers = list(zip(resources, gather(ports.runtime, tasks), strict=True))
     return Cleanup(
         tuple(each for each, answer in answers if not isinstance(answer, Fault)),
         tuple(
@@ -54,19 +53,22 @@ def delete(ports: Ports, resources: Sequence[UnusedResource]) -> Cleanup:
     )
 
 
-def due(engine: Engine, snapshot: Snapshot) -> Cleanup:
-    """Those that `remove` would delete."""
-    return _not_about_to_be_used(engine, _ours(engine.ports, snapshot))
+def due(ports: Ports, snapshot: Snapshot, state: CacheState) -> Cleanup:
+    """Returns the resources that `remove` would delete."""
+    ours = _ours(ports, snapshot)
+    return Cleanup(tuple(projects.not_about_to_be_used(ours.resources, state)), ours.errors)
 
 
-def remove(engine: Engine, snapshot: Snapshot, nodeset: str | None = None) -> Cleanup:
-    """Deletes ours. With none left, a project that no longer uses Compute Engine is forgotten."""
-    ours = _ours(engine.ports, snapshot)
+def remove(
+    ports: Ports, snapshot: Snapshot, state: CacheState, nodeset: str | None = None
+) -> Cleanup:
+    """Deletes this cluster's unused resources, or one nodeset's."""
+    ours = _ours(ports, snapshot)
     if ours == Cleanup():
-        _forget_emptied_projects(engine, snapshot)
-    found = _not_about_to_be_used(engine, ours).resources
-    chosen = [each for each in found if nodeset in (None, each.labels.get(labels.NODESET))]
-    deleted = delete(engine.ports, chosen)
+        emptied = projects.emptied(snapshot, Api.COMPUTE, state.records)
+        return Cleanup(emptied_projects=frozenset(emptied))
+    found = projects.not_about_to_be_used(ours.resources, state)
+    deleted = delete(ports, [r for r in found if nodeset in (None, r.labels.get(labels.NODESET))])
     return Cleanup(deleted.resources, ours.errors + deleted.errors)
 
 
@@ -82,19 +84,3 @@ def _ours(ports: Ports, snapshot: Snapshot) -> Cleanup:
         if labels.has_our_mark(each.labels, config.cluster_name, owner)
     )
     return Cleanup(tuple(marked), found.errors)
-
-
-def _not_about_to_be_used(engine: Engine, found: Cleanup) -> Cleanup:
-    if not found.resources:
-        return found
-    left = projects.not_about_to_be_used(found.resources, engine.session.read())
-    return Cleanup(tuple(left), found.errors)
-
-
-def _forget_emptied_projects(engine: Engine, snapshot: Snapshot) -> None:
-    if emptied := projects.emptied(snapshot, Api.COMPUTE, snapshot.cache_state.records):
-        engine.session.update(
-            lambda cached: structs.replace(
-                cached, compute_projects=cached.compute_projects - emptied
-            )
-        )

@@ -6,7 +6,7 @@ import secrets
 import subprocess
 import time
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import groupby
 from math import inf
@@ -71,9 +71,6 @@ class Slurm(Protocol):
         With `hosts`, jobs that cannot run on any of those nodes may be left out.
         """
 
-    def pending(self) -> tuple[PendingJob, ...]:
-        """Returns the jobs that are PENDING or COMPLETING."""
-
     def startup(self) -> Startup:
         """Returns when the slurmctld that is in control started."""
 
@@ -89,8 +86,13 @@ class Slurm(Protocol):
     def last_busy(self, names: Sequence[str]) -> dict[str, float]:
         """Returns when each of these nodes last had a job, or had its idle timer restarted."""
 
-    def apply(self, actions: Iterable[SlurmAction]) -> list[str]:
-        """Applies the actions, going on after one that fails, and returns the errors."""
+    def apply(
+        self, actions: Iterable[SlurmAction], before_each: Callable[[], None] = lambda: None
+    ) -> list[str]:
+        """Applies the actions, going on after one that fails, and returns the errors.
+
+        `before_each` is called before each command, and may raise to stop the rest.
+        """
 
 
 class _CommandError(SlurmError):
@@ -153,9 +155,6 @@ class SlurmClient:
                 return jobs, pending
         return answers.parse_queue(self._squeue(answers.QUEUE_FIELDS), self._mark)
 
-    def pending(self) -> tuple[PendingJob, ...]:
-        return self.queue()[1]
-
     def startup(self) -> Startup:
         read_at, settings = self._last_settings
         is_recent = time.monotonic() < read_at + _REUSED_FOR
@@ -189,10 +188,13 @@ class SlurmClient:
         """Returns those fields of each line that sinfo prints with these options."""
         return list(answers.rows(self._sinfo(fields, *options), self._mark, len(fields), "sinfo"))
 
-    def apply(self, actions: Iterable[SlurmAction]) -> list[str]:
+    def apply(
+        self, actions: Iterable[SlurmAction], before_each: Callable[[], None] = lambda: None
+    ) -> list[str]:
         """Applies the actions. One change that fails for many jobs or nodes gives one error."""
         failures: dict[tuple[str, ...], list[str]] = defaultdict(list)
         for change, command in _commands(actions):
+            before_each()
             try:
                 self._ask(*command)
             except SlurmError as error:

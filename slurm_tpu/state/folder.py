@@ -82,9 +82,16 @@ class Folder:
         """
         return FileLock(self.ensure(name, PRIVATE), mode=PRIVATE)
 
-    def replace(self, name: str, data: bytes, mode: int | None = None) -> None:
-        """Readers, and a crash, see the old contents or the new."""
+    def replace(
+        self,
+        name: str,
+        data: bytes,
+        mode: int | None = None,
+        before_rename: Callable[[], None] = lambda: None,
+    ) -> None:
+        """Replaces a file, so that readers and a crash find either the old contents or the new."""
         with self._draft(name, data, mode) as draft:
+            before_rename()
             os.replace(draft, self.path / name)
         folder = os.open(self.path, os.O_RDONLY)
         try:

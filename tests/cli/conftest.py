@@ -2,12 +2,14 @@
 
 import json
 import logging
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
 
 from slurm_tpu.cli.main import main
 from slurm_tpu.config.load import load_config
+from slurm_tpu.hosts.keys import with_trust
 from slurm_tpu.slurm.answers import SlurmError
 from slurm_tpu.slurm.client import QueuedJob
 from tests.support.world import PROJECT, TIMEOUTS, World, nodeset
@@ -28,16 +30,11 @@ class Admin:
         self.slurm_down = False
         self.on_sleep = lambda: None
         self._capsys = capsys
-        self._ports = []
         self.world = World(folder / "state", self._write(nodesets, top))
         (folder / "slurm.conf").write_text("ClusterName=lab\nSlurmctldHost=ctl(10.0.0.1)\n")
 
     def __call__(self, *words):
-        try:
-            status = main(["--config", str(self.path), *words])
-        finally:
-            for ports in self._ports:
-                ports.claims.close()
+        status = main(["--config", str(self.path), *words])
         out, err = self._capsys.readouterr()
         return SimpleNamespace(status=status, out=out, err=err)
 
@@ -48,9 +45,8 @@ class Admin:
         self.world.edit(self._write(nodesets, top))
 
     def ports(self, _config):
-        ports = self.world.ports()
+        ports = replace(self.world.ports(), site=lambda _: with_trust(self.site()))
         ports.runtime.sleep = self._sleep
-        self._ports.append(ports)
         return ports
 
     def site(self):
@@ -63,7 +59,7 @@ class Admin:
         reason = "Resources" if job and job.state == "PENDING" else "None"
         return [QueuedJob(job.id, job.state, (job.partition,), reason, name)] if job else []
 
-    def _sleep(self, seconds):
+    def _sleep(self, seconds, _until=None):
         self.on_sleep()
         self.world.step(seconds)
 
@@ -91,7 +87,6 @@ def new_admin(tmp_path, capsys, monkeypatch):
         admin = Admin(tmp_path, capsys, nodesets, top)
         monkeypatch.setenv("SLURM_CONF", str(tmp_path / "slurm.conf"))
         monkeypatch.setattr("slurm_tpu.cli.wiring.real_ports", admin.ports)
-        monkeypatch.setattr("slurm_tpu.slurm.client.SlurmClient.site", admin.site)
         monkeypatch.setattr("slurm_tpu.cli.commands.explain.find_job", admin.find_job)
         for module in ("arguments", "commands.usage"):
             clock = SimpleNamespace(time=admin.world.clock)

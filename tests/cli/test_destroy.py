@@ -6,7 +6,9 @@ import pytest
 from slurm_tpu.core.model import labels
 from slurm_tpu.core.model.events import EventKind
 from slurm_tpu.core.slice.destroy import REASON
+from slurm_tpu.driver.standby import Priority
 from slurm_tpu.slurm.answers import SlurmError
+from slurm_tpu.state.lease import DRIVER
 from tests.support.world import OTHER_ZONE, PROJECT, SITE, ZONE, nodeset
 
 CHANGES = ("CreateNode", "StopNode", "DeleteNode", "DeleteQueuedResource")
@@ -20,7 +22,7 @@ def idle(world, *partitions):
 
 def stopped(world):
     idle(world, "v4")
-    world.until(lambda: world.tpus() == {"lab-v4-0": "STOPPED"} and not world.processes)
+    world.until(lambda: world.tpus() == {"lab-v4-0": "STOPPED"} and world.is_quiet())
 
 
 def ours(name, owner=SITE.owner):
@@ -202,9 +204,10 @@ def appears_after(admin, seconds, then=lambda: None):
 
 
 def test_it_waits_for_a_process_that_is_about_to_create(admin, world):
-    resume = world.ports().claims
-    resume.take(["lab-v4-0"])
-    appears_after(admin, 60, then=resume.close)
+    lease = world.lease(DRIVER)
+    lease.take(Priority.PROGRAM)
+    world.repeated.append((runtime := world.ports().runtime, lease.renew))
+    appears_after(admin, 60, then=lambda: world.drop(runtime, lease))
     assert "removed 1 TPU; nothing" in admin("destroy", "--yes").out
     assert world.tpus() == {}
 
@@ -309,7 +312,7 @@ def test_a_refused_drain_stops_it(admin, world, monkeypatch):
 def test_a_job_elsewhere_is_not_requeued_for_a_slice_that_it_has_left(admin, world):
     job = world.slurm.submit("pod", 1000, components=2)
     world.slurm.all_jobs[2].partition = "v4"
-    world.until(lambda: job.state == "RUNNING" and not world.processes)
+    world.until(lambda: job.state == "RUNNING" and world.is_quiet())
     world.slurm.cancel_component(2)
     assert admin("destroy", "v4", "--yes").status == 0
     assert (world.tpus(), job.state, job.restarts) == ({"lab-pod-0": "READY"}, "RUNNING", 0)

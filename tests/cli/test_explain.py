@@ -62,7 +62,7 @@ def test_a_requeued_job_shows_both_of_its_runs(admin, world):
     world.reconciles = True
     job = world.start_job()
     world.control.terminate("lab-pod-0")
-    world.until(lambda: job.restarts and job.state == "RUNNING" and not world.processes)
+    world.until(lambda: job.restarts and job.state == "RUNNING" and world.is_quiet())
     story = admin.json("explain", "1")["story"]
     shown = ("job_started", "terminated", "failed")
     assert [(e["slice"], e["event"]) for e in story["timeline"] if e["event"] in shown] == [
@@ -79,7 +79,7 @@ def test_a_jobs_cost_is_its_line_of_usage(admin, world):
     job = world.start_job()
     world.advance(30)
     world.control.terminate("lab-pod-0")
-    world.until(lambda: job.restarts and job.state == "RUNNING" and not world.processes)
+    world.until(lambda: job.restarts and job.state == "RUNNING" and world.is_quiet())
     world.start_job("v4")
     world.advance(30)
     line = next(n for n in admin.json("usage", "--by", "job")["lines"] if n["job"] == job.id)

@@ -69,7 +69,9 @@ def test_release_gives_back_a_tpu_that_slurm_has_powered_down_meanwhile(admin, w
 def test_a_keep_that_has_just_ended_is_no_leak_while_it_waits_for_a_pass(admin, world):
     world.start_job(seconds=1)
     admin("keep", "lab-pod-0", "--for", "200s")
-    world.advance(215)
+    world.advance(150)
+    world.kill_all()
+    world.advance(65)
     assert (row(admin)["state"], row(admin)["leaked_tpus"]) == ("releasing", 0)
     world.advance(60)
     assert row(admin)["state"] == "leaked"
@@ -132,7 +134,8 @@ def test_with_no_reconciler_a_process_stays_to_end_the_keep(admin, world):
     world.start_job(seconds=1)
     admin("keep", "lab-pod-0", "--for", "10m")
     world.advance(200)
-    world.stand_in(world.step)
+    world.start_driver()
+    world.until(lambda: not world.processes)
     assert (world.tpus(), in_service(world)) == ({}, True)
 
 

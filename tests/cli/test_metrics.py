@@ -9,9 +9,10 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from slurm_tpu.core.model import labels
 from slurm_tpu.core.model.events import Event, EventKind
+from slurm_tpu.driver.standby import Priority
 from slurm_tpu.state import event_log
-from slurm_tpu.state.claims import WATCH
 from slurm_tpu.state.event_log import EventLog
+from slurm_tpu.state.lease import DRIVER
 from tests.support.world import PROJECT, SITE, ZONE, nodeset
 
 ALERTS = Path(__file__).parents[2] / "etc/slurm-tpu-alerts.yaml"
@@ -158,17 +159,16 @@ def test_the_alerts_use_only_series_that_exist_before_any_trouble(admin):
     assert classes <= {s.labels["class"] for s in samples(admin) if "failures" in s.name}
 
 
-def test_watch_follows_the_config_and_keeps_its_claim(admin, world, monkeypatch):
-    rival, claimed = world.ports().claims, []
+def test_watch_follows_the_config_and_stays_the_driver(admin, world):
+    holders = []
 
-    def between_passes(_seconds):
-        claimed.append(not rival.take([WATCH]))
-        if len(claimed) == 2:
+    def between_passes():
+        holders.append(world.lease(DRIVER).holder_priority())
+        if len(holders) == 2:
             raise KeyboardInterrupt
         admin.edit(nodeset("new"))
 
-    monkeypatch.setattr("time.sleep", between_passes)
-    admin("reconcile", "--watch", "--interval=0.000001")
-    rival.close()
-    assert claimed == [True, True]
+    admin.on_sleep = between_passes
+    admin("reconcile", "--watch", "--interval=0.1")
+    assert holders == [Priority.SERVICE] * 2
     assert value(admin, "breaker_open", "new") == 0

@@ -89,7 +89,7 @@ def test_an_unreadable_slurm_conf_changes_no_mode(used, world, line):
     used("reconcile")
     before = readable(used)
     set_site(used, "Include missing.conf")
-    Cache(shared_folder(str(world.folder.path))).rewrite(0, lambda cached: cached)
+    Cache(shared_folder(str(world.folder.path))).update(0, lambda cached: cached)
     used("reconcile")
     assert readable(used) >= before - {"events-000002.jsonl"}
     assert readable(used) <= before

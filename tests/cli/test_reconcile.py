@@ -35,7 +35,7 @@ def files_of(admin):
     return {p: (p.stat().st_mode, p.is_file() and p.read_bytes()) for p in admin.folder.rglob("*")}
 
 
-def interrupt(_seconds):
+def interrupt():
     raise KeyboardInterrupt
 
 
@@ -59,7 +59,7 @@ def test_a_command_that_only_looks_writes_nothing(admin, world, monkeypatch, com
         (world.folder.path / "events.jsonl.1").touch()
     (admin.folder / "slurm.conf").write_text("ClusterName=lab\nPrivateData=jobs\n")
     monkeypatch.setattr("os.geteuid", lambda: 0)
-    monkeypatch.setattr("slurm_tpu.cli.commands.reconcile.time.sleep", interrupt)
+    admin.on_sleep = interrupt
     before = files_of(admin)
     assert admin(*command.split()).status == (130 if "--watch" in command else 0)
     assert files_of(admin) == before

@@ -11,8 +11,8 @@ import pytest
 from slurm_tpu.checks.controller import check_folders, check_reconciler, check_sharing
 from slurm_tpu.cli.folders import shared_folder
 from slurm_tpu.sandbox import rehearsal
+from slurm_tpu.state.files import Heartbeat
 from slurm_tpu.state.folder import Folder
-from slurm_tpu.state.heartbeat import Heartbeat
 from tests.config.builders import config_with
 
 USER = pwd.getpwuid(os.geteuid()) if os.geteuid() else pwd.getpwnam("nobody")

@@ -2,8 +2,6 @@
 
 import pytest
 
-from slurm_tpu.core.fleet.fleet import reset_nodesets
-from slurm_tpu.state.cache import Cache
 from tests.support.world import nodeset
 
 hooks = pytest.mark.parametrize("hook", ["Prolog", "Epilog"])
@@ -62,7 +60,7 @@ def test_one_users_failures_stop_only_that_users_tpus_until_a_reset(world, hook)
     assert bought(world) == 4
 
     world.slurm.failing_hook = lambda _: ""
-    Cache(world.folder).update(world.clock(), lambda c: reset_nodesets(c, world.config.nodesets))
+    world.reset()
     world.slurm.release(again.id)
     world.until(lambda: again.state == "COMPLETED")
 

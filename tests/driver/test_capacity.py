@@ -152,7 +152,7 @@ def test_with_no_reconciler_a_program_stays_to_end_the_bench(new_world):
     world.slurm.submit("pod", 10, batch=False)
     world.advance(10)
     assert world.host("lab-pod-4").drained
-    world.stand_in(world.clock.advance)
+    world.until(lambda: not world.processes)
     assert not world.host("lab-pod-4").drained
 
 
@@ -172,7 +172,7 @@ def test_a_bench_for_a_limit_ends_when_a_slice_is_released(new_world):
     assert "max_slices 1 in use" in second.notices[0]
     assert world.host("lab-pod-8").drained
     assert len(world.calls("CreateNode")) == 1
-    world.until(lambda: not world.tpus() and not world.processes)
+    world.until(lambda: not world.tpus() and world.is_quiet())
     assert not world.host("lab-pod-8").drained
 
 
@@ -367,7 +367,7 @@ def test_a_grant_that_leaves_no_time_to_boot_does_not_count_against_the_image(ne
     world.control.set_latency(create=197)
     world.mute.add("lab-pod-0")
     job = world.slurm.submit("pod", 10, batch=False)
-    world.until(lambda: job.state == "NODE_FAIL" and not world.processes)
+    world.until(lambda: job.state == "NODE_FAIL" and world.is_quiet())
     assert not world.host("lab-pod-4").drained
 
 

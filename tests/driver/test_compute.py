@@ -1,5 +1,7 @@
 """Slices on Compute Engine, by themselves and beside the TPU API."""
 
+from contextlib import closing
+
 import pytest
 from msgspec import structs
 
@@ -7,7 +9,7 @@ from slurm_tpu.core.slice.destroy import DestroyScope
 from slurm_tpu.driver import adoption, unused
 from slurm_tpu.driver.destroy import Destroyer
 from slurm_tpu.driver.observe import ReadOnlyObserver
-from slurm_tpu.driver.reconcile import dry_run_pass
+from slurm_tpu.driver.processes import Client
 from slurm_tpu.reports import status
 from slurm_tpu.reports.status import ssh_command
 from slurm_tpu.sandbox.emulator.compute import model, slices, specs
@@ -223,7 +225,7 @@ def test_a_dry_run_lists_what_is_unused_and_another_owners_is_left_until_adopted
     world = new_world(iron())
     world.start_job(seconds=1)
     world.until(lambda: not world.tpus())
-    assert len(dry_run_pass(world.engine()).unused) == len(world.control.leftovers()) == 2
+    assert len(world.dry_run().unused) == len(world.control.leftovers()) == 2
 
     world.site = structs.replace(world.site, primary="renamed")
     assert world.reconcile().unused == ()
@@ -239,7 +241,7 @@ def test_an_adopted_slice_keeps_its_job_and_is_then_released(new_world, node_typ
     job = world.start_job(seconds=100)
     world.site = structs.replace(world.site, primary="renamed")
     found = adoption.candidates(world.config, world.site, world.ports())
-    assert (len(found), adoption.adopt(found, world.config, world.site, world.ports())) == (1, {})
+    assert (len(found), world.adopt(found)) == (1, {})
     world.reconciles = True
     world.until(lambda: not world.tpus())
     assert (job.state, job.restarts) == ("COMPLETED", 0)
@@ -252,7 +254,8 @@ def test_destroy_leaves_nothing_on_either_api(new_world):
     ports = world.ports()
     ports.runtime.sleep = world.step
     destroyer = Destroyer(ReadOnlyObserver(world.config, world.site, ports), DestroyScope(), True)
-    assert destroyer.run(destroyer.plan(), 100, lambda _: None).proven
+    with closing(Client(world.driver())) as client:
+        assert destroyer.run(destroyer.plan(), client, 100, lambda _: None).proven
     world.clock.advance(2)
     assert nothing_left(world)
 

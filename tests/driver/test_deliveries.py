@@ -7,7 +7,6 @@ from msgspec import structs
 
 from slurm_tpu.core.model.cache_state import Program
 from slurm_tpu.core.model.site import Access, Controller, Hook, Include, Trust
-from slurm_tpu.driver.reconcile import dry_run_pass
 from tests.support.world import nodeset
 
 BOTH_APIS = pytest.mark.parametrize("api", ["tpu", "compute"])
@@ -93,7 +92,7 @@ def test_a_dry_run_dials_nobody(new_world):
     world.advance(3)
     world.kill_all()
     world.until(world.waiting_for_key)
-    dry_run_pass(world.engine())
+    world.dry_run()
     assert world.waiting_for_key()
 
 

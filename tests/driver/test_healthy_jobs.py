@@ -132,7 +132,7 @@ def test_a_job_whose_other_component_slurm_has_failed_does_not_keep_its_slice(wo
 
 def test_only_the_preempted_task_of_an_array_is_told_so(world):
     first, second = world.slurm.submit_array("pod", 1000, tasks=2)
-    world.until(lambda: second.state == "RUNNING" and not world.processes)
+    world.until(lambda: second.state == "RUNNING" and world.is_quiet())
     second.comment = "the site's own"
     world.control.preempt(first.hosts[0])
     world.reconcile()
@@ -221,7 +221,7 @@ def rename_and_list(world):
 def adopt(world, found):
     ports = world.ports()
     ports.runtime.sleep = world.step
-    return adoption.adopt(found, world.config, world.site, ports)
+    return world.adopt(found)
 
 
 def test_adopt_keeps_a_queued_tpu_that_the_listings_miss(new_world):

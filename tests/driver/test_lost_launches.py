@@ -3,7 +3,6 @@
 import pytest
 
 from slurm_tpu.core.model.actions import ChangeNodes, NodeChange
-from slurm_tpu.driver.reconcile import Reconciler
 from tests.support.world import World
 
 
@@ -13,7 +12,7 @@ class Scene:
     def __init__(self, world, monkeypatch):
         self.world, self.asked = world, []
         self.job = world.start_job()
-        self.reconciler = Reconciler(world.engine())
+        self.service = world.start_service()
         do = world.slurm.do
 
         def noting(action):
@@ -28,7 +27,7 @@ class Scene:
         began, self.asked = self.world.clock(), []
         for _ in range(seconds // 15):
             self.world.advance(15)
-            assert self.reconciler.make_pass().errors == ()
+            assert self.service.passes[-1].errors == ()
         return [(host, at - began) for host, at in self.asked]
 
 
@@ -49,8 +48,10 @@ def test_the_batch_host_is_asked_once_after_slurms_grace_and_within_a_minute(sce
 
 
 def test_a_reconciler_that_starts_after_slurmctld_asks_too(scene):
+    scene.world.kill_all()
     scene.world.slurm.started_at = scene.world.clock()
     scene.world.advance(100)
+    scene.service = scene.world.start_service()
     assert len(scene.pass_for(15)) == 1
 
 

@@ -17,7 +17,7 @@ def test_a_job_that_saves_and_ends_gets_a_new_tpu_at_once(new_world, components,
     job = world.start_job(components=components)
     world.give_notice("lab-pod-0")
     world.end_after_notice(job)
-    assert world.until(lambda: job.state == "RUNNING" and not world.processes) < 60
+    assert world.until(lambda: job.state == "RUNNING" and world.is_quiet()) < 60
     assert 0 <= times(world, "CREATING")[components] - times(world, "GONE")[-1] <= 5
     assert len(times(world, "CREATING")) == components + 1
     assert (job.restarts, failures(world)) == (1, [(job.id, "preempted")])
@@ -83,7 +83,7 @@ def test_a_run_that_no_pass_has_seen_is_logged_and_comes_back_at_once(new_world,
     world.end_after_notice(job)
     world.advance(seen_after)
     world.reconciles = True
-    assert world.until(lambda: job.state == "RUNNING" and not world.processes) < 60
+    assert world.until(lambda: job.state == "RUNNING" and world.is_quiet()) < 60
     world.reconcile()
     assert failures(world) == [(job.id, "preempted")]
     starts = [(e.job, e.user) for e in world.events() if e.event is EventKind.JOB_STARTED]

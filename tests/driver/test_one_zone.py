@@ -3,7 +3,7 @@
 import pytest
 
 from slurm_tpu.core.model.cache_state import CacheState, Program, Request
-from slurm_tpu.state.cache import Cache
+from slurm_tpu.state.cache import Cache, Contents
 from tests.support.world import OTHER_ZONE, ZONE, nodeset
 
 BOTH_ZONES = [{"kind": "on_demand", "zones": [ZONE, OTHER_ZONE]}]
@@ -186,7 +186,7 @@ def test_no_tpu_is_bought_for_a_job_that_left_before_its_resume_was_acted_on(wor
     world.advance(1)
     world.slurm.cancel(job.id)
     requests = {"lab-pod-0": Request(Program.RESUME, world.clock(), job.id)}
-    Cache(world.folder).update(world.clock(), lambda _: CacheState(requests=requests))
+    Cache(world.folder).update(world.clock(), lambda _: Contents(CacheState(), requests))
     world.reconcile()
     assert world.calls("CreateNode") == []
 

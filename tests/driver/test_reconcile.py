@@ -1,9 +1,7 @@
 import pytest
 from msgspec import structs
 
-from slurm_tpu.core.model.cache_state import Program
 from slurm_tpu.driver import adoption
-from slurm_tpu.driver.reconcile import dry_run_pass
 from slurm_tpu.slurm.answers import SlurmError
 from tests.support.world import (
     BROKEN_IMAGE,
@@ -102,7 +100,7 @@ def test_a_lost_tpu_takes_all_its_hosts_down_in_one_pass(world, blow, words):
     world.reconcile()
     assert all(world.host(name).down and words in world.host(name).reason for name in FIRST)
     assert (job.state, job.restarts) == ("PENDING", 1)
-    world.until(lambda: job.state == "RUNNING" and not world.processes)
+    world.until(lambda: job.state == "RUNNING" and world.is_quiet())
     assert world.tpus() == {job.hosts[0]: "READY"}
 
 
@@ -187,7 +185,7 @@ def test_a_renamed_controller_harms_nothing_and_can_adopt(world):
     assert (job.state, job.restarts) == ("RUNNING", 0)
 
     found = adoption.candidates(world.config, world.site, world.ports())
-    assert adoption.adopt(found, world.config, world.site, world.ports()) == {}
+    assert world.adopt(found) == {}
     assert world.control.tpus()[0]["labels"]["slurm_tpu_owner"] == world.site.owner
     world.until(lambda: not world.tpus())
     assert job.state == "COMPLETED"
@@ -314,7 +312,7 @@ def test_a_dry_run_gives_reasons_and_changes_nothing(world):
     world.start_job()
     world.control.preempt("lab-pod-0")
     before = world.describe()
-    ((name, step),) = dry_run_pass(world.engine()).steps
+    ((name, step),) = world.dry_run().steps
     assert name == "lab-pod-0"
     assert "preempted" in step.why
     assert step.actions
@@ -332,20 +330,11 @@ def test_a_second_tpu_for_one_slice_is_deleted_and_the_one_in_use_kept(world):
     assert (job.state, job.restarts) == ("RUNNING", 0)
 
 
-def test_reconcile_leaves_a_slice_to_the_live_process_that_has_it(world):
-    process = world.call(Program.RESUME, FIRST)
-    process.ports.claims.take(["lab-pod-0"])
-    assert not actions(world.reconcile())
-    world.kill(process)
-    world.reconcile()
-    assert world.tpus() == {"lab-pod-0": "CREATING"}
-
-
 def test_with_an_unwritable_cache_suspend_releases_and_resume_creates_nothing(world, mocker):
     world.start_job(seconds=1)
     saved = (world.folder.path / "cache.json").read_bytes()
     mocker.patch("os.fsync", side_effect=OSError(28, "No space left on device"))
-    world.until(lambda: not world.tpus() and not world.processes)
+    world.until(lambda: not world.tpus() and world.is_quiet())
 
     job = world.slurm.submit("pod", 10, batch=False)
     world.advance(3)
@@ -359,7 +348,7 @@ def test_after_cluster_name_is_edited_the_old_tpus_can_be_adopted_and_then_go(wo
     world.start_job(seconds=1)
     world.edit(make_config(cluster_name="other"))
     found = adoption.candidates(world.config, world.site, world.ports())
-    assert adoption.adopt(found, world.config, world.site, world.ports()) == {}
+    assert world.adopt(found) == {}
     world.slurm.on_call, world.reconciles = lambda *_: None, True
     assert world.until(lambda: not world.tpus()) < 100
 

@@ -18,7 +18,7 @@ def spot_world(new_world, hosts=4, capacity=({"kind": "spot"},), **options):
 
 def rerun(world, job):
     world.until(lambda: job.state != "RUNNING")
-    world.until(lambda: job.state == "RUNNING" and not world.processes)
+    world.until(lambda: job.state == "RUNNING" and world.is_quiet())
 
 
 def times(world, state):

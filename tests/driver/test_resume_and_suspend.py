@@ -30,7 +30,7 @@ def test_a_job_wakes_one_slice_which_is_deleted_when_idle(world):
 
 def test_the_event_log_tells_the_slices_whole_story(world):
     world.start_job(seconds=20)
-    world.until(lambda: not world.tpus() and not world.processes)
+    world.until(lambda: not world.tpus() and world.is_quiet())
     story = [event.event.value for event in world.events() if event.event.value != "stage"]
     assert story == [
         *("requested", "create", "creating", "registered", "job_started", "ready", "job_ended"),
@@ -148,7 +148,7 @@ def test_resume_and_suspend_can_be_run_by_hand(new_world):
     resume = world.call(Program.RESUME, FIRST, wait=True)
     world.until(lambda: resume not in world.processes)
     assert world.tpus() == {"lab-pod-0": "READY"}
-    assert not resume.follower.failures
+    assert not resume.failures
 
     suspend = world.call(Program.SUSPEND, FIRST, wait=True)
     world.until(lambda: suspend not in world.processes)
@@ -292,9 +292,9 @@ def test_a_delete_that_is_denied_is_reported_and_tried_again(world):
     world.start_job(seconds=1)
     world.control.inject("denied", "DeleteNode", times=None)
     world.advance(2)
-    suspend = world.call(Program.SUSPEND, FIRST)
+    suspend = world.call(Program.SUSPEND, FIRST, wait=True)
     world.until(lambda: not world.processes)
-    assert "cannot delete its TPU" in suspend.follower.failures["lab-pod-0"]
+    assert "cannot delete its TPU" in suspend.failures["lab-pod-0"]
     assert "it is still billed" in world.host("lab-pod-0").reason
     assert "cannot delete" in world.reconcile().errors[-1]
 
@@ -330,9 +330,9 @@ def test_a_rate_limit_slows_every_process_and_fails_nothing(new_world):
 
 def test_a_resume_by_hand_of_drained_nodes_is_a_failure(world):
     world.scontrol("drain", "lab-pod-1", reason="bad HBM")
-    resume = world.call(Program.RESUME, FIRST)
+    resume = world.call(Program.RESUME, FIRST, wait=True)
     world.until(lambda: not world.processes)
-    assert "drained" in resume.follower.failures["lab-pod-0"]
+    assert "drained" in resume.failures["lab-pod-0"]
     assert not world.tpus()
 
 
@@ -345,7 +345,7 @@ def test_a_program_ends_and_does_not_spin_when_slurm_refuses_everything(world, m
     world.step()
     (resume,) = world.processes
     seconds = world.until(lambda: not world.processes)
-    assert "Access denied" in resume.follower.failures["lab-pod-0"]
+    assert "Access denied" in resume.failures["lab-pod-0"]
     assert len(world.calls("ListNodes")) < seconds + 10
 
 

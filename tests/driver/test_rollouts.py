@@ -23,7 +23,7 @@ def serving(world):
 def up(new_world, *nodesets):
     world = new_world(*nodesets)
     world.reconciles = True
-    world.until(lambda: serving(world) == len(world.slurm.nodes) and not world.processes)
+    world.until(lambda: serving(world) == len(world.slurm.nodes) and world.is_quiet())
     return world
 
 
@@ -105,7 +105,7 @@ def test_dynamic_slices_serve_on_through_a_mistyped_image(new_world):
     world.reconciles = True
     for _ in range(200):
         world.slurm.submit("pod", 20)
-    world.until(lambda: serving(world) == 20 and not world.processes)
+    world.until(lambda: serving(world) == 20 and world.is_quiet())
     world.edit(make_config(nodeset(hosts=20, docker_image=BROKEN_IMAGE)))
     edited_at = world.clock()
     world.advance(400)

@@ -7,9 +7,8 @@ import pytest
 from slurm_tpu.cloud.backend import CloudError
 from slurm_tpu.core.model.cache_state import Phase, Program
 from slurm_tpu.core.model.cloud import CALL_DEADLINE, Fault, FaultKind
-from slurm_tpu.driver.reconcile import run_exclusive_pass
 from slurm_tpu.state.cache import Cache
-from tests.support.world import OTHER_ZONE, TIMEOUTS, ZONE, Process, nodeset
+from tests.support.world import OTHER_ZONE, TIMEOUTS, ZONE, nodeset
 
 FIRST = [f"lab-pod-{index}" for index in range(4)]
 NO_SPACE = OSError(28, "No space left on device")
@@ -87,77 +86,50 @@ def test_a_single_pass_releases_an_orphan_though_it_can_save_nothing(world, mock
     assert world.tpus() == {"lab-pod-0": "DELETING"}
 
 
-def test_a_stopped_resume_does_not_keep_its_tpu_and_is_named(new_world):
-    world = new_world(auth={"munge_key_file": "/key"})  # so that its hosts boot without it
+def test_stopped_programs_do_not_keep_their_tpu(new_world):
+    world = new_world(auth={"munge_key_file": "/key"})  # so that its hosts boot without them
     world.slurm.submit("pod", 1)
     world.advance(3)
-    (resume,) = world.processes
-    resume.stop(claiming=["lab-pod-0"])
+    stopped = list(world.processes)
+    for process in stopped:
+        process.stop()
     world.slurm.on_call = lambda *_: None
     world.until(lambda: world.host("lab-pod-0").powering_down)
-    assert "kill -CONT" in world.reconcile().errors[0]
+    assert world.reconcile().errors == ()
     assert world.tpus() == {"lab-pod-0": "DELETING"}
 
-    world.reconciles, world.slurm.on_call = True, world.call
-    world.advance(100)
-    assert "kill -CONT" in world.reconcile().errors[0]
-    assert world.host("lab-pod-0").drained
-    resume.go_on()
+    for process in stopped:
+        process.go_on()
     world.advance(20)
     assert not world.host("lab-pod-0").drained
     assert (world.tpus(), world.processes, world.reconcile().errors) == ({}, [], ())
 
 
-@pytest.mark.parametrize("remedy", [Process.go_on, Process.end])
-def test_with_no_reconciler_a_program_stays_until_a_stopped_one_is_mended(world, remedy):
-    """Slurm calls no program for a drained slice, so nothing else would."""
-    stopped = world.call(Program.SUSPEND, FIRST)
-    stopped.stop(claiming=["lab-pod-0", "lab-pod-4"])
-    mended_at = world.clock() + 100
-
-    def sleep(seconds):
-        if world.clock() > mended_at:
-            remedy(stopped)
-        world.step(seconds)
-
-    world.stand_in(sleep)
-    assert [event.event.value for event in world.events()] == ["benched"] * 2 + ["returned"] * 2
-
-
-def test_no_tpu_is_created_for_a_slice_that_a_stopped_process_has(world):
-    resume = world.call(Program.RESUME, FIRST)
-    resume.ports.claims.take(["lab-pod-0"])
-    resume.stopped = True
-    job = world.slurm.submit("pod", 10, batch=False)
-    world.advance(5)
-    assert "kill -CONT" in job.notices[0]
-    assert world.calls("CreateNode") == []
-
-
-def test_after_a_full_disk_the_error_clears_and_others_records_are_left_alone(world, mocker):
-    watcher = world.watcher()
+def test_the_service_releases_on_a_full_disk_and_creates_again_after(world, mocker):
+    service = world.start_service()
     world.start_job(batch=False)
     world.control.preempt("lab-pod-0")
     full = mocker.patch("os.fsync", side_effect=NO_SPACE)
-    assert any("No space" in error for error in run_exclusive_pass(watcher()).errors)
-    world.until(lambda: world.host("lab-pod-0").asleep and not world.processes)
+    world.until(lambda: any("No space" in error for error in service.passes[-1].errors), limit=20)
+    world.until(lambda: world.host("lab-pod-0").asleep and world.processes == [service])
 
     mocker.stop(full)
     world.start_job()
-    saved = Cache(world.folder).read(0).records["lab-pod-0"]
-    result = run_exclusive_pass(watcher())
-    assert (result.errors, result.steps, saved.phase) == ((), (), Phase.RUNNING)
-    assert Cache(world.folder).read(0).records["lab-pod-0"] == saved
+    world.advance(30)
+    assert (service.passes[-1].errors, service.passes[-1].steps) == ((), ())
+    assert Cache(world.folder).read(0).records["lab-pod-0"].phase is Phase.RUNNING
 
 
 def test_the_error_of_a_full_disk_clears_in_a_pass_that_has_nothing_to_save(world, mocker):
-    watcher = world.watcher()
+    service = world.start_service()
     world.start_job()
     world.lose_cache()
     full = mocker.patch("os.fsync", side_effect=NO_SPACE)
-    assert run_exclusive_pass(watcher()).errors
+    world.advance(16)
+    assert service.passes[-1].errors
     mocker.stop(full)
-    assert run_exclusive_pass(watcher()).errors == ()
+    world.advance(16)
+    assert service.passes[-1].errors == ()
 
 
 def test_a_create_that_lands_after_its_deadline_gives_the_slice_no_second_tpu(new_world):

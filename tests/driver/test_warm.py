@@ -99,16 +99,11 @@ def test_a_warm_slice_makes_way_for_a_job_of_its_pool_and_comes_back(warm_world)
 def test_with_no_reconciler_a_program_stays_to_hold_it(warm_world):
     world = warm_world()
     world.advance(60)
-    world.reconciles, end = False, world.clock() + 400
-
-    def sleep(seconds):
-        world.step(seconds)
-        if world.clock() > end:
-            assert (len(world.calls("CreateNode")), world.calls("DeleteNode")) == (1, [])
-            world.edit(make_config(nodeset(hosts=12)))
-
-    world.stand_in(sleep)
-    assert world.clock() > end
+    world.reconciles = False
+    world.advance(400)
+    assert (len(world.calls("CreateNode")), world.calls("DeleteNode")) == (1, [])
+    world.edit(make_config(nodeset(hosts=12)))
+    world.until(lambda: not world.processes)
 
 
 def test_a_rejected_request_is_repeated_once_a_cool_down(warm_world):

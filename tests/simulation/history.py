@@ -1,26 +1,28 @@
 """One history of a small cluster: the things that can happen to it, and how it must end."""
 
-from contextlib import contextmanager, suppress
+from concurrent.futures import Future
+from contextlib import closing, contextmanager, suppress
+from functools import partial
 
 from msgspec import structs
 
 from slurm_tpu.config.model import Api
-from slurm_tpu.core.fleet.fleet import reset_nodesets
 from slurm_tpu.core.model import labels
 from slurm_tpu.core.model.cache_state import Program
 from slurm_tpu.core.model.slices import all_slices
 from slurm_tpu.core.slice.destroy import REASON, DestroyScope
 from slurm_tpu.core.slice.keep import drain_until, why_not_keep
-from slurm_tpu.driver import adoption, unused
+from slurm_tpu.driver import adoption, processes, unused
 from slurm_tpu.driver.destroy import Destroyer
 from slurm_tpu.driver.observe import ReadOnlyObserver
-from slurm_tpu.driver.reconcile import run_exclusive_pass
+from slurm_tpu.driver.processes import Client
+from slurm_tpu.driver.standby import Priority
 from slurm_tpu.errors import Error
 from slurm_tpu.sandbox.emulator.status import ApiError
 from slurm_tpu.slurm.answers import SlurmError
-from slurm_tpu.state.cache import Cache
+from slurm_tpu.state.lease import Lease
 from tests.simulation import pool_rules, rules
-from tests.simulation.watched import Killed, watched_ports
+from tests.simulation.watched import Killed, QuickFolder, watched_ports
 from tests.support.direct_compute import ON_COMPUTE
 from tests.support.world import (
     BROKEN_IMAGE,
@@ -133,11 +135,15 @@ class History(World):
         self.calls_lost = 0
         self.disk_full = False
         self.call_seconds = self.late_creates = 0
+        self.late_answers = []  # (when, what delivers the answer)
         self.on_the_way = []  # (when, a call that takes effect then)
-        self.shares_claims = False  # a process has been stopped, so another may act beside it
+        self.answers_take = 0  # seconds until the caller hears how a call went
         self.former_owners = set()
-        self.last_read = None, None  # the cache's bytes, and what they decode to
-        self._watcher = None
+        self.last_read = None  # the cache's bytes, and what they decode to
+        self.service = None
+
+    def lease(self, name):
+        return Lease(QuickFolder(self.folder.path), name, self.clock)
 
     def ports(self):
         return watched_ports(self)
@@ -151,25 +157,46 @@ class History(World):
         if self.calls_lost:
             self.calls_lost -= 1
             return None
-        process = Process(self, program, hosts, wait)
-        self.processes.append(process)
-        with self._mortal(process):
-            process.post()
-        return process
+        with suppress(Killed):
+            return super().call(program, hosts, wait)
+        return None
 
     def run(self, process):
-        if process not in self.inside:
-            with self._mortal(process):
-                super().run(process)
+        if process in self.inside:
+            return
+        self.inside.append(process)
+        try:
+            super().run(process)
+        except Killed:
+            self.kill(process)
+        finally:
+            self.inside.remove(process)
+
+    def run_task(self, task):
+        """A call to the cloud may take effect long before its answer comes."""
+        done = super().run_task(task)
+        if not self.answers_take or getattr(task, "func", task).__name__ != "call_cloud":
+            return done
+        if done.exception():
+            return done
+        late = Future()
+        self.late_answers.append(
+            (self.clock() + self.answers_take, partial(late.set_result, done.result()))
+        )
+        return late
+
+    def wait_for_others(self, seconds):
+        if any(process.drives for process in self.inside):
+            raise Killed  # that driver cannot go on, or give way, until this process is done
+        super().wait_for_others(max(seconds, 1))
 
     def catch_up(self):
+        for entry in [each for each in self.late_answers if each[0] <= self.clock()]:
+            self.late_answers.remove(entry)
+            entry[1]()
         while self.on_the_way and self.on_the_way[0][0] <= self.clock():
             self.on_the_way.pop(0)[1]()
         super().catch_up()
-
-    def close(self):
-        super().close()
-        self._end_watcher()
 
     def step(self, seconds=1):
         exposed = {name for name in self.drained if not self.host(name).drained}
@@ -178,17 +205,20 @@ class History(World):
         # Slurm cleared these drains, and put the hosts to use before any process of ours had run.
         self.forfeit |= {n for n in exposed if self.host(n).registered or self.host(n).allocated}
 
-    def side_effect(self):
+    def side_effect(self, actor, on_its_way=False):
         """Called before and after each thing that a process does to the world."""
         if self.armed is None:
             return
         self.armed[0] -= 1
-        if self.armed[0] >= 0:
+        # Nothing can hold back a call that is on its way.
+        if self.armed[0] >= 0 or (on_its_way and self.armed[1] == "stop"):
             return
         (_, what), self.armed = self.armed, None
         if what == "death":
             raise Killed
         self.watch.races += 1
+        if what == "stop":
+            self._stop_for_a_while(actor)
         if what == "cache loss":
             self.spoil_cache("delete")
         if what in ("one", "pod"):
@@ -197,49 +227,45 @@ class History(World):
         if what == "reconcile":
             self.make_a_pass(watching=False)
 
-    @contextmanager
-    def _mortal(self, process):
-        self.inside.append(process)
-        try:
-            yield
-        except Killed:
-            self.kill(process)
-        finally:
-            self.inside.remove(process)
+    def _stop_for_a_while(self, actor):
+        """The driver is stopped in the middle of its work, is replaced, and then goes on."""
+        if actor.lease.is_held() and any(each.runtime is actor.runtime for each in self.inside):
+            actor.runtime.stopped = True
+            self._see_that_the_service_runs()
+            for seconds in (1, 16, 2, 30):
+                self.step(seconds)
+            actor.runtime.stopped, actor.replaced = False, not actor.lease.is_held()
+
+    def _see_that_the_service_runs(self):
+        if self.service not in self.processes:
+            self.service = self.start_service(on_pass=rules.is_well_planned)
 
     def _pass(self):
-        engine, races = self.engine(), self.watch.races
-        try:
-            result = run_exclusive_pass(engine)
-        finally:
-            engine.ports.claims.close()
+        races = self.watch.races
+        with self._command(Priority.SINGLE_PASS, tolerated=()) as driver:
+            result = processes.single_pass(driver)
         rules.is_well_planned(result)
-        if result and not result.errors and races == self.watch.races and not self.inside:
+        if not result.errors and races == self.watch.races and not self.inside:
             pool_rules.no_job_waits_for_idle_chips(self)
         return result
 
-    def _watchers_pass(self):
-        self._watcher = self._watcher or self.watcher()
-        try:
-            rules.is_well_planned(run_exclusive_pass(self._watcher()))
-        except Killed:
-            self._end_watcher()
-
-    def _end_watcher(self):
-        if self._watcher:
-            self._watcher().ports.claims.close()
-        self._watcher = None
-
     @contextmanager
-    def _command(self):
+    def _command(self, priority=Priority.PROGRAM, tolerated=(Killed, Error)):
         """An admin's, during which the world goes on. It may fail, or be killed."""
-        ports = self.ports()
-        ports.runtime.sleep = lambda seconds: self.step(5 * seconds)
+        driver = self.driver(priority)
+        runtime = driver.ports.runtime
+        process = Process(self, None, runtime, lambda: [driver.ports.lease], driver)
+        self.inside.append(process)
+        if priority is Priority.PROGRAM:
+            sleep = runtime.sleep
+            runtime.sleep = lambda s, until=None: sleep(s, until) if until else self.step(5 * s)
         try:
-            with suppress(Killed, Error):
-                yield ports
+            with suppress(*tolerated):
+                yield driver
         finally:
-            ports.claims.close()
+            self.inside.remove(process)
+            if process in self.processes:
+                self.kill(process)
 
     @move(7, seconds=(1, 1, 3, 11, 11, 30, 65, 210))
     def pass_time(self, seconds):
@@ -321,8 +347,12 @@ class History(World):
 
     @move(5, watching=(False, True))
     def make_a_pass(self, watching):
-        with suppress(Killed, SlurmError):
-            self._watchers_pass() if watching else self._pass()
+        if watching:
+            self._see_that_the_service_runs()
+            self.run(self.service)
+        else:
+            with suppress(Killed, Error):
+                self._pass()
 
     @move(1, program=tuple(Program), host=HOSTS, wait=(False, True))
     def call_by_hand(self, program, host, wait):
@@ -338,9 +368,18 @@ class History(World):
     def race_soon(self, effects, what):
         self.armed = [effects, what]
 
-    @move(1, alive=(True, True, False))
-    def change_standby(self, alive):
-        self.has_standby = alive
+    @move(2, effects=tuple(range(24)))
+    def stop_soon(self, effects):
+        self.armed = [effects, "stop"]
+
+    @move(2, which=(0, 1, -1), how=("kill", "stop"))
+    def strike_process(self, which, how):
+        if process := next(iter(self.processes[which:]), None):
+            self.kill(process) if how == "kill" else process.stop()
+
+    @move(1, passes=(True, False))
+    def let_programs_make_passes(self, passes):
+        self.programs_make_passes = passes
 
     @move(1, calls=(1, 3, 10))
     def break_programs(self, calls):
@@ -361,14 +400,13 @@ class History(World):
     @move(1)
     def reboot_controller(self):
         self.kill_all()
-        self._end_watcher()
         self.slurm.restart()
 
-    @move(1, stopped=(True, True, False), claiming=((), SLICES[2:], SLICES))
-    def press_ctrl_z(self, stopped, claiming=()):
-        self.shares_claims |= stopped
+    @move(1, stopped=(True, True, False))
+    def press_ctrl_z(self, stopped):
+        """Or the whole machine dies, and NFS keeps its locks."""
         for process in self.processes:
-            process.stop(claiming) if stopped else process.go_on()
+            process.stop() if stopped else process.go_on()
 
     @move(1, full=(True, True, False))
     def fill_disk(self, full):
@@ -378,8 +416,9 @@ class History(World):
     def step_clock(self, seconds):
         self.clock_error += seconds
 
-    @move(1, seconds=(0, 3, 11), late_creates=(0, 1))
-    def slow_calls(self, seconds, late_creates):
+    @move(1, seconds=(0, 3, 11), late_creates=(0, 1), answers_take=(0, 4, 25))
+    def slow_calls(self, seconds, late_creates, answers_take=0):
+        self.answers_take = answers_take
         self.call_seconds, self.late_creates = seconds, late_creates
 
     @move(1, host=HOSTS, asap=(False, True), reason=(None, "new kernel"))
@@ -390,7 +429,8 @@ class History(World):
     @move(1, nodeset=(None, "one", "pod"), force=(False, True))
     def destroy(self, nodeset, force):
         self.watch.forced = force
-        with self._command() as ports:
+        with self._command() as driver:
+            ports = driver.ports
             destroyer = Destroyer(
                 ReadOnlyObserver(self.config, self.site, ports),
                 DestroyScope(nodeset),
@@ -398,7 +438,8 @@ class History(World):
             )
             plan = destroyer.plan()
             if (force or not plan.busy) and not plan.observed.missing:
-                outcome = destroyer.run(plan, 60, lambda _: None)
+                with closing(Client(driver)) as client:
+                    outcome = destroyer.run(plan, client, 60, lambda _: None)
                 rules.destroy_tells_the_truth(self, nodeset, outcome)
         self.watch.forced = False
         self._lift_drains()
@@ -413,7 +454,8 @@ class History(World):
 
     @move(1, name=SLICES, seconds=(0, 100, 400))
     def keep(self, name, seconds):
-        with self._command() as ports:
+        with self._command() as driver:
+            ports = driver.ports
             observed = ReadOnlyObserver(self.config, self.site, ports).observe()
             view = next((view for view in observed.views if name in view.host_names), None)
             if view and not observed.missing and (not why_not_keep(view) if seconds else view.kept):
@@ -429,10 +471,12 @@ class History(World):
         self._adopt()
 
     def _adopt(self):
-        with self._command() as ports:
+        with self._command() as driver:
+            ports = driver.ports
             found = adoption.candidates(self.config, self.site, ports)
             found = [each for each in found if each.labels[labels.OWNER] in self.former_owners]
-            adoption.adopt(found, self.config, self.site, ports)
+            with closing(Client(driver)) as client:
+                adoption.adopt(found, self.site, client)
             unused.delete(ports, adoption.unused_candidates(self.config, self.site, ports))
 
     @move(1, how=("delete", "cut short"))
@@ -533,6 +577,7 @@ class History(World):
     def _stop_faults(self):
         self.armed, self.slurm_faults, self.calls_lost = None, [], 0
         self.disk_full, self.call_seconds, self.late_creates = False, 0, 0
+        self.answers_take = 0
         self.mute.clear()
         self.slurm.failing_hook = lambda _: ""
         self.control.clear_faults()
@@ -555,7 +600,7 @@ class History(World):
         self.edit(self.configs["warm" if self.config.nodesets[0].keep_warm.slices else "usual"])
         if self.site.slice_size("pod") != 2 or self.slurm.partitions != partitions_of(self.config):
             self.render()
-        Cache(self.folder).update(self.clock(), lambda m: reset_nodesets(m, self.config.nodesets))
+        self.reset()
 
     def _run_jobs_to_their_end(self):
         """Each job must finish, with no help but a release of those that we held and told so."""
@@ -579,7 +624,10 @@ class History(World):
                 self.keep(host.name, 0)
         if self.former_owners:
             self._adopt()
-        return self._pass()
+        try:
+            return self._pass()
+        except Error as error:
+            raise rules.Broken(f"a pass can be made once faults have stopped: {error}") from None
 
     def settle(self, users_stay):
         """Faults stop. Then it must come to rest, with nothing leaked.
@@ -588,6 +636,8 @@ class History(World):
         doings, and every job must finish, and then one more on each slice.
         """
         self._stop_faults()
+        if self.service in self.processes:  # so that each pass's steps are all that happens
+            self.kill(self.service)
         # Only Slurm still knows how long a slice that has left the config may idle.
         rendered = {hosts for each in self.slurm.partitions.values() for hosts in each.slices}
         self.slurm.has_idle_timer |= not rendered <= {

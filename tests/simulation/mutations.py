@@ -14,12 +14,13 @@ from slurm_tpu.core.model import calls, hosts, labels, view
 from slurm_tpu.core.model.cloud import Fault, Listing
 from slurm_tpu.core.model.step import Step
 from slurm_tpu.core.slice import capacity, placement, releasing, running, whole_job
-from slurm_tpu.driver import clock, cloud_reads, loop, observe, unused
-from slurm_tpu.driver.cache_session import CacheSession
-from slurm_tpu.state.claims import Claims
+from slurm_tpu.driver import cloud_reads, memory, observe, unused
+from slurm_tpu.driver.loop import Driver
+from slurm_tpu.driver.memory import Memory
+from slurm_tpu.driver.rounds import Rounds
+from slurm_tpu.state import lease
 from tests.simulation import seeded
 from tests.support import zone_prolog
-from tests.support.world import WorldClaims
 
 
 def _any_name_is_ours():
@@ -56,20 +57,12 @@ def _unreadable_means_absent():
     ]
 
 
-def _no_claims():
-    return [
-        patch.object(Claims, "take", lambda _, names: frozenset(names)),
-        patch.object(loop, "_entries", lambda *_: None),
-    ]
+def _a_replaced_driver_goes_on():
+    return [patch.object(Driver, "_check_lease", lambda _: None)]
 
 
 def _intent_stays_in_memory():
-    def update(session, change, claimed=()):
-        memory = change(session.read())
-        session._claimed.update({n: r for n, r in memory.records.items() if n in claimed})
-        return memory
-
-    return [patch.object(CacheSession, "update", update)]
+    return [patch.object(Memory, "_write", lambda *_: True)]
 
 
 def _orphans_are_left():
@@ -123,11 +116,11 @@ def _hosts_are_always_set_down():
 
 
 def _the_clock_is_trusted():
-    return [patch.object(clock, "rewind", lambda memory, _: memory)]
+    return [patch.object(memory, "rewind", lambda state, _: state)]
 
 
-def _a_stopped_process_keeps_its_slice():
-    return [patch.object(WorldClaims, "stopped_holders", lambda *_: {})]
+def _a_stopped_driver_keeps_its_lease():
+    return [patch.object(lease, "EXPIRES_AFTER", float("inf"))]
 
 
 def _reboots_are_left_to_slurm():
@@ -151,11 +144,15 @@ def _idle_slices_stay():
 
 
 def _pauses_are_not_read():
-    return [patch.object(loop.Engine, "_limited", _without_pauses(loop.Engine._limited))]
+    return [patch.object(Rounds, "_up_to_date", _without_pauses(Rounds._up_to_date))]
 
 
-def _without_pauses(limited):
-    return lambda engine, policy: structs.replace(limited(engine, policy), paused={})
+def _without_pauses(up_to_date):
+    def unpaused(rounds, snapshot):
+        snapshot = up_to_date(rounds, snapshot)
+        return structs.replace(snapshot, policy=structs.replace(snapshot.policy, paused={}))
+
+    return unpaused
 
 
 MUTATIONS = {
@@ -164,7 +161,7 @@ MUTATIONS = {
     "close the hosts to jobs before a delete": _hosts_stay_open,
     "read again, by name": _no_recheck,
     "a failed read means unknown": _unreadable_means_absent,
-    "one process drives a slice": _no_claims,
+    "a replaced driver does nothing more": _a_replaced_driver_goes_on,
     "intent is on disk before a create": _intent_stays_in_memory,
     "release orphans": _orphans_are_left,
     "never give up a delete": _removal_is_tried_once,
@@ -177,7 +174,7 @@ MUTATIONS = {
     "nudge a job that Slurm passes over": _no_nudges,
     "set no host down that another job is tied to": _hosts_are_always_set_down,
     "follow the clock back": _the_clock_is_trusted,
-    "release for a stopped process": _a_stopped_process_keeps_its_slice,
+    "replace a stopped driver": _a_stopped_driver_keeps_its_lease,
     "end a reboot that timed out": _reboots_are_left_to_slurm,
     "delete unused templates and policies": _unused_resources_are_left,
     "hold to a pool's chips": _pools_never_fill,

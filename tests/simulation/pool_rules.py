@@ -45,7 +45,7 @@ def only_idle_slices_make_way(world, action, actor):
 
 def no_job_waits_for_idle_chips(world):
     """After a pass that met no fault, idle slices are left only if every waiting job has enough."""
-    if not world.config.pools or world.shares_claims or not world.config.tpu:
+    if not world.config.pools or not world.config.tpu:
         return
     slices, held = all_slices(world.config).values(), chips_held(world)
     hosts = {each.name: list(world.slurm.hosts(each.hosts).values()) for each in slices}

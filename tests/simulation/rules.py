@@ -1,4 +1,4 @@
-"""What must hold in every history. Judged from the truth, never from what the engine believes."""
+"""What must hold in every history. Judged from the truth, never from what the driver believes."""
 
 from collections import Counter, defaultdict
 from contextlib import contextmanager
@@ -9,8 +9,10 @@ from slurm_tpu.core.model import inventory
 from slurm_tpu.core.model.actions import ChangeNodes, NodeChange
 from slurm_tpu.core.model.cache_state import CacheState, Program
 from slurm_tpu.core.model.slices import all_slices
+from slurm_tpu.errors import Error
 from slurm_tpu.sandbox.emulator.compute.slices import ComputeSlice
 from slurm_tpu.state.cache import Cache
+from slurm_tpu.state.lease import Lease
 from tests.support.slurm_model import ACTIVE
 
 ADMINS_REASON = "bad HBM"
@@ -23,7 +25,7 @@ CREATES_A_WAKE = 16
 
 
 class Broken(BaseException):
-    """A rule does not hold. No boundary in the engine may swallow this."""
+    """A rule does not hold. No boundary in the driver may swallow this."""
 
 
 def require(condition, rule):
@@ -35,10 +37,13 @@ def require(condition, rule):
 class Actor:
     """What one process knew when it acted."""
 
+    lease: Lease
+    runtime: object
     saved: CacheState | None = field(default_factory=CacheState)  # None: it could not save
     cache_losses: int = 0  # when it last saved
     read_at: float = 0  # when it last read Slurm
     races: int = 0  # by then
+    replaced: bool = False  # while it was stopped, and it has not had the lease since
 
 
 class Watch:
@@ -81,13 +86,13 @@ class Watch:
 
     def before_change(self, verb, subject, actor):
         world, ref = self._world, subject.ref if verb == "create" else subject
+        self._may_act(actor)
+        require(actor.lease.is_held() or verb not in ("create", "start"), "only the driver creates")
         require(actor.saved or verb not in ("create", "start"), "intent is on disk before a create")
         if actor.saved and self.cache_losses == actor.cache_losses:
             on_disk = Cache(world.folder).read(0).records.get(ref.name)
             intended = verb != "create" or (on_disk is not None and on_disk.tpu.ref == ref)
             require(intended, "intent is on disk before a create")
-            alone = on_disk == actor.saved.records.get(ref.name)
-            require(alone or world.shares_claims, "one process drives a slice")
         if verb == "create":
             self._only_what_is_listed(subject, world.config)
             require(subject.nodeset.name not in world.paused(), "nothing is created in a pause")
@@ -136,6 +141,7 @@ class Watch:
             self._within_limit(subject, holdings)
 
     def before_slurm_change(self, action, actor):
+        self._may_act(actor)
         if isinstance(action, ChangeNodes) and action.change is NodeChange.DOWN and not self.forced:
             for job in (
                 job for name in action.hosts for job in self._world.slurm.jobs_tied_to(name)
@@ -160,6 +166,9 @@ class Watch:
     def creates_are_bounded(self):
         for name, count in self._creates.items():
             require(count <= CREATES_A_WAKE * max(1, self._wakes[name]), "creates are bounded")
+
+    def _may_act(self, actor):
+        require(not actor.replaced or actor.lease.is_held(), "a replaced driver does nothing more")
 
     def _runs_well(self, job):
         serving, vms = self._world.serving, self._world.cloud.api.machines.by_address
@@ -217,9 +226,11 @@ def spec_of(each):
 
 
 def is_well_planned(result):
-    for error in result.errors if result else ():
+    if isinstance(result, Error):
+        return
+    for error in result.errors:
         require("cannot be planned" not in error, error)
-    for _, step in result.steps if result else ():
+    for _, step in result.steps:
         require(step.why or step.routine or not step.actions, "each action has its reason")
 
 
@@ -260,9 +271,6 @@ def _hosts_unrest(world, slice_, holdings):
         return ""  # it waits for the admin
     if slice_.name in world.watch.foreign and all(host.asleep for host in hosts):
         return ""  # and so does this
-    stopped = any(process.stopped for process in world.processes)
-    if stopped and any("kill -CONT" in host.reason for host in hosts):
-        return ""
     if slice_.static and slice_.name not in world.watch.foreign and world.config.tpu:
         up = all(host.open and host.name in world.serving for host in hosts)
         return "" if up else "a static slice is kept up"

@@ -1,10 +1,13 @@
 """A process's ports, wrapped so that it can be stopped, overtaken or caught at each side effect."""
 
 import errno
-from contextlib import nullcontext, suppress
+import fcntl
+import os
+from contextlib import suppress
 from functools import partial
 from types import SimpleNamespace
 
+from filelock import Timeout
 from msgspec import structs
 
 from slurm_tpu.cloud.backend import CloudError
@@ -19,12 +22,13 @@ from slurm_tpu.slurm.answers import SlurmError
 from slurm_tpu.slurm.client import batches
 from slurm_tpu.state.cache import Cache
 from slurm_tpu.state.event_log import EventLog
+from slurm_tpu.state.files import Pauses
 from slurm_tpu.state.folder import Folder
-from slurm_tpu.state.pauses import Pauses
+from slurm_tpu.state.lease import DRIVER
 from tests.simulation import pool_rules
 from tests.simulation.rules import Actor
 from tests.support.direct_compute import DirectTransport
-from tests.support.world import FakeRuntime, WorldClaims
+from tests.support.world import FakeRuntime, WorldHeartbeat
 
 CHANGES = ("create", "start", "stop", "delete", "withdraw")
 
@@ -34,75 +38,92 @@ class Killed(BaseException):
 
 
 def watched_ports(history):
-    folder, actor = history.folder, Actor()
+    folder, actor = history.folder, Actor(history.lease(DRIVER), FakeRuntime(history))
     return Ports(
-        {
+        cloud={
             Api.TPU: TpuBackend(WatchedCloud(history, actor)),
             Api.COMPUTE: WatchedCompute(history, actor),
         },
-        WatchedSlurm(history, actor),
-        WatchedCache(history, actor),
-        WorldClaims(history),
-        EventLog(folder),
-        FakeRuntime(history),
-        Pauses(folder),
-        history,
+        slurm=WatchedSlurm(history, actor),
+        site=lambda _: history.site,
+        link=history,
+        cache=WatchedCache(history, actor),
+        lease=actor.lease,
+        event_log=EventLog(folder),
+        pauses=Pauses(folder),
+        heartbeat=WorldHeartbeat(history),
+        runtime=actor.runtime,
     )
 
 
-class UnlockedFolder(Folder):
-    """One thread plays every process, so a write needs neither the slow lock nor a draft."""
+class QuickFolder(Folder):
+    """One thread plays every process, so a write needs no draft, and a lock no library."""
 
-    def replace(self, name, data):
+    def replace(self, name, data, mode=None, before_rename=lambda: None):
+        before_rename()
         with open(f"{self.path}/{name}", "wb") as file:
             file.write(data)
 
+    def ensure(self, name, mode):
+        os.close(os.open(path := f"{self.path}/{name}", os.O_CREAT))
+        return path
+
     def lock(self, name):
-        return SimpleNamespace(acquire=lambda **_: nullcontext())
+        return SimpleNamespace(acquire=lambda **_: self._flock(name))
+
+    def _flock(self, name):
+        file = open(f"{self.path}/{name}", "ab", buffering=0)  # noqa: SIM115 - closed as released
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            file.close()
+            raise Timeout(name) from None
+        return file
 
 
-class FullFolder(UnlockedFolder):
-    def replace(self, *_):
+class FullFolder(QuickFolder):
+    def replace(self, *_, **__):
         raise OSError(errno.ENOSPC, "No space left on device")
 
 
 class WatchedCache(Cache):
     def __init__(self, history, actor):
-        super().__init__(UnlockedFolder(history.folder.path))
+        super().__init__(QuickFolder(history.folder.path))
         self._history, self._actor = history, actor
 
     def _load(self):
-        """Decodes each content once, as most reads find the file unchanged."""
-        try:
-            with open(f"{self._folder.path}/cache.json", "rb", buffering=0) as file:
-                content = file.read()
-        except FileNotFoundError:
-            return None, ""
-        if content != self._history.last_read[0]:
-            self._history.last_read = content, super()._load()
-        return self._history.last_read[1]
+        """Processes share what was last decoded, as most reads find the file unchanged."""
+        self._decoded = self._history.last_read
+        loaded = super()._load()
+        self._history.last_read = self._decoded
+        return loaded
 
-    def _locked(self, work):
-        self._history.side_effect()
-        kind = FullFolder if self._history.disk_full else UnlockedFolder
-        self._folder, self._actor.saved = kind(self._history.folder.path), None
-        with self._history.watch.cache_locked():
-            memory = super()._locked(work)
-        self._actor.saved, self._actor.cache_losses = memory, self._history.watch.cache_losses
-        self._history.side_effect()
-        return memory
+    def update(self, now, change):
+        history, actor = self._history, self._actor
+        history.side_effect(actor)
+        kind = FullFolder if history.disk_full else QuickFolder
+        self._folder, actor.saved = kind(history.folder.path), None
+        with history.watch.cache_locked():
+            contents = super().update(now, change)
+        history.last_read = self._decoded
+        actor.saved, actor.cache_losses = contents.memory, history.watch.cache_losses
+        history.side_effect(actor)
+        return contents
 
 
 class WatchedCloud:
     def __init__(self, history, actor):
         self._history, self._actor = history, actor
 
+    def close(self):
+        pass
+
     def __getattr__(self, name):
         return partial(self.call, name, getattr(self._history.cloud, name))
 
     def call(self, name, method, *args):
         history = self._history
-        history.side_effect()
+        history.side_effect(self._actor, on_its_way=name in CHANGES)
         history.clock.advance(history.call_seconds)
         history.watch.before_network_call()
         if name not in CHANGES:
@@ -116,7 +137,7 @@ class WatchedCloud:
             history.watch.after_change(name, args[0])
             if name == "create":
                 pool_rules.is_not_exceeded(history, args[0])
-            history.side_effect()
+            history.side_effect(self._actor)
 
     def _time_out(self, create, order):
         """The caller's deadline passes, and the create takes effect some seconds after that."""
@@ -143,6 +164,9 @@ class WatchedCompute(ComputeBackend):
         self._watched = WatchedCloud(history, actor)
         self._subject = None
 
+    def close(self):
+        pass
+
     def create(self, order):
         self._subject = order
         return super().create(order)
@@ -159,7 +183,7 @@ class WatchedCompute(ComputeBackend):
             return self._watched.call(verb, lambda *_: self._direct.send(call), self._subject)
         finally:
             if call.method != "GET" and not verb:
-                self._history.side_effect()
+                self._history.side_effect(self._actor)
 
 
 class WatchedSlurm:
@@ -171,24 +195,35 @@ class WatchedSlurm:
         self._actor.read_at, self._actor.races = self._history.clock(), self._history.watch.races
         return self._history.slurm.hosts(names)
 
-    def jobs(self):
+    def jobs(self, ids=None):
         self._reach("read")
-        return self._history.slurm.jobs()
+        return self._history.slurm.jobs(ids)
 
     def last_busy(self, names):
         self._reach("read")
         error = self._history.clock_error
         return {name: at + error for name, at in self._history.slurm.last_busy(names).items()}
 
-    def pending(self):
+    def queue(self, hosts=None):
         self._reach("read")
         error = self._history.clock_error  # slurmctld shares our clock
-        jobs = self._history.slurm.pending()
-        return tuple(structs.replace(job, eligible_at=job.eligible_at + error) for job in jobs)
+        jobs, pending = self._history.slurm.queue(hosts)
+        return jobs, tuple(structs.replace(j, eligible_at=j.eligible_at + error) for j in pending)
 
-    def apply(self, actions):
+    def is_standby(self):
+        return False
+
+    def startup(self):
+        return self._history.slurm.startup()
+
+    def batch_hosts(self, started_by):
+        return self._history.slurm.batch_hosts(started_by)
+
+    def apply(self, actions, before_each=lambda: None):
         refusals = []
         for action in batches(actions):
+            self._history.side_effect(self._actor)
+            before_each()
             try:
                 self._reach("write")
                 self._history.watch.before_slurm_change(action, self._actor)
@@ -199,7 +234,7 @@ class WatchedSlurm:
         return refusals
 
     def _reach(self, kind):
-        self._history.side_effect()
+        self._history.side_effect(self._actor, on_its_way=kind == "write")
         self._history.watch.before_network_call()
         if kind in self._history.slurm_faults:
             self._history.slurm_faults.remove(kind)

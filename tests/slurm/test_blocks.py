@@ -154,7 +154,7 @@ def test_a_waiting_job_keeps_its_size_and_its_licenses(site):
     job = site.submit("--hold", "-p", "pair", "-N4")
     updates = ("numnodes=2", "numnodes=3", "numtasks=2", "licenses=tpu-pool-big:1", "numnodes=4")
     allowed = [not site.user("scontrol", "update", f"jobid={job}", u).returncode for u in updates]
-    (pending,) = SlurmClient(str(site.cluster.bin_dir)).pending()
+    (pending,) = SlurmClient(str(site.cluster.bin_dir)).queue()[1]
     site.user("scancel", job)
     assert allowed == [False, False, False, True, True]
     assert (pending.size, pending.licenses) == (4, (("tpu-pool-big", 16),))

@@ -10,10 +10,11 @@ from msgspec import structs
 from slurm_tpu.config.model import Api
 from slurm_tpu.core.model.cache_state import Phase, Program, Request
 from slurm_tpu.core.model.cloud import FaultKind, Ref
-from slurm_tpu.state.cache import Cache, NewerFormatError
-from slurm_tpu.state.claims import Claims
+from slurm_tpu.state.cache import Cache, Contents, NewerFormatError
 from slurm_tpu.state.event_log import EventLog
 from slurm_tpu.state.folder import Folder, StateError
+from slurm_tpu.state.lease import EXPIRES_AFTER, Lease
+from tests.support.direct_backend import FakeClock
 
 FORMAT_1 = Path(__file__).parent / "format-1"
 spawn = multiprocessing.get_context("fork").Process
@@ -21,7 +22,7 @@ spawn = multiprocessing.get_context("fork").Process
 
 def ask(name):
     request = {name: Request(Program.RESUME, 1)}
-    return lambda memory: structs.replace(memory, requests=memory.requests | request)
+    return lambda found: structs.replace(found, requests=found.requests | request)
 
 
 def side_by_side(work, count):
@@ -44,7 +45,7 @@ def test_no_update_is_lost_between_processes(folder):
             Cache(folder, patience=120).update(0, ask(f"s-{number}-{turn}"))
 
     side_by_side(work, 8)
-    assert len(Cache(folder).read(0).requests) == 80
+    assert len(Cache(folder).contents(0).requests) == 80
 
 
 def test_a_newer_format_is_refused_and_not_overwritten(folder):
@@ -54,9 +55,14 @@ def test_a_newer_format_is_refused_and_not_overwritten(folder):
     assert (folder.path / "cache.json").read_bytes() == b'{"version": 4, "slices": []}'
 
 
-def test_a_stuck_lock_is_named(folder):
-    with folder.lock("cache.lock"), pytest.raises(StateError, match=r"cache\.lock has been locked"):
-        Cache(folder, patience=0.05).update(0, ask("s-0"))
+def test_a_writer_that_is_stopped_loses_the_lock_and_overwrites_nothing(folder):
+    def stopped_once(found):
+        if not found.requests:
+            Cache(folder, patience=0.05).update(0, ask("meanwhile"))
+        return ask("stopped")(found)
+
+    Cache(folder).update(0, stopped_once)
+    assert Cache(folder).contents(0).requests.keys() == {"meanwhile", "stopped"}
 
 
 def test_a_failed_write_loses_nothing_and_leaves_no_litter(folder, mocker):
@@ -64,7 +70,7 @@ def test_a_failed_write_loses_nothing_and_leaves_no_litter(folder, mocker):
     mocker.patch("os.fsync", side_effect=OSError(28, "No space left on device"))
     with pytest.raises(StateError, match=r"cache\.json: No space left on device"):
         Cache(folder).update(0, ask("s-1"))
-    assert Cache(folder).read(0) == before
+    assert Cache(folder).contents(0) == before
     assert sorted(os.listdir(folder.path)) == ["cache.json", "cache.lock"]
 
 
@@ -74,58 +80,52 @@ def test_a_state_folder_that_cannot_be_made_is_a_clear_error(tmp_path):
         Cache(Folder(tmp_path / "file/state")).update(0, ask("s-0"))
 
 
-def test_a_claim_keeps_others_out_and_lapses_when_its_process_is_killed(folder):
-    taken = multiprocessing.Event()
+@pytest.mark.parametrize("fate", [signal.SIGKILL, signal.SIGSTOP])
+def test_a_lease_passes_on_at_once_from_a_killed_holder_and_later_from_a_stopped_one(folder, fate):
+    taken, clock = multiprocessing.Event(), FakeClock()
 
     def hold():
-        Claims(folder).take(["s-0"])
+        lease = Lease(folder, "driver", clock)
+        lease.take(1)
         taken.set()
         signal.pause()
 
-    holder, ours = spawn(target=hold), Claims(folder)
+    holder, ours = spawn(target=hold), Lease(folder, "driver", clock)
     holder.start()
     taken.wait()
     try:
-        assert ours.take(["s-0", "s-4"]) == {"s-4"}
+        assert (ours.take(1), ours.holder_priority()) == (False, 1)
+        os.kill(holder.pid, fate)
+        os.waitid(os.P_PID, holder.pid, os.WSTOPPED | os.WEXITED | os.WNOWAIT)
+        assert ours.take(1) == (fate == signal.SIGKILL)
+        clock.advance(EXPIRES_AFTER)
+        assert ours.take(1)
     finally:
         holder.kill()
         holder.join()
-    assert ours.take(["s-0"]) == {"s-0"}
-    ours.close()
+        ours.release()
 
 
-def test_a_stopped_process_is_known_by_its_claims(folder):
-    taken = multiprocessing.Event()
-
-    def hold():
-        Claims(folder).take(["s-0"])
-        taken.set()
-        signal.pause()
-
-    holder, ours = spawn(target=hold), Claims(folder)
-    holder.start()
-    taken.wait()
-    try:
-        ours.take(["s-4"])
-        assert ours.holders(["s-0", "s-4", "s-8"]) == {"s-0": holder.pid}
-        assert ours.stopped_holders(["s-0"]) == {}
-        os.kill(holder.pid, signal.SIGSTOP)
-        os.waitid(os.P_PID, holder.pid, os.WSTOPPED)
-        assert ours.stopped_holders(["s-0", "s-8"]) == {"s-0": holder.pid}
-    finally:
-        holder.kill()
-        holder.join()
-        ours.close()
+def test_a_holder_that_renews_keeps_its_lease_and_only_a_higher_priority_asks_for_it(folder):
+    clock = FakeClock()
+    holder, other = Lease(folder, "driver", clock), Lease(folder, "driver", clock)
+    holder.take(2)
+    for _ in range(4):
+        assert (other.take(2), holder.is_wanted()) == (False, False)
+        clock.advance(EXPIRES_AFTER - 1)
+        holder.renew()
+    assert (other.take(3), holder.is_wanted()) == (False, True)
+    holder.release()
+    assert (other.take(3), other.is_wanted()) == (True, False)
+    other.release()
 
 
-def test_claims_are_taken_again_when_their_file_is_deleted(folder):
-    first, second = Claims(folder), Claims(folder)
-    first.take(["s-0"])
-    (folder.path / "claims.lock").unlink()
-    assert second.take(["s-0"]) == {"s-0"}
-    assert first.take(["s-0"]) == set()
-    first.close()
-    second.close()
+def test_a_holder_sees_that_its_lock_file_was_deleted(folder):
+    first, second = (Lease(folder, "driver", FakeClock()) for _ in range(2))
+    first.take(1)
+    (folder.path / "driver.lock").unlink()
+    assert (second.take(1), first.is_held(), first.take(1)) == (True, False, False)
+    second.release()
 
 
 def test_what_format_1_stored_opens_whole():
@@ -148,7 +148,7 @@ def test_a_cache_of_format_1_takes_a_tpu_on_compute_engine(folder):
     assert (iron.tpu.ref.api, len(iron.tpu.addresses)) == (Api.COMPUTE, 4)
 
     records = before.records | {"lab-iron-0": iron}
-    Cache(folder).update(0, lambda memory: structs.replace(memory, records=records))
+    Cache(folder).update(0, lambda found: Contents(structs.replace(found.memory, records=records)))
     assert json.loads((folder.path / "cache.json").read_text())["version"] == 3
     assert Cache(folder).read(0) == structs.replace(before, records=records)
     assert before.records["lab-pod-0"].tpu.ref.api is Api.TPU

@@ -10,7 +10,7 @@ from msgspec import Struct, structs
 
 from slurm_tpu.core.model.cache_state import CacheState, FailureRecord
 from slurm_tpu.core.model.states import Failure
-from slurm_tpu.driver.clock import rewind
+from slurm_tpu.driver.memory import rewind
 from slurm_tpu.state.migrations import upgrade
 
 HERE = Path(__file__).parent

@@ -151,9 +151,10 @@ class SlurmModel:
     def last_busy(self, names):
         return {name: self.nodes[name].changed_at for name in names}
 
-    def apply(self, actions):
+    def apply(self, actions, before_each=lambda: None):
         refusals = []
         for action in batches(actions):
+            before_each()
             try:
                 self.do(action)
             except SlurmError as error:

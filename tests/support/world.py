@@ -1,9 +1,10 @@
-"""The real planner, engine and cache, between a model of Slurm and the emulator's cloud.
+"""The real planner, driver and cache, between a model of Slurm and the emulator's cloud.
 
 Time moves only when told to, so a test can play out an hour in milliseconds.
 """
 
 import json
+from concurrent.futures import Future
 from contextlib import closing
 from functools import cache
 
@@ -17,19 +18,16 @@ from slurm_tpu.core.model.cache_state import Request
 from slurm_tpu.core.model.pools import licenses
 from slurm_tpu.core.model.site import Site, Trust
 from slurm_tpu.core.model.slices import all_slices, host_run, nodeset_slices
-from slurm_tpu.driver import following
-from slurm_tpu.driver.cache_session import CacheSession
-from slurm_tpu.driver.follow import Follower, ProgramWaiter
-from slurm_tpu.driver.loop import Engine, EngineSettings
+from slurm_tpu.driver import adoption, processes, schedule
+from slurm_tpu.driver.loop import Driver
 from slurm_tpu.driver.ports import Ports
-from slurm_tpu.driver.reconcile import run_exclusive_pass, stand_in
-from slurm_tpu.state import roles
-from slurm_tpu.state.cache import Cache
-from slurm_tpu.state.claims import Claims
+from slurm_tpu.driver.processes import Client, ProgramDriver, Reconciler, Waiter
+from slurm_tpu.driver.standby import Priority, Standby
+from slurm_tpu.state.cache import Cache, PassTask
 from slurm_tpu.state.event_log import EventLog
-from slurm_tpu.state.folder import Folder
-from slurm_tpu.state.heartbeat import Heartbeat
-from slurm_tpu.state.pauses import Pauses
+from slurm_tpu.state.files import ConfigInForce, Heartbeat, Pauses
+from slurm_tpu.state.folder import Folder, StateError
+from slurm_tpu.state.lease import DRIVER, STANDBY, Lease
 from slurm_tpu.worker.protocol import PREEMPTION_NOTICE, REPORT_ATTRIBUTE, RUN_AT_NOTICE
 from tests.support import zone_prolog
 from tests.support.direct_backend import DirectBackend, FakeClock
@@ -96,72 +94,83 @@ def partitions_of(config):
 class FakeRuntime:
     def __init__(self, world):
         self._world = world
-        self.sleep = world.clock.advance
+        self.stopped = False
 
     def now(self):
         return self._world.clock() + self._world.clock_error
 
+    def monotonic(self):
+        return self._world.clock()
+
     def utc_offset(self):
         return 0
 
-    def gather(self, tasks):
-        return [task() for task in tasks]
+    def sleep(self, seconds, until=None):
+        """Other processes run while this one waits for one of them."""
+        self._world.wait_for_others(seconds) if until else self._world.clock.advance(seconds)
+
+    def start(self, tasks):
+        return [self._world.run_task(task) for task in tasks]
+
+    def wait(self, started, seconds):
+        if not all(future.done() for future in started):
+            self._world.clock.advance(seconds)
+            self._world.catch_up()
+
+    def repeat(self, _seconds, task):
+        entry = (self, task)
+        self._world.repeated.append(entry)
+        return lambda: self._world.repeated.remove(entry)
 
 
-class WorldClaims(Claims):
-    """One process plays them all, so the world has to say which is stopped."""
+class WorldHeartbeat(Heartbeat):
+    """A recent heartbeat keeps programs from making passes, which most tests make themselves."""
 
     def __init__(self, world):
         super().__init__(world.folder)
-        self._world = world
+        object.__setattr__(self, "world", world)
 
-    def stopped_holders(self, names):
-        stopped = [process.ports.claims for process in self._world.processes if process.stopped]
-        held = {name for claims in stopped for name in claims._held}
-        return {name: pid for name, pid in self.holders(names).items() if name in held}
+    def lately(self, now):
+        return not self.world.programs_make_passes or super().lately(now)
 
 
 class Process:
-    """A resume, suspend or resume-fail that has recorded its intent, or with none, a new waiter."""
+    """One process on a controller: a standby, a program's driver, a `--wait` or the service."""
 
-    def __init__(self, world, program=None, hosts=(), wait=False):
-        self.ports = world.ports()
-        slices = all_slices(world.config).values()
-        named = [slice_.name for slice_ in slices if set(slice_.hosts) & set(hosts)]
-        world.clock.advance(0.001)  # no two calls share an instant
-        self.stopped = False
-        self._requests = dict.fromkeys(named, Request(program, self.ports.runtime.now()))
-        self._session = CacheSession(self.ports.cache, self.ports.runtime)
-        self._engine = Engine(world.settings, lambda: world.site, self.ports, self._session)
-        self.follower = Follower(self._engine, self._requests, wait)
-        self._loops = [self.follower.tick] * bool(named) + [self.follower.waiter.tick] * (not wait)
+    def __init__(self, world, tick, runtime, leases, driver=None):
+        self._world, self._tick, self._leases = world, tick, leases
+        self.runtime, self.driver = runtime, driver
+        self.failures = {}
+        world.processes.append(self)
 
-    def post(self):
-        self._session.post(self._requests)
+    @property
+    def stopped(self):
+        return self.runtime.stopped
+
+    @property
+    def drives(self):
+        return self.driver is not None and self.driver.ports.lease.is_held()
 
     def tick(self):
         """False once it has ended. It goes on at once after acting, as the real one does."""
         for _ in range(10):
-            if not self._loops:
+            if (pause := self._tick()) is None:
+                if self.driver:
+                    self.driver.close()
                 return False
-            pause = self._loops[0]()
-            if pause is None:
-                del self._loops[0]
-            elif pause >= 0.5:
+            if pause >= 0.5:
                 break
         return True
 
-    def stop(self, claiming=()):
-        """As by Ctrl-Z. In the middle of a round, it has claimed that round's slices."""
-        self.stopped = True
-        self._engine.hold(claiming)
+    def stop(self):
+        """As by SIGSTOP, or by its machine's death where NFS keeps its locks."""
+        self.runtime.stopped = True
 
     def go_on(self):
-        self.stopped = False
-        self._engine.hold(())
+        self.runtime.stopped = False
 
     def end(self):
-        self.ports.claims.close()
+        self._world.drop(self.runtime, *self._leases())
 
 
 class World:
@@ -180,7 +189,8 @@ class World:
         self.slurm.prolog = zone_prolog.lets_start
         self.render()
         self.processes = []
-        self.has_standby = False  # a waiter that is killed or stopped is replaced
+        self.repeated = []
+        self.programs_make_passes = False
         self.mute = set()  # hosts whose slurmd never starts
         self.firewalled = set()  # hosts that the controller cannot dial
         self.reconciles = False  # a pass every 15 s
@@ -189,38 +199,123 @@ class World:
         self._keyless = {}  # by address: the hosts that wait for the controller to dial
         self._reconciled_at = 0
 
-    def ports(self):
-        folder, claims, runtime = self.folder, WorldClaims(self), FakeRuntime(self)
+    def ports(self, _config=None):
         compute = direct_compute(DirectTransport(self.cloud.api), self.clock)
-        cloud = {Api.TPU: TpuBackend(self.cloud), Api.COMPUTE: compute}
         return Ports(
-            cloud,
-            self.slurm,
-            Cache(folder),
-            claims,
-            EventLog(folder),
-            runtime,
-            Pauses(folder),
-            self,
+            cloud={Api.TPU: TpuBackend(self.cloud), Api.COMPUTE: compute},
+            slurm=self.slurm,
+            site=lambda _: self.site,
+            link=self,
+            cache=Cache(self.folder),
+            lease=self.lease(DRIVER),
+            event_log=EventLog(self.folder),
+            pauses=Pauses(self.folder),
+            heartbeat=WorldHeartbeat(self),
+            runtime=FakeRuntime(self),
         )
 
+    def lease(self, name):
+        return Lease(self.folder, name, self.clock)
+
     def settings(self):
-        return EngineSettings(self.config)
+        return ConfigInForce(self.config)
 
     def close(self):
         self.kill_all()
 
     # Processes.
 
+    def driver(self, priority=Priority.PROGRAM, ports=None):
+        ports = ports or self.ports()
+        return Driver(self.settings, lambda _: ports, priority)
+
     def call(self, program, hosts, wait=False):
-        process = Process(self, program, hosts, wait)
-        self.processes.append(process)
-        process.post()
+        """Does as resume, suspend or resume-fail does, up to its first sleep."""
+        slices = all_slices(self.config).values()
+        named = [slice_.name for slice_ in slices if set(slice_.hosts) & set(hosts)]
+        self.clock.advance(0.001)  # no two calls share an instant
+        requests = dict.fromkeys(named, Request(program, self.clock() + self.clock_error))
+        if wait:
+            waiter = Waiter(driver := self.driver(), requests)
+            process = self._with_driver(waiter.tick, driver)
+            process.failures = waiter.failures
+            return process
+        ports, own = self.ports(), self.lease(STANDBY)
+        clocks = ports.runtime.now, self.clock
+        standby = Standby(
+            lambda: self.config, ports.cache, (own, ports.lease), clocks, self.start_driver
+        )
+        try:
+            standby.post(requests)
+        except StateError:
+            return self.start_driver(requests)
+
+        def stand_by():
+            try:
+                return standby.tick()
+            except StateError:
+                self.start_driver(standby.requests)
+                return None
+
+        return Process(self, stand_by, ports.runtime, lambda: (own, ports.lease))
+
+    def start_driver(self, unposted=None):
+        driver = self.driver()
+        if unposted:
+            driver.post(unposted, {})
+        return self._with_driver(ProgramDriver(driver).tick, driver)
+
+    def start_service(self, ports=None, on_pass=None):
+        """`reconcile --watch`. Its passes' results gather in `passes`."""
+        passes, driver = [], self.driver(Priority.SERVICE, ports)
+        process = self._with_driver(Reconciler(driver, on_pass or passes.append, 15).tick, driver)
+        process.passes = passes
         return process
 
+    def _with_driver(self, tick, driver):
+        return Process(self, tick, driver.ports.runtime, lambda: [driver.ports.lease], driver)
+
+    def drivers(self):
+        return [process for process in self.processes if process.drives]
+
     def run(self, process):
+        self.renew_leases()
         if not process.stopped and not process.tick():
             self.kill(process)
+
+    def run_all(self):
+        """Each process has a turn, and so has any that is started meanwhile."""
+        done = []
+        while due := [process for process in self.processes if process not in done]:
+            done.append(due[0])
+            self.run(due[0])
+        if len(done) > len(self.processes) == 1 and not self.processes[0].driver:
+            self.run(self.processes[0])  # the standby sees that the last driver's work is done
+
+    def renew_leases(self):
+        for runtime, renew in self.repeated:
+            if not runtime.stopped:
+                renew()
+
+    def run_task(self, task):
+        future = Future()
+        try:
+            future.set_result(task())
+        except Exception as error:  # noqa: BLE001 - as a thread pool does
+            future.set_exception(error)
+        return future
+
+    def wait_for_others(self, seconds):
+        self.clock.advance(seconds)
+        self.catch_up()
+        self.run_all()
+        self.renew_leases()
+
+    def drop(self, runtime, *leases):
+        """The kernel's part when a process ends."""
+        self.repeated[:] = [entry for entry in self.repeated if entry[0] is not runtime]
+        for lease in leases:
+            lease.release()
 
     def kill(self, process):
         process.end()
@@ -230,56 +325,40 @@ class World:
         for process in list(self.processes):
             self.kill(process)
 
-    def engine(self, ports=None):
-        ports = ports or self.ports()
-        return Engine(
-            self.settings, lambda: self.site, ports, CacheSession(ports.cache, ports.runtime)
-        )
-
-    def watcher(self):
-        """The engine of a `reconcile --watch`, which lives through many passes."""
-        ports = self.ports()
-        session = CacheSession(ports.cache, ports.runtime)
-        return lambda: Engine(
-            lambda: EngineSettings(self.config, watching=True), lambda: self.site, ports, session
-        )
+    def is_quiet(self):
+        """Whether no process has a slice in progress, though one may stay for a later pass."""
+        found = Cache(self.folder).contents(self.clock())
+        due = schedule.slices_to_follow(found.memory, self.config, self.clock() + self.clock_error)
+        busy = any(process.driver and process.driver.moving for process in self.processes)
+        return not self.processes or not (found.requests or due or busy)
 
     def reconcile(self, uncapped=False):
-        engine = self.engine()
-        try:
-            return run_exclusive_pass(engine, uncapped)
-        finally:
-            engine.ports.claims.close()
+        with closing(self.driver(Priority.SINGLE_PASS)) as driver:
+            return processes.single_pass(driver, uncapped)
 
-    def stand_in(self, sleep):
-        """Runs a program that makes the reconciler's passes, until it sees no need to stay."""
-        ports = self.ports()
-        ports.runtime.sleep = sleep
-        engine = self.engine(ports)
-        stand_in(engine, ProgramWaiter(engine), Heartbeat(self.folder))
+    def dry_run(self):
+        return self.driver().dry_pass()
+
+    def adopt(self, found):
+        with closing(Client(self.driver())) as client:
+            return adoption.adopt(found, self.site, client)
+
+    def reset(self):
+        with closing(Client(self.driver())) as client:
+            client.ask(PassTask(reset=tuple(each.name for each in self.config.nodesets)))
 
     # Time.
 
     def step(self, seconds=1):
         self.clock.advance(seconds)
+        self.renew_leases()
         self.catch_up()
         self._start_slurmds()
         self.slurm.tick()
-        for process in list(self.processes):
-            if process in self.processes:
-                self.run(process)
-        if self.has_standby:
-            self._replace_waiter()
+        self.run_all()
         if self.reconciles and self.clock() >= self._reconciled_at + 15:
             self._reconciled_at = self.clock()
             self.reconcile()
-
-    def _replace_waiter(self):
-        with closing(WorldClaims(self)) as claims:
-            waited_for = roles.other_process_waits(claims)
-        cached, now = Cache(self.folder).read(self.clock()), self.clock() + self.clock_error
-        if not waited_for and following.slices_to_follow(cached, self.config, now):
-            self.processes.append(Process(self))
 
     def catch_up(self):
         self.cloud.api.timeline.catch_up()
@@ -299,7 +378,7 @@ class World:
     def start_job(self, partition="pod", seconds=10_000, **options):
         """It runs on a ready TPU, and for that many seconds from now."""
         job = self.slurm.submit(partition, 10_000, **options)
-        self.until(lambda: job.state == "RUNNING" and not self.processes)
+        self.until(lambda: job.state == "RUNNING" and self.is_quiet())
         for number in job.het or [job.id]:
             self.slurm.all_jobs[number].seconds = self.clock() - job.started_at + seconds
         return job

@@ -18,7 +18,6 @@ from slurm_tpu.core.model.cloud import CloudSlice, UnusedResource
 from slurm_tpu.core.model.site import Site, owner_hash
 from slurm_tpu.driver import adoption, unused
 from slurm_tpu.errors import UsageError
-from slurm_tpu.slurm.client import SlurmClient
 
 Labelled = TypeVar("Labelled", CloudSlice, UnusedResource)
 
@@ -37,7 +36,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     config = load_config(find_config(args.config))
-    ports, site = wiring.real_ports(config), SlurmClient(config.slurm.bin_dir).site()
+    ports = wiring.real_ports(config)
+    site = ports.site(config)
     found = _of_owner(adoption.candidates(config, site, ports), args.old, site)
     spare = _of_owner(adoption.unused_candidates(config, site, ports), args.old, site)
     rows = [[h.ref.name, h.ref.zone, h.labels[labels.OWNER]] for h in found]
@@ -49,8 +49,8 @@ def run(args: argparse.Namespace) -> int:
             raise UsageError("these have several owners; name one with --from")
         if not args.yes and not output.confirm(f"Adopt {len(found)} TPUs? Is their owner gone?"):
             return 1
-        with output.progress("relabelling"):
-            errors = adoption.adopt(found, config, site, ports)
+        with output.progress("relabelling"), wiring.client(config, "adopt") as client:
+            errors = adoption.adopt(found, site, client)
             cleanup = unused.delete(ports, spare)
         adopted = [each.ref.name for each in found if each.ref.name not in errors]
     if args.json:

@@ -18,7 +18,6 @@ from rich.console import Console
 from slurm_tpu import words
 from slurm_tpu.cli import output, wiring
 from slurm_tpu.cli.arguments import seconds
-from slurm_tpu.cli.folders import shared_folder
 from slurm_tpu.config.load import find_config, load_config
 from slurm_tpu.config.model import Config
 from slurm_tpu.core.model import labels
@@ -27,7 +26,6 @@ from slurm_tpu.driver.destroy import Destroyer, Outcome, Remaining
 from slurm_tpu.errors import Error, UsageError
 from slurm_tpu.reports.partial_snapshot import CLOUD, SLURM
 from slurm_tpu.slurm.hostlist import fold
-from slurm_tpu.state.logs import start_logging
 from slurm_tpu.words import printable
 
 
@@ -142,10 +140,14 @@ def _agreed(plan: DestroyPlan, unseen: bool) -> bool:
 
 
 def _carry_out(destroyer: Destroyer, found: Remaining, timeout: float) -> Outcome:
-    start_logging(shared_folder(found.observed.snapshot.config.log_dir), "destroy")
-    with Console(stderr=True, quiet=not sys.stderr.isatty()).status("draining") as spinner:
+    console = Console(stderr=True, quiet=not sys.stderr.isatty())
+    config = found.observed.snapshot.config
+    with wiring.client(config, "destroy") as client, console.status("draining") as spinner:
         return destroyer.run(
-            found, timeout, lambda left: spinner.update(f"{words.count(left, 'slice')} to go")
+            found,
+            client,
+            timeout,
+            lambda left: spinner.update(f"{words.count(left, 'slice')} to go"),
         )
 
 

@@ -13,20 +13,18 @@ import argparse
 from slurm_tpu import words
 from slurm_tpu.cli import output, wiring
 from slurm_tpu.cli.arguments import keep_time
-from slurm_tpu.cli.folders import refuse_ordinary_user, shared_folder, site_privacy
-from slurm_tpu.cli.wiring import real_engine
+from slurm_tpu.cli.folders import refuse_ordinary_user, site_privacy
 from slurm_tpu.config.load import find_config, load_config
 from slurm_tpu.config.model import Api
 from slurm_tpu.config.problems import quoted
 from slurm_tpu.core.model.view import SliceView
 from slurm_tpu.core.slice import keep
 from slurm_tpu.driver.observe import ReadOnlyObserver
-from slurm_tpu.driver.reconcile import run_pass
 from slurm_tpu.errors import Error, UsageError
 from slurm_tpu.reports import status
 from slurm_tpu.reports.partial_snapshot import SLURM, PartialSnapshot
 from slurm_tpu.reports.status import ssh_command
-from slurm_tpu.state.logs import start_logging
+from slurm_tpu.state.cache import PassTask
 from slurm_tpu.worker.expiry import JOINED
 
 
@@ -45,9 +43,8 @@ def run(args: argparse.Namespace) -> int:
     view, _ = _find(args.node, observer)
     errors: tuple[str, ...] = ()
     if view.kept or not args.release:
-        start_logging(shared_folder(config.log_dir), "keep")
         _keep(view, args.seconds or 0, observer)
-        errors = run_pass(real_engine(config, observer.ports), slices=frozenset([view.name])).errors
+        errors = wiring.ask_for_pass(config, "keep", PassTask(frozenset([view.name])))
     view, observed = _find(args.node, observer)
     if not args.release and not view.kept:
         raise Error(f"{view.name} could not be kept: its TPU went meanwhile")

@@ -10,10 +10,13 @@ examples:
 
 import argparse
 
-from slurm_tpu.cli import arguments, output, pausing, wiring
+from slurm_tpu.cli import arguments, output, wiring
+from slurm_tpu.cli.folders import shared_folder
 from slurm_tpu.config.load import find_config, load_config
-from slurm_tpu.config.model import Nodeset
+from slurm_tpu.config.model import Config, Nodeset
 from slurm_tpu.errors import UsageError
+from slurm_tpu.state.cache import PassTask
+from slurm_tpu.state.files import Pauses
 from slurm_tpu.words import printable
 
 _LONGEST_REASON = 200
@@ -29,13 +32,26 @@ def run(args: argparse.Namespace) -> int:
     if len(args.reason) > _LONGEST_REASON:
         raise UsageError(f"--reason is over the limit of {_LONGEST_REASON} characters")
     config = load_config(find_config(args.config))
-    chosen, ports = arguments.chosen(config, args.nodeset), wiring.real_ports(config)
+    chosen, pauses = arguments.chosen(config, args.nodeset), Pauses(shared_folder(config.state_dir))
     for nodeset in chosen:
-        ports.pauses.begin(nodeset.name, _notice(nodeset, args.reason))
-    status = pausing.carry_out("paused", chosen, config, ports, args.json)
+        pauses.begin(nodeset.name, _notice(nodeset, args.reason))
+    status = tell_driver("paused", chosen, config, args.json)
     if static := [each.name for each in chosen if each.node_count_static and not args.json]:
         print(f"the static slices of {', '.join(static)} stay up, and billed")
     return status
+
+
+def tell_driver(done: str, nodesets: list[Nodeset], config: Config, as_json: bool) -> int:
+    """Asks for a pass, which closes or opens the nodes and tells the pending jobs, and reports."""
+    errors = wiring.ask_for_pass(config, "pause", PassTask())
+    names = [nodeset.name for nodeset in nodesets]
+    if as_json:
+        output.print_json({done: names, "errors": errors})
+    else:
+        print(done, ", ".join(names))
+    for text in errors:
+        output.warn(text)
+    return int(bool(errors))
 
 
 def _notice(nodeset: Nodeset, reason: str) -> str:

@@ -1,8 +1,8 @@
 """Compare Slurm, the cloud and the cache, and repair whatever has drifted.
 
-It makes one pass and never waits for a slice to boot. With --watch it makes one after
-another, and between them follows the slices that are waking or being released, and looks for
-preemptions. Each pass ends by writing the Prometheus textfile.
+It makes one pass and never waits for a slice to boot. With --watch it stays as the driver: it
+makes a pass at each interval, and between passes it follows the slices that are waking or being
+released, and looks for preemptions. Each pass ends by writing the Prometheus textfile.
 
 examples:
   slurm-tpu reconcile --dry-run     what would be done, and why
@@ -12,10 +12,10 @@ examples:
 
 import argparse
 import logging
+import os
+import socket
 import sys
-import time
-from collections.abc import Callable
-from dataclasses import replace
+from contextlib import closing, suppress
 from pathlib import Path
 
 import msgspec
@@ -23,7 +23,7 @@ from msgspec import structs
 
 from slurm_tpu.cli import output, wiring
 from slurm_tpu.cli.arguments import seconds
-from slurm_tpu.cli.config_loading import following_edits, load_and_remember, load_or_recall, recall
+from slurm_tpu.cli.config_loading import FollowedConfig
 from slurm_tpu.cli.folders import (
     compress_events,
     follow_privacy,
@@ -34,21 +34,23 @@ from slurm_tpu.cli.folders import (
 )
 from slurm_tpu.config.load import find_config
 from slurm_tpu.config.model import Config
-from slurm_tpu.config.problems import ConfigError
-from slurm_tpu.driver import metrics
-from slurm_tpu.driver.loop import EngineSettings
-from slurm_tpu.driver.reconcile import PassResult, Reconciler, dry_run_pass
-from slurm_tpu.errors import Error, UsageError
+from slurm_tpu.driver import metrics, processes
+from slurm_tpu.driver.loop import Driver
+from slurm_tpu.driver.ports import Ports
+from slurm_tpu.driver.processes import Reconciler
+from slurm_tpu.driver.rounds import PassResult, Round
+from slurm_tpu.driver.standby import Priority
+from slurm_tpu.errors import Error
 from slurm_tpu.reports import pass_report
 from slurm_tpu.reports.partial_snapshot import PartialSnapshot
 from slurm_tpu.reports.pass_report import PassReport
 from slurm_tpu.slurm.site_conf import find_slurm_conf, read_rendered
-from slurm_tpu.state.cache import DryRunCache
 from slurm_tpu.state.folder import StateError
-from slurm_tpu.state.heartbeat import Heartbeat
 from slurm_tpu.state.logs import start_logging
 
 log = logging.getLogger(__name__)
+
+_WATCHDOG_EVERY = 2
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -67,14 +69,17 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     if args.dry_run:
         refuse_ordinary_user(site_privacy().queue)
+        logging.disable()
     path = find_config(args.config)
-    if args.watch:
-        return _watch(path, args)
-    config, broken = _load(path, args.dry_run)
-    why = "the config is broken, so the last valid one is used, for releasing only"
-    settings = EngineSettings(config, why if broken else "")
-    with output.progress("reconciling"):
-        report = _Passes(lambda: settings, args).make_one()
+    state_dir = guess_folders(path, read_rendered(find_slurm_conf())).state_dir
+    settings = FollowedConfig(path, state_dir, args.dry_run)
+    priority = Priority.SERVICE if args.watch else Priority.SINGLE_PASS
+    with closing(Driver(settings, wiring.real_ports, priority)) as driver:
+        _log_to(driver.config, args)
+        if args.watch:
+            _watch(driver, args)
+        with output.progress("reconciling"):
+            report = _report(_one_pass(driver, args), driver, args)
     if args.json:
         output.print_json(report)
     else:
@@ -83,120 +88,93 @@ def run(args: argparse.Namespace) -> int:
         _print(report, PassReport())
     for error in report.errors:
         output.warn(error)
-    if broken:
-        raise broken
+    if settings.error:
+        raise settings.error
     return int(bool(report.errors))
 
 
-def _load(path: Path, dry_run: bool) -> tuple[Config, ConfigError | None]:
-    """The config, or else the last valid one and why: a typo must not keep a TPU billed."""
+def _one_pass(driver: Driver, args: argparse.Namespace) -> PassResult | Error:
     try:
-        return load_and_remember(path, dry_run), None
-    except ConfigError as error:
-        if last := recall(path, _guess_state_dir(path)):
-            return last, error
-        raise
+        return (processes.dry_pass if args.dry_run else processes.single_pass)(driver, args.no_cap)
+    except Error as error:
+        return error
 
 
-def _guess_state_dir(path: Path) -> str:
-    return guess_folders(path, read_rendered(find_slurm_conf())).state_dir
+def _watch(driver: Driver, args: argparse.Namespace) -> None:
+    """Makes passes for ever, and prints what is new in each."""
+    before = PassReport()
 
-
-def _watch(path: Path, args: argparse.Namespace) -> int:
-    """Makes passes for ever. It outlives any failure, as long as there was once a valid config."""
-    loaded = load_or_recall(path, _guess_state_dir(path), args.dry_run)
-    if loaded.config is None:
-        raise UsageError(loaded.broken)
-    settings = following_edits(path, loaded.config, watching=True, dry_run=args.dry_run)
-    passes, before = _Passes(settings, args), PassReport()
-    while True:
-        due = time.monotonic() + args.interval
-        if settings().config != passes.config:
-            passes.close()
-            passes = _Passes(settings, args)
-        report = passes.make_one()
+    def on_pass(result: PassResult | Error) -> None:
+        nonlocal before
+        _log_to(driver.config, args)
+        report = _report(result, driver, args)
         if args.json:
             print(msgspec.json.encode(report).decode(), flush=True)
         else:
             _print(report, before)
-        for error in (error for error in report.errors if error not in before.errors):
+        known = set(before.errors)
+        for error in (error for error in report.errors if error not in known):
             log.error("%s", error)
             output.warn(error)
         before = report
-        passes.follow_until(due)
+
+    def tick_dry() -> float:
+        on_pass(_one_pass(driver, args))
+        return float(args.interval)
+
+    if "NOTIFY_SOCKET" in os.environ:
+        driver.ports.runtime.repeat(_WATCHDOG_EVERY, _feed_watchdog)
+    reconciler = Reconciler(driver, on_pass, args.interval, args.no_cap)
+    processes.run(tick_dry if args.dry_run else reconciler.tick, driver)
 
 
-class _Passes:
-    """Keeps the connection, and any records that could not be saved, from one pass to the next."""
+def _feed_watchdog() -> None:
+    """Tells systemd that this process runs, so that WatchdogSec restarts it if it is stopped."""
+    address = os.environ["NOTIFY_SOCKET"].replace("@", "\0", 1)
+    with suppress(OSError), socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as systemd:
+        systemd.sendto(b"WATCHDOG=1", address)
 
-    def __init__(self, settings: Callable[[], EngineSettings], args: argparse.Namespace) -> None:
-        self.config = settings().config
-        self._settings = settings
-        self._args = args
-        self._ports = wiring.real_ports(self.config)
-        self._reconciler: Reconciler | None = None  # until slurmctld has answered
-        if args.dry_run:
-            logging.disable()
-            cache = DryRunCache(shared_folder(self.config.state_dir))
-            self._ports = replace(self._ports, cache=cache)
-        else:
-            start_logging(shared_folder(self.config.log_dir), "reconcile")
 
-    def make_one(self) -> PassReport:
-        exposed = [] if self._args.dry_run else follow_privacy(self.config)
-        try:
-            result = self._pass()
-        except Error as error:
-            return PassReport(self._args.dry_run, errors=[str(error), *exposed])
-        site, broken = result.last.snapshot.site, self._settings().no_creating
-        no_key = site.key_error if site.needs_link(self.config.auth) else ""
-        errors = [*result.errors, *exposed, *filter(None, [broken, no_key])]
-        if not self._args.dry_run:
-            errors += self._beat()
-            errors += self._publish(result, len(errors))
-            errors += compress_events(self.config)
-        notes = pass_report.notes(result.last.snapshot, result.last.plan)
-        actions = pass_report.action_rows(result.steps) + pass_report.unused_rows(result.unused)
-        return PassReport(self._args.dry_run, actions, notes, errors)
+def _log_to(config: Config, args: argparse.Namespace) -> None:
+    if not args.dry_run:
+        start_logging(shared_folder(config.log_dir), "reconcile")
 
-    def follow_until(self, due: float) -> None:
-        while True:
-            pause = self._reconciler.follow() if self._reconciler else self._args.interval
-            time.sleep(max(0, min(pause, due - time.monotonic())))
-            if time.monotonic() >= due:
-                return
 
-    def close(self) -> None:
-        self._ports.claims.close()
+def _report(result: PassResult | Error, driver: Driver, args: argparse.Namespace) -> PassReport:
+    """Does the upkeep that follows a pass, and returns all that is to be said of the pass."""
+    config, broken = driver.config, driver.settings().broken
+    exposed = [] if args.dry_run else follow_privacy(config)
+    if isinstance(result, Error):
+        return PassReport(args.dry_run, errors=[str(result), *exposed])
+    last = result.last
+    no_key = last.snapshot.site.link_error(config.auth)
+    errors = [*result.errors, *exposed, *filter(None, [broken, no_key])]
+    if not args.dry_run:
+        errors += [] if result.dry else _beat(driver.ports)
+        errors += _publish(last, len(errors)) + compress_events(config)
+    notes = pass_report.notes(last.snapshot, last.plan)
+    actions = pass_report.action_rows(result.steps) + pass_report.unused_rows(result.unused)
+    return PassReport(args.dry_run, actions, notes, errors)
 
-    def _pass(self) -> PassResult:
-        args = self._args
-        if self._reconciler is None:
-            self._ports.cache.refuse_newer()  # before Slurm, whose errors would hide it
-        if args.dry_run:
-            return dry_run_pass(wiring.lasting_engine(self._settings, self._ports), args.no_cap)
-        if self._reconciler is None:
-            engine = wiring.lasting_engine(self._settings, self._ports)
-            self._reconciler = Reconciler(engine, args.no_cap)
-        return self._reconciler.make_pass()
 
-    def _beat(self) -> list[str]:
-        try:
-            Heartbeat(shared_folder(self.config.state_dir)).beat(self._ports.runtime.now())
-        except StateError as error:
-            return [str(error)]
-        return []
+def _beat(ports: Ports) -> list[str]:
+    try:
+        ports.heartbeat.beat(ports.runtime.now())
+    except StateError as error:
+        return [str(error)]
+    return []
 
-    def _publish(self, result: PassResult, errors: int) -> list[str]:
-        config, last = self.config, result.last
-        path = Path(config.metrics_file or Path(config.log_dir, metrics.DEFAULT_FILE))
-        folder, state = shared_folder(str(path.parent)), shared_folder(config.state_dir)
-        snapshot = structs.replace(last.snapshot, cache_state=last.plan.cache_state)
-        try:
-            metrics.Textfile(folder, path.name, state).publish(PartialSnapshot(snapshot), errors)
-        except StateError as error:
-            return [str(error)]
-        return []
+
+def _publish(last: Round, errors: int) -> list[str]:
+    config = last.snapshot.config
+    path = Path(config.metrics_file or Path(config.log_dir, metrics.DEFAULT_FILE))
+    folder, state = shared_folder(str(path.parent)), shared_folder(config.state_dir)
+    snapshot = structs.replace(last.snapshot, cache_state=last.plan.cache_state)
+    try:
+        metrics.Textfile(folder, path.name, state).publish(PartialSnapshot(snapshot), errors)
+    except StateError as error:
+        return [str(error)]
+    return []
 
 
 def _print(report: PassReport, before: PassReport) -> None:

@@ -9,8 +9,8 @@ import argparse
 
 from slurm_tpu.cli import arguments, output, wiring
 from slurm_tpu.config.load import find_config, load_config
-from slurm_tpu.core.fleet.fleet import reset_nodesets
-from slurm_tpu.driver.reconcile import run_pass
+from slurm_tpu.core.model.slices import all_slices
+from slurm_tpu.state.cache import PassTask
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -21,12 +21,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     config = load_config(find_config(args.config))
     chosen = arguments.chosen(config, args.nodeset)
-    ports = wiring.real_ports(config)
-    ports.cache.update(ports.runtime.now(), lambda cache_state: reset_nodesets(cache_state, chosen))
-    names = [nodeset.name for nodeset in chosen]
-    engine = wiring.real_engine(config, ports)
-    slices = frozenset(s.name for s in engine.slices.values() if s.nodeset.name in names)
-    errors = run_pass(engine, slices=slices).errors
+    names = tuple(nodeset.name for nodeset in chosen)
+    slices = frozenset(n for n, each in all_slices(config).items() if each.nodeset.name in names)
+    errors = wiring.ask_for_pass(config, "reset", PassTask(slices, reset=names))
     if args.json:
         output.print_json({"reset": names, "errors": errors})
     else:

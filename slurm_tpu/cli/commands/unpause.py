@@ -7,8 +7,11 @@ examples:
 
 import argparse
 
-from slurm_tpu.cli import arguments, output, pausing, wiring
+from slurm_tpu.cli import arguments, output
+from slurm_tpu.cli.commands.pause import tell_driver
+from slurm_tpu.cli.folders import shared_folder
 from slurm_tpu.config.load import find_config, load_config
+from slurm_tpu.state.files import Pauses
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -18,7 +21,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     config = load_config(find_config(args.config))
-    chosen, ports = arguments.chosen(config, args.nodeset), wiring.real_ports(config)
+    chosen, pauses = arguments.chosen(config, args.nodeset), Pauses(shared_folder(config.state_dir))
     for nodeset in chosen:
-        ports.pauses.end(nodeset.name)
-    return pausing.carry_out("unpaused", chosen, config, ports, args.json)
+        pauses.end(nodeset.name)
+    return tell_driver("unpaused", chosen, config, args.json)

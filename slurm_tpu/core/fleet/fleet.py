@@ -138,7 +138,7 @@ class Fleet:
 
     def why_not_create(self, nodeset: Nodeset, name: str = "") -> str:
         snapshot = self.snapshot
-        if cause := self.stopped_holder(name) or snapshot.policy.no_creating:
+        if cause := snapshot.policy.no_creating:
             return cause
         if not snapshot.config.tpu:
             return "TPUs are switched off; set `tpu: true` in the config"
@@ -187,15 +187,6 @@ class Fleet:
         """Returns how many of the job's earlier tries got only some of its slices."""
         last = self.shortfalls.get(job.group)
         return last.rounds - (last.started_at == job.started_at) if last else 0
-
-    def stopped_holder(self, name: str) -> str:
-        """Words on a stopped process that has claimed the slice, if any has.
-
-        Others may release such a slice, but not give it a new TPU, which that process could
-        delete as it goes on.
-        """
-        pid = self.snapshot.policy.stopped_holders.get(name)
-        return f"process {pid} is stopped, and has claimed it; `kill -CONT {pid}`" if pid else ""
 
     def spec(self, nodeset: Nodeset, api: Api) -> str:
         """The spec label that a new TPU would get on that API."""

@@ -85,6 +85,10 @@ class Site(Struct, frozen=True):
         """Returns whether a booting host has to wait for the controller to dial it."""
         return auth.handed_over or any(file.private for file in self.files)
 
+    def link_error(self, auth: Auth) -> str:
+        """Returns why booting hosts that need the link could not be served, if they could not."""
+        return self.key_error if self.needs_link(auth) else ""
+
     @property
     def owner(self) -> str:
         return owner_hash(self.cluster_name, self.primary)

@@ -63,12 +63,11 @@ class Policy(Struct, frozen=True):
     """What the caller allows this plan."""
 
     slices: frozenset[str] | None = None  # None: all, and any TPU of ours outside the config
-    claimed: frozenset[str] | None = None  # those it may act on; None in a draft
+    busy: frozenset[str] = frozenset()  # slices that get no step, as a call or `destroy` is at work
     no_creating: str = ""  # why not, where that is not the config's doing
     inferred_so_far: int = 0  # in this pass
     uncapped: bool = False
     intent: Destroy | Adopt | None = None  # in place of what Slurm wants
-    stopped_holders: dict[str, int] = {}  # slice -> the stopped process that has claimed it
     unsaved: bool = False  # no later pass will know what this one notes
     paused: dict[str, str] = {}  # nodeset -> the notice for its jobs
 

@@ -39,7 +39,7 @@ def update_drains(view: SliceView, fleet: Fleet) -> Step:
     released = view.record.phase is Phase.ASLEEP
     # The next job would fail here as the last one did, perhaps beside a free slice.
     conflict = name_conflict(view) if view.record.failure else ""
-    if cause := fleet.bench_cause(view.nodeset) or conflict or fleet.stopped_holder(view.name):
+    if cause := fleet.bench_cause(view.nodeset) or conflict:
         reason = our_reason(cause)
         due = [host for host in free if not host.drained or (released and host.reason != reason)]
         drained = _with_event(

@@ -56,7 +56,7 @@ def orphan(view: SliceView, fleet: Fleet, why: str) -> Step:
 
 def replace(view: SliceView, fleet: Fleet, why: str) -> Step:
     """Releases a healthy TPU that the config has outdated, once the rollout allows it."""
-    if not view.may_replace or fleet.stopped_holder(view.name):
+    if not view.may_replace:
         return Step(view.with_record(orphaned_since=0).record, note=view.rollout)
     if view.slice and capacity.place_of(view, fleet):
         step = inferred(decide(view, fleet, why))

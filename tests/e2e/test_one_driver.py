@@ -1,4 +1,4 @@
-"""One process waits for all the programs, and another takes over when it cannot."""
+"""One process drives for all the programs, and another takes over when it cannot."""
 
 import pytest
 
@@ -26,16 +26,16 @@ def with_googles_client(sandbox):
 
 
 @pytest.mark.parametrize("signal", ["STOP", "KILL"])
-def test_jobs_that_come_one_by_one_outlive_their_waiter(sandbox, signal):
+def test_jobs_that_come_one_by_one_outlive_their_driver(sandbox, signal):
     jobs = []
     with scenes.stuck_creates(sandbox):
         for count in range(1, SLICES + 1):
             jobs.append(sbatch(sandbox, "hostname", "-psolo"))
             until(lambda count=count: len(scenes.tpus(sandbox, "solo")) == count, "its create")
-        (waiter,) = until(
-            lambda: len(found := with_googles_client(sandbox)) == 1 and found, "one waiter"
+        (driver,) = until(
+            lambda: len(found := with_googles_client(sandbox)) == 1 and found, "one driver"
         )
-        sandbox.run("kill", f"-{signal}", waiter)
+        sandbox.run("kill", f"-{signal}", driver)
 
     for job in jobs:
         scenes.await_job(sandbox, job)
@@ -43,7 +43,6 @@ def test_jobs_that_come_one_by_one_outlive_their_waiter(sandbox, signal):
 
     sandbox.run("scontrol", "update", f"nodename=lab-solo-[0-{SLICES - 1}]", "state=power_down")
     until(lambda: not scenes.tpus(sandbox, "solo"), "the release")
-    # If it was stopped in the middle of a round, its slices are drained until it goes on.
-    sandbox.run("kill", "-CONT", waiter, check=False)
+    sandbox.run("kill", "-CONT", driver, check=False)
     until(lambda: scenes.asleep(sandbox, f"lab-solo-[0-{SLICES - 1}]"), "the hosts to return")
     scenes.await_programs(sandbox)

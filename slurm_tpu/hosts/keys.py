@@ -21,7 +21,7 @@ from slurm_tpu.core.model.site import Site, Trust
 from slurm_tpu.errors import Error
 from slurm_tpu.state.folder import Folder, Owner
 
-# munged's own key is closed to SlurmUser. The copy is not beside slurm.conf, which sites export.
+# SlurmUser cannot read munged's own key. The copy is not in slurm.conf's folder, which sites share.
 MUNGE_KEY_COPY = Path("/etc/slurm-tpu/munge.key")
 COPY_THE_KEY = "run `sudo slurm-tpu render` on this controller"
 
@@ -66,6 +66,7 @@ def read_credentials(site: Site) -> Credentials:
 
 @lru_cache(maxsize=2)
 def derive(key: bytes) -> Credentials:
+    """Returns the link's certificate, ticket and TLS context, all derived from the key."""
     signer = Ed25519PrivateKey.from_private_bytes(_secret(key, "certificate"))
     certificate = _self_signed(signer).public_bytes(serialization.Encoding.PEM)
     private = signer.private_bytes(
@@ -93,7 +94,7 @@ def _self_signed(signer: Ed25519PrivateKey) -> x509.Certificate:
 
 
 def _server_context(pem: bytes) -> ssl.SSLContext:
-    """Loads the private key from a file in memory, as the ssl module reads only files."""
+    """Returns a TLS context for the PEM, loaded from a file in memory so that no disk has it."""
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     context.minimum_version = ssl.TLSVersion.TLSv1_3
     context.num_tickets = 0

@@ -24,25 +24,22 @@ from slurm_tpu.hosts.keys import Credentials, read_credentials
 from slurm_tpu.worker import link as wire
 from slurm_tpu.worker.settings import File
 
-# MERGED: The site's hooks and included files as hosts get them, in metadata or over the link.
+# Seconds, enough to send a lost packet again. A VM that is not up yet does not answer at all.
+_CONNECT_DEADLINE = 3
+
+# A function that takes a host's address, and why the host was not served, or "" if it was.
+OnOutcome = Callable[[str, str], None]
 
 
 @lru_cache(maxsize=256)
 def packed(source: Hook | Include) -> File | None:
-    """Returns the file as it is sent, or None if the controller does not have it."""
+    """Returns a hook or included file as hosts get it, or None if the controller lacks it."""
     if source.content is None:
         return None
     content = base64.b64encode(zlib.compress(source.content)).decode()
     if access := source.private:
         return File(content, access.mode, access.uid, access.gid)
     return File(content, 0o755 if isinstance(source, Hook) else 0o644, 0, 0)
-
-
-# Long enough to send a lost packet again. A VM that is not up yet answers nothing at all.
-_CONNECT_DEADLINE = 3
-
-# It is told a host's address, and why the host was not served, or "" if it was.
-OnOutcome = Callable[[str, str], None]
 
 
 class Link(Protocol):
@@ -54,13 +51,13 @@ class Link(Protocol):
 
 
 class TlsLink:
-    """Dials each batch on a thread of its own, for which an exiting process waits."""
+    """Dials each batch of hosts on its own thread, which the process waits for before it exits."""
 
     def __init__(self, port: int = wire.PORT) -> None:
         self._port = port
 
     def most_at_once(self) -> int:
-        """Takes half of the descriptors that the process can have, as each attempt holds one."""
+        """Raises the limit on open files and returns half of it, as each attempt holds one."""
         _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
         return most // 2
@@ -106,7 +103,7 @@ class TlsLink:
 
 
 async def _converse(connection: socket.socket, site: Site, credentials: Credentials) -> None:
-    """Answers the host's greeting. Raises ValueError, having sent nothing, if it has no ticket."""
+    """Answers the host's greeting. Sends nothing and raises ValueError if its ticket is wrong."""
     reader = asyncio.StreamReader()
     transport, _ = await asyncio.get_running_loop().connect_accepted_socket(
         lambda: asyncio.StreamReaderProtocol(reader), connection, ssl=credentials.tls
@@ -122,7 +119,7 @@ async def _converse(connection: socket.socket, site: Site, credentials: Credenti
 
 
 def _delivery(greeting: wire.Greeting, site: Site, key: bytes) -> wire.Delivery:
-    """Gathers what the host asks for. Raises Error while a file is unreadable, as that may pass."""
+    """Returns what the host asks for. Raises Error if a file is unreadable, as that may pass."""
     if unread := [path for path in greeting.files if path in site.unread]:
         raise Error(f"the controller cannot read {unread[0]}; SlurmUser needs to")
     wanted = (each for each in site.files if each.path in greeting.files)

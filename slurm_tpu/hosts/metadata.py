@@ -3,7 +3,7 @@
 import base64
 import gzip
 import io
-import zipfile
+import tarfile
 from dataclasses import replace
 from functools import cache
 from importlib import resources
@@ -18,18 +18,17 @@ from slurm_tpu.errors import Error
 from slurm_tpu.hosts import link
 from slurm_tpu.worker import settings as wire
 
-VALUE_LIMIT = 256 * 1024  # Google's, on one metadata value
-BUCKET_OPTIONS = "implicit_dirs,file_mode=666,dir_mode=777"  # files are root's, but jobs are not
+_VALUE_LIMIT = 256 * 1024  # bytes; Google's limit on one metadata value
+_BUCKET_OPTIONS = "implicit_dirs,file_mode=666,dir_mode=777"  # root owns the files, not the jobs
 
-STARTUP_SCRIPT = """\
+# The agent is unpacked, because Python would compile a zip file again in each of its processes.
+_STARTUP_SCRIPT = """\
 #!/bin/sh
-# slurm-tpu's worker agent, as a Python zip application.
+# Unpacks slurm-tpu's agent and runs it.
 set -eu
-agent=/var/lib/slurm-tpu/agent.pyz
-mkdir -p "${{agent%/*}}"
-base64 -d <<'END' | gzip -d >"$agent.$$"
+agent=$(mktemp -d /run/slurm-tpu-agent.XXXXXX)
+base64 -d <<'END' | gzip -d | tar -xmf - -C "$agent"
 {payload}END
-mv "$agent.$$" "$agent"
 exec python3 -I "$agent"
 """
 
@@ -37,18 +36,18 @@ exec python3 -I "$agent"
 def worker_metadata(
     config: Config, slice_: Slice, zone: str, tier: Tier, site: Site, api: Api = Api.TPU
 ) -> dict[str, str]:
-    """All that we add to a TPU's metadata. Anyone who can list TPUs can read it."""
-    settings = worker_settings(config, slice_, zone, tier, site)
+    """Returns all that we add to a TPU's metadata, which anyone who can list TPUs can read."""
+    settings = _worker_settings(config, slice_, zone, tier, site)
     if api is Api.COMPUTE:
         settings = _on_compute(settings, slice_.nodeset)
     encoded = msgspec.json.encode(settings)
-    if len(encoded) > VALUE_LIMIT:
+    if len(encoded) > _VALUE_LIMIT:
         copied = [hook.path for hook in settings.hooks if hook.file]
         copied += [path for path, file in settings.includes.items() if file]
         raise Error(
             f"nodeset {slice_.nodeset.name}: its settings and the site's hook scripts and "
             f"included files ({', '.join(copied) or 'none'}) "
-            f"take {len(encoded)} bytes, and TPU metadata holds {VALUE_LIMIT}. "
+            f"take {len(encoded)} bytes, and TPU metadata holds {_VALUE_LIMIT}. "
             "Move the bulk into the image or onto network_storage."
         )
     return {
@@ -61,7 +60,10 @@ def worker_metadata(
 
 @cache
 def startup_script() -> str:
-    """The startup script, with the worker package in it. No setting is, so no shell sees one."""
+    """Returns the startup script, which holds the worker package.
+
+    It holds no setting, so no shell ever sees one.
+    """
     package = resources.files("slurm_tpu.worker")
     names = [file.name for file in package.iterdir() if file.name.endswith(".py")]
     names += [f"inside/{file.name}" for file in (package / "inside").iterdir()]
@@ -71,14 +73,16 @@ def startup_script() -> str:
         **{f"slurm_tpu/worker/{name}": (package / name).read_bytes() for name in sorted(names)},
     }
     archive = io.BytesIO()
-    with zipfile.ZipFile(archive, "w") as application:  # stored: one gzip of the whole is smaller
+    with tarfile.open(fileobj=archive, mode="w", format=tarfile.USTAR_FORMAT) as tar:
         for name, content in members.items():
-            application.writestr(zipfile.ZipInfo(name), content)
-    payload = base64.encodebytes(gzip.compress(archive.getvalue(), mtime=0))
-    return STARTUP_SCRIPT.format(payload=payload.decode())
+            member = tarfile.TarInfo(name)
+            member.size = len(content)
+            tar.addfile(member, io.BytesIO(content))
+    payload = base64.encodebytes(gzip.compress(archive.getvalue(), compresslevel=6, mtime=0))
+    return _STARTUP_SCRIPT.format(payload=payload.decode())
 
 
-def worker_settings(
+def _worker_settings(
     config: Config, slice_: Slice, zone: str, tier: Tier, site: Site
 ) -> wire.Settings:
     nodeset, secret = slice_.nodeset, config.auth.key_secret
@@ -120,7 +124,7 @@ def worker_settings(
 
 
 def _on_compute(settings: wire.Settings, nodeset: Nodeset) -> wire.Settings:
-    """The settings with no slice's name in them, so that slices can share an instance template."""
+    """Returns the settings without the slice's name, so that slices can share a template."""
     return replace(
         settings,
         tpu=replace(settings.tpu, name="", runtime_version="", api=Api.COMPUTE.value),
@@ -149,7 +153,7 @@ def _share(storage: NetworkStorage) -> wire.Share:
     source, options = storage.remote_mount, storage.mount_options
     if storage.fs_type == "gcsfuse":
         source, _, folder = source.removeprefix("gs://").strip("/").partition("/")
-        parts = (options or BUCKET_OPTIONS, "allow_other", folder and f"only_dir={folder}")
+        parts = (options or _BUCKET_OPTIONS, "allow_other", folder and f"only_dir={folder}")
         options = ",".join(filter(None, parts))
     elif storage.server_ip:
         source = f"{storage.server_ip}:/{source.lstrip('/')}"
@@ -187,17 +191,13 @@ def _link(auth: Auth, site: Site) -> wire.Link | None:
 
 
 def _public(source: Hook | Include) -> wire.File | None:
-    """Returns the file if metadata may hold it, which every job can read."""
+    """Returns the packed file, or None if it is private, because every job can read metadata."""
     return None if source.private else link.packed(source)
 
 
 def _includes(includes: tuple[Include, ...], nodeset: Nodeset) -> dict[str, wire.File | None]:
-    """The packed includes, by path, except those on a mount: there workers read the site's own."""
-    mounts = [
-        *(storage.local_mount for storage in nodeset.network_storage),
-        *(disk.mount for disk in nodeset.data_disks if disk.mount),
-        *(mount.target for mount in nodeset.container.mounts),
-    ]
+    """Returns the packed includes by path, except those that workers can read on a mount."""
+    mounts = nodeset.mounted_folders
     return {
         include.path: _public(include)
         for include in includes

@@ -1,5 +1,5 @@
-"""What runs on a TPU VM. Standard library only, Python 3.8.
+"""The agent that runs on each TPU host. It uses only the standard library of Python 3.8.
 
-The startup script carries this package and runs `agent.main`. The shell scripts in `inside/` run
-in the slurmd container, whose image need not have Python.
+The startup script carries this package and runs `agent.main`. The shell scripts in `inside/` run in
+the slurmd container, because the container's image need not have Python.
 """

@@ -1,4 +1,4 @@
-"""Docker, through its command line. The daemon is shared with Google's own containers."""
+"""Installing Docker and using its command line. Google's own containers share the daemon."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ import io
 import json
 import logging
 import re
+import shutil
 import tempfile
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
@@ -16,15 +17,22 @@ from typing import Any, Iterator
 
 from slurm_tpu.worker import metadata
 from slurm_tpu.worker.settings import Bind
-from slurm_tpu.worker.system import BootError, TransientError, last_lines, retry, run
+from slurm_tpu.worker.system import (
+    BootError,
+    TransientError,
+    install_package,
+    last_lines,
+    retry,
+    run,
+)
 
 log = logging.getLogger(__name__)
 
-LABEL = "slurm-tpu"
+_LABEL = "slurm-tpu"
 PULL_TIMEOUT = 3600
 GOOGLE_REGISTRY = re.compile(r"([a-z]+\.)?gcr\.io|([a-z0-9-]+-)?docker\.pkg\.dev")
 ERROR_LINE = re.compile("error|fatal", re.IGNORECASE)
-HOPELESS_PULL = re.compile(
+_HOPELESS_PULL = re.compile(
     "not found|manifest unknown|name unknown|does not exist|invalid reference|no matching manifest"
     "|name invalid|denied|unauthorized|forbidden|no basic auth|no such host|no space left",
     re.IGNORECASE,
@@ -45,18 +53,18 @@ class Container:
 @dataclass(frozen=True)
 class State:
     running: bool
-    exited: bool  # for good: Docker will not restart it
+    exited: bool  # and Docker will not restart it
     restarts: int
     pid: int
 
 
 def our_containers() -> list[str]:
-    """Our containers' names. Starts dockerd if need be, as some TPU runtimes leave it stopped."""
+    """Returns our containers' names. Starts dockerd, which some TPU runtimes leave stopped."""
 
     def listing() -> list[str]:
         try:
             return run(
-                "docker", "ps", "-a", f"--filter=label={LABEL}", "--format={{.Names}}"
+                "docker", "ps", "-a", f"--filter=label={_LABEL}", "--format={{.Names}}"
             ).split()
         except BootError as error:
             with suppress(BootError):
@@ -82,7 +90,7 @@ def run_arguments(container: Container) -> list[str]:
     return [
         "--detach",
         f"--name={container.name}",
-        f"--label={LABEL}",
+        f"--label={_LABEL}",
         "--network=host",
         f"--restart={container.restart}",
         "--log-driver=json-file",
@@ -98,14 +106,6 @@ def run_arguments(container: Container) -> list[str]:
     ]
 
 
-def _mount_option(bind: Bind) -> str:
-    # Docker reads this as CSV. Unlike --volume, it refuses a source that is missing.
-    fields = ["type=bind", f"source={bind.source}", f"target={bind.target}"]
-    row = io.StringIO()
-    csv.writer(row).writerow([*fields, "readonly"] if bind.read_only else fields)
-    return "--mount=" + row.getvalue().rstrip("\r\n")
-
-
 def state(name: str) -> State:
     form = "--format={{.State.Status}} {{.RestartCount}} {{.State.Pid}}"
     status, restarts, pid = run("docker", "container", "inspect", form, name).split()
@@ -118,8 +118,8 @@ def inspect(name: str) -> Any:
 
 @contextmanager
 def original_files(image: str) -> Iterator[Path]:
-    """Gives the root of a new, idle container of the image, whatever the storage driver."""
-    options = ("--detach", f"--label={LABEL}", "--network=none", "--no-healthcheck", "--user=0:0")
+    """Yields the root of a new, idle container of the image, with any storage driver."""
+    options = ("--detach", f"--label={_LABEL}", "--network=none", "--no-healthcheck", "--user=0:0")
     idle = ("--entrypoint=/bin/sh", "--", image, "-c", "sleep 3600")
     created = run("docker", "run", *options, *idle).strip()
     try:
@@ -133,17 +133,17 @@ def output(name: str, lines: int) -> str:
 
 
 def last_output(name: str) -> str:
-    """A container's last errors, or else last lines, without the repeats from restarts."""
+    """Returns a container's last errors, or else its last lines, without repeats."""
     lines = list(dict.fromkeys(output(name, lines=40).splitlines()))
     errors = [line for line in lines if ERROR_LINE.search(line)]
     return last_lines("\n".join(errors or lines))
 
 
 def read_file(image: str, binds: list[Bind], path: str) -> bytes:
-    """A file as a container would see it."""
+    """Returns a file's content as a container with this image and these mounts would see it."""
     with tempfile.TemporaryDirectory() as folder:
         mounts = map(_mount_option, binds)
-        created = run("docker", "create", f"--label={LABEL}", *mounts, "--", image, path).strip()
+        created = run("docker", "create", f"--label={_LABEL}", *mounts, "--", image, path).strip()
         try:
             run("docker", "cp", "--follow-link", f"{created}:{path}", f"{folder}/file")
         finally:
@@ -167,8 +167,8 @@ def image_id_and_size(image: str) -> tuple[str, int]:
 
 
 def export(image: str, folder: Path) -> None:
-    """Unpack an image's files as root's. None of it runs, and any storage driver will do."""
-    created = run("docker", "create", f"--label={LABEL}", "--", image, "none").strip()
+    """Unpacks an image's files into `folder`, owned by root, without running any of them."""
+    created = run("docker", "create", f"--label={_LABEL}", "--", image, "none").strip()
     try:
         unpack = 'docker export "$1" | tar --extract --no-same-owner --directory "$2"'
         run("bash", "-o", "pipefail", "-c", unpack, "-", created, str(folder), timeout=PULL_TIMEOUT)
@@ -177,7 +177,10 @@ def export(image: str, folder: Path) -> None:
 
 
 def pull(image: str, scratch: Path) -> None:
-    """Pulls the image. The host's copy serves only for a digest, because a tag may have moved."""
+    """Pulls an image, and tries again after a failure that may pass.
+
+    If the pull fails, the host's own copy is used only for a digest, because a tag may have moved.
+    """
 
     def attempt() -> None:
         try:
@@ -186,10 +189,42 @@ def pull(image: str, scratch: Path) -> None:
             if "@" in image and _is_here(image):
                 log.warning("using this host's copy of %s: %s", image, error)
                 return
-            kind = BootError if HOPELESS_PULL.search(str(error)) else TransientError
+            kind = BootError if _HOPELESS_PULL.search(str(error)) else TransientError
             raise kind(f"cannot pull {image}: {error}") from error
 
     retry(attempt)
+
+
+def is_installed() -> bool:
+    return shutil.which("docker") is not None
+
+
+def install() -> None:
+    try:
+        install_package("docker.io")
+    except BootError as error:
+        fix = "give hosts a route to Ubuntu's mirrors, or a boot_image that has Docker"
+        raise BootError(f"{fix}: {error}") from error
+
+
+def await_daemon() -> None:
+    """Waits for dockerd, which starts beside the startup script, or just after its install."""
+
+    def ask() -> None:
+        try:
+            run("docker", "version", timeout=20)
+        except BootError as error:
+            raise TransientError(f"Docker does not answer: {error}") from error
+
+    retry(ask, pauses=(0.2, 0.5, 1, 1, 2, 4, 8, 15, 30))
+
+
+def _mount_option(bind: Bind) -> str:
+    # Docker reads this as CSV. Unlike --volume, it refuses a source that is missing.
+    fields = ["type=bind", f"source={bind.source}", f"target={bind.target}"]
+    row = io.StringIO()
+    csv.writer(row).writerow([*fields, "readonly"] if bind.read_only else fields)
+    return "--mount=" + row.getvalue().rstrip("\r\n")
 
 
 def _pull_once(image: str, scratch: Path) -> None:
@@ -199,7 +234,10 @@ def _pull_once(image: str, scratch: Path) -> None:
 
 
 def _login(registry: str, folder: Path) -> list[str]:
-    """Options that give Docker the VM's token, in a private file, for Google's registries only."""
+    """Returns the options that log Docker in to a registry of Google's, and none for any other.
+
+    The VM's token goes into a file in `folder`, which is private.
+    """
     if not GOOGLE_REGISTRY.fullmatch(registry):
         return []
     try:

@@ -1,7 +1,7 @@
-"""Powering off a Compute Engine host that no controller will release, as it would be billed on.
+"""Powering off a Compute Engine host that no controller will release, so that its bill ends.
 
-There are two cases: a host that never joins the cluster, and a dynamic slice that is idle when its
-controller is gone. Powering one VM off fails the whole slice, so any sign of use forbids it.
+There are two cases: a host that never joins the cluster, and a dynamic slice that is idle while its
+controller is gone. Powering off one VM fails the whole slice, so any sign of use prevents it.
 """
 
 from __future__ import annotations
@@ -22,40 +22,30 @@ from pathlib import Path
 from threading import Thread
 from typing import Callable
 
-from slurm_tpu.worker import containers, processes, readiness
-from slurm_tpu.worker.host import ThisHost, discover, with_name, worker_number
-from slurm_tpu.worker.processes import Process
+from slurm_tpu.worker import containers, readiness, system
+from slurm_tpu.worker.metadata import ThisHost, discover, with_name, worker_number
+from slurm_tpu.worker.protocol import KEEP_PATTERN
 from slurm_tpu.worker.settings import Settings
-from slurm_tpu.worker.system import LIB_DIR, run, write
+from slurm_tpu.worker.system import LIB_DIR, Process, run, write
 
 log = logging.getLogger(__name__)
 
-# These are on the disk, so that they outlast a repair.
+# These files are on the boot disk, so that they survive a repair of the VM.
 JOINED = LIB_DIR / "joined"  # an admin creates it to keep the host up, whatever happens
 REGISTERED = LIB_DIR / "registered"
 LAST_ANSWER = LIB_DIR / "last-answer.json"
 
-IDLE_LIMIT = 3600  # seconds with no controller and no user's process
-ROUND = 60  # seconds between looks at the processes, and the first host's questions to slurmctld
-OTHER_HOSTS_ASK_EVERY = 10  # rounds, to spare slurmctld
+_IDLE_LIMIT = 3600  # seconds with no controller and no user's process
+_ROUND = 60  # seconds between checks of the processes. The first host asks slurmctld each round
+_OTHER_HOSTS_ASK_EVERY = 10  # rounds, which keeps slurmctld's load low
 PORT = 819  # where a host tells its slice whether it is idle; no job can listen below 1024
-PEER_TIMEOUT = 10
+_PEER_TIMEOUT = 10
 _IDLE, _IN_USE = b"idle\n", b"in use\n"
 _POWERED_DOWN = re.compile(r"\bState=\S*POWERED_DOWN")
-_KEPT_UNTIL = re.compile(r"slurm-tpu: kept until (\d{4}-\d\d-\d\dT\d\d:\d\d:\d\dZ)")
-
-
-@dataclass(frozen=True)
-class Answer:
-    """What slurmctld says of this node. Which slices are static changes with no new TPU."""
-
-    powered_up: bool
-    static: bool
-    kept_until: float
-    slurmd_port: int
 
 
 def watch(settings: Settings, started: Path, private: Path) -> None:
+    """Powers the host off if it never registers, or once it is idle with no controller."""
     unjoined = Thread(target=power_off_unless_joined, args=(settings.power_off_after, started))
     unjoined.start()
     if not settings.tpu_service:  # it may be serving, with no job and no controller
@@ -74,9 +64,10 @@ def record_registration() -> None:
 
 
 def power_off_unless_joined(seconds: int, started: Path) -> None:
-    """Covers a group that Google grants while the controller is dead.
+    """Powers the host off if its slurmd has not registered after `seconds`.
 
-    `started` exists once a job has run here, as one may on a slurmd that registered late.
+    Google may grant an instance group while the controller is dead. `started` exists once a job has
+    run here, which can happen on a slurmd that registered late.
     """
     time.sleep(seconds)
     if JOINED.exists() or REGISTERED.exists():
@@ -100,21 +91,22 @@ class Idleness:
         is_wanted = answer is None or answer.static or answer.kept_until > time.time()
         if is_wanted or JOINED.exists() or self.has_users():
             self.since = time.monotonic()
-        return time.monotonic() - self.since >= IDLE_LIMIT
+        return time.monotonic() - self.since >= _IDLE_LIMIT
 
 
 def power_off_when_idle(host: ThisHost, idleness: Idleness) -> None:
+    """Powers the host off once all hosts of its slice are idle and have no controller."""
     peers = [address for name, address in host.peers.items() if name != host.name]
     for number in itertools.count():
         expired = idleness.has_expired()
-        if expired or host.worker == 0 or number % OTHER_HOSTS_ASK_EVERY == 0:
+        if expired or host.worker == 0 or number % _OTHER_HOSTS_ASK_EVERY == 0:
             answer = _ask_controller()
             if answer and answer.powered_up:
                 idleness.since = time.monotonic()
         if expired and _all_idle(peers) and idleness.has_expired():
             break
-        time.sleep(ROUND)
-    log.warning("no controller and no user's process for %d s: powering off", IDLE_LIMIT)
+        time.sleep(_ROUND)
+    log.warning("no controller and no user's process for %d s: powering off", _IDLE_LIMIT)
     run("poweroff")
 
 
@@ -123,6 +115,37 @@ def tell_peers(listener: socket.socket, idleness: Idleness) -> None:
     while listener.fileno() >= 0:
         with suppress(OSError), listener.accept()[0] as peer:
             peer.sendall(_IDLE if idleness.has_expired() else _IN_USE)
+
+
+def has_user_process(table: dict[int, Process], is_inside: Callable[[int], bool]) -> bool:
+    """Returns whether the slurmd container has a job's task, or any process that is not root's.
+
+    With no controller, slurmstepd outlives its job, and so does the `sleep` of an extern step.
+    """
+
+    def is_users(pid: int) -> bool:
+        process, above = table[pid], list(system.ancestors(table, pid))
+        if process.uid != 0:
+            return any(map(is_inside, [pid, *above]))
+        if process.is_slurmstepd or not above:
+            return False
+        is_extern = process.name == "sleep" and table[above[0]].is_slurmstepd
+        return not is_extern and any(table[up].is_slurmstepd for up in above)
+
+    return any(map(is_users, table))
+
+
+@dataclass(frozen=True)
+class _Answer:
+    """Holds what slurmctld says about this node.
+
+    Whether a slice is static is not in the host's settings, because it can change with no new TPU.
+    """
+
+    powered_up: bool
+    static: bool
+    kept_until: float
+    slurmd_port: int
 
 
 def _all_idle(peers: list[str]) -> bool:
@@ -136,10 +159,11 @@ def _all_idle(peers: list[str]) -> bool:
 def _is_idle(address: str, slurmd_port: int) -> bool:
     """Returns whether a peer says that it is idle, or has powered off.
 
-    Silence may also be a firewall's, so it counts only if the peer's slurmd is silent too.
+    A firewall can also cause silence, so a silent peer counts as off only if its slurmd is silent
+    too.
     """
     try:
-        with socket.create_connection((address, PORT), PEER_TIMEOUT) as peer, suppress(OSError):
+        with socket.create_connection((address, PORT), _PEER_TIMEOUT) as peer, suppress(OSError):
             return peer.recv(len(_IN_USE)) == _IDLE
     except OSError as error:
         return _is_silence(error) and _is_silent(address, slurmd_port)
@@ -148,7 +172,7 @@ def _is_idle(address: str, slurmd_port: int) -> bool:
 
 def _is_silent(address: str, port: int) -> bool:
     try:
-        socket.create_connection((address, port), PEER_TIMEOUT).close()
+        socket.create_connection((address, port), _PEER_TIMEOUT).close()
     except OSError as error:
         return _is_silence(error)
     return False
@@ -158,60 +182,39 @@ def _is_silence(error: OSError) -> bool:
     return isinstance(error, socket.timeout) or error.errno == errno.EHOSTUNREACH
 
 
-def _ask_controller() -> Answer | None:
-    """Returns slurmctld's answer, if it gives one, and keeps it for when slurmctld is gone."""
-    node = readiness.controllers_view(containers.SLURMD)
-    answer = parse_answer(node, node and readiness.controllers_config(containers.SLURMD))
+def _ask_controller() -> _Answer | None:
+    """Returns slurmctld's answer, if any, and saves it for when slurmctld is gone."""
+    answer = _read_answer()
     if answer and answer != _last_answer():
         with suppress(OSError):  # with no record, the host stays up
             write(LAST_ANSWER, json.dumps(asdict(answer)).encode(), 0o644)
     return answer
 
 
-def _last_answer() -> Answer | None:
+def _last_answer() -> _Answer | None:
     try:
-        return Answer(**json.loads(LAST_ANSWER.read_text()))
+        return _Answer(**json.loads(LAST_ANSWER.read_text()))
     except (OSError, ValueError):
         return None
 
 
-def parse_answer(node: str, config: str) -> Answer | None:
-    """Reads the output of `scontrol --oneliner show node` and `scontrol show config`."""
+def _read_answer() -> _Answer | None:
+    """Asks slurmctld about this node. Returns None unless every question is answered."""
+    node = readiness.show_node(containers.SLURMD)
+    config = node and readiness.scontrol(containers.SLURMD, "show", "config")
     name = re.match(r"NodeName=(\S+)", node)
     port = re.search(r"^SlurmdPort *= (\d+)", config, re.MULTILINE)
     excluded = re.search(r"^SuspendExcNodes *= *(.*)", config, re.MULTILINE)
     if not (name and port and excluded):
         return None
-    kept = _KEPT_UNTIL.search(node)
-    until = datetime.strptime(kept[1], "%Y-%m-%dT%H:%M:%S%z").timestamp() if kept else 0
-    return Answer(not _POWERED_DOWN.search(node), _lists(excluded[1], name[1]), until, int(port[1]))
-
-
-def _lists(hostlist: str, node: str) -> bool:
-    """Returns whether a hostlist such as `a1,lab-pod-[0-3,8]` has one of our nodes."""
-    prefix, _, number = node.rpartition("-")
-    entries = re.findall(rf"(?:^|,){re.escape(prefix)}-(\d+|\[[\d,-]+])(?=,|:|$)", hostlist)
-    ranges = re.findall(r"(\d+)(?:-(\d+))?", ",".join(entries))
-    return any(int(low) <= int(number) <= int(high or low) for low, high in ranges)
+    hostlist = re.sub(r":\d+", "", excluded[1]) or "(null)"  # a part may end in a count
+    static = readiness.scontrol(containers.SLURMD, "show", "hostnames", hostlist).split()
+    if not static:  # scontrol takes "(null)" for a name, so even an empty setting gives one
+        return None
+    kept = KEEP_PATTERN.search(node)
+    until = datetime.fromisoformat(f"{kept[1]}+00:00").timestamp() if kept else 0
+    return _Answer(not _POWERED_DOWN.search(node), name[1] in static, until, int(port[1]))
 
 
 def _has_users(private: Path) -> bool:
-    return has_user_process(processes.read_table(), partial(processes.is_in_container, private))
-
-
-def has_user_process(table: dict[int, Process], is_inside: Callable[[int], bool]) -> bool:
-    """Returns whether the slurmd container has a job's task, or any process that is not root's.
-
-    With no controller, slurmstepd outlives its job, and so does the `sleep` of an extern step.
-    """
-
-    def is_users(pid: int) -> bool:
-        process, above = table[pid], list(processes.ancestors(table, pid))
-        if process.uid != 0:
-            return any(map(is_inside, [pid, *above]))
-        if process.is_slurmstepd or not above:
-            return False
-        is_extern = process.name == "sleep" and table[above[0]].is_slurmstepd
-        return not is_extern and any(table[up].is_slurmstepd for up in above)
-
-    return any(map(is_users, table))
+    return has_user_process(system.read_processes(), partial(system.is_in_container, private))

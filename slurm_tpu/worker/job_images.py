@@ -1,7 +1,7 @@
-"""Fetching the image that a job names with --container.
+"""Pulling and unpacking the image that a job names with --container.
 
-The Prolog leaves a request in the job's folder, and its tasks wait there for `root` or `error`.
-The Prolog itself cannot wait, as srun would give up on the launch.
+The Prolog leaves a request in the job's folder, and the job's tasks wait there for the file `root`
+or `error`. The Prolog itself cannot wait, because srun would give up on the launch.
 """
 
 from __future__ import annotations
@@ -18,172 +18,35 @@ from pathlib import Path, PurePosixPath
 from threading import Thread, Timer
 from typing import Callable, Collection
 
-from slurm_tpu.worker import containers, docker, kit
-from slurm_tpu.worker.host import ThisHost
+from slurm_tpu.worker import containers, docker, protocol
+from slurm_tpu.worker.metadata import ThisHost
 from slurm_tpu.worker.settings import Settings
-from slurm_tpu.worker.storage import is_within
-from slurm_tpu.worker.system import RUN_DIR, BootError, run, run_alone, write
-
-# MERGED: What a job in its own image still has of the slurmd container, and where.
-
-_FOLDERS = ("/dev", "/proc", "/sys", "/tmp", "/var/tmp")
-_FILES = ("/etc/hosts", "/etc/resolv.conf", "/etc/passwd", "/etc/group")
-_FOR_SLURM = ("/run/munge", "/run/slurm", containers.NOTICES, containers.KIT)
-_DOCKER_SOCKET = "/run/docker.sock"
-_MOST_LINKS = 40  # as the kernel follows
-
-
-def shared_paths(settings: Settings, host: ThisHost, private: Path) -> dict[str, bool]:
-    """Each path in the slurmd container, and whether it is a folder. It brings all below it."""
-    binds = containers.visible(settings, settings.binds, private)
-    plugins = (private / "plugins").read_text().strip()
-    paths = {
-        **dict.fromkeys([*_FILES, *settings.includes, settings.slurm.munge_socket], False),
-        **dict.fromkeys([*_FOLDERS, *_FOR_SLURM, plugins], True),
-        containers.spool_dir(settings, host): True,
-        **{
-            bind.target: os.path.isdir(bind.source)
-            for bind in binds
-            if not is_within(_DOCKER_SOCKET, os.path.realpath(bind.source))
-        },
-    }
-    return {
-        path: is_folder
-        for path, is_folder in paths.items()
-        if path.startswith("/") and not any(str(up) in paths for up in PurePosixPath(path).parents)
-    }
-
-
-def make_mount_point(root: Path, path: str, is_folder: bool) -> Path:
-    """Create `path` in an image's files, and return where it is."""
-    folder, name = os.path.split(path)
-    # A link at the very end could lead to where another mount will be.
-    point = within(root, folder) / name
-    if point.is_symlink() or (point.is_file() and is_folder):
-        point.unlink()
-    (point if is_folder else point.parent).mkdir(parents=True, exist_ok=True)
-    if not point.exists():
-        point.touch()
-    return point
-
-
-def within(root: Path, path: str) -> Path:
-    """Where `path` leads if `root` is `/`. The image's links must never lead root out of it."""
-    here, left, links = root, list(PurePosixPath(path).parts), 0
-    while left:
-        part = left.pop(0)
-        if part.startswith("/") or part == "..":
-            here = here.parent if part == ".." and here != root else root
-        elif (here / part).is_symlink():
-            left[:0], links = PurePosixPath(os.readlink(here / part)).parts, links + 1
-        else:
-            here /= part
-        if links > _MOST_LINKS:
-            raise BootError(f"{path} is a loop of links in the image")
-    return here
-
-
-# MERGED: Jobs' own images on this host's disk: pulled, unpacked, and dropped when room is short.
-# MERGED: Each has a folder, named for its id. Its `root` holds the files, and `pulled` says that Docker did
-# MERGED: not have the image before us, so that its copy is ours to remove too.
+from slurm_tpu.worker.system import RUN_DIR, BootError, is_within, run, run_alone, write
 
 log = logging.getLogger(__name__)
 
-SPARE = 0.1  # of the disk, for slurmd and the job's own files
-LEAST_FREE = 0.02  # once no image is left to drop
+# What a job in its own image still has of the slurmd container.
+_SHARED_FOLDERS = ("/dev", "/proc", "/sys", "/tmp", "/var/tmp")
+_SHARED_FILES = ("/etc/hosts", "/etc/resolv.conf", "/etc/passwd", "/etc/group")
+_FOR_SLURM = ("/run/munge", "/run/slurm", protocol.NOTICES, protocol.KIT)
+_DOCKER_SOCKET = "/run/docker.sock"
+_MOST_LINKS = 40  # in one path, which is the kernel's limit
+
+_FREE_SHARE = 0.1  # of the disk, to keep free for slurmd and the jobs' own files
+_LEAST_FREE_SHARE = 0.02  # of the disk, when no image is left to drop
 _ID_PREFIX = "sha256:"
 
-
-@dataclass(frozen=True)
-class ImageStore:
-    folder: Path
-    in_use: Callable[[], Collection[Path]]  # the roots that jobs have
-
-    def root_of(self, image: str) -> Path:
-        """The files of the image that the name stands for now."""
-        while True:
-            try:
-                return self._fetch(image)
-            except BootError as error:
-                # Docker and tar exit 1 whatever the cause, and have freed the room again by now.
-                is_full = os.strerror(errno.ENOSPC).lower() in str(error).lower()
-                if not (is_full and self._drop_oldest(but=image)):
-                    raise
-
-    def _fetch(self, image: str) -> Path:
-        self._make_room(0, but=image)
-        before = docker.image_ids()
-        docker.pull(image, RUN_DIR)
-        id_, size = docker.image_id_and_size(image)
-        home = self.folder / id_[len(_ID_PREFIX) :]
-        home.mkdir(exist_ok=True)
-        home.touch()
-        if id_ not in before:
-            (home / "pulled").touch()
-        if not (home / "root").exists():
-            self._make_room(size, but=id_)
-            _require_room(self.folder, image, size)
-            _unpack(id_, home)
-        return home / "root"
-
-    def _folder_of(self, image: str) -> Path | None:
-        try:
-            return self.folder / docker.image_id_and_size(image)[0][len(_ID_PREFIX) :]
-        except BootError:
-            return None
-
-    def _make_room(self, size: int, but: str) -> None:
-        while True:
-            disk = shutil.disk_usage(self.folder)
-            if disk.free >= size + SPARE * disk.total or not self._drop_oldest(but):
-                return
-
-    def _drop_oldest(self, but: str) -> bool:
-        """Drop the image that was used longest ago. False if there is none that may go."""
-        kept = {self._folder_of(but), *(root.parent for root in self.in_use())}
-        unused = [home for home in self.folder.iterdir() if home not in kept]
-        if not unused:
-            return False
-        oldest = min(unused, key=lambda home: home.stat().st_mtime)
-        log.info("the disk is filling: dropping image %s", oldest.name)
-        if (oldest / "pulled").exists():
-            with suppress(BootError):  # it has since become a running container's
-                run("docker", "image", "rm", "--force", _ID_PREFIX + oldest.name)
-        shutil.rmtree(oldest)
-        return True
-
-
-def _require_room(folder: Path, image: str, size: int) -> None:
-    """Refuse to fill the disk, as slurmd would then drain the node."""
-    disk = shutil.disk_usage(folder)
-    if disk.free < size + LEAST_FREE * disk.total:
-        raise BootError(f"{image} unpacks to {size >> 20} MiB, and {disk.free >> 20} MiB are free")
-
-
-def _unpack(image: str, home: Path) -> None:
-    """Write `root`, which every job can see, so with nothing in it that could give privilege."""
-    with tempfile.TemporaryDirectory(dir=home) as private:
-        root = Path(private, "root")
-        root.mkdir()
-        docker.export(image, root)
-        timeout = docker.PULL_TIMEOUT
-        run("find", str(root), "!", "-type", "f,d,l", "-delete", timeout=timeout)
-        run("chmod", "--recursive", "a+rX,go-w,a-s", str(root), timeout=timeout)
-        if not (home / "root").exists():  # or a cancelled job's turn has just finished
-            root.rename(home / "root")
-
-
-PAUSE = 0.05  # between looks for a request
-SLOW_PULL = 10  # seconds, after which the job is also told in its output
+_PAUSE = 0.05  # seconds between two checks for requests
+_SLOW_PULL = 10  # seconds, after which the job is also told in its output
 # Ubuntu 24.04 forbids a user namespace to all but the programs that AppArmor knows.
-NAMESPACE_BAN = Path("/proc/sys/kernel/apparmor_restrict_unprivileged_userns")
+_NAMESPACE_BAN = Path("/proc/sys/kernel/apparmor_restrict_unprivileged_userns")
 
 
 def prepare_host(private: Path) -> None:
     for folder in (private / containers.JOBS, containers.IMAGES):
         folder.mkdir(parents=True, exist_ok=True)
-    (private / containers.JOBS / "lock").touch()  # so that tasks can tell if no server has it
-    with suppress(OSError), NAMESPACE_BAN.open("r+") as ban:
+    (private / containers.JOBS / "lock").touch()  # tasks test it to see if the server is alive
+    with suppress(OSError), _NAMESPACE_BAN.open("r+") as ban:
         ban.write("0\n")
 
 
@@ -198,7 +61,7 @@ class ImageServer:
         return self.private / containers.JOBS
 
     def serve(self) -> None:
-        """For ever. The lock tells waiting tasks, and a second server, that this one is alive."""
+        """Answers requests for ever, under a lock that shows that this server is alive."""
         run_alone(self.jobs / "lock", self._take_requests)
 
     def _take_requests(self) -> None:
@@ -208,45 +71,185 @@ class ImageServer:
                     job, image = request.read_text().split()
                     request.unlink()
                     Thread(target=self._answer, args=(request.parent, job, image)).start()
-            time.sleep(PAUSE)
+            time.sleep(_PAUSE)
 
     def _answer(self, folder: Path, job: str, image: str) -> None:
         pulling = f"{image} is being pulled and unpacked"
-        _tell(job, "comment", pulling)
-        slow = Timer(SLOW_PULL, _tell, (job, "notify", pulling))
+        _tell_job(job, "comment", pulling)
+        slow = Timer(_SLOW_PULL, _tell_job, (job, "notify", pulling))
         if self.host.worker == 0:
             slow.start()
         try:
             name, answer = "root", str(self._prepare(folder, image))
-            _tell(job, "comment", f"{image} is ready", pulling)  # unless another host has failed
-        except Exception as error:  # whatever it is, the job must hear of it
+            _tell_job(
+                job, "comment", f"{image} is ready", pulling
+            )  # unless another host has failed
+        except Exception as error:  # the job waits for an answer, whatever fails
             log.warning("job %s: %s", job, error, exc_info=not isinstance(error, BootError))
             cause = " ".join(str(error).split())
             name, answer = "error", f"{image} failed on {self.host.name}: {cause}"
-            _tell(job, "comment", answer)
+            _tell_job(job, "comment", answer)
         slow.cancel()
         with suppress(FileNotFoundError):  # the job has ended
             (folder / "answer").write_text(f"{answer}\n")
             (folder / "answer").rename(folder / name)
 
     def _prepare(self, folder: Path, image: str) -> Path:
-        """The image's files. What run_in_image.sh needs beside them goes in the job's folder."""
+        """Writes the job's files for run_in_image.sh, and returns its image's root."""
         root = ImageStore(containers.IMAGES, self._roots_in_use).root_of(image)
         make_mount_point(root, "/run", is_folder=True)
-        shared = shared_paths(self.settings, self.host, self.private)
+        shared = _shared_paths(self.settings, self.host, self.private)
         points = {path: make_mount_point(root, path, shared[path]) for path in shared}
         if folder.exists():
             mounts = "".join(f"{path}\0{point}\0" for path, point in points.items())
             write(folder / "mounts", mounts.encode(), 0o644)
-            kit.write_defaults(folder, self.settings, self.host, docker.image_env(image))
+            containers.write_defaults(folder, self.settings, self.host, docker.image_env(image))
         return root
 
     def _roots_in_use(self) -> list[Path]:
         return [Path(path.read_text().strip()) for path in self.jobs.glob("*/root")]
 
 
-def _tell(job: str, how: str, text: str, in_place_of: str = "") -> None:
-    command = (f"{containers.KIT}/image_comment.sh", how, job, f"slurm-tpu: image {text}"[:900])
+def make_mount_point(root: Path, path: str, is_folder: bool) -> Path:
+    """Creates `path` in an image's files, and returns where that is on the host."""
+    folder, name = os.path.split(path)
+    # A link at the very end could lead to where another mount will be.
+    point = _resolve_in_image(root, folder) / name
+    if point.is_symlink() or (point.is_file() and is_folder):
+        point.unlink()
+    (point if is_folder else point.parent).mkdir(parents=True, exist_ok=True)
+    if not point.exists():
+        point.touch()
+    return point
+
+
+@dataclass(frozen=True)
+class ImageStore:
+    """Keeps jobs' images on the host's disk, and drops the oldest when the disk fills.
+
+    Each image has a folder that is named for its id. In it, `root` holds the files. `pulled` exists
+    if Docker did not have the image before, so that Docker's copy may be removed too.
+    """
+
+    folder: Path
+    in_use: Callable[[], Collection[Path]]  # the roots that jobs have
+
+    def root_of(self, image: str) -> Path:
+        """Pulls and unpacks the image, and returns the folder that holds its files."""
+        while True:
+            try:
+                return self._fetch(image)
+            except BootError as error:
+                # Docker and tar exit 1 whatever the cause, and have freed the room again by now.
+                is_full = os.strerror(errno.ENOSPC).lower() in str(error).lower()
+                if not (is_full and self._drop_oldest(spared=image)):
+                    raise
+
+    def _fetch(self, image: str) -> Path:
+        self._make_room(0, spared=image)
+        before = docker.image_ids()
+        docker.pull(image, RUN_DIR)
+        id_, size = docker.image_id_and_size(image)
+        home = self.folder / id_[len(_ID_PREFIX) :]
+        home.mkdir(exist_ok=True)
+        home.touch()
+        if id_ not in before:
+            (home / "pulled").touch()
+        if not (home / "root").exists():
+            self._make_room(size, spared=id_)
+            _require_room(self.folder, image, size)
+            _unpack(id_, home)
+        return home / "root"
+
+    def _folder_of(self, image: str) -> Path | None:
+        try:
+            return self.folder / docker.image_id_and_size(image)[0][len(_ID_PREFIX) :]
+        except BootError:
+            return None
+
+    def _make_room(self, size: int, spared: str) -> None:
+        while True:
+            disk = shutil.disk_usage(self.folder)
+            if disk.free >= size + _FREE_SHARE * disk.total or not self._drop_oldest(spared):
+                return
+
+    def _drop_oldest(self, spared: str) -> bool:
+        """Drops the unused image that was used longest ago. Returns whether there was one."""
+        kept = {self._folder_of(spared), *(root.parent for root in self.in_use())}
+        unused = [home for home in self.folder.iterdir() if home not in kept]
+        if not unused:
+            return False
+        oldest = min(unused, key=lambda home: home.stat().st_mtime)
+        log.info("the disk is filling: dropping image %s", oldest.name)
+        if (oldest / "pulled").exists():
+            with suppress(BootError):  # a running container may use it by now
+                run("docker", "image", "rm", "--force", _ID_PREFIX + oldest.name)
+        shutil.rmtree(oldest)
+        return True
+
+
+def _shared_paths(settings: Settings, host: ThisHost, private: Path) -> dict[str, bool]:
+    """Returns the slurmd container's paths that a job's image gets, and which are folders.
+
+    A path below another is left out, because a mount brings everything below it.
+    """
+    binds = containers.visible_binds(settings, settings.binds, private)
+    plugins = (private / protocol.PLUGINS).read_text().strip()
+    paths = {
+        **dict.fromkeys([*_SHARED_FILES, *settings.includes, settings.slurm.munge_socket], False),
+        **dict.fromkeys([*_SHARED_FOLDERS, *_FOR_SLURM, plugins], True),
+        containers.spool_dir(settings, host): True,
+        **{
+            bind.target: os.path.isdir(bind.source)
+            for bind in binds
+            if not is_within(_DOCKER_SOCKET, os.path.realpath(bind.source))
+        },
+    }
+    return {
+        path: is_folder
+        for path, is_folder in paths.items()
+        if path.startswith("/") and not any(str(up) in paths for up in PurePosixPath(path).parents)
+    }
+
+
+def _resolve_in_image(root: Path, path: str) -> Path:
+    """Returns where `path` leads if `root` is `/`, so that no link leads out of the image."""
+    here, left, links = root, list(PurePosixPath(path).parts), 0
+    while left:
+        part = left.pop(0)
+        if part.startswith("/") or part == "..":
+            here = here.parent if part == ".." and here != root else root
+        elif (here / part).is_symlink():
+            left[:0], links = PurePosixPath(os.readlink(here / part)).parts, links + 1
+        else:
+            here /= part
+        if links > _MOST_LINKS:
+            raise BootError(f"{path} is a loop of links in the image")
+    return here
+
+
+def _require_room(folder: Path, image: str, size: int) -> None:
+    """Raises BootError if the image would fill the disk, as slurmd would then drain the node."""
+    disk = shutil.disk_usage(folder)
+    if disk.free < size + _LEAST_FREE_SHARE * disk.total:
+        raise BootError(f"{image} unpacks to {size >> 20} MiB, and {disk.free >> 20} MiB are free")
+
+
+def _unpack(image: str, home: Path) -> None:
+    """Unpacks an image into `home/root`, with no setuid bit, device or user-writable file."""
+    with tempfile.TemporaryDirectory(dir=home) as private:
+        root = Path(private, "root")
+        root.mkdir()
+        docker.export(image, root)
+        timeout = docker.PULL_TIMEOUT
+        run("find", str(root), "!", "-type", "f,d,l", "-delete", timeout=timeout)
+        run("chmod", "--recursive", "a+rX,go-w,a-s", str(root), timeout=timeout)
+        if not (home / "root").exists():  # a thread for a cancelled job may just have made it
+            root.rename(home / "root")
+
+
+def _tell_job(job: str, how: str, text: str, in_place_of: str = "") -> None:
+    command = (f"{protocol.KIT}/image_comment.sh", how, job, f"{protocol.IMAGE}{text}"[:900])
     try:
         run("docker", "exec", containers.SLURMD, *command, in_place_of)
     except BootError as error:

@@ -30,7 +30,7 @@ FIRST_UNPRIVILEGED_PORT = Path("/proc/sys/net/ipv4/ip_unprivileged_port_start")
 
 @dataclass(frozen=True)
 class Greeting:
-    """The host's one line of JSON: its proof that it is ours, and what it still lacks."""
+    """Holds the host's line of JSON: the ticket that identifies it, and what it still lacks."""
 
     ticket: str
     key: bool
@@ -39,7 +39,7 @@ class Greeting:
 
 @dataclass(frozen=True)
 class Delivery:
-    """The controller's one line of JSON in answer. It leaves out a file that it no longer has."""
+    """Holds the controller's answer, which leaves out any file that the controller has lost."""
 
     key: str  # base64
     files: dict[str, File]
@@ -58,9 +58,10 @@ class Delivery:
 
 @contextmanager
 def listening(link: Link | None, saved: Path) -> Iterator[Future[Delivery]]:
-    """Answers the controller until the block ends, and gives the delivery once it has come.
+    """Answers the controller until the block ends, and yields a future for the delivery.
 
-    `saved` keeps the delivery for another run of the startup script, which nobody would dial.
+    The delivery is kept in `saved`, because the controller would not dial a host whose startup
+    script runs a second time.
     """
     delivery: Future[Delivery] = Future()
     if link is None or saved.exists():
@@ -95,7 +96,7 @@ class _Listener:
                 self._delivery.set_exception(BootError("the boot ended before the key came"))
 
     def _accept(self) -> None:
-        """Gives each caller a thread, so that one which says nothing holds up no other."""
+        """Answers each caller on its own thread, so that a silent caller delays no other."""
         while self._socket.fileno() >= 0:
             with suppress(OSError):
                 Thread(target=self._answer, args=self._socket.accept(), daemon=True).start()
@@ -110,7 +111,7 @@ class _Listener:
                 tls.sendall(json.dumps(asdict(greeting)).encode() + b"\n")
                 self._keep(lines.readline())
         except (OSError, ValueError) as error:
-            log.warning("nothing taken from %s: %s", caller[0], error)
+            log.warning("received no delivery from %s: %s", caller[0], error)
 
     def _keep(self, line: bytes) -> None:
         delivery = _parse(line)
@@ -121,7 +122,7 @@ class _Listener:
 
 
 def _listen() -> socket.socket:
-    """Opens PORT, having closed it to other users where the host's image leaves it open to all."""
+    """Opens PORT. If the host's image lets any user open it, first reserves it for root."""
     try:
         if int(FIRST_UNPRIVILEGED_PORT.read_text()) <= PORT:
             FIRST_UNPRIVILEGED_PORT.write_text("1024")

@@ -1,7 +1,7 @@
 """Passing Google's preemption notice on to the running job.
 
-Each host of a slice hears of it. The first also relays it, in inside/notice.sh, as a file to all
-hosts of the job, which may have other slices.
+Every host of a slice gets the notice. The first host also runs inside/notice.sh, which relays the
+notice as a file to all hosts of the job, because the job may have other slices.
 """
 
 from __future__ import annotations
@@ -13,18 +13,28 @@ import time
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
+from threading import Thread
 from typing import Callable
 
-from slurm_tpu.worker import containers, metadata, processes
-from slurm_tpu.worker.processes import Process
-from slurm_tpu.worker.system import BootError, write
+from slurm_tpu.worker import containers, metadata, protocol, system
+from slurm_tpu.worker.system import BootError, Process, write
 
 log = logging.getLogger(__name__)
 
 WAIT = 5  # seconds for which the metadata server may hold a request
-PAUSE = 0.1  # for a server that does not wait, and between looks for a relayed notice
-# Were a task to end before the notice had reached the batch script's host, its job would fail.
+PAUSE = 0.1  # seconds between two requests, and between two checks for a relayed notice
+# Seconds to wait for the relay before signalling. A job fails if a task ends before the notice has
+# reached the batch script's host.
 RELAY_WAIT = 2
+
+
+def watch(private: Path, signal_name: str) -> None:
+    """Waits for this TPU's notice and records it. Signals the jobs if `signal_name` is set."""
+    relays = not metadata.worker_number()
+    if signal_name:
+        Thread(target=signal_on_each_notice, args=(private, signal_name)).start()
+    await_notice()
+    record_notice(private, relays)
 
 
 def await_notice() -> None:
@@ -40,52 +50,43 @@ def await_notice() -> None:
 
 
 def record_notice(private: Path, relays: bool) -> None:
-    """Write this TPU's notice. `relays`: also have the container send it to the job's hosts."""
-    write(private / containers.OWN_NOTICE, b"preempted\n", 0o644)
+    """Writes this TPU's notice. With `relays`, also makes the container run notice.sh."""
+    write(private / containers.NOTICES / protocol.OWN_NOTICE, b"preempted\n", 0o644)
     if relays:
         with suppress(OSError):  # the container is not running
-            fifo = os.open(private / containers.NOTICE_FIFO, os.O_WRONLY | os.O_NONBLOCK)
+            fifo = os.open(private / protocol.NOTICE_FIFO, os.O_WRONLY | os.O_NONBLOCK)
             os.write(fifo, b"\n")
 
 
 def signal_on_each_notice(private: Path, name: str) -> None:
-    """For ever, as a slice that is not preempted itself goes on to serve the job's next run."""
+    """Signals the jobs at each notice, and never returns.
+
+    A slice that only got a relayed notice stays up, and serves the job's next run.
+    """
     while True:
         while not signal_is_due(private):
             time.sleep(PAUSE)
-        signal_jobs(private, name)
+        _signal_jobs(private, name)
         while signal_is_due(private):  # the next job's prolog removes a relayed notice
             time.sleep(PAUSE)
 
 
 def signal_is_due(private: Path) -> bool:
-    """Whether a notice has been relayed here, or this TPU's own has waited long enough for that."""
-    own = private / containers.OWN_NOTICE
+    """Returns whether a relayed notice has come, or this TPU's own is RELAY_WAIT seconds old."""
+    own = private / containers.NOTICES / protocol.OWN_NOTICE
     overdue = own.exists() and own.stat().st_mtime + RELAY_WAIT < time.time()
-    return overdue or os.path.lexists(private / containers.RELAYED_NOTICE)
-
-
-def signal_jobs(private: Path, name: str) -> None:
-    """Signal the jobs, without Docker: the VM is shutting down, and dockerd may not answer."""
-    number = signal.Signals[f"SIG{name}"]
-    pids = listeners(processes.read_table(), partial(processes.is_in_container, private), number)
-    for pid in pids:
-        with suppress(ProcessLookupError):
-            os.kill(pid, number)
-    log.info("preempted: sent SIG%s to %d processes", name, len(pids))
+    return overdue or os.path.lexists(private / containers.NOTICES / protocol.RELAYED_NOTICE)
 
 
 def listeners(table: dict[int, Process], is_ours: Callable[[int], bool], number: int) -> list[int]:
-    """The job's processes that handle the signal.
+    """Returns the pids of the jobs' processes that have a handler for the signal.
 
-    Any other would die of it, and the job would end as failed instead of being requeued. srun is
-    left out too: each host signals its own tasks, and srun answers TERM by killing them all.
+    The signal would kill any other process, and the job would fail instead of being requeued. srun
+    is left out too: each host signals its own tasks, and srun answers TERM by killing them all.
     """
 
     def in_job(pid: int) -> bool:
-        return any(
-            table[up].is_slurmstepd and is_ours(up) for up in processes.ancestors(table, pid)
-        )
+        return any(table[up].is_slurmstepd and is_ours(up) for up in system.ancestors(table, pid))
 
     return [
         pid
@@ -94,3 +95,13 @@ def listeners(table: dict[int, Process], is_ours: Callable[[int], bool], number:
         and not process.name.startswith(("srun", "slurmstepd"))
         and in_job(pid)
     ]
+
+
+def _signal_jobs(private: Path, name: str) -> None:
+    """Signals the jobs directly, because Docker may not answer while the VM shuts down."""
+    number = signal.Signals[f"SIG{name}"]
+    pids = listeners(system.read_processes(), partial(system.is_in_container, private), number)
+    for pid in pids:
+        with suppress(ProcessLookupError):
+            os.kill(pid, number)
+    log.info("preempted: sent SIG%s to %d processes", name, len(pids))

@@ -1,4 +1,4 @@
-"""What the controller tells a worker, as JSON in one metadata key."""
+"""The settings that the controller gives a host, as JSON in one metadata key."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ class Bind:
 
 @dataclass(frozen=True)
 class Share:
-    source: str  # as mount takes it
+    source: str  # in the form that `mount` takes
     path: str
     fs_type: str
     options: str
@@ -72,14 +72,14 @@ class Hook:
 @dataclass(frozen=True)
 class Link:
     certificate: str  # the controller's, as PEM
-    ticket: str  # shows the controller that this host is one of its own
+    ticket: str  # proves to the controller that this host belongs to its cluster
     key: bool  # whether the key comes over the link
-    files: list[str]  # the hooks and included files that do
+    files: list[str]  # the hooks and included files that come over the link
 
 
 @dataclass(frozen=True)
 class Tpu:
-    name: str  # also the Slurm name of worker 0; empty where the VM's own name says it
+    name: str  # also worker 0's node name; empty on Compute Engine, where the VM's name gives it
     hosts: int
     zone: str
     tier: str
@@ -98,16 +98,22 @@ class Slurm:
     munge_socket: str
     reboot_program: str
     auth: str  # munge or slurm, as in AuthType
-    # What slurm.conf calls the controllers, in order, each with its address there or "".
+    # The controllers' names in slurm.conf, in order, each with its address on the controller or "".
     names: dict[str, str]
-    port: int  # that goes with those names
+    port: int  # the SlurmctldPort that goes with `names`
+
+    @property
+    def endpoints(self) -> list[tuple[str, int]]:
+        """The host and port of each of `controllers`."""
+        parts = (controller.rpartition(":") for controller in self.controllers)
+        return [(host.strip("[]"), int(port)) for host, _, port in parts]
 
 
 @dataclass(frozen=True)
 class Settings:
     tpu: Tpu
     slurm: Slurm
-    key_url: str  # the key is here, in key_file, or comes over the link
+    key_url: str  # if this and key_file are empty, the key comes over the link
     key_file: str
     link: Link | None
     image: str
@@ -122,8 +128,8 @@ class Settings:
     hooks: list[Hook]
     preemption_signal: str
     includes: dict[str, File | None]  # by path; None: it comes over the link
-    power_off_after: int  # seconds, for a host that has never registered; 0: it never powers off
-    job_images: bool  # whether jobs may bring their own
+    power_off_after: int  # seconds that a host has to register; 0 means that it never powers off
+    job_images: bool  # whether jobs may have their own images
 
     @property
     def tpu_service(self) -> Service | None:

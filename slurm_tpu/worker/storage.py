@@ -1,4 +1,9 @@
-"""Mounting network storage and data disks on the host."""
+"""Mounting network storage and data disks on the host.
+
+NFS is mounted with the kernel alone where possible, because a host may have neither the NFS client
+nor a route to install it. NFS 3 shares its locks only through the client's rpc.statd, so it needs
+the client or `nolock`.
+"""
 
 from __future__ import annotations
 
@@ -12,127 +17,35 @@ from pathlib import Path
 from typing import Callable
 from urllib.parse import quote
 
-from slurm_tpu.worker import packages
+from slurm_tpu.worker import system
 from slurm_tpu.worker.settings import Disk, Settings, Share
-from slurm_tpu.worker.system import LIB_DIR, BootError, TransientError, retry, run, write
-
-# MERGED: Mounting NFS with the kernel alone, for hosts that have no client and no route to fetch one.
-# MERGED: The client's mount.nfs resolves the server and finds a version that it speaks, so we do both.
-# MERGED: Version 3 shares its locks only through the client's rpc.statd, so it needs the client or `nolock`.
+from slurm_tpu.worker.system import LIB_DIR, BootError, TransientError, is_within, retry, run, write
 
 log = logging.getLogger(__name__)
 
-TYPES = ("nfs", "nfs4")
-TIMEOUT = 60
-_VERSIONS = ("4.2", "4.1", "4.0", "3")
+NFS_TYPES = ("nfs", "nfs4")
+_NFS_TIMEOUT = 60
+_NFS_VERSIONS = ("4.2", "4.1", "4.0", "3")
 _VERSION_OPTION = re.compile(r"(?:vers=|nfsvers=|v)([0-9.]+)")
-# These need the client's daemons.
-CLIENT_OPTION = re.compile(r"lock|sec=.*krb5.*|xprtsec=m?tls")
-# These are for mount.nfs itself.
-_HELPER_OPTION = re.compile(r"bg|fg|retry=.*")
+# These options need the NFS client's daemons.
+_CLIENT_OPTION = re.compile(r"lock|sec=.*krb5.*|xprtsec=m?tls")
+# These options are for mount.nfs itself, and not for the kernel.
+_MOUNT_NFS_OPTION = re.compile(r"bg|fg|retry=.*")
 _REFUSED = re.compile("denied|No such file|does not exist", re.IGNORECASE)
 
-
-def needs_client(fs_type: str, options: str) -> bool:
-    """Returns whether the options alone show that the kernel cannot make this mount."""
-    words = options.split(",")
-    only_local_locks = not any(_keeps_locks(each, words) for each in _versions(fs_type, words))
-    return only_local_locks or any(map(CLIENT_OPTION.fullmatch, words))
-
-
-def mount_without_client(share: Share, place: str) -> bool:
-    """Returns whether the kernel mounted the share. Raises where the client would fail too."""
-    if needs_client(share.fs_type, share.options):
-        return False
-    options = [word for word in share.options.split(",") if word]
-    kept = [w for w in options if not (_VERSION_OPTION.fullmatch(w) or _HELPER_OPTION.fullmatch(w))]
-    kept.append(f"addr={_server_address(share.source)}")
-    failures = []
-    for version in _versions(share.fs_type, options):
-        # A mount that would lose its locks is only a trial, which finds a refusal before apt runs.
-        is_trial = not _keeps_locks(version, options)
-        try:
-            _mount(share.source, place, version, ["nolock", *kept] if is_trial else kept)
-        except TransientError as error:
-            raise BootError(f"{share.source} does not answer: check the firewall") from error
-        except BootError as error:
-            log.info("the kernel did not mount %s as NFS %s: %s", share.source, version, error)
-            failures.append(error)
-            continue
-        if is_trial:
-            run("umount", "--", place)
-        return not is_trial
-    if refusals := [error for error in failures if _REFUSED.search(str(error))]:
-        raise refusals[-1]
-    return False
-
-
-def install_client(share: Share) -> None:
-    try:
-        packages.install("nfs-common")
-    except BootError as error:
-        fix = "give hosts a route to Ubuntu's mirrors, for the NFS client"
-        words = share.options.split(",")
-        if not any(word == "nolock" or CLIENT_OPTION.fullmatch(word) for word in words):
-            fix += ", which NFS 3 needs for its locks; or serve NFS 4; or add nolock to"
-            fix += " mount_options if no job locks a file there"
-        raise BootError(f"{fix}: {error}") from error
-
-
-def _keeps_locks(version: str, options: list[str]) -> bool:
-    """Returns whether the kernel alone gives this version the locks that the admin expects."""
-    return version.startswith("4") or "nolock" in options
-
-
-def _versions(fs_type: str, options: list[str]) -> list[str]:
-    """The NFS versions to try in turn. A plain 4 stands for any of its minor versions."""
-    asked = [found[1] for found in map(_VERSION_OPTION.fullmatch, options) if found]
-    wanted = asked[-1] if asked else "4" if fs_type == "nfs4" else ""
-    return [version for version in _VERSIONS if version.startswith(wanted)] or [wanted]
-
-
-def _server_address(source: str) -> str:
-    server = source.partition(":/")[0].strip("[]")
-    try:
-        return str(socket.getaddrinfo(server, None, type=socket.SOCK_STREAM)[0][4][0])
-    except (OSError, UnicodeError) as error:
-        raise BootError(f"cannot resolve {server}: {error}") from error
-
-
-def _mount(source: str, place: str, version: str, options: list[str]) -> None:
-    words = ",".join([f"vers={version}", *options])
-    run("mount", "-t", "nfs", "-o", words, "--", source, place, timeout=TIMEOUT)
-    log.info("the kernel mounted %s on %s with %s", source, place, words)
-
-
 DISKS = Path("/dev/disk/by-id")
-# Static programs, where their package puts them.
+# The static programs of gcsfuse, at the paths where its package puts them.
 GCSFUSE = ("/usr/bin/gcsfuse", "/sbin/mount.gcsfuse")
 # From 2.12, gcsfuse caches metadata for ever on TPU machine types. Unlike metadata_cache_ttl_secs,
 # these names are known to every release, and yield to a limit in the admin's config_file.
-BUCKET_CACHE_LIMIT = "stat_cache_ttl=60s,type_cache_ttl=60s"
+_BUCKET_CACHE_LIMIT = "stat_cache_ttl=60s,type_cache_ttl=60s"
 _CACHE_LIMIT_OPTIONS = {"metadata_cache_ttl_secs", "stat_cache_ttl", "type_cache_ttl"}
 # A journal cannot be replayed on a disk that is attached read-only.
 READ_ONLY = {"ext3": "ro,noload", "ext4": "ro,noload", "xfs": "ro,norecovery"}
 
 
-def on_host(settings: Settings, path: str) -> str:
-    """Where the host keeps what the config calls `path`.
-
-    Nothing is mounted on the host's own /home. Google's services read /home/tpu-runtime, and its
-    guest agent would write accounts and SSH keys, under uids of its own, into the site's homes.
-    """
-    volumes: list[Disk | Share] = [*settings.disks, *settings.shares]
-    homes = (volume.path for volume in volumes if is_within(volume.path, "/home"))
-    return f"{LIB_DIR}{path}" if any(is_within(path, home) for home in homes) else path
-
-
-def is_within(path: str, folder: str) -> bool:
-    return Path(folder) in (Path(path), *Path(path).parents)
-
-
 def mount_all(settings: Settings, run_dir: Path, from_image: Callable[[str], bytes]) -> None:
-    """Mounts whatever this boot has not yet mounted, parents first."""
+    """Mounts each share and disk that this boot has not yet mounted, parent folders first."""
     volumes: list[Disk | Share] = [*settings.disks, *settings.shares]
     for volume in sorted(volumes, key=lambda volume: volume.path):
         mounted = run_dir / "mounted" / quote(volume.path, safe="")
@@ -150,9 +63,98 @@ def mount_all(settings: Settings, run_dir: Path, from_image: Callable[[str], byt
         write(mounted, b"", 0o600)
 
 
+def needs_client(fs_type: str, options: str) -> bool:
+    """Returns whether an NFS mount's options show that the kernel alone cannot make it."""
+    words = options.split(",")
+    only_local_locks = not any(_keeps_locks(each, words) for each in _nfs_versions(fs_type, words))
+    return only_local_locks or any(map(_CLIENT_OPTION.fullmatch, words))
+
+
+def on_host(settings: Settings, path: str) -> str:
+    """Returns the path at which the host has what the config calls `path`.
+
+    Nothing is mounted on the host's own /home. Google's services read /home/tpu-runtime, and its
+    guest agent would write accounts and SSH keys, under uids of its own, into the site's homes.
+    """
+    volumes: list[Disk | Share] = [*settings.disks, *settings.shares]
+    homes = (volume.path for volume in volumes if is_within(volume.path, "/home"))
+    return f"{LIB_DIR}{path}" if any(is_within(path, home) for home in homes) else path
+
+
+def _mount_without_client(share: Share, place: str) -> bool:
+    """Mounts an NFS share with the kernel alone, and returns whether that worked.
+
+    Like mount.nfs, it resolves the server and tries each version. Raises BootError if the client
+    would fail too.
+    """
+    if needs_client(share.fs_type, share.options):
+        return False
+    options = [word for word in share.options.split(",") if word]
+    kept = [
+        w for w in options if not (_VERSION_OPTION.fullmatch(w) or _MOUNT_NFS_OPTION.fullmatch(w))
+    ]
+    kept.append(f"addr={_server_address(share.source)}")
+    failures = []
+    for version in _nfs_versions(share.fs_type, options):
+        # A mount without locks is undone. It only shows, before apt runs, if the server refuses.
+        is_trial = not _keeps_locks(version, options)
+        try:
+            _mount_nfs(share.source, place, version, ["nolock", *kept] if is_trial else kept)
+        except TransientError as error:
+            raise BootError(f"{share.source} does not answer: check the firewall") from error
+        except BootError as error:
+            log.info("the kernel did not mount %s as NFS %s: %s", share.source, version, error)
+            failures.append(error)
+            continue
+        if is_trial:
+            run("umount", "--", place)
+        return not is_trial
+    if refusals := [error for error in failures if _REFUSED.search(str(error))]:
+        raise refusals[-1]
+    return False
+
+
+def _install_nfs_client(share: Share) -> None:
+    try:
+        system.install_package("nfs-common")
+    except BootError as error:
+        fix = "give hosts a route to Ubuntu's mirrors, for the NFS client"
+        words = share.options.split(",")
+        if not any(word == "nolock" or _CLIENT_OPTION.fullmatch(word) for word in words):
+            fix += ", which NFS 3 needs for its locks; or serve NFS 4; or add nolock to"
+            fix += " mount_options if no job locks a file there"
+        raise BootError(f"{fix}: {error}") from error
+
+
+def _keeps_locks(version: str, options: list[str]) -> bool:
+    """Returns whether the kernel alone gives this version the locks that the admin expects."""
+    return version.startswith("4") or "nolock" in options
+
+
+def _nfs_versions(fs_type: str, options: list[str]) -> list[str]:
+    """Returns the NFS versions to try in turn. A plain 4 stands for any of its minor versions."""
+    asked = [found[1] for found in map(_VERSION_OPTION.fullmatch, options) if found]
+    wanted = asked[-1] if asked else "4" if fs_type == "nfs4" else ""
+    return [version for version in _NFS_VERSIONS if version.startswith(wanted)] or [wanted]
+
+
+def _server_address(source: str) -> str:
+    server = source.partition(":/")[0].strip("[]")
+    try:
+        return str(socket.getaddrinfo(server, None, type=socket.SOCK_STREAM)[0][4][0])
+    except (OSError, UnicodeError) as error:
+        raise BootError(f"cannot resolve {server}: {error}") from error
+
+
+def _mount_nfs(source: str, place: str, version: str, options: list[str]) -> None:
+    words = ",".join([f"vers={version}", *options])
+    run("mount", "-t", "nfs", "-o", words, "--", source, place, timeout=_NFS_TIMEOUT)
+    log.info("the kernel mounted %s on %s with %s", source, place, words)
+
+
 def _mount_share(share: Share, place: str, from_image: Callable[[str], bytes]) -> None:
     if not shutil.which(f"mount.{share.fs_type}"):
-        if share.fs_type in TYPES and mount_without_client(share, place):
+        if share.fs_type in NFS_TYPES and _mount_without_client(share, place):
             return
         _add_client(share, from_image)
     options = _with_cache_limit(share.options) if share.fs_type == "gcsfuse" else share.options
@@ -162,12 +164,12 @@ def _mount_share(share: Share, place: str, from_image: Callable[[str], bytes]) -
 def _with_cache_limit(options: str) -> str:
     """Returns a bucket's options with a limit on its metadata cache, unless they have one."""
     names = {word.partition("=")[0].replace("-", "_") for word in options.split(",")}
-    return options if names & _CACHE_LIMIT_OPTIONS else f"{options},{BUCKET_CACHE_LIMIT}"
+    return options if names & _CACHE_LIMIT_OPTIONS else f"{options},{_BUCKET_CACHE_LIMIT}"
 
 
 def _add_client(share: Share, from_image: Callable[[str], bytes]) -> None:
-    if share.fs_type in TYPES:
-        install_client(share)
+    if share.fs_type in NFS_TYPES:
+        _install_nfs_client(share)
     elif share.fs_type == "gcsfuse":  # Ubuntu does not package it
         try:
             for path in GCSFUSE:

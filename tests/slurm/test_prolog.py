@@ -1,6 +1,7 @@
 """The waiting prolog, with stand-ins for Slurm's commands that answer from files."""
 
 import os
+import re
 import signal
 import subprocess
 
@@ -13,7 +14,8 @@ from tests.slurm.sites import make_target, nodeset
 
 # Each prolog has a session of its own, which is the sixth field of a process's stat.
 ANSWER = (
-    '#!/bin/sh\n/usr/bin/cut -d" " -f6 /proc/$$/stat >> "$0.calls"\nexec /bin/cat "$0.answer"\n'
+    '#!/bin/sh\n/usr/bin/cut -d" " -f6 /proc/$$/stat >> "$0.calls"\n'
+    'echo "$*" >> "$0.arguments"\nexec /bin/cat "$0.answer"\n'
 )
 HOSTNAMES = '#!/bin/sh\necho "$3" | /usr/bin/tr , "\\n"\n'
 
@@ -64,13 +66,12 @@ class Prologs:
         return {int(path.name.split(".")[1]) for path in self.folder.glob("state/waiting/job.*")}
 
     def questions(self):
-        calls = self.folder / "squeue.calls"
-        return len(calls.read_text().split()) if calls.exists() else 0
+        return sum(len(calls.read_text().split()) for calls in self.folder.glob("*.calls"))
 
     def askers(self):
         return set((self.folder / "squeue.calls").read_text().split())
 
-    def await_rounds(self, count):
+    def await_questions(self, count):
         goal = self.questions() + count
         wait_for(lambda: self.questions() >= goal, "questions to Slurm")
 
@@ -99,12 +100,15 @@ def test_one_job_asks_for_all_and_each_leaves_in_its_own_time(prologs):
     wait_for(lambda: prologs.waiting() == set(jobs), "every ticket")
     for process in processes[1:]:
         assert process.poll() is None
-    prologs.await_rounds(3)
+    prologs.await_questions(6)
     assert len(prologs.askers()) == 1
 
-    prologs.answer(configuring=jobs[4:], booting=[*jobs[:4], *jobs[20:]])
+    prologs.answer(configuring=jobs[2:], booting=[*jobs[:2], *jobs[20:]])
     assert [process.wait(60) for process in processes[:20]] == [0] * 20
     assert prologs.waiting() == set(jobs[20:])
+    # For any other squeue, slurmctld would send its whole queue.
+    asked = (prologs.folder / "squeue.arguments").read_text().splitlines()
+    assert all(re.search(r"--jobs=\d+ ", arguments) for arguments in asked)
 
     prologs.answer(configuring=[], booting=[])
     assert [process.wait(60) for process in processes[20:]] == [0] * 4
@@ -113,7 +117,7 @@ def test_one_job_asks_for_all_and_each_leaves_in_its_own_time(prologs):
 def test_another_takes_over_from_a_leader_that_was_killed(prologs):
     prologs.answer(configuring=[1, 2], booting=[1, 2])
     leader = prologs.start(1)
-    prologs.await_rounds(1)
+    prologs.await_questions(1)
     follower = prologs.start(2)
     wait_for(lambda: prologs.waiting() == {1, 2}, "both tickets")
     os.killpg(leader.pid, signal.SIGKILL)
@@ -134,7 +138,7 @@ def test_it_lets_the_job_go_when_slurm_does_not_answer(prologs):
 
 def test_it_waits_for_an_answer_no_longer_than_the_sites_message_timeout(prologs, tmp_path):
     prologs.install("MessageTimeout=1")
-    write_file(tmp_path / "squeue", "#!/bin/sh\nexec /bin/sleep 600\n", 0o755)
+    write_file(tmp_path / "sinfo", "#!/bin/sh\nexec /bin/sleep 600\n", 0o755)
     assert prologs.start(1).wait(60) == 0
 
 
@@ -154,9 +158,9 @@ def test_the_sites_prolog_runs_first_and_its_failure_stands(prologs, tmp_path):
 
 
 def test_it_asks_the_slurm_of_the_slurm_conf_beside_it(prologs, tmp_path):
-    write_file(tmp_path / "squeue", '#!/bin/sh\necho "$SLURM_CONF" > "$0.conf"\n', 0o755)
+    write_file(tmp_path / "sinfo", '#!/bin/sh\necho "$SLURM_CONF" > "$0.conf"\n', 0o755)
     assert prologs.start(1).wait(60) == 0
-    assert (tmp_path / "squeue.conf").read_text() == f"{tmp_path}/slurm.conf\n"
+    assert (tmp_path / "sinfo.conf").read_text() == f"{tmp_path}/slurm.conf\n"
 
 
 def test_the_script_passes_shellcheck(prologs, tmp_path):
@@ -172,7 +176,7 @@ def test_as_an_epilog_it_runs_the_sites_and_outlasts_a_requeued_jobs_last_node(p
     assert ((tmp_path / "ran").exists(), prologs.questions()) == (True, 0)
 
     epilog = prologs.start(7, context="epilog_slurmctld")
-    prologs.await_rounds(3)
+    prologs.await_questions(3)
     assert epilog.poll() is None
     write_file(tmp_path / "next", "17=1=lab-one-17\n7=10=\n").replace(tmp_path / "squeue.answer")
     assert epilog.wait(60) == 3

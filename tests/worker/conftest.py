@@ -13,8 +13,8 @@ from slurm_tpu.config.model import Tier
 from slurm_tpu.core.model.site import Site
 from slurm_tpu.core.model.slices import all_slices
 from slurm_tpu.hosts.metadata import worker_metadata
-from slurm_tpu.worker import agent, containers, expiry, hugepages, packages, settings, system
-from slurm_tpu.worker.host import ThisHost
+from slurm_tpu.worker import agent, containers, expiry, settings, system
+from slurm_tpu.worker.metadata import ThisHost
 
 
 class Server(ThreadingHTTPServer):
@@ -67,7 +67,7 @@ def huge_pages(monkeypatch, tmp_path_factory):
     """In every test, so that none can change this machine's kernel."""
     switch = tmp_path_factory.mktemp("kernel") / "enabled"
     switch.write_text("madvise\n")
-    monkeypatch.setattr(hugepages, "SWITCH", switch)
+    monkeypatch.setattr(system, "HUGE_PAGES_SWITCH", switch)
     return switch
 
 
@@ -78,7 +78,7 @@ def host_untouched(monkeypatch, tmp_path_factory):
     monkeypatch.setattr(containers, "USERS", disk / "users")
     for name in ("JOINED", "REGISTERED", "LAST_ANSWER"):
         monkeypatch.setattr(expiry, name, disk / name.lower())
-    monkeypatch.setattr(packages, "stop_upgrades", lambda: None)
+    monkeypatch.setattr(system, "stop_upgrades", lambda: None)
     monkeypatch.setattr(agent, "_leave_running", lambda task: None)
 
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 
 from slurm_tpu.worker import agent, containers, expiry, readiness, settings
-from slurm_tpu.worker.host import discover, with_name
+from slurm_tpu.worker.metadata import discover, with_name
 
 DOCKER = """
 if args[0] == "container":

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from slurm_tpu.worker.container_files import Entry, Users, reset
+from slurm_tpu.worker.cleanup import Entry, Users, reset_mount
 
 LAST, NEXT = 4242, 4343
 USERS = Users(leaving=frozenset([LAST]), staying=frozenset([NEXT]))
@@ -58,7 +58,7 @@ def live(image, tmp_path):
 
 
 def clean(live, image, mounts=(), changes=None):
-    reset(Entry(Path("/"), live, image, changes), USERS, [Path(path) for path in mounts])
+    reset_mount(Entry(Path("/"), live, image, changes), USERS, [Path(path) for path in mounts])
 
 
 def test_what_the_last_user_made_changed_or_removed_is_as_the_image_has_it(live, image):

@@ -106,7 +106,7 @@ def test_the_key_file_is_covered_wherever_a_mount_shows_it(make_settings, tmp_pa
         Bind(f"{tmp_path}/keys/munge.key", "/itself"),
         Bind(f"{tmp_path}/keys-old", "/other"),
     ]
-    binds = containers.visible(settings, own, PRIVATE)
+    binds = containers.visible_binds(settings, own, PRIVATE)
     assert {bind.target: bind.source for bind in binds} == {
         "/all": str(tmp_path),
         "/all/keys/munge.key": "/run/private/cover",
@@ -143,7 +143,9 @@ def test_shared_homes_reach_the_container_but_leave_the_hosts_own_in_place(make_
     share = {"server_ip": "10.0.0.9", "remote_mount": "/x", "local_mount": "/home"}
     settings = make_settings(top={"auth": {"munge_key_file": "/home/key"}}, network_storage=[share])
     own = [Bind("/home/data", "/data"), Bind("/homely", "/homely")]
-    assert {bind.target: bind.source for bind in containers.visible(settings, own, PRIVATE)} == {
+    assert {
+        bind.target: bind.source for bind in containers.visible_binds(settings, own, PRIVATE)
+    } == {
         "/home": "/var/lib/slurm-tpu/home",
         "/home/key": "/run/private/cover",
         "/data": "/var/lib/slurm-tpu/home/data",
@@ -153,5 +155,5 @@ def test_shared_homes_reach_the_container_but_leave_the_hosts_own_in_place(make_
 
 def test_a_slurm_key_file_is_covered_too(make_settings):
     settings = make_settings(top={"auth": {"slurm_key_file": "/keys/slurm.key"}})
-    binds = containers.visible(settings, [Bind("/keys", "/keys")], PRIVATE)
+    binds = containers.visible_binds(settings, [Bind("/keys", "/keys")], PRIVATE)
     assert Bind("/run/private/cover", "/keys/slurm.key", read_only=True) in binds

@@ -1,15 +1,16 @@
 """The copy of a requeued job's output. tests/e2e has whole requeues."""
 
 import subprocess
-from importlib import resources
 
 import pytest
 
-SCRIPT = resources.files("slurm_tpu.worker") / "inside/earlier_output.sh"
+from slurm_tpu.worker.containers import script
+
+SCRIPT = script("earlier_output.sh")
 
 
 def copy(path, run):
-    subprocess.run(["sh", SCRIPT, "copy", path, f".job7-run{run}", "any"], check=True)
+    subprocess.run(["sh", "-c", SCRIPT, "sh", "copy", path, f".job7-run{run}", "any"], check=True)
 
 
 @pytest.mark.parametrize("left", ["earlier\n", "", None])

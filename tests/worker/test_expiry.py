@@ -7,9 +7,10 @@ from threading import Thread
 import pytest
 
 from slurm_tpu.core.model.reasons import with_keep
+from slurm_tpu.slurm import hostlist
 from slurm_tpu.worker import expiry, readiness
-from slurm_tpu.worker.host import ThisHost
-from slurm_tpu.worker.processes import Process
+from slurm_tpu.worker.metadata import ThisHost
+from slurm_tpu.worker.system import Process
 
 HOUR, START = 3600, 1_800_000_000
 ALONE = ThisHost(0, {"lab-pod-4": "127.0.0.1"}, [], True)
@@ -57,9 +58,15 @@ def hours_up(clock, commands, monkeypatch):
         config = f"SlurmdPort              = 6818\nSuspendExcNodes         = {static}\n"
         line = f"NodeName=lab-pod-4 {node}"
         monkeypatch.setattr(
-            readiness, "controllers_view", lambda _: line if clock.now < dies * HOUR else ""
+            readiness, "show_node", lambda _: line if clock.now < dies * HOUR else ""
         )
-        monkeypatch.setattr(readiness, "controllers_config", lambda _: config)
+
+        def scontrol(_container, _show, topic, names=""):
+            if topic == "config":
+                return config
+            return names if names == "(null)" else "\n".join(hostlist.expand(names))
+
+        monkeypatch.setattr(readiness, "scontrol", scontrol)
         try:
             expiry.power_off_when_idle(
                 host, expiry.Idleness(lambda: clock.now < job_ends * HOUR, 0)

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from slurm_tpu.core.model.site import Hook
-from slurm_tpu.worker import kit
+from slurm_tpu.worker import containers
 from slurm_tpu.worker.settings import Bind
 from slurm_tpu.worker.system import BootError
 
@@ -20,7 +20,7 @@ def place(make_settings, tmp_path):
         return b"the image's"
 
     def placed(*hooks):
-        binds = kit.place_hooks(
+        binds = containers.place_hooks(
             tmp_path, make_settings(hooks=hooks).hooks, read, [Bind("/a", "/shared")]
         )
         return {bind.target: str(Path(bind.source).relative_to(tmp_path)) for bind in binds}
@@ -75,7 +75,7 @@ def task(make_settings, host, tmp_path):
 
     def start(env, job="", slices=(), image=None, unclean="", **keys):
         folder = tmp_path / "kit"
-        kit.build(folder, make_settings(**keys), host, image or {})
+        containers.build_kit(folder, make_settings(**keys), host, image or {})
         if unclean:
             (folder / "unclean").write_text(f"{unclean}\n")
         (folder / "job").write_text(job + "\n")

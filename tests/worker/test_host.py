@@ -2,7 +2,7 @@ from dataclasses import replace
 
 import pytest
 
-from slurm_tpu.worker.host import discover, slice_peers, worker_number
+from slurm_tpu.worker.metadata import discover, slice_peers, worker_number
 from slurm_tpu.worker.system import BootError
 
 

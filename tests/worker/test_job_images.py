@@ -6,13 +6,12 @@ import shutil
 import subprocess
 import tarfile
 from collections import namedtuple
-from importlib import resources
 
 import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from slurm_tpu.worker import job_images
+from slurm_tpu.worker import containers, job_images
 from slurm_tpu.worker.job_images import ImageStore
 from slurm_tpu.worker.system import BootError
 
@@ -131,8 +130,10 @@ def test_a_loop_of_links_is_refused(tmp_path):
 @given(st.lists(st.text("'\" \n#$\\a", max_size=6), max_size=4))
 @example(["'", "\"'\"''", "' '"])
 def test_any_words_come_back_from_slurms_misquoting(words):
-    script = resources.files("slurm_tpu.worker") / "inside/run_in_image.sh"
+    script = containers.script("run_in_image.sh")
     command = ["/usr/bin/printf", r"%s\0", "first", *words]
     quoted = " ".join("'" + word.replace("'", "'\"'\"''") + "'" for word in command)
-    said = subprocess.check_output(["bash", script, os.devnull, f"sh #@job #{quoted}"], text=True)
+    said = subprocess.check_output(
+        ["bash", "-c", script, "bash", os.devnull, f"sh #@job #{quoted}"], text=True
+    )
     assert said.split("\0")[1:-1] == words

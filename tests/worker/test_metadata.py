@@ -6,9 +6,9 @@ import time
 import pytest
 
 from slurm_tpu.worker import containers, metadata, preemption
-from slurm_tpu.worker.metadata import ERROR_LIMIT, Reporter
-from slurm_tpu.worker.processes import Process
-from slurm_tpu.worker.system import BootError
+from slurm_tpu.worker.metadata import Reporter
+from slurm_tpu.worker.protocol import OWN_NOTICE, REPORT_ERROR_LIMIT, Stage
+from slurm_tpu.worker.system import BootError, Process
 
 USR1 = 10
 HANDLED = 1 << (USR1 - 1)
@@ -31,7 +31,7 @@ def test_a_denied_secret_fails_at_once_with_googles_words(server, pauses):
 
 def test_an_error_outlasts_the_rate_limit(server, pauses):
     server.replies["boot"] = [(429, "")] * 6 + [(200, "")]
-    Reporter(3).finish("pull", "denied")
+    Reporter(3).finish(Stage.PULL, "denied")
     (report,) = server.reports
     assert (report["worker"], report["stage"], report["error"]) == (3, "pull", "denied")
     assert sum(pauses) > 60
@@ -40,18 +40,18 @@ def test_an_error_outlasts_the_rate_limit(server, pauses):
 def test_quick_stages_are_merged_and_the_error_comes_last(server):
     reporter = Reporter(0)
     for number in range(100):
-        reporter.progress(f"stage {number}")
-    reporter.finish("slurmd", "first words " + "x" * 10_000 + " last words")
+        reporter.progress(list(Stage)[number % len(Stage)])
+    reporter.finish(Stage.SLURMD, "first words " + "x" * 10_000 + " last words")
     assert len(server.requests) < 10
     error = server.reports[-1]["error"]
     assert error.startswith("first words")
     assert error.endswith("last words")
-    assert len(error) <= ERROR_LIMIT
+    assert len(error) <= REPORT_ERROR_LIMIT
 
 
 def test_a_refused_progress_report_is_dropped(server, pauses):
     server.replies["boot"] = [(429, "")]
-    Reporter(0).finish("done")
+    Reporter(0).finish(Stage.DONE)
     assert (len(server.requests), pauses) == (1, [])
 
 
@@ -89,7 +89,7 @@ def test_the_notice_goes_to_the_jobs_processes_that_handle_it():
 def test_the_signal_waits_a_moment_for_the_notice_to_reach_the_jobs_other_hosts(tmp_path):
     assert not preemption.signal_is_due(tmp_path)
     preemption.record_notice(tmp_path, relays=True)  # with no container to relay it
-    own = tmp_path / containers.OWN_NOTICE
+    own = tmp_path / containers.NOTICES / OWN_NOTICE
     for age, due in ((-60, False), (preemption.RELAY_WAIT + 1, True)):
         os.utime(own, (time.time() - age,) * 2)
         assert preemption.signal_is_due(tmp_path) == due

@@ -3,7 +3,7 @@ import socket
 import pytest
 
 from slurm_tpu.core.model.site import Controller
-from slurm_tpu.worker.names import missing_controllers
+from slurm_tpu.worker.containers import missing_controllers
 
 DNS = {"known": "10.0.0.7", "front": "10.0.0.8", "myself": "127.0.1.1"}
 

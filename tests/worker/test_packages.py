@@ -4,8 +4,8 @@ import subprocess
 
 import pytest
 
-from slurm_tpu.worker import packages
-from slurm_tpu.worker.packages import stop_upgrades
+from slurm_tpu.worker import system
+from slurm_tpu.worker.system import stop_upgrades
 
 # As unattended-upgrade does, it ends in its own time once it is asked to.
 UPGRADE = "trap 'asked=yes' TERM; echo started; read -r _ || read -r _; echo ${asked-no}"
@@ -17,8 +17,8 @@ def apt_folder(program, tmp_path, monkeypatch):
     program("snap")
     folder = tmp_path / "apt.conf.d"
     folder.mkdir()
-    monkeypatch.setattr(packages, "APT_SETTINGS", folder / packages.APT_SETTINGS.name)
-    monkeypatch.setattr(packages, "UPGRADE_PID", tmp_path / "pid")
+    monkeypatch.setattr(system, "APT_SETTINGS", folder / system.APT_SETTINGS.name)
+    monkeypatch.setattr(system, "UPGRADE_PID", tmp_path / "pid")
     return folder
 
 
@@ -36,6 +36,6 @@ def test_a_running_upgrade_is_asked_to_stop_and_not_waited_for(name, asked):
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     with subprocess.Popen(["sh", "-c", UPGRADE, name], **pipes) as process:
         process.stdout.readline()
-        packages.UPGRADE_PID.write_text(f"{process.pid}\n")
+        system.UPGRADE_PID.write_text(f"{process.pid}\n")
         stop_upgrades()
         assert process.communicate("\n")[0] == f"{asked}\n"

@@ -2,7 +2,6 @@ import ast
 import random
 import subprocess
 import sys
-import zipfile
 from pathlib import Path
 
 import pytest
@@ -11,7 +10,7 @@ from slurm_tpu import worker
 from slurm_tpu.core.model.site import Hook, Include
 from slurm_tpu.errors import Error
 from slurm_tpu.hosts.metadata import startup_script
-from slurm_tpu.worker import kit
+from slurm_tpu.worker import containers
 
 HOSTILE = "$(reboot) `reboot` '\"; END"
 
@@ -37,17 +36,17 @@ def test_hooks_too_big_for_metadata_are_named(make_metadata):
 
 def test_the_script_unpacks_an_agent_that_needs_only_the_standard_library(tmp_path, program):
     started = program("python3")
-    script = startup_script().replace("/var/lib/slurm-tpu", str(tmp_path))
+    script = startup_script().replace("/run/slurm-tpu-agent", str(tmp_path / "agent"))
     subprocess.run(["sh"], input=script, text=True, check=True)
 
     ((*_, agent),) = started()
     load = "import sys; sys.path.insert(0, sys.argv[1]); import slurm_tpu.worker.agent as a; "
-    found = subprocess.check_output(
-        [sys.executable, "-IS", "-c", load + "print(a.__file__)", agent], text=True
-    )
-    assert found.startswith(agent)
-    with zipfile.ZipFile(agent) as archive:
-        assert {f"slurm_tpu/worker/inside/{name}" for name in kit.SCRIPTS} < {*archive.namelist()}
+    show = "print(a.__cached__); print(a.containers.script('hook.sh').decode(), end='')"
+    found = subprocess.check_output([sys.executable, "-IS", "-c", load + show, agent], text=True)
+    compiled, hook = found.split("\n", 1)
+    assert Path(compiled).is_relative_to(agent)
+    assert Path(compiled).exists()  # so the agent's other processes compile nothing
+    assert hook == containers.script("hook.sh").decode()
 
 
 def test_the_agents_syntax_is_python_3_8():

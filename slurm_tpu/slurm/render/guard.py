@@ -11,6 +11,7 @@ from slurm_tpu.slurm import hostlist, version
 from slurm_tpu.slurm.render.nodes import node_record, tpu_gres
 from slurm_tpu.slurm.render.target import Target
 from slurm_tpu.slurm.syntax import Line
+from slurm_tpu.worker import protocol
 
 # MERGED: Python values as Lua source.
 
@@ -53,7 +54,7 @@ def tables(target: Target, tpu_partitions: Collection[str]) -> list[str]:
     site_features = _of_site_nodes(target, "features") | _of_site_nodes(target, "feature")
     ours = [each.accelerator for each in target.nodesets]
     generations = {*GENERATIONS, *OTHER_NAMES, *(each.generation for each in ours)}
-    tpu_features = {"tpu", *(generations - _ALSO_OF_CPUS)}
+    tpu_features = {protocol.TPU, *(generations - _ALSO_OF_CPUS)}
     site_gres = {item.partition(":")[0] for item in _of_site_nodes(target, "gres")}
     others = {line.value for line in target.site_partitions}.difference(tpu_partitions)
     return [
@@ -66,7 +67,7 @@ def tables(target: Target, tpu_partitions: Collection[str]) -> list[str]:
         *set_table("TPU_FEATURES", tpu_features - site_features),
         *set_table("TPU_GENERATIONS", generations),
         *set_table("SITE_FEATURES", site_features),
-        f"local SITE_HAS_TPU_GRES = {boolean('tpu' in site_gres)}",
+        f"local SITE_HAS_TPU_GRES = {boolean(protocol.TPU in site_gres)}",
     ]
 
 
@@ -180,7 +181,7 @@ def guard_script(target: Target) -> str:
     ]
     folder = resources.files(__package__).joinpath("templates")
     templates = (folder.joinpath(f"{name}.lua").read_text("utf-8") for name in _TEMPLATES)
-    return "\n".join([*lines, "", *templates])
+    return "\n".join([*lines, "", *map(protocol.fill, templates)])
 
 
 def slice_sizes(target: Target) -> dict[str, int]:

@@ -14,6 +14,7 @@ from slurm_tpu.slurm import hostlist, version
 from slurm_tpu.slurm.render.target import Target, hosts
 from slurm_tpu.slurm.site_conf import PROLOG_FILE, SiteConf
 from slurm_tpu.slurm.version import HOOKS_ACCUMULATE
+from slurm_tpu.worker import protocol
 
 # MERGED: The waiting PrologSlurmctld and EpilogSlurmctld: templates/prolog.sh, with this site's values.
 
@@ -40,7 +41,7 @@ def prolog_script(target: Target) -> str:
     lines = [f"{name}={shlex.quote(value)}" for name, value in values.items()]
     prefixes = " ".join(shlex.quote(target.prefix(nodeset)) for nodeset in target.nodesets)
     template = resources.files(__package__).joinpath("templates/prolog.sh").read_text("utf-8")
-    return "\n".join([*lines, f"prefixes=({prefixes})", "", template])
+    return "\n".join([*lines, f"prefixes=({prefixes})", "", protocol.fill(template)])
 
 
 def site_scripts(site: SiteConf, key: str = "PrologSlurmctld") -> list[str]:

@@ -1,7 +1,7 @@
 # shellcheck shell=sh
-# Accounts for users that the image does not know, or knows by another number.
+# Adding an account for a user whom the image does not know, or knows by another uid.
 
-# put_first FILE NAME ENTRY: ENTRY replaces NAME's line, and wins look-ups by number too.
+# put_first FILE NAME ENTRY: replaces NAME's line with ENTRY, first so that look-ups by id find it.
 put_first() {
     others=
     while IFS= read -r line || [ -n "$line" ]; do
@@ -14,7 +14,7 @@ put_first() {
     printf '%s\n%s' "$3" "$others" >"$1"
 }
 
-# has_number FILE NAME NUMBER: an empty NAME matches any.
+# has_number FILE NAME NUMBER: succeeds if that name has that id. An empty NAME matches any.
 has_number() {
     while IFS=: read -r name _ number _; do
         [ "${2:-$name}" = "$name" ] && [ "$number" = "$3" ] && return 0
@@ -22,8 +22,8 @@ has_number() {
     return 1
 }
 
-# add_account NAME UID GID HOME. With a password of x, su would want a line in /etc/shadow, and Slurm
-# runs su for `sbatch --export=NONE`.
+# add_account NAME UID GID HOME. The password is *, because with x, su needs a line in /etc/shadow.
+# Slurm runs su for `sbatch --export=NONE`.
 add_account() {
     for file in /etc/passwd /etc/group; do [ -e $file ] || : >$file; done
     has_number /etc/passwd "$1" "$2" || put_first /etc/passwd "$1" "$1:*:$2:$3::$4:/bin/sh"

@@ -11,7 +11,7 @@ set -u
 notes=/run/slurm/earlier-output # the copies' suffix, and the path of each stream
 nobody=65534
 no_task=4294967294 # what Slurm writes for %a outside an array
-read -r PATH </run/slurm/path
+read -r PATH <@PATH_FILE@
 export PATH
 
 # symbol LETTER WIDTH: sets $value to what Slurm writes for it in the name of a batch job's file.
@@ -54,7 +54,7 @@ as_user() {
 }
 
 # A Prolog is not told the user's groups, one of which may be the only way to a project's folder.
-# So this sets $groups to those of the folders on the way to $path. With them `copy` takes only
+# So this sets $groups to the groups of the folders above $path. With them, `copy` takes only
 # the user's own file, under a gid that keeps the user's other processes from tracing it.
 find_folder_groups() {
     groups=$gid rest=${path#/} folder='' followed=''
@@ -103,8 +103,8 @@ END
     [ -z "${SLURM_JOB_STDERR-}" ] || save_stream stderr "$SLURM_JOB_STDERR"
 }
 
-# The copy lies beside the file, so that it outlives this host. A file that is too large to copy
-# soon, or to have twice, is renamed instead.
+# Copies the file to a name beside it, so that the copy outlives this host. A file that is too large
+# to copy in 10 s, or to have twice, is renamed instead.
 copy() {
     cd -P "${1%/*}/" || return
     file=./${1##*/} kept=./${1##*/}$2
@@ -138,11 +138,11 @@ restore_stream() {
     if [ -f "$kept" ]; then
         chmod --reference="$kept" "$file" 2>/dev/null # which a rename would have lost
         write_back "$kept" "$file" && rm -f "$kept" && return
-        echo "print slurm-tpu: the earlier $1 is beside its file, in *$(cat $notes/suffix)"
+        echo "print @PREFIX@ the earlier $1 is beside its file, in *$(cat $notes/suffix)"
     elif [ -f "$notes/$1.copy" ]; then
         write_back "$notes/$1.copy" "$file"
     elif [ -e "$notes/$1.unsaved" ] && [ ! -s "$file" ]; then
-        echo "print slurm-tpu: any earlier $1 could not be kept; use --open-mode=append"
+        echo "print @PREFIX@ any earlier $1 could not be kept; use --open-mode=append"
     fi
 }
 

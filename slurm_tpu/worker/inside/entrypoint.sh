@@ -1,12 +1,12 @@
 #!/bin/sh
-# Process 1 of the slurmd container: a configless slurmd and any munged, with no systemd.
+# Runs as process 1 of the slurmd container. Keeps a configless slurmd and any munged running.
 set -eu
 
-kit=/opt/slurm-tpu
-private=/run/slurm-tpu
+kit=@KIT@
+private=@PRIVATE@
 cgroups=/sys/fs/cgroup
 log=/var/log/slurmd.log
-# Root's hooks get this too. The image's folders come last, as a job may be able to write to them.
+# Root's hooks get this PATH too. The image's folders come last, as jobs may be able to write there.
 PATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin${PATH:+:$PATH}
 export PATH
 # shellcheck source=slurm_tpu/worker/inside/accounts.sh
@@ -25,18 +25,19 @@ prepare_files() {
     rm -f /run/slurm/conf
     chmod 1777 /tmp/tpu_logs # libtpu would make it the first user's alone
     while read -r device; do chmod a+rw "$device"; done <$kit/devices
-    printf '%s\n' "$PATH" >/run/slurm/path # Slurm gives its hooks none
-    # Not a mount, which would follow a link and cover the whole of busybox.
+    printf '%s\n' "$PATH" >@PATH_FILE@ # Slurm gives its hooks no PATH
+    # These are links because a mount would follow the image's link, and cover the whole of busybox.
     ln -sf $kit/hook.sh /bin/true
     [ ! -d /usr/bin ] || ln -sf $kit/hook.sh /usr/bin/true
-    # What the image has there may be a program that others need, such as sudo.
+    # A file that the image has at that path stays, as it may be a program such as sudo.
     if [ -n "$SLURM_TPU_REBOOT_PROGRAM" ] && [ ! -e "$SLURM_TPU_REBOOT_PROGRAM" ]; then
         mkdir -p "${SLURM_TPU_REBOOT_PROGRAM%/*}/"
         ln -sf $kit/reboot.sh "$SLURM_TPU_REBOOT_PROGRAM"
     fi
 }
 
-# A relative path starts where slurmd keeps the files that it is sent. The image's own file wins.
+# Links each included file at its path, unless the image has a file there. A relative path starts in
+# the folder where slurmd keeps the files that it is sent.
 link_includes() {
     while read -r copy path; do
         case $path in /*) ;; *) path=$SLURM_TPU_SPOOL/conf-cache/$path ;; esac
@@ -45,9 +46,9 @@ link_includes() {
     done <$kit/includes/list
 }
 
-# Lays out what systemd would have. slurmd asks systemd for a scope only when it finds none, so
-# this works whatever the site's cgroup.conf says. Builds for several slurmd put the node's name
-# in the scope's.
+# Makes the cgroups that systemd would. slurmd asks systemd for a scope only if it finds none, so
+# this works whatever the site's cgroup.conf says. A slurmd that was built to run several times on
+# one host puts the node's name into the scope's name.
 prepare_cgroups() {
     [ -w $cgroups/cgroup.procs ] || mount -o remount,bind,rw $cgroups
     slice=$cgroups/system.slice
@@ -86,21 +87,21 @@ keep_munged() {
     while :; do
         munged --foreground --force --key-file=$private/munge.key --num-threads=4 \
             --pid-file=$private/munged.pid --seed-file=$private/munged.seed || :
-        [ -e $private/started ] || exit 1
+        [ -e $private/@STARTED@ ] || exit 1
         sleep 1
     done
 }
 
-# Docker caps what slurmd prints, but slurmstepd writes only to the file.
+# Limits the size of the log file. Docker limits only what slurmd prints.
 cap_log() {
     while sleep 60; do
         [ "$(wc -c <$log)" -lt 50000000 ] || { cp $log $log.1 && : >$log; } || :
     done
 }
 
-# The agent writes to this FIFO, as Docker may not answer on a VM that is shutting down.
+# Runs notice.sh when the agent writes to the FIFO. `docker exec` may hang while the VM shuts down.
 await_notice() {
-    read -r _ <$private/notice.fifo && $kit/notice.sh
+    read -r _ <$private/@NOTICE_FIFO@ && $kit/notice.sh
 }
 
 await_munged() {
@@ -110,16 +111,17 @@ await_munged() {
     done
 }
 
-# -b makes the controller believe that the node has booted. Under a job, that would requeue it.
+# Passes -b, which tells slurmctld that the node has booted, only on a first start or a reboot.
+# On any other start it would requeue the running job.
 run_slurmd() {
-    if [ ! -e $private/started ] || [ -e $private/rebooted ]; then set -- -b; fi
+    if [ ! -e $private/@STARTED@ ] || [ -e $private/rebooted ]; then set -- -b; fi
     rm -f $private/rebooted
     exec slurmd -D -N "$SLURM_TPU_NODE" --conf-server "$SLURM_TPU_CONTROLLERS" \
         -L $log "$@"
 }
 
-# A preempted VM starts to shut down at the notice, and Docker stops us first. Leaving would kill
-# the job in the middle of its checkpoint, so it gets what time Docker allows.
+# A preempted VM starts to shut down at the notice, and Docker stops us first. Exiting would kill
+# the job in the middle of its checkpoint, so this waits for the job as long as Docker allows.
 leave_after_the_jobs() {
     while grep -qs -e '^slurmstepd: \[[0-9]' -e "$kit/notice.sh" /proc/[0-9]*/cmdline; do
         sleep 0.5
@@ -142,10 +144,10 @@ esac
 cap_log &
 await_notice &
 
-# Restarting only slurmd keeps the jobs alive. A first start that fails is the agent's to report.
+# Restarting only slurmd keeps the jobs alive. If the first start fails, the agent reports it.
 while :; do
     run_slurmd &
     wait $! || :
-    [ -e $private/started ] || exit 1
+    [ -e $private/@STARTED@ ] || exit 1
     sleep 1
 done

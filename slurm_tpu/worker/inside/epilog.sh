@@ -1,13 +1,14 @@
 #!/bin/sh
-# As root, after a job: leaves the host as the next job expects it. Failing drains the node, and
-# the slice is then replaced.
+# Runs as root, after a job. Kills what the job left running, and waits until the chips are free.
+# If it fails, Slurm drains the node and the controller replaces the slice.
 set -u
 
 patience=20 # half seconds
-read -r PATH </run/slurm/path
+read -r PATH <@PATH_FILE@
 export PATH
 
-# Only where an admin lets jobs share a host. slurmstepd's title is "slurmstepd: [JOB.STEP]".
+# Succeeds if another job has a step here, as it can where an admin lets jobs share a host.
+# slurmstepd's title is "slurmstepd: [JOB.STEP]".
 another_job_is_running() {
     for process in /proc/[0-9]*; do
         title=
@@ -20,7 +21,7 @@ another_job_is_running() {
     return 1
 }
 
-# is_live /proc/PID UID
+# is_live /proc/PID UID: succeeds if that user owns the process and it is not a zombie.
 is_live() {
     while read -r key value _; do
         case $key$value in
@@ -32,17 +33,18 @@ is_live() {
     return 1
 }
 
-# The daemons are root's too, so a root job's processes are told by what their task was given.
-is_the_jobs() {
+# Succeeds if the job started the process. The daemons are root's too, so the processes of root's
+# job are recognised by a variable that task_prolog.sh sets.
+belongs_to_job() {
     is_live "$1" "$SLURM_JOB_UID" || return 1
     [ "$SLURM_JOB_UID" != 0 ] || grep -qs SLURM_TPU_DEFAULTS= "$1/environ"
 }
 
-# Fails while there was something to kill.
+# Kills the job's remaining processes, and fails if there were any.
 kill_leftovers() {
     found=0
     for process in /proc/[0-9]*; do
-        is_the_jobs "$process" || continue
+        belongs_to_job "$process" || continue
         kill -s KILL "${process#/proc/}" 2>/dev/null
         found=1 trouble="process ${process#/proc/} of the job will not die"
     done
@@ -58,17 +60,17 @@ devices_are_free() {
         done
         # A VFIO group opens only once, which also shows a holder outside this container.
         case $device in /dev/vfio/[0-9]*) (: <"$device") 2>/dev/null || return 1 ;; esac
-    done </opt/slurm-tpu/devices
+    done <@KIT@/devices
 }
 
 # sbcast can leave a file on a host where no task, and so no Prolog, has run.
-echo >"/run/slurm-tpu-users/$SLURM_JOB_UID" || exit 1
-rm -rf "/run/slurm-tpu-jobs/$SLURM_JOB_ID"
+echo >"@USERS@/$SLURM_JOB_UID" || exit 1
+rm -rf "@JOBS@/$SLURM_JOB_ID"
 another_job_is_running && exit 0
 until kill_leftovers && devices_are_free; do
     patience=$((patience - 1))
     if [ $patience -eq 0 ]; then
-        echo "slurm-tpu: after job $SLURM_JOB_ID, $trouble" >/proc/1/fd/2
+        echo "@PREFIX@ after job $SLURM_JOB_ID, $trouble" >/proc/1/fd/2
         exit 1
     fi
     sleep 0.5

@@ -1,8 +1,8 @@
 #!/bin/sh
-# Stands where slurm.conf names its prologs and epilogs: at /bin/true, or over the site's own
-# script, which it then runs. Called in any other way, it is just that script, or true.
+# Replaces the prologs and epilogs that slurm.conf names, which are /bin/true or the site's scripts.
+# When Slurm calls it, it runs our part and then the site's script. Any other caller skips our part.
 
-kit=/opt/slurm-tpu
+kit=@KIT@
 status=0
 
 if [ -z "${SLURM_TPU_IN_HOOK-}" ]; then

@@ -1,9 +1,9 @@
 #!/bin/bash
-# As root, at the container's start, where jobs may bring their own image. Such an image has no
-# Slurm, and maybe another libc, so it gets commands that run ours through our own loader.
+# Runs as root when the container starts, if jobs may have their own images. Such an image has no
+# Slurm and may have another libc, so it gets scripts that run our Slurm commands with our loader.
 set -eu
 
-kit=/opt/slurm-tpu
+kit=@KIT@
 tools=/run/slurm/tools
 ours=/run/slurm-tpu-worker # where a job's image has the folders in $tools/folders
 libraries='' loader=''
@@ -22,7 +22,7 @@ find_libraries() {
             folder=$(readlink -f "${path%/*}")
             echo "$folder" >>$tools/folders
             [[ :$libraries: == *":$ours$folder:"* ]] || libraries+=${libraries:+:}$ours$folder
-            [[ $name != libslurm* ]] || echo "${path%/*}" >/run/slurm-tpu/plugins
+            [[ $name != libslurm* ]] || echo "${path%/*}" >@PRIVATE@/@PLUGINS@
         elif [[ $name == /* ]]; then
             expose "$name"
             loader=$exposed
@@ -30,13 +30,13 @@ find_libraries() {
     done < <(LD_TRACE_LOADED_OBJECTS=1 srun)
 }
 
-# command_line PROGRAM: the words that run it in a job's image.
+# command_line PROGRAM: prints the words that run it in a job's image.
 command_line() {
     expose "$(type -P "$1")"
     echo "$loader --inhibit-cache --library-path $libraries $exposed"
 }
 
-# A step goes to the job's image unless it names one. A job that is submitted from it does not.
+# Writes a script for each Slurm command. A step inherits the job's image, and a new job does not.
 write_commands() {
     local name
     for name in srun sbatch salloc sattach sbcast scancel scontrol sinfo squeue sacct sstat; do
@@ -44,7 +44,7 @@ write_commands() {
         {
             echo '#!/bin/sh'
             # shellcheck disable=SC2016 # for that script to expand
-            echo '[ -r "${SLURM_CONF-}" ] || export SLURM_CONF=/run/slurm/conf/slurm.conf'
+            echo '[ -r "${SLURM_CONF-}" ] || export SLURM_CONF=@SLURM_CONF@'
             case $name in
                 srun) echo 'export SRUN_CONTAINER=@job' ;;
                 sbatch | salloc) echo 'unset SLURM_CONTAINER SRUN_CONTAINER SLURM_TPU_IMAGE' ;;
@@ -55,7 +55,8 @@ write_commands() {
     done
 }
 
-# slurmd removes oci.conf at each reconfigure. A mount there would kill it, if the site had one.
+# Links oci.conf again whenever slurmd removes it, as slurmd does at each reconfigure. A mount
+# there would kill slurmd if the site had its own oci.conf.
 keep_oci_conf() {
     local link=$SLURM_TPU_SPOOL/conf-cache/oci.conf
     exec <> <(:)

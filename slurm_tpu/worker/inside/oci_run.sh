@@ -1,6 +1,7 @@
 # shellcheck shell=sh disable=SC2154 # oci.conf sets $environment
-# Sourced by the shell that Slurm starts in place of a task. The task is on that shell's own line.
+# Is sourced by the shell that Slurm starts in place of a task. The task's command is on that
+# shell's command line.
 
-read -r PATH </run/slurm/path
+read -r PATH <@PATH_FILE@
 export PATH
-exec bash /opt/slurm-tpu/run_in_image.sh "$environment" "$(tr -d '\000' </proc/$$/cmdline)"
+exec bash @KIT@/run_in_image.sh "$environment" "$(tr -d '\000' </proc/$$/cmdline)"

@@ -1,21 +1,27 @@
 #!/bin/sh
-# As root, from prolog.sh: holds a job back while its TPU nodes are not all in one zone. Fails if
-# the job must not start. The controller writes each node's zone into its Extra field.
+# Runs as root, from prolog.sh. Holds a job back while its TPU nodes are not all in one zone, and
+# fails if the job must not start. The controller writes each node's zone into its Extra field.
 #
-# The drain tells the controller, which requeues the job and clears the way for its next try. A job
-# that cannot be requeued has nothing to wait for.
+# This host drains itself to tell the controller, which requeues the job and prepares its next try.
+# A job that cannot be requeued fails at once.
 #
-# usage: one_zone.sh <NODES    the lines of `scontrol --oneliner show node` for all of the job's
+# usage: one_zone.sh <NODES    the lines of `scontrol --oneliner show node` for the job's nodes
 set -u
 
+kit=@KIT@
+# shellcheck source=slurm_tpu/worker/inside/jobs.sh
+. $kit/jobs.sh
 job=${SLURM_HET_JOB_ID:-$SLURM_JOB_ID}
-patience=20 # looks, two seconds apart: time for two of the reconciler's passes
+patience=20 # checks, two seconds apart, which is time for two of the reconciler's passes
 
 # Prints "NAME ZONE" for each TPU node.
 zones() {
     while read -r line; do
-        case $line in NodeName=*' Gres=tpu:'* | NodeName=*' Gres='*,tpu:*) ;; *) continue ;; esac
-        name=${line#NodeName=} zone=${line##*' Extra={"zone":"'}
+        case $line in
+            NodeName=*' Gres=@TPU@:'* | NodeName=*' Gres='*,@TPU@:*) ;;
+            *) continue ;;
+        esac
+        name=${line#NodeName=} zone=${line##*' Extra=@ZONE_OPENING@'}
         [ "$zone" != "$line" ] || zone=unknown
         printf '%s %s\n' "${name%% *}" "${zone%%\"*}"
     done
@@ -34,21 +40,12 @@ compare() {
     }
 }
 
-# A drain would replace the Reason of a host that is out of service already.
+# Drains this host, unless it is out of service already, as a drain would replace its Reason.
 tell_the_controller() {
     state=$(scontrol --oneliner show node "$SLURMD_NODENAME") && state=${state#*" State="}
     case ${state%% *} in '' | *DRAIN* | *DOWN* | *FAIL*) return ;; esac
     scontrol update nodename="$SLURMD_NODENAME" state=drain \
-        reason="slurm-tpu: job $job waits for its slices to be in one zone"
-}
-
-# Prints "NAME STATE BATCH REQUEUE". An array's own id would stand for all of its tasks.
-describe_job() {
-    rows=$(squeue --all --noheader --states=all --jobs="$job" \
-        --Format='JobID: ,JobArrayID: ,State: ,BatchFlag: ,Requeue:') || return
-    printf '%s\n' "$rows" | while read -r id rest; do
-        [ "$id" != "$SLURM_JOB_ID" ] || printf '%s\n' "$rest"
-    done
+        reason="@AWAITING_ZONE($job)@"
 }
 
 found=$(zones)
@@ -57,16 +54,17 @@ names=$(printf '%s\n' "$found" | while read -r name _; do printf '%s,' "$name"; 
 name=$SLURM_JOB_ID may_requeue=yes
 while [ "$verdict" != same ]; do
     tell_the_controller
-    if described=$(describe_job); then
+    if described=$(job_fields "$SLURM_JOB_ID" 'JobArrayID: ,State: ,BatchFlag: ,Requeue:' \
+        --states=all); then
         name=${described%% *}
         case $described in *' RUNNING '* | *' CONFIGURING '* | *' SUSPENDED '*) ;; *) exit 1 ;; esac
         case "$described " in *' 0 '*) may_requeue='' ;; esac
     fi
     [ -n "$may_requeue" ] || [ "$verdict" = unknown ] || exit 1
     if [ $patience -eq 0 ]; then
-        # No controller has come. This host's drain keeps the job's next try on other slices.
-        /opt/slurm-tpu/image_comment.sh comment "$name" "slurm-tpu: its slices must share a zone"
-        [ -z "$may_requeue" ] || scontrol requeue "${SLURM_HET_JOB_ID:-$name}"
+        # No controller has acted. This host's drain keeps the job's next try on other slices.
+        $kit/image_comment.sh comment "$name" "@PREFIX@ its slices must share a zone"
+        requeue_job "$SLURM_JOB_ID"
         exit 1
     fi
     sleep 2

@@ -1,15 +1,17 @@
 #!/bin/sh
-# As root, before a job's first task on this host: the last user's files go, and it gets its
-# user's account, its image and its other slices.
+# Runs as root, before a job's first task on this host. Has the last user's files removed, adds the
+# job's user, requests the job's image, and finds the job's other slices.
 set -u
 
-kit=/opt/slurm-tpu
-# What task_prolog.sh needs to know of the job's other hosts.
+kit=@KIT@
+# These files tell task_prolog.sh about the job's other hosts.
 job=/run/slurm/job slices=/run/slurm/slices
-read -r PATH </run/slurm/path
+read -r PATH <@PATH_FILE@
 export PATH
 # shellcheck source=slurm_tpu/worker/inside/accounts.sh
 . $kit/accounts.sh
+# shellcheck source=slurm_tpu/worker/inside/jobs.sh
+. $kit/jobs.sh
 
 # field KEY LINE: sets $value from a line of `scontrol --oneliner`.
 field() {
@@ -18,7 +20,7 @@ field() {
     value=${value%% *}
 }
 
-# HOSTLIST:SEGMENT for each of the job's components, in order. One with no segment has 0.
+# Prints HOSTLIST:SEGMENT for each of the job's components, in order. SEGMENT is 0 if there is none.
 components() {
     scontrol --oneliner show job "${SLURM_HET_JOB_ID:-$SLURM_JOB_ID}" | while read -r line; do
         field JobId "$line" # an array's own id brings all of its tasks
@@ -30,14 +32,14 @@ components() {
     done
 }
 
-# first_hosts NODES SEGMENT: "NAME ADDRESS" for the first host of each slice in a component, then
-# "own" if that slice is ours. A component with no segment is one slice.
+# first_hosts NODES SEGMENT: prints "NAME ADDRESS" for the first host of each slice in a component,
+# then "own" if this host is in that slice. A component with no segment is one slice.
 first_hosts() {
     printf '%s\n' "$1" | {
         index=0
         while read -r line; do
             field Gres "$line"
-            case ,$value in *,tpu:*) ;; *) return ;; esac
+            case ,$value in *,@TPU@:*) ;; *) return ;; esac
             field NodeName "$line"
             name=$value
             field NodeAddr "$line"
@@ -50,17 +52,18 @@ first_hosts() {
     }
 }
 
-# With PrologFlags=Alloc this may run while another component is still booting.
+# booted_nodes HOSTLIST: waits until the nodes have booted, and prints scontrol's lines for them.
+# Under PrologFlags=Alloc, this Prolog may run while another component is still booting.
 booted_nodes() {
     while nodes=$(scontrol --oneliner show node "$1"); do
         case $nodes in
-            *POWERING_UP* | *State=ALLOCATED*POWERED_DOWN* | *State=MIXED*POWERED_DOWN*) sleep 2 ;;
+            @BOOTING_PATTERN@) sleep 2 ;;
             *) printf '%s\n' "$nodes" && break ;;
         esac
     done
 }
 
-# Replaces the last job's names. The slice's own are in the file from the start.
+# publish_names NODES: puts the job's nodes into /etc/hosts, in place of the last job's.
 publish_names() {
     kept=$(while IFS= read -r line; do
         [ "${line%' # job'}" != "$line" ] || printf '%s\n' "$line"
@@ -94,18 +97,19 @@ learn_other_slices() {
 }
 
 # check_working_folder JOB: Slurm fails a task that has an image but no working folder, before any
-# hook of ours runs. This only says so, as the site's own Prolog may yet make the folder.
+# hook of ours runs. This only warns the job, because the site's Prolog may still make the folder.
 check_working_folder() {
     wanted=${SLURM_JOB_WORK_DIR:-/}
     [ -d "$wanted" ] || setpriv --reuid="$SLURM_JOB_UID" test -d "$wanted" ||
-        $kit/image_comment.sh comment "$1" "slurm-tpu: image warning: $SLURMD_NODENAME has no \
+        $kit/image_comment.sh comment "$1" "@IMAGE_WARNING@ $SLURMD_NODENAME has no \
 folder $wanted, and a job in its own image needs its working folder; choose another with -D"
 }
 
-# The job's record is what the submit guard has allowed. Its environment is the user's to write.
-# An empty folder says that the job has no image, and none that Slurm did not answer.
+# Asks the agent for the job's image. The name comes from the job's record, which the submit guard
+# has checked, and never from the job's environment, which the user controls. The job's folder is
+# empty if the job has no image, and missing if Slurm did not answer.
 request_image() {
-    folder=/run/slurm-tpu-jobs/$SLURM_JOB_ID
+    folder=@JOBS@/$SLURM_JOB_ID
     rm -rf "$folder"
     rows=$(squeue --all --noheader --jobs="${SLURM_HET_JOB_ID:-$SLURM_JOB_ID}" \
         --Format='JobID: ,JobArrayID: ,Container:')
@@ -121,50 +125,41 @@ request_image() {
     done
 }
 
-# Sets $trouble and fails unless the agent has removed the files of this host's earlier users.
+# Asks the agent to remove the files of this host's earlier users. On failure, sets $trouble.
 clean_up_after_others() {
-    set -- /run/slurm-tpu-users/*
+    set -- @USERS@/*
     [ $# -gt 1 ] || return 0
-    answer=/run/slurm-tpu/cleanup.$$ patience=1200 # twentieths of a second
-    rm -f $answer
-    exec 3<>/run/slurm-tpu/cleanup.fifo # this way it waits for no reader, and keeps the request
+    answer="@PRIVATE@/@CLEANUP_ANSWER($$)@" patience=1200 # twentieths of a second
+    rm -f "$answer"
+    exec 3<>@PRIVATE@/@CLEANUP_FIFO@ # read-write, so that it needs no reader and keeps the request
     echo "$SLURM_JOB_UID $$" >&3
-    until [ -s $answer ]; do
+    until [ -s "$answer" ]; do
         trouble="the agent did not finish in a minute"
         [ $((patience -= 1)) -gt 0 ] || return 1
         sleep 0.05
     done
     exec 3>&- # later commands run as the job's user
-    read -r trouble <$answer
-    rm -f $answer
-    [ "$trouble" = "done" ]
-}
-
-# Slurm holds a batch job whose Prolog fails, unless it has been requeued already. An array's own id
-# would stand for all of its tasks, so the job goes by the name that squeue shows.
-requeue_job() {
-    squeue --all --noheader --jobs="$SLURM_JOB_ID" --states=running,configuring \
-        --Format='JobID: ,JobArrayID:' |
-        while read -r id name; do
-            [ "$id" != "$SLURM_JOB_ID" ] || scontrol requeue "${SLURM_HET_JOB_ID:-$name}"
-        done
+    read -r trouble <"$answer"
+    rm -f "$answer"
+    [ "$trouble" = "@CLEANED@" ]
 }
 
 umask 022
-: >/run/slurm-tpu/started
+: >@PRIVATE@/@STARTED@
 trouble="the job's user cannot be recorded"
-if ! { echo >"/run/slurm-tpu-users/$SLURM_JOB_UID" && clean_up_after_others; }; then
+if ! { echo >"@USERS@/$SLURM_JOB_UID" && clean_up_after_others; }; then
     # Slurm fails only the step that ran the Prolog, so task_prolog.sh refuses the others.
     trouble="$SLURMD_NODENAME cannot remove its last user's files: $trouble"
     printf '%s\n' "$trouble" >/run/slurm/unclean
-    printf 'slurm-tpu: before job %s, %s\n' "$SLURM_JOB_ID" "$trouble" >/proc/1/fd/2
-    requeue_job
+    printf '@PREFIX@ before job %s, %s\n' "$SLURM_JOB_ID" "$trouble" >/proc/1/fd/2
+    # Slurm holds a batch job whose Prolog fails, unless the job has been requeued already.
+    requeue_job "$SLURM_JOB_ID"
     exit 1
 fi
 [ ! -e /run/slurm/unclean ] || rm -f /run/slurm/unclean
 : >$job
 : >$slices
-rm -rf /run/slurm-tpu-notices/relayed/job # it was about another slice of the last job
+rm -rf @NOTICES@/@RELAYED_NOTICE@ # it was for the last job
 add_account "$SLURM_JOB_USER" "$SLURM_JOB_UID" "${SLURM_JOB_GID:-$SLURM_JOB_UID}" \
     "/home/$SLURM_JOB_USER"
 
@@ -174,6 +169,6 @@ $kit/earlier_output.sh save
 read -r own <$kit/slice
 if [ -n "${SLURM_HET_JOB_ID-}" ] || [ "${SLURM_JOB_NODELIST:-${SLURM_NODELIST-}}" != "$own" ] ||
     [ -s $kit/unresolved ]; then
-    # Failing would drain a healthy slice, and many jobs never look a name up.
+    # A failure is only recorded: it would drain a healthy slice, and many jobs need no names.
     learn_other_slices || echo unknown >$job
 fi

@@ -1,7 +1,7 @@
 #!/bin/sh
-# Stands where slurm.conf names its RebootProgram. To Slurm the container is the node, so that is
-# what restarts: every process in it ends, and the VM and its TPU stay.
+# Is installed at the path of slurm.conf's RebootProgram. To Slurm the container is the node, so
+# this restarts the container: every process in it ends, and the VM and its TPU stay up.
 set -eu
 
-: >/run/slurm-tpu/rebooted
+: >@PRIVATE@/rebooted
 kill -USR1 1

@@ -1,6 +1,6 @@
 #!/bin/bash
-# As the user: becomes a task in its job's image. Every stage is an exec, so Slurm's signals,
-# terminal and exit code are the task's own.
+# Runs as the user, and starts a task in its job's image. Every stage is an exec, so the task itself
+# gets Slurm's signals and terminal, and Slurm gets the task's exit code.
 #
 # usage: run_in_image.sh ENVIRONMENT_FILE SHELL_LINE
 #        run_in_image.sh --mount ENVIRONMENT_FILE UID GID COMMAND...
@@ -11,11 +11,11 @@ tools=/run/slurm/tools
 ours=/run/slurm-tpu-worker
 
 fail() {
-    echo "slurm-tpu: $1" >&2
+    echo "@PREFIX@ $1" >&2
     exit 1
 }
 
-# Sets $environment, and from what task_prolog.sh left in it, $job: the folder, if it has an image.
+# Sets $environment to the task's variables, and $job to the job's folder if the job has an image.
 read_environment() {
     local entries entry path=''
     mapfile -d '' entries <"$1"
@@ -80,17 +80,18 @@ mount_all() {
         bind "$source" "$target"
     done <"$job/mounts"
     while read -r source; do bind "$source" "$1$ours$source"; done <$tools/folders
-    bind $tools/bin "$1$ours/commands" # only here, as a job that is submitted from it has its PATH
+    bind $tools/bin "$1$ours/commands" # not outside the image: a job submitted here inherits PATH
 }
 
-# Only the last exec leaves our own programs, and it has the user's ids and no capability.
+# Starts the command in the image. No program of the image runs before the last exec, which has the
+# user's ids and no capability.
 enter() {
     local uid=$1 gid=$2 root folder=$PWD env direct=()
     shift 2
     read -r root <"$job/root"
     mount_all "$root"
     if [[ ! -d $root$folder ]]; then
-        echo "slurm-tpu: the image has no $folder: going to /tmp instead" >&2
+        echo "@PREFIX@ the image has no $folder: going to /tmp instead" >&2
         folder=/tmp
     fi
     read -r -a env <$tools/env

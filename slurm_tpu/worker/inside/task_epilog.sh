@@ -1,41 +1,32 @@
 #!/bin/sh
-# As the user, after each task. Requeues a job whose batch script has ended after a preemption
+# Runs as the user, after each task. Requeues a job whose batch script has ended after a preemption
 # notice. Slurm has not yet heard of that end, so it never counts the job as finished.
 #
 # usage: task_epilog.sh PID    of its slurmstepd, whose title is "slurmstepd: [JOB.STEP]"
 
-notices=/run/slurm-tpu-notices
-[ -e $notices/own ] || [ -e $notices/relayed/job ] || exit 0
+relayed=@NOTICES@/@RELAYED_NOTICE@
+[ -e @NOTICES@/@OWN_NOTICE@ ] || [ -e $relayed ] || exit 0
+
+read -r PATH <@PATH_FILE@
+export PATH
+# The task's environment is here too, and it may hold defaults for Slurm's commands.
+[ "${2-}" = clean ] || exec env -i "$0" "$1" clean
+# shellcheck source=slurm_tpu/worker/inside/jobs.sh
+. @KIT@/jobs.sh
 
 read -r title <"/proc/$1/cmdline"
 title=${title#*[}
 job=${title%%.*}
 
-# The task's environment is here too, and may hold defaults for Slurm's commands.
-slurm() {
-    read -r path </run/slurm/path
-    PATH=$path env -i PATH="$path" "$@"
-}
-
-# "NAME MAY_REQUEUE" if the job is running: one that its owner has cancelled is COMPLETING by now.
-# An array's own id would stand for all of its tasks, so the job goes by the name that squeue shows.
-running_job() {
-    slurm squeue --all --noheader --jobs="$job" --states=running \
-        --Format='JobID: ,JobArrayID: ,Requeue:' |
-        while read -r id name flag; do [ "$id" != "$job" ] || echo "${name%+*} $flag"; done
-}
-
-# Where notice.sh will requeue the job, its script must not learn before then that a step is over.
+# If notice.sh is going to requeue the job, holds the step's end back until then. Otherwise the
+# batch script would see the step end, and might finish first.
 await_requeue() {
-    read -r word 2>/dev/null <$notices/relayed/job && [ "$word" = requeue ] || return 0
-    patience=30
-    while [ $((patience -= 1)) -gt 0 ] && [ -n "$(running_job)" ]; do slurm sleep 1; done
+    read -r word 2>/dev/null <$relayed && [ "$word" = requeue ] || return 0
+    patience=30 # seconds
+    while [ $((patience -= 1)) -gt 0 ] && is_running "$job"; do sleep 1; done
 }
 
 case $title in
-    *.batch]*)
-        found=$(running_job)
-        [ "${found#* }" != 1 ] || slurm scontrol requeue incomplete "${found% *}"
-        ;;
+    *.batch]*) requeue_job "$job" incomplete ;;
     *) await_requeue ;;
 esac

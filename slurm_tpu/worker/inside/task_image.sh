@@ -1,16 +1,16 @@
 #!/bin/sh
-# As the user, before each task: waits for its job's own image, and prints that job's folder.
-# Where --container cannot be honoured it prints why and fails, as Slurm would just ignore it.
+# Runs as the user, before each task. Waits for the job's own image, and prints the job's folder.
+# If --container cannot be honoured, it prints why and fails, because Slurm would ignore the option.
 #
 # usage: task_image.sh PID    of the task, whose title is still "slurmstepd: [JOB.STEP]"
 
-read -r PATH 2>/dev/null </run/slurm/path
-read -r spool </opt/slurm-tpu/spool
+read -r PATH 2>/dev/null <@PATH_FILE@
+read -r spool <@KIT@/spool
 read -r title <"/proc/$1/cmdline"
 title=${title#*[}
 job=${title%%.*} step=${title#*.}
 step=${step%%[!a-z0-9]*}
-folder=/run/slurm-tpu-jobs/$job
+folder=@JOBS@/$job
 
 refuse() {
     printf '%s\n' "$1"
@@ -23,11 +23,11 @@ goes_through_oci_conf() {
 }
 
 agent_is_gone() {
-    flock --nonblock --shared 9 9</run/slurm-tpu-jobs/lock
+    flock --nonblock --shared 9 9<@JOBS@/lock
 }
 
-# srun gives the last --container on its line to the components before it too. The variable has the
-# first, which then belongs to none of them.
+# srun gives the last --container on its line to the earlier components too. SLURM_CONTAINER
+# still names the first image, so an image was lost if no component has that one.
 srun_lost_an_image() {
     [ -e "$folder/components" ] && [ "${SLURM_CONTAINER:-@job}" != @job ] &&
         ! grep -qxF -e "$SLURM_CONTAINER" "$folder/components"

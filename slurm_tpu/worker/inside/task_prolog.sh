@@ -1,8 +1,8 @@
 #!/bin/sh
-# As the user, before each task. Slurm applies the `export`, `unset` and `print` lines we write.
+# Runs as the user, before each task. Slurm applies the `export`, `unset` and `print` lines.
 #
-# A batch script hands our values on to its steps, on other hosts, where they would pass for the
-# user's. So SLURM_TPU_DEFAULTS records them, and one that is still as recorded counts as unset.
+# A batch script passes our values on to its steps on other hosts, where they would look like the
+# user's own. So SLURM_TPU_DEFAULTS records them, and a value that is unchanged counts as unset.
 #
 # Our own variables start with an underscore, as the task's whole environment is here too.
 #
@@ -10,21 +10,21 @@
 
 _given='|' _is_set='' _current='' _image_path=''
 
-# is_users NAME
-is_users() {
+# set_by_user NAME: succeeds if the user has set the variable.
+set_by_user() {
     eval "_is_set=\${$1+yes} _current=\${$1-}"
     case ${SLURM_TPU_DEFAULTS-} in *"|$1=$_current|"*) return 1 ;; esac
     [ -n "$_is_set" ]
 }
 
-# default NAME VALUE
+# default NAME VALUE: exports the variable, unless the user has set it.
 default() {
-    is_users "$1" && return
+    set_by_user "$1" && return
     printf 'export %s=%s\n' "$1" "$2"
     _given="$_given$1=$2|"
 }
 
-# joined PATH PATH: the first, and then the folders that only the second has.
+# joined PATH PATH: prints the first, and then the folders that only the second has.
 joined() {
     _joined=$1 _rest=$2:
     while [ -n "$_rest" ]; do
@@ -34,8 +34,8 @@ joined() {
     printf '%s' "$_joined"
 }
 
-# An image that the user chose comes before their PATH, unless they made that in the same image.
-# Slurm would look the command up in this container, so run_in_image.sh gets the real PATH aside.
+# Puts the PATH of the job's image before the user's, unless the user's was made in the same image.
+# Slurm would look the command up in this container, so run_in_image.sh gets the PATH separately.
 export_for_own_image() {
     read -r _image <"$_job/image"
     _path=$(joined "/run/slurm-tpu-worker/commands:${_image_path:-/usr/local/bin:/usr/bin:/bin}" "$PATH")
@@ -47,11 +47,12 @@ export_for_own_image() {
 }
 
 step_hosts() {
-    read -r _path </run/slurm/path
+    read -r _path <@PATH_FILE@
     PATH=$_path scontrol show hostnames "$SLURM_STEP_NODELIST"
 }
 
-# multislice_defaults [HOST...]: for the job's slices, or just those that begin at one of the hosts.
+# multislice_defaults [HOST...]: exports MEGASCALE_* for the job's slices, or only for the slices
+# whose first host is listed.
 multislice_defaults() {
     _slices=0 _this='' _coordinator=''
     while read -r _first _address _own; do
@@ -66,7 +67,8 @@ multislice_defaults() {
     default MEGASCALE_PORT 8081
 }
 
-# JAX dials the step's first node by name, but rank 0 is on its first component.
+# Exports the address of rank 0, which is in the step's first component. JAX would use the first
+# name in the step's node list.
 jax_coordinator_default() {
     _nodes=$(step_hosts)
     _port=${JAX_COORDINATOR_PORT:-$((61440 + SLURM_JOB_ID % 4096))}
@@ -77,8 +79,8 @@ jax_coordinator_default() {
     done
 }
 
-# Slurm would hand on the submitting host's limit, which is seldom enough for a TPU. It marks
-# with a U what the user asked for with --propagate.
+# Keeps the container's limit, because the submitting host's is seldom enough for a TPU. A limit
+# that the user asked for with --propagate, which Slurm marks with a U, is passed on.
 keep_container_limit() {
     case $2 in U*) ;; *) echo "unset SLURM_RLIMIT_$1" ;; esac
 }
@@ -88,31 +90,31 @@ _step=${SLURM_JOB_ID-}.${SLURM_STEP_ID-}
 [ "${SLURM_TPU_STEP-}" != "$_step" ] || exit 0
 echo "export SLURM_TPU_STEP=$_step"
 
-/opt/slurm-tpu/earlier_output.sh restore "$1"
+@KIT@/earlier_output.sh restore "$1"
 
 if read -r _trouble 2>/dev/null </run/slurm/unclean; then
-    printf 'print slurm-tpu: %s\n' "$_trouble"
+    printf 'print @PREFIX@ %s\n' "$_trouble"
     exit 1
 fi
-if ! _job=$(/opt/slurm-tpu/task_image.sh "$1"); then
-    printf 'print slurm-tpu: %s\n' "$_job"
+if ! _job=$(@KIT@/task_image.sh "$1"); then
+    printf 'print @PREFIX@ %s\n' "$_job"
     exit 1
 fi
 
 # Where a job was submitted, slurm.conf may be somewhere else.
-[ -r "${SLURM_CONF-}" ] || export SLURM_CONF=/run/slurm/conf/slurm.conf
+[ -r "${SLURM_CONF-}" ] || export SLURM_CONF=@SLURM_CONF@
 printf 'export SLURM_CONF=%s\n' "$SLURM_CONF"
 
 for _name in MEGASCALE_NUM_SLICES MEGASCALE_SLICE_ID MEGASCALE_COORDINATOR_ADDRESS MEGASCALE_PORT \
     JAX_COORDINATOR_ADDRESS; do
-    is_users $_name || [ -z "$_is_set" ] || echo "unset $_name"
+    set_by_user $_name || [ -z "$_is_set" ] || echo "unset $_name"
 done
 while IFS= read -r _line; do
     case $_line in
         PATH=*) _image_path=${_line#*=} ;;
         *) default "${_line%%=*}" "${_line#*=}" ;;
     esac
-done <"${_job:-/opt/slurm-tpu}/defaults"
+done <"${_job:-@KIT@}/defaults"
 if [ -n "$_job" ]; then
     export_for_own_image
 else
@@ -124,15 +126,15 @@ fi
 _kind=
 read -r _kind _leaders 2>/dev/null </run/slurm/job
 if [ "$_kind" = refused ]; then
-    echo "print slurm-tpu: not started, as a job's slices must share a zone; submit it again"
+    echo "print @PREFIX@ not started, as a job's slices must share a zone; submit it again"
     exit 1
 elif [ "$_kind" = heterogeneous ]; then
     multislice_defaults
     [ -z "${SLURM_STEP_NODELIST-}" ] || jax_coordinator_default
 elif [ "$_kind" = unknown ] && [ "${SLURM_PROCID-}" = 0 ]; then
-    echo "print slurm-tpu: other slices cannot be found: scontrol failed or is not in the image"
+    echo "print @PREFIX@ other slices cannot be found: scontrol failed or is not in the image"
 elif [ -s /run/slurm/slices ]; then
-    # shellcheck disable=SC2046 # a word a host. A step on one slice must not wait for the others.
+    # shellcheck disable=SC2046 # a word for each host. A step waits only for its own slices.
     multislice_defaults $([ -z "${SLURM_STEP_NODELIST-}" ] || step_hosts)
 fi
 printf 'export SLURM_TPU_DEFAULTS=%s\n' "$_given"

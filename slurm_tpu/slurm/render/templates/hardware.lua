@@ -13,8 +13,8 @@ local function is_tpu_feature(word)
   return TPU_FEATURES[word] or (is_type and not SITE_FEATURES[word])
 end
 
--- The TPU features in a constraint, and whether any one will do. Only Slurm judges a constraint
--- that mixes operators, or for which something else may stand in, as --prefer does.
+-- Returns the TPU features in a job's constraint, and whether any one of them is enough. Returns
+-- none if the constraint mixes operators or the job has --prefer, which is left for Slurm to judge.
 local function tpu_features(job)
   local constraint = job.features or ""
   local found, generations, any = {}, {}, constraint:find("|", 1, true) ~= nil
@@ -28,13 +28,13 @@ local function tpu_features(job)
       generations[#generations + 1] = word
     end
   end
-  -- Beside a feature that only TPUs have, v4 is no CPU's.
+  -- Beside a feature that only TPUs have, a word such as v4 means a TPU and not a CPU.
   for _, word in ipairs(#found > 0 and generations or {}) do found[#found + 1] = word end
   return found, any
 end
 
--- Each GRES that a job asks for. Slurm writes gres:NAME or gres/NAME, then any type and count.
--- Of a repeated one, the last stands.
+-- Returns each GRES that a job asks for. Slurm writes gres:NAME or gres/NAME, then any type and
+-- count. If a GRES is repeated, the last request counts.
 local function gres_requests(job)
   local found = {}
   for _, field in ipairs({ "tres_per_node", "tres_per_job", "tres_per_task", "tres_per_socket" }) do
@@ -52,7 +52,7 @@ end
 
 local function asks_for_tpu(job)
   for _, gres in pairs(gres_requests(job)) do
-    if gres.name == "tpu" and not SITE_HAS_TPU_GRES then return true end
+    if gres.name == "@TPU@" and not SITE_HAS_TPU_GRES then return true end
   end
   return #tpu_features(job) > 0
 end
@@ -71,7 +71,7 @@ local function gres_misfit(job, host)
   for _, gres in pairs(gres_requests(job)) do
     if not has(host.gres_names, gres.name) then
       return string.format("Its hosts have no GRES %s, so leave that out.", gres.name)
-    elseif gres.name == "tpu" and host.chips then
+    elseif gres.name == "@TPU@" and host.chips then
       if gres.count > host.chips or (gres.type or host.chip_type) ~= host.chip_type then
         return string.format(
           "--gres counts the chips of one host: use --gres=%s, or leave it out, as a job gets "
@@ -94,7 +94,7 @@ local function size_misfit(job, host)
   end
 end
 
--- Where a job gets just one slice, the count of its hosts has rules of its own.
+-- Returns advice if a job asks for too many hosts. host_objection covers jobs that get one slice.
 local function count_misfit(job, partition)
   local host, least = HOSTS[partition], host_count(job)
   if host and (BLOCKS or SLICE[partition] == 1) and (least or 0) > host.most_for_a_job then
@@ -102,7 +102,7 @@ local function count_misfit(job, partition)
   end
 end
 
--- What to change so that a job can run in a TPU partition, or nil if some host there will do.
+-- Returns what to change so that a job can run in a TPU partition, or nil if it can run there.
 local function misfit(job, partition)
   local advice
   for _, nodeset in ipairs(words(NODESETS[partition])) do
@@ -115,7 +115,7 @@ local function misfit(job, partition)
   return advice
 end
 
--- The same for a list of partitions. Only Slurm judges one that render did not know of.
+-- Returns the same for a list of partitions. Slurm alone judges one that render did not know of.
 local function list_misfit(job, list)
   local advice
   for _, name in ipairs(words(list)) do
@@ -144,7 +144,7 @@ local function choices(names)
   return table.concat(shown, ", ") .. (#names > MOST_CHOICES and ", or another in sinfo" or "")
 end
 
--- Where a request that its partition cannot serve should go instead.
+-- Returns advice on which partition to use, for a request that its own partition cannot serve.
 local function alternatives(job, fitting, unserved)
   if #fitting > 0 and asks_for_tpu(job) then
     return string.format(" Your request fits %s.", choices(fitting))
@@ -160,8 +160,8 @@ end
 -- that cannot run where it goes. Returns the result and the partition.
 local function find_hardware(job, partition, named)
   local advice = list_misfit(job, partition)
-  local homeless = not partition and asks_for_tpu(job)
-  if not (advice or homeless) or not next(HOSTS) then return slurm.SUCCESS, partition end
+  local lacks_partition = not partition and asks_for_tpu(job)
+  if not (advice or lacks_partition) or not next(HOSTS) then return slurm.SUCCESS, partition end
   local fitting = own_partitions(function(name) return not misfit(job, name) end)
   if not named and #fitting == 1 and asks_for_tpu(job) then
     job.partition = fitting[1]
@@ -173,7 +173,7 @@ local function find_hardware(job, partition, named)
 end
 
 local function warn_of_shared_chips(job, host)
-  if not has(host.gres_names, "tpu") then return end
+  if not has(host.gres_names, "@TPU@") then return end
   local least, most = host_count(job)
   local tasks, per_host = task_count(job)
   local hosts = math.max(most or least or 1, 1)
@@ -183,7 +183,8 @@ local function warn_of_shared_chips(job, host)
       .. "divides the chips itself, use --ntasks-per-node=1.")
 end
 
--- Whether Slurm then refuses the job depends on its version, and on whether it counts memory.
+-- Warns of a --mem-per-cpu that a host cannot give. Whether Slurm then refuses the job depends on
+-- its version, and on whether it counts memory.
 local function warn_of_memory(job, host)
   if (given(job.min_mem_per_cpu, slurm.NO_VAL64) or 0) * host.cpus > host.memory then
     tell(string.format(

@@ -1,6 +1,7 @@
 local LONGEST_IMAGE = 400
 
--- An entry is a folder if it ends in /. One with no tag stands for all the tags of its image.
+-- Returns whether an entry of job_images allows the image. An entry that ends in / allows a whole
+-- folder, and an entry with no tag allows every tag of its image.
 local function allows(entry, image)
   local rest = image:sub(#entry + 1)
   if image:sub(1, #entry) ~= entry then return false end
@@ -9,7 +10,7 @@ local function allows(entry, image)
   return rest == "" or (not is_pinned and rest:find("^[:@][^/]+$") ~= nil)
 end
 
--- Why a job on that nodeset cannot have the image, and what to do instead.
+-- Returns why a job on that nodeset cannot have the image and what to do instead, or nil.
 local function image_objection(image, nodeset, uid)
   local entries = words(JOB_IMAGES[nodeset])
   if not SLURM_RUNS_IMAGES then
@@ -31,7 +32,7 @@ local function image_objection(image, nodeset, uid)
     nodeset, table.concat(entries, ", "))
 end
 
--- A TPU host that could not run the image would otherwise ignore it.
+-- Refuses an image that is not allowed, because a TPU host that cannot run it would ignore it.
 local function check_image(image, list, uid)
   for _, partition in ipairs(given(image, "") and words(list) or {}) do
     for _, nodeset in ipairs(words(NODESETS[partition])) do

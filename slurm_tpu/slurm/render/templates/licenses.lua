@@ -6,7 +6,7 @@ local TASK_FIELDS = {
   cpus_per_task = slurm.NO_VAL16,
 }
 
--- One entry of POOLED for a list of partitions, or nil unless all take the same licenses.
+-- Returns one entry of POOLED for a list of partitions, or nil unless all take the same licenses.
 local function pooled(list)
   local all
   for _, name in ipairs(words(list)) do
@@ -24,21 +24,21 @@ local function pooled(list)
   return all
 end
 
--- Of a pooled partition's licenses, the one that there are fewest of.
-local function scarcest(place)
+-- Returns the license with the lowest count among those that a pooled partition's jobs take.
+local function scarcest(entry)
   local found
-  for _, name in ipairs(words(place.licenses)) do
+  for _, name in ipairs(words(entry.licenses)) do
     if not found or LICENSES[name].count < found.count then found = LICENSES[name] end
   end
   return found
 end
 
--- The items of a request for licenses that are not ours, and the most it names of any that is.
+-- Returns the items of a request that name the site's licenses, and its highest count of ours.
 local function split_licenses(text)
   local others, chips = {}, nil
-  for item in (text or ""):gmatch("[^,;|]+") do
-    if LICENSES[item:match("^[^:=]*")] then
-      chips = math.max(chips or 0, tonumber(item:match("[:=](%d+)$") or 1))
+  for item in (text or ""):gmatch("[^@LICENSE_SEPARATORS@]+") do
+    if LICENSES[item:match("^[^@LICENSE_COUNT_MARKS@]*")] then
+      chips = math.max(chips or 0, tonumber(item:match("[@LICENSE_COUNT_MARKS@](%d+)$") or 1))
     else
       others[#others + 1] = item
     end
@@ -46,7 +46,7 @@ local function split_licenses(text)
   return others, chips
 end
 
--- Ask for `chips` of each of our licenses in `names`, and for the others that `text` asks for.
+-- Asks for `chips` of each of our licenses in `names`, and for the others that `text` asks for.
 local function set_licenses(job, text, names, chips)
   local items, named = split_licenses(text)
   if not names and not named then return slurm.SUCCESS end
@@ -62,21 +62,21 @@ local function set_licenses(job, text, names, chips)
   return slurm.SUCCESS
 end
 
--- The fewest hosts that hold a job's tasks, which is what Slurm gives a job with no -N.
-local function hosts_for_tasks(job, place)
+-- Returns the fewest hosts that hold a job's tasks, which is what Slurm gives a job with no -N.
+local function hosts_for_tasks(job, entry)
   local tasks, per_host = task_count(job)
   local per_task = given(given(job.cpus_per_task, slurm.NO_VAL16), 0) or 1
-  local usable_cpus = math.max(per_task, place.cpus - place.cpus % per_task)
+  local usable_cpus = math.max(per_task, entry.cpus - entry.cpus % per_task)
   local by_cpus = math.ceil((given(job.min_cpus, slurm.NO_VAL) or 1) / usable_cpus)
   return math.max(by_cpus, tasks and per_host and math.ceil(tasks / per_host) or 1)
 end
 
--- The most hosts that a job may get. A range of -N is cut down to what the pool can hold.
-local function fit_hosts(job, place)
+-- Returns the most hosts that a job may get. A range of -N is cut down to what the pool holds.
+local function fit_hosts(job, entry)
   local least, most = host_count(job)
-  local needed = math.max(least or 1, hosts_for_tasks(job, place))
+  local needed = math.max(least or 1, hosts_for_tasks(job, entry))
   if not most then return math.min(MOST_HOSTS, math.max(needed, hosts_named(job.req_nodes))) end
-  local room = math.min(place.hosts, math.floor(scarcest(place).count / place.chips))
+  local room = math.min(entry.hosts, math.floor(scarcest(entry).count / entry.chips))
   local hosts = math.min(MOST_HOSTS, most, math.max(needed, room))
   if hosts < most then job.max_nodes = hosts end
   return hosts
@@ -91,15 +91,15 @@ local function refuse_oversize(chips, license)
     static > 0 and string.format(", of which static slices keep %d", static) or "", license.pool))
 end
 
--- By user, the heterogeneous job being submitted. Slurm shows us its components one by one.
+-- The heterogeneous job that each user is submitting. Slurm shows us its components one by one.
 local het_jobs = {}
 
--- The chips by license of this job, with those of the components before it.
-local function chips_so_far(job, uid, place, chips)
+-- Returns the chips of this component and the components before it, by license.
+local function chips_so_far(job, uid, entry, chips)
   local offset, het_job = given(job.het_job_offset, slurm.NO_VAL), het_jobs[uid or 0]
   if not het_job or offset ~= het_job.next_offset then het_job = { chips = {} } end
   if offset then het_job.next_offset, het_jobs[uid or 0] = offset + 1, het_job end
-  for _, name in ipairs(words(place and place.licenses)) do
+  for _, name in ipairs(words(entry and entry.licenses)) do
     het_job.chips[name] = (het_job.chips[name] or 0) + chips
   end
   return het_job.chips
@@ -110,12 +110,12 @@ local function may_hold_licenses(job)
 end
 
 local function take_licenses(job, partition, uid)
-  local place = pooled(partition)
-  local chips = place and fit_hosts(job, place) * place.chips
-  for name, total in pairs(chips_so_far(job, uid, place, chips)) do
+  local entry = pooled(partition)
+  local chips = entry and fit_hosts(job, entry) * entry.chips
+  for name, total in pairs(chips_so_far(job, uid, entry, chips)) do
     if total > LICENSES[name].count then return refuse_oversize(total, LICENSES[name]) end
   end
-  local names = place and may_hold_licenses(job) and place.licenses or nil
+  local names = entry and may_hold_licenses(job) and entry.licenses or nil
   local _, named = split_licenses(job.licenses)
   if named and not (names and named == chips) then
     tell("A pool's licenses follow the job's chips, so those that you named are left out.")
@@ -130,33 +130,33 @@ local function changes_tasks(job)
   return given(job.req_nodes, "") ~= nil
 end
 
--- The hosts that a job's licenses stand for, and more if its tasks move to hosts with fewer CPUs.
-local function hosts_held(record, place)
+-- Returns the hosts that a job's licenses cover, or more if it moves to hosts with fewer CPUs.
+local function hosts_held(record, entry)
   local before, _, held = pooled(record.partition), split_licenses(record.licenses)
   if not held then return record.min_nodes or 1 end
-  local hosts = math.ceil(held / before.chips) * math.ceil(before.cpus / place.cpus)
+  local hosts = math.ceil(held / before.chips) * math.ceil(before.cpus / entry.cpus)
   return math.min(hosts, given(record.max_nodes, 0) or hosts)
 end
 
--- The most hosts that a job may get after an update, or nil if Slurm does not show us enough.
-local function hosts_after_update(job, record, place)
+-- Returns the most hosts that a job may get after an update, or nil if Slurm shows us too little.
+local function hosts_after_update(job, record, entry)
   local least, most = host_count(job)
-  if place.slice > 1 then return hosts_of(record, place.slice) end
+  if entry.slice > 1 then return hosts_of(record, entry.slice) end
   if least then
     job.max_nodes = most or math.max(least, 1)
-    return fit_hosts(job, place)
+    return fit_hosts(job, entry)
   end
-  if not changes_tasks(job) then return hosts_held(record, place) end
+  if not changes_tasks(job) then return hosts_held(record, entry) end
 end
 
-local function keep_pending_licenses(job, record, place)
-  local hosts = hosts_after_update(job, record, place)
+local function keep_pending_licenses(job, record, entry)
+  local hosts = hosts_after_update(job, record, entry)
   if not hosts then
     return refuse("This job takes chips of a pool, so give NumNodes along with that change.")
   end
-  local chips = math.max(hosts, 1) * place.chips
-  if chips > scarcest(place).count then return refuse_oversize(chips, scarcest(place)) end
-  local names = may_hold_licenses(record) and place.licenses or nil
+  local chips = math.max(hosts, 1) * entry.chips
+  if chips > scarcest(entry).count then return refuse_oversize(chips, scarcest(entry)) end
+  local names = may_hold_licenses(record) and entry.licenses or nil
   return set_licenses(job, job.licenses or record.licenses, names, chips)
 end
 
@@ -164,21 +164,22 @@ local function is_pending(record)
   return record.job_state % 256 == 0 -- the higher bits are flags
 end
 
--- Lua cannot clear a job's licenses, nor see its task count, so a job stays with its pool.
+-- Keeps an updated job's licenses equal to its chips. The job must stay in its pool, because Lua
+-- can neither clear a job's licenses nor see its task count.
 local function keep_licenses(job, record, partition)
-  local place, before = pooled(partition), pooled(record.partition)
+  local entry, before = pooled(partition), pooled(record.partition)
   local _, held = split_licenses(record.licenses)
-  if (place and place.licenses) ~= (before and before.licenses) then
+  if (entry and entry.licenses) ~= (before and before.licenses) then
     return refuse("A job cannot move into or out of a pool. Cancel it and submit it there.")
-  elseif not place and select(2, split_licenses(job.licenses)) then
+  elseif not entry and select(2, split_licenses(job.licenses)) then
     return refuse("This job takes no chips of a pool.", slurm.ESLURM_INVALID_LICENSES)
-  elseif not place then
+  elseif not entry then
     return slurm.SUCCESS
   elseif not is_pending(record) then
     if not job.licenses then return slurm.SUCCESS end
-    return set_licenses(job, job.licenses, held and place.licenses, held)
+    return set_licenses(job, job.licenses, held and entry.licenses, held)
   elseif job.licenses or job.partition or host_count(job) or changes_tasks(job) then
-    return keep_pending_licenses(job, record, place)
+    return keep_pending_licenses(job, record, entry)
   end
   return slurm.SUCCESS
 end

@@ -1,4 +1,4 @@
--- The path that Slurm will open. Only the symbols that can change its folder are expanded.
+-- Returns the path that Slurm will open. Only the symbols that can change its folder are expanded.
 local function output_path(pattern, setting)
   local symbols = { u = "user_name", x = "name" }
   local path = pattern:gsub("%%%d*(.)", function(letter)
@@ -9,7 +9,7 @@ local function output_path(pattern, setting)
   return (setting("work_dir") or ""):gsub("/$", "") .. "/" .. path
 end
 
--- Whether a file there can be written, and outlives the host. The innermost mount decides.
+-- Returns whether a file there can be written and outlives the host. The innermost mount decides.
 local function is_kept(path, mounts)
   local parts = {}
   for part in path:gmatch("[^/]+") do
@@ -66,7 +66,7 @@ local function runs_a_script(job)
   return (given(job.het_job_offset, slurm.NO_VAL) or 0) == 0 and job.script ~= nil
 end
 
--- A file on a TPU host's own disk goes with the slice, though the job ends as COMPLETED.
+-- Refuses output on a TPU host's own disk, which would be lost though the job ends as COMPLETED.
 local function check_output(job, list)
   if not lists_any(list, NODESETS) or not runs_a_script(job) then return slurm.SUCCESS end
   return check_output_files(list, function(name) return given(job[name], "") end)

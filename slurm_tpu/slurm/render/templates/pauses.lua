@@ -1,6 +1,6 @@
 local LONGEST_NOTICE = 500
 
--- The line that an admin left in a paused nodeset's file, or nil.
+-- Returns the line that an admin left in a paused nodeset's file, or nil.
 local function pause_notice(nodeset)
   local file = io.open(PAUSE_PREFIX .. nodeset)
   if not file then return nil end

@@ -1,9 +1,12 @@
 # shellcheck shell=bash disable=SC2154 # render puts the site's values above
 # slurmctld looks for jobs whose nodes have booted only every 30 s, and when a PrologSlurmctld
-# ends. So this one ends when they have. Giving up early is always safe: it costs those 30 s.
+# ends. So this script ends when its job's nodes have booted. Ending early is always safe: it costs
+# the job at most those 30 s.
 #
-# Each waiting job leaves a ticket in $room. One of them, the leader, asks Slurm on behalf of all
-# and removes the tickets of those that may go. The others start no process while they wait.
+# Each waiting job leaves a ticket in $room. One job, the leader, asks Slurm for all of them, and
+# removes the tickets of the jobs that may go. The others start no process while they wait.
+#
+# squeue must always name exactly one job. With any other filter, slurmctld sends its whole queue.
 #
 # Before Slurm 24.11 this is the EpilogSlurmctld too: see wait_for_the_nodes.
 
@@ -15,48 +18,56 @@ on_a_tpu() {
   return 1
 }
 
-# slurmctld does not tell this script where its slurm.conf is.
+# Runs one of Slurm's commands. slurmctld does not tell this script where its slurm.conf is.
 ask() {
   [[ ! -r $slurm_conf ]] || export SLURM_CONF=$slurm_conf
   timeout -s KILL "$answer_timeout" "$bin_dir/$1" "${@:2}" 9>&-
 }
 
-# Prints "JOB NODELIST" for each job that is configuring, then the name of each node that is
-# allocated but not yet up.
-still_waiting() {
+# Prints the name of each node that is allocated and still booting.
+booting_nodes() {
   local states nodes state booting=
-  ask squeue --all --noheader --states=configuring --format='%A %N' || return
   states=$(ask sinfo --all --noheader --states=allocated,mixed \
     --Format='NodeList:|,StateComplete:') || return
   while IFS='|' read -r nodes state; do
-    [[ $state == *powering_up* || $state == *powered_down* ]] && booting+=${booting:+,}$nodes
+    state=State=${state^^} # as scontrol shows it
+    case $state in @BOOTING_PATTERN@) booting+=${booting:+,}$nodes ;; esac
   done <<<"$states"
   [[ -z $booting ]] || ask scontrol show hostnames "$booting"
 }
 
-# Tickets are listed first, so that none is judged by an answer older than itself.
+# is_configuring TICKET: succeeds if the ticket's job still waits for the ticket's nodes.
+is_configuring() {
+  local job nodelist answer
+  read -r job nodelist _ <"$1" || return
+  answer=$(ask squeue --all --noheader --states=configuring --jobs="$job" --format='%A %N')
+  [[ $'\n'$answer$'\n' == *$'\n'"$job $nodelist"$'\n'* ]]
+}
+
+# Removes the tickets that have no booting node. The tickets are listed before Slurm is asked, so
+# that none is judged by an answer older than itself.
+#
+# A job that is cancelled or requeued frees its nodes, which ends its wait too, unless another job
+# takes them at once. For that case, each round also asks about one job, and the jobs take turns.
 release_the_ready() {
-  local tickets=("$room"/job.*) answer line each node
-  local -a fields
-  local -A waiting=()
-  answer=$(still_waiting) || answer=
-  while read -r line; do
-    [[ -n $line ]] && waiting[$line]=1
-  done <<<"$answer"
-  local -a ready=()
+  local tickets=("$room"/job.*) each node
+  local -a fields ready=() waiting=()
+  local -A booting=()
+  for node in $(booting_nodes); do booting[$node]=1; done
   for each in "${tickets[@]}"; do
     read -r -a fields <"$each" || continue
-    if [[ -n ${waiting["${fields[0]} ${fields[1]}"]-} ]]; then
-      for node in "${fields[@]:2}"; do
-        [[ -n ${waiting[$node]-} ]] && continue 2
-      done
-    fi
+    for node in "${fields[@]:2}"; do
+      [[ -n ${booting[$node]-} ]] && waiting+=("$each") && continue 2
+    done
     ready+=("$each")
   done
   ((${#ready[@]} == 0)) || rm -f -- "${ready[@]}"
+  ((${#waiting[@]} > 0)) || return
+  each=${waiting[turn++ % ${#waiting[@]}]}
+  is_configuring "$each" || rm -f -- "$each"
 }
 
-# The leader writes the time once a round. When it falls silent, the lock is worth a try.
+# Tries to become the leader, if the last leader has stopped writing the time in each round.
 take_the_lead() {
   ((SECONDS > listened)) || return
   listened=$SECONDS
@@ -67,13 +78,14 @@ take_the_lead() {
 }
 
 wait_for_the_slice() {
-  local ticket=$room/job.$SLURM_JOB_ID.$$ leading='' listened=-1 nodes
+  local ticket=$room/job.$SLURM_JOB_ID.$$ leading='' listened=-1 turn=0 nodes
   nodes=$(ask scontrol show hostnames "$SLURM_JOB_NODELIST") || return
   mkdir -p -- "$room" || return
   chmod 700 -- "$room" # the tickets name jobs, which PrivateData may hide
   [[ -p $room/silence ]] || mkfifo -- "$room/silence"
   [[ -p $room/silence ]] || return
   exec 8<>"$room/silence" 9>>"$room/lock" || return
+  rm -f -- "$room/job.$SLURM_JOB_ID".* # ends any wait from before a requeue
   printf '%s %s %s\n' "$SLURM_JOB_ID" "$SLURM_JOB_NODELIST" "${nodes//$'\n'/ }" >"$ticket" || return
   while [[ -e $ticket ]] && ((SECONDS < patience)); do
     if [[ -n $leading ]] || take_the_lead; then
@@ -89,6 +101,7 @@ wait_for_the_slice() {
   [[ ! -e $ticket ]] || rm -f -- "$ticket"
 }
 
+# Waits until a requeued job has no node left.
 # When the last node of a requeued job is set DOWN, Slurm keeps the job's GRES allocation, and its
 # next run then leaves chips in use for good. An EpilogSlurmctld that ends after that clears it.
 # No other job waits: a reconfigure while this runs makes 22.05 take the nodes for busy.

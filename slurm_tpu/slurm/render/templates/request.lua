@@ -1,5 +1,6 @@
 -- Slurm admits a job when this script raises an error, so nothing below may raise one.
 
+-- Returns the value, or nil if it is Slurm's mark for "not set".
 local function given(value, unset)
   return value ~= nil and value ~= unset and value or nil
 end
@@ -52,13 +53,13 @@ local function whole_slices(hosts, size)
   return math.max(1, math.ceil(hosts / size)) * size
 end
 
--- The hosts of a job that has been admitted to slices of that size.
+-- Returns the number of hosts of a job that has been admitted to slices of that size.
 local function hosts_of(record, size)
   return BLOCKS and whole_slices(record.min_nodes or size, size) or size
 end
 
 local function tell(message)
-  slurm.log_user("slurm-tpu: %s", message)
+  slurm.log_user("@PREFIX@ %s", message)
 end
 
 local function refuse(message, code)

@@ -1,4 +1,4 @@
--- The slice size that a list of partitions shares, or nil and why it shares none.
+-- Returns the slice size that a list of partitions shares, or nil and why it shares none.
 local function slice_size(list)
   local names = words(list)
   for _, name in ipairs(names) do
@@ -31,7 +31,7 @@ local function spreads(job)
   return math.floor((job.bitflags or 0) / slurm.SPREAD_JOB) % 2 == 1
 end
 
--- The hosts that a new job is to get: the fewest slices that hold those it asks for.
+-- Returns how many hosts a new job gets: the fewest whole slices that cover its request.
 local function hosts_to_give(job, size)
   if not BLOCKS then return size end
   local least, most = host_count(job)
@@ -40,7 +40,7 @@ local function hosts_to_give(job, size)
   return whole_slices(math.max(least or 0, for_tasks, hosts_named(job.req_nodes)), size)
 end
 
--- What to change in a request for other hosts than the `hosts` that it is to get.
+-- Returns what to change if a job's -w or -N conflicts with the `hosts` that it gets, or nil.
 local function host_objection(job, size, hosts, partition)
   local least, most = host_count(job)
   local named = given(job.req_nodes, "")
@@ -83,7 +83,7 @@ local function layout_objection(job, size)
   end
 end
 
--- What in a request would take a part of a slice, and what to do instead.
+-- Returns what to change in a request that would take a part of a slice, or nil.
 local function objection(job, size, hosts, partition)
   return host_objection(job, size, hosts, partition) or task_objection(job, hosts)
     or layout_objection(job, size)
@@ -107,7 +107,7 @@ local function refuse_split(partition, size, advice)
   return refuse(string.format("A job on %s gets %s of %d hosts. %s", partition, what, size, advice))
 end
 
--- A job that asked for ordinary nodes must never wake a TPU.
+-- Excludes the TPU nodes from a job in a mixed partition, so that it never wakes a TPU.
 local function keep_off_tpus(job, partition)
   if lists_any(partition, MIXED) then
     local excluded = given(job.exc_nodes, "")
@@ -179,8 +179,8 @@ local function guard_modify(job, record, partitions)
   return result
 end
 
--- The site's function goes first, as it may choose the partition. When it fails, Slurm logs the
--- error and admits the job; so do we, but not past the guard.
+-- The site's function goes first, as it may choose the partition. If it raises an error, we log
+-- that and go on as Slurm would, but the guard still checks the job.
 local function after(site_function, guard)
   return function(...)
     if site_function then

@@ -9,7 +9,7 @@ import pytest
 
 from slurm_tpu.sandbox.namespace import wait_for, write_file
 from slurm_tpu.slurm.render import install
-from slurm_tpu.slurm.render.files import render
+from slurm_tpu.slurm.render.install import render
 from tests.slurm.sites import make_target, nodeset
 
 # Each prolog has a session of its own, which is the sixth field of a process's stat.

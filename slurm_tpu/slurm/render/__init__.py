@@ -1,1 +1,1 @@
-"""What `slurm-tpu render` writes, one module for each file or kind of line."""
+"""The Slurm configuration that `slurm-tpu render` writes."""

@@ -1,4 +1,4 @@
-"""The submit guard: the Lua in templates/, with the partitions that it watches."""
+"""The submit guard: the Lua in templates/, with the tables that describe this site to it."""
 
 from collections.abc import Collection, Iterable, Mapping
 from importlib import resources
@@ -13,44 +13,128 @@ from slurm_tpu.slurm.render.target import Target
 from slurm_tpu.slurm.syntax import Line
 from slurm_tpu.worker import protocol
 
-# MERGED: Python values as Lua source.
+_ALSO_OF_CPUS = {"v2", "v3", "v4"}  # sites also use these features for Xeon generations
+
+_Mounts = dict[PurePosixPath, bool]
+
+# The Lua files in templates/. Each uses the functions of those before it.
+_TEMPLATES = ("request", "hardware", "images", "output", "licenses", "pauses", "submit")
 
 
-def boolean(value: bool) -> str:
-    return "true" if value else "false"
-
-
-def record(**fields: int | str) -> str:
-    return f"{{ {', '.join(f'{key} = {value}' for key, value in fields.items())} }}"
-
-
-def flags(values: Mapping[str, bool]) -> str:
-    fields = (f"[{lua_string(key)}] = {boolean(value)}" for key, value in values.items())
-    return f"{{ {', '.join(fields)} }}"
-
-
-def table(name: str, entries: Mapping[str, int | str]) -> list[str]:
-    rows = [f"  [{lua_string(key)}] = {value}," for key, value in entries.items()]
-    return [f"local {name} = {{", *rows, "}"] if rows else [f"local {name} = {{}}"]
-
-
-def set_table(name: str, members: Iterable[str]) -> list[str]:
-    return table(name, dict.fromkeys(sorted(members), "true"))
+def guard_script(target: Target) -> str:
+    """Returns the text of the guard's Lua file."""
+    sizes, optional = slice_sizes(target), target.topology_is_optional and not target.blocks
+    lines = [
+        "-- Hosts in a slice, by partition.",
+        *_lua_table("SLICE", sizes),
+        "-- The site's partitions that take in TPU nodes among others, as Nodes=ALL does.",
+        *_lua_set("MIXED", (line.value for line in mixed_partitions(target))),
+        f"local TPU_NODES = {lua_string(hostlist.fold(target.nodes))}",
+        "-- Under TopologyParam=TopoOptional, Slurm heeds switches only for a job with --switches.",
+        f"local TOPOLOGY_IS_OPTIONAL = {_lua_boolean(optional)}",
+        "-- Whether slices are blocks, so that one job can have several.",
+        f"local BLOCKS = {_lua_boolean(target.blocks)}",
+        *_hardware_tables(target, sizes),
+        *_image_tables(target),
+        *_mount_tables(target),
+        *_pool_tables(target),
+        *_pause_tables(target),
+    ]
+    folder = resources.files(__package__).joinpath("templates")
+    templates = (folder.joinpath(f"{name}.lua").read_text("utf-8") for name in _TEMPLATES)
+    return "\n".join([*lines, "", *map(protocol.fill, templates)])
 
 
 def lua_string(text: str) -> str:
-    """A literal that Lua 5.1 to 5.4 read back byte for byte."""
+    """Returns a string literal that Lua 5.1 to 5.4 read back byte for byte."""
     data = text.encode(errors="surrogateescape")
     plain = (chr(b) if 32 <= b < 127 and b not in b'"\\' else f"\\{b:03}" for b in data)
     return f'"{"".join(plain)}"'
 
 
-# MERGED: What the guard needs to tell a request for a TPU, and which hosts can serve it.
+def container_mounts(nodeset: Nodeset) -> dict[str, bool]:
+    """Returns each mount point that a job sees, and whether it is writable and outlives the TPU.
 
-_ALSO_OF_CPUS = {"v2", "v3", "v4"}  # sites mark Xeon generations so
+    A mount that keeps nothing is listed too, because it may cover a part of one that does.
+    """
+    on_host = _host_mounts(nodeset)
+    mounts = dict(on_host)
+    for mount in nodeset.container.mounts:
+        mounts |= _bound(mount, on_host)
+    return {str(folder): kept for folder, kept in sorted(mounts.items())}
 
 
-def tables(target: Target, tpu_partitions: Collection[str]) -> list[str]:
+def slice_sizes(target: Target) -> dict[str, int]:
+    """Returns the hosts in a slice, for each partition that has only slices of one size."""
+    sizes = {nodeset.name: nodeset.accelerator.hosts for nodeset in target.nodesets}
+    for line, members in target.site_partitions.items():
+        found = {target.nodes[n].accelerator.hosts if n in target.nodes else 0 for n in members}
+        if len(found) == 1 and 0 not in found:
+            sizes[line.value] = found.pop()
+    return sizes
+
+
+def mixed_partitions(target: Target) -> list[Line]:
+    """Returns the site's partitions that have TPU nodes, but not just slices of one size."""
+    sizes = slice_sizes(target)
+    return [
+        line
+        for line, members in target.site_partitions.items()
+        if line.value not in sizes and not members.isdisjoint(target.nodes)
+    ]
+
+
+def partition_nodesets(target: Target) -> dict[str, list[Nodeset]]:
+    """Returns the nodesets of each partition in `slice_sizes`."""
+    found = {nodeset.name: [nodeset] for nodeset in target.nodesets}
+    sizes = slice_sizes(target)
+    for line, members in target.site_partitions.items():
+        if line.value in sizes:
+            names = {target.nodes[node].name for node in members}
+            found[line.value] = [each for each in target.nodesets if each.name in names]
+    return found
+
+
+def partition_licenses(target: Target) -> dict[str, tuple[str, ...]]:
+    """Returns the licenses that jobs take, for each partition whose nodesets agree on them."""
+    ours, found = licenses(target.config), {}
+    for partition, nodesets in partition_nodesets(target).items():
+        taken = {tuple(each.name for each in ours if one in each.nodesets) for one in nodesets}
+        if len(taken) == 1 and () not in taken:
+            found[partition] = taken.pop()
+    return found
+
+
+def gaining_job_images(target: Target, installed: str) -> list[str]:
+    """Returns the nodesets with job_images in the config, but not in the `installed` guard."""
+    allowed = installed.partition("local JOB_IMAGES = {")[2].partition("}")[0]
+    names = (nodeset.name for nodeset in target.nodesets if nodeset.job_images)
+    return [name for name in names if f"[{lua_string(name)}]" not in allowed]
+
+
+def _lua_boolean(value: bool) -> str:
+    return "true" if value else "false"
+
+
+def _lua_record(**fields: int | str) -> str:
+    return f"{{ {', '.join(f'{key} = {value}' for key, value in fields.items())} }}"
+
+
+def _lua_flags(values: Mapping[str, bool]) -> str:
+    fields = (f"[{lua_string(key)}] = {_lua_boolean(value)}" for key, value in values.items())
+    return f"{{ {', '.join(fields)} }}"
+
+
+def _lua_table(name: str, entries: Mapping[str, int | str]) -> list[str]:
+    rows = [f"  [{lua_string(key)}] = {value}," for key, value in entries.items()]
+    return [f"local {name} = {{", *rows, "}"] if rows else [f"local {name} = {{}}"]
+
+
+def _lua_set(name: str, members: Iterable[str]) -> list[str]:
+    return _lua_table(name, dict.fromkeys(sorted(members), "true"))
+
+
+def _hardware_tables(target: Target, tpu_partitions: Collection[str]) -> list[str]:
     site_features = _of_site_nodes(target, "features") | _of_site_nodes(target, "feature")
     ours = [each.accelerator for each in target.nodesets]
     generations = {*GENERATIONS, *OTHER_NAMES, *(each.generation for each in ours)}
@@ -59,15 +143,15 @@ def tables(target: Target, tpu_partitions: Collection[str]) -> list[str]:
     others = {line.value for line in target.site_partitions}.difference(tpu_partitions)
     return [
         "-- One host of each nodeset.",
-        *table("HOSTS", {each.name: _host(target, each) for each in target.nodesets}),
-        *set_table("WITHOUT_TPUS", others),
+        *_lua_table("HOSTS", {each.name: _host(target, each) for each in target.nodesets}),
+        *_lua_set("WITHOUT_TPUS", others),
         "-- The partitions whose jobs Slurm may pass on to another.",
-        *set_table("WITH_ALTERNATE", _with_alternate(target)),
-        "-- What asks for a TPU. Whatever the site's own nodes have does not.",
-        *set_table("TPU_FEATURES", tpu_features - site_features),
-        *set_table("TPU_GENERATIONS", generations),
-        *set_table("SITE_FEATURES", site_features),
-        f"local SITE_HAS_TPU_GRES = {boolean(protocol.TPU in site_gres)}",
+        *_lua_set("WITH_ALTERNATE", _with_alternate(target)),
+        "-- The features that ask for a TPU. One that the site's own nodes have does not.",
+        *_lua_set("TPU_FEATURES", tpu_features - site_features),
+        *_lua_set("TPU_GENERATIONS", generations),
+        *_lua_set("SITE_FEATURES", site_features),
+        f"local SITE_HAS_TPU_GRES = {_lua_boolean(protocol.TPU in site_gres)}",
     ]
 
 
@@ -81,7 +165,7 @@ def _with_alternate(target: Target) -> list[str]:
 
 
 def _of_site_nodes(target: Target, key: str) -> set[str]:
-    """The items that the site's nodes list under a key."""
+    """Returns the items that the site's nodes list under a key."""
     nodes = target.site.resolved("NodeName").values()
     return {item for node in nodes for item in node.get(key, "").split(",") if item}
 
@@ -90,7 +174,7 @@ def _host(target: Target, nodeset: Nodeset) -> str:
     node = node_record(target, nodeset)
     gres = [item for item in node.get("Gres", "").split(",") if item]
     limit = nodeset.partition_conf.get("MaxNodes", "")
-    return record(
+    return _lua_record(
         type=lua_string(nodeset.accelerator.name),
         features=lua_string(node["Features"]),
         most_for_a_job=min(
@@ -105,7 +189,7 @@ def _host(target: Target, nodeset: Nodeset) -> str:
 
 
 def _chips(nodeset: Nodeset, gres: list[str]) -> dict[str, int | str]:
-    """The fields for our own `tpu` GRES. One from node_conf is left for Slurm to judge."""
+    """Returns the fields for our `tpu` GRES, or none if node_conf sets it, as Slurm judges that."""
     accelerator = nodeset.accelerator
     if (ours := tpu_gres(accelerator)) not in gres:
         return {}
@@ -114,23 +198,6 @@ def _chips(nodeset: Nodeset, gres: list[str]) -> dict[str, int | str]:
         "chips": accelerator.chips_per_host,
         "chip_type": lua_string(accelerator.generation),
     }
-
-
-# MERGED: Where a job on a nodeset can write files that outlive its TPU.
-
-_Mounts = dict[PurePosixPath, bool]
-
-
-def container_mounts(nodeset: Nodeset) -> dict[str, bool]:
-    """Returns each mount point that a job sees, and whether it is writable and outlives the TPU.
-
-    A mount that keeps nothing is listed too, because it may cover a part of one that does.
-    """
-    on_host = _host_mounts(nodeset)
-    mounts = dict(on_host)
-    for mount in nodeset.container.mounts:
-        mounts |= _bound(mount, on_host)
-    return {str(folder): kept for folder, kept in sorted(mounts.items())}
 
 
 def _host_mounts(nodeset: Nodeset) -> _Mounts:
@@ -157,101 +224,27 @@ def _bound(mount: Mount, on_host: _Mounts) -> _Mounts:
     return {folder: kept and not mount.read_only for folder, kept in shown.items()}
 
 
-# Each uses those before it.
-_TEMPLATES = ("request", "hardware", "images", "output", "licenses", "pauses", "submit")
-
-
-def guard_script(target: Target) -> str:
-    sizes, optional = slice_sizes(target), target.topology_is_optional and not target.blocks
-    lines = [
-        "-- Hosts in a slice, by partition.",
-        *table("SLICE", sizes),
-        "-- The site's partitions that take in TPU nodes among others, as Nodes=ALL does.",
-        *set_table("MIXED", (line.value for line in mixed_partitions(target))),
-        f"local TPU_NODES = {lua_string(hostlist.fold(target.nodes))}",
-        "-- Under TopologyParam=TopoOptional, Slurm heeds switches only for a job with --switches.",
-        f"local TOPOLOGY_IS_OPTIONAL = {boolean(optional)}",
-        "-- Whether slices are blocks, so that one job can have several.",
-        f"local BLOCKS = {boolean(target.blocks)}",
-        *tables(target, sizes),
-        *_image_tables(target),
-        *_mount_tables(target),
-        *_pool_tables(target),
-        *_pause_tables(target),
-    ]
-    folder = resources.files(__package__).joinpath("templates")
-    templates = (folder.joinpath(f"{name}.lua").read_text("utf-8") for name in _TEMPLATES)
-    return "\n".join([*lines, "", *map(protocol.fill, templates)])
-
-
-def slice_sizes(target: Target) -> dict[str, int]:
-    """Our partitions, and those of the site's that hold nothing but slices of one size."""
-    sizes = {nodeset.name: nodeset.accelerator.hosts for nodeset in target.nodesets}
-    for line, members in target.site_partitions.items():
-        found = {target.nodes[n].accelerator.hosts if n in target.nodes else 0 for n in members}
-        if len(found) == 1 and 0 not in found:
-            sizes[line.value] = found.pop()
-    return sizes
-
-
-def mixed_partitions(target: Target) -> list[Line]:
-    sizes = slice_sizes(target)
-    return [
-        line
-        for line, members in target.site_partitions.items()
-        if line.value not in sizes and not members.isdisjoint(target.nodes)
-    ]
-
-
-def partition_nodesets(target: Target) -> dict[str, list[Nodeset]]:
-    """The nodesets of each partition in `slice_sizes`."""
-    found = {nodeset.name: [nodeset] for nodeset in target.nodesets}
-    sizes = slice_sizes(target)
-    for line, members in target.site_partitions.items():
-        if line.value in sizes:
-            names = {target.nodes[node].name for node in members}
-            found[line.value] = [each for each in target.nodesets if each.name in names]
-    return found
-
-
-def partition_licenses(target: Target) -> dict[str, tuple[str, ...]]:
-    """The licenses that each partition's jobs take, where all its nodesets take the same."""
-    ours, found = licenses(target.config), {}
-    for partition, nodesets in partition_nodesets(target).items():
-        taken = {tuple(each.name for each in ours if one in each.nodesets) for one in nodesets}
-        if len(taken) == 1 and () not in taken:
-            found[partition] = taken.pop()
-    return found
-
-
-def gaining_job_images(target: Target, installed: str) -> list[str]:
-    """Returns the nodesets that have job_images, and that the `installed` guard allows none."""
-    allowed = installed.partition("local JOB_IMAGES = {")[2].partition("}")[0]
-    names = (nodeset.name for nodeset in target.nodesets if nodeset.job_images)
-    return [name for name in names if f"[{lua_string(name)}]" not in allowed]
-
-
 def _image_tables(target: Target) -> list[str]:
     nodesets = (nodeset for nodeset in target.nodesets if nodeset.job_images)
     allowed = {each.name: lua_string(",".join(each.job_images)) for each in nodesets}
     return [
         "-- What --container may name, by nodeset.",
-        *table("JOB_IMAGES", allowed),
-        f"local SLURM_RUNS_IMAGES = {boolean(target.version >= version.JOB_IMAGES)}",
+        *_lua_table("JOB_IMAGES", allowed),
+        f"local SLURM_RUNS_IMAGES = {_lua_boolean(target.version >= version.JOB_IMAGES)}",
     ]
 
 
 def _mount_tables(target: Target) -> list[str]:
-    points = {each.name: flags(container_mounts(each)) for each in target.nodesets}
+    points = {each.name: _lua_flags(container_mounts(each)) for each in target.nodesets}
     return [
         "-- Each nodeset's mount points, and whether a file that a job writes there is kept.",
-        *table("MOUNTS", points),
+        *_lua_table("MOUNTS", points),
     ]
 
 
 def _pool_tables(target: Target) -> list[str]:
     counts = {
-        each.name: record(
+        each.name: _lua_record(
             count=each.count,
             pool=lua_string(each.pool),
             pool_chips=target.config.pools[each.pool].chips,
@@ -260,7 +253,7 @@ def _pool_tables(target: Target) -> list[str]:
     }
     nodesets = partition_nodesets(target)
     pooled = {
-        partition: record(
+        partition: _lua_record(
             licenses=lua_string(",".join(names)),
             hosts=sum(each.node_count for each in nodesets[partition]),
             chips=max(each.accelerator.chips_per_host for each in nodesets[partition]),
@@ -271,10 +264,10 @@ def _pool_tables(target: Target) -> list[str]:
     leader_only = target.version >= version.HET_LEADER_HOLDS_LICENSES
     return [
         "-- The licenses that stand for the chips of a pool.",
-        *table("LICENSES", counts),
+        *_lua_table("LICENSES", counts),
         "-- The partitions whose jobs take them, with the chips and CPUs of one host.",
-        *table("POOLED", pooled),
-        f"local HET_LEADER_HOLDS_LICENSES = {boolean(leader_only)}",
+        *_lua_table("POOLED", pooled),
+        f"local HET_LEADER_HOLDS_LICENSES = {_lua_boolean(leader_only)}",
     ]
 
 
@@ -285,6 +278,6 @@ def _pause_tables(target: Target) -> list[str]:
     }
     return [
         "-- The nodesets of each partition. A paused one has a file: PAUSE_PREFIX and its name.",
-        *table("NODESETS", names),
+        *_lua_table("NODESETS", names),
         f"local PAUSE_PREFIX = {lua_string(f'{target.config.state_dir}/{PAUSE_PREFIX}')}",
     ]

@@ -1,4 +1,4 @@
-"""What Slurm's accounting charges for a nodeset's jobs, in cents an hour."""
+"""A nodeset's NodeName and PartitionName lines, and its line in gres.conf."""
 
 import math
 
@@ -9,28 +9,12 @@ from slurm_tpu.config.slurm_options import time_limit
 from slurm_tpu.slurm import hostlist
 from slurm_tpu.slurm.render.target import Target, features, hosts
 from slurm_tpu.slurm.syntax import Line
-
-
-def billing_weights(config: Config, nodeset: Nodeset) -> str | None:
-    """TRESBillingWeights at the dearest known price, as a partition has only one.
-
-    Where the gres is missing or is the admin's own count, the weight is a whole host's.
-    """
-    known = [price for price in nodeset_prices(config, nodeset).values() if price is not None]
-    if not known:
-        return None
-    cents = max(known) * 100
-    own_gres = (item.partition(":")[0] for item in nodeset.node_conf.get("Gres", "").split(","))
-    if nodeset.tpu_service or "tpu" in own_gres:
-        return f"Node={cents * nodeset.accelerator.chips_per_host:.10g}"
-    return f"GRES/tpu={cents:.10g}"
-
-
-# MERGED: A nodeset's NodeName and PartitionName lines.
+from slurm_tpu.worker import protocol
 
 TOPOLOGY_NAME = "slurm-tpu"  # in topology.yaml
 
-# What undoes each value that a site's DEFAULT line would hand down to hardware it never saw.
+# These undo the values that our lines would inherit from the site's DEFAULT lines, which were
+# written for other hardware.
 _NODE_RESETS = {
     "Boards": "1",
     "CoresPerSocket": "1",
@@ -98,16 +82,70 @@ def partition_record(target: Target, nodeset: Nodeset) -> dict[str, str]:
     return record | nodeset.partition_conf
 
 
+def billing_weights(config: Config, nodeset: Nodeset) -> str | None:
+    """Returns TRESBillingWeights in cents an hour, or None if no price is known.
+
+    A partition has only one weight, so it is the dearest known price. Where the node has no `tpu`
+    GRES, or has the admin's own count, the weight is for a whole host.
+    """
+    known = [price for price in nodeset_prices(config, nodeset).values() if price is not None]
+    if not known:
+        return None
+    cents = max(known) * 100
+    own_gres = (item.partition(":")[0] for item in nodeset.node_conf.get("Gres", "").split(","))
+    if nodeset.tpu_service or protocol.TPU in own_gres:
+        return f"Node={cents * nodeset.accelerator.chips_per_host:.10g}"
+    return f"GRES/{protocol.TPU}={cents:.10g}"
+
+
 def topology_name(target: Target, size: int) -> str | None:
-    """The entry of topology.yaml that a partition with slices of that size has to name, if any."""
+    """Returns the entry of topology.yaml that a partition with such slices must name, if any."""
     if target.blocks:
         return f"{TOPOLOGY_NAME}-{size}" if size > 1 or not target.site_is_flat else None
     return TOPOLOGY_NAME if target.uses_topology_yaml and target.needs_switches else None
 
 
 def tpu_gres(accelerator: Accelerator) -> str:
-    """A host's chips. With a type they still serve a request that has none."""
-    return f"tpu:{accelerator.generation}:{accelerator.chips_per_host}"
+    """Returns the GRES for a host's chips. It has a type, and also serves a request with none."""
+    return f"{protocol.TPU}:{accelerator.generation}:{accelerator.chips_per_host}"
+
+
+def has_gres_file(target: Target) -> bool:
+    """Returns whether to write our GRES file: it is needed, or gres.conf still includes it."""
+    return needs_gres_file(target) or includes_gres_file(target)
+
+
+def needs_gres_file(target: Target) -> bool:
+    """Returns whether our nodes need the site's AutoDetect turned off.
+
+    slurmctld cannot detect a cloud node's devices, and a worker has no GPU library.
+    """
+    return bool(target.nodes and _global_detection(target)) and not cloud_detection(target)
+
+
+def includes_gres_file(target: Target) -> bool:
+    return any(line.key == "include" for line in target.files.gres_lines)
+
+
+def gres_conf(target: Target) -> list[str]:
+    off = f"NodeName={hostlist.fold(target.nodes)} AutoDetect=off"
+    return [off] if needs_gres_file(target) else []
+
+
+def cloud_detection(target: Target) -> Line | None:
+    """Returns the line that turns AutoDetect on for one of the site's own cloud nodes, if any.
+
+    slurmctld keeps one AutoDetect value for all nodes, and dies if our `off` follows such a line.
+    """
+    own = {
+        name: line
+        for line in target.files.gres_lines
+        if line.get("AutoDetect")
+        for name in hosts(line, line.get("NodeName") or "")
+    }
+    default = _global_detection(target)
+    lines = (own.get(name, default) for name in target.site_cloud_nodes)
+    return next((line for line in lines if line and _detects(line)), None)
 
 
 def _resets(resets: dict[str, str], inherited: dict[str, str]) -> dict[str, str]:
@@ -115,7 +153,7 @@ def _resets(resets: dict[str, str], inherited: dict[str, str]) -> dict[str, str]
 
 
 def _cpus(nodeset: Nodeset) -> int:
-    """A node's CPUs. Where node_conf gives the sockets, Slurm refuses a count that disagrees."""
+    """Returns a node's CPUs. If node_conf gives the sockets, Slurm refuses any other count."""
     conf = nodeset.node_conf
     if "SocketsPerBoard" in conf:
         return int(conf.get("Boards", 1)) * int(conf["SocketsPerBoard"]) * _cpus_per_socket(conf)
@@ -129,9 +167,9 @@ def _cpus_per_socket(conf: dict[str, str]) -> int:
 
 
 def _gres(nodeset: Nodeset) -> str:
-    """A node's Gres. node_conf's own count of chips stands, unless a service takes them all."""
+    """Returns a node's Gres. node_conf may count the chips, unless a service takes them all."""
     listed = [item for item in nodeset.node_conf.get("Gres", "").split(",") if item]
-    chips = [item for item in listed if item.partition(":")[0] == "tpu"]
+    chips = [item for item in listed if item.partition(":")[0] == protocol.TPU]
     others = [item for item in listed if item not in chips]
     if nodeset.tpu_service:
         return ",".join(others)
@@ -139,9 +177,9 @@ def _gres(nodeset: Nodeset) -> str:
 
 
 def _memory(target: Target, nodeset: Nodeset, node: dict[str, str]) -> dict[str, str]:
-    """The partition's memory options: the whole host, even under a cap for the site's nodes.
+    """Returns the partition's options that give a job the whole host, even if the site has a cap.
 
-    Where a DEFAULT line counts by CPU so must we, or every Slurm command prints an error.
+    If a DEFAULT line counts memory by CPU, ours must too, or every Slurm command prints an error.
     """
     megabytes = int(node["RealMemory"]) - int(node.get("MemSpecLimit", 0))
     inherited = target.site.defaults("PartitionName")
@@ -160,7 +198,7 @@ def _memory(target: Target, nodeset: Nodeset, node: dict[str, str]) -> dict[str,
 
 
 def _max_time(nodeset: Nodeset, inherited: str) -> dict[str, str]:
-    """MaxTime, where needed so that no job outlasts the shortest max_run_duration."""
+    """Returns a MaxTime if one is needed so that no job outlasts the shortest max_run_duration."""
     durations = [entry.max_run_duration for entry in nodeset.capacity if entry.max_slices != 0]
     shortest = min(filter(None, durations), default=0)
     try:
@@ -170,31 +208,6 @@ def _max_time(nodeset: Nodeset, inherited: str) -> dict[str, str]:
     return {"MaxTime": str(max(1, shortest // 60))} if 0 < shortest < limit else {}
 
 
-# MERGED: gres.conf: slurmctld reads it for every cloud node, and each worker is sent it.
-
-
-def has_our_file(target: Target) -> bool:
-    """Whether to write our GRES file: it is needed, or gres.conf still includes it."""
-    return needs_our_file(target) or includes_our_file(target)
-
-
-def needs_our_file(target: Target) -> bool:
-    """Whether our nodes need the site's AutoDetect turned off.
-
-    slurmctld cannot detect a cloud node's devices, and a worker has no GPU library.
-    """
-    return bool(target.nodes and _global_detection(target)) and not cloud_detection(target)
-
-
-def includes_our_file(target: Target) -> bool:
-    return any(line.key == "include" for line in target.files.gres_lines)
-
-
-def gres_conf(target: Target) -> list[str]:
-    off = f"NodeName={hostlist.fold(target.nodes)} AutoDetect=off"
-    return [off] if needs_our_file(target) else []
-
-
 def _detects(line: Line) -> bool:
     return (line.get("AutoDetect") or "off").lower() != "off"
 
@@ -202,19 +215,3 @@ def _detects(line: Line) -> bool:
 def _global_detection(target: Target) -> Line | None:
     lines = [line for line in target.files.gres_lines if line.key == "autodetect"]
     return lines[-1] if lines and _detects(lines[-1]) else None
-
-
-def cloud_detection(target: Target) -> Line | None:
-    """The line that turns AutoDetect on for one of the site's own cloud nodes.
-
-    slurmctld keeps one AutoDetect value for all nodes, and dies if our `off` follows such a one.
-    """
-    own = {
-        name: line
-        for line in target.files.gres_lines
-        if line.get("AutoDetect")
-        for name in hosts(line, line.get("NodeName") or "")
-    }
-    default = _global_detection(target)
-    lines = (own.get(name, default) for name in target.site_cloud_nodes)
-    return next((line for line in lines if line and _detects(line)), None)

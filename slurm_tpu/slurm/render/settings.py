@@ -1,6 +1,6 @@
-"""The cluster-wide keys that we need, each merged with the site's value.
+"""The cluster-wide settings that we need, and the waiting prolog that two of them name.
 
-Slurm keeps only the last of a repeated key, so ours must carry the site's part too.
+Slurm keeps only the last value of a repeated key, so each of ours includes the site's value.
 """
 
 import shlex
@@ -16,121 +16,18 @@ from slurm_tpu.slurm.site_conf import PROLOG_FILE, SiteConf
 from slurm_tpu.slurm.version import HOOKS_ACCUMULATE
 from slurm_tpu.worker import protocol
 
-# MERGED: The waiting PrologSlurmctld and EpilogSlurmctld: templates/prolog.sh, with this site's values.
-
 _MESSAGE_TIMEOUT = 10  # Slurm's default, in seconds
 _QUESTIONS = 3  # that the script asks Slurm in one round
-_SPARE = 8  # seconds
-# Well over any SlurmdTimeout, after which Slurm itself sets a silent node DOWN.
+_SPARE = 8  # seconds between the script's last round and the site's limit
+# Seconds. It is well over any SlurmdTimeout, after which Slurm itself sets a silent node DOWN.
 _LONGEST_COMPLETING = 7200
-
-
-def prolog_script(target: Target) -> str:
-    scripts = site_scripts(target.site)
-    epilogs = site_scripts(target.site, "EpilogSlurmctld")
-    values = {
-        "site_epilog": epilogs[-1] if epilogs and target.version < HOOKS_ACCUMULATE else "",
-        "site_prolog": scripts[-1] if scripts and is_slurms_prolog(target) else "",
-        "bin_dir": target.config.slurm.bin_dir,
-        "slurm_conf": str(target.folder / target.site.path.name),
-        "room": f"{target.config.state_dir}/waiting",
-        "answer_timeout": str(_answer_timeout(target)),
-        "patience": str(patience(target)),
-        "epilog_patience": str(_within_limit(target, "EpilogTimeout", _LONGEST_COMPLETING)),
-    }
-    lines = [f"{name}={shlex.quote(value)}" for name, value in values.items()]
-    prefixes = " ".join(shlex.quote(target.prefix(nodeset)) for nodeset in target.nodesets)
-    template = resources.files(__package__).joinpath("templates/prolog.sh").read_text("utf-8")
-    return "\n".join([*lines, f"prefixes=({prefixes})", "", protocol.fill(template)])
-
-
-def site_scripts(site: SiteConf, key: str = "PrologSlurmctld") -> list[str]:
-    paths = site.get_all(key)
-    return [path for path in paths if path and PurePath(path).name != PROLOG_FILE]
-
-
-def is_slurms_prolog(target: Target) -> bool:
-    """Whether slurmctld itself should run our script.
-
-    Where a second line adds a script, Slurm starts the job when the first of the two ends. Ours
-    ends at once for most jobs, which would then no longer wait for the site's.
-    """
-    return target.version < HOOKS_ACCUMULATE or not target.site.get("PrologSlurmctld")
-
-
-def patience(target: Target) -> int:
-    """Seconds to wait at most. A prolog that runs into the site's time limit fails its job."""
-    longest = max((nodeset.timeouts.resume_timeout for nodeset in target.nodesets), default=0)
-    return _within_limit(target, "PrologTimeout", longest)
-
-
-def _answer_timeout(target: Target) -> int:
-    """Returns how many seconds one of Slurm's commands may take: as long as the site allows a
-    message, unless a round of such waits would take over a fifth of the site's limit on the script.
-    """
-    written = target.site.get("MessageTimeout") or ""
-    seconds = int(written) if written.isdecimal() else _MESSAGE_TIMEOUT
-    limits = filter(None, (_limit(target, key) for key in ("PrologTimeout", "EpilogTimeout")))
-    return max(1, min([seconds, *(limit // (5 * _QUESTIONS) for limit in limits)]))
-
-
-def _within_limit(target: Target, key: str, seconds: int) -> int:
-    """Returns `seconds`, or less, so that a last round of questions ends within the limit."""
-    limit = _limit(target, key)
-    last_round = _QUESTIONS * _answer_timeout(target) + _SPARE
-    return seconds if limit is None else min(seconds, max(0, limit - last_round))
-
-
-def _limit(target: Target, key: str) -> int | None:
-    limit = target.site.get(key) or target.site.get("PrologEpilogTimeout") or ""
-    return int(limit) if limit.isdecimal() else None
-
-
-# MERGED: Which nodes Slurm may power down: our idle dynamic ones, and the site's just as before.
-
-
-def has_power_saving(site: SiteConf) -> bool:
-    """Whether the site sets both power-save programs, without which SuspendTime does nothing."""
-    return bool(site.get("SuspendProgram") and site.get("ResumeProgram"))
-
-
-def excludes_cloud(conf: SiteConf) -> bool:
-    return any(map(is_cloud, conf.words("SuspendExcStates")))
-
-
-def is_cloud(state: str) -> bool:
-    """Whether the state's name means CLOUD. Slurm accepts any prefix of a name."""
-    return "CLOUD".startswith(state.upper())
-
-
-def lists_cloud_nodes(target: Target) -> bool:
-    """Whether to name the site's cloud nodes, as its SuspendExcStates=CLOUD covers TPUs too."""
-    return excludes_cloud(target.site) and not target.has_dynamic_nodes
-
-
-def site_nodes_kept_up(target: Target) -> list[str]:
-    """The site's nodes that are never suspended today, but would be with our settings."""
-    kept = set(target.site_cloud_nodes if lists_cloud_nodes(target) else ())
-    if not has_power_saving(target.site):
-        kept.update(_nodes_with_a_timer(target))
-    return [name for name in target.site_nodes if name in kept]
-
-
-def _nodes_with_a_timer(target: Target) -> Iterator[str]:
-    for line, values in target.site.resolved("PartitionName").items():
-        if values.get("suspendtime", "").isdecimal():
-            yield from target.site_partitions[line]
-    for line, values in target.site.resolved("NodeName").items():
-        if values.get("suspendtime", "").isdecimal():
-            yield from hosts(line, line.value)
-
 
 PROGRAM_KEYS = ("ResumeProgram", "SuspendProgram", "ResumeFailProgram")
 NODE_HOOKS = ("Prolog", "Epilog", "TaskProlog", "TaskEpilog")
 _ACCUMULATING = ("Prolog", "Epilog", "PrologSlurmctld", "EpilogSlurmctld")
 NO_OP = "/bin/true"
 
-# Slurm's default is the credential lifetime, 120 s, which is the site's to choose.
+# Seconds. By default Slurm waits for a credential's lifetime, 120 s, which we leave to the site.
 _REQUEUE_DELAY = 5
 _MOST_NODES = 65536  # that Slurm allows
 
@@ -148,9 +45,115 @@ def cluster_settings(target: Target) -> list[Setting]:
     return [setting for part in parts for setting in part(target)]
 
 
+def prolog_script(target: Target) -> str:
+    """Returns templates/prolog.sh with this site's values above it."""
+    scripts = site_scripts(target.site)
+    epilogs = site_scripts(target.site, "EpilogSlurmctld")
+    values = {
+        "site_epilog": epilogs[-1] if epilogs and target.version < HOOKS_ACCUMULATE else "",
+        "site_prolog": scripts[-1] if scripts and is_slurms_prolog(target) else "",
+        "bin_dir": target.config.slurm.bin_dir,
+        "slurm_conf": str(target.folder / target.site.path.name),
+        "room": f"{target.config.state_dir}/waiting",
+        "answer_timeout": str(_answer_timeout(target)),
+        "patience": str(_patience(target)),
+        "epilog_patience": str(_within_script_limit(target, "EpilogTimeout", _LONGEST_COMPLETING)),
+    }
+    lines = [f"{name}={shlex.quote(value)}" for name, value in values.items()]
+    prefixes = " ".join(shlex.quote(target.prefix(nodeset)) for nodeset in target.nodesets)
+    template = resources.files(__package__).joinpath("templates/prolog.sh").read_text("utf-8")
+    return "\n".join([*lines, f"prefixes=({prefixes})", "", protocol.fill(template)])
+
+
+def site_scripts(site: SiteConf, key: str = "PrologSlurmctld") -> list[str]:
+    """Returns the site's own scripts under a key, without our waiting prolog."""
+    paths = site.get_all(key)
+    return [path for path in paths if path and PurePath(path).name != PROLOG_FILE]
+
+
+def is_slurms_prolog(target: Target) -> bool:
+    """Returns whether our script should be the PrologSlurmctld.
+
+    Where a second line adds a script, Slurm starts the job when the first of the two ends. Ours
+    ends at once for most jobs, which would then no longer wait for the site's.
+    """
+    return target.version < HOOKS_ACCUMULATE or not target.site.get("PrologSlurmctld")
+
+
+def excludes_cloud(conf: SiteConf) -> bool:
+    return any(map(is_cloud, conf.words("SuspendExcStates")))
+
+
+def is_cloud(state: str) -> bool:
+    """Returns whether a state's name means CLOUD. Slurm accepts any prefix of a name."""
+    return "CLOUD".startswith(state.upper())
+
+
+def lists_cloud_nodes(target: Target) -> bool:
+    """Returns whether to name the site's cloud nodes in place of SuspendExcStates=CLOUD.
+
+    That setting would keep every TPU up too.
+    """
+    return excludes_cloud(target.site) and not target.has_dynamic_nodes
+
+
 def accumulates(key: str, slurm: version.Version) -> bool:
-    """Whether a second line adds to the first."""
+    """Returns whether a second line with this key adds to the first, instead of replacing it."""
     return slurm >= version.HOOKS_ACCUMULATE and key in _ACCUMULATING
+
+
+def _patience(target: Target) -> int:
+    """Returns the prolog's longest wait in seconds. Reaching the site's limit fails the job."""
+    longest = max((nodeset.timeouts.resume_timeout for nodeset in target.nodesets), default=0)
+    return _within_script_limit(target, "PrologTimeout", longest)
+
+
+def _answer_timeout(target: Target) -> int:
+    """Returns how many seconds one of the script's Slurm commands may take.
+
+    That is the site's MessageTimeout, or less if a round of such waits would take over a fifth of
+    the site's limit on the script.
+    """
+    written = target.site.get("MessageTimeout") or ""
+    seconds = int(written) if written.isdecimal() else _MESSAGE_TIMEOUT
+    limits = filter(
+        None, (_script_limit(target, key) for key in ("PrologTimeout", "EpilogTimeout"))
+    )
+    return max(1, min([seconds, *(limit // (5 * _QUESTIONS) for limit in limits)]))
+
+
+def _within_script_limit(target: Target, key: str, seconds: int) -> int:
+    """Returns `seconds`, or less, so that a last round of questions ends within the limit."""
+    limit = _script_limit(target, key)
+    last_round = _QUESTIONS * _answer_timeout(target) + _SPARE
+    return seconds if limit is None else min(seconds, max(0, limit - last_round))
+
+
+def _script_limit(target: Target, key: str) -> int | None:
+    limit = target.site.get(key) or target.site.get("PrologEpilogTimeout") or ""
+    return int(limit) if limit.isdecimal() else None
+
+
+def _has_power_saving(site: SiteConf) -> bool:
+    """Returns whether the site sets both power-save programs, which SuspendTime needs."""
+    return bool(site.get("SuspendProgram") and site.get("ResumeProgram"))
+
+
+def _site_nodes_kept_up(target: Target) -> list[str]:
+    """Returns the site's nodes that Slurm never suspends, but would with our settings."""
+    kept = set(target.site_cloud_nodes if lists_cloud_nodes(target) else ())
+    if not _has_power_saving(target.site):
+        kept.update(_nodes_with_a_timer(target))
+    return [name for name in target.site_nodes if name in kept]
+
+
+def _nodes_with_a_timer(target: Target) -> Iterator[str]:
+    for line, values in target.site.resolved("PartitionName").items():
+        if values.get("suspendtime", "").isdecimal():
+            yield from target.site_partitions[line]
+    for line, values in target.site.resolved("NodeName").items():
+        if values.get("suspendtime", "").isdecimal():
+            yield from hosts(line, line.value)
 
 
 def _programs(target: Target) -> Iterator[Setting]:
@@ -184,7 +187,7 @@ def _power(target: Target) -> Iterator[Setting]:
 
 def _suspending(target: Target) -> Iterator[Setting]:
     site = target.site
-    own = site_nodes_kept_up(target)
+    own = _site_nodes_kept_up(target)
     if kept := hostlist.fold([*own, *target.static_nodes]):
         value = ",".join(filter(None, [site.get("SuspendExcNodes"), kept]))
         why = "nodes that never slept, and static nodes, stay up" if own else "static nodes stay up"
@@ -193,7 +196,7 @@ def _suspending(target: Target) -> Iterator[Setting]:
         states = [word for word in site.words("SuspendExcStates") if not is_cloud(word)]
         why = "CLOUD would keep every TPU up; your own cloud nodes are in SuspendExcNodes instead"
         yield Setting("SuspendExcStates", ",".join(states), why)
-    if (site.get("SuspendTime") or "").isdecimal() and not has_power_saving(site):
+    if (site.get("SuspendTime") or "").isdecimal() and not _has_power_saving(site):
         why = "it did nothing without power programs; with ours it would power down your own nodes"
         yield Setting("SuspendTime", "INFINITE", why)
 
@@ -215,7 +218,7 @@ def _scheduling(target: Target) -> Iterator[Setting]:
     site = target.site
     has_lua = site.has("JobSubmitPlugins", "job_submit/lua")
     yield _merged(site, "JobSubmitPlugins", [] if has_lua else ["lua"], "runs the slice guard")
-    yield _merged(site, "GresTypes", ["tpu"], "a host's chips")
+    yield _merged(site, "GresTypes", [protocol.TPU], "a host's chips")
     if reasons := dict(_scheduler_parameters(target)):
         chosen = {_name(word) for word in site.words("SchedulerParameters")}
         wanted = [word for word in reasons if _name(word) not in chosen]
@@ -223,7 +226,7 @@ def _scheduling(target: Target) -> Iterator[Setting]:
 
 
 def _scheduler_parameters(target: Target) -> Iterator[tuple[str, str]]:
-    """Each of ours, and why. Where the site has set one, its value stands."""
+    """Yields each parameter that we want, with its reason."""
     if target.version >= version.REQUEUE_DELAY:
         yield f"requeue_delay={_REQUEUE_DELAY}", "a requeued job may start again soon"
     if licenses(target.config) and target.has_backfill:
@@ -246,7 +249,7 @@ def _billing(target: Target) -> Iterator[Setting]:
             "accounting counts chips, and bills TPU jobs in cents an hour; "
             "that shares fair-share and billing limits with your own jobs, whose weights stay"
         )
-        yield _merged(target.site, "AccountingStorageTRES", ["gres/tpu"], why)
+        yield _merged(target.site, "AccountingStorageTRES", [f"gres/{protocol.TPU}"], why)
 
 
 def _hooks(target: Target) -> Iterator[Setting]:
@@ -264,7 +267,7 @@ def _hooks(target: Target) -> Iterator[Setting]:
 
 
 def _merged(site: SiteConf, key: str, wanted: list[str], why: str) -> Setting:
-    """The site's items in its order, then ours. Where both give `name=value`, ours stands."""
+    """Returns a setting with the site's items and then ours. If both give a name, ours counts."""
     items = {_name(word): word for word in [*site.words(key), *wanted]}
     return Setting(key, ",".join(items.values()), why)
 

@@ -1,4 +1,4 @@
-"""What a render is made from."""
+"""The inputs of a render: the config, the site's files and Slurm's version, and what they imply."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -12,6 +12,7 @@ from slurm_tpu.slurm import hostlist
 from slurm_tpu.slurm.site_conf import SiteConf
 from slurm_tpu.slurm.syntax import Line
 from slurm_tpu.slurm.version import TOPOLOGY_PER_PARTITION, Version
+from slurm_tpu.worker import protocol
 
 # Under these, a node that topology.conf leaves out can still run jobs.
 _UNLISTED_TOPOLOGIES = ("none", "default", "flat", "3d_torus")
@@ -28,7 +29,7 @@ class Programs:
 
 @dataclass(frozen=True)
 class SiteFiles:
-    """slurm.conf, and the site's files beside it. None: there is no such file."""
+    """Holds slurm.conf and the site's files beside it. A field is None if its file is missing."""
 
     conf: SiteConf
     topology: tuple[Line, ...] | None = None
@@ -93,7 +94,7 @@ class Target:
 
     @cached_property
     def needs_switches(self) -> bool:
-        """Whether our nodes need switches. Single hosts do only where every node does."""
+        """Whether our nodes need switches. Single hosts do only if the site's nodes all do."""
         return self.has_multi_host or not self.site_is_flat
 
     @property
@@ -112,9 +113,10 @@ class Target:
 
     @property
     def topology_is_optional(self) -> bool:
-        """Whether Slurm heeds switches only for jobs that ask it to, as the guard then does.
+        """Whether Slurm heeds switches only for jobs that ask for it, as the guard then does.
 
-        No switch can list a dynamic node ahead of time, so its jobs run only that way.
+        No switch can list a dynamic node in advance, so only with this option can such a node run
+        jobs.
         """
         turns_tree_on = self.uses_topology_conf and self.site_topology != "tree"
         chosen = self.site.has("TopologyParam", "TopoOptional")
@@ -166,7 +168,7 @@ class Target:
         return [f"{prefix}{index}" for index in range(count)]
 
     def members(self, line: Line, text: str) -> set[str]:
-        """The nodes that a list on `line` stands for, through ALL and NodeSets."""
+        """Returns the nodes that a list on `line` names, with ALL and NodeSets expanded."""
         node_sets = {entry.value: entry for entry in self.site.find("NodeSet")}
         members: set[str] = set()
         for name in hosts(line, text):
@@ -193,7 +195,7 @@ class Target:
 
 
 def features(nodeset: Nodeset) -> list[str]:
-    ours = ["tpu", nodeset.accelerator.generation, nodeset.accelerator.name]
+    ours = [protocol.TPU, nodeset.accelerator.generation, nodeset.accelerator.name]
     theirs = nodeset.node_conf.get("Features", "").split(",")
     return list(dict.fromkeys(filter(None, [*ours, *theirs])))
 

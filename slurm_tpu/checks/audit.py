@@ -15,8 +15,8 @@ from slurm_tpu.errors import UsageError
 from slurm_tpu.slurm import hostlist, site_conf, version
 from slurm_tpu.slurm.answers import parse_records
 from slurm_tpu.slurm.client import Live
-from slurm_tpu.slurm.render import install, manual_steps, settings, topology
-from slurm_tpu.slurm.render.files import render
+from slurm_tpu.slurm.render import install, settings, topology
+from slurm_tpu.slurm.render.install import render
 from slurm_tpu.slurm.render.nodes import partition_record
 from slurm_tpu.slurm.render.settings import PROGRAM_KEYS, Setting, cluster_settings
 from slurm_tpu.slurm.render.target import Programs, SiteFiles, Target
@@ -128,7 +128,7 @@ def _stale(target: Target, installation: Installation) -> Iterator[Finding]:
 
 
 def _missing_lines(target: Target) -> Iterator[Finding]:
-    for step in manual_steps.steps(target):
+    for step in install.steps(target):
         yield error(SLURM, step.lack, f"in {step.file}, {step.action}: {step.line}")
 
 

@@ -228,7 +228,7 @@ def _route_needs(config: Config, nodeset: Nodeset) -> Iterator[_RouteNeed]:
     for share in nodeset.network_storage:
         if share.fs_type == "gcsfuse":
             yield Egress.PRIVATE_GOOGLE_ACCESS, f"mount the bucket at {share.local_mount}"
-        elif share.fs_type in storage.TYPES and storage.needs_client(
+        elif share.fs_type in storage.NFS_TYPES and storage.needs_client(
             share.fs_type, share.mount_options
         ):
             yield Egress.NAT, f"install nfs-common with apt for {share.local_mount}"

@@ -20,8 +20,7 @@ from slurm_tpu.slurm import hostlist, site_conf, version
 from slurm_tpu.slurm.answers import SlurmError, parse_node_count
 from slurm_tpu.slurm.client import SlurmClient
 from slurm_tpu.slurm.render import guard, install
-from slurm_tpu.slurm.render.files import render
-from slurm_tpu.slurm.render.manual_steps import ManualStep
+from slurm_tpu.slurm.render.install import ManualStep, render
 from slurm_tpu.slurm.render.nodes import node_record
 from slurm_tpu.slurm.render.target import Programs, Target
 from slurm_tpu.slurm.site_conf import find_slurm_conf

@@ -11,7 +11,7 @@ from slurm_tpu.slurm import hostlist, site_conf, version
 from slurm_tpu.slurm.answers import SlurmError, parse_settings
 from slurm_tpu.slurm.client import SlurmClient
 from slurm_tpu.slurm.render import guard, topology
-from slurm_tpu.slurm.render.manual_steps import ManualStep, topology_steps
+from slurm_tpu.slurm.render.install import ManualStep, topology_steps
 from slurm_tpu.slurm.render.nodes import TOPOLOGY_NAME, topology_name
 from slurm_tpu.slurm.render.target import Target, hosts
 

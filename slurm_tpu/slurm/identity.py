@@ -19,7 +19,7 @@ from slurm_tpu.slurm import hostlist
 from slurm_tpu.slurm.answers import SlurmError
 from slurm_tpu.slurm.site_conf import SiteConf, read_site_conf
 from slurm_tpu.slurm.syntax import MAX_FILES, format_line, read_text
-from slurm_tpu.worker.names import resolve
+from slurm_tpu.worker.system import resolve
 
 _HEARTBEAT = struct.Struct("!QQ")  # the time, and the position in slurm.conf
 _HOOK_KEYS = ("Prolog", "Epilog", "TaskProlog", "TaskEpilog", "SrunProlog", "SrunEpilog")

@@ -6,8 +6,8 @@ import pytest
 
 from slurm_tpu.sandbox import images, machines, namespace
 from slurm_tpu.sandbox.cluster import USER
-from slurm_tpu.worker import hugepages
-from slurm_tpu.worker.containers import KIT
+from slurm_tpu.worker import system
+from slurm_tpu.worker.protocol import KIT
 from tests.support import scenes
 from tests.support.scenes import nodeset, srun, until
 
@@ -230,8 +230,11 @@ def test_slurmd_comes_back_after_a_restart_of_docker(sandbox):
 
 def test_huge_pages_are_turned_on_but_not_in_this_machines_kernel(sandbox):
     host = sandbox.host("lab-solo-0")
-    assert host.run("stat", "--file-system", "--format=%T", hugepages.SWITCH).stdout == "tmpfs\n"
-    assert host.run("cat", hugepages.SWITCH).stdout == "always\n"
+    assert (
+        host.run("stat", "--file-system", "--format=%T", system.HUGE_PAGES_SWITCH).stdout
+        == "tmpfs\n"
+    )
+    assert host.run("cat", system.HUGE_PAGES_SWITCH).stdout == "always\n"
 
 
 def test_a_failed_boot_gives_its_host_stage_and_cause(sandbox):

@@ -7,7 +7,7 @@ from slurm_tpu.checks.render import plan_render
 from slurm_tpu.config.load import parse_config
 from slurm_tpu.slurm.client import read_live
 from slurm_tpu.slurm.render import install
-from slurm_tpu.slurm.render.files import render
+from slurm_tpu.slurm.render.install import render
 from tests.slurm.sites import LiveSite, config_text, nodeset
 
 

@@ -10,7 +10,7 @@ from slurm_tpu.sandbox.cluster import BASE_CONF, USER
 from slurm_tpu.sandbox.namespace import wait_for
 from slurm_tpu.slurm import hostlist
 from slurm_tpu.slurm.render import install
-from slurm_tpu.slurm.render.files import render
+from slurm_tpu.slurm.render.install import render
 from slurm_tpu.slurm.render.target import Programs, Target
 from slurm_tpu.slurm.site_conf import SiteConf
 from slurm_tpu.slurm.syntax import parse_lines

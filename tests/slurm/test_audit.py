@@ -5,7 +5,7 @@ from slurm_tpu.config.load import parse_config
 from slurm_tpu.errors import Error
 from slurm_tpu.slurm.client import Live, read_live
 from slurm_tpu.slurm.render import install
-from slurm_tpu.slurm.render.files import render
+from slurm_tpu.slurm.render.install import render
 from tests.slurm.sites import config_text, make_target, nodeset
 
 INCLUDE = "Include slurm-tpu.conf\n"

@@ -7,8 +7,7 @@ import pytest
 from slurm_tpu.checks.slurm_conf import file_hazards
 from slurm_tpu.cli.main import main
 from slurm_tpu.errors import UsageError
-from slurm_tpu.slurm.render.files import render
-from slurm_tpu.slurm.render.manual_steps import changes
+from slurm_tpu.slurm.render.install import render, setting_changes
 from tests.slurm.configured_site import pooled, render_or_refuse
 from tests.slurm.sites import config_text, make_target, nodeset, our_conf
 
@@ -39,7 +38,7 @@ def test_the_sites_licenses_and_parameters_stay_and_both_changes_are_listed(
     target = make_target(tmp_path, site, POD, version=version, pools=POOLS)
     wanted = {"Licenses": "a:1,a:1;b,tpu-pool-big:32", "SchedulerParameters": parameters}
     assert {key: our_conf(target).get(key) for key in wanted} == wanted
-    assert wanted.items() <= {each.key: each.new for each in changes(target)}.items()
+    assert wanted.items() <= {each.key: each.new for each in setting_changes(target)}.items()
 
 
 def test_a_pool_that_is_no_nodesets_whole_capacity_list_changes_nothing(tmp_path):

@@ -4,8 +4,8 @@ from functools import partial
 
 import pytest
 
-from slurm_tpu.slurm.render import install, manual_steps
-from slurm_tpu.slurm.render.files import render
+from slurm_tpu.slurm.render import install
+from slurm_tpu.slurm.render.install import render
 from slurm_tpu.slurm.site_conf import read_rendered
 from tests.slurm.sites import make_target, nodeset, our_conf
 
@@ -47,7 +47,7 @@ def test_a_cluster_wide_key_keeps_the_sites_part_and_any_change_is_told(target, 
     made = target(site, nodeset(node_count_static=4), version=(22, 5))
     old = site.partition("=")[2]
     assert our_conf(made).get(key) == merged
-    told = {change.key: change.old for change in manual_steps.changes(made)}
+    told = {change.key: change.old for change in install.setting_changes(made)}
     assert told.get(key) == (None if old == merged else old)
 
 

@@ -11,8 +11,8 @@ from slurm_tpu.config.load import parse_config
 from slurm_tpu.errors import UsageError
 from slurm_tpu.slurm.answers import SlurmError
 from slurm_tpu.slurm.client import Live, SlurmClient
-from slurm_tpu.slurm.render import install, manual_steps
-from slurm_tpu.slurm.render.files import render
+from slurm_tpu.slurm.render import install
+from slurm_tpu.slurm.render.install import render
 from slurm_tpu.slurm.version import parse_version
 from tests.slurm.configured_site import render_or_refuse
 from tests.slurm.sites import config_text, make_target, nodeset, our_conf
@@ -38,13 +38,13 @@ def said(target):
 
 
 def files_to_edit(target):
-    return [step.file.rpartition("/")[2] for step in manual_steps.steps(target)]
+    return [step.file.rpartition("/")[2] for step in install.manual_steps(target)]
 
 
 @pytest.mark.parametrize(("version", "width"), [((22, 5), "50"), ((24, 11), "16")])
 def test_every_value_that_changes_is_listed_with_slurms_default(target, version, width):
     made = target("ClusterName=lab\nGresTypes=gpu", version=version)
-    listed = {change.key: change for change in manual_steps.changes(made)}
+    listed = {change.key: change for change in install.setting_changes(made)}
     written = {line.key for line in our_conf(made).lines} - {"nodename", "partitionname"}
     assert set(map(str.lower, listed)) == written
     olds = [listed[key].old for key in ("ResumeRate", "SuspendRate", "TreeWidth", "Prolog")]

@@ -29,7 +29,7 @@ from slurm_tpu.errors import Error, UsageError
 from slurm_tpu.hosts import keys
 from slurm_tpu.slurm import site_conf, version
 from slurm_tpu.slurm.client import SlurmClient
-from slurm_tpu.slurm.render import install, manual_steps
+from slurm_tpu.slurm.render import install
 from slurm_tpu.slurm.render.target import Target
 from slurm_tpu.words import printable
 
@@ -49,8 +49,8 @@ class _Report:
     slurm_conf: str
     written: list[str]
     unchanged: list[str]
-    changes: list[manual_steps.Change]
-    steps: list[manual_steps.ManualStep]
+    changes: list[install.Change]
+    steps: list[install.ManualStep]
     warnings: list[_Remark]
     notes: list[_Remark]
 
@@ -104,8 +104,8 @@ def run(args: argparse.Namespace) -> int:
         slurm_conf=str(slurm_conf),
         written=[*(str(out / name) for name in written), *copied],
         unchanged=[str(out / name) for name in plan.files if name not in written],
-        changes=manual_steps.changes(plan.target),
-        steps=manual_steps.steps(plan.target),
+        changes=install.setting_changes(plan.target),
+        steps=install.manual_steps(plan.target),
         warnings=[each for each in remarks if each.severity is not Level.NOTE],
         notes=[each for each in remarks if each.severity is Level.NOTE],
     )
@@ -133,7 +133,7 @@ def _copy_munge_key(target: Target) -> list[str]:
     return [str(keys.MUNGE_KEY_COPY)] if changed else []
 
 
-def _old_value(change: manual_steps.Change) -> str:
+def _old_value(change: install.Change) -> str:
     if change.where:
         return printable(change.old)
     return f"Slurm's default, {change.old}" if change.old else "not set"

@@ -33,8 +33,8 @@ _POLL = 0.05
 _WAIT_FOR_LEASE, _WAIT_FOR_ANSWER = 120, 600
 # For a program that makes the passes of an absent reconciler.
 _PASS_EVERY, _PASS_AT_MOST_EVERY = 60, 5
-# Seconds in which an impaired driver is to hand over to a program that was started to replace it.
-_WAIT_FOR_HANDOVER = 5
+# Seconds for which a program's driver waits for the lease, which an impaired one is to hand over.
+_WAIT_FOR_HANDOVER = 3
 _BLANK = SliceRecord()
 
 
@@ -125,8 +125,7 @@ class ProgramDriver:
     def tick(self) -> float | None:
         driver, runtime = self._driver, self._driver.ports.runtime
         if not driver.take_over():
-            awaited = driver.ports.lease.is_wanted() and runtime.monotonic() < self._gives_up_at
-            return _POLL if awaited else None
+            return _POLL if runtime.monotonic() < self._gives_up_at else None
         self._gives_up_at = 0
         pause = driver.follow()
         self._has_worked |= pause is not None

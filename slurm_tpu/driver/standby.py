@@ -51,6 +51,7 @@ class Standby:
         self._start_driver = start_driver
         self.requests: dict[str, Request] = {}  # this program's, until a driver has taken them
         self._cache_born_at = 0.0
+        self._began_at = self._monotonic()
         self._started_at = self._seen_driver_at = float("-inf")
 
     def post(self, requests: dict[str, Request]) -> None:
@@ -98,8 +99,9 @@ class Standby:
         if holder is not None:
             self._seen_driver_at = now
             return holder < Priority.PROGRAM and now >= self._started_at + _REPLACE_IMPAIRED_EVERY
-        if not self.requests and not self._lease.is_held():
-            return False
-        never_started = self._seen_driver_at < self._started_at
-        due = self._started_at + _START_EVERY if never_started else self._seen_driver_at + _HANDOVER
-        return now >= due
+        if self._seen_driver_at < self._started_at:  # the last one may still be on its way
+            return now >= self._started_at + _START_EVERY
+        if self._lease.is_held():
+            return now >= self._seen_driver_at + _HANDOVER
+        # The standby should have started one by now, but it may have been stopped.
+        return now >= max(self._began_at, self._seen_driver_at) + _START_EVERY

@@ -73,7 +73,10 @@ class Lease:
         self.has_seen_a_renewal = False  # by another holder
 
     def take(self, priority: int) -> bool:
-        """Returns whether this process has the lease, now or still. Raises StateError."""
+        """Returns whether this process has the lease, now or still. Raises StateError.
+
+        The first call after the lease was lost returns False, so that no holder overlooks that.
+        """
         try:
             if not self._lock.is_held() and not self._acquire(priority):
                 return False
@@ -114,10 +117,12 @@ class Lease:
     def release(self) -> None:
         self._lock.release()
         self._priority = self._last_change = None
+        self.has_seen_a_renewal = False
 
     def _acquire(self, priority: int) -> bool:
-        if self._priority is not None:  # another process has taken the lease over
+        if self._priority is not None:  # another process has taken the lease over, and may be done
             self.release()
+            return False
         if not self._lock.acquire():
             holder = self._watch_holder()
             if holder is not None:

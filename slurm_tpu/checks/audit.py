@@ -128,7 +128,7 @@ def _stale(target: Target, installation: Installation) -> Iterator[Finding]:
 
 
 def _missing_lines(target: Target) -> Iterator[Finding]:
-    for step in install.steps(target):
+    for step in install.manual_steps(target):
         yield error(SLURM, step.lack, f"in {step.file}, {step.action}: {step.line}")
 
 

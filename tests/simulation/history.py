@@ -2,6 +2,7 @@
 
 from concurrent.futures import Future
 from contextlib import closing, contextmanager, suppress
+from dataclasses import replace
 from functools import partial
 
 from msgspec import structs
@@ -430,7 +431,7 @@ class History(World):
     def destroy(self, nodeset, force):
         self.watch.forced = force
         with self._command() as driver:
-            ports = driver.ports
+            ports = replace(self.ports(), runtime=driver.ports.runtime)  # for its own calls
             destroyer = Destroyer(
                 ReadOnlyObserver(self.config, self.site, ports),
                 DestroyScope(nodeset),
@@ -455,7 +456,7 @@ class History(World):
     @move(1, name=SLICES, seconds=(0, 100, 400))
     def keep(self, name, seconds):
         with self._command() as driver:
-            ports = driver.ports
+            ports = replace(self.ports(), runtime=driver.ports.runtime)  # for its own calls
             observed = ReadOnlyObserver(self.config, self.site, ports).observe()
             view = next((view for view in observed.views if name in view.host_names), None)
             if view and not observed.missing and (not why_not_keep(view) if seconds else view.kept):
@@ -472,7 +473,7 @@ class History(World):
 
     def _adopt(self):
         with self._command() as driver:
-            ports = driver.ports
+            ports = replace(self.ports(), runtime=driver.ports.runtime)  # for its own calls
             found = adoption.candidates(self.config, self.site, ports)
             found = [each for each in found if each.labels[labels.OWNER] in self.former_owners]
             with closing(Client(driver)) as client:

@@ -1,112 +1,160 @@
-"""The planner: a snapshot in, each slice's next step and the new cache out.
+"""The planner, which turns a snapshot into actions and the new cache.
 
-The fleet's decisions come first, and then each slice takes one step.
+It has three stages: decisions for the fleet, one step for each slice, and one decision for each
+job. An exception costs only the slice, the job or the decision in which it was raised.
 """
+
+from collections.abc import Collection
 
 from msgspec import Struct, structs
 
-from slurm_tpu.core.fleet.decisions import decide_for_fleet
+from slurm_tpu.core.fleet import placement, pools, rollouts, warm
 from slurm_tpu.core.fleet.fleet import Fleet, benched_nodesets
-from slurm_tpu.core.fleet.stalls import Stall
-from slurm_tpu.core.model.actions import CallCloud
+from slurm_tpu.core.fleet.queue import Queue, nodesets_to_close
+from slurm_tpu.core.jobs.decisions import JobStage
+from slurm_tpu.core.jobs.stalls import Stall
+from slurm_tpu.core.model.actions import CallCloud, ChangeJob, JobDecision
 from slurm_tpu.core.model.cache_state import CacheState
 from slurm_tpu.core.model.cloud import CloudSlice, Ref
-from slurm_tpu.core.model.inventory import Inventory, take_inventory
+from slurm_tpu.core.model.inventory import take_inventory
+from slurm_tpu.core.model.problems import Problems
 from slurm_tpu.core.model.snapshot import Adopt, Snapshot
 from slurm_tpu.core.model.states import WaitingOn
 from slurm_tpu.core.model.step import Step
 from slurm_tpu.core.model.view import SliceView, build_views
-from slurm_tpu.core.slice import destroy, job_comments, machine, whole_job
+from slurm_tpu.core.slice import destroy, machine
 
 
 class Plan(Struct, frozen=True):
     cache_state: CacheState
     steps: dict[str, Step]  # by slice: those that change something
+    jobs: dict[int, JobDecision]  # by job; sent to Slurm in one batch with the steps' actions
+    # Comments for pending jobs whose nodeset is closed, by text; "" erases. Nothing waits for them.
+    notices: dict[str, tuple[ChangeJob, ...]]
     to_recheck: dict[str, list[Ref]]  # slices that wait for a second read, and where to read
-    problems: dict[str, str]
+    problems: dict[str, str]  # by slice, or by the job or decision that failed
     notes: dict[str, str]
     foreign: tuple[CloudSlice, ...]
-    stalls: tuple[Stall, ...] = ()
-    bench_changed: frozenset[str] = frozenset()  # nodesets that it has benched or returned
+    stalls: tuple[Stall, ...]
+    bench_changed: frozenset[str]  # nodesets that have become `benched`, or have ceased to be
 
     @property
     def moving(self) -> set[str]:
-        """The slices for which another round is worth making at once."""
+        """Returns the slices for which another round is worth making at once."""
         return {
             name
             for name, step in self.steps.items()
             if (step.actions and not step.routine) or step.record.wait.on is WaitingOn.PLACEMENT
-        }
+        }.union(*(decision.slices for decision in self.jobs.values()))
 
 
 def plan(snapshot: Snapshot) -> Plan:
-    config = snapshot.config
-    inventory = take_inventory(snapshot.cloud, config, snapshot.site.owner)
-    fleet = Fleet(snapshot, inventory)
-    decisions = decide_for_fleet(_views(snapshot, inventory), fleet)
-    steps = _Steps(fleet)
-    for view in decisions.views:
-        if view.name in snapshot.policy.busy:
-            continue
-        try:
-            step = machine.decide(view, fleet, decisions.queue.nudges.get(view.name))
-        except Exception as error:  # noqa: BLE001 - one slice's trouble stays its own
-            step = Step(view.record, problem=f"cannot be planned for: {error!r}")
-        steps.add(view, step)
-    cached = structs.replace(fleet.cache_state(), first_in_line=decisions.queue.waits)
+    config, policy, problems = snapshot.config, snapshot.policy, Problems()
+    inventory = take_inventory(snapshot.cloud, config, snapshot.site.owner, problems.guard)
+    unreadable = set(problems.found)  # slices that would seem to have no TPU
+    fleet = Fleet(snapshot, inventory, problems.guard)
+    for name in unreadable:
+        fleet.limits.mark_uncounted(name)
+    views = [view for view in _views(fleet) if view.name not in unreadable]
+    queue = Queue(snapshot, views) if policy.slices is None and not policy.intent else None
+    views = _decide_for_fleet(views, queue, fleet, problems.found)
+
+    jobs = JobStage(fleet)
+    slices = _SliceStage(fleet, jobs, problems)
+    for view in views:
+        if view.name not in policy.busy:
+            with problems.guard(view.name):
+                slices.decide(view)
+    jobs.decide(slices.quiet, queue)
+
+    cached = structs.replace(fleet.cache_state(), first_in_line=jobs.first_in_line)
     benched = benched_nodesets(snapshot.cache_state, config) ^ benched_nodesets(cached, config)
     return Plan(
         cache_state=cached,
-        steps=job_comments.keep_most_important(steps.taken),
-        to_recheck=steps.to_recheck,
-        problems=steps.problems,
-        notes=steps.notes,
+        steps=slices.taken,
+        jobs=jobs.decisions,
+        notices=jobs.notices,
+        to_recheck=slices.to_recheck | jobs.to_recheck,
+        problems=problems.found,
+        notes=slices.notes,
         foreign=tuple(found for group in inventory.foreign.values() for found in group),
-        stalls=decisions.queue.stalls,
+        stalls=tuple(jobs.stalls),
         bench_changed=frozenset(benched),
     )
 
 
-def deletion_cap(snapshot: Snapshot, tpus: int) -> int:
-    """How many deletions that nobody has asked for one pass may make."""
-    limits = snapshot.config.limits
-    return max(limits.deletions_floor, tpus * limits.deletions_percent // 100)
-
-
-def _views(snapshot: Snapshot, inventory: Inventory) -> list[SliceView]:
-    intent = snapshot.policy.intent
+def _views(fleet: Fleet) -> list[SliceView]:
+    snapshot, intent = fleet.snapshot, fleet.snapshot.policy.intent
     if isinstance(intent, Adopt):
-        return destroy.views_to_adopt(snapshot, inventory, intent)
-    views = build_views(snapshot, inventory)
+        return destroy.views_to_adopt(snapshot, fleet.inventory, intent)
+    views = build_views(snapshot, fleet.inventory, fleet.guard)
     return [view for view in views if view.name in intent.slices] if intent else views
 
 
-class _Steps:
-    """Takes each slice's step, unless the cap on deletions or a pending recheck holds it back."""
+def _decide_for_fleet(
+    views: list[SliceView], queue: Queue | None, fleet: Fleet, failed: Collection[str]
+) -> list[SliceView]:
+    """Returns the views, each with the fleet's decisions that concern it.
 
-    def __init__(self, fleet: Fleet) -> None:
-        snapshot = fleet.snapshot
-        self._fleet = fleet
-        self._deletions_left = deletion_cap(snapshot, len(fleet.inventory.ours))
-        self._deletions_left -= snapshot.policy.inferred_so_far
-        self._ended_jobs: set[int] = set()
+    Only a plan that covers every slice has a `queue`, and chooses warm slices and rollouts. It
+    leaves out a nodeset with a slice that has `failed`, as both go by counting all of its slices.
+    """
+    snapshot, guard = fleet.snapshot, fleet.guard
+    free: dict[str, int] = {}
+    with guard("the pools' chips"):
+        free = pools.hand_out_chips(views, fleet) if snapshot.config.pools else {}
+    with guard("the choice of zones"):
+        views = placement.place_jobs(views, fleet)
+    if queue is None:
+        return views
+    spare: dict[str, int] = {}
+    fleet.closed_for_pool = {}
+    with guard("the pools' licenses"):
+        fleet.closed_for_pool = nodesets_to_close(queue, fleet)
+        spare = warm.spare_chips(free, queue, views)
+    skipped = {snapshot.slices[name].nodeset.name for name in failed if name in snapshot.slices}
+    with guard("keep_warm"):
+        views = warm.choose_warm(views, fleet, spare, skipped)
+    with guard("rollouts"):
+        return rollouts.choose_replacements(views, fleet, skipped)
+    return views
+
+
+class _SliceStage:
+    """Takes each slice's step, unless the cap on deletions or a due second read holds it back."""
+
+    def __init__(self, fleet: Fleet, jobs: JobStage, problems: Problems) -> None:
         self.taken: dict[str, Step] = {}
+        self.quiet: dict[str, SliceView] = {}  # slices that change nothing but their record
         self.to_recheck: dict[str, list[Ref]] = {}
-        self.problems: dict[str, str] = {}
         self.notes: dict[str, str] = {}
+        self._fleet = fleet
+        self._jobs = jobs
+        self._problems = problems
+        # The cap is on the deletions in one pass that nobody has asked for.
+        limits, tpus = fleet.snapshot.config.limits, len(fleet.inventory.ours)
+        cap = max(limits.deletions_floor, tpus * limits.deletions_percent // 100)
+        self._deletions_left = cap - fleet.snapshot.policy.inferred_so_far
 
-    def add(self, view: SliceView, step: Step) -> None:
-        fleet, step = self._fleet, self._capped(view, step)
-        fleet.throttles.count(a for a in step.actions if isinstance(a, CallCloud))
-        if problem := step.problem:
-            self.problems[view.name] = problem
+    def decide(self, view: SliceView) -> None:
+        fleet, name = self._fleet, view.name
+        step = self._capped(view, machine.decide(view, fleet))
+        if step.actions:
+            fleet.throttles.count(a for a in step.actions if isinstance(a, CallCloud))
+        if step.problem:
+            self._problems.found[name] = step.problem
         if step.note:
-            self.notes[view.name] = step.note
-        if step.needs_second_read and view.name not in view.snapshot.cloud.rechecked:
-            self.to_recheck[view.name] = view.refs
-        elif step.actions or step.record != view.record or _has_stale_entry(view):
+            self.notes[name] = step.note
+        if step.needs_second_read and name not in view.snapshot.cloud.rechecked:
+            self.to_recheck[name] = view.refs
+            return
+        acts = step.actions or step.job_news
+        if acts or step.record != view.record or _has_stale_entry(view):
             fleet.accept(view, step)
-            self.taken[view.name] = self._with_whole_job(view, step) if step.ends_job else step
+            self.taken[name] = step  # its record is saved now, even if the next line raises
+            self.taken[name] = self._jobs.take_over(view, step)
+        if not acts:
+            self.quiet[name] = view
 
     def _capped(self, view: SliceView, step: Step) -> Step:
         if step.inferred and not view.snapshot.policy.uncapped and self._deletions_left <= 0:
@@ -115,19 +163,9 @@ class _Steps:
         self._deletions_left -= step.inferred
         return step
 
-    def _with_whole_job(self, view: SliceView, step: Step) -> Step:
-        """Adds what ends the job on its other slices, once a job, however many of them fail."""
-        group = whole_job.last_group(view)
-        if group in self._ended_jobs:
-            return step
-        cause = step.record.failure.cause if step.record.failure else ""
-        if actions := whole_job.give_up(view, self._fleet, cause):
-            self._ended_jobs.add(group)
-        return structs.replace(step, actions=tuple(dict.fromkeys((*step.actions, *actions))))
-
 
 def _has_stale_entry(view: SliceView) -> bool:
-    """Whether the cache has an overtaken request for it, or a record though it is no more."""
+    """Returns whether the cache has an overtaken request, or the record of a slice that is gone."""
     cached = view.snapshot.cache_state
     overtaken = view.request is None and view.name in cached.requests
     return overtaken or (not view.slice and not view.record.tpu.ref and view.name in cached.records)

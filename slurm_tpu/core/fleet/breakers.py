@@ -12,6 +12,7 @@ from slurm_tpu.core.model.step import NO_JOB, UNSEEN_JOB, FailedAfterBoot
 
 
 def is_open(breaker: Breaker, config: Config) -> bool:
+    """Returns whether the breaker stops the creates for all users."""
     limit = config.limits.boot_failures
     one_users = len(breaker.after_boot) == 1 and NO_JOB not in breaker.after_boot
     return breaker.failures >= limit or (_failures_after_boot(breaker) >= limit and not one_users)
@@ -25,19 +26,21 @@ def _failures_after_boot(breaker: Breaker) -> int:
 
 
 class Breakers:
-    """An edit that could mend a nodeset's TPUs starts its counts afresh."""
+    """Counts each nodeset's failed TPUs, and says when they stop its creates."""
 
     def __init__(self, cached: CacheState, config: Config) -> None:
         self._config = config
-        self.by_nodeset = {
-            nodeset.name: breaker
-            for nodeset in config.nodesets
-            if (breaker := cached.breakers.get(nodeset.name))
-            if breaker.config == labels.fingerprint(config, nodeset)
-        }
+        names = (nodeset.name for nodeset in config.nodesets)
+        self.by_nodeset = {name: cached.breakers[name] for name in names if name in cached.breakers}
+
+    def reset_if_edited(self, nodeset: Nodeset) -> None:
+        """Starts the counts afresh after any edit of the config that could mend the TPUs."""
+        breaker = self.by_nodeset.get(nodeset.name)
+        if breaker and breaker.config != labels.fingerprint(self._config, nodeset):
+            del self.by_nodeset[nodeset.name]
 
     def cause(self, nodeset: Nodeset) -> str:
-        """Why its breaker is open, if it is."""
+        """Returns why the nodeset's breaker is open, if it is."""
         breaker = self.by_nodeset.get(nodeset.name)
         if not breaker or not is_open(breaker, self._config):
             return ""

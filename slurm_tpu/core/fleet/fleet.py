@@ -1,17 +1,17 @@
-"""What slices share within one plan. Each part keeps its own rule, and this joins them."""
+"""The state that all slices share within one plan, and the questions that they ask of it."""
 
 from collections.abc import Iterable
+from contextlib import nullcontext
 from functools import cached_property
 
 from msgspec import structs
 
-from slurm_tpu.config.model import Api, Config, Nodeset
+from slurm_tpu.config.model import Api, CapacityEntry, Config, Nodeset
 from slurm_tpu.core.fleet import breakers, projects
 from slurm_tpu.core.fleet.breakers import Breakers
-from slurm_tpu.core.fleet.capacity import Cooldowns, Place, capacity_list
-from slurm_tpu.core.fleet.limits import Limits, PoolCounts
+from slurm_tpu.core.fleet.capacity import Cooldowns, Limits, Place, capacity_list
 from slurm_tpu.core.fleet.throttles import Throttles
-from slurm_tpu.core.model import labels
+from slurm_tpu.core.model import calls, labels
 from slurm_tpu.core.model.cache_state import (
     CacheState,
     Phase,
@@ -23,7 +23,8 @@ from slurm_tpu.core.model.cache_state import (
 from slurm_tpu.core.model.cloud import Ref
 from slurm_tpu.core.model.inventory import Inventory
 from slurm_tpu.core.model.jobs import Job
-from slurm_tpu.core.model.pools import Turn
+from slurm_tpu.core.model.pools import PoolAnswer
+from slurm_tpu.core.model.problems import Guard
 from slurm_tpu.core.model.reasons import RENDER_AGAIN
 from slurm_tpu.core.model.slices import Slice
 from slurm_tpu.core.model.snapshot import Snapshot
@@ -41,24 +42,28 @@ from slurm_tpu.core.model.step import (
     RolloutAdvanced,
     Step,
 )
-from slurm_tpu.core.model.view import SliceView
+from slurm_tpu.core.model.view import Placement, SliceView
 
-# MERGED: Which slices each job has, whether it is an ordinary job or a heterogeneous one.
+_SHORTFALL_LIFE = 24 * 3600
+_LAST_PLACE_COOLDOWN = 60  # with nowhere else to go, a longer one would only keep the job waiting
+_BLANK = SliceRecord()
 
 
 class JobSlices:
+    """Finds the slices that a job has, whether it is an ordinary job or a heterogeneous one."""
+
     def __init__(self, snapshot: Snapshot) -> None:
         self._snapshot = snapshot
         self._by_group: dict[int, list[Slice]] = {}
 
     def of(self, group: int) -> list[Slice]:
-        """Every slice that the job holds, in all its components, by name."""
+        """Returns every slice that the job holds in any of its components, sorted by name."""
         if group not in self._by_group:
             self._by_group[group] = self.held_by(self._snapshot.slurm.index.components(group))
         return self._by_group[group]
 
     def held_by(self, jobs: Iterable[Job]) -> list[Slice]:
-        """Returns the slices that these jobs hold or held, by name."""
+        """Returns the slices that these jobs hold or held, sorted by name."""
         found = (self.with_host(host) for job in jobs for host in job.hosts)
         by_name = {slice_.name: slice_ for slice_ in found if slice_}
         return [by_name[name] for name in sorted(by_name)]
@@ -71,72 +76,88 @@ class JobSlices:
         return {host: slice_ for slice_ in self._snapshot.slices.values() for host in slice_.hosts}
 
 
-_SHORTFALL_LIFE = 24 * 3600
-_LAST_PLACE_COOLDOWN = 60  # with nowhere else to go, a longer one would only keep the job waiting
-_BLANK = SliceRecord()
-
-
 class Fleet:
-    """Each step that is taken is folded in by `accept`, before the next slice is decided."""
+    """Holds the counts and cool-downs. `accept` adds each step before the next slice is decided."""
 
-    def __init__(self, snapshot: Snapshot, inventory: Inventory) -> None:
-        cached, config, now = snapshot.cache_state, snapshot.config, snapshot.now
+    def __init__(
+        self, snapshot: Snapshot, inventory: Inventory, guard: Guard = nullcontext
+    ) -> None:
+        cached, config = snapshot.cache_state, snapshot.config
         self.snapshot = snapshot
         self.inventory = inventory
-        self.capacity_lists = {nodeset.name: capacity_list(nodeset) for nodeset in config.nodesets}
-        self.limits = Limits(snapshot, inventory, self.capacity_lists)
-        self.pools = PoolCounts(snapshot, inventory)
-        self.turns: dict[tuple[str, str], Turn] = {}  # by slice and pool
-        self.precedence = {
-            name: first
-            for name, first in cached.precedence.items()
-            if not snapshot.slurm.index.components(first.job)
-        }
-        self.cooldowns = Cooldowns(cached, now)
+        self.guard = guard
+        self.capacity_lists: dict[str, list[Place]] = {}
         self.breakers = Breakers(cached, config)
-        self.throttles = Throttles(cached, now)
+        for nodeset in config.nodesets:
+            with guard(f"nodeset {nodeset.name}"):
+                self.capacity_lists[nodeset.name] = capacity_list(nodeset)
+                self.breakers.reset_if_edited(nodeset)
+        self.limits = Limits(snapshot, inventory, self.capacity_lists, guard)
+        self.cooldowns = Cooldowns(snapshot, self.capacity_lists)
+        self.throttles = Throttles(cached, snapshot.now)
         self.job_slices = JobSlices(snapshot)
-        self.shortfalls = dict(cached.shortfalls)
-        self._regroupings = {
-            group: _brought_up_to_date(each, group, snapshot)
-            for group, each in cached.regroupings.items()
-            if now < max(each.until, each.set_aside_until)
-        }
+
+        # The first stage of a plan fills these in. A slice that lacks its entry creates nothing.
+        self.pool_answers: dict[tuple[str, str], PoolAnswer] = {}  # by slice and pool
+        self.placements: dict[int, Placement | None] = {}  # by job; None if any zone will do
+        self.awaited_pools: set[str] = set()  # in which a slice waits for chips to be freed
+        # The nodesets that are closed until a larger job has got its chips of their pool.
+        self.closed_for_pool = dict(cached.precedence)
+
+        self._regroupings = dict(cached.regroupings)
+        with guard("waiting jobs"):
+            self._forget_jobs_that_started()
+        self._shortfalls = dict(cached.shortfalls)
         self._records = dict(cached.records)
         self._requests = dict(cached.requests)
-        self._benches = dict(cached.exhausted)
+        self._exhausted = dict(cached.exhausted)
         self._rollouts = dict(cached.rollouts)
         self._projects = {Api.TPU: set(cached.projects), Api.COMPUTE: set(cached.compute_projects)}
         self._specs: dict[tuple[str, Api], str] = {}
 
-    def open_places(self, nodeset: Nodeset, name: str = "") -> list[Place]:
-        """Those with no cool-down, and with room and chips for the named slice."""
+    def open_places(
+        self, nodeset: Nodeset, name: str = "", record: SliceRecord = _BLANK
+    ) -> list[Place]:
+        """Returns the places where a TPU may be asked for, in the admin's order.
+
+        A place is open if it is not cooled down and max_slices leaves room. For a named slice, its
+        pool must not have turned the slice away, and with the slice's record, nothing in the wake
+        under way may have ruled the place out.
+        """
+        places, refused = self.capacity_lists[nodeset.name], self.refusals(nodeset, record)
+        dearer = _after_rejection(places, refused) if record.phase is Phase.WAKING else ()
         return [
             place
-            for place in self.capacity_lists[nodeset.name]
-            if not self.cooldowns.of(place)
-            and not self.passes_on(name, place)
-            and ((room := self.limits.room(nodeset, place, name)) is None or room > 0)
+            for place in places
+            if place.key not in refused and place.label not in dearer
+            if not (answer := self.pool_answers.get((name, place.entry.pool))) or answer.granted
+            if self.limits.room(place.max_slices, name) > 0
         ]
 
-    def passes_on(self, name: str, place: Place) -> bool:
-        """Whether the place is in a pool that has no chips for the slice."""
-        turn = self.turns.get((name, place.entry.pool))
-        return turn is not None and turn.passes_on
+    def room_by_entry(self, places: Iterable[Place], name: str = "") -> dict[CapacityEntry, float]:
+        """Returns how many slices max_slices lets each entry take, the named one among them."""
+        return {place.entry: self.limits.room(place.max_slices, name) for place in places}
+
+    def refusals(self, nodeset: Nodeset, record: SliceRecord) -> dict[str, Refusal]:
+        """Returns the cool-downs and the refusals of the record's wake, by place, in list order."""
+        own = {each.place: each for each in record.wake.refusals if record.phase is Phase.WAKING}
+        places = self.capacity_lists[nodeset.name]
+        return {p.key: found for p in places if (found := own.get(p.key) or self.cooldowns.of(p))}
 
     def place_of(self, nodeset: Nodeset, ref: Ref, entry: str, queued: bool) -> Place | None:
-        """Where on today's capacity list a TPU is, if anywhere."""
+        """Returns the place on today's capacity list that a TPU is in, if it is in any."""
         places = self.capacity_lists[nodeset.name] if ref.project == nodeset.project_id else ()
         matches = (place for place in places if (place.label, place.zone) == (entry, ref.zone))
         return min(matches, key=lambda place: place.entry.queued != queued, default=None)
 
     def room_is_coming(self, nodeset: Nodeset) -> bool:
-        """Whether a slice is leaving an entry whose limit may be all that stands in the way."""
-        places = self.capacity_lists[nodeset.name]
-        limited = {p.label for p in places if p.entry.max_slices and not self.cooldowns.of(p)}
-        return self.limits.releasing_from(nodeset, limited)
+        """Returns whether a TPU is leaving an entry that only its max_slices may keep closed."""
+        places = (p for p in self.capacity_lists[nodeset.name] if not self.cooldowns.of(p))
+        limits = (place.max_slices for place in places if place.max_slices)
+        return any(limit.size and self.limits.releasing_from(limit) for limit in limits)
 
     def why_not_create(self, nodeset: Nodeset, name: str = "") -> str:
+        """Returns why no TPU may be created for the nodeset or the named slice, if none may."""
         snapshot = self.snapshot
         if cause := snapshot.policy.no_creating:
             return cause
@@ -149,17 +170,18 @@ class Fleet:
         return self.breakers.cause(nodeset)
 
     def bench_cause(self, nodeset: Nodeset) -> str:
-        """Why the nodeset's sleeping slices should get no jobs for now."""
-        exhausted = nodeset.name in self._benches and not self.open_places(nodeset)
-        cause = self.closed_cause(nodeset) or self.breakers.cause(nodeset)
-        return cause or (self._benches[nodeset.name] if exhausted else "")
+        """Returns why the nodeset's sleeping slices are drained, and so shown as `benched`."""
+        if cause := self.closed_cause(nodeset) or self.breakers.cause(nodeset):
+            return cause
+        cause = self._exhausted.get(nodeset.name, "")
+        return cause if cause and not self.open_places(nodeset) else ""
 
     def closed_cause(self, nodeset: Nodeset) -> str:
-        """Why none of its slices should get a new job for now, not even one that is up."""
+        """Returns why no slice of the nodeset may get a new job, not even one that is up."""
         paused = self.snapshot.policy.paused
         if nodeset.name in paused:
             return paused[nodeset.name] or f"{nodeset.name} is paused"
-        if first := self.precedence.get(nodeset.name):
+        if first := self.closed_for_pool.get(nodeset.name):
             return f"job {first.job} is first in line for the chips of pool {first.pool}"
         return ""
 
@@ -185,67 +207,91 @@ class Fleet:
 
     def rounds_lost(self, job: Job) -> int:
         """Returns how many of the job's earlier tries got only some of its slices."""
-        last = self.shortfalls.get(job.group)
+        last = self._shortfalls.get(job.group)
         return last.rounds - (last.started_at == job.started_at) if last else 0
 
     def spec(self, nodeset: Nodeset, api: Api) -> str:
-        """The spec label that a new TPU would get on that API."""
+        """Returns the spec label that a new TPU of the nodeset would get on that API."""
         if (nodeset.name, api) not in self._specs:
             self._specs[nodeset.name, api] = labels.spec_hash(self.snapshot.config, nodeset, api)
         return self._specs[nodeset.name, api]
 
     def rollout(self, nodeset: Nodeset) -> RolloutProgress | None:
-        """How far a rollout to today's config has come, if one has begun."""
+        """Returns how far the nodeset's rollout to today's config has come, if one has begun."""
         progress = self._rollouts.get(nodeset.name)
-        return progress if progress and progress.target == self._target(nodeset) else None
+        return progress if progress and progress.target == self._rollout_target(nodeset) else None
 
     def accept(self, view: SliceView, step: Step) -> None:
+        """Takes a step into the counts and the cache. If this raises, the record is unchanged."""
         record, request = step.record, self._requests.get(view.name)
-        self._records[view.name] = record if view.slice or record.tpu.ref else _BLANK
-        self.limits.update(view.name, self._records[view.name])
-        self.pools.update(view.name, self._records[view.name])
         if _has_released(view.record, record) and not self._has_moved(view.name):
-            self.cooldowns.end_for(view, self.capacity_lists)
-        if request and request.at <= record.last_request_at:
-            del self._requests[view.name]
+            self.cooldowns.end_for(view)
+        kept = record if view.slice or record.tpu.ref else _BLANK
+        self.limits.update(view.name, kept)
+        for effect in step.effects if view.slice else ():
+            with self.guard(view.name):
+                self._apply(view.nodeset, effect)
         if record.tpu.ref:
             self._projects[record.tpu.ref.api].add(record.tpu.ref.project)
-        for effect in step.effects if view.slice else ():
-            self._apply(view.nodeset, effect)
+        if request and request.at <= record.last_request_at:
+            del self._requests[view.name]
+        self._records[view.name] = kept
 
     def cache_state(self) -> CacheState:
-        """The cache as the accepted steps leave it."""
-        snapshot = self.snapshot
-        nodesets = {nodeset.name: nodeset for nodeset in snapshot.config.nodesets}
-        emptied = projects.emptied(snapshot, Api.TPU, self._records)
-        return structs.replace(
-            snapshot.cache_state,
+        """Returns the cache as the accepted steps leave it."""
+        state = structs.replace(
+            self.snapshot.cache_state,
             requests=self._requests,
             records={name: kept for name, kept in self._records.items() if kept != _BLANK},
             cooldowns=self.cooldowns.by_place,
             preemptions=self.cooldowns.preemptions,
-            exhausted={
-                name: cause
-                for name, cause in self._benches.items()
-                if name in nodesets and not self.open_places(nodesets[name])
-            },
+            exhausted=self._exhausted,
             breakers=self.breakers.by_nodeset,
             throttles=self.throttles.paces(),
-            projects=frozenset(self._projects[Api.TPU] - emptied),
+            projects=frozenset(self._projects[Api.TPU]),
             compute_projects=frozenset(self._projects[Api.COMPUTE]),
-            shortfalls={
-                group: shortfall
-                for group, shortfall in self.shortfalls.items()
-                if snapshot.now < shortfall.started_at + _SHORTFALL_LIFE
-                and (group in self._regroupings or not _is_running(group, snapshot))
-            },
-            rollouts={name: kept for name, kept in self._rollouts.items() if name in nodesets},
-            precedence=self.precedence,
+            shortfalls=self._shortfalls,
+            rollouts=self._rollouts,
+            precedence=self.closed_for_pool,
             regroupings=self._regroupings,
         )
+        with self.guard("the cache's old entries"):
+            return self._without_old_entries(state)
+        return state
+
+    def _without_old_entries(self, state: CacheState) -> CacheState:
+        snapshot = self.snapshot
+        nodesets = {nodeset.name: nodeset for nodeset in snapshot.config.nodesets}
+        return structs.replace(
+            state,
+            exhausted={
+                name: cause
+                for name, cause in state.exhausted.items()
+                if name in nodesets and not self.open_places(nodesets[name])
+            },
+            projects=state.projects - projects.emptied(snapshot, Api.TPU, state.records),
+            shortfalls={
+                group: shortfall
+                for group, shortfall in state.shortfalls.items()
+                if snapshot.now < shortfall.started_at + _SHORTFALL_LIFE
+                and (group in state.regroupings or not _is_running(group, snapshot))
+            },
+            rollouts={name: kept for name, kept in state.rollouts.items() if name in nodesets},
+        )
+
+    def _forget_jobs_that_started(self) -> None:
+        """Reopens the nodesets and slices that were closed for a job which now has its nodes."""
+        snapshot, closed = self.snapshot, self.closed_for_pool.items()
+        index = snapshot.slurm.index
+        self.closed_for_pool = {n: first for n, first in closed if not index.components(first.job)}
+        self._regroupings = {
+            group: _up_to_date(each, group, snapshot)
+            for group, each in self._regroupings.items()
+            if snapshot.now < max(each.until, each.set_aside_until)
+        }
 
     def _has_moved(self, name: str) -> bool:
-        """Whether the slice made way for a job, whose next try must not return to its zone."""
+        """Returns whether the slice was released for a job that must not return to its zone."""
         return any(name in each.moved for each in self._regroupings.values())
 
     def _apply(self, nodeset: Nodeset, effect: FleetEffect) -> None:
@@ -267,23 +313,25 @@ class Fleet:
             case PreemptedEarly(place):
                 self._count_preemption(nodeset, place)
             case FellShort(job, shortfall):
-                self.shortfalls[job] = shortfall
+                self._shortfalls[job] = shortfall
             case RolloutAdvanced(proven):
                 last = self.rollout(nodeset)
                 proven |= last is not None and last.proven
-                self._rollouts[nodeset.name] = RolloutProgress(self._target(nodeset), proven)
+                self._rollouts[nodeset.name] = RolloutProgress(
+                    self._rollout_target(nodeset), proven
+                )
             case Exhausted(cause):
-                self._benches[nodeset.name] = cause
+                self._exhausted[nodeset.name] = cause
 
     def _count_preemption(self, nodeset: Nodeset, key: str) -> None:
         last_place = all(place.key == key for place in self.open_places(nodeset))
         seconds = nodeset.timeouts.cooldown
         seconds = min(seconds, _LAST_PLACE_COOLDOWN) if last_place else seconds
         if (cooldown := self.cooldowns.count_preemption(key, seconds)) and last_place:
-            self._benches[nodeset.name] = f"{cooldown.fault.message}; next try in {seconds} s"
+            self._exhausted[nodeset.name] = f"{cooldown.fault.message}; next try in {seconds} s"
 
-    def _target(self, nodeset: Nodeset) -> str:
-        """What a rollout leads to: a TPU's spec and key, and the places where it may be."""
+    def _rollout_target(self, nodeset: Nodeset) -> str:
+        """Returns a hash of what a rollout leads to: a TPU's spec and key, and its places."""
         places = [place.key for place in self.capacity_lists[nodeset.name]]
         specs = [self.spec(nodeset, api) for api in Api if api in nodeset.apis]
         site = self.snapshot.site
@@ -291,33 +339,14 @@ class Fleet:
         return labels.target_hash("".join(specs) + key, places)
 
 
-def _is_running(group: int, snapshot: Snapshot) -> bool:
-    return any(job.state == "RUNNING" for job in snapshot.slurm.index.components(group))
-
-
-def _brought_up_to_date(regrouping: Regrouping, group: int, snapshot: Snapshot) -> Regrouping:
-    """Returns it with no slice set aside, once the job has got others or has had its time to."""
-    parts = (job for job in snapshot.slurm.index.components(group) if job.state != "COMPLETING")
-    placed = any(job.started_at > regrouping.started_at for job in parts)
-    if placed or snapshot.now >= regrouping.set_aside_until:
-        return structs.replace(regrouping, set_aside=(), set_aside_until=0)
-    return regrouping
-
-
-def _has_released(before: SliceRecord, after: SliceRecord) -> bool:
-    """Whether a TPU that had hosts is now gone by our own delete."""
-    deleted = before.tpu.call is not None and before.tpu.call.verb.deletes and after.tpu.ref is None
-    return deleted and before.phase is Phase.RELEASING and before.tpu.seen is not None
-
-
 def benched_nodesets(cached: CacheState, config: Config) -> set[str]:
-    """Those that the cache shows with no open place, an open breaker, or a job to let by."""
+    """Returns the nodesets with no open place, an open breaker, or a larger job to wait for."""
     tripped = (name for name, each in cached.breakers.items() if breakers.is_open(each, config))
     return {*cached.exhausted, *tripped, *cached.precedence}
 
 
 def reset_nodesets(cached: CacheState, nodesets: list[Nodeset]) -> CacheState:
-    """The cache without their breakers, benches and cool-downs."""
+    """Returns the cache without the nodesets' breakers and cool-downs."""
     names = {nodeset.name for nodeset in nodesets}
     places = {place.key for nodeset in nodesets for place in capacity_list(nodeset)}
     return structs.replace(
@@ -326,3 +355,34 @@ def reset_nodesets(cached: CacheState, nodesets: list[Nodeset]) -> CacheState:
         exhausted={name: kept for name, kept in cached.exhausted.items() if name not in names},
         cooldowns={key: kept for key, kept in cached.cooldowns.items() if key not in places},
     )
+
+
+def _after_rejection(places: list[Place], refused: dict[str, Refusal]) -> set[str]:
+    """Returns the labels of the kinds of entry that follow one which Google rejected as invalid.
+
+    They may cost more, and using them would hide the admin's mistake.
+    """
+    for index, place in enumerate(places):
+        if place.key in refused and refused[place.key].fault.kind in calls.REJECTIONS:
+            paid_for = {(p.entry.kind, p.entry.reservation) for p in places[: index + 1]}
+            return {p.label for p in places if (p.entry.kind, p.entry.reservation) not in paid_for}
+    return set()
+
+
+def _is_running(group: int, snapshot: Snapshot) -> bool:
+    return any(job.state == "RUNNING" for job in snapshot.slurm.index.components(group))
+
+
+def _up_to_date(regrouping: Regrouping, group: int, snapshot: Snapshot) -> Regrouping:
+    """Returns the regrouping with no slice set aside, once the job has others or time is up."""
+    parts = (job for job in snapshot.slurm.index.components(group) if job.state != "COMPLETING")
+    placed = any(job.started_at > regrouping.started_at for job in parts)
+    if placed or snapshot.now >= regrouping.set_aside_until:
+        return structs.replace(regrouping, set_aside=(), set_aside_until=0)
+    return regrouping
+
+
+def _has_released(before: SliceRecord, after: SliceRecord) -> bool:
+    """Returns whether a TPU that had hosts is now gone by our own delete."""
+    deleted = before.tpu.call is not None and before.tpu.call.verb.deletes and after.tpu.ref is None
+    return deleted and before.phase is Phase.RELEASING and before.tpu.seen is not None

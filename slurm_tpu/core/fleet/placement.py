@@ -1,4 +1,4 @@
-"""Choosing one zone for each job that is about to start on several slices."""
+"""Chooses one zone for each job that is about to start on several slices."""
 
 from collections import Counter, defaultdict
 
@@ -27,23 +27,24 @@ class _Member(Struct, frozen=True):
 
 
 def place_jobs(views: list[SliceView], fleet: Fleet) -> list[SliceView]:
-    """The same views, with `placement` filled in. All of a job's slices share one."""
-    placements: dict[int, Placement | None] = {}
-
-    def placed(view: SliceView) -> SliceView:
-        job = view.waiting_job or _job_held_back(view) or view.running_job
-        if job is None or view.slice is None:
-            return view
-        if job.group not in placements:
-            placements[job.group] = _place(job, fleet)
-        return structs.replace(view, placement=placements[job.group])
-
-    return [placed(view) for view in views]
+    """Fills in `fleet.placements`, and returns the views with their job's placement."""
+    placed: dict[str, SliceView] = {}
+    tried: set[int] = set()
+    for view in (view for view in views if view.jobs and view.slice):
+        with fleet.guard(view.name):
+            job = view.waiting_job or _job_held_back(view) or view.running_job
+            if job and job.group not in tried:
+                tried.add(job.group)
+                fleet.placements[job.group] = _place(job, fleet)
+            if job and (placement := fleet.placements.get(job.group)):
+                placed[view.name] = structs.replace(view, placement=placement)
+    return [placed.get(view.name, view) for view in views]
 
 
 def _place(job: Job, fleet: Fleet) -> Placement | None:
+    """Returns where the job's slices are to be, if it is starting and has several."""
     snapshot = fleet.snapshot
-    if len(slices := _slices_of(job, fleet)) < 2 or not _is_starting(job, snapshot):
+    if not _is_starting(job, snapshot) or len(slices := _slices_of(job, fleet)) < 2:
         return None
     members = [_member(each, job, fleet) for each in slices]
     by_nodeset = defaultdict(list)
@@ -71,7 +72,8 @@ def _place(job: Job, fleet: Fleet) -> Placement | None:
 
 def _job_held_back(view: SliceView) -> Job | None:
     """Returns the job that a prolog here has drained its host for. An srun has failed by now."""
-    return next((j for j in view.jobs if any(h.holds_back(j.group) for h in view.hosts)), None)
+    drained = [host for host in view.hosts if host.reason]
+    return next((j for j in view.jobs if any(h.holds_back(j.group) for h in drained)), None)
 
 
 def _slices_of(job: Job, fleet: Fleet) -> list[Slice]:
@@ -104,14 +106,13 @@ def _member(slice_: Slice, job: Job, fleet: Fleet) -> _Member:
         return _Member(slice_, record, False, _zone_held(slice_, record, fleet))
     # After a lost cache, the listing or the nodes say where it is.
     listed = [found.ref.zone for found in fleet.inventory.ours.get(slice_.name, ())]
-    zones = (
-        [record.tpu.ref.zone] if record.tpu.ref else listed or [host.zone for host in registered]
-    )
+    ref = record.tpu.ref
+    zones = [ref.zone] if ref else listed or [host.zone for host in registered]
     return _Member(slice_, record, True, zones[0] or None)
 
 
 def _record(slice_: Slice, job: Job, snapshot: Snapshot) -> SliceRecord:
-    """A TPU that is younger than the job's start was made for it, even if the cache was lost."""
+    """Returns the slice's record. After a lost cache, a TPU younger than the job is the job's."""
     record = snapshot.cache_state.records.get(slice_.name, _BLANK)
     found = snapshot.cloud.slices.get(record.tpu.ref) if record.tpu.ref else None
     forgotten = not record.wake.job and found and found.created_at >= job.started_at
@@ -141,32 +142,25 @@ def _zones(members: list[_Member], chosen: str, fleet: Fleet) -> tuple[str, ...]
 
 
 def _options(member: _Member, fleet: Fleet) -> list[str]:
-    """The zones that one slice has a TPU in, or could still get one in."""
+    """Returns the zones that one slice has a TPU in, or could still get one in."""
     slice_, record = member.slice, member.record
     if member.up and member.zone is None:
         return list(slice_.nodeset.zones)
     if member.up and fleet.why_not_create(slice_.nodeset):
         return [member.zone] if member.zone else []
-    refused = {r.place for r in record.wake.refusals} if record.phase is Phase.WAKING else set()
-    places = fleet.open_places(slice_.nodeset, slice_.name)
-    zones = [place.zone for place in places if place.key not in refused]
+    zones = [place.zone for place in fleet.open_places(slice_.nodeset, slice_.name, record)]
     return list(dict.fromkeys([*zones, member.zone] if member.zone else zones))
 
 
 def _has_room(zone: str, nodeset: Nodeset, members: list[_Member], fleet: Fleet) -> bool:
-    """Whether max_slices lets the zone take all of the nodeset's slices that have yet to come."""
-    capacity_list = fleet.capacity_lists[nodeset.name]
-    places = [
-        place for place in capacity_list if place.zone == zone and not fleet.cooldowns.of(place)
-    ]
-    rooms = [fleet.limits.room(nodeset, place) for place in places]
-    if None in rooms:
-        return True
+    """Returns whether max_slices lets the zone take the job's missing slices of the nodeset."""
+    here = (place for place in fleet.capacity_lists[nodeset.name] if place.zone == zone)
+    places = [place for place in here if not fleet.cooldowns.of(place)]
     own = (m for m in members if m.slice.nodeset.name == nodeset.name)
     coming = [m.record for m in own if not _is_in(zone, m)]
     # One that moves within an entry brings its own room.
     new = [record for record in coming if all(record.tpu.entry != place.label for place in places)]
-    return len(new) <= sum(room for room in rooms if room and room > 0)
+    return len(new) <= sum(max(room, 0) for room in fleet.room_by_entry(places).values())
 
 
 def _is_in(zone: str, member: _Member) -> bool:
@@ -181,7 +175,7 @@ def _have_a_common_zone(members: list[_Member]) -> bool:
 
 
 def _exceeds_every_zone(members: list[_Member]) -> bool:
-    """Whether no zone's max_slices add up to the job's slices."""
+    """Returns whether max_slices is too small for the job in every zone, even an empty one."""
     nodesets = {m.slice.nodeset.name: m.slice.nodeset for m in members}
     counts = Counter(m.slice.nodeset.name for m in members)
 
@@ -213,28 +207,25 @@ def _to_set_aside(
 
 
 def _is_hard_to_regain(member: _Member) -> bool:
-    """Returns whether its TPU is static, or in a zone where the config would not ask again."""
+    """Returns whether the TPU is static, or in a zone where the config would not ask again."""
     return member.slice.static or member.zone not in member.slice.nodeset.zones
 
 
 def _zone_held(slice_: Slice, record: SliceRecord, fleet: Fleet) -> str | None:
-    """Where its TPU is. A create under way where others have just been refused does not count."""
-    if record.tpu.ref is None:
+    """Returns the zone of the slice's TPU, unless that zone has just refused other creates."""
+    tpu = record.tpu
+    if tpu.ref is None:
         return None
-    found = fleet.snapshot.cloud.slices.get(record.tpu.ref)
-    if (found.state if found else record.tpu.seen) is TpuState.READY:
-        return record.tpu.ref.zone
+    found, zone = fleet.snapshot.cloud.slices.get(tpu.ref), tpu.ref.zone
+    if (found.state if found else tpu.seen) is TpuState.READY:
+        return zone
     places = fleet.capacity_lists[slice_.nodeset.name]
-    here = (
-        place
-        for place in places
-        if (place.label, place.zone) == (record.tpu.entry, record.tpu.ref.zone)
-    )
-    return None if any(map(fleet.cooldowns.of, here)) else record.tpu.ref.zone
+    here = (place for place in places if (place.label, place.zone) == (tpu.entry, zone))
+    return None if any(map(fleet.cooldowns.of, here)) else zone
 
 
 def _leaves(member: _Member, zone: str) -> bool:
-    """Whether its TPU is coming up in another zone, and will be deleted."""
+    """Returns whether the slice's TPU is coming up in another zone, and will be deleted."""
     record = member.record
     if member.up or record.phase is not Phase.WAKING or not record.tpu.ref:
         return False
@@ -242,6 +233,7 @@ def _leaves(member: _Member, zone: str) -> bool:
 
 
 def _granted(record: SliceRecord, group: int, snapshot: Snapshot) -> bool:
+    """Returns whether Google has accepted the create of a TPU for this job."""
     awake = record.phase in (Phase.WAKING, Phase.RUNNING)
     if record.tpu.ref is None or record.wake.job != group or not awake:
         return False

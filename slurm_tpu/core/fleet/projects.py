@@ -1,4 +1,4 @@
-"""What is left in a project once its slices are gone."""
+"""Decides when a project, or a resource that slices share in it, is no longer needed."""
 
 from collections.abc import Iterable
 
@@ -11,7 +11,7 @@ from slurm_tpu.core.model.snapshot import Snapshot
 
 
 def emptied(snapshot: Snapshot, api: Api, records: dict[str, SliceRecord]) -> set[str]:
-    """The projects that the config no longer uses on that API, and that are seen to have no TPU."""
+    """Returns the projects that the config no longer uses on that API, if seen to have no TPU."""
     cloud, config, cached = snapshot.cloud, snapshot.config, snapshot.cache_state
     left = set(cached.projects if api is Api.TPU else cached.compute_projects)
     left.difference_update(config.projects_on(api))
@@ -27,9 +27,9 @@ def emptied(snapshot: Snapshot, api: Api, records: dict[str, SliceRecord]) -> se
 def not_about_to_be_used(
     unused: Iterable[UnusedResource], cached: CacheState
 ) -> list[UnusedResource]:
-    """Those whose nodeset has no slice that is waking and not yet up.
+    """Returns the unused resources whose nodeset has no slice that is waiting for its TPU.
 
-    A slice whose create finds one gone makes it again, so an error here costs only time.
+    A slice whose create finds a resource gone makes it again, so an error here costs only time.
     """
     waking = {
         name.rpartition("-")[0]

@@ -1,10 +1,11 @@
-"""Replacing the healthy TPUs that an edit of the config has outdated, a few at a time.
+"""Replaces the healthy TPUs that an edit of the config has outdated, a few at a time.
 
 The edit may be a mistake. So one slice of a nodeset goes first, the others serve on until a TPU of
 the new config has come up, and none goes while none can be created.
 """
 
 from collections import defaultdict
+from collections.abc import Container
 
 from msgspec import structs
 
@@ -16,7 +17,7 @@ from slurm_tpu.core.model.view import SliceView
 
 
 def why_replace(view: SliceView, fleet: Fleet) -> str:
-    """What the config has against its TPU, if that is ready or stopped."""
+    """Returns why the config has outdated the slice's TPU, if that is ready or stopped."""
     found = view.cloud_slice
     if found is None or found.state not in (TpuState.READY, TpuState.STOPPED):
         return ""
@@ -26,7 +27,7 @@ def why_replace(view: SliceView, fleet: Fleet) -> str:
 
 
 def why_outdated(nodeset: Nodeset, found: CloudSlice, fleet: Fleet) -> str:
-    """How the TPU differs from any that the nodeset would create now."""
+    """Returns how the TPU differs from any that the nodeset would create now."""
     if not fleet.place_of(nodeset, found.ref, found.entry, found.queued):
         return "its zone or tier has left the config"
     if labels.has_other_key(found.labels, fleet.snapshot.site):
@@ -36,7 +37,7 @@ def why_outdated(nodeset: Nodeset, found: CloudSlice, fleet: Fleet) -> str:
 
 
 def resized_nodeset(view: SliceView, fleet: Fleet) -> Nodeset | None:
-    """The nodeset of a TPU whose hosts both the config and Slurm now cut into other slices."""
+    """Returns the nodeset of a TPU whose hosts the config and Slurm now cut into other slices."""
     slices = [fleet.job_slices.with_host(host.name) for host in view.hosts]
     first = slices[0] if slices and all(slices) else None
     if first and view.snapshot.site.slice_size(first.nodeset.name) == len(first.hosts):
@@ -44,30 +45,34 @@ def resized_nodeset(view: SliceView, fleet: Fleet) -> Nodeset | None:
     return None
 
 
-def take_turns(views: list[SliceView], fleet: Fleet) -> list[SliceView]:
-    """The same views, with `rollout` and `may_replace` filled in. It needs every slice's view."""
+def choose_replacements(
+    views: list[SliceView], fleet: Fleet, skipped: Container[str] = ()
+) -> list[SliceView]:
+    """Returns the views with `rollout` and `may_replace` filled in, but for `skipped` nodesets.
+
+    It needs a view of every slice.
+    """
     by_nodeset: dict[str, list[SliceView]] = defaultdict(list)
     nodesets = {}
     for view in views:
         if nodeset := view.nodeset if view.slice else resized_nodeset(view, fleet):
             by_nodeset[nodeset.name].append(view)
             nodesets[nodeset.name] = nodeset
-    decided = {
-        view.name: view
-        for name, members in by_nodeset.items()
-        for view in _roll(nodesets[name], members, fleet)
-    }
+    decided: dict[str, SliceView] = {}
+    for name in (name for name in by_nodeset if name not in skipped):
+        with fleet.guard(f"the rollout of {name}"):
+            decided |= {view.name: view for view in _roll(nodesets[name], by_nodeset[name], fleet)}
     return [decided.get(view.name, view) for view in views]
 
 
 def _roll(nodeset: Nodeset, members: list[SliceView], fleet: Fleet) -> list[SliceView]:
-    """The views of the nodeset's slices that are due, with the decision for each."""
+    """Returns the views of the nodeset's outdated slices, with the decision for each."""
     held = [view for view in members if view.cloud_slice]
     due = [view for view in held if why_replace(view, fleet) and not view.kept]
     if not due:
         return []
     out = [view for view in members if _out_of_service(view)]
-    serving = sorted((v for v in due if v.live and not _out_of_service(v)), key=_cost_of_going)
+    serving = sorted((v for v in due if v.live and not _out_of_service(v)), key=_replacement_order)
     obstacle = _obstacle(nodeset, fleet, due[0].name)
     room, words = (0, obstacle) if obstacle else _room(nodeset, fleet, serving, len(held), len(out))
     chosen = {name for view in serving[: max(room, 0)] for name in _new_slices(view, fleet)}
@@ -81,6 +86,7 @@ def _roll(nodeset: Nodeset, members: list[SliceView], fleet: Fleet) -> list[Slic
 
 
 def _proven(nodeset: Nodeset, fleet: Fleet) -> bool:
+    """Returns whether a TPU of today's config has come up."""
     progress = fleet.rollout(nodeset)
     return progress is not None and progress.proven
 
@@ -95,7 +101,7 @@ def _obstacle(nodeset: Nodeset, fleet: Fleet, name: str) -> str:
 def _room(
     nodeset: Nodeset, fleet: Fleet, serving: list[SliceView], tpus: int, out: int
 ) -> tuple[int, str]:
-    """How many more may go now, and why in words."""
+    """Returns how many more TPUs may be released now, and the rule in words."""
     if _proven(nodeset, fleet):
         snapshot = fleet.snapshot
         share = max(1, tpus * snapshot.config.limits.deletions_percent // 100)
@@ -113,8 +119,8 @@ def _out_of_service(view: SliceView) -> bool:
     return _static(view) and not kept_out and any(host.asleep for host in view.hosts)
 
 
-def _cost_of_going(view: SliceView) -> tuple[bool, bool, bool, float]:
-    """Sorts first those whose replacement comes soonest, with no job to wait for."""
+def _replacement_order(view: SliceView) -> tuple[bool, bool, bool, float]:
+    """Sorts first the slices whose replacement comes soonest, with no job to wait for."""
     kept_out = any(host.marked_by_admin for host in view.hosts)
     ends_at = max((job.ended_at or float("inf") for job in view.active_jobs), default=0)
     return kept_out, not _static(view), bool(view.active_jobs), ends_at
@@ -127,5 +133,5 @@ def _static(view: SliceView) -> bool:
 
 
 def _new_slices(view: SliceView, fleet: Fleet) -> set[str]:
-    """The configured slices that its hosts are in. Old TPUs that share one must go together."""
+    """Returns the configured slices of a TPU's hosts. Old TPUs that share one go together."""
     return {found.name for host in view.host_names if (found := fleet.job_slices.with_host(host))}

@@ -1,4 +1,4 @@
-"""The pace that all processes share once the cloud has reported a rate limit."""
+"""Paces our calls once the cloud has reported a rate limit: a pause, then doubling bursts."""
 
 from collections import Counter
 from collections.abc import Iterable
@@ -14,29 +14,29 @@ _LIFE = 120
 
 
 def key(verb: Verb, api: Api) -> str:
-    """The name of the pace for such calls. Each API has limits of its own."""
+    """Returns the name of the throttle for such calls. Each API has rate limits of its own."""
     return verb.value if api is Api.TPU else f"{api.value}/{verb.value}"
 
 
 def tripped(now: float) -> Throttle:
-    """The pace just after a rate limit."""
+    """Returns the throttle for just after a rate limit."""
     return Throttle(next_at=now + PAUSE)
 
 
 def allowance(throttle: Throttle, now: float) -> int:
-    """How many calls may go now."""
+    """Returns how many calls may go now."""
     # A pause that ends further off than any we set means that the clock was put back.
     return 0 if now < throttle.next_at <= now + 2 * PAUSE else throttle.burst
 
 
 def spent(throttle: Throttle, calls: int, now: float) -> Throttle | None:
-    """The pace after a burst of calls, or None once it no longer binds."""
+    """Returns the throttle after a burst of calls, or None once we are back at full speed."""
     burst = throttle.burst + calls
     return Throttle(now + _BURST_GAP, burst) if burst < _FULL_SPEED else None
 
 
 class Throttles:
-    """Counts one plan's calls against the pace of each verb."""
+    """Counts one plan's calls against the throttle of each verb."""
 
     def __init__(self, cached: CacheState, now: float) -> None:
         self._now = now
@@ -55,7 +55,7 @@ class Throttles:
         self._sent[key(verb, api)] = 0
 
     def paces(self) -> dict[str, Throttle]:
-        """As the counted calls leave them."""
+        """Returns the throttles for the cache, as the counted calls leave them."""
         paces = {
             verb: spent(pace, self._sent[verb], self._now) if self._sent[verb] else pace
             for verb, pace in self._paces.items()

@@ -1,12 +1,14 @@
-"""Choosing the slices that keep_warm holds awake, and those that it wakes."""
+"""Chooses the slices that keep_warm holds awake, and those that it wakes."""
 
 from collections import defaultdict
+from collections.abc import Container
 
 from msgspec import structs
 
 from slurm_tpu.config import hours
 from slurm_tpu.config.model import Nodeset
 from slurm_tpu.core.fleet.fleet import Fleet
+from slurm_tpu.core.fleet.queue import Queue
 from slurm_tpu.core.model.cache_state import Phase
 from slurm_tpu.core.model.cloud import TpuState
 from slurm_tpu.core.model.states import Failure
@@ -16,7 +18,7 @@ _REJECTIONS = (Failure.PERMISSION, Failure.INVALID, Failure.NOT_FOUND)
 
 
 def slices_wanted(nodeset: Nodeset, fleet: Fleet) -> int:
-    """How many of its slices should be warm just now."""
+    """Returns how many of the nodeset's slices should be warm just now."""
     warm, snapshot = nodeset.keep_warm, fleet.snapshot
     in_hours = not warm.during or hours.cover(warm.during, snapshot.now + snapshot.utc_offset)
     allowed = snapshot.config.tpu and nodeset.name not in snapshot.policy.paused
@@ -24,7 +26,7 @@ def slices_wanted(nodeset: Nodeset, fleet: Fleet) -> int:
 
 
 def can_be_held(view: SliceView) -> bool:
-    """Whether it is awake or waking, with no job and nothing that keeps the next one off."""
+    """Returns whether the slice is awake or waking, has no job, and could take the next one."""
     if view.slice is None or view.slice.static or not view.in_slurm or view.wanted:
         return False
     if view.record.phase is Phase.RELEASING:
@@ -33,18 +35,34 @@ def can_be_held(view: SliceView) -> bool:
     return not any(closed) and not any(host.marked_by_admin for host in view.hosts)
 
 
-def choose_warm(views: list[SliceView], fleet: Fleet, spare: dict[str, int]) -> list[SliceView]:
-    """The same views, with `warm` filled in. `spare`: each pool's chips that no job waits for."""
-    if not any(nodeset.keep_warm.slices for nodeset in fleet.snapshot.config.nodesets):
-        return views
+def spare_chips(free: dict[str, int], queue: Queue, views: list[SliceView]) -> dict[str, int]:
+    """Returns the free chips of each pool that no job waits for, or is being requeued to."""
+    requeued = (view.nodeset.pool_order for view in views if view.slice and view.record.requeue)
+    awaited = {line.license.pool for line in queue.license_lines}.union(*requeued)
+    return {pool: chips for pool, chips in free.items() if pool not in awaited and chips >= 0}
+
+
+def choose_warm(
+    views: list[SliceView], fleet: Fleet, spare: dict[str, int], skipped: Container[str]
+) -> list[SliceView]:
+    """Returns the views with `warm` filled in, where a nodeset has keep_warm and is not `skipped`.
+
+    A pool gives a warm slice only its `spare` chips.
+    """
     members: dict[str, list[SliceView]] = defaultdict(list)
-    for view in (view for view in views if view.slice):
-        members[view.nodeset.name].append(view)
-    chosen = {view.name for group in members.values() for view in _choose(group, fleet, spare)}
-    return [structs.replace(view, warm=view.name in chosen) for view in views]
+    for view in views:
+        if view.slice and view.nodeset.keep_warm.slices and view.nodeset.name not in skipped:
+            members[view.nodeset.name].append(view)
+    decided: dict[str, SliceView] = {}
+    for name, group in members.items():
+        with fleet.guard(f"keep_warm of {name}"):
+            chosen = {view.name for view in _choose(group, fleet, spare)}
+            decided |= {v.name: structs.replace(v, warm=v.name in chosen) for v in group}
+    return [decided.get(view.name, view) for view in views]
 
 
 def _choose(members: list[SliceView], fleet: Fleet, spare: dict[str, int]) -> list[SliceView]:
+    """Returns one nodeset's warm slices: those that are awake, and then some to wake."""
     nodeset = members[0].nodeset
     wanted = slices_wanted(nodeset, fleet)
     awake = sorted(filter(can_be_held, members), key=_readiness)[:wanted]
@@ -54,10 +72,8 @@ def _choose(members: list[SliceView], fleet: Fleet, spare: dict[str, int]) -> li
         return awake
     asleep = sorted(filter(_can_be_woken, members), key=lambda view: view.cloud_slice is None)
     asking = sum(any(h.waking for h in v.hosts) and not v.record.tpu.ref for v in members)
-    return (
-        awake
-        + asleep[: _room(nodeset, fleet, spare, min(wanted - len(awake), len(asleep)), asking)]
-    )
+    lacking = min(wanted - len(awake), len(asleep))
+    return awake + asleep[: _room(nodeset, fleet, spare, lacking, asking)]
 
 
 def _readiness(view: SliceView) -> tuple[bool, bool]:
@@ -65,7 +81,7 @@ def _readiness(view: SliceView) -> tuple[bool, bool]:
 
 
 def _was_rejected(view: SliceView) -> bool:
-    """Whether Google has lately refused it for a mistake, which no cool-down or breaker counts."""
+    """Returns whether Google lately rejected the slice's request, which starts no cool-down."""
     record = view.record
     return record.failed_by in _REJECTIONS and view.now < record.since + view.timeouts.cooldown
 
@@ -80,16 +96,15 @@ def _can_be_woken(view: SliceView) -> bool:
 
 
 def _room(nodeset: Nodeset, fleet: Fleet, spare: dict[str, int], most: int, asking: int) -> int:
-    """How many more slices its open entries can take. It takes their chips out of `spare`.
+    """Returns how many more slices the open entries take, and deducts their chips from `spare`.
 
-    `asking`: its slices that are waking, and have yet to count against a max_slices.
+    `asking` slices are already waking, and have yet to count against any max_slices.
     """
     if any(pool and pool not in spare for pool in nodeset.pool_order):
         return 0
     chips, found = nodeset.accelerator.chips, 0
-    for entry, place in {place.entry: place for place in fleet.open_places(nodeset)}.items():
-        room = fleet.limits.room(nodeset, place)
-        count = most - found if room is None else min(most - found, max(0, room - asking))
+    for entry, room in fleet.room_by_entry(fleet.open_places(nodeset)).items():
+        count = int(min(most - found, max(0, room - asking)))
         if entry.pool:
             count = min(count, spare[entry.pool] // chips)
             spare[entry.pool] -= count * chips

@@ -71,8 +71,17 @@ SlurmAction = SetAddresses | SetZone | ChangeNodes | ChangeJob
 Action = SlurmAction | CallCloud
 
 
+class JobDecision(Struct, frozen=True):
+    """All that one plan does for one job. It may change the job's nodes as well as the job."""
+
+    job: int  # its group
+    why: str
+    actions: tuple[SlurmAction, ...]
+    slices: tuple[str, ...] = ()  # that led to the decision
+
+
 def describe(action: Action) -> tuple[str, str]:
-    """The action's name and its object, for a log or a dry run."""
+    """Returns the action's name and its object, for a log or a dry run."""
     if isinstance(action, CallCloud):
         tier = f" ({action.entry.kind.value})" if action.entry else ""
         return action.verb.value, f"{action.ref.name} in {action.ref.zone}{tier}"

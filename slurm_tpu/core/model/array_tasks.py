@@ -10,11 +10,12 @@ _RANGE = re.compile(r"(?:^|[\[,])([0-9]{1,9})(?:-([0-9]{1,9})(?::([1-9][0-9]{0,8
 
 
 def share_a_task(one: str, other: str) -> bool:
+    """Returns whether the two lists of tasks may have a task in common."""
     return any(_overlap(a, b) for a, b in product(_possible(one), _possible(other)))
 
 
 def before(asked: str, listed: str) -> str:
-    """Those of `listed` that come before all of `asked`, in the same form, or nothing."""
+    """Returns the tasks of `listed` that come before all of `asked`, in the same form, if any."""
     first = min((each.start for each in _named(asked)), default=0)
     earlier = (each[: bisect_left(each, first)] for each in _named(listed))
     text = ",".join(map(_spelled, filter(None, earlier)))
@@ -31,7 +32,7 @@ def _named(tasks: str) -> list[range]:
 
 
 def _possible(tasks: str) -> list[range]:
-    """A list that squeue has cut short may go on."""
+    """Returns the tasks that the list names, and all later ones if squeue has cut it short."""
     ranges = _named(tasks)
     rest = range(ranges[-1].start if ranges else 0, _MOST_TASKS)
     return [*ranges, rest] if _is_cut(tasks) else ranges

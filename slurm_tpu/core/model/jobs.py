@@ -1,8 +1,9 @@
-"""Jobs as Slurm shows them, with nodes or pending."""
+"""Jobs as Slurm shows them, an index of them, and what slices report about them."""
 
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from enum import IntEnum
 from functools import cached_property
 
 from msgspec import Struct
@@ -12,6 +13,10 @@ _NOT_ITS_TURN = re.compile(
     r"Dependency|JobHeld|JobHold|Assoc|QOS|Max|Account|Invalid|Licenses|JobArrayTaskLimit"
     r"|Partition(TimeLimit|NodeLimit|Config|Down|Inactive)|BadConstraints|BurstBuffer|Reservation"
     r"|ReqNodeNotAvail, Reserved for maintenance"
+)
+_FINISHED = frozenset(
+    "BOOT_FAIL CANCELLED COMPLETED DEADLINE FAILED NODE_FAIL OUT_OF_MEMORY PREEMPTED TIMEOUT"  # noqa: SIM905
+    " PENDING REQUEUED REQUEUE_HOLD REQUEUE_FED SPECIAL_EXIT REVOKED RESV_DEL_HOLD".split()
 )
 
 
@@ -37,7 +42,7 @@ class PendingJob(Struct, frozen=True):
 
     @property
     def group(self) -> int:
-        """The same for all components of a heterogeneous job."""
+        """Returns the id that all components of a heterogeneous job share."""
         return self.het_leader or self.id
 
     @property
@@ -46,16 +51,16 @@ class PendingJob(Struct, frozen=True):
 
     @property
     def place_in_line(self) -> tuple[int, float, int]:
-        """Sorts jobs as Slurm does. With no priority weights, all have the same priority."""
+        """Returns a key that sorts jobs as Slurm does. Priorities may all be equal."""
         return -self.priority, self.submitted_at, self.group
 
     @property
     def may_await_reservation(self) -> bool:
-        """Whether its time may run into a reservation. Slurm says so of nodes it skips, too."""
+        """Returns whether Slurm blames a coming reservation, as it also does for skipped nodes."""
         return self.reason.startswith("ReqNodeNotAvail, May be reserved")
 
     def eligible(self, now: float) -> bool:
-        """Whether only free nodes and Slurm's scheduler stand between it and its start."""
+        """Returns whether the job waits only for free nodes and for Slurm's scheduler."""
         barred = self.completing or self.reservation or _NOT_ITS_TURN.match(self.reason)
         return not barred and self.priority > 0 and 0 < self.eligible_at <= now
 
@@ -87,7 +92,7 @@ class Job(Struct, frozen=True):
 
     @property
     def group(self) -> int:
-        """The same for all components of a heterogeneous job."""
+        """Returns the id that all components of a heterogeneous job share."""
         return self.het_leader or self.id
 
     @property
@@ -96,7 +101,7 @@ class Job(Struct, frozen=True):
 
     @property
     def waiting(self) -> bool:
-        """Whether it has its nodes, and waits for them to boot."""
+        """Returns whether the job has its nodes, and waits for them to boot."""
         return self.state == "CONFIGURING"
 
     @property
@@ -105,56 +110,83 @@ class Job(Struct, frozen=True):
 
     @property
     def running(self) -> bool:
-        """Whether it may be using its nodes. Any state that we do not know counts, to be safe."""
+        """Returns whether the job may be using its nodes. An unknown state counts, to be safe."""
         return not self.waiting and not self.finished
 
 
-_FINISHED = frozenset(
-    "BOOT_FAIL CANCELLED COMPLETED DEADLINE FAILED NODE_FAIL OUT_OF_MEMORY PREEMPTED TIMEOUT"  # noqa: SIM905
-    " PENDING REQUEUED REQUEUE_HOLD REQUEUE_FED SPECIAL_EXIT REVOKED RESV_DEL_HOLD".split()
-)
+class News(IntEnum):
+    """What a slice's step means for its job, least important first."""
+
+    PROGRESS = 1  # how the slice's wake is coming on
+    ENDING = 2  # why the job cannot go on, though this slice has not failed
+    SENT_BACK = 3  # the job must not start on these nodes, and is to be requeued or cancelled
+    FAILED = 4  # the slice has failed under the job
+    HELD = 5  # the job must not be tried again until someone releases it
 
 
-# MERGED: Finding jobs by host and by group, so that no slice has to search them all.
+class JobNews(Struct, frozen=True):
+    """A slice's report about its job. The plan's last stage decides what is done about it."""
+
+    kind: News
+    job: Job
+    text: str
+
+
+class MayStart(Struct, frozen=True):
+    """A slice's report that a job which it lost may start again, after `delay` seconds."""
+
+    group: int
+    delay: int
+
+
+def news_for(jobs: Iterable[Job], kind: News, text: str) -> tuple[JobNews, ...]:
+    return tuple(JobNews(kind, job, text) for job in jobs)
 
 
 class JobIndex:
-    """A group is a job with all of its components. An ordinary job is a group of one."""
+    """Finds jobs by host and by group, so that no slice has to search them all.
+
+    A group is a job with all of its components. An ordinary job is a group of one.
+    """
 
     def __init__(self, jobs: tuple[Job, ...], pending: tuple[PendingJob, ...]) -> None:
         self._jobs = jobs
         self._pending = pending
 
     def on_hosts(self, names: Iterable[str]) -> tuple[Job, ...]:
-        """The jobs that have, or lately had, any of the hosts."""
-        return tuple(
-            {job.id: job for name in names for job in self._by_host.get(name, ())}.values()
-        )
+        """Returns the jobs that have, or lately had, any of the hosts."""
+        by_host = self._by_host
+        found = {job.id: job for name in names if name in by_host for job in by_host[name]}
+        return tuple(found.values())
 
     def group_of(self, job_id: int) -> int:
         return self._groups.get(job_id, job_id)
 
     def components(self, group: int) -> list[Job]:
-        """Those that have nodes and have not finished."""
+        """Returns the job's components that have nodes and have not finished."""
         return self._unfinished.get(group, [])
 
     def alive(self, group: int) -> bool:
-        """Whether some component has nodes, and is not about to give them up."""
+        """Returns whether some component has nodes, and is not about to give them up."""
         return any(job.state != "COMPLETING" for job in self.components(group))
 
     def pending(self, group: int) -> list[PendingJob]:
         return self._pending_by_group.get(group, [])
 
     def wholly_pending(self, group: int) -> bool:
-        """Whether it is pending, and no component has started again or has ended for good."""
+        """Returns whether the job is pending, and no component has started or ended for good."""
         return group in self._pending_by_group and group not in self._with_others
 
     def lost_a_component(self, group: int) -> bool:
-        """Whether Slurm has failed or requeued one. A missing one may only have been forgotten."""
+        """Returns whether Slurm has failed or requeued a component, not just forgotten one."""
         return group in self._broken
 
+    def finished_a_component(self, group: int) -> bool:
+        """Returns whether a component has completed or was cancelled."""
+        return group in self._partly_finished
+
     def awaited(self, partition: str) -> bool:
-        """Whether some job is pending for the partition."""
+        """Returns whether some job is pending for the partition."""
         return partition in self._awaited
 
     @cached_property
@@ -167,10 +199,10 @@ class JobIndex:
 
     @cached_property
     def _groups(self) -> dict[int, int]:
-        """Components are numbered from their leader, so those that Slurm has forgotten count."""
+        """Maps each component to its leader, by number, also if Slurm has forgotten it."""
         sizes = {job.het_leader: job.het_size for job in self._jobs if job.het_leader}
         known = {leader + n: leader for leader, size in sizes.items() for n in range(size)}
-        return known | {job.id: job.group for job in self._pending}
+        return known | {job.id: job.het_leader for job in self._pending if job.het_leader}
 
     @cached_property
     def _unfinished(self) -> dict[int, list[Job]]:
@@ -198,6 +230,10 @@ class JobIndex:
         requeued = (job for job in self._pending if not job.completing and job.id not in with_nodes)
         failed = {job.group for job in self._jobs if job.state == "NODE_FAIL"}
         return failed.union(job.group for job in requeued)
+
+    @cached_property
+    def _partly_finished(self) -> set[int]:
+        return {job.group for job in self._jobs if job.state in ("CANCELLED", "COMPLETED")}
 
     @cached_property
     def _awaited(self) -> set[str]:

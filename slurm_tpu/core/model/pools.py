@@ -1,4 +1,4 @@
-"""Which pool a TPU counts against. It goes by the config, so a new pool counts old TPUs."""
+"""Pools: which one a TPU counts against, the licenses for its chips, and a slice's share."""
 
 from enum import Enum
 
@@ -8,12 +8,47 @@ from slurm_tpu.config.model import Config, Nodeset
 from slurm_tpu.core.model.hosts import Host
 from slurm_tpu.core.model.labels import entry_label
 
+LICENSE_PREFIX = "tpu-pool-"
+
+
+class License(Struct, frozen=True):
+    """A Slurm license that stands for a pool's chips, so that jobs wait in Slurm's own order."""
+
+    name: str
+    pool: str
+    count: int
+    nodesets: tuple[Nodeset, ...]  # a job on one of these takes one license for each of its chips
+
+
+class Availability(Enum):
+    """Whether a pool has the chips that a job needs."""
+
+    FREE = "free"
+    BEING_FREED = "being_freed"  # by idle slices, so the job waits rather than go elsewhere
+    IN_USE = "in_use"  # the job tries its other entries, and waits only if it has none
+    POOL_TOO_SMALL = "pool_too_small"
+    OVER_MAX_SLICES = "over_max_slices"  # whatever the pool has
+
+
+class PoolAnswer(Struct, frozen=True):
+    """A pool's answer to one waking slice."""
+
+    chips: Availability
+    needed: int  # by all of its job's slices
+    to_release: tuple[Host, ...] = ()  # the hosts of the idle slices that make way for it
+    deadlocked: bool = False  # its job waits while it has chips that an earlier job waits for
+
+    @property
+    def granted(self) -> bool:
+        """Returns whether the slice gets its chips here, rather than go on to its next entry."""
+        return self.chips in (Availability.FREE, Availability.BEING_FREED)
+
 
 def pool_of(config: Config, nodeset: Nodeset | None, entry: str, zone: str) -> str:
-    """The pool of a TPU with that entry label, or empty.
+    """Returns the pool of a TPU with that entry label, if it has one under today's config.
 
-    One that has left its capacity list, or whose nodeset has left the config, still holds its chips. It
-    counts against the pool of the entry that is most like its own.
+    A TPU that has left its capacity list, or whose nodeset has left the config, still holds its
+    chips. It counts against the pool of the entry that is most like its own.
     """
     if not config.pools or not entry:
         return ""
@@ -26,25 +61,13 @@ def pool_of(config: Config, nodeset: Nodeset | None, entry: str, zone: str) -> s
     )
 
 
-# MERGED: The Slurm licenses that stand for a pool's chips, so that jobs wait for them in Slurm's order.
-
-LICENSE_PREFIX = "tpu-pool-"
-
-
-class License(Struct, frozen=True):
-    name: str
-    pool: str
-    count: int
-    nodesets: tuple[Nodeset, ...]  # a job on one of these takes one for each of its chips
-
-
 def licenses(config: Config) -> list[License]:
-    """Those of each pool that is the whole capacity list of a nodeset with dynamic slices."""
+    """Returns the licenses of each pool that is the whole capacity list of a dynamic nodeset."""
     return [each for name in config.pools for each in _of_pool(config, name) if each.nodesets]
 
 
 def _of_pool(config: Config, pool: str) -> list[License]:
-    """A static slice holds its chips with no job, so they are left out of the count.
+    """Returns one pool's licenses. Static slices hold chips with no job, so those are left out.
 
     Where a nodeset has both kinds of slice, nobody knows at submission which a job will get. Its
     static chips are then counted, and a second license keeps them from the other nodesets.
@@ -58,28 +81,3 @@ def _of_pool(config: Config, pool: str) -> list[License]:
         return [first]
     others = tuple(each for each in waking if not each.static_chips)
     return [first, License(f"{LICENSE_PREFIX}{pool}.dynamic", pool, max(0, count - static), others)]
-
-
-# MERGED: What the line for a pool has decided for one waking slice.
-
-
-class Chips(Enum):
-    """Where the chips are that its job needs."""
-
-    FREE = "free"
-    COMING = "coming"  # idle or leaving slices have them, so it waits rather than go elsewhere
-    TAKEN = "taken"  # it tries its other entries, and waits only if it has none
-    TOO_FEW = "too_few"  # in the whole pool
-    BARRED = "barred"  # by max_slices, whatever the pool has
-
-
-class Turn(Struct, frozen=True):
-    chips: Chips
-    needed: int  # by all of its job's slices
-    making_way: tuple[Host, ...] = ()  # of the idle slices that are to be released for it
-    deadlocked: bool = False  # its job has chips that an earlier job waits for, and waits too
-
-    @property
-    def passes_on(self) -> bool:
-        """Whether it leaves this pool for the next entry."""
-        return self.chips not in (Chips.FREE, Chips.COMING)

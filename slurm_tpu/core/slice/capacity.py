@@ -1,4 +1,4 @@
-"""The capacity list: where to ask next, and what to say when nowhere is left."""
+"""Chooses where a waking slice asks next, and says why when no place is left."""
 
 from datetime import datetime, timedelta, timezone
 from itertools import groupby, pairwise
@@ -9,13 +9,15 @@ from slurm_tpu.core.fleet.fleet import Fleet
 from slurm_tpu.core.model import calls
 from slurm_tpu.core.model.cache_state import Refusal
 from slurm_tpu.core.model.cloud import Fault, FaultKind, Location
+from slurm_tpu.core.model.states import WaitingOn
+from slurm_tpu.core.model.step import Step, wait
 from slurm_tpu.core.model.view import SliceView
 
 _LONGEST_BOOT = 900
 
 
 def place_of(view: SliceView, fleet: Fleet) -> Place | None:
-    """Where on today's capacity list the recorded TPU is, if anywhere."""
+    """Returns the place on today's capacity list that the recorded TPU is in, if it is in any."""
     record = view.record
     if not view.slice or not record.tpu.ref:
         return None
@@ -23,74 +25,50 @@ def place_of(view: SliceView, fleet: Fleet) -> Place | None:
 
 
 def queue_time(view: SliceView, place: Place) -> int:
-    """Seconds that a request may queue, so that its hosts can still boot before Slurm gives up."""
+    """Returns the seconds that a request may queue, and still boot before Slurm gives up."""
     timeout = view.timeouts.resume_timeout
     left = view.record.wake.asked_at + timeout - boot_time(timeout) - view.now
     return min(place.entry.max_wait, int(left))
 
 
 def boot_time(resume_timeout: int) -> int:
-    """The part of resume_timeout that is kept for a granted TPU to be created and to boot."""
+    """Returns the part of resume_timeout that a granted TPU needs to be created and to boot."""
     return min(resume_timeout // 4, _LONGEST_BOOT)
 
 
 def own_places(view: SliceView, fleet: Fleet) -> list[Place]:
-    """The places that this slice could ask now, in the admin's order."""
-    return [place for place in _untried(view, fleet) if _answers(view, place)]
+    """Returns the slice's open places whose zone answers, in the admin's order."""
+    return [place for place in _in_time(view, fleet) if _answers(view, place)]
 
 
 def silent_zones(view: SliceView, fleet: Fleet) -> list[str]:
-    """The zones that it would ask, if only they answered."""
-    return sorted({place.zone for place in _untried(view, fleet) if not _answers(view, place)})
+    """Returns the zones that the slice would ask, if only they answered."""
+    return sorted({place.zone for place in _in_time(view, fleet) if not _answers(view, place)})
 
 
-def total_room(view: SliceView, fleet: Fleet) -> int | None:
-    """How many slices the open entries can take, this one included. None: no limit."""
-    rooms = {
-        p.entry: fleet.limits.room(view.nodeset, p, view.name) for p in own_places(view, fleet)
-    }
-    return None if None in rooms.values() else sum(filter(None, rooms.values()))
+def total_room(view: SliceView, fleet: Fleet) -> float:
+    """Returns how many slices max_slices lets the slice's own entries take, with this one."""
+    return sum(fleet.room_by_entry(own_places(view, fleet), view.name).values())
 
 
-def refusals(view: SliceView, fleet: Fleet) -> dict[str, Refusal]:
-    """This wake's refusals and the cool-downs, by place, in the capacity list's order."""
-    own = {refusal.place: refusal for refusal in view.record.wake.refusals}
-    places = fleet.capacity_lists[view.nodeset.name]
-    return {p.key: found for p in places if (found := own.get(p.key) or fleet.cooldowns.of(p))}
+def await_count(view: SliceView, fleet: Fleet, place: Place) -> Step | None:
+    """Returns a wait, unless the job's zone is chosen and max_slices surely has room."""
+    job = view.waiting_job
+    if job and job.group not in fleet.placements:
+        return wait(view, WaitingOn.ROOM, "no zone could be chosen for its job")
+    if not fleet.limits.surely_fits(place.max_slices, 1, view.name):
+        return wait(view, WaitingOn.ROOM, "counting the slices that are in use")
+    return None
 
 
 def rejection(view: SliceView, fleet: Fleet) -> Fault | None:
-    """The first refusal that was for a mistake, rather than for want of capacity."""
-    faults = (refusal.fault for refusal in refusals(view, fleet).values())
+    """Returns the first refusal that was for a mistake, rather than for a lack of capacity."""
+    faults = (refusal.fault for refusal in fleet.refusals(view.nodeset, view.record).values())
     return next((fault for fault in faults if fault.kind in calls.REJECTIONS), None)
 
 
-def _untried(view: SliceView, fleet: Fleet) -> list[Place]:
-    refused = refusals(view, fleet)
-    barred = _barred(fleet.capacity_lists[view.nodeset.name], refused)
-    return [
-        place
-        for place in fleet.open_places(view.nodeset, view.name)
-        if place.key not in refused and place.label not in barred
-        if not place.entry.queued or queue_time(view, place) > 0
-    ]
-
-
-def _barred(places: list[Place], refused: dict[str, Refusal]) -> set[str]:
-    """The kinds of entry after a rejected one: they may cost more, and would hide the mistake."""
-    for index, place in enumerate(places):
-        if place.key in refused and refused[place.key].fault.kind in calls.REJECTIONS:
-            paid_for = {(p.entry.kind, p.entry.reservation) for p in places[: index + 1]}
-            return {p.label for p in places if (p.entry.kind, p.entry.reservation) not in paid_for}
-    return set()
-
-
-def _answers(view: SliceView, place: Place) -> bool:
-    return view.snapshot.cloud.knows(Location(view.nodeset.project_id, place.zone, place.entry.api))
-
-
 def places_for_job(view: SliceView, fleet: Fleet) -> list[Place]:
-    """Those of its own places that its job's placement allows, best first."""
+    """Returns those of the slice's own places that its job's placement allows, best first."""
     places = own_places(view, fleet)
     if view.placement:
         return [p for zone in view.placement.zones for p in places if p.zone == zone]
@@ -99,8 +77,9 @@ def places_for_job(view: SliceView, fleet: Fleet) -> list[Place]:
 
 
 def exhausted(view: SliceView, fleet: Fleet) -> str:
-    """Words for a capacity list with no place left: no v6e-16 spot in us-east5-a or -b; next try 14:10."""
-    places, refused = fleet.capacity_lists[view.nodeset.name], refusals(view, fleet)
+    """Returns why no place is left: no v6e-16 spot in us-east5-a or -b; next try 14:10."""
+    places = fleet.capacity_lists[view.nodeset.name]
+    refused = fleet.refusals(view.nodeset, view.record)
     parts = [
         _describe_entry(list(entry_places), refused)
         for entry, entry_places in groupby(places, key=lambda place: place.entry)
@@ -123,14 +102,26 @@ def exhausted(view: SliceView, fleet: Fleet) -> str:
     return "; ".join([f"no {name} {', '.join(parts)}", outlook, *details])
 
 
+def _in_time(view: SliceView, fleet: Fleet) -> list[Place]:
+    """Returns the slice's open places, less those in whose queue it has no time left to wait."""
+    places = fleet.open_places(view.nodeset, view.name, view.record)
+    return [place for place in places if not place.entry.queued or queue_time(view, place) > 0]
+
+
+def _answers(view: SliceView, place: Place) -> bool:
+    return view.snapshot.cloud.knows(Location(view.nodeset.project_id, place.zone, place.entry.api))
+
+
 def _describe_entry(places: list[Place], refused: dict[str, Refusal]) -> str:
     entry = places[0].entry
     tier = f"from reservation {entry.reservation.name}" if entry.reservation else entry.kind.value
-    tier += " on Compute Engine" * (entry.api is Api.COMPUTE)
+    if entry.api is Api.COMPUTE:
+        tier += " on Compute Engine"
     kinds = {refused[place.key].fault.kind for place in places if place.key in refused}
     zones = sorted(place.zone for place in places if place.key in refused)
     if zones:
-        return f"{tier} in {_either(zones)}{' (it is full)' * (FaultKind.RESERVATION in kinds)}"
+        full = " (it is full)" if FaultKind.RESERVATION in kinds else ""
+        return f"{tier} in {_either(zones)}{full}"
     if entry.pool and entry.max_slices is None:
         return f"{tier} (pool {entry.pool} has too few chips)"
     if entry.max_slices is None:

@@ -1,10 +1,10 @@
-"""A waking slice's wait for a pool's chips, and making idle slices give theirs up."""
+"""Has a waking slice wait for a pool's chips, and has idle slices give theirs up."""
 
 from msgspec import structs
 
 from slurm_tpu.core.fleet.capacity import Place
 from slurm_tpu.core.fleet.fleet import Fleet
-from slurm_tpu.core.model.pools import Chips, Turn
+from slurm_tpu.core.model.pools import Availability, PoolAnswer
 from slurm_tpu.core.model.reasons import RELEASING
 from slurm_tpu.core.model.states import Failure, WaitingOn
 from slurm_tpu.core.model.step import Step, needs_recheck, wait
@@ -14,67 +14,76 @@ from slurm_tpu.core.slice.failing import fail
 
 
 def await_turn(view: SliceView, fleet: Fleet, place: Place) -> Step | None:
-    """The wait that comes before a create in that place, if any does.
+    """Returns the wait for chips that comes before a create in that place, if one does.
 
-    A slice whose last try still counts against the pool has had its turn.
+    A slice whose last try still counts against the pool needs no answer from the pool.
     """
     pool, chips = place.entry.pool, view.nodeset.accelerator.chips
     if not pool:
         return None
-    turn, own = fleet.turns.get((view.name, pool)), fleet.pools.held_by(view.name, pool)
-    free = fleet.pools.free(pool) + own - fleet.pools.unaccounted(pool, view.name)
-    if chips <= free and (turn.chips is Chips.FREE if turn else own):
+    limit, answer = fleet.limits.pools[pool], fleet.pool_answers.get((view.name, pool))
+    may_ask = answer.chips is Availability.FREE if answer else _holds_chips(view, fleet, pool)
+    if may_ask and fleet.limits.surely_fits(limit, chips, view.name):
         return None
-    return _wait(view, fleet, pool, turn or Turn(Chips.COMING, chips))
+    return _wait(view, fleet, pool, answer or PoolAnswer(Availability.BEING_FREED, chips))
 
 
 def full_pool(view: SliceView, fleet: Fleet) -> str:
-    """The first pool that would serve it once other jobs have ended, if any."""
-    turns = ((pool, fleet.turns.get((view.name, pool))) for pool in view.nodeset.pool_order)
-    return next((pool for pool, turn in turns if turn and turn.chips is Chips.TAKEN), "")
+    """Returns the first pool that would serve the slice once other jobs have ended, if any."""
+    return _first_pool(view, fleet, Availability.IN_USE)
+
+
+def is_over_max_slices(view: SliceView, fleet: Fleet) -> bool:
+    """Returns whether max_slices keeps the slice's job out of a pool."""
+    return bool(_first_pool(view, fleet, Availability.OVER_MAX_SLICES))
 
 
 def awaited_pool(view: SliceView, fleet: Fleet) -> str:
-    """The pool that its TPU counts against, if another slice waits for that pool's chips."""
-    lacking = {pool for (_, pool), turn in fleet.turns.items() if turn.chips is Chips.COMING}
-    return next((pool for pool in sorted(lacking) if fleet.pools.held_by(view.name, pool)), "")
-
-
-def is_barred(view: SliceView, fleet: Fleet) -> bool:
-    """Whether max_slices keeps its job out of a pool."""
-    turns = (fleet.turns.get((view.name, pool)) for pool in view.nodeset.pool_order)
-    return any(turn and turn.chips is Chips.BARRED for turn in turns)
+    """Returns the pool of the slice's TPU, if another slice waits for that pool's chips."""
+    held = (pool for pool in sorted(fleet.awaited_pools) if _holds_chips(view, fleet, pool))
+    return next(held, "")
 
 
 def with_no_place(view: SliceView, fleet: Fleet) -> Step | None:
-    """The step for a slice that has nowhere to ask, if a pool is the cause."""
+    """Returns the step for a slice that has nowhere to ask, if a pool is the cause."""
     if pool := full_pool(view, fleet):
-        return _wait(view, fleet, pool, fleet.turns[view.name, pool])
+        return _wait(view, fleet, pool, fleet.pool_answers[view.name, pool])
     pool, job = view.nodeset.only_pool, view.waiting_job
-    turn = fleet.turns.get((view.name, pool))
-    if job is None or turn is None or turn.chips is not Chips.TOO_FEW:
+    answer = fleet.pool_answers.get((view.name, pool))
+    if job is None or answer is None or answer.chips is not Availability.POOL_TOO_SMALL:
         return None
     size = view.snapshot.config.pools[pool].chips
     static = view.snapshot.config.static_chips(pool)
-    cause = f"the job needs {turn.needed} chips, and pool {pool} has {size - static}"
-    cause += " beside its static slices" * bool(static)
+    cause = f"the job needs {answer.needed} chips, and pool {pool} has {size - static}"
+    if static:
+        cause += " beside its static slices"
     return requeues.hold(view, fleet, job, cause, Failure.CAPACITY)
 
 
-def _wait(view: SliceView, fleet: Fleet, pool: str, turn: Turn) -> Step:
-    what = f"{turn.needed} chips of pool {pool}"
-    if turn.deadlocked:
+def _first_pool(view: SliceView, fleet: Fleet, chips: Availability) -> str:
+    answers = ((p, fleet.pool_answers.get((view.name, p))) for p in view.nodeset.pool_order)
+    return next((pool for pool, answer in answers if answer and answer.chips is chips), "")
+
+
+def _holds_chips(view: SliceView, fleet: Fleet, pool: str) -> bool:
+    return view.name in fleet.limits.users(fleet.limits.pools[pool])
+
+
+def _wait(view: SliceView, fleet: Fleet, pool: str, answer: PoolAnswer) -> Step:
+    what = f"{answer.needed} chips of pool {pool}"
+    if answer.deadlocked:
         cause = f"an earlier job waits for the chips of pool {pool} that this one has"
         return _give_up(view, fleet, cause)
     if states.has_run_out(WaitingOn.POOL, view, fleet):
         return _give_up(view, fleet, f"{what} were not freed in time; `slurm-tpu status` shows why")
-    why = "other jobs have them" if turn.chips is Chips.TAKEN else "other slices are releasing them"
+    in_use = answer.chips is Availability.IN_USE
+    why = "other jobs have them" if in_use else "other slices are releasing them"
     step = wait(view, WaitingOn.POOL, f"waiting for {what}: {why}")
-    if not turn.making_way:
+    if not answer.to_release:
         return step
     taker = f"job {view.waiting_job.group}" if view.waiting_job else view.name
     cause = f"its chips of pool {pool} go to {taker}"
-    actions = node_changes.retire(turn.making_way, f"{RELEASING} {cause}")
+    actions = node_changes.retire(answer.to_release, f"{RELEASING} {cause}")
     return structs.replace(step, why="idle slices make way", actions=actions, recheck=True)
 
 

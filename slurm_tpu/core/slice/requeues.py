@@ -1,31 +1,26 @@
-"""When a job that a failure threw off may start again: at once, later, or not by itself."""
+"""Decides when a job that a slice has lost may start again: at once, later, or once released."""
 
 from msgspec import structs
 
 from slurm_tpu.core.fleet.fleet import Fleet
-from slurm_tpu.core.model.actions import JobChange
 from slurm_tpu.core.model.cache_state import ROUNDS_PAID_FOR, Phase, Requeue, Shortfall
 from slurm_tpu.core.model.events import Event, EventKind
-from slurm_tpu.core.model.jobs import Job
+from slurm_tpu.core.model.jobs import Job, JobNews, MayStart, News
 from slurm_tpu.core.model.states import Failure
 from slurm_tpu.core.model.step import FellShort, Step, event
 from slurm_tpu.core.model.view import SliceView
-from slurm_tpu.core.slice import node_changes
 from slurm_tpu.core.slice.failing import fail
-from slurm_tpu.core.slice.whole_job import change_whole, evict
 
 # slurmd refuses a job that starts within the second in which it was last killed there.
 _REVOKED_FOR = 2
-# Slurm's own delay is 120 s. A begin time further off than this is its owner's wish.
-_SLURMS_DELAY = 180
 _LONGEST_DELAY = 3600
 
 
-def set_begin_time(view: SliceView) -> Step:
-    """Replaces Slurm's delay for the job that this slice threw off.
+def let_job_start(view: SliceView) -> Step:
+    """Reports that the job which this slice lost need not sit out Slurm's own delay.
 
-    Not before its TPU is gone, which holds the quota that the next one needs. And not while the
-    job is COMPLETING, at the end of which Slurm would overwrite the time.
+    That waits until the TPU is gone, as it holds the quota that the next one needs. It also waits
+    while the job is COMPLETING, at the end of which Slurm would overwrite the begin time.
     """
     record, slurm = view.record, view.snapshot.slurm
     requeue = record.requeue
@@ -33,20 +28,12 @@ def set_begin_time(view: SliceView) -> Step:
         return Step(record)
     if record.phase is Phase.RELEASING and not record.wait.blocked:
         return Step(record)
-    group = slurm.index.group_of(
-        requeue.job
-    )  # record.last_job.id, from which it came, may be a component
+    group = slurm.index.group_of(requeue.job)  # the record may name one of its components
     parts = slurm.index.pending(group)
     if any(job.completing for job in parts) or (record.wait.blocked and view.running_job):
         return Step(record)
     done = structs.replace(record, requeue=None)
-    if not slurm.index.wholly_pending(group):
-        return Step(done)
-    begins_at = max(job.eligible_at for job in parts)
-    if begins_at > view.now + _SLURMS_DELAY or (begins_at <= view.now and not requeue.delay):
-        return Step(done)
-    why = "it waits, as too few slices could be had" if requeue.delay else "it need not wait"
-    return Step(done, why, (change_whole(JobChange.BEGIN, parts[0], str(requeue.delay)),))
+    return Step(done, job_news=(MayStart(group, requeue.delay),))
 
 
 def fail_wake(
@@ -59,8 +46,8 @@ def fail_wake(
 ) -> Step:
     """Fails a slice that could get no TPU, and slows a job whose other slices keep getting theirs.
 
-    Those are paid for and dropped in each round. If the cause is `lasting`, so that only an admin
-    can end it, the job is held; otherwise it waits longer each time.
+    Those TPUs are paid for and dropped in each try. If the cause is `lasting`, so that only an
+    admin can end it, the job is held; otherwise it waits longer each time.
     """
     job, granted = view.waiting_job, view.placement.granted if view.placement else frozenset()
     if job is None or not job.requeueable or granted <= {view.name}:
@@ -90,27 +77,18 @@ def backoff(view: SliceView, rounds: int) -> int:
 
 
 def send_back(view: SliceView, job: Job, cause: str, delay: int | None) -> Step:
-    """Requeues a job that has not started, or cancels it if it cannot be. The slice is unharmed.
+    """Has a job that has not started requeued, or else cancelled. The slice is unharmed.
 
-    It may start again after `delay` seconds. With None it is held.
+    The job may start again after `delay` seconds. With None it is held.
     """
     held = delay is None and job.requeueable
     cause = f"held until `scontrol release {job.group}`: {cause}" if held else cause
-    slurm, address = view.snapshot.slurm, view.snapshot.config.slurm.placeholder_address
-    parts = slurm.index.components(job.group)
-    hosts = (slurm.hosts[name] for part in parts for name in part.hosts if name in slurm.hosts)
-    actions = (
-        *node_changes.placeholders(
-            (h for h in hosts if h.waking and not h.marked_by_admin), address
-        ),
-        *node_changes.tell(parts, cause),
-        *([change_whole(JobChange.HOLD, job)] if held else ()),
-        evict(job),
-    )
+    kinds = (News.SENT_BACK, News.HELD) if held else (News.SENT_BACK,)
+    news = tuple(JobNews(kind, job, cause) for kind in kinds)
     again = delay is not None and job.requeueable
     requeue = Requeue(job.group, view.now, delay or 0) if again else None
     view = view.with_record(requeue=requeue)
-    return Step(view.record, cause, actions, (told(view, job, cause),), recheck=True)
+    return Step(view.record, cause, events=(told(view, job, cause),), job_news=news)
 
 
 def told(view: SliceView, job: Job, cause: str) -> Event:
@@ -120,6 +98,7 @@ def told(view: SliceView, job: Job, cause: str) -> Event:
 
 
 def hold(view: SliceView, fleet: Fleet, job: Job, cause: str, failure: Failure) -> Step:
-    """Fails the slice, and holds its job. The way out comes first, as a Reason is cut short."""
-    step = fail(view, fleet, f"held until `scontrol release {job.group}`: {cause}", failure)
-    return structs.replace(step, actions=(change_whole(JobChange.HOLD, job), *step.actions))
+    """Fails the slice, and has its job held. The remedy comes first, as a Reason is cut short."""
+    cause = f"held until `scontrol release {job.group}`: {cause}"
+    step = fail(view, fleet, cause, failure)
+    return structs.replace(step, job_news=(*step.job_news, JobNews(News.HELD, job, cause)))

@@ -1,0 +1,203 @@
+"""Decides what is done to each job, from what its slices report and from the queue."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from itertools import islice
+
+from msgspec import structs
+
+from slurm_tpu.core.fleet.fleet import Fleet
+from slurm_tpu.core.fleet.queue import Queue
+from slurm_tpu.core.jobs import comments, stalls
+from slurm_tpu.core.model.actions import ChangeJob, JobChange, JobDecision, SlurmAction
+from slurm_tpu.core.model.cloud import Ref
+from slurm_tpu.core.model.jobs import Job, JobNews, MayStart, News
+from slurm_tpu.core.model.snapshot import Snapshot
+from slurm_tpu.core.model.step import Step
+from slurm_tpu.core.model.view import SliceView
+from slurm_tpu.core.slice import node_changes, whole_job
+from slurm_tpu.core.slice.whole_job import change_whole, evict
+
+# Slurm's own delay after a requeue is 120 s. A begin time further off is the job owner's wish.
+_SLURMS_DELAY = 180
+
+
+class _Reports:
+    """Collects what one job's slices have said about it in this plan."""
+
+    def __init__(self) -> None:
+        self.slices: dict[str, None] = {}
+        self.news: list[JobNews] = []
+        self.evictions: list[ChangeJob] = []
+        self.may_start: list[MayStart] = []
+        self.failures: list[tuple[SliceView, str]] = []  # that the job cannot outlive, with why
+
+
+class JobStage:
+    """Is told each step that was taken, and then makes one decision for each job."""
+
+    def __init__(self, fleet: Fleet) -> None:
+        self.decisions: dict[int, JobDecision] = {}
+        self.notices: dict[str, tuple[ChangeJob, ...]] = {}
+        self.stalls: list[stalls.Stall] = []
+        self.to_recheck: dict[str, list[Ref]] = {}
+        self.first_in_line = fleet.snapshot.cache_state.first_in_line
+        self._fleet = fleet
+        self._reports: dict[int, _Reports] = defaultdict(_Reports)
+
+    def take_over(self, view: SliceView, step: Step) -> Step:
+        """Notes what a step means for jobs, and returns the part that concerns only its slice."""
+        for news in step.job_news:
+            if isinstance(news, MayStart):
+                self._about(news.group, view).may_start.append(news)
+            else:
+                self._about(news.job.group, view).news.append(news)
+        if step.ends_job and (group := whole_job.last_group(view)):
+            failure = step.record.failure
+            self._about(group, view).failures.append((view, failure.cause if failure else ""))
+        # Hosts that must not be set DOWN are cleared by requeueing their job instead.
+        for action in step.actions:
+            if isinstance(action, ChangeJob):
+                self._about(action.job, view).evictions.append(action)
+        actions = tuple(action for action in step.actions if not isinstance(action, ChangeJob))
+        return structs.replace(step, actions=actions, job_news=())
+
+    def decide(self, quiet: dict[str, SliceView], queue: Queue | None) -> None:
+        """Makes the decisions. `quiet` are the slices that have nothing to do in this plan.
+
+        `queue` is None in a plan that does not cover every slice.
+        """
+        guard = self._fleet.guard
+        if not self._fleet.snapshot.policy.intent:
+            for view in quiet.values():
+                if view.jobs:
+                    with guard(view.name):
+                        self._end_broken_job(view)
+        for group, reports in self._reports.items():
+            with guard(f"job {group}"):
+                self._add([_decide(group, reports, self._fleet)])
+        if queue is not None:
+            with guard("stalled jobs"):
+                self._review_queue(queue, quiet)
+            with guard("jobs' comments"):
+                self.notices = comments.notices(queue, self._fleet)
+                self._erase_notices()
+
+    def _about(self, group: int, view: SliceView) -> _Reports:
+        reports = self._reports[group]
+        reports.slices[view.name] = None
+        return reports
+
+    def _add(self, decisions: Iterable[JobDecision]) -> None:
+        for new in (each for each in decisions if each.actions):
+            old = self.decisions.get(new.job, JobDecision(new.job, new.why, ()))
+            actions = tuple(dict.fromkeys(old.actions + new.actions))
+            slices = old.slices + new.slices
+            self.decisions[new.job] = JobDecision(new.job, old.why, actions, slices)
+
+    def _end_broken_job(self, view: SliceView) -> None:
+        """Sends the slice's job back if Slurm alone has failed or requeued another component.
+
+        The job would hold this slice, and wait for that component, for ever.
+        """
+        snapshot = view.snapshot
+        job = next((j for j in view.active_jobs if j.het_leader and j.state != "COMPLETING"), None)
+        if job is None or not snapshot.slurm.index.lost_a_component(job.group):
+            return
+        if view.name in snapshot.cloud.rechecked:
+            why = f"job {job.group} has lost one of its components"
+            self._about(job.group, view).news.append(JobNews(News.SENT_BACK, job, why))
+        else:
+            self.to_recheck[view.name] = view.refs
+
+    def _review_queue(self, queue: Queue, quiet: dict[str, SliceView]) -> None:
+        known = self.first_in_line.items()
+        self.first_in_line = {name: first for name, first in known if name in queue.by_nodeset}
+        for nodeset in queue.by_nodeset:
+            with self._fleet.guard(f"the jobs of {nodeset}"):
+                found = stalls.review(queue, nodeset)
+                self.first_in_line[nodeset] = found.first
+                self.stalls += [found.stall] if found.stall else []
+                if nudges := stalls.nudge(queue, nodeset, found, quiet):
+                    self._add(nudges)
+                    now = queue.snapshot.now
+                    self.first_in_line[nodeset] = structs.replace(found.first, nudged_at=now)
+
+    def _erase_notices(self) -> None:
+        """Takes the notice of a closed nodeset off running jobs that get no other comment now."""
+        jobs = (job for job in self._fleet.snapshot.slurm.jobs if job.group not in self._reports)
+        erased = comments.erase_notices(job for job in jobs if job.comment)
+        self._add(JobDecision(each.job, "the job has started", (each,)) for each in erased)
+
+
+def _decide(group: int, reports: _Reports, fleet: Fleet) -> JobDecision:
+    """Returns the one decision that follows from all that a job's slices have reported."""
+    snapshot, news = fleet.snapshot, reports.news
+    components = snapshot.slurm.index.components(group)
+    actions: list[SlurmAction] = [*reports.evictions]
+    why = "its hosts are being taken down"
+    if reports.may_start:
+        delay = reports.may_start[-1].delay
+        actions += _set_begin_time(group, delay, snapshot)
+        why = "it waits, as too few slices could be had" if delay else "it need not wait"
+    last = {each.kind: each for each in news}
+    if sent_back := last.get(News.SENT_BACK):
+        news = news + [JobNews(News.SENT_BACK, job, sent_back.text) for job in components]
+        actions += _send_back(sent_back.job, snapshot)
+    if held := last.get(News.HELD):
+        news = news + [JobNews(News.HELD, job, held.text) for job in components]
+        actions.append(change_whole(JobChange.HOLD, held.job))
+    for view, cause in reports.failures:
+        if job := _job_to_end(group, view, fleet):
+            told = components if view.active_jobs else ()
+            news = news + [JobNews(News.ENDING, each, cause) for each in told]
+            actions += _end_whole_job(job, view, fleet)
+            why = cause
+            break
+    why = max(reversed(news), key=lambda each: each.kind).text if news else why
+    return JobDecision(group, why, (*comments.tell(news), *actions), tuple(reports.slices))
+
+
+def _send_back(job: Job, snapshot: Snapshot) -> list[SlurmAction]:
+    """Returns the changes that requeue a job, or cancel it if it cannot be requeued."""
+    slurm, address = snapshot.slurm, snapshot.config.slurm.placeholder_address
+    names = (name for part in slurm.index.components(job.group) for name in part.hosts)
+    hosts = (slurm.hosts[name] for name in names if name in slurm.hosts)
+    waking = (host for host in hosts if host.waking and not host.marked_by_admin)
+    return [*node_changes.placeholders(waking, address), evict(job)]
+
+
+def _job_to_end(group: int, failed: SliceView, fleet: Fleet) -> Job | None:
+    """Returns a live component of the job, if the job's other slices must go with the failed one.
+
+    Single-host TPUs in one request need not: they are ordinary nodes, and serve its next run.
+    """
+    index = fleet.snapshot.slurm.index
+    if not failed.active_jobs and not index.lost_a_component(group):
+        return None  # the job is done with this slice, or has started afresh elsewhere
+    job = next((each for each in index.components(group) if each.state != "COMPLETING"), None)
+    if job is None or job.het_leader:
+        return job
+    multi_host = (each for each in fleet.job_slices.of(group) if len(each.hosts) > 1)
+    return job if len(list(islice(multi_host, 2))) > 1 else None
+
+
+def _end_whole_job(job: Job, failed: SliceView, fleet: Fleet) -> list[SlurmAction]:
+    """Returns the changes that release the job's other slices, which would be billed as they wait.
+
+    Slurm requeues or fails an ordinary job by itself, but only one component of any other job.
+    """
+    others = (each.name for each in fleet.job_slices.of(job.group) if each.name != failed.name)
+    released = whole_job.release_slices(failed, others, job.group)
+    return [evict(job), *released] if job.het_leader else [*released]
+
+
+def _set_begin_time(group: int, delay: int, snapshot: Snapshot) -> list[ChangeJob]:
+    """Returns the change that replaces Slurm's delay for a requeued job with ours."""
+    if not snapshot.slurm.index.wholly_pending(group):
+        return []
+    parts = snapshot.slurm.index.pending(group)
+    begins_at = max(job.eligible_at for job in parts)
+    if begins_at > snapshot.now + _SLURMS_DELAY or (begins_at <= snapshot.now and not delay):
+        return []
+    return [change_whole(JobChange.BEGIN, parts[0], str(delay))]

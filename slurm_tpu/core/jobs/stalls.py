@@ -1,0 +1,155 @@
+"""Notices jobs that wait beside usable slices, whatever the cause, and gets Slurm to start them."""
+
+from collections import Counter
+from collections.abc import Container
+from math import ceil
+
+from msgspec import Struct
+
+from slurm_tpu.core.fleet.queue import Queue
+from slurm_tpu.core.model.actions import ChangeJob, JobChange, JobDecision
+from slurm_tpu.core.model.cache_state import FirstInLine
+from slurm_tpu.core.model.hosts import Host
+from slurm_tpu.core.model.jobs import PendingJob
+from slurm_tpu.core.model.snapshot import Snapshot
+from slurm_tpu.core.model.view import SliceView
+from slurm_tpu.core.slice import node_changes
+
+# Three runs of Slurm's main scheduler and six of backfill, at their default intervals.
+DEADLINE = 180
+ADVICE = "look for the job in slurmctld's log; `scontrol reconfigure` makes Slurm recount its nodes"
+# Slurm starts most jobs within this time, and must not be raced for their nodes.
+_NUDGE_AFTER = 10
+_NUDGE_EVERY = 60
+
+
+class Stall(Struct, frozen=True):
+    job: int
+    nodeset: str
+    since: float
+    slices: tuple[str, ...]  # that the job could have
+    reason: str  # Slurm's
+
+    @property
+    def message(self) -> str:
+        more = f" and {len(self.slices) - 1} more" if len(self.slices) > 1 else ""
+        return (
+            f"job {self.job} is stalled: it is first in line for {self.nodeset}, and has waited"
+            f" over {DEADLINE} s beside the usable slice {self.slices[0]}{more}"
+            f" (Slurm's Reason: {self.reason})"
+        )
+
+
+class Review(Struct, frozen=True):
+    """How long one nodeset's first job in line has waited."""
+
+    first: FirstInLine  # for the cache
+    late: bool  # it has waited beside enough usable slices for longer than DEADLINE
+    stall: Stall | None  # and nothing that we know of explains that
+
+
+def find_stalls(queue: Queue) -> tuple[Stall, ...]:
+    """Returns the stalled job of each nodeset that has one."""
+    return tuple(filter(None, (review(queue, nodeset).stall for nodeset in queue.by_nodeset)))
+
+
+def review(queue: Queue, nodeset: str) -> Review:
+    """Times the first job in line for a nodeset that has pending jobs."""
+    parts = queue.first_in_line(nodeset) if queue.usable(nodeset) else []
+    beside = _slices_for(parts, nodeset, queue)
+    first = _timed(queue.snapshot, nodeset, parts, beside)
+    late = bool(beside) and queue.snapshot.now >= first.since + DEADLINE
+    if not late or parts[0].may_await_reservation or not _others_fit(parts, nodeset, queue):
+        return Review(first, late, None)
+    names = tuple(view.name for view in beside)
+    return Review(first, late, Stall(first.job, nodeset, first.since, names, parts[0].reason))
+
+
+def nudge(queue: Queue, nodeset: str, found: Review, quiet: Container[str]) -> list[JobDecision]:
+    """Returns what makes Slurm look again at the nodeset's usable slices and waiting jobs.
+
+    Only the hosts of `quiet` slices are changed, so that this crosses no step of a slice.
+    """
+    now, usable = queue.snapshot.now, queue.usable(nodeset)
+    if not usable or now < found.first.nudged_at + _NUDGE_EVERY:
+        return []
+    waiting = [job for job in queue.by_nodeset[nodeset] if job.eligible(now - _NUDGE_AFTER)]
+    if not waiting:
+        return []
+    why = f"a job is waiting beside usable slices of {nodeset}"
+    changes = _run_backfill(queue.snapshot, waiting, len(usable))
+    decisions = [JobDecision(change.job, why, (change,)) for change in changes]
+    hosts = {
+        view.name: skipped
+        for view in usable
+        if view.name in quiet
+        if (skipped := [h for h in view.hosts if (found.late or _may_be_skipped(h)) and h.asleep])
+    }
+    if actions := node_changes.make_available([host for each in hosts.values() for host in each]):
+        job = found.first.job or waiting[0].group
+        decisions.append(JobDecision(job, why, actions, tuple(hosts)))
+    return decisions
+
+
+def _slices_for(parts: list[PendingJob], nodeset: str, queue: Queue) -> list[SliceView]:
+    """Returns the nodeset's usable slices that the job could have, or none if they are too few."""
+    wanting = [job for job in parts if nodeset in queue.nodesets_of(job)]
+    options = [[view for view in queue.usable(nodeset) if _fits(job, view)] for job in wanting]
+    found = {view.name: view for views in options for view in views}
+    if not found or not all(map(_are_enough, options, wanting)):
+        return []
+    size = len(next(iter(found.values())).host_names)
+    return list(found.values()) if len(found) >= sum(ceil(j.size / size) for j in wanting) else []
+
+
+def _fits(job: PendingJob, view: SliceView) -> bool:
+    """Returns whether the job's --nodelist and --exclude let it have the slice."""
+    hosts = set(view.host_names)
+    has_room = not job.required or len(job.required) < job.size
+    return (has_room or not hosts.isdisjoint(job.required)) and hosts.isdisjoint(job.excluded)
+
+
+def _are_enough(views: list[SliceView], job: PendingJob) -> bool:
+    hosts = {name for view in views for name in view.host_names}
+    return len(hosts) >= job.size and hosts.issuperset(job.required)
+
+
+def _others_fit(parts: list[PendingJob], nodeset: str, queue: Queue) -> bool:
+    """Returns whether the job's other components have slices. We do not know the site's nodes."""
+    others = (names for names in map(queue.nodesets_of, parts) if nodeset not in names)
+    return all(any(_slices_for(parts, name, queue) for name in names) for names in others)
+
+
+def _timed(
+    snapshot: Snapshot, nodeset: str, parts: list[PendingJob], beside: list[SliceView]
+) -> FirstInLine:
+    last = snapshot.cache_state.first_in_line.get(nodeset)
+    if not beside:
+        return FirstInLine(nudged_at=last.nudged_at if last else 0)
+    if last:
+        return last if last.job == parts[0].group else FirstInLine(parts[0].group, snapshot.now)
+    # No pass has seen this queue, so the job is new, or no reconciler runs.
+    freed = min(max(view.record.since, view.record.last_job.logged_until) for view in beside)
+    return FirstInLine(parts[0].group, max(freed, *(job.eligible_at for job in parts)))
+
+
+def _may_be_skipped(host: Host) -> bool:
+    """Returns whether Slurm may be leaving this sleeping host out when it schedules.
+
+    Backfill leaves out one that was DOWN before it powered down, which its Reason shows. A
+    restarted slurmctld leaves out one that is flagged as not responding, as after `state=resume`.
+    """
+    return host.marked_by_us or bool(host.verdict) or "not_responding" in host.flags
+
+
+def _run_backfill(snapshot: Snapshot, waiting: list[PendingJob], slices: int) -> list[ChangeJob]:
+    """Returns changes that make backfill run, as nothing else starts a heterogeneous job.
+
+    Backfill runs only after some change, and the passing of a begin time is none. It also starts
+    no job that has a finished component, until a requeue has brought that component back.
+    """
+    sizes = Counter(job.group for job in waiting if job.het_leader and job.requeueable)
+    groups = [group for group, size in sizes.items() if size <= slices]
+    ended = filter(snapshot.slurm.index.finished_a_component, groups)
+    requeues = [ChangeJob(JobChange.REQUEUE, group) for group in ended]
+    return requeues or [ChangeJob(JobChange.TOUCH, group) for group in groups[:1]]

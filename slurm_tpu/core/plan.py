@@ -14,7 +14,7 @@ from slurm_tpu.core.fleet.queue import Queue, nodesets_to_close
 from slurm_tpu.core.jobs.decisions import JobStage
 from slurm_tpu.core.jobs.stalls import Stall
 from slurm_tpu.core.model.actions import CallCloud, ChangeJob, JobDecision
-from slurm_tpu.core.model.cache_state import CacheState
+from slurm_tpu.core.model.cache_state import CacheState, Phase
 from slurm_tpu.core.model.cloud import CloudSlice, Ref
 from slurm_tpu.core.model.inventory import take_inventory
 from slurm_tpu.core.model.problems import Problems
@@ -86,7 +86,9 @@ def plan(snapshot: Snapshot) -> Plan:
 def _views(fleet: Fleet) -> list[SliceView]:
     snapshot, intent = fleet.snapshot, fleet.snapshot.policy.intent
     if isinstance(intent, Adopt):
-        return destroy.views_to_adopt(snapshot, fleet.inventory, intent)
+        with fleet.guard("the TPUs to adopt"):
+            return destroy.views_to_adopt(snapshot, fleet.inventory, intent)
+        return []
     views = build_views(snapshot, fleet.inventory, fleet.guard)
     return [view for view in views if view.name in intent.slices] if intent else views
 
@@ -138,6 +140,9 @@ class _SliceStage:
 
     def decide(self, view: SliceView) -> None:
         fleet, name = self._fleet, view.name
+        if _has_nothing_to_do(view, fleet):
+            self.quiet[name] = view
+            return
         step = self._capped(view, machine.decide(view, fleet))
         if step.actions:
             fleet.throttles.count(a for a in step.actions if isinstance(a, CallCloud))
@@ -162,6 +167,29 @@ class _SliceStage:
             return Step(view.record, note=note)
         self._deletions_left -= step.inferred
         return step
+
+
+def _has_nothing_to_do(view: SliceView, fleet: Fleet) -> bool:
+    """Returns whether the slice sleeps with no TPU, no job and nothing left to finish.
+
+    Most slices of a large fleet do, so this spares them the state machine. It may return True only
+    where the machine would change nothing, and a test holds it to that.
+    """
+    record, snapshot = view.record, view.snapshot
+    if record.phase is not Phase.ASLEEP or not view.slice or view.slice.static or view.warm:
+        return False
+    if record.tpu.ref or record.requeue or record.warm or record.kept_until:
+        return False
+    if view.cloud_slice or view.foreign or view.jobs or record.wake.timeout_restarted_at:
+        return False
+    if snapshot.policy.intent or view.name in snapshot.cache_state.requests or not view.in_slurm:
+        return False
+    no_address = snapshot.config.slurm.placeholder_address
+    if not all(
+        host.plainly_asleep and host.address in (host.name, no_address) for host in view.hosts
+    ):
+        return False
+    return not fleet.bench_cause(view.slice.nodeset)
 
 
 def _has_stale_entry(view: SliceView) -> bool:

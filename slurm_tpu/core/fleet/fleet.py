@@ -20,7 +20,7 @@ from slurm_tpu.core.model.cache_state import (
     RolloutProgress,
     SliceRecord,
 )
-from slurm_tpu.core.model.cloud import Ref
+from slurm_tpu.core.model.cloud import CloudSlice, Ref
 from slurm_tpu.core.model.inventory import Inventory
 from slurm_tpu.core.model.jobs import Job
 from slurm_tpu.core.model.pools import PoolAnswer
@@ -113,7 +113,8 @@ class Fleet:
         self._exhausted = dict(cached.exhausted)
         self._rollouts = dict(cached.rollouts)
         self._projects = {Api.TPU: set(cached.projects), Api.COMPUTE: set(cached.compute_projects)}
-        self._specs: dict[tuple[str, Api], str] = {}
+        self._outdated: dict[object, str] = {}
+        self._targets: dict[str, str] = {}  # by nodeset
 
     def open_places(
         self, nodeset: Nodeset, name: str = "", record: SliceRecord = _BLANK
@@ -156,8 +157,8 @@ class Fleet:
         limits = (place.max_slices for place in places if place.max_slices)
         return any(limit.size and self.limits.releasing_from(limit) for limit in limits)
 
-    def why_not_create(self, nodeset: Nodeset, name: str = "") -> str:
-        """Returns why no TPU may be created for the nodeset or the named slice, if none may."""
+    def why_not_create(self, nodeset: Nodeset) -> str:
+        """Returns why no TPU may be created for the nodeset, if none may."""
         snapshot = self.snapshot
         if cause := snapshot.policy.no_creating:
             return cause
@@ -210,11 +211,13 @@ class Fleet:
         last = self._shortfalls.get(job.group)
         return last.rounds - (last.started_at == job.started_at) if last else 0
 
-    def spec(self, nodeset: Nodeset, api: Api) -> str:
-        """Returns the spec label that a new TPU of the nodeset would get on that API."""
-        if (nodeset.name, api) not in self._specs:
-            self._specs[nodeset.name, api] = labels.spec_hash(self.snapshot.config, nodeset, api)
-        return self._specs[nodeset.name, api]
+    def why_outdated(self, nodeset: Nodeset, found: CloudSlice) -> str:
+        """Returns how the TPU differs from any that the nodeset would create now, if it does."""
+        marks = found.entry, found.labels.get(labels.KEY), found.labels.get(labels.SPEC)
+        alike = nodeset.name, found.ref.location, marks
+        if alike not in self._outdated:
+            self._outdated[alike] = self._compare_with_config(nodeset, found)
+        return self._outdated[alike]
 
     def rollout(self, nodeset: Nodeset) -> RolloutProgress | None:
         """Returns how far the nodeset's rollout to today's config has come, if one has begun."""
@@ -330,13 +333,23 @@ class Fleet:
         if (cooldown := self.cooldowns.count_preemption(key, seconds)) and last_place:
             self._exhausted[nodeset.name] = f"{cooldown.fault.message}; next try in {seconds} s"
 
+    def _compare_with_config(self, nodeset: Nodeset, found: CloudSlice) -> str:
+        if not self.place_of(nodeset, found.ref, found.entry, found.queued):
+            return "its zone or tier has left the config"
+        if labels.has_other_key(found.labels, self.snapshot.site):
+            return "the cluster's key has changed"
+        spec = labels.spec_hash(self.snapshot.config, nodeset, found.ref.api)
+        return "" if found.labels.get(labels.SPEC) == spec else "its image or spec has changed"
+
     def _rollout_target(self, nodeset: Nodeset) -> str:
         """Returns a hash of what a rollout leads to: a TPU's spec and key, and its places."""
-        places = [place.key for place in self.capacity_lists[nodeset.name]]
-        specs = [self.spec(nodeset, api) for api in Api if api in nodeset.apis]
-        site = self.snapshot.site
-        key = labels.key_hash(site) if site.needs_link(self.snapshot.config.auth) else ""
-        return labels.target_hash("".join(specs) + key, places)
+        if nodeset.name not in self._targets:
+            config, site = self.snapshot.config, self.snapshot.site
+            places = [place.key for place in self.capacity_lists[nodeset.name]]
+            specs = [labels.spec_hash(config, nodeset, api) for api in Api if api in nodeset.apis]
+            key = labels.key_hash(site) if site.needs_link(config.auth) else ""
+            self._targets[nodeset.name] = labels.target_hash("".join(specs) + key, places)
+        return self._targets[nodeset.name]
 
 
 def benched_nodesets(cached: CacheState, config: Config) -> set[str]:

@@ -30,7 +30,13 @@ def place_jobs(views: list[SliceView], fleet: Fleet) -> list[SliceView]:
     """Fills in `fleet.placements`, and returns the views with their job's placement."""
     placed: dict[str, SliceView] = {}
     tried: set[int] = set()
-    for view in (view for view in views if view.jobs and view.slice):
+    slurm = fleet.snapshot.slurm
+    drained = (name for name, host in slurm.hosts.items() if host.reason and host.drained)
+    maybe_starting = {job.group for job in slurm.jobs if job.waiting}
+    maybe_starting.update(job.group for job in slurm.index.on_hosts(drained))
+    for view in views if maybe_starting else ():
+        if not view.slice or maybe_starting.isdisjoint([job.group for job in view.jobs]):
+            continue
         with fleet.guard(view.name):
             job = view.waiting_job or _job_held_back(view) or view.running_job
             if job and job.group not in tried:
@@ -72,8 +78,7 @@ def _place(job: Job, fleet: Fleet) -> Placement | None:
 
 def _job_held_back(view: SliceView) -> Job | None:
     """Returns the job that a prolog here has drained its host for. An srun has failed by now."""
-    drained = [host for host in view.hosts if host.reason]
-    return next((j for j in view.jobs if any(h.holds_back(j.group) for h in drained)), None)
+    return next((j for j in view.jobs if any(h.holds_back(j.group) for h in view.hosts)), None)
 
 
 def _slices_of(job: Job, fleet: Fleet) -> list[Slice]:

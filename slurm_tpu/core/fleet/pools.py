@@ -48,13 +48,15 @@ def hand_out_chips(views: list[SliceView], fleet: Fleet) -> dict[str, int]:
     """
     if fleet.snapshot.policy.slices is not None:
         views = _pooled_views(fleet) if any(map(_needs_chips, views)) else []
-    by_name = {view.name: view for view in views}
-    budgets = {pool: _Budget(pool, by_name, fleet) for pool in fleet.snapshot.config.pools}
+    by_name, line = {view.name: view for view in views}, _line(views, fleet)
+    asked = {pool for waiting in line for view in waiting for pool in view.nodeset.pool_order}
+    budgets = {pool: _Budget(pool, by_name, fleet) for pool in asked if pool}
     promised: Counter[tuple[str, str]] = Counter()  # slices, by nodeset and pool
-    for waiting in _line(views, fleet):
+    for waiting in line:
         with fleet.guard(waiting[0].name):
             _serve(waiting, budgets, promised, fleet)
-    return {pool: budget.free for pool, budget in budgets.items()}
+    free = {pool: int(fleet.limits.room(limit)) for pool, limit in fleet.limits.pools.items()}
+    return free | {pool: budget.free for pool, budget in budgets.items()}
 
 
 class _Releasable:
@@ -180,7 +182,7 @@ def _line(views: list[SliceView], fleet: Fleet) -> list[list[SliceView]]:
     """
     static, jobless, by_job = [], [], defaultdict(list)
     for view in sorted(filter(_needs_chips, views), key=lambda view: view.name):
-        if fleet.why_not_create(view.nodeset, view.name):
+        if fleet.why_not_create(view.nodeset):
             continue
         if _is_static(view):
             static.append([view])
@@ -254,7 +256,7 @@ def _held_by_job(view: SliceView, pool: str, fleet: Fleet) -> int:
 
 
 def _others_make_way(view: SliceView) -> bool:
-    """Returns whether idle slices are released for this one. None is for a warm slice."""
+    """Returns whether idle slices are released for this one. They are not for keep_warm."""
     return view.waiting_job is not None or _is_static(view)
 
 

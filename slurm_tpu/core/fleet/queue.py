@@ -168,6 +168,8 @@ def _would_starve(line: LicenseLine, snapshot: Snapshot) -> bool:
 
 def _is_usable(host: Host) -> bool:
     """Returns whether a job could have the host. A host that is off is not meant to respond."""
+    if host.plainly_asleep:
+        return True
     silent = host.registered and "not_responding" in host.flags
     reserved = not host.flags.isdisjoint(("reserved", "maintenance"))
     busy = host.allocated or host.closing or host.rebooting

@@ -11,8 +11,7 @@ from msgspec import structs
 
 from slurm_tpu.config.model import Nodeset
 from slurm_tpu.core.fleet.fleet import Fleet
-from slurm_tpu.core.model import labels
-from slurm_tpu.core.model.cloud import CloudSlice, TpuState
+from slurm_tpu.core.model.cloud import TpuState
 from slurm_tpu.core.model.view import SliceView
 
 
@@ -23,17 +22,7 @@ def why_replace(view: SliceView, fleet: Fleet) -> str:
         return ""
     if view.slice is None:
         return "its slices have changed size" if resized_nodeset(view, fleet) else ""
-    return why_outdated(view.nodeset, found, fleet)
-
-
-def why_outdated(nodeset: Nodeset, found: CloudSlice, fleet: Fleet) -> str:
-    """Returns how the TPU differs from any that the nodeset would create now."""
-    if not fleet.place_of(nodeset, found.ref, found.entry, found.queued):
-        return "its zone or tier has left the config"
-    if labels.has_other_key(found.labels, fleet.snapshot.site):
-        return "the cluster's key has changed"
-    outdated = found.labels.get(labels.SPEC) != fleet.spec(nodeset, found.ref.api)
-    return "its image or spec has changed" if outdated else ""
+    return fleet.why_outdated(view.nodeset, found)
 
 
 def resized_nodeset(view: SliceView, fleet: Fleet) -> Nodeset | None:

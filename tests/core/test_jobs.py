@@ -71,7 +71,7 @@ def test_the_jobs_of_a_paused_nodeset_are_one_row_and_ask_for_no_further_round()
     ((text, changes),) = result.notices.items()
     assert "back at noon" in text
     assert [change.job for change in changes] == list(range(1, 301))
-    assert (result.jobs, result.moving, len(pass_report.job_rows(result))) == ({}, set(), 1)
+    assert (result.jobs, result.moving, len(pass_report.action_rows(result))) == ({}, set(), 1)
 
 
 def test_a_pending_job_of_no_nodes_is_no_problem_where_no_slice_is_usable():

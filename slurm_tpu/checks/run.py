@@ -18,7 +18,7 @@ from slurm_tpu.cloud.backend import Backends
 from slurm_tpu.cloud.connect import connect, connect_compute
 from slurm_tpu.config.model import Config, Nodeset
 from slurm_tpu.config.prices import nodeset_prices
-from slurm_tpu.core.fleet.stalls import ADVICE
+from slurm_tpu.core.jobs.stalls import ADVICE
 from slurm_tpu.core.model import inventory
 from slurm_tpu.core.model.actions import ChangeNodes, NodeChange
 from slurm_tpu.core.model.cloud import TpuState

@@ -45,13 +45,17 @@ class Sender:
 
     def send(self, snapshot: Snapshot, plan: Plan) -> list[str]:
         """Sends the plan's actions, and returns what went wrong. Only the next plan retries."""
-        actions = [action for step in plan.steps.values() for action in step.actions]
+        actions: list[Action] = [action for each in plan.jobs.values() for action in each.actions]
+        actions += (action for step in plan.steps.values() for action in step.actions)
+        actions += (notice for alike in plan.notices.values() for notice in alike)
         calls = [action for action in actions if isinstance(action, CallCloud)]
         changes = [action for action in actions if not isinstance(action, CallCloud)]
         limited: set[str] = set()  # the kinds of call that have met a rate limit
 
         def tell_slurm() -> list[str]:
             refusals = self._ports.slurm.apply(changes, self._check_lease)
+            for job, decision in plan.jobs.items():
+                _log(f"job {job}", decision.why, list(decision.actions))
             for name, step in plan.steps.items():
                 if not step.routine:
                     _log(name, step.why, [a for a in step.actions if not isinstance(a, CallCloud)])

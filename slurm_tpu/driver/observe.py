@@ -8,7 +8,7 @@ from msgspec import structs
 
 from slurm_tpu.config.model import Api, Config, Nodeset
 from slurm_tpu.core.fleet import throttles
-from slurm_tpu.core.fleet.limits import SETTLE
+from slurm_tpu.core.fleet.capacity import LISTING_LAG
 from slurm_tpu.core.model import calls
 from slurm_tpu.core.model.cache_state import READS, CacheState, Phase, Request, SliceRecord
 from slurm_tpu.core.model.cloud import Fault, FaultKind, Location, Ref
@@ -207,7 +207,7 @@ class Observer:
         self._seen_at |= {each.ref.location for each in held}
         self._seen_queued |= any(each.queued for each in held)
         # While the cache is young, only Slurm can say which other slices count against a limit.
-        young = self._ports.runtime.now() < cache_state.born_at + SETTLE
+        young = self._ports.runtime.now() < cache_state.born_at + LISTING_LAG
         entries = (entry for nodeset in self._nodesets(scope) for entry in nodeset.capacity)
         if young and any(entry.max_slices for entry in entries):
             return None

@@ -5,9 +5,9 @@ from functools import cached_property
 from msgspec import Struct, structs
 
 from slurm_tpu.core.fleet.fleet import Fleet
-from slurm_tpu.core.fleet.license_lines import LicenseLine, license_lines
-from slurm_tpu.core.fleet.rollouts import take_turns
-from slurm_tpu.core.fleet.stalls import Stall, review_queue
+from slurm_tpu.core.fleet.queue import LicenseLine, Queue
+from slurm_tpu.core.fleet.rollouts import choose_replacements
+from slurm_tpu.core.jobs.stalls import Stall, find_stalls
 from slurm_tpu.core.model.inventory import Inventory, is_unmanaged, take_inventory
 from slurm_tpu.core.model.snapshot import Snapshot
 from slurm_tpu.core.model.view import SliceView, build_views, view_of_foreign
@@ -28,7 +28,7 @@ class PartialSnapshot(Struct, frozen=True, dict=True):
     @cached_property
     def views(self) -> list[SliceView]:
         views = build_views(self.snapshot, self.inventory)
-        return views if SLURM in self.missing else take_turns(views, self.fleet)
+        return views if SLURM in self.missing else choose_replacements(views, self.fleet)
 
     @cached_property
     def unmanaged(self) -> list[SliceView]:
@@ -37,12 +37,16 @@ class PartialSnapshot(Struct, frozen=True, dict=True):
         return [view_of_foreign(self.snapshot, f) for f in found if is_unmanaged(f, self.snapshot)]
 
     @cached_property
+    def queue(self) -> Queue:
+        return Queue(self.snapshot, self.views)
+
+    @cached_property
     def stalls(self) -> tuple[Stall, ...]:
-        return review_queue(self.snapshot, self.views).stalls
+        return find_stalls(self.queue)
 
     @cached_property
     def license_lines(self) -> list[LicenseLine]:
-        return license_lines(self.snapshot, self.views)
+        return self.queue.license_lines
 
     @cached_property
     def fleet(self) -> Fleet:

@@ -6,13 +6,12 @@ from collections.abc import Iterable
 from msgspec import Struct
 
 from slurm_tpu import words
-from slurm_tpu.core.fleet import stalls
+from slurm_tpu.core.jobs import stalls
 from slurm_tpu.core.model import labels
 from slurm_tpu.core.model.actions import describe
 from slurm_tpu.core.model.cloud import CloudSlice, UnusedResource
 from slurm_tpu.core.model.inventory import is_unmanaged
 from slurm_tpu.core.model.snapshot import Snapshot
-from slurm_tpu.core.model.step import Step
 from slurm_tpu.core.plan import Plan
 
 
@@ -36,9 +35,19 @@ class PassReport(Struct, frozen=True):
     errors: list[str] = []
 
 
-def action_rows(steps: Iterable[tuple[str, Step]]) -> list[ActionRow]:
-    told = ((name, step) for name, step in steps if not step.routine)
-    return [ActionRow(name, *describe(a), step.why) for name, step in told for a in step.actions]
+def action_rows(plan: Plan) -> list[ActionRow]:
+    """Returns a row for each action, and one for all pending jobs that get the same comment."""
+    rows = [
+        ActionRow(each.slices[0] if each.slices else "", *describe(action), each.why)
+        for each in plan.jobs.values()
+        for action in each.actions
+    ]
+    told = ((name, step) for name, step in plan.steps.items() if not step.routine)
+    rows += (ActionRow(name, *describe(a), step.why) for name, step in told for a in step.actions)
+    for text, changes in plan.notices.items():
+        jobs = words.first_of([change.name or str(change.job) for change in changes])
+        rows.append(ActionRow("", "comment", f"job {jobs}", text or "their nodeset is open again"))
+    return rows
 
 
 def unused_rows(resources: Iterable[UnusedResource]) -> list[ActionRow]:

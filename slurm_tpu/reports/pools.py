@@ -57,7 +57,7 @@ def drawn_on(nodesets: Collection[str], observed: PartialSnapshot) -> list[PoolR
 
 def row(pool: str, observed: PartialSnapshot) -> PoolRow:
     config = observed.snapshot.config
-    found = holders(pool, observed.views, observed.fleet.pools)
+    found = holders(pool, observed.views, observed.fleet)
     held = [_holder_row(each, observed) for each in found]
     held.sort(key=lambda each: (-each.chips, each.slice))
     busy: Counter[str] = Counter()
@@ -70,7 +70,7 @@ def row(pool: str, observed: PartialSnapshot) -> PoolRow:
         chips=config.pools[pool].chips,
         busy=busy.total(),
         idle=idle.total(),
-        free=max(0, observed.fleet.pools.free(pool)),
+        free=int(max(0, observed.fleet.limits.room(observed.fleet.limits.pools[pool]))),
         users=[UserRow(user, busy[user], idle[user]) for user, _ in (busy + idle).most_common()],
         holders=held,
         first_in_line=next(firsts, None),

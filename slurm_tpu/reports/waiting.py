@@ -8,7 +8,7 @@ from itertools import islice
 from msgspec import Struct
 
 from slurm_tpu import words
-from slurm_tpu.core.fleet.license_lines import in_line
+from slurm_tpu.core.fleet.queue import in_line
 from slurm_tpu.core.model import array_tasks
 from slurm_tpu.core.model.events import Event, EventKind
 from slurm_tpu.core.model.jobs import Job, PendingJob

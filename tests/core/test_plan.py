@@ -362,6 +362,6 @@ def test_a_multislice_job_that_loses_one_slice_gives_up_the_others(
         "lab-pod-0", frozenset(["down", "powered_down"]), "", "", "ResumeTimeout reached"
     )
     slurm = structs.replace(before.slurm, hosts=before.slurm.hosts | {failing.name: failing})
-    actions = plan(structs.replace(before, slurm=slurm)).steps["lab-pod-0"].actions
+    actions = plan(structs.replace(before, slurm=slurm)).jobs[1].actions
     retired = [a.hosts for a in actions if describe(a)[0] == "power_down_asap"]
     assert sum(map(len, retired)) == released

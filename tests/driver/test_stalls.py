@@ -3,7 +3,7 @@
 import pytest
 from msgspec import structs
 
-from slurm_tpu.core.fleet.stalls import DEADLINE
+from slurm_tpu.core.jobs.stalls import DEADLINE
 from tests.support.world import ZONE, nodeset
 
 

@@ -7,9 +7,9 @@ from msgspec import structs
 
 from slurm_tpu.cloud.tpu.backend import TpuBackend
 from slurm_tpu.config.model import CapacityEntry, Tier
-from slurm_tpu.core.fleet import pools, stalls
-from slurm_tpu.core.fleet.capacity import Place
-from slurm_tpu.core.fleet.limits import Limits, PoolCounts
+from slurm_tpu.core.fleet import pools
+from slurm_tpu.core.fleet.capacity import Limits, Place
+from slurm_tpu.core.jobs import stalls
 from slurm_tpu.core.model import calls, hosts, labels, view
 from slurm_tpu.core.model.cloud import Fault, Listing
 from slurm_tpu.core.model.step import Step
@@ -80,8 +80,17 @@ def _every_reason_is_ours():
     return [patch.object(hosts.Host, "marked_by_admin", False)]
 
 
+def _ignoring_limits(ignored):
+    room = Limits.room
+
+    def generous(limits, limit, *rest):
+        return 1000 if limit and ignored(limit) else room(limits, limit, *rest)
+
+    return [patch.object(Limits, "room", generous)]
+
+
 def _no_limits():
-    return [patch.object(Limits, "room", lambda *_: None)]
+    return _ignoring_limits(lambda limit: not limit.pool)
 
 
 def _on_demand_as_a_last_resort():
@@ -108,7 +117,7 @@ def _idle_slices_are_left_to_slurm():
 
 
 def _no_nudges():
-    return [patch.object(stalls, "nudges_for", lambda *_: {})]
+    return [patch.object(stalls, "nudge", lambda *_: [])]
 
 
 def _hosts_are_always_set_down():
@@ -132,7 +141,7 @@ def _unused_resources_are_left():
 
 
 def _pools_never_fill():
-    return [patch.object(PoolCounts, "free", lambda *_: 1000)]
+    return _ignoring_limits(lambda limit: limit.pool)
 
 
 def _every_slice_is_idle():
@@ -140,7 +149,7 @@ def _every_slice_is_idle():
 
 
 def _idle_slices_stay():
-    return [patch.object(pools.Candidates, "take", lambda *_: [])]
+    return [patch.object(pools._Releasable, "take", lambda *_: [])]
 
 
 def _pauses_are_not_read():

@@ -230,6 +230,8 @@ def is_well_planned(result):
         return
     for error in result.errors:
         require("cannot be planned" not in error, error)
+    for plan in result.plans:
+        require(all(each.why for each in plan.jobs.values()), "each action has its reason")
     for _, step in result.steps:
         require(step.why or step.routine or not step.actions, "each action has its reason")
 

@@ -20,7 +20,7 @@ from slurm_tpu.cli import output, wiring
 from slurm_tpu.cli.folders import refuse_ordinary_user, site_privacy
 from slurm_tpu.config.load import find_config, load_config
 from slurm_tpu.config.problems import quoted
-from slurm_tpu.core.fleet.stalls import ADVICE, Stall
+from slurm_tpu.core.jobs.stalls import ADVICE, Stall
 from slurm_tpu.core.model.events import EventKind
 from slurm_tpu.core.model.jobs import QueuedJob
 from slurm_tpu.core.model.states import SliceState

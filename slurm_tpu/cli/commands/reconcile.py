@@ -153,7 +153,8 @@ def _report(result: PassResult | Error, driver: Driver, args: argparse.Namespace
         errors += [] if result.dry else _beat(driver.ports)
         errors += _publish(last, len(errors)) + compress_events(config)
     notes = pass_report.notes(last.snapshot, last.plan)
-    actions = pass_report.action_rows(result.steps) + pass_report.unused_rows(result.unused)
+    actions = [row for plan in result.plans for row in pass_report.action_rows(plan)]
+    actions += pass_report.unused_rows(result.unused)
     return PassReport(args.dry_run, actions, notes, errors)
 
 

@@ -25,7 +25,7 @@ from slurm_tpu.cli import output, wiring
 from slurm_tpu.cli.arguments import seconds
 from slurm_tpu.cli.folders import refuse_ordinary_user, site_privacy
 from slurm_tpu.config.load import find_config, load_config
-from slurm_tpu.core.fleet.stalls import ADVICE, Stall
+from slurm_tpu.core.jobs.stalls import ADVICE, Stall
 from slurm_tpu.core.model.states import SliceState
 from slurm_tpu.errors import UsageError
 from slurm_tpu.reports import pools, status

@@ -13,6 +13,7 @@ from slurm_tpu.core.model.reasons import (
 from slurm_tpu.worker.protocol import AWAITING_ZONE, BOOTING_FLAGS, PREEMPTING, PREFIX
 
 _NUMERIC_ADDRESS = re.compile(r"\d+(\.\d+){3}|.*:.*")
+_PLAINLY_ASLEEP = frozenset(("idle", "cloud", "powered_down"))
 
 
 class Host(Struct, frozen=True):
@@ -80,6 +81,13 @@ class Host(Struct, frozen=True):
     @property
     def asleep(self) -> bool:
         return "powered_down" in self.flags and not self.waking and not self.closing
+
+    @property
+    def plainly_asleep(self) -> bool:
+        """Whether the node is powered down with no other flag and no Reason, as most nodes are."""
+        return self.flags == _PLAINLY_ASLEEP and not (
+            self.reason or self.verdict or self.kept_until
+        )
 
     @property
     def off(self) -> bool:

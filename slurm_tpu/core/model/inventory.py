@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable
+from contextlib import nullcontext
 
 from msgspec import Struct
 
@@ -9,6 +10,7 @@ from slurm_tpu.config.model import Api, Config, Nodeset
 from slurm_tpu.core.model import labels
 from slurm_tpu.core.model.cache_state import CacheState, SliceRecord
 from slurm_tpu.core.model.cloud import EVERY_ZONE, CloudSlice, Location, Ref
+from slurm_tpu.core.model.problems import Guard
 from slurm_tpu.core.model.slices import Slice, host_run
 from slurm_tpu.core.model.snapshot import CloudSnapshot, Snapshot
 
@@ -72,16 +74,21 @@ def was_made_for(record: SliceRecord, foreign: CloudSlice) -> bool:
     return record.tpu.ref == foreign.ref and granted and labels.OWNER in foreign.labels
 
 
-def take_inventory(cloud: CloudSnapshot, config: Config, owner: str) -> Inventory:
+def take_inventory(
+    cloud: CloudSnapshot, config: Config, owner: str, guard: Guard = nullcontext
+) -> Inventory:
     ours: dict[str, list[CloudSlice]] = defaultdict(list)
     foreign: dict[str, list[CloudSlice]] = defaultdict(list)
     for ref, found in cloud.slices.items():
-        mine = labels.is_ours(ref.name, found.labels, config.cluster_name, owner)
-        (ours if mine else foreign)[ref.name].append(found)
+        with guard(ref.name):
+            mine = labels.is_ours(ref.name, found.labels, config.cluster_name, owner)
+            (ours if mine else foreign)[ref.name].append(found)
     return Inventory(dict(ours), dict(foreign))
 
 
-def find_unconfigured(inventory: Inventory, slices: dict[str, Slice]) -> HostsBySlice:
+def find_unconfigured(
+    inventory: Inventory, slices: dict[str, Slice], guard: Guard = nullcontext
+) -> HostsBySlice:
     """Returns the hosts of each TPU of ours that no configured slice has the name and size of."""
     unconfigured = {}
     for name, group in inventory.ours.items():
@@ -89,7 +96,8 @@ def find_unconfigured(inventory: Inventory, slices: dict[str, Slice]) -> HostsBy
         for found in group:
             count = labels.host_count(found.labels) or size
             if count is None or count != size:
-                unconfigured[name] = host_names_of(found, count)
+                with guard(name):
+                    unconfigured[name] = host_names_of(found, count)
     return unconfigured
 
 

@@ -15,6 +15,7 @@ from slurm_tpu.core.model.actions import (
 )
 from slurm_tpu.core.model.cache_state import Refusal, Regrouping, Shortfall, SliceRecord, Verb
 from slurm_tpu.core.model.events import Event, EventKind
+from slurm_tpu.core.model.jobs import JobNews, MayStart, News
 from slurm_tpu.core.model.pools import pool_of
 from slurm_tpu.core.model.states import WaitingOn
 from slurm_tpu.core.model.view import SliceView
@@ -116,6 +117,7 @@ class Step(Struct, frozen=True):
     actions: tuple[Action, ...] = ()
     events: tuple[Event, ...] = ()
     effects: tuple[FleetEffect, ...] = ()
+    job_news: tuple[JobNews | MayStart, ...] = ()  # for the stage that decides about jobs
     recheck: bool = False  # it destroys nothing, and needs a second read all the same
     exempt_because: str = ""  # why its changes to Slurm must not wait for a second read
     inferred: bool = False  # destroys what nobody asked us to, so it counts against the cap
@@ -135,6 +137,8 @@ class Step(Struct, frozen=True):
             isinstance(a, ChangeNodes | ChangeJob) and a.change in _DESTRUCTIVE_CHANGES
             for a in self.actions
         )
+        kinds = (news.kind for news in self.job_news if isinstance(news, JobNews))
+        disrupts = disrupts or any(kind in (News.SENT_BACK, News.HELD) for kind in kinds)
         return self.recheck or self.inferred or removes or (disrupts and not self.exempt_because)
 
     def plus(
@@ -151,12 +155,15 @@ class Step(Struct, frozen=True):
 
     def then(self, later: "Step") -> "Step":
         """Returns this step and a later one of the same slice as a single step."""
+        if later == Step(later.record):  # as most are, and this is several times faster
+            return structs.replace(self, record=later.record)
         return Step(
             record=later.record,
             why=later.why or self.why,
             actions=self.actions + later.actions,
             events=self.events + later.events,
             effects=self.effects + later.effects,
+            job_news=self.job_news + later.job_news,
             recheck=self.recheck or later.recheck,
             exempt_because=self.exempt_because or later.exempt_because,
             inferred=self.inferred or later.inferred,

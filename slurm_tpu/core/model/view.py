@@ -1,6 +1,7 @@
 """One slice, as Slurm, the cloud and the cache each see it."""
 
 from collections.abc import Iterable
+from contextlib import nullcontext
 from typing import Any
 
 from msgspec import Struct, structs
@@ -19,6 +20,7 @@ from slurm_tpu.core.model.inventory import (
     was_made_for,
 )
 from slurm_tpu.core.model.jobs import Job
+from slurm_tpu.core.model.problems import Guard
 from slurm_tpu.core.model.slices import Slice
 from slurm_tpu.core.model.snapshot import Snapshot
 from slurm_tpu.core.model.states import WaitingOn
@@ -215,17 +217,20 @@ class SliceView(Struct, frozen=True):
         return self.with_record(phase=phase, since=self.now, wait=Wait(), orphaned_since=0)
 
 
-def build_views(snapshot: Snapshot, inventory: Inventory) -> list[SliceView]:
+def build_views(
+    snapshot: Snapshot, inventory: Inventory, guard: Guard = nullcontext
+) -> list[SliceView]:
     """Returns a view of each slice in scope, and of each TPU or record that has no slice."""
-    unconfigured = find_unconfigured(inventory, snapshot.slices)
+    unconfigured = find_unconfigured(inventory, snapshot.slices, guard)
     units = units_in_scope(snapshot.slices, unconfigured, snapshot.policy.slices)
     for name in _only_in_cache(snapshot):
         units.setdefault(name, (name,))
         unconfigured.setdefault(name, (name,))
-    return [
-        _view(snapshot, inventory, name, hosts, name not in unconfigured)
-        for name, hosts in units.items()
-    ]
+    views = []
+    for name, hosts in units.items():
+        with guard(name):
+            views.append(_view(snapshot, inventory, name, hosts, name not in unconfigured))
+    return views
 
 
 def view_of_foreign(snapshot: Snapshot, found: CloudSlice) -> SliceView:

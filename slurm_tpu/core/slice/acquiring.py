@@ -156,7 +156,7 @@ def _create_again(view: SliceView, fleet: Fleet, call: Call, fault: Fault) -> St
     if not calls.may_repeat(call, fault, view.now):
         return _await_retry(view, fault)
     place = capacity.place_of(view, fleet)
-    allowed = not fleet.why_not_create(view.nodeset, view.name)
+    allowed = not fleet.why_not_create(view.nodeset)
     usable = allowed and place in capacity.own_places(view, fleet)
     # If its pool is full, the slice must join the line again, or no idle slice is released for it.
     if place and usable and not pools.await_turn(view, fleet, place):
@@ -171,7 +171,7 @@ def _create_again(view: SliceView, fleet: Fleet, call: Call, fault: Fault) -> St
 
 def _forbidden(view: SliceView, fleet: Fleet) -> Step | None:
     """Returns the failure of a wake for which nothing may be created, or its wait in a pause."""
-    if not (cause := fleet.why_not_create(view.nodeset, view.name)):
+    if not (cause := fleet.why_not_create(view.nodeset)):
         return None
     if not view.paused:
         return fail_wake(view, fleet, cause, Failure.CONFIG)
@@ -204,7 +204,7 @@ def _create_anew(view: SliceView, fleet: Fleet, refused: bool = False) -> Step:
 def _obstacle(view: SliceView, fleet: Fleet, refused: bool) -> Step | None:
     """Returns the wait or the failure that comes in place of a create, if any does."""
     if not capacity.own_places(view, fleet):
-        short = _too_few_left(view, fleet) if pools.is_barred(view, fleet) else None
+        short = _too_few_left(view, fleet) if pools.is_over_max_slices(view, fleet) else None
         return short or _exhausted(view, fleet)
     if short := _too_few_left(view, fleet):
         return short
@@ -257,8 +257,9 @@ def _start_or_replace(view: SliceView, fleet: Fleet) -> Step:
 
 def _too_few_left(view: SliceView, fleet: Fleet) -> Step | None:
     """Stops a job that max_slices has too little room for, before any of its TPUs is paid for."""
-    if view.placement is None or (room := capacity.total_room(view, fleet)) is None:
+    if view.placement is None:
         return None
+    room = capacity.total_room(view, fleet)
     job_slices = view.placement.slices[view.nodeset.name]
     needed = fleet.limits.count_without_tpu(job_slices, view.name)
     if needed <= room:
@@ -286,7 +287,7 @@ def _exhausted(view: SliceView, fleet: Fleet) -> Step:
     if silent := capacity.silent_zones(view, fleet):
         return wait(view, WaitingOn.API, f"Google's API does not answer in {', '.join(silent)}")
     cause = capacity.exhausted(view, fleet)
-    kinds = {refusal.fault.kind for refusal in capacity.refusals(view, fleet).values()}
+    kinds = {refusal.fault.kind for refusal in fleet.refusals(view.nodeset, view.record).values()}
     step = fail_wake(view, fleet, cause, Failure.CAPACITY, lasting=kinds == {FaultKind.QUOTA})
     return step.plus(effects=(Exhausted(cause),))
 
@@ -294,11 +295,8 @@ def _exhausted(view: SliceView, fleet: Fleet) -> Step:
 def _send(view: SliceView, fleet: Fleet, verb: Verb, place: Place) -> Step:
     if not fleet.throttles.may_send(verb, place.entry.api):
         return wait(view, WaitingOn.RATE_LIMIT, calls.RATE_LIMITED)
-    room = fleet.limits.room(view.nodeset, place, view.name)
-    if room is not None and room <= fleet.limits.unaccounted(view.nodeset, view.name):
-        return wait(view, WaitingOn.ROOM, "counting the slices that are in use")
-    if in_line := pools.await_turn(view, fleet, place):
-        return in_line
+    if waiting := capacity.await_count(view, fleet, place) or pools.await_turn(view, fleet, place):
+        return waiting
     # No host may boot while its node names the last TPU's zone, which a prolog would believe.
     if outdated := node_changes.set_zone((host for host in view.hosts if host.zone), place.zone):
         return Step(view.record, f"its next TPU is to be in {place.zone}", outdated)

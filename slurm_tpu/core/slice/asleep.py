@@ -96,6 +96,6 @@ def _wake_static(view: SliceView, fleet: Fleet) -> Step:
     if kept_up is not None and not kept_up.issuperset(view.host_names):
         problem = f"it is static in the config, but Slurm would power it down again; {RENDER_AGAIN}"
         return Step(view.record, problem=problem)
-    if cause := fleet.why_not_create(view.nodeset, view.name):
+    if cause := fleet.why_not_create(view.nodeset):
         return Step(view.record, note=f"this static slice stays down: {cause}")
     return Step(view.record, "it is static", node_changes.change(NodeChange.POWER_UP, view.hosts))

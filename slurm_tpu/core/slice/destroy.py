@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from msgspec import Struct, structs
 
 from slurm_tpu.core.fleet.fleet import Fleet
+from slurm_tpu.core.jobs import comments
 from slurm_tpu.core.model import calls, labels
 from slurm_tpu.core.model.actions import NodeChange
 from slurm_tpu.core.model.cache_state import Phase, SliceRecord
@@ -12,6 +13,7 @@ from slurm_tpu.core.model.cloud import CloudSlice, TpuState
 from slurm_tpu.core.model.events import EventKind
 from slurm_tpu.core.model.hosts import Host
 from slurm_tpu.core.model.inventory import Inventory
+from slurm_tpu.core.model.jobs import News, news_for
 from slurm_tpu.core.model.slices import nodeset_name
 from slurm_tpu.core.model.snapshot import Adopt, Snapshot
 from slurm_tpu.core.model.states import WaitingOn
@@ -61,7 +63,7 @@ def power_off(view: SliceView) -> node_changes.Actions:
     if not awake:
         return ()
     return (
-        *node_changes.tell(view.active_jobs, "an admin has destroyed its TPU"),
+        *comments.tell(news_for(view.active_jobs, News.FAILED, "an admin has destroyed its TPU")),
         *whole_job.take_down(view, awake, REASON),
     )
 

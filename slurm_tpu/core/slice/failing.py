@@ -9,7 +9,7 @@ from slurm_tpu.core.model.cache_state import FailureRecord, Phase, Refusal, Requ
 from slurm_tpu.core.model.cloud import Fault, FaultKind, TpuState
 from slurm_tpu.core.model.events import EventKind
 from slurm_tpu.core.model.hosts import Host
-from slurm_tpu.core.model.jobs import Job
+from slurm_tpu.core.model.jobs import Job, JobNews, News, news_for
 from slurm_tpu.core.model.reasons import our_reason, with_keep
 from slurm_tpu.core.model.states import Failure, WaitingOn
 from slurm_tpu.core.model.step import Exhausted, PreemptedEarly, Step, event, inferred
@@ -69,18 +69,19 @@ def fail(
         reason = with_keep(reason, view.now + keep_for)
     unseen = not view.known or bool(name_conflict(view))
     may_work = unseen or (view.live and view.state is not TpuState.REPAIRING)
+    news: tuple[JobNews, ...] = ()
     if view.running_job and may_work:
         actions, ends_job = node_changes.retire(view.hosts, reason), any(h.down for h in view.hosts)
     else:
         hosts = [h for h in view.hosts if h.broken or not (h.asleep and h.marked_by_admin)]
-        told = node_changes.tell(view.active_jobs, cause)
-        actions, ends_job = (*told, *whole_job.take_down(view, hosts, reason)), True
+        news = news_for(view.active_jobs, News.FAILED, cause)
+        actions, ends_job = whole_job.take_down(view, hosts, reason), True
     view = view.entering(Phase.RELEASING).with_record(
         failure=FailureRecord(failure, cause, retry),
         requeue=Requeue(group, view.now) if retry and group else None,
     )
     events = (event(view, EventKind.FAILED, cause, failure.value),)
-    return Step(view.record, cause, tuple(dict.fromkeys(actions)), events, ends_job=ends_job)
+    return Step(view.record, cause, actions, events, job_news=news, ends_job=ends_job)
 
 
 def fail_if_lost(view: SliceView, fleet: Fleet) -> Step | None:

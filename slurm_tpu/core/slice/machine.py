@@ -6,7 +6,6 @@ The record follows the slice's TPU and its jobs, and each change goes to the eve
 from msgspec import structs
 
 from slurm_tpu.core.fleet.fleet import Fleet
-from slurm_tpu.core.fleet.nudges import Nudge
 from slurm_tpu.core.model import calls
 from slurm_tpu.core.model.actions import ChangeNodes, NodeChange
 from slurm_tpu.core.model.cache_state import Call, Phase, TpuRecord
@@ -35,16 +34,8 @@ from slurm_tpu.core.slice import (
 from slurm_tpu.core.slice.failing import launch_failure
 
 
-def decide(view: SliceView, fleet: Fleet, nudge: Nudge | None = None) -> Step:
-    """Returns the slice's next step, which carries out a nudge only if it has no other action."""
-    step = _own_step(view, fleet)
-    if step.actions or nudge is None:
-        return step
-    actions = (*node_changes.make_available(nudge.hosts), *nudge.jobs)
-    return step.plus("a job is waiting beside it", actions)
-
-
-def _own_step(view: SliceView, fleet: Fleet) -> Step:
+def decide(view: SliceView, fleet: Fleet) -> Step:
+    """Returns the slice's next step."""
     found, ref, intent = view.cloud_slice, view.record.tpu.ref, view.snapshot.policy.intent
     if isinstance(intent, Adopt):
         return destroy.delete_unadoptable(view)
@@ -100,11 +91,9 @@ def _add_in_any_phase(steps: StepBuilder) -> None:
     # Slurm requeues the job of a booting host that is drained, so none may land just before that.
     changes = (action.change for action in steps.step.actions if isinstance(action, ChangeNodes))
     if NodeChange.DRAIN not in changes:
-        steps.add(requeues.set_begin_time(steps.view))
+        steps.add(requeues.let_job_start(steps.view))
     if steps.view.record.phase in (Phase.RELEASING, Phase.ASLEEP):
         steps.add(whole_job.postpone_timeout(steps.view))
-    if not steps.step.actions:
-        steps.add(whole_job.end_broken_job(steps.view))
     if not steps.step.actions and (stale := node_changes.forget_addresses(steps.view)):
         steps.add(needs_recheck(act(steps.view, "it has no TPU", stale)))
 

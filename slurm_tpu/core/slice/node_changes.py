@@ -4,19 +4,15 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
 from slurm_tpu.core.model.actions import (
-    ChangeJob,
     ChangeNodes,
-    JobChange,
     NodeChange,
     SetAddresses,
     SetZone,
     SlurmAction,
 )
 from slurm_tpu.core.model.hosts import Host
-from slurm_tpu.core.model.jobs import Job
 from slurm_tpu.core.model.reasons import NO_REASON, our_reason
 from slurm_tpu.core.model.view import SliceView
-from slurm_tpu.worker.protocol import PREFIX
 
 Actions = tuple[SlurmAction, ...]
 
@@ -133,20 +129,3 @@ def set_zone(hosts: Iterable[Host], zone: str) -> Actions:
     safe = (host for host in hosts if host.drained or host.down or not host.marked_by_admin)
     names = tuple(host.name for host in safe if host.zone != zone)
     return (SetZone(names, zone),) if names else ()
-
-
-def tell(jobs: Sequence[Job], cause: str) -> Actions:
-    """Tells the jobs the cause: a waiting srun prints it at once, and a batch job keeps it."""
-    listening = (job for job in jobs if job.state != "COMPLETING")
-    notices = (ChangeJob(JobChange.NOTIFY, job.id, our_reason(cause)) for job in listening)
-    return (*notices, *comment(jobs, cause))
-
-
-def comment(jobs: Iterable[Job], text: str) -> Actions:
-    """Sets the jobs' AdminComment, unless the site has set its own."""
-    said = our_reason(text)
-    return tuple(
-        ChangeJob(JobChange.COMMENT, job.id, said, job.name)
-        for job in jobs
-        if job.comment != said and (not job.comment or job.comment.startswith(PREFIX))
-    )

@@ -8,6 +8,7 @@ A job that cannot be requeued fails.
 from slurm_tpu.core.fleet.fleet import Fleet
 from slurm_tpu.core.model.cache_state import Phase, Regrouping, Shortfall
 from slurm_tpu.core.model.hosts import Host
+from slurm_tpu.core.model.jobs import News, news_for
 from slurm_tpu.core.model.reasons import RELEASING
 from slurm_tpu.core.model.step import FellShort, Regrouped, Step, act
 from slurm_tpu.core.model.view import Placement, SliceView
@@ -51,11 +52,9 @@ def _send_back(view: SliceView, placement: Placement, cause: str, delay: int | N
         return requeues.send_back(view, job, cause, delay)
     staying = frozenset().union(*placement.slices.values()) - placement.stranded
     drained = [host for host in _hosts_of(staying, view) if host.holds_back(job.group)]
-    actions = (
-        *node_changes.comment([] if job.finished else [job], cause),
-        *node_changes.unmark(drained),
-    )
-    return Step(view.record, cause, actions, (requeues.told(view, job, cause),), recheck=True)
+    news = news_for([] if job.finished else [job], News.ENDING, cause)
+    actions, events = node_changes.unmark(drained), (requeues.told(view, job, cause),)
+    return Step(view.record, cause, actions, events, job_news=news, recheck=True)
 
 
 def _try_again(

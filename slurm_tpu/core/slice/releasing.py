@@ -3,7 +3,6 @@
 A stop or a delete is tried again until the TPU's own state shows that it is done.
 """
 
-from slurm_tpu.core.fleet import rollouts
 from slurm_tpu.core.fleet.fleet import Fleet
 from slurm_tpu.core.model import calls
 from slurm_tpu.core.model.actions import CallCloud, NodeChange
@@ -80,7 +79,7 @@ def preservable(view: SliceView, fleet: Fleet) -> bool:
         and view.slice is not None
         and view.nodeset.preserve_tpu
         and not pool_of(view.snapshot.config, view.nodeset, found.entry, found.ref.zone)
-        and not rollouts.why_outdated(view.nodeset, found, fleet)
+        and not fleet.why_outdated(view.nodeset, found)
         and not (call and call.verb.deletes)
     )
 

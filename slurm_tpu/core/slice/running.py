@@ -13,6 +13,7 @@ from slurm_tpu.core.model.cache_state import Phase, SliceRecord
 from slurm_tpu.core.model.cloud import TpuState
 from slurm_tpu.core.model.events import EventKind
 from slurm_tpu.core.model.hosts import Host
+from slurm_tpu.core.model.jobs import News, news_for
 from slurm_tpu.core.model.labels import tier_of
 from slurm_tpu.core.model.reasons import NO_REASON, RENDER_AGAIN, our_reason
 from slurm_tpu.core.model.slices import Slice
@@ -28,7 +29,6 @@ from slurm_tpu.core.slice.failing import (
     fail_on_notice,
     host_trouble,
 )
-from slurm_tpu.worker.protocol import IMAGE
 
 # Seconds for Slurm to act once a node's idle timer has run out.
 _SLACK = 60
@@ -72,9 +72,9 @@ def _begin(view: SliceView) -> Step:
     if not woken or not record.tpu.ref:
         return Step(record)
     said = f"{view.nodeset.accelerator.name} {tier_of(record.tpu.entry)} in {record.tpu.ref.zone}"
-    untold = (job for job in view.active_jobs if not job.comment.startswith(IMAGE))
-    actions = node_changes.comment(untold, said)
-    return Step(record, "it is up", actions, (event(view, EventKind.REGISTERED),), (Booted(),))
+    events = (event(view, EventKind.REGISTERED),)
+    news = news_for(view.active_jobs, News.PROGRESS, said)
+    return Step(record, "it is up", events=events, effects=(Booted(),), job_news=news)
 
 
 def _watch(view: SliceView, fleet: Fleet) -> Step:

@@ -6,11 +6,12 @@ from msgspec import structs
 
 from slurm_tpu.core.fleet import rollouts
 from slurm_tpu.core.fleet.fleet import Fleet
+from slurm_tpu.core.jobs import comments
 from slurm_tpu.core.model import calls
 from slurm_tpu.core.model.actions import NodeChange
 from slurm_tpu.core.model.cache_state import FailureRecord, Phase, Program, SliceRecord
 from slurm_tpu.core.model.hosts import Host
-from slurm_tpu.core.model.jobs import Job
+from slurm_tpu.core.model.jobs import Job, News, news_for
 from slurm_tpu.core.model.reasons import RENDER_AGAIN, our_reason
 from slurm_tpu.core.model.snapshot import SlurmSnapshot
 from slurm_tpu.core.model.states import Failure
@@ -80,7 +81,7 @@ def turn_away(
         return [job for job in index.on_hosts(host.name for host in some) if job.waiting]
 
     return (
-        *node_changes.tell(waiting_on(failed), cause),
+        *comments.tell(news_for(waiting_on(failed), News.FAILED, cause)),
         *whole_job.vacate(tied, waiting_on(tied), reason),
         *node_changes.take_down([h for h in failed if h not in tied], reason, placeholder_address),
         *node_changes.change(NodeChange.DRAIN, others, reason),

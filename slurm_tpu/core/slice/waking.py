@@ -9,6 +9,7 @@ from slurm_tpu.core.model.actions import NodeChange
 from slurm_tpu.core.model.cache_state import Boot, LastJob, Phase, Program, SliceRecord, Verb, Wake
 from slurm_tpu.core.model.cloud import BootReport, Fault, FaultKind, TpuState
 from slurm_tpu.core.model.events import EventKind
+from slurm_tpu.core.model.jobs import News, news_for
 from slurm_tpu.core.model.snapshot import Snapshot
 from slurm_tpu.core.model.states import Failure, WaitingOn
 from slurm_tpu.core.model.step import (
@@ -207,8 +208,9 @@ def _announce(view: SliceView, step: Step) -> Step:
     inherited = latest.record.last_job.id != step.record.last_job.id
     if text == view.record.wait.text and not (inherited and text):
         return Step(latest.record)
-    actions = node_changes.comment([job for job in view.jobs if job.waiting], text)
-    return Step(latest.record, step.why or text, actions, (event(latest, EventKind.STAGE, text),))
+    news = news_for((job for job in view.jobs if job.waiting), News.PROGRESS, text)
+    events = (event(latest, EventKind.STAGE, text),)
+    return Step(latest.record, step.why or text, events=events, job_news=news)
 
 
 def _advance(view: SliceView, fleet: Fleet) -> Step:

@@ -10,7 +10,7 @@ from msgspec import structs
 from slurm_tpu.cloud.backend import CloudError, SliceBackend
 from slurm_tpu.core.fleet import throttles
 from slurm_tpu.core.model import labels
-from slurm_tpu.core.model.actions import Action, CallCloud, describe
+from slurm_tpu.core.model.actions import Action, CallCloud, ChangeJob, describe
 from slurm_tpu.core.model.cache_state import CacheState, Verb
 from slurm_tpu.core.model.cloud import Fault, FaultKind, Order
 from slurm_tpu.core.model.snapshot import Snapshot
@@ -25,6 +25,7 @@ log = logging.getLogger(__name__)
 _HELD_BACK = Fault(FaultKind.RATE_LIMIT, "not sent, as another call met the rate limit")
 # Seconds without any answer after which the driver goes on with the other slices.
 _PATIENCE = 1
+_PATIENCE_FOR_NOTICES = 0.2
 
 Answer = str | Fault  # an operation's name, or why there is none
 
@@ -37,6 +38,12 @@ class Sender:
         self._memory = memory
         self._check_lease = check_lease
         self._unanswered: dict[CallCloud, Future[Answer]] = {}
+        self._commenting: Future[list[str]] | None = None
+
+    @property
+    def is_commenting(self) -> bool:
+        """Whether a plan's notices, of which there may be thousands, are still going out."""
+        return self._commenting is not None
 
     @property
     def busy_slices(self) -> frozenset[str]:
@@ -47,7 +54,6 @@ class Sender:
         """Sends the plan's actions, and returns what went wrong. Only the next plan retries."""
         actions: list[Action] = [action for each in plan.jobs.values() for action in each.actions]
         actions += (action for step in plan.steps.values() for action in step.actions)
-        actions += (notice for alike in plan.notices.values() for notice in alike)
         calls = [action for action in actions if isinstance(action, CallCloud)]
         changes = [action for action in actions if not isinstance(action, CallCloud)]
         limited: set[str] = set()  # the kinds of call that have met a rate limit
@@ -73,7 +79,9 @@ class Sender:
         started = runtime.start([partial(call_cloud, call) for call in calls])
         self._unanswered |= zip(calls, started, strict=True)
         self._wait_while_answers_come(started)
-        return [refusal for each in told for refusal in each.result()] + self.collect()
+        refusals = [refusal for each in told for refusal in each.result()]
+        self._start_commenting([notice for alike in plan.notices.values() for notice in alike])
+        return refusals + self.collect()
 
     def collect(self) -> list[str]:
         """Records the answers that have come, and returns those that are errors."""
@@ -81,17 +89,28 @@ class Sender:
         answers = {call: self._unanswered.pop(call).result() for call in done}
         if answers:
             self._memory.keep(_with_answers(self._memory.state, answers, self._ports.runtime.now()))
-        return [
+        refusals = []
+        if self._commenting and self._commenting.done():
+            commented, self._commenting = self._commenting, None
+            refusals = commented.result()
+        return refusals + [
             f"{call.ref.name}: {call.verb.word} failed: {answer.message}"
             for call, answer in answers.items()
             if isinstance(answer, Fault) and answer.kind is not FaultKind.RATE_LIMIT
         ]
 
     def finish(self) -> list[str]:
-        """Waits for every answer, as the next driver would have to treat the rest as lost."""
+        """Waits for the cloud's answers, which the next driver would have to treat as lost."""
         while not all(future.done() for future in self._unanswered.values()):
             self._ports.runtime.wait(self._unanswered.values(), _PATIENCE)
         return self.collect()
+
+    def _start_commenting(self, notices: list[ChangeJob]) -> None:
+        """Sends one batch at a time. The next pass plans again whatever has not arrived."""
+        if notices and not self._commenting:
+            runtime, comment = self._ports.runtime, self._ports.slurm.apply
+            (self._commenting,) = runtime.start([partial(comment, notices, self._check_lease)])
+            runtime.wait([self._commenting], _PATIENCE_FOR_NOTICES)
 
     def _wait_while_answers_come(self, started: list[Future[Answer]]) -> None:
         while started:

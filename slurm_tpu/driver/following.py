@@ -1,5 +1,7 @@
 """The driver's work between passes: commands' tasks, and rounds on the slices in progress."""
 
+import logging
+
 from slurm_tpu.core.fleet.fleet import reset_nodesets
 from slurm_tpu.core.model.site import Site
 from slurm_tpu.core.model.snapshot import Adopt, Destroy, Policy
@@ -8,6 +10,8 @@ from slurm_tpu.driver.ports import Runtime
 from slurm_tpu.driver.rounds import Round, Rounds
 from slurm_tpu.slurm.answers import SlurmError
 from slurm_tpu.state.cache import AdoptTask, PassTask, Task
+
+log = logging.getLogger(__name__)
 
 _AFTER_ACTING = 0.05
 _QUICK_ROUNDS = 5  # in a row; more would mean that the actions have no effect
@@ -53,6 +57,8 @@ class Follower:
         if missed := memory.missed_requests:
             due = due.union(self.rounds.observer().slices)
         if not due and not self._rounds_left:
+            for error in self.rounds.sender.collect():
+                log.warning("%s", error)
             return None
         memory.missed_requests = False
         try:
@@ -73,8 +79,8 @@ class Follower:
             # However large the cluster, a driver that only waits rests for half of its time.
             rest = min(self._round_took, schedule.SLOW)
             return max(schedule.pause(left, memory.state, now), rest)
-        behind = memory.file_is_behind(self.rounds.config)
-        return schedule.EAGER if behind or memory.missed_requests else None
+        busy = memory.missed_requests or self.rounds.sender.is_commenting
+        return schedule.EAGER if busy or memory.file_is_behind(self.rounds.config) else None
 
     def _do(self, task: Task) -> tuple[str, ...]:
         rounds, memory = self.rounds, self.rounds.memory

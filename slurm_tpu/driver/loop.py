@@ -163,6 +163,11 @@ class Driver:
         """Sleeps, but wakes the driver as soon as a request is posted or the lease is wanted."""
         self.ports.runtime.sleep(seconds, self._is_called_for)
 
+    def finish_notices(self) -> None:
+        """Goes on driving while comments go out to pending jobs, as resigning would stop them."""
+        while self._follower and self._follower.rounds.sender.is_commenting and self.take_over():
+            self.sleep(self.follow() or 0)
+
     def resign(self) -> list[str]:
         """Stops driving once its calls are answered, and returns the answers that are errors."""
         errors = []

@@ -103,6 +103,7 @@ def single_pass(driver: Driver, uncapped: bool = False) -> PassResult:
             raise Error(f"another process has kept driver.lock for {_WAIT_FOR_LEASE} s")
         driver.sleep(_POLL)
     result = _full_pass(driver, LostLaunches(), uncapped)
+    driver.finish_notices()
     return replace(result, errors=(*result.errors, *driver.resign()))
 
 
@@ -286,6 +287,7 @@ class Client:
             others = {id_: each for id_, each in found.commands.items() if id_ != self._id}
             return structs.replace(found, commands=others)
 
+        self.driver.finish_notices()
         self.driver.close()
         if self._number:
             with suppress(StateError):  # the driver drops it in time

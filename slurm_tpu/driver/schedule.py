@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator
 
 from slurm_tpu.config.model import Config, Timeouts
 from slurm_tpu.core.model.cache_state import CacheState, Phase, Program, SliceRecord
+from slurm_tpu.core.model.slices import nodeset_name
 from slurm_tpu.core.model.states import WaitingOn
 
 # Pauses between rounds, in seconds.
@@ -92,5 +93,5 @@ def _last_change(record: SliceRecord) -> float:
 
 
 def _timeouts(name: str, config: Config) -> Timeouts:
-    own_name = name.rpartition("-")[0].removeprefix(f"{config.cluster_name}-")
+    own_name = nodeset_name(config.cluster_name, name)
     return next((n.timeouts for n in config.nodesets if n.name == own_name), config.timeouts)

@@ -2,7 +2,7 @@ import pytest
 
 from slurm_tpu.config.load import parse_config
 from slurm_tpu.config.model import DataDisk, NetworkStorage
-from slurm_tpu.state import lastconfig
+from slurm_tpu.state import files
 from tests.config.builders import HOME, ONE_VM, POD, config_with, nodeset_with, refusal, text_of
 
 DISK = "projects/mine/zones/us-east5-b/disks/data"
@@ -112,6 +112,6 @@ def test_a_key_file_beside_a_bucket_is_taken(path, written):
 
 def test_a_stored_config_with_its_key_on_a_bucket_still_serves_to_release(saved):
     stored = saved(
-        text_of(key_at("/data/k"), network_storage=[bucket_at("/data")]), lastconfig.FILE
+        text_of(key_at("/data/k"), network_storage=[bucket_at("/data")]), files.LAST_VALID_CONFIG
     )
-    assert lastconfig.recall([stored.parent]).nodesets
+    assert files.recall_config([stored.parent]).nodesets

@@ -260,3 +260,23 @@ def test_a_service_that_meets_a_newer_cache_leaves_the_driving_to_others(world, 
     world.folder.replace("cache.json", b'{"version": 99}')
     world.advance(15)
     assert (world.drivers(), type(service.passes[-1])) == ([], NewerFormatError)
+
+
+def test_comments_that_slurm_is_slow_to_take_delay_no_other_action(new_world):
+    world = new_world(nodeset("pod", "v6e-8", 1), nodeset("other", "v6e-8", 1))
+    world.start_service()
+    world.pause("pod")
+    world.advance(16)
+    run_task, never = world.run_task, Future()
+    world.run_task = lambda task: (
+        never if getattr(task, "func", 0) == world.slurm.apply else run_task(task)
+    )
+    paused = world.slurm.submit("pod", 5)
+    world.advance(16)
+    assert (world.start_job("other").restarts, paused.comment) == (0, "")
+
+
+def test_a_wake_is_followed_for_as_long_as_its_own_nodeset_allows(new_world):
+    world = new_world(nodeset("pod", "v6e-8", 1, timeouts={"resume_timeout": 2000}))
+    world.control.set_latency(create=550, power_on=550)
+    assert world.start_job().restarts == 0

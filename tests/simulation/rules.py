@@ -122,7 +122,7 @@ class Watch:
             return
         ref = subject.ref if verb == "create" else subject
         holdings = self.holdings()
-        # With neither a cache nor a whole listing, only the capacity list's zones can be asked by name.
+        # With neither a cache nor a whole listing, only configured zones can be asked by name.
         unknowable = self.cache_losses and (self.listing_lied or self.zone_was_silent)
         capacity_list = (
             inventory.locations_of(subject.nodeset) if verb == "create" else [ref.location]
@@ -293,7 +293,7 @@ def drains_are_kept(world):
 
 
 def destroy_tells_the_truth(world, nodeset, outcome):
-    # With neither a cache nor a true listing, only the capacity list's zones can be asked by name.
+    # With neither a cache nor a true listing, only configured zones can be asked by name.
     if not outcome.proven or world.watch.listing_lied:
         return
     for name, zones in world.watch.holdings().items():

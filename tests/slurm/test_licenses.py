@@ -4,7 +4,6 @@ import shlex
 import time
 
 import pytest
-from slurm_tpu.state.pauses import Pauses
 
 from slurm_tpu.checks.pools import parse_licenses
 from slurm_tpu.checks.render import check_jobs
@@ -12,6 +11,7 @@ from slurm_tpu.cli.main import main
 from slurm_tpu.sandbox.cluster import USER
 from slurm_tpu.sandbox.namespace import wait_for
 from slurm_tpu.slurm import hostlist
+from slurm_tpu.state.files import Pauses
 from slurm_tpu.state.folder import Folder
 from tests.slurm.configured_site import ConfiguredSite, pooled
 from tests.slurm.sites import SMALL, nodeset

@@ -1,15 +1,13 @@
-"""Figures as people read them."""
+"""Turns figures, names and other people's text into words for messages."""
 
 from collections.abc import Sequence
 
 from slurm_tpu.core.model import labels
 from slurm_tpu.core.model.cloud import CloudSlice
 
-# MERGED: Making other people's text safe to show.
-
 
 def printable(text: str, limit: int = 2000) -> str:
-    """One line with no control characters, cut to `limit`."""
+    """Returns the text as one line with no control characters, cut to `limit` characters."""
     head = text[: limit * 4]
     if not head.isprintable():
         head = "".join(char if char.isprintable() else " " for char in head)
@@ -18,7 +16,7 @@ def printable(text: str, limit: int = 2000) -> str:
 
 
 def duration(seconds: float) -> str:
-    """A duration in its two largest units: 4.2s, 3m05s, 2h00m, 9d03h."""
+    """Returns a duration in its two largest units: 4.2s, 3m05s, 2h00m, 9d03h."""
     if seconds < 9.95:
         return f"{max(seconds, 0):.1f}s"
     minutes, secs = divmod(round(seconds), 60)
@@ -40,16 +38,16 @@ def count(number: int, noun: str) -> str:
 
 
 def first_of(names: Sequence[str]) -> str:
-    """The first name and a count of the rest: lab-pod-0 and 3 more."""
+    """Returns the first name and a count of the rest: lab-pod-0 and 3 more."""
     return names[0] if len(names) == 1 else f"{names[0]} and {len(names) - 1} more"
 
 
 def unmanaged(found: CloudSlice) -> str:
-    """The warning about a TPU that we made or that has our labels, and that we will not touch."""
+    """Returns the warning about a TPU that we made or that has our labels, but do not manage."""
     if not labels.has_given_name(found.ref.name, found.labels):
         return (
-            f"a TPU in {found.ref.zone} has our labels and a name that we did not give, as a copy"
-            " does; it is billed and left alone, so delete it or remove its slurm_tpu labels"
+            f"a TPU in {found.ref.zone} has our labels and a name that we did not give, so it may"
+            " be a copy; it is billed and left alone, so delete it or remove its slurm_tpu labels"
         )
     return (
         f"this controller's TPU in {found.ref.zone} is billed and not managed, as cluster_name,"

@@ -1,4 +1,4 @@
-"""Lengths and points of time, as commands take them."""
+"""Parses the arguments that several commands share: times, durations and a nodeset's name."""
 
 import argparse
 import time
@@ -20,7 +20,7 @@ def seconds(text: str) -> float:
 
 
 def moment(text: str) -> float:
-    """A date, in local time unless it says otherwise, or a time ago. A bare number is neither."""
+    """Parses a date, which is local unless it has a zone, or a time ago such as 7d."""
     try:
         if text.endswith(("d", "h", "m", "s")):
             return time.time() - int(_AGO.parse(text))
@@ -38,14 +38,13 @@ def keep_time(text: str) -> int:
         raise argparse.ArgumentTypeError(f"{text!r} is not a length of time; {advice}") from None
 
 
-# MERGED: The nodesets that a command names.
-
-
 def add_argument(parser: argparse.ArgumentParser) -> None:
+    """Adds the optional NODESET argument."""
     parser.add_argument("nodeset", nargs="?", metavar="NODESET", help="default: all")
 
 
 def chosen(config: Config, name: str | None) -> list[Nodeset]:
+    """Returns the nodeset of that name, or all nodesets if no name was given."""
     found = [nodeset for nodeset in config.nodesets if name in (None, nodeset.name)]
     if not found:
         known = ", ".join(nodeset.name for nodeset in config.nodesets)

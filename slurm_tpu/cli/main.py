@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from slurm_tpu.errors import Error
 
-# Each is a module in commands/, imported only when it runs.
+# Each command is a module in commands/, imported only when it runs.
 COMMANDS = {
     "init": "write a first config",
     "import": "convert a Cluster Toolkit or slurm-gcp config",
@@ -61,9 +61,10 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _chosen(words: list[str]) -> str | None:
-    scout = argparse.ArgumentParser(prog="slurm-tpu", add_help=False)
-    scout.add_argument("--config")
-    _, rest = scout.parse_known_args(words)
+    """Returns the command that the arguments name, so that only its module is imported."""
+    early = argparse.ArgumentParser(prog="slurm-tpu", add_help=False)
+    early.add_argument("--config")
+    _, rest = early.parse_known_args(words)
     return next((word for word in rest if word in COMMANDS), None)
 
 
@@ -87,7 +88,7 @@ def _parser(chosen: str | None) -> argparse.ArgumentParser:
 
 
 def _attach(name: str, command: argparse.ArgumentParser) -> None:
-    """The module's docstring is its help: a description, then `examples:`."""
+    """Imports a command and adds its options. Its module's docstring is its help text."""
     module = importlib.import_module(
         f"slurm_tpu.cli.commands.{'import_' if name == 'import' else name}"
     )

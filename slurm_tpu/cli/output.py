@@ -1,4 +1,4 @@
-"""Printing: tables and colour on a terminal, plain text in a pipe, JSON on request."""
+"""Prints results: tables and colour on a terminal, plain text in a pipe, JSON on request."""
 
 import argparse
 import sys
@@ -12,12 +12,13 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from slurm_tpu.cli import output
 from slurm_tpu.errors import UsageError
 from slurm_tpu.reports.partial_snapshot import CACHE, CLOUD, SLURM
 from slurm_tpu.words import printable
 
 Cell = str | Text
+
+_SOURCES = {SLURM: "Slurm", CACHE: "the cache", CLOUD: "the cloud"}
 
 
 def add_json_option(parser: argparse.ArgumentParser) -> None:
@@ -29,7 +30,7 @@ def print_json(value: object) -> None:
 
 
 def print_table(headers: Sequence[str], rows: Sequence[Sequence[Cell]]) -> None:
-    """Cells are text, never markup. Pass a rich Text for colour."""
+    """Prints a table. Cells are text, never markup, so pass a rich Text for colour."""
     if sys.stdout.isatty():
         Console().print(table(headers, rows))
         return
@@ -49,13 +50,13 @@ def table(headers: Sequence[str], rows: Sequence[Sequence[Cell]]) -> Table:
 
 
 def warn(message: str) -> None:
-    sys.stdout.flush()  # or in a pipe it would overtake what came before it
+    sys.stdout.flush()  # in a pipe, the warning would otherwise come before earlier output
     print(f"slurm-tpu: {message}", file=sys.stderr)
 
 
 @contextmanager
 def progress(message: str) -> Iterator[None]:
-    """A spinner on a terminal, and nothing in a pipe."""
+    """Shows a spinner while the block runs, but only on a terminal."""
     with Console(stderr=True, quiet=not sys.stderr.isatty()).status(Text(message)):
         yield
 
@@ -69,16 +70,13 @@ def confirm(question: str) -> bool:
     return answer.strip().lower() in ("y", "yes")
 
 
-_SOURCES = {SLURM: "Slurm", CACHE: "the cache", CLOUD: "the cloud"}
-
-
 def missing_sources(missing: dict[str, str]) -> list[str]:
     return [printable(f"cannot read {_SOURCES[name]}: {why}") for name, why in missing.items()]
 
 
 def warn_of_missing(missing: dict[str, str]) -> None:
     for complaint in missing_sources(missing):
-        output.warn(complaint)
+        warn(complaint)
 
 
 def print_line(line: Text) -> None:

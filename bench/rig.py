@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from bench.clocks import LOG_SETTINGS, SlurmLog, log_updates
+from slurm_tpu.errors import Error
 from slurm_tpu.sandbox import namespace, rehearsal, site
 from slurm_tpu.sandbox.cluster import USER, Cluster
 from slurm_tpu.sandbox.images import WORKER_IMAGE
@@ -112,17 +113,21 @@ class Rig(Cluster):
         """Submits that many jobs, spread over the partitions. slurm.conf needs LONG_QUEUE.
 
         One array is far quicker to submit. Renaming its tasks then makes slurmctld keep a whole
-        job record for each, and squeue list each.
+        job record for each, and squeue list each. One task keeps its name, as an update of all
+        tasks would not split the array.
         """
         submit = ("sbatch", "--parsable", f"--array=1-{jobs}", "-p", partitions[0], *options)
         array = self.run(*submit, "--wrap", "true", user=USER).stdout.strip()
         each = jobs // len(partitions)
         updates = (
-            f"update jobid={array}_[{n * each + 1}-{(n + 1) * each}] name=task"
+            f"update jobid={array}_[{max(2, n * each + 1)}-{(n + 1) * each}] name=task"
             + (f" partition={name}\n" if n else "\n")
             for n, name in enumerate(partitions)
         )
         self.run("scontrol", stdin="".join(updates), timeout=_PATIENCE)
+        listed = len(self.run("squeue", "--noheader", "--format=%i").stdout.split())
+        if listed != jobs:
+            raise Error(f"squeue lists {listed} jobs, not {jobs}")
 
     def planned_addresses(self) -> dict[str, str]:
         """Each node's address, as the cloud has it."""

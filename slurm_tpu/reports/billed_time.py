@@ -1,25 +1,30 @@
-"""From a slice's events to the spans of time in which its TPU was billed.
+"""Turns a slice's events into the time for which its TPU was billed, and sums that by payer.
 
-Google bills a TPU while it is READY. Where the event log has a gap, we charge only for the
-time that other events vouch for.
+Google bills a TPU while it is READY. Where the event log has a gap, we charge only for the time
+that other events confirm.
 """
 
 from bisect import bisect_right
+from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum
+from functools import cache
 from itertools import pairwise
 from math import inf
 
 from msgspec import Struct, structs
 
+from slurm_tpu.config import accelerators
 from slurm_tpu.core.model.cache_state import CacheState
 from slurm_tpu.core.model.events import Event, EventKind
 from slurm_tpu.core.model.states import Failure
 
-# MERGED: From a slice's events to the periods for which `keep_warm` pays, rather than a job.
-
-Period = tuple[float, float]
+# A TPU that is still there this long after it was given up has leaked.
+RELEASE_ALLOWANCE = 60
+HOUR = 3600
+TOTAL = "total"
+WARM = "(warm)"
 
 _UP = (EventKind.READY, EventKind.REGISTERED, EventKind.JOB_STARTED)
 _STILL_WAKING = (EventKind.REQUESTED, EventKind.REFUSED)
@@ -31,47 +36,12 @@ _TPU_ENDS = (
     EventKind.BROKEN,
 )
 _TAKEN = (EventKind.JOB_STARTED, EventKind.KEPT, EventKind.RELEASED)
-
-
-def warm_periods(events: Iterable[Event]) -> Iterator[Period]:
-    """Each period, in order, from WARM until a job or an admin takes the slice or its TPU ends.
-
-    A slice that is merely no longer held idles until Slurm powers it down. That stays in the
-    period, or it would fall to a job that may have ended hours before.
-    """
-    began: Event | None = None
-    held = up = False
-    for event in events:
-        kind = event.event
-        held = kind is EventKind.WARM or (held and kind is not EventKind.WARM_ENDED)
-        if kind is EventKind.WARM:
-            began = began or event
-        elif began and (_is_taken(event, began, held) or (up and kind in _TPU_ENDS)):
-            yield began.time, event.time
-            began = None
-        up = kind in _UP or (up and kind not in _STILL_WAKING and kind not in _TPU_ENDS)
-    if began:
-        yield began.time, inf
-
-
-def _is_taken(event: Event, began: Event, held: bool) -> bool:
-    """Whether the slice is now another's. Events name its last job until the next one comes."""
-    if event.event is EventKind.REQUESTED:
-        return bool(event.job) or not held
-    return event.event in _TAKEN or (not held and event.job not in (0, began.job))
-
-
-# A TPU that is still there this long after it was given up has leaked.
-RELEASE_ALLOWANCE = 60
-
-# READY comes at most this long after the hosts have registered. If later, nobody was looking.
+# READY comes at most this long after the hosts have registered. A later one was only seen late.
 _READY_WITHIN = 900
-
 _USES = (EventKind.REGISTERED, EventKind.JOB_STARTED, EventKind.JOB_ENDED)
 _ASKS = (EventKind.CREATE, EventKind.START)
 _COMING = (EventKind.CREATING, EventKind.STARTING)
-_PROOFS = (EventKind.READY, EventKind.REGISTERED, EventKind.JOB_STARTED)
-_SIGNS = (
+_SIGNS_OF_LIFE = (
     EventKind.JOB_ENDED,
     EventKind.RELEASING,
     EventKind.FAILED,
@@ -81,9 +51,9 @@ _SIGNS = (
     EventKind.KEPT,
 )
 _REMOVALS = (EventKind.STOP, EventKind.DELETE, EventKind.WITHDRAW)
-_DEATHS = (EventKind.PREEMPTED, EventKind.TERMINATED, EventKind.BROKEN)
+_LOSSES = (EventKind.PREEMPTED, EventKind.TERMINATED, EventKind.BROKEN)
 _ENDS = (
-    *_DEATHS,
+    *_LOSSES,
     EventKind.STOPPING,
     EventKind.STOPPED,
     EventKind.DELETING,
@@ -125,8 +95,54 @@ class SliceBill(Struct, frozen=True):
     exists: bool  # as far as anyone knows, the slice has a TPU now
 
 
+class Window(Struct, frozen=True):
+    """The period that a report covers."""
+
+    since: float
+    until: float
+
+    def __contains__(self, time: float) -> bool:
+        return self.since <= time < self.until
+
+    def hours(self, start: float, end: float) -> float:
+        """Returns the hours between `start` and `end` that are inside the window."""
+        return max(0, min(end, self.until) - max(start, self.since)) / HOUR
+
+    def from_(self, time: float) -> "Window":
+        """Returns the part of the window that is not before `time`, which may be empty."""
+        return Window(min(max(self.since, time), self.until), self.until)
+
+
+class UsageLine(Struct, frozen=True):
+    """The sums for one user, account, nodeset or tier: of each activity, and their total."""
+
+    name: str
+    chip_hours: dict[str, float]
+    cost: dict[str, float | None]  # None wherever some of the chip-hours have no price
+    known_cost: float
+    unpriced_chip_hours: float
+    warm: bool = False  # the line of keep_warm, whose time is on no other line
+
+
+class JobLine(UsageLine, frozen=True):
+    job: int = 0  # 0: the line of keep_warm, or of time with no job to charge
+    user: str = ""
+    account: str = ""
+
+
+class JobCost(Struct, frozen=True):
+    lines: list[JobLine]  # one for each component or task that has been charged
+    total: UsageLine
+
+
+class Charge(Struct, frozen=True):
+    span: BilledSpan
+    chip_hours: float
+    cost: float | None
+
+
 def slices_with_tpus(cache_state: CacheState, now: float) -> set[str] | None:
-    """The slices that have a TPU now, or None where the cache is too new to tell."""
+    """Returns the slices that have a TPU now, or None if the cache is too new to tell."""
     if cache_state.born_at == now:
         return None
     return {name for name, record in cache_state.records.items() if record.tpu.ref}
@@ -135,56 +151,72 @@ def slices_with_tpus(cache_state: CacheState, now: float) -> set[str] | None:
 def slice_bills(
     histories: Mapping[str, list[Event]], now: float, existing: Collection[str] | None
 ) -> Iterator[SliceBill]:
-    """Each slice's bill. `existing`: the slices that have a TPU now, if that is known."""
+    """Yields each slice's bill. `existing` names the slices that have a TPU now, if known."""
     for name, events in histories.items():
         exists = existing is None or name in existing
-        yield SliceBill(events, billed_tpus(events, now, exists), exists)
+        yield SliceBill(events, _billed_tpus(events, now, exists), exists)
 
 
-def billed_tpus(events: Sequence[Event], now: float, exists: bool = True) -> list[BilledTpu]:
-    """Each TPU that the slice has had. `exists`: as far as anyone knows, it still has one."""
-    billing = _BillingState()
-    for event in _in_billed_order(events):
-        billing.read(event)
-    billing.finish(now, exists)
-    if edges := [edge for period in warm_periods(events) for edge in period]:
-        for tpu in billing.tpus:
-            tpu.spans = [part for span in tpu.spans for part in _split_by_warmth(span, edges)]
-    return billing.tpus
+@cache
+def chips_of(accelerator_type: str, hosts: int) -> int:
+    """Returns a slice's chips by its type, as its nodeset may have changed or left the config."""
+    found = accelerators.find(accelerator_type)
+    return (found or accelerators.unlisted(accelerator_type, hosts)).chips
 
 
-def _split_by_warmth(span: BilledSpan, edges: Sequence[float]) -> Iterator[BilledSpan]:
-    """The span, cut where warmth begins and ends, as it does by turns at the `edges`."""
-    if span.activity is Activity.RUNNING:
-        yield span
-        return
-    first, last = bisect_right(edges, span.start), bisect_right(edges, span.end)
-    cuts = pairwise((span.start, *edges[first:last], span.end))
-    for passed, (start, end) in enumerate(cuts, first):
-        if end > start:
-            yield structs.replace(span, start=start, end=end, warm=passed % 2 == 1)
+def charges(tpus: Iterable[BilledTpu], window: Window) -> Iterator[Charge]:
+    """Yields what each span used and cost within the window, at the price recorded when it began.
+
+    An event that names no TPU, or a second one of the slice, leaves the price as it was.
+    """
+    for tpu in tpus:
+        chips, price = chips_of(tpu.first.type, tpu.first.hosts), tpu.first.price
+        for span in tpu.spans:
+            if _priced_for(span.payer) == _priced_for(tpu.first):
+                price = span.payer.price
+            if chip_hours := chips * window.hours(span.start, span.end):
+                yield Charge(span, chip_hours, None if price is None else price * chip_hours)
 
 
-def _in_billed_order(events: Iterable[Event]) -> Iterator[Event]:
-    """The events, with any use of hosts before their TPU was READY moved to that time."""
-    coming = False
-    early: list[Event] = []
-    for event in events:
-        if coming and event.event in _USES:
-            early.append(event)
-            continue
-        if early and event.event is EventKind.READY and event.time < early[0].time + _READY_WITHIN:
-            yield event
-            yield from (structs.replace(each, time=event.time) for each in early)
-        else:
-            yield from () if event.event is EventKind.REFUSED else early
-            yield event
-        coming = event.event in _COMING or (coming and event.event is EventKind.STAGE)
-        early = []
-    yield from early
+def lines_by(by: str, charged: Sequence[Charge]) -> list[UsageLine]:
+    """Returns a line for each value of the field `by`, and one for warm time, largest first."""
+    paid = [each for each in charged if not each.span.warm]
+    lines = list[UsageLine](_job_lines(paid) if by == "job" else _named_lines(by, paid))
+    if warm := [each for each in charged if each.span.warm]:
+        line = structs.replace(summed(WARM, warm), warm=True)
+        lines.append(JobLine(**structs.asdict(line)) if by == "job" else line)
+    return sorted(lines, key=lambda line: (-line.chip_hours[TOTAL], line.name))
+
+
+def job_cost(ids: Collection[int], charged: Iterable[Charge]) -> JobCost:
+    """Returns these jobs' lines, as `lines_by` gives them, and their total."""
+    own = [each for each in charged if each.span.payer.job in ids and not each.span.warm]
+    return JobCost(sorted(_job_lines(own), key=lambda line: line.job), summed(TOTAL, own))
+
+
+def summed(name: str, charged: Iterable[Charge]) -> UsageLine:
+    """Returns a line with the chip-hours and the cost of the charges, by activity."""
+    hours = dict.fromkeys([*(activity.value for activity in Activity), TOTAL], 0.0)
+    cost, unpriced = hours.copy(), hours.copy()
+    for charge in charged:
+        for key in (charge.span.activity.value, TOTAL):
+            hours[key] += charge.chip_hours
+            if charge.cost is None:
+                unpriced[key] += charge.chip_hours
+            else:
+                cost[key] += charge.cost
+    return UsageLine(
+        name=name,
+        chip_hours={key: round(each, 6) for key, each in hours.items()},
+        cost={key: None if unpriced[key] else round(each, 6) for key, each in cost.items()},
+        known_cost=round(cost[TOTAL], 6),
+        unpriced_chip_hours=round(unpriced[TOTAL], 6),
+    )
 
 
 class _BillingState:
+    """Reads one slice's events in order, and collects its TPUs with their billed spans."""
+
     def __init__(self) -> None:
         self.tpus: list[BilledTpu] = []
         self._ended_at = -inf
@@ -208,7 +240,7 @@ class _BillingState:
         ):
             self._end(event)
         elif kind in _ASKS or (kind in _COMING and self._job is None):
-            self._cut_short()
+            self._close_tpu()
             self._booting = True
         elif kind is EventKind.REQUESTED:
             self._booting = self._booting or self._tpu is None
@@ -218,29 +250,27 @@ class _BillingState:
             self._charge(event)
             # What is deleted under a job is a second TPU of the same name.
             self._removed = self._job is None
-        elif kind in _PROOFS or (kind in _SIGNS and not self._removed):
+        elif kind in _UP or (kind in _SIGNS_OF_LIFE and not self._removed):
             self._charge(event)
-            self._follow(event)
+            self._update_activity(event)
 
     def finish(self, now: float, exists: bool) -> None:
         if self._tpu and exists and not self._removed:
             self._charge_until(now)
             self._tpu.ongoing = True
-        self._cut_short()
+        self._close_tpu()
 
     def _maybe_begin(self, event: Event) -> None:
         # Slurm may be seen to start a job in the very pass that finds the TPU dead.
-        if event.event is EventKind.READY or (
-            event.event in _PROOFS and event.time > self._ended_at
-        ):
+        if event.event is EventKind.READY or (event.event in _UP and event.time > self._ended_at):
             self._tpu = BilledTpu(event)
             self.tpus.append(self._tpu)
             self._payer = event
-            self._follow(event)
+            self._update_activity(event)
 
-    def _follow(self, event: Event) -> None:
+    def _update_activity(self, event: Event) -> None:
         kind = event.event
-        if kind in _PROOFS:
+        if kind in _UP:
             self._repairing = self._removed = False
         if kind in (EventKind.REGISTERED, EventKind.JOB_STARTED):
             self._booting, self._leaks_at = False, inf
@@ -262,25 +292,25 @@ class _BillingState:
         if self._tpu and not self._removed:
             self._charge_until(event.time)
         if self._tpu or event.time == self._ended_at or event.event is EventKind.FAILED:
-            self._note_death(event)
+            self._record_loss(event)
         if self._tpu:
             self._ended_at = event.time
         self._tpu, self._booting = None, False
         self._reset()
 
-    def _note_death(self, event: Event) -> None:
-        """Records how the last TPU died. Of a queued one, only the failure that follows says so."""
+    def _record_loss(self, event: Event) -> None:
+        """Records how the last TPU was lost. For a queued one, only the later failure says so."""
         tpu = self.tpus[-1] if self.tpus else None
         if tpu is None or tpu.death:
             return
-        if event.event in _DEATHS:
+        if event.event in _LOSSES:
             tpu.death = event.event
         elif event.failure == Failure.PREEMPTED:
             tpu.death = EventKind.PREEMPTED
         if tpu.death is EventKind.PREEMPTED:
             tpu.preempted_at = event.time
 
-    def _cut_short(self) -> None:
+    def _close_tpu(self) -> None:
         if self._tpu:
             self._tpu.end_missing = not (self._removed or self._tpu.ongoing)
         self._tpu = None
@@ -307,3 +337,103 @@ class _BillingState:
             waiting = Activity.BOOTING if self._booting else Activity.IDLE
             parts = [(start, turn, waiting), (turn, end, Activity.LEAKED)]
         tpu.spans += [BilledSpan(*part, payer) for part in parts if part[1] > part[0]]
+
+
+def _warm_periods(events: Iterable[Event]) -> Iterator[tuple[float, float]]:
+    """Yields each period that keep_warm pays for: from WARM until the slice is taken or ends.
+
+    A slice that is no longer held idles until Slurm powers it down. That time stays in the period,
+    or it would be charged to a job that may have ended hours before.
+    """
+    began: Event | None = None
+    held = up = False
+    for event in events:
+        kind = event.event
+        held = kind is EventKind.WARM or (held and kind is not EventKind.WARM_ENDED)
+        if kind is EventKind.WARM:
+            began = began or event
+        elif began and (_is_taken(event, began, held) or (up and kind in _TPU_ENDS)):
+            yield began.time, event.time
+            began = None
+        up = kind in _UP or (up and kind not in _STILL_WAKING and kind not in _TPU_ENDS)
+    if began:
+        yield began.time, inf
+
+
+def _is_taken(event: Event, began: Event, held: bool) -> bool:
+    """Returns whether a new job or an admin has taken the warm slice.
+
+    Events go on naming the slice's last job until the next one comes.
+    """
+    if event.event is EventKind.REQUESTED:
+        return bool(event.job) or not held
+    return event.event in _TAKEN or (not held and event.job not in (0, began.job))
+
+
+def _billed_tpus(events: Sequence[Event], now: float, exists: bool = True) -> list[BilledTpu]:
+    """Returns each TPU that the slice has had. `exists` says whether it may still have one."""
+    billing = _BillingState()
+    for event in _in_billed_order(events):
+        billing.read(event)
+    billing.finish(now, exists)
+    if edges := [edge for period in _warm_periods(events) for edge in period]:
+        for tpu in billing.tpus:
+            tpu.spans = [part for span in tpu.spans for part in _split_at_warm_periods(span, edges)]
+    return billing.tpus
+
+
+def _split_at_warm_periods(span: BilledSpan, edges: Sequence[float]) -> Iterator[BilledSpan]:
+    """Yields the span in parts. `edges` holds the start and end of each warm period in turn."""
+    if span.activity is Activity.RUNNING:
+        yield span
+        return
+    first, last = bisect_right(edges, span.start), bisect_right(edges, span.end)
+    cuts = pairwise((span.start, *edges[first:last], span.end))
+    for passed, (start, end) in enumerate(cuts, first):
+        if end > start:
+            yield structs.replace(span, start=start, end=end, warm=passed % 2 == 1)
+
+
+def _in_billed_order(events: Iterable[Event]) -> Iterator[Event]:
+    """Yields the events, moving any use of hosts before their TPU was READY to that time."""
+    coming = False
+    early: list[Event] = []
+    for event in events:
+        if coming and event.event in _USES:
+            early.append(event)
+            continue
+        if early and event.event is EventKind.READY and event.time < early[0].time + _READY_WITHIN:
+            yield event
+            yield from (structs.replace(each, time=event.time) for each in early)
+        else:
+            if event.event is not EventKind.REFUSED:
+                yield from early
+            yield event
+        coming = event.event in _COMING or (coming and event.event is EventKind.STAGE)
+        early = []
+    yield from early
+
+
+def _priced_for(event: Event) -> tuple[str, str, str]:
+    return event.type, event.tier, event.zone
+
+
+def _named_lines(by: str, charged: Iterable[Charge]) -> Iterator[UsageLine]:
+    groups: dict[str, list[Charge]] = defaultdict(list)
+    for charge in charged:
+        groups[getattr(charge.span.payer, by)].append(charge)
+    return (summed(name, group) for name, group in groups.items())
+
+
+def _job_lines(charged: Sequence[Charge]) -> Iterator[JobLine]:
+    """Yields a line for each job id and user, as Slurm reuses ids. A boot may lack the user."""
+    payers = (charge.span.payer for charge in charged)
+    users = {payer.job: payer.user for payer in payers if payer.job and payer.user}
+    groups: dict[tuple[int, str], list[Charge]] = defaultdict(list)
+    for charge in charged:
+        payer = charge.span.payer
+        groups[payer.job, payer.user or users.get(payer.job, "")].append(charge)
+    for (job, user), group in groups.items():
+        latest = max(group, key=lambda each: (bool(each.span.payer.user), each.span.start))
+        sums = structs.asdict(summed(str(job or ""), group))
+        yield JobLine(**sums, job=job, user=user, account=latest.span.payer.account)

@@ -1,25 +1,39 @@
-"""All that `explain` tells of a node or a job: the timeline, the present, and the outlook."""
+"""Builds the report of `explain`: a node's or a job's timeline, its state, and what comes next."""
 
-from collections.abc import Collection, Iterable, Sequence
+import re
+import statistics
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from itertools import islice
 from math import inf
 
 from msgspec import Struct, structs
 
+from slurm_tpu.core.fleet.queue import in_line
+from slurm_tpu.core.jobs.stalls import Stall
+from slurm_tpu.core.model import array_tasks
 from slurm_tpu.core.model.events import Event
+from slurm_tpu.core.model.jobs import Job, PendingJob, QueuedJob
 from slurm_tpu.core.model.states import SliceState, WaitingOn
 from slurm_tpu.core.model.view import SliceView
 from slurm_tpu.core.slice.failing import launch_failure
-from slurm_tpu.reports import billed_time, history, pools, status, timeline
-from slurm_tpu.reports.charges import JobCost, Window, charges, job_cost
+from slurm_tpu.reports import billed_time, history, status
+from slurm_tpu.reports.billed_time import JobCost, Window, charges, job_cost
+from slurm_tpu.reports.history import Entry
 from slurm_tpu.reports.partial_snapshot import CACHE, SLURM, PartialSnapshot
-from slurm_tpu.reports.status import StatusRow
-from slurm_tpu.reports.timeline import Entry
+from slurm_tpu.reports.status import PoolRow, StatusRow
+from slurm_tpu.reports.usage import times_to_ready
 from slurm_tpu.words import duration
 from slurm_tpu.worker.protocol import IMAGE, PREFIX
 
-# MERGED: What happens next to a slice, if nobody steps in.
+# A job's id as squeue prints it, perhaps cut short: 17, 17+1, 17_3, 17_[3-7%2], or a step's 17.0.
+JOB_NAME = re.compile(
+    r"(?P<name>(?P<id>[1-9][0-9]{0,9})"
+    r"(?:\+(?P<offset>[0-9]{1,3})|_(?P<tasks>[0-9]{1,9}|\[[0-9][0-9,:%.-]{0,4000}\]?))?)"
+    r"(?:\.(?:[0-9]{1,9}|batch|extern|interactive))?"
+)
 
-_PLAIN = {
+_OUTLOOKS = {
     SliceState.ASLEEP: "the next job that needs it creates a TPU",
     SliceState.STOPPED: "the next job that needs it starts its stopped TPU",
     SliceState.RUNNING: "it stays up until its job ends",
@@ -31,9 +45,59 @@ _PLAIN = {
     SliceState.UNCONFIGURED: "reconcile releases its TPU once no job is on it",
     SliceState.UNKNOWN: "too little is known to tell",
 }
+_WAKES = 20  # the usual wake is the median of this many
+_BLOCKS = 16  # how many of the event log's newest blocks are searched for them
+_NAMED = 5  # jobs in one sentence
+_NO_LIMIT = 300 * 86400  # Slurm ends a job with no time limit after a year
+
+
+class SliceOutlook(Struct, frozen=True):
+    status: StatusRow
+    next: str
+    alike: int = 0  # further slices that are in the same state, with the same outlook
+
+
+class Explanation(Struct, frozen=True):
+    timeline: list[Entry]
+    earlier: int  # entries left out
+    slices: list[SliceOutlook]
+    cost: JobCost | None = None  # of a job, so far
+    launch_failures: list[str] = []  # of the jobs that Slurm still lists
+    images: list[str] = []  # for those jobs, each --container image being pulled, or why it failed
+    unlogged: list[str] = []  # jobs that have run on a slice since the last reconcile pass
+
+
+class JobAhead(Struct, frozen=True):
+    name: str  # as squeue shows it
+    state: str
+    user: str = ""  # of one that has a slice
+    seconds_left: float | None = None  # of its time limit, if it runs and has one
+
+
+class UsualWake(Struct, frozen=True):
+    nodeset: str
+    seconds: float  # the median, from Slurm's request until every host had registered
+    wakes: int
+
+
+class ExplainReport(Struct, frozen=True):
+    subject: str
+    jobs: list[QueuedJob]
+    story: Explanation
+    missing: dict[str, str]
+    stalls: list[Stall] = []
+    ssh: str = ""  # for a node whose TPU is up
+    pools: list[PoolRow] = []  # that a pending job may draw on
+    ahead: list[JobAhead] = []  # of a pending job
+    usual_wakes: list[UsualWake] = []  # of the nodesets that a job waits for
+
+    @property
+    def is_empty(self) -> bool:
+        return not (self.jobs or self.story.timeline or self.story.slices)
 
 
 def outlook(view: SliceView, row: StatusRow, observed: PartialSnapshot) -> str:
+    """Returns what happens next to the slice, if no admin steps in."""
     if SLURM in observed.missing:
         return "nothing is created or released until Slurm answers"
     if not view.known:
@@ -41,8 +105,71 @@ def outlook(view: SliceView, row: StatusRow, observed: PartialSnapshot) -> str:
     return _planned(view, row, observed) or _expected(view, row, observed)
 
 
+def describe_ahead(jobs: list[JobAhead]) -> str:
+    named = [_job_words(job) for job in jobs[:_NAMED]]
+    return "; ".join([*named, f"{len(jobs) - _NAMED} more"] if len(jobs) > _NAMED else named)
+
+
+def describe_wake(wake: UsualWake) -> str:
+    over = (
+        f"the median of its last {wake.wakes} wakes" if wake.wakes > 1 else "its only wake so far"
+    )
+    return f"a slice of {wake.nodeset} is usually up in {duration(wake.seconds)} ({over})"
+
+
+def identify(
+    asked: re.Match[str], find: Callable[[str], list[QueuedJob]]
+) -> tuple[list[QueuedJob], set[int]]:
+    """Returns the jobs that `find` knows by a JOB_NAME, and their plain ids or else the likely one.
+
+    Components have consecutive ids, but only Slurm knows the id of an array's task.
+    """
+    if jobs := find(asked["name"]):
+        return jobs, {job.id for job in jobs}
+    # While Slurm knows job 17, a 17+1 that it lacks must not be taken for the unrelated job 18.
+    if asked["tasks"] or (asked["offset"] and find(asked["id"])):
+        return [], set()
+    return [], {int(asked["id"]) + int(asked["offset"] or 0)}
+
+
+def of_job(
+    asked: re.Match[str],
+    jobs: list[QueuedJob],
+    ids: Collection[int],
+    log: history.Log,
+    observed: PartialSnapshot,
+) -> ExplainReport:
+    """Explains the jobs that `identify` has found."""
+    awaited = {each for job in jobs if job.state == "PENDING" for each in job.partitions}
+    booting = {each for job in jobs if job.state == "CONFIGURING" for each in job.partitions}
+    return ExplainReport(
+        subject=asked[0],
+        jobs=jobs,
+        story=_story_of_jobs(ids, awaited, log.segments(), observed),
+        missing=observed.missing,
+        stalls=[stall for stall in observed.stalls if stall.nodeset in awaited],
+        pools=status.pools_of(awaited, observed),
+        ahead=_jobs_ahead(ids, observed, asked["tasks"] or ""),
+        usual_wakes=_usual_wakes(awaited | booting, log.read_backwards()),
+    )
+
+
+def of_node(node: str, log: history.Log, observed: PartialSnapshot, whole: bool) -> ExplainReport:
+    """Explains the node's slice: its last wake, or with `whole` all of its events."""
+    events = (event for segment in log.segments() for event in _on_node(node, segment))
+    now = observed.snapshot.now
+    entries = _merged(history.timeline(each, now) for each in history.by_slice(events).values())
+    shown = entries if whole else history.last_wake(entries)
+    views = [view for view in observed.views if node in view.host_names]
+    story = Explanation(shown, len(entries) - len(shown), _present(views, observed))
+    nodesets = {each.status.nodeset for each in story.slices}
+    stalls = [stall for stall in observed.stalls if stall.nodeset in nodesets]
+    ssh = next(filter(None, (status.ssh_command(view, node) for view in views)), "")
+    return ExplainReport(node, [], story, observed.missing, stalls, ssh)
+
+
 def _planned(view: SliceView, row: StatusRow, observed: PartialSnapshot) -> str:
-    """What the planner says of the slice: a problem, an action or a note. Empty if nothing."""
+    """Returns the planner's problem, action or note for the slice, or nothing if it has none."""
     forecast = observed.forecast
     assert forecast
     if problem := forecast.problems.get(view.name):
@@ -60,7 +187,7 @@ def _planned(view: SliceView, row: StatusRow, observed: PartialSnapshot) -> str:
 def _expected(view: SliceView, row: StatusRow, observed: PartialSnapshot) -> str:
     state, timeouts = row.state, view.timeouts
     if row.waiting_on is WaitingOn.POOL:
-        held = map(pools.who_holds, pools.drawn_on([row.nodeset], observed))
+        held = map(status.who_holds, status.pools_of([row.nodeset], observed))
         return f"it gets a TPU once the chips are free: {'; '.join(held)}"
     if state is SliceState.PAUSED or row.waiting_on is WaitingOn.PAUSE:
         return f"it takes jobs again after `slurm-tpu unpause {row.nodeset}`"
@@ -77,12 +204,12 @@ def _expected(view: SliceView, row: StatusRow, observed: PartialSnapshot) -> str
         then = "its TPU is released, and " if view.live else ""
         return f"{then}its nodes are free again within {duration(timeouts.suspend_timeout)}"
     if state in (SliceState.ASLEEP, SliceState.STOPPED, SliceState.BENCHED):
-        return _obstacle(view, observed) or _PLAIN.get(state, "reconcile returns it to service")
-    return _PLAIN[state]
+        return _obstacle(view, observed) or _OUTLOOKS.get(state, "reconcile returns it to service")
+    return _OUTLOOKS[state]
 
 
 def _obstacle(view: SliceView, observed: PartialSnapshot) -> str:
-    """Why a sleeping slice would not get a TPU."""
+    """Returns why a sleeping slice would not get a TPU, or nothing if it would."""
     fleet = observed.fleet
     if cause := fleet.why_not_create(view.nodeset):
         return f"it cannot get a TPU: {cause}"
@@ -97,49 +224,25 @@ def _obstacle(view: SliceView, observed: PartialSnapshot) -> str:
     return f"capacity is tried again in {duration(left)}, or after `slurm-tpu reset`"
 
 
-class SliceOutlook(Struct, frozen=True):
-    status: status.StatusRow
-    next: str
-    alike: int = 0  # further slices that are in the same state, with the same outlook
-
-
-class Explanation(Struct, frozen=True):
-    timeline: list[Entry]
-    earlier: int  # entries left out
-    slices: list[SliceOutlook]
-    cost: JobCost | None = None  # of a job, so far
-    launch_failures: list[str] = []  # of the jobs that Slurm still lists
-    images: list[str] = []  # for those jobs, each --container image being pulled, or why it failed
-    unlogged: list[str] = []  # jobs that have run on a slice since the last reconcile pass
-
-
-def of_node(
-    node: str, segments: Sequence[history.Segment], observed: PartialSnapshot, whole: bool
-) -> Explanation:
-    histories = history.by_slice(event for each in segments for event in _on_node(node, each))
-    entries = _merged(timeline.entries(each, observed.snapshot.now) for each in histories.values())
-    shown = entries if whole else timeline.last_wake(entries)
-    views = [view for view in observed.views if node in view.host_names]
-    return Explanation(shown, len(entries) - len(shown), _present(views, observed))
-
-
-def of_jobs(
+def _story_of_jobs(
     ids: Collection[int],
     awaited: Collection[str],
     segments: Sequence[history.Segment],
     observed: PartialSnapshot,
 ) -> Explanation:
-    """Explain the jobs. `awaited` names the partitions that they are pending in."""
+    """Returns the jobs' timeline and slices. `awaited` names the partitions that they wait in."""
     histories = history.by_slice(history.around_jobs(ids, segments))
     now = observed.snapshot.now
-    entries = _merged(timeline.of_jobs(timeline.entries(s, now), ids) for s in histories.values())
+    entries = _merged(
+        history.entries_of_jobs(history.timeline(s, now), ids) for s in histories.values()
+    )
     own = [view for view in observed.views if _serves(view, ids, observed)]
     cost = _cost(ids, histories, observed)
     if awaited:
         candidates = [
             view for view in observed.views if view.slice and view.nodeset.name in awaited
         ]
-        return Explanation(entries, 0, _condensed(_present(candidates, observed)), cost)
+        return Explanation(entries, 0, _one_of_each_kind(_present(candidates, observed)), cost)
     failures, images = _launch_failures(ids, observed), _images(ids, observed)
     unlogged = [] if entries else _unlogged(ids, observed)
     return Explanation(entries, 0, _present(own, observed), cost, failures, images, unlogged)
@@ -147,11 +250,12 @@ def of_jobs(
 
 def _on_node(node: str, segment: history.Segment) -> list[Event]:
     """Returns the events of the slices that had the node then, as the config may have changed."""
-    names = {name for name, most in segment.slices().items() if timeline.has_host(name, most, node)}
-    return [e for e in segment.events(names) if timeline.has_host(e.slice, e.hosts, node)]
+    names = {name for name, most in segment.slices().items() if history.has_host(name, most, node)}
+    return [e for e in segment.events(names) if history.has_host(e.slice, e.hosts, node)]
 
 
 def _unlogged(ids: Collection[int], observed: PartialSnapshot) -> list[str]:
+    """Returns those of the jobs that have run on a slice and are not in the event log yet."""
     found = {
         job.squeue_id: None
         for view in observed.views
@@ -189,7 +293,7 @@ def _cost(
 
 
 def _serves(view: SliceView, ids: Collection[int], observed: PartialSnapshot) -> bool:
-    """Whether the slice has one of the jobs, or is still up or being released after one."""
+    """Returns whether the slice has one of the jobs, or still has its TPU after one."""
     if SLURM not in observed.missing and view.active_jobs:
         return any(job.id in ids for job in view.active_jobs)
     return view.record.last_job.id in ids and view.record.tpu.ref is not None
@@ -204,8 +308,68 @@ def _present(views: Iterable[SliceView], observed: PartialSnapshot) -> list[Slic
     return [SliceOutlook(row, outlook(view, row, observed)) for view, row in rows]
 
 
-def _condensed(slices: Iterable[SliceOutlook]) -> list[SliceOutlook]:
+def _one_of_each_kind(slices: Iterable[SliceOutlook]) -> list[SliceOutlook]:
     groups: dict[tuple[object, ...], list[SliceOutlook]] = {}
     for each in slices:
         groups.setdefault((each.status.nodeset, each.status.state, each.next), []).append(each)
     return [structs.replace(first, alike=len(rest)) for first, *rest in groups.values()]
+
+
+def _jobs_ahead(ids: Collection[int], observed: PartialSnapshot, tasks: str = "") -> list[JobAhead]:
+    """Returns the jobs on the slices that these pending jobs want, then those earlier in line.
+
+    An array's pending tasks share one id, so `tasks` says which of them are meant.
+    """
+    now, pending = observed.snapshot.now, observed.snapshot.slurm.pending or ()
+    own = [job for job in pending if job.id in ids and not job.completing]
+    if not own:
+        return []
+    wanted = {name for job in own for name in job.partitions}
+    views = (view for view in observed.views if view.slice and view.nodeset.name in wanted)
+    holding = {job.id: job for view in views for job in view.active_jobs if job.id not in ids}
+    place = min(job.place_in_line for job in own)
+    earlier = [
+        job
+        for job in pending
+        if job.place_in_line < place and in_line(job, now) and not wanted.isdisjoint(job.partitions)
+    ]
+    return [
+        *(_holder(job, now) for job in sorted(holding.values(), key=lambda job: job.ended_at)),
+        *map(_queued, sorted(earlier, key=lambda job: job.place_in_line)),
+        *_earlier_tasks(own, tasks),
+    ]
+
+
+def _usual_wakes(
+    nodesets: Collection[str], newest_first: Iterator[history.Block]
+) -> list[UsualWake]:
+    blocks = [block.events() for block in islice(newest_first, _BLOCKS if nodesets else 0)]
+    events = (event for block in reversed(blocks) for event in block if event.nodeset in nodesets)
+    taken = defaultdict(list)
+    for event, seconds in times_to_ready(events, {}):
+        taken[event.nodeset].append(max(0, seconds))
+    latest = {nodeset: each[-_WAKES:] for nodeset, each in sorted(taken.items())}
+    return [UsualWake(name, statistics.median(each), len(each)) for name, each in latest.items()]
+
+
+def _holder(job: Job, now: float) -> JobAhead:
+    limited = job.running and 0 < job.ended_at - now < _NO_LIMIT
+    left = round(job.ended_at - now) if limited else None
+    return JobAhead(job.squeue_id, job.state, job.user, left)
+
+
+def _queued(job: PendingJob) -> JobAhead:
+    return JobAhead(job.squeue_id, "PENDING")
+
+
+def _earlier_tasks(own: list[PendingJob], tasks: str) -> Iterator[JobAhead]:
+    for job in own:
+        array, _, listed = job.name.partition("_")
+        if earlier := array_tasks.before(tasks, listed):
+            yield JobAhead(f"{array}_{earlier}", "PENDING")
+
+
+def _job_words(job: JobAhead) -> str:
+    owner = f" of {job.user}" if job.user else ""
+    left = f" for at most {duration(job.seconds_left)} more" if job.seconds_left else ""
+    return f"job {job.name}{owner}, {job.state.lower()}{left}"

@@ -1,15 +1,97 @@
-"""Putting the event log in order. Many processes write it, and some events are dated back."""
+"""Reads the part of the event log that a report needs, and turns a slice's events into a timeline.
 
+The log is not in order of time, since some events are dated back to when they happened.
+"""
+
+import re
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Protocol
 
-from slurm_tpu.core.model.events import Event, EventKind
+from msgspec import Struct, structs
 
-# After one of these, what came before no longer bears on a slice's bill.
+from slurm_tpu.core.model.events import Event, EventKind
+from slurm_tpu.core.model.states import WaitingOn
+from slurm_tpu.words import printable
+
+# After one of these, what came before no longer affects a slice's bill.
 _FRESH_STARTS = (EventKind.JOB_STARTED, EventKind.RELEASED)
 # Seconds by which the order written may differ from that of the events' times.
 _DISORDER = 2 * 3600
+_NODE = re.compile(r"(.+)-([0-9]{1,9})")
+_WAKE_OVER = {
+    EventKind.REGISTERED,
+    EventKind.FAILED,
+    EventKind.RELEASING,
+    EventKind.RELEASED,
+    EventKind.REQUESTED,
+}
+_ATTEMPT_OVER = {*_WAKE_OVER, EventKind.READY, EventKind.REFUSED, EventKind.CREATE, EventKind.START}
+_REMOVED = {
+    EventKind.GONE,
+    EventKind.STOPPED,
+    EventKind.RELEASED,
+    EventKind.CREATE,
+    EventKind.START,
+    EventKind.DELETE,
+}
+_ASKED = {EventKind.CREATE, EventKind.START, EventKind.CREATING, EventKind.STARTING}
+_REMOVALS = {EventKind.STOP, EventKind.DELETE, EventKind.WITHDRAW}
+# The steps that last, and what ends each.
+_ENDED_BY = {
+    EventKind.REQUESTED: _WAKE_OVER,
+    EventKind.CREATE: _ATTEMPT_OVER,
+    EventKind.START: _ATTEMPT_OVER,
+    EventKind.STAGE: {*_WAKE_OVER, EventKind.STAGE, EventKind.REFUSED},
+    EventKind.JOB_STARTED: {
+        EventKind.JOB_ENDED,
+        EventKind.JOB_STARTED,
+        EventKind.RELEASED,
+        EventKind.REQUESTED,
+    },
+    EventKind.REPAIRING: {EventKind.READY, EventKind.FAILED, EventKind.BROKEN, EventKind.GONE},
+    EventKind.BENCHED: {EventKind.RETURNED, EventKind.BENCHED, EventKind.REQUESTED},
+    EventKind.KEPT: {EventKind.KEPT, EventKind.RETURNED, EventKind.RELEASING, *_REMOVED},
+    EventKind.WARM: {
+        EventKind.WARM_ENDED,
+        EventKind.JOB_STARTED,
+        EventKind.FAILED,
+        EventKind.RELEASING,
+        EventKind.RELEASED,
+    },
+    EventKind.STOP: _REMOVED,
+    EventKind.DELETE: _REMOVED,
+    EventKind.WITHDRAW: _REMOVED,
+}
+_WORDS = {
+    EventKind.REQUESTED: "Slurm asked for the slice{for_job}",
+    EventKind.CREATE: "create {type} {tier} in {zone}",
+    EventKind.START: "start the stopped TPU in {zone}",
+    EventKind.REFUSED: "{tier} in {zone} was refused ({failure})",
+    EventKind.READY: "the TPU is ready",
+    EventKind.STAGE: "",
+    EventKind.KEPT: "",
+    EventKind.WARM: "kept warm for the next job",
+    EventKind.WARM_ENDED: "no longer kept warm",
+    EventKind.BENCHED: "its nodes were drained",
+    EventKind.RETURNED: "back in service",
+    EventKind.ORPHANED: "no longer wanted",
+    EventKind.REGISTERED: "every host has registered",
+    EventKind.JOB_STARTED: "job {job} of {user} started",
+    EventKind.JOB_ENDED: "job {job} ended",
+    EventKind.FAILED: "failed ({failure})",
+    EventKind.ERROR: "error ({failure})",
+    EventKind.STOP: "stop the TPU",
+    EventKind.DELETE: "delete the TPU",
+    EventKind.WITHDRAW: "cancel the request for a TPU",
+    EventKind.STOPPED: "the TPU is stopped",
+    EventKind.GONE: "the TPU is gone",
+    EventKind.PREEMPTED: "the TPU was preempted",
+    EventKind.TERMINATED: "the TPU was terminated",
+    EventKind.REPAIRING: "the TPU is in repair",
+    EventKind.BROKEN: "the TPU could not be repaired",
+    EventKind.UNKNOWN: "the TPU's state is unknown",
+}
 
 
 class Block(Protocol):
@@ -30,21 +112,46 @@ class Segment(Protocol):
     def slices(self) -> dict[str, int]: ...
 
 
+class Log(Protocol):
+    """The whole event log."""
+
+    def read(self) -> Iterable[Event]: ...
+
+    def read_backwards(self) -> Iterator[Block]: ...
+
+    def segments(self) -> Sequence[Segment]: ...
+
+
+class Entry(Struct, frozen=True):
+    """One line of a timeline."""
+
+    time: float
+    slice: str
+    event: EventKind
+    text: str
+    seconds: float | None  # how long it took, if it is a step that lasts
+    ongoing: bool
+    job: int
+    zone: str
+    tier: str
+    failure: str
+
+
 def by_slice(events: Iterable[Event]) -> dict[str, list[Event]]:
-    """Each slice's events, oldest first, once each. Those of one instant stay as written."""
+    """Returns each slice's events, oldest first, without repeats. Ties stay as written."""
     found: dict[str, dict[Event, None]] = defaultdict(dict)
     for event in events:
         found[event.slice][event] = None
     return {name: sorted(group, key=lambda event: event.time) for name, group in found.items()}
 
 
-def bearing_on(
-    since: float, newest_first: Iterator[Block], may_exist: Collection[str], sure: bool
+def events_needed(
+    since: float, newest_first: Iterator[Block], may_exist: Collection[str], is_complete: bool
 ) -> list[Event]:
-    """The events that bear on the time from `since`, in the order written.
+    """Returns the events that a bill for the time from `since` needs, in the order written.
 
     A TPU may have come up long before. So the slices that `may_exist`, or that have later events,
-    are followed further back. Unless that list is `sure`, so is any slice with recent events.
+    are followed further back. Unless that list `is_complete`, so is any slice with recent events.
     """
     cutoff, blocks = since - _DISORDER, []
     for block in newest_first:
@@ -52,7 +159,10 @@ def bearing_on(
         if blocks[-1] and all(event.time < cutoff for event in blocks[-1]):
             break
     recent = [event for events in blocks for event in events]
-    wanted = {*may_exist, *(event.slice for event in recent if event.time >= since or not sure)}
+    wanted = {
+        *may_exist,
+        *(event.slice for event in recent if event.time >= since or not is_complete),
+    }
     newer = [event for event in recent if event.time < cutoff]
     wanted -= _started_afresh(newer)
     registered: set[str] = set()
@@ -69,7 +179,7 @@ def bearing_on(
 def pools_older_than(
     since: float, pools: Collection[str], recent: Iterable[Event], newest_first: Iterator[Block]
 ) -> set[str]:
-    """The pools that have an event before `since`.
+    """Returns the pools that have an event before `since`.
 
     The `recent` events settle that for a pool in daily use. For any other, the blocks are searched.
     """
@@ -80,7 +190,7 @@ def pools_older_than(
 
 
 def around_jobs(ids: Collection[int], segments: Sequence[Segment]) -> list[Event]:
-    """Returns the events that bear on these jobs' timelines and bills, in the order written.
+    """Returns the events that these jobs' timelines and bills need, in the order written.
 
     They are those of the jobs' slices, from a fresh start before the jobs until one after them.
     """
@@ -97,8 +207,48 @@ def around_jobs(ids: Collection[int], segments: Sequence[Segment]) -> list[Event
     return [event for events in parts for event in events]
 
 
+def timeline(events: Sequence[Event], now: float) -> list[Entry]:
+    """Returns one slice's events, which are in order, as words with how long each took."""
+    return [_entry(events, at, now) for at in range(len(events)) if not _is_redundant(events, at)]
+
+
+def last_wake(entries: Sequence[Entry]) -> list[Entry]:
+    """Returns the entries from the last request on, with any WARM that led to the request."""
+    starts = [at for at, entry in enumerate(entries) if entry.event is EventKind.REQUESTED]
+    start = starts[-1] if starts else 0
+    if start > 0 and entries[start - 1].event is EventKind.WARM:
+        start -= 1
+    return list(entries[start:])
+
+
+def entries_of_jobs(entries: Sequence[Entry], jobs: Collection[int]) -> list[Entry]:
+    """Returns these jobs' entries, up to each release or WARM.
+
+    Later entries are left out because events go on naming the last job until the next one comes.
+    """
+    found, released = [], False
+    for entry in entries:
+        if entry.event in (EventKind.REQUESTED, EventKind.JOB_STARTED):
+            released = False
+        elif entry.event is EventKind.WARM and entry.job in jobs and not released:
+            found.append(structs.replace(entry, seconds=None, ongoing=False))
+            released = True
+        if entry.job in jobs and not released:
+            found.append(entry)
+            released = entry.event is EventKind.RELEASED
+    return found
+
+
+def has_host(slice_name: str, hosts: int, node: str) -> bool:
+    """Returns whether a slice of that name, with that many hosts, has the node."""
+    asked, first = _NODE.fullmatch(node), _NODE.fullmatch(slice_name)
+    if not asked or not first or asked[1] != first[1]:
+        return False
+    return 0 <= int(asked[2]) - int(first[2]) < max(hosts, 1)
+
+
 def _until_fresh_starts(slices: set[str], segments: Iterable[Segment]) -> Iterator[list[Event]]:
-    """Yields each segment's events, of those slices that no segment so far has started afresh."""
+    """Yields each segment's events, leaving out a slice once it has had one of _FRESH_STARTS."""
     for segment in segments:
         if not slices:
             return
@@ -121,3 +271,73 @@ def _started_afresh(events: list[Event]) -> set[str]:
 
 def _slices_with(kind: EventKind, events: list[Event]) -> set[str]:
     return {event.slice for event in events if event.event is kind}
+
+
+def _is_redundant(events: Sequence[Event], at: int) -> bool:
+    """Returns whether the event at that position adds nothing to those before it."""
+    event = events[at]
+    if event.event is EventKind.GONE:
+        return at > 0 and events[at - 1].event is EventKind.REFUSED
+    if event.event is EventKind.WARM:
+        earlier = (events[index].event for index in range(at - 1, -1, -1))
+        changes = {EventKind.WARM, *_ENDED_BY[EventKind.WARM]}
+        return next((kind for kind in earlier if kind in changes), None) is EventKind.WARM
+    if event.event is EventKind.STAGE:
+        if event.waiting_on or not event.cause:
+            return event.waiting_on in (None, WaitingOn.CREATE, WaitingOn.START)
+        # Older releases wrote only the words.
+        return at > 0 and events[at - 1].event in _ASKED and events[at - 1].time == event.time
+    return event.event in (
+        EventKind.CREATING,
+        EventKind.STARTING,
+        EventKind.STOPPING,
+        EventKind.DELETING,
+    )
+
+
+def _entry(events: Sequence[Event], at: int, now: float) -> Entry:
+    event, seconds, ongoing = events[at], None, False
+    if event.event in _REMOVALS and event.cause == _last_failure(events, at):
+        event = structs.replace(event, cause="")
+    if enders := _ENDED_BY.get(event.event):
+        later = (events[index] for index in range(at + 1, len(events)))
+        end = next((other.time for other in later if other.event in enders), None)
+        seconds, ongoing = round((now if end is None else end) - event.time, 3), end is None
+    return Entry(
+        time=event.time,
+        slice=event.slice,
+        event=event.event,
+        text=_text(event, event.event is EventKind.WITHDRAW and _had_tpu(events, at)),
+        seconds=seconds,
+        ongoing=ongoing,
+        job=event.job,
+        zone=event.zone,
+        tier=event.tier,
+        failure=event.failure,
+    )
+
+
+def _last_failure(events: Sequence[Event], at: int) -> str:
+    earlier = (events[index] for index in range(at - 1, -1, -1))
+    return next((each.cause for each in earlier if each.event in _WAKE_OVER), "")
+
+
+def _had_tpu(events: Sequence[Event], at: int) -> bool:
+    """Returns whether the slice had hosts at that event, rather than only a request for them."""
+    earlier = (events[index].event for index in range(at - 1, -1, -1))
+    last = next((kind for kind in earlier if kind in (*_ASKED, EventKind.READY)), None)
+    return last is not EventKind.CREATE
+
+
+def _text(event: Event, deletes_tpu: bool) -> str:
+    kind = EventKind.DELETE if deletes_tpu else event.event
+    words = _WORDS.get(kind, kind.value).format(
+        for_job=f", for job {event.job}" if event.job else "",
+        job=event.job,
+        user=event.user,
+        type=event.type,
+        tier=event.tier,
+        zone=event.zone,
+        failure=event.failure,
+    )
+    return printable(": ".join(filter(None, (words, event.cause))))

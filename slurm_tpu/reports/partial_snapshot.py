@@ -1,9 +1,11 @@
-"""A snapshot in which any of the three sources may be missing."""
+"""The snapshot that reports read. It may lack Slurm, the cache or the cloud, or some nodesets."""
 
+from collections.abc import Collection
 from functools import cached_property
 
 from msgspec import Struct, structs
 
+from slurm_tpu.config.model import Config
 from slurm_tpu.core.fleet.fleet import Fleet
 from slurm_tpu.core.fleet.queue import LicenseLine, Queue
 from slurm_tpu.core.fleet.rollouts import choose_replacements
@@ -40,6 +42,16 @@ class PartialSnapshot(Struct, frozen=True, dict=True):
     def queue(self) -> Queue:
         return Queue(self.snapshot, self.views)
 
+    @property
+    def is_self_contained(self) -> bool:
+        """Whether a snapshot of only some nodesets can be judged without the others.
+
+        A heterogeneous job may span nodesets, and a TPU outside the config has other nodes.
+        """
+        slurm = self.snapshot.slurm
+        leaders = (job.het_leader for jobs in (slurm.jobs, slurm.pending or ()) for job in jobs)
+        return not any(leaders) and all(view.slice for view in self.views if view.cloud_slice)
+
     @cached_property
     def stalls(self) -> tuple[Stall, ...]:
         return find_stalls(self.queue)
@@ -54,9 +66,21 @@ class PartialSnapshot(Struct, frozen=True, dict=True):
 
     @cached_property
     def forecast(self) -> Plan | None:
-        """What the planner would do now, if reading the cloud again changed nothing."""
+        """The plan that a pass would make now, if its second read of the cloud changed nothing."""
         if SLURM in self.missing:
             return None
         names = frozenset(view.name for view in self.views)
         cloud = structs.replace(self.snapshot.cloud, rechecked=names)
         return plan(structs.replace(self.snapshot, cloud=cloud))
+
+
+def nodesets_tied_to(names: Collection[str], config: Config) -> set[str]:
+    """Returns those nodesets, with every other that competes with them for a pool's chips."""
+    pools_of = {each.name: {e.pool for e in each.capacity if e.pool} for each in config.nodesets}
+    tied = pools_of.keys() & names
+    while True:
+        pools = {pool for name in tied for pool in pools_of[name]}
+        more = {name for name, own in pools_of.items() if own & pools} - tied
+        if not more:
+            return tied
+        tied |= more

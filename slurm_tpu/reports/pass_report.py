@@ -1,4 +1,4 @@
-"""What `reconcile` says of one pass."""
+"""Builds the report of `reconcile`: the actions, notes and errors of one pass."""
 
 from collections import defaultdict
 from collections.abc import Iterable
@@ -55,7 +55,7 @@ def unused_rows(resources: Iterable[UnusedResource]) -> list[ActionRow]:
 
 
 def table_rows(rows: list[ActionRow]) -> list[tuple[str, ...]]:
-    """Their cells. A reason that a slice's actions share stands in the first row only."""
+    """Returns the rows' cells. A reason that a slice's actions share is in its first row only."""
     reasons = [(row.slice, row.reason) for row in rows]
     return [
         (
@@ -69,7 +69,7 @@ def table_rows(rows: list[ActionRow]) -> list[tuple[str, ...]]:
 
 
 def notes(snapshot: Snapshot, plan: Plan) -> list[Note]:
-    """The planner's, and one for each TPU of another owner."""
+    """Returns the planner's notes, and one for each TPU of another owner."""
     others = (each for each in plan.foreign if not is_unmanaged(each, snapshot))
     return [
         *(Note(name, note) for name, note in plan.notes.items()),
@@ -78,7 +78,7 @@ def notes(snapshot: Snapshot, plan: Plan) -> list[Note]:
 
 
 def note_lines(new: list[Note]) -> list[str]:
-    """One line for each text that slices share, and one for all unrelated TPUs."""
+    """Returns one line for each text that slices share, and one for all unrelated TPUs."""
     unrelated = [note for note in new if note.unrelated]
     texts = {note.note for note in unrelated}
     said = texts.pop() if len(texts) == 1 else "TPUs in several zones that are not ours, left alone"
@@ -86,12 +86,12 @@ def note_lines(new: list[Note]) -> list[str]:
 
 
 def problems(plan: Plan) -> list[str]:
-    """The planner's problems. One that many slices share is told once."""
+    """Returns the planner's problems, with one line for a problem that many slices share."""
     return _shared(plan.problems.items())
 
 
 def alarms(snapshot: Snapshot, plan: Plan) -> list[str]:
-    """What is wrong beyond any one of our slices."""
+    """Returns the problems that belong to no slice of ours: stalled jobs and unmanaged TPUs."""
     unmanaged = (each for each in plan.foreign if is_unmanaged(each, snapshot))
     return [
         *(f"{stall.message}; {stalls.ADVICE}" for stall in plan.stalls),

@@ -1,48 +1,35 @@
-"""One row a slice: what Slurm, the cache and the cloud say of it, and where they differ."""
+"""Builds the report of `status`: what Slurm, the cache and the cloud say of each slice and pool."""
 
 import shlex
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Collection, Iterator
 
 from msgspec import Struct, structs
 
 from slurm_tpu import words
-from slurm_tpu.config.model import Api
+from slurm_tpu.config.model import Api, Config
 from slurm_tpu.config.prices import hourly_price
+from slurm_tpu.core.fleet.pools import Holder, Use, holders
+from slurm_tpu.core.jobs.stalls import Stall
 from slurm_tpu.core.model import labels
 from slurm_tpu.core.model.cache_state import Phase
 from slurm_tpu.core.model.cloud import TpuState
 from slurm_tpu.core.model.hosts import Host
 from slurm_tpu.core.model.reasons import RENDER_AGAIN
+from slurm_tpu.core.model.slices import nodeset_name
 from slurm_tpu.core.model.states import Failure, SliceState, WaitingOn
 from slurm_tpu.core.model.view import SliceView, serves
 from slurm_tpu.core.slice.states import deadline, recorded_state_of, state_of
-from slurm_tpu.reports.charges import chips_of
-from slurm_tpu.reports.partial_snapshot import CACHE, SLURM, PartialSnapshot
+from slurm_tpu.errors import UsageError
+from slurm_tpu.reports.billed_time import chips_of
+from slurm_tpu.reports.partial_snapshot import CACHE, CLOUD, SLURM, PartialSnapshot
 from slurm_tpu.worker.protocol import PREFIX
 
-# MERGED: The gcloud command that opens a shell on one host of a TPU.
-
-
-def ssh_command(view: SliceView, node: str) -> str:
-    """Empty unless the node's TPU is up. Without a public address it works from inside the VPC."""
-    if not view.live or node not in view.host_names:
-        return ""
-    assert view.cloud_slice
-    found, worker = view.cloud_slice, view.host_names.index(node)
-    public = view.slice is not None and view.nodeset.enable_public_ip
-    place = [f"--project={found.ref.project}", f"--zone={found.ref.zone}"]
-    if found.ref.api is Api.TPU:
-        words = ["tpus", "tpu-vm", "ssh", found.ref.name, *place, f"--worker={worker}"]
-    elif worker < len(found.addresses):
-        words = ["ssh", found.vms[found.addresses[worker]], *place]
-    else:
-        return ""
-    return shlex.join(["gcloud", "compute", *words, *([] if public else ["--internal-ip"])])
-
-
 UNKNOWN = "unknown"
+
 # The cache follows Slurm and the cloud by up to a reconcile pass, which is no disagreement.
 _LAG = 60
+_NAMED = 6  # holders in one sentence
 
 
 class StatusRow(Struct, frozen=True):
@@ -63,7 +50,7 @@ class StatusRow(Struct, frozen=True):
     leaked_tpus: int
     detail: str
     disagreements: tuple[str, ...]
-    rollout: str = ""  # where that stands, if its TPU is due to be replaced
+    rollout: str = ""  # the state of its nodeset's rollout, if its TPU is to be replaced
     waiting_on: WaitingOn | None = None
     deadline: float | None = None  # of that wait
     failure: Failure | None = None  # why its last wake or run ended badly
@@ -71,7 +58,87 @@ class StatusRow(Struct, frozen=True):
     job_name: str = ""  # its job's id as squeue shows it: 17, 17+1 or 17_3
 
 
+class HolderRow(Struct, frozen=True):
+    slice: str
+    chips: int
+    busy: bool
+    state: SliceState
+    job: int | None
+    user: str  # of its job, or of the last if it is idle; empty if it is warm or static
+    job_name: str = ""  # as squeue shows it
+
+
+class UserRow(Struct, frozen=True):
+    user: str
+    busy: int
+    idle: int
+
+
+class PoolRow(Struct, frozen=True):
+    pool: str
+    chips: int
+    busy: int  # on slices that have a job
+    idle: int  # on all other TPUs, those that are being deleted too
+    free: int
+    users: list[UserRow]
+    holders: list[HolderRow]
+    first_in_line: int | None  # of the jobs that wait in Slurm for its chips
+
+
+class StatusReport(Struct, frozen=True):
+    time: float
+    missing: dict[str, str]
+    slices: list[StatusRow]
+    stalls: list[Stall] = []
+    pools: list[PoolRow] = []
+    paused: dict[str, str] = {}  # nodeset -> its notice
+
+
+def report(observed: PartialSnapshot, nodeset: str | None, only_active: bool) -> StatusReport:
+    """Returns the status of one nodeset, or of all. `only_active` leaves out sleeping slices."""
+    snapshot = observed.snapshot
+    shown = [each for each in rows(observed) if nodeset in (None, each.nodeset)]
+    if only_active:
+        shown = [r for r in shown if r.state is not SliceState.ASLEEP or r.disagreements]
+    return StatusReport(
+        time=snapshot.now,
+        missing=observed.missing,
+        slices=shown,
+        stalls=[stall for stall in observed.stalls if nodeset in (None, stall.nodeset)],
+        pools=pools_of([nodeset], observed) if nodeset else pool_rows(observed),
+        paused={n: text for n, text in snapshot.policy.paused.items() if nodeset in (None, n)},
+    )
+
+
+def refuse_unknown_nodeset(nodeset: str, found: StatusReport, config: Config) -> None:
+    """Raises UsageError unless the config or a TPU has that nodeset, or the cloud is unread."""
+    known = {*(each.name for each in config.nodesets), *(each.nodeset for each in found.slices)}
+    if nodeset not in known and CLOUD not in found.missing:
+        raise UsageError(f"there is no nodeset {nodeset!r}; choose from {', '.join(sorted(known))}")
+
+
+def ssh_command(view: SliceView, node: str) -> str:
+    """Returns the gcloud command that opens a shell on the node, or nothing if its TPU is not up.
+
+    For a host with no public address, the command works from inside the VPC.
+    """
+    if not view.live or node not in view.host_names:
+        return ""
+    assert view.cloud_slice
+    found, worker = view.cloud_slice, view.host_names.index(node)
+    public = view.slice is not None and view.nodeset.enable_public_ip
+    place = [f"--project={found.ref.project}", f"--zone={found.ref.zone}"]
+    if found.ref.api is Api.TPU:
+        words = ["tpus", "tpu-vm", "ssh", found.ref.name, *place, f"--worker={worker}"]
+    elif worker < len(found.addresses):
+        words = ["ssh", found.vms[found.addresses[worker]], *place]
+    else:
+        return ""
+    return shlex.join(["gcloud", "compute", *words, *([] if public else ["--internal-ip"])])
+
+
 def rows(observed: PartialSnapshot) -> list[StatusRow]:
+    """Returns a row for each slice, and one for each TPU that we pay for and do not manage."""
     shown = (
         view for view in observed.views if view.slice or view.cloud_slice or view.record.tpu.ref
     )
@@ -91,7 +158,7 @@ def row(view: SliceView, observed: PartialSnapshot) -> StatusRow:
     wanted_type = nodeset.accelerator.name if nodeset else ""
     return StatusRow(
         slice=view.name,
-        nodeset=nodeset_name(view),
+        nodeset=_nodeset_of(view),
         hosts=view.host_names,
         state=state,
         slurm=UNKNOWN if SLURM in observed.missing else _slurm_word(view),
@@ -116,18 +183,46 @@ def row(view: SliceView, observed: PartialSnapshot) -> StatusRow:
     )
 
 
+def pool_rows(observed: PartialSnapshot) -> list[PoolRow]:
+    return [_pool_row(name, observed) for name in observed.snapshot.config.pools]
+
+
+def pools_of(nodesets: Collection[str], observed: PartialSnapshot) -> list[PoolRow]:
+    """Returns a row for each pool that those nodesets draw on."""
+    chosen = (each for each in observed.snapshot.config.nodesets if each.name in nodesets)
+    names = dict.fromkeys(pool for each in chosen for pool in each.pool_order if pool)
+    return [_pool_row(name, observed) for name in names]
+
+
+def pool_summary(pool: PoolRow) -> str:
+    """Returns words such as: pool big, 64 chips: 32 busy (ada 32), 8 idle (bob 8), 24 free."""
+    busy = _by_user(pool.busy, "busy", {each.user: each.busy for each in pool.users})
+    idle = _by_user(pool.idle, "idle", {each.user: each.idle for each in pool.users})
+    return f"pool {pool.pool}, {pool.chips} chips: {busy}, {idle}, {pool.free} free"
+
+
+def who_holds(pool: PoolRow) -> str:
+    """Returns a sentence that names the slices with the pool's chips, the largest first."""
+    named = [_holder_words(each) for each in pool.holders[:_NAMED]]
+    if rest := pool.holders[_NAMED:]:
+        named.append(f"{sum(each.chips for each in rest)} on {len(rest)} more slices")
+    if pool.first_in_line:
+        named.append(f"job {pool.first_in_line} is first in line")
+    return "; ".join([f"pool {pool.pool} has {pool.free} of {pool.chips} chips free", *named])
+
+
 def _unmanaged_row(view: SliceView, observed: PartialSnapshot) -> StatusRow:
     assert view.cloud_slice
     said = (words.unmanaged(view.cloud_slice),)
     return structs.replace(row(view, observed), detail="", disagreements=said)
 
 
-def nodeset_name(view: SliceView) -> str:
+def _nodeset_of(view: SliceView) -> str:
     if view.slice:
         return view.nodeset.name
     if view.cloud_slice:
         return view.cloud_slice.labels.get(labels.NODESET, "")
-    return view.name.rpartition("-")[0].removeprefix(f"{view.snapshot.config.cluster_name}-")
+    return nodeset_name(view.snapshot.config.cluster_name, view.name)
 
 
 def _state(view: SliceView, observed: PartialSnapshot) -> SliceState:
@@ -158,8 +253,8 @@ def _detail(view: SliceView) -> str:
     if view.kept:
         return f"{_reason(view)}; kept for {words.duration(view.kept_until - view.now)} more"
     paused = view.slice and view.nodeset.name in view.snapshot.policy.paused
-    told_once = paused and all(host.marked_by_us for host in view.hosts)
-    return view.record.wait.text or ("" if told_once else _reason(view))
+    is_pause_notice = paused and all(host.marked_by_us for host in view.hosts)
+    return view.record.wait.text or ("" if is_pause_notice else _reason(view))
 
 
 def _reason(view: SliceView) -> str:
@@ -182,7 +277,9 @@ def _host_word(host: Host) -> str:
         word = "powered_down"
     else:
         word = "allocated" if host.allocated else "up"
-    return word + "+down" * host.down + "+drain" * host.drained
+    if host.down:
+        word += "+down"
+    return f"{word}+drain" if host.drained else word
 
 
 def _cloud_word(view: SliceView) -> str:
@@ -217,7 +314,7 @@ def _leaked_tpus(view: SliceView, state: SliceState) -> int:
     unwanted = (
         state in (SliceState.LEAKED, SliceState.UNCONFIGURED) and view.live and not view.occupied
     )
-    return unwanted + sum(extra.live for extra in view.duplicates)
+    return int(unwanted) + sum(extra.live for extra in view.duplicates)
 
 
 def _disagreements(view: SliceView, observed: PartialSnapshot, state: SliceState) -> Iterator[str]:
@@ -262,3 +359,43 @@ def _against_cache(view: SliceView) -> Iterator[str]:
         and record.phase is not Phase.RELEASING
     ):
         yield f"the cache has a TPU in {record.tpu.ref.zone} that the cloud does not"
+
+
+def _pool_row(pool: str, observed: PartialSnapshot) -> PoolRow:
+    config = observed.snapshot.config
+    found = holders(pool, observed.views, observed.fleet)
+    held = [_holder_row(each, observed) for each in found]
+    held.sort(key=lambda each: (-each.chips, each.slice))
+    busy: Counter[str] = Counter()
+    idle: Counter[str] = Counter()
+    for each in held:
+        (busy if each.busy else idle)[each.user] += each.chips
+    firsts = (line.jobs[0].id for line in observed.license_lines if line.license.pool == pool)
+    return PoolRow(
+        pool=pool,
+        chips=config.pools[pool].chips,
+        busy=busy.total(),
+        idle=idle.total(),
+        free=int(max(0, observed.fleet.limits.room(observed.fleet.limits.pools[pool]))),
+        users=[UserRow(user, busy[user], idle[user]) for user, _ in (busy + idle).most_common()],
+        holders=held,
+        first_in_line=next(firsts, None),
+    )
+
+
+def _holder_row(holder: Holder, observed: PartialSnapshot) -> HolderRow:
+    view, shown = holder.view, row(holder.view, observed)
+    has_no_user = view.record.warm or (view.slice is not None and view.slice.static)
+    user = shown.user or ("" if has_no_user else view.record.last_job.user)
+    busy = holder.use is Use.BUSY or shown.job is not None
+    return HolderRow(view.name, holder.chips, busy, shown.state, shown.job, user, shown.job_name)
+
+
+def _by_user(total: int, word: str, chips: dict[str, int]) -> str:
+    shares = ", ".join(f"{user} {count}" for user, count in chips.items() if user and count)
+    return f"{total} {word} ({shares})" if shares else f"{total} {word}"
+
+
+def _holder_words(holder: HolderRow) -> str:
+    doing = f"job {holder.job_name} of {holder.user}" if holder.job else holder.state.value
+    return f"{holder.chips} on {holder.slice} ({doing})"

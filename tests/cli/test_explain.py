@@ -203,3 +203,19 @@ def test_a_job_that_no_pass_has_seen_yet_is_not_taken_for_one_that_left_no_trace
     world.reconcile()
     story = admin.json("explain", str(second.id))["story"]
     assert (story["unlogged"], len(story["timeline"])) == ([], 2)
+
+
+def test_a_job_is_explained_without_reading_the_nodes_of_other_nodesets(admin, world, monkeypatch):
+    job = world.slurm.submit("pod", 600)
+    world.slurm.submit("v4", 600)
+    world.step(5)
+    read, hosts = set(), world.slurm.hosts
+
+    def noting(names=None):
+        read.update(found := hosts(names))
+        return found
+
+    monkeypatch.setattr(world.slurm, "hosts", noting)
+    (told,) = admin.json("explain", str(job.id))["story"]["slices"]
+    assert told["status"]["job"] == job.id
+    assert {name.rpartition("-")[0] for name in read} == {"lab-pod"}

@@ -7,8 +7,8 @@ from math import inf
 import pytest
 
 from slurm_tpu.core.model.events import Event, EventKind
-from slurm_tpu.reports import billed_time, history, timeline
-from slurm_tpu.reports.charges import Window, charges, job_cost
+from slurm_tpu.reports import billed_time, history
+from slurm_tpu.reports.billed_time import Window, charges, job_cost
 from slurm_tpu.reports.usage import usage
 from slurm_tpu.state import event_log as event_log_module
 from slurm_tpu.state.event_log import EventLog
@@ -73,8 +73,11 @@ def test_the_sums_are_those_of_the_whole_event_log(event_log, seed):
     draw = fill(event_log, seed, (5, 50, 500))
     window = Window(draw.randrange(NOW), inf)
     existing = draw.choice([None, set(draw.sample(NAMES, 3))])
-    recent = history.bearing_on(
-        window.since, event_log.read_backwards(), existing or NAMES, sure=existing is not None
+    recent = history.events_needed(
+        window.since,
+        event_log.read_backwards(),
+        existing or NAMES,
+        is_complete=existing is not None,
     )
     older = history.pools_older_than(window.since, CONFIG.pools, recent, event_log.read_backwards())
     short = usage(recent, CONFIG, "user", window, NOW, existing, older)
@@ -84,7 +87,9 @@ def test_the_sums_are_those_of_the_whole_event_log(event_log, seed):
 def story_of(job, events):
     histories = history.by_slice(events)
     tpus = [tpu for bill in billed_time.slice_bills(histories, NOW, None) for tpu in bill.tpus]
-    steps = [timeline.of_jobs(timeline.entries(each, NOW), {job}) for each in histories.values()]
+    steps = [
+        history.entries_of_jobs(history.timeline(each, NOW), {job}) for each in histories.values()
+    ]
     return job_cost({job}, charges(tpus, Window(0, inf))), list(filter(None, steps))
 
 
@@ -103,7 +108,7 @@ def test_a_jobs_story_is_that_of_the_whole_event_log(tmp_path, seed):
 def test_a_pool_in_daily_use_needs_no_further_reading(event_log):
     fill(event_log, 0, (5,))
     since, blocks = NOW - 24 * HOUR, event_log.read_backwards()
-    recent = history.bearing_on(since, event_log.read_backwards(), NAMES, sure=True)
+    recent = history.events_needed(since, event_log.read_backwards(), NAMES, is_complete=True)
     assert history.pools_older_than(since, ["big"], recent, blocks) == {"big"}
     assert len(list(blocks)) == len(list(event_log.read_backwards()))
 
@@ -111,7 +116,7 @@ def test_a_pool_in_daily_use_needs_no_further_reading(event_log):
 def test_it_stops_reading_soon_before_the_window(event_log):
     fill(event_log, 0, (5,))
     blocks = event_log.read_backwards()
-    history.bearing_on(NOW - 24 * HOUR, blocks, NAMES, sure=True)
+    history.events_needed(NOW - 24 * HOUR, blocks, NAMES, is_complete=True)
     assert len(list(blocks)) > 0.8 * len(list(event_log.read_backwards()))
 
 

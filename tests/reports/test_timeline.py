@@ -2,7 +2,7 @@ import pytest
 
 from slurm_tpu import words
 from slurm_tpu.core.model.events import Event, EventKind
-from slurm_tpu.reports import timeline
+from slurm_tpu.reports import history
 
 
 def event(time, kind, cause="", job=1):
@@ -16,7 +16,7 @@ def test_each_boot_stage_lasts_until_the_next():
         event(4, EventKind.STAGE, "pulling {the}\x1b image"),
         event(94, EventKind.STAGE, "starting slurmd"),
     ]
-    assert [(e.text, e.seconds, e.ongoing) for e in timeline.entries(story, now=100)] == [
+    assert [(e.text, e.seconds, e.ongoing) for e in history.timeline(story, now=100)] == [
         ("the TPU is ready", None, False),
         ("mounting storage", 4, False),
         ("pulling {the} image", 90, False),
@@ -32,12 +32,12 @@ def test_a_jobs_story_ends_with_its_slices_release():
         event(3, EventKind.BENCHED),
         event(4, EventKind.REQUESTED),
     ]
-    assert [e.time for e in timeline.of_jobs(timeline.entries(story, 9), {1})] == [1, 2, 4]
+    assert [e.time for e in history.entries_of_jobs(history.timeline(story, 9), {1})] == [1, 2, 4]
 
 
 def test_a_slice_has_only_its_own_hosts():
     names = ["lab-pod-3", "lab-pod-4", "lab-pod-7", "lab-pod-8", "lab-pods-4", "lab-pod-x"]
-    found = [name for name in names if timeline.has_host("lab-pod-4", 4, name)]
+    found = [name for name in names if history.has_host("lab-pod-4", 4, name)]
     assert found == ["lab-pod-4", "lab-pod-7"]
 
 

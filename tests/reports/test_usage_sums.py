@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from slurm_tpu.core.model.events import Event, EventKind
-from slurm_tpu.reports.charges import Window
+from slurm_tpu.reports.billed_time import Window
 from slurm_tpu.reports.usage import GROUPINGS, usage
 from tests.support.world import make_config, nodeset
 

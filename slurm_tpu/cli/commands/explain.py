@@ -12,7 +12,6 @@ import argparse
 import re
 from collections.abc import Iterator
 
-from msgspec import Struct
 from rich.text import Text
 
 from slurm_tpu import words
@@ -20,29 +19,20 @@ from slurm_tpu.cli import output, wiring
 from slurm_tpu.cli.folders import refuse_ordinary_user, site_privacy
 from slurm_tpu.config.load import find_config, load_config
 from slurm_tpu.config.problems import quoted
-from slurm_tpu.core.jobs.stalls import ADVICE, Stall
+from slurm_tpu.core.jobs.stalls import ADVICE
 from slurm_tpu.core.model.events import EventKind
 from slurm_tpu.core.model.jobs import QueuedJob
 from slurm_tpu.core.model.states import SliceState
 from slurm_tpu.driver.observe import ReadOnlyObserver
 from slurm_tpu.errors import UsageError
-from slurm_tpu.reports import explanation, pools, waiting
-from slurm_tpu.reports.charges import TOTAL, JobCost
-from slurm_tpu.reports.explanation import Explanation
-from slurm_tpu.reports.partial_snapshot import SLURM, PartialSnapshot
-from slurm_tpu.reports.pools import PoolRow
-from slurm_tpu.reports.status import ssh_command
-from slurm_tpu.reports.timeline import Entry
-from slurm_tpu.reports.waiting import JobAhead, UsualWake
+from slurm_tpu.reports import explanation, status
+from slurm_tpu.reports.billed_time import TOTAL, JobCost
+from slurm_tpu.reports.explanation import ExplainReport, Explanation
+from slurm_tpu.reports.history import Entry
+from slurm_tpu.slurm.answers import SlurmError
 from slurm_tpu.slurm.client import SlurmClient, find_job
 from slurm_tpu.words import printable
 
-# As squeue prints an id, which it may cut short: 17, 17+1, 17_3, 17_[3-7%2], and a step's 17.0.
-_JOB = re.compile(
-    r"(?P<name>(?P<id>[1-9][0-9]{0,9})"
-    r"(?:\+(?P<offset>[0-9]{1,3})|_(?P<tasks>[0-9]{1,9}|\[[0-9][0-9,:%.-]{0,4000}\]?))?)"
-    r"(?:\.(?:[0-9]{1,9}|batch|extern|interactive))?"
-)
 _AFTER_FAILURE = (SliceState.RELEASING, SliceState.ASLEEP)
 _STYLES = {
     **dict.fromkeys(
@@ -53,18 +43,6 @@ _STYLES = {
     ),
     **dict.fromkeys((EventKind.REGISTERED, EventKind.JOB_STARTED), "green"),
 }
-
-
-class ExplainReport(Struct, frozen=True):
-    subject: str
-    jobs: list[QueuedJob]
-    story: Explanation
-    missing: dict[str, str]
-    stalls: list[Stall] = []
-    ssh: str = ""  # for a node whose TPU is up
-    pools: list[PoolRow] = []  # that a pending job may draw on
-    ahead: list[JobAhead] = []  # of a pending job
-    usual_wakes: list[UsualWake] = []  # of the nodesets that a job waits for
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -80,13 +58,13 @@ def run(args: argparse.Namespace) -> int:
     config = load_config(find_config(args.config))
     with output.progress("reading the event log"):
         observer = wiring.read_only_observer(config)
-        observed = observer.observe()
-        if job := _JOB.fullmatch(args.subject):
-            report = _of_job(job, observer, observed)
+        if job := explanation.JOB_NAME.fullmatch(args.subject):
+            report = _of_job(job, observer)
         else:
-            report = _of_node(args.subject, observer, observed, args.all)
+            log = observer.ports.event_log
+            report = explanation.of_node(args.subject, log, observer.observe(), args.all)
     output.warn_of_missing(report.missing)
-    if not (report.jobs or report.story.timeline or report.story.slices):
+    if report.is_empty:
         what = "job" if job else "TPU node"
         advice = "give a job's id or one node's name, as `slurm-tpu status` shows them"
         raise UsageError(f"nothing is known of a {what} {quoted(args.subject)}; {advice}")
@@ -97,53 +75,19 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
-def _of_node(
-    node: str, observer: ReadOnlyObserver, observed: PartialSnapshot, whole: bool
-) -> ExplainReport:
-    told = explanation.of_node(node, observer.ports.event_log.segments(), observed, whole)
-    stalls = _stalls({each.status.nodeset for each in told.slices}, observed)
-    ssh = next(filter(None, (ssh_command(view, node) for view in observed.views)), "")
-    return ExplainReport(node, [], told, observed.missing, stalls, ssh)
+def _of_job(asked: re.Match[str], observer: ReadOnlyObserver) -> ExplainReport:
+    client = SlurmClient(observer.config.slurm.bin_dir)
 
+    def find(name: str) -> list[QueuedJob]:
+        try:
+            return [] if observer.no_slurm else find_job(client, name)
+        except SlurmError as error:
+            observer.no_slurm = str(error)
+            return []
 
-def _of_job(
-    asked: re.Match[str], observer: ReadOnlyObserver, observed: PartialSnapshot
-) -> ExplainReport:
-    jobs, ids = _find(asked, SlurmClient(observer.config.slurm.bin_dir), observed)
-    awaited = {each for job in jobs if job.state == "PENDING" for each in job.partitions}
-    booting = {each for job in jobs if job.state == "CONFIGURING" for each in job.partitions}
-    event_log = observer.ports.event_log
-    return ExplainReport(
-        subject=asked[0],
-        jobs=jobs,
-        story=explanation.of_jobs(ids, awaited, event_log.segments(), observed),
-        missing=observed.missing,
-        stalls=_stalls(awaited, observed),
-        pools=pools.drawn_on(awaited, observed),
-        ahead=waiting.jobs_ahead(ids, observed, asked["tasks"] or ""),
-        usual_wakes=waiting.usual_wakes(awaited | booting, event_log.read_backwards()),
-    )
-
-
-def _find(
-    asked: re.Match[str], client: SlurmClient, observed: PartialSnapshot
-) -> tuple[list[QueuedJob], set[int]]:
-    """The jobs that Slurm knows by that name, and their plain ids or else the likely one.
-
-    Components have consecutive ids, but only Slurm knows that of an array's task.
-    """
-    answers = SLURM not in observed.missing
-    if answers and (jobs := find_job(client, asked["name"])):
-        return jobs, {job.id for job in jobs}
-    # While Slurm knows job 17, a 17+1 that it lacks is no name for the unrelated job 18.
-    if asked["tasks"] or (asked["offset"] and answers and find_job(client, asked["id"])):
-        return [], set()
-    return [], {int(asked["id"]) + int(asked["offset"] or 0)}
-
-
-def _stalls(nodesets: set[str], observed: PartialSnapshot) -> list[Stall]:
-    """Another job's stall holds up all behind it."""
-    return [stall for stall in observed.stalls if stall.nodeset in nodesets]
+    jobs, ids = explanation.identify(asked, find)
+    observed = observer.observe_jobs(jobs, ids)
+    return explanation.of_job(asked, jobs, ids, observer.ports.event_log, observed)
 
 
 def _print(report: ExplainReport) -> None:
@@ -152,7 +96,7 @@ def _print(report: ExplainReport) -> None:
         print(printable(line))
     if told.timeline:
         several = len({entry.slice for entry in told.timeline}) > 1
-        headers = ["TIME", *["SLICE"] * several, "TOOK", "WHAT"]
+        headers = ["TIME", *(["SLICE"] if several else []), "TOOK", "WHAT"]
         output.print_table(headers, [_cells(entry, several) for entry in told.timeline])
     elif told.unlogged:
         print("it found its slice awake, and enters the event log at the next reconcile pass")
@@ -170,10 +114,10 @@ def _summary(report: ExplainReport) -> Iterator[str]:
     yield from report.story.launch_failures
     yield from report.story.images
     if report.ahead:
-        yield f"ahead of it: {waiting.describe_ahead(report.ahead)}"
+        yield f"ahead of it: {explanation.describe_ahead(report.ahead)}"
     yield from (f"{stall.message}; {ADVICE}" for stall in report.stalls)
-    yield from map(pools.who_holds, report.pools)
-    yield from map(waiting.describe_wake, report.usual_wakes)
+    yield from map(status.who_holds, report.pools)
+    yield from map(explanation.describe_wake, report.usual_wakes)
     if any("+" in job.name and job.state == "PENDING" for job in report.jobs):
         yield "only a backfill pass starts a heterogeneous job, each bf_interval (30 s if unset)"
     if (cost := report.story.cost) and cost.lines:
@@ -207,7 +151,7 @@ def _cost_of(cost: JobCost) -> str:
 
 
 def _state_of(job: QueuedJob) -> str:
-    """The timeline knows a component or a task only by its plain id."""
+    """Returns a line on the job's state. It adds the plain id, which the timeline goes by."""
     also = f" (id {job.id})" if "+" in job.name or job.state != "PENDING" else ""
     who = job.name if job.name == str(job.id) else job.name + also
     why = f" ({job.reason})" if job.reason != "None" else ""
@@ -215,6 +159,7 @@ def _state_of(job: QueuedJob) -> str:
 
 
 def _cells(entry: Entry, with_slice: bool) -> list[output.Cell]:
-    took = "" if entry.seconds is None else words.duration(entry.seconds) + "+" * entry.ongoing
+    took = "" if entry.seconds is None else words.duration(entry.seconds)
+    took += "+" if entry.ongoing else ""
     what = Text(entry.text, _STYLES.get(entry.event, ""))
-    return [output.local_time(entry.time), *[entry.slice] * with_slice, took, what]
+    return [output.local_time(entry.time), *([entry.slice] if with_slice else []), took, what]

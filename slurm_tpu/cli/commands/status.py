@@ -25,17 +25,14 @@ from slurm_tpu.cli import output, wiring
 from slurm_tpu.cli.arguments import seconds
 from slurm_tpu.cli.folders import refuse_ordinary_user, site_privacy
 from slurm_tpu.config.load import find_config, load_config
-from slurm_tpu.core.jobs.stalls import ADVICE, Stall
+from slurm_tpu.core.jobs.stalls import ADVICE
 from slurm_tpu.core.model.states import SliceState
-from slurm_tpu.errors import UsageError
-from slurm_tpu.reports import pools, status
-from slurm_tpu.reports.partial_snapshot import CLOUD, PartialSnapshot
-from slurm_tpu.reports.pools import PoolRow
-from slurm_tpu.reports.status import StatusRow
+from slurm_tpu.reports import status
+from slurm_tpu.reports.status import StatusReport, StatusRow
 from slurm_tpu.words import printable
 
-HEADERS = ("SLICE", "STATE", "JOB", "USER", "ZONE", "TIER", "AGE", "COST/H")
-SOURCE_HEADERS = ("SLURM", "CACHE", "CLOUD")
+_HEADERS = ("SLICE", "STATE", "JOB", "USER", "ZONE", "TIER", "AGE", "COST/H")
+_SOURCE_HEADERS = ("SLURM", "CACHE", "CLOUD")
 _STYLES = {
     SliceState.RUNNING: "green",
     **dict.fromkeys((SliceState.ASLEEP, SliceState.STOPPED), "dim"),
@@ -59,15 +56,6 @@ _STYLES = {
 }
 
 
-class StatusReport(msgspec.Struct, frozen=True):
-    time: float
-    missing: dict[str, str]
-    slices: list[StatusRow]
-    stalls: list[Stall] = []
-    pools: list[PoolRow] = []
-    paused: dict[str, str] = {}  # nodeset -> its notice
-
-
 def configure(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("nodeset", nargs="?", metavar="NODESET", help="default: all")
@@ -83,19 +71,17 @@ def run(args: argparse.Namespace) -> int:
     config = load_config(find_config(args.config))
     with output.progress("asking Slurm and the cloud"):
         observer = wiring.read_only_observer(config)
-        report = _report(observer.observe(), args)
+        report = status.report(observer.observe(), args.nodeset, args.active)
 
     def reports() -> Iterator[StatusReport]:
         yield report
         while True:
             observer.ports.runtime.sleep(args.interval)
-            yield _report(wiring.read_only_observer(config, observer.ports).observe(), args)
+            observed = wiring.read_only_observer(config, observer.ports).observe()
+            yield status.report(observed, args.nodeset, args.active)
 
-    known = {*(each.name for each in config.nodesets), *(row.nodeset for row in report.slices)}
-    if args.nodeset and args.nodeset not in known and CLOUD not in report.missing:
-        raise UsageError(
-            f"there is no nodeset {args.nodeset!r}; choose from {', '.join(sorted(known))}"
-        )
+    if args.nodeset:
+        status.refuse_unknown_nodeset(args.nodeset, report, config)
     if args.watch:
         _watch(reports(), args)
     elif args.json:
@@ -104,22 +90,6 @@ def run(args: argparse.Namespace) -> int:
         _print(report, args.wide)
     output.warn_of_missing(report.missing)
     return int(bool(report.missing))
-
-
-def _report(observed: PartialSnapshot, args: argparse.Namespace) -> StatusReport:
-    rows = [row for row in status.rows(observed) if args.nodeset in (None, row.nodeset)]
-    if args.active:
-        rows = [row for row in rows if row.state is not SliceState.ASLEEP or row.disagreements]
-    stalls = [stall for stall in observed.stalls if args.nodeset in (None, stall.nodeset)]
-    snapshot = observed.snapshot
-    return StatusReport(
-        time=snapshot.now,
-        missing=observed.missing,
-        slices=rows,
-        stalls=stalls,
-        pools=pools.drawn_on([args.nodeset], observed) if args.nodeset else pools.rows(observed),
-        paused={n: text for n, text in snapshot.policy.paused.items() if args.nodeset in (None, n)},
-    )
 
 
 def _watch(reports: Iterator[StatusReport], args: argparse.Namespace) -> None:
@@ -139,7 +109,7 @@ def _watch(reports: Iterator[StatusReport], args: argparse.Namespace) -> None:
 
 
 def _screen(report: StatusReport, wide: bool) -> Group:
-    """The view for --watch, with what matters most first, as the screen cuts off the rest."""
+    """Returns the view for --watch, with what matters most first, as the screen cuts it off."""
     rows = sorted(
         report.slices, key=lambda row: (not row.disagreements, row.state is SliceState.ASLEEP)
     )
@@ -161,13 +131,13 @@ def _print(report: StatusReport, wide: bool) -> None:
 
 
 def _table(rows: list[StatusRow], wide: bool) -> tuple[tuple[str, ...], list[list[output.Cell]]]:
-    return HEADERS + SOURCE_HEADERS * wide, [_cells(row, wide) for row in rows]
+    return _HEADERS + (_SOURCE_HEADERS if wide else ()), [_cells(row, wide) for row in rows]
 
 
 def _cells(row: StatusRow, wide: bool) -> list[output.Cell]:
     return [
         row.slice,
-        Text(row.state.value + "!" * bool(row.disagreements), _STYLES[row.state]),
+        Text(row.state.value + ("!" if row.disagreements else ""), _STYLES[row.state]),
         row.job_name,
         row.user,
         row.zone,
@@ -189,7 +159,7 @@ def _summary(rows: list[StatusRow]) -> str:
 
 
 def _pools_and_pauses(report: StatusReport) -> Iterator[Text]:
-    yield from (Text(printable(pools.summary(pool))) for pool in report.pools)
+    yield from (Text(printable(status.pool_summary(pool))) for pool in report.pools)
     yield from (Text(printable(notice), "yellow") for notice in report.paused.values())
 
 
@@ -198,7 +168,7 @@ def _stalls(report: StatusReport) -> Iterator[Text]:
 
 
 def _remarks(rows: list[StatusRow]) -> Iterator[Text]:
-    """The remarks under the table. One that many slices share is made once."""
+    """Yields the remarks under the table, with one line for a remark that many slices share."""
     slices: dict[tuple[str, str], list[str]] = {}
     for row in rows:
         for text in row.disagreements:

@@ -1,4 +1,4 @@
-"""Report chip-hours and list-price cost from the event log, and how each zone has served.
+"""Report chip-hours and list-price cost from the event log, and each zone's record.
 
 Time is split into booting, running, idle and leaked. That of slices kept warm is a line of its own,
 and each pool shows the share that went unused. It needs neither Slurm nor the cloud, and writes
@@ -29,22 +29,31 @@ from slurm_tpu.cli import output
 from slurm_tpu.cli.arguments import moment
 from slurm_tpu.cli.folders import refuse_ordinary_user, shared_folder, site_privacy
 from slurm_tpu.config.load import find_config, load_config
-from slurm_tpu.config.model import Config
-from slurm_tpu.core.model.events import Event
-from slurm_tpu.core.model.slices import all_slices
 from slurm_tpu.errors import UsageError
-from slurm_tpu.reports import history
-from slurm_tpu.reports.billed_time import Activity, slices_with_tpus
-from slurm_tpu.reports.charges import TOTAL, JobLine, UsageLine, Window
-from slurm_tpu.reports.pools import PoolUsage
-from slurm_tpu.reports.usage import GROUPINGS, Usage, Zone, usage, with_estimated_prices
+from slurm_tpu.reports.billed_time import (
+    TOTAL,
+    Activity,
+    JobLine,
+    UsageLine,
+    Window,
+    slices_with_tpus,
+)
+from slurm_tpu.reports.usage import (
+    GROUPINGS,
+    PoolUsage,
+    Usage,
+    Zone,
+    events_since,
+    usage,
+    with_estimated_prices,
+)
 from slurm_tpu.state.cache import Cache
 from slurm_tpu.state.event_log import EventLog
 from slurm_tpu.state.folder import StateError
 from slurm_tpu.words import printable
 
 _PARTS = (*(activity.value for activity in Activity), TOTAL)
-# They differ in shade as well, for those who see no colour.
+# The bars differ in shade as well as in colour, for those who see no colour.
 _BARS = {
     Activity.BOOTING: ("▒", "cyan"),
     Activity.RUNNING: ("█", "green"),
@@ -78,7 +87,7 @@ def run(args: argparse.Namespace) -> int:
     folder, now = shared_folder(config.state_dir), time.time()
     with output.progress("reading the event log"):
         window, existing = Window(args.since, args.until), _with_tpus(Cache(folder), now)
-        events, older_pools = _read(EventLog(folder), args.since, existing, config)
+        events, older_pools = events_since(args.since, EventLog(folder), existing, config)
         if args.estimate:
             events = with_estimated_prices(events, config)
         report = usage(events, config, args.by, window, now, existing, older_pools)
@@ -107,19 +116,8 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
-def _read(
-    event_log: EventLog, since: float, existing: set[str] | None, config: Config
-) -> tuple[Iterable[Event], set[str]]:
-    """The events that bear on the time from `since`, and the pools that were in use before it."""
-    if not since:
-        return event_log.read(), set()
-    may_exist = all_slices(config) if existing is None else existing
-    events = history.bearing_on(since, event_log.read_backwards(), may_exist, existing is not None)
-    return events, history.pools_older_than(since, config.pools, events, event_log.read_backwards())
-
-
 def _with_tpus(cache: Cache, now: float) -> set[str] | None:
-    """The slices that have a TPU now, or None where the cache cannot tell."""
+    """Returns the slices that have a TPU now, or None if the cache cannot tell."""
     try:
         return slices_with_tpus(cache.read(now), now)
     except StateError:
@@ -159,7 +157,7 @@ def _print_lines(report: Usage) -> None:
 
 
 def _print_with_bars(headers: list[str], rows: list[list[str]], lines: list[UsageLine]) -> None:
-    """Prints the table with bars, of which the longest takes what room the figures leave."""
+    """Prints the table with bars, of which the longest fills the width that the figures leave."""
     taken = sum(max(map(len, column)) + 3 for column in zip(headers, *rows, strict=True))
     room = min(max(Console().width - taken, 1), _LONGEST_BAR)
     bars = [_bar(line, room / (lines[0].chip_hours[TOTAL] or 1)) for line in lines]
@@ -242,10 +240,10 @@ def _write_lines(report: Usage) -> None:
 def _write_csv(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     writer = csv.writer(sys.stdout, lineterminator="\n")
     writer.writerow(headers)
-    writer.writerows([_inert(c) if isinstance(c, str) else c for c in row] for row in rows)
+    writer.writerows([_not_a_formula(c) if isinstance(c, str) else c for c in row] for row in rows)
 
 
-def _inert(text: str) -> str:
-    """The text, quoted if a spreadsheet would run it as a formula."""
+def _not_a_formula(text: str) -> str:
+    """Returns the text, with a leading quote if a spreadsheet would run it as a formula."""
     text = printable(text)
     return f"'{text}" if text.startswith(("=", "+", "-", "@")) else text

@@ -20,7 +20,7 @@ from prometheus_client.core import (
 from slurm_tpu.core.model.cloud import FaultKind
 from slurm_tpu.core.model.events import Event, EventKind
 from slurm_tpu.core.model.states import Failure, SliceState
-from slurm_tpu.reports import pools, status
+from slurm_tpu.reports import status
 from slurm_tpu.reports.partial_snapshot import PartialSnapshot
 from slurm_tpu.reports.usage import times_to_ready
 from slurm_tpu.state import event_log
@@ -162,7 +162,7 @@ class _Collector:
         yield self._gauge("unmanaged_tpus", "Ours by label, and not by the config.", unmanaged)
 
     def _pools(self) -> Iterator[Metric]:
-        rows = pools.rows(self._observed)
+        rows = status.pool_rows(self._observed)
         chips = {(r.pool, use): getattr(r, use) for r in rows for use in ("busy", "idle", "free")}
         unused = {(r.pool,): max(0, 1 - r.busy / r.chips) for r in rows}
         yield self._gauge("pool_chips", "A pool's chips, by use.", chips, "pool", "use")

@@ -1,7 +1,9 @@
 """Taking a snapshot: for a round, which needs every source, or for an admin, who does not."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Collection, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 from msgspec import structs
@@ -23,8 +25,9 @@ from slurm_tpu.core.model.inventory import (
     take_inventory,
     units_in_scope,
 )
+from slurm_tpu.core.model.jobs import QueuedJob
 from slurm_tpu.core.model.site import Site
-from slurm_tpu.core.model.slices import Slice, all_slices, pooled_nodesets
+from slurm_tpu.core.model.slices import Slice, all_slices, nodeset_name, pooled_nodesets
 from slurm_tpu.core.model.snapshot import CloudSnapshot, Destroy, Policy, SlurmSnapshot, Snapshot
 from slurm_tpu.core.model.states import Failure
 from slurm_tpu.core.slice.running import hosts_to_check
@@ -32,8 +35,15 @@ from slurm_tpu.driver import cloud_reads
 from slurm_tpu.driver.cloud_reads import ReportSchedule
 from slurm_tpu.driver.memory import Memory
 from slurm_tpu.driver.ports import Ports
-from slurm_tpu.reports.partial_snapshot import CACHE, CLOUD, SLURM, PartialSnapshot
+from slurm_tpu.reports.partial_snapshot import (
+    CACHE,
+    CLOUD,
+    SLURM,
+    PartialSnapshot,
+    nodesets_tied_to,
+)
 from slurm_tpu.slurm.answers import SlurmError
+from slurm_tpu.slurm.client import Queue
 from slurm_tpu.state import cache
 from slurm_tpu.state.folder import StateError
 
@@ -335,32 +345,72 @@ def _other_hosts_of_jobs(slurm: SlurmSnapshot) -> list[str]:
 
 
 class ReadOnlyObserver:
-    """Looks at the whole cluster, and makes do with whichever sources answer."""
+    """Takes snapshots for reports, from whichever of Slurm, the cache and the cloud answer."""
 
     def __init__(self, config: Config, site: Site, ports: Ports, no_slurm: str = "") -> None:
-        """`no_slurm`: why Slurm is not worth asking. Its commands are slow to give up."""
+        """`no_slurm` says why Slurm is not to be asked, as its commands are slow to give up."""
         self.config = config
         self.site = site
         self.ports = ports
-        self._no_slurm = no_slurm
-        self._slices = all_slices(config)
+        self.no_slurm = no_slurm
 
-    def observe(self, expected: Iterable[Ref] = ()) -> PartialSnapshot:
-        """A snapshot. What the cache or caller expects, and a listing lacks, is read by name."""
+    def observe_jobs(self, jobs: list[QueuedJob], ids: Collection[int]) -> PartialSnapshot:
+        """Returns a snapshot of only the nodesets that these jobs wait for, are on or were on."""
+        started = {job.id for job in jobs if job.state != "PENDING"}
+        try:
+            hosts = [h for j in self.ports.slurm.jobs(started) if j.id in started for h in j.hosts]
+        except SlurmError:
+            return self.observe()
+        records = self._read_cache()[0].records
+        last_used = (name for name, record in records.items() if record.last_job.id in ids)
+        names = {nodeset_name(self.config.cluster_name, name) for name in (*hosts, *last_used)}
+        names.update(partition for job in jobs for partition in job.partitions)
+        observed = self.observe(nodesets=nodesets_tied_to(names, self.config))
+        return observed if observed.is_self_contained else self.observe()
+
+    def observe(
+        self, expected: Iterable[Ref] = (), nodesets: Collection[str] | None = None
+    ) -> PartialSnapshot:
+        """Returns a snapshot of the cluster, or one as if the config had only those nodesets.
+
+        A TPU that the cache or the caller expects, and that a listing lacks, is read by name.
+        """
+        kept = (each for each in self.config.nodesets if nodesets is None or each.name in nodesets)
+        config = structs.replace(self.config, nodesets=tuple(kept))
+        left_out = {n.name for n in self.config.nodesets} - {n.name for n in config.nodesets}
+        slices = all_slices(config)
+
+        def is_shown(name: str) -> bool:
+            return nodeset_name(config.cluster_name, name) not in left_out
+
         runtime = self.ports.runtime
         cache_state, no_cache = self._read_cache()
         try:
             paused = self.ports.pauses.read(self.config)
         except StateError as error:
             paused, no_cache = {}, no_cache or str(error)
-        recorded = {record.tpu.ref for record in cache_state.records.values() if record.tpu.ref}
-        cloud, no_cloud = self._read_cloud(cache_state, recorded.union(expected))
-        slurm, no_slurm = self._read_slurm()
+        records = {name: each for name, each in cache_state.records.items() if is_shown(name)}
+        requests = {name: each for name, each in cache_state.requests.items() if is_shown(name)}
+        cache_state = structs.replace(cache_state, records=records, requests=requests)
+        recorded = {record.tpu.ref for record in records.values() if record.tpu.ref}
+        hosts = [host for each in slices.values() for host in each.hosts] if left_out else None
+        read_queue: Callable[[], Queue] = partial(self.ports.slurm.queue, hosts)
+        with ThreadPoolExecutor(1) as pool:
+            if hosts and not self.no_slurm:
+                # A long queue takes slurmctld longer to send than Google's client takes to load.
+                read_queue = pool.submit(read_queue).result
+            cloud = self._read_cloud(cache_state, recorded.union(expected), slices)
+            slurm, no_slurm = self._read_slurm(hosts, read_queue)
+        shown = {ref: each for ref, each in cloud.slices.items() if is_shown(ref.name)}
+        cloud = structs.replace(cloud, slices=shown)
+        inventory = take_inventory(cloud, config, self.site.owner)
+        cloud = _with_addresses(self.ports, cloud, inventory, cache_state)
+        no_cloud = "; ".join(cloud.unreadable_places())
         snapshot = Snapshot(
             now=runtime.now(),
             utc_offset=runtime.utc_offset(),
-            config=self.config,
-            slices=self._slices,
+            config=config,
+            slices=slices,
             site=self.site,
             slurm=slurm,
             cloud=cloud,
@@ -393,22 +443,23 @@ class ReadOnlyObserver:
             f"{path} is damaged; `slurm-tpu reconcile` rebuilds it" if damaged else "",
         )
 
-    def _read_cloud(self, cache_state: CacheState, expected: set[Ref]) -> tuple[CloudSnapshot, str]:
+    def _read_cloud(
+        self, cache_state: CacheState, expected: set[Ref], slices: dict[str, Slice]
+    ) -> CloudSnapshot:
         ports, also = self.ports, {ref.location.project_wide for ref in expected}
         cloud = cloud_reads.list_everywhere(
             ports.cloud, ports.runtime, locations_in_use(self.config, cache_state) | also
         )
         cloud = self._get_by_name(cloud, expected.difference(cloud.slices))
-        cloud = _with_unlisted_conflicts(ports, cloud, self._slices, cache_state.records)
-        inventory = take_inventory(cloud, self.config, self.site.owner)
-        cloud = _with_addresses(ports, cloud, inventory, cache_state)
-        return cloud, "; ".join(cloud.unreadable_places())
+        return _with_unlisted_conflicts(ports, cloud, slices, cache_state.records)
 
-    def _read_slurm(self) -> tuple[SlurmSnapshot, str]:
-        if self._no_slurm:
-            return SlurmSnapshot({}), self._no_slurm
+    def _read_slurm(
+        self, hosts: list[str] | None, read_queue: Callable[[], Queue]
+    ) -> tuple[SlurmSnapshot, str]:
+        """Returns those nodes, or with None all nodes, and the jobs; or else why it cannot."""
+        if self.no_slurm or hosts == []:
+            return SlurmSnapshot({}), self.no_slurm
         try:
-            slurm = self.ports.slurm
-            return SlurmSnapshot(slurm.hosts(), *slurm.queue()), ""
+            return SlurmSnapshot(self.ports.slurm.hosts(hosts), *read_queue()), ""
         except SlurmError as error:
             return SlurmSnapshot({}), str(error)

@@ -9,9 +9,9 @@ import pytest
 
 from slurm_tpu.cli.main import main
 from slurm_tpu.config.load import load_config
+from slurm_tpu.core.model.jobs import QueuedJob
 from slurm_tpu.hosts.keys import with_trust
 from slurm_tpu.slurm.answers import SlurmError
-from slurm_tpu.slurm.client import QueuedJob
 from tests.support.world import PROJECT, TIMEOUTS, World, nodeset
 
 NODESETS = (

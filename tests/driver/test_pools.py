@@ -3,7 +3,7 @@ from msgspec import structs
 
 from slurm_tpu.core.slice import keep
 from slurm_tpu.driver.observe import ReadOnlyObserver
-from slurm_tpu.reports import explanation, pools, status
+from slurm_tpu.reports import explanation, status
 from tests.support.world import OTHER_ZONE, PROJECT, TIMEOUTS, ZONE, make_config, nodeset
 
 RESERVED = {"kind": "reservation", "reservation": "big"}
@@ -205,9 +205,9 @@ def test_status_has_each_pools_chips_by_use_and_user(lab):
     world = lab(small(), large())
     leave_idle(world, "small", 1)
     world.start_job("large")
-    (row,) = pools.rows(observe(world))
+    (row,) = status.pool_rows(observe(world))
     assert (row.busy, row.idle, row.free) == (16, 8, 20)
-    assert row.users == [pools.UserRow("ada", 16, 8)]
+    assert row.users == [status.UserRow("ada", 16, 8)]
 
 
 @pytest.mark.parametrize("shortage", ["reservation", "quota", "stock"])

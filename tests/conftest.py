@@ -1,6 +1,6 @@
 import pytest
 
-from slurm_tpu.hosts import keys
+from slurm_tpu.hosts import link
 
 pytest_plugins = ["tests.support.real_slurm"]
 
@@ -9,4 +9,4 @@ pytest_plugins = ["tests.support.real_slurm"]
 def munge_key_copy(monkeypatch, tmp_path_factory):
     """In every test, so that no `render` in this process writes to this machine's /etc."""
     monkeypatch.setattr(keys, "MUNGE_KEY_COPY", tmp_path_factory.getbasetemp() / "munge.key")
-    keys.MUNGE_KEY_COPY.unlink(missing_ok=True)
+    link.MUNGE_KEY_COPY.unlink(missing_ok=True)

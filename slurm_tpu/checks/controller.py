@@ -20,10 +20,10 @@ from slurm_tpu.checks.finding import Finding, Level, error, ok, warning
 from slurm_tpu.config.model import Config
 from slurm_tpu.core.model.site import Hook, Site
 from slurm_tpu.errors import Error
-from slurm_tpu.hosts import keys
+from slurm_tpu.hosts import link
 from slurm_tpu.slurm.client import Live, SlurmClient, read_live
 from slurm_tpu.slurm.site_conf import SiteConf, find_slurm_conf
-from slurm_tpu.state import cache, event_files, logs
+from slurm_tpu.state import cache, event_log, logs
 from slurm_tpu.state.files import Heartbeat
 from slurm_tpu.state.folder import PRIVATE, Folder, StateError
 from slurm_tpu.worker.link import PORT
@@ -32,8 +32,8 @@ _WRITTEN_IN_PLACE = (
     cache.LOCK,
     "driver.lock",
     "driver.holder",
-    event_files.FILE,
-    event_files.APPEND_LOCK,
+    event_log.FILE,
+    event_log.APPEND_LOCK,
     logs.FILE,
 )
 _MOUNTS = Path("/proc/self/mounts")
@@ -128,14 +128,14 @@ def check_key(config: Config, site: Site) -> Iterator[Finding]:
         yield warning("key", "it was not checked", f"run this as root or {site.slurm_user}")
         return
     try:
-        key = keys.read_credentials(site).key
+        key = link.read_credentials(site).key
     except Error as failure:
         yield error("key", str(failure))
         return
     with suppress(OSError):
         if site.auth == "munge" and Path(config.slurm.munge_key).read_bytes() != key:
-            stale = f"{keys.MUNGE_KEY_COPY} differs from {config.slurm.munge_key}"
-            yield error("key", f"{stale}, so no new host can join", keys.COPY_THE_KEY)
+            stale = f"{link.MUNGE_KEY_COPY} differs from {config.slurm.munge_key}"
+            yield error("key", f"{stale}, so no new host can join", link.COPY_THE_KEY)
             return
     what = "the key" if config.auth.handed_over else "private hooks and included files"
     yield ok("key", f"booting hosts get {what} from this controller, on their TCP port {PORT}")

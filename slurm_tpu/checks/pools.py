@@ -10,8 +10,8 @@ from msgspec import Struct
 from slurm_tpu.checks.finding import SLURM, Finding, error_at, note, ok, warning, warning_at
 from slurm_tpu.cloud.backend import CloudError
 from slurm_tpu.cloud.compute.api import ComputeApi
+from slurm_tpu.config.document import Invalid
 from slurm_tpu.config.model import CapacityEntry, Config, Nodeset, Reservation, Tier
-from slurm_tpu.config.problems import Invalid
 from slurm_tpu.config.resources import ANY_RESERVATION, pool_name_for
 from slurm_tpu.config.slurm_options import time_limit
 from slurm_tpu.core.model.pools import licenses

@@ -5,9 +5,9 @@ import time
 from datetime import datetime
 
 from slurm_tpu.config import shapes
+from slurm_tpu.config.document import Invalid
 from slurm_tpu.config.keys import MAX_KEEP
 from slurm_tpu.config.model import Config, Nodeset
-from slurm_tpu.config.problems import Invalid
 from slurm_tpu.errors import UsageError
 
 _AGO = shapes.duration(0, 100 * shapes.YEAR)

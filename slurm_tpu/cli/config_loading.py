@@ -3,10 +3,9 @@
 from pathlib import Path
 
 from slurm_tpu.cli.folders import shared_folder, written_folder
-from slurm_tpu.config.document import read_file
+from slurm_tpu.config.document import ConfigError, read_file
 from slurm_tpu.config.load import parse_config
 from slurm_tpu.config.model import Config
-from slurm_tpu.config.problems import ConfigError
 from slurm_tpu.state.files import ConfigInForce, recall_config, remember_config
 
 

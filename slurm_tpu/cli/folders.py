@@ -7,9 +7,8 @@ from dataclasses import dataclass
 from functools import cache, lru_cache
 from pathlib import Path
 
-from slurm_tpu.config.document import parse_document, read_file
+from slurm_tpu.config.document import ConfigError, ProblemList, parse_document, read_file
 from slurm_tpu.config.model import DEFAULT_LOG_DIR, DEFAULT_STATE_DIR, Config, SlurmSettings
-from slurm_tpu.config.problems import ConfigError, ProblemList
 from slurm_tpu.errors import Error, UsageError
 from slurm_tpu.slurm.site_conf import Rendered, SiteConf, find_slurm_conf, read_site_conf
 from slurm_tpu.state.event_log import EventLog

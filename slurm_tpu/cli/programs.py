@@ -18,9 +18,9 @@ from pathlib import Path
 
 from slurm_tpu.cli.config_loading import FollowedConfig, summary
 from slurm_tpu.cli.folders import follow_privacy, guess_folders, shared_folder
+from slurm_tpu.config.document import ConfigError
 from slurm_tpu.config.load import find_config
 from slurm_tpu.config.model import Config
-from slurm_tpu.config.problems import ConfigError
 from slurm_tpu.core.model.cache_state import Program, Request
 from slurm_tpu.core.model.slices import all_slices
 from slurm_tpu.driver.standby import Standby

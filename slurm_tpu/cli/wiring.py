@@ -19,8 +19,7 @@ from slurm_tpu.driver.ports import Ports, RealRuntime
 from slurm_tpu.driver.processes import Client, ProgramDriver, Waiter
 from slurm_tpu.driver.standby import Priority
 from slurm_tpu.errors import UsageError
-from slurm_tpu.hosts.keys import with_trust
-from slurm_tpu.hosts.link import TlsLink
+from slurm_tpu.hosts.link import TlsLink, with_trust
 from slurm_tpu.slurm.answers import SlurmError
 from slurm_tpu.slurm.client import SlurmClient
 from slurm_tpu.slurm.site_conf import find_slurm_conf, read_site_conf

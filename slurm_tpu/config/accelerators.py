@@ -6,8 +6,8 @@ import re
 from msgspec import Struct
 from msgspec.structs import replace
 
+from slurm_tpu.config.document import Invalid, quoted
 from slurm_tpu.config.model import Accelerator, Api
-from slurm_tpu.config.problems import Invalid, quoted
 
 
 class HostShape(Struct, frozen=True):

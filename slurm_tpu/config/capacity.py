@@ -4,8 +4,8 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from slurm_tpu.config import accelerators, resources
+from slurm_tpu.config.document import quoted
 from slurm_tpu.config.model import Accelerator, Api, CapacityEntry, Nodeset, Reservation, Tier
-from slurm_tpu.config.problems import quoted
 from slurm_tpu.config.shapes import Section, duration_text
 
 NAMES = {Api.TPU: "the Cloud TPU API", Api.COMPUTE: "Compute Engine"}

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 from itertools import groupby
 
-from slurm_tpu.config.problems import Invalid, quoted
+from slurm_tpu.config.document import Invalid, quoted
 
 Span = tuple[int, int]  # from and to, in seconds since Monday began; it may end in the next week
 

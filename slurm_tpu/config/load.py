@@ -6,7 +6,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from slurm_tpu.config import keys, resources, storage
-from slurm_tpu.config.document import parse_document, read_file
+from slurm_tpu.config.document import ProblemList, did_you_mean, parse_document, read_file
 from slurm_tpu.config.model import (
     Api,
     Auth,
@@ -19,7 +19,6 @@ from slurm_tpu.config.model import (
     Timeouts,
 )
 from slurm_tpu.config.nodeset import Inherited, resolve_nodeset
-from slurm_tpu.config.problems import ProblemList, did_you_mean
 from slurm_tpu.config.shapes import Position, Section
 
 FILE_NAME = "slurm-tpu.yaml"

@@ -7,8 +7,8 @@ full path, and raises Invalid for anything else.
 import ipaddress
 import re
 
+from slurm_tpu.config.document import Invalid, quoted
 from slurm_tpu.config.model import Reservation
-from slurm_tpu.config.problems import Invalid, quoted
 from slurm_tpu.config.shapes import Scalar, matching
 
 ANY_RESERVATION = "-"

@@ -10,7 +10,7 @@ from typing import Any, Protocol, TypeVar
 from msgspec import Struct, field
 from msgspec.structs import fields
 
-from slurm_tpu.config.problems import Invalid, ProblemList, closest, did_you_mean, key_path, quoted
+from slurm_tpu.config.document import Invalid, ProblemList, closest, did_you_mean, key_path, quoted
 
 T = TypeVar("T")
 _Model = TypeVar("_Model", bound=Struct)

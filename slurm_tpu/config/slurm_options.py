@@ -5,7 +5,7 @@ slurmctld will not start with a key or value that it cannot read, so such mistak
 
 import re
 
-from slurm_tpu.config.problems import Invalid, did_you_mean, quoted
+from slurm_tpu.config.document import Invalid, did_you_mean, quoted
 from slurm_tpu.config.shapes import Section
 
 TIMEOUT_KEYS = {

@@ -8,9 +8,9 @@ from collections.abc import Iterator
 from msgspec import Struct
 
 from slurm_tpu.config import accelerators, resources
+from slurm_tpu.config.document import ConfigError, quoted
 from slurm_tpu.config.load import parse_config
 from slurm_tpu.config.model import Accelerator, Api
-from slurm_tpu.config.problems import ConfigError, quoted
 from slurm_tpu.errors import UsageError
 
 _TEMPLATE = """\

@@ -9,8 +9,8 @@ from pathlib import PurePosixPath
 from msgspec.structs import replace
 
 from slurm_tpu.config import resources
+from slurm_tpu.config.document import Invalid, quoted
 from slurm_tpu.config.model import DataDisk, NetworkStorage, Nodeset
-from slurm_tpu.config.problems import Invalid, quoted
 from slurm_tpu.config.shapes import Section
 
 _DISKS_DIR = "/mnt/disks"

@@ -18,8 +18,8 @@ from slurm_tpu.core.model.cache_state import CacheState, Phase
 from slurm_tpu.core.model.cloud import CloudSlice, Ref
 from slurm_tpu.core.model.inventory import take_inventory
 from slurm_tpu.core.model.problems import Problems
+from slurm_tpu.core.model.slices import WaitingOn
 from slurm_tpu.core.model.snapshot import Adopt, Snapshot
-from slurm_tpu.core.model.states import WaitingOn
 from slurm_tpu.core.model.step import Step
 from slurm_tpu.core.model.view import SliceView, build_views
 from slurm_tpu.core.slice import destroy, machine

@@ -19,7 +19,7 @@ from prometheus_client.core import (
 
 from slurm_tpu.core.model.cloud import FaultKind
 from slurm_tpu.core.model.events import Event, EventKind
-from slurm_tpu.core.model.states import Failure, SliceState
+from slurm_tpu.core.model.slices import Failure, SliceState
 from slurm_tpu.reports import status
 from slurm_tpu.reports.partial_snapshot import PartialSnapshot
 from slurm_tpu.reports.usage import times_to_ready

@@ -27,9 +27,8 @@ from slurm_tpu.core.model.inventory import (
 )
 from slurm_tpu.core.model.jobs import QueuedJob
 from slurm_tpu.core.model.site import Site
-from slurm_tpu.core.model.slices import Slice, all_slices, nodeset_name, pooled_nodesets
+from slurm_tpu.core.model.slices import Failure, Slice, all_slices, nodeset_name, pooled_nodesets
 from slurm_tpu.core.model.snapshot import CloudSnapshot, Destroy, Policy, SlurmSnapshot, Snapshot
-from slurm_tpu.core.model.states import Failure
 from slurm_tpu.core.slice.running import hosts_to_check
 from slurm_tpu.driver import cloud_reads
 from slurm_tpu.driver.cloud_reads import ReportSchedule

@@ -10,9 +10,8 @@ from msgspec import structs
 
 from slurm_tpu.config.model import SlurmSettings
 from slurm_tpu.core.model.cache_state import CacheState, Phase, Program, Request, SliceRecord
-from slurm_tpu.core.model.slices import all_slices
+from slurm_tpu.core.model.slices import WaitingOn, all_slices
 from slurm_tpu.core.model.snapshot import SlurmSnapshot
-from slurm_tpu.core.model.states import WaitingOn
 from slurm_tpu.core.plan import Plan
 from slurm_tpu.core.slice import unconfigured
 from slurm_tpu.driver import schedule

@@ -4,8 +4,7 @@ from collections.abc import Iterable, Iterator
 
 from slurm_tpu.config.model import Config, Timeouts
 from slurm_tpu.core.model.cache_state import CacheState, Phase, Program, SliceRecord
-from slurm_tpu.core.model.slices import nodeset_name
-from slurm_tpu.core.model.states import WaitingOn
+from slurm_tpu.core.model.slices import WaitingOn, nodeset_name
 
 # Pauses between rounds, in seconds.
 EAGER, STEADY, SLOW = 0.5, 1.0, 3.0

@@ -18,7 +18,7 @@ from msgspec import Struct, structs
 from slurm_tpu.config import accelerators
 from slurm_tpu.core.model.cache_state import CacheState
 from slurm_tpu.core.model.events import Event, EventKind
-from slurm_tpu.core.model.states import Failure
+from slurm_tpu.core.model.slices import Failure
 
 # A TPU that is still there this long after it was given up has leaked.
 RELEASE_ALLOWANCE = 60

@@ -11,10 +11,9 @@ from msgspec import Struct, structs
 
 from slurm_tpu.core.fleet.queue import in_line
 from slurm_tpu.core.jobs.stalls import Stall
-from slurm_tpu.core.model import array_tasks
 from slurm_tpu.core.model.events import Event
-from slurm_tpu.core.model.jobs import Job, PendingJob, QueuedJob
-from slurm_tpu.core.model.states import SliceState, WaitingOn
+from slurm_tpu.core.model.jobs import Job, PendingJob, QueuedJob, tasks_before
+from slurm_tpu.core.model.slices import SliceState, WaitingOn
 from slurm_tpu.core.model.view import SliceView
 from slurm_tpu.core.slice.failing import launch_failure
 from slurm_tpu.reports import billed_time, history, status
@@ -365,7 +364,7 @@ def _queued(job: PendingJob) -> JobAhead:
 def _earlier_tasks(own: list[PendingJob], tasks: str) -> Iterator[JobAhead]:
     for job in own:
         array, _, listed = job.name.partition("_")
-        if earlier := array_tasks.before(tasks, listed):
+        if earlier := tasks_before(tasks, listed):
             yield JobAhead(f"{array}_{earlier}", "PENDING")
 
 

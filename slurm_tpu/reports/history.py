@@ -11,7 +11,7 @@ from typing import Protocol
 from msgspec import Struct, structs
 
 from slurm_tpu.core.model.events import Event, EventKind
-from slurm_tpu.core.model.states import WaitingOn
+from slurm_tpu.core.model.slices import WaitingOn
 from slurm_tpu.words import printable
 
 # After one of these, what came before no longer affects a slice's bill.

@@ -5,9 +5,9 @@ from collections.abc import Iterable
 from msgspec import Struct
 
 from slurm_tpu.config import accelerators, resources
+from slurm_tpu.config.document import Invalid, quoted
 from slurm_tpu.config.model import Api, Config, Tier
 from slurm_tpu.config.prices import PRICES_DATE, hourly_price
-from slurm_tpu.config.problems import Invalid, quoted
 from slurm_tpu.core.model import inventory
 from slurm_tpu.core.model.cloud import Location
 from slurm_tpu.errors import UsageError

@@ -14,10 +14,8 @@ from slurm_tpu.core.jobs.stalls import Stall
 from slurm_tpu.core.model import labels
 from slurm_tpu.core.model.cache_state import Phase
 from slurm_tpu.core.model.cloud import TpuState
-from slurm_tpu.core.model.hosts import Host
-from slurm_tpu.core.model.reasons import RENDER_AGAIN
-from slurm_tpu.core.model.slices import nodeset_name
-from slurm_tpu.core.model.states import Failure, SliceState, WaitingOn
+from slurm_tpu.core.model.hosts import RENDER_AGAIN, Host
+from slurm_tpu.core.model.slices import Failure, SliceState, WaitingOn, nodeset_name
 from slurm_tpu.core.model.view import SliceView, serves
 from slurm_tpu.core.slice.states import deadline, recorded_state_of, state_of
 from slurm_tpu.errors import UsageError

@@ -8,10 +8,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from slurm_tpu.config.document import parse_document, read_file
+from slurm_tpu.config.document import ProblemList, parse_document, read_file
 from slurm_tpu.config.load import load_config, parse_config
 from slurm_tpu.config.model import Config, Nodeset, Reservation, Tier
-from slurm_tpu.config.problems import ProblemList
 from slurm_tpu.sandbox import namespace
 from slurm_tpu.sandbox.cluster import CONTROLLER
 from slurm_tpu.sandbox.images import REGISTRY, WORKER_IMAGE

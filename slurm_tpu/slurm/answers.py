@@ -7,9 +7,8 @@ from functools import lru_cache
 
 from msgspec import Struct, structs
 
-from slurm_tpu.core.model.hosts import Host
+from slurm_tpu.core.model.hosts import Host, read_reason
 from slurm_tpu.core.model.jobs import Job, PendingJob
-from slurm_tpu.core.model.reasons import read_reason
 from slurm_tpu.errors import Error
 from slurm_tpu.slurm import hostlist
 from slurm_tpu.worker.protocol import ZONE_OPENING, split_licenses

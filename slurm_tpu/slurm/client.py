@@ -24,10 +24,8 @@ from slurm_tpu.core.model.actions import (
     SetZone,
     SlurmAction,
 )
-from slurm_tpu.core.model.array_tasks import share_a_task
-from slurm_tpu.core.model.hosts import Host
-from slurm_tpu.core.model.jobs import Job, PendingJob, QueuedJob
-from slurm_tpu.core.model.reasons import NO_REASON
+from slurm_tpu.core.model.hosts import NO_REASON, Host
+from slurm_tpu.core.model.jobs import Job, PendingJob, QueuedJob, share_a_task
 from slurm_tpu.core.model.site import Site
 from slurm_tpu.slurm import answers, hostlist
 from slurm_tpu.slurm.answers import SlurmError, Startup

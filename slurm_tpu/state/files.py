@@ -6,9 +6,9 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from slurm_tpu.config.document import ConfigError
 from slurm_tpu.config.load import load_for_releasing
 from slurm_tpu.config.model import PAUSE_PREFIX, Config
-from slurm_tpu.config.problems import ConfigError
 from slurm_tpu.state.folder import PRIVATE, Folder, StateError
 
 HEARTBEAT = "heartbeat"

@@ -5,7 +5,7 @@ from typing import Any
 import msgspec
 
 from slurm_tpu.core.model.cache_state import CacheState
-from slurm_tpu.core.model.states import Failure
+from slurm_tpu.core.model.slices import Failure
 
 _Json = dict[str, Any]
 

@@ -10,7 +10,7 @@ import pytest
 from slurm_tpu.cli.main import main
 from slurm_tpu.config.load import load_config
 from slurm_tpu.core.model.jobs import QueuedJob
-from slurm_tpu.hosts.keys import with_trust
+from slurm_tpu.hosts.link import with_trust
 from slurm_tpu.slurm.answers import SlurmError
 from tests.support.world import PROJECT, TIMEOUTS, World, nodeset
 

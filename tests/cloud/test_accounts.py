@@ -8,7 +8,7 @@ from slurm_tpu.cloud.compute import orders, replies
 from slurm_tpu.cloud.tpu.orders import node_body
 from slurm_tpu.cloud.tpu.replies import FaultOrigin, sort_fault
 from slurm_tpu.core.model.cloud import FaultKind
-from slurm_tpu.core.model.reasons import our_reason
+from slurm_tpu.core.model.hosts import our_reason
 from tests.support.orders import configured_order
 from tests.support.world import World, make_config, nodeset
 

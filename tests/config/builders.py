@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 import yaml
 
+from slurm_tpu.config.document import ConfigError
 from slurm_tpu.config.load import parse_config
-from slurm_tpu.config.problems import ConfigError
 
 ROOT = Path(__file__).parents[2]
 SAMPLES = Path(__file__).parent / "samples"

@@ -6,10 +6,10 @@ import msgspec
 import pytest
 
 from slurm_tpu.config import accelerators
+from slurm_tpu.config.document import Invalid
 from slurm_tpu.config.keys import schema_text
 from slurm_tpu.config.load import parse_config
 from slurm_tpu.config.model import Api, Reservation
-from slurm_tpu.config.problems import Invalid
 from slurm_tpu.core.model import labels
 from tests.config.builders import ONE_VM, nodeset_with, problems_in, text_of
 

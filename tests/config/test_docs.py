@@ -15,7 +15,7 @@ from slurm_tpu.cli.main import COMMANDS, main
 from slurm_tpu.config import keys
 from slurm_tpu.config.keys import schema_text
 from slurm_tpu.config.load import parse_config
-from slurm_tpu.core.model.states import Failure, SliceState, WaitingOn
+from slurm_tpu.core.model.slices import Failure, SliceState, WaitingOn
 from tests.config.builders import POD, ROOT, TOP, text_of
 
 SCHEMA = json.loads(schema_text())

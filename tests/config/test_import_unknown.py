@@ -5,10 +5,10 @@ import json
 import pytest
 import yaml
 
+from slurm_tpu.config.document import ConfigError
 from slurm_tpu.config.importers.expressions import BLUEPRINT, Scope, Unknown
 from slurm_tpu.config.load import parse_config
 from slurm_tpu.config.model import Tier
-from slurm_tpu.config.problems import ConfigError
 from tests.config.builders import SAMPLES
 
 VARS = {"shape": "4x4", "none": "", "n": "2", "on": "True", "v": "2.10", "map": {"a": ["x", "y"]}}

@@ -1,7 +1,7 @@
 import pytest
 
+from slurm_tpu.config.document import ConfigError
 from slurm_tpu.config.prices import chip_price
-from slurm_tpu.config.problems import ConfigError
 from tests.config.builders import config_with
 
 PRICES = {

@@ -10,8 +10,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from slurm_tpu.config import keys, load
+from slurm_tpu.config.document import ConfigError
 from slurm_tpu.config.load import load_config, parse_config
-from slurm_tpu.config.problems import ConfigError
 from tests.config.builders import config_with, nodeset_with, problems_in, refusal, text_of
 
 CLEAN = """\

@@ -1,6 +1,6 @@
 import pytest
 
-from slurm_tpu.core.model import array_tasks
+from slurm_tpu.core.model import jobs
 
 
 @pytest.mark.parametrize(
@@ -16,4 +16,4 @@ from slurm_tpu.core.model import array_tasks
     ],
 )
 def test_the_tasks_before_those_asked_for(asked, listed, earlier):
-    assert array_tasks.before(asked, listed) == earlier
+    assert jobs.tasks_before(asked, listed) == earlier

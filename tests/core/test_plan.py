@@ -38,9 +38,8 @@ from slurm_tpu.core.model.cloud import (
 from slurm_tpu.core.model.hosts import Host
 from slurm_tpu.core.model.inventory import take_inventory
 from slurm_tpu.core.model.jobs import Job
-from slurm_tpu.core.model.slices import all_slices
+from slurm_tpu.core.model.slices import Failure, SliceState, WaitingOn, all_slices
 from slurm_tpu.core.model.snapshot import CloudSnapshot, SlurmSnapshot, Snapshot
-from slurm_tpu.core.model.states import Failure, SliceState, WaitingOn
 from slurm_tpu.core.model.step import Step, without_recheck
 from slurm_tpu.core.model.view import build_views
 from slurm_tpu.core.plan import plan

@@ -2,7 +2,7 @@
 
 import pytest
 
-from slurm_tpu.core.model.reasons import with_keep
+from slurm_tpu.core.model.hosts import with_keep
 from tests.support.world import nodeset
 
 

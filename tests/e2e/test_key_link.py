@@ -7,7 +7,7 @@ import secrets
 import pytest
 import yaml
 
-from slurm_tpu.hosts.keys import MUNGE_KEY_COPY
+from slurm_tpu.hosts.link import MUNGE_KEY_COPY
 from slurm_tpu.sandbox import machines, namespace
 from slurm_tpu.sandbox.cluster import USER
 from slurm_tpu.worker.link import PORT

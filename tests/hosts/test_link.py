@@ -13,14 +13,13 @@ import pytest
 from msgspec import structs
 
 from slurm_tpu.core.model.site import Access, Hook, Include
-from slurm_tpu.hosts import keys
-from slurm_tpu.hosts.link import TlsLink
+from slurm_tpu.hosts.link import MUNGE_KEY_COPY, TlsLink, derive, with_trust
 from slurm_tpu.worker import link
 from slurm_tpu.worker.settings import Link
 from tests.support.world import SITE
 
 KEY, OTHER_KEY = bytes(range(128)), b"rotated" * 8
-TRUST = keys.derive(KEY).trust
+TRUST = derive(KEY).trust
 PROLOG = Hook("Prolog", "/etc/prolog", b"secret", Access(0o700, 0, 7))
 HOST = "127.0.0.1"
 
@@ -147,8 +146,8 @@ def test_the_port_is_closed_to_other_users_first(listen):
 
 def test_a_key_always_gives_the_same_credentials():
     """If they changed, an upgrade would replace every TPU."""
-    keys.derive.cache_clear()
-    assert keys.derive(KEY).trust == TRUST != keys.derive(OTHER_KEY).trust
+    derive.cache_clear()
+    assert derive(KEY).trust == TRUST != derive(OTHER_KEY).trust
     assert (zlib.crc32(TRUST.certificate.encode()), TRUST.ticket[:16]) == (
         3561560151,
         "8b21df92536fc893",
@@ -159,6 +158,6 @@ def test_a_key_always_gives_the_same_credentials():
 def test_a_missing_key_is_named_with_its_fix(monkeypatch, tmp_path, content):
     monkeypatch.setattr(keys, "MUNGE_KEY_COPY", tmp_path / "munge.key")
     if content is not None:
-        keys.MUNGE_KEY_COPY.write_bytes(content)
-    site = keys.with_trust(structs.replace(SITE, trust=None))
+        MUNGE_KEY_COPY.write_bytes(content)
+    site = with_trust(structs.replace(SITE, trust=None))
     assert (site.trust, "slurm-tpu render" in site.key_error) == (None, True)

@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from slurm_tpu.core.model.actions import ChangeJob, JobChange
-from slurm_tpu.core.model.reasons import split_reason
+from slurm_tpu.core.model.hosts import split_reason
 from slurm_tpu.slurm import answers
 from slurm_tpu.slurm.answers import SlurmError
 from slurm_tpu.slurm.client import SlurmClient, find_job

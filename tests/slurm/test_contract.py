@@ -12,7 +12,7 @@ from slurm_tpu.core.model.actions import (
     SetAddresses,
     SetZone,
 )
-from slurm_tpu.core.model.reasons import NO_REASON, our_reason
+from slurm_tpu.core.model.hosts import NO_REASON, our_reason
 from slurm_tpu.core.slice import node_changes
 from slurm_tpu.sandbox.cluster import BASE_CONF, USER
 from slurm_tpu.sandbox.namespace import PLACEHOLDER_ADDRESS

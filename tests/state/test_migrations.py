@@ -9,7 +9,7 @@ import pytest
 from msgspec import Struct, structs
 
 from slurm_tpu.core.model.cache_state import CacheState, FailureRecord
-from slurm_tpu.core.model.states import Failure
+from slurm_tpu.core.model.slices import Failure
 from slurm_tpu.driver.memory import rewind
 from slurm_tpu.state.migrations import upgrade
 

@@ -7,9 +7,8 @@ from dataclasses import dataclass, field
 
 from slurm_tpu.core.model.actions import ChangeJob, JobChange, NodeChange, SetAddresses, SetZone
 from slurm_tpu.core.model.cache_state import Program
-from slurm_tpu.core.model.hosts import Host
+from slurm_tpu.core.model.hosts import NO_REASON, Host, read_reason
 from slurm_tpu.core.model.jobs import Job, PendingJob
-from slurm_tpu.core.model.reasons import NO_REASON, read_reason
 from slurm_tpu.slurm.answers import SlurmError, Startup
 from slurm_tpu.slurm.client import batches
 

@@ -6,7 +6,7 @@ from threading import Thread
 
 import pytest
 
-from slurm_tpu.core.model.reasons import with_keep
+from slurm_tpu.core.model.hosts import with_keep
 from slurm_tpu.slurm import hostlist
 from slurm_tpu.worker import expiry, readiness
 from slurm_tpu.worker.metadata import ThisHost

@@ -27,9 +27,9 @@ from slurm_tpu.checks.run import (
 from slurm_tpu.cli import output
 from slurm_tpu.cli.folders import shared_folder
 from slurm_tpu.cli.wiring import real_backends, real_ports
+from slurm_tpu.config.document import ConfigError
 from slurm_tpu.config.load import find_config, load_config
 from slurm_tpu.config.model import Config, Nodeset
-from slurm_tpu.config.problems import ConfigError
 from slurm_tpu.core.model.site import Site
 from slurm_tpu.driver.observe import ReadOnlyObserver
 from slurm_tpu.reports.partial_snapshot import PartialSnapshot

@@ -17,12 +17,12 @@ from rich.text import Text
 from slurm_tpu import words
 from slurm_tpu.cli import output, wiring
 from slurm_tpu.cli.folders import refuse_ordinary_user, site_privacy
+from slurm_tpu.config.document import quoted
 from slurm_tpu.config.load import find_config, load_config
-from slurm_tpu.config.problems import quoted
 from slurm_tpu.core.jobs.stalls import ADVICE
 from slurm_tpu.core.model.events import EventKind
 from slurm_tpu.core.model.jobs import QueuedJob
-from slurm_tpu.core.model.states import SliceState
+from slurm_tpu.core.model.slices import SliceState
 from slurm_tpu.driver.observe import ReadOnlyObserver
 from slurm_tpu.errors import UsageError
 from slurm_tpu.reports import explanation, status

@@ -17,9 +17,9 @@ from pathlib import Path
 
 from slurm_tpu.cli import output
 from slurm_tpu.cli.new_config import add_output_options, write_config
+from slurm_tpu.config.document import ConfigError
 from slurm_tpu.config.importers.read import apply_flags, read_cluster
 from slurm_tpu.config.importers.translate import Translation, translate
-from slurm_tpu.config.problems import ConfigError
 from slurm_tpu.errors import UsageError
 from slurm_tpu.words import printable
 

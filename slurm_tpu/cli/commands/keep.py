@@ -14,9 +14,9 @@ from slurm_tpu import words
 from slurm_tpu.cli import output, wiring
 from slurm_tpu.cli.arguments import keep_time
 from slurm_tpu.cli.folders import refuse_ordinary_user, site_privacy
+from slurm_tpu.config.document import quoted
 from slurm_tpu.config.load import find_config, load_config
 from slurm_tpu.config.model import Api
-from slurm_tpu.config.problems import quoted
 from slurm_tpu.core.model.view import SliceView
 from slurm_tpu.core.slice import keep
 from slurm_tpu.driver.observe import ReadOnlyObserver

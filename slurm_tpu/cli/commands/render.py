@@ -26,7 +26,7 @@ from slurm_tpu.cli.folders import slurm_user
 from slurm_tpu.config import load
 from slurm_tpu.config.load import load_config
 from slurm_tpu.errors import Error, UsageError
-from slurm_tpu.hosts import keys
+from slurm_tpu.hosts import link
 from slurm_tpu.slurm import site_conf, version
 from slurm_tpu.slurm.client import SlurmClient
 from slurm_tpu.slurm.render import install
@@ -124,13 +124,13 @@ def _copy_munge_key(target: Target) -> list[str]:
     """Gives SlurmUser its copy of the key, and returns that path if the copy has changed."""
     source = Path(target.config.slurm.munge_key)
     try:
-        changed = keys.copy_munge_key(source, slurm_user(target.site.path))
+        changed = link.copy_munge_key(source, slurm_user(target.site.path))
     except OSError as error:
         raise Error(
-            f"nothing was written, as {source} cannot be copied to {keys.MUNGE_KEY_COPY} for hosts:"
+            f"nothing was written, as {source} cannot be copied to {link.MUNGE_KEY_COPY} for hosts:"
             f" {error.strerror}.\nRender as root, and set slurm.munge_key if the key is elsewhere."
         ) from None
-    return [str(keys.MUNGE_KEY_COPY)] if changed else []
+    return [str(link.MUNGE_KEY_COPY)] if changed else []
 
 
 def _old_value(change: install.Change) -> str:

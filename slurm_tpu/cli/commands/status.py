@@ -26,7 +26,7 @@ from slurm_tpu.cli.arguments import seconds
 from slurm_tpu.cli.folders import refuse_ordinary_user, site_privacy
 from slurm_tpu.config.load import find_config, load_config
 from slurm_tpu.core.jobs.stalls import ADVICE
-from slurm_tpu.core.model.states import SliceState
+from slurm_tpu.core.model.slices import SliceState
 from slurm_tpu.reports import status
 from slurm_tpu.reports.status import StatusReport, StatusRow
 from slurm_tpu.words import printable

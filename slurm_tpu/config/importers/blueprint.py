@@ -13,6 +13,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from slurm_tpu.config import keys
+from slurm_tpu.config.document import ConfigError, Problem, quoted
 from slurm_tpu.config.importers.cluster import (
     CARRIED,
     MODULE_INPUTS,
@@ -29,7 +30,6 @@ from slurm_tpu.config.importers.cluster import (
     tidied,
 )
 from slurm_tpu.config.importers.expressions import BLUEPRINT, Scope, Unknown
-from slurm_tpu.config.problems import ConfigError, Problem, quoted
 
 _NODESET = "schedmd-slurm-gcp-v6-nodeset-tpu"
 _MACHINE_NODESET = "schedmd-slurm-gcp-v6-nodeset"

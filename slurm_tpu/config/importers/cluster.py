@@ -6,7 +6,7 @@ import msgspec
 from msgspec import Struct
 
 from slurm_tpu.config import accelerators
-from slurm_tpu.config.problems import ConfigError, Problem
+from slurm_tpu.config.document import ConfigError, Problem
 
 T = TypeVar("T")
 Settings = dict[str, Any]  # every scalar is text, and unset keys are absent

@@ -13,9 +13,8 @@ from typing import Any
 
 from msgspec import Struct
 
-from slurm_tpu.config.document import MAX_BYTES, MAX_DEPTH, MAX_VALUES
+from slurm_tpu.config.document import MAX_BYTES, MAX_DEPTH, MAX_VALUES, quoted
 from slurm_tpu.config.importers.cluster import Settings
-from slurm_tpu.config.problems import quoted
 
 # A value that is computed only when needed, so a conditional's other branch may be unknown.
 _Lazy = Callable[[], Any]

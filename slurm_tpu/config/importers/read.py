@@ -11,7 +11,15 @@ from typing import Any
 from msgspec import Struct
 from msgspec.structs import replace
 
-from slurm_tpu.config.document import MAX_DEPTH, parse_document, read_file
+from slurm_tpu.config.document import (
+    MAX_DEPTH,
+    ConfigError,
+    Problem,
+    ProblemList,
+    key_path,
+    parse_document,
+    read_file,
+)
 from slurm_tpu.config.importers.blueprint import from_blueprint
 from slurm_tpu.config.importers.cluster import (
     TOOLKIT_IMAGE,
@@ -28,7 +36,6 @@ from slurm_tpu.config.importers.cluster import (
     tidied,
 )
 from slurm_tpu.config.importers.expressions import TFVARS, Scope, Unknown
-from slurm_tpu.config.problems import ConfigError, Problem, ProblemList, key_path
 from slurm_tpu.errors import UsageError
 
 # Newer releases keep these beside config.yaml, one file each.

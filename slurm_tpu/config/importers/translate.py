@@ -8,6 +8,7 @@ import yaml
 from msgspec import Struct
 
 from slurm_tpu.config import accelerators, keys, resources, slurm_options
+from slurm_tpu.config.document import ConfigError, Invalid, Problem
 from slurm_tpu.config.importers.cluster import (
     ANY_ADDRESS,
     ImportedCluster,
@@ -20,7 +21,6 @@ from slurm_tpu.config.importers.cluster import (
 )
 from slurm_tpu.config.load import parse_config
 from slurm_tpu.config.model import Accelerator, Api, Tier, Timeouts
-from slurm_tpu.config.problems import ConfigError, Invalid, Problem
 from slurm_tpu.config.shapes import FLAG
 
 _COUNTS_HOSTS = "the toolkit counts -N in slices, and slurm-tpu in hosts"

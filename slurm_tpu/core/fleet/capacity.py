@@ -16,9 +16,8 @@ from slurm_tpu.core.model.cloud import CloudSlice, Fault, FaultKind, Location, R
 from slurm_tpu.core.model.inventory import Inventory, locations_of
 from slurm_tpu.core.model.pools import pool_of
 from slurm_tpu.core.model.problems import Guard
-from slurm_tpu.core.model.slices import Slice
+from slurm_tpu.core.model.slices import Failure, Slice, nodeset_name
 from slurm_tpu.core.model.snapshot import Snapshot
-from slurm_tpu.core.model.states import Failure
 from slurm_tpu.core.model.view import SliceView
 
 # Seconds for which a listing may lack a new TPU. A cache that is younger may lack that TPU too.
@@ -211,7 +210,7 @@ class Limits:
         return used
 
     def _nodeset_of(self, name: str) -> str:
-        return name.rpartition("-")[0].removeprefix(f"{self._snapshot.config.cluster_name}-")
+        return nodeset_name(self._snapshot.config.cluster_name, name)
 
     def _unseen_use(self, limit: Limit, beside: str) -> int:
         """Returns what other slices may be using, if a lost cache and the listing both lack it."""

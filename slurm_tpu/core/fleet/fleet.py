@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 from contextlib import nullcontext
-from functools import cached_property
+from functools import cached_property, partial
 
 from msgspec import structs
 
@@ -21,12 +21,12 @@ from slurm_tpu.core.model.cache_state import (
     SliceRecord,
 )
 from slurm_tpu.core.model.cloud import CloudSlice, Ref
+from slurm_tpu.core.model.hosts import RENDER_AGAIN
 from slurm_tpu.core.model.inventory import Inventory
 from slurm_tpu.core.model.jobs import Job
 from slurm_tpu.core.model.pools import PoolAnswer
 from slurm_tpu.core.model.problems import Guard
-from slurm_tpu.core.model.reasons import RENDER_AGAIN
-from slurm_tpu.core.model.slices import Slice
+from slurm_tpu.core.model.slices import Slice, nodeset_name
 from slurm_tpu.core.model.snapshot import Snapshot
 from slurm_tpu.core.model.step import (
     Booted,
@@ -198,10 +198,10 @@ class Fleet:
 
     def zone_awaited(self, view: SliceView) -> str:
         """Returns the zone in which a requeued job expects this slice's next TPU, if any."""
-        prefix = view.name.rpartition("-")[0]
+        nodeset_of = partial(nodeset_name, self.snapshot.config.cluster_name)
         for each in reversed(self._regroupings.values()):
             # Any slice of the nodeset may become the warm one in place of one that has moved.
-            replaces = view.record.warm and any(n.rpartition("-")[0] == prefix for n in each.moved)
+            replaces = view.record.warm and nodeset_of(view.name) in map(nodeset_of, each.moved)
             if view.name in each.moved or replaces:
                 return each.zone
         return ""

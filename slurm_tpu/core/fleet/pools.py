@@ -14,8 +14,7 @@ from slurm_tpu.core.model.cache_state import Phase
 from slurm_tpu.core.model.cloud import TpuState
 from slurm_tpu.core.model.hosts import Host
 from slurm_tpu.core.model.pools import Availability, PoolAnswer
-from slurm_tpu.core.model.slices import pooled_nodesets
-from slurm_tpu.core.model.states import WaitingOn
+from slurm_tpu.core.model.slices import WaitingOn, pooled_nodesets
 from slurm_tpu.core.model.view import SliceView, build_views
 
 

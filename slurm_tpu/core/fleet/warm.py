@@ -11,7 +11,7 @@ from slurm_tpu.core.fleet.fleet import Fleet
 from slurm_tpu.core.fleet.queue import Queue
 from slurm_tpu.core.model.cache_state import Phase
 from slurm_tpu.core.model.cloud import TpuState
-from slurm_tpu.core.model.states import Failure
+from slurm_tpu.core.model.slices import Failure
 from slurm_tpu.core.model.view import SliceView
 
 _REJECTIONS = (Failure.PERMISSION, Failure.INVALID, Failure.NOT_FOUND)

@@ -7,8 +7,8 @@ from collections.abc import Iterable, Sequence
 from slurm_tpu.core.fleet.fleet import Fleet
 from slurm_tpu.core.fleet.queue import Queue
 from slurm_tpu.core.model.actions import ChangeJob, JobChange
+from slurm_tpu.core.model.hosts import CLOSED, our_reason
 from slurm_tpu.core.model.jobs import Job, JobNews, News, PendingJob
-from slurm_tpu.core.model.reasons import CLOSED, our_reason
 from slurm_tpu.worker.protocol import IMAGE, PREFIX
 
 # squeue cuts a long list of an array's tasks short, and scontrol takes no %LIMIT.

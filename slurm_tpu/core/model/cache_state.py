@@ -11,7 +11,7 @@ from msgspec import Struct
 
 from slurm_tpu.config.model import Api
 from slurm_tpu.core.model.cloud import Fault, Ref, TpuState
-from slurm_tpu.core.model.states import Failure, WaitingOn
+from slurm_tpu.core.model.slices import Failure, WaitingOn
 
 
 class Stored(Struct, frozen=True, omit_defaults=True):

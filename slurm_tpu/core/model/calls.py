@@ -12,8 +12,8 @@ from slurm_tpu.core.model.cloud import (
     TpuState,
 )
 from slurm_tpu.core.model.events import Event, EventKind
+from slurm_tpu.core.model.slices import WaitingOn
 from slurm_tpu.core.model.snapshot import CloudSnapshot
-from slurm_tpu.core.model.states import WaitingOn
 from slurm_tpu.core.model.step import RateLimited, Step, event, wait
 from slurm_tpu.core.model.view import SliceView
 

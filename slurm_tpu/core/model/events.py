@@ -4,7 +4,7 @@ from enum import Enum
 
 from msgspec import Struct
 
-from slurm_tpu.core.model.states import WaitingOn
+from slurm_tpu.core.model.slices import WaitingOn
 
 
 class EventKind(str, Enum):

@@ -17,7 +17,7 @@ from slurm_tpu.core.model.cache_state import Refusal, Regrouping, Shortfall, Sli
 from slurm_tpu.core.model.events import Event, EventKind
 from slurm_tpu.core.model.jobs import JobNews, MayStart, News
 from slurm_tpu.core.model.pools import pool_of
-from slurm_tpu.core.model.states import WaitingOn
+from slurm_tpu.core.model.slices import WaitingOn
 from slurm_tpu.core.model.view import SliceView
 
 # In place of a user's name: the TPU had no job, or had one that Slurm requeued before we saw it.

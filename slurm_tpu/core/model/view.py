@@ -21,9 +21,8 @@ from slurm_tpu.core.model.inventory import (
 )
 from slurm_tpu.core.model.jobs import Job
 from slurm_tpu.core.model.problems import Guard
-from slurm_tpu.core.model.slices import Slice
+from slurm_tpu.core.model.slices import Slice, WaitingOn
 from slurm_tpu.core.model.snapshot import Snapshot
-from slurm_tpu.core.model.states import WaitingOn
 from slurm_tpu.worker.protocol import find_run_at_notice
 
 _BLANK = SliceRecord()

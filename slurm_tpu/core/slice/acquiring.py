@@ -7,7 +7,7 @@ from slurm_tpu.core.model.actions import CallCloud
 from slurm_tpu.core.model.cache_state import Boot, Call, Refusal, Verb
 from slurm_tpu.core.model.cloud import Fault, FaultKind, Ref, TpuState
 from slurm_tpu.core.model.events import EventKind
-from slurm_tpu.core.model.states import Failure, WaitingOn
+from slurm_tpu.core.model.slices import Failure, WaitingOn
 from slurm_tpu.core.model.step import (
     Exhausted,
     RateLimited,

@@ -6,7 +6,7 @@ from slurm_tpu.core.model.actions import NodeChange
 from slurm_tpu.core.model.cache_state import Phase
 from slurm_tpu.core.model.cloud import TpuState
 from slurm_tpu.core.model.events import EventKind
-from slurm_tpu.core.model.reasons import RENDER_AGAIN, our_reason
+from slurm_tpu.core.model.hosts import RENDER_AGAIN, our_reason
 from slurm_tpu.core.model.step import Step, act, after, event, inferred, needs_recheck
 from slurm_tpu.core.model.view import SliceView
 from slurm_tpu.core.slice import node_changes, pools, releasing, whole_job

@@ -6,7 +6,7 @@ A good boot proves little, as a Prolog or an Epilog that fails on every TPU runs
 from slurm_tpu.config.model import Tier
 from slurm_tpu.core.model.cache_state import Phase
 from slurm_tpu.core.model.labels import tier_of
-from slurm_tpu.core.model.states import Failure
+from slurm_tpu.core.model.slices import Failure
 from slurm_tpu.core.model.step import NO_JOB, UNSEEN_JOB, FailedAfterBoot, JobServed, Step
 from slurm_tpu.core.model.view import SliceView
 from slurm_tpu.core.slice.failing import names_of

@@ -9,7 +9,7 @@ from slurm_tpu.core.fleet.fleet import Fleet
 from slurm_tpu.core.model import calls
 from slurm_tpu.core.model.cache_state import Refusal
 from slurm_tpu.core.model.cloud import Fault, FaultKind, Location
-from slurm_tpu.core.model.states import WaitingOn
+from slurm_tpu.core.model.slices import WaitingOn
 from slurm_tpu.core.model.step import Step, wait
 from slurm_tpu.core.model.view import SliceView
 

@@ -14,9 +14,8 @@ from slurm_tpu.core.model.events import EventKind
 from slurm_tpu.core.model.hosts import Host
 from slurm_tpu.core.model.inventory import Inventory
 from slurm_tpu.core.model.jobs import News, news_for
-from slurm_tpu.core.model.slices import nodeset_name
+from slurm_tpu.core.model.slices import WaitingOn, nodeset_name
 from slurm_tpu.core.model.snapshot import Adopt, Snapshot
-from slurm_tpu.core.model.states import WaitingOn
 from slurm_tpu.core.model.step import Step, after, event, needs_recheck, wait
 from slurm_tpu.core.model.view import SliceView, view_of_foreign
 from slurm_tpu.core.slice import node_changes, releasing, whole_job

@@ -8,10 +8,9 @@ from slurm_tpu.core.model import calls
 from slurm_tpu.core.model.cache_state import FailureRecord, Phase, Refusal, Requeue
 from slurm_tpu.core.model.cloud import Fault, FaultKind, TpuState
 from slurm_tpu.core.model.events import EventKind
-from slurm_tpu.core.model.hosts import Host
+from slurm_tpu.core.model.hosts import Host, our_reason, with_keep
 from slurm_tpu.core.model.jobs import Job, JobNews, News, news_for
-from slurm_tpu.core.model.reasons import our_reason, with_keep
-from slurm_tpu.core.model.states import Failure, WaitingOn
+from slurm_tpu.core.model.slices import Failure, WaitingOn
 from slurm_tpu.core.model.step import Exhausted, PreemptedEarly, Step, event, inferred
 from slurm_tpu.core.model.view import SliceView
 from slurm_tpu.core.slice import capacity, node_changes, states, whole_job

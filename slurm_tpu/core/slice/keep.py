@@ -3,9 +3,8 @@
 from slurm_tpu.core.model.actions import ChangeNodes, NodeChange
 from slurm_tpu.core.model.cache_state import Phase
 from slurm_tpu.core.model.events import EventKind
-from slurm_tpu.core.model.hosts import Host
-from slurm_tpu.core.model.reasons import our_reason, utc_text, with_keep
-from slurm_tpu.core.model.states import WaitingOn
+from slurm_tpu.core.model.hosts import Host, our_reason, utc_text, with_keep
+from slurm_tpu.core.model.slices import WaitingOn
 from slurm_tpu.core.model.step import Step, event
 from slurm_tpu.core.model.view import SliceView
 from slurm_tpu.core.slice import node_changes, whole_job

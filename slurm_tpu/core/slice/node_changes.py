@@ -10,8 +10,7 @@ from slurm_tpu.core.model.actions import (
     SetZone,
     SlurmAction,
 )
-from slurm_tpu.core.model.hosts import Host
-from slurm_tpu.core.model.reasons import NO_REASON, our_reason
+from slurm_tpu.core.model.hosts import NO_REASON, Host, our_reason
 from slurm_tpu.core.model.view import SliceView
 
 Actions = tuple[SlurmAction, ...]

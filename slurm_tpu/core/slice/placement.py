@@ -7,9 +7,8 @@ A job that cannot be requeued fails.
 
 from slurm_tpu.core.fleet.fleet import Fleet
 from slurm_tpu.core.model.cache_state import Phase, Regrouping, Shortfall
-from slurm_tpu.core.model.hosts import Host
+from slurm_tpu.core.model.hosts import RELEASING, Host
 from slurm_tpu.core.model.jobs import News, news_for
-from slurm_tpu.core.model.reasons import RELEASING
 from slurm_tpu.core.model.step import FellShort, Regrouped, Step, act
 from slurm_tpu.core.model.view import Placement, SliceView
 from slurm_tpu.core.slice import node_changes, requeues

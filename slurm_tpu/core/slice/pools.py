@@ -4,9 +4,9 @@ from msgspec import structs
 
 from slurm_tpu.core.fleet.capacity import Place
 from slurm_tpu.core.fleet.fleet import Fleet
+from slurm_tpu.core.model.hosts import RELEASING
 from slurm_tpu.core.model.pools import Availability, PoolAnswer
-from slurm_tpu.core.model.reasons import RELEASING
-from slurm_tpu.core.model.states import Failure, WaitingOn
+from slurm_tpu.core.model.slices import Failure, WaitingOn
 from slurm_tpu.core.model.step import Step, needs_recheck, wait
 from slurm_tpu.core.model.view import SliceView
 from slurm_tpu.core.slice import node_changes, requeues, states

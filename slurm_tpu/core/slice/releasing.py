@@ -9,10 +9,9 @@ from slurm_tpu.core.model.actions import CallCloud, NodeChange
 from slurm_tpu.core.model.cache_state import Call, Phase, TpuRecord, Verb
 from slurm_tpu.core.model.cloud import CloudSlice, Deletion, Fault, FaultKind, TpuState
 from slurm_tpu.core.model.events import EventKind
-from slurm_tpu.core.model.hosts import Host
+from slurm_tpu.core.model.hosts import RELEASING, Host, our_reason
 from slurm_tpu.core.model.pools import pool_of
-from slurm_tpu.core.model.reasons import RELEASING, our_reason
-from slurm_tpu.core.model.states import WaitingOn
+from slurm_tpu.core.model.slices import WaitingOn
 from slurm_tpu.core.model.step import (
     RolloutAdvanced,
     Step,

@@ -6,7 +6,7 @@ from slurm_tpu.core.fleet.fleet import Fleet
 from slurm_tpu.core.model.cache_state import ROUNDS_PAID_FOR, Phase, Requeue, Shortfall
 from slurm_tpu.core.model.events import Event, EventKind
 from slurm_tpu.core.model.jobs import Job, JobNews, MayStart, News
-from slurm_tpu.core.model.states import Failure
+from slurm_tpu.core.model.slices import Failure
 from slurm_tpu.core.model.step import FellShort, Step, event
 from slurm_tpu.core.model.view import SliceView
 from slurm_tpu.core.slice.failing import fail

@@ -12,13 +12,11 @@ from slurm_tpu.core.model.actions import ChangeNodes, NodeChange
 from slurm_tpu.core.model.cache_state import Phase, SliceRecord
 from slurm_tpu.core.model.cloud import TpuState
 from slurm_tpu.core.model.events import EventKind
-from slurm_tpu.core.model.hosts import Host
+from slurm_tpu.core.model.hosts import NO_REASON, RENDER_AGAIN, Host, our_reason
 from slurm_tpu.core.model.jobs import News, news_for
 from slurm_tpu.core.model.labels import tier_of
-from slurm_tpu.core.model.reasons import NO_REASON, RENDER_AGAIN, our_reason
-from slurm_tpu.core.model.slices import Slice
+from slurm_tpu.core.model.slices import Failure, Slice, WaitingOn
 from slurm_tpu.core.model.snapshot import Snapshot
-from slurm_tpu.core.model.states import Failure, WaitingOn
 from slurm_tpu.core.model.step import Booted, RolloutAdvanced, Step, act, after, event, inferred
 from slurm_tpu.core.model.view import SliceView
 from slurm_tpu.core.slice import node_changes, placement, releasing, waking

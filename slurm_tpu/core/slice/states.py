@@ -9,7 +9,7 @@ from slurm_tpu.core.model import calls
 from slurm_tpu.core.model.cache_state import Phase, Program, SliceRecord
 from slurm_tpu.core.model.cloud import TpuState
 from slurm_tpu.core.model.hosts import Host
-from slurm_tpu.core.model.states import SliceState, WaitingOn
+from slurm_tpu.core.model.slices import SliceState, WaitingOn
 from slurm_tpu.core.model.view import SliceView
 from slurm_tpu.core.slice import capacity, whole_job
 

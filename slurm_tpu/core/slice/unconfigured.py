@@ -10,11 +10,10 @@ from slurm_tpu.core.jobs import comments
 from slurm_tpu.core.model import calls
 from slurm_tpu.core.model.actions import NodeChange
 from slurm_tpu.core.model.cache_state import FailureRecord, Phase, Program, SliceRecord
-from slurm_tpu.core.model.hosts import Host
+from slurm_tpu.core.model.hosts import RENDER_AGAIN, Host, our_reason
 from slurm_tpu.core.model.jobs import Job, News, news_for
-from slurm_tpu.core.model.reasons import RENDER_AGAIN, our_reason
+from slurm_tpu.core.model.slices import Failure
 from slurm_tpu.core.model.snapshot import SlurmSnapshot
-from slurm_tpu.core.model.states import Failure
 from slurm_tpu.core.model.step import Step, inferred, needs_recheck
 from slurm_tpu.core.model.view import SliceView
 from slurm_tpu.core.slice import node_changes, releasing, whole_job

@@ -10,8 +10,8 @@ from slurm_tpu.core.model.cache_state import Boot, LastJob, Phase, Program, Slic
 from slurm_tpu.core.model.cloud import BootReport, Fault, FaultKind, TpuState
 from slurm_tpu.core.model.events import EventKind
 from slurm_tpu.core.model.jobs import News, news_for
+from slurm_tpu.core.model.slices import Failure, WaitingOn
 from slurm_tpu.core.model.snapshot import Snapshot
-from slurm_tpu.core.model.states import Failure, WaitingOn
 from slurm_tpu.core.model.step import (
     BootFailed,
     Step,

@@ -8,9 +8,8 @@ had the node ended days ago.
 from collections.abc import Iterable, Sequence
 
 from slurm_tpu.core.model.actions import ChangeJob, JobChange, NodeChange
-from slurm_tpu.core.model.hosts import Host
+from slurm_tpu.core.model.hosts import RELEASING, Host
 from slurm_tpu.core.model.jobs import Job, JobIndex, PendingJob
-from slurm_tpu.core.model.reasons import RELEASING
 from slurm_tpu.core.model.step import Step
 from slurm_tpu.core.model.view import SliceView
 from slurm_tpu.core.slice import node_changes

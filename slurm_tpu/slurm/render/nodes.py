@@ -2,9 +2,9 @@
 
 import math
 
+from slurm_tpu.config.document import Invalid
 from slurm_tpu.config.model import Accelerator, Config, Nodeset
 from slurm_tpu.config.prices import nodeset_prices
-from slurm_tpu.config.problems import Invalid
 from slurm_tpu.config.slurm_options import time_limit
 from slurm_tpu.slurm import hostlist
 from slurm_tpu.slurm.render.target import Target, features, hosts

@@ -8,5 +8,5 @@ pytest_plugins = ["tests.support.real_slurm"]
 @pytest.fixture(autouse=True)
 def munge_key_copy(monkeypatch, tmp_path_factory):
     """In every test, so that no `render` in this process writes to this machine's /etc."""
-    monkeypatch.setattr(keys, "MUNGE_KEY_COPY", tmp_path_factory.getbasetemp() / "munge.key")
+    monkeypatch.setattr(link, "MUNGE_KEY_COPY", tmp_path_factory.getbasetemp() / "munge.key")
     link.MUNGE_KEY_COPY.unlink(missing_ok=True)

@@ -1,8 +1,8 @@
-"""Reads YAML into a tree of raw text with line numbers.
+"""Reads YAML into a tree of raw text with line numbers, and gathers the file's problems.
 
 No scalar is given a type here, so `2.10` never becomes 2.1, `010` never becomes 8, and `no` never
 becomes false. The tree is built from the parser's events, so reading stops as soon as it passes a
-limit.
+limit. Problems are gathered so that one run reports them all.
 """
 
 from collections.abc import Iterable, Iterator
@@ -12,12 +12,38 @@ from typing import Any
 import yaml
 from msgspec import Struct
 
-from slurm_tpu.config.shapes import Node
 from slurm_tpu.errors import UsageError
 
-# MERGED: The problems of a config file, gathered so that one run reports them all.
+MAX_BYTES = 1024 * 1024
+MAX_VALUES = 100_000  # once aliases are expanded; long text counts once for each 100 characters
+MAX_DEPTH = 32
+_MAX_PROBLEMS = 100
 
-MAX_PROBLEMS = 100
+_LOADER = yaml.CSafeLoader if yaml.__with_libyaml__ else yaml.SafeLoader
+_NULLS = ("", "~", "null", "Null", "NULL")
+_TAGS = {
+    f"tag:yaml.org,2002:{name}" for name in ("str", "int", "float", "bool", "null", "seq", "map")
+}
+
+
+class Node(Struct):
+    """A YAML value as it was written: every scalar is still text."""
+
+    line: int  # in a mapping, the line of its key
+    value: "str | list[Node] | dict[str, Node] | None"
+    reused: bool = False  # an alias refers to it, or to something inside it
+
+    @property
+    def unset(self) -> bool:
+        return self.value is None or (isinstance(self.value, str) and not self.value.strip())
+
+    def plain(self) -> Any:
+        """Returns the value as lists, dicts, text and None."""
+        if isinstance(self.value, dict):
+            return {key: node.plain() for key, node in self.value.items()}
+        if isinstance(self.value, list):
+            return [node.plain() for node in self.value]
+        return self.value
 
 
 class Problem(Struct, frozen=True):
@@ -61,8 +87,8 @@ class ProblemList:
 
     def add(self, line: int, key: str, cause: str, fix: str = "") -> None:
         self.problems.append(Problem(self.file, line, key, cause, fix))
-        if len(self.problems) >= MAX_PROBLEMS:
-            raise self.fatal(0, f"stopped after {MAX_PROBLEMS} problems", "fix these first")
+        if len(self.problems) >= _MAX_PROBLEMS:
+            raise self.fatal(0, f"stopped after {_MAX_PROBLEMS} problems", "fix these first")
 
     def fatal(self, line: int, cause: str, fix: str = "") -> ConfigError:
         """Returns the error to raise when reading cannot go on, with the problems so far."""
@@ -97,17 +123,6 @@ def did_you_mean(word: str, known: Iterable[str]) -> str:
     """Returns "did you mean X?" for the closest known word, or "" if none is close."""
     meant = closest(word, known)
     return f"did you mean {meant}?" if meant else ""
-
-
-MAX_BYTES = 1024 * 1024
-MAX_VALUES = 100_000  # once aliases are expanded; long text counts once for each 100 characters
-MAX_DEPTH = 32
-
-_LOADER = yaml.CSafeLoader if yaml.__with_libyaml__ else yaml.SafeLoader
-_NULLS = ("", "~", "null", "Null", "NULL")
-_TAGS = {
-    f"tag:yaml.org,2002:{name}" for name in ("str", "int", "float", "bool", "null", "seq", "map")
-}
 
 
 def read_file(path: Path, if_missing: str = "") -> bytes:

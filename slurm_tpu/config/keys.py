@@ -7,7 +7,7 @@ depends on other keys needs code in nodeset.py or load.py.
 import msgspec
 
 from slurm_tpu.config import accelerators, hours, model, resources, slurm_options
-from slurm_tpu.config.document import Invalid, quoted
+from slurm_tpu.config.document import Invalid, Node, quoted
 from slurm_tpu.config.shapes import (
     FLAG,
     MOUNT_PATH,
@@ -20,7 +20,6 @@ from slurm_tpu.config.shapes import (
     KeyedMapping,
     ListOf,
     MapOf,
-    Node,
     Position,
     Scalar,
     Schema,

@@ -10,7 +10,15 @@ from typing import Any, Protocol, TypeVar
 from msgspec import Struct, field
 from msgspec.structs import fields
 
-from slurm_tpu.config.document import Invalid, ProblemList, closest, did_you_mean, key_path, quoted
+from slurm_tpu.config.document import (
+    Invalid,
+    Node,
+    ProblemList,
+    closest,
+    did_you_mean,
+    key_path,
+    quoted,
+)
 
 T = TypeVar("T")
 _Model = TypeVar("_Model", bound=Struct)
@@ -20,26 +28,6 @@ YEAR = 365 * 86400
 _FLAGS = dict.fromkeys(("true", "yes", "on"), True) | dict.fromkeys(("false", "no", "off"), False)
 _SECONDS = {"d": 86400, "h": 3600, "m": 60, "s": 1}
 _ANY_SCALAR = {"type": ["string", "number", "boolean"]}
-
-
-class Node(Struct):
-    """A YAML value as it was written: every scalar is still text."""
-
-    line: int  # in a mapping, the line of its key
-    value: "str | list[Node] | dict[str, Node] | None"
-    reused: bool = False  # an alias refers to it, or to something inside it
-
-    @property
-    def unset(self) -> bool:
-        return self.value is None or (isinstance(self.value, str) and not self.value.strip())
-
-    def plain(self) -> Any:
-        """Returns the value as lists, dicts, text and None."""
-        if isinstance(self.value, dict):
-            return {key: node.plain() for key, node in self.value.items()}
-        if isinstance(self.value, list):
-            return [node.plain() for node in self.value]
-        return self.value
 
 
 class Position(Struct, frozen=True):

@@ -156,7 +156,7 @@ def test_a_key_always_gives_the_same_credentials():
 
 @pytest.mark.parametrize("content", [None, b""])
 def test_a_missing_key_is_named_with_its_fix(monkeypatch, tmp_path, content):
-    monkeypatch.setattr(keys, "MUNGE_KEY_COPY", tmp_path / "munge.key")
+    monkeypatch.setattr("slurm_tpu.hosts.link.MUNGE_KEY_COPY", tmp_path / "munge.key")
     if content is not None:
         MUNGE_KEY_COPY.write_bytes(content)
     site = with_trust(structs.replace(SITE, trust=None))

@@ -111,7 +111,8 @@ class SlurmClient:
         self._slurm_conf = slurm_conf or find_slurm_conf()
         self._mark = f"|{secrets.token_hex(4)}|"
         kept = {k: text for k, text in os.environ.items() if not k.startswith(_IGNORED_VARIABLES)}
-        self._environment = {**kept, "SLURM_TIME_FORMAT": "%s"}
+        # Without TZ, the C library checks /etc/localtime again for every time that squeue prints.
+        self._environment = {**kept, "SLURM_TIME_FORMAT": "%s", "TZ": "UTC0"}
         self._environment |= {"SLURM_CONF": str(slurm_conf)} if slurm_conf else {}
         self._last_settings: tuple[float, dict[str, list[str]]] = -inf, {}
         self._last_controllers = -inf, Controllers(SiteConf(self._slurm_conf))
@@ -125,14 +126,15 @@ class SlurmClient:
         return structs.replace(site, slice_sizes=sizes)
 
     def hosts(self, names: Collection[str] | None = None) -> dict[str, Host]:
-        if names:
-            wanted = list(names)
-        else:
-            lists = map(answers.parse_nodes, self._partitions().values())
-            wanted = list(dict.fromkeys(name for nodes in lists for name in nodes))
+        # Told which partitions to look in, sinfo skips the others and lists each node once.
+        partition_of = {} if names else self._partition_of_each_node()
         found: dict[str, Host] = {}
-        for chunk in _chunks(wanted, _SINFO_CHUNK):
-            text = self._sinfo(answers.HOST_FIELDS, "--Node", f"--nodes={hostlist.fold(chunk)}")
+        for chunk in _chunks(list(names or partition_of), _SINFO_CHUNK):
+            scope = "--all"
+            if partition_of:
+                scope = "--partition=" + ",".join({partition_of[name] for name in chunk})
+            nodes = f"--nodes={hostlist.fold(chunk)}"
+            text = self._sinfo(answers.HOST_FIELDS, scope, "--Node", nodes)
             found |= answers.parse_hosts(text, self._mark)
         if found:
             return found
@@ -186,7 +188,8 @@ class SlurmClient:
 
     def node_rows(self, fields: Sequence[str], *options: str) -> list[answers.Row]:
         """Returns those fields of each line that sinfo prints with these options."""
-        return list(answers.rows(self._sinfo(fields, *options), self._mark, len(fields), "sinfo"))
+        text = self._sinfo(fields, "--all", *options)
+        return list(answers.rows(text, self._mark, len(fields), "sinfo"))
 
     def apply(
         self, actions: Iterable[SlurmAction], before_each: Callable[[], None] = lambda: None
@@ -255,13 +258,17 @@ class SlurmClient:
         text = self._ask("scontrol", "--all", "--oneliner", "show", "partition")
         return answers.parse_records(text, "PartitionName")
 
+    def _partition_of_each_node(self) -> dict[str, str]:
+        found = self._partitions().items()
+        return {node: name for name, each in found for node in answers.parse_nodes(each)}
+
     def _partitions_with(self, hosts: set[str]) -> list[str]:
         found = self._partitions().items()
         return [name for name, each in found if not hosts.isdisjoint(answers.parse_nodes(each))]
 
     def _sinfo(self, fields: Sequence[str], *options: str) -> str:
         shape = answers.output_format(fields, self._mark)
-        return self._ask("sinfo", "--all", "--noheader", f"--Format={shape}", *options)
+        return self._ask("sinfo", "--noheader", f"--Format={shape}", *options)
 
     def _squeue(self, fields: Sequence[str], *options: str, states: str = "all") -> str:
         shape = answers.output_format(fields, self._mark)

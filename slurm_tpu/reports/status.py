@@ -58,6 +58,13 @@ class StatusRow(Struct, frozen=True):
     job_name: str = ""  # its job's id as squeue shows it: 17, 17+1 or 17_3
 
 
+class SliceFigures(Struct, frozen=True):
+    nodeset: str
+    state: SliceState
+    hourly_cost: float | None
+    leaked_tpus: int
+
+
 class HolderRow(Struct, frozen=True):
     slice: str
     chips: int
@@ -139,14 +146,17 @@ def ssh_command(view: SliceView, node: str) -> str:
 
 def rows(observed: PartialSnapshot) -> list[StatusRow]:
     """Returns a row for each slice, and one for each TPU that we pay for and do not manage."""
-    shown = (
-        view for view in observed.views if view.slice or view.cloud_slice or view.record.tpu.ref
-    )
-    shown = (view for view in shown if not view.awaits_adoption)  # its TPU has a row below
     return [
-        *(row(view, observed) for view in shown),
+        *(row(view, observed) for view in _shown(observed)),
         *(_unmanaged_row(view, observed) for view in observed.unmanaged),
     ]
+
+
+def figures(observed: PartialSnapshot) -> Iterator[SliceFigures]:
+    """Yields the part of each of `rows` that the metrics need, at a fraction of its cost."""
+    for view in (*_shown(observed), *observed.unmanaged):
+        state = _state(view, observed)
+        yield SliceFigures(_nodeset_of(view), state, _hourly_cost(view), _leaked_tpus(view, state))
 
 
 def row(view: SliceView, observed: PartialSnapshot) -> StatusRow:
@@ -209,6 +219,13 @@ def who_holds(pool: PoolRow) -> str:
     if pool.first_in_line:
         named.append(f"job {pool.first_in_line} is first in line")
     return "; ".join([f"pool {pool.pool} has {pool.free} of {pool.chips} chips free", *named])
+
+
+def _shown(observed: PartialSnapshot) -> Iterator[SliceView]:
+    """Yields the slices that have a row. One whose TPU awaits adoption has that TPU's instead."""
+    for view in observed.views:
+        if (view.slice or view.cloud_slice or view.record.tpu.ref) and not view.awaits_adoption:
+            yield view
 
 
 def _unmanaged_row(view: SliceView, observed: PartialSnapshot) -> StatusRow:

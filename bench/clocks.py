@@ -20,7 +20,7 @@ _ALLOCATED = re.compile(r"sched(?:: Allocate|/backfill: _start_job: Started) Job
 
 
 def log_updates(cluster: Cluster) -> None:
-    """Not in slurm.conf: at this level, a starting slurmctld logs every pair of switches."""
+    """Makes slurmctld log each update. At its start, this level would log all switch pairs."""
     cluster.run("scontrol", "setdebug", "debug2")
 
 
@@ -59,7 +59,7 @@ class SlurmLog:
 
 
 def entered(cloud: Control, state: str, since: float = 0) -> dict[str, float]:
-    """When each TPU last came into that state."""
+    """Returns when each TPU last came into that state."""
     return {each["name"]: each["at"] for each in cloud.transitions(since) if each["state"] == state}
 
 

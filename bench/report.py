@@ -47,7 +47,7 @@ def look_at_machine(suite: str) -> Machine:
 
 
 def judge(row: Row, scale: Scale, outcomes: Sequence[Outcome]) -> list[Line]:
-    """A row with a failed run has no figure: the median of the others would flatter it."""
+    """Returns the row's lines. If a run failed it has no figure, as the others would mislead."""
     own = [outcome for outcome in outcomes if outcome.trial in row.trials]
     if errors := [f"{each.trial.name}: {error}" for each in own for error in each.errors]:
         return [Line(row.name, f"failed: {errors[0]}", "", "", met=False)]

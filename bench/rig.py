@@ -48,7 +48,7 @@ def nodes(slices: range) -> str:
 
 
 def install(cluster: Cluster, config_text: str, slurm_conf: str = "") -> None:
-    """Write the sandbox's site, run `render`, and add the lines that it asks for."""
+    """Writes the sandbox's site, runs `render`, and adds the lines that it asks for."""
     cluster.write("slurm-tpu.yaml", config_text)
     for name, text in site.site_files("lab", slurm_conf).items():
         cluster.write(name, text)
@@ -130,7 +130,7 @@ class Rig(Cluster):
             raise Error(f"squeue lists {listed} jobs, not {jobs}")
 
     def planned_addresses(self) -> dict[str, str]:
-        """Each node's address, as the cloud has it."""
+        """Returns each node's address, as the cloud has it."""
         return {
             node(int(tpu["name"].rpartition("-")[2]) + worker): address
             for tpu in self.cloud.tpus()
@@ -138,7 +138,7 @@ class Rig(Cluster):
         }
 
     def node_field(self, field: str) -> dict[str, str]:
-        """From scontrol, which takes a fraction of sinfo's time on a large cluster."""
+        """Returns that field of each node. On a large cluster scontrol is quicker than sinfo."""
         listing = self.run("scontrol", "--oneliner", "show", "node", nodes(self.slices)).stdout
         return dict(re.findall(rf"^NodeName=(\S+) .*?\b{field}=(\S+)", listing, re.MULTILINE))
 
@@ -172,7 +172,7 @@ class Rig(Cluster):
         self.write(CONF_FILE, text)
 
     def _start_limited_slurmctld(self) -> None:
-        """Its programs inherit the limit, and cannot raise it."""
+        """Starts slurmctld with a limit on open files, which its programs cannot raise."""
         log = self.log / "slurmctld.log"
         limit = ("prlimit", f"--nofile={OPEN_FILES}:{OPEN_FILES}")
         daemon = self.controller.spawn(*limit, "slurmctld", "-D", user="slurm", log=log)

@@ -75,7 +75,7 @@ def await_addresses(rig: Rig, ready: dict[str, float]) -> dict[str, float]:
 
 
 def _resume_may_run(rig: Rig) -> bool:
-    """A process that is still starting, or detaching, can slip through a look at /proc."""
+    """Returns whether a resume process runs, or was called too lately to show in /proc."""
     calls = rig.slurm_log.catch_up().resume_calls
     return not calls or time.time() < calls[-1] + _STARTING or bool(resume_processes(rig))
 

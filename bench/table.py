@@ -55,7 +55,7 @@ class Setting:
     runs: int
 
     def spread(self, run: int, period: float) -> float:
-        """A delay that puts the runs at even steps through one period of some timer."""
+        """Returns a delay that puts the runs at even steps through one period of some timer."""
         return period * (run + 0.5) / self.runs
 
 
@@ -85,7 +85,7 @@ class Result:
         return statistics.median(self.all(key))
 
     def seconds(self, key: str = "seconds") -> str:
-        """The median, and the range of the runs."""
+        """Returns the median and the range of the runs, as text."""
         low, high = min(self.all(key)), max(self.all(key))
         return f"{figure(self.median(key))} s ({figure(low)} to {figure(high)})"
 

@@ -16,7 +16,7 @@ _PATIENCE = 600
 
 
 def _measure(topology: str, setting: Setting, runs: range) -> Iterator[Sample]:
-    """Every slurmd builds the whole topology too, so the site's CPU node stands for a worker."""
+    """Times both daemons. The site's CPU node stands for a worker, as any slurmd is as slow."""
     written = config(10 * setting.scale.slices) | {"slurm": {"topology": topology}}
     document, _ = rehearsal.adapt(written)
     for _ in runs:

@@ -48,7 +48,7 @@ def _measure_others(setting: Setting, runs: range) -> Iterator[Sample]:
 
 
 def _take_turns(rigs: dict[str, Rig], jobs: int) -> Sample:
-    """Job by job, so that a change in the machine's speed falls on every cluster."""
+    """Times one job on each cluster in turn, so that a change in load affects them all."""
     times = defaultdict(list)
     for _, (name, rig) in itertools.product(range(jobs), rigs.items()):
         times[f"{name}_sbatch"].append(_time_sbatch(rig))
@@ -57,7 +57,7 @@ def _take_turns(rigs: dict[str, Rig], jobs: int) -> Sample:
 
 
 def _time_sbatch(rig: Rig) -> float:
-    """From the allocation, as the wait for the scheduler's next turn would drown the rest."""
+    """Times a job from its allocation, leaving out the long wait for the scheduler."""
     job = rig.sbatch("cpu", SAY_WHEN)
     return started(rig, job) - rig.slurm_log.catch_up().allocated[job]
 

@@ -54,7 +54,7 @@ def _measure_addresses(
 
 
 def _polling_rates(rig: Rig, until: float) -> Sample:
-    """Boot reports are counted apart, as no listing has them: each is a call for one TPU."""
+    """Returns the API calls a minute. Boot reports count apart, as each needs its own call."""
     since = max(clocks.called(rig.cloud, "CreateNode"))
     methods = [call["method"] for call in rig.cloud.calls() if since < call["at"] < until]
     reports, minutes = methods.count("GetGuestAttributes"), (until - since) / 60

@@ -30,7 +30,7 @@ _CASES = {"create": "", "give_up": ", as both zones refuse"}
 
 
 def _waking_job(size: int) -> Snapshot:
-    """A heterogeneous job has just been given its slices, on an entry of two zones with a limit."""
+    """Returns a snapshot in which a heterogeneous job has just got its slices."""
     document = rig.config(size)
     capacity_list = [{"kind": "spot", "zones": [rig.ZONE, "us-east5-a"], "max_slices": size}]
     document["nodesets"][0]["capacity"] = capacity_list
@@ -48,7 +48,7 @@ def _waking_job(size: int) -> Snapshot:
 
 
 def _refused_twice(snapshot: Snapshot) -> Snapshot:
-    """The job once every create has been refused, in the second zone as in the first."""
+    """Returns the snapshot once every create has been refused in both zones."""
     for refusals_left in (True, False):
         cached, stockout = plan(snapshot).cache_state, Fault(FaultKind.STOCKOUT, "no capacity")
         records = {

@@ -49,7 +49,7 @@ def _measure(setting: Setting, runs: range, pooled: bool) -> Iterator[Sample]:
 
 
 def _keep_queue_full(sandbox: Sandbox, draw: Random, scale: Scale, until: float) -> None:
-    """Each job writes its chips and the time to a file of its own, once a second."""
+    """Keeps jobs queued. Each writes its chips and the time to its own file, once a second."""
     while time.time() < until:
         queued = sandbox.run("squeue", "-h", "-tPD,CF,R").stdout.splitlines()
         for _ in range(_QUEUE - len(queued)):

@@ -62,7 +62,7 @@ def _measure_pass(setting: Setting, runs: range) -> Iterator[Sample]:
 
 
 def _register_all(rig: Rig) -> None:
-    """A bridge takes too few machines, so a few register every host, one after another."""
+    """Registers every host from a few machines, as a bridge cannot take one for each."""
     names = list(rig.planned_addresses())
 
     def register(number: int) -> None:
@@ -81,7 +81,7 @@ def _register_all(rig: Rig) -> None:
 
 
 def _end_resume(rig: Rig) -> None:
-    """It would correct the address of each host as it registers. One pass does them all."""
+    """Ends the resume process, which would correct each host's address as it registers."""
     rig.run(
         "sh",
         "-c",

@@ -44,7 +44,7 @@ for number in range(int(count)):
 
 
 def _write_event_log(folder: Folder, days: int, now: float) -> None:
-    """Each slice runs a job an hour. One more came up on the first day, and has run none."""
+    """Writes a log in which each slice runs a job an hour, and one idles from the first day."""
     event_log, kinds = EventLog(folder), [EventKind(kind) for kind in f"{_WAKE} {_END}".split()]
     first = Event(now - days * _DAY, rig.node(_SLICES * rig.HOSTS), EventKind.READY, "", "", 1)
     first = structs.replace(
@@ -73,7 +73,7 @@ def _size_unpacked(folder: Folder) -> int:
 
 
 def _note_oldest(config: Path, still_up: bool) -> None:
-    """With that slice still up, `usage` has to search the whole event log for when it came up."""
+    """Records the first day's slice as still up, so that `usage` must search the whole log."""
     name = rig.node(_SLICES * rig.HOSTS)
     up = {name: SliceRecord(tpu=TpuRecord(Ref("sandbox", rig.ZONE, name)))} if still_up else {}
     cache = Cache(Folder(config.with_suffix("")))

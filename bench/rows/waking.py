@@ -70,7 +70,7 @@ def _measure_limited(setting: Setting, runs: range) -> Iterator[Sample]:
 
 
 def _limited_floor(scale: Scale) -> float:
-    """A full burst as each minute begins, then the last create."""
+    """Returns the best time: a full burst as each minute begins, then the last create."""
     return (scale.slices - 1) // scale.creates_a_minute * 60 + scale.create
 
 

@@ -15,7 +15,7 @@ _NODE = node(0)
 
 
 def _measure(setting: Setting, runs: range) -> Iterator[Sample]:
-    """A single-host TPU is stopped, not deleted, so each boot after the first has the image."""
+    """Times boots of a single-host TPU, which is only stopped and so keeps its image."""
     document = config(slices=1, node_type="v6e-8", hosts=1)
     with Sandbox(document, setting.suite, slurm_conf=LOG_SETTINGS, reconciler=False) as sandbox:
         log = SlurmLog(sandbox)

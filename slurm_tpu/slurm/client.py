@@ -32,8 +32,7 @@ from slurm_tpu.core.model.site import Site
 from slurm_tpu.slurm import answers, hostlist
 from slurm_tpu.slurm.answers import SlurmError, Startup
 from slurm_tpu.slurm.identity import Controllers, site_from
-from slurm_tpu.slurm.site_conf import SiteConf, find_slurm_conf
-from slurm_tpu.slurm.syntax import Line
+from slurm_tpu.slurm.site_conf import Line, SiteConf, find_slurm_conf
 from slurm_tpu.words import count, printable
 
 _TIMEOUT = 60

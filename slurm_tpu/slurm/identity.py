@@ -17,8 +17,7 @@ from slurm_tpu.core.model.site import Access, Controller, Hook, Include, Site
 from slurm_tpu.errors import UsageError
 from slurm_tpu.slurm import hostlist
 from slurm_tpu.slurm.answers import SlurmError
-from slurm_tpu.slurm.site_conf import SiteConf, read_site_conf
-from slurm_tpu.slurm.syntax import MAX_FILES, format_line, read_text
+from slurm_tpu.slurm.site_conf import MAX_FILES, SiteConf, format_line, read_site_conf, read_text
 from slurm_tpu.worker.system import resolve
 
 _HEARTBEAT = struct.Struct("!QQ")  # the time, and the position in slurm.conf

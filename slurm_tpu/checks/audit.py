@@ -20,8 +20,7 @@ from slurm_tpu.slurm.render.install import render
 from slurm_tpu.slurm.render.nodes import partition_record
 from slurm_tpu.slurm.render.settings import PROGRAM_KEYS, Setting, cluster_settings
 from slurm_tpu.slurm.render.target import Programs, SiteFiles, Target
-from slurm_tpu.slurm.site_conf import SiteConf
-from slurm_tpu.slurm.syntax import parse_lines
+from slurm_tpu.slurm.site_conf import SiteConf, parse_lines
 
 _RENDER = "run `slurm-tpu render`, then restart slurmctld"
 _RESTART = "restart slurmctld"

@@ -4,7 +4,7 @@ from enum import Enum
 
 from msgspec import Struct
 
-from slurm_tpu.slurm.syntax import Line
+from slurm_tpu.slurm.site_conf import Line
 
 SLURM = "slurm"  # the subject of a finding about Slurm's configuration
 

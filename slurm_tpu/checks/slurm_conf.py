@@ -26,8 +26,7 @@ from slurm_tpu.slurm.render import guard, nodes, settings
 from slurm_tpu.slurm.render.nodes import billing_weights, partition_record
 from slurm_tpu.slurm.render.settings import NODE_HOOKS, PROGRAM_KEYS, accumulates
 from slurm_tpu.slurm.render.target import Target, hosts
-from slurm_tpu.slurm.site_conf import GUARD_FILE, PROLOG_FILE, SiteConf
-from slurm_tpu.slurm.syntax import Line, quote
+from slurm_tpu.slurm.site_conf import GUARD_FILE, PROLOG_FILE, Line, SiteConf, quote
 
 _SPLITS = "makes Slurm ignore the topology, so a job could get hosts of several slices"
 _HARMFUL_WORDS: tuple[tuple[Level, str, str, str], ...] = (

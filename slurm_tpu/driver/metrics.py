@@ -122,7 +122,7 @@ class _Collector:
         self._tally = tally
         self._errors = errors
         self._config = observed.snapshot.config
-        self._rows = status.rows(observed)
+        self._rows = list(status.figures(observed))
         names = [nodeset.name for nodeset in self._config.nodesets]
         self._nodesets = list(dict.fromkeys([*names, *(row.nodeset for row in self._rows)]))
 

@@ -12,8 +12,7 @@ from slurm_tpu.slurm import hostlist
 from slurm_tpu.slurm.render import install
 from slurm_tpu.slurm.render.install import render
 from slurm_tpu.slurm.render.target import Programs, Target
-from slurm_tpu.slurm.site_conf import SiteConf
-from slurm_tpu.slurm.syntax import parse_lines
+from slurm_tpu.slurm.site_conf import SiteConf, parse_lines
 
 PROGRAMS = Programs("/bin/true", "/bin/true", "/bin/true")
 SMALL = {"CPUs": 1, "RealMemory": 100}  # what a bare slurmd here can live up to

@@ -3,7 +3,7 @@ from pathlib import Path
 import pytest
 
 from slurm_tpu.errors import UsageError
-from slurm_tpu.slurm import syntax
+from slurm_tpu.slurm import site_conf
 from slurm_tpu.slurm.site_conf import find_slurm_conf, read_site_conf
 
 
@@ -72,13 +72,13 @@ def test_a_bad_file_is_named_with_its_line(read, content, message):
 
 @pytest.mark.parametrize("value", ["/opt/my tools/resume", "/a#b", "a\\b\\", "", "x=y"])
 def test_what_we_write_reads_back(read, value):
-    assert read(syntax.format_line({"Key": value, "Next": "1"})).get("Key") == value
+    assert read(site_conf.format_line({"Key": value, "Next": "1"})).get("Key") == value
 
 
 @pytest.mark.parametrize("value", ['a"b', "a\nSlurmUser=root"])
 def test_what_slurm_could_not_read_back_is_refused(value):
     with pytest.raises(UsageError, match="no way to hold"):
-        syntax.quote(value)
+        site_conf.quote(value)
 
 
 def test_slurm_conf_is_where_slurm_looks(monkeypatch):

@@ -10,7 +10,7 @@ from slurm_tpu.core.model.pools import licenses
 from slurm_tpu.slurm import hostlist, version
 from slurm_tpu.slurm.render.nodes import node_record, tpu_gres
 from slurm_tpu.slurm.render.target import Target
-from slurm_tpu.slurm.syntax import Line
+from slurm_tpu.slurm.site_conf import Line
 from slurm_tpu.worker import protocol
 
 _ALSO_OF_CPUS = {"v2", "v3", "v4"}  # sites also use these features for Xeon generations

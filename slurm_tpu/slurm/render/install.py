@@ -19,8 +19,14 @@ from slurm_tpu.slurm.render import guard, nodes, settings, topology
 from slurm_tpu.slurm.render.guard import lua_string
 from slurm_tpu.slurm.render.settings import Setting, accumulates, cluster_settings, site_scripts
 from slurm_tpu.slurm.render.target import Programs, SiteFiles, Target
-from slurm_tpu.slurm.site_conf import SiteConf, read_site_conf
-from slurm_tpu.slurm.syntax import Line, format_line, read_lines, read_text
+from slurm_tpu.slurm.site_conf import (
+    Line,
+    SiteConf,
+    format_line,
+    read_lines,
+    read_site_conf,
+    read_text,
+)
 
 _NOTICE = f"{site_conf.SIGNATURE} Do not edit: change the config and render again."
 

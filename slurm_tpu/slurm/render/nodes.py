@@ -8,7 +8,7 @@ from slurm_tpu.config.prices import nodeset_prices
 from slurm_tpu.config.slurm_options import time_limit
 from slurm_tpu.slurm import hostlist
 from slurm_tpu.slurm.render.target import Target, features, hosts
-from slurm_tpu.slurm.syntax import Line
+from slurm_tpu.slurm.site_conf import Line
 from slurm_tpu.worker import protocol
 
 TOPOLOGY_NAME = "slurm-tpu"  # in topology.yaml

@@ -9,8 +9,7 @@ import yaml
 from slurm_tpu.config.model import Config, Nodeset
 from slurm_tpu.errors import UsageError
 from slurm_tpu.slurm import hostlist
-from slurm_tpu.slurm.site_conf import SiteConf
-from slurm_tpu.slurm.syntax import Line
+from slurm_tpu.slurm.site_conf import Line, SiteConf
 from slurm_tpu.slurm.version import TOPOLOGY_PER_PARTITION, Version
 from slurm_tpu.worker import protocol
 

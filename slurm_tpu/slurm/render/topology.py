@@ -7,7 +7,7 @@ from slurm_tpu.core.model.slices import nodeset_slices
 from slurm_tpu.slurm import hostlist, site_conf
 from slurm_tpu.slurm.render.nodes import TOPOLOGY_NAME, topology_name
 from slurm_tpu.slurm.render.target import Target, hosts
-from slurm_tpu.slurm.syntax import Line
+from slurm_tpu.slurm.site_conf import Line
 
 Entry = dict[str, object]
 

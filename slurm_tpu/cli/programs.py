@@ -104,17 +104,20 @@ def _run(program: Program, called_at: float, args: argparse.Namespace, resume_fi
     requests = {n: Request(program, called_at, jobs.get(h[0], 0)) for n, h in nodes.slices.items()}
     status = UsageError.exit_status if broken else 0
     turn_away = partial(_turn_away, program, nodes.unconfigured, followed, broken, folders.bin_dir)
-    if args.wait:
-        with invocation.handing_on(program, nodes.foreign, resume_file):
+    standby = _post(followed, requests) if followed and requests else None
+    if args.wait and followed and standby:
+        standby.expect_driver()
+        _in_background(partial(_stand_by, standby, followed))
+    if not args.wait and not _detach():
+        return status
+    with invocation.handing_on(program, nodes.foreign, resume_file):
+        if args.wait:
             failed = [turn_away(), _wait(followed, requests) if followed and requests else 0]
-        return status or max(failed)
-    stay = _post(followed, requests) if followed and requests else None
-    if _detach():
-        with invocation.handing_on(program, nodes.foreign, resume_file):
-            if nodes.unconfigured:
-                _in_background(turn_away)
-            if stay:
-                stay()
+            return status or max(failed)
+        if nodes.unconfigured:
+            _in_background(turn_away)
+        if followed and requests:
+            return _stand_by(standby, followed) if standby else _drive(followed, requests)
     return status
 
 
@@ -145,8 +148,8 @@ def _sort_nodes(
     return nodes
 
 
-def _post(followed: FollowedConfig, requests: dict[str, Request]) -> Callable[[], object]:
-    """Records the requests, and returns what is left to do once the program has detached."""
+def _post(followed: FollowedConfig, requests: dict[str, Request]) -> Standby | None:
+    """Records the requests, and returns their standby, or None if the cache cannot be written."""
     folder = shared_folder(followed().config.state_dir)
     standby = Standby(
         lambda: followed().config,
@@ -158,18 +161,19 @@ def _post(followed: FollowedConfig, requests: dict[str, Request]) -> Callable[[]
     try:
         standby.post(requests)
     except StateError:
-        return partial(_drive, followed, requests)
-    return partial(_stand_by, standby, followed)
+        return None
+    return standby
 
 
-def _stand_by(standby: Standby, followed: FollowedConfig) -> None:
+def _stand_by(standby: Standby, followed: FollowedConfig) -> int:
     try:
         with closing(standby):
             while (pause := standby.tick()) is not None:
                 time.sleep(pause)
     except StateError as error:
         log.error("%s", error)
-        _drive(followed, standby.requests)
+        return _drive(followed, standby.requests)
+    return 0
 
 
 def _drive(followed: FollowedConfig, unposted: dict[str, Request]) -> int:

@@ -88,7 +88,9 @@ class Sender:
         done = [call for call, future in self._unanswered.items() if future.done()]
         answers = {call: self._unanswered.pop(call).result() for call in done}
         if answers:
-            self._memory.keep(_with_answers(self._memory.state, answers, self._ports.runtime.now()))
+            self._memory.update(
+                _with_answers(self._memory.state, answers, self._ports.runtime.now())
+            )
         refusals = []
         if self._commenting and self._commenting.done():
             commented, self._commenting = self._commenting, None

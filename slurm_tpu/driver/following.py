@@ -70,7 +70,7 @@ class Follower:
         self._round_took = self._runtime.monotonic() - began
         return result
 
-    def pause(self) -> float | None:
+    def sleep_time(self) -> float | None:
         """Returns the seconds until the next round, or None if nothing is in progress."""
         memory, now = self.rounds.memory, self._runtime.now()
         if left := self._due() | self.moving:
@@ -78,7 +78,7 @@ class Follower:
                 return _AFTER_ACTING
             # However large the cluster, a driver that only waits rests for half of its time.
             rest = min(self._round_took, schedule.SLOW)
-            return max(schedule.pause(left, memory.state, now), rest)
+            return max(schedule.round_interval(left, memory.state, now), rest)
         busy = memory.missed_requests or self.rounds.sender.is_commenting
         return schedule.EAGER if busy or memory.file_is_behind(self.rounds.config) else None
 
@@ -86,7 +86,7 @@ class Follower:
         rounds, memory = self.rounds, self.rounds.memory
         if isinstance(task, PassTask):
             chosen = [each for each in rounds.config.nodesets if each.name in task.reset]
-            memory.keep(reset_nodesets(memory.state, chosen))
+            memory.update(reset_nodesets(memory.state, chosen))
             return rounds.make_pass(task.slices).errors
         if isinstance(task, AdoptTask):
             result = rounds.make(Policy(intent=Adopt(dict(task.tpus))))

@@ -26,6 +26,8 @@ log = logging.getLogger(__name__)
 # Seconds for which a driver may fail to read Slurm or the cloud before another is to try.
 _FAILING_LIMIT = 10
 _CONTROLLER_CHECK_EVERY = 3
+# Seconds without progress after which a driver counts as hung. No round of timeouts takes as long.
+_HUNG_AFTER = 300
 _WARNINGS_KEPT = 1000
 
 
@@ -64,6 +66,7 @@ class Driver:
         self._stop_renewing: Callable[[], None] | None = None  # while it has the lease
         self._unposted: _Unposted | None = None
         self._rest_until = self._controller_check_at = 0.0
+        self._progressed_at = self.ports.runtime.monotonic()
         self._failing_since: float | None = None
         self._on_standby_controller = False
         self._follows_another = priority is not Priority.SINGLE_PASS
@@ -77,6 +80,10 @@ class Driver:
     def moving(self) -> frozenset[str]:
         """The slices whose last actions this process has yet to follow up."""
         return self._follower.moving if self._follower else frozenset()
+
+    def is_hung(self) -> bool:
+        """Returns whether this process has long neither finished a round nor slept."""
+        return self.ports.runtime.monotonic() >= self._progressed_at + _HUNG_AFTER
 
     def contents(self) -> Contents:
         """Returns the state: from memory while this process drives, or else from the cache."""
@@ -96,6 +103,7 @@ class Driver:
         """Returns whether this process drives, now or still. It gives way when it is asked to."""
         self._follow_edits()
         lease, runtime = self.ports.lease, self.ports.runtime
+        self._progressed_at = runtime.monotonic()
         if self._stop_renewing and (not lease.is_held() or lease.is_wanted()):
             self.resign()
             self._rest_until = runtime.monotonic() + schedule.EAGER
@@ -130,7 +138,7 @@ class Driver:
             problems = (f"{name}: {text}" for name, text in result.plan.problems.items())
             for text in (*result.unreadable, *problems):
                 self._warn(text)
-        return follower.pause()
+        return follower.sleep_time()
 
     def make_pass(self, uncapped: bool = False) -> PassResult:
         """Makes a pass over every slice, or only a dry one while another process drives.
@@ -155,7 +163,12 @@ class Driver:
         memory = Memory(self.ports.cache, self.ports.runtime.now, None)
         memory.refresh()
         rounds = Rounds(
-            self.settings, self.ports, memory, lambda: None, True, self._follows_another
+            self.settings,
+            self.ports,
+            memory,
+            lambda: None,
+            is_service=True,
+            follows_another=self._follows_another,
         )
         return rounds.dry_pass(uncapped)
 
@@ -197,7 +210,7 @@ class Driver:
             self.post({n: r for n, r in unposted.requests.items() if n in open_}, unposted.commands)
 
     def _present_priority(self) -> int:
-        """Returns a lower priority while this process cannot see, or is on the wrong controller."""
+        """Returns a lower priority while this process cannot do the job as well as another."""
         if self._priority is Priority.SINGLE_PASS:
             return self._priority
         now = self.ports.runtime.monotonic()
@@ -205,7 +218,9 @@ class Driver:
             self._on_standby_controller = self.ports.slurm.is_standby()
             self._controller_check_at = self.ports.runtime.monotonic() + _CONTROLLER_CHECK_EVERY
         failing = self._failing_since is not None and now >= self._failing_since + _FAILING_LIMIT
-        return self._priority.impaired if failing or self._on_standby_controller else self._priority
+        cannot_write = bool(self._follower and self._follower.rounds.memory.error)
+        impaired = failing or cannot_write or self._on_standby_controller
+        return self._priority.impaired if impaired else self._priority
 
     def _prepare(self, held: bool, error: str) -> Follower:
         """Returns the follower, which is a new one if this process has only just taken over."""
@@ -216,26 +231,39 @@ class Driver:
             follower.rounds.memory.note_error(error)
         if unposted:
             follower.rounds.memory.add(unposted.requests, unposted.commands)
-            if not held:  # the other slices are the real driver's
-                follower.only = frozenset(unposted.requests).union(follower.only or ())
+        if not held:  # the other slices are for the process that has the lease
+            follower.only = frozenset(unposted.requests if unposted else ()).union(
+                follower.only or ()
+            )
         return follower
 
     def _begin(self, held: bool) -> Follower:
         ports, is_service = self.ports, self._priority is Priority.SERVICE
         if held:
-            self._stop_renewing = ports.runtime.repeat(RENEW_EVERY, ports.lease.renew)
+            self._stop_renewing = ports.runtime.repeat(RENEW_EVERY, self._renew)
         check = self._check_lease if held else None
         memory = Memory(ports.cache, ports.runtime.now, check)
         rounds = Rounds(
-            self.settings, ports, memory, check or (lambda: None), is_service, self._follows_another
+            self.settings,
+            ports,
+            memory,
+            check or (lambda: None),
+            is_service=is_service,
+            follows_another=self._follows_another,
         )
         return Follower(rounds, ports.runtime, probes=is_service)
 
+    def _renew(self) -> None:
+        if not self.is_hung():
+            self.ports.lease.renew()
+
     def _check_lease(self) -> None:
+        self._progressed_at = self.ports.runtime.monotonic()
         if not self.ports.lease.is_held():
             raise LeaseLostError("another process has become the driver, so this one stops")
 
     def _is_called_for(self) -> bool:
+        self._progressed_at = self.ports.runtime.monotonic()
         if not self._follower or not self._stop_renewing:
             return False
         return self._follower.rounds.memory.has_news() or self.ports.lease.is_wanted()

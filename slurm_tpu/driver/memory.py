@@ -21,6 +21,7 @@ from slurm_tpu.state.folder import StateError
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
+_LEFT_TO_OTHERS = 15  # seconds
 
 
 class Memory:
@@ -72,6 +73,14 @@ class Memory:
     def contents(self) -> Contents:
         return Contents(self.state, {}, self.commands)
 
+    def left_to_others(self) -> frozenset[str]:
+        """Returns the slices whose new requests are not for a process that cannot write the cache.
+
+        The programs that posted them could write it, and each will soon start a driver that can.
+        """
+        recent = (n for n, r in self._taken.items() if abs(self._now() - r.at) < _LEFT_TO_OTHERS)
+        return frozenset(recent if self.error else ())
+
     def file_is_behind(self, config: Config) -> bool:
         """Returns whether an unwritable cache shows work that is done, and would be done again."""
         if not self.error or self._check_lease is None:
@@ -84,9 +93,9 @@ class Memory:
         if dated := {name: structs.replace(r, at=min(r.at, now)) for name, r in requests.items()}:
             later = latest(self.state.requests, dated, now)
             self.state = structs.replace(self.state, requests=later)
-        self.commands |= {id_: c for id_, c in commands.items() if not self._has(id_, c)}
+        self.commands |= {id_: c.answered_as(self.commands.get(id_)) for id_, c in commands.items()}
 
-    def save(self, state: CacheState) -> bool:
+    def commit(self, state: CacheState) -> bool:
         """Makes this the state only if it can be saved, and returns whether it could."""
         unchanged = state == self._saved and not self._taken
         if self.error or not (unchanged or self._write(state)):
@@ -94,9 +103,9 @@ class Memory:
         self.state = state
         return True
 
-    def keep(self, state: CacheState) -> None:
+    def update(self, state: CacheState) -> None:
         """Makes this the state even if it cannot be saved, so no create may depend on it."""
-        self.save(state)
+        self.commit(state)
         self.state = state
 
     def answer(self, id_: str, errors: tuple[str, ...]) -> None:
@@ -107,7 +116,7 @@ class Memory:
     def slow_down(self, calls: str) -> None:
         """Slows the calls of this kind, which have met a rate limit."""
         paces = self.state.throttles | {calls: throttles.tripped(self._now())}
-        self.keep(structs.replace(self.state, throttles=paces))
+        self.update(structs.replace(self.state, throttles=paces))
 
     def note_error(self, error: str) -> None:
         if error != self.error:
@@ -133,9 +142,9 @@ class Memory:
             check_lease()
             requests = {name: r for name, r in found.requests.items() if self._taken.get(name) != r}
             commands = {
-                id_: self.commands[id_] if self._has(id_, command) else command
+                id_: command.answered_as(self.commands.get(id_))
                 for id_, command in found.commands.items()
-                if _is_live(command, now)
+                if _is_live(command, now) or self._has(id_, command)
             }
             lost = found.memory.born_at != self._saved.born_at
             self.missed_requests |= lost and bool(self._saved.records)

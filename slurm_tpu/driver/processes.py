@@ -130,7 +130,8 @@ class ProgramDriver:
         pause = driver.follow()
         self._has_worked |= pause is not None
         since = runtime.monotonic() - self._passed_at
-        due = schedule.next_pass_due(driver.contents().memory, driver.config)
+        has_lease = driver.ports.lease.is_held()  # without which any number of programs would stay
+        due = schedule.next_pass_due(driver.contents().memory, driver.config) if has_lease else 0
         overdue = 0 < due <= runtime.now() and since >= _PASS_AT_MOST_EVERY
         if overdue or (self._has_worked and (pause is None or since >= _PASS_EVERY)):
             if overdue or not driver.ports.heartbeat.lately(runtime.now()):
@@ -262,10 +263,9 @@ class Client:
         """Returns the task's errors once it is done. Raises Error if no driver answers."""
         driver, runtime = self.driver, self.driver.ports.runtime
         deadline = runtime.monotonic() + _WAIT_FOR_ANSWER
-        command = None
+        command, self._number = None, self._number + 1
         while runtime.monotonic() < deadline:
-            if command is None or abs(runtime.now() - command.at) >= schedule.COMMAND_LIFE:
-                self._number += 1
+            if command is None or abs(runtime.now() - command.at) >= schedule.COMMAND_LIFE / 3:
                 driver.post({}, {self._id: Command(task, runtime.now(), self._number)})
             if driver.take_over():
                 driver.follow()

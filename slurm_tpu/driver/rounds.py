@@ -64,10 +64,11 @@ class Rounds:
         ports: Ports,
         memory: Memory,
         check_lease: Callable[[], None],
-        stays: bool,
+        *,
+        is_service: bool,
         follows_another: bool,
     ) -> None:
-        """`stays` says that this process will make later passes, so its memory can time a grace.
+        """The service makes later passes, so it can time a grace without saving its start.
 
         `follows_another` says that another driver may have read the boot reports just now.
         """
@@ -76,7 +77,7 @@ class Rounds:
         self._settings = settings
         self._ports = ports
         self._check_lease = check_lease
-        self._stays = stays
+        self._is_service = is_service
         self._deliveries = Deliveries(ports.link)
         self._reports = ReportSchedule(ports.runtime.now() if follows_another else 0)
         self._observer: Observer | None = None
@@ -98,10 +99,10 @@ class Rounds:
         observer = self.observer(site)
         first = self._deliveries.follow(observer.observe(policy))
         snapshot, final, faults = self._plan(observer, first)
-        if not self.memory.save(final.cache_state):
+        if not self.memory.commit(final.cache_state):
             if not snapshot.policy.no_creating:  # the cache has only just turned out unwritable
                 snapshot, final, faults = self._plan(observer, first)
-            self.memory.keep(final.cache_state)
+            self.memory.update(final.cache_state)
         self._check_lease()
         errors += self._log_events(final) + self.sender.send(snapshot, final)
         for error in errors:
@@ -159,9 +160,9 @@ class Rounds:
         policy = structs.replace(
             snapshot.policy,
             paused=paused,
-            busy=self.sender.busy_slices.union(*destroyed),
+            busy=self.sender.busy_slices.union(memory.left_to_others(), *destroyed),
             no_creating=self._settings().broken or memory.error or unread or no_key,
-            unsaved=bool(memory.error) and not self._stays,
+            unsaved=bool(memory.error) and not self._is_service,
         )
         now = self._ports.runtime.now()
         return structs.replace(snapshot, now=now, cache_state=memory.state, policy=policy)
@@ -182,7 +183,7 @@ class Rounds:
         cleanup = unused.remove(self._ports, snapshot, self.memory.state)
         if cleanup.emptied_projects:
             left = self.memory.state.compute_projects - cleanup.emptied_projects
-            self.memory.keep(structs.replace(self.memory.state, compute_projects=left))
+            self.memory.update(structs.replace(self.memory.state, compute_projects=left))
         return cleanup
 
 

@@ -6,11 +6,11 @@ from slurm_tpu.config.model import Config, Timeouts
 from slurm_tpu.core.model.cache_state import CacheState, Phase, Program, SliceRecord
 from slurm_tpu.core.model.slices import WaitingOn, nodeset_name
 
-# Pauses between rounds, in seconds.
+# Seconds between rounds.
 EAGER, STEADY, SLOW = 0.5, 1.0, 3.0
 # Seconds by which another controller's clock may be ahead of ours.
 CLOCK_SKEW = 5
-# Seconds after which the driver drops a task. A command that still waits then asks again.
+# Seconds after which the driver drops a task. A command that still waits renews it.
 COMMAND_LIFE = 60
 _EAGER_FOR = 60  # a zone usually refuses within this time
 # How long past Slurm's timeout a slice is still followed, as a delete outlasts a short timeout.
@@ -51,7 +51,7 @@ def slices_to_follow(state: CacheState, config: Config, now: float) -> frozenset
     return frozenset(moving).union(requested, warm)
 
 
-def pause(names: Iterable[str], state: CacheState, now: float) -> float:
+def round_interval(names: Iterable[str], state: CacheState, now: float) -> float:
     """Returns the seconds until these slices are worth another round."""
     records = [state.records.get(name) or SliceRecord(since=now) for name in names]
     waits = {record.wait.on for record in records}

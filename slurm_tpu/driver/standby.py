@@ -11,6 +11,7 @@ from slurm_tpu.config.model import Config
 from slurm_tpu.core.model.cache_state import CacheState, Request
 from slurm_tpu.driver import schedule
 from slurm_tpu.state.cache import Cache, Contents
+from slurm_tpu.state.folder import StateError
 from slurm_tpu.state.lease import Lease
 
 # Seconds for which the lease may be free, as it is between two drivers, before one is started.
@@ -52,19 +53,25 @@ class Standby:
         self.requests: dict[str, Request] = {}  # this program's, until a driver has taken them
         self._cache_born_at = 0.0
         self._began_at = self._monotonic()
-        self._started_at = self._seen_driver_at = float("-inf")
+        self._started_at = self._seen_driver_at = self._seen_work_at = float("-inf")
 
     def post(self, requests: dict[str, Request]) -> None:
         """Records the program's requests in the cache. Raises StateError."""
         self.requests = requests
         self._cache_born_at = self._cache.post(self._now(), requests, {})
 
+    def expect_driver(self) -> None:
+        """Gives a process that is about to become the driver its time to do so."""
+        self._started_at = self._monotonic()
+
     def tick(self) -> float | None:
         """Returns how long to sleep, or None once this process is not needed. Raises StateError."""
         contents = self._cache.contents(self._now())
         self._follow_own_requests(contents)
         holder = self._drivers_lease.holder_priority()
-        if not self._has_work(contents, holder):
+        if self._has_work(contents, holder):
+            self._seen_work_at = self._monotonic()
+        elif not self._awaits_lost_cache(contents):
             self._lease.release()
             # A program may have come and gone just now, in the belief that this one stays.
             return 0 if self._has_work(self._cache.contents(self._now()), holder) else None
@@ -94,11 +101,24 @@ class Standby:
             return True
         return holder != Priority.SERVICE and bool(schedule.next_pass_due(contents.memory, config))
 
+    def _awaits_lost_cache(self, contents: Contents) -> bool:
+        """Returns whether the work may only seem done, until the driver rewrites a lost cache."""
+        lost = contents.memory.born_at != self._cache_born_at
+        return lost and self._monotonic() < self._seen_work_at + _START_EVERY
+
+    def _can_write(self) -> bool:
+        try:
+            self._cache.post(self._now(), {}, {})
+        except StateError:
+            return False
+        return True
+
     def _needs_driver(self, holder: int | None) -> bool:
         now = self._monotonic()
         if holder is not None:
             self._seen_driver_at = now
-            return holder < Priority.PROGRAM and now >= self._started_at + _REPLACE_IMPAIRED_EVERY
+            due = holder < Priority.PROGRAM and now >= self._started_at + _REPLACE_IMPAIRED_EVERY
+            return due and self._can_write()
         if self._seen_driver_at < self._started_at:  # the last one may still be on its way
             return now >= self._started_at + _START_EVERY
         if self._lease.is_held():

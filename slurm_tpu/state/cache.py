@@ -53,9 +53,14 @@ class Command(Stored, frozen=True):
     """A task that an admin's command waits for."""
 
     task: Task
-    at: float
+    at: float  # when the command last showed that it still waits
     number: int  # counts the tasks of one command
     errors: tuple[str, ...] | None = None  # the driver's answer; None until the task is done
+
+    def answered_as(self, other: "Command | None") -> "Command":
+        """Returns this command with the other's answer, if both are about the same task."""
+        same = other is not None and other.number == self.number
+        return msgspec.structs.replace(self, errors=other.errors) if other and same else self
 
 
 class Contents(Stored, frozen=True):
@@ -124,7 +129,10 @@ class Cache:
 
         def add(found: Contents) -> Contents:
             later = latest(found.requests, requests, now)
-            return Contents(found.memory, later, found.commands | commands)
+            renewed = {
+                id_: new.answered_as(found.commands.get(id_)) for id_, new in commands.items()
+            }
+            return Contents(found.memory, later, found.commands | renewed)
 
         return self.update(now, add).memory.born_at
 

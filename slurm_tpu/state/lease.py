@@ -29,11 +29,14 @@ class Lock:
     def acquire(self, timeout: float = 0) -> bool:
         try:
             lock = self._folder.lock(self._path.name)
+            inode = self._present_inode()
             self._held.enter_context(lock.acquire(timeout=timeout, poll_interval=0.005))
         except Timeout:
             return False
-        self._inode = self._present_inode()
-        return True
+        self._inode = inode
+        if not self.is_held():  # the file was replaced meanwhile
+            self.release()
+        return self._inode is not None
 
     def is_held(self) -> bool:
         return self._inode is not None and self._inode == self._present_inode()
@@ -88,7 +91,10 @@ class Lease:
         return True
 
     def holder_priority(self) -> int | None:
-        """Returns another holder's priority, or None if the lease is free. Raises StateError."""
+        """Returns another holder's priority, or None if the lease is free. Raises StateError.
+
+        A lease that has not been renewed for long enough is revoked here, and so is free.
+        """
         try:
             if not self._lock.acquire():
                 return self._watch_holder()

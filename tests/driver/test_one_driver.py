@@ -1,14 +1,18 @@
 """Which process drives, and how another takes over."""
 
 from concurrent.futures import Future
+from contextlib import closing
 from dataclasses import replace
 
 import pytest
 
 from slurm_tpu.core.model.cache_state import Program
+from slurm_tpu.driver.processes import Client
+from slurm_tpu.driver.rounds import Rounds
 from slurm_tpu.slurm.answers import SlurmError
-from slurm_tpu.state.cache import NewerFormatError
+from slurm_tpu.state.cache import Cache, NewerFormatError, PassTask
 from slurm_tpu.state.folder import Folder
+from slurm_tpu.state.lease import DRIVER, Lease
 from tests.support.world import nodeset
 
 REPLACED_WITHIN = 30
@@ -280,3 +284,76 @@ def test_a_wake_is_followed_for_as_long_as_its_own_nodeset_allows(new_world):
     world = new_world(nodeset("pod", "v6e-8", 1, timeouts={"resume_timeout": 2000}))
     world.control.set_latency(create=550, power_on=550)
     assert world.start_job().restarts == 0
+
+
+class UnwritableFolder(Folder):
+    def replace(self, *_, **__):
+        raise PermissionError(13, "Permission denied")
+
+
+class ClosedFolder(UnwritableFolder):
+    def ensure(self, *_):
+        raise PermissionError(13, "Permission denied")
+
+
+@pytest.mark.parametrize("kind", [UnwritableFolder, ClosedFolder])
+def test_a_service_that_cannot_write_fails_no_job_of_programs_that_can(world, kind):
+    folder = kind(world.folder.path)
+    ports = replace(world.ports(), cache=Cache(folder), lease=Lease(folder, DRIVER, world.clock))
+    world.start_service(ports)
+    world.advance(3)
+    assert all_run_once(world, submit_one_a_second(world, 2))
+
+
+def test_a_driver_whose_loop_has_hung_is_replaced(new_world):
+    world = new_world(nodeset(timeouts={"resume_timeout": 600}))
+    service = world.start_service()
+    world.step()
+    service.tick = lambda: True
+    assert world.start_job().restarts == 0
+
+
+def test_programs_do_not_pile_up_on_a_full_disk_for_a_warm_slice(new_world, mocker):
+    world = new_world(nodeset("pod", "v6e-8", 3, keep_warm=1))
+    world.reconcile()
+    world.advance(60)
+    before = len(world.processes)
+    mocker.patch("os.fsync", side_effect=OSError(28, "No space left on device"))
+    for _ in range(4):
+        world.call(Program.SUSPEND, ["lab-pod-2"])
+        world.advance(30)
+    assert len(world.processes) <= before
+
+
+@pytest.mark.parametrize("by_service", [False, True])
+def test_a_task_that_takes_minutes_is_done_once_and_answered(world, mocker, by_service):
+    if by_service:
+        world.start_service()
+        world.step()
+    make_pass, passes = Rounds.make_pass, []
+
+    def slow_pass(rounds, slices=None, uncapped=False):
+        if slices:
+            passes.append(world.clock.advance(100))
+        return make_pass(rounds, slices, uncapped)
+
+    mocker.patch.object(Rounds, "make_pass", slow_pass)
+    with closing(Client(world.driver())) as client:
+        assert (client.ask(PassTask(frozenset(["lab-pod-0"]))), len(passes)) == ((), 1)
+
+
+def test_the_standby_outlasts_a_lost_cache(world):
+    jobs = submit_one_a_second(world, 1)
+    world.advance(5)
+    world.lose_cache()
+    world.advance(10)
+    world.kill(*world.drivers())
+    assert all_run_once(world, jobs)
+
+
+def test_a_program_that_is_killed_while_it_waits_is_replaced(world):
+    waiting = world.call(Program.RESUME, ["lab-pod-9"], wait=True)
+    world.advance(20)
+    assert world.drivers() == [waiting]
+    world.kill(waiting)
+    world.until(lambda: world.host("lab-pod-9").registered, limit=120)

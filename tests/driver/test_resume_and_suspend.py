@@ -343,7 +343,7 @@ def test_a_program_ends_and_does_not_spin_when_slurm_refuses_everything(world, m
     world.slurm.on_call = lambda program, hosts: world.call(program, hosts, wait=True)
     world.slurm.submit("pod", 10)
     world.step()
-    (resume,) = world.processes
+    (resume,) = world.drivers()
     seconds = world.until(lambda: not world.processes)
     assert "Access denied" in resume.failures["lab-pod-0"]
     assert len(world.calls("ListNodes")) < seconds + 10

@@ -152,3 +152,10 @@ def test_a_cache_of_format_1_takes_a_tpu_on_compute_engine(folder):
     assert json.loads((folder.path / "cache.json").read_text())["version"] == 3
     assert Cache(folder).read(0) == structs.replace(before, records=records)
     assert before.records["lab-pod-0"].tpu.ref.api is Api.TPU
+
+
+def test_the_requests_and_commands_of_format_3_open_whole(folder):
+    stored = (FORMAT_1.with_name("format-3") / "cache-with-commands.json").read_bytes()
+    folder.replace("cache.json", stored)
+    Cache(folder).post(0, {}, {})
+    assert json.loads((folder.path / "cache.json").read_bytes()) == json.loads(stored)

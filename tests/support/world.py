@@ -235,11 +235,6 @@ class World:
         named = [slice_.name for slice_ in slices if set(slice_.hosts) & set(hosts)]
         self.clock.advance(0.001)  # no two calls share an instant
         requests = dict.fromkeys(named, Request(program, self.clock() + self.clock_error))
-        if wait:
-            waiter = Waiter(driver := self.driver(), requests)
-            process = self._with_driver(waiter.tick, driver)
-            process.failures = waiter.failures
-            return process
         ports, own = self.ports(), self.lease(STANDBY)
         clocks = ports.runtime.now, self.clock
         standby = Standby(
@@ -248,7 +243,7 @@ class World:
         try:
             standby.post(requests)
         except StateError:
-            return self.start_driver(requests)
+            return self._wait_for(requests) if wait else self.start_driver(requests)
 
         def stand_by():
             try:
@@ -257,7 +252,16 @@ class World:
                 self.start_driver(standby.requests)
                 return None
 
-        return Process(self, stand_by, ports.runtime, lambda: (own, ports.lease))
+        process = Process(self, stand_by, ports.runtime, lambda: (own, ports.lease))
+        if wait:
+            standby.expect_driver()
+        return self._wait_for(requests) if wait else process
+
+    def _wait_for(self, requests):
+        waiter = Waiter(driver := self.driver(), requests)
+        process = self._with_driver(waiter.tick, driver)
+        process.failures = waiter.failures
+        return process
 
     def start_driver(self, unposted=None):
         driver = self.driver()

@@ -123,13 +123,15 @@ def _watch(driver: Driver, args: argparse.Namespace) -> None:
         return float(args.interval)
 
     if "NOTIFY_SOCKET" in os.environ:
-        driver.ports.runtime.repeat(_WATCHDOG_EVERY, _feed_watchdog)
+        driver.ports.runtime.repeat(_WATCHDOG_EVERY, lambda: _feed_watchdog(driver))
     reconciler = Reconciler(driver, on_pass, args.interval, args.no_cap)
     processes.run(tick_dry if args.dry_run else reconciler.tick, driver)
 
 
-def _feed_watchdog() -> None:
-    """Tells systemd that this process runs, so that WatchdogSec restarts it if it is stopped."""
+def _feed_watchdog(driver: Driver) -> None:
+    """Tells systemd that this process runs, so that WatchdogSec restarts one that does not."""
+    if driver.is_hung():
+        return
     address = os.environ["NOTIFY_SOCKET"].replace("@", "\0", 1)
     with suppress(OSError), socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as systemd:
         systemd.sendto(b"WATCHDOG=1", address)

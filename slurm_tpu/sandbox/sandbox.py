@@ -78,7 +78,7 @@ class Sandbox(Cluster):
                 self.write(name, text, 0o755 if text.startswith("#!") else 0o644)
             self.registry = Registry(self, uses_munge)
             self.registry.add_image("worker")
-            self.render(*([f"--programs={programs}"] if programs else []))
+            self._render(programs)
             await_daemon(emulator, self._emulator_is_up, self.log / "emulator.log")
             self._prepare_cloud()
             self._prepare_hosts()
@@ -126,6 +126,9 @@ class Sandbox(Cluster):
     def _cpu_node_is_up(self) -> bool:
         state = self.run("sinfo", "-h", f"--nodes={site.CPU_NODE}", "-p", "cpu", "-o%t").stdout
         return state == "idle\n"
+
+    def _render(self, programs: Path | None) -> None:
+        self.render(*([f"--programs={programs}"] if programs else []))
 
     def _configure(self, config: rehearsal.Document) -> None:
         document, self.notes = rehearsal.adapt(config)

@@ -17,7 +17,7 @@ CAPACITY = [
 def sandbox(new_sandbox):
     """The reservation is full, and there is no spot capacity anywhere."""
     config = scenes.config(
-        nodeset("capacity_list", capacity=CAPACITY),
+        nodeset("tiers", capacity=CAPACITY),
         nodeset("spot", "v6e-4", slices=2, spot=True, partition_conf={"PriorityTier": 2}),
         nodeset("ondemand", "v6e-4"),
         nodeset("dry", "v6e-1", spot=True, timeouts={"cooldown": 10, "suspend_timeout": 10}),
@@ -31,15 +31,15 @@ def sandbox(new_sandbox):
 
 
 def test_one_srun_lives_through_a_full_reservation_and_a_stockout(sandbox):
-    job = scenes.srun(sandbox, "-p", "capacity_list", "hostname")
+    job = scenes.srun(sandbox, "-p", "tiers", "hostname")
 
-    assert job.stdout == "lab-capacity_list-0\n"
+    assert job.stdout == "lab-tiers-0\n"
     held = [
-        (tpu["tier"], tpu["zone"]) for tpu in sandbox.cloud.tpus() if "capacity_list" in tpu["name"]
+        (tpu["tier"], tpu["zone"]) for tpu in sandbox.cloud.tpus() if "tiers" in tpu["name"]
     ]
     assert held == [("on_demand", ZONE)]
     asked = [
-        call["method"] for call in sandbox.cloud.calls() if "lab-capacity_list-0" in call["name"]
+        call["method"] for call in sandbox.cloud.calls() if "lab-tiers-0" in call["name"]
     ]
     creates = [method for method in asked if method.startswith("Create")]
     assert creates == ["CreateQueuedResource", "CreateNode", "CreateNode", "CreateNode"]

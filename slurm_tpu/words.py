@@ -2,9 +2,6 @@
 
 from collections.abc import Sequence
 
-from slurm_tpu.core.model import labels
-from slurm_tpu.core.model.cloud import CloudSlice
-
 
 def printable(text: str, limit: int = 2000) -> str:
     """Returns the text as one line with no control characters, cut to `limit` characters."""
@@ -40,16 +37,3 @@ def count(number: int, noun: str) -> str:
 def first_of(names: Sequence[str]) -> str:
     """Returns the first name and a count of the rest: lab-pod-0 and 3 more."""
     return names[0] if len(names) == 1 else f"{names[0]} and {len(names) - 1} more"
-
-
-def unmanaged(found: CloudSlice) -> str:
-    """Returns the warning about a TPU that we made or that has our labels, but do not manage."""
-    if not labels.has_given_name(found.ref.name, found.labels):
-        return (
-            f"a TPU in {found.ref.zone} has our labels and a name that we did not give, so it may"
-            " be a copy; it is billed and left alone, so delete it or remove its slurm_tpu labels"
-        )
-    return (
-        f"this controller's TPU in {found.ref.zone} is billed and not managed, as cluster_name,"
-        " ClusterName or SlurmctldHost has changed; undo that, run `slurm-tpu adopt`, or delete it"
-    )

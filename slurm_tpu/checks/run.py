@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 
-from slurm_tpu import words
 from slurm_tpu.checks.cloud import check_cloud, check_compute
 from slurm_tpu.checks.config import check_config, check_warm_start
 from slurm_tpu.checks.controller import check_controller, check_reconciler
@@ -22,6 +21,7 @@ from slurm_tpu.core.jobs.stalls import ADVICE
 from slurm_tpu.core.model import inventory
 from slurm_tpu.core.model.actions import ChangeNodes, NodeChange
 from slurm_tpu.core.model.cloud import TpuState
+from slurm_tpu.core.model.inventory import unmanaged_warning
 from slurm_tpu.core.model.site import Site
 from slurm_tpu.core.model.slices import Slice, nodeset_slices
 from slurm_tpu.errors import Error, UsageError
@@ -130,7 +130,7 @@ def _service_errors(observed: PartialSnapshot) -> Iterator[Finding]:
             yield error(nodeset.name, cause, "then release their jobs with `scontrol release`")
     for view in observed.unmanaged:
         assert view.cloud_slice
-        yield error(view.name, words.unmanaged(view.cloud_slice))
+        yield error(view.name, unmanaged_warning(view.cloud_slice))
 
 
 def _sleeping_slice(config: Config, nodeset: Nodeset, slurm: SlurmClient) -> Slice | None:

@@ -1,4 +1,4 @@
-"""Our folders: where they are without a valid config, who may read them, and their upkeep."""
+"""Finds our folders even without a valid config, and keeps them as private as Slurm is."""
 
 import os
 import pwd
@@ -11,16 +11,13 @@ from slurm_tpu.config.document import ConfigError, ProblemList, parse_document, 
 from slurm_tpu.config.model import DEFAULT_LOG_DIR, DEFAULT_STATE_DIR, Config, SlurmSettings
 from slurm_tpu.errors import Error, UsageError
 from slurm_tpu.slurm.site_conf import Rendered, SiteConf, find_slurm_conf, read_site_conf
-from slurm_tpu.state.event_log import EventLog
-from slurm_tpu.state.folder import Folder, Owner, Privacy, StateError
-
-# MERGED: What this site's Slurm hides from ordinary users, which we must hide too.
+from slurm_tpu.state.folder import Folder, Owner, Privacy
 
 # Slurm searches the value of PrivateData for these, so `job` means the same as `jobs`.
 _HIDE_THE_QUEUE = ("all", "job", "node")
 _HIDE_THE_PAST = (*_HIDE_THE_QUEUE, "account", "event", "usage", "user")
-# Seconds after which a lasting process reads the files again, as an included one may have changed.
-_LIFE = 10
+# Seconds after which slurm.conf is read again anyway, as a file that it includes may have changed.
+_REREAD_AFTER = 10
 
 
 def site_privacy() -> Privacy:
@@ -30,32 +27,7 @@ def site_privacy() -> Privacy:
         edited_at = path.stat().st_mtime_ns
     except OSError:
         edited_at = 0
-    return _recent_privacy(path, edited_at, time.monotonic() // _LIFE)
-
-
-@lru_cache(maxsize=1)
-def _recent_privacy(slurm_conf: Path, _edited_at: int, _period: float) -> Privacy:
-    try:
-        conf = read_site_conf(slurm_conf)
-    except UsageError:
-        return Privacy(queue=None, past=None)
-    past = _lists(conf, _HIDE_THE_PAST) or _slurmdbd_hides_the_past(conf)
-    return Privacy(queue=_lists(conf, _HIDE_THE_QUEUE), past=past)
-
-
-def _slurmdbd_hides_the_past(conf: SiteConf) -> bool | None:
-    path = conf.path.with_name("slurmdbd.conf")
-    if conf.plugins("AccountingStorageType") != ["slurmdbd"] or not os.path.exists(path):
-        return False
-    try:
-        return _lists(read_site_conf(path), _HIDE_THE_PAST)
-    except UsageError:
-        return None
-
-
-def _lists(conf: SiteConf, words: tuple[str, ...]) -> bool:
-    value = (conf.get("PrivateData") or "").lower()
-    return any(word in value for word in words)
+    return _recent_privacy(path, edited_at, time.monotonic() // _REREAD_AFTER)
 
 
 @dataclass(frozen=True)
@@ -89,6 +61,7 @@ def written_folder(config_path: Path, *keys: str) -> str | None:
 
 
 def shared_folder(path: str) -> Folder:
+    """Returns the folder at that path, with files that SlurmUser owns and PrivateData hides."""
     return Folder(Path(path), slurm_user() if os.geteuid() == 0 else None, site_privacy)
 
 
@@ -111,17 +84,9 @@ def follow_privacy(config: Config) -> list[str]:
     return [error for folder in folders for error in folder.correct_modes()]
 
 
-def compress_events(config: Config) -> list[str]:
-    """Compresses one full file of the event log, if there is any, and returns what went wrong."""
-    try:
-        EventLog(shared_folder(config.state_dir)).compress_one()
-    except StateError as error:
-        return [str(error)]
-    return []
-
-
 @cache
 def slurm_user(slurm_conf: Path | None = None) -> Owner | None:
+    """Returns SlurmUser's uid and gid, or None if this machine has no such account."""
     try:
         name = read_site_conf(slurm_conf or find_slurm_conf()).get("SlurmUser") or "root"
     except UsageError:
@@ -131,3 +96,28 @@ def slurm_user(slurm_conf: Path | None = None) -> Owner | None:
     except KeyError:
         return None
     return account.pw_uid, account.pw_gid
+
+
+@lru_cache(maxsize=1)
+def _recent_privacy(slurm_conf: Path, _edited_at: int, _period: float) -> Privacy:
+    try:
+        conf = read_site_conf(slurm_conf)
+    except UsageError:
+        return Privacy(queue=None, past=None)
+    past = _private_data_has(conf, _HIDE_THE_PAST) or _slurmdbd_hides_the_past(conf)
+    return Privacy(queue=_private_data_has(conf, _HIDE_THE_QUEUE), past=past)
+
+
+def _slurmdbd_hides_the_past(conf: SiteConf) -> bool | None:
+    path = conf.path.with_name("slurmdbd.conf")
+    if conf.plugins("AccountingStorageType") != ["slurmdbd"] or not os.path.exists(path):
+        return False
+    try:
+        return _private_data_has(read_site_conf(path), _HIDE_THE_PAST)
+    except UsageError:
+        return None
+
+
+def _private_data_has(conf: SiteConf, words: tuple[str, ...]) -> bool:
+    value = (conf.get("PrivateData") or "").lower()
+    return any(word in value for word in words)

@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 
-from slurm_tpu.cli.folders import compress_events, shared_folder
+from slurm_tpu.cli.folders import shared_folder
 from slurm_tpu.cloud.backend import Backends
 from slurm_tpu.cloud.compute.backend import ComputeBackend
 from slurm_tpu.cloud.connect import connect, connect_compute
@@ -14,9 +14,9 @@ from slurm_tpu.core.model.cache_state import Program, Request
 from slurm_tpu.core.model.site import Site
 from slurm_tpu.driver import processes
 from slurm_tpu.driver.loop import Driver
-from slurm_tpu.driver.observe import ReadOnlyObserver
 from slurm_tpu.driver.ports import Ports, RealRuntime
 from slurm_tpu.driver.processes import Client, ProgramDriver, Waiter
+from slurm_tpu.driver.read_only import ReadOnlyObserver
 from slurm_tpu.driver.standby import Priority
 from slurm_tpu.errors import UsageError
 from slurm_tpu.hosts.link import TlsLink, with_trust
@@ -26,6 +26,7 @@ from slurm_tpu.slurm.site_conf import find_slurm_conf, read_site_conf
 from slurm_tpu.state.cache import Cache, PassTask
 from slurm_tpu.state.event_log import EventLog
 from slurm_tpu.state.files import ConfigInForce, Heartbeat, Pauses
+from slurm_tpu.state.folder import StateError
 from slurm_tpu.state.lease import DRIVER, Lease
 from slurm_tpu.state.logs import start_logging
 
@@ -96,6 +97,15 @@ def wait_for(settings: Settings, requests: dict[str, Request]) -> list[str]:
         processes.run(waiter.tick, driver)
     failures = [f"{name}: {cause}" for name, cause in waiter.failures.items()]
     return failures + compress_events(settings().config)
+
+
+def compress_events(config: Config) -> list[str]:
+    """Compresses one full file of the event log, if there is any, and returns what went wrong."""
+    try:
+        EventLog(shared_folder(config.state_dir)).compress_one()
+    except StateError as error:
+        return [str(error)]
+    return []
 
 
 def turn_away(

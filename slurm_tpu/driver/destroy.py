@@ -1,11 +1,12 @@
-"""Removing what the cluster owns: close its nodes, and run the planner until nothing is left."""
+"""Removes the cluster's TPUs: drains their nodes, and has the driver delete until none is left."""
 
 import logging
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
-from slurm_tpu.core.model import calls
-from slurm_tpu.core.model.actions import SlurmAction
+from msgspec import Struct
+
+from slurm_tpu.core.model import calls, labels
 from slurm_tpu.core.model.cache_state import SliceRecord, TpuRecord
 from slurm_tpu.core.model.cloud import CloudSlice, Ref
 from slurm_tpu.core.model.hosts import Host
@@ -15,25 +16,43 @@ from slurm_tpu.core.slice import destroy
 from slurm_tpu.core.slice.destroy import DestroyScope
 from slurm_tpu.core.slice.failing import name_conflict
 from slurm_tpu.driver import cloud_reads, unused
-from slurm_tpu.driver.observe import ReadOnlyObserver
 from slurm_tpu.driver.processes import Client
-from slurm_tpu.errors import Error
-from slurm_tpu.reports.partial_snapshot import SLURM, PartialSnapshot
+from slurm_tpu.driver.read_only import ReadOnlyObserver
+from slurm_tpu.errors import Error, UsageError
+from slurm_tpu.reports.partial_snapshot import CLOUD, SLURM, PartialSnapshot
+from slurm_tpu.slurm.hostlist import fold
 from slurm_tpu.state.cache import DestroyTask
 
 log = logging.getLogger(__name__)
 
 _POLL = 1
-# How long a source may stay silent, or Slurm take over a power-down, once all else is done.
+# Seconds to wait, once all else is done, for an unreadable source or for Slurm to power nodes down.
 _LINGER = 20
-# Of calls by name in one go, to stay well inside the API's quota.
+# The most TPUs that a plan reads by name, to stay well inside the API's quota.
 _BATCH = 500
 _NO_SLURM = "cannot tell whether a job is on it"
 
 
+class DestroyTarget(Struct, frozen=True):
+    name: str
+    project: str
+    zone: str
+    type: str
+    state: str
+    jobs: list[int]
+
+
+class DestroyPlan(Struct, frozen=True):
+    remove: list[DestroyTarget]
+    drain: list[str]
+    busy: list[str]
+    not_ours: list[str]  # another controller's, under our cluster_name
+    missing: dict[str, str]
+
+
 @dataclass(frozen=True)
 class Remaining:
-    """What is in scope, at one moment."""
+    """The slices, TPUs and nodes that are in scope at one moment."""
 
     observed: PartialSnapshot
     views: list[SliceView]
@@ -43,6 +62,32 @@ class Remaining:
     @property
     def busy(self) -> list[SliceView]:
         return [view for view in self.views if view.wanted]
+
+    def summary(self) -> DestroyPlan:
+        """Returns the plan as the admin is shown it."""
+        snapshot = self.observed.snapshot
+        foreign = (each for group in self.observed.inventory.foreign.values() for each in group)
+        return DestroyPlan(
+            remove=[
+                DestroyTarget(
+                    cloud_slice.ref.name,
+                    cloud_slice.ref.project,
+                    cloud_slice.ref.zone,
+                    cloud_slice.accelerator_type,
+                    cloud_slice.api_state,
+                    [job.id for job in view.active_jobs],
+                )
+                for view, cloud_slice in self.targets
+            ],
+            drain=[host.name for host in self.hosts],
+            busy=[view.name for view in self.busy],
+            not_ours=[
+                each.ref.name
+                for each in foreign
+                if each.labels.get(labels.CLUSTER) == snapshot.config.cluster_name
+            ],
+            missing=self.observed.missing,
+        )
 
 
 @dataclass
@@ -55,6 +100,7 @@ class Outcome:
 
     @property
     def proven(self) -> bool:
+        """Whether the last listing has shown that nothing is left."""
         return not self.left and self.unknown.keys() <= {SLURM}
 
 
@@ -74,11 +120,26 @@ class Destroyer:
         self._began_at = self._ports.runtime.now()
 
     def plan(self) -> Remaining:
-        """What would be removed. A listing may lag, so slices that it shows empty are read too."""
+        """Returns what would be removed. Raises UsageError for an unknown nodeset.
+
+        A listing may lag, so the slices for which it shows no TPU are also read by name.
+        """
         first = self._observe()
         empty = [view for view in first.views if not view.cloud_slice]
         empty.sort(key=lambda view: all(host.asleep for host in view.hosts))
-        return self._observe([ref for view in empty for ref in view.refs][:_BATCH])
+        found = self._observe([ref for view in empty for ref in view.refs][:_BATCH])
+        self._check_nodeset(found)
+        return found
+
+    def refuse_unless_safe(self, found: Remaining) -> None:
+        """Raises Error if our TPUs cannot be told from others', or a job might be ended unasked."""
+        if SLURM in found.observed.missing and not found.observed.snapshot.site.cluster_name:
+            raise Error("with neither Slurm nor its slurm.conf, nothing tells which TPUs are ours")
+        if SLURM in found.observed.missing and not self._force:
+            raise Error("without Slurm, no node can be drained or seen to be idle; --force goes on")
+        if found.busy and not self._force:
+            names = fold([view.name for view in found.busy])
+            raise Error(f"a job is on {names}, so nothing was changed; wait for it, or use --force")
 
     def run(
         self, plan: Remaining, client: Client, timeout: float, on_progress: Callable[[int], None]
@@ -87,7 +148,7 @@ class Destroyer:
         runtime, names = self._ports.runtime, {view.name for view in plan.views}
         if refusals := self._ports.slurm.apply(destroy.drain(plan.hosts)):
             raise Error(f"cannot drain the nodes, so nothing was removed: {refusals[0]}")
-        # From the answer on, the driver starts no create for these slices, and stops no TPU.
+        # Once it has answered, the driver starts no create for these slices, and stops no TPU.
         client.ask(DestroyTask(frozenset(names)))
         deadline = lingers_until = runtime.now() + timeout
         while True:
@@ -100,6 +161,16 @@ class Destroyer:
             if now >= lingers_until or not (pending or self._unsettled(found)):
                 return self._conclude(found, client, pending)
             runtime.sleep(_POLL)
+
+    def _check_nodeset(self, found: Remaining) -> None:
+        """Refuses an unknown nodeset, as a misspelt name would seem to have nothing left."""
+        name, config = self._scope.nodeset, self._observer.config
+        known = [nodeset.name for nodeset in config.nodesets]
+        if name not in (None, *known) and not found.views and CLOUD not in found.observed.missing:
+            raise UsageError(
+                f"there is no nodeset {name!r}, and no TPU of ours has that label;"
+                f" the config has: {', '.join(known)}"
+            )
 
     def _observe(self, also: Iterable[Ref] = ()) -> Remaining:
         observed = self._observer.observe(self._expected.union(also))
@@ -116,7 +187,7 @@ class Destroyer:
         return Remaining(observed, views, targets, [known[n] for n in self._nodes if n in known])
 
     def _round(self, found: Remaining, client: Client, names: set[str]) -> dict[str, str]:
-        """Returns what each unfinished slice is waiting for."""
+        """Drains and removes what it can, and returns what each unfinished slice waits for."""
         self._outcome.left = {}
         if SLURM in found.observed.missing and not self._force:
             why = f"{_NO_SLURM}: {found.observed.missing[SLURM]}"
@@ -127,7 +198,8 @@ class Destroyer:
         views = [view for view in found.views if view.name not in self._spared]
         closed = [view for view in views if destroy.closed(view)]
         power_offs = (action for view in closed for action in destroy.power_off(view))
-        self._tell_slurm([*destroy.drain(found.hosts), *power_offs])
+        for refusal in self._ports.slurm.apply([*destroy.drain(found.hosts), *power_offs]):
+            self._warn(refusal)
         pending = {v.name: "its nodes are not drained yet" for v in views if not destroy.closed(v)}
         hidden = self._expected.difference(cloud_slice.ref for _, cloud_slice in found.targets)
         pending |= {ref.name: f"{ref.zone} has stopped answering" for ref in hidden}
@@ -142,7 +214,10 @@ class Destroyer:
     def _remove(
         self, views: list[SliceView], client: Client, scope: frozenset[str], found: Remaining
     ) -> dict[str, str]:
-        """Has the driver take a step. A slice is done once no TPU can still appear for it."""
+        """Asks the driver for one step, and returns what each unfinished slice waits for.
+
+        A slice is finished once no TPU can still appear for it.
+        """
         due = [view for view in views if view.cloud_slice or destroy.in_cache(view)]
         site, no_slurm = self._observer.site, SLURM in found.observed.missing
         identity = (site.cluster_name, site.primary) if no_slurm else None
@@ -167,9 +242,7 @@ class Destroyer:
             return ""
         unexplained = call.operation and not calls.has_taken_effect(call, found)
         asked = {call.operation: tpu.ref.api} if unexplained else {}
-        cloud = CloudSnapshot(
-            operations=cloud_reads.read_operations(ports.cloud, ports.runtime, asked)
-        )
+        cloud = CloudSnapshot(operations=cloud_reads.read_operations(ports, asked))
         fault = calls.call_failure(call, cloud, ports.runtime.now())
         lasting = fault is not None and fault.kind in calls.PERMANENT
         return f"cannot {call.verb.word} it: {fault.message}" if fault and lasting else ""
@@ -190,10 +263,6 @@ class Destroyer:
         outcome.unknown = found.observed.missing
         outcome.drained = [host.name for host in found.hosts if host.reason == destroy.REASON]
         return outcome
-
-    def _tell_slurm(self, actions: list[SlurmAction]) -> None:
-        for refusal in self._ports.slurm.apply(actions):
-            self._warn(refusal)
 
     def _warn(self, text: str) -> None:
         if text not in self._outcome.warnings:

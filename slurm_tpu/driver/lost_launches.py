@@ -1,4 +1,4 @@
-"""Having Slurm requeue the batch jobs whose launch it lost as slurmctld stopped.
+"""Has Slurm requeue the batch jobs whose launch it lost as slurmctld stopped.
 
 A slurmctld that stops kills our waiting prolog, takes that for its end, and marks the job RUNNING
 with nothing left to send the script. Slurm finds such a job when its host next registers, which
@@ -14,7 +14,7 @@ from slurm_tpu.slurm.client import Slurm
 
 log = logging.getLogger(__name__)
 
-# Seconds that slurmctld may have taken to read its jobs, when nobody saw it start.
+# Seconds that slurmctld is assumed to have taken to load its jobs, if we did not see it start.
 _LOADING = 20
 # After this many seconds Slurm has had every node register by itself.
 _EVERY_NODE_HAS_REGISTERED = 3600
@@ -31,7 +31,7 @@ class LostLaunches:
         """Checks the jobs if that is due, and returns the errors. A failed try is repeated."""
         try:
             startup = slurm.startup()
-            self._notice(startup.at, now)
+            self._note_start(startup.at, now)
             if self._serving_since is None or now < self._serving_since + startup.launch_grace:
                 return []
             errors = _register(slurm, _tpu_jobs(snapshot), self._serving_since)
@@ -41,8 +41,11 @@ class LostLaunches:
             self._serving_since = None
         return errors
 
-    def _notice(self, started_at: float, now: float) -> None:
-        """A backup that takes over shows an old start, so a change counts from when it is seen."""
+    def _note_start(self, started_at: float, now: float) -> None:
+        """Notes since when slurmctld has been serving, if it has started anew.
+
+        A backup that takes over shows an old start time, so a change counts from when it is seen.
+        """
         if self._started_at is None and now - started_at < _EVERY_NODE_HAS_REGISTERED:
             self._serving_since = min(now, started_at + _LOADING)
         elif self._started_at not in (None, started_at):
@@ -51,7 +54,10 @@ class LostLaunches:
 
 
 def _register(slurm: Slurm, jobs: set[int], started_by: float) -> list[str]:
-    """Undraining a node that is not drained does nothing but make it register."""
+    """Has the batch hosts of those jobs register again, and returns Slurm's refusals.
+
+    It undrains them: on a node that is not drained, that does nothing but ask it to register.
+    """
     found = slurm.batch_hosts(started_by) if jobs else {}
     names = {host for job, host in found.items() if job in jobs}
     hosts = slurm.hosts(names) if names else {}

@@ -1,4 +1,4 @@
-"""The Prometheus textfile that each reconcile pass leaves behind."""
+"""Writes the Prometheus textfile at the end of each reconcile pass."""
 
 from bisect import bisect_left
 from collections import Counter
@@ -26,40 +26,8 @@ from slurm_tpu.reports.usage import times_to_ready
 from slurm_tpu.state import event_log
 from slurm_tpu.state.folder import PRIVATE, PUBLIC, Folder, StateError
 
-# MERGED: The running counts behind the Prometheus counters. Losing them is a counter reset.
-
-READY_BOUNDS = (15, 30, 60, 120, 180, 300, 450, 600, 900, 1200, 1800, 3600)
-COUNTED = (EventKind.FAILED, EventKind.REFUSED, EventKind.ERROR)
-
-
-class ReadyHistogram(Struct):
-    """How many times to ready fell in each bucket. The last has no upper bound."""
-
-    counts: list[int] = field(default_factory=lambda: [0] * (len(READY_BOUNDS) + 1))
-    seconds: float = 0
-
-
-class Counters(Struct):
-    troubles: dict[EventKind, dict[str, dict[str, int]]] = {}  # by kind, nodeset and class
-    orphans: dict[str, int] = {}  # by nodeset
-    waits: dict[str, ReadyHistogram] = {}  # by nodeset
-    asked: dict[str, float] = {}  # wakes under way, by slice
-
-    def add(self, events: Sequence[Event]) -> None:
-        for event in events:
-            if event.event in COUNTED:
-                classes = self.troubles.setdefault(event.event, {}).setdefault(event.nodeset, {})
-                classes[event.failure] = classes.get(event.failure, 0) + 1
-            elif event.event is EventKind.ORPHANED:
-                self.orphans[event.nodeset] = self.orphans.get(event.nodeset, 0) + 1
-        for event, wait in times_to_ready(events, self.asked):
-            waits = self.waits.setdefault(event.nodeset, ReadyHistogram())
-            waits.counts[bisect_left(READY_BOUNDS, wait)] += 1
-            waits.seconds += max(wait, 0)
-
-
 DEFAULT_FILE = "slurm-tpu.prom"
-TALLY_FILE = "tally.json"
+_TALLY_FILE = "tally.json"
 
 # Prometheus cannot see the first increase of a series that was not there before.
 _CLASSES = {
@@ -72,11 +40,40 @@ _COUNTERS = {
     EventKind.REFUSED: ("refusals", "Zones and tiers that had no capacity when asked."),
     EventKind.ERROR: ("call_errors", "Calls to Google's APIs that were sent again."),
 }
+_READY_BOUNDS = (15, 30, 60, 120, 180, 300, 450, 600, 900, 1200, 1800, 3600)
+
+
+class _ReadyHistogram(Struct):
+    """How many times to ready fell in each bucket. The last bucket has no upper bound."""
+
+    counts: list[int] = field(default_factory=lambda: [0] * (len(_READY_BOUNDS) + 1))
+    seconds: float = 0
+
+
+class _Counters(Struct):
+    """The running counts behind the Prometheus counters. Losing them is only a counter reset."""
+
+    troubles: dict[EventKind, dict[str, dict[str, int]]] = {}  # by kind, nodeset and class
+    orphans: dict[str, int] = {}  # by nodeset
+    waits: dict[str, _ReadyHistogram] = {}  # by nodeset
+    asked: dict[str, float] = {}  # when each wake under way began, by slice
+
+    def add(self, events: Sequence[Event]) -> None:
+        for event in events:
+            if event.event in _COUNTERS:
+                classes = self.troubles.setdefault(event.event, {}).setdefault(event.nodeset, {})
+                classes[event.failure] = classes.get(event.failure, 0) + 1
+            elif event.event is EventKind.ORPHANED:
+                self.orphans[event.nodeset] = self.orphans.get(event.nodeset, 0) + 1
+        for event, wait in times_to_ready(events, self.asked):
+            waits = self.waits.setdefault(event.nodeset, _ReadyHistogram())
+            waits.counts[bisect_left(_READY_BOUNDS, wait)] += 1
+            waits.seconds += max(wait, 0)
 
 
 class _Saved(msgspec.Struct):
     bookmark: event_log.Bookmark = event_log.Bookmark()
-    tally: Counters = msgspec.field(default_factory=Counters)
+    tally: _Counters = msgspec.field(default_factory=_Counters)
 
 
 @dataclass(frozen=True)
@@ -86,7 +83,7 @@ class Textfile:
     state: Folder
 
     def publish(self, observed: PartialSnapshot, errors: int) -> None:
-        """Write the textfile. Raises StateError, but still writes if the counters are not saved."""
+        """Writes the textfile. If the counts cannot be saved, raises StateError after writing."""
         tally, save_error = self._count()
         text = generate_latest(_Collector(observed, tally, errors))
         try:
@@ -97,10 +94,10 @@ class Textfile:
         if save_error:
             raise save_error
 
-    def _count(self) -> tuple[Counters, StateError | None]:
-        """Update the saved counters from the event log. Returns them, and any error in saving."""
+    def _count(self) -> tuple[_Counters, StateError | None]:
+        """Adds the new events to the saved counts. Returns the counts, and any error."""
         try:
-            saved = msgspec.json.decode((self.state.path / TALLY_FILE).read_bytes(), type=_Saved)
+            saved = msgspec.json.decode((self.state.path / _TALLY_FILE).read_bytes(), type=_Saved)
         except (OSError, msgspec.DecodeError, UnicodeDecodeError):
             saved = _Saved()
         try:
@@ -108,16 +105,16 @@ class Textfile:
             saved.tally.add(events)
             if bookmark != saved.bookmark:
                 content = msgspec.json.encode(_Saved(bookmark, saved.tally))
-                self.state.replace(TALLY_FILE, content, PRIVATE)
+                self.state.replace(_TALLY_FILE, content, PRIVATE)
         except StateError as error:
             return saved.tally, error
         except OSError as error:
-            return saved.tally, self.state.error(TALLY_FILE, error)
+            return saved.tally, self.state.error(_TALLY_FILE, error)
         return saved.tally, None
 
 
 class _Collector:
-    def __init__(self, observed: PartialSnapshot, tally: Counters, errors: int) -> None:
+    def __init__(self, observed: PartialSnapshot, tally: _Counters, errors: int) -> None:
         self._observed = observed
         self._tally = tally
         self._errors = errors
@@ -190,9 +187,9 @@ class _Collector:
             "From Slurm's request until every host had registered.",
             labels=_keys("nodeset"),
         )
-        bounds = [*(str(float(bound)) for bound in READY_BOUNDS), "+Inf"]
+        bounds = [*(str(float(bound)) for bound in _READY_BOUNDS), "+Inf"]
         for nodeset in self._nodesets:
-            waits = self._tally.waits.get(nodeset, ReadyHistogram())
+            waits = self._tally.waits.get(nodeset, _ReadyHistogram())
             buckets = list(zip(bounds, accumulate(waits.counts), strict=True))
             family.add_metric(self._values(nodeset), buckets, waits.seconds)
         return family

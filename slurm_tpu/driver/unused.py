@@ -1,4 +1,4 @@
-"""Deleting what a backend made for its slices to share, once none of them uses it."""
+"""Deletes the resources that slices share, such as instance templates, once no slice uses them."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -16,13 +16,15 @@ from slurm_tpu.driver.ports import Ports, gather
 
 @dataclass(frozen=True)
 class Cleanup:
+    """The unused resources that were found or deleted, and what went wrong."""
+
     resources: tuple[UnusedResource, ...] = ()
     errors: tuple[str, ...] = ()
     emptied_projects: frozenset[str] = frozenset()  # where Compute Engine has nothing of ours left
 
 
 def find(ports: Ports, asked: set[Location]) -> Cleanup:
-    """Every owner's, in those projects."""
+    """Returns the unused resources of every owner in those projects."""
     places = sorted(asked)
     tasks = [partial(attempt, partial(ports.cloud[api].list_unused, p)) for p, _, api in places]
     answers = dict(zip(places, gather(ports.runtime, tasks), strict=True))
@@ -37,7 +39,10 @@ def find(ports: Ports, asked: set[Location]) -> Cleanup:
 
 
 def delete(ports: Ports, resources: Sequence[UnusedResource]) -> Cleanup:
-    """Asks once for each. Only a refusal that a later try would meet too is an error."""
+    """Tries once to delete each resource, and returns those that Google has agreed to delete.
+
+    A refusal counts as an error only if a later try would be refused too.
+    """
     tasks = [
         partial(attempt, partial(ports.cloud[each.location.api].delete_unused, each))
         for each in resources
@@ -73,7 +78,7 @@ def remove(
 
 
 def _ours(ports: Ports, snapshot: Snapshot) -> Cleanup:
-    """This cluster's, in the projects that the snapshot could list."""
+    """Returns this cluster's unused resources in the projects that the snapshot could list."""
     config, owner = snapshot.config, snapshot.site.owner
     found = find(
         ports, inventory.locations_in_use(config, snapshot.cache_state) & snapshot.cloud.listed

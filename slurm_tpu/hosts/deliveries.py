@@ -1,4 +1,4 @@
-"""Which hosts to dial with the key, and when a host that cannot be served fails its boot."""
+"""Decides which hosts to dial with the key, and fails the boot of one that cannot be served."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -10,7 +10,6 @@ from msgspec import structs
 from slurm_tpu.core.model import labels
 from slurm_tpu.core.model.cache_state import Phase, SliceRecord
 from slurm_tpu.core.model.cloud import BootReport, CloudSlice, TpuState
-from slurm_tpu.core.model.inventory import take_inventory
 from slurm_tpu.core.model.snapshot import Snapshot
 from slurm_tpu.core.slice.waking import current_reports
 from slurm_tpu.hosts.link import Link
@@ -21,8 +20,8 @@ _BOOTABLE = (TpuState.CREATING, TpuState.STARTING, TpuState.READY, TpuState.REPA
 _REBOOT_CHECK = 10
 # With more hosts than this to dial in a second, those that have failed for long are dialled less.
 _DIALS_A_SECOND = 200
-# Seconds for which a host may be known to listen, and yet not be served.
-_PATIENCE = 30
+# Seconds after which a host that listens, and still has no key, fails its boot.
+_SERVE_WITHIN = 30
 _FORGET_AFTER = 600
 
 
@@ -46,11 +45,11 @@ class Deliveries:
         self._hosts: dict[tuple[str, float], _Host] = {}  # by address and the phase's start
 
     def follow(self, snapshot: Snapshot) -> Snapshot:
-        """Dials the hosts that are due, and adds a failed boot report for any that is cut off."""
+        """Dials the hosts that are due, and adds a failed boot report for any unreachable one."""
         now = snapshot.now
         self._hosts = {key: host for key, host in self._hosts.items() if not _is_stale(host, now)}
         tpus = list(_linked_tpus(snapshot))
-        crowd = sum(len(_addresses(tpu)) for tpu, _ in tpus)
+        host_count = sum(len(_addresses(tpu)) for tpu, _ in tpus)
         due: dict[str, _Host] = {}
         reports = dict(snapshot.cloud.reports)
         for tpu, record in tpus:
@@ -58,15 +57,18 @@ class Deliveries:
                 address: self._hosts.setdefault((address, record.since), _Host(now))
                 for address in _addresses(tpu)
             }
-            due |= {a: host for a, host in hosts.items() if _is_due(host, record, crowd, now)}
-            if failed := _cut_off(snapshot, tpu, record, hosts):
+            due |= {a: host for a, host in hosts.items() if _is_due(host, record, host_count, now)}
+            if failed := _unreachable_report(snapshot, tpu, record, hosts):
                 reports[tpu.ref.name] = (*reports.get(tpu.ref.name, ()), failed)
         if due:
             self._dial(due, snapshot)
         return structs.replace(snapshot, cloud=structs.replace(snapshot.cloud, reports=reports))
 
     def _dial(self, due: dict[str, _Host], snapshot: Snapshot) -> None:
-        """Dials as many as the link has room for, newest first so that no crowd delays them."""
+        """Dials as many hosts as the link has room for.
+
+        The newest go first, so that hosts which have long been failing do not delay them.
+        """
         room = self._link.most_at_once() - sum(host.dialling for host in self._hosts.values())
         chosen = nsmallest(room, due, key=lambda each: (-due[each].first_at, due[each].dialled_at))
         for address in chosen:
@@ -77,15 +79,16 @@ class Deliveries:
 def _linked_tpus(snapshot: Snapshot) -> Iterator[tuple[CloudSlice, SliceRecord]]:
     """Yields our TPUs in scope whose hosts ask for a delivery whenever they boot."""
     scope, records = snapshot.policy.slices, snapshot.cache_state.records
-    ours = take_inventory(snapshot.cloud, snapshot.config, snapshot.site.owner).ours
-    for name in ours.keys() if scope is None else ours.keys() & scope:
-        for tpu in ours[name]:
-            if labels.KEY in tpu.labels and tpu.state in _BOOTABLE:
-                yield tpu, records.get(name, SliceRecord())
+    cluster_name, owner = snapshot.config.cluster_name, snapshot.site.owner
+    for ref, tpu in snapshot.cloud.slices.items():
+        in_scope = scope is None or ref.name in scope
+        linked = in_scope and labels.KEY in tpu.labels and tpu.state in _BOOTABLE
+        if linked and labels.is_ours(ref.name, tpu.labels, cluster_name, owner):
+            yield tpu, records.get(ref.name, SliceRecord())
 
 
 def _addresses(tpu: CloudSlice) -> tuple[str, ...]:
-    """Returns its hosts' addresses, which a group of VMs shows before their order is known."""
+    """Returns the hosts' addresses. A group of VMs shows them before their order is known."""
     return tpu.addresses or tuple(tpu.vms)
 
 
@@ -93,13 +96,13 @@ def _is_stale(host: _Host, now: float) -> bool:
     return abs(now - max(host.first_at, host.dialled_at)) > _FORGET_AFTER
 
 
-def _is_due(host: _Host, record: SliceRecord, crowd: int, now: float) -> bool:
+def _is_due(host: _Host, record: SliceRecord, host_count: int, now: float) -> bool:
     if host.dialling:
         return False
     if host.served or record.phase is not Phase.WAKING:
-        pause = max(_REBOOT_CHECK, crowd / _DIALS_A_SECOND)
+        pause = max(_REBOOT_CHECK, host_count / _DIALS_A_SECOND)
     else:
-        pause = min(host.dialled_at - host.first_at, crowd / _DIALS_A_SECOND)
+        pause = min(host.dialled_at - host.first_at, host_count / _DIALS_A_SECOND)
     return abs(now - host.dialled_at) >= pause
 
 
@@ -108,13 +111,13 @@ def _note_outcome(hosts: dict[str, _Host], address: str, failure: str) -> None:
     host.failure, host.served, host.dialling = failure, host.served or not failure, False
 
 
-def _cut_off(
+def _unreachable_report(
     snapshot: Snapshot, tpu: CloudSlice, record: SliceRecord, hosts: dict[str, _Host]
 ) -> BootReport | None:
     """Returns a failed report for a booting host that should have been served by now, if any.
 
-    A VM that is still starting fails the same way, so a host must have said that it listens. Where
-    no host reports at all, half of resume_timeout on a ready TPU has to do.
+    Dialling also fails while a VM is starting, so the host must have reported that it listens. If
+    no host reports at all, the limit is half of resume_timeout from when the TPU was ready.
     """
     slice_, now = snapshot.slices.get(tpu.ref.name), snapshot.now
     if record.phase is not Phase.WAKING or slice_ is None or tpu.state is TpuState.REPAIRING:
@@ -124,14 +127,14 @@ def _cut_off(
         for r in current_reports(snapshot, slice_.name, record)
         if r.stage == Stage.KEY.value
     }
-    silent_limit = max(slice_.nodeset.timeouts.resume_timeout / 2, _PATIENCE)
+    silent_limit = max(slice_.nodeset.timeouts.resume_timeout / 2, _SERVE_WITHIN)
     for worker, address in enumerate(tpu.addresses):
         host = hosts[address]
         if host.served:
             continue
         if worker in waiting:
             host.listening_since = host.listening_since or now
-            overdue = host.dialled_at > host.listening_since + _PATIENCE
+            overdue = host.dialled_at > host.listening_since + _SERVE_WITHIN
         else:
             silent = record.boot.ready_at and not record.boot.reporting
             overdue = bool(silent) and now > max(record.boot.ready_at, host.first_at) + silent_limit

@@ -1,4 +1,4 @@
-"""Dialling hosts, to hand each the key and the private files that it asks for.
+"""Dials hosts, to hand each the cluster's key and the private files that it asks for.
 
 worker/link.py is the other end, and defines the port and the messages.
 """
@@ -31,13 +31,14 @@ from slurm_tpu.state.folder import Folder, Owner
 from slurm_tpu.worker import link as wire
 from slurm_tpu.worker.settings import File
 
-# MERGED: The cluster's key on the controller, and the credentials that the link derives from it.
-# MERGED: The same key always gives the same credentials. So none is stored, a backup controller agrees with
-# MERGED: the primary, and an instance template keeps its digest.
-
 # SlurmUser cannot read munged's own key. The copy is not in slurm.conf's folder, which sites share.
 MUNGE_KEY_COPY = Path("/etc/slurm-tpu/munge.key")
 COPY_THE_KEY = "run `sudo slurm-tpu render` on this controller"
+# Seconds, enough to send a lost packet again. A VM that is not up yet does not answer at all.
+_CONNECT_DEADLINE = 3
+
+# A function that takes a host's address, and why the host was not served, or "" if it was.
+OnOutcome = Callable[[str, str], None]
 
 
 @dataclass(frozen=True)
@@ -80,7 +81,11 @@ def read_credentials(site: Site) -> Credentials:
 
 @lru_cache(maxsize=2)
 def derive(key: bytes) -> Credentials:
-    """Returns the link's certificate, ticket and TLS context, all derived from the key."""
+    """Returns the link's certificate, ticket and TLS context, all derived from the key.
+
+    The same key always gives the same credentials. So none is stored, a backup controller agrees
+    with the primary, and an instance template keeps its digest.
+    """
     signer = Ed25519PrivateKey.from_private_bytes(_secret(key, "certificate"))
     certificate = _self_signed(signer).public_bytes(serialization.Encoding.PEM)
     private = signer.private_bytes(
@@ -88,41 +93,6 @@ def derive(key: bytes) -> Credentials:
     )
     trust = Trust(certificate.decode(), _secret(key, "ticket").hex())
     return Credentials(key, trust, _server_context(certificate + private))
-
-
-def _secret(key: bytes, purpose: str) -> bytes:
-    return hmac.digest(key, f"slurm-tpu link {purpose}".encode(), "sha256")
-
-
-def _self_signed(signer: Ed25519PrivateKey) -> x509.Certificate:
-    """Makes a certificate that is valid at any time, as it lasts exactly as long as the key."""
-    name = x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, "slurm-tpu")])
-    return x509.CertificateBuilder(
-        issuer_name=name,
-        subject_name=name,
-        public_key=signer.public_key(),
-        serial_number=1,
-        not_valid_before=datetime(1970, 1, 1, tzinfo=timezone.utc),
-        not_valid_after=datetime(9999, 12, 31, tzinfo=timezone.utc),
-    ).sign(signer, None)
-
-
-def _server_context(pem: bytes) -> ssl.SSLContext:
-    """Returns a TLS context for the PEM, loaded from a file in memory so that no disk has it."""
-    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-    context.minimum_version = ssl.TLSVersion.TLSv1_3
-    context.num_tickets = 0
-    with open(os.memfd_create("slurm-tpu-link"), "wb", buffering=0) as file:
-        file.write(pem)
-        context.load_cert_chain(f"/proc/self/fd/{file.fileno()}")
-    return context
-
-
-# Seconds, enough to send a lost packet again. A VM that is not up yet does not answer at all.
-_CONNECT_DEADLINE = 3
-
-# A function that takes a host's address, and why the host was not served, or "" if it was.
-OnOutcome = Callable[[str, str], None]
 
 
 @lru_cache(maxsize=256)
@@ -221,3 +191,31 @@ def _delivery(greeting: wire.Greeting, site: Site, key: bytes) -> wire.Delivery:
         key=base64.b64encode(key).decode() if greeting.key else "",
         files={each.path: file for each in wanted if (file := packed(each))},
     )
+
+
+def _secret(key: bytes, purpose: str) -> bytes:
+    return hmac.digest(key, f"slurm-tpu link {purpose}".encode(), "sha256")
+
+
+def _self_signed(signer: Ed25519PrivateKey) -> x509.Certificate:
+    """Makes a certificate that is valid at any time, as it lasts exactly as long as the key."""
+    name = x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, "slurm-tpu")])
+    return x509.CertificateBuilder(
+        issuer_name=name,
+        subject_name=name,
+        public_key=signer.public_key(),
+        serial_number=1,
+        not_valid_before=datetime(1970, 1, 1, tzinfo=timezone.utc),
+        not_valid_after=datetime(9999, 12, 31, tzinfo=timezone.utc),
+    ).sign(signer, None)
+
+
+def _server_context(pem: bytes) -> ssl.SSLContext:
+    """Returns a TLS context for the PEM, loaded from a file in memory so that no disk has it."""
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    context.minimum_version = ssl.TLSVersion.TLSv1_3
+    context.num_tickets = 0
+    with open(os.memfd_create("slurm-tpu-link"), "wb", buffering=0) as file:
+        file.write(pem)
+        context.load_cert_chain(f"/proc/self/fd/{file.fileno()}")
+    return context

@@ -10,7 +10,7 @@ from slurm_tpu.core.jobs import stalls
 from slurm_tpu.core.model import labels
 from slurm_tpu.core.model.actions import describe
 from slurm_tpu.core.model.cloud import CloudSlice, UnusedResource
-from slurm_tpu.core.model.inventory import is_unmanaged
+from slurm_tpu.core.model.inventory import is_unmanaged, unmanaged_warning
 from slurm_tpu.core.model.snapshot import Snapshot
 from slurm_tpu.core.plan import Plan
 
@@ -95,7 +95,7 @@ def alarms(snapshot: Snapshot, plan: Plan) -> list[str]:
     unmanaged = (each for each in plan.foreign if is_unmanaged(each, snapshot))
     return [
         *(f"{stall.message}; {stalls.ADVICE}" for stall in plan.stalls),
-        *(f"{each.ref.name}: {words.unmanaged(each)}" for each in unmanaged),
+        *(f"{each.ref.name}: {unmanaged_warning(each)}" for each in unmanaged),
     ]
 
 

@@ -15,6 +15,7 @@ from slurm_tpu.core.model import labels
 from slurm_tpu.core.model.cache_state import Phase
 from slurm_tpu.core.model.cloud import TpuState
 from slurm_tpu.core.model.hosts import RENDER_AGAIN, Host
+from slurm_tpu.core.model.inventory import unmanaged_warning
 from slurm_tpu.core.model.slices import Failure, SliceState, WaitingOn, nodeset_name
 from slurm_tpu.core.model.view import SliceView, serves
 from slurm_tpu.core.slice.states import deadline, recorded_state_of, state_of
@@ -228,7 +229,7 @@ def _shown(observed: PartialSnapshot) -> Iterator[SliceView]:
 
 def _unmanaged_row(view: SliceView, observed: PartialSnapshot) -> StatusRow:
     assert view.cloud_slice
-    said = (words.unmanaged(view.cloud_slice),)
+    said = (unmanaged_warning(view.cloud_slice),)
     return structs.replace(row(view, observed), detail="", disagreements=said)
 
 

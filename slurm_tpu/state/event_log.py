@@ -1,4 +1,8 @@
-"""The event event log: one JSON object a line, only ever appended to."""
+"""The event log: one JSON object a line, in files that are never rewritten or deleted.
+
+Events are appended to events.jsonl. When that is full it becomes events-NUMBER.jsonl, which is
+later compressed. A file's number is known before it is renamed, so a reader needs no lock.
+"""
 
 import fcntl
 import gzip
@@ -20,10 +24,6 @@ from slurm_tpu.core.model.events import Event
 from slurm_tpu.state.folder import PRIVATE, Folder, StateError, unreadable
 from slurm_tpu.state.logs import append_lines
 
-# MERGED: The files of the event log, none of which is ever deleted.
-# MERGED: Events are appended to events.jsonl. When that is full it becomes events-NUMBER.jsonl, which is
-# MERGED: later compressed. A file's number is known before it is renamed, so a reader needs no lock.
-
 FILE = "events.jsonl"
 APPEND_LOCK = "events.append.lock"
 _RENAME_LOCK = f"{FILE}.lock"
@@ -32,9 +32,17 @@ _NUMBERED = re.compile(r"events-([0-9]{6,})\.jsonl(\.gz)?")
 _BY_AGE = re.compile(r"events\.jsonl\.([0-9]+)")  # as earlier releases rotated it: 1 is the newest
 _FLOCK = struct.Struct("hhqqi4x")
 
+_MAX_BYTES = 4 << 20
+_BLOCK_BYTES = 256 << 10
+# Up to this many words, searching for each is quicker than decoding every line.
+_FEW_WORDS = 32
+
+_ENCODER = msgspec.json.Encoder()
+_DECODER = msgspec.json.Decoder(Event)
+
 
 @dataclass(frozen=True)
-class EventFile:
+class _EventFile:
     folder: Path
     number: int
     listed_as: str
@@ -83,88 +91,8 @@ class EventFile:
             raise unreadable(path, error) from error
 
 
-def _decompress(data: bytes) -> bytes:
-    if not data:
-        raise EOFError("it is empty")
-    return gzip.decompress(data)
-
-
-def list_files(folder: Path) -> list[EventFile]:
-    """Returns the files, oldest first. The last is events.jsonl, which may not exist yet."""
-    files = _list_once(folder)
-    # A listing that is made during a rename may miss the file, or have it twice.
-    while (again := _list_once(folder)) != files:
-        files = again
-    return files
-
-
-def _list_once(folder: Path) -> list[EventFile]:
-    try:
-        names = sorted(os.listdir(folder), reverse=True)
-    except FileNotFoundError:
-        names = []
-    except OSError as error:
-        raise unreadable(folder, error) from error
-    # After a crash a file may be both compressed and plain. The plain one sorts last, and counts.
-    numbered = {int(found[1]): name for name in names if (found := _NUMBERED.fullmatch(name))}
-    ages = {int(found[1]): name for name in names if (found := _BY_AGE.fullmatch(name))}
-    unnumbered = [*(ages[age] for age in sorted(ages, reverse=True)), FILE]
-    numbered |= dict(enumerate(unnumbered, start=max(numbered, default=0) + 1))
-    return [EventFile(folder, number, name) for number, name in sorted(numbered.items())]
-
-
-def number_full_files(folder: Folder, max_bytes: int) -> None:
-    """Gives each full file its number, oldest first. Call it while `renaming`."""
-    for file in list_files(folder.path):
-        path = folder.path / file.listed_as
-        with suppress(FileNotFoundError):  # nothing has been appended since the last rename
-            if _BY_AGE.fullmatch(path.name) or (
-                path.name == FILE and path.stat().st_size > max_bytes
-            ):
-                path.rename(folder.path / file.plain_name)
-
-
-@contextmanager
-def renaming(folder: Folder) -> Iterator[bool]:
-    """Yields whether this is now the one process that may rename and compress. It never waits."""
-    try:
-        held = folder.lock(_RENAME_LOCK).acquire(timeout=0)
-    except Timeout:
-        yield False
-        return
-    with held:
-        yield True
-
-
-@contextmanager
-def appending(folder: Folder) -> Iterator[None]:
-    """Shows that this process may still write to a file that has just been renamed.
-
-    The lock is shared, and is only ever tested, so a process that is stopped blocks no writer.
-    """
-    with open(folder.open(APPEND_LOCK, os.O_RDWR, PRIVATE), "rb") as lock:
-        fcntl.fcntl(lock, fcntl.F_OFD_SETLK, _FLOCK.pack(fcntl.F_RDLCK, os.SEEK_SET, 0, 0, 0))
-        yield
-
-
-def anyone_appends(folder: Folder) -> bool:
-    with open(folder.open(APPEND_LOCK, os.O_RDWR, PRIVATE), "rb") as lock:
-        whole = _FLOCK.pack(fcntl.F_WRLCK, os.SEEK_SET, 0, 0, 0)
-        kind: int = _FLOCK.unpack(fcntl.fcntl(lock, fcntl.F_OFD_GETLK, whole))[0]
-    return kind != fcntl.F_UNLCK
-
-
-_MAX_BYTES = 4 << 20
-_BLOCK_BYTES = 256 << 10
-# Up to this many words, searching for each is quicker than decoding every line.
-_FEW_WORDS = 32
-
-_ENCODER = msgspec.json.Encoder()
-_DECODER = msgspec.json.Decoder(Event)
-
-
-class _Index(msgspec.Struct, frozen=True):
-    """What a compressed file names, so that a reader who wants something else need not open it."""
+class _Index(Struct, frozen=True):
+    """What a compressed file mentions, so that a reader can skip it without opening it."""
 
     size: int  # before compression
     slices: dict[str, int]  # the most hosts that each had
@@ -175,7 +103,7 @@ class _Index(msgspec.Struct, frozen=True):
 class Segment:
     """The events of one file, which is read only when they are needed. Raises StateError."""
 
-    def __init__(self, file: EventFile) -> None:
+    def __init__(self, file: _EventFile) -> None:
         self._file = file
 
     def events(self, slices: Collection[str] | None = None) -> list[Event]:
@@ -199,12 +127,12 @@ class Segment:
 
     @cached_property
     def content(self) -> bytes:
-        """Its lines, kept so that all of its blocks are cut from one reading."""
+        """The file's lines, kept so that all of its blocks are cut from one reading."""
         return self.read()
 
     @cached_property
     def index(self) -> _Index | None:
-        """The index that was saved beside it. Without one, the file itself is searched."""
+        """The index that was saved beside the file, or None if the file must be searched."""
         file = self._file
         if file.listed_as != file.compressed_name:
             return None
@@ -249,12 +177,12 @@ class EventLog:
             return
         folder = self._folder
         try:
-            with appending(folder):
+            with _appending(folder):
                 size = append_lines(folder, FILE, _ENCODER.encode_lines(events))
             if size > self._max_bytes:
-                with renaming(folder) as alone:
+                with _renaming(folder) as alone:
                     if alone:
-                        number_full_files(folder, self._max_bytes)
+                        _number_full_files(folder, self._max_bytes)
         except OSError as error:
             raise folder.error(FILE, error) from error
 
@@ -264,26 +192,26 @@ class EventLog:
         This is no part of `append`, which a create waits for. Raises StateError.
         """
         folder = self._folder
-        *full, _ = list_files(folder.path)
+        *full, _ = _list_files(folder.path)
         if all(file.listed_as == file.compressed_name for file in full):
             return False
         try:
-            with renaming(folder) as alone:
+            with _renaming(folder) as alone:
                 return alone and self._compress_oldest()
         except OSError as error:
             raise folder.error("events-*.jsonl.gz", error) from error
 
     def segments(self) -> list[Segment]:
         """Returns a segment for each file, oldest first."""
-        return [Segment(file) for file in list_files(self._folder.path)]
+        return [Segment(file) for file in _list_files(self._folder.path)]
 
     def read(self) -> Iterator[Event]:
-        """Every event, as written. Skips a torn line, or one of a kind from a later release."""
+        """Yields every event in order. Skips torn lines, and kinds that a later release added."""
         for segment in self.segments():
             yield from segment.events()
 
     def read_backwards(self) -> Iterator[Block]:
-        """Its blocks, the newest first, so that a reader can stop when it has gone far enough."""
+        """Yields the blocks, newest first, so that a reader can stop when it has enough."""
         segments = self.segments()
         while segments:
             segment = segments.pop()  # so that its content is freed with its last block
@@ -291,12 +219,15 @@ class EventLog:
             yield from (Block(segment, start) for start in reversed(range(0, size, _BLOCK_BYTES)))
 
     def _compress_oldest(self) -> bool:
-        """The plain file goes only once the compressed one is on disk, so a crash loses nothing."""
+        """Compresses the oldest plain file, and returns whether it did.
+
+        The plain file is deleted only once the compressed one is on disk, so a crash loses nothing.
+        """
         folder = self._folder
-        number_full_files(folder, self._max_bytes)
-        files = list_files(folder.path)
+        _number_full_files(folder, self._max_bytes)
+        files = _list_files(folder.path)
         file = next((each for each in files if each.listed_as == each.plain_name), None)
-        if file is None or anyone_appends(folder):
+        if file is None or _anyone_appends(folder):
             return False
         for draft in folder.path.glob(".events-*"):  # of a process that was killed here
             draft.unlink()
@@ -305,6 +236,33 @@ class EventLog:
         folder.replace(file.compressed_name, gzip.compress(content, compresslevel=6))
         (folder.path / file.plain_name).unlink()
         return True
+
+
+class Bookmark(Struct, frozen=True, omit_defaults=True):
+    """How far a reader has come, so that its next read costs only what the log has gained."""
+
+    file: int = 0  # its number
+    offset: int = 0
+    inode: int = 0  # what earlier releases stored in place of the number
+
+
+def read_on(state_dir: Path, mark: Bookmark) -> tuple[list[Event], Bookmark]:
+    """Returns the events after the bookmark, and the next bookmark. Raises StateError.
+
+    With no usable bookmark, it begins with the newest file.
+    """
+    files = _list_files(state_dir)
+    marked = next((at for at, file in enumerate(files) if _is_marked(file, mark)), None)
+    unread, offset = (files[-1:], 0) if marked is None else (files[marked:], mark.offset)
+    # A bookmark follows the end of a line, unless the file has been deleted and begun again.
+    if offset and not unread[0].read(offset - 1).startswith(b"\n"):
+        offset = 0
+    events: list[Event] = []
+    for file in unread:
+        whole, newline, _ = file.read(offset).rpartition(b"\n")  # the rest is still on its way
+        events += decode_lines(whole.split(b"\n"))
+        mark, offset = Bookmark(file.number, offset + len(whole) + len(newline)), 0
+    return events, mark
 
 
 def decode_lines(lines: Iterable[bytes]) -> Iterator[Event]:
@@ -349,37 +307,81 @@ def _search(content: bytes, words: Sequence[str]) -> Iterator[Event]:
     return decode_lines(content[start : ends[start]] for start in sorted(ends))
 
 
-# MERGED: Reading only what the event log has gained, so that the cost does not grow with its size.
-
-
-class Bookmark(Struct, frozen=True, omit_defaults=True):
-    file: int = 0  # its number
-    offset: int = 0
-    inode: int = 0  # what earlier releases stored in place of the number
-
-
-def read_on(state_dir: Path, mark: Bookmark) -> tuple[list[Event], Bookmark]:
-    """Returns the events after the bookmark, and the next bookmark. Raises StateError.
-
-    With no usable bookmark, it begins with the newest file.
-    """
-    files = list_files(state_dir)
-    marked = next((at for at, file in enumerate(files) if _is_marked(file, mark)), None)
-    unread, offset = (files[-1:], 0) if marked is None else (files[marked:], mark.offset)
-    # A bookmark follows the end of a line, unless the file has been deleted and begun again.
-    if offset and not unread[0].read(offset - 1).startswith(b"\n"):
-        offset = 0
-    events: list[Event] = []
-    for file in unread:
-        whole, newline, _ = file.read(offset).rpartition(b"\n")  # the rest is still on its way
-        events += decode_lines(whole.split(b"\n"))
-        mark, offset = Bookmark(file.number, offset + len(whole) + len(newline)), 0
-    return events, mark
-
-
-def _is_marked(file: EventFile, mark: Bookmark) -> bool:
+def _is_marked(file: _EventFile, mark: Bookmark) -> bool:
     if not mark.inode:
         return file.number == mark.file
     with suppress(OSError):
         return (file.folder / file.listed_as).stat().st_ino == mark.inode
     return False
+
+
+def _list_files(folder: Path) -> list[_EventFile]:
+    """Returns the files, oldest first. The last is events.jsonl, which may not exist yet."""
+    files = _list_once(folder)
+    # A listing that is made during a rename may miss the file, or have it twice.
+    while (again := _list_once(folder)) != files:
+        files = again
+    return files
+
+
+def _list_once(folder: Path) -> list[_EventFile]:
+    try:
+        names = sorted(os.listdir(folder), reverse=True)
+    except FileNotFoundError:
+        names = []
+    except OSError as error:
+        raise unreadable(folder, error) from error
+    # After a crash a file may be both compressed and plain. The plain one sorts last, and counts.
+    numbered = {int(found[1]): name for name in names if (found := _NUMBERED.fullmatch(name))}
+    ages = {int(found[1]): name for name in names if (found := _BY_AGE.fullmatch(name))}
+    unnumbered = [*(ages[age] for age in sorted(ages, reverse=True)), FILE]
+    numbered |= dict(enumerate(unnumbered, start=max(numbered, default=0) + 1))
+    return [_EventFile(folder, number, name) for number, name in sorted(numbered.items())]
+
+
+def _number_full_files(folder: Folder, max_bytes: int) -> None:
+    """Gives each full file its number, oldest first. Call it inside `_renaming`."""
+    for file in _list_files(folder.path):
+        path = folder.path / file.listed_as
+        with suppress(FileNotFoundError):  # nothing has been appended since the last rename
+            if _BY_AGE.fullmatch(path.name) or (
+                path.name == FILE and path.stat().st_size > max_bytes
+            ):
+                path.rename(folder.path / file.plain_name)
+
+
+@contextmanager
+def _renaming(folder: Folder) -> Iterator[bool]:
+    """Yields whether this is now the one process that may rename and compress. It never waits."""
+    try:
+        held = folder.lock(_RENAME_LOCK).acquire(timeout=0)
+    except Timeout:
+        yield False
+        return
+    with held:
+        yield True
+
+
+@contextmanager
+def _appending(folder: Folder) -> Iterator[None]:
+    """Shows that this process may still write to a file that has just been renamed.
+
+    The lock is shared, and is only ever tested, so a process that is stopped blocks no writer.
+    """
+    with open(folder.open(APPEND_LOCK, os.O_RDWR, PRIVATE), "rb") as lock:
+        fcntl.fcntl(lock, fcntl.F_OFD_SETLK, _FLOCK.pack(fcntl.F_RDLCK, os.SEEK_SET, 0, 0, 0))
+        yield
+
+
+def _anyone_appends(folder: Folder) -> bool:
+    """Returns whether some process is inside `_appending`."""
+    with open(folder.open(APPEND_LOCK, os.O_RDWR, PRIVATE), "rb") as lock:
+        whole = _FLOCK.pack(fcntl.F_WRLCK, os.SEEK_SET, 0, 0, 0)
+        kind: int = _FLOCK.unpack(fcntl.fcntl(lock, fcntl.F_OFD_GETLK, whole))[0]
+    return kind != fcntl.F_UNLCK
+
+
+def _decompress(data: bytes) -> bytes:
+    if not data:
+        raise EOFError("it is empty")
+    return gzip.decompress(data)

@@ -1,4 +1,7 @@
-"""A folder that root and SlurmUser both write, without root locking the other out."""
+"""A folder that root and SlurmUser both write, without root locking the other out.
+
+A file in it may be read only by those who could learn the same from Slurm.
+"""
 
 import os
 import stat
@@ -12,14 +15,14 @@ from filelock import BaseFileLock, FileLock
 
 from slurm_tpu.errors import Error
 
-# MERGED: Who may read our files: those who could learn the same from Slurm.
+Owner = tuple[int, int]  # uid, gid
 
 PUBLIC = 0o644
 PRIVATE = 0o600
 
-# The names begin like this, as do those of their rotated, compressed and damaged copies.
-_OF_THE_QUEUE = ("cache.json",)
-_OF_THE_PAST = ("events.jsonl", "events-", "slurm-tpu.log")
+# Prefixes of the files that name jobs, and of their rotated, compressed and damaged copies.
+_QUEUE_FILES = ("cache.json",)
+_HISTORY_FILES = ("events.jsonl", "events-", "slurm-tpu.log")
 
 
 @dataclass(frozen=True)
@@ -31,21 +34,13 @@ class Privacy:
 
     def hides(self, name: str) -> bool | None:
         """Returns whether ordinary users must not read the file of that name."""
-        if not tells_of_jobs(name):
+        if not _tells_of_jobs(name):
             return False
-        return self.queue if name.lstrip(".").startswith(_OF_THE_QUEUE) else self.past
-
-
-def tells_of_jobs(name: str) -> bool:
-    """Returns whether the file, or the one that it is a draft of, may name jobs and users."""
-    return name.lstrip(".").startswith(_OF_THE_QUEUE + _OF_THE_PAST) and ".lock" not in name
-
-
-Owner = tuple[int, int]  # uid, gid
+        return self.queue if name.lstrip(".").startswith(_QUEUE_FILES) else self.past
 
 
 class StateError(Error):
-    """The state on disk is as it was before."""
+    """A file could not be read or written. What is on disk is unchanged."""
 
 
 def unreadable(path: Path, cause: OSError) -> StateError:
@@ -68,7 +63,7 @@ class Folder:
                 return os.open(path, flags | os.O_NOFOLLOW)
 
     def ensure(self, name: str, mode: int | None) -> Path:
-        """Makes an empty file if there is none. It never exists with the wrong owner."""
+        """Returns the file's path, first making it empty and with the right owner if need be."""
         path = self.path / name
         if not os.path.lexists(path):
             with self._draft(name, b"", mode) as draft, suppress(FileExistsError):
@@ -76,7 +71,7 @@ class Folder:
         return path
 
     def lock(self, name: str) -> BaseFileLock:
-        """A new one each time, as a FileLock must not cross a fork.
+        """Returns a new lock on that file each time, as a FileLock must not cross a fork.
 
         The file is private, because whoever can open it can hold the lock.
         """
@@ -103,7 +98,7 @@ class Folder:
         """Returns the files that are more or less private than Slurm, each with its right mode."""
         privacy, wrong = self.privacy(), {}
         with suppress(OSError):  # a folder that cannot be listed is reported by those who write it
-            for name in filter(tells_of_jobs, sorted(os.listdir(self.path))):
+            for name in filter(_tells_of_jobs, sorted(os.listdir(self.path))):
                 mode, hidden = self._present_mode(name), privacy.hides(name)
                 if hidden and mode is not None and mode & ~PRIVATE:
                     wrong[name] = PRIVATE
@@ -138,7 +133,10 @@ class Folder:
         )
 
     def _mode_for(self, name: str) -> int:
-        """While Slurm's privacy is unknown, a file keeps its mode and a new one is private."""
+        """Returns the mode to write a file with.
+
+        While PrivateData cannot be read, a file keeps its mode and a new one is private.
+        """
         hidden = self.privacy().hides(name)
         if hidden is None:
             return self._present_mode(name) or PRIVATE
@@ -185,3 +183,8 @@ class Folder:
             path.chmod(0o755)  # whatever root's umask
             if owner and os.geteuid() == 0:
                 os.chown(path, *owner)
+
+
+def _tells_of_jobs(name: str) -> bool:
+    """Returns whether the file, or the one that it is a draft of, may name jobs and users."""
+    return name.lstrip(".").startswith(_QUEUE_FILES + _HISTORY_FILES) and ".lock" not in name

@@ -1,22 +1,25 @@
-"""The log that all our processes share."""
+"""The log that all our processes append to, and that any of them may rotate."""
 
 import logging
 import os
 import syslog
 from contextlib import suppress
-from dataclasses import dataclass
-from pathlib import Path
 
 from filelock import Timeout
 
 from slurm_tpu.state.folder import Folder
 from slurm_tpu.words import printable
 
-# MERGED: A file of lines that many processes append to, and any of them may rotate.
+FILE = "slurm-tpu.log"
+_MAX_BYTES = 10 << 20
+_KEEP = 5  # older files, of which FILE.1 is the newest
 
 
 def append_lines(folder: Folder, name: str, lines: bytes) -> int:
-    """Appends in one write, so that processes need no lock. Returns the size. Raises OSError."""
+    """Appends the lines and returns the file's size. Raises OSError.
+
+    It takes one write, so that processes need no lock.
+    """
     descriptor = folder.open(name, os.O_RDWR | os.O_APPEND)
     with open(descriptor, "ab") as file:
         size = os.fstat(descriptor).st_size
@@ -26,38 +29,8 @@ def append_lines(folder: Folder, name: str, lines: bytes) -> int:
     return size + len(lines)
 
 
-@dataclass(frozen=True)
-class RotatingFile:
-    folder: Folder
-    name: str
-    max_bytes: int
-    keep: int  # older files, NAME.1 being the newest
-
-    def append(self, lines: bytes) -> None:
-        """Raises OSError."""
-        if append_lines(self.folder, self.name, lines) > self.max_bytes:
-            self._rotate()
-
-    def _rotate(self) -> None:
-        lock = self.folder.lock(f"{self.name}.lock")
-        # Either error means that another process is at it, or has just done it.
-        with suppress(Timeout, FileNotFoundError), lock.acquire(timeout=0):
-            if self._path(0).stat().st_size > self.max_bytes:
-                for age in range(self.keep - 1, -1, -1):
-                    with suppress(FileNotFoundError):
-                        self._path(age).replace(self._path(age + 1))
-
-    def _path(self, age: int) -> Path:
-        return self.folder.path / (f"{self.name}.{age}" if age else self.name)
-
-
-FILE = "slurm-tpu.log"
-_MAX_BYTES = 10 << 20
-_KEEP = 5
-
-
 class SharedLog(logging.Handler):
-    """One line a message, whatever is in it. Falls back on syslog, so nothing goes unsaid."""
+    """Writes each message as one line, to syslog if the log cannot be written."""
 
     def __init__(self, folder: Folder, program: str) -> None:
         super().__init__(logging.INFO)
@@ -66,7 +39,7 @@ class SharedLog(logging.Handler):
         self.move_to(folder)
 
     def move_to(self, folder: Folder) -> None:
-        self._file = RotatingFile(folder, FILE, _MAX_BYTES, _KEEP)
+        self._folder = folder
 
     def emit(self, record: logging.LogRecord) -> None:
         assert self.formatter
@@ -74,7 +47,8 @@ class SharedLog(logging.Handler):
         message = printable(self.format(record), limit=8000)
         line = f"{when} {self._program}[{os.getpid()}] {record.levelname} {message}\n"
         try:
-            self._file.append(line.encode())
+            if append_lines(self._folder, FILE, line.encode()) > _MAX_BYTES:
+                _rotate(self._folder)
         except OSError as error:
             syslog.syslog(f"slurm-tpu {self._program}: {message} (the log is unwritable: {error})")
 
@@ -86,3 +60,14 @@ def start_logging(folder: Folder, program: str) -> SharedLog:
     logger.handlers = [handler]
     logger.propagate = False
     return handler
+
+
+def _rotate(folder: Folder) -> None:
+    paths = [folder.path / FILE, *(folder.path / f"{FILE}.{age + 1}" for age in range(_KEEP))]
+    lock = folder.lock(f"{FILE}.lock")
+    # Either error means that another process is rotating the log, or has just done so.
+    with suppress(Timeout, FileNotFoundError), lock.acquire(timeout=0):
+        if paths[0].stat().st_size > _MAX_BYTES:
+            for age in reversed(range(_KEEP)):
+                with suppress(FileNotFoundError):
+                    paths[age].replace(paths[age + 1])

@@ -5,7 +5,7 @@ from msgspec import structs
 
 from slurm_tpu.checks.finding import Level
 from slurm_tpu.checks.run import check_service
-from slurm_tpu.driver.observe import ReadOnlyObserver
+from slurm_tpu.driver.read_only import ReadOnlyObserver
 from tests.support.world import BROKEN_IMAGE, nodeset
 
 

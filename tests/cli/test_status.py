@@ -3,6 +3,7 @@ import json
 import pytest
 
 from slurm_tpu.core.model import labels
+from slurm_tpu.core.model.cloud import ENTRY_LABEL
 from tests.support.world import OTHER_ZONE, PROJECT, SITE, ZONE, nodeset
 
 
@@ -69,7 +70,7 @@ def test_a_lost_tpu(admin, world):
 
 def test_leaks_strays_duplicates_and_foreign_tpus(admin, world):
     ours = {labels.CLUSTER: "lab", labels.OWNER: SITE.owner, labels.HOSTS: "1"}
-    ours |= {labels.ENTRY: "on_demand", labels.NODESET: "v4"}
+    ours |= {ENTRY_LABEL: "on_demand", labels.NODESET: "v4"}
     world.control.plant(PROJECT, ZONE, "lab-v4-0", "v4-8", ours)
     world.control.plant(PROJECT, OTHER_ZONE, "lab-v4-0", "v4-8", ours)
     world.control.plant(PROJECT, ZONE, "lab-old-0", "v4-8", ours | {labels.NODESET: "old"})

@@ -5,8 +5,7 @@ from msgspec import structs
 
 from slurm_tpu.cloud.tpu.backend import TpuBackend
 from slurm_tpu.config.model import Tier
-from slurm_tpu.core.model import labels
-from slurm_tpu.core.model.cloud import EVERY_ZONE, Deletion, FaultKind, TpuState
+from slurm_tpu.core.model.cloud import ENTRY_LABEL, EVERY_ZONE, Deletion, FaultKind, TpuState
 from tests.support.direct_backend import DirectBackend, FakeClock
 from tests.support.orders import PROJECT, ZONE, order, ref
 
@@ -74,5 +73,5 @@ def test_a_request_that_expires_says_why(cloud):
 )
 def test_which_slices_can_be_stopped(cloud, chips, kind, entry, can_stop):
     wanted = order(chips=chips, kind=kind, **entry)
-    cloud.create(structs.replace(wanted, labels={labels.ENTRY: kind.value}))
+    cloud.create(structs.replace(wanted, labels={ENTRY_LABEL: kind.value}))
     assert cloud.after(60).can_stop is can_stop

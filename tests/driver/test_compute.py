@@ -8,8 +8,8 @@ from msgspec import structs
 from slurm_tpu.core.slice.destroy import DestroyScope
 from slurm_tpu.driver import adoption, unused
 from slurm_tpu.driver.destroy import Destroyer
-from slurm_tpu.driver.observe import ReadOnlyObserver
 from slurm_tpu.driver.processes import Client
+from slurm_tpu.driver.read_only import ReadOnlyObserver
 from slurm_tpu.reports import status
 from slurm_tpu.reports.status import ssh_command
 from slurm_tpu.sandbox.emulator.compute import model, slices, specs

@@ -2,7 +2,7 @@ from datetime import datetime, timezone
 
 import pytest
 
-from slurm_tpu.driver.observe import ReadOnlyObserver
+from slurm_tpu.driver.read_only import ReadOnlyObserver
 from slurm_tpu.reports import status
 from tests.support.world import BROKEN_IMAGE, ZONE, make_config, nodeset
 

@@ -13,7 +13,7 @@ import pytest
 from msgspec import structs
 
 from slurm_tpu.core.model.site import Access, Hook, Include
-from slurm_tpu.hosts.link import MUNGE_KEY_COPY, TlsLink, derive, with_trust
+from slurm_tpu.hosts.link import TlsLink, derive, with_trust
 from slurm_tpu.worker import link
 from slurm_tpu.worker.settings import Link
 from tests.support.world import SITE
@@ -158,6 +158,6 @@ def test_a_key_always_gives_the_same_credentials():
 def test_a_missing_key_is_named_with_its_fix(monkeypatch, tmp_path, content):
     monkeypatch.setattr("slurm_tpu.hosts.link.MUNGE_KEY_COPY", tmp_path / "munge.key")
     if content is not None:
-        MUNGE_KEY_COPY.write_bytes(content)
+        (tmp_path / "munge.key").write_bytes(content)
     site = with_trust(structs.replace(SITE, trust=None))
     assert (site.trust, "slurm-tpu render" in site.key_error) == (None, True)

@@ -15,8 +15,8 @@ from slurm_tpu.core.slice.destroy import REASON, DestroyScope
 from slurm_tpu.core.slice.keep import drain_until, why_not_keep
 from slurm_tpu.driver import adoption, processes, unused
 from slurm_tpu.driver.destroy import Destroyer
-from slurm_tpu.driver.observe import ReadOnlyObserver
 from slurm_tpu.driver.processes import Client
+from slurm_tpu.driver.read_only import ReadOnlyObserver
 from slurm_tpu.driver.standby import Priority
 from slurm_tpu.errors import Error
 from slurm_tpu.sandbox.emulator.status import ApiError

@@ -9,17 +9,12 @@ examples:
 """
 
 import argparse
-from typing import TypeVar
 
 from slurm_tpu.cli import output, wiring
 from slurm_tpu.config.load import find_config, load_config
 from slurm_tpu.core.model import labels
-from slurm_tpu.core.model.cloud import CloudSlice, UnusedResource
-from slurm_tpu.core.model.site import Site, owner_hash
+from slurm_tpu.core.model.cloud import UnusedResource
 from slurm_tpu.driver import adoption, unused
-from slurm_tpu.errors import UsageError
-
-Labelled = TypeVar("Labelled", CloudSlice, UnusedResource)
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -38,15 +33,14 @@ def run(args: argparse.Namespace) -> int:
     config = load_config(find_config(args.config))
     ports = wiring.real_ports(config)
     site = ports.site(config)
-    found = _of_owner(adoption.candidates(config, site, ports), args.old, site)
-    spare = _of_owner(adoption.unused_candidates(config, site, ports), args.old, site)
+    found = adoption.candidates(config, site, ports, args.old)
+    spare = adoption.unused_candidates(config, site, ports, args.old)
     rows = [[h.ref.name, h.ref.zone, h.labels[labels.OWNER]] for h in found]
     if not args.json:
         _print_candidates(rows, spare)
     adopted, errors, cleanup = [], {}, unused.Cleanup()
     if (found or spare) and not args.dry_run:
-        if len({*(owner for *_, owner in rows), *(r.labels[labels.OWNER] for r in spare)}) > 1:
-            raise UsageError("these have several owners; name one with --from")
+        adoption.refuse_several_owners([*found, *spare])
         if not args.yes and not output.confirm(f"Adopt {len(found)} TPUs? Is their owner gone?"):
             return 1
         with output.progress("relabelling"), wiring.client(config, "adopt") as client:
@@ -71,10 +65,3 @@ def _print_candidates(rows: list[list[str]], spare: list[UnusedResource]) -> Non
         print("nothing to adopt")
     for each in spare:
         print(f"delete: {each.path} (unused, of owner {each.labels[labels.OWNER]})")
-
-
-def _of_owner(found: list[Labelled], old: str | None, site: Site) -> list[Labelled]:
-    if old is None:
-        return found
-    owners = (old, owner_hash(site.cluster_name, old))
-    return [each for each in found if each.labels[labels.OWNER] in owners]

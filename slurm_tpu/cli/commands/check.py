@@ -31,7 +31,7 @@ from slurm_tpu.config.document import ConfigError
 from slurm_tpu.config.load import find_config, load_config
 from slurm_tpu.config.model import Config, Nodeset
 from slurm_tpu.core.model.site import Site
-from slurm_tpu.driver.observe import ReadOnlyObserver
+from slurm_tpu.driver.read_only import ReadOnlyObserver
 from slurm_tpu.reports.partial_snapshot import PartialSnapshot
 from slurm_tpu.words import printable
 

@@ -12,38 +12,18 @@ examples:
 import argparse
 import sys
 
-from msgspec import Struct
 from rich.console import Console
 
 from slurm_tpu import words
 from slurm_tpu.cli import output, wiring
 from slurm_tpu.cli.arguments import seconds
 from slurm_tpu.config.load import find_config, load_config
-from slurm_tpu.config.model import Config
-from slurm_tpu.core.model import labels
 from slurm_tpu.core.slice.destroy import DestroyScope
-from slurm_tpu.driver.destroy import Destroyer, Outcome, Remaining
-from slurm_tpu.errors import Error, UsageError
+from slurm_tpu.driver.destroy import Destroyer, DestroyPlan, Outcome, Remaining
+from slurm_tpu.errors import Error
 from slurm_tpu.reports.partial_snapshot import CLOUD, SLURM
 from slurm_tpu.slurm.hostlist import fold
 from slurm_tpu.words import printable
-
-
-class DestroyTarget(Struct, frozen=True):
-    name: str
-    project: str
-    zone: str
-    type: str
-    state: str
-    jobs: list[int]
-
-
-class DestroyPlan(Struct, frozen=True):
-    remove: list[DestroyTarget]
-    drain: list[str]
-    busy: list[str]
-    not_ours: list[str]  # another controller's, under our cluster_name
-    missing: dict[str, str]
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -63,13 +43,12 @@ def run(args: argparse.Namespace) -> int:
             wiring.read_only_observer(config), DestroyScope(args.nodeset), args.force
         )
         found = destroyer.plan()
-    _check_nodeset(args.nodeset, config, found)
-    plan, outcome = _plan(found), None
+    plan, outcome = found.summary(), None
     if not args.json:
         _print_plan(plan)
     output.warn_of_missing(plan.missing)
     try:
-        _refuse_unless_safe(found, args.force)
+        destroyer.refuse_unless_safe(found)
         if args.dry_run:
             return int(bool(plan.missing.keys() - {SLURM}))
         if not args.yes and not _agreed(plan, args.json):
@@ -85,55 +64,9 @@ def run(args: argparse.Namespace) -> int:
     return int(not outcome.proven)
 
 
-def _check_nodeset(name: str | None, config: Config, found: Remaining) -> None:
-    """Refuse an unknown nodeset, or a misspelt name would pass for one with nothing left."""
-    known = [nodeset.name for nodeset in config.nodesets]
-    if name not in (None, *known) and not found.views and CLOUD not in found.observed.missing:
-        raise UsageError(
-            f"there is no nodeset {name!r}, and no TPU of ours has that label;"
-            f" the config has: {', '.join(known)}"
-        )
-
-
-def _plan(found: Remaining) -> DestroyPlan:
-    snapshot = found.observed.snapshot
-    foreign = (each for group in found.observed.inventory.foreign.values() for each in group)
-    return DestroyPlan(
-        remove=[
-            DestroyTarget(
-                cloud_slice.ref.name,
-                cloud_slice.ref.project,
-                cloud_slice.ref.zone,
-                cloud_slice.accelerator_type,
-                cloud_slice.api_state,
-                [job.id for job in view.active_jobs],
-            )
-            for view, cloud_slice in found.targets
-        ],
-        drain=[host.name for host in found.hosts],
-        busy=[view.name for view in found.busy],
-        not_ours=[
-            each.ref.name
-            for each in foreign
-            if each.labels.get(labels.CLUSTER) == snapshot.config.cluster_name
-        ],
-        missing=found.observed.missing,
-    )
-
-
-def _refuse_unless_safe(found: Remaining, force: bool) -> None:
-    if SLURM in found.observed.missing and not found.observed.snapshot.site.cluster_name:
-        raise Error("with neither Slurm nor its slurm.conf, nothing tells which TPUs are ours")
-    if SLURM in found.observed.missing and not force:
-        raise Error("without Slurm, no node can be drained or seen to be idle; --force goes on")
-    if found.busy and not force:
-        names = fold([view.name for view in found.busy])
-        raise Error(f"a job is on {names}, so nothing was changed; wait for it, or use --force")
-
-
-def _agreed(plan: DestroyPlan, unseen: bool) -> bool:
+def _agreed(plan: DestroyPlan, name_them: bool) -> bool:
     sys.stdout.flush()
-    which = f" ({fold([each.name for each in plan.remove])})" if unseen and plan.remove else ""
+    which = f" ({fold([each.name for each in plan.remove])})" if name_them and plan.remove else ""
     jobs = f", ending the jobs on {words.count(len(plan.busy), 'slice')}" if plan.busy else ""
     nodes, tpus = words.count(len(plan.drain), "node"), words.count(len(plan.remove), "TPU")
     return output.confirm(f"Drain {nodes} and remove {tpus}{which}{jobs}?")

@@ -23,7 +23,7 @@ from slurm_tpu.core.jobs.stalls import ADVICE
 from slurm_tpu.core.model.events import EventKind
 from slurm_tpu.core.model.jobs import QueuedJob
 from slurm_tpu.core.model.slices import SliceState
-from slurm_tpu.driver.observe import ReadOnlyObserver
+from slurm_tpu.driver.read_only import ReadOnlyObserver
 from slurm_tpu.errors import UsageError
 from slurm_tpu.reports import explanation, status
 from slurm_tpu.reports.billed_time import TOTAL, JobCost

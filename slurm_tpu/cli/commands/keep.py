@@ -19,7 +19,7 @@ from slurm_tpu.config.load import find_config, load_config
 from slurm_tpu.config.model import Api
 from slurm_tpu.core.model.view import SliceView
 from slurm_tpu.core.slice import keep
-from slurm_tpu.driver.observe import ReadOnlyObserver
+from slurm_tpu.driver.read_only import ReadOnlyObserver
 from slurm_tpu.errors import Error, UsageError
 from slurm_tpu.reports import status
 from slurm_tpu.reports.partial_snapshot import SLURM, PartialSnapshot
@@ -43,7 +43,8 @@ def run(args: argparse.Namespace) -> int:
     view, _ = _find(args.node, observer)
     errors: tuple[str, ...] = ()
     if view.kept or not args.release:
-        _keep(view, args.seconds or 0, observer)
+        if refusals := observer.ports.slurm.apply(keep.request(view, args.seconds or 0)):
+            raise Error(f"cannot drain its nodes: {refusals[0]}")
         errors = wiring.ask_for_pass(config, "keep", PassTask(frozenset([view.name])))
     view, observed = _find(args.node, observer)
     if not args.release and not view.kept:
@@ -63,14 +64,6 @@ def _find(node: str, observer: ReadOnlyObserver) -> tuple[SliceView, PartialSnap
         advice = "give one node's name, as `slurm-tpu status` shows them"
         raise UsageError(f"there is no TPU node {quoted(node)}; {advice}")
     return view, observed
-
-
-def _keep(view: SliceView, seconds: int, observer: ReadOnlyObserver) -> None:
-    """Drain the slice's nodes with a keep that ends in `seconds`. 0 ends the keep now."""
-    if seconds and (cause := keep.why_not_keep(view)):
-        raise Error(f"{view.name} cannot be kept: {cause}")
-    if refusals := observer.ports.slurm.apply(keep.drain_until(view, int(view.now) + seconds)):
-        raise Error(f"cannot drain its nodes: {refusals[0]}")
 
 
 def _report(view: SliceView, observed: PartialSnapshot, args: argparse.Namespace) -> None:

@@ -42,7 +42,10 @@ def run(args: argparse.Namespace) -> int:
 
 
 def tell_driver(done: str, nodesets: list[Nodeset], config: Config, as_json: bool) -> int:
-    """Asks for a pass, which closes or opens the nodes and tells the pending jobs, and reports."""
+    """Asks for a pass, prints the result and returns the exit status.
+
+    The pass drains or resumes the nodes, and updates the comments of the pending jobs.
+    """
     errors = wiring.ask_for_pass(config, "pause", PassTask())
     names = [nodeset.name for nodeset in nodesets]
     if as_json:

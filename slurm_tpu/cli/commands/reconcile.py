@@ -25,7 +25,6 @@ from slurm_tpu.cli import output, wiring
 from slurm_tpu.cli.arguments import seconds
 from slurm_tpu.cli.config_loading import FollowedConfig
 from slurm_tpu.cli.folders import (
-    compress_events,
     follow_privacy,
     guess_folders,
     refuse_ordinary_user,
@@ -153,7 +152,7 @@ def _report(result: PassResult | Error, driver: Driver, args: argparse.Namespace
     errors = [*result.errors, *exposed, *filter(None, [broken, no_key])]
     if not args.dry_run:
         errors += [] if result.dry else _beat(driver.ports)
-        errors += _publish(last, len(errors)) + compress_events(config)
+        errors += _publish(last, len(errors)) + wiring.compress_events(config)
     notes = pass_report.notes(last.snapshot, last.plan)
     actions = [row for plan in result.plans for row in pass_report.action_rows(plan)]
     actions += pass_report.unused_rows(result.unused)

@@ -8,6 +8,7 @@ from msgspec import Struct, structs
 from slurm_tpu.config.model import can_be_stopped
 from slurm_tpu.core.model import labels
 from slurm_tpu.core.model.cloud import (
+    ENTRY_LABEL,
     BootReport,
     CloudSlice,
     Deletion,
@@ -208,5 +209,5 @@ def _with_request(found: CloudSlice, request: Queued) -> CloudSlice:
 def _can_stop(tpu: Tpu) -> bool:
     """Returns whether the TPU is a single host, not queued, and on demand or in a reservation."""
     hosts = labels.host_count(tpu.labels) or len(tpu.addresses)
-    tier = labels.tier_of(tpu.labels.get(labels.ENTRY, ""))
+    tier = labels.tier_of(tpu.labels.get(ENTRY_LABEL, ""))
     return can_be_stopped(tier, hosts, tpu.queued)

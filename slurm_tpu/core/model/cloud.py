@@ -6,8 +6,8 @@ from typing import Generic, NamedTuple, TypeVar
 from msgspec import Struct
 
 from slurm_tpu.config.model import Api, CapacityEntry, Nodeset
-from slurm_tpu.core.model import labels
 
+ENTRY_LABEL = "slurm_tpu_rung"  # the entry of the capacity list that a TPU was made for
 EVERY_ZONE = "-"
 # Seconds after which a backend gives up on a call, which may take effect all the same.
 CALL_DEADLINE = 30
@@ -125,7 +125,7 @@ class CloudSlice(Struct, frozen=True):
 
     @property
     def entry(self) -> str:
-        return self.labels.get(labels.ENTRY, "")
+        return self.labels.get(ENTRY_LABEL, "")
 
 
 class UnusedResource(Struct, frozen=True):

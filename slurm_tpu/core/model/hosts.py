@@ -1,4 +1,4 @@
-"""Nodes as Slurm shows them, with names for the combinations of flags that matter."""
+"""Nodes as Slurm shows them: what their flags mean together, and who wrote their Reason."""
 
 import re
 from datetime import datetime, timezone
@@ -15,28 +15,28 @@ from slurm_tpu.worker.protocol import (
     PREFIX,
 )
 
-# MERGED: A node's Reason: writing ours, and telling it from an admin's and from Slurm's own.
-
-# An orderly release. Under any other Reason, POWERING_DOWN runs its full time as a cool-down.
+# Marks an orderly release. Under any other Reason, POWERING_DOWN runs its full time as a cool-down.
 RELEASING = f"{PREFIX} releasing:"
-# On a pending job whose nodeset is closed. It is taken off again when that ends.
+# Begins the comment of a pending job for as long as its nodeset is closed.
 CLOSED = f"{PREFIX} closed:"
-# What sinfo shows for none. Slurm 24.11 cannot erase a Reason, but it can be set to this.
+# What sinfo shows for no Reason. Slurm 24.11 cannot erase a Reason, but it can be set to this.
 NO_REASON = "none"
+RENDER_AGAIN = "run `slurm-tpu render` and restart slurmctld"
+
 _REASON_LIMIT = 400
-_JOINT = " : "
-REBOOT_TIMED_OUT = "reboot timed out"
+_SEPARATOR = " : "
+_REBOOT_TIMED_OUT = "reboot timed out"
 # Not "reboot complete": Slurm leaves that on a node which the admin asked to stay down.
-REBOOT_STAGES = ("Reboot ASAP", "reboot requested", "reboot issued", REBOOT_TIMED_OUT)
+_REBOOT_STAGES = ("Reboot ASAP", "reboot requested", "reboot issued", _REBOOT_TIMED_OUT)
 _BAD_REGISTRATION = (
     r"(Low (RealMemory|CPUs|TmpDisk|socket\*core\*thread count)( \(reported:[^)]*\))?"
     r"|gres/\S+ count (reported lower than configured|too low) \([^)]*\)"
     r"|CoreSpec differ|Could not unpack gres data)"
 )
-FAILED_TO_REGISTER = re.compile(
+_FAILED_TO_REGISTER = re.compile(
     rf"ResumeTimeout reached|NO NETWORK ADDRESS FOUND|{_BAD_REGISTRATION}(, {_BAD_REGISTRATION})*"
 )
-FAILED_BY_JOB = re.compile(
+_FAILED_BY_JOB = re.compile(
     r"Kill task failed( \(JobId=[^)]*\))?|(Prolog|Epilog) (error|not responding)"
     r"|Prolog/Epilog failure|Job env setup error|Duplicate jobid|batch job complete failure"
     r"|SlurmdSpoolDir is full"
@@ -45,20 +45,22 @@ FAILED_BY_JOB = re.compile(
 # matched to the letter: an admin's words often begin with Slurm's.
 _WRITTEN_BY_SLURM = re.compile(
     r"Not responding|POWER_DOWN_ASAP|Node unexpectedly rebooted( boot_time=\d+ last response=\d+)?"
-    rf"|{FAILED_TO_REGISTER.pattern}|{FAILED_BY_JOB.pattern}"
-    rf"|{'|'.join(REBOOT_STAGES)}"
+    rf"|{_FAILED_TO_REGISTER.pattern}|{_FAILED_BY_JOB.pattern}"
+    rf"|{'|'.join(_REBOOT_STAGES)}"
 )
-_KEEP = re.compile(rf"{_JOINT}{KEEP_PATTERN.pattern}(?={_JOINT}|$)")
+_KEEP = re.compile(rf"{_SEPARATOR}{KEEP_PATTERN.pattern}(?={_SEPARATOR}|$)")
+_NUMERIC_ADDRESS = re.compile(r"\d+(\.\d+){3}|.*:.*")
+_PLAINLY_ASLEEP = frozenset(("idle", "cloud", "powered_down"))
 
 
 def our_reason(text: str) -> str:
     """Returns a Reason with our prefix and no double quotes, which scontrol strips at the ends."""
-    return printable(f"{PREFIX} {text}", _REASON_LIMIT).replace('"', "'").replace(_JOINT, ": ")
+    return printable(f"{PREFIX} {text}", _REASON_LIMIT).replace('"', "'").replace(_SEPARATOR, ": ")
 
 
 def with_keep(reason: str, until: float) -> str:
     """Returns the Reason of a host whose TPU is kept. In Slurm, a keep outlasts a lost cache."""
-    return f"{reason}{_JOINT}{KEPT_UNTIL}{utc_text(until)}"
+    return f"{reason}{_SEPARATOR}{KEPT_UNTIL}{utc_text(until)}"
 
 
 def utc_text(time: float) -> str:
@@ -77,18 +79,12 @@ def read_reason(text: str) -> tuple[str, str, float]:
 
 def split_reason(text: str) -> tuple[str, str]:
     """Returns what an admin or we wrote in a Reason, and the last thing that Slurm added."""
-    parts, verdict = text.split(_JOINT), ""
+    parts, verdict = text.split(_SEPARATOR), ""
     while parts and _WRITTEN_BY_SLURM.fullmatch(parts[-1]):
         last = parts.pop()
         verdict = verdict or last
-    reason = _JOINT.join(parts)
+    reason = _SEPARATOR.join(parts)
     return "" if reason == NO_REASON else reason, verdict
-
-
-RENDER_AGAIN = "run `slurm-tpu render` and restart slurmctld"
-
-_NUMERIC_ADDRESS = re.compile(r"\d+(\.\d+){3}|.*:.*")
-_PLAINLY_ASLEEP = frozenset(("idle", "cloud", "powered_down"))
 
 
 class Host(Struct, frozen=True):
@@ -128,11 +124,11 @@ class Host(Struct, frozen=True):
     @property
     def rebooted(self) -> bool:
         """Whether a reboot has ended, well or badly, and its text is still in the Reason."""
-        return self.verdict in REBOOT_STAGES and not self.rebooting
+        return self.verdict in _REBOOT_STAGES and not self.rebooting
 
     @property
     def reboot_timed_out(self) -> bool:
-        return self.verdict == REBOOT_TIMED_OUT
+        return self.verdict == _REBOOT_TIMED_OUT
 
     @property
     def waking(self) -> bool:
@@ -149,7 +145,7 @@ class Host(Struct, frozen=True):
         """Whether the host is going to POWERED_DOWN, or a power-down was cut off midway."""
         if self.powering_down or self.power_down_pending:
             return not self.waking
-        if not self.down or "powered_down" in self.flags or self.verdict in REBOOT_STAGES:
+        if not self.down or "powered_down" in self.flags or self.verdict in _REBOOT_STAGES:
             return False
         return not self.broken and (self.marked_by_us or "powering_up" in self.flags)
 
@@ -221,15 +217,15 @@ class Host(Struct, frozen=True):
     @property
     def failed_to_register(self) -> bool:
         """Whether slurmd never called, or reported less than slurm.conf gives the node."""
-        return self.broken and FAILED_TO_REGISTER.fullmatch(self.verdict) is not None
+        return self.broken and _FAILED_TO_REGISTER.fullmatch(self.verdict) is not None
 
     @property
     def failed_by_job(self) -> bool:
         """Whether the Reason says that a job could not be started or cleaned up on the host."""
-        return FAILED_BY_JOB.fullmatch(self.verdict) is not None
+        return _FAILED_BY_JOB.fullmatch(self.verdict) is not None
 
     @property
     def broken(self) -> bool:
         """Whether Slurm itself took the host out of service. Not responding is not enough."""
         by_slurm = (self.down or self.drained) and bool(self.verdict)
-        return by_slurm and not self.power_down_pending and self.verdict not in REBOOT_STAGES
+        return by_slurm and not self.power_down_pending and self.verdict not in _REBOOT_STAGES

@@ -64,6 +64,19 @@ def is_unmanaged(foreign: CloudSlice, snapshot: Snapshot) -> bool:
     return made_by_us or foreign.labels.get(labels.OWNER) == snapshot.site.owner
 
 
+def unmanaged_warning(found: CloudSlice) -> str:
+    """Returns the warning about a TPU that we made or that has our labels, but do not manage."""
+    if not labels.has_given_name(found.ref.name, found.labels):
+        return (
+            f"a TPU in {found.ref.zone} has our labels and a name that we did not give, so it may"
+            " be a copy; it is billed and left alone, so delete it or remove its slurm_tpu labels"
+        )
+    return (
+        f"this controller's TPU in {found.ref.zone} is billed and not managed, as cluster_name,"
+        " ClusterName or SlurmctldHost has changed; undo that, run `slurm-tpu adopt`, or delete it"
+    )
+
+
 def was_made_for(record: SliceRecord, foreign: CloudSlice) -> bool:
     """Returns whether a TPU with another owner's labels is the one that this record made.
 

@@ -7,13 +7,13 @@ from itertools import product
 import msgspec
 
 from slurm_tpu.config.model import Accelerator, Api, Auth, CapacityEntry, Config, Nodeset, Value
+from slurm_tpu.core.model.cloud import ENTRY_LABEL
 from slurm_tpu.core.model.site import Controller, Site
 
 CLUSTER = "slurm_tpu_cluster"
 NODESET = "slurm_tpu_nodeset"
 OWNER = "slurm_tpu_owner"
 HOSTS = "slurm_tpu_hosts"
-ENTRY = "slurm_tpu_rung"
 SPEC = "slurm_tpu_spec"
 SITE = "slurm_tpu_site"
 CONF = "slurm_tpu_conf"
@@ -51,7 +51,7 @@ def for_tpu(config: Config, nodeset: Nodeset, entry: CapacityEntry, site: Site) 
         NODESET: nodeset.name,
         OWNER: site.owner,
         HOSTS: str(nodeset.accelerator.hosts),
-        ENTRY: entry_label(entry),
+        ENTRY_LABEL: entry_label(entry),
         SPEC: spec_hash(config, nodeset, entry.api),
         SITE: _site_hash(site),
         CONF: _conf_hash(site, site.controllers),

@@ -1,12 +1,10 @@
-"""Slices, and the names of their hosts."""
+"""Slices and their hosts' names, with the names of a slice's states, waits and failures."""
 
 from enum import Enum
 
 from msgspec import Struct
 
 from slurm_tpu.config.model import Config, Nodeset
-
-# MERGED: The names for a slice's state, what it waits on, and why it failed.
 
 
 class SliceState(str, Enum):

@@ -8,8 +8,19 @@ from slurm_tpu.core.model.slices import WaitingOn
 from slurm_tpu.core.model.step import Step, event
 from slurm_tpu.core.model.view import SliceView
 from slurm_tpu.core.slice import node_changes, whole_job
+from slurm_tpu.errors import Error
 
 _BY_ADMIN = our_reason("closed to jobs by `slurm-tpu keep`")
+
+
+def request(view: SliceView, seconds: int) -> node_changes.Actions:
+    """Returns the drains that keep the slice for `seconds`, or end its keep if that is 0.
+
+    Raises Error if the slice cannot be kept.
+    """
+    if seconds and (cause := why_not_keep(view)):
+        raise Error(f"{view.name} cannot be kept: {cause}")
+    return drain_until(view, int(view.now) + seconds)
 
 
 def why_not_keep(view: SliceView) -> str:

@@ -120,16 +120,24 @@ class Destroyer:
         self._began_at = self._ports.runtime.now()
 
     def plan(self) -> Remaining:
-        """Returns what would be removed. Raises UsageError for an unknown nodeset.
+        """Returns what would be removed.
 
         A listing may lag, so the slices for which it shows no TPU are also read by name.
         """
         first = self._observe()
         empty = [view for view in first.views if not view.cloud_slice]
         empty.sort(key=lambda view: all(host.asleep for host in view.hosts))
-        found = self._observe([ref for view in empty for ref in view.refs][:_BATCH])
-        self._check_nodeset(found)
-        return found
+        return self._observe([ref for view in empty for ref in view.refs][:_BATCH])
+
+    def refuse_unknown_nodeset(self, found: Remaining) -> None:
+        """Raises UsageError for a misspelt nodeset, which would seem to have nothing left."""
+        name, config = self._scope.nodeset, self._observer.config
+        known = [nodeset.name for nodeset in config.nodesets]
+        if name not in (None, *known) and not found.views and CLOUD not in found.observed.missing:
+            raise UsageError(
+                f"there is no nodeset {name!r}, and no TPU of ours has that label;"
+                f" the config has: {', '.join(known)}"
+            )
 
     def refuse_unless_safe(self, found: Remaining) -> None:
         """Raises Error if our TPUs cannot be told from others', or a job might be ended unasked."""
@@ -161,16 +169,6 @@ class Destroyer:
             if now >= lingers_until or not (pending or self._unsettled(found)):
                 return self._conclude(found, client, pending)
             runtime.sleep(_POLL)
-
-    def _check_nodeset(self, found: Remaining) -> None:
-        """Refuses an unknown nodeset, as a misspelt name would seem to have nothing left."""
-        name, config = self._scope.nodeset, self._observer.config
-        known = [nodeset.name for nodeset in config.nodesets]
-        if name not in (None, *known) and not found.views and CLOUD not in found.observed.missing:
-            raise UsageError(
-                f"there is no nodeset {name!r}, and no TPU of ours has that label;"
-                f" the config has: {', '.join(known)}"
-            )
 
     def _observe(self, also: Iterable[Ref] = ()) -> Remaining:
         observed = self._observer.observe(self._expected.union(also))

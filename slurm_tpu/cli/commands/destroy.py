@@ -43,6 +43,7 @@ def run(args: argparse.Namespace) -> int:
             wiring.read_only_observer(config), DestroyScope(args.nodeset), args.force
         )
         found = destroyer.plan()
+    destroyer.refuse_unknown_nodeset(found)
     plan, outcome = found.summary(), None
     if not args.json:
         _print_plan(plan)

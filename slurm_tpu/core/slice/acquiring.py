@@ -176,7 +176,7 @@ def _forbidden(view: SliceView, fleet: Fleet) -> Step | None:
     if not view.paused:
         return fail_wake(view, fleet, cause, Failure.CONFIG)
     if states.has_run_out(WaitingOn.PAUSE, view, fleet):
-        return fail(view, fleet, cause, Failure.CONFIG, retry=True)
+        return fail(view, cause, Failure.CONFIG, retry=True)
     return wait(view, WaitingOn.PAUSE, cause)
 
 
@@ -232,7 +232,7 @@ def _no_common_zone(view: SliceView, fleet: Fleet, placement: Placement) -> Step
     One that no zone could ever take is held, or it would keep its nodes from all other jobs.
     """
     if placement.too_large:
-        return requeues.hold(view, fleet, placement.job, placement.why_impossible, Failure.CAPACITY)
+        return requeues.hold(view, placement.job, placement.why_impossible, Failure.CAPACITY)
     if fleet.room_is_coming(view.nodeset):
         return wait(view, WaitingOn.ROOM, _AWAITING_RELEASE)
     cause = "no one zone has capacity for all of the job's slices; a batch job will try again"
@@ -272,8 +272,8 @@ def _too_few_left(view: SliceView, fleet: Fleet) -> Step | None:
     never_fits = None not in limits and len(job_slices) > sum(filter(None, limits))
     cause = f"the job needs {needed} more slices, and max_slices leaves room for {room}"
     if not never_fits:
-        return fail(view, fleet, cause, Failure.CAPACITY)
-    return requeues.hold(view, fleet, view.placement.job, cause, Failure.CAPACITY)
+        return fail(view, cause, Failure.CAPACITY)
+    return requeues.hold(view, view.placement.job, cause, Failure.CAPACITY)
 
 
 def _exhausted(view: SliceView, fleet: Fleet) -> Step:

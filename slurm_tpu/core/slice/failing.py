@@ -51,12 +51,7 @@ def launch_failure(job: Job, nodeset: Nodeset) -> str:
 
 
 def fail(
-    view: SliceView,
-    fleet: Fleet,
-    cause: str,
-    failure: Failure,
-    retry: bool = False,
-    keep_for: int = 0,
+    view: SliceView, cause: str, failure: Failure, retry: bool = False, keep_for: int = 0
 ) -> Step:
     """Takes the slice out of service. A job is left to finish unless its TPU is seen not to work.
 
@@ -105,7 +100,7 @@ def fail_if_lost(view: SliceView, fleet: Fleet) -> Step | None:
     cause = f"{_tpu_words(view)} {loss}; {_outlook(view)}"
     if cloud_slice and cloud_slice.dead:
         return _fail_preempted(view, fleet, cause)
-    step = fail(view, fleet, cause, Failure.LOST, retry=True)
+    step = fail(view, cause, Failure.LOST, retry=True)
     return step if cloud_slice else inferred(step)
 
 
@@ -123,7 +118,7 @@ def fail_if_beyond_repair(view: SliceView, fleet: Fleet) -> Step | None:
         return None
     limit = view.timeouts.repair_limit
     cause = f"its TPU has been in repair for over {limit} s; the slice will be replaced"
-    return inferred(fail(view, fleet, cause, Failure.REPAIR, retry=True))
+    return inferred(fail(view, cause, Failure.REPAIR, retry=True))
 
 
 def host_trouble(view: SliceView) -> str:
@@ -174,7 +169,7 @@ def _fail_late(view: SliceView, fleet: Fleet, fault: Fault) -> Step:
     refused = Step(
         view.record, events=(event(view, EventKind.REFUSED, fault.message, fault.kind.value),)
     )
-    step = refused.then(fail(view, fleet, cause, Failure.CAPACITY, retry=True))
+    step = refused.then(fail(view, cause, Failure.CAPACITY, retry=True))
     if place is None:
         return step
     refusal = Refusal(place.key, fault, view.now + view.timeouts.cooldown, view.record.wake.job)
@@ -183,7 +178,7 @@ def _fail_late(view: SliceView, fleet: Fleet, fault: Fault) -> Step:
 
 def _fail_preempted(view: SliceView, fleet: Fleet, cause: str) -> Step:
     """Fails the slice, and counts an early preemption towards a cool-down of its place."""
-    step = fail(view, fleet, cause, Failure.PREEMPTED, retry=True)
+    step = fail(view, cause, Failure.PREEMPTED, retry=True)
     place, record = capacity.place_of(view, fleet), view.record
     early = record.phase is Phase.WAKING or view.now < record.since + _EARLY
     # A rebuilt record does not know when its TPU came up.

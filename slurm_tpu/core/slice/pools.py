@@ -57,7 +57,7 @@ def with_no_place(view: SliceView, fleet: Fleet) -> Step | None:
     cause = f"the job needs {answer.needed} chips, and pool {pool} has {size - static}"
     if static:
         cause += " beside its static slices"
-    return requeues.hold(view, fleet, job, cause, Failure.CAPACITY)
+    return requeues.hold(view, job, cause, Failure.CAPACITY)
 
 
 def _first_pool(view: SliceView, fleet: Fleet, chips: Availability) -> str:
@@ -92,5 +92,5 @@ def _give_up(view: SliceView, fleet: Fleet, cause: str) -> Step:
     if view.placement and view.placement.granted:
         step = requeues.fail_wake(view, fleet, cause, Failure.CAPACITY, lasting=False)
     else:
-        step = fail(view, fleet, cause, Failure.CAPACITY, retry=True)
+        step = fail(view, cause, Failure.CAPACITY, retry=True)
     return needs_recheck(step)

@@ -51,18 +51,16 @@ def fail_wake(
     """
     job, granted = view.waiting_job, view.placement.granted if view.placement else frozenset()
     if job is None or not job.requeueable or granted <= {view.name}:
-        return fail(view, fleet, cause, failure, retry)
+        return fail(view, cause, failure, retry)
     rounds = fleet.rounds_lost(job) + 1
     if rounds < ROUNDS_PAID_FOR:
-        step = fail(view, fleet, cause, failure, retry)
+        step = fail(view, cause, failure, retry)
     elif lasting:
-        step = hold(
-            view, fleet, job, f"{rounds} times only some slices could be had: {cause}", failure
-        )
+        step = hold(view, job, f"{rounds} times only some slices could be had: {cause}", failure)
     else:
         delay = backoff(view, rounds)
         cause = f"{rounds} times only some slices could be had, so the job waits {delay} s: {cause}"
-        step = fail(view, fleet, cause, failure)
+        step = fail(view, cause, failure)
         requeue = Requeue(job.group, view.now, delay)
         step = step.then(Step(structs.replace(step.record, requeue=requeue)))
     effect = FellShort(job.group, Shortfall(rounds, job.started_at))
@@ -97,8 +95,8 @@ def told(view: SliceView, job: Job, cause: str) -> Event:
     return event(charged, EventKind.STAGE, cause)
 
 
-def hold(view: SliceView, fleet: Fleet, job: Job, cause: str, failure: Failure) -> Step:
+def hold(view: SliceView, job: Job, cause: str, failure: Failure) -> Step:
     """Fails the slice, and has its job held. The remedy comes first, as a Reason is cut short."""
     cause = f"held until `scontrol release {job.group}`: {cause}"
-    step = fail(view, fleet, cause, failure)
+    step = fail(view, cause, failure)
     return structs.replace(step, job_news=(*step.job_news, JobNews(News.HELD, job, cause)))

@@ -85,7 +85,7 @@ def _watch(view: SliceView, fleet: Fleet) -> Step:
         return fail_if_beyond_repair(view, fleet) or _in_repair(view)
     if cause := host_trouble(view):
         cause = f"{cause}; the slice will be replaced"
-        return inferred(fail(view, fleet, cause, Failure.HOST, retry=True))
+        return inferred(fail(view, cause, Failure.HOST, retry=True))
     if view.has_preemption_notice:
         return fail_on_notice(view, fleet)
     if sent_back := placement.regroup(view, fleet):

@@ -33,7 +33,7 @@ def decide(view: SliceView, fleet: Fleet, why: str) -> Step:
         if view.record.phase is Phase.WAKING:
             return Step(view.record)  # it was booting when the config changed
         cause = f"the TPU behind {view.name} no longer fits the config, and is being released"
-        return inferred(fail(view, fleet, cause, Failure.CONFIG))
+        return inferred(fail(view, cause, Failure.CONFIG))
     begun = view.record.phase is Phase.RELEASING
     if begun or cloud_slice.dead or any(host.closing for host in view.hosts):
         return releasing.decide(view, fleet, why)

@@ -65,7 +65,7 @@ _STAGES = {
 
 def decide(view: SliceView, fleet: Fleet) -> Step:
     if cause := _out_of_time(view):
-        failed = _boot_failed(view, fleet, cause, _timeout_counts(view))
+        failed = _boot_failed(view, cause, _timeout_counts(view))
         return without_recheck(failed, "the wake is out of time, whatever the cloud says")
     if view.live and view.has_preemption_notice:
         return fail_on_notice(view, fleet)
@@ -77,7 +77,7 @@ def decide(view: SliceView, fleet: Fleet) -> Step:
     step = _advance(steps.view, fleet)
     if step.problem:
         cause = f"{step.problem}; a batch job will try another slice"
-        return steps.add(fail(steps.view, fleet, cause, Failure.RELEASE, retry=True))
+        return steps.add(fail(steps.view, cause, Failure.RELEASE, retry=True))
     step = steps.add(step)
     if step.record.phase is not Phase.WAKING:
         return step
@@ -138,10 +138,10 @@ def _timeout_counts(view: SliceView) -> bool:
     return not (tpu.queued or held_up or heard_late) or left >= capacity.boot_time(timeout)
 
 
-def _boot_failed(view: SliceView, fleet: Fleet, cause: str, counts: bool = True) -> Step:
+def _boot_failed(view: SliceView, cause: str, counts: bool = True) -> Step:
     """Fails the slice. Its hosts wait out suspend_timeout, so that `sinfo -R` shows the cause."""
     said = f"{cause}; see `slurm-tpu explain {view.name}`"
-    step = fail(view, fleet, said, Failure.BOOT, keep_for=view.nodeset.keep_failed)
+    step = fail(view, said, Failure.BOOT, keep_for=view.nodeset.keep_failed)
     return step.plus(effects=(BootFailed(printable(cause, 200)),)) if counts else step
 
 
@@ -215,7 +215,7 @@ def _announce(view: SliceView, step: Step) -> Step:
 
 def _advance(view: SliceView, fleet: Fleet) -> Step:
     if down := [host for host in view.hosts if host.down and not host.rebooting]:
-        failed = fail(view, fleet, f"{down[0].name} was set down while it booted", Failure.HOST)
+        failed = fail(view, f"{down[0].name} was set down while it booted", Failure.HOST)
         return without_recheck(failed, "the wake cannot end well, whatever the cloud says")
     if not view.known and not view.awaits_adoption:
         return _unreadable(view, fleet)
@@ -247,11 +247,11 @@ def _partly_up(view: SliceView, fleet: Fleet) -> Step:
     if lost := fail_if_lost(view, fleet):
         return lost
     if view.state is not TpuState.READY:
-        return _booting(view, fleet)
+        return _booting(view)
     if not _booted_for_this_wake(view) and not view.running_job:
         cause = "only some of its hosts were woken, and Slurm ignores their old slurmd"
-        return fail(view, fleet, cause, Failure.HOST, retry=True)
-    return _ready(view, fleet)
+        return fail(view, cause, Failure.HOST, retry=True)
+    return _ready(view)
 
 
 def _abandoned(view: SliceView, fleet: Fleet) -> bool:
@@ -291,7 +291,7 @@ def _with_tpu(view: SliceView, fleet: Fleet) -> Step:
         return releasing.remove(view, fleet, why, preserve=releasing.preservable(view, fleet))
     if state is not TpuState.READY:
         return Step(acquiring.coming_up(view, state).record)
-    return _relocate(view, fleet) or _ready(view, fleet)
+    return _relocate(view, fleet) or _ready(view)
 
 
 def _booted_for_this_wake(view: SliceView) -> bool:
@@ -320,9 +320,7 @@ def _dead(view: SliceView, fleet: Fleet) -> Step:
 
 def _coming(view: SliceView, fleet: Fleet, state: TpuState) -> Step:
     if state is not TpuState.PENDING:
-        return _booting(
-            view if view.record.boot.reporting else acquiring.coming_up(view, state), fleet
-        )
+        return _booting(view if view.record.boot.reporting else acquiring.coming_up(view, state))
     place = capacity.place_of(view, fleet)
     if place is None:
         return releasing.remove(view, fleet, "its capacity entry has left the config")
@@ -358,29 +356,29 @@ def _relocate(view: SliceView, fleet: Fleet) -> Step | None:
     return releasing.remove(view, fleet, f"the job's other slices are in {placement.zones[0]}")
 
 
-def _ready(view: SliceView, fleet: Fleet) -> Step:
+def _ready(view: SliceView) -> Step:
     found, wanted = len(view.tpu.addresses), len(view.host_names)
     if not found:
         return wait(view, WaitingOn.ADDRESSES, "waiting for its addresses")
     if found != wanted:
         cause = f"the TPU has {found} hosts, not {wanted}; set hosts_per_slice"
-        return _boot_failed(view, fleet, cause)
+        return _boot_failed(view, cause)
     if not view.record.boot.ready_at and not view.record.boot.reporting:
         view = view.with_wait(WaitingOn.BOOT, "running the startup script")
     view = view.with_boot(for_this_wake=True, ready_at=view.record.boot.ready_at or view.now)
-    step = _booting(view, fleet)
+    step = _booting(view)
     actions = node_changes.correct_addresses(view) if step.record.phase is Phase.WAKING else ()
     return step.plus("its TPU is ready", actions)
 
 
-def _booting(view: SliceView, fleet: Fleet) -> Step:
+def _booting(view: SliceView) -> Step:
     """Follows the workers' reports, which may come while the TPU is still being created."""
     reports = current_reports(view.snapshot, view.name, view.record)
     reports = [report for report in reports if 0 <= report.worker < len(view.host_names)]
     failed = next((report for report in reports if report.error), None)
     if failed and not view.running_job:
         host, at = view.host_names[failed.worker], printable(failed.stage, 20)
-        return _boot_failed(view, fleet, f"{host} failed at {at}: {printable(failed.error)}")
+        return _boot_failed(view, f"{host} failed at {at}: {printable(failed.error)}")
     if not reports:
         return Step(view.record)
     stages = {report.stage for report in reports}

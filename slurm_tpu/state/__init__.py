@@ -1,1 +1,1 @@
-"""What is kept on disk: the cache, the claims and the event event log."""
+"""What is kept on disk: the cache, the leases, the event log and the shared log."""

@@ -198,6 +198,12 @@ class Driver:
         self.resign()
         self.ports.close()
 
+    def check_lease(self) -> None:
+        """Raises LeaseLostError unless this process has the lease."""
+        self._progressed_at = self.ports.runtime.monotonic()
+        if not self.ports.lease.is_held():
+            raise LeaseLostError("another process has become the driver, so this one stops")
+
     def _follow_edits(self) -> None:
         config = self.config
         if _connections(config) != _connections(self._connected_for):
@@ -241,7 +247,7 @@ class Driver:
         ports, is_service = self.ports, self._priority is Priority.SERVICE
         if held:
             self._stop_renewing = ports.runtime.repeat(RENEW_EVERY, self._renew)
-        check = self._check_lease if held else None
+        check = self.check_lease if held else None
         memory = Memory(ports.cache, ports.runtime.now, check)
         rounds = Rounds(
             self.settings,
@@ -256,11 +262,6 @@ class Driver:
     def _renew(self) -> None:
         if not self.is_hung():
             self.ports.lease.renew()
-
-    def _check_lease(self) -> None:
-        self._progressed_at = self.ports.runtime.monotonic()
-        if not self.ports.lease.is_held():
-            raise LeaseLostError("another process has become the driver, so this one stops")
 
     def _is_called_for(self) -> bool:
         self._progressed_at = self.ports.runtime.monotonic()

@@ -6,6 +6,7 @@ it asks for only every half hour. We ask sooner. Slurm alone decides, from the h
 """
 
 import logging
+from collections.abc import Callable
 
 from slurm_tpu.core.model.actions import ChangeNodes, NodeChange
 from slurm_tpu.core.model.snapshot import Snapshot
@@ -23,7 +24,8 @@ _EVERY_NODE_HAS_REGISTERED = 3600
 class LostLaunches:
     """Has the hosts of running batch scripts register once after each start of slurmctld."""
 
-    def __init__(self) -> None:
+    def __init__(self, check_lease: Callable[[], None]) -> None:
+        self._check_lease = check_lease
         self._started_at: float | None = None  # slurmctld's, as last seen
         self._serving_since: float | None = None  # None once its jobs have been checked
 
@@ -34,7 +36,7 @@ class LostLaunches:
             self._note_start(startup.at, now)
             if self._serving_since is None or now < self._serving_since + startup.launch_grace:
                 return []
-            errors = _register(slurm, _tpu_jobs(snapshot), self._serving_since)
+            errors = _register(slurm, _tpu_jobs(snapshot), self._serving_since, self._check_lease)
         except SlurmError as error:
             return [str(error)]
         if not errors:
@@ -53,7 +55,9 @@ class LostLaunches:
         self._started_at = started_at
 
 
-def _register(slurm: Slurm, jobs: set[int], started_by: float) -> list[str]:
+def _register(
+    slurm: Slurm, jobs: set[int], started_by: float, check_lease: Callable[[], None]
+) -> list[str]:
     """Has the batch hosts of those jobs register again, and returns Slurm's refusals.
 
     It undrains them: on a node that is not drained, that does nothing but ask it to register.
@@ -69,7 +73,7 @@ def _register(slurm: Slurm, jobs: set[int], started_by: float) -> list[str]:
     if not in_service:
         return []
     log.info("slurmctld has restarted; asking %d hosts for their batch jobs", len(in_service))
-    return slurm.apply([ChangeNodes(NodeChange.UNDRAIN, in_service)])
+    return slurm.apply([ChangeNodes(NodeChange.UNDRAIN, in_service)], check_lease)
 
 
 def _tpu_jobs(snapshot: Snapshot) -> set[int]:

@@ -100,8 +100,6 @@ class Observer:
 
         Returns the updated snapshot, and the fault of each slice that could not be read.
         """
-        if not refs:
-            return snapshot, {}
         ports = self._ports
         cloud, faults = cloud_reads.get_by_name(
             ports, snapshot.cloud, refs, lambda r: _may_be_queued(snapshot, r)

@@ -57,7 +57,7 @@ class Reconciler:
         self._on_pass = on_pass
         self._interval = interval
         self._uncapped = uncapped
-        self._launches = LostLaunches()
+        self._launches = LostLaunches(driver.check_lease)
         self._plans: list[Plan] = []  # made since the last pass
         self._pass_at = 0.0
         self._last_was_dry = False
@@ -101,7 +101,7 @@ def single_pass(driver: Driver, uncapped: bool = False) -> PassResult:
         if runtime.monotonic() > deadline:
             raise Error(f"another process has kept driver.lock for {_WAIT_FOR_LEASE} s")
         driver.sleep(_POLL)
-    result = _full_pass(driver, LostLaunches(), uncapped)
+    result = _full_pass(driver, LostLaunches(driver.check_lease), uncapped)
     driver.finish_notices()
     return replace(result, errors=(*result.errors, *driver.resign()))
 
@@ -321,7 +321,7 @@ def _read(driver: Driver) -> Contents:
 
 def _full_pass(driver: Driver, launches: LostLaunches, uncapped: bool) -> PassResult:
     result, ports = driver.make_pass(uncapped), driver.ports
-    if result.dry:
+    if not ports.lease.is_held():
         return result
     errors = launches.check(ports.slurm, result.last.snapshot, ports.runtime.now())
     return replace(result, errors=(*result.errors, *errors))

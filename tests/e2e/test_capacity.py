@@ -34,13 +34,9 @@ def test_one_srun_lives_through_a_full_reservation_and_a_stockout(sandbox):
     job = scenes.srun(sandbox, "-p", "tiers", "hostname")
 
     assert job.stdout == "lab-tiers-0\n"
-    held = [
-        (tpu["tier"], tpu["zone"]) for tpu in sandbox.cloud.tpus() if "tiers" in tpu["name"]
-    ]
+    held = [(tpu["tier"], tpu["zone"]) for tpu in sandbox.cloud.tpus() if "tiers" in tpu["name"]]
     assert held == [("on_demand", ZONE)]
-    asked = [
-        call["method"] for call in sandbox.cloud.calls() if "lab-tiers-0" in call["name"]
-    ]
+    asked = [call["method"] for call in sandbox.cloud.calls() if "lab-tiers-0" in call["name"]]
     creates = [method for method in asked if method.startswith("Create")]
     assert creates == ["CreateQueuedResource", "CreateNode", "CreateNode", "CreateNode"]
     until(lambda: not sandbox.cloud.queued(), "the failed request to be cleared")

@@ -58,7 +58,7 @@ def _unreadable_means_absent():
 
 
 def _a_replaced_driver_goes_on():
-    return [patch.object(Driver, "_check_lease", lambda _: None)]
+    return [patch.object(Driver, "check_lease", lambda _: None)]
 
 
 def _intent_stays_in_memory():

@@ -69,6 +69,7 @@ class QuickFolder(Folder):
         return path
 
     def lock(self, name):
+        self.ensure(name, None)
         return SimpleNamespace(acquire=lambda **_: self._flock(name))
 
     def _flock(self, name):

@@ -3,7 +3,7 @@
 import pytest
 
 from slurm_tpu.core.model.hosts import with_keep
-from tests.support.world import nodeset
+from tests.support.world import make_config, nodeset
 
 
 @pytest.fixture
@@ -65,3 +65,14 @@ def test_a_job_that_slurm_forgot_between_two_passes_counts(exempt):
     world.advance(180)
     assert len(world.reconcile().errors) == 1
     assert world.calls("DeleteNode")
+
+
+def test_an_idle_tpu_of_an_old_size_goes_though_a_pause_holds_up_the_rollout(exempt):
+    world = exempt()
+    world.start_job(seconds=1)
+    world.scontrol("drain", "lab-pod-1", reason="bad HBM")
+    world.pause()
+    world.edit(make_config(nodeset(node_type="v6e-32")))
+    world.render()
+    world.advance(300)
+    assert world.tpus() == {}

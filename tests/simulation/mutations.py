@@ -113,7 +113,7 @@ def _no_job_is_held_back():
 
 
 def _idle_slices_are_left_to_slurm():
-    return [patch.object(running, "_is_idle_too_long", lambda _: False)]
+    return [patch.object(running, "release_if_idle_too_long", lambda *_: None)]
 
 
 def _no_nudges():

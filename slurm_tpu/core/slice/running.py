@@ -56,6 +56,19 @@ def hosts_to_check(snapshot: Snapshot, names: Iterable[str]) -> list[str]:
     return [host for slice_ in overdue for host in slice_.hosts if host in snapshot.slurm.hosts]
 
 
+def release_if_idle_too_long(view: SliceView, slice_: Slice, fleet: Fleet) -> Step | None:
+    """Returns the release of a dynamic slice that Slurm should have powered down long ago."""
+    in_use = view.wanted or view.warm or view.record.warm or any(h.rebooting for h in view.hosts)
+    if in_use or not _past_idle_limit(slice_, view.record, view.now):
+        return None
+    limit = _idle_limit(slice_.nodeset.timeouts)
+    why = f"it was idle for over {limit} s, and Slurm did not power it down"
+    step = inferred(releasing.decide(view, fleet, why))
+    drains = node_changes.close(view.hosts, f"releasing: {why}")  # power saving may be off
+    problem = f"{why}, so it is released; run `slurm-tpu check`"
+    return step.plus(actions=drains, problem=problem)
+
+
 def _begin(view: SliceView) -> Step:
     """Enters the phase. A create or start stays on record until READY, as it can fail even now."""
     woken, call = view.record.phase is Phase.WAKING, view.record.tpu.call
@@ -100,8 +113,8 @@ def _watch(view: SliceView, fleet: Fleet) -> Step:
     if view.paused and _may_sleep(view):
         return step.then(releasing.decide(after(view, step), fleet, "its nodeset is paused"))
     view = _with_last_busy(after(view, step))
-    if _is_idle_too_long(view):
-        return step.then(_power_down_idle(view, fleet))
+    if view.slice and (release := release_if_idle_too_long(view, view.slice, fleet)):
+        return step.then(release)
     return step.then(_correct_nodes(view, fleet)).then(_follow_reboots(view))
 
 
@@ -116,14 +129,6 @@ def _follow_config(view: SliceView, fleet: Fleet, new: bool) -> Step:
         effects=(RolloutAdvanced(proven=True),) if new else (),
         note=note if pinned else "",
     )
-
-
-def _power_down_idle(view: SliceView, fleet: Fleet) -> Step:
-    why = f"it was idle for over {_idle_limit(view.timeouts)} s, and Slurm did not power it down"
-    step = inferred(releasing.decide(view, fleet, why))
-    drains = node_changes.close(view.hosts, f"releasing: {why}")  # power saving may be off
-    problem = f"{why}, so it is released; run `slurm-tpu check`"
-    return step.plus(actions=drains, problem=problem)
 
 
 def _may_sleep(view: SliceView) -> bool:
@@ -161,15 +166,6 @@ def _with_last_busy(view: SliceView) -> SliceView:
     read = view.snapshot.slurm.last_busy
     times = [min(read[name], view.now) for name in view.host_names if name in read]
     return view.with_record(warmed_at=max(view.record.warmed_at, *times)) if times else view
-
-
-def _is_idle_too_long(view: SliceView) -> bool:
-    in_use = view.wanted or view.warm or view.record.warm or any(h.rebooting for h in view.hosts)
-    return (
-        view.slice is not None
-        and not in_use
-        and _past_idle_limit(view.slice, view.record, view.now)
-    )
 
 
 def _past_idle_limit(slice_: Slice, record: SliceRecord, now: float) -> bool:

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 
 from msgspec import structs
 
+from slurm_tpu.config.model import Nodeset
 from slurm_tpu.core.fleet import rollouts
 from slurm_tpu.core.fleet.fleet import Fleet
 from slurm_tpu.core.jobs import comments
@@ -12,11 +13,11 @@ from slurm_tpu.core.model.actions import NodeChange
 from slurm_tpu.core.model.cache_state import FailureRecord, Phase, Program, SliceRecord
 from slurm_tpu.core.model.hosts import RENDER_AGAIN, Host, our_reason
 from slurm_tpu.core.model.jobs import Job, News, news_for
-from slurm_tpu.core.model.slices import Failure
+from slurm_tpu.core.model.slices import Failure, Slice, host_run
 from slurm_tpu.core.model.snapshot import SlurmSnapshot
 from slurm_tpu.core.model.step import Step, inferred, needs_recheck
 from slurm_tpu.core.model.view import SliceView
-from slurm_tpu.core.slice import node_changes, releasing, whole_job
+from slurm_tpu.core.slice import node_changes, releasing, running, whole_job
 from slurm_tpu.core.slice.failing import fail
 
 
@@ -25,7 +26,7 @@ def decide(view: SliceView, fleet: Fleet, why: str) -> Step:
     cloud_slice = view.cloud_slice
     if cloud_slice is None:
         return _forget(view)
-    resized = view.slice is None and rollouts.resized_nodeset(view, fleet) is not None
+    resized = rollouts.resized_nodeset(view, fleet) if view.slice is None else None
     in_use = any(not host.asleep and not host.waking for host in view.hosts)
     if _in_the_way(view) and (resized or not in_use):
         if not cloud_slice.live:
@@ -38,7 +39,7 @@ def decide(view: SliceView, fleet: Fleet, why: str) -> Step:
     if begun or cloud_slice.dead or any(host.closing for host in view.hosts):
         return releasing.decide(view, fleet, why)
     if resized and (in_use or not cloud_slice.live):
-        return _replace(view, fleet)
+        return _replace(view, resized, fleet)
     if in_use or (view.hosts and not cloud_slice.live and cloud_slice.has_hosts):
         problem = (
             f"{why}, but Slurm still has it, so its TPU is kept; fix the config, or {RENDER_AGAIN}"
@@ -87,7 +88,7 @@ def turn_away(
     )
 
 
-def _replace(view: SliceView, fleet: Fleet) -> Step:
+def _replace(view: SliceView, nodeset: Nodeset, fleet: Fleet) -> Step:
     """Replaces a TPU of an old size when the rollout allows it, and drains its hosts until then.
 
     A job of the new size would span several TPUs.
@@ -96,6 +97,13 @@ def _replace(view: SliceView, fleet: Fleet) -> Step:
     step = releasing.replace(view, fleet, why)
     if step.record.phase is Phase.RELEASING:
         return step
+    static = view.name in host_run(
+        f"{view.snapshot.config.cluster_name}-{nodeset.name}-0", nodeset.node_count_static
+    )
+    if idle := running.release_if_idle_too_long(
+        view, Slice(view.host_names, nodeset, static), fleet
+    ):
+        return idle
     open_hosts = [host for host in view.hosts if host.open]
     actions = node_changes.mark(NodeChange.DRAIN, open_hosts, our_reason(why))
     return step.plus(why, actions)

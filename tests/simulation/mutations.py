@@ -13,7 +13,7 @@ from slurm_tpu.core.jobs import stalls
 from slurm_tpu.core.model import calls, hosts, labels, view
 from slurm_tpu.core.model.cloud import Fault, Listing
 from slurm_tpu.core.model.step import Step
-from slurm_tpu.core.slice import capacity, placement, releasing, running, whole_job
+from slurm_tpu.core.slice import capacity, placement, releasing, running, waking, whole_job
 from slurm_tpu.driver import cloud_reads, memory, observe, unused
 from slurm_tpu.driver.loop import Driver
 from slurm_tpu.driver.memory import Memory
@@ -105,7 +105,7 @@ def _on_demand_as_a_last_resort():
 
 
 def _any_zone_will_do():
-    return [patch.object(placement, "regroup", lambda *_: None)]
+    return [patch.object(module, "regroup", lambda *_: None) for module in (placement, waking)]
 
 
 def _no_job_is_held_back():

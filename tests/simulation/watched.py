@@ -99,6 +99,11 @@ class WatchedCache(Cache):
         self._history.last_read = self._decoded
         return loaded
 
+    def post(self, *arguments):
+        """A process that cannot post begins afresh without the lease, to release TPUs."""
+        self._actor.replaced &= not self._history.disk_full
+        return super().post(*arguments)
+
     def update(self, now, change):
         history, actor = self._history, self._actor
         history.side_effect(actor)

@@ -123,7 +123,8 @@ def site_from(settings: dict[str, list[str]]) -> Site:
         socket = re.search(r"socket=([^,]+)", "".join(settings.get("authinfo", ())))
         named = [(key, path) for key in _HOOK_KEYS for path in settings.get(key.lower(), ())]
         hooks, unread_hooks = _hooks(named, slurm_conf.parent)
-        includes = unsent_includes(slurm_conf, cluster_name, version)
+        has_backup = len(settings["slurmctldhost"]) > 1
+        includes = unsent_includes(slurm_conf, cluster_name, version, has_backup)
         controllers = _controllers(settings)
         unresolved = (each.name for each in controllers if not each.address)
         return Site(
@@ -150,14 +151,18 @@ def site_from(settings: dict[str, list[str]]) -> Site:
         raise SlurmError(f"cannot read `scontrol show config`: no usable {error}") from error
 
 
-def unsent_includes(slurm_conf: Path, cluster_name: str, version: tuple[int, int]) -> Includes:
+def unsent_includes(
+    slurm_conf: Path, cluster_name: str, version: tuple[int, int], has_backup: bool = False
+) -> Includes:
     """Returns the included files that workers need and slurmctld does not send.
 
     slurmctld sends only files included by a bare name. We bring the rest, without their secrets.
     """
     search = _Search(slurm_conf.parent, cluster_name, version)
+    # A backup that has taken over does not send the files that topology.conf includes.
+    known = ("slurm.conf",) if has_backup else _READ_BY_SLURMCTLD
     for name in (*_READ_BY_SLURMCTLD, *_READ_BY_SLURMD):
-        sends_bare = name in _READ_BY_SLURMCTLD or version >= _FOLLOWS_EVERY_FILE
+        sends_bare = name in known or version >= _FOLLOWS_EVERY_FILE
         if name == "slurm.conf":
             search.follow(slurm_conf.name, sends_bare, sent=True)
         elif os.path.lexists(slurm_conf.parent / name):

@@ -158,16 +158,23 @@ def unsent_includes(
 
     slurmctld sends only files included by a bare name. We bring the rest, without their secrets.
     """
-    search = _Search(slurm_conf.parent, cluster_name, version)
-    # A backup that has taken over does not send the files that topology.conf includes.
-    known = ("slurm.conf",) if has_backup else _READ_BY_SLURMCTLD
-    for name in (*_READ_BY_SLURMCTLD, *_READ_BY_SLURMD):
-        sends_bare = name in known or version >= _FOLLOWS_EVERY_FILE
-        if name == "slurm.conf":
-            search.follow(slurm_conf.name, sends_bare, sent=True)
-        elif os.path.lexists(slurm_conf.parent / name):
-            search.follow(name, sends_bare, sent=True)
-    return Includes(tuple(search.found), tuple(search.unread))
+
+    def search(known: tuple[str, ...]) -> _Search:
+        """`known` are the files whose bare includes the controller sends."""
+        found = _Search(slurm_conf.parent, cluster_name, version)
+        for name in (*_READ_BY_SLURMCTLD, *_READ_BY_SLURMD):
+            sends_bare = name in known or version >= _FOLLOWS_EVERY_FILE
+            if name == "slurm.conf":
+                found.follow(slurm_conf.name, sends_bare, sent=True)
+            elif os.path.lexists(slurm_conf.parent / name):
+                found.follow(name, sends_bare, sent=True)
+        return found
+
+    usual = search(_READ_BY_SLURMCTLD)
+    # A backup that has taken over sends only what slurm.conf itself includes.
+    more = search(("slurm.conf",)).found if has_backup else ()
+    spares = (structs.replace(each, spare=True) for each in more if each not in usual.found)
+    return Includes((*usual.found, *spares), tuple(usual.unread))
 
 
 def _private_access(path: Path) -> Access | None:

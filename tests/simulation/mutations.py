@@ -193,7 +193,7 @@ MUTATIONS = {
 }
 
 
-def first_failure(name, limit=1000, start=0):
+def first_failure(name, limit=2000, start=0):
     """The first seed from `start`, and then from 0, that fails without that rule, and on what."""
     with ExitStack() as stack:
         for removal in MUTATIONS[name]():

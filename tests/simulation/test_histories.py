@@ -89,9 +89,9 @@ def test_a_job_that_inherits_a_wake_with_no_stage_yet_gets_no_empty_comment():
 
 # Where to start looking, from `scripts/simulate --mutations`. A stale seed only costs time.
 LATE_FAILURES = {
-    "set no host down that another job is tied to": 222,
-    "keep an admin's Reason": 147,
-    "follow the clock back": 103,
+    "release orphans": 168,
+    "follow the clock back": 376,
+    "regroup a job whose slices are in two zones": 1237,
 }
 
 

@@ -1,6 +1,9 @@
 import pytest
+from msgspec import structs
 
+from slurm_tpu.core.model import labels
 from slurm_tpu.slurm.identity import unsent_includes, without_secrets
+from tests.support.world import SITE, make_config
 
 OLD, NEW = (22, 5), (24, 11)
 
@@ -62,3 +65,24 @@ def test_a_file_that_includes_itself_is_copied_once(unsent):
 )
 def test_secrets_go_and_the_rest_keeps_its_meaning(text, kept):
     assert without_secrets(text) == kept
+
+
+def test_what_a_backup_does_not_send_is_copied_too_and_outdates_no_stopped_tpu(tmp_path):
+    files = {"slurm.conf": "", "topology.conf": "Include ours.conf\n", "ours.conf": "A=1\n"}
+    for name, text in files.items():
+        (tmp_path / name).write_text(text)
+    alone, with_backup = (
+        structs.replace(
+            SITE, includes=unsent_includes(tmp_path / "slurm.conf", "lab", OLD, b).found
+        )
+        for b in (False, True)
+    )
+    assert [[each.path for each in site.includes] for site in (alone, with_backup)] == [
+        [],
+        ["ours.conf"],
+    ]
+    config = make_config()
+    (nodeset,) = config.nodesets
+    assert labels.fits_site(
+        labels.for_tpu(config, nodeset, nodeset.capacity[0], alone), with_backup
+    )

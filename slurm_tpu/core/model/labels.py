@@ -164,7 +164,8 @@ def _site_hash(site: Site) -> str:
 
 def _conf_hash(site: Site, controllers: tuple[Controller, ...]) -> str:
     """Returns a digest of the included files and controllers' addresses, which a TPU keeps too."""
-    return _digest(([{"path": i.path, "content": i.content} for i in site.includes], controllers))
+    includes = [{"path": i.path, "content": i.content} for i in site.includes if not i.spare]
+    return _digest((includes, controllers))
 
 
 def fingerprint(config: Config, nodeset: Nodeset) -> str:

@@ -34,6 +34,7 @@ class Include(Struct, frozen=True):
     path: str  # absolute, or relative to slurm.conf's folder
     content: bytes  # without its comments and secrets
     private: Access | None = None
+    spare: bool = False  # the primary controller sends it, but a backup does not
 
 
 class Controller(Struct, frozen=True):

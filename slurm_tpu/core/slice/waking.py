@@ -208,7 +208,7 @@ def _announce(view: SliceView, step: Step) -> Step:
     inherited = latest.record.last_job.id != step.record.last_job.id
     if text == view.record.wait.text and not (inherited and text):
         return Step(latest.record)
-    news = news_for((job for job in view.jobs if job.waiting), News.PROGRESS, text)
+    news = news_for((job for job in view.jobs if job.waiting and text), News.PROGRESS, text)
     events = (event(latest, EventKind.STAGE, text),)
     return Step(latest.record, step.why or text, events=events, job_news=news)
 

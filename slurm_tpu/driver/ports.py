@@ -21,7 +21,7 @@ from slurm_tpu.state.lease import Lease
 T = TypeVar("T")
 # Each call takes one round trip, as nothing waits on an operation.
 _THREADS = 32
-_WAKE_CHECK = 0.02
+_WAKE_CHECK = 0.01
 
 
 class Runtime(Protocol):

@@ -19,6 +19,7 @@ from slurm_tpu.driver.loop import Driver
 from slurm_tpu.driver.lost_launches import LostLaunches
 from slurm_tpu.driver.rounds import PassResult
 from slurm_tpu.errors import Error
+from slurm_tpu.hosts.metadata import startup_script
 from slurm_tpu.slurm import hostlist
 from slurm_tpu.slurm.answers import SlurmError
 from slurm_tpu.slurm.client import Slurm
@@ -62,6 +63,7 @@ class Reconciler:
         self._pass_at = 0.0
         self._last_was_dry = False
         driver.on_plan = self._note_plan
+        startup_script()  # now, so that the first create does not wait for it
 
     def tick(self) -> float:
         driver, monotonic = self._driver, self._driver.ports.runtime.monotonic

@@ -124,7 +124,8 @@ class Rig(Cluster):
             + (f" partition={name}\n" if n else "\n")
             for n, name in enumerate(partitions)
         )
-        self.run("scontrol", stdin="".join(updates), timeout=_PATIENCE)
+        # scontrol now and then reports an error for one task. The count below decides.
+        self.run("scontrol", stdin="".join(updates), timeout=_PATIENCE, check=False)
         listed = len(self.run("squeue", "--noheader", "--format=%i").stdout.split())
         if listed != jobs:
             raise Error(f"squeue lists {listed} jobs, not {jobs}")

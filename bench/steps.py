@@ -23,10 +23,9 @@ def call_resume(rig: Rig, slices: range) -> float:
 
 def time_first_create(rig: Rig, slices: range) -> float:
     """Wakes the slices, and returns the seconds from the resume call until the first create."""
-    asked, called = time.time(), call_resume(rig, slices)
+    called = call_resume(rig, slices)
     time.sleep(2)  # so that our asking does not compete with it
-    created = wait_for(lambda: clocks.called(rig.cloud, "CreateNode", asked), "a create")[0]
-    return max(0, created - called)  # a pass may see Slurm's flags before resume is called
+    return wait_for(lambda: clocks.called(rig.cloud, "CreateNode", called), "a create")[0] - called
 
 
 def start_reconciler(rig: Rig, *options: str) -> None:

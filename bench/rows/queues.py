@@ -92,9 +92,11 @@ def _measure_pause(setting: Setting, runs: range) -> Iterator[Sample]:
             began, log = time.time(), rig.log / "pause.out"
             pause = rig.controller.spawn("slurm-tpu", "pause", "paused", user="slurm", log=log)
             wait_for(partial(_has_updated_a_job, rig, began), "the first comment")
-            beside = steps.time_first_create(rig, rig.slices[1:])
             if pause.wait(steps.PATIENCE):
                 raise Error(f"pause failed: {log.read_text()[:300]}")
+            beside = steps.time_first_create(rig, rig.slices[1:])
+            if not _has_updated_a_job(rig, time.time() - 2):
+                raise Error("the comments had ended before the create was asked for")
             wait_for(partial(_all_have_comments, rig, pending), "every comment", steps.PATIENCE)
             seconds = rig.slurm_log.catch_up().last_job_update - began
             yield {"seconds": seconds, "alone": alone, "beside": beside}

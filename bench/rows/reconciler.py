@@ -125,12 +125,14 @@ def _measure_preemption(setting: Setting, runs: range) -> Iterator[Sample]:
 def _watch_for_a_while(rig: Rig) -> float:
     """Starts the reconciler, and returns its calls a minute from one pass to the next.
 
-    It returns just after that pass, the worst moment to lose a TPU.
+    It returns just after the next listing, the worst moment to lose a TPU.
     """
     steps.start_reconciler(rig)
     began = steps.await_pass(rig)
     ended = steps.await_pass(rig)
-    return sum(call["at"] < ended for call in rig.cloud.calls(began)) * 60 / (ended - began)
+    rate = sum(call["at"] < ended for call in rig.cloud.calls(began)) * 60 / (ended - began)
+    wait_for(partial(clocks.called, rig.cloud, "ListNodes", time.time()), "a listing")
+    return rate
 
 
 def _measure_edits(setting: Setting, runs: range) -> Iterator[Sample]:

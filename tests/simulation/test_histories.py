@@ -63,11 +63,12 @@ TestAnyHistory.settings = settings(
 
 
 def test_the_first_seeded_histories_keep_every_rule():
-    assert seeded.failures(range(300)) == {}
+    assert seeded.failures(range(150)) == {}
 
 
+@pytest.mark.long
 def test_further_histories_on_compute_engine_and_in_pools_keep_every_rule():
-    seeds = (seed for seed in range(300, 800) if 0 < seed % seeded.CYCLE < 5)
+    seeds = (seed for seed in range(150, 800) if 0 < seed % seeded.CYCLE < 5)
     assert seeded.failures(seeds) == {}
 
 

@@ -87,7 +87,10 @@ class Follower:
         if isinstance(task, PassTask):
             chosen = [each for each in rounds.config.nodesets if each.name in task.reset]
             memory.update(reset_nodesets(memory.state, chosen))
-            return rounds.make_pass(task.slices).errors
+            try:
+                return rounds.make_pass(task.slices).errors
+            except SlurmError as error:
+                return (f"{error}; the next reconcile pass will tell Slurm",)
         if isinstance(task, AdoptTask):
             result = rounds.make(Policy(intent=Adopt(dict(task.tpus))))
             return (*result.apply_errors, *rounds.sender.finish())

@@ -16,7 +16,7 @@ from slurm_tpu.driver.rounds import PassResult, Round, Rounds
 from slurm_tpu.driver.standby import Priority
 from slurm_tpu.errors import Error
 from slurm_tpu.slurm.answers import SlurmError
-from slurm_tpu.state.cache import Command, Contents
+from slurm_tpu.state.cache import Command, Contents, NewerFormatError
 from slurm_tpu.state.files import ConfigInForce
 from slurm_tpu.state.folder import StateError
 from slurm_tpu.state.lease import RENEW_EVERY
@@ -91,6 +91,14 @@ class Driver:
             return self._follower.rounds.memory.contents()
         return self.ports.cache.contents(self.ports.runtime.now())
 
+    def newer_format(self) -> NewerFormatError | None:
+        """Returns the refusal of a cache that a later release has written, if there is one."""
+        try:
+            self.ports.cache.read(self.ports.runtime.now())
+        except StateError as error:  # a pass reports any other
+            return error if isinstance(error, NewerFormatError) else None
+        return None
+
     def post(self, requests: dict[str, Request], commands: dict[str, Command]) -> None:
         """Leaves these in the cache for whoever drives, or else keeps them for this process."""
         try:
@@ -158,18 +166,12 @@ class Driver:
         return result
 
     def dry_pass(self, uncapped: bool = False) -> PassResult:
-        """Returns what a pass would do, and changes nothing. Raises Error."""
+        """Returns what a pass would do. It changes nothing and needs no lease. Raises Error."""
         self._follow_edits()
-        memory = Memory(self.ports.cache, self.ports.runtime.now, None)
-        memory.refresh()
-        rounds = Rounds(
-            self.settings,
-            self.ports,
-            memory,
-            lambda: None,
-            is_service=True,
-            follows_another=self._follows_another,
-        )
+        if newer := self.newer_format():
+            raise newer
+        rounds = self._new_rounds(None, is_service=True)
+        rounds.memory.refresh()
         return rounds.dry_pass(uncapped)
 
     def sleep(self, seconds: float) -> None:
@@ -247,17 +249,19 @@ class Driver:
         ports, is_service = self.ports, self._priority is Priority.SERVICE
         if held:
             self._stop_renewing = ports.runtime.repeat(RENEW_EVERY, self._renew)
-        check = self.check_lease if held else None
-        memory = Memory(ports.cache, ports.runtime.now, check)
-        rounds = Rounds(
+        rounds = self._new_rounds(self.check_lease if held else None, is_service)
+        return Follower(rounds, ports.runtime, probes=is_service)
+
+    def _new_rounds(self, check_lease: Callable[[], None] | None, is_service: bool) -> Rounds:
+        """Returns rounds on what the cache holds now. Without `check_lease` they save nothing."""
+        return Rounds(
             self.settings,
-            ports,
-            memory,
-            check or (lambda: None),
+            self.ports,
+            Memory(self.ports.cache, self.ports.runtime.now, check_lease),
+            check_lease or (lambda: None),
             is_service=is_service,
             follows_another=self._follows_another,
         )
-        return Follower(rounds, ports.runtime, probes=is_service)
 
     def _renew(self) -> None:
         if not self.is_hung():

@@ -23,7 +23,7 @@ from slurm_tpu.hosts.metadata import startup_script
 from slurm_tpu.slurm import hostlist
 from slurm_tpu.slurm.answers import SlurmError
 from slurm_tpu.slurm.client import Slurm
-from slurm_tpu.state.cache import Command, Contents, NewerFormatError, Task
+from slurm_tpu.state.cache import Command, Contents, Task
 from slurm_tpu.state.folder import StateError
 
 log = logging.getLogger(__name__)
@@ -67,7 +67,7 @@ class Reconciler:
 
     def tick(self) -> float:
         driver, monotonic = self._driver, self._driver.ports.runtime.monotonic
-        newer = _newer_format(driver)
+        newer = driver.newer_format()
         if newer:
             driver.resign()
         driving = not newer and driver.take_over()
@@ -95,7 +95,7 @@ class Reconciler:
 
 def single_pass(driver: Driver, uncapped: bool = False) -> PassResult:
     """`slurm-tpu reconcile`: takes over from any other driver for one pass. Raises Error."""
-    if newer := _newer_format(driver):
+    if newer := driver.newer_format():
         raise newer
     runtime = driver.ports.runtime
     deadline = runtime.monotonic() + _WAIT_FOR_LEASE
@@ -106,13 +106,6 @@ def single_pass(driver: Driver, uncapped: bool = False) -> PassResult:
     result = _full_pass(driver, LostLaunches(driver.check_lease), uncapped)
     driver.finish_notices()
     return replace(result, errors=(*result.errors, *driver.resign()))
-
-
-def dry_pass(driver: Driver, uncapped: bool = False) -> PassResult:
-    """`slurm-tpu reconcile --dry-run`, which needs no lease. Raises Error."""
-    if newer := _newer_format(driver):
-        raise newer
-    return driver.dry_pass(uncapped)
 
 
 class ProgramDriver:
@@ -162,6 +155,7 @@ class Waiter:
         self._open = dict(requests)
         self._seemed_done: set[str] = set()
         self._cache_born_at: float | None = None
+        self._config, self._slices = driver.config, all_slices(driver.config)
         self.failures: dict[str, str] = {}
 
     def tick(self) -> float | None:
@@ -182,6 +176,7 @@ class Waiter:
         return None
 
     def _post(self) -> None:
+        """Posts the open requests. The standby stops doing so once some driver has taken them."""
         now = self._driver.ports.runtime.now()
         self._open = {name: structs.replace(r, at=min(r.at, now)) for name, r in self._open.items()}
         self._driver.post(self._open, {})
@@ -196,11 +191,12 @@ class Waiter:
         """
         driver, state = self._driver, contents.memory
         unheard = contents.requests.keys() | state.requests.keys() | driver.moving
-        configured = all_slices(driver.config)
+        if (config := driver.config) is not self._config:
+            self._config, self._slices = config, all_slices(config)
         records = {name: state.records.get(name, _BLANK) for name in self._open}
         done = {n for n in records.keys() - unheard if self._is_done(self._open[n], records[n])}
         for name, request in list(self._open.items()):
-            if name not in configured:
+            if name not in self._slices:
                 failure = ""  # it has left the config meanwhile, so passes see to it
             elif name in done and (driving or name in self._seemed_done):
                 failure = self._failure(name, request, records[name])
@@ -247,10 +243,24 @@ class Waiter:
                 return record.failure.cause
             return "not woken, as Slurm has its nodes drained, down or powering down"
         if record.phase is Phase.RUNNING:
-            log.warning("%s: left as it is, since Slurm has a use for it", name)
-            return ""
+            return self._why_still_up(name)
         stuck = record.wait.blocked and record.wait.on in (WaitingOn.ADMIN, WaitingOn.API)
         return record.wait.text if stuck else ""
+
+    def _why_still_up(self, name: str) -> str:
+        """Returns why a suspend has left the slice up, or "" if it has rightly left it to a job.
+
+        Another process may be the driver, so this one judges by what Slurm shows.
+        """
+        names = self._slices[name].hosts
+        try:
+            hosts = self._driver.ports.slurm.hosts(names)
+        except SlurmError as error:
+            return f"still up: {error}"
+        if not any(hosts[each].allocated for each in names if each in hosts):
+            return f"still up, with no job: {self._driver.last_error or 'slurm-tpu.log says why'}"
+        log.warning("%s: left as it is, since a job is on it", name)
+        return ""
 
 
 class Client:
@@ -327,13 +337,3 @@ def _full_pass(driver: Driver, launches: LostLaunches, uncapped: bool) -> PassRe
         return result
     errors = launches.check(ports.slurm, result.last.snapshot, ports.runtime.now())
     return replace(result, errors=(*result.errors, *errors))
-
-
-def _newer_format(driver: Driver) -> NewerFormatError | None:
-    try:
-        driver.ports.cache.read(driver.ports.runtime.now())
-    except NewerFormatError as error:
-        return error
-    except StateError:
-        return None  # the pass reports it
-    return None

@@ -11,7 +11,6 @@ from slurm_tpu.core.model.cloud import Fault, FaultKind, UnusedResource
 from slurm_tpu.core.model.events import EventKind
 from slurm_tpu.core.model.site import Site
 from slurm_tpu.core.model.snapshot import Policy, Snapshot
-from slurm_tpu.core.model.step import Step
 from slurm_tpu.core.plan import Plan, plan
 from slurm_tpu.driver import unused
 from slurm_tpu.driver.apply import Sender
@@ -48,11 +47,6 @@ class PassResult:
     last: Round
     unused: tuple[UnusedResource, ...] = ()  # that the pass has deleted
     dry: bool = False
-
-    @property
-    def steps(self) -> tuple[tuple[str, Step], ...]:
-        """Each step with its slice, in the order taken."""
-        return tuple(item for each in self.plans for item in each.steps.items())
 
 
 class Rounds:

@@ -61,7 +61,8 @@ def delete(ports: Ports, resources: Sequence[UnusedResource]) -> Cleanup:
 def due(ports: Ports, snapshot: Snapshot, state: CacheState) -> Cleanup:
     """Returns the resources that `remove` would delete."""
     ours = _ours(ports, snapshot)
-    return Cleanup(tuple(projects.not_about_to_be_used(ours.resources, state)), ours.errors)
+    found = projects.not_about_to_be_used(ours.resources, state, snapshot.config.cluster_name)
+    return Cleanup(tuple(found), ours.errors)
 
 
 def remove(
@@ -72,7 +73,7 @@ def remove(
     if ours == Cleanup():
         emptied = projects.emptied(snapshot, Api.COMPUTE, state.records)
         return Cleanup(emptied_projects=frozenset(emptied))
-    found = projects.not_about_to_be_used(ours.resources, state)
+    found = projects.not_about_to_be_used(ours.resources, state, snapshot.config.cluster_name)
     deleted = delete(ports, [r for r in found if nodeset in (None, r.labels.get(labels.NODESET))])
     return Cleanup(deleted.resources, ours.errors + deleted.errors)
 

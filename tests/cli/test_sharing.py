@@ -27,7 +27,8 @@ def test_pause_closes_one_nodeset_or_all_and_unpause_opens_them(admin, world):
 
 def test_a_pause_holds_though_slurm_is_down(admin, world):
     admin.slurm_down = True
-    assert admin("pause").status == 1
+    paused = admin("pause")
+    assert (paused.status, "next reconcile pass" in paused.err) == (1, True)
     admin.slurm_down = False
     world.slurm.submit("pod", 5)
     world.advance(30)

@@ -21,6 +21,7 @@ from tests.support.world import (
     ZONE,
     make_config,
     nodeset,
+    steps_of,
 )
 
 REGION = "us-east5"
@@ -79,7 +80,7 @@ def test_the_order_is_read_once_and_a_quiet_pass_reads_no_slice(new_world):
         world.start_job()
     world.reconcile()
     began = len(world.control.calls())
-    assert world.reconcile().steps == ()
+    assert steps_of(world.reconcile()) == []
     assert len(world.control.calls()) - began <= 7
     assert len(world.calls("GetInstance")) == 10
 

@@ -13,7 +13,7 @@ from slurm_tpu.slurm.answers import SlurmError
 from slurm_tpu.state.cache import Cache, NewerFormatError, PassTask
 from slurm_tpu.state.folder import Folder
 from slurm_tpu.state.lease import DRIVER, Lease
-from tests.support.world import nodeset
+from tests.support.world import nodeset, steps_of
 
 REPLACED_WITHIN = 30
 
@@ -163,14 +163,14 @@ def test_the_service_is_the_only_driver_while_it_runs(world, service):
         world.step()
         assert [process for process in world.processes if process.driver] == [service]
     assert [job.state for job in jobs] == ["COMPLETED"] * 3
-    assert "lab-pod-2" in {name for result in service.passes for name, _ in result.steps}
+    assert "lab-pod-2" in {name for result in service.passes for name, _ in steps_of(result)}
     assert world.processes == [service]
 
 
 def test_a_single_pass_takes_over_from_the_service_and_hands_back(world, service):
     job = world.start_job()
     world.control.preempt("lab-pod-0")
-    assert "lab-pod-0" in dict(world.reconcile().steps)
+    assert "lab-pod-0" in dict(steps_of(world.reconcile()))
     assert job.restarts == 1
     world.until(lambda: world.drivers() == [service], limit=4)
 

@@ -10,6 +10,7 @@ from tests.support.world import (
     ZONE,
     make_config,
     nodeset,
+    steps_of,
 )
 
 FIRST = [f"lab-pod-{index}" for index in range(4)]
@@ -18,7 +19,7 @@ CHANGES = ("CreateNode", "DeleteNode", "StopNode", "StartNode")
 
 
 def actions(result):
-    return [action for _, step in result.steps for action in step.actions]
+    return [action for _, step in steps_of(result) for action in step.actions]
 
 
 def changes(world):
@@ -39,7 +40,7 @@ def test_a_quiet_pass_does_nothing_and_costs_two_calls(world):
     world.reconcile()
     before = len(world.control.calls())
     result = world.reconcile()
-    assert (result.steps, result.errors) == ((), ())
+    assert (steps_of(result), result.errors) == ([], ())
     assert len(world.control.calls()) - before == 2
 
 
@@ -312,7 +313,7 @@ def test_a_dry_run_gives_reasons_and_changes_nothing(world):
     world.start_job()
     world.control.preempt("lab-pod-0")
     before = world.describe()
-    ((name, step),) = world.dry_run().steps
+    ((name, step),) = steps_of(world.dry_run())
     assert name == "lab-pod-0"
     assert "preempted" in step.why
     assert step.actions

@@ -304,6 +304,25 @@ def test_a_delete_that_is_denied_is_reported_and_tried_again(world):
     assert world.start_job().restarts == 0
 
 
+@pytest.mark.parametrize("beside_service", [False, True])
+def test_a_suspend_by_hand_fails_if_slurm_refuses_the_drain(world, mocker, beside_service):
+    if beside_service:
+        world.start_service()
+    world.start_job(seconds=1)
+    world.advance(2)
+    mocker.patch.object(world.slurm, "do", side_effect=SlurmError("Access denied"))
+    suspend = world.call(Program.SUSPEND, FIRST, wait=True)
+    world.until(lambda: suspend not in world.processes)
+    assert (list(suspend.failures), world.tpus()) == (["lab-pod-0"], {"lab-pod-0": "READY"})
+
+
+def test_a_suspend_by_hand_leaves_a_slice_to_its_job_and_does_not_fail(world):
+    job = world.start_job()
+    suspend = world.call(Program.SUSPEND, FIRST, wait=True)
+    world.until(lambda: suspend not in world.processes)
+    assert (suspend.failures, job.state, world.tpus()) == ({}, "RUNNING", {"lab-pod-0": "READY"})
+
+
 def test_polling_does_not_grow_with_slices(new_world):
     counts = []
     for slices in (1, 40):

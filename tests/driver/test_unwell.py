@@ -8,7 +8,7 @@ from slurm_tpu.cloud.backend import CloudError
 from slurm_tpu.core.model.cache_state import Phase, Program
 from slurm_tpu.core.model.cloud import CALL_DEADLINE, Fault, FaultKind
 from slurm_tpu.state.cache import Cache
-from tests.support.world import OTHER_ZONE, TIMEOUTS, ZONE, nodeset
+from tests.support.world import OTHER_ZONE, TIMEOUTS, ZONE, nodeset, steps_of
 
 FIRST = [f"lab-pod-{index}" for index in range(4)]
 NO_SPACE = OSError(28, "No space left on device")
@@ -116,7 +116,7 @@ def test_the_service_releases_on_a_full_disk_and_creates_again_after(world, mock
     mocker.stop(full)
     world.start_job()
     world.advance(30)
-    assert (service.passes[-1].errors, service.passes[-1].steps) == ((), ())
+    assert (service.passes[-1].errors, steps_of(service.passes[-1])) == ((), [])
     assert Cache(world.folder).read(0).records["lab-pod-0"].phase is Phase.RUNNING
 
 

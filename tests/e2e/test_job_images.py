@@ -9,13 +9,14 @@ from slurm_tpu.sandbox.cluster import UIDS, USER
 from slurm_tpu.sandbox.images import REGISTRY
 from slurm_tpu.worker.containers import IMAGES
 from tests.support import scenes
-from tests.support.scenes import job_field, job_output, nodeset, sbatch, srun, until
+from tests.support.scenes import job_field, nodeset, sbatch, srun, until
 
 # 22.05 refuses them all, which tests/slurm/test_image_requests.py shows.
 pytestmark = pytest.mark.suites("trixie", "sid")
 
 OWN, OTHER = f"{REGISTRY}/team/own:1", f"{REGISTRY}/team/other:1"
 IN_OWN = f"--container={OWN}"
+SLOW_PULL = "is being pulled and unpacked"
 KEY_FILE = "/home/keys/munge.key"
 
 
@@ -40,6 +41,12 @@ def sandbox(new_sandbox):
         publish(sandbox, OWN, "own")
         publish(sandbox, OTHER, "other")
         yield sandbox
+
+
+def job_output(sandbox, job):
+    """What the job printed, without the notice that it gets if a busy machine makes a pull slow."""
+    lines = scenes.job_output(sandbox, job).splitlines(keepends=True)
+    return "".join(line for line in lines if SLOW_PULL not in line)
 
 
 def run_script(sandbox, script, *options):
@@ -179,9 +186,10 @@ def test_a_pull_shows_while_it_lasts_and_a_moved_tag_takes_effect(sandbox):
     job = sbatch(sandbox, "sed", "-ppod", f"--container={OTHER}")
     until(lambda: "being pulled" in job_field(sandbox, job, "admin_comment"), "the comment")
     story = json.loads(sandbox.run("slurm-tpu", "explain", job, "--json").stdout)["story"]
+    until(lambda: SLOW_PULL in scenes.job_output(sandbox, job), "the notice in its output")
     sandbox.run("kill", "-CONT", registry)
     scenes.await_job(sandbox, job)
-    assert (len(story["images"]), job_output(sandbox, job).splitlines()[-1]) == (1, "moved")
+    assert (len(story["images"]), job_output(sandbox, job)) == (1, "moved\n")
     assert job_field(sandbox, job, "admin_comment").endswith("is ready")
 
 

@@ -14,6 +14,7 @@ from slurm_tpu.sandbox.emulator.compute.slices import ComputeSlice
 from slurm_tpu.state.cache import Cache
 from slurm_tpu.state.lease import Lease
 from tests.support.slurm_model import ACTIVE
+from tests.support.world import steps_of
 
 ADMINS_REASON = "bad HBM"
 # Of 83 s each: enough for a resume_timeout, a cool-down, a grace and a replacement, in a row.
@@ -232,7 +233,7 @@ def is_well_planned(result):
         require("cannot be planned" not in error, error)
     for plan in result.plans:
         require(all(each.why for each in plan.jobs.values()), "each action has its reason")
-    for _, step in result.steps:
+    for _, step in steps_of(result):
         require(step.why or step.routine or not step.actions, "each action has its reason")
 
 
@@ -245,7 +246,7 @@ def unrest(world, result):
     slices = all_slices(world.config)
     # This one is woken and refused for ever, if it is static.
     restless = {world.cursed} & {name for name, slice_ in slices.items() if slice_.static}
-    if any(name not in restless for name, _ in result.steps):
+    if any(name not in restless for name, _ in steps_of(result)):
         return "a further pass does nothing"
     holdings = world.watch.holdings()
     for name, zones in holdings.items():

@@ -91,6 +91,11 @@ def partitions_of(config):
     }
 
 
+def steps_of(result):
+    """Each step of a pass with its slice, in the order taken."""
+    return [item for plan in result.plans for item in plan.steps.items()]
+
+
 class FakeRuntime:
     def __init__(self, world):
         self._world = world

@@ -94,7 +94,9 @@ def run(args: argparse.Namespace) -> int:
 
 def _one_pass(driver: Driver, args: argparse.Namespace) -> PassResult | Error:
     try:
-        return (processes.dry_pass if args.dry_run else processes.single_pass)(driver, args.no_cap)
+        if args.dry_run:
+            return driver.dry_pass(args.no_cap)
+        return processes.single_pass(driver, args.no_cap)
     except Error as error:
         return error
 

@@ -7,6 +7,7 @@ from slurm_tpu.core.model import labels
 from slurm_tpu.core.model.cache_state import CacheState, Phase, SliceRecord
 from slurm_tpu.core.model.cloud import EVERY_ZONE, Location, UnusedResource
 from slurm_tpu.core.model.inventory import take_inventory
+from slurm_tpu.core.model.slices import nodeset_name
 from slurm_tpu.core.model.snapshot import Snapshot
 
 
@@ -25,19 +26,15 @@ def emptied(snapshot: Snapshot, api: Api, records: dict[str, SliceRecord]) -> se
 
 
 def not_about_to_be_used(
-    unused: Iterable[UnusedResource], cached: CacheState
+    unused: Iterable[UnusedResource], cached: CacheState, cluster_name: str
 ) -> list[UnusedResource]:
     """Returns the unused resources whose nodeset has no slice that is waiting for its TPU.
 
     A slice whose create finds a resource gone makes it again, so an error here costs only time.
     """
     waking = {
-        name.rpartition("-")[0]
+        nodeset_name(cluster_name, name)
         for name, record in cached.records.items()
         if record.phase is Phase.WAKING and record.tpu.seen is None
     }
-    return [
-        each
-        for each in unused
-        if f"{each.labels.get(labels.CLUSTER)}-{each.labels.get(labels.NODESET)}" not in waking
-    ]
+    return [each for each in unused if each.labels.get(labels.NODESET) not in waking]

@@ -7,6 +7,7 @@ import subprocess
 import time
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from itertools import groupby
 from math import inf
@@ -42,6 +43,8 @@ _SINFO_CHUNK = 2000
 _MOST_BY_ID = 16
 # Seconds for which `scontrol show config` and the list of controllers are reused.
 _REUSED_FOR = 10
+# Seconds for which the partitions choose the jobs to list. An older answer could hide a job.
+_PARTITIONS_REUSED_FOR = 1
 # An admin's own defaults for these commands must not hide nodes or jobs from us.
 _IGNORED_VARIABLES = ("SINFO_", "SQUEUE_", "SCONTROL_", "SCANCEL_", "SLURM_CLUSTERS")
 _QUEUED_JOB_FIELDS = ("JobID", "JobArrayID", "State", "Partition", "Reason")
@@ -112,13 +115,16 @@ class SlurmClient:
         self._environment = {**kept, "SLURM_TIME_FORMAT": "%s", "TZ": "UTC0"}
         self._environment |= {"SLURM_CONF": str(slurm_conf)} if slurm_conf else {}
         self._last_settings: tuple[float, dict[str, list[str]]] = -inf, {}
+        self._last_partitions: tuple[float, dict[str, dict[str, str]]] = -inf, {}
         self._last_controllers = -inf, Controllers(SiteConf(self._slurm_conf))
 
     def site(self) -> Site:
         """Returns the running controller's identity, hooks and slice sizes."""
-        settings = self._show_config()
+        with ThreadPoolExecutor(1) as pool:  # each command first parses the whole of slurm.conf
+            partitions = pool.submit(self._partitions)
+            settings = self._show_config()
         site, self._last_settings = site_from(settings), (time.monotonic(), settings)
-        least = {name: each.get("MinNodes", "") for name, each in self._partitions().items()}
+        least = {name: each.get("MinNodes", "") for name, each in partitions.result().items()}
         sizes = tuple((name, max(1, int(n))) for name, n in least.items() if n.isdecimal())
         return structs.replace(site, slice_sizes=sizes)
 
@@ -253,14 +259,18 @@ class SlurmClient:
     def _partitions(self) -> dict[str, dict[str, str]]:
         """Returns each partition's record. With many partitions, sinfo takes far longer."""
         text = self._ask("scontrol", "--all", "--oneliner", "show", "partition")
-        return answers.parse_records(text, "PartitionName")
+        found = answers.parse_records(text, "PartitionName")
+        self._last_partitions = time.monotonic(), found
+        return found
 
     def _partition_of_each_node(self) -> dict[str, str]:
         found = self._partitions().items()
         return {node: name for name, each in found for node in answers.parse_nodes(each)}
 
     def _partitions_with(self, hosts: set[str]) -> list[str]:
-        found = self._partitions().items()
+        read_at, last = self._last_partitions
+        is_recent = time.monotonic() < read_at + _PARTITIONS_REUSED_FOR
+        found = (last if is_recent else self._partitions()).items()
         return [name for name, each in found if not hosts.isdisjoint(answers.parse_nodes(each))]
 
     def _sinfo(self, fields: Sequence[str], *options: str) -> str:

@@ -24,16 +24,21 @@ ask() {
   timeout -s KILL "$answer_timeout" "$bin_dir/$1" "${@:2}" 9>&-
 }
 
-# Prints the name of each node that is allocated and still booting.
-booting_nodes() {
-  local states nodes state booting=
+# Makes the keys of $booting the nodes that are allocated and still booting. $expanded is their
+# hostlist, which is expanded only when it has changed.
+find_booting_nodes() {
+  local states nodes node state found=
   states=$(ask sinfo --all --noheader --states=allocated,mixed \
-    --Format='NodeList:|,StateComplete:') || return
+    --Format='NodeList:|,StateComplete:') || states=
   while IFS='|' read -r nodes state; do
     state=State=${state^^} # as scontrol shows it
-    case $state in @BOOTING_PATTERN@) booting+=${booting:+,}$nodes ;; esac
+    case $state in @BOOTING_PATTERN@) found+=${found:+,}$nodes ;; esac
   done <<<"$states"
-  [[ -z $booting ]] || ask scontrol show hostnames "$booting"
+  [[ $found != "$expanded" ]] || return
+  booting=() expanded=
+  [[ -n $found ]] && nodes=$(ask scontrol show hostnames "$found") || return
+  for node in $nodes; do booting[$node]=1; done
+  expanded=$found
 }
 
 # is_configuring TICKET: succeeds if the ticket's job still waits for the ticket's nodes.
@@ -48,12 +53,11 @@ is_configuring() {
 # that none is judged by an answer older than itself.
 #
 # A job that is cancelled or requeued frees its nodes, which ends its wait too, unless another job
-# takes them at once. For that case, each round also asks about one job, and the jobs take turns.
+# takes them at once. For that case, every fourth round also asks about one job, in turn.
 release_the_ready() {
   local tickets=("$room"/job.*) each node
   local -a fields ready=() waiting=()
-  local -A booting=()
-  for node in $(booting_nodes); do booting[$node]=1; done
+  find_booting_nodes
   for each in "${tickets[@]}"; do
     read -r -a fields <"$each" || continue
     for node in "${fields[@]:2}"; do
@@ -62,8 +66,8 @@ release_the_ready() {
     ready+=("$each")
   done
   ((${#ready[@]} == 0)) || rm -f -- "${ready[@]}"
-  ((${#waiting[@]} > 0)) || return
-  each=${waiting[turn++ % ${#waiting[@]}]}
+  ((${#waiting[@]} > 0 && round++ % 4 == 0)) || return
+  each=${waiting[round / 4 % ${#waiting[@]}]}
   is_configuring "$each" || rm -f -- "$each"
 }
 
@@ -78,7 +82,8 @@ take_the_lead() {
 }
 
 wait_for_the_slice() {
-  local ticket=$room/job.$SLURM_JOB_ID.$$ leading='' listened=-1 turn=0 nodes
+  local ticket=$room/job.$SLURM_JOB_ID.$$ leading='' listened=-1 round=0 expanded='' nodes
+  local -A booting=()
   nodes=$(ask scontrol show hostnames "$SLURM_JOB_NODELIST") || return
   mkdir -p -- "$room" || return
   chmod 700 -- "$room" # the tickets name jobs, which PrivateData may hide

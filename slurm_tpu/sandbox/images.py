@@ -22,6 +22,8 @@ _TOOLS = """sh bash basename cat chmod chown cmp cp cut date df dirname echo env
     grep head hostname id ln ls mkdir mount mv printenv readlink rm sed seq setpriv setsid sleep
     sort stat tail tee test timeout touch tr true uname unshare wc"""
 _SLURM = "slurmd slurmstepd scontrol srun sbatch sbcast squeue scancel su"
+# Every host pulls and unpacks the image, so it lacks Slurm's large plugins that no host loads.
+_NOT_FOR_WORKERS = re.compile("pmix|libslurm_pmi|mysql|data_parser|openapi|rest_auth")
 # The PAM rules that let root `su` in a Debian image.
 _PAM = "auth sufficient pam_rootok.so\naccount required pam_unix.so\nsession required pam_unix.so\n"
 _OCI = "application/vnd.oci.image"
@@ -83,7 +85,8 @@ class Registry:
         linked = run("ldd", *files, *root.rglob("*.so"), check=False).stdout
         if slurm:
             (folder,) = set(re.findall(r"(/\S+)/libslurmfull", linked))
-            plugins = run("find", folder, "-name", "*.so", "!", "-name", "*pmix*").stdout.split()
+            found = run("find", folder, "-name", "*.so").stdout.split()
+            plugins = [path for path in found if not _NOT_FOR_WORKERS.search(path)]
             plugins += [f"/{suites.LIBRARIES}/security/pam_{n}.so" for n in ("rootok", "unix")]
             files += plugins
             write_file(root / "etc/pam.d/other", _PAM)

@@ -43,11 +43,16 @@ def test_look_destroy_and_return(new_sandbox):
         def states():
             return {row["slice"]: row["state"] for row in ask("status")["slices"]}
 
+        def await_nodes(*wanted):
+            """Polls Slurm, as polling `status` would take the processors from the boots."""
+            until(lambda: node_field(sandbox, NODES, "StateCompact") == list(wanted), "the nodes")
+
         def events(job):
             return {entry["event"] for entry in ask("explain", job)["story"]["timeline"]}
 
         job = sbatch(sandbox, "sleep 600", "-psolo", "--no-requeue")
         waiting = sbatch(sandbox, "true", "-psolo", "--array=1-2")
+        await_nodes("idle", "alloc")
         until(lambda: states() == {"lab-solo-0": "running", "lab-fixed-0": "idle"}, "both slices")
         until(lambda: {"ready", "job_started"} <= events(job), "the event log, which follows Slurm")
         for tasks, ahead in {"2": [job, f"{waiting}_[1]"], "[1-2]": [job]}.items():
@@ -80,4 +85,5 @@ def test_look_destroy_and_return(new_sandbox):
 
         sandbox.run("sh", "-c", way_back)
         sandbox.run("slurm-tpu", "reconcile")
+        await_nodes("idle", "idle")
         until(lambda: set(states().values()) == {"idle"}, "both slices to return")

@@ -85,6 +85,7 @@ def test_a_reconciler_that_never_ran_or_has_stopped_is_noticed(tmp_path):
     assert (stopped.level, "10 min ago" in stopped.message) == ("warning", True)
 
 
+@pytest.mark.one_suite
 def test_check_in_a_running_cluster(new_sandbox):
     solo = rehearsal.DEFAULT["nodesets"][1] | {"preserve_tpu": False}
     with new_sandbox(rehearsal.DEFAULT | {"nodesets": [solo]}) as sandbox:

@@ -64,6 +64,7 @@ def test_auth_slurm_needs_no_munge_but_a_slurm_that_has_it(new_cluster, new_sand
         assert "check the slurm key" in reason_for_failing(sandbox, "keyless")
 
 
+@pytest.mark.one_suite
 def test_jobs_run_with_included_files_and_a_controller_known_by_name_only(sandbox):
     job = scenes.sbatch(sandbox, "srun hostname | sort", "-ppair")
     scenes.await_job(sandbox, job)
@@ -78,10 +79,12 @@ def test_jobs_run_with_included_files_and_a_controller_known_by_name_only(sandbo
     scenes.until(lambda: "the startup script exited 0" in log.read_text(), "the boot to be done")
 
 
+@pytest.mark.one_suite
 def test_a_missing_file_is_named_in_the_reason(sandbox):
     assert "/etc/slurm/far/a.conf" in reason_for_failing(sandbox, "lacking")
 
 
+@pytest.mark.one_suite
 def test_a_wrong_key_is_named_in_the_reason(sandbox):
     sandbox.cloud.add_secret(SECRET, b"wrong" * 20)
     try:

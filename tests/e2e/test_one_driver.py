@@ -25,7 +25,7 @@ def with_googles_client(sandbox):
     return sandbox.run("sh", "-c", script, check=False).stdout.split()
 
 
-@pytest.mark.parametrize("signal", ["STOP", "KILL"])
+@pytest.mark.parametrize("signal", ["STOP", pytest.param("KILL", marks=pytest.mark.long)])
 def test_jobs_that_come_one_by_one_outlive_their_driver(sandbox, signal):
     jobs = []
     with scenes.stuck_creates(sandbox):

@@ -88,6 +88,7 @@ def project(sandbox):
     return sandbox.home / "project/logs"
 
 
+@pytest.mark.one_suite("mode")
 @pytest.mark.parametrize(
     ("mode", "runs_kept"), [("default", "01"), ("append", "-01"), ("truncate", "1")]
 )
@@ -184,6 +185,7 @@ def test_a_job_is_spared_when_the_slice_of_its_cancelled_component_is_preempted(
     sandbox.run("scancel", job)
 
 
+@pytest.mark.one_suite("form")
 @pytest.mark.parametrize("form", [["ASAP"], ["reason=new kernel"]], ids=" ".join)
 def test_a_reboot_restarts_the_container_and_keeps_the_tpu(sandbox, form):
     def started():

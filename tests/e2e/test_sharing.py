@@ -56,9 +56,15 @@ def test_a_large_job_waits_its_turn_and_takes_over_from_idle_small_slices(sandbo
 
 
 def test_a_warm_slice_outlasts_suspend_time_and_another_follows_it(sandbox):
+    def nodes():
+        """Their states in Slurm, which is far cheaper to poll than `status`."""
+        return sorted(scenes.node_field(sandbox, "lab-warm-[0-1]", "StateCompact"))
+
+    until(lambda: "idle" in nodes(), "a slice to boot")
     until(lambda: "warm" in states(sandbox, "warm"), "a slice to be warm")
     (name,) = scenes.tpus(sandbox, "warm")
     job = sbatch(sandbox, "hostname; sleep 600", "-pwarm")
+    until(lambda: nodes() == ["alloc", "idle"], "another to boot")
     until(lambda: states(sandbox, "warm") == ["running", "warm"], "another to be warm")
     assert scenes.job_output(sandbox, job) == f"{name}\n"
     assert scenes.history(sandbox, name).count("CREATING") == 1

@@ -11,6 +11,8 @@ from tests.support import scenes
 from tests.support.real_slurm import SCRIPTS
 from tests.support.scenes import nodeset, sbatch, srun, until
 
+pytestmark = pytest.mark.one_suite
+
 SITES_CLOUD_NODE = """
 NodeName=burst0 NodeAddr=10.0.0.3 State=CLOUD RealMemory=1000
 PartitionName=burst Nodes=burst0 DefMemPerCPU=100 SuspendTime=3600

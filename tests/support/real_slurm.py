@@ -11,7 +11,10 @@ from slurm_tpu.sandbox.sandbox import Sandbox
 
 CHECKOUT = Path(__file__).resolve().parents[2]
 SCRIPTS = CHECKOUT / "scripts"
-LONGEST = ("test_contract", "test_notices", "test_requeues", "test_blocks")
+LONGEST = (
+    *("test_blocks", "test_contract", "test_in_sandbox", "test_job_images", "test_notices"),
+    *("test_requeues", "test_restart", "test_sharing", "test_worker"),
+)
 
 
 def pytest_addoption(parser):

@@ -23,7 +23,7 @@ _TOOLS = """sh bash basename cat chmod chown cmp cp cut date df dirname echo env
     sort stat tail tee test timeout touch tr true uname unshare wc"""
 _SLURM = "slurmd slurmstepd scontrol srun sbatch sbcast squeue scancel su"
 # Every host pulls and unpacks the image, so it lacks Slurm's large plugins that no host loads.
-_NOT_FOR_WORKERS = re.compile("pmix|libslurm_pmi|mysql|data_parser|openapi|rest_auth")
+_NOT_FOR_WORKERS = re.compile("pmix|libslurm_pmi|mysql|openapi|rest_auth")
 # The PAM rules that let root `su` in a Debian image.
 _PAM = "auth sufficient pam_rootok.so\naccount required pam_unix.so\nsession required pam_unix.so\n"
 _OCI = "application/vnd.oci.image"

@@ -17,6 +17,29 @@ LONGEST = (
 )
 
 
+class ShowsLogs:
+    """A failure inside `with` shows the logs, which are gone by the time that pytest reports it."""
+
+    def __exit__(self, failure, *more):
+        for name, end in log_ends(self) if failure else ():
+            print(f"--- {name}\n{end}")
+        super().__exit__(failure, *more)
+
+
+class ClusterWithLogs(ShowsLogs, Cluster):
+    pass
+
+
+class SandboxWithLogs(ShowsLogs, Sandbox):
+    pass
+
+
+def log_ends(cluster):
+    for log in sorted(cluster.log.rglob("*.log")):
+        lines = log.read_text(errors="replace").splitlines()[-40:]
+        yield str(log.relative_to(cluster.log)), "\n".join(lines)
+
+
 def pytest_addoption(parser):
     parser.addoption(
         "--slurm",
@@ -86,13 +109,13 @@ def slurm_suite(request):
 @pytest.fixture(scope="session")
 def new_cluster(slurm_suite):
     """`with new_cluster() as cluster:` serves fixtures of any scope."""
-    return partial(Cluster, slurm_suite, expose=[SCRIPTS])
+    return partial(ClusterWithLogs, slurm_suite, expose=[SCRIPTS])
 
 
 @pytest.fixture(scope="session")
 def new_sandbox(slurm_suite):
     """`with new_sandbox(config, **options) as sandbox:` takes Sandbox's keyword options."""
-    return partial(Sandbox, suite=slurm_suite)
+    return partial(SandboxWithLogs, suite=slurm_suite)
 
 
 @pytest.fixture
@@ -109,7 +132,5 @@ def pytest_runtest_makereport(item, call):
     if report.failed:
         for value in getattr(item, "funcargs", {}).values():
             if isinstance(value, Cluster):
-                for log in sorted(value.log.rglob("*.log")):
-                    lines = log.read_text(errors="replace").splitlines()[-40:]
-                    report.sections.append((str(log.relative_to(value.log)), "\n".join(lines)))
+                report.sections += log_ends(value)
     return report

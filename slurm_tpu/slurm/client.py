@@ -38,7 +38,7 @@ _TIMEOUT = 60
 # The nodes or jobs that one command names. Linux allows an argument 128 KiB.
 _CHUNK = 1000
 # sinfo's time grows with the square of the nodes that it lists, and each call loads all nodes.
-_SINFO_CHUNK = 2000
+_SINFO_CHUNK, _SINFOS_AT_ONCE = 2000, 3
 # Up to this many jobs are asked for one by one, so that slurmctld need not send its whole queue.
 _MOST_BY_ID = 16
 # Seconds for which `scontrol show config` and the list of controllers are reused.
@@ -131,14 +131,18 @@ class SlurmClient:
     def hosts(self, names: Collection[str] | None = None) -> dict[str, Host]:
         # Told which partitions to look in, sinfo skips the others and lists each node once.
         partition_of = {} if names else self._partition_of_each_node()
-        found: dict[str, Host] = {}
-        for chunk in _chunks(list(names or partition_of), _SINFO_CHUNK):
+
+        def read(chunk: Sequence[str]) -> dict[str, Host]:
             scope = "--all"
             if partition_of:
                 scope = "--partition=" + ",".join({partition_of[name] for name in chunk})
             nodes = f"--nodes={hostlist.fold(chunk)}"
             text = self._sinfo(answers.HOST_FIELDS, scope, "--Node", nodes)
-            found |= answers.parse_hosts(text, self._mark)
+            return answers.parse_hosts(text, self._mark)
+
+        with ThreadPoolExecutor(_SINFOS_AT_ONCE) as pool:
+            parts = pool.map(read, _chunks(list(names or partition_of), _SINFO_CHUNK))
+            found = {name: host for part in parts for name, host in part.items()}
         if found:
             return found
         if names:

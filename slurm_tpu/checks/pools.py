@@ -1,7 +1,5 @@
 """Checks the pools against the reservations that they stand for, and Slurm's licenses for them."""
 
-import math
-import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 
@@ -10,19 +8,13 @@ from msgspec import Struct
 from slurm_tpu.checks.finding import SLURM, Finding, error_at, note, ok, warning, warning_at
 from slurm_tpu.cloud.backend import CloudError
 from slurm_tpu.cloud.compute.api import ComputeApi
-from slurm_tpu.config.document import Invalid
 from slurm_tpu.config.model import CapacityEntry, Config, Nodeset, Reservation, Tier
 from slurm_tpu.config.resources import ANY_RESERVATION, pool_name_for
-from slurm_tpu.config.slurm_options import time_limit
 from slurm_tpu.core.model.pools import licenses
-from slurm_tpu.slurm.render import guard, nodes
+from slurm_tpu.slurm import version
+from slurm_tpu.slurm.render.settings import RECLAIM_LICENSES, preempts
 from slurm_tpu.slurm.render.target import Target
 from slurm_tpu.worker.protocol import split_licenses
-
-_BF_WINDOW = re.compile(r"bf_window=([0-9]{1,9})", re.IGNORECASE)
-_DEFAULT_BF_WINDOW = 1440  # minutes
-_LONGEST_BF_WINDOW = 43200  # that Slurm accepts
-_HOLDS_BACK = "the reconciler then holds smaller jobs back until the large one has its chips"
 
 
 class _Source(Struct, frozen=True):
@@ -95,16 +87,24 @@ def taken_licenses(target: Target) -> Iterator[Finding]:
 
 
 def pool_hazards(target: Target) -> Iterator[Finding]:
-    """Reports what keeps Slurm from handing out a pool's chips in order of priority."""
+    """Reports the site's settings that do not go with a pool's licenses."""
     yield from _too_few_licenses(target)
-    if not (limits := _time_limits(target)):
+    site = target.site
+    if not licenses(target.config):
         return
-    if (line := target.site.line("SchedulerType")) and not target.has_backfill:
-        message = "without backfill, small jobs can take a pool's licenses ahead of a large one"
-        yield warning_at(line, message, "set SchedulerType=sched/backfill")
-    else:
-        yield from _unlimited_jobs(limits)
-        yield from _short_window(target, limits)
+    if (line := site.line("SchedulerParameters")) and site.has(
+        "SchedulerParameters", "bf_licenses"
+    ):
+        message = "under bf_licenses, a job that waits for a pool delays every job behind it"
+        yield warning_at(line, message, "remove it, unless your own licenses need it")
+    reclaims = site.has("PreemptParameters", RECLAIM_LICENSES)
+    if (line := site.line("PreemptType")) and preempts(site) and not reclaims:
+        message = "no job can preempt another while their pool is full"
+        if target.version < version.RECLAIMS_LICENSES:
+            yield warning_at(line, message, "upgrade Slurm to 23.02 or later, and render again")
+        elif site.words("Licenses"):
+            fix = f"set PreemptParameters={RECLAIM_LICENSES}, which holds for your licenses too"
+            yield warning_at(line, message, fix)
 
 
 def _uses(config: Config) -> Iterator[_Use]:
@@ -234,50 +234,3 @@ def _too_few_licenses(target: Target) -> Iterator[Finding]:
                 )
                 fix = f"raise pools.{each.pool}.chips, or keep fewer static slices"
                 yield warning(SLURM, message, fix)
-
-
-def _unlimited_jobs(limits: dict[str, float]) -> Iterator[Finding]:
-    if unlimited := [name for name, minutes in limits.items() if math.isinf(minutes)]:
-        yield note(
-            SLURM,
-            f"jobs on {', '.join(unlimited)} have no time limit unless they give one, so Slurm "
-            f"cannot plan a start for a large job that waits for their chips, and {_HOLDS_BACK}",
-            "set DefaultTime or MaxTime on those partitions (partition_conf), which lets Slurm "
-            "run short jobs in the gap instead",
-        )
-
-
-def _short_window(target: Target, limits: dict[str, float]) -> Iterator[Finding]:
-    chosen = _BF_WINDOW.search(target.site.get("SchedulerParameters") or "")
-    window = int(chosen[1]) if chosen else _DEFAULT_BF_WINDOW
-    if longer := {name: each for name, each in limits.items() if window < each < math.inf}:
-        wanted = math.ceil(max(longer.values()))
-        fix = f"set bf_window={wanted} in SchedulerParameters, and render again"
-        yield note(
-            SLURM,
-            f"jobs on {', '.join(longer)} may outlast bf_window ({window} minutes), beyond which "
-            f"Slurm plans no start for a large job that waits for their chips, and {_HOLDS_BACK}",
-            fix if wanted <= _LONGEST_BF_WINDOW else "lower their time limits to 30 days at most",
-        )
-
-
-def _time_limits(target: Target) -> dict[str, float]:
-    """Returns the MaxTime of each pooled partition, or else its DefaultTime, in minutes."""
-    values = {line.value: each for line, each in target.site.resolved("PartitionName").items()}
-    for nodeset in target.nodesets:
-        record = nodes.partition_record(target, nodeset)
-        own = {key.lower(): value for key, value in record.items()}
-        values[nodeset.name] = target.site.defaults("PartitionName") | own
-    return {name: _time_limit(values[name]) for name in guard.partition_licenses(target)}
-
-
-def _time_limit(partition: dict[str, str]) -> float:
-    longest, usual = (_minutes(partition.get(key, "")) for key in ("maxtime", "defaulttime"))
-    return usual if math.isinf(longest) else longest
-
-
-def _minutes(text: str) -> float:
-    try:
-        return time_limit(text) / 60
-    except Invalid:
-        return math.inf

@@ -8,14 +8,15 @@ from collections.abc import Collection
 
 from msgspec import Struct, structs
 
-from slurm_tpu.core.fleet import placement, pools, rollouts, warm
+from slurm_tpu.core.fleet import placement, pools, precedence, rollouts, warm
 from slurm_tpu.core.fleet.fleet import Fleet, benched_nodesets
-from slurm_tpu.core.fleet.queue import Queue, nodesets_to_close
+from slurm_tpu.core.fleet.queue import Queue
 from slurm_tpu.core.jobs.decisions import JobStage
 from slurm_tpu.core.jobs.stalls import Stall
 from slurm_tpu.core.model.actions import CallCloud, ChangeJob, JobDecision
 from slurm_tpu.core.model.cache_state import CacheState, Phase
 from slurm_tpu.core.model.cloud import CloudSlice, Ref
+from slurm_tpu.core.model.events import EventKind
 from slurm_tpu.core.model.inventory import take_inventory
 from slurm_tpu.core.model.problems import Problems
 from slurm_tpu.core.model.slices import WaitingOn
@@ -37,6 +38,7 @@ class Plan(Struct, frozen=True):
     foreign: tuple[CloudSlice, ...]
     stalls: tuple[Stall, ...]
     bench_changed: frozenset[str]  # nodesets that have become `benched`, or have ceased to be
+    needs_pass: bool  # slices are closed for a job that has started, and only a pass opens them
 
     @property
     def moving(self) -> set[str]:
@@ -56,7 +58,7 @@ def plan(snapshot: Snapshot) -> Plan:
     for name in unreadable:
         fleet.limits.mark_uncounted(name)
     views = [view for view in _views(fleet) if view.name not in unreadable]
-    queue = Queue(snapshot, views) if policy.slices is None and not policy.intent else None
+    queue = Queue(fleet, views) if policy.slices is None and not policy.intent else None
     views = _decide_for_fleet(views, queue, fleet, problems.found)
 
     jobs = JobStage(fleet)
@@ -80,7 +82,19 @@ def plan(snapshot: Snapshot) -> Plan:
         foreign=tuple(found for group in inventory.foreign.values() for found in group),
         stalls=tuple(jobs.stalls),
         bench_changed=frozenset(benched),
+        needs_pass=_first_has_started(snapshot.cache_state, slices.taken),
     )
+
+
+def _first_has_started(before: CacheState, steps: dict[str, Step]) -> bool:
+    """Returns whether these steps begin to wake a slice for a job that was first for a pool."""
+    firsts = {each.job for each in before.precedence.values() if each.job}
+    woken = (step.record for step in steps.values() if _begins_wake(step))
+    return bool(firsts) and any(record.wake.job in firsts for record in woken)
+
+
+def _begins_wake(step: Step) -> bool:
+    return any(event.event is EventKind.REQUESTED for event in step.events)
 
 
 def _views(fleet: Fleet) -> list[SliceView]:
@@ -111,12 +125,14 @@ def _decide_for_fleet(
         return views
     spare: dict[str, int] = {}
     fleet.closed_for_pool = {}
-    with guard("the pools' licenses"):
-        fleet.closed_for_pool = nodesets_to_close(queue, fleet)
-        spare = warm.spare_chips(free, queue, views)
+    with guard("the pools' lines"):
+        lines = list(precedence.pool_lines(queue))
+        for line in lines:
+            fleet.closed_for_pool |= line.closures()
+        spare = warm.spare_chips(free, {line.pool for line in lines if line.first}, views)
     skipped = {snapshot.slices[name].nodeset.name for name in failed if name in snapshot.slices}
     with guard("keep_warm"):
-        views = warm.choose_warm(views, fleet, spare, skipped)
+        views = warm.choose_warm(views, queue, spare, skipped)
     with guard("rollouts"):
         return rollouts.choose_replacements(views, fleet, skipped)
     return views
@@ -189,7 +205,7 @@ def _has_nothing_to_do(view: SliceView, fleet: Fleet) -> bool:
         host.plainly_asleep and host.address in (host.name, no_address) for host in view.hosts
     ):
         return False
-    return not fleet.bench_cause(view.slice.nodeset)
+    return not fleet.bench_cause(view)
 
 
 def _has_stale_entry(view: SliceView) -> bool:

@@ -29,6 +29,7 @@ from slurm_tpu.driver import cloud_reads
 from slurm_tpu.driver.cloud_reads import ReportSchedule
 from slurm_tpu.driver.memory import Memory
 from slurm_tpu.driver.ports import Ports
+from slurm_tpu.driver.queue_reads import with_constraints
 
 # Seconds between reads of the jobs while no node changes, as squeue makes slurmctld send them all.
 _JOBS_EVERY = 5
@@ -225,6 +226,8 @@ class Observer:
             needs_queue = policy.slices is None or any(map(_awaits_requeue, records))
             updated = None if fresh or needs_queue else self._with_same_jobs(hosts)
             last = updated or self._read_all_jobs(hosts, names, needs_queue)
+            if policy.slices is None:
+                last = with_constraints(last, slurm, self.config, self.site, self.slices)
             self._last_slurm, self._jobs_read = last, now
         if names is not None and (others := _other_hosts_of_jobs(last)):
             return structs.replace(last, hosts=slurm.hosts(others) | hosts)

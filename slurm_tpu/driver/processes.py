@@ -60,7 +60,7 @@ class Reconciler:
         self._uncapped = uncapped
         self._launches = LostLaunches(driver.check_lease)
         self._plans: list[Plan] = []  # made since the last pass
-        self._pass_at = 0.0
+        self._pass_at = self._rested_at = 0.0
         self._last_was_dry = False
         driver.on_plan = self._note_plan
         startup_script()  # now, so that the first create does not wait for it
@@ -75,12 +75,15 @@ class Reconciler:
             began, self._last_was_dry = monotonic(), not driving
             self._on_pass(newer or self._make_pass())
             # However long a pass takes, the slices in progress get as much time between two.
-            self._pass_at = began + max(self._interval, 2 * (monotonic() - began))
+            self._rested_at = began + 2 * (monotonic() - began)
+            self._pass_at = max(began + self._interval, self._rested_at)
         pause = driver.follow() if driving else None
         return max(0, min(pause or schedule.EAGER, self._pass_at - monotonic()))
 
     def _note_plan(self, plan: Plan) -> None:
         self._plans.append(structs.replace(plan, cache_state=CacheState()))
+        if plan.needs_pass:
+            self._pass_at = self._rested_at
 
     def _make_pass(self) -> PassResult | Error:
         try:
@@ -126,7 +129,8 @@ class ProgramDriver:
         self._has_worked |= pause is not None
         since = runtime.monotonic() - self._passed_at
         has_lease = driver.ports.lease.is_held()  # without which any number of programs would stay
-        due = schedule.next_pass_due(driver.contents().memory, driver.config) if has_lease else 0
+        state, last_pass = driver.contents().memory, runtime.now() - since
+        due = schedule.next_pass_due(state, driver.config, last_pass) if has_lease else 0
         overdue = 0 < due <= runtime.now() and since >= _PASS_AT_MOST_EVERY
         if overdue or (self._has_worked and (pause is None or since >= _PASS_EVERY)):
             if overdue or not driver.ports.heartbeat.lately(runtime.now()):

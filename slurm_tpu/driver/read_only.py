@@ -15,11 +15,13 @@ from slurm_tpu.core.model.inventory import (
     take_inventory,
 )
 from slurm_tpu.core.model.jobs import QueuedJob
+from slurm_tpu.core.model.scheduling import TpuPartitions
 from slurm_tpu.core.model.site import Site
 from slurm_tpu.core.model.slices import Slice, all_slices, nodeset_name
 from slurm_tpu.core.model.snapshot import CloudSnapshot, Policy, SlurmSnapshot, Snapshot
 from slurm_tpu.driver import cloud_reads
 from slurm_tpu.driver.ports import Ports
+from slurm_tpu.driver.queue_reads import with_constraints
 from slurm_tpu.reports.partial_snapshot import (
     CACHE,
     CLOUD,
@@ -53,7 +55,9 @@ class ReadOnlyObserver:
         records = self._read_cache()[0].records
         last_used = (name for name, record in records.items() if record.last_job.id in ids)
         names = {nodeset_name(self.config.cluster_name, name) for name in (*hosts, *last_used)}
-        names.update(partition for job in jobs for partition in job.partitions)
+        config = self.config
+        partitions = TpuPartitions(config.cluster_name, self.site.partitions, all_slices(config))
+        names |= partitions.nodesets(name for job in jobs for name in job.partitions)
         observed = self.observe(nodesets=nodesets_tied_to(names, self.config))
         return observed if observed.is_self_contained else self.observe()
 
@@ -89,7 +93,7 @@ class ReadOnlyObserver:
                 # A long queue takes slurmctld longer to send than Google's client takes to load.
                 read_queue = pool.submit(read_queue).result
             cloud = self._read_cloud(cache_state, recorded.union(expected), slices)
-            slurm, no_slurm = self._read_slurm(hosts, read_queue)
+            slurm, no_slurm = self._read_slurm(hosts, read_queue, config, slices)
         shown = {ref: each for ref, each in cloud.slices.items() if is_shown(ref.name)}
         cloud = structs.replace(cloud, slices=shown)
         inventory = take_inventory(cloud, config, self.site.owner)
@@ -144,12 +148,17 @@ class ReadOnlyObserver:
         return cloud_reads.with_unlisted_conflicts(ports, cloud, slices, cache_state.records)
 
     def _read_slurm(
-        self, hosts: list[str] | None, read_queue: Callable[[], Queue]
+        self,
+        hosts: list[str] | None,
+        read_queue: Callable[[], Queue],
+        config: Config,
+        slices: dict[str, Slice],
     ) -> tuple[SlurmSnapshot, str]:
         """Returns those nodes (all for None) with the jobs, and any cause of failing to."""
         if self.no_slurm or hosts == []:
             return SlurmSnapshot({}), self.no_slurm
         try:
-            return SlurmSnapshot(self.ports.slurm.hosts(hosts), *read_queue()), ""
+            found = SlurmSnapshot(self.ports.slurm.hosts(hosts), *read_queue())
+            return with_constraints(found, self.ports.slurm, config, self.site, slices), ""
         except SlurmError as error:
             return SlurmSnapshot({}), str(error)

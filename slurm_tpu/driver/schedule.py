@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator
 
 from slurm_tpu.config.model import Config, Timeouts
 from slurm_tpu.core.model.cache_state import CacheState, Phase, Program, SliceRecord
+from slurm_tpu.core.model.pools import licenses
 from slurm_tpu.core.model.slices import WaitingOn, nodeset_name
 
 # Seconds between rounds.
@@ -15,7 +16,7 @@ COMMAND_LIFE = 60
 _EAGER_FOR = 60  # a zone usually refuses within this time
 # How long past Slurm's timeout a slice is still followed, as a delete outlasts a short timeout.
 _OVERTIME = 300
-_PRECEDENCE_EVERY = 15
+_POOLS_EVERY = 15  # seconds between looks at who waits for a pool, where no reconciler runs
 
 
 def in_progress(record: SliceRecord) -> bool:
@@ -63,17 +64,25 @@ def round_interval(names: Iterable[str], state: CacheState, now: float) -> float
     return SLOW if waits == {WaitingOn.CAPACITY} else STEADY
 
 
-def next_pass_due(state: CacheState, config: Config) -> float:
-    """Returns when a drained nodeset, or a kept or warm slice, next needs a pass, or 0.
+def next_pass_due(state: CacheState, config: Config, last_pass: float) -> float:
+    """Returns when a drained nodeset, a pool in use, or a kept or warm slice needs a pass, or 0.
 
     Slurm calls no program at these times, so without a reconciler some process has to stay.
     """
     times = [cooldown.until for cooldown in state.cooldowns.values()] if state.exhausted else []
     times += (record.kept_until for record in state.records.values() if record.kept_until)
-    times += (first.seen_at + _PRECEDENCE_EVERY for first in state.precedence.values())
+    times += (each.seen_at + _POOLS_EVERY for each in state.precedence.values())
+    times += [last_pass + _POOLS_EVERY] if _uses_pool(state, config) else []
     times += (each.set_aside_until for each in state.regroupings.values() if each.set_aside)
     times += (due for _, due in _warm_slices(state, config))
     return min(times, default=0)
+
+
+def _uses_pool(state: CacheState, config: Config) -> bool:
+    """Returns whether a pool has a slice up, on which small jobs could overtake a large one."""
+    bound = {nodeset.name for each in licenses(config) for nodeset in each.nodesets}
+    up = (name for name, record in state.records.items() if record.phase is Phase.RUNNING)
+    return bool(bound) and any(nodeset_name(config.cluster_name, name) in bound for name in up)
 
 
 def _warm_slices(state: CacheState, config: Config) -> Iterator[tuple[str, float]]:

@@ -99,7 +99,8 @@ class Standby:
         posted = CacheState(requests=contents.requests | self.requests)
         if any(schedule.slices_to_follow(each, config, now) for each in (posted, contents.memory)):
             return True
-        return holder != Priority.SERVICE and bool(schedule.next_pass_due(contents.memory, config))
+        has_pass_due = schedule.next_pass_due(contents.memory, config, now) > 0
+        return has_pass_due and holder != Priority.SERVICE
 
     def _awaits_lost_cache(self, contents: Contents) -> bool:
         """Returns whether the work may only seem done, until the driver rewrites a lost cache."""

@@ -4,12 +4,11 @@ import re
 import statistics
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from itertools import islice
+from itertools import islice, takewhile
 from math import inf
 
 from msgspec import Struct, structs
 
-from slurm_tpu.core.fleet.queue import in_line
 from slurm_tpu.core.jobs.stalls import Stall
 from slurm_tpu.core.model.events import Event
 from slurm_tpu.core.model.jobs import Job, PendingJob, QueuedJob, tasks_before
@@ -139,8 +138,11 @@ def of_job(
     observed: PartialSnapshot,
 ) -> ExplainReport:
     """Explains the jobs that `identify` has found."""
-    awaited = {each for job in jobs if job.state == "PENDING" for each in job.partitions}
-    booting = {each for job in jobs if job.state == "CONFIGURING" for each in job.partitions}
+    nodesets = observed.fleet.partitions.nodesets
+    awaited = nodesets(each for job in jobs if job.state == "PENDING" for each in job.partitions)
+    booting = nodesets(
+        each for job in jobs if job.state == "CONFIGURING" for each in job.partitions
+    )
     return ExplainReport(
         subject=asked[0],
         jobs=jobs,
@@ -229,7 +231,7 @@ def _story_of_jobs(
     segments: Sequence[history.Segment],
     observed: PartialSnapshot,
 ) -> Explanation:
-    """Returns the jobs' timeline and slices. `awaited` names the partitions that they wait in."""
+    """Returns the jobs' timeline and slices. `awaited` names the nodesets that they wait for."""
     histories = history.by_slice(history.around_jobs(ids, segments))
     now = observed.snapshot.now
     entries = _merged(
@@ -319,22 +321,18 @@ def _jobs_ahead(ids: Collection[int], observed: PartialSnapshot, tasks: str = ""
 
     An array's pending tasks share one id, so `tasks` says which of them are meant.
     """
-    now, pending = observed.snapshot.now, observed.snapshot.slurm.pending or ()
-    own = [job for job in pending if job.id in ids and not job.completing]
+    now, queue = observed.snapshot.now, observed.queue
+    own = [job for job in queue.pending if job.id in ids and not job.completing]
     if not own:
         return []
-    wanted = {name for job in own for name in job.partitions}
-    views = (view for view in observed.views if view.slice and view.nodeset.name in wanted)
+    wanted = {name for job in own for name in queue.nodesets_of(job)}
+    views = (view for name in sorted(wanted) for view in queue.members[name])
     holding = {job.id: job for view in views for job in view.active_jobs if job.id not in ids}
-    place = min(job.place_in_line for job in own)
-    earlier = [
-        job
-        for job in pending
-        if job.place_in_line < place and in_line(job, now) and not wanted.isdisjoint(job.partitions)
-    ]
+    place = min(map(queue.place, own))
+    earlier = takewhile(lambda parts: min(map(queue.place, parts)) < place, queue.line(wanted))
     return [
         *(_holder(job, now) for job in sorted(holding.values(), key=lambda job: job.ended_at)),
-        *map(_queued, sorted(earlier, key=lambda job: job.place_in_line)),
+        *(_queued(j) for parts in earlier for j in parts if wanted & {*queue.nodesets_of(j)}),
         *_earlier_tasks(own, tasks),
     ]
 

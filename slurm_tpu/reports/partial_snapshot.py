@@ -7,7 +7,8 @@ from msgspec import Struct, structs
 
 from slurm_tpu.config.model import Config
 from slurm_tpu.core.fleet.fleet import Fleet
-from slurm_tpu.core.fleet.queue import LicenseLine, Queue
+from slurm_tpu.core.fleet.precedence import PoolLine, pool_lines
+from slurm_tpu.core.fleet.queue import Queue
 from slurm_tpu.core.fleet.rollouts import choose_replacements
 from slurm_tpu.core.jobs.stalls import Stall, find_stalls
 from slurm_tpu.core.model.inventory import Inventory, is_unmanaged, take_inventory
@@ -40,7 +41,7 @@ class PartialSnapshot(Struct, frozen=True, dict=True):
 
     @cached_property
     def queue(self) -> Queue:
-        return Queue(self.snapshot, self.views)
+        return Queue(self.fleet, self.views)
 
     @property
     def is_self_contained(self) -> bool:
@@ -57,8 +58,8 @@ class PartialSnapshot(Struct, frozen=True, dict=True):
         return find_stalls(self.queue)
 
     @cached_property
-    def license_lines(self) -> list[LicenseLine]:
-        return self.queue.license_lines
+    def pool_lines(self) -> list[PoolLine]:
+        return list(pool_lines(self.queue))
 
     @cached_property
     def fleet(self) -> Fleet:

@@ -386,7 +386,7 @@ def _pool_row(pool: str, observed: PartialSnapshot) -> PoolRow:
     idle: Counter[str] = Counter()
     for each in held:
         (busy if each.busy else idle)[each.user] += each.chips
-    firsts = (line.jobs[0].id for line in observed.license_lines if line.license.pool == pool)
+    firsts = (job.group for line in observed.pool_lines if line.pool == pool for job in line.first)
     return PoolRow(
         pool=pool,
         chips=config.pools[pool].chips,

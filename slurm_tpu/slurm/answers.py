@@ -4,13 +4,18 @@ import posixpath
 import re
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
+from math import inf
 
 from msgspec import Struct, structs
 
+from slurm_tpu.config.document import Invalid
+from slurm_tpu.config.slurm_options import time_limit
 from slurm_tpu.core.model.hosts import Host, read_reason
 from slurm_tpu.core.model.jobs import Job, PendingJob
+from slurm_tpu.core.model.scheduling import Partition, SlurmReservation
 from slurm_tpu.errors import Error
 from slurm_tpu.slurm import hostlist
+from slurm_tpu.slurm.version import SHOWS_EXCLUDED_NODES, Version
 from slurm_tpu.worker.protocol import ZONE_OPENING, split_licenses
 
 Row = Sequence[str]
@@ -19,18 +24,22 @@ HOST_FIELDS = ("NodeList", "StateComplete", "NodeAddr", "Reason", "Extra")
 BATCH_FIELDS = ("JobID", "BatchFlag", "BatchHost", "StartTime")
 # The fields of any job. The first prints its id and its name, such as 18=17_1.
 _SHARED = ("JobID:=,JobArrayID", "State", "HetJobID", "BatchFlag", "Requeue", "admin_comment")
+_REQUEST = ("Partition", "QOS", "Licenses")
 _WITH_NODES = (
     *("NodeList", "UserName", "Account", "StartTime", "EndTime", "HetJobIDSet", "exit_code"),
     *("WorkDir", "StdOut", "StdErr", "StdIn"),
 )
 _WHILE_PENDING = (
-    *("Partition", "PriorityLong", "EligibleTime", "Reason", "ReqNodes", "ExcNodes"),
-    *("Reservation", "Licenses", "SubmitTime", "NumNodes"),
+    *("PriorityLong", "EligibleTime", "Reason", "ReqNodes"),
+    *("Reservation", "SubmitTime", "NumNodes", "TimeLimit"),
 )
-JOB_FIELDS = (*_SHARED, *_WITH_NODES)
-QUEUE_FIELDS = (*JOB_FIELDS, *_WHILE_PENDING)
+JOB_FIELDS = (*_SHARED, *_REQUEST, *_WITH_NODES)
 _STATE, _NODES = JOB_FIELDS.index("State"), JOB_FIELDS.index("NodeList")
 
+_RESERVATION = re.compile(
+    r"^ReservationName=(.*?) StartTime=([0-9]+) EndTime=([0-9]+) .*? Nodes=(\S*) .*? Flags=(\S*)",
+    re.MULTILINE,
+)
 _DEFAULT_MESSAGE_TIMEOUT = 10
 _UNSET = ("(null)", "N/A")
 # The exit code when slurmstepd cannot open a file: ESLURMD_IO_ERROR, which also shows as signal 53.
@@ -50,6 +59,11 @@ class Startup(Struct, frozen=True):
 
     at: float
     launch_grace: float  # seconds after it in which Slurm does not look for missing batch jobs
+
+
+def queue_fields(slurm: Version) -> tuple[str, ...]:
+    """Returns the fields that `parse_queue` reads. Older releases cannot show --exclude in them."""
+    return *JOB_FIELDS, *_WHILE_PENDING, *(["ExcNodes"] if slurm >= SHOWS_EXCLUDED_NODES else [])
 
 
 def output_format(fields: Sequence[str], mark: str) -> str:
@@ -93,11 +107,13 @@ def parse_jobs(text: str, mark: str) -> tuple[Job, ...]:
         raise SlurmError(f"cannot read squeue's answer: {error}") from error
 
 
-def parse_queue(text: str, mark: str) -> tuple[tuple[Job, ...], tuple[PendingJob, ...]]:
-    """Returns the jobs with nodes and the pending jobs, from squeue's output of QUEUE_FIELDS."""
+def parse_queue(
+    text: str, mark: str, slurm: Version
+) -> tuple[tuple[Job, ...], tuple[PendingJob, ...]]:
+    """Returns the jobs with nodes and the pending jobs, from squeue's output of `queue_fields`."""
     jobs, pending = [], []
     try:
-        for row in rows(text, mark, len(QUEUE_FIELDS), "squeue"):
+        for row in rows(text, mark, len(queue_fields(slurm)), "squeue"):
             if row[_NODES]:
                 jobs.append(_job(row))
             if row[_STATE] in ("PENDING", "COMPLETING"):
@@ -105,6 +121,47 @@ def parse_queue(text: str, mark: str) -> tuple[tuple[Job, ...], tuple[PendingJob
     except (ValueError, hostlist.HostlistError) as error:
         raise SlurmError(f"cannot read squeue's answer: {error}") from error
     return tuple(jobs), tuple(pending)
+
+
+def parse_excluded_nodes(text: str, mark: str) -> dict[int, Sequence[str]]:
+    """Returns the --exclude of each job that has one, from lines of its id and its nodes."""
+    found = rows(text, mark, 2, "squeue")
+    return {int(job): _named_nodes(nodes) for job, nodes in found if job.isdecimal() and nodes}
+
+
+def parse_reservations(text: str) -> tuple[SlurmReservation, ...]:
+    """Returns the reservations in `scontrol --oneliner show reservation`."""
+    return tuple(
+        SlurmReservation(
+            name=name,
+            nodes=_named_nodes(nodes),
+            starts_at=int(start),
+            ends_at=int(end),
+            flexible=not {"FLEX", "ANY_NODES"}.isdisjoint(flags.split(",")),
+        )
+        for name, start, end, nodes, flags in _RESERVATION.findall(text)
+    )
+
+
+def parse_free_licenses(text: str) -> dict[str, int]:
+    """Returns how many of each license a job could take, from `scontrol show licenses`."""
+    found = parse_records(text, "LicenseName").items()
+    return {n: _number(e.get("Free", "")) - _number(e.get("Reserved", "")) for n, e in found}
+
+
+def parse_preempted_by_qos(text: str) -> dict[str, frozenset[str]]:
+    """Returns the QOSes that each QOS may preempt, from sacctmgr's lines of NAME|PREEMPT."""
+    lines = (line.partition("|") for line in text.splitlines())
+    return {name: frozenset(others.split(",")) for name, _, others in lines if others}
+
+
+def parse_partition(record: dict[str, str]) -> Partition:
+    return Partition(
+        nodes=hostlist.Unexpanded(_text(record.get("Nodes", ""))),
+        min_nodes=max(1, _number(record.get("MinNodes", ""))),
+        tier=_number(record.get("PriorityTier", "")),
+        preemptible=not {"REQUEUE", "CANCEL"}.isdisjoint(record.get("PreemptMode", "").split(",")),
+    )
 
 
 def parse_batch_hosts(text: str, mark: str, started_by: float) -> dict[int, str]:
@@ -161,7 +218,7 @@ def parse_startup(settings: dict[str, list[str]]) -> Startup:
 
 def _job(row: Row) -> Job:
     number, state, leader, batch, requeue, comment, *rest = row[: len(JOB_FIELDS)]
-    nodes, user, account, start, end, parts, exit_code, *files = rest
+    partition, qos, licenses, nodes, user, account, start, end, parts, exit_code, *files = rest
     id_, name = _id_and_name(number)
     het_leader = _number(leader)
     job = Job(
@@ -177,6 +234,9 @@ def _job(row: Row) -> Job:
         requeueable=batch != "0" and requeue != "0",
         comment=_text(comment),
         name=name,
+        partition=partition,
+        qos=_text(qos),
+        licenses=_licenses(licenses),
     )
     if state == "FAILED" and exit_code in _IO_ERROR:
         return structs.replace(job, unopened=_launch_files(job, *map(_text, files)))
@@ -184,9 +244,9 @@ def _job(row: Row) -> Job:
 
 
 def _pending_job(row: Row) -> PendingJob:
-    number, state, leader, batch, requeue, comment = row[: len(_SHARED)]
-    partitions, priority, eligible, reason, *rest = row[len(JOB_FIELDS) :]
-    required, excluded, reservation, licenses, submit, size = rest
+    number, state, leader, batch, requeue, comment, partitions, qos, licenses, *_ = row
+    priority, eligible, reason, required, *rest = row[len(JOB_FIELDS) :]
+    reservation, submit, size, limit, *excluded = rest
     id_, name = _id_and_name(number)
     return PendingJob(
         id=id_,
@@ -199,12 +259,14 @@ def _pending_job(row: Row) -> PendingJob:
         het_leader=_number(leader),
         requeueable=batch != "0" and requeue != "0",
         required=_named_nodes(required),
-        excluded=_named_nodes(excluded),
+        excluded=_named_nodes("".join(excluded)),
         reservation=_text(reservation),
         licenses=_licenses(licenses),
         comment=_text(comment),
         submitted_at=_number(submit),
         size=parse_node_count(size),
+        time_limit=_time_limit(limit),
+        qos=_text(qos),
     )
 
 
@@ -224,6 +286,14 @@ def _partitions(cell: str) -> tuple[str, ...]:
 @lru_cache(maxsize=1024)
 def _licenses(cell: str) -> tuple[tuple[str, int], ...]:
     return tuple(split_licenses(_text(cell)))
+
+
+@lru_cache(maxsize=1024)
+def _time_limit(cell: str) -> float:
+    try:
+        return time_limit(cell)
+    except Invalid:  # squeue has words for a limit that is not set, or is over a year
+        return inf
 
 
 @lru_cache(maxsize=16)

@@ -27,11 +27,13 @@ from slurm_tpu.core.model.actions import (
 )
 from slurm_tpu.core.model.hosts import NO_REASON, Host
 from slurm_tpu.core.model.jobs import Job, PendingJob, QueuedJob, share_a_task
+from slurm_tpu.core.model.scheduling import SlurmReservation
 from slurm_tpu.core.model.site import Site
 from slurm_tpu.slurm import answers, hostlist
 from slurm_tpu.slurm.answers import SlurmError, Startup
 from slurm_tpu.slurm.identity import Controllers, site_from
 from slurm_tpu.slurm.site_conf import Line, SiteConf, find_slurm_conf
+from slurm_tpu.slurm.version import OLDEST
 from slurm_tpu.words import count, printable
 
 _TIMEOUT = 60
@@ -70,6 +72,16 @@ class Slurm(Protocol):
 
         With `hosts`, jobs that cannot run on any of those nodes may be left out.
         """
+
+    def excluded_nodes(self, ids: Collection[int]) -> dict[int, Sequence[str]]:
+        """Returns the --exclude of at least these pending jobs, where `queue` cannot show it."""
+
+    def reservations(self) -> tuple[SlurmReservation, ...]: ...
+
+    def free_licenses(self) -> dict[str, int]: ...
+
+    def preempted_by_qos(self) -> dict[str, frozenset[str]]:
+        """Returns the QOSes whose jobs each QOS may preempt. It asks slurmdbd."""
 
     def startup(self) -> Startup:
         """Returns when the slurmctld that is in control started."""
@@ -116,6 +128,7 @@ class SlurmClient:
         self._environment |= {"SLURM_CONF": str(slurm_conf)} if slurm_conf else {}
         self._last_settings: tuple[float, dict[str, list[str]]] = -inf, {}
         self._last_partitions: tuple[float, dict[str, dict[str, str]]] = -inf, {}
+        self._version = OLDEST  # until `site` has been read
         self._last_controllers = -inf, Controllers(SiteConf(self._slurm_conf))
 
     def site(self) -> Site:
@@ -124,9 +137,9 @@ class SlurmClient:
             partitions = pool.submit(self._partitions)
             settings = self._show_config()
         site, self._last_settings = site_from(settings), (time.monotonic(), settings)
-        least = {name: each.get("MinNodes", "") for name, each in partitions.result().items()}
-        sizes = tuple((name, max(1, int(n))) for name, n in least.items() if n.isdecimal())
-        return structs.replace(site, slice_sizes=sizes)
+        self._version = site.version
+        found = {name: answers.parse_partition(each) for name, each in partitions.result().items()}
+        return structs.replace(site, partitions=found)
 
     def hosts(self, names: Collection[str] | None = None) -> dict[str, Host]:
         # Told which partitions to look in, sinfo skips the others and lists each node once.
@@ -157,12 +170,34 @@ class SlurmClient:
 
     def queue(self, hosts: Collection[str] | None = None) -> Queue:
         if hosts and (partitions := self._partitions_with(set(hosts))):
-            text = self._squeue(answers.QUEUE_FIELDS, f"--partition={','.join(partitions)}")
-            jobs, pending = answers.parse_queue(text, self._mark)
+            jobs, pending = self._read_queue(f"--partition={','.join(partitions)}")
             # A heterogeneous job may have components in other partitions.
             if not any(j.het_leader for j in jobs) and not any(j.het_leader for j in pending):
                 return jobs, pending
-        return answers.parse_queue(self._squeue(answers.QUEUE_FIELDS), self._mark)
+        return self._read_queue()
+
+    def excluded_nodes(self, ids: Collection[int]) -> dict[int, Sequence[str]]:
+        options = (
+            "--all",
+            "--noheader",
+            "--states=PENDING",
+            f"--format=%A{self._mark}%x{self._mark}",
+        )
+        if len(ids) > _MOST_BY_ID:
+            return answers.parse_excluded_nodes(self._ask("squeue", *options), self._mark)
+        text = "".join(self._ask_about(str(each), *options) for each in ids)
+        return answers.parse_excluded_nodes(text, self._mark)
+
+    def reservations(self) -> tuple[SlurmReservation, ...]:
+        text = self._ask("scontrol", "--oneliner", "show", "reservation")
+        return answers.parse_reservations(text)
+
+    def free_licenses(self) -> dict[str, int]:
+        return answers.parse_free_licenses(self._ask("scontrol", "--oneliner", "show", "licenses"))
+
+    def preempted_by_qos(self) -> dict[str, frozenset[str]]:
+        options = "--noheader", "--parsable2", "show", "qos", "format=name,preempt"
+        return answers.parse_preempted_by_qos(self.run("sacctmgr", *options))
 
     def startup(self) -> Startup:
         read_at, settings = self._last_settings
@@ -281,16 +316,25 @@ class SlurmClient:
         shape = answers.output_format(fields, self._mark)
         return self._ask("sinfo", "--noheader", f"--Format={shape}", *options)
 
+    def _read_queue(self, *options: str) -> Queue:
+        slurm = self._version
+        text = self._squeue(answers.queue_fields(slurm), *options)
+        return answers.parse_queue(text, self._mark, slurm)
+
     def _squeue(self, fields: Sequence[str], *options: str, states: str = "all") -> str:
-        shape = answers.output_format(fields, self._mark)
-        return self._ask(
-            "squeue", "--all", "--noheader", f"--states={states}", f"--Format={shape}", *options
-        )
+        return self._ask("squeue", *self._squeue_options(fields, states), *options)
 
     def _squeue_one(self, fields: Sequence[str], name: str) -> str:
-        """Lists one job. For two or more ids, squeue would load the whole queue."""
+        return self._ask_about(name, *self._squeue_options(fields, "all"))
+
+    def _squeue_options(self, fields: Sequence[str], states: str) -> list[str]:
+        shape = answers.output_format(fields, self._mark)
+        return ["--all", "--noheader", f"--states={states}", f"--Format={shape}"]
+
+    def _ask_about(self, job: str, *options: str) -> str:
+        """Runs squeue for one job. For two or more ids, it would load the whole queue."""
         try:
-            return self._squeue(fields, f"--jobs={name}")
+            return self._ask("squeue", *options, f"--jobs={job}")
         except SlurmError as error:
             if "Invalid job id" in str(error):
                 return ""

@@ -8,6 +8,7 @@ import itertools
 import math
 import re
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
@@ -33,19 +34,19 @@ class HostlistError(UsageError):
     """The text is not a hostlist, or is past a limit."""
 
 
+@dataclass(frozen=True)
 class Unexpanded(Sequence[str]):
     """A hostlist that a user wrote, which is expanded only when its names are first needed.
 
     One that we cannot parse has no names, so that one job's odd option stops no other job.
     """
 
-    def __init__(self, text: str) -> None:
-        self._text = text
+    text: str
 
     @cached_property
     def _names(self) -> list[str]:
         try:
-            return expand(self._text)
+            return expand(self.text)
         except HostlistError:
             return []
 

@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 from msgspec import structs
 
+from slurm_tpu.core.model.scheduling import Preemption
 from slurm_tpu.core.model.site import Access, Controller, Hook, Include, Site
 from slurm_tpu.errors import UsageError
 from slurm_tpu.slurm import hostlist
@@ -142,7 +143,7 @@ def site_from(settings: dict[str, list[str]]) -> Site:
             includes=includes.found,
             controllers=controllers,
             port=int(settings.get("slurmctldport", ["6817"])[0].partition("-")[0]),
-            backfill_window=_backfill_window(settings),
+            preemption=_preemption(settings),
             conf_dir=str(slurm_conf.parent),
             auth="slurm" if settings.get("authtype") == ["auth/slurm"] else "munge",
             unread=(*unread_hooks, *includes.unread, *unresolved),
@@ -227,12 +228,10 @@ class _Search:
             yield os.path.join(start, name.replace("%c", self._cluster_name))
 
 
-def _backfill_window(settings: dict[str, list[str]]) -> int:
-    if settings.get("schedulertype") == ["sched/builtin"]:
-        return 0
-    parameters = "".join(settings.get("schedulerparameters", ())).lower()
-    minutes = re.search(r"\bbf_window=([0-9]+)", parameters)
-    return 60 * (int(minutes[1]) if minutes else 24 * 60)
+def _preemption(settings: dict[str, list[str]]) -> Preemption:
+    reclaims = "reclaim_licenses" in "".join(settings.get("preemptparameters", ())).lower()
+    kinds = (each for each in Preemption if [each.value] == settings.get("preempttype"))
+    return next(kinds, Preemption.NONE) if reclaims else Preemption.NONE
 
 
 def _split(value: str) -> tuple[str, str]:

@@ -13,10 +13,12 @@ Version = tuple[int, int]
 OLDEST = (22, 5)
 LISTS_SLEEPING_NODES = (23, 2)  # before: only with PrivateData=cloud
 HET_LEADER_HOLDS_LICENSES = (23, 2)  # before: any component of a heterogeneous job may
+RECLAIMS_LICENSES = (23, 2)  # a job can preempt another for its licenses
 LEARNS_ADDRESSES = (23, 11)  # before: only with cloud_reg_addrs
 NARROWER_TREE = (23, 11)  # the default TreeWidth went from 50 to 16
 MULTIFACTOR_BY_DEFAULT = (23, 11)
 LINEAR_IS_FLAT = (24, 5)  # select/linear no longer reads switches
+SHOWS_EXCLUDED_NODES = (24, 5)  # before: squeue has %x, but no ExcNodes
 HOOKS_ACCUMULATE = (24, 5)  # a second Prolog line adds a script; before, it replaced the first
 RELEASES_GRES = (24, 11)  # from 24.11.1, of a requeued job whose last node is set DOWN
 JOB_IMAGES = (24, 11)  # oci.conf can start a task with no bundle; 23.x is untried

@@ -75,7 +75,7 @@ FAULTS = {
     "a rollout": (rollouts, "_roll", always, set()),
     "a slice": (machine, "decide", lambda seen, _: seen.name == FREE, {FREE}),
     "taking a step": (fleet.Fleet, "accept", lambda _, seen, __: seen.name == FREE, {FREE}),
-    "the queue": (queue.Queue, "nodesets_of", always, set()),
+    "the queue": (queue.Queue, "_asked_for", always, set()),
     "a stall": (stalls, "review", always, set()),
     "the notices": (comments, "notices", always, set()),
     "tidying the cache": (projects, "emptied", always, set()),

@@ -1,5 +1,4 @@
 import pytest
-from msgspec import structs
 
 from slurm_tpu.core.slice import keep
 from slurm_tpu.driver.read_only import ReadOnlyObserver
@@ -120,10 +119,10 @@ def test_a_new_pool_counts_the_tpus_that_are_up_and_replaces_none(new_world):
     world.reconciles = True
     waiting = world.slurm.submit("large", 10)
     world.advance(100)
-    assert (sorted(world.tpus()), waiting.state) == (["lab-small-0", "lab-small-1"], "CONFIGURING")
+    assert (sorted(world.tpus()), waiting.state) == (["lab-small-0", "lab-small-1"], "PENDING")
     world.slurm.cancel(jobs[0].id)
     world.until(lambda: waiting.state == "COMPLETED", 60)
-    assert (jobs[1].state, mishaps(world)) == ("RUNNING", [])
+    assert (jobs[1].state, waiting.restarts) == ("RUNNING", 1)
 
 
 def test_a_job_that_waits_in_vain_is_told_and_runs_once_the_chips_are_free(lab):
@@ -136,7 +135,7 @@ def test_a_job_that_waits_in_vain_is_told_and_runs_once_the_chips_are_free(lab):
     assert f"8 on lab-small-0 (job {holder.id} of ada)" in told
     assert "pool big" in job.comment
     world.advance(600)
-    assert job.restarts == 2
+    assert (job.state, job.restarts, "pool big" in job.comment) == ("PENDING", 1, True)
     world.slurm.cancel(holder.id)
     world.until(lambda: job.state == "COMPLETED", 80)
 
@@ -317,25 +316,6 @@ def test_no_warm_slice_is_bought_between_a_waiting_jobs_tries(lab):
     world.slurm.submit("large", 10)
     world.advance(1500)
     assert len(made_way(world)) == 1
-
-
-@pytest.mark.parametrize(("window", "closed"), [(3600, False), (600, True)])
-def test_small_jobs_are_left_to_backfill_where_time_limits_let_it_plan(lab, window, closed):
-    world = lab(small(), large(), chips=16)
-    world.site = structs.replace(world.site, backfill_window=window)
-    world.start_job("small").ended_at = world.clock() + 1800
-    world.slurm.submit("large", 10)
-    world.advance(20)
-    assert world.host("lab-small-1").drained is closed
-
-
-def test_an_srun_that_jumps_the_line_is_the_last_to_do_so(lab):
-    world = lab(small(), large(), chips=16)
-    world.start_job("small").ended_at = world.clock() + 1800
-    world.slurm.submit("large", 10)
-    world.start_job("small", batch=False).ended_at = world.clock() + 1800
-    world.advance(20)
-    assert world.host("lab-small-2").drained
 
 
 def test_a_failing_create_keeps_no_place_in_a_pool_that_has_shrunk(lab):

@@ -3,7 +3,7 @@
 import pytest
 from msgspec import structs
 
-from slurm_tpu.core.jobs.stalls import DEADLINE
+from slurm_tpu.core.model.cache_state import STALL_DEADLINE as DEADLINE
 from tests.support.world import ZONE, nodeset
 
 
@@ -109,7 +109,6 @@ def test_a_job_that_needs_more_slices_than_are_free_is_not_stalled(world):
         {"reason": "QOSGrpGRES"},
         {"reason": "AssocMaxJobsLimit"},
         {"reason": "ReqNodeNotAvail, Reserved for maintenance"},
-        {"reason": "ReqNodeNotAvail, May be reserved for other job"},
         {"reason": "PartitionDown"},
         {"reservation": "course"},
         {"required": ("lab-pod-0",)},

@@ -22,9 +22,10 @@ from slurm_tpu.errors import Error
 from slurm_tpu.sandbox.emulator.status import ApiError
 from slurm_tpu.slurm.answers import SlurmError
 from slurm_tpu.state.lease import Lease
-from tests.simulation import pool_rules, rules
+from tests.simulation import pool_rules, queue_rules, rules
 from tests.simulation.watched import Killed, QuickFolder, watched_ports
 from tests.support.direct_compute import ON_COMPUTE
+from tests.support.own_site import OwnSite
 from tests.support.world import (
     BROKEN_IMAGE,
     OTHER_ZONE,
@@ -34,7 +35,6 @@ from tests.support.world import (
     World,
     make_config,
     nodeset,
-    partitions_of,
 )
 
 RESERVED = {"kind": "reservation", "reservation": "projects/owner-project/reservations/big"}
@@ -105,6 +105,21 @@ API_FAULTS = (
     ("unavailable", ""),
 )
 
+OWN_SITE = OwnSite({"urgent": ("pod", 5), "quick": ("one", 5)}, True, {"matlab": 1})
+REQUESTS = (
+    {"partition": "urgent"},
+    {"partition": "urgent", "slices": 2},
+    {"partition": "quick"},
+    {"partition": "quick", "slices": 3},
+    {"partition": "pod,urgent"},
+    {"partition": "one,cpu"},
+    {"partition": "pod", "licenses": {"matlab": 1}},
+    {"partition": "pod", "time_limit": 600},
+    {"partition": "one", "excluded": ("lab-one-0",)},
+    {"partition": "cpu", "licenses": {"matlab": 1}},
+    {"partition": "cpu"},
+)
+
 # Each move: how often it is chosen, and the values that each argument can take.
 MOVES = {}
 
@@ -121,7 +136,8 @@ class History(World):
     def __init__(self, state_dir, keeps_reasons, config, early_hosts, family="tpu"):
         self.configs, self.uses_compute = CONFIGS[family], family in ("compute", "mixed")
         config = POOLED_FIRST.get(config, config) if self.configs[config].pools else config
-        super().__init__(state_dir, self.configs[config], keeps_reasons)
+        own_site = replace(OWN_SITE, preempts=early_hosts)
+        super().__init__(state_dir, self.configs[config], keeps_reasons, own_site)
         self.control.set_latency(power_on=2 if early_hosts else 10)
         chips = POOL_CHIPS if self.config.pools else 8
         self.control.add_reservation("owner-project", ZONE, "big", chips, [PROJECT])
@@ -142,6 +158,7 @@ class History(World):
         self.former_owners = set()
         self.last_read = None  # the cache's bytes, and what they decode to
         self.service = None
+        self.long_queue = []
 
     def lease(self, name):
         return Lease(QuickFolder(self.folder.path), name, self.clock)
@@ -201,8 +218,10 @@ class History(World):
 
     def step(self, seconds=1):
         exposed = {name for name in self.drained if not self.host(name).drained}
+        cpu_jobs = queue_rules.cpu_jobs_that_can_start(self)
         super().step(seconds)
         self.watch.jobs_start_in_one_zone()
+        queue_rules.the_sites_jobs_do_not_wait(self, cpu_jobs)
         # Slurm cleared these drains, and put the hosts to use before any process of ours had run.
         self.forfeit |= {n for n in exposed if self.host(n).registered or self.host(n).allocated}
 
@@ -318,6 +337,28 @@ class History(World):
             self._boot()
             self.step(2)
             self._submit_pods(30, then)
+            self.step(1)
+
+    @move(3, request=REQUESTS, seconds=(30, 500))
+    def submit_as_on_any_site(self, request, seconds):
+        if (
+            self.slurm.keeps_reasons
+            or request.get("partition") == "quick"
+            or "slices" not in request
+        ):
+            self.slurm.submit(seconds=seconds, **request)
+            self.step(1)
+
+    @move(1, host=HOSTS, starts_in=(0, 100, 3000))
+    def reserve_host(self, host, starts_in):
+        self.reserve(host, host, starts_in=starts_in, seconds=400)
+
+    @move(1)
+    def queue_up(self):
+        """More jobs wait for the pool than Slurm looks at by default, and a CPU job follows."""
+        if self.config.pools and not self.long_queue:
+            self.long_queue = [self.slurm.submit("one", 500) for _ in range(110)]
+            self.slurm.submit("cpu", 1)
             self.step(1)
 
     @move(1, nodeset=("one", "pod"), paused=(True, True, False))
@@ -595,18 +636,26 @@ class History(World):
             (api.nodes if node in api.nodes.by_key.values() else api.compute.slices).remove(node)
         self.watch.foreign.clear()
         self.drained.clear()
+        self.slurm.scheduler.reservations.clear()
+        for job in self.long_queue:
+            self.slurm.cancel(job.id)
         self.press_ctrl_z(stopped=False)
         self.unpause("one")
         self.unpause("pod")
         self.edit(self.configs["warm" if self.config.nodesets[0].keep_warm.slices else "usual"])
-        if self.site.slice_size("pod") != 2 or self.slurm.partitions != partitions_of(self.config):
+        if self.site.slice_size("pod") != 2 or self.slurm.partitions != self.partitions():
             self.render()
         self.reset()
 
     def _run_jobs_to_their_end(self):
-        """Each job must finish, with no help but a release of those that we held and told so."""
-        left, passes = None, 0
-        while jobs := rules.unfinished_jobs(self):
+        """Each job must finish, with no help but a release of those that we held and told so.
+
+        In a pool, later small jobs keep coming meanwhile.
+        """
+        left, passes, stream = None, 0, queue_rules.Stream(self.slurm)
+        while jobs := [job for job in rules.unfinished_jobs(self) if job not in stream.jobs]:
+            if self.config.pools:
+                stream.top_up()
             passes = passes + 1 if len(jobs) == left else 0
             left = len(jobs)
             rules.require(passes < rules.PASSES_TO_A_JOBS_END, f"every job finishes: {jobs[0]}")
@@ -615,6 +664,7 @@ class History(World):
                 if job.held and "scontrol release" in job.comment:
                     self.slurm.release(job.id)
             self._let_time_pass()
+        stream.cancel()
 
     def _let_time_pass(self):
         self.step(70)
@@ -640,7 +690,8 @@ class History(World):
         if self.service in self.processes:  # so that each pass's steps are all that happens
             self.kill(self.service)
         # Only Slurm still knows how long a slice that has left the config may idle.
-        rendered = {hosts for each in self.slurm.partitions.values() for hosts in each.slices}
+        in_cloud = (each for each in self.slurm.partitions.values() if each.cloud)
+        rendered = {hosts for each in in_cloud for hosts in each.slices}
         self.slurm.has_idle_timer |= not rendered <= {
             s.hosts for s in all_slices(self.config).values()
         }

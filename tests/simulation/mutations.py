@@ -7,7 +7,7 @@ from msgspec import structs
 
 from slurm_tpu.cloud.tpu.backend import TpuBackend
 from slurm_tpu.config.model import CapacityEntry, Tier
-from slurm_tpu.core.fleet import pools
+from slurm_tpu.core.fleet import pools, precedence
 from slurm_tpu.core.fleet.capacity import Limits, Place
 from slurm_tpu.core.jobs import stalls
 from slurm_tpu.core.model import calls, hosts, labels, view
@@ -20,7 +20,7 @@ from slurm_tpu.driver.memory import Memory
 from slurm_tpu.driver.rounds import Rounds
 from slurm_tpu.state import lease
 from tests.simulation import seeded
-from tests.support import zone_prolog
+from tests.support import world, zone_prolog
 
 
 def _any_name_is_ours():
@@ -152,6 +152,14 @@ def _idle_slices_stay():
     return [patch.object(pools._Releasable, "take", lambda *_: [])]
 
 
+def _nothing_is_closed_for_a_pool():
+    return [patch.object(precedence.PoolLine, "closures", lambda _: {})]
+
+
+def _slurm_looks_at_100_jobs():
+    return [patch.object(world, "rendered_parameters", lambda *_: {})]
+
+
 def _pauses_are_not_read():
     return [patch.object(Rounds, "_up_to_date", _without_pauses(Rounds._up_to_date))]
 
@@ -190,6 +198,8 @@ MUTATIONS = {
     "only idle slices make way": _every_slice_is_idle,
     "idle slices make way": _idle_slices_stay,
     "create nothing in a pause": _pauses_are_not_read,
+    "keep a pool's chips for the first job in line": _nothing_is_closed_for_a_pool,
+    "have Slurm look past a long queue for TPUs": _slurm_looks_at_100_jobs,
 }
 
 

@@ -216,6 +216,18 @@ class WatchedSlurm:
         jobs, pending = self._history.slurm.queue(hosts)
         return jobs, tuple(structs.replace(j, eligible_at=j.eligible_at + error) for j in pending)
 
+    def reservations(self):
+        self._reach("read")
+        error = self._history.clock_error
+        return tuple(
+            structs.replace(each, starts_at=each.starts_at + error, ends_at=each.ends_at + error)
+            for each in self._history.slurm.reservations()
+        )
+
+    def free_licenses(self):
+        self._reach("read")
+        return self._history.slurm.free_licenses()
+
     def is_standby(self):
         return False
 

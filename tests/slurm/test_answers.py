@@ -1,6 +1,7 @@
 import re
 import tracemalloc
 from contextlib import suppress
+from functools import partial
 
 import pytest
 from hypothesis import given, settings
@@ -16,6 +17,9 @@ from slurm_tpu.slurm.invocation import jobs_by_host
 
 MARK = "|5eed|"
 seeded = settings(derandomize=True, database=None, deadline=None)
+
+NEWEST = (26, 5)
+parse_queue = partial(answers.parse_queue, slurm=NEWEST)
 
 
 def line(*cells):
@@ -37,7 +41,7 @@ def test_no_reason_can_forge_or_hide_a_node(reason):
 @seeded
 @given(st.lists(st.just(MARK) | st.text(max_size=6) | st.sampled_from(["1", "n[", "0-3"])))
 def test_any_answer_is_read_or_refused(pieces):
-    for parse in (answers.parse_hosts, answers.parse_jobs, answers.parse_queue):
+    for parse in (answers.parse_hosts, answers.parse_jobs, parse_queue):
         with suppress(SlurmError):
             assert len(parse("".join(pieces), MARK)) <= max(len(pieces), 2)
 
@@ -143,21 +147,22 @@ def test_a_range_of_tasks_finds_those_that_it_has_become(mocker, asked, found):
     ],
 )
 def test_a_file_that_could_not_be_opened_is_named_as_on_the_host(name, stdout, path):
-    job = (f"12={name}", "FAILED", "0", "1", "1", "", "n-0", "ada", "", "1", "2", "N/A", "0:53")
+    job = f"12={name}", "FAILED", "0", "1", "1", "", "pod", "", ""
+    job += "n-0", "ada", "", "1", "2", "N/A", "0:53"
     (failed,) = answers.parse_jobs(line(*job, "/work", stdout, "(null)", "/dev/null"), MARK)
     assert failed.unopened == (path,)
 
 
 def pending_line(number, excluded):
-    cells = dict.fromkeys(answers.QUEUE_FIELDS, "")
-    cells[answers.QUEUE_FIELDS[0]] = f"{number}={number}"
+    cells = dict.fromkeys(answers.queue_fields(NEWEST), "")
+    cells[answers.JOB_FIELDS[0]] = f"{number}={number}"
     return line(*(cells | {"State": "PENDING", "PriorityLong": "1", "ExcNodes": excluded}).values())
 
 
 def test_the_nodes_that_pending_jobs_exclude_take_no_memory_until_they_are_needed():
     text = "".join(pending_line(n, f"cpu{n},lab-pod-[0-4095]") for n in range(1, 201))
     tracemalloc.start()
-    _, pending = answers.parse_queue(text, MARK)
+    _, pending = parse_queue(text, MARK)
     _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     assert peak < 1_000_000
@@ -165,7 +170,7 @@ def test_the_nodes_that_pending_jobs_exclude_take_no_memory_until_they_are_neede
 
 
 def test_one_jobs_unreadable_hostlist_hides_no_job():
-    _, pending = answers.parse_queue(pending_line(1, "n[1-") + pending_line(2, "n1"), MARK)
+    _, pending = parse_queue(pending_line(1, "n[1-") + pending_line(2, "n1"), MARK)
     assert [list(job.excluded) for job in pending] == [[], ["n1"]]
 
 

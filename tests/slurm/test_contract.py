@@ -549,7 +549,7 @@ def slurm_conf(cluster):
     lines = [
         "SelectType=select/cons_tres\nResumeRate=0\nSuspendRate=0\nReturnToService=2",
         "SlurmctldParameters=idle_on_node_suspend,power_save_interval=1" + ",cloud_reg_addrs" * old,
-        "SchedulerParameters=batch_sched_delay=0,bf_interval=1,sched_interval=1,bf_window=90",
+        "SchedulerParameters=batch_sched_delay=0,bf_interval=1,sched_interval=1",
         "PrivateData=cloud" * old,
         f"RebootProgram=/bin/true\nResumeTimeout={QUICK}\nSuspendExcNodes=p0-[0-1]",
     ]
@@ -601,4 +601,4 @@ def test_the_controller_says_who_it_is(controller):
     assert (site.cluster_name, site.primary, site.version) == ("lab", "ctl", controller.version)
     assert (site.slurm_user, site.slurm_uid) == ("slurm", 64030)
     assert (site.never_suspended, site.slice_size("p0")) == ({"p0-0", "p0-1"}, 1)
-    assert (site.reboot_program, site.backfill_window) == ("/bin/true", 5400)
+    assert site.reboot_program == "/bin/true"

@@ -14,6 +14,7 @@ from tests.slurm.sites import config_text, make_target, nodeset, our_conf
 POOLS = {"big": 32}
 POD = pooled("pod", "v6e-16", 8)
 DATABASE = "AccountingStorageType=accounting_storage/slurmdbd\n"
+PREEMPTS = "PreemptType=preempt/partition_prio\n"
 BILLING = {"controller": "ctl:6817", "billing": True}
 
 
@@ -27,18 +28,24 @@ def billed(folder, site="", version=(24, 11), prices=None, **more):
     return make_target(folder, DATABASE + site, pod, **options)
 
 
+def test_the_sites_licenses_stay_and_the_change_is_listed(tmp_path):
+    target = make_target(tmp_path, "Licenses=a:1,a:1;b", POD, pools=POOLS)
+    assert our_conf(target).get("Licenses") == "a:1,a:1;b,tpu-pool-big:32"
+    assert "Licenses" in {each.key for each in setting_changes(target)}
+
+
 @pytest.mark.parametrize(
-    ("version", "parameters"),
-    [((24, 11), "bf_window=60,bf_licenses"), ((26, 5), "bf_window=60,requeue_delay=5,bf_licenses")],
+    ("own", "added"),
+    [
+        ("bf_window=60", {"default_queue_depth", "bf_max_job_test", "bf_max_job_part"}),
+        ("default_queue_depth=50,bf_max_job_part=20", {"bf_max_job_test"}),
+        ("bf_max_job_test=300", {"default_queue_depth"}),
+    ],
 )
-def test_the_sites_licenses_and_parameters_stay_and_both_changes_are_listed(
-    tmp_path, version, parameters
-):
-    site = "Licenses=a:1,a:1;b\nSchedulerParameters=bf_window=60"
-    target = make_target(tmp_path, site, POD, version=version, pools=POOLS)
-    wanted = {"Licenses": "a:1,a:1;b,tpu-pool-big:32", "SchedulerParameters": parameters}
-    assert {key: our_conf(target).get(key) for key in wanted} == wanted
-    assert wanted.items() <= {each.key: each.new for each in setting_changes(target)}.items()
+def test_the_sites_own_limits_on_the_schedulers_stay(tmp_path, own, added):
+    target = make_target(tmp_path, f"SchedulerParameters={own}", POD, pools=POOLS)
+    theirs, ours = our_conf(target).get("SchedulerParameters").split(f"{own},")
+    assert (theirs, {word.partition("=")[0] for word in ours.split(",")}) == ("", added)
 
 
 def test_a_pool_that_is_no_nodesets_whole_capacity_list_changes_nothing(tmp_path):
@@ -55,23 +62,26 @@ def test_a_license_of_the_sites_with_our_name_is_refused(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("site", "conf", "severity", "fix"),
+    ("site", "version", "parameters", "fix"),
     [
-        ("", {}, "note", "DefaultTime"),
-        ("", {"MaxTime": "2-0"}, "note", "bf_window=2880"),
-        ("", {"DefaultTime": "60", "MaxTime": "2-0"}, "note", "bf_window=2880"),
-        ("", {"MaxTime": "40-0"}, "note", "30 days"),
-        ("SchedulerParameters=bf_window=30", {"DefaultTime": "60"}, "note", "bf_window=60"),
-        ("PartitionName=fast Nodes=lab-pod-[0-3]", {"MaxTime": "60"}, "note", "fast"),
-        ("SchedulerType=sched/builtin", {}, "warning", "sched/backfill"),
-        ("", {"DefaultTime": "60"}, None, ""),
-        ("PartitionName=DEFAULT MaxTime=1-0", {}, None, ""),
-        ("SchedulerParameters=bf_window=2880", {"MaxTime": "2-0"}, None, ""),
+        (PREEMPTS, (24, 11), "reclaim_licenses", ""),
+        ("PreemptType=preempt/qos", (23, 2), "reclaim_licenses", ""),
+        (f"{PREEMPTS}PreemptParameters=strict_order", (26, 5), "strict_order,reclaim_licenses", ""),
+        (PREEMPTS, (22, 5), None, "23.02"),
+        (f"{PREEMPTS}Licenses=a", (24, 11), None, "reclaim_licenses"),
+        (f"{PREEMPTS}Licenses=a\nPreemptParameters=reclaim_licenses", (24, 11), None, ""),
+        ("PreemptType=preempt/none", (22, 5), None, ""),
+        ("SchedulerParameters=bf_licenses", (24, 11), None, "remove"),
+        ("SchedulerType=sched/builtin", (24, 11), None, ""),
     ],
 )
-def test_what_keeps_backfill_from_planning_is_named(tmp_path, site, conf, severity, fix):
-    found = findings(make_target(tmp_path, site, POD | {"partition_conf": conf}, pools=POOLS))
-    assert [(level, fix in text) for level, text in found] == ([(severity, True)] if fix else [])
+def test_a_pool_follows_the_sites_scheduling_or_the_admin_is_told(
+    tmp_path, site, version, parameters, fix
+):
+    target = make_target(tmp_path, site, POD, version=version, pools=POOLS)
+    assert our_conf(target).get("PreemptParameters") == parameters
+    told = [(level, fix in text) for level, text in findings(target)]
+    assert told == ([("warning", True)] if fix else [])
 
 
 def test_a_nodeset_that_static_slices_crowd_out_is_warned_of(tmp_path):
@@ -81,8 +91,9 @@ def test_a_nodeset_that_static_slices_crowd_out_is_warned_of(tmp_path):
 
 
 def test_a_note_is_no_warning(tmp_path, monkeypatch, capsys):
-    (tmp_path / "slurm.conf").write_text("ClusterName=lab\n")
-    (tmp_path / "slurm-tpu.yaml").write_text(config_text(POD, pools=POOLS))
+    (tmp_path / "slurm.conf").write_text(f"ClusterName=lab\n{DATABASE}")
+    weighted = POD | {"partition_conf": {"TRESBillingWeights": "CPU=1"}}
+    (tmp_path / "slurm-tpu.yaml").write_text(config_text(weighted, pools=POOLS, slurm=BILLING))
     monkeypatch.setenv("SLURM_CONF", str(tmp_path / "slurm.conf"))
     monkeypatch.delenv("SLURM_TPU_CONFIG", raising=False)
     assert main(["render", "--json", "--slurm-version", "24.11"]) == 0

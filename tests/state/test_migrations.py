@@ -50,7 +50,9 @@ def test_the_newest_sample_sets_every_field_and_is_written_back_as_it_is():
 
 
 def test_each_field_of_format_2_arrives_in_its_place():
-    assert upgraded("format-2/cache-with-every-field.json") == FULL
+    closures = {name: structs.replace(each, spared=()) for name, each in FULL.precedence.items()}
+    in_format_2 = structs.replace(FULL, precedence=closures)
+    assert upgraded("format-2/cache-with-every-field.json") == in_format_2
 
 
 @pytest.mark.parametrize(

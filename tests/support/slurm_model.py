@@ -4,15 +4,17 @@ tests/slurm/test_contract.py holds it to the behaviour of real Slurm.
 """
 
 from dataclasses import dataclass, field
+from math import inf
 
 from slurm_tpu.core.model.actions import ChangeJob, JobChange, NodeChange, SetAddresses, SetZone
 from slurm_tpu.core.model.cache_state import Program
 from slurm_tpu.core.model.hosts import NO_REASON, Host, read_reason
 from slurm_tpu.core.model.jobs import Job, PendingJob
+from slurm_tpu.core.model.scheduling import SlurmReservation
 from slurm_tpu.slurm.answers import SlurmError, Startup
 from slurm_tpu.slurm.client import batches
+from tests.support.scheduler_model import ACTIVE, Scheduler
 
-ACTIVE = ("CONFIGURING", "RUNNING", "COMPLETING")
 MIN_JOB_AGE = 300
 REQUEUE_DELAY = 120
 REBOOT_TIMEOUT = 40
@@ -26,6 +28,8 @@ class Partition:
     resume_timeout: float = 1200
     suspend_timeout: float = 300
     licenses: dict = field(default_factory=dict)  # that the guard gives each job
+    tier: int = 1
+    cloud: bool = True  # if not, its nodes are always up
 
 
 @dataclass
@@ -44,15 +48,20 @@ class Node:
     passed_over: bool = False  # by a restarted slurmctld, though it shows as idle
 
 
-@dataclass
+@dataclass(eq=False)
 class ModelJob:
     id: int
-    partition: str
+    partition: str  # or several, with commas
     seconds: float
     batch: bool = True
     het: tuple = ()  # the ids of all components
     array: int = 0  # the id of its first task
     required: tuple = ()  # --nodelist
+    excluded: tuple = ()
+    reservation: str = ""
+    time_limit: float = inf
+    licenses: dict = field(default_factory=dict)  # the site's own
+    ran_in: str = ""  # the partition that Slurm chose
     slices: int = 1  # by -N, under block topology
     user: str = "ada"
     state: str = "PENDING"
@@ -66,6 +75,10 @@ class ModelJob:
     comment: str = ""
     unopened: tuple = ()
     notices: list = field(default_factory=list)
+
+    @property
+    def partitions(self):
+        return tuple(self.partition.split(","))
 
     @property
     def name(self):
@@ -90,6 +103,7 @@ class SlurmModel:
         self.configure(partitions)
         self.all_jobs = {}
         self.licenses = {}
+        self.scheduler = Scheduler(self)
         self.schedules = True
         self.started_at = 0
         self.standby = False  # whether another controller than this machine's is in control
@@ -104,12 +118,10 @@ class SlurmModel:
     def configure(self, partitions):
         """As after an edit of slurm.conf. Nodes that it no longer has must be free of jobs."""
         self.partitions = partitions
-        self.nodes = {
-            host: self.nodes.get(host) or Node(host, name, host)
-            for name, partition in partitions.items()
-            for hosts in partition.slices
-            for host in hosts
-        }
+        known, self.nodes = self.nodes, {}
+        for name, partition in partitions.items():
+            for host in (host for hosts in partition.slices for host in hosts):
+                self.nodes.setdefault(host, known.get(host) or _new_node(host, name, partition))
 
     # What the driver uses.
 
@@ -120,7 +132,7 @@ class SlurmModel:
     def jobs(self, ids=None):
         oldest = self.clock() - self.min_job_age
         return tuple(
-            _job(job)
+            _job(job, self.scheduler.licenses_of(job))
             for job in self.all_jobs.values()
             if job.hosts
             and (ids is None or not {job.id, job.array, *job.het[:1]}.isdisjoint(ids))
@@ -134,8 +146,17 @@ class SlurmModel:
         return self.jobs(), self.pending()
 
     def pending(self):
-        jobs = self.all_jobs.values()
-        return tuple(self._pending(job) for job in jobs if job.state in ("PENDING", "COMPLETING"))
+        jobs = (job for job in self.all_jobs.values() if job.state in ("PENDING", "COMPLETING"))
+        used = self.scheduler.licenses_in_use()
+        return tuple(self._pending(job, used) for job in jobs)
+
+    def reservations(self):
+        found = self.scheduler.reservations
+        return tuple(SlurmReservation(r.name, r.hosts, r.starts_at, r.ends_at) for r in found)
+
+    def free_licenses(self):
+        used = self.scheduler.licenses_in_use()
+        return {name: count - used[name] for name, count in self.licenses.items()}
 
     def startup(self):
         return Startup(self.started_at, launch_grace=21)
@@ -179,11 +200,13 @@ class SlurmModel:
 
     # What users and workers do.
 
-    def submit(self, partition, seconds, batch=True, components=1, slices=1):
+    def submit(self, partition, seconds, batch=True, components=1, slices=1, **request):
         ids = tuple(range(len(self.all_jobs) + 1, len(self.all_jobs) + 1 + components))
         for number in ids:
             het = ids if components > 1 else ()
-            job = ModelJob(number, partition, seconds, batch, het, eligible_at=self.clock())
+            job = ModelJob(
+                number, partition, seconds, batch, het, eligible_at=self.clock(), **request
+            )
             job.slices = slices
             self.all_jobs[number] = job
         self._changed = True
@@ -273,7 +296,9 @@ class SlurmModel:
 
     def tick(self):
         self._run_jobs()
-        self._schedule()
+        backfill, self._changed = self._changed, False  # it runs only after some change
+        if self.schedules:
+            self.scheduler.run(backfill)
         self._run_jobs()
         calls = {program: [] for program in Program}
         for node in self.nodes.values():
@@ -287,6 +312,7 @@ class SlurmModel:
     def _host(self, node):
         base = "down" if node.down else "allocated" if node.job else "idle"
         flags = frozenset((base, *node.flags))
+        flags |= {"reserved"} if self.scheduler.is_reserved(node.name) else set()
         if not node.reason:
             return Host(node.name, flags, node.address, zone=node.zone)
         return Host(node.name, flags, node.address, *read_reason(node.reason), node.zone)
@@ -448,57 +474,11 @@ class SlurmModel:
             return True
         return job.state in ACTIVE and all(self.nodes[h].flags.isdisjoint(off) for h in job.hosts)
 
-    def _schedule(self):
-        """Only backfill starts a heterogeneous job, and it runs only after some change."""
-        backfill, self._changed = self._changed, False
-        for job in self.all_jobs.values() if self.schedules else ():
-            if job.state != "PENDING" or job.held or job.eligible_at > self.clock():
-                continue
-            if job.het and (not backfill or self.lacks_a_component(job)):
-                continue
-            if self._lacks_licenses(self._components(job)[0]):
-                continue  # with no time limits, backfill lets later jobs overtake it
-            parts = [part for part in self._components(job) if part.state == "PENDING"]
-            chosen = []
-            for part in parts:
-                chosen += self._slices_for(part, taken=chosen)[: part.slices]
-            for part in parts if len(chosen) == sum(part.slices for part in parts) else ():
-                hosts = sum(sorted(chosen.pop(0) for _ in range(part.slices)), ())
-                part.state, part.hosts, part.started_at = "CONFIGURING", hosts, self.clock()
-                for host in hosts:
-                    self.nodes[host].job = part
-
-    def _licenses_of(self, job):
-        """As from 24.11, where only the leader of a heterogeneous job may have any."""
-        leads = job.id == self._components(job)[0].id
-        per_slice = self.partitions[job.partition].licenses if leads else {}
-        return {name: count * job.slices for name, count in per_slice.items()}
-
-    def _lacks_licenses(self, job):
-        return any(
-            count + self._in_use(name) > self.licenses[name]
-            for name, count in self._licenses_of(job).items()
-        )
-
-    def _in_use(self, name):
-        active = (job for job in self.all_jobs.values() if job.state in ACTIVE)
-        return sum(self._licenses_of(job).get(name, 0) for job in active)
-
-    def _slices_for(self, job, taken):
-        """Those that are up come first."""
-        free = [hosts for hosts in self.partitions[job.partition].slices if self._free(hosts)]
-        free = [s for s in free if not (job.het and any(self.nodes[h].was_down for h in s))]
-        fitting = (h for h in free if h not in taken and set(job.required) <= set(h))
-        return sorted(fitting, key=lambda hosts: "powered_down" in self.nodes[hosts[0]].flags)
-
-    def _free(self, hosts):
-        for node in map(self.nodes.get, hosts):
-            if node.job or node.down or node.passed_over or node.flags & {"drain", "powering_down"}:
-                return False
-            asleep = not node.flags.isdisjoint(("powered_down", "powering_up"))
-            if "not_responding" in node.flags and not asleep:
-                return False
-        return True
+    def start(self, job, partition, hosts):
+        job.state, job.hosts, job.started_at = "CONFIGURING", hosts, self.clock()
+        job.ran_in = partition
+        for host in hosts:
+            self.nodes[host].job = job
 
     def _change_job(self, action):
         if action.change is JobChange.NOTIFY:
@@ -539,12 +519,12 @@ class SlurmModel:
         elif job.batch and job.state in ("CANCELLED", "COMPLETED"):
             job.state, job.hosts, job.eligible_at = "PENDING", (), self.clock() + REQUEUE_DELAY
 
-    def _pending(self, job):
+    def _pending(self, job, used):
         later = job.eligible_at > self.clock()
-        short_of = "Licenses" if self._lacks_licenses(job) else "Resources"
+        short_of = "Licenses" if self.scheduler.lacks_licenses(job, used) else "Resources"
         return PendingJob(
             id=job.id,
-            partitions=(job.partition,),
+            partitions=job.partitions,
             priority=0 if job.held else 1_000_000 - job.id,
             eligible_at=job.eligible_at,
             reason="JobHeldAdmin" if job.held else "BeginTime" if later else short_of,
@@ -553,9 +533,12 @@ class SlurmModel:
             het_leader=job.het[0] if job.het else 0,
             requeueable=job.batch,
             required=job.required,
-            licenses=tuple(self._licenses_of(job).items()),
+            excluded=job.excluded,
+            reservation=job.reservation,
+            time_limit=job.time_limit,
+            licenses=tuple(self.scheduler.licenses_of(job).items()),
             comment=job.comment,
-            size=job.slices * len(self.partitions[job.partition].slices[0]),
+            size=job.slices * len(self.partitions[job.partitions[0]].slices[0]),
         )
 
     def _components(self, job):
@@ -575,7 +558,11 @@ class SlurmModel:
                 node.changed_at = self.clock()
 
 
-def _job(job):
+def _new_node(host, name, partition):
+    return Node(host, name, host) if partition.cloud else Node(host, name, host, flags=set())
+
+
+def _job(job, licenses):
     return Job(
         id=job.id,
         state=job.state,
@@ -590,4 +577,6 @@ def _job(job):
         comment=job.comment,
         name=job.name,
         unopened=job.unopened if job.state == "FAILED" else (),
+        partition=job.ran_in,
+        licenses=tuple(licenses.items()),
     )

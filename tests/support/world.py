@@ -13,9 +13,11 @@ from msgspec import structs
 from slurm_tpu.cloud.tpu.backend import TpuBackend
 from slurm_tpu.config.load import parse_config
 from slurm_tpu.config.model import Api
+from slurm_tpu.core.model import scheduling
 from slurm_tpu.core.model.actions import ChangeJob, ChangeNodes, JobChange, NodeChange
 from slurm_tpu.core.model.cache_state import Request
 from slurm_tpu.core.model.pools import licenses
+from slurm_tpu.core.model.scheduling import Preemption
 from slurm_tpu.core.model.site import Site, Trust
 from slurm_tpu.core.model.slices import all_slices, host_run, nodeset_slices
 from slurm_tpu.driver import adoption, processes, schedule
@@ -32,6 +34,8 @@ from slurm_tpu.worker.protocol import PREEMPTION_NOTICE, REPORT_ATTRIBUTE, RUN_A
 from tests.support import zone_prolog
 from tests.support.direct_backend import DirectBackend, FakeClock
 from tests.support.direct_compute import DirectTransport, direct_compute
+from tests.support.own_site import OwnSite, rendered_parameters
+from tests.support.scheduler_model import Reservation
 from tests.support.slurm_model import Partition, SlurmModel
 
 PROJECT = "lab-project"
@@ -89,6 +93,12 @@ def partitions_of(config):
         for each in config.nodesets
         for slices in [nodeset_slices(config.cluster_name, each)]
     }
+
+
+def _as_shown(partition):
+    nodes = tuple(host for hosts in partition.slices for host in hosts)
+    size = len(partition.slices[0]) if partition.slices else 1
+    return scheduling.Partition(nodes, size, partition.tier, preemptible=True)
 
 
 def steps_of(result):
@@ -179,7 +189,8 @@ class Process:
 
 
 class World:
-    def __init__(self, state_dir, config=None, keeps_reasons=False):
+    def __init__(self, state_dir, config=None, keeps_reasons=False, own_site=None):
+        self.own_site = own_site or OwnSite()  # `render` takes up a change
         self.clock = FakeClock()
         self.clock_error = 0  # of our processes' clock
         self.folder = Folder(state_dir)
@@ -421,15 +432,28 @@ class World:
 
     def render(self):
         """And restart slurmctld."""
-        partitions = partitions_of(self.config)
+        partitions, own = self.partitions(), self.own_site
         self.slurm.configure(partitions)
-        self.slurm.licenses = {each.name: each.count for each in licenses(self.config)}
+        self.slurm.licenses = own.licenses | {one.name: one.count for one in licenses(self.config)}
+        parameters = rendered_parameters(self.config.pools != {}, own.slurm_conf)
+        self.slurm.scheduler.parameters, self.slurm.scheduler.preempts = parameters, own.preempts
+        reclaims = own.preempts and "reclaim_licenses" in parameters
         self.slurm.restart()
         self.site = structs.replace(
             self.site,
             never_suspended=frozenset().union(*(each.static for each in partitions.values())),
-            slice_sizes=tuple((n.name, n.accelerator.hosts) for n in self.config.nodesets),
+            partitions={name: _as_shown(each) for name, each in partitions.items()},
+            preemption=Preemption.BY_PARTITION if reclaims else Preemption.NONE,
         )
+
+    def partitions(self):
+        """Ours as they would be rendered now, and then the site's own."""
+        ours = partitions_of(self.config)
+        return ours | self.own_site.partitions(ours)
+
+    def reserve(self, name, *hosts, starts_in=0, seconds=10**6):
+        begins = self.clock() + starts_in
+        self.slurm.scheduler.reservations.append(Reservation(name, hosts, begins, begins + seconds))
 
     def scontrol(self, change, *hosts, reason=None):
         self.slurm.do(ChangeNodes(NodeChange(change), hosts, reason))

@@ -9,7 +9,7 @@ PATIENCE = 40
 def lets_start(slurm, parts):
     """Whether the job with these components starts now. If not, the prolog goes on waiting."""
     job, names = parts[0], [name for part in parts for name in part.hosts]
-    own = next(s for s in slurm.partitions[job.partition].slices if names[0] in s)
+    own = next(s for s in slurm.partitions[job.ran_in].slices if names[0] in s)
     zones = {slurm.nodes[name].zone for name in names}
     if set(names) <= set(own) or (len(zones) == 1 and "" not in zones):
         return True

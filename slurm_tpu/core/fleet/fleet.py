@@ -15,6 +15,7 @@ from slurm_tpu.core.model import calls, labels
 from slurm_tpu.core.model.cache_state import (
     CacheState,
     Phase,
+    Precedence,
     Refusal,
     Regrouping,
     RolloutProgress,
@@ -26,6 +27,7 @@ from slurm_tpu.core.model.inventory import Inventory
 from slurm_tpu.core.model.jobs import Job
 from slurm_tpu.core.model.pools import PoolAnswer
 from slurm_tpu.core.model.problems import Guard
+from slurm_tpu.core.model.scheduling import TpuPartitions
 from slurm_tpu.core.model.slices import Slice, nodeset_name
 from slurm_tpu.core.model.snapshot import Snapshot
 from slurm_tpu.core.model.step import (
@@ -36,6 +38,7 @@ from slurm_tpu.core.model.step import (
     FellShort,
     FleetEffect,
     JobServed,
+    PoolFull,
     PreemptedEarly,
     RateLimited,
     Regrouped,
@@ -101,12 +104,16 @@ class Fleet:
         self.pool_answers: dict[tuple[str, str], PoolAnswer] = {}  # by slice and pool
         self.placements: dict[int, Placement | None] = {}  # by job; None if any zone will do
         self.awaited_pools: set[str] = set()  # in which a slice waits for chips to be freed
-        # The nodesets that are closed until a larger job has got its chips of their pool.
+        # The nodesets whose slices are closed, because the chips of their pool are for other jobs.
         self.closed_for_pool = dict(cached.precedence)
 
         self._regroupings = dict(cached.regroupings)
         with guard("waiting jobs"):
-            self._forget_jobs_that_started()
+            self._regroupings = {
+                group: _up_to_date(each, group, snapshot)
+                for group, each in cached.regroupings.items()
+                if snapshot.now < max(each.until, each.set_aside_until)
+            }
         self._shortfalls = dict(cached.shortfalls)
         self._records = dict(cached.records)
         self._requests = dict(cached.requests)
@@ -115,6 +122,16 @@ class Fleet:
         self._projects = {Api.TPU: set(cached.projects), Api.COMPUTE: set(cached.compute_projects)}
         self._outdated: dict[object, str] = {}
         self._targets: dict[str, str] = {}  # by nodeset
+
+    @cached_property
+    def partitions(self) -> TpuPartitions:
+        snapshot = self.snapshot
+        cluster_name = snapshot.config.cluster_name
+        return TpuPartitions(cluster_name, snapshot.site.partitions, snapshot.slices)
+
+    def is_awaited(self, nodeset: Nodeset) -> bool:
+        """Returns whether some job is pending for a partition that has slices of the nodeset."""
+        return nodeset.name in self._awaited
 
     def open_places(
         self, nodeset: Nodeset, name: str = "", record: SliceRecord = _BLANK
@@ -165,26 +182,33 @@ class Fleet:
         if not snapshot.config.tpu:
             return "TPUs are switched off; set `tpu: true` in the config"
         if nodeset.name in snapshot.policy.paused:
-            return self.closed_cause(nodeset)
+            return self.pause_notice(nodeset)
         if not snapshot.site.fits(nodeset):
             return f"Slurm's slices of {nodeset.name} have another size; {RENDER_AGAIN}"
         return self.breakers.cause(nodeset)
 
-    def bench_cause(self, nodeset: Nodeset) -> str:
-        """Returns why the nodeset's sleeping slices are drained, and so shown as `benched`."""
-        if cause := self.closed_cause(nodeset) or self.breakers.cause(nodeset):
+    def pause_notice(self, nodeset: Nodeset) -> str:
+        paused = self.snapshot.policy.paused
+        return (
+            (paused[nodeset.name] or f"{nodeset.name} is paused") if nodeset.name in paused else ""
+        )
+
+    def why_out_of_service(self, nodeset: Nodeset) -> str:
+        """Returns why no slice of the nodeset may wake, however many chips its pool has."""
+        if cause := self.pause_notice(nodeset) or self.breakers.cause(nodeset):
             return cause
         cause = self._exhausted.get(nodeset.name, "")
         return cause if cause and not self.open_places(nodeset) else ""
 
-    def closed_cause(self, nodeset: Nodeset) -> str:
-        """Returns why no slice of the nodeset may get a new job, not even one that is up."""
-        paused = self.snapshot.policy.paused
-        if nodeset.name in paused:
-            return paused[nodeset.name] or f"{nodeset.name} is paused"
-        if first := self.closed_for_pool.get(nodeset.name):
-            return f"job {first.job} is first in line for the chips of pool {first.pool}"
-        return ""
+    def bench_cause(self, view: SliceView) -> str:
+        """Returns why the slice is drained while it sleeps, and so shown as `benched`."""
+        closure = self._closure_of(view)
+        return self.why_out_of_service(view.nodeset) or (closure.cause if closure else "")
+
+    def closed_cause(self, view: SliceView) -> str:
+        """Returns why the slice may get no new job, even while it is up."""
+        closure = self._closure_of(view)
+        return self.pause_notice(view.nodeset) or (closure.cause if closure and closure.job else "")
 
     def set_aside_cause(self, name: str) -> str:
         """Returns why the slice is drained, if a job that needs another zone must not get it."""
@@ -262,6 +286,10 @@ class Fleet:
             return self._without_old_entries(state)
         return state
 
+    @cached_property
+    def _awaited(self) -> set[str]:
+        return self.partitions.nodesets(self.snapshot.slurm.index.awaited_partitions)
+
     def _without_old_entries(self, state: CacheState) -> CacheState:
         snapshot = self.snapshot
         nodesets = {nodeset.name: nodeset for nodeset in snapshot.config.nodesets}
@@ -282,22 +310,19 @@ class Fleet:
             rollouts={name: kept for name, kept in state.rollouts.items() if name in nodesets},
         )
 
-    def _forget_jobs_that_started(self) -> None:
-        """Reopens the nodesets and slices that were closed for a job which now has its nodes."""
-        snapshot, closed = self.snapshot, self.closed_for_pool.items()
-        index = snapshot.slurm.index
-        self.closed_for_pool = {n: first for n, first in closed if not index.components(first.job)}
-        self._regroupings = {
-            group: _up_to_date(each, group, snapshot)
-            for group, each in self._regroupings.items()
-            if snapshot.now < max(each.until, each.set_aside_until)
-        }
+    def _closure_of(self, view: SliceView) -> Precedence | None:
+        """Returns what closes the slice. One with other capacity is closed only on the pool's."""
+        closure = self.closed_for_pool.get(view.nodeset.name)
+        if closure is None or view.name in closure.spared or closure.pool not in self.limits.pools:
+            return None
+        has_chips = view.name in self.limits.users(self.limits.pools[closure.pool])
+        return closure if has_chips or view.nodeset.only_pool else None
 
     def _has_moved(self, name: str) -> bool:
         """Returns whether the slice was released for a job that must not return to its zone."""
         return any(name in each.moved for each in self._regroupings.values())
 
-    def _apply(self, nodeset: Nodeset, effect: FleetEffect) -> None:
+    def _apply(self, nodeset: Nodeset, effect: FleetEffect) -> None:  # noqa: C901 - a flat table
         match effect:
             case Refusal():
                 self.cooldowns.add(effect)
@@ -325,6 +350,13 @@ class Fleet:
                 )
             case Exhausted(cause):
                 self._exhausted[nodeset.name] = cause
+            case PoolFull(pool):
+                self._close_sleeping_slices(nodeset, pool)
+
+    def _close_sleeping_slices(self, nodeset: Nodeset, pool: str) -> None:
+        last = self.closed_for_pool.get(nodeset.name)
+        if not last or not last.job:
+            self.closed_for_pool[nodeset.name] = Precedence(0, pool, self.snapshot.now)
 
     def _count_preemption(self, nodeset: Nodeset, key: str) -> None:
         last_place = all(place.key == key for place in self.open_places(nodeset))
@@ -353,7 +385,7 @@ class Fleet:
 
 
 def benched_nodesets(cached: CacheState, config: Config) -> set[str]:
-    """Returns the nodesets with no open place, an open breaker, or a larger job to wait for."""
+    """Returns the nodesets with no open place, an open breaker, or no chips of their pool."""
     tripped = (name for name, each in cached.breakers.items() if breakers.is_open(each, config))
     return {*cached.exhausted, *tripped, *cached.precedence}
 

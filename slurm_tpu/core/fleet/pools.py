@@ -183,7 +183,7 @@ def _line(views: list[SliceView], fleet: Fleet) -> list[list[SliceView]]:
     for view in sorted(filter(_needs_chips, views), key=lambda view: view.name):
         if fleet.why_not_create(view.nodeset):
             continue
-        if _is_static(view):
+        if view.static:
             static.append([view])
         elif job := view.waiting_job:
             by_job[job.group].append(view)
@@ -206,14 +206,16 @@ def _serve(
     for pool in dict.fromkeys(pool for each in options.values() for pool in each.room):
         if not (asking := [view for view in waiting if pool in options[view.name].room]):
             continue
+        first, needed = asking[0], sum(view.nodeset.accelerator.chips for view in asking)
+        held = _held_by_job(first, pool, fleet)
         more = Counter((view.nodeset.name, pool) for view in asking)
         rooms = (((v.nodeset.name, pool), options[v.name].room[pool]) for v in asking)
         if any(promised[key] + more[key] > room for key, room in rooms):
             answer = PoolAnswer(Availability.OVER_MAX_SLICES, 0)
+        elif not held and _must_leave_pool(first, pool, fleet):
+            answer = PoolAnswer(Availability.KEPT_FOR_ANOTHER, needed)
         else:
-            first, needed = asking[0], sum(view.nodeset.accelerator.chips for view in asking)
-            held = _held_by_job(first, pool, fleet)
-            answer = budgets[pool].ask(needed, held, _may_wait(first), _is_static(first))
+            answer = budgets[pool].ask(needed, held, _may_wait(first), first.static)
         fleet.pool_answers |= {(view.name, pool): answer for view in asking}
         if answer.chips is Availability.BEING_FREED:
             fleet.awaited_pools.add(pool)
@@ -254,13 +256,16 @@ def _held_by_job(view: SliceView, pool: str, fleet: Fleet) -> int:
     return sum(held.get(each.name, 0) for each in slices if not each.static)
 
 
+def _must_leave_pool(view: SliceView, pool: str, fleet: Fleet) -> bool:
+    """Returns whether the slice has other capacity, and a job with none is first for the pool."""
+    closure = fleet.closed_for_pool.get(view.nodeset.name)
+    has_others = not view.nodeset.only_pool and not view.static
+    return has_others and closure is not None and closure.pool == pool
+
+
 def _others_make_way(view: SliceView) -> bool:
     """Returns whether idle slices are released for this one. They are not for keep_warm."""
-    return view.waiting_job is not None or _is_static(view)
-
-
-def _is_static(view: SliceView) -> bool:
-    return view.slice is not None and view.slice.static
+    return view.waiting_job is not None or view.static
 
 
 def _may_wait(view: SliceView) -> bool:

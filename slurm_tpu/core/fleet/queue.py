@@ -1,180 +1,214 @@
-"""Our model of Slurm's queue: the nodesets and slices that each pending job may have, and its turn.
+"""Our one model of Slurm's queue: which slices a pending job may have, and when its turn comes."""
 
-A pool's chips are Slurm licenses. Backfill keeps licenses for a large job only if time limits tell
-it when they will be free, and soon enough. Otherwise it starts every smaller job that fits, so we
-close the smaller nodesets until the large job has started.
-"""
-
-from collections import defaultdict
-from collections.abc import Iterable
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
+from math import ceil, inf
 
-from msgspec import Struct, structs
-
-from slurm_tpu.core.fleet.fleet import Fleet, benched_nodesets
+from slurm_tpu.core.fleet.fleet import Fleet
 from slurm_tpu.core.model import pools
-from slurm_tpu.core.model.cache_state import Precedence
 from slurm_tpu.core.model.hosts import Host
-from slurm_tpu.core.model.jobs import PendingJob
-from slurm_tpu.core.model.pools import License
-from slurm_tpu.core.model.snapshot import Snapshot
+from slurm_tpu.core.model.jobs import Job, PendingJob
+from slurm_tpu.core.model.scheduling import Preemption, SlurmReservation
 from slurm_tpu.core.model.view import SliceView
 
-_LACKS_LICENSES = "Licenses"  # Slurm's Reason
-
-
-class LicenseLine(Struct, frozen=True):
-    """The jobs that wait for one of a pool's licenses."""
-
-    license: License
-    jobs: list[PendingJob]  # in Slurm's order; never empty
-    busy: list[SliceView]  # the slices that use the license and have a job
-
-    @property
-    def needed(self) -> int:
-        """Returns how many licenses the first job needs."""
-        return dict(self.jobs[0].licenses)[self.license.name]
-
-    @property
-    def first_lacks_chips(self) -> bool:
-        """Returns whether running jobs must end before the first job can start."""
-        return bool(self.busy) and _chips(self.busy) + self.needed > self.license.count
+_ByNodeset = dict[str, list[SliceView]]
 
 
 class Queue:
-    """Answers questions about the pending jobs. It needs a view of every slice."""
+    """Answers questions about the pending jobs. It needs a view of every slice.
 
-    def __init__(self, snapshot: Snapshot, views: list[SliceView]) -> None:
-        self.snapshot = snapshot
+    A slice is `allowed` for a job by the job's own request, `in_service` unless an admin or a fault
+    has taken it out, and `free` if Slurm could give it to some job at this moment.
+    """
+
+    def __init__(self, fleet: Fleet, views: list[SliceView]) -> None:
+        self.fleet = fleet
+        self.snapshot = snapshot = fleet.snapshot
+        self.views = views
         self.pending = snapshot.slurm.pending or ()
-        self._members: dict[str, list[SliceView]] = {n.name: [] for n in snapshot.config.nodesets}
+        self.members: _ByNodeset = {each.name: [] for each in snapshot.config.nodesets}
         for view in views:
             if view.slice:
-                self._members[view.slice.nodeset.name].append(view)
-        self._views = views
-        self._usable: dict[str, list[SliceView]] = {}
+                self.members[view.slice.nodeset.name].append(view)
+        # A long queue has few different requests, so each answer is worked out once.
+        self._asked: dict[object, _ByNodeset] = {}
+        self._allowed: dict[object, _ByNodeset] = {}
+        self._free: _ByNodeset = {}
+        self._in_service: _ByNodeset = {}
 
     def nodesets_of(self, job: PendingJob) -> list[str]:
-        """Returns the nodesets that the job may run on. Each has a partition of its own name."""
-        return [name for name in job.partitions if name in self._members]
+        """Returns the nodesets that the job's partitions and --exclude leave it a slice of."""
+        return list(self._asked_for(job))
 
     def may_run_elsewhere(self, job: PendingJob) -> bool:
         """Returns whether the job may also run on the site's own nodes."""
-        return len(self.nodesets_of(job)) < len(job.partitions)
+        return not all(map(self.fleet.partitions.slices, job.partitions))
 
-    def usable(self, nodeset: str) -> list[SliceView]:
-        """Returns the nodeset's slices that Slurm could give to a job at this moment."""
-        if nodeset not in self._usable:
-            free = (v for v in self._members[nodeset] if v.in_slurm and not v.active_jobs)
-            self._usable[nodeset] = [view for view in free if all(map(_is_usable, view.hosts))]
-        return self._usable[nodeset]
+    def allowed(self, job: PendingJob, nodeset: str) -> list[SliceView]:
+        """Returns the nodeset's slices that the job could start on now, if they were free."""
+        if (key := job.request) not in self._allowed:
+            self._allowed[key] = {
+                name: [v for v in views if _fits_nodelist(job, v) and self._unreserved(job, v)]
+                for name, views in self._asked_for(job).items()
+            }
+        return self._allowed[key].get(nodeset, [])
+
+    def free(self, nodeset: str) -> list[SliceView]:
+        if nodeset not in self._free:
+            idle = (v for v in self.members[nodeset] if v.in_slurm and not v.active_jobs)
+            self._free[nodeset] = [view for view in idle if all(map(_is_free, view.hosts))]
+        return self._free[nodeset]
+
+    def in_service(self, nodeset: str) -> list[SliceView]:
+        if nodeset not in self._in_service:
+            members = self.members[nodeset]
+            is_open = members and not self.fleet.why_out_of_service(members[0].nodeset)
+            self._in_service[nodeset] = list(filter(_is_in_service, members)) if is_open else []
+        return self._in_service[nodeset]
+
+    def slices_for(
+        self, parts: list[PendingJob], nodeset: str, among: list[SliceView]
+    ) -> list[SliceView]:
+        """Returns those slices of `among` that a job could have, or none if they are too few."""
+        wanting = [job for job in parts if nodeset in self._asked_for(job)]
+        names = {view.name for view in among}
+        options = [[v for v in self.allowed(job, nodeset) if v.name in names] for job in wanting]
+        found = {view.name: view for views in options for view in views}
+        if not found or not all(map(_are_enough, options, wanting)):
+            return []
+        size = len(among[0].host_names)
+        enough = len(found) >= sum(ceil(job.size / size) for job in wanting)
+        return list(found.values()) if enough else []
+
+    def has_reservation_ahead(self, view: SliceView) -> bool:
+        """Returns whether a reservation has, or will have, any of the slice's hosts."""
+        return any(host in self._reservations for host in view.host_names)
 
     @cached_property
     def by_nodeset(self) -> dict[str, list[PendingJob]]:
         """Returns the pending jobs of each nodeset that has any, in the config's order."""
-        jobs: dict[str, list[PendingJob]] = {name: [] for name in self._members}
+        jobs: dict[str, list[PendingJob]] = {name: [] for name in self.members}
         for job in self.pending:
-            for name in self.nodesets_of(job):
+            for name in self._asked_for(job):
                 jobs[name].append(job)
         return {name: found for name, found in jobs.items() if found}
 
-    def first_in_line(self, nodeset: str) -> list[PendingJob]:
-        """Returns the components of the first job that nothing but a lack of nodes holds back."""
-        index, now = self.snapshot.slurm.index, self.snapshot.now
-        for job in sorted(self.by_nodeset[nodeset], key=lambda job: job.place_in_line):
-            if job.group not in self._await_licenses and in_line(job, now):
-                parts = index.pending(job.group) if job.het_leader else [job]
-                if all(in_line(part, now) for part in parts):
-                    return parts
-        return []
+    def line(self, nodesets: Iterable[str]) -> Iterator[list[PendingJob]]:
+        """Yields the components of each job that is in line for the nodesets, in Slurm's order."""
+        jobs = {job.id: job for name in nodesets for job in self.by_nodeset.get(name, ())}
+        ordered = sorted(filter(self.is_in_line, jobs.values()), key=self.place)
+        for job in {job.group: job for job in ordered}.values():
+            parts = self.snapshot.slurm.index.pending(job.group) if job.het_leader else [job]
+            if all(map(self.is_in_line, parts)):
+                yield parts
 
-    @cached_property
-    def license_lines(self) -> list[LicenseLine]:
-        """Returns the line of each license that some job waits for."""
-        waiting = defaultdict(list)
-        for job in sorted(self._could_start_with_chips(), key=lambda job: job.place_in_line):
-            for name, _ in job.licenses:
-                waiting[name].append(job)
-        lines = []
-        for each in pools.licenses(self.snapshot.config) if waiting else ():
-            if jobs := waiting.get(each.name):
-                views = (view for nodeset in each.nodesets for view in self._members[nodeset.name])
-                lines.append(LicenseLine(each, jobs, [view for view in views if view.wanted]))
-        return lines
+    def is_in_line(self, job: PendingJob) -> bool:
+        """Returns whether the job waits only for nodes, for a pool's chips, or for the scheduler.
 
-    @cached_property
-    def _await_licenses(self) -> set[int]:
-        """Returns the jobs that rightly wait for licenses: for their turn, or for jobs to end."""
-        lines = self.license_lines
-        firsts = {line.jobs[0].group for line in lines if line.first_lacks_chips}
-        return firsts.union(job.group for line in lines for job in line.jobs[1:])
-
-    def _could_start_with_chips(self) -> list[PendingJob]:
-        """Returns the pending jobs that could start if their pool had free chips.
-
-        A job that waits for drained or paused nodes must not hold up other jobs.
+        Slurm's Reason does not say whose licenses a job lacks, so the site's own are counted.
         """
-        snapshot, cached = self.snapshot, self.snapshot.cache_state
-        jobs = [job for job in self.pending if job.licenses and in_line(job, snapshot.now)]
-        if not jobs:
-            return []
-        closed = benched_nodesets(cached, snapshot.config) - cached.precedence.keys()
-        closed |= snapshot.policy.paused.keys()
-        taken = (v for v in self._views if v.kept or any(h.marked_by_admin for h in v.hosts))
-        out = {name for view in taken for name in view.host_names}
-        serving = {n for n, views in self._members.items() if any(v.name not in out for v in views)}
-        serving -= closed
-        jobs = [job for job in jobs if out.isdisjoint(job.required)]
-        return [job for job in jobs if not serving.isdisjoint(self.nodesets_of(job))]
+        if not job.eligible(self.snapshot.now):
+            return False
+        if job.awaits_licenses and not pools.of_pools(job.licenses):
+            return False
+        free = self.snapshot.slurm.constraints.free_licenses
+        return all(n <= free.get(name, inf) for name, n in pools.of_site(job.licenses).items())
+
+    def place(self, job: PendingJob) -> tuple[float, ...]:
+        """Returns a key that sorts jobs as Slurm does. Priorities may all be equal."""
+        preempts = len(self.snapshot.slurm.constraints.preempted_by_qos.get(job.qos, ()))
+        first = -preempts, not job.reservation, -self._tier(job.partitions)
+        return *first, -job.priority, job.submitted_at, job.group
+
+    def lacks_licenses(self, job: PendingJob) -> bool:
+        """Returns whether other jobs have the pool's licenses that this job needs."""
+        ours = pools.of_pools(job.licenses)
+        return any(count > self._free_licenses[name] for name, count in ours.items())
+
+    def may_preempt(self, job: PendingJob, other: Job) -> bool:
+        """Returns whether Slurm would end the other job to give its licenses to this one."""
+        site = self.snapshot.site
+        if job.het_leader or not pools.of_pools(job.licenses) or not pools.of_pools(other.licenses):
+            return False
+        if site.preemption is Preemption.BY_QOS:
+            preempted = self.snapshot.slurm.constraints.preempted_by_qos.get(job.qos, ())
+            return other.qos in preempted
+        theirs = site.partitions.get(other.partition)
+        if site.preemption is Preemption.NONE or theirs is None:
+            return False
+        return theirs.preemptible and theirs.tier < self._tier(job.partitions)
+
+    @cached_property
+    def _free_licenses(self) -> Counter[str]:
+        """Returns what jobs leave of the pools' licenses, by the same read as the jobs."""
+        free = Counter({each.name: each.count for each in pools.licenses(self.snapshot.config)})
+        for job in self.snapshot.slurm.jobs:
+            free.subtract({} if job.finished else pools.of_pools(job.licenses))
+        return free
+
+    @cached_property
+    def _reservations(self) -> dict[str, list[SlurmReservation]]:
+        by_host = defaultdict(list)
+        for each in self.snapshot.slurm.constraints.reservations:
+            for host in each.nodes if self.snapshot.now < each.ends_at else ():
+                by_host[host].append(each)
+        return dict(by_host)
+
+    def _tier(self, partitions: Sequence[str]) -> int:
+        known = self.snapshot.site.partitions
+        with_slices = filter(self.fleet.partitions.slices, partitions)
+        return max((known[name].tier for name in with_slices if name in known), default=1)
+
+    def _asked_for(self, job: PendingJob) -> _ByNodeset:
+        key = job.partitions, job.excluded
+        if key not in self._asked:
+            slices = [
+                each for name in job.partitions for each in self.fleet.partitions.slices(name)
+            ]
+            excluded = set(job.excluded if slices else ())
+            names = {each.name for each in slices if excluded.isdisjoint(each.hosts)}
+            nodesets = dict.fromkeys(each.nodeset.name for each in slices if each.name in names)
+            self._asked[key] = {
+                n: [v for v in self.members[n] if v.name in names] for n in nodesets
+            }
+        return self._asked[key]
+
+    def _unreserved(self, job: PendingJob, view: SliceView) -> bool:
+        """Returns whether reservations let the job have the slice from now until its time limit."""
+        now, named = self.snapshot.now, job.reservation.split(",")
+        own = [each for each in self.snapshot.slurm.constraints.reservations if each.name in named]
+        needs_own = bool(job.reservation) and not any(each.flexible for each in own)
+        for host in view.host_names:
+            here = self._reservations.get(host, ())
+            is_own = any(each.name in named and each.starts_at <= now for each in here)
+            others = (each for each in here if each.name not in named)
+            if not is_own and (
+                needs_own or any(r.starts_at < now + job.time_limit for r in others)
+            ):
+                return False
+        return True
 
 
-def in_line(job: PendingJob, now: float) -> bool:
-    """Returns whether the job is eligible to start, or would be but for our licenses."""
-    if job.reason == _LACKS_LICENSES and job.licenses:
-        ours = all(name.startswith(pools.LICENSE_PREFIX) for name, _ in job.licenses)
-        return ours and structs.replace(job, reason="None").eligible(now)
-    return job.eligible(now)
+def _fits_nodelist(job: PendingJob, view: SliceView) -> bool:
+    has_room = not job.required or len(job.required) < job.size
+    return has_room or not set(view.host_names).isdisjoint(job.required)
 
 
-def nodesets_to_close(queue: Queue, fleet: Fleet) -> dict[str, Precedence]:
-    """Returns the nodesets whose small jobs would starve the first job in a pool's line."""
-    snapshot, closed = fleet.snapshot, {}
-    for line in queue.license_lines:
-        first = line.jobs[0]
-        names = queue.nodesets_of(first)
-        own = (nodeset for nodeset in snapshot.config.nodesets if nodeset.name in names)
-        can_start = any(queue.usable(n.name) and not fleet.why_not_create(n) for n in own)
-        if can_start and _would_starve(line, snapshot):
-            for nodeset in line.license.nodesets:
-                if nodeset.name not in names and nodeset.accelerator.chips < line.needed:
-                    closed[nodeset.name] = Precedence(first.group, line.license.pool, snapshot.now)
-    return closed
+def _are_enough(views: list[SliceView], job: PendingJob) -> bool:
+    hosts = {name for view in views for name in view.host_names}
+    return len(hosts) >= job.size and hosts.issuperset(job.required)
 
 
-def _would_starve(line: LicenseLine, snapshot: Snapshot) -> bool:
-    """Returns whether backfill would let smaller jobs overtake the first job for ever."""
-    first, spare = line.jobs[0], line.license.count - line.needed
-    # Where slices of its own size leave it no room, it starts when one of those is free.
-    as_large = (view for view in line.busy if view.nodeset.accelerator.chips >= line.needed)
-    if not line.first_lacks_chips or _chips(as_large) > spare:
-        return False
-    # Its StartTime does not tell, as backfill gives the end of its window when it has no plan.
-    horizon = snapshot.now + snapshot.site.backfill_window
-    lasting = (v for v in line.busy if any(not 0 < j.ended_at < horizon for j in v.active_jobs))
-    # From 24.11 an srun gets any licenses that are free as it is submitted, whatever the plan.
-    jobs = (job for view in line.busy for job in view.active_jobs)
-    return _chips(lasting) > spare or any(j.group > first.group and not j.requeueable for j in jobs)
+def _is_in_service(view: SliceView) -> bool:
+    """Returns whether the slice will take a job again with no admin's help."""
+    return view.in_slurm and not view.kept and not any(h.marked_by_admin for h in view.hosts)
 
 
-def _is_usable(host: Host) -> bool:
+def _is_free(host: Host) -> bool:
     """Returns whether a job could have the host. A host that is off is not meant to respond."""
     if host.plainly_asleep:
         return True
     silent = host.registered and "not_responding" in host.flags
-    reserved = not host.flags.isdisjoint(("reserved", "maintenance"))
     busy = host.allocated or host.closing or host.rebooting
-    return not (host.down or host.drained or host.marked_by_admin or busy or silent or reserved)
-
-
-def _chips(views: Iterable[SliceView]) -> int:
-    return sum(view.nodeset.accelerator.chips for view in views)
+    return not (host.down or host.drained or host.marked_by_admin or busy or silent)

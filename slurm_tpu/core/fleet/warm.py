@@ -32,18 +32,18 @@ def can_be_held(view: SliceView) -> bool:
     if view.record.phase is Phase.RELEASING:
         return False
     closed = (h.drained or h.down or h.closing or h.rebooting or h.asleep for h in view.hosts)
-    return not any(closed) and not any(host.marked_by_admin for host in view.hosts)
+    return not any(closed) and not any(h.marked_by_admin or h.reserved for h in view.hosts)
 
 
-def spare_chips(free: dict[str, int], queue: Queue, views: list[SliceView]) -> dict[str, int]:
+def spare_chips(free: dict[str, int], in_line: set[str], views: list[SliceView]) -> dict[str, int]:
     """Returns the free chips of each pool that no job waits for, or is being requeued to."""
     requeued = (view.nodeset.pool_order for view in views if view.slice and view.record.requeue)
-    awaited = {line.license.pool for line in queue.license_lines}.union(*requeued)
+    awaited = in_line.union(*requeued)
     return {pool: chips for pool, chips in free.items() if pool not in awaited and chips >= 0}
 
 
 def choose_warm(
-    views: list[SliceView], fleet: Fleet, spare: dict[str, int], skipped: Container[str]
+    views: list[SliceView], queue: Queue, spare: dict[str, int], skipped: Container[str]
 ) -> list[SliceView]:
     """Returns the views with `warm` filled in, where a nodeset has keep_warm and is not `skipped`.
 
@@ -55,25 +55,40 @@ def choose_warm(
             members[view.nodeset.name].append(view)
     decided: dict[str, SliceView] = {}
     for name, group in members.items():
-        with fleet.guard(f"keep_warm of {name}"):
-            chosen = {view.name for view in _choose(group, fleet, spare)}
+        with queue.fleet.guard(f"keep_warm of {name}"):
+            chosen = {view.name for view in _choose(group, queue, spare)}
             decided |= {v.name: structs.replace(v, warm=v.name in chosen) for v in group}
     return [decided.get(view.name, view) for view in views]
 
 
-def _choose(members: list[SliceView], fleet: Fleet, spare: dict[str, int]) -> list[SliceView]:
+def _choose(members: list[SliceView], queue: Queue, spare: dict[str, int]) -> list[SliceView]:
     """Returns one nodeset's warm slices: those that are awake, and then some to wake."""
-    nodeset = members[0].nodeset
+    nodeset, fleet = members[0].nodeset, queue.fleet
     wanted = slices_wanted(nodeset, fleet)
-    awake = sorted(filter(can_be_held, members), key=_readiness)[:wanted]
-    if len(awake) == wanted or fleet.why_not_create(nodeset) or fleet.bench_cause(nodeset):
+    useful = _useful(members, wanted, queue)
+    awake = sorted(filter(can_be_held, useful), key=_readiness)[:wanted]
+    if len(awake) == wanted or fleet.why_not_create(nodeset) or fleet.why_out_of_service(nodeset):
         return awake
     if any(map(_was_rejected, members)):
         return awake
-    asleep = sorted(filter(_can_be_woken, members), key=lambda view: view.cloud_slice is None)
+    asleep = sorted(filter(_can_be_woken, useful), key=lambda view: view.cloud_slice is None)
     asking = sum(any(h.waking for h in v.hosts) and not v.record.tpu.ref for v in members)
     lacking = min(wanted - len(awake), len(asleep))
     return awake + asleep[: _room(nodeset, fleet, spare, lacking, asking)]
+
+
+def _useful(members: list[SliceView], wanted: int, queue: Queue) -> list[SliceView]:
+    """Returns the slices that jobs can have. Any other would only keep its room from them.
+
+    A job that has found no room decides. Otherwise a coming reservation bars every long job.
+    """
+    name = members[0].nodeset.name
+    found_no_room = name in queue.snapshot.cache_state.exhausted
+    for parts in queue.line([name]) if found_no_room else ():
+        if allowed := {view.name for view in queue.slices_for(parts, name, queue.members[name])}:
+            return [view for view in members if view.name in allowed]
+    clear = [view for view in members if not view.static and not queue.has_reservation_ahead(view)]
+    return clear if len(clear) >= wanted else members
 
 
 def _readiness(view: SliceView) -> tuple[bool, bool]:
@@ -92,7 +107,7 @@ def _can_be_woken(view: SliceView) -> bool:
         return False
     at_rest = view.record.phase is Phase.ASLEEP and view.state in (None, TpuState.STOPPED)
     free = (h.asleep and not (h.drained or h.down or h.marked_by_admin) for h in view.hosts)
-    return at_rest and all(free)
+    return at_rest and all(free) and not any(host.reserved for host in view.hosts)
 
 
 def _room(nodeset: Nodeset, fleet: Fleet, spare: dict[str, int], most: int, asking: int) -> int:

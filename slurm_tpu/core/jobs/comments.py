@@ -4,6 +4,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
+from slurm_tpu.config.model import Nodeset
 from slurm_tpu.core.fleet.fleet import Fleet
 from slurm_tpu.core.fleet.queue import Queue
 from slurm_tpu.core.model.actions import ChangeJob, JobChange
@@ -64,7 +65,7 @@ def notices(queue: Queue, fleet: Fleet) -> dict[str, tuple[ChangeJob, ...]]:
     texts = {
         nodeset.name: our_reason(f"{CLOSED.removeprefix(PREFIX).strip()} {cause}")
         for nodeset in fleet.snapshot.config.nodesets
-        if (cause := fleet.closed_cause(nodeset))
+        if (cause := _closed_cause(nodeset, fleet))
     }
     changes = defaultdict(list)
     for job in queue.pending if texts else (j for j in queue.pending if j.comment):
@@ -72,6 +73,11 @@ def notices(queue: Queue, fleet: Fleet) -> dict[str, tuple[ChangeJob, ...]]:
             if change := _notice(job, texts, queue):
                 changes[change.text].append(change)
     return {text: tuple(found) for text, found in changes.items()}
+
+
+def _closed_cause(nodeset: Nodeset, fleet: Fleet) -> str:
+    closure = fleet.closed_for_pool.get(nodeset.name) if nodeset.only_pool else None
+    return fleet.pause_notice(nodeset) or (closure.cause if closure else "")
 
 
 def _notice(job: PendingJob, texts: dict[str, str], queue: Queue) -> ChangeJob | None:

@@ -1,22 +1,19 @@
-"""Notices jobs that wait beside usable slices, whatever the cause, and gets Slurm to start them."""
+"""Notices jobs that wait beside free slices, whatever the cause, and gets Slurm to start them."""
 
 from collections import Counter
 from collections.abc import Container
-from math import ceil
 
 from msgspec import Struct
 
 from slurm_tpu.core.fleet.queue import Queue
 from slurm_tpu.core.model.actions import ChangeJob, JobChange, JobDecision
-from slurm_tpu.core.model.cache_state import FirstInLine
+from slurm_tpu.core.model.cache_state import STALL_DEADLINE, FirstInLine
 from slurm_tpu.core.model.hosts import Host
 from slurm_tpu.core.model.jobs import PendingJob
 from slurm_tpu.core.model.snapshot import Snapshot
 from slurm_tpu.core.model.view import SliceView
 from slurm_tpu.core.slice import node_changes
 
-# Three runs of Slurm's main scheduler and six of backfill, at their default intervals.
-DEADLINE = 180
 ADVICE = "look for the job in slurmctld's log; `scontrol reconfigure` makes Slurm recount its nodes"
 # Slurm starts most jobs within this time, and must not be raced for their nodes.
 _NUDGE_AFTER = 10
@@ -35,7 +32,7 @@ class Stall(Struct, frozen=True):
         more = f" and {len(self.slices) - 1} more" if len(self.slices) > 1 else ""
         return (
             f"job {self.job} is stalled: it is first in line for {self.nodeset}, and has waited"
-            f" over {DEADLINE} s beside the usable slice {self.slices[0]}{more}"
+            f" over {STALL_DEADLINE} s beside the usable slice {self.slices[0]}{more}"
             f" (Slurm's Reason: {self.reason})"
         )
 
@@ -44,7 +41,7 @@ class Review(Struct, frozen=True):
     """How long one nodeset's first job in line has waited."""
 
     first: FirstInLine  # for the cache
-    late: bool  # it has waited beside enough usable slices for longer than DEADLINE
+    late: bool  # it has waited beside enough free slices for longer than STALL_DEADLINE
     stall: Stall | None  # and nothing that we know of explains that
 
 
@@ -55,33 +52,34 @@ def find_stalls(queue: Queue) -> tuple[Stall, ...]:
 
 def review(queue: Queue, nodeset: str) -> Review:
     """Times the first job in line for a nodeset that has pending jobs."""
-    parts = queue.first_in_line(nodeset) if queue.usable(nodeset) else []
-    beside = _slices_for(parts, nodeset, queue)
+    parts = _first_in_line(queue, nodeset) if queue.free(nodeset) else []
+    beside = queue.slices_for(parts, nodeset, queue.free(nodeset))
     first = _timed(queue.snapshot, nodeset, parts, beside)
-    late = bool(beside) and queue.snapshot.now >= first.since + DEADLINE
-    if not late or parts[0].may_await_reservation or not _others_fit(parts, nodeset, queue):
+    late = first.is_late(queue.snapshot.now)
+    if not late or not _others_fit(parts, nodeset, queue):
         return Review(first, late, None)
     names = tuple(view.name for view in beside)
     return Review(first, late, Stall(first.job, nodeset, first.since, names, parts[0].reason))
 
 
 def nudge(queue: Queue, nodeset: str, found: Review, quiet: Container[str]) -> list[JobDecision]:
-    """Returns what makes Slurm look again at the nodeset's usable slices and waiting jobs.
+    """Returns what makes Slurm look again at the nodeset's free slices and waiting jobs.
 
     Only the hosts of `quiet` slices are changed, so that this crosses no step of a slice.
     """
-    now, usable = queue.snapshot.now, queue.usable(nodeset)
-    if not usable or now < found.first.nudged_at + _NUDGE_EVERY:
+    now, free = queue.snapshot.now, queue.free(nodeset)
+    if not free or now < found.first.nudged_at + _NUDGE_EVERY:
         return []
-    waiting = [job for job in queue.by_nodeset[nodeset] if job.eligible(now - _NUDGE_AFTER)]
+    jobs = (job for job in queue.by_nodeset[nodeset] if not job.awaits_licenses)
+    waiting = [job for job in jobs if job.eligible(now - _NUDGE_AFTER)]
     if not waiting:
         return []
     why = f"a job is waiting beside usable slices of {nodeset}"
-    changes = _run_backfill(queue.snapshot, waiting, len(usable))
+    changes = _run_backfill(queue.snapshot, waiting, len(free))
     decisions = [JobDecision(change.job, why, (change,)) for change in changes]
     hosts = {
         view.name: skipped
-        for view in usable
+        for view in free
         if view.name in quiet
         if (skipped := [h for h in view.hosts if (found.late or _may_be_skipped(h)) and h.asleep])
     }
@@ -91,33 +89,21 @@ def nudge(queue: Queue, nodeset: str, found: Review, quiet: Container[str]) -> l
     return decisions
 
 
-def _slices_for(parts: list[PendingJob], nodeset: str, queue: Queue) -> list[SliceView]:
-    """Returns the nodeset's usable slices that the job could have, or none if they are too few."""
-    wanting = [job for job in parts if nodeset in queue.nodesets_of(job)]
-    options = [[view for view in queue.usable(nodeset) if _fits(job, view)] for job in wanting]
-    found = {view.name: view for views in options for view in views}
-    if not found or not all(map(_are_enough, options, wanting)):
-        return []
-    size = len(next(iter(found.values())).host_names)
-    return list(found.values()) if len(found) >= sum(ceil(j.size / size) for j in wanting) else []
-
-
-def _fits(job: PendingJob, view: SliceView) -> bool:
-    """Returns whether the job's --nodelist and --exclude let it have the slice."""
-    hosts = set(view.host_names)
-    has_room = not job.required or len(job.required) < job.size
-    return (has_room or not hosts.isdisjoint(job.required)) and hosts.isdisjoint(job.excluded)
-
-
-def _are_enough(views: list[SliceView], job: PendingJob) -> bool:
-    hosts = {name for view in views for name in view.host_names}
-    return len(hosts) >= job.size and hosts.issuperset(job.required)
+def _first_in_line(queue: Queue, nodeset: str) -> list[PendingJob]:
+    """Returns the components of the first job that nothing but a lack of nodes holds back."""
+    lacking = False  # where the site sets bf_licenses, later jobs wait for such a job's licenses
+    for parts in queue.line([nodeset]):
+        if any(queue.lacks_licenses(job) or (lacking and job.awaits_licenses) for job in parts):
+            lacking = True
+        elif queue.slices_for(parts, nodeset, queue.in_service(nodeset)):
+            return parts
+    return []
 
 
 def _others_fit(parts: list[PendingJob], nodeset: str, queue: Queue) -> bool:
     """Returns whether the job's other components have slices. We do not know the site's nodes."""
     others = (names for names in map(queue.nodesets_of, parts) if nodeset not in names)
-    return all(any(_slices_for(parts, name, queue) for name in names) for names in others)
+    return all(any(queue.slices_for(parts, n, queue.free(n)) for n in names) for names in others)
 
 
 def _timed(

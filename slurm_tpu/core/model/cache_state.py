@@ -246,20 +246,34 @@ class RolloutProgress(Stored, frozen=True):
     proven: bool = False  # a TPU of that config has come up; otherwise the first is being tried
 
 
+# Three runs of Slurm's main scheduler and six of backfill, at their default intervals.
+STALL_DEADLINE = 180
+
+
 class FirstInLine(Stored, frozen=True):
     """The job that is first in line for a nodeset."""
 
     job: int = 0  # its group; 0: each pending job has a reason to wait
-    since: float = 0  # when it was first seen beside enough usable slices
+    since: float = 0  # when it was first seen beside enough free slices
     nudged_at: float = 0
+
+    def is_late(self, now: float) -> bool:
+        return bool(self.job) and now >= self.since + STALL_DEADLINE
 
 
 class Precedence(Stored, frozen=True):
-    """A larger job is first in line for a pool, and a nodeset's jobs must not overtake it."""
+    """A nodeset's slices are closed to new jobs, because the chips of its pool are for others."""
 
-    job: int  # its group
+    job: int  # the group that is first in line; with 0, only the sleeping slices are closed
     pool: str
     seen_at: float
+    spared: tuple[str, ...] = ()  # the slices that stay open
+
+    @property
+    def cause(self) -> str:
+        if self.job:
+            return f"job {self.job} is first in line for the chips of pool {self.pool}"
+        return f"other jobs have the chips of pool {self.pool}"
 
 
 READS = "read"  # the throttle for listings; the others go by API and verb

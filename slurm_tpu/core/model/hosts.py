@@ -109,6 +109,11 @@ class Host(Struct, frozen=True):
         return not self.flags.isdisjoint(("allocated", "mixed", "completing"))
 
     @property
+    def reserved(self) -> bool:
+        """Whether a Slurm reservation has the host now."""
+        return not self.flags.isdisjoint(("reserved", "maintenance"))
+
+    @property
     def powering_down(self) -> bool:
         return "powering_down" in self.flags
 

@@ -7,13 +7,14 @@ from collections.abc import Iterable, Sequence
 from enum import IntEnum
 from functools import cached_property
 from itertools import product
+from math import inf
 from string import digits
 
 from msgspec import Struct
 
 # Slurm's Reasons for a job that may not start yet, however many slices are free.
 _NOT_ITS_TURN = re.compile(
-    r"Dependency|JobHeld|JobHold|Assoc|QOS|Max|Account|Invalid|Licenses|JobArrayTaskLimit"
+    r"Dependency|JobHeld|JobHold|Assoc|QOS|Max|Account|Invalid|JobArrayTaskLimit"
     r"|Partition(TimeLimit|NodeLimit|Config|Down|Inactive)|BadConstraints|BurstBuffer|Reservation"
     r"|ReqNodeNotAvail, Reserved for maintenance"
 )
@@ -45,6 +46,8 @@ class PendingJob(Struct, frozen=True):
     comment: str = ""  # AdminComment
     submitted_at: float = 0  # or last requeued
     size: int = 1  # the fewest nodes that it takes
+    time_limit: float = inf  # in seconds
+    qos: str = ""
 
     @property
     def group(self) -> int:
@@ -56,18 +59,18 @@ class PendingJob(Struct, frozen=True):
         return self.name or str(self.id)
 
     @property
-    def place_in_line(self) -> tuple[int, float, int]:
-        """Returns a key that sorts jobs as Slurm does. Priorities may all be equal."""
-        return -self.priority, self.submitted_at, self.group
+    def request(self) -> tuple[object, ...]:
+        """Returns all that decides which slices and how many chips the job may have."""
+        nodes = self.partitions, self.excluded, self.required, self.size
+        return *nodes, self.reservation, self.time_limit, self.licenses
 
     @property
-    def may_await_reservation(self) -> bool:
-        """Returns whether Slurm blames a coming reservation, as it also does for skipped nodes."""
-        return self.reason.startswith("ReqNodeNotAvail, May be reserved")
+    def awaits_licenses(self) -> bool:
+        return self.reason == "Licenses"
 
     def eligible(self, now: float) -> bool:
-        """Returns whether the job waits only for free nodes and for Slurm's scheduler."""
-        barred = self.completing or self.reservation or _NOT_ITS_TURN.match(self.reason)
+        """Returns whether the job waits only for nodes, for licenses and for Slurm's scheduler."""
+        barred = self.completing or _NOT_ITS_TURN.match(self.reason)
         return not barred and self.priority > 0 and 0 < self.eligible_at <= now
 
 
@@ -95,6 +98,9 @@ class Job(Struct, frozen=True):
     comment: str = ""  # AdminComment
     name: str = ""  # 17_3 for an array's task and 17+1 for a component; otherwise empty
     unopened: tuple[str, ...] = ()  # its input and output files, if one of them stopped its launch
+    partition: str = ""
+    qos: str = ""
+    licenses: tuple[tuple[str, int], ...] = ()
 
     @property
     def group(self) -> int:
@@ -191,9 +197,10 @@ class JobIndex:
         """Returns whether a component has completed or was cancelled."""
         return group in self._partly_finished
 
-    def awaited(self, partition: str) -> bool:
-        """Returns whether some job is pending for the partition."""
-        return partition in self._awaited
+    @cached_property
+    def awaited_partitions(self) -> set[str]:
+        """Returns the partitions that some job is pending for."""
+        return {name for job in self._pending for name in job.partitions}
 
     @cached_property
     def _by_host(self) -> dict[str, list[Job]]:
@@ -240,10 +247,6 @@ class JobIndex:
     @cached_property
     def _partly_finished(self) -> set[int]:
         return {job.group for job in self._jobs if job.state in ("CANCELLED", "COMPLETED")}
-
-    @cached_property
-    def _awaited(self) -> set[str]:
-        return {name for job in self._pending for name in job.partitions}
 
 
 def share_a_task(one: str, other: str) -> bool:

@@ -1,5 +1,6 @@
 """Pools: which one a TPU counts against, the licenses for its chips, and a slice's share."""
 
+from collections.abc import Iterable
 from enum import Enum
 
 from msgspec import Struct
@@ -12,7 +13,7 @@ LICENSE_PREFIX = "tpu-pool-"
 
 
 class License(Struct, frozen=True):
-    """A Slurm license that stands for a pool's chips, so that jobs wait in Slurm's own order."""
+    """A Slurm license that stands for a pool's chips, so that jobs wait in Slurm's queue."""
 
     name: str
     pool: str
@@ -26,6 +27,7 @@ class Availability(Enum):
     FREE = "free"
     BEING_FREED = "being_freed"  # by idle slices, so the job waits rather than go elsewhere
     IN_USE = "in_use"  # the job tries its other entries, and waits only if it has none
+    KEPT_FOR_ANOTHER = "kept_for_another"  # the same, but no idle slice makes way for it
     POOL_TOO_SMALL = "pool_too_small"
     OVER_MAX_SLICES = "over_max_slices"  # whatever the pool has
 
@@ -64,6 +66,16 @@ def pool_of(config: Config, nodeset: Nodeset | None, entry: str, zone: str) -> s
 def licenses(config: Config) -> list[License]:
     """Returns the licenses of each pool that is the whole capacity list of a dynamic nodeset."""
     return [each for name in config.pools for each in _of_pool(config, name) if each.nodesets]
+
+
+def of_pools(held: Iterable[tuple[str, int]]) -> dict[str, int]:
+    """Returns those of a job's licenses that stand for chips."""
+    return {name: count for name, count in held if name.startswith(LICENSE_PREFIX)}
+
+
+def of_site(held: Iterable[tuple[str, int]]) -> dict[str, int]:
+    """Returns those of a job's licenses that are the site's own."""
+    return {name: count for name, count in held if not name.startswith(LICENSE_PREFIX)}
 
 
 def _of_pool(config: Config, pool: str) -> list[License]:

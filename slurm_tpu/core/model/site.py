@@ -5,6 +5,7 @@ import hashlib
 from msgspec import Struct
 
 from slurm_tpu.config.model import Auth, Nodeset
+from slurm_tpu.core.model.scheduling import Partition, Preemption
 
 
 class Access(Struct, frozen=True):
@@ -65,11 +66,11 @@ class Site(Struct, frozen=True):
     reboot_program: str = ""
     # What the running Slurm was rendered for, which an edit of the config does not change.
     never_suspended: frozenset[str] | None = None  # SuspendExcNodes; None: not known
-    slice_sizes: tuple[tuple[str, int], ...] = ()  # each partition's MinNodes
+    partitions: dict[str, Partition] = {}
     includes: tuple[Include, ...] = ()
     controllers: tuple[Controller, ...] = ()  # the primary, then its backups
     port: int = 6817  # the first of SlurmctldPort
-    backfill_window: int = 24 * 3600  # seconds ahead that backfill plans; 0: it is not used
+    preemption: Preemption = Preemption.NONE
     conf_dir: str = "/etc/slurm"
     auth: str = "munge"  # or slurm, as in AuthType
     trust: Trust | None = None  # None: the key was not read
@@ -100,7 +101,7 @@ class Site(Struct, frozen=True):
 
     def slice_size(self, partition: str) -> int | None:
         """Returns the fewest of the partition's nodes that a job gets, or None if not known."""
-        return dict(self.slice_sizes).get(partition)
+        return self.partitions[partition].min_nodes if partition in self.partitions else None
 
 
 def owner_hash(cluster_name: str, primary: str) -> str:

@@ -9,6 +9,7 @@ from slurm_tpu.core.model.cache_state import CacheState
 from slurm_tpu.core.model.cloud import BootReport, CloudSlice, Fault, Location, Operation, Ref
 from slurm_tpu.core.model.hosts import Host
 from slurm_tpu.core.model.jobs import Job, JobIndex, PendingJob
+from slurm_tpu.core.model.scheduling import Constraints
 from slurm_tpu.core.model.site import Site
 from slurm_tpu.core.model.slices import Slice
 
@@ -39,6 +40,7 @@ class SlurmSnapshot(Struct, frozen=True, dict=True):
     jobs: tuple[Job, ...] = ()
     pending: tuple[PendingJob, ...] | None = None  # None: not read, as no slice in scope needs it
     last_busy: dict[str, float] = {}  # by host; read only for slices that seem idle for too long
+    constraints: Constraints = Constraints()  # read only where the whole queue is judged
 
     @cached_property
     def index(self) -> JobIndex:

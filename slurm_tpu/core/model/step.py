@@ -64,6 +64,12 @@ class Exhausted(Struct, frozen=True):
     cause: str
 
 
+class PoolFull(Struct, frozen=True):
+    """Closes the nodeset's sleeping slices, until a pass finds that the pool has chips for them."""
+
+    pool: str
+
+
 class RateLimited(Struct, frozen=True):
     """Slows all calls of this kind to that API."""
 
@@ -103,6 +109,7 @@ FleetEffect = (
     | FailedAfterBoot
     | JobServed
     | Exhausted
+    | PoolFull
     | RateLimited
     | PreemptedEarly
     | FellShort

@@ -39,7 +39,7 @@ def update_drains(view: SliceView, fleet: Fleet) -> Step:
     released = view.record.phase is Phase.ASLEEP
     # The next job would fail here as the last one did, perhaps beside a free slice.
     conflict = name_conflict(view) if view.record.failure else ""
-    if cause := fleet.bench_cause(view.nodeset) or conflict:
+    if cause := fleet.bench_cause(view) or conflict:
         reason = our_reason(cause)
         due = [host for host in free if not host.drained or (released and host.reason != reason)]
         drained = _with_event(
@@ -90,7 +90,7 @@ def _wake_static(view: SliceView, fleet: Fleet) -> Step:
     ready = view.static and view.known and not view.foreign and not view.occupied
     if not ready or not all(h.asleep and not h.drained and not h.down for h in view.hosts):
         return Step(view.record)
-    if any(host.marked_by_admin for host in view.hosts) or fleet.bench_cause(view.nodeset):
+    if any(host.marked_by_admin for host in view.hosts) or fleet.bench_cause(view):
         return Step(view.record)
     kept_up = view.snapshot.site.never_suspended
     if kept_up is not None and not kept_up.issuperset(view.host_names):

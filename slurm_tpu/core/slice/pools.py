@@ -5,9 +5,9 @@ from msgspec import structs
 from slurm_tpu.core.fleet.capacity import Place
 from slurm_tpu.core.fleet.fleet import Fleet
 from slurm_tpu.core.model.hosts import RELEASING
-from slurm_tpu.core.model.pools import Availability, PoolAnswer
+from slurm_tpu.core.model.pools import Availability, PoolAnswer, of_pools
 from slurm_tpu.core.model.slices import Failure, WaitingOn
-from slurm_tpu.core.model.step import Step, needs_recheck, wait
+from slurm_tpu.core.model.step import PoolFull, Step, needs_recheck, wait
 from slurm_tpu.core.model.view import SliceView
 from slurm_tpu.core.slice import node_changes, requeues, states
 from slurm_tpu.core.slice.failing import fail
@@ -30,7 +30,7 @@ def await_turn(view: SliceView, fleet: Fleet, place: Place) -> Step | None:
 
 def full_pool(view: SliceView, fleet: Fleet) -> str:
     """Returns the first pool that would serve the slice once other jobs have ended, if any."""
-    return _first_pool(view, fleet, Availability.IN_USE)
+    return _first_pool(view, fleet, Availability.IN_USE, Availability.KEPT_FOR_ANOTHER)
 
 
 def is_over_max_slices(view: SliceView, fleet: Fleet) -> bool:
@@ -60,9 +60,9 @@ def with_no_place(view: SliceView, fleet: Fleet) -> Step | None:
     return requeues.hold(view, job, cause, Failure.CAPACITY)
 
 
-def _first_pool(view: SliceView, fleet: Fleet, chips: Availability) -> str:
+def _first_pool(view: SliceView, fleet: Fleet, *chips: Availability) -> str:
     answers = ((p, fleet.pool_answers.get((view.name, p))) for p in view.nodeset.pool_order)
-    return next((pool for pool, answer in answers if answer and answer.chips is chips), "")
+    return next((pool for pool, answer in answers if answer and answer.chips in chips), "")
 
 
 def _holds_chips(view: SliceView, fleet: Fleet, pool: str) -> bool:
@@ -76,7 +76,10 @@ def _wait(view: SliceView, fleet: Fleet, pool: str, answer: PoolAnswer) -> Step:
         return _give_up(view, fleet, cause)
     if states.has_run_out(WaitingOn.POOL, view, fleet):
         return _give_up(view, fleet, f"{what} were not freed in time; `slurm-tpu status` shows why")
-    in_use = answer.chips is Availability.IN_USE
+    in_use = not answer.granted
+    if in_use and _can_wait_in_slurm(view):
+        step = _give_up(view, fleet, f"other jobs have the chips of pool {pool}")
+        return step.plus(effects=(PoolFull(pool),))
     why = "other jobs have them" if in_use else "other slices are releasing them"
     step = wait(view, WaitingOn.POOL, f"waiting for {what}: {why}")
     if not answer.to_release:
@@ -85,6 +88,14 @@ def _wait(view: SliceView, fleet: Fleet, pool: str, answer: PoolAnswer) -> Step:
     cause = f"its chips of pool {pool} go to {taker}"
     actions = node_changes.retire(answer.to_release, f"{RELEASING} {cause}")
     return structs.replace(step, why="idle slices make way", actions=actions, recheck=True)
+
+
+def _can_wait_in_slurm(view: SliceView) -> bool:
+    """Returns whether the slice's job took no licenses, and so may have other partitions to try."""
+    job = view.waiting_job
+    if job is None or job.het_leader or not job.requeueable or not view.nodeset.only_pool:
+        return False
+    return not of_pools(job.licenses)
 
 
 def _give_up(view: SliceView, fleet: Fleet, cause: str) -> Step:

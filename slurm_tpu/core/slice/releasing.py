@@ -275,14 +275,14 @@ def _free_at_once(view: SliceView, fleet: Fleet) -> list[Host]:
     another try is worth making and some job wants one. An admin's Reason and a drain always stay.
     """
     record = view.record
-    if view.slice and fleet.closed_cause(view.nodeset):
+    if view.slice and fleet.closed_cause(view):
         return []
     hosts = [host for host in view.hosts if host.powering_down and not host.drained]
     if not record.failure:
         return [host for host in hosts if not host.reason or host.reason.startswith(RELEASING)]
-    if not record.failure.retry or not view.slice or fleet.bench_cause(view.nodeset):
+    if not record.failure.retry or not view.slice or fleet.bench_cause(view):
         return []
-    wanted = view.static or view.snapshot.slurm.index.awaited(view.nodeset.name)
+    wanted = view.static or fleet.is_awaited(view.nodeset)
     return [host for host in hosts if wanted and not host.marked_by_admin]
 
 

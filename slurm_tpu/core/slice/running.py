@@ -140,7 +140,7 @@ def _may_sleep(view: SliceView) -> bool:
 def _correct_nodes(view: SliceView, fleet: Fleet) -> Step:
     """Corrects the hosts' addresses, and drains them or lifts our drain as the fleet requires."""
     moved = node_changes.correct_addresses(view)
-    if cause := fleet.closed_cause(view.nodeset) or fleet.set_aside_cause(view.name):
+    if cause := fleet.closed_cause(view) or fleet.set_aside_cause(view.name):
         return act(view, cause, moved + node_changes.close(view.hosts, cause))
     return act(view, "its TPU is ready at these addresses", moved + node_changes.unmark(view.hosts))
 

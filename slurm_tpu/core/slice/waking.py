@@ -173,7 +173,7 @@ def _begin(view: SliceView) -> Step:
 
 def _prepare_hosts(view: SliceView, fleet: Fleet) -> Step:
     """Has Slurm wait for every host, as it may have asked for only part of the slice."""
-    cause = fleet.closed_cause(view.nodeset) if _may_be_drained(view) else ""
+    cause = fleet.closed_cause(view) if _may_be_drained(view) else ""
     booting = [host for host in view.hosts if host.has_address]
     # Either change would erase an admin's Reason. Such a host comes up when its slurmd calls.
     sleepers = [h for h in view.hosts if h.off and not h.marked_by_admin]

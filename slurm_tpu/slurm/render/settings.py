@@ -26,9 +26,13 @@ PROGRAM_KEYS = ("ResumeProgram", "SuspendProgram", "ResumeFailProgram")
 NODE_HOOKS = ("Prolog", "Epilog", "TaskProlog", "TaskEpilog")
 _ACCUMULATING = ("Prolog", "Epilog", "PrologSlurmctld", "EpilogSlurmctld")
 NO_OP = "/bin/true"
+RECLAIM_LICENSES = "reclaim_licenses"
 
 # Seconds. By default Slurm waits for a credential's lifetime, 120 s, which we leave to the site.
 _REQUEUE_DELAY = 5
+# The jobs that each of Slurm's schedulers looks at. This is its default MaxJobCount.
+_QUEUE_DEPTH = 10_000
+_USUAL_BACKFILL_DEPTH = 500  # Slurm's default for the whole queue, which each partition now gets
 _MOST_NODES = 65536  # that Slurm allows
 
 
@@ -78,6 +82,10 @@ def is_slurms_prolog(target: Target) -> bool:
     ends at once for most jobs, which would then no longer wait for the site's.
     """
     return target.version < HOOKS_ACCUMULATE or not target.site.get("PrologSlurmctld")
+
+
+def preempts(site: SiteConf) -> bool:
+    return (site.get("PreemptType") or "none").removeprefix("preempt/").lower() != "none"
 
 
 def excludes_cloud(conf: SiteConf) -> bool:
@@ -219,28 +227,34 @@ def _scheduling(target: Target) -> Iterator[Setting]:
     has_lua = site.has("JobSubmitPlugins", "job_submit/lua")
     yield _merged(site, "JobSubmitPlugins", [] if has_lua else ["lua"], "runs the slice guard")
     yield _merged(site, "GresTypes", [protocol.TPU], "a host's chips")
-    if reasons := dict(_scheduler_parameters(target)):
-        chosen = {_name(word) for word in site.words("SchedulerParameters")}
-        wanted = [word for word in reasons if _name(word) not in chosen]
-        yield _merged(site, "SchedulerParameters", wanted, "; ".join(reasons.values()))
+    chosen = {_name(word) for word in site.words("SchedulerParameters")}
+    reasons = dict(_scheduler_parameters(target, chosen))
+    if wanted := [word for word in reasons if _name(word) not in chosen]:
+        why = "; ".join(dict.fromkeys(reasons[word] for word in wanted))
+        yield _merged(site, "SchedulerParameters", wanted, why)
 
 
-def _scheduler_parameters(target: Target) -> Iterator[tuple[str, str]]:
-    """Yields each parameter that we want, with its reason."""
+def _scheduler_parameters(target: Target, chosen: set[str]) -> Iterator[tuple[str, str]]:
+    """Yields each parameter that we want, with its reason. The site has set those of `chosen`."""
     if target.version >= version.REQUEUE_DELAY:
         yield f"requeue_delay={_REQUEUE_DELAY}", "a requeued job may start again soon"
-    if licenses(target.config) and target.has_backfill:
-        why = (
-            "a job that waits for a pool keeps its place. While any job waits for any license, "
-            "those of lower priority, yours too, start only by backfill, every bf_interval"
-        )
-        yield "bf_licenses", why
+    why = "Slurm looks past a long queue for TPUs, so that it delays no job of yours"
+    yield f"default_queue_depth={_QUEUE_DEPTH}", why
+    if target.has_backfill and "bf_max_job_test" not in chosen:
+        yield f"bf_max_job_test={_QUEUE_DEPTH}", why
+        yield f"bf_max_job_part={_USUAL_BACKFILL_DEPTH}", why
 
 
 def _licenses(target: Target) -> Iterator[Setting]:
+    site = target.site
     if ours := [f"{each.name}:{each.count}" for each in licenses(target.config)]:
         why = "one for each chip of a pool, which only TPU jobs take; your own licenses stay"
-        yield Setting("Licenses", ",".join([*target.site.words("Licenses"), *ours]), why)
+        yield Setting("Licenses", ",".join([*site.words("Licenses"), *ours]), why)
+    # With licenses of its own, the site's jobs would begin to be preempted for those too.
+    can_reclaim = target.version >= version.RECLAIMS_LICENSES and not site.words("Licenses")
+    if ours and preempts(site) and can_reclaim:
+        why = "a job may preempt others for a pool's chips, and so for any license in slurmdbd"
+        yield _merged(site, "PreemptParameters", [RECLAIM_LICENSES], why)
 
 
 def _billing(target: Target) -> Iterator[Setting]:

@@ -158,6 +158,7 @@ local function guard_submit(job, partitions, uid)
   local named = given(job.partition, "") or reserved_partition(job)
   local result, partition = find_hardware(job, named or default_partition(partitions), named)
   if result == slurm.SUCCESS then result = keep_slice_whole(job, partition) end
+  if result == slurm.SUCCESS then partition = skip_full_pools(job, partition) end
   if result == slurm.SUCCESS then result = check_image(job.container, partition, job.user_id) end
   if result == slurm.SUCCESS then result = check_output(job, partition) end
   if result == slurm.SUCCESS then result = take_licenses(job, partition, uid) end

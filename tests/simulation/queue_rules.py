@@ -1,0 +1,33 @@
+"""What must hold of Slurm's queue in every history: no job starves, and the site's do not wait."""
+
+from tests.simulation.rules import require
+from tests.support.own_site import CPU_NODE
+
+
+def cpu_jobs_that_can_start(world):
+    if world.slurm.nodes[CPU_NODE].job:
+        return []
+    jobs = world.slurm.all_jobs.values()
+    return [j for j in jobs if j.partition == "cpu" and j.state == "PENDING" and not j.licenses]
+
+
+def the_sites_jobs_do_not_wait(world, could_start):
+    """Slurm's scheduler has run once since `could_start` was taken."""
+    waits = any(job.state == "PENDING" for job in could_start)
+    require(not waits or world.slurm.nodes[CPU_NODE].job, "the site's jobs are not delayed by ours")
+
+
+class Stream:
+    """Small jobs whose ends do not coincide, so that a pool never empties by itself."""
+
+    def __init__(self, slurm):
+        self._slurm = slurm
+        self.jobs = []
+
+    def top_up(self):
+        while sum(job.state == "PENDING" for job in self.jobs) < 3:
+            self.jobs.append(self._slurm.submit("one", 100 + 83 * (len(self.jobs) % 2)))
+
+    def cancel(self):
+        for job in self.jobs:
+            self._slurm.cancel(job.id)

@@ -25,7 +25,7 @@ from slurm_tpu.state.lease import Lease
 from tests.simulation import pool_rules, queue_rules, rules
 from tests.simulation.watched import Killed, QuickFolder, watched_ports
 from tests.support.direct_compute import ON_COMPUTE
-from tests.support.own_site import OwnSite
+from tests.support.own_site import CPU_NODE, OwnSite
 from tests.support.world import (
     BROKEN_IMAGE,
     OTHER_ZONE,
@@ -637,6 +637,8 @@ class History(World):
         self.watch.foreign.clear()
         self.drained.clear()
         self.slurm.scheduler.reservations.clear()
+        if self.host(CPU_NODE).drained:
+            self.scontrol("resume", CPU_NODE)
         for job in self.long_queue:
             self.slurm.cancel(job.id)
         self.press_ctrl_z(stopped=False)

@@ -5,16 +5,23 @@ from tests.support.own_site import CPU_NODE
 
 
 def cpu_jobs_that_can_start(world):
-    if world.slurm.nodes[CPU_NODE].job:
+    if world.slurm.nodes[CPU_NODE].job or world.host(CPU_NODE).failed_by_job:
         return []
     jobs = world.slurm.all_jobs.values()
-    return [j for j in jobs if j.partition == "cpu" and j.state == "PENDING" and not j.licenses]
+    return [
+        j
+        for j in jobs
+        if j.partition == "cpu"
+        and j.state == "PENDING"
+        and not j.licenses
+        and j.eligible_at <= world.clock()
+    ]
 
 
 def the_sites_jobs_do_not_wait(world, could_start):
     """Slurm's scheduler has run once since `could_start` was taken."""
-    waits = any(job.state == "PENDING" for job in could_start)
-    require(not waits or world.slurm.nodes[CPU_NODE].job, "the site's jobs are not delayed by ours")
+    waits = could_start and all(job in cpu_jobs_that_can_start(world) for job in could_start)
+    require(not waits, "the site's jobs are not delayed by ours")
 
 
 class Stream:

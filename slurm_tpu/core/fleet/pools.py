@@ -257,10 +257,11 @@ def _held_by_job(view: SliceView, pool: str, fleet: Fleet) -> int:
 
 
 def _must_leave_pool(view: SliceView, pool: str, fleet: Fleet) -> bool:
-    """Returns whether the slice has other capacity, and a job with none is first for the pool."""
-    closure = fleet.closed_for_pool.get(view.nodeset.name)
-    has_others = not view.nodeset.only_pool and not view.static
-    return has_others and closure is not None and closure.pool == pool
+    """Returns whether the slice has other capacity, and the pool's chips are for another job."""
+    closure, job = fleet.closed_for_pool.get(view.nodeset.name), view.waiting_job
+    if closure is None or closure.pool != pool or (job and job.group == closure.job):
+        return False
+    return not view.nodeset.only_pool and not view.static
 
 
 def _others_make_way(view: SliceView) -> bool:

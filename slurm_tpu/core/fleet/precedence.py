@@ -55,9 +55,8 @@ class PoolLine:
 
     def closures(self) -> dict[str, Precedence]:
         """Returns what is to be closed, by nodeset."""
-        if started := self._started_without_chips():
-            members = ((each.name, self._queue.members[each.name]) for each in self._users)
-            return {n: self._closure(started, [v for v in all_ if v.static]) for n, all_ in members}
+        if job := self._started_without_chips() or self._between_tries():
+            return {each.name: self._closure(job, self._static(each)) for each in self._users}
         closed = {each.name: self._beyond_chips(each) for each in self._bound.values()}
         if self.first and self._must_protect_first():
             for nodeset in self._users:
@@ -65,13 +64,36 @@ class PoolLine:
         return {name: each for name, each in closed.items() if each}
 
     def _started_without_chips(self) -> int:
-        """Returns the earliest job that has nodes and waits for other jobs' chips, or 0."""
-        views = (view for name in self._bound for view in self._queue.members[name])
-        waiting = filter(None, (view.waiting_job for view in views if _awaits_chips(view)))
-        fitting = [job for job in waiting if self._held[job.group] <= self._size]
-        if self._available >= 0 or not fitting:
-            return 0
-        return min(fitting, key=lambda job: (job.started_at, job.group)).group
+        """Returns the earliest job that has nodes and waits for other jobs' chips, or 0.
+
+        One whose other capacity has failed it counts only if it came before the first in line.
+        """
+        beyond_held: Counter[int] = Counter()
+        started_at = {}
+        for nodeset in self._users:
+            is_bound = nodeset.name in self._bound
+            for view in filter(_awaits_chips, self._queue.members[nodeset.name]):
+                job = view.waiting_job
+                if job and (is_bound or not self.first or job.group < self.first[0].group):
+                    beyond_held[job.group] += 0 if is_bound else nodeset.accelerator.chips
+                    started_at[job.group] = job.started_at
+        short = (
+            (started_at[group], group)
+            for group, chips in beyond_held.items()
+            if self._available < chips and self._held[group] + chips <= self._size
+        )
+        return min(short, default=(0, 0))[1]
+
+    def _between_tries(self) -> int:
+        """Returns the job that slices are closed for, if it has just been requeued, or 0."""
+        snapshot = self._queue.snapshot
+        closed = snapshot.cache_state.precedence.values()
+        for group in {each.job for each in closed if each.pool == self.pool}:
+            if any(
+                job.is_about_to_return(snapshot.now) for job in snapshot.slurm.index.pending(group)
+            ):
+                return group
+        return 0
 
     def _could_start(self, parts: list[PendingJob]) -> bool:
         """Returns whether the job has slices in service, and the pool could ever give it chips."""
@@ -101,11 +123,11 @@ class PoolLine:
 
     def _for_first(self, nodeset: Nodeset) -> Precedence | None:
         """Returns the closure of the nodeset for the first job, if its jobs could overtake that."""
-        chips, members = nodeset.accelerator.chips, self._queue.members[nodeset.name]
+        chips = nodeset.accelerator.chips
         if self._licenses_keep_order and nodeset.name in self._bound and chips >= self._needed:
             return None
         if nodeset.name not in self._nodesets_of(self.first):
-            spared = [view for view in members if view.static]
+            spared = self._static(nodeset)
         elif self.first[0].het_leader:
             spared = self._best_slices(nodeset) if self._needed <= self._room else []
         elif self._needed <= max(chips, self._room) or not self._may_be_overtaken_in(nodeset):
@@ -157,8 +179,11 @@ class PoolLine:
         if count >= len(asleep):
             return None
         asleep.sort(key=lambda view: view.name not in wanted)
-        spared = [view for view in members if view.static] + asleep[: max(0, count)]
+        spared = self._static(nodeset) + asleep[: max(0, count)]
         return self._closure(0, spared)
+
+    def _static(self, nodeset: Nodeset) -> list[SliceView]:
+        return [view for view in self._queue.members[nodeset.name] if view.static]
 
     def _closure(self, job: int, spared: list[SliceView]) -> Precedence:
         return Precedence(job, self.pool, self._queue.snapshot.now, tuple(v.name for v in spared))
@@ -219,12 +244,13 @@ class PoolLine:
 
 
 def pool_lines(queue: Queue) -> Iterator[PoolLine]:
-    """Returns the line of each pool that is the only source of some waiting job's nodeset."""
+    """Returns the line of each pool that some job may be waiting for."""
     awaited = {
-        each.only_pool: None
+        pool: None
         for each in queue.snapshot.config.nodesets
-        if each.only_pool
-        if each.name in queue.by_nodeset or any(map(_awaits_chips, queue.members[each.name]))
+        for pool in filter(None, each.pool_order)
+        if (each.only_pool and each.name in queue.by_nodeset)
+        or any(map(_awaits_chips, queue.members[each.name]))
     }
     return (PoolLine(pool, queue) for pool in awaited)
 

@@ -11,15 +11,12 @@ from slurm_tpu.core.fleet.queue import Queue
 from slurm_tpu.core.jobs import comments, stalls
 from slurm_tpu.core.model.actions import ChangeJob, JobChange, JobDecision, SlurmAction
 from slurm_tpu.core.model.cloud import Ref
-from slurm_tpu.core.model.jobs import Job, JobNews, MayStart, News
+from slurm_tpu.core.model.jobs import LONGEST_REQUEUE_DELAY, Job, JobNews, MayStart, News
 from slurm_tpu.core.model.snapshot import Snapshot
 from slurm_tpu.core.model.step import Step
 from slurm_tpu.core.model.view import SliceView
 from slurm_tpu.core.slice import node_changes, whole_job
 from slurm_tpu.core.slice.whole_job import change_whole, evict
-
-# Slurm's own delay after a requeue is 120 s. A begin time further off is the job owner's wish.
-_SLURMS_DELAY = 180
 
 
 class _Reports:
@@ -198,6 +195,8 @@ def _set_begin_time(group: int, delay: int, snapshot: Snapshot) -> list[ChangeJo
         return []
     parts = snapshot.slurm.index.pending(group)
     begins_at = max(job.eligible_at for job in parts)
-    if begins_at > snapshot.now + _SLURMS_DELAY or (begins_at <= snapshot.now and not delay):
+    if begins_at > snapshot.now + LONGEST_REQUEUE_DELAY or (
+        begins_at <= snapshot.now and not delay
+    ):
         return []
     return [change_whole(JobChange.BEGIN, parts[0], str(delay))]

@@ -22,6 +22,8 @@ _FINISHED = frozenset(
     "BOOT_FAIL CANCELLED COMPLETED DEADLINE FAILED NODE_FAIL OUT_OF_MEMORY PREEMPTED TIMEOUT"  # noqa: SIM905
     " PENDING REQUEUED REQUEUE_HOLD REQUEUE_FED SPECIAL_EXIT REVOKED RESV_DEL_HOLD".split()
 )
+# Slurm's own delay after a requeue is 120 s. A begin time further off is somebody's wish.
+LONGEST_REQUEUE_DELAY = 180
 _MOST_TASKS = 4_000_001  # in one array, as Slurm allows
 # squeue lists an array's tasks after the underscore, as 3, [4-9%2] or [1,4-10:2].
 _TASK_RANGE = re.compile(r"(?:^|[\[,])([0-9]{1,9})(?:-([0-9]{1,9})(?::([1-9][0-9]{0,8}))?)?")
@@ -67,6 +69,11 @@ class PendingJob(Struct, frozen=True):
     @property
     def awaits_licenses(self) -> bool:
         return self.reason == "Licenses"
+
+    def is_about_to_return(self, now: float) -> bool:
+        """Returns whether the job may be sitting out no more than a requeue and Slurm's delay."""
+        delayed = now < self.eligible_at <= now + LONGEST_REQUEUE_DELAY
+        return self.priority > 0 and (self.completing or delayed)
 
     def eligible(self, now: float) -> bool:
         """Returns whether the job waits only for nodes, for licenses and for Slurm's scheduler."""

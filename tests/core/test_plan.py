@@ -347,20 +347,3 @@ def test_a_job_whose_zone_refuses_moves_whole_and_to_no_dearer_entry(heterogeneo
     assert (creates(first), len(first.moving)) == ([], 3)
     second = plan(structs.replace(refused, cache_state=first.cache_state))
     assert creates(second) == [(OTHER_ZONE, Tier.SPOT)] * 3
-
-
-@pytest.mark.parametrize(
-    ("heterogeneous", "node_type", "released"),
-    [(False, "v5p-16", 4), (True, "v5p-16", 4), (True, "v6e-8", 2), (False, "v6e-8", 0)],
-)
-def test_a_multislice_job_that_loses_one_slice_gives_up_the_others(
-    heterogeneous, node_type, released
-):
-    before = job_of_three_slices(heterogeneous, node_type=node_type)
-    failing = Host(
-        "lab-pod-0", frozenset(["down", "powered_down"]), "", "", "ResumeTimeout reached"
-    )
-    slurm = structs.replace(before.slurm, hosts=before.slurm.hosts | {failing.name: failing})
-    actions = plan(structs.replace(before, slurm=slurm)).jobs[1].actions
-    retired = [a.hosts for a in actions if describe(a)[0] == "power_down_asap"]
-    assert sum(map(len, retired)) == released

@@ -18,13 +18,15 @@ TASK = """saved=saved-$SLURM_JOB_ID-$SLURM_PROCID
 [ ! -e $saved ] || exec echo resumed
 trap 'touch $saved; exit $1' USR1
 echo training; sleep 999 & wait"""
+TRAINS = "echo training; exec sleep 999"
 
 
 @pytest.fixture(scope="module")
 def sandbox(new_sandbox):
     spot = {"preemption_signal": "USR1", "spot": True}
     config = scenes.config(nodeset("pod", "v5p-16", **spot), nodeset("solo", slices=2, **spot))
-    with new_sandbox(config) as sandbox:
+    # Slurm then drains a healthy host whose slurmstepd waits its whole minute for a lost one.
+    with new_sandbox(config, slurm_conf="UnkillableStepTimeout=40") as sandbox:
         (sandbox.home / USER / "task").write_text(TASK)
         yield sandbox
 
@@ -59,6 +61,16 @@ def test_every_slice_gets_the_signal_and_a_clean_exit_is_requeued_too(sandbox):
     await_lines(sandbox, job, "resumed", 2)
     scenes.await_job(sandbox, job, "COMPLETED\nCOMPLETED")
     assert "DELETING" not in scenes.history(sandbox, "lab-solo-0")
+
+
+def test_a_job_that_loses_a_slice_with_no_notice_runs_again_on_the_other(sandbox):
+    job = sbatch(sandbox, f"[ ! -e lost ] || exit 0; srun sh -c '{TRAINS}'", "-psolo", "-N2")
+    await_lines(sandbox, job, "training", 2)
+    sandbox.run("touch", "lost", user=USER)
+    before = scenes.settled_history(sandbox, "lab-solo-0")
+    sandbox.cloud.preempt("lab-solo-1")
+    scenes.await_job(sandbox, job)
+    assert scenes.history(sandbox, "lab-solo-0") == before
 
 
 def test_a_job_that_is_cancelled_or_may_not_be_requeued_stays_ended(sandbox):

@@ -10,8 +10,10 @@ from slurm_tpu.core.fleet.fleet import Fleet
 from slurm_tpu.core.fleet.queue import Queue
 from slurm_tpu.core.jobs import comments, stalls
 from slurm_tpu.core.model.actions import ChangeJob, JobChange, JobDecision, SlurmAction
+from slurm_tpu.core.model.cache_state import FailureRecord
 from slurm_tpu.core.model.cloud import Ref
 from slurm_tpu.core.model.jobs import Job, JobNews, MayStart, News
+from slurm_tpu.core.model.slices import Failure
 from slurm_tpu.core.model.snapshot import Snapshot
 from slurm_tpu.core.model.step import Step
 from slurm_tpu.core.model.view import SliceView
@@ -20,6 +22,8 @@ from slurm_tpu.core.slice.whole_job import change_whole, evict
 
 # Slurm's own delay after a requeue is 120 s. A begin time further off is the job owner's wish.
 _SLURMS_DELAY = 180
+# The failures after which another TPU can be asked for. The breaker ends a run of them.
+_OF_ONE_TPU = (Failure.BOOT, Failure.HOST, Failure.LOST, Failure.PREEMPTED, Failure.REPAIR)
 
 
 class _Reports:
@@ -30,7 +34,7 @@ class _Reports:
         self.news: list[JobNews] = []
         self.evictions: list[ChangeJob] = []
         self.may_start: list[MayStart] = []
-        self.failures: list[tuple[SliceView, str]] = []  # that the job cannot outlive, with why
+        self.failures: list[tuple[SliceView, FailureRecord]] = []  # that the job cannot outlive
 
 
 class JobStage:
@@ -52,9 +56,8 @@ class JobStage:
                 self._about(news.group, view).may_start.append(news)
             else:
                 self._about(news.job.group, view).news.append(news)
-        if step.ends_job and (group := whole_job.last_group(view)):
-            failure = step.record.failure
-            self._about(group, view).failures.append((view, failure.cause if failure else ""))
+        if step.ends_job and step.record.failure and (group := whole_job.last_group(view)):
+            self._about(group, view).failures.append((view, step.record.failure))
         # Hosts that must not be set DOWN are cleared by requeueing their job instead.
         for action in step.actions:
             if isinstance(action, ChangeJob):
@@ -147,12 +150,12 @@ def _decide(group: int, reports: _Reports, fleet: Fleet) -> JobDecision:
     if held := last.get(News.HELD):
         news = news + [JobNews(News.HELD, job, held.text) for job in components]
         actions.append(change_whole(JobChange.HOLD, held.job))
-    for view, cause in reports.failures:
+    for view, failure in reports.failures:
         if job := _job_to_end(group, view, fleet):
             told = components if view.active_jobs else ()
-            news = news + [JobNews(News.ENDING, each, cause) for each in told]
-            actions += _end_whole_job(job, view, fleet)
-            why = cause
+            news = news + [JobNews(News.ENDING, each, failure.cause) for each in told]
+            actions += _end_whole_job(job, view, failure, fleet)
+            why = failure.cause
             break
     why = max(reversed(news), key=lambda each: each.kind).text if news else why
     return JobDecision(group, why, (*comments.tell(news), *actions), tuple(reports.slices))
@@ -168,9 +171,9 @@ def _send_back(job: Job, snapshot: Snapshot) -> list[SlurmAction]:
 
 
 def _job_to_end(group: int, failed: SliceView, fleet: Fleet) -> Job | None:
-    """Returns a live component of the job, if the job's other slices must go with the failed one.
+    """Returns a live component of the job, if its other slices are of no use without this one.
 
-    Single-host TPUs in one request need not: they are ordinary nodes, and serve its next run.
+    Single-host TPUs in one request are ordinary nodes, and are left to Slurm.
     """
     index = fleet.snapshot.slurm.index
     if not failed.active_jobs and not index.lost_a_component(group):
@@ -182,14 +185,20 @@ def _job_to_end(group: int, failed: SliceView, fleet: Fleet) -> Job | None:
     return job if len(list(islice(multi_host, 2))) > 1 else None
 
 
-def _end_whole_job(job: Job, failed: SliceView, fleet: Fleet) -> list[SlurmAction]:
-    """Returns the changes that release the job's other slices, which would be billed as they wait.
+def _end_whole_job(
+    job: Job, failed: SliceView, failure: FailureRecord, fleet: Fleet
+) -> list[SlurmAction]:
+    """Returns the changes that get the job off its other slices.
 
     Slurm requeues or fails an ordinary job by itself, but only one component of any other job.
+    The other slices stay up for the job's next run, unless the failed one could get no TPU. Each
+    try would then restart their idle time, and they would be billed for as long as the job waits.
     """
+    evicted = [evict(job)] if job.het_leader else []
+    if failure.kind in _OF_ONE_TPU:
+        return [*evicted]
     others = (each.name for each in fleet.job_slices.of(job.group) if each.name != failed.name)
-    released = whole_job.release_slices(failed, others, job.group)
-    return [evict(job), *released] if job.het_leader else [*released]
+    return [*evicted, *whole_job.release_slices(failed, others, job.group)]
 
 
 def _set_begin_time(group: int, delay: int, snapshot: Snapshot) -> list[ChangeJob]:

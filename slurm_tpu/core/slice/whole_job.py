@@ -75,7 +75,7 @@ def release_slices(view: SliceView, names: Iterable[str], group: int) -> node_ch
     known = view.snapshot.slurm.hosts
     slices = (view.snapshot.slices[name] for name in names)
     hosts = [known[name] for s in slices if not s.static for name in s.hosts if name in known]
-    return node_changes.retire(hosts, f"{RELEASING} job {group} lost another of its slices")
+    return node_changes.retire(hosts, f"{RELEASING} job {group} cannot have all of its slices")
 
 
 def last_group(view: SliceView) -> int:

@@ -143,6 +143,7 @@ case $SLURM_TPU_AUTH in
 esac
 cap_log &
 await_notice &
+$kit/lost_nodes.sh &
 
 # Restarting only slurmd keeps the jobs alive. If the first start fails, the agent reports it.
 while :; do

@@ -110,6 +110,14 @@ def tpu_gres(accelerator: Accelerator) -> str:
     return f"{protocol.TPU}:{accelerator.generation}:{accelerator.chips_per_host}"
 
 
+def default_memory_kind(target: Target) -> str | None:
+    """Returns "cpu" or "node" for how the cluster's default memory is counted, if it has one."""
+    keys = {"cpu": "DefMemPerCPU", "node": "DefMemPerNode"}
+    return next(
+        (kind for kind, key in keys.items() if target.site.get(key) not in (None, "0")), None
+    )
+
+
 def has_gres_file(target: Target) -> bool:
     """Returns whether to write our GRES file: it is needed, or gres.conf still includes it."""
     return needs_gres_file(target) or includes_gres_file(target)

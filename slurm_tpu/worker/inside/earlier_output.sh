@@ -21,7 +21,7 @@ symbol() {
         N) value=$SLURMD_NODENAME && return ;;
         s) value='batch' && return ;;
         u) value=$SLURM_JOB_USER && return ;;
-        x) value=$name && return ;;
+        x) job_text "$SLURM_JOB_ID" Name; value=${text-} && return ;;
         A) value=$array ;;
         a) value=$task ;;
         b) value=$((task % 10)) ;;
@@ -88,9 +88,10 @@ save() {
     rm -rf $notes
     [ "${SLURM_JOB_RESTART_COUNT:-0}" -gt 0 ] || return 0
     [ "${SLURM_HET_JOB_ID:-$SLURM_JOB_ID}" = "$SLURM_JOB_ID" ] || return 0
-    IFS='|' read -r _ host array task name <<END
-$(squeue --all --noheader --jobs="$SLURM_JOB_ID" \
-        --Format='JobID:|,BatchHost:|,ArrayJobID:|,ArrayTaskID:|,Name:' | grep "^$SLURM_JOB_ID|")
+    # shellcheck source=slurm_tpu/worker/inside/jobs.sh
+    . @KIT@/jobs.sh
+    IFS='|' read -r host array task <<END
+$(job_fields "$SLURM_JOB_ID" 'BatchHost:|,ArrayJobID:|,ArrayTaskID:')
 END
     [ "${host:-$SLURMD_NODENAME}" = "$SLURMD_NODENAME" ] || return 0
     default=slurm-%A_%a.out
@@ -133,7 +134,7 @@ write_back() {
 
 restore_stream() {
     [ -e "$notes/$1" ] || return 0
-    file=$(cat "$notes/$1")
+    file=$(cat "$notes/$1" && echo .) && file=${file%.} # a name may end in a newline
     kept=$file$(cat $notes/suffix)
     if [ -f "$kept" ]; then
         chmod --reference="$kept" "$file" 2>/dev/null # which a rename would have lost

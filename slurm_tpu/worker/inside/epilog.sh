@@ -66,6 +66,7 @@ devices_are_free() {
 # sbcast can leave a file on a host where no task, and so no Prolog, has run.
 echo >"@USERS@/$SLURM_JOB_UID" || exit 1
 rm -rf "@JOBS@/$SLURM_JOB_ID"
+@KIT@/site_account.sh release
 another_job_is_running && exit 0
 until kill_leftovers && devices_are_free; do
     patience=$((patience - 1))

@@ -1,20 +1,32 @@
 #!/bin/sh
 # Replaces the prologs and epilogs that slurm.conf names, which are /bin/true or the site's scripts.
 # When Slurm calls it, it runs our part and then the site's script. Any other caller skips our part.
+#
+# Our own variables start with an underscore, as a task's whole environment may be here too.
 
-kit=@KIT@
-status=0
+_kit=@KIT@ _status=0
 
+# Slurm leaves SLURM_SCRIPT_CONTEXT set in a task, whose programs may run /bin/true. Only the
+# TaskProlog is a child of the task while that still has slurmstepd's title.
+is_task_prolog() {
+    [ "${SLURM_SCRIPT_CONTEXT-}" = prolog_task ] && [ "$PPID" = "${SLURM_TASK_PID-}" ] || return
+    read -r _title <"/proc/$PPID/cmdline"
+    [ "${_title#slurmstepd: }" != "$_title" ]
+}
+
+if is_task_prolog; then
+    $_kit/task_prolog.sh $PPID "$_kit/site$0" # which needs to know what the site's script prints
+    exit
+fi
 if [ -z "${SLURM_TPU_IN_HOOK-}" ]; then
     export SLURM_TPU_IN_HOOK=1 # the site's script may well call /bin/true
     case ${SLURM_SCRIPT_CONTEXT-} in
-        prolog_slurmd) $kit/prolog.sh ;;
-        prolog_task) $kit/task_prolog.sh $PPID ;;
-        epilog_task) $kit/task_epilog.sh $PPID ;;
-        epilog_slurmd) $kit/epilog.sh ;;
-    esac || status=$?
+        prolog_slurmd) $_kit/prolog.sh ;;
+        epilog_task) $_kit/task_epilog.sh $PPID ;;
+        epilog_slurmd) $_kit/epilog.sh ;;
+    esac || _status=$?
 fi
-if [ -f "$kit/site$0" ]; then
-    "$kit/site$0" "$@" || status=$?
+if [ -f "$_kit/site$0" ]; then
+    "$_kit/site$0" "$@" || _status=$?
 fi
-exit $status
+exit $_status

@@ -7,6 +7,8 @@ kit=@KIT@
 tools=/run/slurm/tools
 ours=/run/slurm-tpu-worker # where a job's image has the folders in $tools/folders
 libraries='' loader=''
+# shellcheck source=slurm_tpu/worker/inside/commands.sh
+. $kit/commands.sh
 
 # expose FILE: sets $exposed to its path in a job's image.
 expose() {
@@ -27,32 +29,27 @@ find_libraries() {
             expose "$name"
             loader=$exposed
         fi
-    done < <(LD_TRACE_LOADED_OBJECTS=1 srun)
+    done < <(LD_TRACE_LOADED_OBJECTS=1 "$(original srun)")
 }
 
 # command_line PROGRAM: prints the words that run it in a job's image.
 command_line() {
-    expose "$(type -P "$1")"
+    expose "$(original "$1")"
     echo "$loader --inhibit-cache --library-path $libraries $exposed"
 }
 
-# Writes a script for each Slurm command. A step inherits the job's image, and a new job does not.
+# write_commands SHELL: writes a script for each Slurm command. A step inherits the job's image.
 write_commands() {
-    local name
+    local name setup
+    mkdir -p "$tools/commands$1"
     for name in srun sbatch salloc sattach sbcast scancel scontrol sinfo squeue sacct sstat; do
         type -P $name >/dev/null || continue
-        {
-            echo '#!/bin/sh'
-            # shellcheck disable=SC2016 # for that script to expand
-            echo '[ -r "${SLURM_CONF-}" ] || export SLURM_CONF=@SLURM_CONF@'
-            case $name in
-                srun) echo 'export SRUN_CONTAINER=@job' ;;
-                sbatch | salloc) echo 'unset SLURM_CONTAINER SRUN_CONTAINER SLURM_TPU_IMAGE' ;;
-            esac
-            echo "exec $(command_line $name) \"\$@\""
-        } >$tools/bin/$name
-        chmod 755 $tools/bin/$name
+        # shellcheck disable=SC2016 # for that script to expand
+        setup='[ -r "${SLURM_CONF-}" ] || export SLURM_CONF=@SLURM_CONF@'
+        [[ $name != srun ]] || setup+=$'\nexport SRUN_CONTAINER=@job'
+        command_script "$1" $name "$setup" "$(command_line $name)" >"$tools/commands$1/$name"
     done
+    chmod 755 "$tools/commands$1"/*
 }
 
 # Links oci.conf again whenever slurmd removes it, as slurmd does at each reconfigure. A mount
@@ -67,9 +64,10 @@ keep_oci_conf() {
 }
 
 rm -rf $tools
-mkdir -p $tools/bin "$SLURM_TPU_SPOOL/conf-cache"
+mkdir -p $tools "$SLURM_TPU_SPOOL/conf-cache"
 find_libraries
-write_commands
-for name in env setpriv; do command_line $name >$tools/$name; done
+write_commands /bin/sh
+write_commands /bin/bash
+for name in env setpriv sh; do command_line $name >$tools/$name; done
 sort -u -o $tools/folders $tools/folders
 keep_oci_conf &

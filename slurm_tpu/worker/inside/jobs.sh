@@ -4,6 +4,7 @@
 
 # job_fields JOB FIELDS [OPTION...]: prints those fields of the job, or nothing if the options do
 # not match it. Fails if Slurm does not answer. An array's own id also brings its other tasks.
+# No field may hold a user's text.
 job_fields() (
     wanted=$1 fields=$2 && shift 2
     rows=$(squeue --all --noheader --jobs="$wanted" --Format="JobID: ,$fields" "$@") || exit
@@ -11,6 +12,18 @@ job_fields() (
         [ "$id" != "$wanted" ] || printf '%s\n' "$rest"
     done
 )
+
+# job_text JOB FIELD [ASKED]: sets $text to a field that a user writes, which may hold anything, even
+# what looks like another job's row. ASKED is the id to ask for, where that brings JOB with it.
+job_text() {
+    read -r mark </proc/sys/kernel/random/uuid
+    text=$(echo && squeue --all --noheader --jobs="${3:-$1}" --Format="JobID:<$mark,$2:>$mark") || return
+    case $text in *"
+$1<$mark"*) ;; *) return 1 ;; esac
+    text=${text#*"
+$1<$mark"}
+    text=${text%%">$mark"*}
+}
 
 # is_running JOB [OPTION...]
 is_running() (

@@ -5,25 +5,21 @@
 # This host drains itself to tell the controller, which requeues the job and prepares its next try.
 # A job that cannot be requeued fails at once.
 #
-# usage: one_zone.sh <NODES    the lines of `scontrol --oneliner show node` for the job's nodes
+# usage: one_zone.sh <NODES    the lines of describe_nodes for the job's nodes
 set -u
 
 kit=@KIT@
 # shellcheck source=slurm_tpu/worker/inside/jobs.sh
 . $kit/jobs.sh
+# shellcheck source=slurm_tpu/worker/inside/nodes.sh
+. $kit/nodes.sh
 job=${SLURM_HET_JOB_ID:-$SLURM_JOB_ID}
 patience=20 # checks, two seconds apart, which is time for two of the reconciler's passes
 
 # Prints "NAME ZONE" for each TPU node.
 zones() {
-    while read -r line; do
-        case $line in
-            NodeName=*' Gres=@TPU@:'* | NodeName=*' Gres='*,@TPU@:*) ;;
-            *) continue ;;
-        esac
-        name=${line#NodeName=} zone=${line##*' Extra=@ZONE_OPENING@'}
-        [ "$zone" != "$line" ] || zone=unknown
-        printf '%s %s\n' "${name%% *}" "${zone%%\"*}"
+    while read -r name _ _ zone; do
+        [ -z "$zone" ] || printf '%s %s\n' "$name" "$zone"
     done
 }
 
@@ -42,8 +38,7 @@ compare() {
 
 # Drains this host, unless it is out of service already, as a drain would replace its Reason.
 tell_the_controller() {
-    state=$(scontrol --oneliner show node "$SLURMD_NODENAME") && state=${state#*" State="}
-    case ${state%% *} in '' | *DRAIN* | *DOWN* | *FAIL*) return ;; esac
+    case $(describe_nodes "$SLURMD_NODENAME") in '' | *DRAIN* | *DOWN* | *FAIL*) return ;; esac
     scontrol update nodename="$SLURMD_NODENAME" state=drain \
         reason="@AWAITING_ZONE($job)@"
 }
@@ -69,6 +64,6 @@ while [ "$verdict" != same ]; do
     fi
     sleep 2
     patience=$((patience - 1))
-    nodes=$(scontrol --oneliner show node "${names%,}") || continue
+    nodes=$(describe_nodes "${names%,}") || continue
     verdict=$(compare "$(printf '%s\n' "$nodes" | zones)")
 done

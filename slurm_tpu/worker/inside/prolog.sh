@@ -8,27 +8,29 @@ kit=@KIT@
 job=/run/slurm/job slices=/run/slurm/slices
 read -r PATH <@PATH_FILE@
 export PATH
-# shellcheck source=slurm_tpu/worker/inside/accounts.sh
-. $kit/accounts.sh
 # shellcheck source=slurm_tpu/worker/inside/jobs.sh
 . $kit/jobs.sh
+# shellcheck source=slurm_tpu/worker/inside/nodes.sh
+. $kit/nodes.sh
 
-# field KEY LINE: sets $value from a line of `scontrol --oneliner`.
-field() {
-    value=" $2"
-    value=${value#*" $1="}
-    value=${value%% *}
+# component_fields FIELDS: prints "JOB" and those fields for each of the job's components, in order.
+component_fields() {
+    [ -n "${SLURM_HET_JOB_ID-}" ] || {
+        row=$(job_fields "$SLURM_JOB_ID" "$1") && [ -n "$row" ] && echo "$SLURM_JOB_ID $row"
+        return
+    }
+    squeue --all --noheader --jobs="$SLURM_HET_JOB_ID" --sort=i --Format="JobID: ,$1"
 }
 
-# Prints HOSTLIST:SEGMENT for each of the job's components, in order. SEGMENT is 0 if there is none.
+# Prints HOSTLIST:SEGMENT for each of the job's components. SEGMENT is 0 if there is none.
 components() {
-    scontrol --oneliner show job "${SLURM_HET_JOB_ID:-$SLURM_JOB_ID}" | while read -r line; do
-        field JobId "$line" # an array's own id brings all of its tasks
-        [ -n "${SLURM_HET_JOB_ID-}" ] || [ "$value" = "$SLURM_JOB_ID" ] || continue
-        field SegmentSize "$line"
-        case $value in '' | *[!0-9]*) segment=0 ;; *) segment=$value ;; esac
-        field NodeList "$line"
-        printf '%s:%s\n' "$value" "$segment"
+    case $(squeue --version) in
+        *\ 2[0-4].*) fields=NodeList: ;; # which has no such field, and none of our blocks
+        *) fields='NodeList: ,SegmentSize:' ;;
+    esac
+    component_fields "$fields" | while read -r _ hostlist segment; do
+        case $segment in '' | *[!0-9]*) segment=0 ;; esac
+        printf '%s:%s\n' "$hostlist" "$segment"
     done
 }
 
@@ -37,13 +39,9 @@ components() {
 first_hosts() {
     printf '%s\n' "$1" | {
         index=0
-        while read -r line; do
-            field Gres "$line"
-            case ,$value in *,@TPU@:*) ;; *) return ;; esac
-            field NodeName "$line"
-            name=$value
-            field NodeAddr "$line"
-            [ $index -gt 0 ] || printf '%s %s' "$name" "$value"
+        while read -r name address _ zone; do
+            [ -n "$zone" ] || return
+            [ $index -gt 0 ] || printf '%s %s' "$name" "$address"
             [ "$name" != "$SLURMD_NODENAME" ] || printf ' own'
             index=$((index + 1))
             [ $index -ne "$2" ] || { index=0 && echo; }
@@ -52,15 +50,16 @@ first_hosts() {
     }
 }
 
-# booted_nodes HOSTLIST: waits until the nodes have booted, and prints scontrol's lines for them.
+# booted_nodes HOSTLIST: waits until the nodes have booted, and then does as describe_nodes.
 # Under PrologFlags=Alloc, this Prolog may run while another component is still booting.
 booted_nodes() {
-    while nodes=$(scontrol --oneliner show node "$1"); do
-        case $nodes in
-            @BOOTING_PATTERN@) sleep 2 ;;
-            *) printf '%s\n' "$nodes" && break ;;
-        esac
+    while nodes=$(describe_nodes "$1"); do
+        printf '%s\n' "$nodes" | while read -r _ _ state _; do
+            case $state in @BOOTING_PATTERN@) exit 1 ;; esac
+        done && printf '%s\n' "$nodes" && return
+        sleep 2
     done
+    return 1
 }
 
 # publish_names NODES: puts the job's nodes into /etc/hosts, in place of the last job's.
@@ -68,12 +67,9 @@ publish_names() {
     kept=$(while IFS= read -r line; do
         [ "${line%' # job'}" != "$line" ] || printf '%s\n' "$line"
     done </etc/hosts)
-    added=$(printf '%s\n' "$1" | while read -r line; do
-        field NodeAddr "$line"
-        case $value in '' | *[!0-9.]*) continue ;; esac
-        address=$value
-        field NodeName "$line"
-        printf '%s %s # job\n' "$address" "$value"
+    added=$(printf '%s\n' "$1" | while read -r name address _; do
+        case $address in '' | *[!0-9.]*) continue ;; esac
+        printf '%s %s # job\n' "$address" "$name"
     done)
     printf '%s\n%s\n' "$kept" "$added" >/etc/hosts
 }
@@ -82,11 +78,10 @@ learn_other_slices() {
     all='' leaders=''
     set -f
     for component in $(components); do
-        nodes=$(booted_nodes "${component%:*}")
+        nodes=$(booted_nodes "${component%:*}") || { : >$slices && return 1; }
         all="$all$nodes
 "
-        field NodeName "$nodes"
-        leaders="$leaders $value"
+        leaders="$leaders ${nodes%% *}"
         first_hosts "$nodes" "${component##*:}" >>$slices
     done
     [ -n "$all" ] || return 1
@@ -111,13 +106,16 @@ folder $wanted, and a job in its own image needs its working folder; choose anot
 request_image() {
     folder=@JOBS@/$SLURM_JOB_ID
     rm -rf "$folder"
-    rows=$(squeue --all --noheader --jobs="${SLURM_HET_JOB_ID:-$SLURM_JOB_ID}" \
-        --Format='JobID: ,JobArrayID: ,Container:')
-    printf '%s\n' "$rows" | while read -r id name image _; do
+    job_text "$SLURM_JOB_ID" Container "${SLURM_HET_JOB_ID-}" || return
+    case $text in '' | '(null)' | N/A) mkdir "$folder" && return ;; esac
+    image=$text
+    rows=$(component_fields JobArrayID:) || return
+    mkdir "$folder"
+    printf '%s\n' "$rows" | while read -r id name; do
+        if [ -n "${SLURM_HET_JOB_ID-}" ] && job_text "$id" Container "$SLURM_HET_JOB_ID"; then
+            printf '%s\n' "$text" >>"$folder/components"
+        fi
         [ "$id" = "$SLURM_JOB_ID" ] || continue
-        mkdir "$folder"
-        case $image in '' | '(null)' | N/A) continue ;; esac
-        [ -z "${SLURM_HET_JOB_ID-}" ] || printf '%s\n' "$rows" | tr ' ' '\n' >"$folder/components"
         printf '%s\n' "$image" >"$folder/image"
         check_working_folder "$name"
         printf '%s %s\n' "$name" "$image" >"$folder/unsent"
@@ -160,8 +158,7 @@ fi
 : >$job
 : >$slices
 rm -rf @NOTICES@/@RELAYED_NOTICE@ # it was for the last job
-add_account "$SLURM_JOB_USER" "$SLURM_JOB_UID" "${SLURM_JOB_GID:-$SLURM_JOB_UID}" \
-    "/home/$SLURM_JOB_USER"
+$kit/site_account.sh expect
 
 $kit/earlier_output.sh save
 [ ! -d /run/slurm/tools ] || request_image

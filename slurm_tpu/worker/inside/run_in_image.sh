@@ -15,19 +15,22 @@ fail() {
     exit 1
 }
 
-# Sets $environment to the task's variables, and $job to the job's folder if the job has an image.
+# Sets $environment and $task_path to the task's, and $job to the job's folder if it has an image.
 read_environment() {
-    local entries entry path=''
+    local entries entry path='' image_path=''
     mapfile -d '' entries <"$1"
     environment=() job=''
     for entry in "${entries[@]}"; do
         case $entry in
             SLURM_TPU_IMAGE_JOB=*) job=${entry#*=} ;;
-            SLURM_TPU_IMAGE_PATH=*) path=${entry#*=} ;;
+            SLURM_TPU_IMAGE_PATH=*) image_path=${entry#*=} ;;
+            PATH=*) path=${entry#*=} ;;
             ?*=*) environment+=("$entry") ;;
         esac
     done
-    [[ -z $path ]] || environment+=("PATH=$path")
+    # The user's own --task-prolog may have added to the two folders that task_prolog.sh left.
+    task_path=${path/"/./usr/bin:/./bin"/"$image_path"}
+    environment+=("PATH=$task_path")
 }
 
 # split_command TEXT QUOTE: sets $command from words in single quotes, where QUOTE stands for one.
@@ -74,19 +77,20 @@ bind() {
 }
 
 mount_all() {
-    local source target
+    local source target shell=/bin/sh
+    [[ ! -x $1/bin/bash ]] || shell=/bin/bash
     mount --no-mtab -t tmpfs -o mode=755 tmpfs "$1/run"
     while IFS= read -r -d '' source && IFS= read -r -d '' target; do
         bind "$source" "$target"
     done <"$job/mounts"
     while read -r source; do bind "$source" "$1$ours$source"; done <$tools/folders
-    bind $tools/bin "$1$ours/commands" # not outside the image: a job submitted here inherits PATH
+    bind $tools/commands$shell "$1$ours/commands"
 }
 
 # Starts the command in the image. No program of the image runs before the last exec, which has the
 # user's ids and no capability.
 enter() {
-    local uid=$1 gid=$2 root folder=$PWD env direct=()
+    local uid=$1 gid=$2 root folder=$PWD inside program env sh direct=()
     shift 2
     read -r root <"$job/root"
     mount_all "$root"
@@ -94,10 +98,12 @@ enter() {
         echo "@PREFIX@ the image has no $folder: going to /tmp instead" >&2
         folder=/tmp
     fi
+    inside=(unshare --map-user="$uid" --map-group="$gid" --root="$root" --wd="$folder")
+    read -r -a sh <$tools/sh
+    program=$("${inside[@]}" "${sh[@]}" @KIT@/find_command.sh "$task_path" "$1")
     read -r -a env <$tools/env
-    [[ $1 != *=* ]] || read -r -a direct <$tools/setpriv # env would take it for a variable
-    exec unshare --map-user="$uid" --map-group="$gid" --root="$root" --wd="$folder" \
-        "${env[@]}" -i -- "${environment[@]}" "${direct[@]}" "$@"
+    [[ $program != *=* ]] || read -r -a direct <$tools/setpriv # env would take it for a variable
+    exec "${inside[@]}" "${env[@]}" -i -- "${environment[@]}" "${direct[@]}" "$program" "${@:2}"
 }
 
 if [[ $1 == --mount ]]; then

@@ -2,14 +2,11 @@
 # Runs as the user, before each task. Waits for the job's own image, and prints the job's folder.
 # If --container cannot be honoured, it prints why and fails, because Slurm would ignore the option.
 #
-# usage: task_image.sh PID    of the task, whose title is still "slurmstepd: [JOB.STEP]"
+# usage: task_image.sh JOB STEP PID    of the task
 
 read -r PATH 2>/dev/null <@PATH_FILE@
 read -r spool <@KIT@/spool
-read -r title <"/proc/$1/cmdline"
-title=${title#*[}
-job=${title%%.*} step=${title#*.}
-step=${step%%[!a-z0-9]*}
+job=$1 step=$2 task=$3
 folder=@JOBS@/$job
 
 refuse() {
@@ -46,7 +43,7 @@ goes_through_oci_conf || refuse "this job runs in its own image, so give this st
 ! srun_lost_an_image || refuse "srun cannot give each component its own image: use sbatch for that"
 until [ -e "$folder/root" ]; do
     [ ! -e "$folder/error" ] || refuse "image $(cat "$folder/error")"
-    [ -d "$folder" ] && [ -d "/proc/$1" ] || exit 1
+    [ -d "$folder" ] && [ -d "/proc/$task" ] || exit 1
     ! agent_is_gone || refuse "nothing is left on this host to pull $image; an admin can power it down"
     sleep 0.1
 done

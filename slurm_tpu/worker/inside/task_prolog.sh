@@ -1,27 +1,75 @@
 #!/bin/sh
-# Runs as the user, before each task. Slurm applies the `export`, `unset` and `print` lines.
-#
-# A batch script passes our values on to its steps on other hosts, where they would look like the
-# user's own. So SLURM_TPU_DEFAULTS records them, and a value that is unchanged counts as unset.
+# Runs as the user, before each task, and runs the site's TaskProlog. Slurm applies the `export`,
+# `unset` and `print` lines of both.
 #
 # Our own variables start with an underscore, as the task's whole environment is here too.
 #
-# usage: task_prolog.sh PID    of the task
+# usage: task_prolog.sh PID SCRIPT    the task, and the site's script, which need not exist
 
-_given='|' _is_set='' _current='' _image_path=''
+# shellcheck source=slurm_tpu/worker/inside/defaults.sh
+. @KIT@/defaults.sh
 
-# set_by_user NAME: succeeds if the user has set the variable.
-set_by_user() {
-    eval "_is_set=\${$1+yes} _current=\${$1-}"
-    case ${SLURM_TPU_DEFAULTS-} in *"|$1=$_current|"*) return 1 ;; esac
-    [ -n "$_is_set" ]
+_task=$1 _sites_script=$2 _image_path='' _status=0
+_decided=' ' # the variables that the login or the site has exported or unset
+_users_path=${PATH-}
+read -r _our_path <@PATH_FILE@
+PATH=$_our_path
+_newline='
+'
+
+refuse() {
+    printf 'print @PREFIX@ %s\n' "$1"
+    exit 1
 }
 
-# default NAME VALUE: exports the variable, unless the user has set it.
+# Runs a command without the task's environment, which may hold defaults for Slurm's commands.
+clean() {
+    env -i PATH="$_our_path" SLURM_CONF="${SLURM_CONF-}" "$@"
+}
+
+# apply LINES: passes a TaskProlog's lines on to Slurm, and follows them here as Slurm will.
+apply() {
+    [ -n "$1" ] || return 0
+    printf '%s\n' "$1"
+    while IFS= read -r _line; do
+        _name=${_line#* }
+        _name=${_name%%=*}
+        _name=${_name#"${_name%%[! ]*}"}
+        _name=${_name%% *}
+        case $_line in 'export '*=* | 'unset '*) _decided="$_decided$_name " ;; *) continue ;; esac
+        # These are not a shell's variables, or are this shell's own.
+        case $_name in '' | [0-9_]* | *[!A-Za-z0-9_]* | IFS | OPTIND | PPID | UID | EUID) continue ;; esac
+        case ${_line%% *}:$_name in
+            export:PATH) _users_path=${_line#*=} ;;
+            unset:PATH) _users_path='' ;;
+            export:*) export "$_name=${_line#*=}" ;;
+            unset:*) unset "$_name" ;;
+        esac
+    done <<END
+$1
+END
+}
+
+# Unsets the values that we gave to the job or the step that has started this one.
+unset_inherited() {
+    for _name in $(unchanged_defaults); do
+        echo "unset $_name"
+        unset "$_name"
+    done
+    [ -n "$_job" ] || [ -z "${SLURM_CONTAINER-}" ] || echo 'unset SLURM_CONTAINER'
+    [ "$_step" = batch ] || return 0
+    unset SLURM_STEP_NODELIST # a script has that of the step which submitted it
+    case ${SLURM_MEM_PER_CPU+1}${SLURM_MEM_PER_GPU+1}${SLURM_MEM_PER_NODE+1} in
+        11*) apply "$(clean @KIT@/own_memory.sh "$_job_id" $PPID)" ;;
+    esac
+}
+
+# default NAME VALUE: exports the variable, unless the user or the site has decided on it.
 default() {
-    set_by_user "$1" && return
+    look_up "$1" && return
+    case $_decided in *" $1 "*) return ;; esac
     printf 'export %s=%s\n' "$1" "$2"
-    _given="$_given$1=$2|"
+    record "$1" "$2"
 }
 
 # joined PATH PATH: prints the first, and then the folders that only the second has.
@@ -29,26 +77,50 @@ joined() {
     _joined=$1 _rest=$2:
     while [ -n "$_rest" ]; do
         _folder=${_rest%%:*} _rest=${_rest#*:}
+        [ -n "$_folder" ] || continue
         case :$_joined: in *":$_folder:"*) ;; *) _joined=${_joined:+$_joined:}$_folder ;; esac
     done
     printf '%s' "$_joined"
+}
+
+# export_path NAME PATH: also tells before_command.sh how to get the user's own PATH back.
+export_path() {
+    printf 'export %s=%s\n' "$1" "$2"
+    [ "$2" = "$_users_path" ] ||
+        printf 'export %s\n' "_TPU_PATH_BEFORE=$_users_path" "_TPU_PATH_AFTER=$2"
 }
 
 # Puts the PATH of the job's image before the user's, unless the user's was made in the same image.
 # Slurm would look the command up in this container, so run_in_image.sh gets the PATH separately.
 export_for_own_image() {
     read -r _image <"$_job/image"
-    _path=$(joined "/run/slurm-tpu-worker/commands:${_image_path:-/usr/local/bin:/usr/bin:/bin}" "$PATH")
-    case ${SLURM_TPU_IMAGE-}:$PATH in
-        "$_image":*/run/slurm-tpu-worker/commands*) _path=$(joined "$PATH" "$_path") ;;
+    _path=/run/slurm-tpu-worker/commands:${_image_path:-/usr/local/bin:/usr/bin:/bin}
+    case ${SLURM_TPU_IMAGE-}:$_users_path in
+        "$_image":*/run/slurm-tpu-worker/commands*) _path=$(joined "$_users_path" "$_path") ;;
+        *) _path=$(joined "$_path" "$_users_path") ;;
     esac
-    printf 'export %s\n' "SLURM_TPU_IMAGE=$_image" "SLURM_TPU_IMAGE_JOB=$_job" \
-        "SLURM_TPU_IMAGE_PATH=$_path" PATH=/./usr/bin:/./bin
+    export_path SLURM_TPU_IMAGE_PATH "$_path"
+    printf 'export %s\n' "SLURM_TPU_IMAGE=$_image" "SLURM_TPU_IMAGE_JOB=$_job" PATH=/./usr/bin:/./bin
+}
+
+export_host_defaults() {
+    while IFS= read -r _line; do
+        case $_line in
+            PATH=*) _image_path=${_line#*=} ;;
+            *) default "${_line%%=*}" "${_line#*=}" ;;
+        esac
+    done <"${_job:-@KIT@}/defaults"
+    _users_path=${_users_path%%"$_newline"*} # Slurm would take another line for a command
+    if [ -n "$_job" ]; then
+        export_for_own_image
+    else
+        # The user's PATH was made on another machine, so the image's folders go after it.
+        export_path PATH "$(joined "$_users_path" "$_image_path")"
+    fi
 }
 
 step_hosts() {
-    read -r _path <@PATH_FILE@
-    PATH=$_path scontrol show hostnames "$SLURM_STEP_NODELIST"
+    [ -z "${SLURM_STEP_NODELIST-}" ] || clean scontrol show hostnames "$SLURM_STEP_NODELIST"
 }
 
 # multislice_defaults [HOST...]: exports MEGASCALE_* for the job's slices, or only for the slices
@@ -79,65 +151,51 @@ jax_coordinator_default() {
     done
 }
 
+export_job_defaults() {
+    if [ "$_kind" = heterogeneous ]; then
+        multislice_defaults
+        jax_coordinator_default
+    elif [ "$_kind" = unknown ] && [ "${SLURM_PROCID-}" = 0 ]; then
+        echo "print @PREFIX@ other slices cannot be found: Slurm's commands failed or are missing"
+    elif [ -s /run/slurm/slices ]; then
+        # shellcheck disable=SC2046 # a word for each host. A step waits only for its own slices.
+        multislice_defaults $(step_hosts)
+    fi
+}
+
 # Keeps the container's limit, because the submitting host's is seldom enough for a TPU. A limit
 # that the user asked for with --propagate, which Slurm marks with a U, is passed on.
 keep_container_limit() {
     case $2 in U*) ;; *) echo "unset SLURM_RLIMIT_$1" ;; esac
 }
 
-# Slurm leaves SLURM_SCRIPT_CONTEXT set, so a task that runs /bin/true comes here too.
-_step=${SLURM_JOB_ID-}.${SLURM_STEP_ID-}
-[ "${SLURM_TPU_STEP-}" != "$_step" ] || exit 0
-echo "export SLURM_TPU_STEP=$_step"
+# The task's title is still "slurmstepd: [JOB.STEP]". Its variables may be another job's.
+read -r _title <"/proc/$_task/cmdline"
+_title=${_title#*[}
+_job_id=${_title%%.*} _step=${_title#*.}
+_step=${_step%%[!a-z0-9]*}
 
-@KIT@/earlier_output.sh restore "$1"
+@KIT@/earlier_output.sh restore "$_task"
 
-if read -r _trouble 2>/dev/null </run/slurm/unclean; then
-    printf 'print @PREFIX@ %s\n' "$_trouble"
-    exit 1
-fi
-if ! _job=$(@KIT@/task_image.sh "$1"); then
-    printf 'print @PREFIX@ %s\n' "$_job"
-    exit 1
-fi
-
-# Where a job was submitted, slurm.conf may be somewhere else.
-[ -r "${SLURM_CONF-}" ] || export SLURM_CONF=@SLURM_CONF@
-printf 'export SLURM_CONF=%s\n' "$SLURM_CONF"
-
-for _name in MEGASCALE_NUM_SLICES MEGASCALE_SLICE_ID MEGASCALE_COORDINATOR_ADDRESS MEGASCALE_PORT \
-    JAX_COORDINATOR_ADDRESS; do
-    set_by_user $_name || [ -z "$_is_set" ] || echo "unset $_name"
-done
-while IFS= read -r _line; do
-    case $_line in
-        PATH=*) _image_path=${_line#*=} ;;
-        *) default "${_line%%=*}" "${_line#*=}" ;;
-    esac
-done <"${_job:-@KIT@}/defaults"
-if [ -n "$_job" ]; then
-    export_for_own_image
-else
-    [ -z "${SLURM_CONTAINER-}" ] || echo 'unset SLURM_CONTAINER' # inherited from another job
-    # The user's PATH was made on another machine, so the image's folders go after it.
-    printf 'export PATH=%s\n' "$(joined "$PATH" "${_image_path:-$PATH}")"
-fi
-
+! read -r _trouble 2>/dev/null </run/slurm/unclean || refuse "$_trouble"
 _kind=
 read -r _kind _leaders 2>/dev/null </run/slurm/job
-if [ "$_kind" = refused ]; then
-    echo "print @PREFIX@ not started, as a job's slices must share a zone; submit it again"
-    exit 1
-elif [ "$_kind" = heterogeneous ]; then
-    multislice_defaults
-    [ -z "${SLURM_STEP_NODELIST-}" ] || jax_coordinator_default
-elif [ "$_kind" = unknown ] && [ "${SLURM_PROCID-}" = 0 ]; then
-    echo "print @PREFIX@ other slices cannot be found: scontrol failed or is not in the image"
-elif [ -s /run/slurm/slices ]; then
-    # shellcheck disable=SC2046 # a word for each host. A step waits only for its own slices.
-    multislice_defaults $([ -z "${SLURM_STEP_NODELIST-}" ] || step_hosts)
-fi
-printf 'export SLURM_TPU_DEFAULTS=%s\n' "$_given"
+[ "$_kind" != refused ] || refuse "not started, as a job's slices must share a zone; submit it again"
+@KIT@/site_account.sh await "$_job_id"
+_job=$(@KIT@/task_image.sh "$_job_id" "$_step" "$_task") || refuse "$_job"
 
+unset_inherited
 keep_container_limit MEMLOCK "${SLURM_RLIMIT_MEMLOCK-}"
 keep_container_limit NOFILE "${SLURM_RLIMIT_NOFILE-}"
+if [ -n "${SLURM_TPU_LOGIN-}" ]; then
+    apply "$(@KIT@/login.sh export $PPID)"
+    apply 'unset SLURM_TPU_LOGIN'
+fi
+if [ -f "$_sites_script" ]; then
+    _lines=$(PATH=$_users_path "$_sites_script") || _status=$?
+    apply "$_lines"
+fi
+export_host_defaults
+export_job_defaults
+printf 'export %s\n' "SLURM_TPU_DEFAULTS=$_slurm_record" "_TPU_DEFAULTS=$_other_record"
+exit $_status

@@ -8,7 +8,7 @@ from slurm_tpu.config.accelerators import GENERATIONS, OTHER_NAMES
 from slurm_tpu.config.model import PAUSE_PREFIX, Mount, Nodeset
 from slurm_tpu.core.model.pools import licenses
 from slurm_tpu.slurm import hostlist, version
-from slurm_tpu.slurm.render.nodes import node_record, tpu_gres
+from slurm_tpu.slurm.render.nodes import default_memory_kind, node_record, tpu_gres
 from slurm_tpu.slurm.render.target import Target
 from slurm_tpu.slurm.site_conf import Line
 from slurm_tpu.worker import protocol
@@ -18,7 +18,7 @@ _ALSO_OF_CPUS = {"v2", "v3", "v4"}  # sites also use these features for Xeon gen
 _Mounts = dict[PurePosixPath, bool]
 
 # The Lua files in templates/. Each uses the functions of those before it.
-_TEMPLATES = ("request", "hardware", "images", "output", "licenses", "pauses", "submit")
+_TEMPLATES = ("request", "hardware", "memory", "images", "output", "licenses", "pauses", "submit")
 
 
 def guard_script(target: Target) -> str:
@@ -141,6 +141,7 @@ def _hardware_tables(target: Target, tpu_partitions: Collection[str]) -> list[st
     tpu_features = {protocol.TPU, *(generations - _ALSO_OF_CPUS)}
     site_gres = {item.partition(":")[0] for item in _of_site_nodes(target, "gres")}
     others = {line.value for line in target.site_partitions}.difference(tpu_partitions)
+    kind = default_memory_kind(target)
     return [
         "-- One host of each nodeset.",
         *_lua_table("HOSTS", {each.name: _host(target, each) for each in target.nodesets}),
@@ -152,6 +153,7 @@ def _hardware_tables(target: Target, tpu_partitions: Collection[str]) -> list[st
         *_lua_set("TPU_GENERATIONS", generations),
         *_lua_set("SITE_FEATURES", site_features),
         f"local SITE_HAS_TPU_GRES = {_lua_boolean(protocol.TPU in site_gres)}",
+        f"local SITE_COUNTS_MEMORY_BY = {lua_string(kind) if kind else 'nil'}",
     ]
 
 

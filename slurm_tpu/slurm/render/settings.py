@@ -272,6 +272,9 @@ def _hooks(target: Target) -> Iterator[Setting]:
         absolute = any(path.startswith("/") for path in paths)
         if not paths or (accumulates(key, target.version) and not absolute):
             yield Setting(key, NO_OP, "does nothing, but in TPU containers, where it is our hook")
+    if not target.site.has("LaunchParameters", "disable_send_gids"):
+        why = "a job's credential names its user's groups, which TPU hosts cannot look up"
+        yield _merged(target.site, "LaunchParameters", ["enable_nss_slurm"], why)
     if is_slurms_prolog(target):
         why = "starts a job as soon as its slice is up, after running the site's own script"
         yield Setting("PrologSlurmctld", str(target.folder / PROLOG_FILE), why)

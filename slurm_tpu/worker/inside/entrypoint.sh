@@ -11,6 +11,8 @@ PATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin${PATH:+:$PATH}
 export PATH
 # shellcheck source=slurm_tpu/worker/inside/accounts.sh
 . $kit/accounts.sh
+# shellcheck source=slurm_tpu/worker/inside/commands.sh
+. $kit/commands.sh
 
 require() {
     command -v "$1" >/dev/null && return
@@ -116,7 +118,12 @@ await_munged() {
 run_slurmd() {
     if [ ! -e $private/@STARTED@ ] || [ -e $private/rebooted ]; then set -- -b; fi
     rm -f $private/rebooted
-    exec slurmd -D -N "$SLURM_TPU_NODE" --conf-server "$SLURM_TPU_CONTROLLERS" \
+    # A background command ignores INT and QUIT, and from Slurm 26.05 every task would inherit that.
+    # bash can undo it by itself, and dash needs coreutils 8.31.
+    trap - INT QUIT
+    reset='env --default-signal'
+    $reset sh -c : 2>/dev/null || reset=''
+    exec $reset slurmd -D -N "$SLURM_TPU_NODE" --conf-server "$SLURM_TPU_CONTROLLERS" \
         -L $log "$@"
 }
 
@@ -136,6 +143,7 @@ require slurmd
 [ ! -e $cgroups/cgroup.controllers ] || prepare_cgroups || :
 prepare_files
 link_includes
+wrap_commands
 [ ! -e $kit/oci.conf ] || prepare_job_images
 case $SLURM_TPU_AUTH in
     munge) start_munged ;;

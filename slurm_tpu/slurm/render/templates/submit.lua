@@ -163,6 +163,7 @@ local function guard_submit(job, partitions, uid)
   if result == slurm.SUCCESS then result = check_output(job, partition) end
   if result == slurm.SUCCESS then result = take_licenses(job, partition, uid) end
   if result ~= slurm.SUCCESS then return result end
+  match_scripts_memory(job, partition, partitions)
   warn_of_hardware(job, partition)
   tell_of_pauses(partition)
   return result

@@ -14,7 +14,7 @@ from slurm_tpu.core.fleet.pools import Use, holders
 from slurm_tpu.core.fleet.queue import Queue
 from slurm_tpu.core.model import pools
 from slurm_tpu.core.model.cache_state import Precedence
-from slurm_tpu.core.model.jobs import Job, PendingJob
+from slurm_tpu.core.model.jobs import LONGEST_REQUEUE_DELAY, Job, PendingJob
 from slurm_tpu.core.model.slices import WaitingOn
 from slurm_tpu.core.model.view import SliceView
 
@@ -56,7 +56,7 @@ class PoolLine:
     def closures(self) -> dict[str, Precedence]:
         """Returns what is to be closed, by nodeset."""
         if job := self._started_without_chips() or self._between_tries():
-            return {each.name: self._closure(job, self._static(each)) for each in self._users}
+            return {each.name: self._all_but_its_own(job, each) for each in self._users}
         closed = {each.name: self._beyond_chips(each) for each in self._bound.values()}
         if self.first and self._must_protect_first():
             for nodeset in self._users:
@@ -89,11 +89,20 @@ class PoolLine:
         snapshot = self._queue.snapshot
         closed = snapshot.cache_state.precedence.values()
         for group in {each.job for each in closed if each.pool == self.pool}:
-            if any(
-                job.is_about_to_return(snapshot.now) for job in snapshot.slurm.index.pending(group)
-            ):
-                return group
+            for job in (each for each in snapshot.slurm.index.pending(group) if each.priority):
+                # A job with other capacity is never first in line, and will have nodes at once.
+                earliest = 0 if self._nodesets_of([job]) else -LONGEST_REQUEUE_DELAY
+                if (
+                    job.completing
+                    or earliest < job.eligible_at - snapshot.now < LONGEST_REQUEUE_DELAY
+                ):
+                    return group
         return 0
+
+    def _all_but_its_own(self, group: int, nodeset: Nodeset) -> Precedence:
+        members = self._queue.members[nodeset.name]
+        own = [view for view in members if any(job.group == group for job in view.active_jobs)]
+        return self._closure(group, self._static(nodeset) + own)
 
     def _could_start(self, parts: list[PendingJob]) -> bool:
         """Returns whether the job has slices in service, and the pool could ever give it chips."""
@@ -251,6 +260,7 @@ def pool_lines(queue: Queue) -> Iterator[PoolLine]:
         for pool in filter(None, each.pool_order)
         if (each.only_pool and each.name in queue.by_nodeset)
         or any(map(_awaits_chips, queue.members[each.name]))
+        or each.name in queue.snapshot.cache_state.precedence
     }
     return (PoolLine(pool, queue) for pool in awaited)
 

@@ -70,11 +70,6 @@ class PendingJob(Struct, frozen=True):
     def awaits_licenses(self) -> bool:
         return self.reason == "Licenses"
 
-    def is_about_to_return(self, now: float) -> bool:
-        """Returns whether the job may be sitting out no more than a requeue and Slurm's delay."""
-        delayed = now < self.eligible_at <= now + LONGEST_REQUEUE_DELAY
-        return self.priority > 0 and (self.completing or delayed)
-
     def eligible(self, now: float) -> bool:
         """Returns whether the job waits only for nodes, for licenses and for Slurm's scheduler."""
         barred = self.completing or _NOT_ITS_TURN.match(self.reason)

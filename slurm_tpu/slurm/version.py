@@ -24,6 +24,9 @@ TOPOLOGY_PER_PARTITION = (25, 5)  # through topology.yaml
 REQUEUE_DELAY = (25, 11)
 SEGMENTS_FROM_LUA = (25, 11)  # the guard can make a job take whole blocks
 HOLDS_FOR_LICENSES = (26, 5)  # before: a license that is gone is dropped from its jobs
+DETECTS_ON_CLOUD_NODES = (26, 11)  # before: slurmctld refuses AutoDetect for a cloud node
+DETECTS_TPUS = (26, 11)  # slurmd looks for the chips that tpu.yaml describes
+REPORTS_SLURM_RC = (26, 11)  # before: Slurm's own error takes the place of a job's exit code
 
 _LOSES_TOPOLOGY = re.compile(r"25\.11\.[0-2](?![0-9])")
 

@@ -8,7 +8,7 @@ TPU jobs or the site's own. `render --force` writes despite a hazard of any leve
 import re
 from collections.abc import Iterator
 
-from slurm_tpu.checks import pools, topology, worker_needs
+from slurm_tpu.checks import plugins, pools, topology, worker_needs
 from slurm_tpu.checks.finding import (
     SLURM,
     Finding,
@@ -27,6 +27,7 @@ from slurm_tpu.slurm.render.nodes import billing_weights, partition_record
 from slurm_tpu.slurm.render.settings import NODE_HOOKS, PROGRAM_KEYS, accumulates
 from slurm_tpu.slurm.render.target import Target, hosts
 from slurm_tpu.slurm.site_conf import GUARD_FILE, PROLOG_FILE, Line, SiteConf, quote
+from slurm_tpu.slurm.version import DETECTS_ON_CLOUD_NODES
 
 _SPLITS = "makes Slurm ignore the topology, so a job could get hosts of several slices"
 _HARMFUL_WORDS: tuple[tuple[Level, str, str, str], ...] = (
@@ -111,6 +112,7 @@ def file_hazards(target: Target) -> Iterator[Finding]:
     yield from _excluded_partitions(target)
     yield from _longer_timers(target)
     yield from _gres_hazards(target)
+    yield from plugins.plugin_hazards(target)
     yield from worker_needs.worker_needs(target)
     yield from pools.pool_hazards(target)
     yield from _billing_hazards(target)
@@ -278,12 +280,20 @@ def _gres_hazards(target: Target) -> Iterator[Finding]:
         if device and line.get("NodeName") is None:
             message = f"gres.conf expects {device} on every node, so slurmd will not start on a TPU"
             yield warning_at(line, message, "start the line with NodeName= and your own nodes")
-    if detecting := nodes.cloud_detection(target):
+    detecting = nodes.cloud_detection(target)
+    if detecting and target.version < DETECTS_ON_CLOUD_NODES:
         yield error_at(
             detecting,
             "AutoDetect covers cloud nodes of yours. slurmctld cannot detect their devices, and "
             "then loads the GRES of no later cloud node, TPUs included",
             "give your cloud nodes AutoDetect=off, and lines that list their devices",
+        )
+    elif detecting and nodes.detects_on_our_nodes(target):
+        yield error_at(
+            detecting,
+            "AutoDetect covers cloud nodes of yours, and the TPU nodes would detect devices too. "
+            "Turning it off for them alone may stop slurmctld",
+            "set AutoDetect only on lines with NodeName= and your own nodes, and have no tpu.yaml",
         )
 
 

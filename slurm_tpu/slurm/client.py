@@ -33,7 +33,7 @@ from slurm_tpu.slurm import answers, hostlist
 from slurm_tpu.slurm.answers import SlurmError, Startup
 from slurm_tpu.slurm.identity import Controllers, site_from
 from slurm_tpu.slurm.site_conf import Line, SiteConf, find_slurm_conf
-from slurm_tpu.slurm.version import OLDEST
+from slurm_tpu.slurm.version import OLDEST, REPORTS_SLURM_RC
 from slurm_tpu.words import count, printable
 
 _TIMEOUT = 60
@@ -130,6 +130,7 @@ class SlurmClient:
         self._last_partitions: tuple[float, dict[str, dict[str, str]]] = -inf, {}
         self._version = OLDEST  # until `site` has been read
         self._last_controllers = -inf, Controllers(SiteConf(self._slurm_conf))
+        self._version = OLDEST  # until `site` has read it
 
     def site(self) -> Site:
         """Returns the running controller's identity, hooks and slice sizes."""
@@ -328,6 +329,8 @@ class SlurmClient:
         return self._ask_about(name, *self._squeue_options(fields, "all"))
 
     def _squeue_options(self, fields: Sequence[str], states: str) -> list[str]:
+        if self._version >= REPORTS_SLURM_RC:
+            fields = ["SlurmRC" if field == "exit_code" else field for field in fields]
         shape = answers.output_format(fields, self._mark)
         return ["--all", "--noheader", f"--states={states}", f"--Format={shape}"]
 

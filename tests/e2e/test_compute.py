@@ -42,7 +42,7 @@ def test_four_hosts_run_a_job_through_a_stockout_and_a_preemption(sandbox):
     explained = json.loads(sandbox.run("slurm-tpu", "explain", "lab-iron-2", "--json").stdout)
     assert lines[0][3].split(",")[2] in explained["ssh"].split()
 
-    job = sbatch(sandbox, '[ -n "$SLURM_RESTART_COUNT" ] || sleep 900; srun true', "-p", "iron")
+    job = sbatch(sandbox, '[ "$SLURM_RESTART_COUNT" = 1 ] || sleep 900; srun true', "-p", "iron")
     scenes.await_job(sandbox, job, "RUNNING")
     sandbox.cloud.preempt("lab-iron-0")
     scenes.await_job(sandbox, job)

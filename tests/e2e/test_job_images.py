@@ -163,6 +163,15 @@ def test_a_step_cannot_bring_an_image_to_a_job_that_has_none(sandbox):
     )
 
 
+def test_another_runtime_runs_no_task_outside_the_image(sandbox):
+    """Slurm before 26.11 refuses the option itself."""
+    own_job = srun(sandbox, "-ppod", IN_OWN, "--runtime=none", "echo", "ran", check=False)
+    assert (bool(own_job.returncode), own_job.stdout.count("ran\n")) == (True, 0)
+    job = run_script(sandbox, "srun --runtime=none echo ran", IN_OWN)
+    assert job_field(sandbox, job, "State") == "FAILED"
+    assert "ran\n" not in job_output(sandbox, job)
+
+
 def test_each_component_gets_its_own_image_or_the_job_fails(sandbox):
     second = (":", "-psolo", f"--container={OTHER}")
     job = sbatch(sandbox, "srun --het-group=0,1 sed", "-ppod", IN_OWN, *second)

@@ -22,7 +22,7 @@ def sandbox(new_sandbox):
 
 
 def test_a_preempted_job_runs_again_unaided(sandbox):
-    script = 'echo "run ${SLURM_RESTART_COUNT:-0}"; [ -n "$SLURM_RESTART_COUNT" ] || sleep 600'
+    script = 'echo "run ${SLURM_RESTART_COUNT:-0}"; [ "$SLURM_RESTART_COUNT" = 1 ] || sleep 600'
     job = sbatch(sandbox, script, "-p", "spot", "--open-mode=append")
     until(lambda: scenes.job_output(sandbox, job), "the first run")
     assert settled_history(sandbox, "lab-spot-0") == MADE_ONCE

@@ -18,10 +18,11 @@ _WEIGHTS = [weight for weight, _ in MOVES.values()]
 
 
 @contextmanager
-def new_history(keeps_reasons, config, early_hosts, family):
+def new_history(keeps_reasons, config, early_hosts, family, keeps_drains=False):
     """In memory, as a history writes the cache some hundred times."""
     with tempfile.TemporaryDirectory(dir="/dev/shm", prefix="slurm-tpu-") as folder:
         history = History(Path(folder), keeps_reasons, config, early_hosts, family)
+        history.slurm.keeps_drains = keeps_drains
         logging.disable()
         try:
             yield history
@@ -46,7 +47,7 @@ def moves(seed, pooled):
 def play(seed, narrate=None):
     config = FIRST_CONFIGS[seed // 2 % len(FIRST_CONFIGS)]
     family = FAMILIES[seed % CYCLE] if seed % CYCLE < len(FAMILIES) else "tpu"
-    with new_history(seed % 2 == 1, config, seed % 5 > 1, family) as history:
+    with new_history(seed % 2 == 1, config, seed % 5 > 1, family, seed % 7 > 4) as history:
         try:
             for name, arguments in moves(seed, bool(history.config.pools)):
                 if narrate:

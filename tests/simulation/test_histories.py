@@ -19,6 +19,7 @@ class Cluster(RuleBasedStateMachine):
 
     @initialize(
         keeps_reasons=st.booleans(),
+        keeps_drains=st.booleans(),
         config=st.sampled_from(FIRST_CONFIGS),
         early_hosts=st.booleans(),
         family=st.sampled_from(seeded.FAMILIES),

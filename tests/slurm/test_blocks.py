@@ -160,6 +160,15 @@ def test_a_waiting_job_keeps_its_size_and_its_licenses(site):
     assert (pending.size, pending.licenses) == (4, (("tpu-pool-big", 16),))
 
 
+def test_a_waiting_job_keeps_its_segment(site):
+    job = site.submit("--hold", "-p", "pod", "-N8")
+    for size in (2, 0):  # 26.11 is the first to take such an update
+        site.user("scontrol", "update", f"jobid={job}", f"segmentsize={size}")
+    shown = site.user("scontrol", "show", "job", job).stdout
+    site.user("scancel", job)
+    assert "SegmentSize=4" in shown.split()
+
+
 def test_the_sites_switches_and_single_hosts_still_work(site):
     assert site.trial("sbatch", "-N2") in ("cpu[1,3]", "cpu[2,4]")
     assert site.trial("sbatch", "-N4") == "cpu[1-4]"

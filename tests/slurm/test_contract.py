@@ -101,13 +101,14 @@ class Rig:
 
 
 class Model(Rig):
-    def __init__(self, function, keeps_reasons):
+    def __init__(self, function, keeps_reasons, keeps_drains):
         super().__init__(function)
         self.clock, self._calls = FakeClock(), []
         partition = Partition([(self.a,), (self.b,)], **dict(CASES)[function])
         self.slurm = SlurmModel(
             self.clock, {self.partition: partition}, self._called, keeps_reasons
         )
+        self.slurm.keeps_drains = self.may_keep_drains = keeps_drains
 
     def _called(self, program, hosts):
         self._calls += [program.value] if self.a in hosts else []
@@ -153,6 +154,7 @@ class Real(Rig):
         super().__init__(function)
         self.cluster, self.slurm = cluster, SlurmClient(str(cluster.bin_dir))
         self.address, self.clock, self.version = cluster.address, time.time, cluster.version
+        self.may_keep_drains = cluster.version >= (26, 11)
 
     def calls(self):
         lines = (line.split() for line in (self.cluster.home / "calls").read_text().splitlines())
@@ -283,14 +285,15 @@ def a_timeout_calls_resume_fail_and_not_suspend(rig):
 
 
 @case(suspend_time=QUICK)
-def an_idle_host_is_powered_down_which_clears_a_drain_but_not_its_reason(rig):
+def an_idle_host_is_powered_down_which_may_clear_a_drain_but_not_its_reason(rig):
     rig.wake()
     rig.change("drain", "bad HBM")
     rig.boot(rig.a)
     rig.until(lambda: rig.host().registered)
     assert rig.host().address == rig.address(rig.a)
     rig.until(lambda: rig.host().powering_down)
-    assert (rig.host().drained, rig.host().marked_by_admin) == (False, True)
+    assert rig.host().marked_by_admin
+    assert not rig.host().drained or rig.may_keep_drains
 
     rig.change("drain", "bad HBM")
     for _ in range(8):
@@ -315,6 +318,7 @@ def retiring_waits_for_the_running_job_and_a_take_down_does_not(rig):
     assert rig.job(number).running
     rig.take_down()
     rig.until(lambda: rig.host().powering_down and not rig.job(number))
+    assert not rig.host().drained  # even from 26.11, as the power-down itself had set it
 
 
 @case()
@@ -579,8 +583,9 @@ each_case = pytest.mark.parametrize("check", [f for f, _ in CASES], ids=lambda f
 
 @each_case
 @pytest.mark.parametrize("keeps_reasons", [False, True])
-def test_the_model(check, keeps_reasons):
-    check(Model(check, keeps_reasons))
+@pytest.mark.parametrize("keeps_drains", [False, True])
+def test_the_model(check, keeps_reasons, keeps_drains):
+    check(Model(check, keeps_reasons, keeps_drains))
 
 
 @each_case

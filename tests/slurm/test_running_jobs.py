@@ -5,6 +5,7 @@ import time
 import pytest
 
 from slurm_tpu.sandbox.namespace import wait_for
+from slurm_tpu.slurm.client import SlurmClient
 from tests.slurm.sites import SMALL, LiveSite, nodeset
 
 SITE = """
@@ -148,3 +149,11 @@ def test_the_prolog_waits_where_slurm_conf_is_not_in_etc_slurm(cluster):
     cluster.controller.env["SLURM_CONF"] = str(cluster.etc / "slurm.conf")
     job = site.start().submit("-p", "pod")
     wait_for(lambda: tickets(site, job), "the job's ticket")
+
+
+def test_a_job_whose_output_cannot_be_opened_is_told_from_one_that_fails(site):
+    jobs = site.submit("-o", "/dev/null/out"), site.submit(script="exit 1")
+    wait_for(lambda: all(site.job(job, "State") == "FAILED" for job in jobs), "both to fail")
+    client = SlurmClient(str(site.cluster.bin_dir))
+    client.site()
+    assert [job.unopened for job in client.jobs(list(map(int, jobs)))] == [("/dev/null/out",), ()]

@@ -39,6 +39,7 @@ class Node:
     address: str
     down: bool = False
     flags: set = field(default_factory=lambda: {"cloud", "powered_down"})
+    drained_for_power_down: bool = False  # by `power_down_asap`, and by nothing else
     reason: str = ""
     zone: str = ""  # from its Extra
     job: "ModelJob | None" = None
@@ -111,6 +112,7 @@ class SlurmModel:
         self.prolog = lambda slurm, components: True  # whether it has ended
         self.failing_hook = lambda job: ""  # Prolog or Epilog, if the site's fails for that job
         self.has_idle_timer = True  # False as under SuspendExcParts
+        self.keeps_drains = False  # through a power-down, as 26.11 does
         self.saves_power = True  # if not, it refuses to power a node down, as 22.05 does
         self.min_job_age = MIN_JOB_AGE
         self._changed = False  # since backfill last ran
@@ -329,6 +331,7 @@ class SlurmModel:
             return self._return_to_service(node, change)
         elif change is NodeChange.DRAIN:
             flags.add("drain")
+            node.drained_for_power_down = False
             if node.job and not flags.isdisjoint(("powered_down", "powering_up")):
                 self._kill_jobs(node)
         elif change is NodeChange.DOWN:
@@ -363,6 +366,7 @@ class SlurmModel:
             node.flags -= {"reboot_requested", "reboot_issued"}
         node.flags.add("power_down")
         if asap:
+            node.drained_for_power_down |= "drain" not in node.flags
             node.flags.add("drain")
             node.reason = node.reason or "POWER_DOWN_ASAP"
         if node.down:
@@ -401,7 +405,8 @@ class SlurmModel:
                 self._powered_down(node)
         elif "powering_up" in flags and "powered_down" not in flags:
             if age >= partition.resume_timeout:
-                flags -= {"powering_up", "power_down", "drain"}
+                flags -= {"powering_up", "power_down"}
+                self._end_drain(node)
                 flags.add("powered_down")
                 self.set_down(node.name, "ResumeTimeout reached")
                 return Program.RESUME_FAIL
@@ -412,13 +417,20 @@ class SlurmModel:
             return Program.RESUME
         elif not node.job and ("power_down" in flags or self._idle_too_long(node, age)):
             node.passed_over, node.was_down = False, node.down or node.was_down
-            flags -= {"power_down", "powered_down", "drain", "not_responding"}
+            flags -= {"power_down", "powered_down", "not_responding"}
+            self._end_drain(node)
             flags.add("powering_down")
             node.down, node.changed_at, node.silent_since = False, self.clock(), None
             return Program.SUSPEND
         elif node.silent_since is not None and "powered_down" not in flags:
             self._miss_pings(node)
         return None
+
+    def _end_drain(self, node):
+        """A node is powered down."""
+        if node.drained_for_power_down or not self.keeps_drains:
+            node.flags.discard("drain")
+        node.drained_for_power_down = False
 
     def _idle_too_long(self, node, age):
         partition = self.partitions[node.partition]

@@ -15,8 +15,8 @@ from msgspec import Struct
 # Slurm's Reasons for a job that may not start yet, however many slices are free.
 _NOT_ITS_TURN = re.compile(
     r"Dependency|JobHeld|JobHold|Assoc|QOS|Max|Account|Invalid|JobArrayTaskLimit"
-    r"|Partition(TimeLimit|NodeLimit|Config|Down|Inactive)|BadConstraints|BurstBuffer|Reservation"
-    r"|ReqNodeNotAvail, Reserved for maintenance"
+    r"|Partition(TimeLimit|NodeLimit|CpuLimit|Config|Down|Inactive)|BadConstraints|BurstBuffer"
+    r"|Reservation|ReqNodeNotAvail, Reserved for maintenance"
 )
 _FINISHED = frozenset(
     "BOOT_FAIL CANCELLED COMPLETED DEADLINE FAILED NODE_FAIL OUT_OF_MEMORY PREEMPTED TIMEOUT"  # noqa: SIM905

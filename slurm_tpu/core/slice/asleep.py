@@ -6,7 +6,7 @@ from slurm_tpu.core.model.actions import NodeChange
 from slurm_tpu.core.model.cache_state import Phase
 from slurm_tpu.core.model.cloud import TpuState
 from slurm_tpu.core.model.events import EventKind
-from slurm_tpu.core.model.hosts import RENDER_AGAIN, our_reason
+from slurm_tpu.core.model.hosts import RELEASING, RENDER_AGAIN, Host, our_reason
 from slurm_tpu.core.model.step import Step, act, after, event, inferred, needs_recheck
 from slurm_tpu.core.model.view import SliceView
 from slurm_tpu.core.slice import node_changes, pools, releasing, whole_job
@@ -27,7 +27,7 @@ def decide(view: SliceView, fleet: Fleet) -> Step:
 def update_drains(view: SliceView, fleet: Fleet) -> Step:
     """Drains the powered-down hosts while they can get no TPU, and undrains them once they can.
 
-    It also restores an admin's drain, which Slurm clears when it powers a node down.
+    It also restores an admin's drain, which Slurm before 26.11 clears when it powers a node down.
     """
     left = whole_job.left_powering_up(view)
     off = [host for host in view.hosts if host.off or (left and host.waking)]
@@ -46,6 +46,10 @@ def update_drains(view: SliceView, fleet: Fleet) -> Step:
             view, EventKind.BENCHED, cause, node_changes.change(NodeChange.DRAIN, due, reason)
         )
         return step.then(needs_recheck(drained) if left and due else drained)
+    if outlasting := [host for host in free if _outlasts_its_cause(host, view)]:
+        why = "its drain ends with its TPU"
+        ours = node_changes.change(NodeChange.DRAIN, outlasting, f"{RELEASING} {why}")
+        return step.then(needs_recheck(act(view, why, ours)))
     if not released:
         return step
     # A reboot that was asked of a host whose boot then timed out can only time out too.
@@ -55,6 +59,20 @@ def update_drains(view: SliceView, fleet: Fleet) -> Step:
     downed = [h for h in free if (h.marked_by_us or h in timed_out) and h.down and h.asleep]
     actions = (*node_changes.make_available(downed), *node_changes.unmark(free))
     return step.then(_with_event(view, EventKind.RETURNED, "it may take jobs again", actions))
+
+
+def _outlasts_its_cause(host: Host, view: SliceView) -> bool:
+    """Returns whether the host has a drain of Slurm's own, which 26.11 keeps through a power-down.
+
+    Such a drain gets our Reason, so that it is lifted like ours. That of `reboot ASAP` may have no
+    Reason left. On a host that has long been asleep, that is an admin's `reason=none` instead.
+    """
+    by_admin = host.name in view.record.wake.drained_by_admin
+    if not host.off or not host.drained or host.down or host.rebooting or by_admin:
+        return False
+    settled_at = view.record.since + view.timeouts.suspend_timeout
+    settled = view.record.phase is Phase.ASLEEP and view.now >= settled_at and host.asleep
+    return bool(host.verdict) or not (host.reason or settled)
 
 
 def _with_event(

@@ -96,6 +96,7 @@ def read_site_files(slurm_conf: Path) -> SiteFiles:
         ),
         gres_lines=_lines_if_any(slurm_conf.with_name("gres.conf"), skip=site_conf.GRES_FILE),
         cgroup=_lines_if_any(slurm_conf.with_name("cgroup.conf")),
+        has_tpu_yaml=slurm_conf.with_name("tpu.yaml").exists(),
         last_render=text_if_any(slurm_conf.with_name(site_conf.CONF_FILE)),
     )
 

@@ -9,6 +9,7 @@ from slurm_tpu.config.slurm_options import time_limit
 from slurm_tpu.slurm import hostlist
 from slurm_tpu.slurm.render.target import Target, features, hosts
 from slurm_tpu.slurm.site_conf import Line
+from slurm_tpu.slurm.version import DETECTS_TPUS
 from slurm_tpu.worker import protocol
 
 TOPOLOGY_NAME = "slurm-tpu"  # in topology.yaml
@@ -124,11 +125,17 @@ def has_gres_file(target: Target) -> bool:
 
 
 def needs_gres_file(target: Target) -> bool:
-    """Returns whether our nodes need the site's AutoDetect turned off.
+    """Returns whether our nodes need AutoDetect turned off, and slurmctld can take that line."""
+    return detects_on_our_nodes(target) and not cloud_detection(target)
 
-    slurmctld cannot detect a cloud node's devices, and a worker has no GPU library.
+
+def detects_on_our_nodes(target: Target) -> bool:
+    """Returns whether the site's files would have Slurm look for devices on TPU nodes.
+
+    A worker has no GPU library, and the chips found by tpu.yaml would replace our own count.
     """
-    return bool(target.nodes and _global_detection(target)) and not cloud_detection(target)
+    by_tpu_yaml = target.files.has_tpu_yaml and target.version >= DETECTS_TPUS
+    return bool(target.nodes and (_global_detection(target) or by_tpu_yaml))
 
 
 def includes_gres_file(target: Target) -> bool:

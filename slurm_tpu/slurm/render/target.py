@@ -39,6 +39,7 @@ class SiteFiles:
     prolog_calls_ours: bool = False  # the site's PrologSlurmctld names our script
     gres_lines: tuple[Line, ...] = ()  # `gres`, through its Includes
     cgroup: tuple[Line, ...] = ()
+    has_tpu_yaml: bool = False
     last_render: str | None = None  # our slurm-tpu.conf
 
     @cached_property

@@ -39,7 +39,8 @@ if [ ! -e "$folder/image" ]; then
     exit 0
 fi
 read -r image <"$folder/image"
-goes_through_oci_conf || refuse "this job runs in its own image, so give this step --container=$image"
+goes_through_oci_conf ||
+    refuse "this job runs in its own image, so give this step --container=$image and no other runtime than oci"
 ! srun_lost_an_image || refuse "srun cannot give each component its own image: use sbatch for that"
 until [ -e "$folder/root" ]; do
     [ ! -e "$folder/error" ] || refuse "image $(cat "$folder/error")"

@@ -150,6 +150,7 @@ local function keep_slice_whole_on_update(job, record, partition)
   end
   if advice then return refuse_split(partition, size, advice) end
   if least then job.max_nodes = hosts end
+  if BLOCKS and job.segment_size == 0 then job.segment_size = size end -- 0 would take it off
   if TOPOLOGY_IS_OPTIONAL and given(job.req_switch, slurm.NO_VAL) then job.req_switch = 1 end
   return slurm.SUCCESS
 end

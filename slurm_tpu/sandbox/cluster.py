@@ -70,6 +70,21 @@ rm -rf --one-file-system "$folder"
 find /sys/fs/cgroup -maxdepth 2 -name "${folder##*/}" -exec find {} -type d -delete ';' -prune
 """
 
+# Gives a node cgroups of its own under cgroup v1, as slurmd would otherwise use this machine's.
+_OWN_CGROUPS = """
+for tree in $(findmnt --noheadings --list --types=cgroup --output=TARGET); do
+    parent=$tree
+    for name; do
+        mkdir -p "$parent/$name"
+        for file in "$parent"/cpuset.cpus "$parent"/cpuset.mems; do
+            [ ! -e "$file" ] || cat "$file" >"$parent/$name/${file##*/}"
+        done
+        parent=$parent/$name
+    done
+    mount --bind "$parent" "$tree"
+done
+"""
+
 
 class Cluster:
     """A running cluster, for a `with` block. Write slurm.conf, then call start_slurmctld().
@@ -208,6 +223,8 @@ class Cluster:
         self.stop_slurmd(node)
         machine = self._nodes[node] = Namespace(self.controller, node)
         namespace.plug_in(self.controller, machine, address or self.address(node))
+        if "cgroup" in (self.etc / "slurm.conf").read_text():
+            machine.run("sh", "-ec", _OWN_CGROUPS, "sh", self.folder.name, node)
         machine.spawn("slurmd", "-D", "-N", node, *options, log=self.log / f"slurmd-{node}.log")
 
     def stop_slurmd(self, node: str) -> None:

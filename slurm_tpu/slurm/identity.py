@@ -5,7 +5,7 @@ import os
 import re
 import stat
 import struct
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -18,10 +18,12 @@ from slurm_tpu.errors import UsageError
 from slurm_tpu.slurm import hostlist
 from slurm_tpu.slurm.answers import SlurmError
 from slurm_tpu.slurm.site_conf import MAX_FILES, SiteConf, format_line, read_site_conf, read_text
+from slurm_tpu.worker import protocol
 from slurm_tpu.worker.system import resolve
 
+Values = Callable[[str], list[str]]  # gives the values of a key of slurm.conf
+
 _HEARTBEAT = struct.Struct("!QQ")  # the time, and the position in slurm.conf
-_HOOK_KEYS = ("Prolog", "Epilog", "TaskProlog", "TaskEpilog", "SrunProlog", "SrunEpilog")
 _NAME_AND_DETAIL = re.compile(r"([^(]+)(?:\((.*)\))?")
 
 # From this version on, a relative Include starts beside slurm.conf, not beside its own file.
@@ -121,8 +123,8 @@ def site_from(settings: dict[str, list[str]]) -> Site:
         version, cluster_name = (int(major), int(minor)), settings["clustername"][0]
         slurm_conf = Path(settings.get("slurm_conf", ["/etc/slurm/slurm.conf"])[0])
         socket = re.search(r"socket=([^,]+)", "".join(settings.get("authinfo", ())))
-        named = [(key, path) for key in _HOOK_KEYS for path in settings.get(key.lower(), ())]
-        hooks, unread_hooks = _hooks(named, slurm_conf.parent)
+        named = named_hooks(lambda key: settings.get(key.lower(), []))
+        hooks, unread_hooks = read_hooks(named, slurm_conf.parent)
         has_backup = len(settings["slurmctldhost"]) > 1
         includes = unsent_includes(slurm_conf, cluster_name, version, has_backup)
         controllers = _controllers(settings)
@@ -146,6 +148,11 @@ def site_from(settings: dict[str, list[str]]) -> Site:
             conf_dir=str(slurm_conf.parent),
             auth="slurm" if settings.get("authtype") == ["auth/slurm"] else "munge",
             unread=(*unread_hooks, *includes.unread, *unresolved),
+            plugin_dirs=_plugin_dirs(slurm_conf),
+            scratch_dirs=(
+                *settings.get("tmpfs", ()),
+                *_parameter(settings.get("bcastparameters", []), "DestDir"),
+            ),
         )
     except (KeyError, ValueError) as error:
         raise SlurmError(f"cannot read `scontrol show config`: no usable {error}") from error
@@ -258,7 +265,30 @@ def _never_suspended(value: str) -> frozenset[str] | None:
         return None
 
 
-def _hooks(named: list[tuple[str, str]], beside: Path) -> tuple[list[Hook], list[str]]:
+def _plugin_dirs(slurm_conf: Path) -> tuple[str, ...]:
+    """Returns the PluginDir in slurm.conf. slurmctld would show its own folder if there is none."""
+    return tuple(
+        filter(None, (Controllers.read(slurm_conf).conf.get("PluginDir") or "").split(":"))
+    )
+
+
+def _parameter(values: list[str], name: str) -> list[str]:
+    """Returns the value of `name=` in a key's comma-separated list, or nothing if it has none."""
+    return re.findall(rf"(?:^|,){name}=([^,]+)", "".join(values[-1:]), re.IGNORECASE)
+
+
+def named_hooks(values: Values) -> list[tuple[str, str]]:
+    """Returns each hook's key with its path or pattern."""
+    keys = (*protocol.PROLOGS_AND_EPILOGS, *protocol.OTHER_HOOKS)
+    filters = _parameter(values("CliFilterParameters"), protocol.CLI_FILTER)
+    return [
+        (key, path)
+        for key in keys
+        for path in (filters if key == protocol.CLI_FILTER else values(key))
+    ]
+
+
+def read_hooks(named: list[tuple[str, str]], beside: Path) -> tuple[list[Hook], list[str]]:
     """Returns the hooks that these settings name, and the paths of those that could not be read.
 
     A pattern that matches nothing counts as read, if its folder can be listed.

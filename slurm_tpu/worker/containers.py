@@ -48,8 +48,11 @@ _NOTICE_SECONDS = 30  # between Google's notice and the preemption
 _TIME_TO_SAVE = 25  # seconds after the notice at which notice.sh requeues a job
 
 _SCRIPTS = Path(__file__).with_name("inside")
-_WRAPPED_HOOKS = ("Prolog", "TaskProlog", "TaskEpilog", "Epilog")
-_NO_HOOK = ("/bin/true", "/usr/bin/true")  # what slurm.conf names where the site has no script
+# If one file is hooks of several kinds, the last wrapper here covers it.
+_WRAPPERS = {
+    **dict.fromkeys(("Prolog", "TaskProlog", "TaskEpilog", "Epilog"), "hook.sh"),
+    protocol.HEALTH_CHECK: "health_check.sh",
+}
 # Slurm pastes the image's name (%b) and the command (%@) into a shell's line, and misquotes them.
 # So they are put in a shell comment, from which run_in_image.sh reads them.
 _OCI_CONF = (
@@ -76,6 +79,9 @@ def slurmd(
         # slurmd needs these for its cgroup tree, for job images, and for the namespaces that it
         # makes under `sbatch --export=NONE`. The device filter stays on.
         options += ["--cap-add=SYS_ADMIN", "--security-opt=apparmor=unconfined"]
+        # slurmstepd needs these for another user's tasks: to bind them to their CPUs, and to read
+        # their memory and disk use. No task gets a capability.
+        options += ["--cap-add=SYS_NICE", "--cap-add=SYS_PTRACE"]
     slurm, binds = settings.slurm, visible_binds(settings, settings.binds, private)
     return Container(
         name=SLURMD,
@@ -93,7 +99,7 @@ def slurmd(
             "SLURM_TPU_REBOOT_PROGRAM": _unless_mounted(slurm.reboot_program, binds),
             "SLURM_TPU_TIME_TO_SAVE": str(_TIME_TO_SAVE if settings.preemption_signal else 0),
         },
-        binds=[
+        binds=_last_on_each_target(
             *binds,
             Bind(str(kit), protocol.KIT, read_only=True),
             Bind(str(private), protocol.PRIVATE),
@@ -102,7 +108,7 @@ def slurmd(
             Bind(str(private / "hosts"), "/etc/hosts"),
             *(_for_job_images(private) if settings.job_images else ()),
             *hooks,
-        ],
+        ),
         options=options,
         # The container exits with 0 when Docker stops, so on-failure would not restart it. After
         # a reboot it cannot start until the agent replaces it, as its files in `private` are gone.
@@ -157,7 +163,7 @@ def write_shared_files(host: ThisHost, private: Path, controllers: Mapping[str, 
 
 
 def spool_dir(settings: Settings, host: ThisHost) -> str:
-    return settings.slurm.spool_dir.replace("%n", host.name).replace("%h", host.name)
+    return _with_node_name(settings.slurm.spool_dir, host)
 
 
 def service_name(spec: Service) -> str:
@@ -178,8 +184,7 @@ def visible_binds(settings: Settings, own: list[Bind], private: Path) -> list[Bi
     binds = [replace(bind, source=on_host(settings, bind.source)) for bind in binds]
     if settings.key_file:
         binds += _key_covers(Path(on_host(settings, settings.key_file)), binds, private / "cover")
-    # Docker refuses two mounts on one target, so the last wins.
-    return list({bind.target: bind for bind in binds}.values())
+    return _last_on_each_target(*binds)
 
 
 def missing_controllers(slurm: Slurm) -> dict[str, str]:
@@ -215,6 +220,7 @@ def build_kit(folder: Path, settings: Settings, host: ThisHost, image_env: dict[
     _write_lines(folder / "slice", [host.slice_hostlist])
     _write_lines(folder / "unresolved", (name for name, known in host.peers.items() if not known))
     _write_includes(folder / "includes", settings.includes)
+    _write_site_folders(folder, settings, host)
     if settings.job_images:
         _write_lines(folder / "oci.conf", _OCI_CONF)
 
@@ -232,26 +238,31 @@ def place_hooks(
 ) -> list[Bind]:
     """Writes the site's hooks, and returns mounts that put them where slurm.conf names them.
 
-    hook.sh covers the first hook of each kind in _WRAPPED_HOOKS. It does our part and then runs the
-    site's script. `read` fetches a script that only the image, or one of its mounts, has.
+    A script of _WRAPPERS covers the first hook of its kind. It does our part and then runs the
+    site's script. `read` fetches a script from the image, or from one of its mounts.
     """
     # Slurm itself sends workers a hook that has a bare name.
-    hooks = [hook for hook in hooks if hook.path.startswith("/")]
-    wrapped = {
-        hook.key: hook.path for hook in reversed(hooks) if hook.key in _WRAPPED_HOOKS
-    }.values()
-    binds = {}
+    hooks = [_unless_on_host(hook, read) for hook in hooks if hook.path.startswith("/")]
+    first = {hook.key: hook.path for hook in reversed(hooks)}
+    wrappers = {first[key]: wrapper for key, wrapper in _WRAPPERS.items() if key in first}
+    for_users = {hook.path for hook in hooks if hook.key not in protocol.RUN_BY_ROOT}
+    binds: dict[str, Bind] = {}
     for hook in hooks:
-        if hook.path in _NO_HOOK or (hook.file is None and hook.path not in wrapped):
+        if hook.path in (*protocol.NO_HOOK, *binds) or (
+            hook.file is None and hook.path not in wrappers
+        ):
             continue
         if match := _path_matching(hook, mounts):
             binds[match] = Bind(str(folder / "hook.sh"), match, read_only=True)
             continue
+        if (content := _hook_content(hook, read)) is None:
+            continue
         source = folder / "site" / hook.path.lstrip("/")
-        _write_like(hook.file, source, _hook_content(hook, read))
-        if hook.path in wrapped:
+        # A file from the image or a mount may have been private there.
+        _write_like(hook.file, source, content, 0o755 if hook.path in for_users else 0o700)
+        if hook.path in wrappers:
             source = folder / "wrappers" / hook.path.lstrip("/")
-            _write_like(hook.file, source, script("hook.sh"))
+            _write_like(hook.file, source, script(wrappers[hook.path]))
         binds[hook.path] = Bind(str(source), hook.path, read_only=True)
     return list(binds.values())
 
@@ -259,6 +270,23 @@ def place_hooks(
 def script(name: str) -> bytes:
     """Returns one of the scripts in inside/, with the protocol's texts filled in."""
     return protocol.fill((_SCRIPTS / name).read_text()).encode()
+
+
+def _with_node_name(path: str, host: ThisHost) -> str:
+    return path.replace("%n", host.name).replace("%h", host.name)
+
+
+def _write_site_folders(folder: Path, settings: Settings, host: ThisHost) -> None:
+    """Lists the folders that the site's own nodes have, and that entrypoint.sh provides."""
+    slurm, binds = settings.slurm, visible_binds(settings, settings.binds, folder)
+    lists = {
+        "bin_dir": [slurm.bin_dir],
+        "plugin_dirs": slurm.plugin_dirs,
+        "scratch_dirs": [_with_node_name(path, host) for path in slurm.scratch_dirs],
+    }
+    _write_lines(folder / "site_scontrol", [f"{slurm.bin_dir}/scontrol"])
+    for name, paths in lists.items():
+        _write_lines(folder / name, (path for path in paths if _unless_mounted(path, binds)))
 
 
 def _tpu_facts(tpu: Tpu, host: ThisHost) -> dict[str, str]:
@@ -305,6 +333,11 @@ def _runtime_holds_devices(tpu: Tpu) -> bool:
 def _for_tpu_owner(tpu: Tpu, host: ThisHost) -> dict[str, str]:
     """Returns the variables for the container that has the TPU's devices."""
     return {**_framework_defaults(tpu), **_slice_shape(tpu, host)}
+
+
+def _last_on_each_target(*binds: Bind) -> list[Bind]:
+    """Returns the mounts that count, as Docker refuses two on one target."""
+    return list({bind.target: bind for bind in binds}.values())
 
 
 def _for_job_images(private: Path) -> list[Bind]:
@@ -354,12 +387,25 @@ def _path_matching(hook: Hook, mounts: list[Bind]) -> str:
     return hook.path.replace("*", "00-slurm-tpu")
 
 
-def _hook_content(hook: Hook, read: Callable[[str], bytes]) -> bytes:
+def _unless_on_host(hook: Hook, read: Callable[[str], bytes]) -> Hook:
+    """Returns the hook without the controller's file, if the host's own takes precedence."""
+    if hook.file and hook.key in protocol.OTHER_HOOKS:
+        with suppress(BootError):
+            read(hook.path)
+            return replace(hook, file=None)
+    return hook
+
+
+def _hook_content(hook: Hook, read: Callable[[str], bytes]) -> bytes | None:
+    """Returns the hook's script, or None if there is none and the host can do without it."""
     if hook.file:
         return _unpack(hook.file)
     try:
         return read(hook.path)
     except BootError as error:
+        if hook.key in protocol.OTHER_HOOKS:
+            log.warning("%s=%s is neither on the controller nor in the image", hook.key, hook.path)
+            return None
         if hook.key == "TaskEpilog":  # Slurm fails no job for a missing TaskEpilog
             return b"#!/bin/sh\n"
         raise BootError(
@@ -377,12 +423,12 @@ def _write_includes(folder: Path, includes: dict[str, File | None]) -> None:
     _write_lines(folder / "list", (f"{name} {path}" for path, name in names.items()))
 
 
-def _write_like(original: File | None, path: Path, content: bytes) -> None:
-    """Writes a file with the owner and mode of the controller's, or else as a public script."""
+def _write_like(original: File | None, path: Path, content: bytes, mode: int = 0o755) -> None:
+    """Writes a file with the owner and mode of the controller's, or else as root's with `mode`."""
     write(path, content, 0o600)
     if original:
         os.chown(path, original.uid, original.gid)
-    path.chmod(original.mode if original else 0o755)
+    path.chmod(original.mode if original else mode)
 
 
 def _unpack(file: File) -> bytes:

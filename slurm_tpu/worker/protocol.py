@@ -17,6 +17,8 @@ PREEMPTION_NOTICE = f"{PREEMPTING} Google has given notice"
 RUN_AT_NOTICE = "(job={job} start={start} user={user} account={account})"
 # A host drains itself with this Reason while its Prolog holds a job back.
 AWAITING_ZONE = PREFIX + " job {job} waits for its slices to be in one zone"
+# A Reason ends with this if the site's HealthCheckProgram has drained the host.
+BY_HEALTH_CHECK = f" : {PREFIX} by the health check"
 # The controller adds this and a time in UTC to the Reason of a host whose TPU is kept.
 KEPT_UNTIL = f"{PREFIX} kept until "
 KEEP_PATTERN = re.compile(rf"{KEPT_UNTIL}(2\d{{3}}-\d\d-\d\dT\d\d:\d\d:\d\d)Z")
@@ -37,6 +39,16 @@ BOOTING_PATTERN = (
     f"*{_POWERING_UP.upper()}*"
     f" | *State=ALLOCATED*{_POWERED_DOWN.upper()}* | *State=MIXED*{_POWERED_DOWN.upper()}*"
 )
+
+# The keys of slurm.conf that name a file which hosts get from the controller
+
+HEALTH_CHECK = "HealthCheckProgram"
+CLI_FILTER = "cli_filter_lua_path"  # within CliFilterParameters
+PROLOGS_AND_EPILOGS = ("Prolog", "Epilog", "TaskProlog", "TaskEpilog", "SrunProlog", "SrunEpilog")
+# A host boots without these, and prefers a file that its image or a mount has at that path.
+OTHER_HOOKS = (HEALTH_CHECK, "UnkillableStepProgram", CLI_FILTER)
+NO_HOOK = ("/bin/true", "/usr/bin/true")  # what slurm.conf names where the site has no script
+RUN_BY_ROOT = ("Prolog", "Epilog", HEALTH_CHECK, "UnkillableStepProgram")
 
 # Licenses, as in `matlab:2,tpu-pool-main=8`
 

@@ -101,6 +101,9 @@ class Slurm:
     # The controllers' names in slurm.conf, in order, each with its address on the controller or "".
     names: dict[str, str]
     port: int  # the SlurmctldPort that goes with `names`
+    bin_dir: str  # where the site's scripts expect Slurm's commands
+    plugin_dirs: list[str]  # PluginDir, if slurm.conf sets it
+    scratch_dirs: list[str]  # folders that any job may write to, such as TmpFS, %n and all
 
     @property
     def endpoints(self) -> list[tuple[str, int]]:

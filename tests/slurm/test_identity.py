@@ -5,10 +5,12 @@ import tempfile
 from pathlib import Path
 
 import pytest
+from msgspec import structs
 
 from slurm_tpu.core.model import labels
 from slurm_tpu.core.model.site import Controller, Hook, Include, Site
 from slurm_tpu.slurm.identity import site_from
+from tests.support.world import make_config, nodeset
 
 
 @pytest.fixture
@@ -73,6 +75,57 @@ def test_what_cannot_be_read_is_told_from_what_is_not_there(etc):
     assert site(etc, prolog=etc / "empty/*").unread == ()
     found = site(etc, "Include d/gone\n", prolog=etc / "d/*", epilog="/gone", slurmctldhost="c(..)")
     assert found.unread == (f"{etc}/d/*", "/gone", "d/gone", "..")
+
+
+def test_the_other_programs_and_folders_are_read(etc):
+    write(etc / "check", 0o750)
+    write(etc / "filter.lua", 0o644)
+    found = site(
+        etc,
+        "PluginDir=/a:/b",
+        healthcheckprogram=etc / "check",
+        clifilterparameters=f"cli_filter_lua_path={etc}/filter.lua",
+        tmpfs="/scratch",
+        bcastparameters="send_libs,DestDir=/bcast",
+    )
+    hooks = [(Path(hook.path).name, hook.private and hook.private.mode) for hook in found.hooks]
+    assert hooks == [("check", 0o750), ("filter.lua", None)]
+    assert (found.plugin_dirs, found.scratch_dirs) == (("/a", "/b"), ("/scratch", "/bcast"))
+    assert site(etc, plugindir="/the/controllers/own").plugin_dirs == ()
+
+
+@pytest.mark.parametrize("check", ["check", "gone"])
+def test_a_tpu_that_was_given_no_health_check_is_not_replaced_for_that(etc, check):
+    write(etc / "check", 0o755)
+    released = {"slurm_tpu_site": "bfb5397f7565f30a", "slurm_tpu_settings": "2afdb713cb0c4618"}
+    found = site(etc, healthcheckprogram=etc / check, tmpfs="/scratch")
+
+    def with_prolog(content):
+        hooks = (Hook("Prolog", "/p", content), *found.hooks)
+        settings = (("Prolog", "/p"), *found.hook_settings)
+        return structs.replace(
+            found, slurm_uid=1, controllers=(), hooks=hooks, hook_settings=settings
+        )
+
+    assert labels.fits_site(released, with_prolog(b"1"))
+    assert not labels.fits_site(released, with_prolog(b"edited"))
+
+
+def test_a_stopped_tpu_is_outdated_by_a_new_check_or_folder(etc):
+    write(etc / "check", 0o755)
+    settings = {"healthcheckprogram": etc / "check"}
+    made = labels_for(site(etc, **settings))
+    assert labels.fits_site(made, site(etc, **settings))
+    assert not labels.fits_site(made, site(etc, **settings, tmpfs="/scratch"))
+    assert not labels.fits_site(labels_for(site(etc)), site(etc, **settings))
+    write(etc / "check", 0o755, "edited")
+    assert not labels.fits_site(made, site(etc, **settings))
+
+
+def labels_for(found):
+    config = make_config(nodeset())
+    (pod,) = config.nodesets
+    return labels.for_tpu(config, pod, pod.capacity[0], found)
 
 
 def test_a_tpu_with_the_last_releases_labels_fits_the_site_that_made_it():

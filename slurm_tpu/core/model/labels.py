@@ -9,6 +9,7 @@ import msgspec
 from slurm_tpu.config.model import Accelerator, Api, Auth, CapacityEntry, Config, Nodeset, Value
 from slurm_tpu.core.model.cloud import ENTRY_LABEL
 from slurm_tpu.core.model.site import Controller, Site
+from slurm_tpu.worker.protocol import OTHER_HOOKS
 
 CLUSTER = "slurm_tpu_cluster"
 NODESET = "slurm_tpu_nodeset"
@@ -140,8 +141,11 @@ def fits_site(labels: dict[str, str], site: Site) -> bool:
     If a read fails now that did not fail at the TPU's creation, only slurm.conf's settings are
     compared. A label that the TPU lacks counts as a match.
     """
-    if labels.get(SETTINGS) not in (None, _settings_hash(site)):
-        return False
+    if labels.get(SETTINGS) != _settings_hash(site):
+        # An earlier release hashed fewer settings and hooks, and its TPUs are judged by those.
+        site = _with_prologs_and_epilogs_only(site)
+        if labels.get(SETTINGS) not in (None, _digest(_basic_settings(site))):
+            return False
     if site.unread and labels.get(UNREAD) != _digest(site.unread):
         return True
     # Any look-up may have failed at its creation.
@@ -150,10 +154,22 @@ def fits_site(labels: dict[str, str], site: Site) -> bool:
     return labels.get(SITE) == _site_hash(site) and labels.get(CONF) in conf_hashes
 
 
+def _with_prologs_and_epilogs_only(site: Site) -> Site:
+    hooks = tuple(hook for hook in site.hooks if hook.key not in OTHER_HOOKS)
+    settings = tuple(pair for pair in site.hook_settings if pair[0] not in OTHER_HOOKS)
+    others = {hook.path for hook in site.hooks} - {hook.path for hook in hooks}
+    unread = tuple(path for path in site.unread if path not in others)
+    return msgspec.structs.replace(site, hooks=hooks, hook_settings=settings, unread=unread)
+
+
 def _settings_hash(site: Site) -> str:
     """Returns a digest of what slurmctld itself says, which no failed read can change."""
+    return _digest((_basic_settings(site), site.plugin_dirs, site.scratch_dirs))
+
+
+def _basic_settings(site: Site) -> tuple[object, ...]:
     paths = (site.spool_dir, site.munge_socket, site.hook_settings)
-    return _digest((site.slurm_user, site.slurm_uid, paths, [c.name for c in site.controllers]))
+    return site.slurm_user, site.slurm_uid, paths, [each.name for each in site.controllers]
 
 
 def _site_hash(site: Site) -> str:

@@ -46,6 +46,34 @@ link_includes() {
     done <$kit/includes/list
 }
 
+# Links Slurm's commands into the folder in which the site's scripts call them. Slurm gives a hook
+# no PATH, so scripts name that folder, or search the system's own.
+link_commands() {
+    while read -r folder; do
+        mkdir -p "$folder"
+        for name in sacct sacctmgr salloc sbatch sbcast scancel scontrol sinfo squeue srun sstat; do
+            [ -e "$folder/$name" ] || ! path=$(command -v $name) || ln -sf "$path" "$folder/$name"
+        done
+    done <$kit/bin_dir
+}
+
+# Links each folder of the site's PluginDir that the image lacks to the image's own plugins, which
+# lie beside the library that slurmd is linked with.
+link_plugins() {
+    while read -r folder; do
+        [ ! -e "$folder" ] || continue
+        own=$(LD_TRACE_LOADED_OBJECTS=1 slurmd | grep -o '/.*/libslurmfull') || return 0
+        mkdir -p "$(dirname "$folder")"
+        ln -s "${own%/*}" "${folder%/}"
+    done <$kit/plugin_dirs
+}
+
+make_scratch_folders() {
+    while read -r folder; do
+        [ -e "$folder" ] || { mkdir -p "$folder" && chmod 1777 "$folder"; }
+    done <$kit/scratch_dirs
+}
+
 # Makes the cgroups that systemd would. slurmd asks systemd for a scope only if it finds none, so
 # this works whatever the site's cgroup.conf says. A slurmd that was built to run several times on
 # one host puts the node's name into the scope's name.
@@ -58,6 +86,14 @@ prepare_cgroups() {
     for controller in $controllers; do
         echo "+$controller" >$cgroups/cgroup.subtree_control
         echo "+$controller" >$slice/cgroup.subtree_control
+    done
+}
+
+# Lets slurmd write to the container's own part of each cgroup v1 tree, which Docker mounts
+# read-only unless the container is privileged.
+open_v1_cgroups() {
+    for tree in "$cgroups"/*/; do
+        [ -w "${tree}cgroup.procs" ] || mount -o remount,bind,rw "$tree"
     done
 }
 
@@ -133,7 +169,7 @@ trap leave_after_the_jobs TERM INT
 trap 'exit 1' USR1 # from reboot.sh; Docker starts the container again
 require slurmd
 # A site may need no cgroups, or not every controller. slurmd will say what it lacks.
-[ ! -e $cgroups/cgroup.controllers ] || prepare_cgroups || :
+if [ -e $cgroups/cgroup.controllers ]; then prepare_cgroups; else open_v1_cgroups; fi || :
 prepare_files
 link_includes
 [ ! -e $kit/oci.conf ] || prepare_job_images
@@ -141,6 +177,9 @@ case $SLURM_TPU_AUTH in
     munge) start_munged ;;
     slurm) export SLURM_SACK_KEY=$private/slurm.key ;;
 esac
+link_commands
+link_plugins
+make_scratch_folders
 cap_log &
 await_notice &
 

@@ -1,0 +1,45 @@
+"""Keeps Slurm's step manager from slowing down the commands that deal with TPU jobs.
+
+Under it, a command calls a job's first node, and looks that node's name up before it asks slurmctld
+for the address. No TPU node's name resolves outside its job. Debian's and Ubuntu's own packages try
+a failed look-up ten times, a second apart, and print an error each time. With those packages, the
+guard stands in for `enable_stepmgr`, which would leave it no say over TPU jobs.
+"""
+
+from slurm_tpu.slurm.render.target import Target
+
+PARAMETER = "enable_stepmgr"
+_BY_DEFAULT = (27, 5)
+# These work only if slurm.conf itself has PARAMETER: `sbatch --resv-ports`, and Slingshot's
+# collectives.
+_DEPENDENTS = (("MpiParams", "ports"), ("SwitchParameters", "fm_url"))
+
+
+def is_up_to_guard(target: Target) -> bool:
+    """Returns whether the guard decides which jobs get a step manager."""
+    return target.files.retries_lookups and not _need_of_parameter(target)
+
+
+def is_set_by_guard(target: Target) -> bool:
+    """Returns whether the guard applies the site's parameter, which slurmctld then must not see."""
+    return is_up_to_guard(target) and _is_for_every_job(target)
+
+
+def obstacle(target: Target) -> str:
+    """Returns why every TPU job keeps a step manager that is slow, or "" if none has to."""
+    slow = target.files.retries_lookups and _is_for_every_job(target)
+    return _need_of_parameter(target) if slow else ""
+
+
+def _is_for_every_job(target: Target) -> bool:
+    return target.site.has("SlurmctldParameters", PARAMETER) or target.version >= _BY_DEFAULT
+
+
+def _need_of_parameter(target: Target) -> str:
+    """Returns why the guard cannot stand in for the parameter, or "" if it can."""
+    if target.version >= _BY_DEFAULT:
+        return "this Slurm gives every job a step manager"
+    for key, option in _DEPENDENTS:
+        if f"{option}=" in (target.site.get(key) or "").lower():
+            return f"{key}={option} depends on {PARAMETER}, so TPU jobs get a step manager too"
+    return ""

@@ -6,6 +6,8 @@
 # Use the controller's version (`slurmctld -V`): slurmd must never be the newer of the two.
 # The source is SchedMD's release or, as old releases are withdrawn, the same version's tag on GitHub.
 # To build from a tarball of your own and no other, pass its URL as SLURM_SOURCE.
+# PACKAGES adds packages to the image, and Slurm is built with them: libpmix-dev gives it PMIx.
+# `slurm-tpu render` names those that your slurm.conf needs.
 
 ARG BASE_IMAGE=python:3.12-slim
 
@@ -13,6 +15,7 @@ FROM ${BASE_IMAGE} AS build
 USER root
 ARG SLURM_VERSION
 ARG SLURM_SOURCE
+ARG PACKAGES
 ARG SLURM_RELEASES=https://download.schedmd.com/slurm
 ARG SLURM_TAGS=https://github.com/SchedMD/slurm/archive/refs/tags
 RUN : "${SLURM_VERSION:?pass --build-arg SLURM_VERSION with the version that slurmctld -V prints}"
@@ -20,7 +23,8 @@ RUN : "${SLURM_VERSION:?pass --build-arg SLURM_VERSION with the version that slu
 # Without libjwt's, it leaves out auth/slurm, which Slurm has from 23.11.
 RUN apt-get update && DEBIAN_FRONTEND=noninteractive apt-get install -y --no-install-recommends \
     bzip2 ca-certificates curl gcc libc6-dev libdbus-1-dev libhwloc-dev libjson-c-dev \
-    libjwt-dev libmunge-dev libnuma-dev libyaml-dev make perl pkg-config python3
+    libjwt-dev liblua5.3-dev liblz4-dev libmunge-dev libnuma-dev libyaml-dev make perl \
+    pkg-config python3 ${PACKAGES}
 WORKDIR /tmp/slurm
 # 24.11.5 is tagged slurm-24-11-5-1. A version such as 25.11.0-0rc1 brings its own last part.
 RUN fetch() { \
@@ -34,7 +38,9 @@ RUN fetch() { \
             || fetch "${SLURM_TAGS}/slurm-$(echo "${release}" | tr . -).tar.gz"; \
     fi || { echo "No source for Slurm ${SLURM_VERSION}: check it, or SLURM_SOURCE" >&2; exit 1; }; \
     tar -xf ../slurm.tar --strip-components=1
+# configure looks for PMIx only where it is told to.
 RUN ./configure --prefix=/usr/local --sysconfdir=/etc/slurm --disable-slurmrestd --disable-static \
+        $(find /usr/lib -maxdepth 2 -name pmix2 -printf '--with-pmix=%p') \
     && make -j"$(nproc)" \
     && make install-strip DESTDIR=/staged \
     && test -e /staged/usr/local/lib/slurm/cgroup_v2.so \
@@ -42,10 +48,12 @@ RUN ./configure --prefix=/usr/local --sysconfdir=/etc/slurm --disable-slurmrestd
 
 FROM ${BASE_IMAGE}
 USER root
+ARG PACKAGES
 # The package makes a key of its own. The cluster's arrives at boot.
 # libjwt's package has another number in each release of Debian and Ubuntu.
 RUN apt-get update && DEBIAN_FRONTEND=noninteractive apt-get install -y --no-install-recommends \
-    libdbus-1-3 libhwloc15 libjson-c5 '^libjwt[0-9]+$' libnuma1 libyaml-0-2 munge \
+    libdbus-1-3 libhwloc15 libjson-c5 '^libjwt[0-9]+$' liblua5.3-0 liblz4-1 libnuma1 libyaml-0-2 \
+    munge xauth ${PACKAGES} \
     && rm -rf /var/lib/apt/lists/* /etc/munge/munge.key
 COPY --from=build /staged/usr/local/bin /usr/local/bin
 COPY --from=build /staged/usr/local/lib /usr/local/lib

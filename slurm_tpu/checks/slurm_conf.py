@@ -8,7 +8,7 @@ TPU jobs or the site's own. `render --force` writes despite a hazard of any leve
 import re
 from collections.abc import Iterator
 
-from slurm_tpu.checks import pools, topology, worker_needs
+from slurm_tpu.checks import hooks, pools, topology, worker_needs
 from slurm_tpu.checks.finding import (
     SLURM,
     Finding,
@@ -22,7 +22,7 @@ from slurm_tpu.checks.finding import (
 from slurm_tpu.config.model import Nodeset
 from slurm_tpu.config.prices import nodeset_prices
 from slurm_tpu.slurm import hostlist, version
-from slurm_tpu.slurm.render import guard, nodes, settings
+from slurm_tpu.slurm.render import guard, nodes, settings, stepmgr
 from slurm_tpu.slurm.render.nodes import billing_weights, partition_record
 from slurm_tpu.slurm.render.settings import NODE_HOOKS, PROGRAM_KEYS, accumulates
 from slurm_tpu.slurm.render.target import Target, hosts
@@ -105,6 +105,8 @@ def file_hazards(target: Target) -> Iterator[Finding]:
     yield from topology.switch_hazards(target)
     yield from _unused_files(target)
     yield from _hook_hazards(target)
+    yield from hooks.hook_hazards(target)
+    yield from _step_manager_hazards(target)
     yield from _image_hazards(target)
     yield from _excluded_states(target)
     yield from _excluded_nodes(target)
@@ -196,6 +198,17 @@ def _hook_hazards(target: Target) -> Iterator[Finding]:
             "TPU jobs will start up to 30 s late: beside your PrologSlurmctld, ours would let "
             "other jobs start before yours has ended",
             f"end {target.site.get('PrologSlurmctld')} with: exec {target.folder / PROLOG_FILE}",
+        )
+
+
+def _step_manager_hazards(target: Target) -> Iterator[Finding]:
+    if obstacle := stepmgr.obstacle(target):
+        line = target.site.line("SlurmctldParameters")
+        yield warning(
+            SLURM,
+            f"{line.where if line else target.site.path}: {obstacle}. So with Debian's build of "
+            "Slurm, each srun or sstat that you run here for a TPU job prints errors for 10 s",
+            "use SchedMD's slurm-smd packages where users log in, or turn the step manager off",
         )
 
 

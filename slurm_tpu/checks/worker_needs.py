@@ -3,15 +3,37 @@
 Workers are sent the site's files, so every such setting applies to them too.
 """
 
+import glob
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
+from pathlib import Path
 
-from slurm_tpu.checks.finding import SLURM, Finding, Level, error, error_at, warning
+from slurm_tpu.checks.finding import (
+    SLURM,
+    Finding,
+    Level,
+    error,
+    error_at,
+    note,
+    warning,
+    warning_at,
+)
+from slurm_tpu.errors import UsageError
 from slurm_tpu.slurm.render.target import Target
-from slurm_tpu.slurm.site_conf import SiteConf
+from slurm_tpu.slurm.site_conf import SiteConf, read_text
 
-_REQUIRED_PLUGIN = re.compile(r"[ \t]*required[ \t]+(\S+)")
+_PLUGIN = re.compile(r"^[ \t]*(required|optional)[ \t]+(\S+)", re.MULTILINE)
+_INCLUDE = re.compile(r"^[ \t]*include[ \t]+(\S+)", re.MULTILINE)
+_WITHOUT_PLUGIN = {
+    "required": "requires {}, so slurmd will not start on a TPU host without it",
+    "optional": "names {}, so srun prints errors on a TPU host without it",
+}
+_BASE_PATH_SETTINGS = {
+    "tmpfs": ("job_container.conf", "AutoBasePath=true"),
+    "linux": ("namespace.yaml", "auto_base_path: true"),
+}
+_MAKES_BASE_PATH = re.compile(r"^[^#\n]*auto_?base_?path\W+true", re.IGNORECASE | re.MULTILINE)
 
 
 @dataclass(frozen=True)
@@ -30,9 +52,13 @@ def _any_except(*harmless: str) -> str:
     return rf"(?!(\w+/)?({'|'.join(harmless)})$).+"
 
 
-def _built_with(key: str, pattern: str, library: str) -> _Need:
-    problem = f"needs a Slurm built with {library}, which etc/Dockerfile leaves out"
-    return _Need(key, pattern, problem, f"build the image with {library}, or remove {key}")
+def _built_with(key: str, pattern: str, library: str, packages: str) -> _Need:
+    problem = f"needs a Slurm built with {library} on TPU hosts, or slurmd or its steps fail there"
+    return _Need(key, pattern, problem, _build_with(packages))
+
+
+def _build_with(packages: str) -> str:
+    return f"build etc/Dockerfile with --build-arg PACKAGES='{packages}'"
 
 
 def _in_image(key: str, pattern: str, thing: str) -> _Need:
@@ -46,58 +72,37 @@ def _hardware(key: str, pattern: str, thing: str) -> _Need:
     return _Need(key, pattern, problem, f"try a TPU job, and remove {key} if it fails")
 
 
-def _namespaces(key: str) -> _Need:
-    problem = "needs its BasePath on every worker, or no job starts there"
-    fix = "set AutoBasePath=true, or give the TPU nodes BasePath=none, in the plugin's own file"
-    return _Need(key, _any_except("none"), problem, fix)
-
-
 _SLURM_CONF = (
-    _hardware("AcctGatherEnergyType", _any_except("none"), "that power sensor and its library"),
-    _hardware("AcctGatherFilesystemType", _any_except("none"), "a Lustre client"),
-    _hardware("AcctGatherInterconnectType", _any_except("none"), "the network card that it counts"),
+    _built_with(
+        "AcctGatherEnergyType",
+        r"(\w+/)?(ipmi|xcc)",
+        "FreeIPMI",
+        "libfreeipmi-dev libipmimonitoring-dev",
+    ),
+    _built_with("AcctGatherInterconnectType", r"(\w+/)?ofed", "OFED", "libibmad-dev libibumad-dev"),
     _hardware("SwitchType", _any_except("none"), "that interconnect"),
     _hardware("CoreSpecPlugin", _any_except("none"), "a Cray system"),
-    _built_with("AcctGatherProfileType", r"(\w+/)?hdf5", "HDF5"),
+    _built_with("AcctGatherProfileType", r"(\w+/)?hdf5", "HDF5", "libhdf5-dev hdf5-helpers"),
     _in_image("AcctGatherProfileType", r"(\w+/)?hdf5", "the ProfileHDF5Dir of acct_gather.conf"),
-    _built_with("AcctGatherProfileType", r"(\w+/)?influxdb", "libcurl"),
-    _built_with("CliFilterPlugins", r"(\w+/)?lua", "Lua"),
+    _built_with("AcctGatherProfileType", r"(\w+/)?influxdb", "libcurl", "libcurl4-openssl-dev"),
+    _built_with("MpiDefault", ".*pmix.*", "PMIx", "libpmix-dev"),
     _in_image(
         "CliFilterPlugins", _any_except("none", "lua", "syslog", "user_defaults"), "that plugin"
     ),
-    _built_with("TLSType", _any_except("none"), "s2n"),
-    _in_image("TLSType", _any_except("none"), "a certificate"),
-    _built_with("UsePAM", "1|yes|true", "PAM"),
-    _namespaces("JobContainerType"),
-    _namespaces("NamespaceType"),
+    _in_image("TLSType", _any_except("none"), "a Slurm built with s2n, and a certificate,"),
     _in_image("NodeFeaturesPlugins", ".+", "each of that plugin's helper programs"),
     _in_image("PrEpPlugins", _any_except("script"), "that plugin"),
-    _in_image("HealthCheckProgram", ".+", "that program, with checks that a TPU host passes,"),
-    _in_image("UnkillableStepProgram", ".+", "that program"),
-    _in_image("TmpFS", "(?!/tmp/?$).+", "that folder"),
     _Need(
-        "PluginDir",
-        ".+",
-        "is where workers will look for Slurm's plugins",
-        "keep them there in the image, or remove PluginDir",
+        "UsePAM",
+        "1|yes|true",
+        "does nothing on TPU hosts, unless their Slurm is built with PAM and they have your rules",
+        f"{_build_with('libpam0g-dev')}, on a base image that has /etc/pam.d/slurm",
     ),
     _Need(
         "PlugStackConfig",
         "/.+",
         "is not sent to workers, so their jobs run without those plugins",
         "put that file and its plugins in the image, if TPU jobs need them",
-    ),
-    _Need(
-        "MpiDefault",
-        ".*pmix.*",
-        "makes every step need PMIx, which etc/Dockerfile leaves out",
-        "build the image with PMIx, or use srun --mpi=none",
-    ),
-    _Need(
-        "CommunicationParameters",
-        "NoInAddrAny",
-        "makes slurmd listen only on the address of its own name, which TPU hosts may not resolve",
-        "remove NoInAddrAny",
     ),
     _Need(
         "CommunicationParameters",
@@ -141,7 +146,8 @@ def worker_needs(target: Target) -> Iterator[Finding]:
     yield from _unmet_needs(target.site, _SLURM_CONF)
     cgroup = SiteConf(target.site.path.with_name("cgroup.conf"), target.files.cgroup)
     yield from _unmet_needs(cgroup, _CGROUP_CONF)
-    yield from _required_plugins(target)
+    yield from _base_paths(target)
+    yield from _spank_plugins(target)
 
 
 def _unmet_needs(conf: SiteConf, needs: tuple[_Need, ...]) -> Iterator[Finding]:
@@ -176,10 +182,41 @@ def _key_mismatch(target: Target) -> Iterator[Finding]:
         return
 
 
-def _required_plugins(target: Target) -> Iterator[Finding]:
+def _base_paths(target: Target) -> Iterator[Finding]:
+    """Warns of a plugin that gives jobs their own /tmp, unless it makes the folder for that."""
+    for key in ("JobContainerType", "NamespaceType"):
+        line, (plugin, *_) = target.site.line(key), target.site.plugins(key) or ["none"]
+        name, setting = _BASE_PATH_SETTINGS.get(plugin, ("", ""))
+        if line and name and not _MAKES_BASE_PATH.search(_text(target.site.path.with_name(name))):
+            message = f"{key}={target.site.get(key)} needs a base path that TPU hosts lack"
+            yield warning_at(line, f"{message}, so no job starts there", f"set {setting} in {name}")
+
+
+def _spank_plugins(target: Target) -> Iterator[Finding]:
+    """Reports the SPANK plugins of plugstack.conf, and of the files that it includes."""
     path = target.site.path.with_name("plugstack.conf")
-    for number, text in enumerate((target.files.plugstack or "").split("\n"), start=1):
-        if plugin := _REQUIRED_PLUGIN.match(text):
-            message = f"plugstack.conf requires {plugin[1]}, so slurmd will not start without it"
-            fix = "put it in the image, or make it optional"
+    yield from _plugins_that_hosts_load(path)
+    for pattern in _INCLUDE.findall(_text(path)):
+        files = [path.parent / name for name in sorted(glob.glob(pattern, root_dir=path.parent))]
+        if files == [path.parent / pattern] and "/" not in pattern:  # Slurm sends such a file
+            yield from _plugins_that_hosts_load(files[0])
+        elif plugins := [name for file in files for _, name in _PLUGIN.findall(_text(file))]:
+            message = f"TPU jobs run without {', '.join(plugins)}, as hosts are not sent {pattern}"
+            fix = "if they need that, put those files and plugins in the image"
+            yield note(SLURM, f"{path}: {message}", fix)
+
+
+def _plugins_that_hosts_load(path: Path) -> Iterator[Finding]:
+    for number, text in enumerate(_text(path).split("\n"), start=1):
+        if plugin := _PLUGIN.match(text):
+            message = f"{path.name} {_WITHOUT_PLUGIN[plugin[1]].format(plugin[2])}"
+            fix = "put it in the image, or move the line to a file that is included by a pattern"
             yield warning(SLURM, f"{path}:{number}: {message}", fix)
+
+
+def _text(path: Path) -> str:
+    """Returns a file's text, or "" if it cannot be read, as slurmctld itself needs none of it."""
+    try:
+        return read_text(path)
+    except UsageError:
+        return ""

@@ -1,4 +1,4 @@
-"""A dozen small sites, each in a style that real ones have.
+"""Small sites, each in a style that real ones have.
 
 Each has the node cpu0 in a partition `cpu`, which the sandbox waits for.
 """
@@ -212,6 +212,90 @@ STYLES = {
             "topology.yaml": "- topology: flat\n  cluster_default: true\n  flat: true\n",
         },
         jobs={"srun -C ib printenv SLURM_CPUS_ON_NODE": "2"},
-        warnings=("HealthCheckProgram",),
+    ),
+}
+
+CONSTRAINED = "ConstrainCores=yes\nConstrainRAMSpace=yes\nConstrainDevices=yes\n"
+WITH_CGROUPS = f"""
+        ProctrackType=proctrack/cgroup
+        TaskPlugin=task/affinity,task/cgroup
+        JobAcctGatherType=jobacct_gather/cgroup
+        SelectType=select/cons_tres
+        SelectTypeParameters=CR_Core_Memory
+        {CPU0}
+        PartitionName=cpu Nodes=cpu0 Default=YES DefMemPerCPU=200
+"""
+NOTHING = "#!/bin/sh\nexit 0\n"
+
+# The settings for nodes in the files that sites start from. They need a machine with cgroup v1.
+TEMPLATES = {
+    "configurator": Style(
+        f"""
+        {WITH_CGROUPS}
+        SlurmdLogFile=/var/log/slurmd-%n.log
+        PropagateResourceLimits=ALL
+        PrologFlags=Alloc,NoHold
+        """,
+        files={"cgroup.conf": CONSTRAINED},
+        jobs={"srun hostname": "cpu0"},
+    ),
+    "openhpc": Style(
+        f"""
+        {WITH_CGROUPS}
+        TaskPlugin=task/affinity
+        Epilog=/etc/slurm/slurm.epilog.clean
+        LaunchParameters=use_interactive_step
+        HealthCheckProgram=/etc/slurm/nhc
+        HealthCheckInterval=300
+        """,
+        files={"cgroup.conf": "", "slurm.epilog.clean": NOTHING, "nhc": NOTHING},
+        jobs={"srun hostname": "cpu0"},
+        warnings=("NHC checks nothing",),
+    ),
+    "deepops": Style(
+        f"""
+        {WITH_CGROUPS}
+        TaskPlugin=affinity,cgroup
+        SelectTypeParameters=CR_Core_Memory,CR_CORE_DEFAULT_DIST_BLOCK,CR_ONE_TASK_PER_CORE
+        PrologFlags=Alloc,Serial,Contain
+        Prolog=/etc/slurm/prolog.sh
+        HealthCheckProgram=/etc/slurm/health.sh
+        HealthCheckInterval=300
+        HealthCheckNodeState=IDLE
+        """,
+        files={
+            "cgroup.conf": CONSTRAINED,
+            "prolog.sh": "#!/bin/sh\n[ -d /opt/slurm-tpu ] || /etc/slurm/shared/run-parts.sh\n",
+            "shared/run-parts.sh": NOTHING,
+            "health.sh": NOTHING,
+        },
+        jobs={"srun hostname": "cpu0"},
+        node_type=TWO_HOSTS,
+    ),
+    "cluster_toolkit": Style(
+        f"""
+        {WITH_CGROUPS}
+        PrologFlags=Contain,X11
+        JobContainerType=job_container/tmpfs
+        LaunchParameters=enable_nss_slurm,use_interactive_step
+        """,
+        files={
+            "cgroup.conf": CONSTRAINED,
+            "job_container.conf": "AutoBasePath=true\nBasePath=/run/jobs\n",
+        },
+        since={(24, 5): "SlurmctldParameters=enable_stepmgr\nPrologFlags=X11,RunInJob"},
+        jobs={"srun ls /tmp": ""},
+        node_type=TWO_HOSTS,
+    ),
+    "parallelcluster": Style(
+        f"""
+        {WITH_CGROUPS}
+        Prolog=/etc/slurm/prolog.d/*
+        Epilog=/etc/slurm/epilog.d/*
+        PropagatePrioProcess=2
+        TaskPluginParam=Cores
+        """,
+        files={"cgroup.conf": CONSTRAINED, "prolog.d/90_noop": NOTHING, "epilog.d/90": NOTHING},
+        jobs={"srun hostname": "cpu0"},
     ),
 }

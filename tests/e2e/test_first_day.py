@@ -8,7 +8,7 @@ import pytest
 from slurm_tpu.sandbox import site
 from slurm_tpu.sandbox.cluster import BASE_CONF, USER
 from slurm_tpu.sandbox.sandbox import Sandbox
-from tests.e2e.site_styles import STYLES
+from tests.e2e.site_styles import STYLES, TEMPLATES
 from tests.support import scenes
 
 # Every host is this one machine.
@@ -73,9 +73,9 @@ class FreshSite(Sandbox):
         return [each["message"] for each in found if each["level"] != "ok"]
 
 
-@pytest.fixture(params=STYLES)
+@pytest.fixture(params=[*STYLES, *(pytest.param(t, marks=pytest.mark.long) for t in TEMPLATES)])
 def cluster(request, slurm_suite):
-    with FreshSite(STYLES[request.param], slurm_suite) as sandbox:
+    with FreshSite((STYLES | TEMPLATES)[request.param], slurm_suite) as sandbox:
         sandbox.start_more_nodes()
         yield sandbox
 

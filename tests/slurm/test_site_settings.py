@@ -1,5 +1,6 @@
 """What becomes of a site's settings: kept working, named with their line, or refused."""
 
+from dataclasses import replace
 from functools import partial
 
 import pytest
@@ -141,18 +142,19 @@ def test_default_lines_neither_limit_a_host_nor_change_when_it_sleeps(target):
         ("PartitionName=p Nodes=lab-pod-[4-7] SuspendTime=9999", "warning", "past their"),
         ("SlurmctldParameters=max_powered_nodes=8", "warning", "remove max_powered_nodes"),
         ("SlurmctldParameters=reboot_from_controller", "warning", "RebootProgram"),
-        ("AcctGatherEnergyType=acct_gather_energy/ipmi", "warning", "power sensor"),
+        ("AcctGatherEnergyType=acct_gather_energy/ipmi", "warning", "libfreeipmi-dev"),
         ("AcctGatherProfileType=acct_gather_profile/hdf5", "warning", "with HDF5"),
-        ("AcctGatherInterconnectType=acct_gather_interconnect/ofed", "warning", "network card"),
-        ("AcctGatherFilesystemType=acct_gather_filesystem/lustre", "warning", "Lustre"),
-        ("CliFilterPlugins=syslog,lua", "warning", "with Lua"),
-        ("JobContainerType=job_container/tmpfs", "warning", "BasePath"),
-        ("NamespaceType=namespace/linux", "warning", "BasePath"),
+        ("AcctGatherInterconnectType=acct_gather_interconnect/ofed", "warning", "libibmad-dev"),
+        ("CliFilterPlugins=syslog,ours", "warning", "that plugin"),
+        ("JobContainerType=job_container/tmpfs", "warning", "AutoBasePath=true in job_container"),
+        ("NamespaceType=namespace/linux", "warning", "auto_base_path: true in namespace.yaml"),
         ("SwitchType=switch/hpe_slingshot", "warning", "interconnect"),
-        ("HealthCheckProgram=/usr/sbin/nhc", "warning", "/usr/sbin/nhc needs that program"),
+        ("HealthCheckProgram=/usr/sbin/nhc", "warning", "an nhc.conf for TPU hosts"),
+        ("UnkillableStepProgram=/nowhere", "warning", "/nowhere is not copied"),
+        ("Epilog=/bin/sh", "warning", "/bin/sh is not copied"),
+        ("CliFilterParameters=cli_filter_lua_path=/no.lua", "warning", "/no.lua is not copied"),
         ("UsePAM=1", "warning", "with PAM"),
         ("TLSType=tls/s2n", "warning", "with s2n"),
-        ("TmpFS=/scratch", "warning", "that folder"),
         ("CommunicationParameters=EnableIPv6,DisableIPv4", "error", "remove DisableIPv4"),
         ("SlurmdUser=slurm", "error", "runs as root"),
         ("AuthType=auth/slurm", "error", "auth.slurm_key_file"),
@@ -167,16 +169,45 @@ def test_a_setting_that_we_cannot_mend_is_named_with_its_line(target, line, seve
 
 def test_harmless_values_of_those_settings_are_not_named(target):
     site = """
-        AcctGatherEnergyType=acct_gather_energy/none SwitchType=switch/none UsePAM=0 TmpFS=/tmp
-        JobContainerType=job_container/none CliFilterPlugins=user_defaults SlurmdUser=root
+        AcctGatherEnergyType=acct_gather_energy/none SwitchType=switch/none UsePAM=0 TmpFS=/a
+        JobContainerType=job_container/none CliFilterPlugins=user_defaults,lua SlurmdUser=root
         AuthType=auth/munge CredType=cred/munge PrEpPlugins=prep/script SuspendExcParts=p
         SuspendExcStates=DYNAMIC_NORM,CLOUD SuspendExcNodes=c1 TopologyParam=TopoOptional
+        NamespaceType=namespace/tmpfs PluginDir=/b AcctGatherFilesystemType=lustre Prolog=/bin/true
         NodeName=c1
         PartitionName=p Nodes=c1 SuspendTime=INFINITE
         PartitionName=q Nodes=lab-pod-[0-3] SuspendTime=1
     """
     cgroup = "CgroupPlugin=autodetect\nCgroupMountpoint=/sys/fs/cgroup\nConstrainCores=yes"
-    assert said(target(site, files={"cgroup.conf": cgroup})) == ""
+    files = {"cgroup.conf": cgroup, "job_container.conf": "AutoBasePath=true BasePath=/c"}
+    assert said(target(site, files=files)) == ""
+
+
+def test_a_hook_is_named_with_the_files_that_it_uses_and_hosts_lack(target, tmp_path):
+    script = f"#!/bin/sh\n# {tmp_path}/notes\n{tmp_path}/parts.sh {tmp_path}/epilog {tmp_path}/no"
+    files = {"prolog": script, "epilog": "", "parts.sh": "", "notes": ""}
+    site = f"Prolog={tmp_path}/prolog Epilog={tmp_path}/epilog"
+    assert "Prolog=prolog uses parts.sh, which" in said(target(site, files=files))
+    mounted = nodeset(container={"mounts": [str(tmp_path)]})
+    assert said(target(site, mounted, files=files)) == ""
+
+
+def test_a_hook_that_slurm_user_cannot_read_is_named(target, tmp_path):
+    made = target(f"SlurmUser=nobody HealthCheckProgram={tmp_path}/check", files={"check": ""})
+    assert "as the SlurmUser nobody cannot read it" in said(made)
+
+
+@pytest.mark.parametrize(
+    ("retries", "more", "kept", "warned"),
+    [(True, "", False, False), (False, "", True, False), (True, "MpiParams=ports=1-9", True, True)],
+)
+def test_the_guard_applies_enable_stepmgr_only_if_it_must_and_can(
+    target, retries, more, kept, warned
+):
+    made = target(f"SlurmctldParameters=enable_stepmgr {more}")
+    made = replace(made, files=replace(made.files, retries_lookups=retries))
+    assert our_conf(made).has("SlurmctldParameters", "enable_stepmgr") is kept
+    assert any("step manager" in each.fix for each in slurm_conf.file_hazards(made)) is warned
 
 
 @pytest.mark.parametrize(
@@ -186,12 +217,15 @@ def test_harmless_values_of_those_settings_are_not_named(target):
         ("cgroup.conf", "CgroupMountpoint=/cgroup", "cgroup.conf:1: CgroupMountpoint=/cgroup"),
         ("gres.conf", "Include gpus.conf", "gpus.conf:1: gres.conf expects /dev/nvidia0"),
         ("plugstack.conf", "\nrequired x.so", "plugstack.conf:2: plugstack.conf requires x.so"),
+        ("plugstack.conf", "optional x.so", "plugstack.conf:1: plugstack.conf names x.so"),
+        ("plugstack.conf", "include spank.conf", "spank.conf:1: spank.conf requires y.so"),
+        ("plugstack.conf", "include sp*.conf", "note plugstack.conf: TPU jobs run without y.so"),
         ("topology.conf", "SwitchName=s Nodes=c1", "topology.conf:1: these switches are unused"),
         ("job_submit.lua", "function slurm_job_submit() end", "job_submit.lua: this script is"),
     ],
 )
 def test_the_files_beside_slurm_conf_are_read_too(target, name, text, finding):
-    files = {name: text, "gpus.conf": "Name=gpu File=/dev/nvidia0"}
+    files = {name: text, "gpus.conf": "Name=gpu File=/dev/nvidia0", "spank.conf": "required y.so"}
     assert finding in said(target("NodeName=c1", files=files))
 
 

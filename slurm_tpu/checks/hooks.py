@@ -74,7 +74,9 @@ def _files_left_behind(
 def _nhc_without_checks(target: Target, hook: Hook, line: Line) -> Iterator[Finding]:
     is_nhc = hook.key == protocol.HEALTH_CHECK and Path(hook.path).name == "nhc"
     if is_nhc and not _is_mounted(target, "/etc/nhc"):
-        message = "NHC checks nothing on TPU hosts, which do not get your own nodes' /etc/nhc"
+        message = (
+            "NHC checks nothing on TPU hosts unless they have an /etc/nhc, which is not copied"
+        )
         yield warning_at(line, message, f"put NHC and an nhc.conf for TPU hosts {_SUPPLY}")
 
 

@@ -267,9 +267,8 @@ def _never_suspended(value: str) -> frozenset[str] | None:
 
 def _plugin_dirs(slurm_conf: Path) -> tuple[str, ...]:
     """Returns the PluginDir in slurm.conf. slurmctld would show its own folder if there is none."""
-    return tuple(
-        filter(None, (Controllers.read(slurm_conf).conf.get("PluginDir") or "").split(":"))
-    )
+    written = Controllers.read(slurm_conf).conf.get("PluginDir") or ""
+    return tuple(os.path.normpath(folder) for folder in written.split(":") if folder)
 
 
 def _parameter(values: list[str], name: str) -> list[str]:

@@ -53,6 +53,7 @@ _WRAPPERS = {
     **dict.fromkeys(("Prolog", "TaskProlog", "TaskEpilog", "Epilog"), "hook.sh"),
     protocol.HEALTH_CHECK: "health_check.sh",
 }
+_USED_BY_SRUN = ("SrunProlog", "SrunEpilog", protocol.CLI_FILTER)
 # Slurm pastes the image's name (%b) and the command (%@) into a shell's line, and misquotes them.
 # So they are put in a shell comment, from which run_in_image.sh reads them.
 _OCI_CONF = (
@@ -166,6 +167,15 @@ def spool_dir(settings: Settings, host: ThisHost) -> str:
     return _with_node_name(settings.slurm.spool_dir, host)
 
 
+def paths_for_jobs(settings: Settings, host: ThisHost) -> dict[str, bool]:
+    """Returns the paths that slurm.conf names for a job and its srun, and which are folders."""
+    hooks = (hook.path for hook in settings.hooks if hook.key in _USED_BY_SRUN)
+    return {
+        **{path: False for path in hooks if path not in protocol.NO_HOOK},
+        **dict.fromkeys([*settings.slurm.plugin_dirs, *_scratch_dirs(settings, host)], True),
+    }
+
+
 def service_name(spec: Service) -> str:
     return f"slurm-tpu-{spec.name}"
 
@@ -276,13 +286,17 @@ def _with_node_name(path: str, host: ThisHost) -> str:
     return path.replace("%n", host.name).replace("%h", host.name)
 
 
+def _scratch_dirs(settings: Settings, host: ThisHost) -> list[str]:
+    return [_with_node_name(path, host) for path in settings.slurm.scratch_dirs]
+
+
 def _write_site_folders(folder: Path, settings: Settings, host: ThisHost) -> None:
     """Lists the folders that the site's own nodes have, and that entrypoint.sh provides."""
     slurm, binds = settings.slurm, visible_binds(settings, settings.binds, folder)
     lists = {
         "bin_dir": [slurm.bin_dir],
         "plugin_dirs": slurm.plugin_dirs,
-        "scratch_dirs": [_with_node_name(path, host) for path in slurm.scratch_dirs],
+        "scratch_dirs": _scratch_dirs(settings, host),
     }
     _write_lines(folder / "site_scontrol", [f"{slurm.bin_dir}/scontrol"])
     for name, paths in lists.items():

@@ -7,6 +7,7 @@ import yaml
 
 from slurm_tpu.sandbox import suites
 from slurm_tpu.sandbox.cluster import UIDS, USER
+from slurm_tpu.sandbox.images import WORKER_IMAGE
 from slurm_tpu.sandbox.sandbox import Sandbox
 from tests.support import scenes
 from tests.support.real_slurm import ShowsLogs
@@ -23,6 +24,7 @@ SlurmctldParameters=enable_stepmgr
 HealthCheckProgram=/etc/slurm/health.sh
 HealthCheckInterval=2
 UnkillableStepProgram=/etc/slurm/unkillable.sh
+SrunProlog=/etc/slurm/srun.sh
 PluginDir=/etc/slurm/plugins
 TmpFS=/var/spool/scratch-%n
 CommunicationParameters=NoInAddrAny
@@ -35,7 +37,11 @@ HEALTH_CHECK = f"""\
 /etc/slurm/bin/scontrol update NodeName="$(hostname)" "State=$(cat /home/state)" Reason="no /data"
 echo "$0" >>/home/checks
 """
-FILES = {"health.sh": HEALTH_CHECK, "unkillable.sh": "#!/bin/sh\necho stuck\n"}
+FILES = {
+    "health.sh": HEALTH_CHECK,
+    "unkillable.sh": "#!/bin/sh\necho stuck\n",
+    "srun.sh": '#!/bin/sh\n[ "$1" != hostname ] || [ -z "$SLURM_TPU_IMAGE" ] || echo prolog\n',
+}
 
 
 class Site(ShowsLogs, Sandbox):
@@ -68,7 +74,7 @@ class Site(ShowsLogs, Sandbox):
 @pytest.fixture(scope="module")
 def sandbox(slurm_suite):
     """The host's first job has started while the health check was asking to set it DOWN."""
-    config = scenes.config(nodeset("solo"))
+    config = scenes.config(nodeset("solo", job_images=[WORKER_IMAGE]))
     with Site(config, slurm_suite, slurm_conf=SLURM_CONF, files=FILES, reconciler=False) as site:
         (site.home / "state").write_text("DOWN")
         site.first_job = srun(site, "-psolo", "hostname", check=False)
@@ -79,7 +85,7 @@ def sandbox(slurm_suite):
 
 
 def test_render_objects_to_none_of_them(sandbox):
-    assert sandbox.warnings == []
+    assert [each for each in sandbox.warnings if "job_images" not in each["message"]] == []
 
 
 def test_a_health_check_runs_at_its_own_path_and_costs_no_job_its_boot(sandbox):
@@ -102,6 +108,14 @@ def test_a_job_finds_the_sites_folders_and_programs_but_not_a_private_one(sandbo
     assert srun(sandbox, "-psolo", "sh", "-c", script).stdout == "stuck\n"
 
 
+@pytest.mark.suites("trixie", "sid")
+def test_a_job_in_its_own_image_has_them_too(sandbox):
+    script = f"touch /var/spool/scratch-{HOST}/file && srun hostname"
+    job = scenes.sbatch(sandbox, script, "-psolo", f"--container={WORKER_IMAGE}")
+    scenes.await_job(sandbox, job)
+    assert scenes.job_output(sandbox, job).splitlines()[-2:] == ["prolog", HOST]
+
+
 def test_a_jobs_memory_is_counted_and_users_commands_reach_its_steps(sandbox):
     job = scenes.sbatch(sandbox, "srun sh -c 'echo started; sleep 600'", "-psolo")
     until(lambda: "started" in scenes.job_output(sandbox, job), "the step")
@@ -114,17 +128,18 @@ def test_a_jobs_memory_is_counted_and_users_commands_reach_its_steps(sandbox):
 
 @pytest.mark.suites("trixie", "sid")
 @pytest.mark.parametrize(
-    ("command", "manager"),
+    ("command", "output"),
     [
         ("srun -pcpu printenv SLURM_STEPMGR", "cpu0"),
         ("srun -psolo --stepmgr printenv SLURM_STEPMGR", ""),
         ("salloc -psolo srun printenv SLURM_STEPMGR", ""),
         ("sbatch -QW -psolo --stepmgr -oout --wrap 'srun printenv SLURM_STEPMGR'; cat out", HOST),
+        ("SLURM_STEPMGR=cpu0 sbatch -QW -psolo -oout --wrap 'srun hostname'; cat out", HOST),
     ],
 )
-def test_a_job_has_a_step_manager_wherever_that_is_quick(sandbox, command, manager):
+def test_a_job_has_a_step_manager_wherever_that_is_quick(sandbox, command, output):
     done = sandbox.run("sh", "-c", command, user=USER, check=False)
-    assert done.stdout.strip() == manager
+    assert done.stdout.strip() == output
     assert "getaddrinfo" not in done.stderr
 
 

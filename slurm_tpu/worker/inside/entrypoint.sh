@@ -63,8 +63,8 @@ link_plugins() {
     while read -r folder; do
         [ ! -e "$folder" ] || continue
         own=$(LD_TRACE_LOADED_OBJECTS=1 slurmd | grep -o '/.*/libslurmfull') || return 0
-        mkdir -p "$(dirname "$folder")"
-        ln -s "${own%/*}" "${folder%/}"
+        mkdir -p "${folder%/*}/"
+        ln -s "${own%/*}" "$folder"
     done <$kit/plugin_dirs
 }
 

@@ -32,7 +32,8 @@ def test_a_static_slice_stays_up_and_is_reported(new_world):
     world.start_job(seconds=1)
     fail_check(world)
     world.advance(1000)
-    assert "no /data" in world.dry_run().plan.problems["lab-pod-0"]
+    (error,) = world.reconcile().errors
+    assert "no /data" in error
     assert (world.tpus(), world.calls("DeleteNode")) == ({"lab-pod-0": "READY"}, [])
 
 

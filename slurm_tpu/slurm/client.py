@@ -128,7 +128,6 @@ class SlurmClient:
         self._environment |= {"SLURM_CONF": str(slurm_conf)} if slurm_conf else {}
         self._last_settings: tuple[float, dict[str, list[str]]] = -inf, {}
         self._last_partitions: tuple[float, dict[str, dict[str, str]]] = -inf, {}
-        self._version = OLDEST  # until `site` has been read
         self._last_controllers = -inf, Controllers(SiteConf(self._slurm_conf))
         self._version = OLDEST  # until `site` has read it
 

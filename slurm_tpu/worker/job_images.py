@@ -199,6 +199,7 @@ def _shared_paths(settings: Settings, host: ThisHost, private: Path) -> dict[str
         **dict.fromkeys([*_SHARED_FILES, *settings.includes, settings.slurm.munge_socket], False),
         **dict.fromkeys([*_SHARED_FOLDERS, *_FOR_SLURM, plugins], True),
         containers.spool_dir(settings, host): True,
+        **containers.paths_for_jobs(settings, host),
         **{
             bind.target: os.path.isdir(bind.source)
             for bind in binds

@@ -86,7 +86,7 @@ def test_a_changed_config_makes_the_render_stale(installed):
         ("NodeName=c1\nNodeSet=s Feature=tpu\nPartitionName=p Nodes=c1,s", "set Nodes=c1 there"),
         ("AuthType=auth/slurm", "munge"),
         ("LaunchParameters=disable_send_gids", "remove disable_send_gids"),
-        ("MpiDefault=pmix_v4", "srun --mpi=none"),
+        ("MpiDefault=pmix_v4", "libpmix-dev"),
         ("TaskProlog=task.sh", "give TaskProlog an absolute path"),
         ("PrologSlurmctld=/site.sh", "end /site.sh with: exec "),
     ],
@@ -106,7 +106,7 @@ def test_a_setting_that_would_hurt_tpu_jobs_is_found(installed, site, finding):
         ),
         (
             "plugstack.conf",
-            "# required a.so\noptional b.so\n",
+            "# required a.so\ninclude none.d/*\n",
             "required /lib/pyxis.so debug=1\n",
             "requires /lib/pyxis.so,",
         ),

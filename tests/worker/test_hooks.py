@@ -65,3 +65,19 @@ def test_a_task_epilog_that_is_nowhere_fails_no_boot(place):
 def test_a_script_that_is_nowhere_fails_the_boot(place):
     with pytest.raises(BootError, match="Prolog=/gone is neither on the controller nor in the"):
         place(Hook("Prolog", "/gone", None))
+
+
+@pytest.mark.parametrize(("key", "mode"), [("Prolog", 0o700), ("TaskProlog", 0o755)])
+def test_jobs_can_read_a_script_of_the_images_only_if_they_run_it(place, tmp_path, key, mode):
+    place(Hook(key, "/opt/in-image", None))
+    assert (tmp_path / "site/opt/in-image").stat().st_mode & 0o777 == mode
+
+
+def test_the_images_own_health_check_is_preferred(place, tmp_path):
+    place(Hook("HealthCheckProgram", "/opt/in-image", b"the controller's"))
+    assert (tmp_path / "site/opt/in-image").read_bytes() == b"the image's"
+
+
+@pytest.mark.parametrize("key", ["HealthCheckProgram", "UnkillableStepProgram"])
+def test_a_host_boots_without_a_program_that_no_job_needs(place, key):
+    assert place(Hook(key, "/gone", None)) == {}

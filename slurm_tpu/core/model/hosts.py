@@ -9,6 +9,7 @@ from slurm_tpu.words import printable
 from slurm_tpu.worker.protocol import (
     AWAITING_ZONE,
     BOOTING_FLAGS,
+    BY_HEALTH_CHECK,
     KEEP_PATTERN,
     KEPT_UNTIL,
     PREEMPTING,
@@ -186,7 +187,15 @@ class Host(Struct, frozen=True):
 
     @property
     def marked_by_us(self) -> bool:
-        return self.reason.startswith(PREFIX)
+        """Whether the Reason is ours to lift, as a health check's is once the host is off.
+
+        No check runs on such a host, and its next boot runs the check again.
+        """
+        return self.reason.startswith(PREFIX) or (self.off and self.marked_by_health_check)
+
+    @property
+    def marked_by_health_check(self) -> bool:
+        return self.reason.endswith(BY_HEALTH_CHECK)
 
     @property
     def has_preemption_notice(self) -> bool:

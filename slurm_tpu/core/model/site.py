@@ -6,6 +6,7 @@ from msgspec import Struct
 
 from slurm_tpu.config.model import Auth, Nodeset
 from slurm_tpu.core.model.scheduling import Partition, Preemption
+from slurm_tpu.worker.protocol import RUN_BY_ROOT
 
 
 class Access(Struct, frozen=True):
@@ -26,7 +27,7 @@ class Hook(Struct, frozen=True):
 
     @property
     def run_by_root(self) -> bool:
-        return self.key in ("Prolog", "Epilog")
+        return self.key in RUN_BY_ROOT
 
 
 class Include(Struct, frozen=True):
@@ -77,6 +78,8 @@ class Site(Struct, frozen=True):
     key_error: str = ""  # why the key could not be read
     hook_settings: tuple[tuple[str, str], ...] = ()  # each key, with its path or pattern
     unread: tuple[str, ...] = ()  # the hooks, included files and names whose read failed
+    plugin_dirs: tuple[str, ...] = ()  # PluginDir, if slurm.conf sets it
+    scratch_dirs: tuple[str, ...] = ()  # TmpFS and sbcast's DestDir, as written
 
     @property
     def files(self) -> tuple[Hook | Include, ...]:

@@ -279,7 +279,11 @@ def _free_at_once(view: SliceView, fleet: Fleet) -> list[Host]:
         return []
     hosts = [host for host in view.hosts if host.powering_down and not host.drained]
     if not record.failure:
-        return [host for host in hosts if not host.reason or host.reason.startswith(RELEASING)]
+        return [
+            host
+            for host in hosts
+            if not host.reason or host.reason.startswith(RELEASING) or host.marked_by_health_check
+        ]
     if not record.failure.retry or not view.slice or fleet.bench_cause(view):
         return []
     wanted = view.static or fleet.is_awaited(view.nodeset)

@@ -27,6 +27,7 @@ from slurm_tpu.core.slice.failing import (
     fail_on_notice,
     host_trouble,
 )
+from slurm_tpu.core.slice.health import failed_health_check
 
 # Seconds for Slurm to act once a node's idle timer has run out.
 _SLACK = 60
@@ -115,6 +116,7 @@ def _watch(view: SliceView, fleet: Fleet) -> Step:
     view = _with_last_busy(after(view, step))
     if view.slice and (release := release_if_idle_too_long(view, view.slice, fleet)):
         return step.then(release)
+    step = step.plus(problem=failed_health_check(view))
     return step.then(_correct_nodes(view, fleet)).then(_follow_reboots(view))
 
 

@@ -8,6 +8,7 @@ from slurm_tpu.config.accelerators import GENERATIONS, OTHER_NAMES
 from slurm_tpu.config.model import PAUSE_PREFIX, Mount, Nodeset
 from slurm_tpu.core.model.pools import licenses
 from slurm_tpu.slurm import hostlist, version
+from slurm_tpu.slurm.render import stepmgr
 from slurm_tpu.slurm.render.nodes import default_memory_kind, node_record, tpu_gres
 from slurm_tpu.slurm.render.target import Target
 from slurm_tpu.slurm.site_conf import Line
@@ -18,7 +19,10 @@ _ALSO_OF_CPUS = {"v2", "v3", "v4"}  # sites also use these features for Xeon gen
 _Mounts = dict[PurePosixPath, bool]
 
 # The Lua files in templates/. Each uses the functions of those before it.
-_TEMPLATES = ("request", "hardware", "memory", "images", "output", "licenses", "pauses", "submit")
+_TEMPLATES = (
+    *("request", "hardware", "memory", "images", "output"),
+    *("licenses", "pauses", "stepmgr", "submit"),
+)
 
 
 def guard_script(target: Target) -> str:
@@ -34,6 +38,9 @@ def guard_script(target: Target) -> str:
         f"local TOPOLOGY_IS_OPTIONAL = {_lua_boolean(optional)}",
         "-- Whether slices are blocks, so that one job can have several.",
         f"local BLOCKS = {_lua_boolean(target.blocks)}",
+        "-- Whether we choose which jobs get a step manager, and the site's own all get one.",
+        f"local CHOOSES_STEPMGR = {_lua_boolean(stepmgr.is_up_to_guard(target))}",
+        f"local STEPMGR_FOR_SITE = {_lua_boolean(stepmgr.is_set_by_guard(target))}",
         *_hardware_tables(target, sizes),
         *_image_tables(target),
         *_mount_tables(target),

@@ -90,7 +90,6 @@ def read_site_files(slurm_conf: Path) -> SiteFiles:
         topology_yaml=None if our_topology_yaml(slurm_conf.parent) else text_if_any(yaml_path),
         job_submit=text_if_any(slurm_conf.with_name("job_submit.lua")),
         gres=text_if_any(slurm_conf.with_name("gres.conf")),
-        plugstack=text_if_any(slurm_conf.with_name("plugstack.conf")),
         prolog_calls_ours=any(
             site_conf.PROLOG_FILE.encode() in _head(Path(script)) for script in site_scripts(conf)
         ),
@@ -98,6 +97,7 @@ def read_site_files(slurm_conf: Path) -> SiteFiles:
         cgroup=_lines_if_any(slurm_conf.with_name("cgroup.conf")),
         has_tpu_yaml=slurm_conf.with_name("tpu.yaml").exists(),
         last_render=text_if_any(slurm_conf.with_name(site_conf.CONF_FILE)),
+        retries_lookups=any(Path("/usr/lib").glob("*/slurm-wlm")),
     )
 
 
@@ -130,8 +130,8 @@ def find_programs(folder: str | None) -> Programs:
     )
 
 
-def barrier(path: Path, user: str) -> Path | None:
-    """Returns the first part of `path` whose mode keeps `user` out, if that user exists here."""
+def barrier(path: Path, user: str, access: int = os.X_OK) -> Path | None:
+    """Returns the first part of `path` whose mode denies `user` that access, if the user exists."""
     try:
         account = pwd.getpwnam(user)
     except KeyError:
@@ -141,7 +141,8 @@ def barrier(path: Path, user: str) -> Path | None:
     for step in filter(os.path.exists, [*reversed(real.parents), real]):
         status = step.stat()
         shift = 6 if status.st_uid == account.pw_uid else 3 if status.st_gid in groups else 0
-        if account.pw_uid != 0 and not status.st_mode >> shift & 1:
+        needed = access if step == real else os.X_OK
+        if account.pw_uid != 0 and not status.st_mode >> shift & needed:
             return step
     return None
 

@@ -11,6 +11,7 @@ from pathlib import PurePath
 
 from slurm_tpu.core.model.pools import licenses
 from slurm_tpu.slurm import hostlist, version
+from slurm_tpu.slurm.render import stepmgr
 from slurm_tpu.slurm.render.target import Target, hosts
 from slurm_tpu.slurm.site_conf import PROLOG_FILE, SiteConf
 from slurm_tpu.slurm.version import HOOKS_ACCUMULATE
@@ -188,7 +189,10 @@ def _power(target: Target) -> Iterator[Setting]:
     if target.version < version.LEARNS_ADDRESSES:
         wanted.append("cloud_reg_addrs")
     why = "workers fetch slurm.conf; a failed slice is idle again once off; no wait to power down"
-    yield _merged(site, "SlurmctldParameters", wanted, why)
+    dropped = stepmgr.PARAMETER if stepmgr.is_set_by_guard(target) else ""
+    if dropped:
+        why += f"; the guard applies {dropped} to your own jobs, as it would delay TPU jobs' steps"
+    yield _merged(site, "SlurmctldParameters", wanted, why, dropped)
     if target.version < version.LISTS_SLEEPING_NODES:
         yield _merged(site, "PrivateData", ["cloud"], "sinfo would hide sleeping nodes")
 
@@ -283,9 +287,9 @@ def _hooks(target: Target) -> Iterator[Setting]:
         yield Setting("EpilogSlurmctld", str(target.folder / PROLOG_FILE), why)
 
 
-def _merged(site: SiteConf, key: str, wanted: list[str], why: str) -> Setting:
+def _merged(site: SiteConf, key: str, wanted: list[str], why: str, dropped: str = "") -> Setting:
     """Returns a setting with the site's items and then ours. If both give a name, ours counts."""
-    items = {_name(word): word for word in [*site.words(key), *wanted]}
+    items = {_name(word): word for word in [*site.words(key), *wanted] if word != dropped}
     return Setting(key, ",".join(items.values()), why)
 
 

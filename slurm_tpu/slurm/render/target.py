@@ -35,12 +35,12 @@ class SiteFiles:
     topology_yaml: str | None = None
     job_submit: str | None = None
     gres: str | None = None
-    plugstack: str | None = None
     prolog_calls_ours: bool = False  # the site's PrologSlurmctld names our script
     gres_lines: tuple[Line, ...] = ()  # `gres`, through its Includes
     cgroup: tuple[Line, ...] = ()
     has_tpu_yaml: bool = False
     last_render: str | None = None  # our slurm-tpu.conf
+    retries_lookups: bool = False  # this machine has Debian's own build of Slurm
 
     @cached_property
     def topologies(self) -> list[dict[str, object]]:

@@ -167,6 +167,7 @@ local function guard_submit(job, partitions, uid)
   match_scripts_memory(job, partition, partitions)
   warn_of_hardware(job, partition)
   tell_of_pauses(partition)
+  choose_step_manager(job, partition)
   return result
 end
 

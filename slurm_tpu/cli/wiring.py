@@ -25,7 +25,7 @@ from slurm_tpu.slurm.client import SlurmClient
 from slurm_tpu.slurm.site_conf import find_slurm_conf, read_site_conf
 from slurm_tpu.state.cache import Cache, PassTask
 from slurm_tpu.state.event_log import EventLog
-from slurm_tpu.state.files import ConfigInForce, Heartbeat, Pauses
+from slurm_tpu.state.files import ConfigInForce, Heartbeat, Pauses, PoolChips
 from slurm_tpu.state.folder import StateError
 from slurm_tpu.state.lease import DRIVER, Lease
 from slurm_tpu.state.logs import start_logging
@@ -53,6 +53,7 @@ def real_ports(config: Config) -> Ports:
         cache=Cache(folder),
         lease=Lease(folder, DRIVER, time.monotonic),
         event_log=EventLog(folder),
+        pool_chips=PoolChips(folder),
         pauses=Pauses(folder),
         heartbeat=Heartbeat(folder),
         runtime=RealRuntime(),

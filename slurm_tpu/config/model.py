@@ -301,6 +301,7 @@ class Limits(Value, frozen=True, kw_only=True):
 DEFAULT_STATE_DIR = "/var/spool/slurm-tpu"
 DEFAULT_LOG_DIR = "/var/log/slurm-tpu"
 # In state_dir, before a paused nodeset's name. The file is one line, which the submit guard shows.
+POOL_CHIPS_FILE = "pool-chips"  # in state_dir, where the submit guard reads it
 PAUSE_PREFIX = "paused."
 
 

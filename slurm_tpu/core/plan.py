@@ -38,6 +38,7 @@ class Plan(Struct, frozen=True):
     foreign: tuple[CloudSlice, ...]
     stalls: tuple[Stall, ...]
     bench_changed: frozenset[str]  # nodesets that have become `benched`, or have ceased to be
+    available_chips: dict[str, int]  # by pool, for the submit guard; empty if not known
     needs_pass: bool  # slices are closed for a job that has started, and only a pass opens them
 
     @property
@@ -82,6 +83,7 @@ def plan(snapshot: Snapshot) -> Plan:
         foreign=tuple(found for group in inventory.foreign.values() for found in group),
         stalls=tuple(jobs.stalls),
         bench_changed=frozenset(benched),
+        available_chips=fleet.available_chips,
         needs_pass=_first_has_started(snapshot.cache_state, slices.taken),
     )
 

@@ -15,7 +15,7 @@ from slurm_tpu.hosts.link import Link
 from slurm_tpu.slurm.client import Slurm
 from slurm_tpu.state.cache import Cache
 from slurm_tpu.state.event_log import EventLog
-from slurm_tpu.state.files import Heartbeat, Pauses
+from slurm_tpu.state.files import Heartbeat, Pauses, PoolChips
 from slurm_tpu.state.lease import Lease
 
 T = TypeVar("T")
@@ -96,6 +96,7 @@ class Ports:
     lease: Lease
     event_log: EventLog
     pauses: Pauses
+    pool_chips: PoolChips
     heartbeat: Heartbeat
     runtime: Runtime
 

@@ -99,6 +99,8 @@ class Rounds:
             self.memory.update(final.cache_state)
         self._check_lease()
         errors += self._log_events(final) + self.sender.send(snapshot, final)
+        if final.available_chips:
+            self._ports.pool_chips.write(final.available_chips)
         for error in errors:
             log.warning("%s", error)
         return _result(first, snapshot, final, faults, errors)

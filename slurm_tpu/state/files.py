@@ -8,7 +8,7 @@ from pathlib import Path
 
 from slurm_tpu.config.document import ConfigError
 from slurm_tpu.config.load import load_for_releasing
-from slurm_tpu.config.model import PAUSE_PREFIX, Config
+from slurm_tpu.config.model import PAUSE_PREFIX, POOL_CHIPS_FILE, Config
 from slurm_tpu.state.folder import PRIVATE, Folder, StateError
 
 HEARTBEAT = "heartbeat"
@@ -70,6 +70,21 @@ class Pauses:
             (self.folder.path / f"{PAUSE_PREFIX}{nodeset}").unlink(missing_ok=True)
         except OSError as error:
             raise self.folder.error(f"{PAUSE_PREFIX}{nodeset}", error) from error
+
+
+@dataclass(frozen=True)
+class PoolChips:
+    """Tells the submit guard, which cannot ask Slurm, how many chips of each pool can be had."""
+
+    folder: Folder
+
+    def write(self, available: dict[str, int]) -> None:
+        """Ignores a failure, because the next write of the cache reports the folder."""
+        content = "".join(f"{pool} {max(0, n)}\n" for pool, n in available.items()).encode()
+        path = self.folder.path / POOL_CHIPS_FILE
+        with suppress(OSError):
+            if not path.exists() or path.read_bytes() != content:
+                self.folder.replace(POOL_CHIPS_FILE, content)
 
 
 @dataclass(frozen=True)

@@ -192,6 +192,7 @@ def test_a_job_on_several_partitions_runs_on_the_other_when_the_pool_is_full(lab
     world = lab(small(8), nodeset("other", "v6e-8", 3))
     world.reconciles = reconciles
     fill(world, seconds=5000)
+    assert (world.folder.path / "pool-chips").read_text() == "big 0\n"
     first = world.slurm.submit("small,other", 500)
     assert world.until(lambda: first.state == "RUNNING") < 40
     assert (first.ran_in, first.restarts) == ("other", 1)

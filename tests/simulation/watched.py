@@ -22,7 +22,7 @@ from slurm_tpu.slurm.answers import SlurmError
 from slurm_tpu.slurm.client import batches
 from slurm_tpu.state.cache import Cache
 from slurm_tpu.state.event_log import EventLog
-from slurm_tpu.state.files import Pauses
+from slurm_tpu.state.files import Pauses, PoolChips
 from slurm_tpu.state.folder import Folder
 from slurm_tpu.state.lease import DRIVER
 from tests.simulation import pool_rules
@@ -50,6 +50,7 @@ def watched_ports(history):
         cache=WatchedCache(history, actor),
         lease=actor.lease,
         event_log=EventLog(folder),
+        pool_chips=PoolChips(folder),
         pauses=Pauses(folder),
         heartbeat=WorldHeartbeat(history),
         runtime=actor.runtime,

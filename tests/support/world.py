@@ -27,7 +27,7 @@ from slurm_tpu.driver.processes import Client, ProgramDriver, Reconciler, Waiter
 from slurm_tpu.driver.standby import Priority, Standby
 from slurm_tpu.state.cache import Cache, PassTask
 from slurm_tpu.state.event_log import EventLog
-from slurm_tpu.state.files import ConfigInForce, Heartbeat, Pauses
+from slurm_tpu.state.files import ConfigInForce, Heartbeat, Pauses, PoolChips
 from slurm_tpu.state.folder import Folder, StateError
 from slurm_tpu.state.lease import DRIVER, STANDBY, Lease
 from slurm_tpu.worker.protocol import PREEMPTION_NOTICE, REPORT_ATTRIBUTE, RUN_AT_NOTICE
@@ -225,6 +225,7 @@ class World:
             cache=Cache(self.folder),
             lease=self.lease(DRIVER),
             event_log=EventLog(self.folder),
+            pool_chips=PoolChips(self.folder),
             pauses=Pauses(self.folder),
             heartbeat=WorldHeartbeat(self),
             runtime=FakeRuntime(self),

@@ -102,6 +102,7 @@ class Fleet:
 
         # The first stage of a plan fills these in. A slice that lacks its entry creates nothing.
         self.pool_answers: dict[tuple[str, str], PoolAnswer] = {}  # by slice and pool
+        self.available_chips: dict[str, int] = {}  # by pool, if the plan sees all of its slices
         self.placements: dict[int, Placement | None] = {}  # by job; None if any zone will do
         self.awaited_pools: set[str] = set()  # in which a slice waits for chips to be freed
         # The nodesets whose slices are closed, because the chips of their pool are for other jobs.

@@ -13,7 +13,8 @@ from slurm_tpu.core.fleet.fleet import Fleet
 from slurm_tpu.core.model.cache_state import Phase
 from slurm_tpu.core.model.cloud import TpuState
 from slurm_tpu.core.model.hosts import Host
-from slurm_tpu.core.model.pools import Availability, PoolAnswer
+from slurm_tpu.core.model.jobs import Job
+from slurm_tpu.core.model.pools import Availability, PoolAnswer, PoolUse
 from slurm_tpu.core.model.slices import WaitingOn, pooled_nodesets
 from slurm_tpu.core.model.view import SliceView, build_views
 
@@ -40,13 +41,34 @@ def holders(pool: str, views: Iterable[SliceView], fleet: Fleet) -> list[Holder]
     return [Holder(view, held[view.name], _use_of(view)) for view in views if view.name in held]
 
 
+def use_of_pool(pool: str, views: list[SliceView], fleet: Fleet) -> PoolUse:
+    config = fleet.snapshot.config
+    found = [each for each in holders(pool, views, fleet) if not each.view.static]
+    chips = {each.view.name: each.chips for each in found}
+    bound = {each.name for each in config.nodesets if each.only_pool == pool}
+    held: Counter[int] = Counter()
+    jobs: dict[int, Job] = {}
+    for view in (each for each in views if each.slice and each.wanted and not each.static):
+        to_come = view.nodeset.accelerator.chips if view.nodeset.name in bound else 0
+        if count := chips.get(view.name, to_come):
+            job = next(iter(view.active_jobs), None)
+            jobs |= {job.group: job} if job else {}
+            held[job.group if job else 0] += count
+    pinned = sum(each.chips for each in found if each.use is Use.PINNED)
+    return PoolUse(
+        config.pools[pool].chips - config.static_chips(pool) - pinned, pinned, held, jobs
+    )
+
+
 def hand_out_chips(views: list[SliceView], fleet: Fleet) -> dict[str, int]:
-    """Fills in `fleet.pool_answers`, and returns the chips that are still free in each pool.
+    """Fills in the fleet's `pool_answers` and `available_chips`, and returns the free chips.
 
     `views` need not include every slice of the pools.
     """
     if fleet.snapshot.policy.slices is not None:
         views = _pooled_views(fleet) if any(map(_needs_chips, views)) else []
+    for pool in fleet.limits.pools if views and not fleet.snapshot.policy.intent else ():
+        fleet.available_chips[pool] = use_of_pool(pool, views, fleet).available
     by_name, line = {view.name: view for view in views}, _line(views, fleet)
     asked = {pool for waiting in line for view in waiting for pool in view.nodeset.pool_order}
     budgets = {pool: _Budget(pool, by_name, fleet) for pool in asked if pool}

@@ -10,7 +10,7 @@ from functools import cached_property
 from math import ceil
 
 from slurm_tpu.config.model import Nodeset
-from slurm_tpu.core.fleet.pools import Use, holders
+from slurm_tpu.core.fleet.pools import use_of_pool
 from slurm_tpu.core.fleet.queue import Queue
 from slurm_tpu.core.model import pools
 from slurm_tpu.core.model.cache_state import Precedence
@@ -28,19 +28,7 @@ class PoolLine:
         self._queue = queue
         self._users = [each for each in config.nodesets if pool in each.pool_order]
         self._bound = {each.name: each for each in self._users if each.only_pool == pool}
-        self._jobs: dict[int, Job] = {}  # that have chips, by group
-        self._held: Counter[int] = Counter()  # their chips; under 0, those of a job not yet read
-        found = [each for each in holders(pool, queue.views, queue.fleet) if not each.view.static]
-        self._pinned = sum(each.chips for each in found if each.use is Use.PINNED)
-        self._size = config.pools[pool].chips - config.static_chips(pool) - self._pinned
-        chips = {each.view.name: each.chips for each in found}
-        for nodeset in self._users:
-            to_come = nodeset.accelerator.chips if nodeset.name in self._bound else 0
-            for view in queue.members[nodeset.name]:
-                if view.wanted and not view.static and chips.get(view.name, to_come):
-                    job = next(iter(view.active_jobs), None)
-                    self._jobs |= {job.group: job} if job else {}
-                    self._held[job.group if job else 0] += chips.get(view.name, to_come)
+        self._use = use_of_pool(pool, queue.views, queue.fleet)
 
     @cached_property
     def first(self) -> list[PendingJob]:
@@ -80,7 +68,7 @@ class PoolLine:
         short = (
             (started_at[group], group)
             for group, chips in beyond_held.items()
-            if self._available < chips and self._held[group] + chips <= self._size
+            if self._use.available < chips and self._use.held[group] + chips <= self._use.size
         )
         return min(short, default=(0, 0))[1]
 
@@ -112,7 +100,7 @@ class PoolLine:
                 return False
         own = [name for name in self._nodesets_of(parts) if self._slices_of(parts, name)]
         static = sum(_static_chips(self._slices_of(parts, name)) for name in own)
-        return bool(own) and self._chips_of(parts) - static <= self._size
+        return bool(own) and self._chips_of(parts) - static <= self._use.size
 
     def _must_protect_first(self) -> bool:
         """Returns whether later jobs could take chips that the first job is about to have.
@@ -127,8 +115,8 @@ class PoolLine:
         if self._needed <= self._room:
             return any(each.job == group for each in cached.precedence.values())
         # Where jobs as large as it leave it no room, it starts as soon as one of those ends.
-        as_large = sum(chips for chips in self._held.values() if chips >= self._needed)
-        return not self._licenses_keep_order or as_large <= self._size - self._needed
+        as_large = sum(chips for chips in self._use.held.values() if chips >= self._needed)
+        return not self._licenses_keep_order or as_large <= self._use.size - self._needed
 
     def _for_first(self, nodeset: Nodeset) -> Precedence | None:
         """Returns the closure of the nodeset for the first job, if its jobs could overtake that."""
@@ -183,7 +171,9 @@ class PoolLine:
         is_firsts = nodeset.name in self._nodesets_of(self.first)
         wanted = {view.name for view in self._slices_of(self.first, nodeset.name)}
         idle = sum(not view.static and _is_awake(view) and view.name in wanted for view in members)
-        count = (self._room if is_firsts else self._available) // nodeset.accelerator.chips - idle
+        count = (
+            self._room if is_firsts else self._use.available
+        ) // nodeset.accelerator.chips - idle
         asleep = [view for view in members if not view.static and not _is_awake(view)]
         if count >= len(asleep):
             return None
@@ -197,17 +187,12 @@ class PoolLine:
     def _closure(self, job: int, spared: list[SliceView]) -> Precedence:
         return Precedence(job, self.pool, self._queue.snapshot.now, tuple(v.name for v in spared))
 
-    @property
-    def _available(self) -> int:
-        """Returns the chips that are free, or that idle slices would give up."""
-        return self._size - self._held.total()
-
     @cached_property
     def _room(self) -> int:
         """Returns the chips that the first job can have now, with those that it may preempt."""
-        jobs = self._jobs.items() if self.first else ()
+        jobs = self._use.jobs.items() if self.first else ()
         taken = (group for group, job in jobs if self._queue.may_preempt(self.first[0], job))
-        return self._available + sum(self._held[group] for group in taken)
+        return self._use.available + sum(self._use.held[group] for group in taken)
 
     @cached_property
     def _needed(self) -> int:
@@ -221,9 +206,9 @@ class PoolLine:
     def _all_are_licensed(self) -> bool:
         """Returns whether Slurm's count of licenses covers every chip that cannot be had."""
         components = self._queue.snapshot.slurm.index.components
-        return not self._pinned and all(
+        return not self._use.pinned and all(
             chips <= sum(self._licenses_of(job) for job in components(group))
-            for group, chips in self._held.items()
+            for group, chips in self._use.held.items()
             if group
         )
 

@@ -1,5 +1,6 @@
 """Pools: which one a TPU counts against, the licenses for its chips, and a slice's share."""
 
+from collections import Counter
 from collections.abc import Iterable
 from enum import Enum
 
@@ -7,6 +8,7 @@ from msgspec import Struct
 
 from slurm_tpu.config.model import Config, Nodeset
 from slurm_tpu.core.model.hosts import Host
+from slurm_tpu.core.model.jobs import Job
 from slurm_tpu.core.model.labels import entry_label
 
 LICENSE_PREFIX = "tpu-pool-"
@@ -44,6 +46,20 @@ class PoolAnswer(Struct, frozen=True):
     def granted(self) -> bool:
         """Returns whether the slice gets its chips here, rather than go on to its next entry."""
         return self.chips in (Availability.FREE, Availability.BEING_FREED)
+
+
+class PoolUse(Struct, frozen=True):
+    """Who has a pool's chips, or is about to. Static slices and their chips are left out."""
+
+    size: int  # that jobs could ever have, while kept and drained slices stay as they are
+    pinned: int
+    held: Counter[int]  # by the group of each job; under 0, by jobs that were not read
+    jobs: dict[int, Job]  # one component of each
+
+    @property
+    def available(self) -> int:
+        """Returns the chips that are free, or that idle slices would give up."""
+        return self.size - self.held.total()
 
 
 def pool_of(config: Config, nodeset: Nodeset | None, entry: str, zone: str) -> str:

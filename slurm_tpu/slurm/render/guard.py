@@ -5,7 +5,7 @@ from importlib import resources
 from pathlib import PurePosixPath
 
 from slurm_tpu.config.accelerators import GENERATIONS, OTHER_NAMES
-from slurm_tpu.config.model import PAUSE_PREFIX, Mount, Nodeset
+from slurm_tpu.config.model import PAUSE_PREFIX, POOL_CHIPS_FILE, Mount, Nodeset
 from slurm_tpu.core.model.pools import licenses
 from slurm_tpu.slurm import hostlist, version
 from slurm_tpu.slurm.render import stepmgr
@@ -276,6 +276,7 @@ def _pool_tables(target: Target) -> list[str]:
         *_lua_table("LICENSES", counts),
         "-- The partitions whose jobs take them, with the chips and CPUs of one host.",
         *_lua_table("POOLED", pooled),
+        f"local POOL_CHIPS_FILE = {lua_string(f'{target.config.state_dir}/{POOL_CHIPS_FILE}')}",
         f"local HET_LEADER_HOLDS_LICENSES = {_lua_boolean(leader_only)}",
     ]
 

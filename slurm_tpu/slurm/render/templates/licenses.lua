@@ -1,5 +1,4 @@
 local MOST_HOSTS = 65536 -- that Slurm allows
-local PENDING, RUNNING = 0, 1 -- the states of a job; one that waits for a boot is RUNNING
 local TASK_FIELDS = {
   num_tasks = slurm.NO_VAL,
   min_cpus = slurm.NO_VAL,
@@ -110,20 +109,16 @@ local function may_hold_licenses(job)
   return not HET_LEADER_HOLDS_LICENSES or (given(job.het_job_offset, slurm.NO_VAL) or 0) == 0
 end
 
-local function state_of(record)
-  return record.job_state % 256 -- the higher bits are flags
-end
-
--- Returns the chips of an entry's pool that jobs have, with or without licenses for them.
-local function chips_in_use(entry)
-  local total = 0
-  for _, record in pairs(slurm.jobs) do
-    local theirs = state_of(record) == RUNNING and POOLED[words(record.partition)[1]]
-    if theirs and scarcest(theirs).pool == scarcest(entry).pool then
-      total = total + record.total_nodes * theirs.chips
-    end
+-- Returns the chips of a pool that could be had when slurm-tpu last looked. slurm.jobs cannot say:
+-- it lags by up to a second, in which it points at jobs that slurmctld has freed.
+local function available_chips(pool)
+  local file = io.open(POOL_CHIPS_FILE)
+  local text = file and file:read("*a") or ""
+  if file then file:close() end
+  for name, chips in text:gmatch("(%S+) (%d+)") do
+    if name == pool then return tonumber(chips) end
   end
-  return total
+  return math.huge
 end
 
 -- Returns the job's partitions, without those whose pool is full if the job cannot be requeued.
@@ -134,7 +129,7 @@ local function skip_full_pools(job, list)
   for _, name in ipairs(names) do
     local entry = POOLED[name]
     local hosts = entry and math.max(host_count(job) or 1, hosts_for_tasks(job, entry))
-    if not entry or chips_in_use(entry) + hosts * entry.chips <= scarcest(entry).count then
+    if not entry or hosts * entry.chips <= available_chips(scarcest(entry).pool) then
       kept[#kept + 1] = name
     end
   end
@@ -195,6 +190,10 @@ local function keep_pending_licenses(job, record, entry)
   return set_licenses(job, job.licenses or record.licenses, names, chips)
 end
 
+local function is_pending(record)
+  return record.job_state % 256 == 0 -- the higher bits are flags
+end
+
 -- Keeps an updated job's licenses equal to its chips. The job must stay in its pool, because Lua
 -- can neither clear a job's licenses nor see its task count.
 local function keep_licenses(job, record, partition)
@@ -206,7 +205,7 @@ local function keep_licenses(job, record, partition)
     return refuse("This job takes no chips of a pool.", slurm.ESLURM_INVALID_LICENSES)
   elseif not entry then
     return slurm.SUCCESS
-  elseif state_of(record) ~= PENDING then
+  elseif not is_pending(record) then
     if not job.licenses then return slurm.SUCCESS end
     return set_licenses(job, job.licenses, held and entry.licenses, held)
   elseif job.licenses or job.partition or host_count(job) or changes_tasks(job) then

@@ -3,6 +3,7 @@
 import pytest
 
 from slurm_tpu.core.model.scheduling import Preemption
+from slurm_tpu.sandbox.cluster import ACCOUNTING_CONF
 from slurm_tpu.sandbox.namespace import wait_for
 from slurm_tpu.slurm import answers, version
 from slurm_tpu.slurm.client import SlurmClient
@@ -128,3 +129,19 @@ def test_reservations_are_read_and_bar_the_jobs_that_would_run_into_them(site, c
     finally:
         for name in ("a b=c", "now"):
             site.cluster.run("scontrol", "delete", f"reservationname={name}")
+
+
+@pytest.mark.long
+@pytest.mark.suites("trixie", "sid")
+def test_a_job_preempts_for_chips_by_qos(cluster):
+    conf = SITE.replace("partition_prio", "qos") + ACCOUNTING_CONF
+    site = ConfiguredSite(cluster, conf, *NODESETS, pools={"big": 16})
+    cluster.start_slurmdbd()
+    cluster.run("sacctmgr", "-i", "add", "qos", "high", "preempt=normal")
+    low = fill_pool(site.start())
+    site.submit("-ptwo", "--qos=high")
+    wait_for(lambda: site.job(low, "RestartCnt") == "1", "the preemption")
+    client = SlurmClient(str(cluster.bin_dir), cluster.etc / "slurm.conf")
+    assert client.site().preemption is Preemption.BY_QOS
+    assert client.preempted_by_qos() == {"high": {"normal"}}
+    assert {job.qos for job in client.queue()[1]} >= {"normal"}

@@ -37,14 +37,15 @@ def unusable_slices(last_jobs, jobs):
     ]
 
 
-def jobs_thrown_off(submissions, runs, transitions, now):
-    """Each run that was cut short or repeated was cancelled, or was on a TPU that Google took."""
+def jobs_thrown_off(submissions, runs, transitions, now, preemptions=()):
+    """Each run that was cut short or repeated was cancelled or preempted, or lost its TPU."""
     return [
         f"{run.name} (task {run.task}) was thrown off healthy hosts {run.nodes}, where it ran "
         f"from {_clock(run.start)} to {_clock(run.last_alive)}"
         for run in runs
         if _was_interrupted(run, runs, now)
         and not _is_explained(run, submissions[run.name].cancelled, transitions)
+        and not any(_was_preempted(run, *each) for each in preemptions)
     ]
 
 
@@ -72,6 +73,13 @@ def _was_interrupted(run, runs, now):
     starts = (other.start for other in runs if (other.name, other.task) == (run.name, run.task))
     fell_silent = not run.finished and now > run.last_alive + _LAG_WHILE_RUNNING
     return fell_silent or max(starts) > run.start
+
+
+def _was_preempted(run, name, at):
+    return (
+        name == run.name
+        and run.start - _LAG_WHILE_RUNNING < at < run.last_alive + _LAG_ONCE_FINISHED
+    )
 
 
 def _is_explained(run, cancelled, transitions):

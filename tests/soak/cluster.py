@@ -11,6 +11,7 @@ from slurm_tpu.sandbox.cluster import BASE_CONF, Cluster
 from slurm_tpu.sandbox.machines import METADATA_PORT
 from slurm_tpu.sandbox.namespace import SandboxError, await_daemon
 from slurm_tpu.sandbox.sandbox import OutsideControl
+from tests.soak import site
 from tests.soak.config import ConfigFile
 
 _HERE = Path(__file__).resolve().parent
@@ -47,6 +48,7 @@ class SoakCluster(Cluster):
         super().__init__(suite, expose=[_HERE])
         self.cloud = OutsideControl(self.controller)
         self.config = ConfigFile(self.etc / "slurm-tpu.yaml")
+        self.outages = []  # when slurmctld stopped, and when it was back
         self._slurmctld_up = threading.Lock()
 
     def start(self):
@@ -57,9 +59,10 @@ class SoakCluster(Cluster):
         for log in ("moves.log", "faults.log"):
             (self.log / log).touch()
         self._start_emulator()
-        self.write("slurm.conf", _SLURM_CONF)
+        self.write("slurm.conf", _SLURM_CONF + site.slurm_conf(self.version))
         self.render()
         self.start_slurmctld()
+        self.start_slurmd(site.CPU_NODE, address=site.CPU_ADDRESS)
         log = self.log / "reconciler.log"
         self.controller.spawn("sh", "-c", _RECONCILER_UNIT, user="slurm", log=log)
 
@@ -81,9 +84,11 @@ class SoakCluster(Cluster):
 
     def restart_slurmctld(self, downtime):
         with self._slurmctld_up:
+            stopped_at = time.time()
             self.stop_slurmctld()
             time.sleep(downtime)
             self.start_slurmctld()
+            self.outages.append((stopped_at, time.time()))
 
     def reconciler_pids(self):
         """Its process id, or none while it waits to be restarted."""

@@ -18,6 +18,7 @@ _ENDED = {
     "CANCELLED",
     "FAILED",
     "NODE_FAIL",
+    "PREEMPTED",
     "TIMEOUT",
     "BOOT_FAIL",
     "OUT_OF_MEMORY",
@@ -33,6 +34,7 @@ class Submission:
     requeues: bool
     cancelled: dict[int | None, float] = field(default_factory=dict)
     abandoned: bool = False  # cancelled while it waited, which excuses no earlier end of a run
+    at: float = field(default_factory=time.time)
 
 
 @dataclass(frozen=True)

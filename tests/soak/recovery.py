@@ -5,7 +5,7 @@ Nothing here restarts or reconfigures slurmctld, as that would end a stall.
 
 import time
 
-from tests.soak import checks, config
+from tests.soak import checks, config, site
 
 # Seconds without progress that make a stall. A requeued job may rightly wait out resume_timeout,
 # suspend_timeout, Slurm's own 120 s and a scheduling pass, and must then boot and run. Or it
@@ -16,17 +16,21 @@ _RECONCILE_PASS = 20  # seconds in which the reconciler makes a pass
 
 def breaches(cluster, jobs):
     """Those of the first stage that fails. Each stage needs the one before it."""
-    return _await_jobs(jobs) or _await_last_jobs(cluster, jobs) or _await_release(cluster)
+    return _await_jobs(cluster, jobs) or _await_last_jobs(cluster, jobs) or _await_release(cluster)
 
 
-def _await_jobs(jobs):
+def _await_jobs(cluster, jobs):
+    """Small jobs keep coming meanwhile, and must starve none of those that came before."""
+
     def waiting():
+        site.keep_others_waiting(cluster)
         jobs.refresh()
         jobs.release_held()
         jobs.abandon_incomplete()
         return [job for job in jobs.listed() if not job.ended]
 
     _await_none(waiting)
+    site.cancel_others(cluster)
     return checks.unfinished_jobs(jobs.submissions, jobs.listed())
 
 

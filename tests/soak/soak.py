@@ -5,7 +5,7 @@ import time
 from contextlib import ExitStack
 from dataclasses import dataclass
 
-from tests.soak import checks, logs, pool, recovery, report, stream
+from tests.soak import checks, logs, pool, recovery, report, site, stream
 from tests.soak.cluster import SoakCluster
 from tests.soak.jobs import Jobs
 
@@ -28,7 +28,11 @@ def soak(suite, minutes, seed, folder):
             cluster.note("the faults have stopped", log="faults.log")
             breaches = recovery.breaches(cluster, jobs)
         transitions = cluster.cloud.transitions()
-        breaches += checks.jobs_thrown_off(jobs.submissions, jobs.runs(), transitions, time.time())
+        runs, preemptions = jobs.runs(), site.preemptions(cluster, jobs)
+        breaches += checks.jobs_thrown_off(
+            jobs.submissions, runs, transitions, time.time(), preemptions
+        )
+        breaches += site.delayed_jobs(jobs.submissions, runs, cluster.outages)
         breaches += pool.breaches(samples, transitions)
         summary = report.summary(cluster, seed, jobs, faults)
         if not breaches:

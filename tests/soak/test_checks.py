@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.soak import checks, pool
+from tests.soak import checks, pool, site
 from tests.soak.jobs import Job, Run, Submission
 
 FIRST, SECOND = "lab-pod-0", "lab-pod-2"
@@ -116,3 +116,12 @@ def test_a_job_that_waits_beside_idle_slices(idle, seconds, breach):
     up = {f"lab-small-{index}" for index in range(idle)}
     samples = [pool.Sample(at, up, {}, {"lab-large-0"}, up, set()) for at in range(0, seconds, 2)]
     assert bool(pool.waits_for_idle_chips(samples)) == breach
+
+
+@pytest.mark.parametrize(
+    ("start", "outages", "breach"),
+    [(1005, [], False), (1040, [], True), (1040, [(990, 1030)], False)],
+)
+def test_a_job_of_the_sites_that_waits(start, outages, breach):
+    run = Run("cpu-1", "0", [["cpu0"]], start, start + 1, finished=True)
+    assert bool(site.delayed_jobs({"cpu-1": Submission(True, at=1000)}, [run], outages)) is breach

@@ -1,6 +1,6 @@
 """What the users do. Each move takes the jobs and a random source of its own."""
 
-from tests.soak import config
+from tests.soak import config, site
 
 LEADER_ONLY = "leader"
 
@@ -47,10 +47,28 @@ def srun(jobs, rng):
 
 
 def unlimited(jobs, rng):
-    """With no time limit, backfill cannot keep a pool's chips for a large job."""
     jobs.sbatch(
         "pooled", ["-p", rng.choice(list(config.POOLED_CHIPS))], rng.randint(5, 20), ["srun"]
     )
+
+
+def urgent(jobs, rng):
+    options = ["-p", site.URGENT, "--time=10", f"-N{rng.randint(1, 2)}"]
+    jobs.sbatch("urgent", options, rng.randint(5, 15), ["srun"])
+
+
+def either_partition(jobs, rng):
+    options = ["-p", f"{config.SMALL},{config.PRESERVED}", "--time=10"]
+    jobs.sbatch("either", options, rng.randint(5, 20), ["srun"])
+
+
+def licensed(jobs, rng):
+    options = ["-p", rng.choice([config.LARGE, config.SMALL]), "--time=10", f"-L{site.LICENSE}"]
+    jobs.sbatch("licensed", options, rng.randint(5, 20), ["srun"])
+
+
+def on_cpus(jobs, rng):
+    jobs.sbatch(site.CPU, ["-p", site.CPU], rng.randint(1, 5))
 
 
 def cancel(jobs, rng):
@@ -72,5 +90,9 @@ MOVES = {
     heterogeneous_on_leader: 2,
     srun: 2,
     unlimited: 4,
+    urgent: 2,
+    either_partition: 2,
+    licensed: 2,
+    on_cpus: 2,
     cancel: 1,
 }

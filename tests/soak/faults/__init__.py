@@ -22,6 +22,8 @@ MOVES = {
     admin.reboot_down: 1,
     admin.drain: 2,
     admin.pause: 1,
+    admin.reservation: 2,
+    admin.long_queue: 1,
     edits.label_edit: 1,
     edits.image_edit: 1,
     edits.missing_image: 1,

@@ -1,10 +1,10 @@
-"""What an admin does: each form of reboot, drains and pauses."""
+"""What an admin does: each form of reboot, drains, pauses and reservations; and a long queue."""
 
 import re
 import time
 
 from slurm_tpu.sandbox.namespace import wait_for
-from tests.soak import config
+from tests.soak import config, site, workload
 from tests.soak.faults.strike import NoTarget
 
 _REASON = "reason=maintenance"
@@ -50,6 +50,28 @@ def pause(strike):
 
     wait_for(unpause, f"{nodeset} to be unpaused", 300)
     strike.note(f"slurm-tpu unpause {nodeset}")
+
+
+def reservation(strike):
+    """It has begun, or begins too soon for a job of ten minutes."""
+    nodes = _some_nodes(strike, strike.rng.choice(list(config.all_slices())))
+    name = f"reservationname=soak{strike.rng.randrange(10**9)}"
+    when = f"start=now+{strike.rng.choice([0, 300])}", "duration=10", "flags=maint,ignore_jobs"
+    strike.note(f"{name} on {nodes}")
+    create = "scontrol", "create", "reservation", name, f"nodes={nodes}", "users=root"
+    if strike.cluster.slurm(*create, *when) is None:
+        raise NoTarget
+    strike.last(30, 60)
+    strike.cluster.slurm("scontrol", "delete", name)
+
+
+def long_queue(strike):
+    """More jobs wait for the pool than Slurm looks at by default, and a CPU job follows."""
+    strike.note("150 more jobs for the pool")
+    site.queue_others(strike.cluster, 150)
+    workload.on_cpus(strike.jobs, strike.rng)
+    strike.last(30, 45)
+    site.cancel_others(strike.cluster)
 
 
 def _reboot(strike, *options):

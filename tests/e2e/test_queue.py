@@ -1,0 +1,112 @@
+"""A pool on a site with its own partitions, preemption and Slurm's usual intervals."""
+
+import json
+
+import pytest
+
+from slurm_tpu.sandbox.cluster import USER
+from slurm_tpu.slurm import version
+from tests.support import scenes
+from tests.support.scenes import ZONE, job_field, nodeset, sbatch, srun, until
+
+pytestmark = pytest.mark.long
+
+OTHER_USER = "slurm"
+POOLED = [{"kind": "reservation", "reservation": "big", "pool": "big"}]
+SITE = """
+SchedulerParameters=bf_interval=10
+PrivateData=jobs,reservations
+PreemptType=preempt/partition_prio
+PreemptMode=REQUEUE
+PartitionName=urgent Nodes=lab-small-[0-3] OverSubscribe=EXCLUSIVE PriorityTier=5
+"""
+
+
+@pytest.fixture(scope="module")
+def site(new_sandbox):
+    config = scenes.config(
+        nodeset("small", "v6e-4", 4, capacity=POOLED),
+        nodeset("large", "v5p-16", 1, capacity=POOLED),
+        nodeset("other", "v6e-4", 1, spot=True),
+        pools={"big": 8},
+    )
+    with new_sandbox(config, slurm_conf=SITE) as sandbox:
+        sandbox.cloud.add_reservation("sandbox", ZONE, "big", chips=8)
+        yield sandbox
+
+
+@pytest.fixture
+def sandbox(site):
+    yield site
+    for user in (USER, OTHER_USER):
+        site.run("scancel", f"--user={user}")
+    until(lambda: not site.run("squeue", "-h").stdout, "the queue to empty")
+
+
+def fill_pool(sandbox, *seconds):
+    jobs = [sbatch(sandbox, f"sleep {each}", "-psmall") for each in seconds]
+    until(lambda: all(job_field(sandbox, j, "State") != "PENDING" for j in jobs), "both to start")
+    scenes.await_job(sandbox, jobs[-1], "RUNNING")
+    return jobs
+
+
+def stream(sandbox):
+    """Another user's small jobs, whose ends do not coincide."""
+    options = "--parsable", "-psmall", "--array=1-40", "-D/tmp", "-o/dev/null"
+    options += ("--wrap=sleep $((11 + SLURM_ARRAY_TASK_ID % 3 * 4))",)
+    return sandbox.run("sbatch", *options, user=OTHER_USER).stdout.strip()
+
+
+def started(sandbox, array):
+    return sum(state != "PENDING" for state in job_field(sandbox, array, "State").split())
+
+
+@pytest.mark.parametrize("options", ["-plarge", "-psmall -N2", "-psmall : -psmall"])
+def test_a_large_job_runs_once_those_ahead_have_ended(sandbox, options):
+    fill_pool(sandbox, 25, 45)
+    large, behind = sbatch(sandbox, "true", *options.split()), stream(sandbox)
+    until(lambda: "PENDING" not in job_field(sandbox, large, "State"), "the large job to start")
+    assert started(sandbox, behind) == 0
+    until(lambda: started(sandbox, behind) > 1, "the small jobs to go on")
+    assert set(job_field(sandbox, large, "State").split()) == {"COMPLETED"}
+
+
+@pytest.mark.parametrize("obstacle", ["drain", "maintenance"])
+def test_small_jobs_go_on_while_the_large_one_cannot_start(sandbox, obstacle):
+    if obstacle == "drain":
+        sandbox.run("scontrol", "update", "nodename=lab-large-1", "state=drain", "reason=bad HBM")
+        undo = "update", "nodename=lab-large-1", "state=idle"
+    else:
+        when = "start=now+1hour", "duration=60", "flags=maint", "users=root", "nodes=lab-large-1"
+        sandbox.run("scontrol", "create", "reservation", "reservationname=upgrade", *when)
+        undo = "delete", "reservationname=upgrade"
+    fill_pool(sandbox, 20, 25)
+    large, behind = sbatch(sandbox, "true", "-plarge", "-t120"), stream(sandbox)
+    until(lambda: started(sandbox, behind) > 4, "the small jobs to go on")
+    assert not any("drain" in s for s in scenes.node_field(sandbox, "lab-small-0", "StateComplete"))
+    sandbox.run("scontrol", *undo)
+    scenes.await_job(sandbox, large)
+
+
+def test_an_urgent_job_preempts_or_else_goes_first(sandbox):
+    can_preempt = sandbox.version >= version.RECLAIMS_LICENSES
+    fill_pool(sandbox, *((3000, 3000) if can_preempt else (30, 45)))
+    sbatch(sandbox, "true", "-plarge")
+    behind = stream(sandbox)
+    until(lambda: "drng" in scenes.node_field(sandbox, "lab-small-[0-3]", "StateCompact"), "drains")
+    urgent = sbatch(sandbox, "sleep 600", "-purgent", "-N2")
+    story = json.loads(sandbox.run("slurm-tpu", "explain", urgent, "--json").stdout)
+    assert story["story"]["slices"]
+    scenes.await_job(sandbox, urgent, "RUNNING")
+    assert started(sandbox, behind) == 0
+
+
+def test_a_job_on_several_partitions_runs_on_the_other_when_the_pool_is_full(sandbox):
+    fill_pool(sandbox, 3000, 3000)
+    job = sbatch(sandbox, "hostname", "-psmall,other")
+    scenes.await_job(sandbox, job)
+    assert scenes.job_output(sandbox, job).split()[-1] == "lab-other-0"
+    assert int(job_field(sandbox, job, "RestartCnt")) <= 1
+    sandbox.run("scontrol", "update", "nodename=lab-other-0", "state=power_down")
+    until(lambda: scenes.asleep(sandbox, "lab-other-0"), "the other slice to sleep")
+    assert srun(sandbox, "-psmall,other", "hostname").stdout.split()[-1] == "lab-other-0"

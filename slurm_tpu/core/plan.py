@@ -10,6 +10,7 @@ from msgspec import Struct, structs
 
 from slurm_tpu.core.fleet import placement, pools, precedence, rollouts, warm
 from slurm_tpu.core.fleet.fleet import Fleet, benched_nodesets
+from slurm_tpu.core.fleet.pool_line import pool_lines
 from slurm_tpu.core.fleet.queue import Queue
 from slurm_tpu.core.jobs.decisions import JobStage
 from slurm_tpu.core.jobs.stalls import Stall
@@ -128,9 +129,9 @@ def _decide_for_fleet(
     spare: dict[str, int] = {}
     fleet.closed_for_pool = {}
     with guard("the pools' lines"):
-        lines = list(precedence.pool_lines(queue))
+        lines = list(pool_lines(queue))
         for line in lines:
-            fleet.closed_for_pool |= line.closures()
+            fleet.closed_for_pool |= precedence.closures(line)
         spare = warm.spare_chips(free, {line.pool for line in lines if line.first}, views)
     skipped = {snapshot.slices[name].nodeset.name for name in failed if name in snapshot.slices}
     with guard("keep_warm"):

@@ -7,7 +7,7 @@ from msgspec import Struct, structs
 
 from slurm_tpu.config.model import Config
 from slurm_tpu.core.fleet.fleet import Fleet
-from slurm_tpu.core.fleet.precedence import PoolLine, pool_lines
+from slurm_tpu.core.fleet.pool_line import PoolLine, pool_lines
 from slurm_tpu.core.fleet.queue import Queue
 from slurm_tpu.core.fleet.rollouts import choose_replacements
 from slurm_tpu.core.jobs.stalls import Stall, find_stalls

@@ -58,7 +58,17 @@ StorageHost=127.0.0.1
 StorageUser=root
 """
 _MARIADB = ("--no-defaults", "--datadir=/run/mariadb", "--innodb-log-file-size=8M", "--user=root")
-_CLIENTS = ("sinfo", "squeue", "scontrol", "scancel", "sbatch", "srun", "salloc", "sdiag")
+_CLIENTS = (
+    "sinfo",
+    "squeue",
+    "scontrol",
+    "scancel",
+    "sacctmgr",
+    "sbatch",
+    "srun",
+    "salloc",
+    "sdiag",
+)
 _TOOLS = {"tini": "tini", "ip": "iproute2", "unshare": "util-linux", "hostname": "hostname"}
 _SLURM = {"slurmctld": "slurmctld", "slurmd": "slurmd", "sinfo": "slurm-client", "munged": "munge"}
 

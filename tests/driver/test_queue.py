@@ -156,6 +156,22 @@ def test_small_jobs_are_not_held_back_for_a_large_one_that_cannot_start(lab, obs
     assert (job.state, observe(world).stalls, len(started(behind)) > 8) == ("PENDING", (), True)
 
 
+@pytest.mark.parametrize("request_", [{}, {"slices": 2}, {"components": 2}], ids=str)
+def test_small_jobs_keep_the_chips_that_a_job_waiting_for_a_busy_slice_will_not_need(lab, request_):
+    slices = 2 if request_ else 1
+    world = lab(small(8), large(slices), chips=32 + 16 * slices)
+    holder = world.start_job("large")
+    fill(world, jobs=2 + 2 * slices)
+    job = world.slurm.submit("large", 30, **request_)
+    behind = stream(world)
+    world.advance(150)
+    before = len(started(behind))
+    world.advance(250)
+    assert len(started(behind)) - before >= 10
+    world.slurm.cancel(holder.id)
+    assert world.until(lambda: job.state == "RUNNING") < 45
+
+
 def test_a_large_job_that_ends_before_the_maintenance_keeps_its_place(lab):
     world = lab(small(8), large())
     plan_maintenance(world)

@@ -153,7 +153,7 @@ def _idle_slices_stay():
 
 
 def _nothing_is_closed_for_a_pool():
-    return [patch.object(precedence.PoolLine, "closures", lambda _: {})]
+    return [patch.object(precedence, "closures", lambda _: {})]
 
 
 def _slurm_looks_at_100_jobs():

@@ -356,8 +356,8 @@ class Fleet:
 
     def _close_sleeping_slices(self, nodeset: Nodeset, pool: str) -> None:
         last = self.closed_for_pool.get(nodeset.name)
-        if not last or not last.job:
-            self.closed_for_pool[nodeset.name] = Precedence(0, pool, self.snapshot.now)
+        first = last.job if last else 0
+        self.closed_for_pool[nodeset.name] = Precedence(first, pool, self.snapshot.now)
 
     def _count_preemption(self, nodeset: Nodeset, key: str) -> None:
         last_place = all(place.key == key for place in self.open_places(nodeset))

@@ -283,7 +283,7 @@ def _must_leave_pool(view: SliceView, pool: str, fleet: Fleet) -> bool:
     closure, job = fleet.closed_for_pool.get(view.nodeset.name), view.waiting_job
     if closure is None or closure.pool != pool or (job and job.group == closure.job):
         return False
-    return not view.nodeset.only_pool and not view.static
+    return not view.nodeset.only_pool and view.name not in closure.spared
 
 
 def _others_make_way(view: SliceView) -> bool:

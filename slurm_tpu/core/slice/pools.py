@@ -78,8 +78,7 @@ def _wait(view: SliceView, fleet: Fleet, pool: str, answer: PoolAnswer) -> Step:
         return _give_up(view, fleet, f"{what} were not freed in time; `slurm-tpu status` shows why")
     in_use = not answer.granted
     if in_use and _can_wait_in_slurm(view):
-        step = _give_up(view, fleet, f"other jobs have the chips of pool {pool}")
-        return step.plus(effects=(PoolFull(pool),))
+        return _give_up(view, fleet, f"other jobs have the chips of pool {pool}")
     why = "other jobs have them" if in_use else "other slices are releasing them"
     step = wait(view, WaitingOn.POOL, f"waiting for {what}: {why}")
     if not answer.to_release:
@@ -104,4 +103,5 @@ def _give_up(view: SliceView, fleet: Fleet, cause: str) -> Step:
         step = requeues.fail_wake(view, fleet, cause, Failure.CAPACITY, lasting=False)
     else:
         step = fail(view, cause, Failure.CAPACITY, retry=True)
-    return needs_recheck(step)
+    pool = view.nodeset.only_pool
+    return needs_recheck(step.plus(effects=(PoolFull(pool),) if pool else ()))

@@ -2,12 +2,12 @@
 # Replaces the HealthCheckProgram that slurm.conf names. Runs the site's program at its own path, in
 # a mount namespace where health_scontrol.sh stands in for scontrol.
 
-kit=@KIT@
 # A site may name the same program as a prolog or an epilog.
 # shellcheck source=/dev/null
-[ -z "${SLURM_JOB_ID-}" ] || . $kit/hook.sh
+[ -z "${SLURM_JOB_ID-}" ] || . @KIT@/hook.sh
 
 set -eu
+kit=@KIT@
 read -r PATH <@PATH_FILE@
 export PATH
 [ "${1-}" = --unshared ] || exec unshare --mount "$0" --unshared "$@"

@@ -93,6 +93,14 @@ SITES = {
         {"task-prolog": _TASK_PROLOG, "noisy": _NOISY},
     ),
     "plain": Site(),
+    # With task/affinity, a job that a step submits may fail on the site's own node too.
+    "contained": Site(
+        "ProctrackType=proctrack/cgroup\nTaskPlugin=task/cgroup\n"
+        "JobAcctGatherType=jobacct_gather/cgroup\nPrologFlags=Contain\nPropagatePrioProcess=1\n"
+        "SlurmctldParameters=enable_stepmgr\nTmpFS=/scratch\n"
+        "HealthCheckProgram=/etc/slurm/noisy\nHealthCheckInterval=5\nEpilog=/etc/slurm/noisy\n",
+        {"cgroup.conf": "ConstrainCores=yes\nConstrainRAMSpace=yes\n", "noisy": _NOISY},
+    ),
     "memory_by_cpu": Site("DefMemPerCPU=50\nMaxMemPerCPU=400\nPrologFlags=Alloc\n"),
     "memory_by_node": Site("DefMemPerNode=300\nMaxMemPerNode=800\nPrivateData=jobs,nodes\n"),
 }

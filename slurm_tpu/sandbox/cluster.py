@@ -59,15 +59,8 @@ StorageUser=root
 """
 _MARIADB = ("--no-defaults", "--datadir=/run/mariadb", "--innodb-log-file-size=8M", "--user=root")
 _CLIENTS = (
-    "sinfo",
-    "squeue",
-    "scontrol",
-    "scancel",
-    "sacctmgr",
-    "sbatch",
-    "srun",
-    "salloc",
-    "sdiag",
+    *("sinfo", "squeue", "scontrol", "scancel", "sdiag", "sacctmgr"),
+    *("sbatch", "srun", "salloc"),
 )
 _TOOLS = {"tini": "tini", "ip": "iproute2", "unshare": "util-linux", "hostname": "hostname"}
 _SLURM = {"slurmctld": "slurmctld", "slurmd": "slurmd", "sinfo": "slurm-client", "munged": "munge"}

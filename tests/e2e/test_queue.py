@@ -18,7 +18,7 @@ SchedulerParameters=bf_interval=10
 PrivateData=jobs,reservations
 PreemptType=preempt/partition_prio
 PreemptMode=REQUEUE
-PartitionName=urgent Nodes=lab-small-[0-3] OverSubscribe=EXCLUSIVE PriorityTier=5
+PartitionName=urgent Nodes=lab-whole-0 OverSubscribe=EXCLUSIVE PriorityTier=5
 """
 
 
@@ -27,6 +27,7 @@ def site(new_sandbox):
     config = scenes.config(
         nodeset("small", "v6e-4", 4, capacity=POOLED),
         nodeset("large", "v5p-16", 1, capacity=POOLED),
+        nodeset("whole", "v6e-8", 1, capacity=POOLED),
         nodeset("other", "v6e-4", 1, spot=True),
         pools={"big": 8},
     )
@@ -94,7 +95,7 @@ def test_an_urgent_job_preempts_or_else_goes_first(sandbox):
     sbatch(sandbox, "true", "-plarge")
     behind = stream(sandbox)
     until(lambda: "drng" in scenes.node_field(sandbox, "lab-small-[0-3]", "StateCompact"), "drains")
-    urgent = sbatch(sandbox, "sleep 600", "-purgent", "-N2")
+    urgent = sbatch(sandbox, "sleep 600", "-purgent")
     story = json.loads(sandbox.run("slurm-tpu", "explain", urgent, "--json").stdout)
     assert story["story"]["slices"]
     scenes.await_job(sandbox, urgent, "RUNNING")

@@ -32,6 +32,9 @@ class Stream:
         self.jobs = []
 
     def top_up(self):
+        # We drain no host that waits for a reboot, as Slurm would keep the drain afterwards.
+        if any(host.rebooting for host in self._slurm.hosts().values()):
+            return
         while sum(job.state == "PENDING" for job in self.jobs) < 3:
             self.jobs.append(self._slurm.submit("one", 100 + 83 * (len(self.jobs) % 2)))
 

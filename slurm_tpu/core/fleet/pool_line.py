@@ -91,7 +91,8 @@ class PoolLine:
         short = (
             (started_at[group], group)
             for group, chips in beyond_held.items()
-            if self.use.available < chips and self.use.held[group] + chips <= self.use.size
+            if self.use.held[group] + chips <= self.use.size
+            if self.use.available < chips or self._has_waited(group)
         )
         return min(short, default=(0, 0))[1]
 
@@ -108,6 +109,11 @@ class PoolLine:
         """Returns those of the first job's slices that have no job, or one that it may preempt."""
         own = (view for views in self.own_slices.values() for view in views)
         return [v for v in own if all(job.group in self._preemptible for job in v.active_jobs)]
+
+    def _has_waited(self, group: int) -> bool:
+        """Returns whether every nodeset was closed for a job whose chips are now being freed."""
+        closed = self.queue.snapshot.cache_state.precedence
+        return all(n.name in closed and closed[n.name].job == group for n in self.nodesets)
 
     def _could_start(self, parts: list[PendingJob]) -> bool:
         """Returns whether the job has slices in service, and the pool could ever give it chips."""

@@ -79,7 +79,7 @@ def _must_protect_first(line: PoolLine) -> bool:
     cached = snapshot.cache_state
     if any(e.job == group and e.is_late(snapshot.now) for e in cached.first_in_line.values()):
         return False
-    if line.needed <= line.room:
+    if line.needed <= line.use.available:
         return any(each.job == group for each in cached.precedence.values())
     if not line.licenses_suffice:
         return True
@@ -92,7 +92,7 @@ def _must_protect_first(line: PoolLine) -> bool:
 
 def _other_nodesets(line: PoolLine) -> _Spared:
     """Spares the slices that hold, or would take, only chips that the first job does not need."""
-    spare, spared = line.room + line.on_busy_slices - line.needed, {}
+    spare, spared = line.use.available + line.on_busy_slices - line.needed, {}
     others = (each for each in line.nodesets if each.name not in line.own_slices)
     for nodeset in sorted(others, key=lambda each: each.name not in line.queue.by_nodeset):
         name, chips = nodeset.name, nodeset.accelerator.chips

@@ -85,12 +85,17 @@ echo print Welcome to the lab
 echo junk, and export NOT=this
 printf 'export LAST=no newline'
 """
+_TASK_EPILOG = """\
+#!/bin/sh
+echo print Goodbye
+echo "$HOME $USER $FROM_THE_PROFILE $MINE $kit" >>/home/seen/latest/task_epilog
+"""
 _NOISY = "#!/bin/sh\necho export NOT=this\necho print nor this\n/bin/true\n"
 SITES = {
     "hooks": Site(
         "PropagateResourceLimits=ALL\nTaskProlog=/etc/slurm/task-prolog\n"
-        "Prolog=/etc/slurm/noisy\nTaskEpilog=/etc/slurm/noisy\nEpilog=/etc/slurm/noisy\n",
-        {"task-prolog": _TASK_PROLOG, "noisy": _NOISY},
+        "Prolog=/etc/slurm/noisy\nTaskEpilog=/etc/slurm/task-epilog\nEpilog=/etc/slurm/noisy\n",
+        {"task-prolog": _TASK_PROLOG, "task-epilog": _TASK_EPILOG, "noisy": _NOISY},
     ),
     "plain": Site(),
     # With task/affinity, a job that a step submits may fail on the site's own node too.
@@ -178,6 +183,7 @@ class Lab:
         folder = f"/home/seen/{next(self._numbers)}"
         self.path(folder).mkdir(parents=True)
         self.path(folder).chmod(0o777)
+        self.sandbox.run("ln", "-sfn", folder, "/home/seen/latest")
         return folder
 
     def run(self, script, user=BOB, **variables):

@@ -23,7 +23,7 @@ SUBMISSIONS = {
     + """mkdir -p -- "$odd"; cd -- "$odd"; umask 027; ulimit -Ss 4000; f() { echo "$1"; }
         export -f f; export ODD="$odd" status=1 kit=2 LONG=$(printf %0100000d 0)
         printf '#!/bin/bash\\nf called; echo in | srun "$@"' |
-        env a.b=c """
+        env a.b=c PS4=+++ SHELLOPTS=pipefail """
     + BATCH
     + """ -J "$odd" --comment="$odd" /dev/stdin $probe "$odd" '' "${LONG::20000}" """,
     "srun": "trap '' HUP; echo in | srun -Q $at $probe a",

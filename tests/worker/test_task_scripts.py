@@ -8,6 +8,8 @@ import pytest
 
 from slurm_tpu.worker import containers
 
+TOOLS = "_env=/usr/bin/env _grep=/bin/grep _tr=/usr/bin/tr _program='/usr/bin/env -0 -u PWD'"
+
 
 @pytest.fixture
 def make_kit(make_settings, host, tmp_path):
@@ -56,7 +58,7 @@ def passed_on(make_kit):
     """The environment that one of Slurm's commands gets."""
 
     def run(name, env):
-        script = f"_command={name}; . {make_kit()}/before_command.sh; unset PWD; /usr/bin/env -0"
+        script = f"_command={name} {TOOLS}; . {make_kit()}/run_command.sh"
         entries = subprocess.check_output(["/bin/sh", "-c", script], env=env, text=True)
         return dict(entry.split("=", 1) for entry in entries.split("\0") if entry)
 
@@ -161,6 +163,11 @@ def test_a_new_job_gets_only_what_the_user_set_and_the_sites_options(task, passe
     }
     step = passed_on("srun", env)
     assert (step["PATH"], step["SLURM_MEM_PER_NODE"]) == (env["PATH"], "9")
+
+
+def test_a_command_gets_the_variables_that_a_shell_would_lose(passed_on):
+    env = {"a.b": "c\n", "1st": "", "BASH_FUNC_f%%": "() { a\n}", "IFS": ",", "PLAIN": "a\nb.c=d"}
+    assert passed_on("srun", env) == env
 
 
 def test_a_users_text_cannot_pose_as_another_jobs_row(make_kit, program):

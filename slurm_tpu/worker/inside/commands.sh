@@ -13,13 +13,23 @@ original() {
     if [ -e "$real" ]; then printf '%s\n' "$real"; else printf '%s\n' "$file"; fi
 }
 
-# command_script SHELL NAME SETUP PROGRAM: prints a script that runs the program. Give bash where
-# there is one, as other shells drop exported functions and variables with unusual names.
+# command_script NAME WORDS [LINE...]: prints a script that runs those lines and then the command.
+# `WORDS NAME` prints the words that start a program where the script will be.
 command_script() {
-    case $1 in *bash) echo "#!$1 -p" ;; *) echo "#!$1" ;; esac # -p reads no file of the user's
-    [ -z "$3" ] || printf '%s\n' "$3"
-    case $2 in srun | sbatch | salloc) echo "_command=$2 && . @KIT@/before_command.sh" ;; esac
-    printf 'exec %s "$@"\n' "$4"
+    command=$1 words=$2 && shift 2
+    printf '%s\n' '#!/bin/sh' "$@"
+    case $command in
+        srun | sbatch | salloc)
+            for tool in env grep tr; do printf "_%s='%s'\n" $tool "$($words $tool)"; done
+            printf '%s\n' "_command=$command _program='$($words "$command")'" '. @KIT@/run_command.sh'
+            ;;
+        *) printf 'exec %s "$@"\n' "$($words "$command")" ;;
+    esac
+}
+
+# Prints the path of a tool, or of the program that our script is about to replace.
+program_here() {
+    case $1 in env | grep | tr) command -v "$1" ;; *) real_program "$(command -v "$1")" ;; esac
 }
 
 # Replaces the image's commands where they are, since a login shell or a job may set any PATH. A
@@ -32,7 +42,7 @@ wrap_commands() {
         [ "$(stat -c %m "${file%/*}/")" = / ] || continue
         mkdir -p "${real%/*}"
         if [ -L "$file" ]; then ln -sf "$program" "$real"; else cp -p "$file" "$real"; fi
-        command_script "$(command -v bash || echo /bin/sh)" $name '' "'$real'" >"$real.script"
+        command_script $name program_here >"$real.script"
         chmod 755 "$real.script"
         mv -f "$real.script" "$file"
     done

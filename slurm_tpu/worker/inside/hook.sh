@@ -14,6 +14,19 @@ is_task_prolog() {
     [ "${_title#slurmstepd: }" != "$_title" ]
 }
 
+# Gives the site's TaskEpilog the login's variables. Slurm shows it none that a TaskProlog exported.
+export_login() {
+    while IFS= read -r _line; do
+        case ${_line%%=*} in
+            'export '*[!A-Za-z0-9_]*) ;;
+            'export '[A-Za-z]*) export "${_line#* }" ;;
+        esac
+    done <<END
+$($_kit/login.sh export $$)
+END
+    unset SLURM_TPU_LOGIN
+}
+
 if is_task_prolog; then
     $_kit/task_prolog.sh $PPID "$_kit/site$0" # which needs to know what the site's script prints
     exit
@@ -27,6 +40,7 @@ if [ -z "${SLURM_TPU_IN_HOOK-}" ]; then
     esac || _status=$?
 fi
 if [ -f "$_kit/site$0" ]; then
+    [ "${SLURM_SCRIPT_CONTEXT-}${SLURM_TPU_LOGIN:+:login}" != epilog_task:login ] || export_login
     "$_kit/site$0" "$@" || _status=$?
 fi
 exit $_status

@@ -38,18 +38,17 @@ command_line() {
     echo "$loader --inhibit-cache --library-path $libraries $exposed"
 }
 
-# write_commands SHELL: writes a script for each Slurm command. A step inherits the job's image.
+# Writes a script for each Slurm command. A step inherits the job's image.
 write_commands() {
-    local name setup
-    mkdir -p "$tools/commands$1"
+    local name lines
     for name in srun sbatch salloc sattach sbcast scancel scontrol sinfo squeue sacct sstat; do
         type -P $name >/dev/null || continue
         # shellcheck disable=SC2016 # for that script to expand
-        setup='[ -r "${SLURM_CONF-}" ] || export SLURM_CONF=@SLURM_CONF@'
-        [[ $name != srun ]] || setup+=$'\nexport SRUN_CONTAINER=@job'
-        command_script "$1" $name "$setup" "$(command_line $name)" >"$tools/commands$1/$name"
+        lines=('[ -r "${SLURM_CONF-}" ] || export SLURM_CONF=@SLURM_CONF@')
+        [[ $name != srun ]] || lines+=('export SRUN_CONTAINER=@job')
+        command_script $name command_line "${lines[@]}" >$tools/bin/$name
+        chmod 755 $tools/bin/$name
     done
-    chmod 755 "$tools/commands$1"/*
 }
 
 # Links oci.conf again whenever slurmd removes it, as slurmd does at each reconfigure. A mount
@@ -64,10 +63,9 @@ keep_oci_conf() {
 }
 
 rm -rf $tools
-mkdir -p $tools "$SLURM_TPU_SPOOL/conf-cache"
+mkdir -p $tools/bin "$SLURM_TPU_SPOOL/conf-cache"
 find_libraries
-write_commands /bin/sh
-write_commands /bin/bash
+write_commands
 for name in env setpriv sh; do command_line $name >$tools/$name; done
 sort -u -o $tools/folders $tools/folders
 keep_oci_conf &

@@ -17,7 +17,8 @@ job_fields() (
 # what looks like another job's row. ASKED is the id to ask for, where that brings JOB with it.
 job_text() {
     read -r mark </proc/sys/kernel/random/uuid
-    text=$(echo && squeue --all --noheader --jobs="${3:-$1}" --Format="JobID:<$mark,$2:>$mark") || return
+    format="JobID:<$mark,$2:>$mark"
+    text=$(echo && squeue --all --noheader --jobs="${3:-$1}" --Format="$format") || return
     case $text in *"
 $1<$mark"*) ;; *) return 1 ;; esac
     text=${text#*"

@@ -6,7 +6,7 @@
 # su has set. The TaskProlog then runs the real login.
 #
 # usage: login.sh -c COMMAND       as the user, from su
-#        login.sh export PID       as the user, in the TaskProlog. PID has the task's environment
+#        login.sh export PID       as the user, in a task's hook. PID has the task's environment
 
 newline='
 '
@@ -35,6 +35,7 @@ on_one_line() {
 # Prints a line for each of the login's variables that the job was not submitted with. Like slurmd,
 # it leaves out three names, and keeps only the first line of a value that is not a function.
 export_login() {
+    read -r PATH <@PATH_FILE@
     submitted=$newline$(tr '\n\0' ' \n' <"/proc/$1/environ")
     dump=$(mktemp /tmp/login.XXXXXX) || return
     log_in "$dump" >/dev/null 2>&1

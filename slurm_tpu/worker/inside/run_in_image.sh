@@ -77,14 +77,13 @@ bind() {
 }
 
 mount_all() {
-    local source target shell=/bin/sh
-    [[ ! -x $1/bin/bash ]] || shell=/bin/bash
+    local source target
     mount --no-mtab -t tmpfs -o mode=755 tmpfs "$1/run"
     while IFS= read -r -d '' source && IFS= read -r -d '' target; do
         bind "$source" "$target"
     done <"$job/mounts"
     while read -r source; do bind "$source" "$1$ours$source"; done <$tools/folders
-    bind $tools/commands$shell "$1$ours/commands"
+    bind $tools/bin "$1$ours/commands"
 }
 
 # Starts the command in the image. No program of the image runs before the last exec, which has the

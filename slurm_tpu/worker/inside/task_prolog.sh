@@ -38,7 +38,9 @@ apply() {
         _name=${_name%% *}
         case $_line in 'export '*=* | 'unset '*) _decided="$_decided$_name " ;; *) continue ;; esac
         # These are not a shell's variables, or are this shell's own.
-        case $_name in '' | [0-9_]* | *[!A-Za-z0-9_]* | IFS | OPTIND | PPID | UID | EUID) continue ;; esac
+        case $_name in
+            '' | [0-9_]* | *[!A-Za-z0-9_]* | IFS | OPTIND | PPID | UID | EUID) continue ;;
+        esac
         case ${_line%% *}:$_name in
             export:PATH) _users_path=${_line#*=} ;;
             unset:PATH) _users_path='' ;;
@@ -83,7 +85,7 @@ joined() {
     printf '%s' "$_joined"
 }
 
-# export_path NAME PATH: also tells before_command.sh how to get the user's own PATH back.
+# export_path NAME PATH: also tells run_command.sh how to get the user's own PATH back.
 export_path() {
     printf 'export %s=%s\n' "$1" "$2"
     [ "$2" = "$_users_path" ] ||

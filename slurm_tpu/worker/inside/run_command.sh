@@ -1,7 +1,8 @@
-# shellcheck shell=sh disable=SC2154 # the command's script sets $_command, and defaults.sh the rest
-# Is sourced before srun, sbatch and salloc, with their arguments. Takes what belongs to this host
-# or this job out of the environment that they pass on. That can only be done here, because the
-# site's own nodes run no hook of ours, and the submit guard cannot unset a variable.
+# shellcheck shell=sh disable=SC2154 # commands.sh writes a script that sets $_command and the rest
+# Runs srun, sbatch or salloc, without what belongs to this host or this job in the environment that
+# they pass on. That can only be done here, because the site's own nodes run no hook of ours, and
+# the submit guard cannot unset a variable.
+set +aeux # which bash takes from the user's SHELLOPTS
 
 # shellcheck source=slurm_tpu/worker/inside/defaults.sh
 . @KIT@/defaults.sh
@@ -65,6 +66,13 @@ components_differ_in_memory() {
     [ "$_by_cpu" ] && [ "$_by_node" ]
 }
 
+# Prints the variables that a shell drops or changes, such as exported functions. Each is on one
+# line, with \001 for its newlines.
+lost_variables() {
+    LC_ALL=C $_grep -azE '^([^=]*[^A-Za-z0-9_=][^=]*|[0-9][^=]*|(SHELL|BASH)OPTS|PS[1-4]|IFS)=' \
+        /proc/$$/environ | $_tr '\n\0' '\001\n'
+}
+
 unset_defaults
 if starts_a_step "$@"; then
     if [ -n "${SLURM_HET_SIZE-}" ] && components_differ_in_memory; then unset_memory; fi
@@ -74,3 +82,12 @@ else
     unset SLURM_HET_SIZE SLURM_PACK_SIZE # with which srun takes any job for a heterogeneous one
     unset SLURM_CONTAINER SRUN_CONTAINER SLURM_TPU_IMAGE # a new job does not inherit the image
 fi
+# shellcheck disable=SC2086 # it may be several words
+set -- $_program "$@"
+while IFS= read -r _entry && [ -n "$_entry" ]; do
+    _entry=$(printf %s. "$_entry" | $_tr '\001' '\n')
+    set -- "${_entry%.}" "$@"
+done <<END
+$(lost_variables)
+END
+exec $_env -- "$@"

@@ -12,7 +12,7 @@ from tests.support import scenes
 long = pytest.mark.long
 
 # In a script, $at is where to run, $probe is the command that looks round, and $out takes files.
-ODD = r"""odd=$'a NodeList=cpu0\nJobId=1 NodeList=cpu0 "b" \'c\' $(d) %j \\ \xff\xfe\n| \t'; """
+ODD = r"""odd=$'a\nJobId=1 "b" \'c\' $(d) %j \\ \xff\xfe\n| NodeList=cpu0 \t'; """
 BATCH = "sbatch -Q $at -o $out/output"
 FORGET = "unset ${!SLURM_@}"
 LOGIN = "export MINE=submitted UNWANTED=1; "
@@ -167,7 +167,7 @@ def test_a_step_of_a_job_that_a_step_submitted_has_its_own_values(lab):
 def test_a_component_on_the_sites_node_cannot_name_an_image_for_another(lab):
     """The guard checks only the images of TPU components."""
     script = f"""first=$(($(sbatch --parsable -o /dev/null --wrap true) + 1))
-        sbatch -Q -o $out/output -psolo --container={IMAGE} : -pcpu \\
+        sbatch -Q -o $out/output -psolo --container={IMAGE} : -punset \\
             --container="$(printf 'x\\n%s a {WORKER_IMAGE}' $first)" --wrap "{PROBE} $out" """
     assert environment(lab.run(script))["SLURM_TPU_IMAGE"] == IMAGE
 

@@ -18,6 +18,10 @@ TASK = """saved=saved-$SLURM_JOB_ID-$SLURM_PROCID
 [ ! -e $saved ] || exec echo resumed
 trap 'touch $saved; exit $1' USR1
 echo training; sleep 999 & wait"""
+# Says so at each USR2, until its job is requeued.
+LISTENS = """trap 'echo signalled' USR2
+echo training; while :; do sleep 999 & wait; done"""
+FIRST_RUN_ONLY = '[ "${SLURM_RESTART_COUNT:-0}" = 0 ] || exec echo again'
 TRAINS = "echo training; exec sleep 999"
 
 
@@ -28,6 +32,7 @@ def sandbox(new_sandbox):
     # Slurm then drains a healthy host whose slurmstepd waits its whole minute for a lost one.
     with new_sandbox(config, slurm_conf="UnkillableStepTimeout=40") as sandbox:
         (sandbox.home / USER / "task").write_text(TASK)
+        (sandbox.home / USER / "listens").write_text(LISTENS)
         yield sandbox
 
 
@@ -64,13 +69,42 @@ def test_every_slice_gets_the_signal_and_a_clean_exit_is_requeued_too(sandbox):
 
 
 def test_a_job_that_loses_a_slice_with_no_notice_runs_again_on_the_other(sandbox):
-    job = sbatch(sandbox, f"[ ! -e lost ] || exit 0; srun sh -c '{TRAINS}'", "-psolo", "-N2")
+    job = sbatch(sandbox, f"{FIRST_RUN_ONLY}; srun sh -c '{TRAINS}'", "-psolo", "-N2")
     await_lines(sandbox, job, "training", 2)
-    sandbox.run("touch", "lost", user=USER)
     before = scenes.settled_history(sandbox, "lab-solo-0")
     sandbox.cloud.preempt("lab-solo-1")
     scenes.await_job(sandbox, job)
     assert scenes.history(sandbox, "lab-solo-0") == before
+
+
+def test_a_jobs_own_signal_comes_once_and_a_job_may_then_requeue_itself(sandbox):
+    script = f"""#SBATCH --signal=USR2@90
+        {FIRST_RUN_ONLY}
+        trap 'echo signalled' USR2
+        srun sh listens &
+        until [ -e saved ]; do sleep 0.2; done
+        scontrol requeue $SLURM_JOB_ID"""
+    job = sbatch(sandbox, script, "-psolo", "-N2")
+    await_lines(sandbox, job, "training", 2)
+    for tpu in ("lab-solo-0", "lab-solo-1"):
+        sandbox.cloud.preempt(tpu, notice=120)
+    await_lines(sandbox, job, "given notice", 2)
+    await_lines(sandbox, job, "signalled", 2)
+    sandbox.run("touch", "saved", user=USER)
+    scenes.await_job(sandbox, job)
+    assert job_output(sandbox, job).count("signalled") == 2
+    assert job_field(sandbox, job, "RestartCnt") == "1"
+
+
+@pytest.mark.long
+def test_a_job_gets_its_own_signal_ahead_of_maintenance(sandbox):
+    script = f"#SBATCH --signal=B:USR2@3000\n{FIRST_RUN_ONLY}\ntrap exit USR2\n"
+    job = sbatch(sandbox, f"{script}echo training; sleep 999 & wait", "-psolo", "-wlab-solo-0")
+    await_lines(sandbox, job, "training", 1)
+    sandbox.cloud.announce_maintenance("lab-solo-0", 120)
+    scenes.await_job(sandbox, job)
+    assert job_output(sandbox, job).split()[-1] == "again"
+    assert "maintenance" in sandbox.run("slurm-tpu", "explain", job).stdout
 
 
 def test_a_job_that_is_cancelled_or_may_not_be_requeued_stays_ended(sandbox):
@@ -109,3 +143,23 @@ def test_a_job_whose_script_is_on_a_cpu_node_is_requeued_too(sandbox):
     sandbox.cloud.preempt("lab-pod-0", notice=40)
     scenes.await_job(sandbox, job, "COMPLETED\nCOMPLETED")
     assert job_output(sandbox, job).split()[-3:] == ["resumed", "resumed", "finished"]
+
+
+def test_no_kill_lets_a_job_end_without_a_slice_unless_that_had_its_script(sandbox):
+    """It comes last, as Slurm miscounts the jobs of a node that it has taken from one."""
+    script = f"{FIRST_RUN_ONLY}; echo training; until [ -e end-$SLURM_JOB_ID ]; do sleep 0.2; done"
+    lost = sbatch(sandbox, script, "-psolo", "-N2", "--no-kill")
+    await_lines(sandbox, lost, "training", 1)
+    sandbox.cloud.preempt("lab-solo-0")
+    scenes.await_job(sandbox, lost)
+    assert job_output(sandbox, lost).split()[-1] == "again"
+
+    job = sbatch(sandbox, script, "-psolo", "-N2", "--no-kill")
+    await_lines(sandbox, job, "training", 1)
+    sandbox.cloud.preempt("lab-solo-1", notice=120)
+    await_lines(sandbox, job, "given notice", 1)
+    sandbox.cloud.preempt("lab-solo-1")
+    until(lambda: job_field(sandbox, job, "NodeList") == "lab-solo-0", "the job to lose a node")
+    sandbox.run("touch", f"end-{job}", user=USER)
+    scenes.await_job(sandbox, job)
+    assert job_field(sandbox, job, "RestartCnt") == "0"

@@ -8,7 +8,8 @@ from slurm_tpu.sandbox.cluster import UIDS, USER
 from tests.support import scenes
 from tests.support.scenes import job_field, node_field, nodeset, sbatch, srun, tpus, until
 
-SITE = "AuthInfo=cred_expire=120\nRebootProgram=/sbin/reboot"
+# With so long a SlurmdTimeout, no ping mends what Slurm has miscounted.
+SITE = "AuthInfo=cred_expire=120\nRebootProgram=/sbin/reboot\nSlurmdTimeout=6000"
 SAYS_ITS_RUN = "n=${SLURM_RESTART_COUNT:-0}; echo err $n >&2; echo out $n; exec sleep 900"
 SLICES = ("lab-pod-[0-1]", "lab-pod-[2-3]")
 
@@ -114,6 +115,29 @@ def test_the_open_mode_decides_what_a_first_run_and_a_second_keep(
     assert list(project.glob("*.job*")) == []
     sandbox.run("scancel", job)
     scenes.await_job(sandbox, job, "CANCELLED")
+
+
+@pytest.mark.suites("system", "bookworm")
+def test_jobs_run_after_a_reconfigure_while_a_requeued_job_is_completing(sandbox):
+    there = ("-p", "pod", "-w", SLICES[0])
+    script = "trap '' TERM; echo out 0; until [ -e reconfigured ]; do sleep 0.2; done"
+    job = sbatch(sandbox, script, *there)
+    await_line(sandbox.home / USER / f"slurm-{job}.out", "out 0")
+    sandbox.run("scontrol", "requeuehold", job)
+    sandbox.run("scontrol", "reconfigure")
+    sandbox.run("touch", "reconfigured", user=USER)
+    until(lambda: job_field(sandbox, job, "State") != "COMPLETING", "the job to leave")
+    sandbox.run("scancel", job)
+    srun(sandbox, *there, "true")
+    second = sbatch(sandbox, "true", *there)
+
+    def has_run():
+        sandbox.run("slurm-tpu", "reconcile", user="slurm")
+        sandbox.run("sleep", "5")  # a pass costs much more than a look
+        return job_field(sandbox, second, "State") == "COMPLETED"
+
+    until(has_run, "the second job to run")
+    sandbox.run("scontrol", "reconfigure")  # so that the other tests need no pass
 
 
 def test_a_job_of_two_slices_runs_again_when_one_is_preempted(sandbox):

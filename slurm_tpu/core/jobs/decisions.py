@@ -12,7 +12,7 @@ from slurm_tpu.core.jobs import comments, stalls
 from slurm_tpu.core.model.actions import ChangeJob, JobChange, JobDecision, SlurmAction
 from slurm_tpu.core.model.cache_state import FailureRecord
 from slurm_tpu.core.model.cloud import Ref
-from slurm_tpu.core.model.jobs import LONGEST_REQUEUE_DELAY, Job, JobNews, MayStart, News
+from slurm_tpu.core.model.jobs import LONGEST_REQUEUE_DELAY, Job, JobIndex, JobNews, MayStart, News
 from slurm_tpu.core.model.slices import Failure
 from slurm_tpu.core.model.snapshot import Snapshot
 from slurm_tpu.core.model.step import Step
@@ -97,19 +97,14 @@ class JobStage:
             self.decisions[new.job] = JobDecision(new.job, old.why, actions, slices)
 
     def _end_broken_job(self, view: SliceView) -> None:
-        """Sends the slice's job back if Slurm alone has failed or requeued another component.
-
-        The job would hold this slice, and wait for that component, for ever.
-        """
-        snapshot = view.snapshot
-        job = next((j for j in view.active_jobs if j.het_leader and j.state != "COMPLETING"), None)
-        if job is None or not snapshot.slurm.index.lost_a_component(job.group):
-            return
-        if view.name in snapshot.cloud.rechecked:
-            why = f"job {job.group} has lost one of its components"
-            self._about(job.group, view).news.append(JobNews(News.SENT_BACK, job, why))
-        else:
-            self.to_recheck[view.name] = view.refs
+        """Sends the slice's job back if it would hold the slice for ever, and never do any work."""
+        for job in view.active_jobs:
+            if not (why := _why_broken(job, view.snapshot.slurm.index)):
+                continue
+            if view.name in view.snapshot.cloud.rechecked:
+                self._about(job.group, view).news.append(JobNews(News.SENT_BACK, job, why))
+            else:
+                self.to_recheck[view.name] = view.refs
 
     def _review_queue(self, queue: Queue, quiet: dict[str, SliceView]) -> None:
         known = self.first_in_line.items()
@@ -129,6 +124,15 @@ class JobStage:
         jobs = (job for job in self._fleet.snapshot.slurm.jobs if job.group not in self._reports)
         erased = comments.erase_notices(job for job in jobs if job.comment)
         self._add(JobDecision(each.job, "the job has started", (each,)) for each in erased)
+
+
+def _why_broken(job: Job, index: JobIndex) -> str:
+    """Returns why a job cannot go on, though Slurm has left it on its nodes, or ""."""
+    if job.het_leader and job.state != "COMPLETING" and index.lost_a_component(job.group):
+        return f"job {job.group} has lost one of its components"
+    if job.lost_its_script:
+        return f"job {job.group} has lost {job.batch_host}, which ran its script"
+    return ""
 
 
 def _decide(group: int, reports: _Reports, fleet: Fleet) -> JobDecision:

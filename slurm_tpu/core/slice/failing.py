@@ -14,6 +14,7 @@ from slurm_tpu.core.model.slices import Failure, WaitingOn
 from slurm_tpu.core.model.step import Exhausted, PreemptedEarly, Step, event, inferred
 from slurm_tpu.core.model.view import SliceView
 from slurm_tpu.core.slice import capacity, node_changes, states, whole_job
+from slurm_tpu.worker.protocol import DEADLINE_NOTICE
 
 _ON_EVERY_HOST = ("/dev", "/tmp")
 _LOSSES = {
@@ -108,7 +109,9 @@ def fail_on_notice(view: SliceView, fleet: Fleet) -> Step:
     """Gives up a TPU that Google is about to take, once its job has saved its work and left."""
     if view.wanted:
         return Step(view.record)
-    return _fail_preempted(view, fleet, f"{_tpu_words(view)} is being preempted; {_outlook(view)}")
+    foreseen = any(host.reason.startswith(DEADLINE_NOTICE) for host in view.hosts)
+    loss = "is due for maintenance or the end of its term" if foreseen else "is being preempted"
+    return _fail_preempted(view, fleet, f"{_tpu_words(view)} {loss}; {_outlook(view)}")
 
 
 def fail_if_beyond_repair(view: SliceView, fleet: Fleet) -> Step | None:
@@ -191,8 +194,12 @@ def _outlook(view: SliceView) -> str:
     """Returns words for what follows the loss of the slice's TPU."""
     notice = "Google gave notice, and " if view.has_preemption_notice else ""
     if jobs := view.active_jobs:
-        again = jobs[0].requeueable
-        return notice + ("a batch job will run again" if again else "its job cannot be requeued")
+        if not jobs[0].requeueable:
+            return f"{notice}its job cannot be requeued"
+        # Slurm does not show whether a job has that option.
+        has_others = not jobs[0].het_leader and len(jobs[0].hosts) > len(view.host_names)
+        unless = ", unless --no-kill lets it go on" if has_others else ""
+        return f"{notice}a batch job will run again{unless}"
     if notice:
         return f"{notice}a batch job that ran then is requeued, unless --no-requeue or cancelled"
     return "it will be replaced"

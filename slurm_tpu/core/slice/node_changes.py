@@ -85,6 +85,17 @@ def make_available(hosts: Sequence[Host]) -> Actions:
     )
 
 
+def ask_to_register(hosts: Iterable[Host]) -> Actions:
+    """Has the idle hosts register again, which is all that `undrain` does to an open host.
+
+    Slurm can miscount a node's exclusive jobs: when --no-kill takes the node from a job, and before
+    23.11 on a reconfigure during an EpilogSlurmctld. After every later job it then takes the node
+    for busy, until it next hears from it.
+    """
+    idle = (h for h in hosts if h.open and not h.allocated and "not_responding" not in h.flags)
+    return change(NodeChange.UNDRAIN, (h for h in idle if not (h.closing or h.rebooting)))
+
+
 def placeholders(hosts: Iterable[Host], address: str) -> Actions:
     """Gives an address to the hosts that have none.
 

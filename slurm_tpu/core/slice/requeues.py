@@ -32,6 +32,8 @@ def let_job_start(view: SliceView) -> Step:
     parts = slurm.index.pending(group)
     if any(job.completing for job in parts) or (record.wait.blocked and view.running_job):
         return Step(record)
+    if any(job.lost_its_script for job in slurm.index.components(group)):
+        return Step(record)  # it has yet to be requeued
     done = structs.replace(record, requeue=None)
     return Step(done, job_news=(MayStart(group, requeue.delay),))
 

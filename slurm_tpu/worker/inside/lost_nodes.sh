@@ -8,16 +8,8 @@ set -u
 
 # shellcheck source=slurm_tpu/worker/inside/jobs.sh
 . @KIT@/jobs.sh
-
-# Prints "PID:JOB" for each slurmstepd that has no task left. Its title is "slurmstepd: [JOB.STEP]".
-steps_without_tasks() {
-    for process in /proc/[0-9]*; do
-        title='' pid=${process#/proc/}
-        read -r title 2>/dev/null <"$process/cmdline"
-        case $title in 'slurmstepd: ['[0-9]*) title=${title#*[} ;; *) continue ;; esac
-        grep -qs "^PPid:.$pid\$" /proc/[0-9]*/status || echo "$pid:${title%%[!0-9]*}"
-    done
-}
+# shellcheck source=slurm_tpu/worker/inside/steps.sh
+. @KIT@/steps.sh
 
 # Succeeds if a node of this host's job is down or off. Slurm no longer lists such a node under a
 # job that is COMPLETING, so this takes the names that the Prolog has put into /etc/hosts.
@@ -39,7 +31,8 @@ steps=''
 while sleep 1; do
     [ -s /run/slurm/slices ] || continue # the job has no other slice
     earlier=" $steps " steps=''
-    for step in $(steps_without_tasks); do
+    for step in $(steps_here); do
+        ! grep -qs "^PPid:.${step%:*}\$" /proc/[0-9]*/status || continue # it still has a task
         steps="$steps $step"
         case $earlier in *" $step "*) ;; *) continue ;; esac
         if [ -n "$(job_fields "${step#*:}" State: --states=completing)" ] && has_lost_a_node; then

@@ -1,6 +1,9 @@
 #!/bin/sh
 # Runs as root on a slice's first host, when Google has given notice of the slice's preemption.
 # Drains the slice, and relays the notice to every host of the running job, on its other slices too.
+# Each host's agent then signals the job's processes there, once, however many slices have notice.
+#
+# usage: notice.sh [DEADLINE]    as deadline.sh runs it, for an end that is known ahead
 set -u
 
 kit=@KIT@
@@ -10,6 +13,18 @@ read -r PATH <@PATH_FILE@
 export PATH
 # shellcheck source=slurm_tpu/worker/inside/jobs.sh
 . $kit/jobs.sh
+# shellcheck source=slurm_tpu/worker/inside/signal_option.sh
+. $kit/signal_option.sh
+
+if [ $# -eq 0 ]; then
+    deadline=$(date -d '@NOTICE_SECONDS@ seconds' +%s) reason="@PREEMPTION_NOTICE@"
+    news="Google has given notice that it will preempt $own"
+else
+    deadline=$1 reason="@DEADLINE_NOTICE@"
+    news="$own is due for maintenance or the end of its term at $(date -u -d "@$1" +%FT%TZ)"
+fi
+# Maintenance may come hours into its window, and a job that ends by then has finished its work.
+expiry=$((deadline + 300))
 
 # script_is_elsewhere HET_JOB: succeeds if the job may be requeued, but its batch script runs on one
 # of the site's nodes, where there is no task_epilog.sh to requeue it.
@@ -20,7 +35,11 @@ script_is_elsewhere() {
         while read -r offset is_batch may_requeue host; do
             [ "$offset$is_batch$may_requeue" != 011 ] || echo "$host"
         done)
-    [ -n "$host" ] && node=$(scontrol --oneliner show node "$host") || return 1
+    is_sites_node "$host"
+}
+
+is_sites_node() {
+    [ -n "$1" ] && node=$(scontrol --oneliner show node "$1") || return 1
     features=${node#* AvailableFeatures=}
     case ,${features%% *}, in *,@TPU@,*) return 1 ;; esac
 }
@@ -35,20 +54,45 @@ running_jobs() {
         --Format='JobID: ,HetJobID: ,UserID: ,GroupID: ,StartTime: ,UserName: ,Account:'
 }
 
-# relay FILE JOB HET_JOB UID GID: sends the file to the job's hosts, as the job's owner, whom alone
-# Slurm allows to. Each component gets its own sbcast, because one on the site's nodes refuses it.
+# relay ID=NAME SIGNAL: sends the notice to one component's hosts, as the job's owner, whom alone
+# Slurm allows to. It fails for a component on the site's nodes, which have no such folder.
 relay() {
-    file=$1 && shift
-    case $2 in
-        [1-9]*) parts=$(squeue --all --noheader --jobs="$2" --format=%i) ;;
-        *) parts=$1 ;;
+    file=$notices/sent.${1%=*}
+    printf '%s\n' "$kind" "$SLURM_TPU_NODE $expiry ${1%=*} $2" >"$file"
+    setpriv --reuid="$uid" --regid="$gid" --clear-groups \
+        sbcast --force --jobid="${1#*=}" "$file" $notices/@RELAYED_NOTICE@
+}
+
+# pass_signal_on ID=NAME: has the component's own --signal sent, by its hosts' agents, or on
+# the site's nodes by Slurm. Fails if it has none.
+pass_signal_on() {
+    option=$(signal_option "${1%=*}") && [ -n "$option" ] || return 1
+    if relay "$1" "$option" || ! is_sites_node "$(job_fields "${1%=*}" BatchHost:)"; then
+        return 0
+    fi
+    name=${option%@*}
+    case ${option%"${name#*:}"*} in *[Bb]*) batch=--batch ;; *) batch='' ;; esac
+    case ${name#*:} in *[Kk][Ii][Ll][Ll] | 9) return ;; esac # scancel would cancel the job
+    scancel $batch --signal="${name#*:}" "$(job_fields "${1%=*}" JobArrayID:)"
+}
+
+# tell_job: relays the notice to every component before any is signalled, as the job must not end
+# before its script's host has the notice. Succeeds if the job gets any signal.
+tell_job() {
+    case $het_job in
+        [1-9]*) parts=$(squeue --all --noheader --jobs="$het_job" --Format=JobID:=,JobArrayID:) ;;
+        *) parts=$job=$job ;;
     esac
-    for part in $parts; do
-        setpriv --reuid="$3" --regid="$4" --clear-groups \
-            sbcast --force --jobid="$part" "$file" $notices/@RELAYED_NOTICE@ &
-    done
+    for part in $parts; do relay "$part" '' & done
     wait
-    scontrol notify "$1" "@PREFIX@ Google has given notice that it will preempt $own"
+    senders='' signalled=$SLURM_TPU_PREEMPTION_SIGNAL
+    for part in $parts; do
+        pass_signal_on "$part" &
+        senders="$senders $!"
+    done
+    for sender in $senders; do wait "$sender" && signalled=yes; done
+    scontrol notify "$job" "@PREFIX@ $news"
+    [ -n "$signalled" ]
 }
 
 # describe_run JOBS: prints the end of the Reason. A requeue erases the run from Slurm, and the
@@ -68,7 +112,7 @@ drain() {
         case ${state%% *} in *DRAIN* | *DOWN* | *FAIL*) ;; *) printf '%s,' "${name#*=}" ;; esac
     done)
     [ -z "$hosts" ] || scontrol update nodename="${hosts%,}" state=drain \
-        reason="@PREEMPTION_NOTICE@$(describe_run "$1")"
+        reason="$reason$(describe_run "$1")"
 }
 
 jobs=$(running_jobs)
@@ -76,13 +120,13 @@ drain "$jobs"
 # Another job may have started just before the drain.
 { [ -n "$jobs" ] && is_running "${jobs%% *}" --nodelist="$own"; } || jobs=$(running_jobs)
 [ -z "$jobs" ] || printf '%s\n' "$jobs" | while read -r job het_job uid gid _; do
-    if script_is_elsewhere "$het_job"; then
-        echo requeue >$notices/requeue
-        relay $notices/requeue "$job" "$het_job" "$uid" "$gid"
+    if script_is_elsewhere "$het_job"; then kind=requeue; else kind=preempted; fi
+    if tell_job && [ $kind = requeue ]; then
         # The requeue comes as late as is safe, so that the job's tasks can save their work.
-        sleep "$SLURM_TPU_TIME_TO_SAVE"
-        ! is_running "$job" --nodelist="$own" || scontrol requeue incomplete "$het_job"
-    else
-        relay $notices/@OWN_NOTICE@ "$job" "$het_job" "$uid" "$gid"
+        left=$((deadline - 5 - $(date +%s)))
+        sleep $((left > 0 ? left : 0))
+    fi
+    if [ $kind = requeue ] && is_running "$job" --nodelist="$own"; then
+        scontrol requeue incomplete "$het_job"
     fi
 done

@@ -109,7 +109,8 @@ wait_for_the_slice() {
 # Waits until a requeued job has no node left.
 # When the last node of a requeued job is set DOWN, Slurm keeps the job's GRES allocation, and its
 # next run then leaves chips in use for good. An EpilogSlurmctld that ends after that clears it.
-# No other job waits: a reconfigure while this runs makes 22.05 take the nodes for busy.
+# No other job waits: before 23.11, a reconfigure while this runs makes Slurm take the nodes for
+# busy after each later job, until the reconciler has them register again.
 wait_for_the_nodes() {
   local answer
   while ((SECONDS < epilog_patience)); do

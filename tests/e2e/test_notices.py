@@ -28,7 +28,8 @@ TRAINS = "echo training; exec sleep 999"
 @pytest.fixture(scope="module")
 def sandbox(new_sandbox):
     spot = {"preemption_signal": "USR1", "spot": True}
-    config = scenes.config(nodeset("pod", "v5p-16", **spot), nodeset("solo", slices=2, **spot))
+    nodesets = nodeset("pod", "v5p-16", **spot), nodeset("solo", slices=2, **spot)
+    config = scenes.config(*nodesets, timeouts={"cooldown": 1})  # after so many preemptions
     # Slurm then drains a healthy host whose slurmstepd waits its whole minute for a lost one.
     with new_sandbox(config, slurm_conf="UnkillableStepTimeout=40") as sandbox:
         (sandbox.home / USER / "task").write_text(TASK)

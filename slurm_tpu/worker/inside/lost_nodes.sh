@@ -8,6 +8,8 @@ set -u
 
 # shellcheck source=slurm_tpu/worker/inside/jobs.sh
 . @KIT@/jobs.sh
+# shellcheck source=slurm_tpu/worker/inside/nodes.sh
+. @KIT@/nodes.sh
 # shellcheck source=slurm_tpu/worker/inside/steps.sh
 . @KIT@/steps.sh
 
@@ -17,13 +19,7 @@ has_lost_a_node() {
     names=$(while read -r _ name mark; do
         [ "$mark" != '# job' ] || printf '%s,' "$name"
     done </etc/hosts)
-    [ -n "$names" ] && scontrol --oneliner show node "${names%,}" | {
-        while read -r line; do
-            state=${line#*" State="}
-            case ${state%% *} in DOWN* | *POWERING_* | *POWERED_DOWN*) return 0 ;; esac
-        done
-        return 1
-    }
+    [ -n "$names" ] && describe_nodes "${names%,}" | grep -qE ' State=(DOWN|\S*POWER(ING|ED))'
 }
 
 # A slurmstepd gets one round in which to write its last output and exit by itself.

@@ -13,6 +13,8 @@ read -r PATH <@PATH_FILE@
 export PATH
 # shellcheck source=slurm_tpu/worker/inside/jobs.sh
 . $kit/jobs.sh
+# shellcheck source=slurm_tpu/worker/inside/nodes.sh
+. $kit/nodes.sh
 # shellcheck source=slurm_tpu/worker/inside/signal_option.sh
 . $kit/signal_option.sh
 
@@ -39,15 +41,13 @@ script_is_elsewhere() {
 }
 
 is_sites_node() {
-    [ -n "$1" ] && node=$(scontrol --oneliner show node "$1") || return 1
-    features=${node#* AvailableFeatures=}
-    case ,${features%% *}, in *,@TPU@,*) return 1 ;; esac
+    [ -n "$1" ] && describe_nodes "$1" | { read -r _ _ _ zone && [ -z "$zone" ]; }
 }
 
 # Prints "JOB HET_JOB UID GID START USER ACCOUNT" for each job that is running on this slice.
 # Slurm has no query for a node's jobs, so for a busy slice this reads the whole queue.
 running_jobs() {
-    if nodes=$(scontrol --oneliner show node "$own"); then
+    if nodes=$(describe_nodes "$own"); then
         case $nodes in *State=ALLOCATED* | *State=MIXED*) ;; *) return ;; esac
     fi
     SLURM_TIME_FORMAT=%s squeue --all --noheader --nodelist="$own" --states=running \
@@ -107,9 +107,8 @@ describe_run() {
 
 # drain JOBS: leaves out hosts that are out of service or powering down, to keep their Reason.
 drain() {
-    hosts=$(scontrol --oneliner show node "$own" | while read -r name rest; do
-        state=${rest#*" State="}
-        case ${state%% *} in *DRAIN* | *DOWN* | *FAIL*) ;; *) printf '%s,' "${name#*=}" ;; esac
+    hosts=$(describe_nodes "$own" | while read -r name _ state _; do
+        case $state in *DRAIN* | *DOWN* | *FAIL*) ;; *) printf '%s,' "$name" ;; esac
     done)
     [ -z "$hosts" ] || scontrol update nodename="${hosts%,}" state=drain \
         reason="$reason$(describe_run "$1")"

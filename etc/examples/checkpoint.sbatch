@@ -3,9 +3,10 @@
 #
 #   sbatch checkpoint.sbatch python3 checkpoint.py ~/checkpoints
 #
-# The nodeset needs `preemption_signal: USR1`. After a preemption the job is requeued, however it
-# ends, and the next run adds to the same output file.
+# The signal comes at Google's notice of a preemption. The job is then requeued, however it ends, and
+# the next run adds to the same output file.
 #SBATCH --partition=pod
 #SBATCH --requeue
+#SBATCH --signal=USR1@300
 
 srun "$@"

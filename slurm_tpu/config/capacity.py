@@ -19,6 +19,7 @@ _KIND_OF_FLAG = {"spot": Tier.SPOT, "preemptible": Tier.PREEMPTIBLE, "reserved":
 _ONLY_FOR = {
     "reservation": Tier.RESERVATION,
     "calendar": Tier.RESERVATION,
+    "ends_at": Tier.RESERVATION,
     "max_run_duration": Tier.FLEX_START,
 }
 

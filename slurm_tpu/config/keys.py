@@ -4,6 +4,8 @@ A key whose name is also a field of its model in model.py is copied there as it 
 depends on other keys needs code in nodeset.py or load.py.
 """
 
+from datetime import datetime
+
 import msgspec
 
 from slurm_tpu.config import accelerators, hours, model, resources, slurm_options
@@ -64,6 +66,13 @@ def _mount_shorthand(text: str) -> dict[str, str]:
     return {"source": source, "target": "".join(rest), "read_only": str(mode == "ro")}
 
 
+def _moment(text: str) -> int:
+    try:
+        return int(datetime.strptime(text, "%Y-%m-%dT%H:%M:%S%z").timestamp())
+    except ValueError:
+        raise Invalid(f"{quoted(text)} is not a time", "write 2027-03-31T16:00:00Z") from None
+
+
 def _disk_mount(text: str) -> str:
     return "" if text.lower() in ("none", "false") else MOUNT_PATH.parse(text)
 
@@ -100,6 +109,7 @@ ENTRY = KeyedMapping(
         "max_wait": Key(duration(), "How long to wait in the queue"),
         "max_run_duration": Key(duration(60, 7 * 86400), "How long a flex_start slice lives"),
         "calendar": Key(FLAG, "The named reservation is a calendar-mode one"),
+        "ends_at": Key(Scalar(_moment), "When Google takes the reservation's TPUs back"),
         "api": Key(_API, "The API to ask, if not the nodeset's"),
         "pool": Key(Scalar(resources.pool_name), "The pool that its chips count against"),
     },

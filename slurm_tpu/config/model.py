@@ -68,6 +68,7 @@ class CapacityEntry(Value, frozen=True, kw_only=True):
     max_wait: int = 0  # seconds in the queue; positive whenever queued
     max_run_duration: int = 0  # seconds; flex_start only
     calendar: bool = False  # the named reservation is a calendar-mode one
+    ends_at: int = 0  # when Google takes the reservation's TPUs back; 0 if that is not known
     api: Api = Api.TPU
     pool: str = ""  # the name of the pool that its chips count against
 

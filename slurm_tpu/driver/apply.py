@@ -155,7 +155,7 @@ def _call(cloud: SliceBackend, snapshot: Snapshot, call: CallCloud) -> str:
 def _order(snapshot: Snapshot, call: CallCloud) -> Order:
     assert call.entry
     config, site, slice_ = snapshot.config, snapshot.site, snapshot.slices[call.ref.name]
-    ours = worker_metadata(config, slice_, call.ref.zone, call.entry.kind, site, call.ref.api)
+    ours = worker_metadata(config, slice_, call.ref.zone, call.entry, site, call.ref.api)
     return Order(
         ref=call.ref,
         nodeset=slice_.nodeset,

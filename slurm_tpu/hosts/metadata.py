@@ -11,7 +11,16 @@ from pathlib import PurePosixPath
 
 import msgspec
 
-from slurm_tpu.config.model import Api, Auth, Config, Mount, NetworkStorage, Nodeset, Service, Tier
+from slurm_tpu.config.model import (
+    Api,
+    Auth,
+    CapacityEntry,
+    Config,
+    Mount,
+    NetworkStorage,
+    Nodeset,
+    Service,
+)
 from slurm_tpu.core.model.site import Hook, Include, Site
 from slurm_tpu.core.model.slices import Slice
 from slurm_tpu.errors import Error
@@ -34,10 +43,10 @@ exec python3 -I "$agent"
 
 
 def worker_metadata(
-    config: Config, slice_: Slice, zone: str, tier: Tier, site: Site, api: Api = Api.TPU
+    config: Config, slice_: Slice, zone: str, entry: CapacityEntry, site: Site, api: Api = Api.TPU
 ) -> dict[str, str]:
     """Returns all that we add to a TPU's metadata, which anyone who can list TPUs can read."""
-    settings = _worker_settings(config, slice_, zone, tier, site)
+    settings = _worker_settings(config, slice_, zone, entry, site)
     if api is Api.COMPUTE:
         settings = _on_compute(settings, slice_.nodeset)
     encoded = msgspec.json.encode(settings)
@@ -83,11 +92,11 @@ def startup_script() -> str:
 
 
 def _worker_settings(
-    config: Config, slice_: Slice, zone: str, tier: Tier, site: Site
+    config: Config, slice_: Slice, zone: str, entry: CapacityEntry, site: Site
 ) -> wire.Settings:
     nodeset, secret = slice_.nodeset, config.auth.key_secret
     return wire.Settings(
-        tpu=_tpu(slice_, zone, tier),
+        tpu=_tpu(slice_, zone, entry),
         slurm=wire.Slurm(
             controllers=list(config.slurm.controller),
             user=site.slurm_user,
@@ -135,16 +144,18 @@ def _on_compute(settings: wire.Settings, nodeset: Nodeset) -> wire.Settings:
     )
 
 
-def _tpu(slice_: Slice, zone: str, tier: Tier) -> wire.Tpu:
+def _tpu(slice_: Slice, zone: str, entry: CapacityEntry) -> wire.Tpu:
     return wire.Tpu(
         name=slice_.name,
         hosts=len(slice_.hosts),
         zone=zone,
-        tier=tier.value,
+        tier=entry.kind.value,
         accelerator_type=slice_.nodeset.accelerator.name,
         topology=slice_.nodeset.accelerator.topology,
         runtime_version=slice_.nodeset.runtime_version,
         api=Api.TPU.value,
+        max_run_duration=entry.max_run_duration,
+        ends_at=entry.ends_at,
     )
 
 

@@ -21,7 +21,7 @@ IMAGE_SLURM_UID = 981  # not the controller's, as in an image that was built els
 _TOOLS = """sh bash basename cat chmod chown cmp cp cut date df dirname echo env false flock getent
     grep head hostname id ln ls mkdir mkfifo mktemp mount mv printenv readlink rm sed seq setpriv
     setsid sleep sort stat tail tee test timeout touch tr true uname unshare wc"""
-_SLURM = "slurmd slurmstepd scontrol srun sbatch sbcast squeue scancel su"
+_SLURM = "slurmd slurmstepd scontrol srun sbatch sbcast sacct squeue scancel su"
 # Every host pulls and unpacks the image, so it lacks Slurm's large plugins that no host loads.
 _NOT_FOR_WORKERS = re.compile("pmix|libslurm_pmi|mysql|openapi|rest_auth")
 # The PAM rules that let root `su` in a Debian image.

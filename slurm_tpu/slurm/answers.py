@@ -27,7 +27,7 @@ _SHARED = ("JobID:=,JobArrayID", "State", "HetJobID", "BatchFlag", "Requeue", "a
 _REQUEST = ("Partition", "QOS", "Licenses")
 _WITH_NODES = (
     *("NodeList", "UserName", "Account", "StartTime", "EndTime", "HetJobIDSet", "exit_code"),
-    *("WorkDir", "StdOut", "StdErr", "StdIn"),
+    *("BatchHost", "WorkDir", "StdOut", "StdErr", "StdIn"),
 )
 _WHILE_PENDING = (
     *("PriorityLong", "EligibleTime", "Reason", "ReqNodes"),
@@ -41,7 +41,7 @@ _RESERVATION = re.compile(
     re.MULTILINE,
 )
 _DEFAULT_MESSAGE_TIMEOUT = 10
-_UNSET = ("(null)", "N/A")
+_UNSET = ("(null)", "N/A", "n/a")
 # The exit code when slurmstepd cannot open a file: ESLURMD_IO_ERROR, which also shows as signal 53.
 _IO_ERROR = ("4021", "0:53")
 _ZONE = re.compile(re.escape(ZONE_OPENING) + r'([^"]*)"\}')
@@ -218,7 +218,8 @@ def parse_startup(settings: dict[str, list[str]]) -> Startup:
 
 def _job(row: Row) -> Job:
     number, state, leader, batch, requeue, comment, *rest = row[: len(JOB_FIELDS)]
-    partition, qos, licenses, nodes, user, account, start, end, parts, exit_code, *files = rest
+    partition, qos, licenses, *rest = rest
+    nodes, user, account, start, end, parts, exit_code, batch_host, *files = rest
     id_, name = _id_and_name(number)
     het_leader = _number(leader)
     job = Job(
@@ -237,6 +238,7 @@ def _job(row: Row) -> Job:
         partition=partition,
         qos=_text(qos),
         licenses=_licenses(licenses),
+        batch_host=_text(batch_host) if batch != "0" and state == "RUNNING" else "",
     )
     if state == "FAILED" and exit_code in _IO_ERROR:
         return structs.replace(job, unopened=_launch_files(job, *map(_text, files)))

@@ -37,7 +37,6 @@ log = logging.getLogger(__name__)
 PRIVATE_DIR = RUN_DIR / "private"
 STARTED = PRIVATE_DIR / protocol.STARTED
 _MIN_KEY_BYTES = 32  # munged's own minimum
-_PREEMPTIBLE_TIERS = ("spot", "preemptible")
 
 
 def main() -> int:
@@ -81,7 +80,7 @@ def boot() -> int:
 
 
 def _watch_for_preemption(settings: Settings) -> None:
-    watch = partial(preemption.watch, PRIVATE_DIR, settings.preemption_signal)
+    watch = partial(preemption.watch, PRIVATE_DIR, settings)
     run_alone(RUN_DIR / "watch.lock", watch)
 
 
@@ -109,8 +108,7 @@ class _Boot:
         settings = replace(settings, tpu=with_name(settings.tpu))
         host = discover(settings.tpu, self.worker)
         log.info("worker %d of %s is Slurm node %s", host.worker, settings.tpu.name, host.name)
-        if settings.preemption_signal or settings.tpu.tier in _PREEMPTIBLE_TIERS:
-            _leave_running("watch")
+        _leave_running("watch")
         if settings.job_images:
             job_images.prepare_host(PRIVATE_DIR)
             _leave_running("images")

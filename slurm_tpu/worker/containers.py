@@ -44,8 +44,6 @@ NOTICES, JOBS = "notices", "jobs"
 USERS = LIB_DIR / "users"  # on the boot disk, because some of the users' files are too
 IMAGES = LIB_DIR / "images"  # jobs' own images, unpacked; the container has them at the same path
 _ULIMITS = {"memlock": "-1", "nofile": "100000", "core": "0"}
-_NOTICE_SECONDS = 30  # between Google's notice and the preemption
-_TIME_TO_SAVE = 25  # seconds after the notice at which notice.sh requeues a job
 
 _SCRIPTS = Path(__file__).with_name("inside")
 # If one file is hooks of several kinds, the last wrapper here covers it.
@@ -71,8 +69,7 @@ def slurmd(
     owns_tpu = settings.tpu_service is None
     options = [f"--hostname={host.name}", "--user=0:0", "--no-healthcheck"]
     options.append("--security-opt=no-new-privileges")  # setuid programs give a job nothing
-    grace = _NOTICE_SECONDS if settings.preemption_signal else 1
-    options += ["--stop-signal=TERM", f"--stop-timeout={grace}"]
+    options += ["--stop-signal=TERM", f"--stop-timeout={protocol.NOTICE_SECONDS}"]
     options += _common_options(settings, host, owns_tpu)
     if host.cgroup_v2:
         options.append("--cgroupns=private")
@@ -98,7 +95,7 @@ def slurmd(
             "SLURM_TPU_AUTH": slurm.auth,
             "SLURM_TPU_MUNGE_SOCKET": slurm.munge_socket,
             "SLURM_TPU_REBOOT_PROGRAM": _unless_mounted(slurm.reboot_program, binds),
-            "SLURM_TPU_TIME_TO_SAVE": str(_TIME_TO_SAVE if settings.preemption_signal else 0),
+            "SLURM_TPU_PREEMPTION_SIGNAL": settings.preemption_signal,
         },
         binds=_last_on_each_target(
             *binds,

@@ -13,6 +13,8 @@ PREFIX = "slurm-tpu:"
 # A slice's first host drains the slice with this Reason when Google gives notice of a preemption.
 PREEMPTING = f"{PREFIX} preempting:"
 PREEMPTION_NOTICE = f"{PREEMPTING} Google has given notice"
+# Or with this one, ahead of the TPU's maintenance or the end of its flex-start or reservation.
+DEADLINE_NOTICE = f"{PREEMPTING} maintenance or the end of its term is near"
 # The Reason ends with this if a job was running, because a requeue erases that run from Slurm.
 RUN_AT_NOTICE = "(job={job} start={start} user={user} account={account})"
 # A host drains itself with this Reason while its Prolog holds a job back.
@@ -88,6 +90,7 @@ SLURM_CONF = "/run/slurm/conf/slurm.conf"  # exists once slurmd has fetched its 
 # Names in PRIVATE
 STARTED = "started"  # exists once slurmd has been up in this boot of the VM
 NOTICE_FIFO = "notice.fifo"  # the agent writes a line to make the container run notice.sh
+DEADLINE = "deadline"  # on a slice's first host: when Google will take the TPU, if that is known
 CLEANUP_FIFO = "cleanup.fifo"  # the Prolog writes "UID PID" to ask for a clean-up
 CLEANUP_ANSWER = "cleanup.{pid}"  # the agent writes CLEANED, or why it has failed
 CLEANED = "done"
@@ -95,7 +98,9 @@ PLUGINS = "plugins"  # holds the folder of Slurm's plugins
 
 # Names in NOTICES
 OWN_NOTICE = "own"  # this TPU is being preempted
-RELAYED_NOTICE = "relayed/job"  # some slice of the running job is being preempted
+# Some slice of the running job has notice. Its second line is "FIRST_HOST EXPIRY JOB [SIGNAL]".
+RELAYED_NOTICE = "relayed/job"
+NOTICE_SECONDS = "30"  # between Google's notice and the preemption
 
 _PLACEHOLDER = re.compile(r"@([A-Z_]+)(?:\(([^()]*)\))?@")
 _LICENSE = re.compile(

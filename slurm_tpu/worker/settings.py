@@ -87,6 +87,8 @@ class Tpu:
     topology: str
     runtime_version: str
     api: str  # tpu or compute
+    max_run_duration: int  # seconds, on flex-start; otherwise 0
+    ends_at: int  # when its reservation ends, or 0
 
 
 @dataclass(frozen=True)

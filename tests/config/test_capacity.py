@@ -165,3 +165,8 @@ def test_refused(written, message):
 )
 def test_calendar_mode_needs_a_named_reservation(entry, cause):
     assert cause in refusal(capacity=[entry | {"calendar": True}])
+
+
+def test_a_reservations_end_needs_a_time_zone():
+    entry = {"kind": "reservation", "ends_at": "2027-03-31T16:00:00"}
+    assert "ends_at" in refusal(capacity=[entry])

@@ -2,7 +2,6 @@
 
 import pytest
 
-from slurm_tpu.config.model import Tier
 from slurm_tpu.core.model.site import Site
 from slurm_tpu.core.model.slices import all_slices
 from slurm_tpu.hosts.metadata import worker_metadata
@@ -51,7 +50,9 @@ def test_the_proxy_changes_nothing_that_a_tpu_is_given():
     def metadata(config):
         slice_ = all_slices(config)["lab-pod-0"]
         site = Site("lab", "ctl", "slurm", 64030, (24, 11))
-        return worker_metadata(config, slice_, slice_.nodeset.zone, Tier.ON_DEMAND, site)
+        return worker_metadata(
+            config, slice_, slice_.nodeset.zone, slice_.nodeset.capacity[0], site
+        )
 
     proxied = config_with(endpoints={"proxy": "http://ann:hunter2@proxy:3128"})
     assert metadata(proxied) == metadata(config_with())

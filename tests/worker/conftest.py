@@ -7,13 +7,14 @@ from urllib.parse import parse_qsl
 from zlib import crc32
 
 import pytest
+from msgspec import structs
 
 from slurm_tpu.config.load import parse_config
 from slurm_tpu.config.model import Tier
 from slurm_tpu.core.model.site import Site
 from slurm_tpu.core.model.slices import all_slices
 from slurm_tpu.hosts.metadata import worker_metadata
-from slurm_tpu.worker import agent, containers, expiry, settings, system
+from slurm_tpu.worker import agent, containers, deadline, expiry, settings, system
 from slurm_tpu.worker.metadata import ThisHost
 
 
@@ -78,6 +79,7 @@ def host_untouched(monkeypatch, tmp_path_factory):
     monkeypatch.setattr(containers, "USERS", disk / "users")
     for name in ("JOINED", "REGISTERED", "LAST_ANSWER"):
         monkeypatch.setattr(expiry, name, disk / name.lower())
+    monkeypatch.setattr(deadline, "FIRST_BOOT", disk / "first-boot")
     monkeypatch.setattr(system, "stop_upgrades", lambda: None)
     monkeypatch.setattr(agent, "_leave_running", lambda task: None)
 
@@ -133,9 +135,8 @@ def make_metadata():
         config = parse_config(json.dumps(document | (top or {})))
         site = Site("lab", "ctl", "slurm", 64030, (24, 11), tuple(hooks), **(site or {}))
         *_, last = all_slices(config).values()
-        return worker_metadata(
-            config, last, "us-east5-a", Tier.SPOT, site, last.nodeset.capacity[0].api
-        )
+        entry = structs.replace(last.nodeset.capacity[0], kind=Tier.SPOT)
+        return worker_metadata(config, last, "us-east5-a", entry, site, entry.api)
 
     return make
 

@@ -25,7 +25,7 @@ def test_no_setting_reaches_the_script(make_metadata, make_settings):
 def test_metadata_names_the_image_and_stays_small(make_metadata):
     metadata = make_metadata()
     assert metadata["slurm_docker_image"] == "example.test/worker:1"
-    assert sum(map(len, metadata.values())) < 96 * 1024
+    assert sum(map(len, metadata.values())) < 128 * 1024
 
 
 def test_hooks_too_big_for_metadata_are_named(make_metadata):

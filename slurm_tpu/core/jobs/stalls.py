@@ -86,6 +86,12 @@ def nudge(queue: Queue, nodeset: str, found: Review, quiet: Container[str]) -> l
     if actions := node_changes.make_available([host for each in hosts.values() for host in each]):
         job = found.first.job or waiting[0].group
         decisions.append(JobDecision(job, why, actions, tuple(hosts)))
+    # Only once for a job, as this restarts the hosts' idle time.
+    if found.first.job and found.first.nudged_at < found.first.since + _NUDGE_AFTER <= now:
+        beside = queue.slices_for(_first_in_line(queue, nodeset), nodeset, free)
+        idle = (host for view in beside if view.name in quiet for host in view.hosts)
+        if actions := node_changes.ask_to_register(idle):
+            decisions.append(JobDecision(found.first.job, why, actions))
     return decisions
 
 

@@ -103,6 +103,7 @@ class Job(Struct, frozen=True):
     partition: str = ""
     qos: str = ""
     licenses: tuple[tuple[str, int], ...] = ()
+    batch_host: str = ""  # where its script runs, if it is a batch job that is RUNNING
 
     @property
     def group(self) -> int:
@@ -117,6 +118,11 @@ class Job(Struct, frozen=True):
     def waiting(self) -> bool:
         """Returns whether the job has its nodes, and waits for them to boot."""
         return self.state == "CONFIGURING"
+
+    @property
+    def lost_its_script(self) -> bool:
+        """Returns whether --no-kill has left the job RUNNING without the host of its script."""
+        return bool(self.batch_host) and self.batch_host not in self.hosts
 
     @property
     def finished(self) -> bool:

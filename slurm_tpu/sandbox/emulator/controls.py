@@ -163,6 +163,11 @@ class Controls:
         api.timeline.after(notice, take_back)
         api.timeline.catch_up()
 
+    def announce_maintenance(self, tpu: str, seconds: Seconds) -> None:
+        """Tells the TPU's hosts of a window that opens then. `repair` stands for the work."""
+        for vm in (vm for node in self._named(tpu) for vm in node.vms):
+            vm.maintenance_at = self._api.timeline.now + seconds
+
     def terminate(self, tpu: str) -> None:
         for node in self._named(tpu):
             self._lose(node, "TERMINATED")
@@ -342,6 +347,7 @@ class Control:
     inject = _remote(Controls.inject)
     clear_faults = _remote(Controls.clear_faults)
     preempt = _remote(Controls.preempt)
+    announce_maintenance = _remote(Controls.announce_maintenance)
     terminate = _remote(Controls.terminate)
     repair = _remote(Controls.repair)
     fail_link = _remote(Controls.fail_link)

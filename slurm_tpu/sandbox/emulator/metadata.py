@@ -1,6 +1,7 @@
 """Serves the VMs' metadata. It knows each host by the address that its request comes from."""
 
 import zlib
+from datetime import datetime, timedelta, timezone
 
 import msgspec
 
@@ -105,8 +106,23 @@ def _tree(vm: Vm) -> Json:
             "preempted": _flag(vm.preempted),
             "scheduling": {"preemptible": _flag(_preemptible(vm))},
             "service-accounts": {"default": account},
+            "upcoming-maintenance": msgspec.json.encode(_maintenance(vm)).decode(),
             "zone": f"projects/{number}/zones/{zone}",
         },
+    }
+
+
+def _maintenance(vm: Vm) -> dict[str, str]:
+    if not vm.maintenance_at:
+        return {"error": "no notifications have been received yet, try again later"}
+    start = datetime.fromtimestamp(int(vm.maintenance_at), timezone.utc)
+    return {
+        "can_reschedule": "true",
+        "latest_window_start_time": start.isoformat(),
+        "maintenance_status": "PENDING",
+        "type": "SCHEDULED",
+        "window_end_time": (start + timedelta(hours=4)).isoformat(),
+        "window_start_time": start.isoformat(),
     }
 
 

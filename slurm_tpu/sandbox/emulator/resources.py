@@ -97,6 +97,7 @@ class Vm:
     addresses: tuple[str, ...] = ()  # one for each NIC; still shown after it has halted
     running: bool = False
     preempted: bool = False
+    maintenance_at: float = 0  # the start of the window that has been announced
     guest_attributes: dict[str, str] = field(default_factory=dict)  # by "namespace/key"
     guest_queries: list[float] = field(default_factory=list)
     name: str = ""  # on Compute Engine

@@ -190,6 +190,7 @@ link_plugins
 make_scratch_folders
 cap_log &
 await_notice &
+$kit/deadline.sh &
 $kit/lost_nodes.sh &
 
 # Restarting only slurmd keeps the jobs alive. If the first start fails, the agent reports it.

@@ -18,15 +18,28 @@ read -r title <"/proc/$1/cmdline"
 title=${title#*[}
 job=${title%%.*}
 
-# If notice.sh is going to requeue the job, holds the step's end back until then. Otherwise the
-# batch script would see the step end, and might finish first.
-await_requeue() {
-    read -r word 2>/dev/null <$relayed && [ "$word" = requeue ] || return 0
-    patience=30 # seconds
-    while [ $((patience -= 1)) -gt 0 ] && is_running "$job"; do sleep 1; done
+{ read -r kind && read -r noticed expiry _; } 2>/dev/null <$relayed
+
+# Succeeds until the notice expires. A host of an earlier release gives no expiry.
+is_current() {
+    [ -z "${expiry-}" ] || [ "$(date +%s)" -lt "$expiry" ]
+}
+
+# Succeeds if the job has gone on without the slice that had the notice, as with --no-kill.
+has_outlived_the_slice() {
+    [ -n "${noticed-}" ] && nodes=$(squeue --all --noheader --jobs="$job" --format=%N) || return 1
+    nodes=$(scontrol show hostnames "$(printf '%s' "$nodes" | tr '\n' ,)") || return 1
+    ! printf '%s\n' "$nodes" | grep -qFx -e "$noticed"
 }
 
 case $title in
-    *.batch]*) requeue_job "$job" incomplete ;;
-    *) await_requeue ;;
+    *.batch]*)
+        [ -e @NOTICES@/@OWN_NOTICE@ ] || { is_current && ! has_outlived_the_slice; } || exit 0
+        requeue_job "$job" incomplete
+        ;;
+    *)
+        # If notice.sh is going to requeue the job, this holds the step's end back until then.
+        # Otherwise the batch script would see the step end, and might finish first.
+        while [ "${kind-}" = requeue ] && is_current && is_running "$job"; do sleep 1; done
+        ;;
 esac

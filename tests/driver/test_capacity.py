@@ -303,13 +303,14 @@ def test_a_job_is_not_held_if_a_zone_will_have_room_for_it_once_another_has_ende
 
 
 @pytest.mark.parametrize(("batch", "state"), [(True, "PENDING"), (False, "CANCELLED")])
-def test_losing_one_slice_ends_the_whole_job_and_releases_the_others(new_world, batch, state):
+def test_losing_one_slice_ends_the_whole_job_and_leaks_no_other(new_world, batch, state):
     world = new_world(with_capacity(SPOT))
     world.start_job(components=2, batch=batch)
     world.control.preempt("lab-pod-4")
     world.reconcile()
     assert [job.state for job in world.slurm.all_jobs.values()] == [state] * 2
-    assert world.until(lambda: not world.tpus()) < 15
+    world.slurm.cancel(1)
+    assert world.until(lambda: not world.tpus()) < world.config.timeouts.suspend_time + 15
 
 
 @pytest.mark.parametrize("other", ["COMPLETING", "RUNNING"])

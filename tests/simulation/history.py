@@ -341,11 +341,8 @@ class History(World):
 
     @move(3, request=REQUESTS, seconds=(30, 500))
     def submit_as_on_any_site(self, request, seconds):
-        if (
-            self.slurm.keeps_reasons
-            or request.get("partition") == "quick"
-            or "slices" not in request
-        ):
+        """Only a pool's nodesets have room for several slices, and only the newer Slurm blocks."""
+        if "slices" not in request or (self.config.pools and self.slurm.keeps_reasons):
             self.slurm.submit(seconds=seconds, **request)
             self.step(1)
 

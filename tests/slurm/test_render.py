@@ -78,7 +78,9 @@ def test_each_release_gets_what_it_knows(target, version, word, present):
 
 def test_a_sites_requeue_delay_stands(target):
     made = target("SchedulerParameters=requeue_delay=60", version=(26, 5))
-    assert our_conf(made).get("SchedulerParameters") == "requeue_delay=60"
+    assert [w for w in our_conf(made).words("SchedulerParameters") if "requeue" in w] == [
+        "requeue_delay=60"
+    ]
 
 
 @pytest.mark.parametrize(

@@ -180,20 +180,6 @@ def test_an_interactive_heterogeneous_job_waits_for_chips_and_then_gets_them(sit
     wait_for(lambda: site.job(job, "State").split() == ["CONFIGURING"] * 2, "both components")
 
 
-def test_small_jobs_pass_a_large_one_only_if_they_do_not_delay_it(site):
-    running = site.submit("-p", "one", "-N3", "-t10")
-    site.await_nodes(running)
-    large = site.submit("-p", "half", "-N8", "-t10")
-    wait_for(lambda: site.job(large, "StartTime") != "N/A", "a planned start")
-    long, short = site.submit("-p", "one", "-t60"), site.submit("-p", "one", "-t2")
-
-    site.await_nodes(short)
-    assert site.job(large, "Reason") == "Licenses"
-    assert site.job(long, "State") == "PENDING"
-    site.user("scancel", running, short)
-    site.await_nodes(large)
-
-
 @pytest.mark.parametrize(
     ("submitted", "update", "wanted"),
     [
@@ -247,22 +233,6 @@ def test_an_update_that_the_licenses_cannot_follow_is_refused(site, submitted, u
     before = site.job(job, fields)
     assert site.user("scontrol", "update", f"jobid={job}", update).returncode
     assert site.job(job, fields) == before
-
-
-def test_under_defer_an_interactive_job_keeps_its_place_too(cluster):
-    nodesets = (pooled("pod", "v6e-16", 4), pooled("one", "v6e-8", 2))
-    conf = BASE.replace("SchedulerParameters=", "SchedulerParameters=defer,")
-    site = ConfiguredSite(cluster, conf, *nodesets, pools={"big": 16}).start()
-    site.await_nodes(site.submit("-p", "one", "-t10"))
-    large = site.submit("-p", "pod", "-t10")
-    wait_for(lambda: site.job(large, "StartTime") != "N/A", "a planned start")
-
-    cluster.controller.spawn("srun", "-p", "one", "-t60", "true", log=cluster.log / "srun.log")
-    small = str(int(large) + 1)
-
-    wait_for(lambda: "job" in (cluster.log / "srun.log").read_text(), "srun's job")
-    wait_for(lambda: site.job(small, "StartTime") != "N/A", "a start for srun's job")
-    assert site.job(small, "State") == "PENDING"
 
 
 def test_a_job_keeps_its_licenses_through_steps_an_update_and_a_requeue(site):

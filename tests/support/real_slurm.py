@@ -1,5 +1,6 @@
 """Fixtures for tests against a real Slurm. Each such test runs once for each suite in --slurm."""
 
+import signal
 import zlib
 from functools import partial
 from pathlib import Path
@@ -52,6 +53,10 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    # A shell's `&` and nohup leave these ignored, which every daemon and job would inherit.
+    for ignorable in (signal.SIGINT, signal.SIGQUIT, signal.SIGHUP):
+        if signal.getsignal(ignorable) is signal.SIG_IGN:
+            signal.signal(ignorable, lambda *_: None)
     config.addinivalue_line("markers", "slurm: runs a real Slurm, so needs root")
     config.addinivalue_line("markers", "long: runs only under --long")
     config.addinivalue_line("markers", "suites(*names): runs on those in --slurm, or the first")

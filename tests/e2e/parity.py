@@ -19,7 +19,7 @@ from tests.support.real_slurm import CHECKOUT
 
 IMAGE = f"{REGISTRY}/team/own:1"
 PROBE = "/home/probe.sh"
-SLOW_PULL = re.compile(r".*is being pulled and unpacked\n")
+SLOW_PULL = re.compile(r"^.*is being pulled and unpacked\n", re.MULTILINE)
 
 # Slurm's own values for a job, its partition and its node, and two that a shell sets anew.
 NODES_OWN_VARIABLES = """

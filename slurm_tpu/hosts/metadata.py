@@ -28,6 +28,7 @@ from slurm_tpu.hosts import link
 from slurm_tpu.worker import settings as wire
 
 _VALUE_LIMIT = 256 * 1024  # bytes; Google's limit on one metadata value
+_TOTAL_LIMIT = 500_000  # bytes; Google's limit on them all is 512 KB, with its own keys
 _BUCKET_OPTIONS = "implicit_dirs,file_mode=666,dir_mode=777"  # root owns the files, not the jobs
 
 # The agent is unpacked, because Python would compile a zip file again in each of its processes.
@@ -50,13 +51,15 @@ def worker_metadata(
     if api is Api.COMPUTE:
         settings = _on_compute(settings, slice_.nodeset)
     encoded = msgspec.json.encode(settings)
-    if len(encoded) > _VALUE_LIMIT:
+    others = (startup_script(), *slice_.nodeset.metadata, *slice_.nodeset.metadata.values())
+    room = min(_VALUE_LIMIT, _TOTAL_LIMIT - sum(len(text.encode()) for text in others))
+    if len(encoded) > room:
         copied = [hook.path for hook in settings.hooks if hook.file]
         copied += [path for path, file in settings.includes.items() if file]
         raise Error(
             f"nodeset {slice_.nodeset.name}: its settings and the site's hook scripts and "
             f"included files ({', '.join(copied) or 'none'}) "
-            f"take {len(encoded)} bytes, and TPU metadata holds {_VALUE_LIMIT}. "
+            f"take {len(encoded)} bytes, and TPU metadata holds {room} of them. "
             "Move the bulk into the image or onto network_storage."
         )
     return {

@@ -34,6 +34,13 @@ def test_hooks_too_big_for_metadata_are_named(make_metadata):
         make_metadata(hooks=[hook])
 
 
+def test_hooks_must_fit_beside_the_script_and_the_nodesets_own_metadata(make_metadata):
+    hook = Hook("Epilog", "/etc/slurm/epilog", random.Random(0).randbytes(150_000))
+    assert make_metadata(hooks=[hook])
+    with pytest.raises(Error, match="/etc/slurm/epilog"):
+        make_metadata(hooks=[hook], metadata={"own": "x" * 250_000})
+
+
 def test_the_script_unpacks_an_agent_that_needs_only_the_standard_library(tmp_path, program):
     started = program("python3")
     script = startup_script().replace("/run/slurm-tpu-agent", str(tmp_path / "agent"))

@@ -6,17 +6,13 @@ set -u
 patience=20 # half seconds
 read -r PATH <@PATH_FILE@
 export PATH
+# shellcheck source=slurm_tpu/worker/inside/steps.sh
+. @KIT@/steps.sh
 
 # Succeeds if another job has a step here, as it can where an admin lets jobs share a host.
-# slurmstepd's title is "slurmstepd: [JOB.STEP]".
 another_job_is_running() {
-    for process in /proc/[0-9]*; do
-        title=
-        read -r title 2>/dev/null <"$process/cmdline"
-        case $title in
-            "slurmstepd: [$SLURM_JOB_ID."*) ;;
-            "slurmstepd: ["[0-9]*) is_live "$process" 0 && return 0 ;;
-        esac
+    for step in $(steps_here); do
+        [ "${step#*:}" != "$SLURM_JOB_ID" ] && is_live "/proc/${step%:*}" 0 && return 0
     done
     return 1
 }

@@ -165,6 +165,16 @@ def test_a_new_job_gets_only_what_the_user_set_and_the_sites_options(task, passe
     assert (step["PATH"], step["SLURM_MEM_PER_NODE"]) == (env["PATH"], "9")
 
 
+def test_a_new_job_does_not_get_this_jobs_step_manager(passed_on):
+    assert passed_on("srun", {"SLURM_STEPMGR": "t0"}) == {}
+    assert passed_on("srun", {"SLURM_STEPMGR": "t0", "SLURM_JOB_ID": "7"})["SLURM_STEPMGR"] == "t0"
+
+
+def test_sallocs_command_runs_here_and_so_keeps_the_images_programs(task, passed_on):
+    env = task({}, image={"PATH": "/venv"})
+    assert passed_on("salloc", env)["PATH"] == env["PATH"]
+
+
 def test_a_command_gets_the_variables_that_a_shell_would_lose(passed_on):
     env = {"a.b": "c\n", "1st": "", "BASH_FUNC_f%%": "() { a\n}", "IFS": ",", "PLAIN": "a\nb.c=d"}
     assert passed_on("srun", env) == env
@@ -249,6 +259,24 @@ def test_a_gecos_of_several_lines_adds_no_account_and_no_group(learn):
         [["bob", "*", "5001", "5001"]],
         ["lab:*:6000:bob", "root:x:0:"],
     )
+
+
+def test_a_gecos_cannot_give_one_of_the_users_groups_anothers_name(learn):
+    gecos = "x:/h:/bin/sh\nGroups:\nroot:*:6000:bob\n\n"
+    _, group = learn(credential("7.0", f"bob:*:5001:5001:{gecos}:/home/lab/bob:/bin/sh"))
+    assert group == ["root:x:0:"]
+
+
+def test_a_gecos_cannot_choose_the_shell_or_home_of_another_user_on_the_host(learn):
+    gecos = "x:/h:/bin/sh\n\n" + credential("7.0", "bob:*:5001:5001::/home/eve:/bin/cat")
+    others = credential("6.0", f"eve:*:5002:5002:{gecos}:/home/eve:/bin/sh")
+    passwd, _ = learn(others + credential("7.0", "bob:*:5001:5001::/home/bob:/bin/bash"))
+    assert passwd == ["bob:*:5001:5001::/home/bob:/bin/bash"]
+
+
+def test_a_uid_that_is_also_a_gid_hides_no_group(learn):
+    described = credential("7.0", "bob:*:5001:5001::/home/bob:/bin/sh", "staff:*:5001:bob")
+    assert learn(described + described)[1] == ["staff:*:5001:bob", "root:x:0:"]
 
 
 def test_an_account_is_usable_even_if_slurm_does_not_describe_it(learn):

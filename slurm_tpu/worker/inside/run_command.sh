@@ -78,7 +78,8 @@ if starts_a_step "$@"; then
     if [ -n "${SLURM_HET_SIZE-}" ] && components_differ_in_memory; then unset_memory; fi
 else
     unset_memory
-    restore_path
+    [ "$_command" = salloc ] || restore_path # salloc's own command runs here
+    unset SLURM_STEPMGR # to which the new job's steps would go
     unset SLURM_HET_SIZE SLURM_PACK_SIZE # with which srun takes any job for a heterogeneous one
     unset SLURM_CONTAINER SRUN_CONTAINER SLURM_TPU_IMAGE # a new job does not inherit the image
 fi

@@ -5,6 +5,10 @@
 # until the Prolog has ended. So the Prolog adds a provisional account, and leaves a process that
 # waits for the job's first task.
 #
+# scontrol prints the credentials of all steps on the host. Some users may write their own gecos,
+# which can pose as more lines but cannot hide a true one. So a line counts only if no other line
+# contradicts it.
+#
 # usage: site_account.sh expect           as root, in the Prolog
 #        site_account.sh learn            as root, for `expect`
 #        site_account.sh await JOB        as the user, in the TaskProlog
@@ -48,22 +52,15 @@ expect() {
     fi
 }
 
-# Prints the user's line and then each group's, from the first of the job's steps.
-credential() {
-    scontrol getent "$SLURMD_NODENAME" | {
-        while IFS= read -r line; do
-            case $line in "JobId=$SLURM_JOB_ID".*) break ;; esac
-        done
-        while IFS= read -r line && [ -n "$line" ]; do
-            case $line in User: | Groups:) ;; *) printf '%s\n' "$line" ;; esac
-        done
-    }
-}
-
-# take_account LINE: sets $gecos, $home and $shell. A gecos may hold colons.
+# take_account LINES: sets $gecos, $home and $shell. A gecos may hold colons.
 take_account() {
-    case $1 in "$SLURM_JOB_USER:"?":$SLURM_JOB_UID:"*:*:/*:*) ;; *) return ;; esac
-    shell=${1##*:} rest=${1%:*}
+    entry=$(printf '%s\n' "$1" | while IFS= read -r line; do
+        case $line in
+            "$SLURM_JOB_USER:"?":$SLURM_JOB_UID:$SLURM_JOB_GID:"*) printf '%s\n' "$line" ;;
+        esac
+    done | sort -u)
+    case $entry in *"$newline"*) return ;; *:*:*:*:*:/*:*) ;; *) return ;; esac
+    shell=${entry##*:} rest=${entry%:*}
     home=${rest##*:} rest=${rest%:*}
     gecos=$(printf %s "${rest#*:*:*:*:}" | tr : ' ')
 }
@@ -80,14 +77,18 @@ groups_of() {
 }
 
 # write_groups LINES GIDS: replaces the user's lines in /etc/group, where a group may have a line for
-# each member. Some users may write their own gecos, which could pose as more lines. So a group
-# counts only if it is among the GIDS that the kernel shows.
+# each member. A group counts only if it is among the GIDS, which the kernel shows.
 write_groups() {
+    names=$(printf '%s\n' "$1" | while IFS=: read -r name _ gid member; do
+        case $gid in '' | *[!0-9]*) continue ;; esac
+        case $member in *:*) continue ;; esac # the line is an account's
+        case " $2 " in *" $gid "*) printf ':%s:%s\n' "$gid" "$name" ;; esac
+    done | sort -u)
     groups=$(
-        printf '%s\n' "$1" | while IFS=: read -r name _ gid _; do
-            case $gid in '' | *[!0-9]*) continue ;; esac
-            [ "$name" != nobody ] || continue # Slurm's word for a group that has no name
-            case " $2 " in *" $gid "*) printf '%s:*:%s:%s\n' "$name" "$gid" "$SLURM_JOB_USER" ;; esac
+        printf '%s\n' "$names" | while IFS=: read -r _ gid name; do
+            case $name in '' | nobody) continue ;; esac # Slurm's word for a group that has no name
+            case $names in *":$gid:"*":$gid:"*) continue ;; esac
+            printf '%s:*:%s:%s\n' "$name" "$gid" "$SLURM_JOB_USER"
         done
         while IFS= read -r line || [ -n "$line" ]; do
             case $line in *:\*:*:"$SLURM_JOB_USER") ;; *) printf '%s\n' "$line" ;; esac
@@ -99,11 +100,10 @@ write_groups() {
 learn() {
     read -r task <&3
     [ "$task" != ended ] || exit 0
-    lines=$(credential) shell=''
+    lines=$(scontrol getent "$SLURMD_NODENAME") shell=''
     recall
-    if take_account "${lines%%"$newline"*}"; then
-        write_groups "${lines#*"$newline"}" "$(groups_of "$task")"
-    fi
+    take_account "$lines"
+    write_groups "$lines" "$(groups_of "$task")"
     for shell in "$shell" /bin/bash /bin/sh; do [ ! -x "$shell" ] || break; done
     write_account "$shell"
     rm -f "$waiting/$SLURM_JOB_ID"

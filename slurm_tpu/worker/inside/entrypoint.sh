@@ -192,6 +192,7 @@ cap_log &
 await_notice &
 $kit/deadline.sh &
 $kit/lost_nodes.sh &
+$kit/stuck_steps.sh &
 
 # Restarting only slurmd keeps the jobs alive. If the first start fails, the agent reports it.
 while :; do

@@ -275,6 +275,8 @@ class Cluster:
         munged = self.controller.spawn(
             *("munged", "--foreground", "--force", f"--key-file={self.munge_key}"),
             *("--seed-file=/run/munge/seed", "--pid-file=/run/munge/pid"),
+            # The site's nodes share this daemon. Given this address, Slurm takes the caller's.
+            "--origin=127.0.0.1",
             log=log,
         )
         await_daemon(munged, lambda: not self.run("munge", "-n", check=False).returncode, log)

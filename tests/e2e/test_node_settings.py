@@ -143,6 +143,20 @@ def test_a_job_has_a_step_manager_wherever_that_is_quick(sandbox, command, outpu
     assert "getaddrinfo" not in done.stderr
 
 
+@pytest.mark.suites("trixie", "sid")
+def test_a_job_on_the_sites_node_can_allocate_a_tpu(sandbox):
+    job = scenes.sbatch(sandbox, "salloc -Q -psolo srun hostname 2>/dev/null", "--mem=99")
+    until(lambda: scenes.job_field(sandbox, job, "State") in ("COMPLETED", "FAILED"), "its end")
+    assert scenes.job_output(sandbox, job) == f"{HOST}\n"
+
+
+@pytest.mark.suites("trixie")  # the only one whose srun can load PMIx
+def test_a_step_with_an_mpi_that_the_image_lacks_fails_and_frees_the_host(sandbox):
+    refused = srun(sandbox, "-psolo", "--mpi=pmix", "hostname", check=False)
+    assert (refused.returncode != 0, refused.stdout) == (True, "")
+    assert srun(sandbox, "-psolo", "hostname").stdout == f"{HOST}\n"
+
+
 @pytest.mark.parametrize("state", ["DRAIN", "RESUME"])
 def test_a_health_check_leaves_anothers_drain_alone(sandbox, state):
     sandbox.run("scontrol", "update", f"nodename={HOST}", "state=drain", "reason=new cables")

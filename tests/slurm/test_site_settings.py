@@ -12,7 +12,7 @@ from slurm_tpu.config.load import parse_config
 from slurm_tpu.errors import UsageError
 from slurm_tpu.slurm.answers import SlurmError
 from slurm_tpu.slurm.client import Live, SlurmClient
-from slurm_tpu.slurm.render import install
+from slurm_tpu.slurm.render import install, stepmgr
 from slurm_tpu.slurm.render.install import render
 from slurm_tpu.slurm.version import parse_version
 from tests.slurm.configured_site import render_or_refuse
@@ -208,6 +208,16 @@ def test_the_guard_applies_enable_stepmgr_only_if_it_must_and_can(
     made = replace(made, files=replace(made.files, retries_lookups=retries))
     assert our_conf(made).has("SlurmctldParameters", "enable_stepmgr") is kept
     assert any("step manager" in each.fix for each in slurm_conf.file_hazards(made)) is warned
+
+
+@pytest.mark.parametrize(
+    ("version", "found"), [((24, 11), {"#", "cpu#", "r#n#", "ib-#"}), ((25, 11), set())]
+)
+def test_an_old_salloc_is_known_to_be_in_a_job_by_any_name_of_its_node(target, version, found):
+    nodes = "NodeName=cpu[8-10] NodeHostname=r1n[8-10].lab NodeAddr=ib-[8-10]\n"
+    made = target(f"{nodes}SlurmctldParameters=enable_stepmgr", version=version)
+    made = replace(made, files=replace(made.files, retries_lookups=True))
+    assert stepmgr.nesting_hosts(made) == found
 
 
 @pytest.mark.parametrize(

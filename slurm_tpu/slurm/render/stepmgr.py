@@ -6,10 +6,13 @@ a failed look-up ten times, a second apart, and print an error each time. With t
 guard stands in for `enable_stepmgr`, which would leave it no say over TPU jobs.
 """
 
-from slurm_tpu.slurm.render.target import Target
+import re
+
+from slurm_tpu.slurm.render.target import Target, hosts
 
 PARAMETER = "enable_stepmgr"
 _BY_DEFAULT = (27, 5)
+_SALLOC_UNSETS = (25, 11)  # SLURM_STEPMGR, from 25.11.3, which is the first that we run on
 # These work only if slurm.conf itself has PARAMETER: `sbatch --resv-ports`, and Slingshot's
 # collectives.
 _DEPENDENTS = (("MpiParams", "ports"), ("SwitchParameters", "fm_url"))
@@ -23,6 +26,23 @@ def is_up_to_guard(target: Target) -> bool:
 def is_set_by_guard(target: Target) -> bool:
     """Returns whether the guard applies the site's parameter, which slurmctld then must not see."""
     return is_up_to_guard(target) and _is_for_every_job(target)
+
+
+def nesting_hosts(target: Target) -> set[str]:
+    """Returns the hosts on which salloc may pass on another job's step manager.
+
+    They are the site's nodes, by each name that slurmctld may know them by, and any host whose
+    address it cannot look up. A name has no domain, and # for each number, to keep the set small.
+    """
+    if not is_set_by_guard(target) or target.version >= _SALLOC_UNSETS:
+        return set()
+    names = (
+        name
+        for line, values in target.site.resolved("NodeName").items()
+        for key in ("nodename", "nodehostname", "nodeaddr")
+        for name in hosts(line, values.get(key, line.value))
+    )
+    return {"#", *(re.sub("[0-9]+", "#", name.partition(".")[0]) for name in names)}
 
 
 def obstacle(target: Target) -> str:

@@ -41,6 +41,8 @@ def guard_script(target: Target) -> str:
         "-- Whether we choose which jobs get a step manager, and the site's own all get one.",
         f"local CHOOSES_STEPMGR = {_lua_boolean(stepmgr.is_up_to_guard(target))}",
         f"local STEPMGR_FOR_SITE = {_lua_boolean(stepmgr.is_set_by_guard(target))}",
+        "-- The hosts on which salloc may run within a job that has one. # stands for a number.",
+        *_lua_set("NESTING_HOSTS", stepmgr.nesting_hosts(target)),
         *_hardware_tables(target, sizes),
         *_image_tables(target),
         *_mount_tables(target),

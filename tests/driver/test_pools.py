@@ -125,9 +125,14 @@ def test_a_new_pool_counts_the_tpus_that_are_up_and_replaces_none(new_world):
     assert (jobs[1].state, waiting.restarts) == ("RUNNING", 1)
 
 
+def start_without_chips(world):
+    """A large job gets its slice before a pass has seen the small one that has the chips."""
+    return world.slurm.submit("small", 10_000), world.slurm.submit("large", 10)
+
+
 def test_a_job_that_waits_in_vain_is_told_and_runs_once_the_chips_are_free(lab):
     world = lab(small(capacity=[POOLED, "spot"]), large(), chips=16)
-    holder, job = world.start_job("small"), world.slurm.submit("large", 10)
+    holder, job = start_without_chips(world)
     world.advance(30)
     observed = observe(world)
     view = next(view for view in observed.views if view.name == "lab-large-0")
@@ -312,8 +317,8 @@ def test_a_small_job_uses_chips_that_could_not_help_the_large_one(lab):
 def test_no_warm_slice_is_bought_between_a_waiting_jobs_tries(lab):
     warm = nodeset("tiny", "v6e-4", 4, capacity=[POOLED], keep_warm=1)
     world = lab(small(capacity=[POOLED, "spot"]), large(), warm, chips=20)
-    world.start_job("small")
-    world.slurm.submit("large", 10)
+    world.advance(20)
+    start_without_chips(world)
     world.advance(1500)
     assert len(made_way(world)) == 1
 

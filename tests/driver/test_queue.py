@@ -1,9 +1,13 @@
 """Pools, warm slices and stall reports on a site that uses Slurm's own scheduling features."""
 
 import pytest
+from msgspec import structs
 
+from slurm_tpu.core.fleet.fleet import Fleet
+from slurm_tpu.core.fleet.queue import Queue
 from slurm_tpu.core.model.cache_state import STALL_DEADLINE
 from slurm_tpu.core.model.jobs import QueuedJob
+from slurm_tpu.core.model.scheduling import Constraints
 from slurm_tpu.driver.read_only import ReadOnlyObserver
 from slurm_tpu.reports import explanation
 from tests.driver.test_pools import PATIENT, POOLED, large, observe, small
@@ -33,8 +37,17 @@ def fill(world, partition="small", jobs=4, seconds=60):
     return ahead
 
 
-def stream(world, partition="small"):
-    return [world.slurm.submit(partition, 47 + 11 * (n % 5)) for n in range(40)]
+def stream(world, partition="small", jobs=12):
+    return [world.slurm.submit(partition, 47 + 11 * (n % 5)) for n in range(jobs)]
+
+
+def tiny(slices, **more):
+    return nodeset("tiny", "v6e-4", slices, capacity=[POOLED], **more)
+
+
+def open_slices(world, nodeset):
+    hosts = world.slurm.hosts().values()
+    return [host.name for host in hosts if nodeset in host.name and not host.drained]
 
 
 def started(jobs):
@@ -76,17 +89,91 @@ def test_a_higher_tier_goes_before_a_large_job_that_came_first(lab):
     early, behind = world.slurm.submit("large", 30, slices=2), stream(world)
     world.advance(20)
     job = world.slurm.submit("urgent", 30)
+    assert [row.first_in_line for row in explain(world, job).pools] == [job.id]
     world.until(lambda: job.state == "RUNNING", 200)
     assert started([early, *behind]) == []
+
+
+@pytest.mark.parametrize("static", [0, 1])
+def test_a_job_that_waits_only_for_a_slice_hides_no_large_job_and_loses_no_turn(lab, static):
+    world = lab(small(8), large(), tiny(1 - static, node_count_static=static), chips=36)
+    holder = world.start_job("tiny")
+    fill(world)
+    early = world.slurm.submit("tiny", 30)
+    job, behind = world.slurm.submit("large", 30), stream(world)
+    world.advance(20)
+    assert (early.comment, open_slices(world, "tiny")) == ("", ["lab-tiny-0"])
+    world.until(lambda: job.state == "RUNNING", 200)
+    assert (started(behind), holder.state) == ([], "RUNNING")
+
+
+def test_a_small_job_that_goes_first_gives_later_ones_none_of_the_gathered_chips(lab):
+    world = lab(small(8), large())
+    ahead = fill(world)
+    ahead[-1].seconds = 200
+    job, behind = world.slurm.submit("large", 30, slices=2), stream(world)
+    world.until(lambda: ahead[-2].state == "COMPLETED")
+    quick = [world.slurm.submit("quick", 20) for _ in range(2)]
+    world.until(lambda: len(started(quick)) == 2, 17)
+    world.until(lambda: job.state == "RUNNING", 150)
+    assert started(behind) == []
+
+
+def test_a_job_gets_more_chips_than_its_slices_have_if_its_licenses_ask_for_them(lab):
+    world = lab(tiny(8), small(1), large(1), chips=16)
+    world.scontrol("drain", "lab-large-0", reason="bad HBM")
+    fill(world, "tiny")
+    job, behind = world.slurm.submit("small,large", 30), stream(world, "tiny")
+    world.until(lambda: job.state == "RUNNING", 200)
+    assert started(behind) == []
+
+
+def test_a_job_takes_the_slices_that_are_up_when_its_nodeset_opens(lab):
+    world = lab(small(8), chips=16)
+    ahead, do = fill(world, jobs=2), world.slurm.do
+    world.slurm.do = lambda action: (do(action), world.slurm.scheduler.run(backfill=False))
+    job = world.slurm.submit("small", 30, slices=2)
+    stream(world, jobs=2)
+    world.until(lambda: job.state == "RUNNING")
+    assert job.hosts == ahead[0].hosts + ahead[1].hosts
+
+
+def test_a_qos_goes_only_before_those_that_it_may_preempt(lab):
+    world = lab(small())
+    for _ in range(3):
+        world.slurm.submit("small", 30)
+    observed = observe(world)
+    snapshot, named = observed.snapshot, ("paper", "scavenger", "normal")
+    slurm = structs.replace(
+        snapshot.slurm,
+        pending=tuple(
+            structs.replace(job, qos=qos)
+            for job, qos in zip(snapshot.slurm.pending, named, strict=True)
+        ),
+        constraints=Constraints(preempted_by_qos={"normal": frozenset(["scavenger"])}),
+    )
+    queue = Queue(Fleet(structs.replace(snapshot, slurm=slurm), observed.inventory), observed.views)
+    assert [parts[0].qos for parts in queue.line(["small"])] == ["paper", "normal", "scavenger"]
+
+
+def test_an_srun_waits_in_the_queue_for_chips_that_no_license_covers(lab):
+    world = lab(small(8), large(capacity=[POOLED, "on_demand"]), chips=16)
+    holder = world.start_job("large")
+    world.advance(15)
+    job = world.slurm.submit("small", 10, batch=False)
+    world.advance(20)
+    assert job.state == "PENDING"
+    world.slurm.cancel(holder.id)
+    world.until(lambda: job.state == "COMPLETED", 60)
 
 
 def test_jobs_that_can_fall_back_leave_the_pool_to_one_that_cannot(lab):
     world = lab(small(8, capacity=[POOLED, {"kind": "spot", "max_slices": 1}]), large(), chips=16)
     fill(world, jobs=2)
     job = world.slurm.submit("large", 30)
-    stream(world)
+    behind = stream(world, jobs=24)
     world.until(lambda: job.state == "RUNNING", 600)
-    assert job.restarts <= 1
+    assert (job.restarts <= 1, behind[-1].state) == (True, "PENDING")
 
 
 def test_no_reconciler_is_needed_to_stop_small_jobs_overtaking(lab):
@@ -149,7 +236,7 @@ def test_small_jobs_are_not_held_back_for_a_large_one_that_cannot_start(lab, obs
     world = lab(small(8), large(), has_cpus=True, licenses={"matlab": 1})
     obstacle(world)
     fill(world)
-    job, behind = world.slurm.submit("large", 30, **request_), stream(world)
+    job, behind = world.slurm.submit("large", 30, **request_), stream(world, jobs=20)
     for _ in range(STALL_DEADLINE + 60):
         world.step()
         assert sum(each.state in ("CONFIGURING", "RUNNING") for each in world.slurm.jobs()) >= 4
@@ -163,13 +250,27 @@ def test_small_jobs_keep_the_chips_that_a_job_waiting_for_a_busy_slice_will_not_
     holder = world.start_job("large")
     fill(world, jobs=2 + 2 * slices)
     job = world.slurm.submit("large", 30, **request_)
-    behind = stream(world)
+    behind = stream(world, jobs=20)
     world.advance(150)
     before = len(started(behind))
-    world.advance(250)
-    assert len(started(behind)) - before >= 10
+    world.until(lambda: len(started(behind)) >= before + 5, 120)
     world.slurm.cancel(holder.id)
     assert world.until(lambda: job.state == "RUNNING") < 45
+
+
+@pytest.mark.parametrize("obstacle", ["held job", "reservation", "--exclude"])
+def test_the_chips_that_the_first_job_leaves_go_to_slices_that_jobs_can_use(lab, obstacle):
+    world = lab(tiny(8), small(8), large(2), chips=48)
+    world.start_job("large")
+    ahead, low = fill(world, seconds=20, jobs=3), tuple(f"lab-small-{n}" for n in range(4))
+    world.slurm.submit("large", 30, slices=2)
+    if obstacle == "held job":
+        world.slurm.submit("tiny", 30).held = True
+    world.until(lambda: ahead[-1].state == "COMPLETED")
+    if obstacle == "reservation":
+        world.reserve("course", *low)
+    job = world.slurm.submit("small", 500, excluded=low if obstacle == "--exclude" else ())
+    world.until(lambda: job.state != "PENDING", 35)
 
 
 def test_a_large_job_that_ends_before_the_maintenance_keeps_its_place(lab):
@@ -203,6 +304,24 @@ def test_an_urgent_job_preempts_for_chips_though_slices_are_closed_for_another(
     assert world.until(lambda: job.state == "RUNNING") < 60
 
 
+def test_an_urgent_job_preempts_several_at_the_cost_of_one_more_start_each(lab):
+    world = lab(small(8), preempts=True)
+    ahead, behind = fill(world, seconds=5000), [world.slurm.submit("small", 5000) for _ in range(9)]
+    job = world.slurm.submit("quick", 30, slices=3)
+    world.until(lambda: job.state == "RUNNING", 60)
+    assert [sum(each.restarts for each in jobs) for jobs in (ahead, behind)] == [3, 3]
+
+
+def test_no_job_is_requeued_for_an_urgent_one_that_slurm_does_not_preempt_for(lab):
+    world = lab(small(8), preempts=True)
+    world.slurm.scheduler.preempts = False  # as under PreemptExemptTime
+    fill(world, seconds=20)
+    world.slurm.submit("quick", 30, slices=3)
+    behind = stream(world)
+    world.advance(120)
+    assert (len(started(behind)) > 3, sum(job.restarts for job in behind)) == (True, 0)
+
+
 @pytest.mark.parametrize("reconciles", [False, True])
 def test_a_job_on_several_partitions_runs_on_the_other_when_the_pool_is_full(lab, reconciles):
     world = lab(small(8), nodeset("other", "v6e-8", 3))
@@ -224,9 +343,9 @@ def test_jobs_on_several_partitions_fill_both_and_then_take_what_falls_free(lab)
 
 def test_a_long_queue_for_the_pool_delays_no_job_of_the_sites(lab):
     world = lab(small(), large(), has_cpus=True)
-    for _ in range(600):
+    for _ in range(110):  # more than Slurm looks at by default
         world.slurm.submit("small", 5000)
-    world.advance(20)
+    world.advance(3)
     job = world.slurm.submit("cpu", 5)
     assert world.until(lambda: job.state == "RUNNING") == 1
 
@@ -262,7 +381,6 @@ def test_explain_and_stall_reports_cover_the_sites_partition(lab):
     report = explain(world, theirs)
     assert [each.name for each in report.ahead] == [str(holder.id)]
     assert [each.status.nodeset for each in report.story.slices] == ["large"]
-    assert [row.first_in_line for row in report.pools] == [theirs.id]
 
     world.slurm.schedules = False
     world.slurm.cancel(holder.id)

@@ -18,6 +18,7 @@ SchedulerParameters=bf_interval=10
 PrivateData=jobs,reservations
 PreemptType=preempt/partition_prio
 PreemptMode=REQUEUE
+PartitionName=quick Nodes=lab-small-[0-3] OverSubscribe=EXCLUSIVE PriorityTier=5
 PartitionName=urgent Nodes=lab-whole-0 OverSubscribe=EXCLUSIVE PriorityTier=5
 """
 
@@ -100,6 +101,13 @@ def test_an_urgent_job_preempts_or_else_goes_first(sandbox):
     assert story["story"]["slices"]
     scenes.await_job(sandbox, urgent, "RUNNING")
     assert started(sandbox, behind) == 0
+
+
+@pytest.mark.suites("trixie", "sid")
+def test_an_urgent_job_preempts_several_jobs_of_its_nodeset_while_more_wait(sandbox):
+    fill_pool(sandbox, 3000, 3000)
+    sbatch(sandbox, "sleep 3000", "-psmall", "--array=1-20")
+    scenes.await_job(sandbox, sbatch(sandbox, "true", "-pquick", "-N2"))
 
 
 def test_a_job_on_several_partitions_runs_on_the_other_when_the_pool_is_full(sandbox):

@@ -5,8 +5,10 @@ tests/slurm/test_queue.py holds it to the behaviour of real Slurm.
 
 from collections import Counter
 from dataclasses import dataclass
+from math import inf
 
 ACTIVE = ("CONFIGURING", "RUNNING", "COMPLETING")
+BETWEEN_PREEMPTIONS = 40  # for one job: KillWait and MessageTimeout
 
 
 @dataclass(frozen=True)
@@ -23,11 +25,13 @@ class Scheduler:
         self.reservations = []
         self.preempts = False  # PreemptType=preempt/partition_prio, PreemptMode=REQUEUE
         self.parameters = {}  # of SchedulerParameters and PreemptParameters, by name
+        self._preempted_at = {}  # by the job that it was for
 
     def run(self, backfill):
         """With no time limits, later jobs overtake one that lacks nodes or licenses.
 
         Only backfill starts a heterogeneous job, and only after the later jobs that fit beside it.
+        Several victims of a preemption end one by one, so later jobs get their licenses.
         """
         used, planned = self.licenses_in_use(), []
         depth = int(self.parameters.get("default_queue_depth", 100)) + 1
@@ -41,9 +45,13 @@ class Scheduler:
                 planned.append(plan)
             elif plan:
                 self._start(plan, partition, used)
-            elif self._preempt_for(job, partition, taken):
+            elif victims := self._preempt_for(job, partition, taken):
+                ends_apart = victims > 1 and self.lacks_licenses(job, used)
                 used = self.licenses_in_use()
-                self._start(self._plan(job, partition, taken, used), partition, used)
+                if ends_apart:
+                    backfill = False  # which seldom runs in that second
+                else:
+                    self._start(self._plan(job, partition, taken, used), partition, used)
             elif "bf_licenses" in self.parameters and self.lacks_licenses(job, used):
                 break
         for plan in planned:
@@ -68,6 +76,12 @@ class Scheduler:
     def lacks_licenses(self, job, used):
         wanted = self.licenses_of(job).items()
         return any(count + used[name] > self._slurm.licenses[name] for name, count in wanted)
+
+    def awaits_licenses(self, job, used):
+        return self.lacks_licenses(job, used) and not self._has_just_preempted(job)
+
+    def _has_just_preempted(self, job):
+        return self._slurm.clock() < self._preempted_at.get(job, -inf) + BETWEEN_PREEMPTIONS
 
     def is_reserved(self, host):
         now = self._slurm.clock()
@@ -98,11 +112,11 @@ class Scheduler:
             used.update(self.licenses_of(part))
 
     def _preempt_for(self, job, partition, taken):
-        """Requeues the fewest of the newest jobs of lower tiers that let the job start."""
+        """Requeues the fewest of the newest jobs of lower tiers that will do, and counts them."""
         slurm, used = self._slurm, self.licenses_in_use()
         reclaims = "reclaim_licenses" in self.parameters
         if not self.preempts or job.het or (self.lacks_licenses(job, used) and not reclaims):
-            return False
+            return 0
         tier = slurm.partitions[partition].tier
         active = (j for j in slurm.all_jobs.values() if j.state in ("CONFIGURING", "RUNNING"))
         lower = [j for j in active if not j.het and slurm.partitions[j.ran_in].tier < tier]
@@ -111,14 +125,15 @@ class Scheduler:
             left = used - sum((Counter(self.licenses_of(each)) for each in gone), Counter())
             return bool(self._plan(job, partition, taken, left, gone))
 
-        if not lower or not fits_without(lower):
-            return False
+        if not lower or self._has_just_preempted(job) or not fits_without(lower):
+            return 0
         for spared in list(lower):
             if fits_without([each for each in lower if each is not spared]):
                 lower.remove(spared)
         for each in lower:
             slurm._fail(each)
-        return True
+        self._preempted_at[job] = slurm.clock()
+        return len(lower)
 
     def _slices_for(self, job, partition, taken, gone):
         """Those that are up come first."""

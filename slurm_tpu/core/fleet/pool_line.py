@@ -1,16 +1,19 @@
 """Finds the job that is first for a pool's chips, and what it still lacks."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import cached_property
 from math import ceil
 
 from slurm_tpu.core.fleet.pools import use_of_pool
-from slurm_tpu.core.fleet.queue import Queue
+from slurm_tpu.core.fleet.queue import Parts, Queue
 from slurm_tpu.core.model import pools
 from slurm_tpu.core.model.jobs import Job, PendingJob
 from slurm_tpu.core.model.slices import WaitingOn
 from slurm_tpu.core.model.view import SliceView
+
+# Seconds for which a job has only just started. Slurm preempts for a job about once a minute.
+_JUST_STARTED = 120
 
 
 class PoolLine:
@@ -25,38 +28,65 @@ class PoolLine:
         self.nodesets = [each for each in queue.snapshot.config.nodesets if pool in each.pool_order]
         self.bound = {each.name: each for each in self.nodesets if each.only_pool == pool}
         self.use = use_of_pool(pool, queue.views, queue.fleet)
-
-    @cached_property
-    def first(self) -> list[PendingJob]:
-        """Returns the components of the first pending job that could start if it had the chips."""
-        tried = set()
-        for parts in self.queue.line(self.bound):
-            if (requests := tuple(job.request for job in parts)) not in tried:
-                tried.add(requests)
-                if self._could_start(parts):
-                    return parts
-        return []
+        closures = queue.snapshot.cache_state.precedence.values()
+        self.closed_for = {each.job for each in closures if each.pool == pool and each.job}
+        self.promised: dict[str, SliceView] = {}  # the slices of jobs that are ahead of `first`
+        self.first = self._find_first()
 
     @cached_property
     def own_slices(self) -> dict[str, list[SliceView]]:
         """Returns the slices in service that the first job may have, by nodeset."""
         return self._slices_of(self.first)
 
+    @property
+    def available(self) -> int:
+        """Returns the chips that could be had now, and are promised to no job ahead."""
+        return self.use.available - _chips(v for v in self._promised_dynamic if not v.wanted)
+
     @cached_property
     def needed(self) -> int:
         """Returns the first job's chips, less those of the static slices that are free for it."""
-        static = (view for view in self._unoccupied if view.static)
-        return self._chips_of(self.first) - _chips(list(static))
-
-    @cached_property
-    def room(self) -> int:
-        """Returns the chips that the first job can have now, with those that it may preempt."""
-        return self.use.available + sum(self.use.held[group] for group in self._preemptible)
+        static = (view for view in self._own if view.static and self._is_unoccupied(view))
+        return self._chips_of(self.first) - _chips(static)
 
     @property
+    def room(self) -> int:
+        """Returns the chips that the first job can have now, with those that it may preempt."""
+        return self.available + self._preemptible
+
+    @cached_property
     def on_busy_slices(self) -> int:
         """Returns the chips that will come to the first job with the slices that it waits for."""
-        return max(0, self._chips_of(self.first) - _chips(self._unoccupied))
+        unoccupied = _chips(filter(self._is_unoccupied, self._own))
+        return max(0, min(self._chips_of(self.first), _chips(self._own)) - unoccupied)
+
+    @cached_property
+    def overtakers(self) -> list[Job]:
+        """Returns the jobs that have just taken the chips which Slurm freed for the first job.
+
+        Its victims end one by one, and Slurm gives the licenses of each to any later job. It then
+        preempts those too, without end. The Reason `Resources` shows that it is waiting to do so.
+        """
+        if not self.first or self.on_busy_slices or not 0 < self._lacking <= self._preemptible:
+            return []
+        first, now = self.first[0], self.queue.snapshot.now
+        if first.reason != "Resources" and not self.is_closed_for_first:
+            return []
+        since, found, chips = max(first.eligible_at, now - _JUST_STARTED), [], 0
+        for job in sorted(self.use.jobs.values(), key=lambda job: (-job.started_at, -job.id)):
+            is_new = job.started_at >= (first.eligible_at if job.waiting else since)
+            can_go = is_new and job.requeueable and not job.het_leader
+            if (can_go or job.state == "COMPLETING") and self.queue.may_preempt(first, job):
+                found.append(job)
+                if (chips := chips + self.use.held[job.group]) >= self._lacking:
+                    return found
+        return []
+
+    @property
+    def is_closed_for_first(self) -> bool:
+        """Returns whether the last pass closed the first job's own nodesets for it."""
+        closed = self.queue.snapshot.cache_state.precedence
+        return any(closed[n].job == self.first[0].group for n in self.own_slices if n in closed)
 
     @cached_property
     def all_are_licensed(self) -> bool:
@@ -99,37 +129,101 @@ class PoolLine:
     def bound_nodesets_of(self, job: PendingJob) -> list[str]:
         return [name for name in self.queue.nodesets_of(job) if name in self.bound]
 
-    @cached_property
-    def _preemptible(self) -> set[int]:
-        jobs = self.use.jobs.items() if self.first else ()
-        return {group for group, job in jobs if self.queue.may_preempt(self.first[0], job)}
+    def _is_unoccupied(self, view: SliceView) -> bool:
+        """Returns whether the slice has no job, or one that the first job may preempt."""
+        return self._makes_way(view, self.first)
 
     @cached_property
-    def _unoccupied(self) -> list[SliceView]:
-        """Returns those of the first job's slices that have no job, or one that it may preempt."""
-        own = (view for views in self.own_slices.values() for view in views)
-        return [v for v in own if all(job.group in self._preemptible for job in v.active_jobs)]
+    def _preemptible(self) -> int:
+        jobs = self.use.jobs.items() if self.first else ()
+        groups = (group for group, job in jobs if self.queue.may_preempt(self.first[0], job))
+        return sum(self.use.held[group] for group in groups)
+
+    @property
+    def _lacking(self) -> int:
+        return self.needed - self.available
+
+    @property
+    def _own(self) -> list[SliceView]:
+        return _all(self.own_slices)
+
+    @property
+    def _promised_dynamic(self) -> list[SliceView]:
+        return [view for view in self.promised.values() if not view.static]
+
+    def _find_first(self) -> Parts:
+        """Returns the first job that could start if it had the chips, and fills in `promised`.
+
+        A job that will lack no chips is promised its slices, so that it hides no later job.
+        """
+        passed = set()
+        for parts in self.queue.line(self.bound):
+            if (request := self.queue.request(parts)) in passed:
+                continue
+            own = self._slices_of(parts)
+            if not self._could_start(parts, _all(own)):
+                passed.add(request)
+            elif self._waits_only_for_a_slice(parts, _all(own)):
+                passed.add(request)
+                self.promised |= {view.name: view for view in _all(own)}
+            elif free := self._starts_at_once_on(parts, own):
+                self.promised |= {view.name: view for view in free}
+            else:
+                return parts
+        return []
+
+    def _waits_only_for_a_slice(self, parts: Parts, own: list[SliceView]) -> bool:
+        """Returns whether the slices that the job waits for will bring all of its chips."""
+        if all(view.static for view in own):
+            return True
+        if parts[0].het_leader or any(self._makes_way(view, parts) for view in own):
+            return False
+        return self._chips_of(parts) <= min(view.nodeset.accelerator.chips for view in own)
+
+    def _starts_at_once_on(self, parts: Parts, own: dict[str, list[SliceView]]) -> list[SliceView]:
+        """Returns the slices to open for a job that has come before the one they are closed for.
+
+        Opening them all would give later jobs the chips that have been gathered.
+        """
+        job = parts[0]
+        if not self.closed_for or job.group in self.closed_for or job.het_leader or "[" in job.name:
+            return []
+        if self._chips_of(parts) > self.available or self.queue.lacks_licenses(job):
+            return []
+        for name, views in own.items():
+            free = by_readiness((view for view in views if not view.wanted), job)
+            enough = free[: ceil(job.size / self.bound[name].accelerator.hosts)]
+            if self.queue.slices_for(parts, name, enough):
+                return enough
+        return []
+
+    def _makes_way(self, view: SliceView, parts: Parts) -> bool:
+        return all(self.queue.may_preempt(parts[0], job) for job in view.active_jobs)
 
     def _has_waited(self, group: int) -> bool:
         """Returns whether every nodeset was closed for a job whose chips are now being freed."""
         closed = self.queue.snapshot.cache_state.precedence
         return all(n.name in closed and closed[n.name].job == group for n in self.nodesets)
 
-    def _could_start(self, parts: list[PendingJob]) -> bool:
-        """Returns whether the job has slices in service, and the pool could ever give it chips."""
+    def _could_start(self, parts: Parts, own: list[SliceView]) -> bool:
+        """Returns whether the job has slices in service, and the pool could give it chips."""
         queue = self.queue
         for names in filter(None, map(queue.nodesets_of, parts)):
-            if not any(queue.slices_for(parts, name, queue.in_service(name)) for name in names):
+            if not any(queue.slices_for(parts, name, self._unpromised(name)) for name in names):
                 return False
-        own = [view for views in self._slices_of(parts).values() for view in views]
-        static = _chips([view for view in own if view.static])
-        return bool(own) and self._chips_of(parts) - static <= self.use.size
+        static = _chips(view for view in own if view.static)
+        kept = _chips(view for view in self._promised_dynamic if view.wanted)
+        return bool(own) and self._chips_of(parts) - static <= self.use.size - kept
 
-    def _slices_of(self, parts: list[PendingJob]) -> dict[str, list[SliceView]]:
+    def _slices_of(self, parts: Parts) -> dict[str, list[SliceView]]:
         names = dict.fromkeys(name for job in parts for name in self.bound_nodesets_of(job))
-        return {n: self.queue.slices_for(parts, n, self.queue.in_service(n)) for n in names}
+        found = ((n, self.queue.slices_for(parts, n, self._unpromised(n))) for n in names)
+        return {name: views for name, views in found if views}
 
-    def _chips_of(self, parts: list[PendingJob]) -> int:
+    def _unpromised(self, nodeset: str) -> list[SliceView]:
+        return [view for view in self.queue.in_service(nodeset) if view.name not in self.promised]
+
+    def _chips_of(self, parts: Parts) -> int:
         """Returns a job's chips. Its licenses show those of a job that gave no number of nodes."""
         total = 0
         for job in parts:
@@ -143,21 +237,32 @@ class PoolLine:
 
 
 def pool_lines(queue: Queue) -> Iterator[PoolLine]:
-    """Returns the line of each pool that some job may be waiting for."""
-    awaited = {
-        pool: None
-        for each in queue.snapshot.config.nodesets
-        for pool in filter(None, each.pool_order)
-        if (each.only_pool and each.name in queue.by_nodeset)
-        or each.name in queue.snapshot.cache_state.precedence
-        or any(map(_awaits_chips, queue.members[each.name]))
-    }
-    return (PoolLine(pool, queue) for pool in awaited)
+    """Returns the line of each pool that a nodeset draws on."""
+    used = {pool: None for each in queue.snapshot.config.nodesets for pool in each.pool_order}
+    return (PoolLine(pool, queue) for pool in used if pool)
+
+
+def by_readiness(views: Iterable[SliceView], job: PendingJob | None = None) -> list[SliceView]:
+    """Returns first the slices that the job names, and then those that it could have soonest."""
+
+    def key(view: SliceView) -> tuple[bool, ...]:
+        named = job is not None and not set(view.host_names).isdisjoint(job.required)
+        return not named, view.wanted, any(host.closing for host in view.hosts), not is_awake(view)
+
+    return sorted(views, key=key)
+
+
+def is_awake(view: SliceView) -> bool:
+    return not any(host.off or host.closing for host in view.hosts)
 
 
 def _awaits_chips(view: SliceView) -> bool:
     return view.record.wait.on is WaitingOn.POOL
 
 
-def _chips(views: list[SliceView]) -> int:
+def _all(by_nodeset: dict[str, list[SliceView]]) -> list[SliceView]:
+    return [view for views in by_nodeset.values() for view in views]
+
+
+def _chips(views: Iterable[SliceView]) -> int:
     return sum(view.nodeset.accelerator.chips for view in views)

@@ -41,16 +41,21 @@ def holders(pool: str, views: Iterable[SliceView], fleet: Fleet) -> list[Holder]
     return [Holder(view, held[view.name], _use_of(view)) for view in views if view.name in held]
 
 
-def use_of_pool(pool: str, views: list[SliceView], fleet: Fleet) -> PoolUse:
+def use_of_pool(pool: str, views: dict[str, SliceView], fleet: Fleet) -> PoolUse:
     config = fleet.snapshot.config
-    found = [each for each in holders(pool, views, fleet) if not each.view.static]
+    found = [each for each in _holders_among(pool, views, fleet) if not each.view.static]
     chips = {each.view.name: each.chips for each in found}
-    bound = {each.name for each in config.nodesets if each.only_pool == pool}
+    # A slice with no other capacity will have the pool's chips, even if it has yet to ask.
+    coming = {
+        slice_.name: nodeset.accelerator.chips
+        for nodeset in config.nodesets
+        if nodeset.only_pool == pool
+        for slice_ in fleet.partitions.slices(nodeset.name)
+    }
     held: Counter[int] = Counter()
     jobs: dict[int, Job] = {}
-    for view in (each for each in views if each.slice and each.wanted and not each.static):
-        to_come = view.nodeset.accelerator.chips if view.nodeset.name in bound else 0
-        if count := chips.get(view.name, to_come):
+    for name, count in (coming | chips).items():
+        if (view := views.get(name)) and view.slice and view.wanted and not view.static:
             job = next(iter(view.active_jobs), None)
             jobs |= {job.group: job} if job else {}
             held[job.group if job else 0] += count
@@ -67,9 +72,9 @@ def hand_out_chips(views: list[SliceView], fleet: Fleet) -> dict[str, int]:
     """
     if fleet.snapshot.policy.slices is not None:
         views = _pooled_views(fleet) if any(map(_needs_chips, views)) else []
-    for pool in fleet.limits.pools if views and not fleet.snapshot.policy.intent else ():
-        fleet.available_chips[pool] = use_of_pool(pool, views, fleet).available
     by_name, line = {view.name: view for view in views}, _line(views, fleet)
+    for pool in fleet.limits.pools if views and not fleet.snapshot.policy.intent else ():
+        fleet.available_chips[pool] = use_of_pool(pool, by_name, fleet).available
     asked = {pool for waiting in line for view in waiting for pool in view.nodeset.pool_order}
     budgets = {pool: _Budget(pool, by_name, fleet) for pool in asked if pool}
     promised: Counter[tuple[str, str]] = Counter()  # slices, by nodeset and pool
@@ -105,7 +110,7 @@ class _Budget:
 
     def __init__(self, pool: str, views: dict[str, SliceView], fleet: Fleet) -> None:
         limit = fleet.limits.pools[pool]
-        held = holders(pool, (views[n] for n in fleet.limits.users(limit) if n in views), fleet)
+        held = _holders_among(pool, views, fleet)
         self.free = int(fleet.limits.room(limit))  # negative once leaving chips are promised
         self._size = limit.size
         self._static = fleet.snapshot.config.static_chips(pool)  # whether they are up or not
@@ -152,6 +157,11 @@ class _Options(Struct, frozen=True):
 
     room: dict[str, float]  # under max_slices, in each pool that it asks first
     elsewhere: bool  # after those, it has an open place that is in no pool
+
+
+def _holders_among(pool: str, views: dict[str, SliceView], fleet: Fleet) -> list[Holder]:
+    names = fleet.limits.users(fleet.limits.pools[pool])
+    return holders(pool, (views[name] for name in names if name in views), fleet)
 
 
 def _use_of(view: SliceView) -> Use:

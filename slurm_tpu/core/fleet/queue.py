@@ -1,9 +1,13 @@
 """Our one model of Slurm's queue: which slices a pending job may have, and when its turn comes."""
 
+import heapq
+from bisect import bisect_left
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 from math import ceil, inf
+
+from msgspec import Struct
 
 from slurm_tpu.core.fleet.fleet import Fleet
 from slurm_tpu.core.model import pools
@@ -13,6 +17,20 @@ from slurm_tpu.core.model.scheduling import Preemption, SlurmReservation
 from slurm_tpu.core.model.view import SliceView
 
 _ByNodeset = dict[str, list[SliceView]]
+# The components of one pending job. An ordinary job has one.
+Parts = list[PendingJob]
+
+
+class Turn(Struct, frozen=True):
+    """Sorts jobs as Slurm does: before any job whose QOS they may preempt, and then by rank."""
+
+    rank: tuple[float, ...]
+    qos: str
+    preempts: frozenset[str]
+
+    def __lt__(self, other: "Turn") -> bool:
+        preempts, is_preempted = other.qos in self.preempts, self.qos in other.preempts
+        return self.rank < other.rank if preempts == is_preempted else preempts
 
 
 class Queue:
@@ -25,7 +43,7 @@ class Queue:
     def __init__(self, fleet: Fleet, views: list[SliceView]) -> None:
         self.fleet = fleet
         self.snapshot = snapshot = fleet.snapshot
-        self.views = views
+        self.views = {view.name: view for view in views}
         self.pending = snapshot.slurm.pending or ()
         self.members: _ByNodeset = {each.name: [] for each in snapshot.config.nodesets}
         for view in views:
@@ -41,13 +59,16 @@ class Queue:
         """Returns the nodesets that the job's partitions and --exclude leave it a slice of."""
         return list(self._asked_for(job))
 
+    def asks_for(self, job: PendingJob, nodeset: str) -> bool:
+        return nodeset in self._asked_for(job)
+
     def may_run_elsewhere(self, job: PendingJob) -> bool:
         """Returns whether the job may also run on the site's own nodes."""
         return not all(map(self.fleet.partitions.slices, job.partitions))
 
     def allowed(self, job: PendingJob, nodeset: str) -> list[SliceView]:
         """Returns the nodeset's slices that the job could start on now, if they were free."""
-        if (key := job.request) not in self._allowed:
+        if (key := self._request(job)) not in self._allowed:
             self._allowed[key] = {
                 name: [v for v in views if _fits_nodelist(job, v) and self._unreserved(job, v)]
                 for name, views in self._asked_for(job).items()
@@ -67,11 +88,9 @@ class Queue:
             self._in_service[nodeset] = list(filter(_is_in_service, members)) if is_open else []
         return self._in_service[nodeset]
 
-    def slices_for(
-        self, parts: list[PendingJob], nodeset: str, among: list[SliceView]
-    ) -> list[SliceView]:
+    def slices_for(self, parts: Parts, nodeset: str, among: list[SliceView]) -> list[SliceView]:
         """Returns those slices of `among` that a job could have, or none if they are too few."""
-        wanting = [job for job in parts if nodeset in self._asked_for(job)]
+        wanting = [job for job in parts if self.asks_for(job, nodeset)]
         names = {view.name for view in among}
         options = [[v for v in self.allowed(job, nodeset) if v.name in names] for job in wanting]
         found = {view.name: view for views in options for view in views}
@@ -85,23 +104,48 @@ class Queue:
         """Returns whether a reservation has, or will have, any of the slice's hosts."""
         return any(host in self._reservations for host in view.host_names)
 
-    @cached_property
-    def by_nodeset(self) -> dict[str, list[PendingJob]]:
-        """Returns the pending jobs of each nodeset that has any, in the config's order."""
-        jobs: dict[str, list[PendingJob]] = {name: [] for name in self.members}
-        for job in self.pending:
-            for name in self._asked_for(job):
-                jobs[name].append(job)
-        return {name: found for name, found in jobs.items() if found}
+    def nodesets_for(self, jobs: Iterable[PendingJob]) -> set[str]:
+        """Returns the nodesets that any of the jobs asks for."""
+        unlike = {(job.partitions, job.excluded): job for job in jobs}
+        return {name for job in unlike.values() for name in self._asked_for(job)}
 
-    def line(self, nodesets: Iterable[str]) -> Iterator[list[PendingJob]]:
-        """Yields the components of each job that is in line for the nodesets, in Slurm's order."""
-        jobs = {job.id: job for name in nodesets for job in self.by_nodeset.get(name, ())}
-        ordered = sorted(filter(self.is_in_line, jobs.values()), key=self.place)
+    @cached_property
+    def by_nodeset(self) -> dict[str, list[list[Parts]]]:
+        """Returns the jobs in line for each nodeset that has pending jobs, in the config's order.
+
+        Jobs that ask for the same are listed together, so that only the first need be looked at.
+        """
+        alike = defaultdict(list)
+        ordered = sorted(filter(self.is_in_line, self.pending), key=self.place)
         for job in {job.group: job for job in ordered}.values():
             parts = self.snapshot.slurm.index.pending(job.group) if job.het_leader else [job]
-            if all(map(self.is_in_line, parts)):
-                yield parts
+            if not job.het_leader or all(map(self.is_in_line, parts)):
+                alike[self.request(parts)].append(parts)
+        awaited = self.nodesets_for(self.pending)
+        found: dict[str, list[list[Parts]]] = {n: [] for n in self.members if n in awaited}
+        for jobs in alike.values():
+            for name in self.nodesets_for(jobs[0]):
+                found[name].append(jobs)
+        return found
+
+    def line(self, nodesets: Iterable[str]) -> Iterator[Parts]:
+        """Yields each job that is in line for the nodesets, in Slurm's order."""
+        return heapq.merge(*self._alike(nodesets), key=self._place_of)
+
+    def unlike(self, nodesets: Iterable[str]) -> list[Parts]:
+        """Returns the jobs of `line` that ask for something which no earlier one does."""
+        return sorted((jobs[0] for jobs in self._alike(nodesets)), key=self._place_of)
+
+    def request(self, parts: Parts) -> tuple[object, ...]:
+        """Returns what jobs have in common if either could start in the other's place."""
+        job = parts[0]
+        return job.het_leader, job.qos, job.awaits_licenses, job.licenses, self._request(job)
+
+    @cached_property
+    def with_unlicensed_jobs(self) -> set[str]:
+        """Returns the nodesets with a pending job that licenses for all its chips do not hold."""
+        jobs = (job for job in self.pending if job.het_leader or not pools.of_pools(job.licenses))
+        return self.nodesets_for(jobs)
 
     def is_in_line(self, job: PendingJob) -> bool:
         """Returns whether the job waits only for nodes, for a pool's chips, or for the scheduler.
@@ -115,11 +159,11 @@ class Queue:
         free = self.snapshot.slurm.constraints.free_licenses
         return all(n <= free.get(name, inf) for name, n in pools.of_site(job.licenses).items())
 
-    def place(self, job: PendingJob) -> tuple[float, ...]:
+    def place(self, job: PendingJob) -> Turn:
         """Returns a key that sorts jobs as Slurm does. Priorities may all be equal."""
-        preempts = len(self.snapshot.slurm.constraints.preempted_by_qos.get(job.qos, ()))
-        first = -preempts, not job.reservation, -self._tier(job.partitions)
-        return *first, -job.priority, job.submitted_at, job.group
+        preempts = self.snapshot.slurm.constraints.preempted_by_qos.get(job.qos, frozenset())
+        first = not job.reservation, -self._tier(job.partitions)
+        return Turn((*first, -job.priority, job.submitted_at, job.group), job.qos, preempts)
 
     def lacks_licenses(self, job: PendingJob) -> bool:
         """Returns whether other jobs have the pool's licenses that this job needs."""
@@ -154,6 +198,22 @@ class Queue:
             for host in each.nodes if self.snapshot.now < each.ends_at else ():
                 by_host[host].append(each)
         return dict(by_host)
+
+    @cached_property
+    def _starts(self) -> list[float]:
+        return sorted({each.starts_at for found in self._reservations.values() for each in found})
+
+    def _request(self, job: PendingJob) -> tuple[object, ...]:
+        """Returns all that decides which slices the job may have."""
+        runs_into = bisect_left(self._starts, self.snapshot.now + job.time_limit)
+        return job.partitions, job.excluded, job.required, job.size, job.reservation, runs_into
+
+    def _alike(self, nodesets: Iterable[str]) -> Iterable[list[Parts]]:
+        found = (jobs for name in nodesets for jobs in self.by_nodeset.get(name, ()))
+        return {jobs[0][0].group: jobs for jobs in found}.values()
+
+    def _place_of(self, parts: Parts) -> Turn:
+        return min(map(self.place, parts))
 
     def _tier(self, partitions: Sequence[str]) -> int:
         known = self.snapshot.site.partitions

@@ -70,8 +70,9 @@ def nudge(queue: Queue, nodeset: str, found: Review, quiet: Container[str]) -> l
     now, free = queue.snapshot.now, queue.free(nodeset)
     if not free or now < found.first.nudged_at + _NUDGE_EVERY:
         return []
-    jobs = (job for job in queue.by_nodeset[nodeset] if not job.awaits_licenses)
-    waiting = [job for job in jobs if job.eligible(now - _NUDGE_AFTER)]
+    jobs = (job for parts in queue.unlike([nodeset]) for job in parts if not job.awaits_licenses)
+    asking = (job for job in jobs if queue.asks_for(job, nodeset))
+    waiting = [job for job in asking if job.eligible(now - _NUDGE_AFTER)]
     if not waiting:
         return []
     why = f"a job is waiting beside usable slices of {nodeset}"
@@ -98,7 +99,7 @@ def nudge(queue: Queue, nodeset: str, found: Review, quiet: Container[str]) -> l
 def _first_in_line(queue: Queue, nodeset: str) -> list[PendingJob]:
     """Returns the components of the first job that nothing but a lack of nodes holds back."""
     lacking = False  # where the site sets bf_licenses, later jobs wait for such a job's licenses
-    for parts in queue.line([nodeset]):
+    for parts in queue.unlike([nodeset]):
         if any(queue.lacks_licenses(job) or (lacking and job.awaits_licenses) for job in parts):
             lacking = True
         elif queue.slices_for(parts, nodeset, queue.in_service(nodeset)):

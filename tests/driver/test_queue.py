@@ -267,6 +267,7 @@ def test_the_chips_that_the_first_job_leaves_go_to_slices_that_jobs_can_use(lab,
     if obstacle == "held job":
         world.slurm.submit("tiny", 30).held = True
     world.until(lambda: ahead[-1].state == "COMPLETED")
+    world.advance(15)
     if obstacle == "reservation":
         world.reserve("course", *low)
     job = world.slurm.submit("small", 500, excluded=low if obstacle == "--exclude" else ())
@@ -415,3 +416,15 @@ def test_a_warm_slice_is_one_that_jobs_can_have(new_world, obstacle, was_warm):
         assert [name for name, state in world.tpus().items() if state == "READY"] == ["lab-pod-4"]
     job = world.slurm.submit("pod", 10, excluded=("lab-pod-0",) if obstacle == "--exclude" else ())
     world.until(lambda: job.state == "COMPLETED", 300)
+
+
+@pytest.mark.parametrize("keep_warm", [0, 1])
+def test_an_idle_slice_gives_its_room_to_a_job_that_cannot_have_it(new_world, keep_warm):
+    only_one = [{"kind": "on_demand", "max_slices": 1}]
+    world = new_world(nodeset(keep_warm=keep_warm, capacity=only_one), timeouts=PATIENT)
+    world.reconciles = True
+    world.start_job(seconds=1)
+    world.reserve("upgrade", "lab-pod-2")
+    job = world.slurm.submit("pod", 10)
+    world.until(lambda: job.state == "COMPLETED", 250)
+    assert job.restarts == 1

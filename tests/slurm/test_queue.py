@@ -2,6 +2,7 @@
 
 import pytest
 
+from slurm_tpu.core.model.actions import ChangeJob, JobChange
 from slurm_tpu.core.model.scheduling import Preemption
 from slurm_tpu.sandbox.cluster import ACCOUNTING_CONF
 from slurm_tpu.sandbox.namespace import wait_for
@@ -104,6 +105,14 @@ def test_a_jobs_request_is_read_whole(site, client, others):
     urgent, ours = shown.partitions["urgent"], shown.partitions["one"]
     assert (list(urgent.nodes), urgent.tier) == (["lab-two-0", "lab-two-1"], 5)
     assert (urgent.preemptible, ours.preemptible, ours.tier) == (False, True, 1)
+
+
+def test_a_job_that_has_ended_is_not_run_again_by_our_preemption(site, client):
+    job = fill_pool(site)
+    site.user("scancel", job)
+    wait_for(lambda: site.job(job, "State") == "CANCELLED", "its end")
+    assert client.apply([ChangeJob(JobChange.PREEMPT, int(job))]) == []
+    assert site.job(job, "State") == "CANCELLED"
 
 
 def test_what_a_running_job_holds_is_read(site, client):

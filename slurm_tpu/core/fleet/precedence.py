@@ -42,7 +42,7 @@ def requeues(line: PoolLine) -> list[JobDecision]:
     hosts, first = line.queue.snapshot.slurm.hosts, line.first[0].group
     why = f"it took chips of pool {line.pool} that Slurm had freed for job {first}"
     return [
-        JobDecision(job.group, why, (ChangeJob(JobChange.REQUEUE, job.id, name=job.name),))
+        JobDecision(job.group, why, (ChangeJob(JobChange.PREEMPT, job.id, name=job.name),))
         for job in line.overtakers
         if job.state == "RUNNING" and all(hosts[name].drained for name in job.hosts)
     ]

@@ -136,6 +136,15 @@ class Queue:
         """Returns the jobs of `line` that ask for something which no earlier one does."""
         return sorted((jobs[0] for jobs in self._alike(nodesets)), key=self._place_of)
 
+    def first_without_room(self, nodeset: str) -> tuple[Parts, list[SliceView]]:
+        """Returns the first job and its slices, if the nodeset has nowhere to make a TPU for it."""
+        for parts in (
+            self.unlike([nodeset]) if nodeset in self.snapshot.cache_state.exhausted else ()
+        ):
+            if allowed := self.slices_for(parts, nodeset, self.members[nodeset]):
+                return parts, allowed
+        return [], []
+
     def request(self, parts: Parts) -> tuple[object, ...]:
         """Returns what jobs have in common if either could start in the other's place."""
         job = parts[0]

@@ -82,11 +82,8 @@ def _useful(members: list[SliceView], wanted: int, queue: Queue) -> list[SliceVi
 
     A job that has found no room decides. Otherwise a coming reservation bars every long job.
     """
-    name = members[0].nodeset.name
-    found_no_room = name in queue.snapshot.cache_state.exhausted
-    for parts in queue.unlike([name]) if found_no_room else ():
-        if allowed := {view.name for view in queue.slices_for(parts, name, queue.members[name])}:
-            return [view for view in members if view.name in allowed]
+    if allowed := {view.name for view in queue.first_without_room(members[0].nodeset.name)[1]}:
+        return [view for view in members if view.name in allowed]
     clear = [view for view in members if not view.static and not queue.has_reservation_ahead(view)]
     return clear if len(clear) >= wanted else members
 

@@ -2,13 +2,15 @@
 
 from collections import Counter
 from collections.abc import Container
+from math import ceil
 
 from msgspec import Struct
 
+from slurm_tpu.core.fleet.pool_line import is_awake
 from slurm_tpu.core.fleet.queue import Queue
 from slurm_tpu.core.model.actions import ChangeJob, JobChange, JobDecision
 from slurm_tpu.core.model.cache_state import STALL_DEADLINE, FirstInLine
-from slurm_tpu.core.model.hosts import Host
+from slurm_tpu.core.model.hosts import RELEASING, Host
 from slurm_tpu.core.model.jobs import PendingJob
 from slurm_tpu.core.model.snapshot import Snapshot
 from slurm_tpu.core.model.view import SliceView
@@ -78,6 +80,7 @@ def nudge(queue: Queue, nodeset: str, found: Review, quiet: Container[str]) -> l
     why = f"a job is waiting beside usable slices of {nodeset}"
     changes = _run_backfill(queue.snapshot, waiting, len(free))
     decisions = [JobDecision(change.job, why, (change,)) for change in changes]
+    decisions += _make_room(queue, nodeset, quiet)
     hosts = {
         view.name: skipped
         for view in free
@@ -94,6 +97,27 @@ def nudge(queue: Queue, nodeset: str, found: Review, quiet: Container[str]) -> l
         if actions := node_changes.ask_to_register(idle):
             decisions.append(JobDecision(found.first.job, why, actions))
     return decisions
+
+
+def _make_room(queue: Queue, nodeset: str, quiet: Container[str]) -> list[JobDecision]:
+    """Releases idle slices that a job cannot have, where max_slices keeps it from another."""
+    parts, allowed = queue.first_without_room(nodeset)
+    if not parts or queue.fleet.room_is_coming(config := allowed[0].nodeset):
+        return []
+    fleet, names = queue.fleet, {view.name for view in allowed}
+    capped = (
+        p for p in fleet.capacity_lists[nodeset] if p.max_slices and not fleet.cooldowns.of(p)
+    )
+    entries = {place.label for place in capped} if not fleet.open_places(config) else set()
+    others = (v for v in queue.free(nodeset) if v.name in quiet and v.name not in names)
+    idle = [v for v in others if not v.static and v.cloud_slice and v.cloud_slice.entry in entries]
+    hosts = sum(job.size for job in parts if queue.asks_for(job, nodeset))
+    lacking = ceil(hosts / config.accelerator.hosts) - sum(map(is_awake, allowed))
+    chosen = list(filter(is_awake, idle))[: max(0, lacking)]
+    why = f"its room under max_slices goes to job {parts[0].group}"
+    actions = node_changes.retire((h for view in chosen for h in view.hosts), f"{RELEASING} {why}")
+    slices = tuple(view.name for view in chosen)
+    return [JobDecision(parts[0].group, why, actions, slices)] if actions else []
 
 
 def _first_in_line(queue: Queue, nodeset: str) -> list[PendingJob]:

@@ -201,9 +201,12 @@ class PoolLine:
         return all(self.queue.may_preempt(parts[0], job) for job in view.active_jobs)
 
     def _has_waited(self, group: int) -> bool:
-        """Returns whether every nodeset was closed for a job whose chips are now being freed."""
+        """Returns whether every nodeset was closed for the job, or for a later one.
+
+        The later one may need this job's slices, and each would then wait for the other.
+        """
         closed = self.queue.snapshot.cache_state.precedence
-        return all(n.name in closed and closed[n.name].job == group for n in self.nodesets)
+        return all(n.name in closed and closed[n.name].job >= group for n in self.nodesets)
 
     def _could_start(self, parts: Parts, own: list[SliceView]) -> bool:
         """Returns whether the job has slices in service, and the pool could give it chips."""

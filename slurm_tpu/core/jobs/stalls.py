@@ -2,13 +2,15 @@
 
 from collections import Counter
 from collections.abc import Container
+from math import ceil
 
 from msgspec import Struct
 
+from slurm_tpu.core.fleet.pool_line import is_awake
 from slurm_tpu.core.fleet.queue import Queue
 from slurm_tpu.core.model.actions import ChangeJob, JobChange, JobDecision
 from slurm_tpu.core.model.cache_state import STALL_DEADLINE, FirstInLine
-from slurm_tpu.core.model.hosts import Host
+from slurm_tpu.core.model.hosts import RELEASING, Host
 from slurm_tpu.core.model.jobs import PendingJob
 from slurm_tpu.core.model.snapshot import Snapshot
 from slurm_tpu.core.model.view import SliceView
@@ -70,13 +72,15 @@ def nudge(queue: Queue, nodeset: str, found: Review, quiet: Container[str]) -> l
     now, free = queue.snapshot.now, queue.free(nodeset)
     if not free or now < found.first.nudged_at + _NUDGE_EVERY:
         return []
-    jobs = (job for job in queue.by_nodeset[nodeset] if not job.awaits_licenses)
-    waiting = [job for job in jobs if job.eligible(now - _NUDGE_AFTER)]
+    jobs = (job for parts in queue.unlike([nodeset]) for job in parts if not job.awaits_licenses)
+    asking = (job for job in jobs if queue.asks_for(job, nodeset))
+    waiting = [job for job in asking if job.eligible(now - _NUDGE_AFTER)]
     if not waiting:
         return []
     why = f"a job is waiting beside usable slices of {nodeset}"
     changes = _run_backfill(queue.snapshot, waiting, len(free))
     decisions = [JobDecision(change.job, why, (change,)) for change in changes]
+    decisions += _make_room(queue, nodeset, quiet)
     hosts = {
         view.name: skipped
         for view in free
@@ -95,10 +99,31 @@ def nudge(queue: Queue, nodeset: str, found: Review, quiet: Container[str]) -> l
     return decisions
 
 
+def _make_room(queue: Queue, nodeset: str, quiet: Container[str]) -> list[JobDecision]:
+    """Releases idle slices that a job cannot have, where max_slices keeps it from another."""
+    parts, allowed = queue.first_without_room(nodeset)
+    if not parts or queue.fleet.room_is_coming(config := allowed[0].nodeset):
+        return []
+    fleet, names = queue.fleet, {view.name for view in allowed}
+    capped = (
+        p for p in fleet.capacity_lists[nodeset] if p.max_slices and not fleet.cooldowns.of(p)
+    )
+    entries = {place.label for place in capped} if not fleet.open_places(config) else set()
+    others = (v for v in queue.free(nodeset) if v.name in quiet and v.name not in names)
+    idle = [v for v in others if not v.static and v.cloud_slice and v.cloud_slice.entry in entries]
+    hosts = sum(job.size for job in parts if queue.asks_for(job, nodeset))
+    lacking = ceil(hosts / config.accelerator.hosts) - sum(map(is_awake, allowed))
+    chosen = list(filter(is_awake, idle))[: max(0, lacking)]
+    why = f"its room under max_slices goes to job {parts[0].group}"
+    actions = node_changes.retire((h for view in chosen for h in view.hosts), f"{RELEASING} {why}")
+    slices = tuple(view.name for view in chosen)
+    return [JobDecision(parts[0].group, why, actions, slices)] if actions else []
+
+
 def _first_in_line(queue: Queue, nodeset: str) -> list[PendingJob]:
     """Returns the components of the first job that nothing but a lack of nodes holds back."""
     lacking = False  # where the site sets bf_licenses, later jobs wait for such a job's licenses
-    for parts in queue.line([nodeset]):
+    for parts in queue.unlike([nodeset]):
         if any(queue.lacks_licenses(job) or (lacking and job.awaits_licenses) for job in parts):
             lacking = True
         elif queue.slices_for(parts, nodeset, queue.in_service(nodeset)):

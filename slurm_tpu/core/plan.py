@@ -132,6 +132,7 @@ def _decide_for_fleet(
         lines = list(pool_lines(queue))
         for line in lines:
             fleet.closed_for_pool |= precedence.closures(line)
+            fleet.pool_requeues += precedence.requeues(line)
         spare = warm.spare_chips(free, {line.pool for line in lines if line.first}, views)
     skipped = {snapshot.slices[name].nodeset.name for name in failed if name in snapshot.slices}
     with guard("keep_warm"):

@@ -454,6 +454,8 @@ def _job_command(action: ChangeJob) -> list[str]:
     match action.change:
         case JobChange.NOTIFY:
             return ["scontrol", "notify", str(action.job), action.text]
+        case JobChange.PREEMPT:
+            return ["scontrol", "requeue", "incomplete", job]
         case JobChange.CANCEL:
             return ["scancel", job]
         case JobChange.BEGIN:

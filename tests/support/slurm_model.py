@@ -507,6 +507,8 @@ class SlurmModel:
                 self.cancel(job.id)
             elif action.change is JobChange.REQUEUE:
                 self._requeue(job)
+            elif action.change is JobChange.PREEMPT and job.state == "RUNNING":
+                self._fail(job)
             elif action.change is JobChange.BEGIN:
                 self._begin(job, int(action.text))
 
@@ -533,7 +535,7 @@ class SlurmModel:
 
     def _pending(self, job, used):
         later = job.eligible_at > self.clock()
-        short_of = "Licenses" if self.scheduler.lacks_licenses(job, used) else "Resources"
+        short_of = "Licenses" if self.scheduler.awaits_licenses(job, used) else "Resources"
         return PendingJob(
             id=job.id,
             partitions=job.partitions,

@@ -12,6 +12,7 @@ from slurm_tpu.core.fleet.breakers import Breakers
 from slurm_tpu.core.fleet.capacity import Cooldowns, Limits, Place, capacity_list
 from slurm_tpu.core.fleet.throttles import Throttles
 from slurm_tpu.core.model import calls, labels
+from slurm_tpu.core.model.actions import JobDecision
 from slurm_tpu.core.model.cache_state import (
     CacheState,
     Phase,
@@ -107,6 +108,7 @@ class Fleet:
         self.awaited_pools: set[str] = set()  # in which a slice waits for chips to be freed
         # The nodesets whose slices are closed, because the chips of their pool are for other jobs.
         self.closed_for_pool = dict(cached.precedence)
+        self.pool_requeues: list[JobDecision] = []  # of jobs that took a preempting job's chips
 
         self._regroupings = dict(cached.regroupings)
         with guard("waiting jobs"):

@@ -77,6 +77,7 @@ class JobStage:
         for group, reports in self._reports.items():
             with guard(f"job {group}"):
                 self._add([_decide(group, reports, self._fleet)])
+        self._add(each for each in self._fleet.pool_requeues if each.job not in self.decisions)
         if queue is not None:
             with guard("stalled jobs"):
                 self._review_queue(queue, quiet)

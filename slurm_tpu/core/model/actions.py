@@ -30,6 +30,7 @@ class JobChange(Enum):
     COMMENT = "comment"
     HOLD = "hold"  # takes effect when the job is requeued
     REQUEUE = "requeue"
+    PREEMPT = "preempt"  # requeues a job only if it still runs, so that none runs twice
     CANCEL = "cancel"
     BEGIN = "begin"  # a pending job may start in `text` seconds
     TOUCH = "touch"  # changes nothing of a requeueable job, but makes backfill run

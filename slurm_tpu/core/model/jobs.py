@@ -61,12 +61,6 @@ class PendingJob(Struct, frozen=True):
         return self.name or str(self.id)
 
     @property
-    def request(self) -> tuple[object, ...]:
-        """Returns all that decides which slices and how many chips the job may have."""
-        nodes = self.partitions, self.excluded, self.required, self.size
-        return *nodes, self.reservation, self.time_limit, self.licenses
-
-    @property
     def awaits_licenses(self) -> bool:
         return self.reason == "Licenses"
 

@@ -66,9 +66,11 @@ def unmark(hosts: Sequence[Host]) -> Actions:
     """
     ours = [h for h in hosts if h.marked_by_us and h.drained and not h.down and not h.broken]
     ours = [host for host in ours if not host.power_down_pending and not host.rebooting]
+    # `undrain` bars a host until it has registered again, so a job would wake another slice.
+    idle = {h.name for h in ours if h.off or (h.registered and not h.allocated)}
     return (
-        *make_available([host for host in ours if host.off]),
-        *change(NodeChange.UNDRAIN, (host for host in ours if not host.off)),
+        *make_available([host for host in ours if host.name in idle]),
+        *change(NodeChange.UNDRAIN, (host for host in ours if host.name not in idle)),
         *change(NodeChange.CLEAR_REASON, (host for host in hosts if host.reason_is_spent)),
     )
 

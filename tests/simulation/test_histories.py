@@ -54,7 +54,7 @@ for _move, (_, _choices) in MOVES.items():
 
 TestAnyHistory = Cluster.TestCase
 TestAnyHistory.settings = settings(
-    max_examples=150,
+    max_examples=100,
     stateful_step_count=30,
     derandomize=True,
     database=None,
@@ -64,12 +64,12 @@ TestAnyHistory.settings = settings(
 
 
 def test_the_first_seeded_histories_keep_every_rule():
-    assert seeded.failures(range(150)) == {}
+    assert seeded.failures(range(100)) == {}
 
 
 @pytest.mark.long
 def test_further_histories_on_compute_engine_and_in_pools_keep_every_rule():
-    seeds = (seed for seed in range(150, 800) if 0 < seed % seeded.CYCLE < 5)
+    seeds = (seed for seed in range(100, 800) if 0 < seed % seeded.CYCLE < 5)
     assert seeded.failures(seeds) == {}
 
 

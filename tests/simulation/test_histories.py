@@ -148,3 +148,20 @@ def test_a_slice_binds_its_job_to_a_zone_that_was_silent_when_the_cache_was_lost
         history.pass_time(1)
         history.settle(users_stay=True)
         assert {job.state for job in history.slurm.all_jobs.values()} == {"COMPLETED"}
+
+
+def test_two_jobs_that_fall_back_on_a_pool_do_not_wait_for_each_other():
+    with seeded.new_history(True, "spot only", True, "pool first") as history:
+        history.fail_api(("internal_created", "CreateNode"), 10)
+        history.run_out_of_spot()
+        history.make_a_pass(watching=False)
+        history.crowd_the_pool(then=2)
+        history.submit("pod", 500, wait=True)
+        history.crowd_the_pool(then=1)
+        history.make_a_pass(watching=True)
+        history.break_host("lab-pod-1", "down")
+        history.break_site_hook("Prolog")
+        for pods in (1, 2, 2, 1):
+            history.crowd_the_pool(then=pods)
+        history.settle(users_stay=True)
+        assert {job.state for job in history.slurm.all_jobs.values()} <= {"COMPLETED", "CANCELLED"}

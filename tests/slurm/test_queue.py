@@ -4,6 +4,9 @@ import pytest
 
 from slurm_tpu.core.model.actions import ChangeJob, JobChange
 from slurm_tpu.core.model.scheduling import Preemption
+from slurm_tpu.core.model.slices import all_slices
+from slurm_tpu.core.model.snapshot import SlurmSnapshot
+from slurm_tpu.driver.queue_reads import with_constraints
 from slurm_tpu.sandbox.cluster import ACCOUNTING_CONF
 from slurm_tpu.sandbox.namespace import wait_for
 from slurm_tpu.slurm import answers, version
@@ -97,10 +100,11 @@ def test_squeue_and_sinfo_know_every_field_that_we_ask_for(site):
 def test_a_jobs_request_is_read_whole(site, client, others):
     job = int(site.submit("--hold", "-purgent,one", "-t1-2", "-xlab-one-[2-3]"))
     shown = client.site()
-    pending = next(each for each in client.queue()[1] if each.id == job)
+    read = SlurmSnapshot({}, *client.queue())
+    whole = with_constraints(read, client, site.config, shown, all_slices(site.config))
+    pending = next(each for each in whole.pending if each.id == job)
     excluded = client.excluded_nodes([job, *range(9000, 9000 + others)])[job]
-    assert list(excluded) == ["lab-one-2", "lab-one-3"]
-    assert pending.excluded == (excluded if shown.version >= version.SHOWS_EXCLUDED_NODES else ())
+    assert list(pending.excluded) == list(excluded) == ["lab-one-2", "lab-one-3"]
     assert (pending.partitions, pending.time_limit) == (("urgent", "one"), 26 * 3600)
     urgent, ours = shown.partitions["urgent"], shown.partitions["one"]
     assert (list(urgent.nodes), urgent.tier) == (["lab-two-0", "lab-two-1"], 5)

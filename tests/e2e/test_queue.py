@@ -66,11 +66,11 @@ def started(sandbox, array):
 @pytest.mark.parametrize("options", ["-plarge", "-psmall -N2", "-psmall : -psmall"])
 def test_a_large_job_runs_once_those_ahead_have_ended(sandbox, options):
     fill_pool(sandbox, 25, 45)
-    large, behind = sbatch(sandbox, "true", *options.split()), stream(sandbox)
+    large, behind = sbatch(sandbox, "sleep 600", *options.split()), stream(sandbox)
     until(lambda: "PENDING" not in job_field(sandbox, large, "State"), "the large job to start")
     assert started(sandbox, behind) == 0
+    sandbox.run("scancel", large)
     until(lambda: started(sandbox, behind) > 1, "the small jobs to go on")
-    assert set(job_field(sandbox, large, "State").split()) == {"COMPLETED"}
 
 
 @pytest.mark.parametrize("obstacle", ["drain", "maintenance"])

@@ -487,7 +487,9 @@ class History(World):
         """Those that the admin no longer wants. One that Slurm has just cleared takes two tries."""
         reasons = (REASON, rules.ADMINS_REASON)
         for host in self.slurm.hosts().values():
-            if host.reason in reasons and host.name not in self.drained:
+            # After an unwatched reboot and a ResumeTimeout, a reboot's Reason reads as a drain's.
+            mistaken = host.reason == "new kernel" and host.drained and host.asleep
+            if (host.reason in reasons or mistaken) and host.name not in self.drained:
                 with suppress(SlurmError):
                     self.scontrol("resume", host.name)
 

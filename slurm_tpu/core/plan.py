@@ -127,11 +127,12 @@ def _decide_for_fleet(
     if queue is None:
         return views
     spare: dict[str, int] = {}
-    fleet.closed_for_pool = {}
+    fleet.closed_for_pool, fleet.preemptors = {}, {}
     with guard("the pools' lines"):
         lines = list(pool_lines(queue))
         for line in lines:
             fleet.closed_for_pool |= precedence.closures(line)
+            fleet.preemptors |= precedence.preemptors(line)
             fleet.pool_requeues += precedence.requeues(line)
         spare = warm.spare_chips(free, {line.pool for line in lines if line.first}, views)
     skipped = {snapshot.slices[name].nodeset.name for name in failed if name in snapshot.slices}

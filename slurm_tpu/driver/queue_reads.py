@@ -6,7 +6,7 @@ from msgspec import structs
 
 from slurm_tpu.config.model import Config
 from slurm_tpu.core.model import pools
-from slurm_tpu.core.model.scheduling import Constraints, Preemption, TpuPartitions
+from slurm_tpu.core.model.scheduling import Constraints, Preemption, Qos, TpuPartitions
 from slurm_tpu.core.model.site import Site
 from slurm_tpu.core.model.slices import Slice
 from slurm_tpu.core.model.snapshot import SlurmSnapshot
@@ -34,19 +34,19 @@ def with_constraints(
         )
     keeps_warm = any(each.keep_warm.slices for each in config.nodesets)
     licensed = any(pools.of_site(job.licenses) for job in waiting)
-    by_qos = waiting and site.preemption is Preemption.BY_QOS
+    has_qoses = site.preemption is not Preemption.NONE and any(job.qos for job in waiting)
     constraints = Constraints(
         reservations=slurm.reservations() if waiting or keeps_warm else (),
         free_licenses=slurm.free_licenses() if licensed else {},
-        preempted_by_qos=_preempted_by_qos(slurm) if by_qos else {},
+        qoses=_qoses(slurm) if has_qoses else {},
     )
     return structs.replace(found, pending=pending, constraints=constraints)
 
 
-def _preempted_by_qos(slurm: Slurm) -> dict[str, frozenset[str]]:
+def _qoses(slurm: Slurm) -> dict[str, Qos]:
     """Returns nothing if slurmdbd does not answer, as that must not stop a pass."""
     try:
-        return slurm.preempted_by_qos()
+        return slurm.qoses()
     except SlurmError as error:
-        log.warning("cannot learn which QOS preempts which: %s", error)
+        log.warning("cannot learn what each QOS allows of preemption: %s", error)
         return {}

@@ -12,7 +12,7 @@ from slurm_tpu.config.document import Invalid
 from slurm_tpu.config.slurm_options import time_limit
 from slurm_tpu.core.model.hosts import Host, read_reason
 from slurm_tpu.core.model.jobs import Job, PendingJob
-from slurm_tpu.core.model.scheduling import Partition, SlurmReservation
+from slurm_tpu.core.model.scheduling import Partition, Qos, SlurmReservation
 from slurm_tpu.errors import Error
 from slurm_tpu.slurm import hostlist
 from slurm_tpu.slurm.version import SHOWS_EXCLUDED_NODES, Version
@@ -40,6 +40,7 @@ _RESERVATION = re.compile(
     r"^ReservationName=(.*?) StartTime=([0-9]+) EndTime=([0-9]+) .*? Nodes=(\S*) .*? Flags=(\S*)",
     re.MULTILINE,
 )
+_QOS = re.compile(r"^(.*)\|(.*)\|(.*)$", re.MULTILINE)
 _DEFAULT_MESSAGE_TIMEOUT = 10
 _UNSET = ("(null)", "N/A", "n/a")
 # The exit code when slurmstepd cannot open a file: ESLURMD_IO_ERROR, which also shows as signal 53.
@@ -149,10 +150,18 @@ def parse_free_licenses(text: str) -> dict[str, int]:
     return {n: _number(e.get("Free", "")) - _number(e.get("Reserved", "")) for n, e in found}
 
 
-def parse_preempted_by_qos(text: str) -> dict[str, frozenset[str]]:
-    """Returns the QOSes that each QOS may preempt, from sacctmgr's lines of NAME|PREEMPT."""
-    lines = (line.partition("|") for line in text.splitlines())
-    return {name: frozenset(others.split(",")) for name, _, others in lines if others}
+def parse_qoses(text: str) -> dict[str, Qos]:
+    """Returns each QOS by name, from sacctmgr's lines of NAME|PREEMPT|PREEMPTEXEMPTTIME."""
+    return {
+        name: Qos(frozenset(filter(None, others.split(","))), parse_exempt_time(exempt))
+        for name, others, exempt in _QOS.findall(text)
+    }
+
+
+def parse_exempt_time(text: str) -> float | None:
+    """Returns a PreemptExemptTime in seconds, or None if it is not set."""
+    seconds = _time_limit(text)
+    return None if seconds == inf else seconds
 
 
 def parse_partition(record: dict[str, str]) -> Partition:
@@ -161,6 +170,7 @@ def parse_partition(record: dict[str, str]) -> Partition:
         min_nodes=max(1, _number(record.get("MinNodes", ""))),
         tier=_number(record.get("PriorityTier", "")),
         preemptible=not {"REQUEUE", "CANCEL"}.isdisjoint(record.get("PreemptMode", "").split(",")),
+        qos=_text(record.get("QoS", "")),
     )
 
 

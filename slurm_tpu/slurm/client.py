@@ -27,7 +27,7 @@ from slurm_tpu.core.model.actions import (
 )
 from slurm_tpu.core.model.hosts import NO_REASON, Host
 from slurm_tpu.core.model.jobs import Job, PendingJob, QueuedJob, share_a_task
-from slurm_tpu.core.model.scheduling import SlurmReservation
+from slurm_tpu.core.model.scheduling import Qos, SlurmReservation
 from slurm_tpu.core.model.site import Site
 from slurm_tpu.slurm import answers, hostlist
 from slurm_tpu.slurm.answers import SlurmError, Startup
@@ -80,8 +80,8 @@ class Slurm(Protocol):
 
     def free_licenses(self) -> dict[str, int]: ...
 
-    def preempted_by_qos(self) -> dict[str, frozenset[str]]:
-        """Returns the QOSes whose jobs each QOS may preempt. It asks slurmdbd."""
+    def qoses(self) -> dict[str, Qos]:
+        """Returns each QOS by name. It asks slurmdbd."""
 
     def startup(self) -> Startup:
         """Returns when the slurmctld that is in control started."""
@@ -195,9 +195,9 @@ class SlurmClient:
     def free_licenses(self) -> dict[str, int]:
         return answers.parse_free_licenses(self._ask("scontrol", "--oneliner", "show", "licenses"))
 
-    def preempted_by_qos(self) -> dict[str, frozenset[str]]:
-        options = "--noheader", "--parsable2", "show", "qos", "format=name,preempt"
-        return answers.parse_preempted_by_qos(self.run("sacctmgr", *options))
+    def qoses(self) -> dict[str, Qos]:
+        query = "show", "qos", "format=name,preempt,preemptexempttime"
+        return answers.parse_qoses(self.run("sacctmgr", "--noheader", "--parsable2", *query))
 
     def startup(self) -> Startup:
         read_at, settings = self._last_settings

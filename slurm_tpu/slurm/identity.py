@@ -17,7 +17,7 @@ from slurm_tpu.core.model.scheduling import Preemption
 from slurm_tpu.core.model.site import Access, Controller, Hook, Include, Site
 from slurm_tpu.errors import UsageError
 from slurm_tpu.slurm import hostlist
-from slurm_tpu.slurm.answers import SlurmError
+from slurm_tpu.slurm.answers import SlurmError, parse_exempt_time
 from slurm_tpu.slurm.site_conf import MAX_FILES, SiteConf, format_line, read_site_conf, read_text
 from slurm_tpu.worker import protocol
 from slurm_tpu.worker.system import resolve
@@ -146,6 +146,7 @@ def site_from(settings: dict[str, list[str]]) -> Site:
             controllers=controllers,
             port=int(settings.get("slurmctldport", ["6817"])[0].partition("-")[0]),
             preemption=_preemption(settings),
+            exempt_time=parse_exempt_time("".join(settings.get("preemptexempttime", ()))) or 0,
             conf_dir=str(slurm_conf.parent),
             auth="slurm" if settings.get("authtype") == ["auth/slurm"] else "munge",
             unread=(*unread_hooks, *includes.unread, *unresolved),

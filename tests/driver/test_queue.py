@@ -1,5 +1,7 @@
 """Pools, warm slices and stall reports on a site that uses Slurm's own scheduling features."""
 
+from math import inf
+
 import pytest
 from msgspec import structs
 
@@ -7,7 +9,7 @@ from slurm_tpu.core.fleet.fleet import Fleet
 from slurm_tpu.core.fleet.queue import Queue
 from slurm_tpu.core.model.cache_state import STALL_DEADLINE
 from slurm_tpu.core.model.jobs import QueuedJob
-from slurm_tpu.core.model.scheduling import Constraints
+from slurm_tpu.core.model.scheduling import Constraints, Qos
 from slurm_tpu.driver.read_only import ReadOnlyObserver
 from slurm_tpu.reports import explanation
 from tests.driver.test_pools import PATIENT, POOLED, large, observe, small
@@ -150,7 +152,7 @@ def test_a_qos_goes_only_before_those_that_it_may_preempt(lab):
             structs.replace(job, qos=qos)
             for job, qos in zip(snapshot.slurm.pending, named, strict=True)
         ),
-        constraints=Constraints(preempted_by_qos={"normal": frozenset(["scavenger"])}),
+        constraints=Constraints(qoses={"normal": Qos(frozenset(["scavenger"]))}),
     )
     queue = Queue(Fleet(structs.replace(snapshot, slurm=slurm), observed.inventory), observed.views)
     assert [parts[0].qos for parts in queue.line(["small"])] == ["paper", "normal", "scavenger"]
@@ -313,14 +315,62 @@ def test_an_urgent_job_preempts_several_at_the_cost_of_one_more_start_each(lab):
     assert [sum(each.restarts for each in jobs) for jobs in (ahead, behind)] == [3, 3]
 
 
-def test_no_job_is_requeued_for_an_urgent_one_that_slurm_does_not_preempt_for(lab):
+def test_later_jobs_do_not_overtake_an_urgent_one_while_all_are_exempt_from_preemption(lab):
+    world = lab(small(8), preempts=True, exempt_time=3600)
+    ahead = fill(world)
+    job, behind = world.slurm.submit("quick", 30, slices=3), stream(world)
+    world.until(lambda: job.state == "RUNNING", 200)
+    assert (started(behind), sum(each.restarts for each in ahead)) == ([], 0)
+
+
+def test_an_urgent_job_preempts_and_yet_every_job_runs_for_the_exempt_time(lab):
+    world = lab(small(8), preempts=True, exempt_time=300)
+    ahead, behind = fill(world, seconds=5000), [world.slurm.submit("small", 5000) for _ in range(9)]
+    world.advance(5)
+    job, runs = world.slurm.submit("quick", 30, slices=3), {}
+    while job.state != "RUNNING" and len(runs) < 12:
+        active = (each for each in (*ahead, *behind) if each.state in ("CONFIGURING", "RUNNING"))
+        runs |= {(each.id, each.restarts): world.clock() - each.started_at for each in active}
+        world.advance(2)
+    cut_short = [runs[each.id, n] for each in (*ahead, *behind) for n in range(each.restarts)]
+    assert (job.state, len(cut_short)) == ("RUNNING", 6)
+    assert 295 < min(cut_short) <= max(cut_short) < 400
+
+
+@pytest.mark.parametrize(
+    ("own", "of_partition", "seconds"),
+    [
+        ("", "", 300),
+        ("normal", "", 300),
+        ("none", "", 0),
+        ("normal", "long", 900),
+        ("long", "none", 900),
+        ("unread", "", inf),
+    ],
+)
+def test_a_qos_sets_the_exempt_time_in_place_of_the_cluster(lab, own, of_partition, seconds):
+    world = lab(small(), preempts=True, exempt_time=300)
+    world.start_job("small")
+    observed = observe(world)
+    snapshot, (job,) = observed.snapshot, observed.snapshot.slurm.jobs
+    qoses = {"normal": Qos(), "none": Qos(exempt_time=0), "long": Qos(exempt_time=900)}
+    partitions = {"small": structs.replace(snapshot.site.partitions["small"], qos=of_partition)}
+    snapshot = structs.replace(
+        snapshot,
+        site=structs.replace(snapshot.site, partitions=partitions),
+        slurm=structs.replace(snapshot.slurm, constraints=Constraints(qoses=qoses)),
+    )
+    queue = Queue(Fleet(snapshot, observed.inventory), observed.views)
+    assert queue.preemptible_at(structs.replace(job, qos=own)) == job.started_at + seconds
+
+
+def test_an_urgent_job_that_slurm_does_not_preempt_for_runs_and_no_job_is_requeued(lab):
     world = lab(small(8), preempts=True)
-    world.slurm.scheduler.preempts = False  # as under PreemptExemptTime
+    world.slurm.scheduler.preempts = False  # as under min_exempt_priority
     fill(world, seconds=20)
-    world.slurm.submit("quick", 30, slices=3)
-    behind = stream(world)
-    world.advance(120)
-    assert (len(started(behind)) > 3, sum(job.restarts for job in behind)) == (True, 0)
+    urgent, behind = world.slurm.submit("quick", 30, slices=3), stream(world, jobs=40)
+    world.until(lambda: urgent.state == "RUNNING", STALL_DEADLINE + 150)
+    assert sum(job.restarts for job in behind) == 0
 
 
 @pytest.mark.parametrize("reconciles", [False, True])

@@ -1,10 +1,13 @@
 """A pool on a site with its own partitions, preemption and Slurm's usual intervals."""
 
 import json
+from contextlib import contextmanager
+from datetime import datetime
 
 import pytest
 
 from slurm_tpu.sandbox.cluster import USER
+from slurm_tpu.sandbox.namespace import wait_for
 from slurm_tpu.slurm import version
 from tests.support import scenes
 from tests.support.scenes import ZONE, job_field, nodeset, sbatch, srun, until
@@ -23,8 +26,8 @@ PartitionName=urgent Nodes=lab-whole-0 OverSubscribe=EXCLUSIVE PriorityTier=5
 """
 
 
-@pytest.fixture(scope="module")
-def site(new_sandbox):
+@contextmanager
+def pooled_site(new_sandbox, more=""):
     config = scenes.config(
         nodeset("small", "v6e-4", 4, capacity=POOLED),
         nodeset("large", "v5p-16", 1, capacity=POOLED),
@@ -32,8 +35,14 @@ def site(new_sandbox):
         nodeset("other", "v6e-4", 1, spot=True),
         pools={"big": 8},
     )
-    with new_sandbox(config, slurm_conf=SITE) as sandbox:
+    with new_sandbox(config, slurm_conf=SITE + more) as sandbox:
         sandbox.cloud.add_reservation("sandbox", ZONE, "big", chips=8)
+        yield sandbox
+
+
+@pytest.fixture(scope="module")
+def site(new_sandbox):
+    with pooled_site(new_sandbox) as sandbox:
         yield sandbox
 
 
@@ -61,6 +70,15 @@ def stream(sandbox):
 
 def started(sandbox, array):
     return sum(state != "PENDING" for state in job_field(sandbox, array, "State").split())
+
+
+def restarts(sandbox, array):
+    counts = sandbox.run("squeue", "-hr", "-tall", f"-j{array}", "-ORestartCnt").stdout
+    return sum(map(int, counts.split()))
+
+
+def start_time(sandbox, job):
+    return datetime.fromisoformat(job_field(sandbox, job, "StartTime"))
 
 
 @pytest.mark.parametrize("options", ["-plarge", "-psmall -N2", "-psmall : -psmall"])
@@ -108,6 +126,29 @@ def test_an_urgent_job_preempts_several_jobs_of_its_nodeset_while_more_wait(sand
     fill_pool(sandbox, 3000, 3000)
     sbatch(sandbox, "sleep 3000", "-psmall", "--array=1-20")
     scenes.await_job(sandbox, sbatch(sandbox, "true", "-pquick", "-N2"))
+
+
+@pytest.mark.suites("trixie", "sid")
+def test_an_urgent_job_runs_and_yet_every_job_has_its_exempt_time(new_sandbox):
+    with pooled_site(new_sandbox, "PreemptExemptTime=1\n") as sandbox:
+        first = fill_pool(sandbox, 3000, 3000)
+        began = max(start_time(sandbox, job) for job in first)
+        until(lambda: (datetime.now() - began).total_seconds() > 2, "a later second")
+        behind = sbatch(sandbox, "sleep 3000", "-psmall", "--array=1-20")
+        urgent = sbatch(sandbox, "sleep 3000", "-pquick", "-N2")
+        wait_for(lambda: started(sandbox, urgent), "the urgent job to start", 300)
+        waited = (start_time(sandbox, urgent) - began).total_seconds()
+        assert waited >= (120 if restarts(sandbox, behind) else 60)
+
+
+@pytest.mark.suites("trixie", "sid")
+def test_an_urgent_job_that_slurm_does_not_preempt_for_is_not_overtaken_for_ever(new_sandbox):
+    with pooled_site(new_sandbox, "PreemptParameters=min_exempt_priority=0\n") as sandbox:
+        fill_pool(sandbox, 20, 28)
+        urgent, behind = sbatch(sandbox, "sleep 3000", "-pquick", "-N2"), stream(sandbox)
+        wait_for(lambda: started(sandbox, urgent), "the urgent job to start", 300)
+        assert "PENDING" in job_field(sandbox, behind, "State")
+        assert restarts(sandbox, behind) == 0
 
 
 def test_a_job_on_several_partitions_runs_on_the_other_when_the_pool_is_full(sandbox):

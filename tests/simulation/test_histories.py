@@ -91,9 +91,10 @@ def test_a_job_that_inherits_a_wake_with_no_stage_yet_gets_no_empty_comment():
 
 # Where to start looking, from `scripts/simulate --mutations`. A stale seed only costs time.
 LATE_FAILURES = {
-    "release orphans": 168,
-    "follow the clock back": 376,
-    "regroup a job whose slices are in two zones": 1237,
+    "release orphans": 288,
+    "regroup a job whose slices are in two zones": 283,
+    "hold a job back until its slices share a zone": 257,
+    "set no host down that another job is tied to": 752,
 }
 
 

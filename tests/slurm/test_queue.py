@@ -3,7 +3,7 @@
 import pytest
 
 from slurm_tpu.core.model.actions import ChangeJob, JobChange
-from slurm_tpu.core.model.scheduling import Preemption
+from slurm_tpu.core.model.scheduling import Preemption, Qos
 from slurm_tpu.core.model.slices import all_slices
 from slurm_tpu.core.model.snapshot import SlurmSnapshot
 from slurm_tpu.driver.queue_reads import with_constraints
@@ -109,6 +109,7 @@ def test_a_jobs_request_is_read_whole(site, client, others):
     urgent, ours = shown.partitions["urgent"], shown.partitions["one"]
     assert (list(urgent.nodes), urgent.tier) == (["lab-two-0", "lab-two-1"], 5)
     assert (urgent.preemptible, ours.preemptible, ours.tier) == (False, True, 1)
+    assert (pending.qos, ours.qos, shown.exempt_time) == ("", "", 0)
 
 
 def test_a_job_that_has_ended_is_not_run_again_by_our_preemption(site, client):
@@ -150,11 +151,28 @@ def test_a_job_preempts_for_chips_by_qos(cluster):
     conf = SITE.replace("partition_prio", "qos") + ACCOUNTING_CONF
     site = ConfiguredSite(cluster, conf, *NODESETS, pools={"big": 16})
     cluster.start_slurmdbd()
-    cluster.run("sacctmgr", "-i", "add", "qos", "high", "preempt=normal")
+    cluster.run("sacctmgr", "-i", "add", "qos", "high", "preempt=normal", "preemptexempttime=1-2")
     low = fill_pool(site.start())
     site.submit("-ptwo", "--qos=high")
     wait_for(lambda: site.job(low, "RestartCnt") == "1", "the preemption")
     client = SlurmClient(str(cluster.bin_dir), cluster.etc / "slurm.conf")
     assert client.site().preemption is Preemption.BY_QOS
-    assert client.preempted_by_qos() == {"high": {"normal"}}
+    assert client.qoses() == {"high": Qos(frozenset(["normal"]), 26 * 3600), "normal": Qos()}
     assert {job.qos for job in client.queue()[1]} >= {"normal"}
+
+
+@pytest.mark.long
+@pytest.mark.suites("trixie", "sid")
+def test_the_times_for_which_a_job_is_exempt_from_preemption_are_read(cluster):
+    conf = SITE.replace("PreemptMode=OFF", "QOS=kept") + ACCOUNTING_CONF + "PreemptExemptTime=90\n"
+    site = ConfiguredSite(cluster, conf, *NODESETS, pools={"big": 16})
+    cluster.start_slurmdbd()
+    cluster.run("sacctmgr", "-i", "add", "qos", "kept", "preemptexempttime=0")
+    fill_pool(site.start())
+    urgent = site.submit("-purgent")
+    wait_for(lambda: site.job(urgent, "Reason") == "Licenses", "the wait for licenses")
+    client = SlurmClient(str(cluster.bin_dir), cluster.etc / "slurm.conf")
+    shown, read = client.site(), SlurmSnapshot({}, *client.queue())
+    whole = with_constraints(read, client, site.config, shown, all_slices(site.config))
+    assert (shown.exempt_time, shown.partitions["urgent"].qos) == (5400, "kept")
+    assert whole.constraints.qoses == {"kept": Qos(exempt_time=0), "normal": Qos()}

@@ -51,7 +51,7 @@ def test_the_newest_sample_sets_every_field_and_is_written_back_as_it_is():
 
 def test_each_field_of_format_2_arrives_in_its_place():
     closures = {name: structs.replace(each, spared=()) for name, each in FULL.precedence.items()}
-    in_format_2 = structs.replace(FULL, precedence=closures)
+    in_format_2 = structs.replace(FULL, precedence=closures, preemptors={})
     assert upgraded("format-2/cache-with-every-field.json") == in_format_2
 
 

@@ -18,6 +18,7 @@ class OwnSite:
     has_cpus: bool = False  # the partition `cpu`
     licenses: dict = field(default_factory=dict)
     preempts: bool = False
+    exempt_time: int = 0  # PreemptExemptTime, in seconds
     settings: str = ""
 
     @property

@@ -24,6 +24,7 @@ class Scheduler:
         self._slurm = slurm
         self.reservations = []
         self.preempts = False  # PreemptType=preempt/partition_prio, PreemptMode=REQUEUE
+        self.exempt_time = 0
         self.parameters = {}  # of SchedulerParameters and PreemptParameters, by name
         self._preempted_at = {}  # by the job that it was for
 
@@ -120,6 +121,7 @@ class Scheduler:
         tier = slurm.partitions[partition].tier
         active = (j for j in slurm.all_jobs.values() if j.state in ("CONFIGURING", "RUNNING"))
         lower = [j for j in active if not j.het and slurm.partitions[j.ran_in].tier < tier]
+        lower = [j for j in lower if j.started_at + self.exempt_time <= slurm.clock()]
 
         def fits_without(gone):
             left = used - sum((Counter(self.licenses_of(each)) for each in gone), Counter())

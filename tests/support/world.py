@@ -438,6 +438,7 @@ class World:
         self.slurm.licenses = own.licenses | {one.name: one.count for one in licenses(self.config)}
         parameters = rendered_parameters(self.config.pools != {}, own.slurm_conf)
         self.slurm.scheduler.parameters, self.slurm.scheduler.preempts = parameters, own.preempts
+        self.slurm.scheduler.exempt_time = own.exempt_time
         reclaims = own.preempts and "reclaim_licenses" in parameters
         self.slurm.restart()
         self.site = structs.replace(
@@ -445,6 +446,7 @@ class World:
             never_suspended=frozenset().union(*(each.static for each in partitions.values())),
             partitions={name: _as_shown(each) for name, each in partitions.items()},
             preemption=Preemption.BY_PARTITION if reclaims else Preemption.NONE,
+            exempt_time=own.exempt_time,
         )
 
     def partitions(self):

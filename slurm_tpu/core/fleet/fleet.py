@@ -108,6 +108,7 @@ class Fleet:
         self.awaited_pools: set[str] = set()  # in which a slice waits for chips to be freed
         # The nodesets whose slices are closed, because the chips of their pool are for other jobs.
         self.closed_for_pool = dict(cached.precedence)
+        self.preemptors = dict(cached.preemptors)
         self.pool_requeues: list[JobDecision] = []  # of jobs that took a preempting job's chips
 
         self._regroupings = dict(cached.regroupings)
@@ -283,6 +284,7 @@ class Fleet:
             shortfalls=self._shortfalls,
             rollouts=self._rollouts,
             precedence=self.closed_for_pool,
+            preemptors=self.preemptors,
             regroupings=self._regroupings,
         )
         with self.guard("the cache's old entries"):

@@ -12,8 +12,8 @@ from slurm_tpu.core.model.jobs import Job, PendingJob
 from slurm_tpu.core.model.slices import WaitingOn
 from slurm_tpu.core.model.view import SliceView
 
-# Seconds for which a job has only just started. Slurm preempts for a job about once a minute.
-_JUST_STARTED = 120
+# Seconds for which a job has only just become preemptible. Slurm preempts for a job once a minute.
+_JUST_PREEMPTIBLE = 120
 
 
 class PoolLine:
@@ -72,10 +72,11 @@ class PoolLine:
         first, now = self.first[0], self.queue.snapshot.now
         if first.reason != "Resources" and not self.is_closed_for_first:
             return []
-        since, found, chips = max(first.eligible_at, now - _JUST_STARTED), [], 0
+        found, chips = [], 0
         for job in sorted(self.use.jobs.values(), key=lambda job: (-job.started_at, -job.id)):
-            is_new = job.started_at >= (first.eligible_at if job.waiting else since)
-            can_go = is_new and job.requeueable and not job.het_leader
+            is_new = job.waiting or now - self.queue.preemptible_at(job) <= _JUST_PREEMPTIBLE
+            came_later = job.started_at >= first.eligible_at
+            can_go = is_new and came_later and job.requeueable and not job.het_leader
             if (can_go or job.state == "COMPLETING") and self.queue.may_preempt(first, job):
                 found.append(job)
                 if (chips := chips + self.use.held[job.group]) >= self._lacking:

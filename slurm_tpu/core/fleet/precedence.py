@@ -8,7 +8,7 @@ from math import ceil
 
 from slurm_tpu.core.fleet.pool_line import PoolLine, by_readiness, is_awake
 from slurm_tpu.core.model.actions import ChangeJob, JobChange, JobDecision
-from slurm_tpu.core.model.cache_state import Precedence
+from slurm_tpu.core.model.cache_state import FirstInLine, Precedence
 from slurm_tpu.core.model.jobs import LONGEST_REQUEUE_DELAY
 from slurm_tpu.core.model.view import SliceView
 
@@ -46,6 +46,20 @@ def requeues(line: PoolLine) -> list[JobDecision]:
         for job in line.overtakers
         if job.state == "RUNNING" and all(hosts[name].drained for name in job.hosts)
     ]
+
+
+def preemptors(line: PoolLine) -> dict[str, FirstInLine]:
+    """Times, by pool, the first job's wait for a preemption that Slurm has not begun.
+
+    Slurm can have causes that we do not know. A job that is late waits as if it could not preempt.
+    """
+    if not line.first:
+        return {}
+    snapshot, job = line.queue.snapshot, line.first[0]
+    last = snapshot.cache_state.preemptors.get(line.pool)
+    wait = last if last and last.job == job.group else FirstInLine(job.group, snapshot.now)
+    is_waiting = job.awaits_licenses and line.available < line.needed <= line.room
+    return {line.pool: wait} if is_waiting or wait.is_late(snapshot.now) else {}
 
 
 def _between_tries(line: PoolLine) -> int:

@@ -13,7 +13,7 @@ from slurm_tpu.core.fleet.fleet import Fleet
 from slurm_tpu.core.model import pools
 from slurm_tpu.core.model.hosts import Host
 from slurm_tpu.core.model.jobs import Job, PendingJob
-from slurm_tpu.core.model.scheduling import Preemption, SlurmReservation
+from slurm_tpu.core.model.scheduling import Preemption, Qos, SlurmReservation
 from slurm_tpu.core.model.view import SliceView
 
 _ByNodeset = dict[str, list[SliceView]]
@@ -170,7 +170,7 @@ class Queue:
 
     def place(self, job: PendingJob) -> Turn:
         """Returns a key that sorts jobs as Slurm does. Priorities may all be equal."""
-        preempts = self.snapshot.slurm.constraints.preempted_by_qos.get(job.qos, frozenset())
+        preempts = self._qos(job.qos).preempts
         first = not job.reservation, -self._tier(job.partitions)
         return Turn((*first, -job.priority, job.submitted_at, job.group), job.qos, preempts)
 
@@ -184,13 +184,36 @@ class Queue:
         site = self.snapshot.site
         if job.het_leader or not pools.of_pools(job.licenses) or not pools.of_pools(other.licenses):
             return False
+        if job.group in self._not_preempted_for or self.snapshot.now < self.preemptible_at(other):
+            return False
         if site.preemption is Preemption.BY_QOS:
-            preempted = self.snapshot.slurm.constraints.preempted_by_qos.get(job.qos, ())
-            return other.qos in preempted
+            return other.qos in self._qos(job.qos).preempts
         theirs = site.partitions.get(other.partition)
         if site.preemption is Preemption.NONE or theirs is None:
             return False
         return theirs.preemptible and theirs.tier < self._tier(job.partitions)
+
+    def preemptible_at(self, job: Job) -> float:
+        """Returns the end of the job's PreemptExemptTime, which is never if its QOS is unknown.
+
+        A flag decides between its partition's QOS and its own. We take the longer time of the two.
+        """
+        site = self.snapshot.site
+        if job.qos and job.qos not in self.snapshot.slurm.constraints.qoses:
+            return inf
+        partition = site.partitions.get(job.partition)
+        names = job.qos, partition.qos if partition else ""
+        times = (self._qos(name).exempt_time for name in names)
+        return job.started_at + max((t for t in times if t is not None), default=site.exempt_time)
+
+    @cached_property
+    def _not_preempted_for(self) -> set[int]:
+        """Returns the jobs that have waited in vain for Slurm to preempt others."""
+        waits = self.snapshot.cache_state.preemptors.values()
+        return {each.job for each in waits if each.is_late(self.snapshot.now)}
+
+    def _qos(self, name: str) -> Qos:
+        return self.snapshot.slurm.constraints.qoses.get(name, Qos())
 
     @cached_property
     def _free_licenses(self) -> Counter[str]:

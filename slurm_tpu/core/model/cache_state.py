@@ -251,10 +251,10 @@ STALL_DEADLINE = 180
 
 
 class FirstInLine(Stored, frozen=True):
-    """The job that is first in line for a nodeset."""
+    """The job that is first in line for a nodeset or a pool."""
 
     job: int = 0  # its group; 0: each pending job has a reason to wait
-    since: float = 0  # when it was first seen beside enough free slices
+    since: float = 0  # when it was first seen beside enough free slices, or jobs to preempt
     nudged_at: float = 0
 
     def is_late(self, now: float) -> bool:
@@ -294,6 +294,7 @@ class CacheState(Stored, frozen=True):
     rollouts: dict[str, RolloutProgress] = {}  # by nodeset
     first_in_line: dict[str, FirstInLine] = {}  # by nodeset, for those with pending jobs
     precedence: dict[str, Precedence] = {}  # by the nodeset that is closed for it
+    preemptors: dict[str, FirstInLine] = {}  # by pool, if Slurm should preempt for its first job
     regroupings: dict[int, Regrouping] = {}  # by job group
 
     def projects_on(self, api: Api) -> frozenset[str]:

@@ -21,6 +21,12 @@ class Partition(Struct, frozen=True):
     min_nodes: int = 1
     tier: int = 1  # PriorityTier
     preemptible: bool = False  # its PreemptMode requeues or cancels a job
+    qos: str = ""
+
+
+class Qos(Struct, frozen=True):
+    preempts: frozenset[str] = frozenset()  # the QOSes whose jobs it may preempt
+    exempt_time: float | None = None  # its own PreemptExemptTime, in seconds
 
 
 class SlurmReservation(Struct, frozen=True):
@@ -38,7 +44,7 @@ class Constraints(Struct, frozen=True):
 
     reservations: tuple[SlurmReservation, ...] = ()
     free_licenses: dict[str, int] = {}
-    preempted_by_qos: dict[str, frozenset[str]] = {}  # the QOSes that each QOS may preempt
+    qoses: dict[str, Qos] = {}
 
 
 class TpuPartitions:

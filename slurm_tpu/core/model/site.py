@@ -72,6 +72,7 @@ class Site(Struct, frozen=True):
     controllers: tuple[Controller, ...] = ()  # the primary, then its backups
     port: int = 6817  # the first of SlurmctldPort
     preemption: Preemption = Preemption.NONE
+    exempt_time: float = 0  # PreemptExemptTime, in seconds
     conf_dir: str = "/etc/slurm"
     auth: str = "munge"  # or slurm, as in AuthType
     trust: Trust | None = None  # None: the key was not read

@@ -17,6 +17,7 @@ from prometheus_client.core import (
     Metric,
 )
 
+from slurm_tpu.core.jobs.stalls import Stall
 from slurm_tpu.core.model.cloud import FaultKind
 from slurm_tpu.core.model.events import Event, EventKind
 from slurm_tpu.core.model.slices import Failure, SliceState
@@ -82,10 +83,10 @@ class Textfile:
     name: str
     state: Folder
 
-    def publish(self, observed: PartialSnapshot, errors: int) -> None:
+    def publish(self, observed: PartialSnapshot, stalls: Sequence[Stall], errors: int) -> None:
         """Writes the textfile. If the counts cannot be saved, raises StateError after writing."""
         tally, save_error = self._count()
-        text = generate_latest(_Collector(observed, tally, errors))
+        text = generate_latest(_Collector(observed, stalls, tally, errors))
         try:
             # node_exporter reads it as a user of its own, and it names no user, job or node.
             self.folder.replace(self.name, text, PUBLIC)
@@ -114,8 +115,11 @@ class Textfile:
 
 
 class _Collector:
-    def __init__(self, observed: PartialSnapshot, tally: _Counters, errors: int) -> None:
+    def __init__(
+        self, observed: PartialSnapshot, stalls: Sequence[Stall], tally: _Counters, errors: int
+    ) -> None:
         self._observed = observed
+        self._stalled = {stall.nodeset for stall in stalls}
         self._tally = tally
         self._errors = errors
         self._config = observed.snapshot.config
@@ -144,8 +148,7 @@ class _Collector:
             unpriced[row.nodeset,] += row.hourly_cost is None
         fleet = self._observed.fleet
         breakers = {(n.name,): bool(fleet.breakers.cause(n)) for n in self._config.nodesets}
-        stalled = {stall.nodeset for stall in self._observed.stalls}
-        stalls = {(n.name,): n.name in stalled for n in self._config.nodesets}
+        stalls = {(n.name,): n.name in self._stalled for n in self._config.nodesets}
         notices = self._observed.snapshot.policy.paused
         paused = {(n.name,): n.name in notices for n in self._config.nodesets}
         unmanaged = {(): len(self._observed.unmanaged)}

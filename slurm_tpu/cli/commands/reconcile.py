@@ -173,9 +173,9 @@ def _publish(last: Round, errors: int) -> list[str]:
     config = last.snapshot.config
     path = Path(config.metrics_file or Path(config.log_dir, metrics.DEFAULT_FILE))
     folder, state = shared_folder(str(path.parent)), shared_folder(config.state_dir)
-    snapshot = structs.replace(last.snapshot, cache_state=last.plan.cache_state)
+    observed = PartialSnapshot(structs.replace(last.snapshot, cache_state=last.plan.cache_state))
     try:
-        metrics.Textfile(folder, path.name, state).publish(PartialSnapshot(snapshot), errors)
+        metrics.Textfile(folder, path.name, state).publish(observed, last.plan.stalls, errors)
     except StateError as error:
         return [str(error)]
     return []

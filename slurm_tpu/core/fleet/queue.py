@@ -116,7 +116,7 @@ class Queue:
         Jobs that ask for the same are listed together, so that only the first need be looked at.
         """
         alike = defaultdict(list)
-        ordered = sorted(filter(self.is_in_line, self.pending), key=self.place)
+        ordered = sorted(filter(self.is_in_line, self.pending), key=_place_among_alike)
         for job in {job.group: job for job in ordered}.values():
             parts = self.snapshot.slurm.index.pending(job.group) if job.het_leader else [job]
             if not job.het_leader or all(map(self.is_in_line, parts)):
@@ -165,14 +165,13 @@ class Queue:
             return False
         if job.awaits_licenses and not pools.of_pools(job.licenses):
             return False
-        free = self.snapshot.slurm.constraints.free_licenses
-        return all(n <= free.get(name, inf) for name, n in pools.of_site(job.licenses).items())
+        return not job.licenses or self._site_has_free(pools.of_site(job.licenses))
 
     def place(self, job: PendingJob) -> Turn:
         """Returns a key that sorts jobs as Slurm does. Priorities may all be equal."""
         preempts = self._qos(job.qos).preempts
         first = not job.reservation, -self._tier(job.partitions)
-        return Turn((*first, -job.priority, job.submitted_at, job.group), job.qos, preempts)
+        return Turn((*first, *_place_among_alike(job)), job.qos, preempts)
 
     def lacks_licenses(self, job: PendingJob) -> bool:
         """Returns whether other jobs have the pool's licenses that this job needs."""
@@ -211,6 +210,10 @@ class Queue:
         """Returns the jobs that have waited in vain for Slurm to preempt others."""
         waits = self.snapshot.cache_state.preemptors.values()
         return {each.job for each in waits if each.is_late(self.snapshot.now)}
+
+    def _site_has_free(self, licenses: dict[str, int]) -> bool:
+        free = self.snapshot.slurm.constraints.free_licenses
+        return all(count <= free.get(name, inf) for name, count in licenses.items())
 
     def _qos(self, name: str) -> Qos:
         return self.snapshot.slurm.constraints.qoses.get(name, Qos())
@@ -280,6 +283,11 @@ class Queue:
             ):
                 return False
         return True
+
+
+def _place_among_alike(job: PendingJob) -> tuple[float, ...]:
+    """Returns what orders jobs of one request, which share a QOS, partitions and a reservation."""
+    return -job.priority, job.submitted_at, job.group
 
 
 def _fits_nodelist(job: PendingJob, view: SliceView) -> bool:

@@ -148,7 +148,7 @@ def _shown_phase(view: SliceView) -> Phase:
 
 def _in_use(view: SliceView) -> SliceState | None:
     """Returns the slice's state if a job is on it, or if open hosts have lost their TPU."""
-    if view.known and not view.live and any(h.registered and not h.closing for h in view.hosts):
+    if any(h.registered and not h.closing for h in view.hosts) and view.known and not view.live:
         return SliceState.LOST
     return _state_in(Phase.RUNNING, view, busy=True) if view.occupied else None
 

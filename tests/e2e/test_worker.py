@@ -11,6 +11,8 @@ from slurm_tpu.worker.protocol import KIT
 from tests.support import scenes
 from tests.support.scenes import nodeset, srun, until
 
+pytestmark = pytest.mark.one_suite
+
 KEY_FILE = "/home/keys/munge.key"  # on a share that every container sees
 TOOLS = f"{images.REGISTRY}/tools"
 SITE_HOOK = """\

@@ -13,6 +13,8 @@ from slurm_tpu.sandbox.namespace import wait_for
 from slurm_tpu.slurm.client import SlurmClient
 from tests.slurm.sites import SMALL, LiveSite, config_text, nodeset
 
+pytestmark = pytest.mark.one_suite
+
 # The site's own node looks like one of ours, and the partition `all` has ours in it.
 SITE = """
 SelectType=select/cons_tres

@@ -14,7 +14,8 @@ CHECKOUT = Path(__file__).resolve().parents[2]
 SCRIPTS = CHECKOUT / "scripts"
 LONGEST = (
     *("test_blocks", "test_contract", "test_in_sandbox", "test_job_images", "test_notices"),
-    *("test_requeues", "test_restart", "test_sharing", "test_worker"),
+    *("test_node_settings", "test_parity", "test_requeues", "test_restart", "test_sharing"),
+    "test_worker",
 )
 
 

@@ -1,6 +1,7 @@
 """A site installs slurm-tpu: its own jobs run as before, and its first TPU runs one too."""
 
 import json
+import os
 from textwrap import dedent
 
 import pytest
@@ -73,9 +74,21 @@ class FreshSite(Sandbox):
         return [each["message"] for each in found if each["level"] != "ok"]
 
 
+@pytest.fixture
+def one_cpu():
+    """Linux 6.18 may refuse to mount a namespace that was made on another CPU than its parent."""
+    cpus = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, {min(cpus)})
+    yield
+    os.sched_setaffinity(0, cpus)
+
+
 @pytest.fixture(params=[*STYLES, *(pytest.param(t, marks=pytest.mark.long) for t in TEMPLATES)])
 def cluster(request, slurm_suite):
-    with FreshSite((STYLES | TEMPLATES)[request.param], slurm_suite) as sandbox:
+    style = (STYLES | TEMPLATES)[request.param]
+    if "job_container.conf" in style.files:
+        request.getfixturevalue("one_cpu")
+    with FreshSite(style, slurm_suite) as sandbox:
         sandbox.start_more_nodes()
         yield sandbox
 

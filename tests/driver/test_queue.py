@@ -130,6 +130,32 @@ def test_a_job_gets_more_chips_than_its_slices_have_if_its_licenses_ask_for_them
     assert started(behind) == []
 
 
+def fail_to_release(world, partition):
+    """The partition's first slice stays drained, with a TPU that only an admin can delete."""
+    world.start_job(partition, seconds=1)
+    world.control.inject("denied", "DeleteNode", times=None)
+    world.control.inject("denied", "DeleteQueuedResource", times=None)
+    world.scontrol("power_down", f"lab-{partition}-0")
+    world.advance(PATIENT["suspend_timeout"] + 60)
+    assert len(world.tpus()) == 1
+
+
+def test_the_last_chips_are_not_kept_for_a_slice_that_cannot_be_released(lab):
+    world = lab(small(3), chips=16)
+    fail_to_release(world, "small")
+    job = world.slurm.submit("small", 30)
+    world.until(lambda: job.state == "RUNNING", 60)
+
+
+def test_no_job_is_held_back_for_one_that_needs_a_slice_that_cannot_be_released(lab):
+    world = lab(small(3), tiny(8), chips=32)
+    fail_to_release(world, "small")
+    fill(world, "tiny", jobs=2, seconds=1000)
+    job, behind = world.slurm.submit("small", 30, slices=3), stream(world, "tiny")
+    world.until(lambda: len(started(behind)) == len(behind), 400)
+    assert job.state == "PENDING"
+
+
 def test_a_job_takes_the_slices_that_are_up_when_its_nodeset_opens(lab):
     world = lab(small(8), chips=16)
     ahead, do = fill(world, jobs=2), world.slurm.do

@@ -531,7 +531,7 @@ class World:
             elif host.address in self._keyless:
                 continue
             elif node in self.slurm.nodes.keys() - self.mute:
-                self._register(node, host, since)
+                self._register(node, host, since + BOOT_SECONDS)  # as `slurmd -b` reports
             del self._booting[host.id]
 
     def report(self, host, stage, error=""):

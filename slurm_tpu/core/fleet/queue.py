@@ -14,6 +14,7 @@ from slurm_tpu.core.model import pools
 from slurm_tpu.core.model.hosts import Host
 from slurm_tpu.core.model.jobs import Job, PendingJob
 from slurm_tpu.core.model.scheduling import Preemption, Qos, SlurmReservation
+from slurm_tpu.core.model.slices import WaitingOn
 from slurm_tpu.core.model.view import SliceView
 
 _ByNodeset = dict[str, list[SliceView]]
@@ -302,7 +303,8 @@ def _are_enough(views: list[SliceView], job: PendingJob) -> bool:
 
 def _is_in_service(view: SliceView) -> bool:
     """Returns whether the slice will take a job again with no admin's help."""
-    return view.in_slurm and not view.kept and not any(h.marked_by_admin for h in view.hosts)
+    is_held = view.kept or view.record.wait.on is WaitingOn.ADMIN
+    return view.in_slurm and not is_held and not any(h.marked_by_admin for h in view.hosts)
 
 
 def _is_free(host: Host) -> bool:

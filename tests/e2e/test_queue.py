@@ -27,13 +27,14 @@ PartitionName=urgent Nodes=lab-whole-0 OverSubscribe=EXCLUSIVE PriorityTier=5
 
 
 @contextmanager
-def pooled_site(new_sandbox, more=""):
+def pooled_site(new_sandbox, more="", **top):
     config = scenes.config(
         nodeset("small", "v6e-4", 4, capacity=POOLED),
         nodeset("large", "v5p-16", 1, capacity=POOLED),
         nodeset("whole", "v6e-8", 1, capacity=POOLED),
         nodeset("other", "v6e-4", 1, spot=True),
         pools={"big": 8},
+        **top,
     )
     with new_sandbox(config, slurm_conf=SITE + more) as sandbox:
         sandbox.cloud.add_reservation("sandbox", ZONE, "big", chips=8)
@@ -75,6 +76,10 @@ def started(sandbox, array):
 def restarts(sandbox, array):
     counts = sandbox.run("squeue", "-hr", "-tall", f"-j{array}", "-ORestartCnt").stdout
     return sum(map(int, counts.split()))
+
+
+def await_word(sandbox, node, field, word):
+    until(lambda: word in scenes.node_field(sandbox, node, field)[0], f"{word} in {node}'s {field}")
 
 
 def start_time(sandbox, job):
@@ -160,3 +165,15 @@ def test_a_job_on_several_partitions_runs_on_the_other_when_the_pool_is_full(san
     sandbox.run("scontrol", "update", "nodename=lab-other-0", "state=power_down")
     until(lambda: scenes.asleep(sandbox, "lab-other-0"), "the other slice to sleep")
     assert srun(sandbox, "-psmall,other", "hostname").stdout.split()[-1] == "lab-other-0"
+
+
+def test_a_slice_that_cannot_be_released_keeps_no_other_closed(new_sandbox):
+    with pooled_site(new_sandbox, timeouts={"suspend_timeout": 30}) as sandbox:
+        srun(sandbox, "-psmall", "-wlab-small-0", "true")
+        for method in ("DeleteNode", "DeleteQueuedResource"):
+            sandbox.cloud.inject("denied", method, times=None)
+        sandbox.run("scontrol", "update", "nodename=lab-small-0", "state=power_down")
+        await_word(sandbox, "lab-small-0", "Reason", "denied")
+        await_word(sandbox, "lab-small-0", "StateComplete", "powered_down")
+        sandbox.run("slurm-tpu", "reconcile", check=False)
+        scenes.await_job(sandbox, sbatch(sandbox, "true", "-psmall"))

@@ -10,7 +10,7 @@ from msgspec import structs
 
 from slurm_tpu.config.model import SlurmSettings
 from slurm_tpu.core.model.cache_state import CacheState, Phase, Program, Request, SliceRecord
-from slurm_tpu.core.model.slices import WaitingOn, all_slices
+from slurm_tpu.core.model.slices import all_slices
 from slurm_tpu.core.model.snapshot import SlurmSnapshot
 from slurm_tpu.core.plan import Plan
 from slurm_tpu.core.slice import unconfigured
@@ -248,8 +248,7 @@ class Waiter:
             return "not woken, as Slurm has its nodes drained, down or powering down"
         if record.phase is Phase.RUNNING:
             return self._why_still_up(name)
-        stuck = record.wait.blocked and record.wait.on in (WaitingOn.ADMIN, WaitingOn.API)
-        return record.wait.text if stuck else ""
+        return record.wait.text if record.wait.is_stuck else ""
 
     def _why_still_up(self, name: str) -> str:
         """Returns why a suspend has left the slice up, or "" if it has rightly left it to a job.

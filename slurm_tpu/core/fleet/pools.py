@@ -165,13 +165,13 @@ def _holders_among(pool: str, views: dict[str, SliceView], fleet: Fleet) -> list
 
 
 def _use_of(view: SliceView) -> Use:
-    hosts, jobs, wait = view.hosts, view.active_jobs, view.record.wait
+    hosts, jobs = view.hosts, view.active_jobs
     ending = bool(jobs) and all(job.state == "COMPLETING" for job in jobs)
     if view.wanted and not ending:
         return Use.BUSY
     if view.slice is None or view.slice.static or view.kept or not view.in_slurm:
         return Use.PINNED
-    if wait.blocked and wait.on in (WaitingOn.ADMIN, WaitingOn.API):
+    if view.record.wait.is_stuck:
         return Use.PINNED
     if any(host.closing or host.asleep for host in hosts):
         return Use.LEAVING

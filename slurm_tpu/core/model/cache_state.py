@@ -99,6 +99,11 @@ class Wait(Stored, frozen=True):
     text: str = ""  # the same in words, for display
     blocked: bool = False  # a release waits on something too slow for a process to stay for
 
+    @property
+    def is_stuck(self) -> bool:
+        """Returns whether a release is blocked by a fault that will not pass by itself."""
+        return self.blocked and self.on in (WaitingOn.ADMIN, WaitingOn.API)
+
 
 class FailureRecord(Stored, frozen=True):
     """Why a slice's last wake or run ended badly. It lasts until the slice wakes or runs again."""

@@ -21,9 +21,7 @@ def main() -> None:
         history.add(at, BUSY)
 
     def answer(question: Question) -> Answer:
-        return Answer(
-            BUSY, 0, [history.summary(p.start, p.end, p.points) for p in question.periods]
-        )
+        return Answer([history.summary(p.start, p.end, p.points) for p in question.periods])
 
     with tempfile.TemporaryDirectory() as folder:
         wanted = Link(trust.certificate, trust.ticket, False, [])

@@ -25,7 +25,7 @@ from slurm_tpu.slurm.site_conf import SiteConf, parse_lines
 _RENDER = "run `slurm-tpu render`, then restart slurmctld"
 _RESTART = "restart slurmctld"
 _PARTITION_KEYS = (
-    *("Nodes", "MinNodes", "MaxNodes", "OverSubscribe", "LLN"),
+    *("Nodes", "MinNodes", "MaxNodes", "OverSubscribe", "ExclusiveUser", "LLN"),
     *("Topology", "TRESBillingWeights"),
 )
 
@@ -181,6 +181,8 @@ def _partition_differences(target: Target, live: Live) -> Iterator[str]:
             continue
         if running.get("Exclusive") == "NODE":  # how the newest releases show it
             running["OverSubscribe"] = "EXCLUSIVE"
+        if nodeset.share_hosts and "Exclusive" in running:
+            running["ExclusiveUser"] = "YES" if running["Exclusive"] == "USER" else "NO"
         running.setdefault("Topology", "")
         if target.config.slurm.billing:
             running.setdefault("TRESBillingWeights", "")

@@ -177,6 +177,9 @@ def _other_topology(target: Target) -> Iterator[Finding]:
 def _linear_selection(target: Target) -> Iterator[Finding]:
     line = target.site.line("SelectType")
     linear = target.site.plugins("SelectType") == ["linear"]
+    if line and linear and (shared := [n.name for n in target.nodesets if n.share_hosts]):
+        message = f"select/linear gives every job whole nodes, so jobs cannot share {shared[0]}'s"
+        yield error_at(line, message, "remove share_hosts, or set SelectType=select/cons_tres")
     if line and linear and target.has_multi_host and target.version >= version.LINEAR_IS_FLAT:
         yield error_at(
             line,

@@ -283,6 +283,7 @@ NODESET = KeyedMapping(
             ListOf(resources.JOB_IMAGES, commas),
             "The images that --container may name, or REGISTRY/PATH/",
         ),
+        "share_hosts": Key(FLAG, "Give a job with --gres=tpu:1 one chip of a single-host type"),
         "node_count_static": Key(count(0, MAX_NODES), "Hosts that are always up"),
         "node_count_dynamic_max": Key(count(0, MAX_NODES), "Hosts that wake for jobs"),
         "preserve_tpu": Key(FLAG, "Stop an idle TPU instead of deleting it, where Google allows"),

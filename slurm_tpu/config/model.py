@@ -199,6 +199,7 @@ class Nodeset(Value, frozen=True, kw_only=True):
     keep_warm: KeepWarm = KeepWarm()
     job_images: tuple[str, ...] = ()  # what --container may name: images, or folders of them
     idle_jobs: IdleJobs = IdleJobs()
+    share_hosts: bool = False  # one user's jobs may have a chip each of one host
 
     @property
     def node_count(self) -> int:

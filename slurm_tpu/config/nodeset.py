@@ -27,6 +27,7 @@ from slurm_tpu.config.model import (
     Timeouts,
 )
 from slurm_tpu.config.shapes import Section
+from slurm_tpu.worker.protocol import TPU
 
 _TPU_DEVICES = r"/|/dev|/dev/accel.*|/dev/vfio.*"
 _PROBES = ("http", "tcp", "command")
@@ -94,6 +95,8 @@ def resolve_nodeset(section: Section, top: Inherited) -> tuple[Nodeset, dict[Sec
     _check_labels_and_metadata(section)
     capacity.check_nodeset(section, nodeset)
     _check_hosts_per_slice(section, nodeset)
+    if nodeset.share_hosts and accelerator.name and (obstacle := _obstacle_to_sharing(nodeset)):
+        section.refuse("share_hosts", obstacle, "remove one of the two")
     return nodeset, disks
 
 
@@ -149,6 +152,22 @@ def _check_hosts_per_slice(section: Section, nodeset: Nodeset) -> None:
         split = hosts != accelerator.hosts and Api.COMPUTE in accelerators.apis_serving(accelerator)
         fix = "remove it, or use only api: compute" if split else "remove it"
         section.refuse("hosts_per_slice", f"a {accelerator.name} has {hosts}", fix)
+
+
+def _obstacle_to_sharing(nodeset: Nodeset) -> str:
+    """Returns why jobs could not each have one chip of the nodeset's hosts, if they could not."""
+    accelerator = nodeset.accelerator
+    own_gres = (item.partition(":")[0] for item in nodeset.node_conf.get("Gres", "").split(","))
+    fixed = [key for key in ("OverSubscribe", "ExclusiveUser") if key in nodeset.partition_conf]
+    if accelerator.hosts > 1 or accelerator.chips == 1:
+        return f"needs a type with one host and several chips, and {accelerator.name} is not one"
+    if accelerator.generation not in accelerators.GENERATIONS:
+        return f"needs a type whose chips this release knows, and {accelerator.name} is not one"
+    if service := nodeset.tpu_service:
+        return f"has no chips to give out, as the service {service.name} has them all"
+    if TPU in own_gres:
+        return "must count the chips itself, and node_conf.Gres counts them too"
+    return f"sets {fixed[0]} itself, and partition_conf sets it too" if fixed else ""
 
 
 def _check_counts(section: Section, accelerator: Accelerator) -> None:

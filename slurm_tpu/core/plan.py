@@ -8,7 +8,7 @@ from collections.abc import Collection
 
 from msgspec import Struct, structs
 
-from slurm_tpu.core.fleet import placement, pools, precedence, rollouts, warm
+from slurm_tpu.core.fleet import failback, placement, pools, precedence, rollouts, sharing, warm
 from slurm_tpu.core.fleet.fleet import Fleet, benched_nodesets
 from slurm_tpu.core.fleet.pool_line import pool_lines
 from slurm_tpu.core.fleet.queue import Queue
@@ -142,6 +142,11 @@ def _decide_for_fleet(
     skipped = {snapshot.slices[name].nodeset.name for name in failed if name in snapshot.slices}
     with guard("keep_warm"):
         views = warm.choose_warm(views, queue, spare, skipped)
+    fleet.closed_slices = {}
+    with guard("shared hosts"):
+        fleet.closed_slices |= sharing.closures(queue)
+    with guard("the way back to earlier capacity"):
+        views = failback.choose(views, queue, spare)
     with guard("rollouts"):
         return rollouts.choose_replacements(views, fleet, skipped)
     return views

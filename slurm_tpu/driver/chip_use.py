@@ -11,7 +11,7 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 from msgspec import structs
 
 from slurm_tpu.core.model import labels
-from slurm_tpu.core.model.cache_state import CacheState, SliceRecord
+from slurm_tpu.core.model.cache_state import CacheState, Run, SliceRecord
 from slurm_tpu.core.model.cloud import CloudSlice
 from slurm_tpu.core.model.events import Event, EventKind, HostLogs
 from slurm_tpu.core.model.slices import host_run, nodeset_name
@@ -23,7 +23,7 @@ from slurm_tpu.hosts.deliveries import dial_interval
 from slurm_tpu.hosts.questions import Asked
 from slurm_tpu.state.chip_use import Collected, EndedRun
 from slurm_tpu.state.folder import StateError
-from slurm_tpu.worker.questions import Period
+from slurm_tpu.worker.questions import Period, Summary
 
 log = logging.getLogger(__name__)
 
@@ -55,11 +55,19 @@ class Collector:
         for event in (event for step in plan.steps.values() for event in step.events):
             self._note_end(event)
         records, slices = plan.cache_state.records, snapshot.slices
-        running = {name: r.last_job.id for name, r in records.items() if r.last_job.running}
-        self.readings = {n: each for n, each in self.readings.items() if running.get(n) == each.job}
+        running = {name: {run.id for run in r.runs} for name, r in records.items() if r.runs}
+        self.readings = {
+            name: {job: each for job, each in by_job.items() if job in running[name]}
+            for name, by_job in self.readings.items()
+            if name in running
+        }
         pause = dial_interval(sum(len(slices[name].hosts) for name in running if name in slices))
         waiting = {asked.slice for asked in self._asked}
-        waiting |= {n for n, each in self.readings.items() if abs(snapshot.now - each.at) < pause}
+        waiting.update(
+            name
+            for name, by_job in self.readings.items()
+            if any(abs(snapshot.now - each.at) < pause for each in by_job.values())
+        )
         due = {*self._ended, *(running.keys() - waiting)}
         scope = snapshot.policy.slices
         self._ask(snapshot, plan.cache_state, due if scope is None else due & scope)
@@ -92,8 +100,8 @@ class Collector:
 
     def _note_end(self, event: Event) -> None:
         if event.event is EventKind.JOB_ENDED:
-            last = self.readings.get(event.slice)
-            last = self.readings.pop(event.slice) if last and last.job == event.job else None
+            others = dict(self.readings.get(event.slice, {}))
+            last, self.readings[event.slice] = others.pop(event.job, None), others
             wants_logs = event.state not in _ENDED_WELL or bool(last and last.use.errors)
             self._ended[event.slice].append(EndedRun(event, wants_logs, last))
         elif event.event is EventKind.FAILED and event.started_at:
@@ -107,16 +115,17 @@ class Collector:
             record = state.records.get(name) or SliceRecord()
             tpu = _live_tpu(record, snapshot)
             if tpu and (addresses := _addresses(tpu)):
-                ended, job = tuple(self._ended.pop(name, ())), _running(record, tpu, snapshot)
-                asked = questions.periods(ended, job, len(addresses))
+                ended = tuple(self._ended.pop(name, ()))
+                running = tuple(_running(run, record, tpu, snapshot) for run in record.runs)
+                asked = questions.periods(ended, running, len(addresses))
                 periods |= dict.fromkeys(addresses.values(), asked)
-                drafts.append((name, ended, job, addresses))
+                drafts.append((name, ended, running, addresses))
             elif not tpu and (not record.tpu.ref or snapshot.cloud.knows(record.tpu.ref.location)):
                 lost += self._ended.pop(name, ())
         futures = self._ports.link.ask(periods, snapshot.site) if periods else {}
         batch = [
-            Asked(name, ended, job, {host: futures[at] for host, at in addresses.items()})
-            for name, ended, job, addresses in drafts
+            Asked(name, ended, running, {host: futures[at] for host, at in addresses.items()})
+            for name, ended, running, addresses in drafts
         ]
         self._asked += batch
         self._write([e for r in lost for e in questions.closing_events(r, {}, r.failure or _GONE)])
@@ -136,17 +145,19 @@ class Collector:
                 else:
                     again = structs.replace(run, tries=run.tries + 1, failure=answers.failure)
                     self._ended[asked.slice].append(again)
-            if job := asked.running:
-                last = self.readings.get(asked.slice)
-                last = (
-                    last
-                    if last and (last.job, last.started_at) == (job.job, job.started_at)
-                    else None
-                )
-                new = self.readings[asked.slice] = questions.reading(job, last, answers)
-                events += questions.new_errors(job, new.use, last)
+            for place, job in enumerate(asked.running, len(asked.ended)):
+                events += self._read(job, answers.about(place), answers.failure)
         if finished:
             self._write(events, list(filter(None, fetched)))
+
+    def _read(self, job: Event, hosts: dict[str, Summary], failure: str) -> list[Event]:
+        """Takes in a running job's new reading, and returns any new errors of its chips."""
+        by_job = self.readings.get(job.slice, {})
+        last = by_job.get(job.job)
+        last = last if last and last.started_at == job.started_at else None
+        new = questions.reading(job, last, hosts, failure)
+        self.readings[job.slice] = by_job | {job.job: new}
+        return questions.new_errors(job, new.use, last)
 
     def _write(self, events: Sequence[Event], fetched: Sequence[HostLogs] = ()) -> None:
         """Saves what has been learned. A failure costs only that, so it is no more than logged."""
@@ -183,11 +194,8 @@ def _addresses(tpu: CloudSlice) -> dict[str, str]:
     return dict(nodes) or {name: address for address, name in tpu.vms.items()}
 
 
-def _running(record: SliceRecord, tpu: CloudSlice, snapshot: Snapshot) -> Event | None:
-    """Returns an event that names the job which runs on the slice, if one does."""
-    job = record.last_job
-    if not job.running:
-        return None
+def _running(job: Run, record: SliceRecord, tpu: CloudSlice, snapshot: Snapshot) -> Event:
+    """Returns an event that names a job which runs on the slice."""
     return Event(
         time=snapshot.now,
         slice=tpu.ref.name,
@@ -200,4 +208,5 @@ def _running(record: SliceRecord, tpu: CloudSlice, snapshot: Snapshot) -> Event 
         type=tpu.accelerator_type,
         hosts=len(_addresses(tpu)),
         started_at=job.started_at or record.since,
+        one_chip=job.one_chip,
     )

@@ -21,6 +21,7 @@ from slurm_tpu.core.jobs.stalls import Stall
 from slurm_tpu.core.model.chips import STATES
 from slurm_tpu.core.model.cloud import FaultKind
 from slurm_tpu.core.model.events import Event, EventKind
+from slurm_tpu.core.model.jobs import Job
 from slurm_tpu.core.model.slices import Failure, SliceState
 from slurm_tpu.core.model.view import SliceView
 from slurm_tpu.reports import status
@@ -89,9 +90,11 @@ class _ChipSums(Struct):
     def known(self) -> int:
         return self.chips.total() - self.chips["unknown"]
 
-    def add(self, view: SliceView) -> None:
-        now, chips = view.chips_now, view.nodeset.accelerator.chips
-        self.chips.update(now.counts if now else {"unknown": chips})
+    def add(self, view: SliceView, job: Job) -> None:
+        now, chips = view.chips_now(job), view.nodeset.accelerator.chips
+        self.chips.update(
+            now.counts if now else {"unknown": 1 if view.has_one_chip(job) else chips}
+        )
         if now:
             self.duty += (now.duty_cycle or 0) * (now.unopened + now.idle + now.busy)
             self.unused_dollars += (
@@ -209,8 +212,8 @@ class _Collector:
         # With no job, a nodeset has zeros under no user's name, so that a sum is 0 and not absent.
         sums = defaultdict(_ChipSums, {(name, ""): _ChipSums() for name in self._nodesets})
         for view in self._observed.views:
-            if view.slice and (job := view.running_job):
-                sums[view.nodeset.name, self._user(job.user)].add(view)
+            for job in view.running_jobs if view.slice else ():
+                sums[view.nodeset.name, self._user(job.user)].add(view, job)
         idle = Counter(
             (job.nodeset, self._user(job.user)) for job in status.idle_jobs(self._observed)
         )

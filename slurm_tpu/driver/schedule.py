@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator
 
 from slurm_tpu.config.model import Config, Timeouts
 from slurm_tpu.core.model.cache_state import CacheState, Phase, Program, SliceRecord
+from slurm_tpu.core.model.labels import tier_of
 from slurm_tpu.core.model.pools import licenses
 from slurm_tpu.core.model.slices import WaitingOn, nodeset_name
 
@@ -72,17 +73,27 @@ def next_pass_due(state: CacheState, config: Config, last_pass: float) -> float:
     times = [cooldown.until for cooldown in state.cooldowns.values()] if state.exhausted else []
     times += (record.kept_until for record in state.records.values() if record.kept_until)
     times += (each.seen_at + _POOLS_EVERY for each in state.precedence.values())
-    times += [last_pass + _POOLS_EVERY] if _uses_pool(state, config) else []
+    times += [last_pass + _POOLS_EVERY] if _needs_watching(state, config) else []
     times += (each.set_aside_until for each in state.regroupings.values() if each.set_aside)
     times += (due for _, due in _warm_slices(state, config))
     return min(times, default=0)
 
 
-def _uses_pool(state: CacheState, config: Config) -> bool:
-    """Returns whether a pool has a slice up, on which small jobs could overtake a large one."""
-    bound = {nodeset.name for each in licenses(config) for nodeset in each.nodesets}
-    up = (name for name, record in state.records.items() if record.phase is Phase.RUNNING)
-    return bool(bound) and any(nodeset_name(config.cluster_name, name) in bound for name in up)
+def _needs_watching(state: CacheState, config: Config) -> bool:
+    """Returns whether a slice is up that a pass may have to close to new jobs.
+
+    Small jobs could overtake a large one in a pool or on a shared host, and the work on a later
+    tier has to go back.
+    """
+    contested = {nodeset.name for each in licenses(config) for nodeset in each.nodesets}
+    contested.update(each.name for each in config.nodesets if each.share_hosts)
+    first_tiers = {n.name: entry.kind for n in config.nodesets for entry in n.active_capacity[:1]}
+    for name, record in state.records.items():
+        if record.phase is Phase.RUNNING and record.tpu.ref:
+            nodeset, tier = nodeset_name(config.cluster_name, name), tier_of(record.tpu.entry)
+            if nodeset in contested or first_tiers.get(nodeset, tier) != tier:
+                return True
+    return False
 
 
 def _warm_slices(state: CacheState, config: Config) -> Iterator[tuple[str, float]]:

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from slurm_tpu.core.model.chips import ChipsNow, ChipUse, highest, mean
 from slurm_tpu.words import printable
-from slurm_tpu.worker.questions import Answer, Period, Summary
+from slurm_tpu.worker.questions import Period, Summary
 
 _MOST_ERRORS = 5
 _NO_METRICS = "libtpu has served no metrics for chips that a process held"
@@ -35,7 +35,7 @@ def summed(period: Period, chips: int, hosts: Mapping[str, Summary], why_unknown
     )
 
 
-def counted(chips: int, answers: list[Answer], all_answered: bool) -> ChipsNow:
+def counted(chips: int, answers: list[Summary], all_answered: bool) -> ChipsNow:
     samples = [answer.sample for answer in answers]
     known = sum(each.unopened + each.idle + each.busy for each in samples)
     return ChipsNow(

@@ -105,7 +105,7 @@ def _is_stale(host: _Host, now: float) -> bool:
 
 def _is_asked_about_chips(tpu: CloudSlice, record: SliceRecord) -> bool:
     """Returns whether its hosts get the questions about a job's chips, which deliver as well."""
-    return tpu.live and record.last_job.running and record.phase is not Phase.WAKING
+    return tpu.live and bool(record.runs) and record.phase is not Phase.WAKING
 
 
 def _is_due(host: _Host, record: SliceRecord, host_count: int, now: float) -> bool:

@@ -136,6 +136,7 @@ def _worker_settings(
         includes=_includes(site.includes, nodeset),
         power_off_after=0,
         job_images=bool(nodeset.job_images),
+        share_hosts=nodeset.share_hosts,
     )
 
 

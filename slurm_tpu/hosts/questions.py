@@ -37,7 +37,7 @@ class Asked:
 
     slice: str
     ended: tuple[EndedRun, ...]
-    running: Event | None  # names the job that runs, with the question's time
+    running: tuple[Event, ...]  # each names a job that runs, with the question's time
     hosts: dict[str, Future[Outcome]]
 
     def answers(self) -> Answers:
@@ -48,19 +48,20 @@ class Asked:
         )
 
 
-def periods(ended: tuple[EndedRun, ...], running: Event | None, hosts: int) -> list[Period]:
+def periods(ended: tuple[EndedRun, ...], running: tuple[Event, ...], hosts: int) -> list[Period]:
     """Returns what to ask each host about. The logs of a large slice are cut shorter."""
     size = min(LOG_BYTES, _LOG_BYTES_A_SLICE // (hosts * len(LOG_NAMES)))
     with_logs = [run for run in ended if run.wants_logs][-_LOGS_A_QUESTION:]
     found = [_period(run.event, size if run in with_logs else 0) for run in ended]
-    return [*found, _period(running, 0)] if running else found
+    return [*found, *(_period(job, 0) for job in running)]
 
 
-def reading(running: Event, last: Reading | None, answers: Answers) -> Reading:
-    """Returns the new reading of the job that runs. `last` is its reading before."""
-    use = _use(running, last, answers.about(-1), answers.failure)
-    chips = chips_of(running.type, running.hosts)
-    now = chip_use.counted(chips, list(answers.by_host.values()), not answers.failure)
+def reading(
+    running: Event, last: Reading | None, hosts: dict[str, Summary], failure: str
+) -> Reading:
+    """Returns the new reading of a job that runs. `last` is its reading before."""
+    use = _use(running, last, hosts, failure)
+    now = chip_use.counted(_chips(running), list(hosts.values()), not failure)
     return Reading(running.job, running.started_at, running.time, use, now)
 
 
@@ -90,7 +91,12 @@ def _period(event: Event, log_bytes: int) -> Period:
     start = min(event.started_at or event.time, event.time)
     is_job = log_bytes and event.event is EventKind.JOB_ENDED
     points = points_for(event.time - start)
-    return Period(start, event.time, points, log_bytes, _uid(event.user) if is_job else None)
+    uid, job = _uid(event.user) if is_job else None, event.job if event.one_chip else 0
+    return Period(start, event.time, points, log_bytes, uid, job)
+
+
+def _chips(event: Event) -> int:
+    return 1 if event.one_chip else chips_of(event.type, event.hosts)
 
 
 def _uid(user: str) -> int | None:
@@ -102,7 +108,7 @@ def _uid(user: str) -> int | None:
 
 def _use(event: Event, last: Reading | None, hosts: dict[str, Summary], failure: str) -> ChipUse:
     """Returns what the hosts say of the run, or else the last reading if that knew more."""
-    period, chips = _period(event, 0), chips_of(event.type, event.hosts)
+    period, chips = _period(event, 0), _chips(event)
     use = chip_use.summed(period, chips, hosts, failure)
     if last is None or last.use.known <= use.known or (not failure and last.at > event.time):
         return use
@@ -111,4 +117,4 @@ def _use(event: Event, last: Reading | None, hosts: dict[str, Summary], failure:
 
 def _about(event: Event, kind: EventKind) -> Event:
     """Returns an event of that kind, with the other's time, slice and job."""
-    return structs.replace(event, event=kind, cause="", state="", exit="")
+    return structs.replace(event, event=kind, cause="", state="", exit="", beside=())

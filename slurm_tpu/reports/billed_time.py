@@ -52,6 +52,8 @@ _SIGNS_OF_LIFE = (
     EventKind.REPAIRING,
     EventKind.STAGE,
     EventKind.KEPT,
+    EventKind.EARLIER_FREE,
+    EventKind.EARLIER_FULL,
 )
 _REMOVALS = (EventKind.STOP, EventKind.DELETE, EventKind.WITHDRAW)
 _LOSSES = (EventKind.PREEMPTED, EventKind.TERMINATED, EventKind.BROKEN)
@@ -79,6 +81,8 @@ class BilledSpan(Struct, frozen=True):
     payer: Event  # names the job, the user and the account
     warm: bool = False  # keep_warm is charged for it instead
     use: ChipUse | None = None  # of the run that it is part of
+    share: float = 1  # of the TPU, where jobs share a host
+    avoidable: bool = False  # an earlier capacity entry had room for the TPU
 
 
 @dataclass
@@ -129,6 +133,8 @@ class UsageLine(Struct, frozen=True):
     chip_use: dict[str, float] = {}  # the chip-hours of `running`, by the chips' state
     unused_cost: float | None = None  # of the unopened and idle ones; None if that is unknown
     known_unused_cost: float = 0
+    avoidable_chip_hours: float = 0  # on a later capacity entry, while an earlier one had room
+    avoidable_cost: float | None = 0
 
 
 class JobLine(UsageLine, frozen=True):
@@ -186,7 +192,7 @@ def charges(tpus: Iterable[BilledTpu], window: Window) -> Iterator[Charge]:
         for span in tpu.spans:
             if _priced_for(span.payer) == _priced_for(tpu.first):
                 price = span.payer.price
-            if chip_hours := chips * window.hours(span.start, span.end):
+            if chip_hours := chips * span.share * window.hours(span.start, span.end):
                 yield Charge(span, chip_hours, None if price is None else price * chip_hours)
 
 
@@ -223,6 +229,8 @@ def summed(name: str, charged: Sequence[Charge]) -> UsageLine:
     chip_use, unused_costs = _chip_use(charged)
     known_unused = round(sum(filter(None, unused_costs), 0.0), 6)
     is_unknown = None in unused_costs or (chip_use["unknown"] and not unused_costs)
+    avoidable = [each for each in charged if each.span.avoidable]
+    avoidable_costs = [each.cost for each in avoidable]
     return UsageLine(
         name=name,
         chip_hours={key: round(each, 6) for key, each in hours.items()},
@@ -232,6 +240,10 @@ def summed(name: str, charged: Sequence[Charge]) -> UsageLine:
         chip_use={state: round(each, 6) for state, each in chip_use.items()},
         unused_cost=None if is_unknown else known_unused,
         known_unused_cost=known_unused,
+        avoidable_chip_hours=round(sum((each.chip_hours for each in avoidable), 0.0), 6),
+        avoidable_cost=(
+            None if None in avoidable_costs else round(sum(filter(None, avoidable_costs), 0.0), 6)
+        ),
     )
 
 
@@ -280,7 +292,7 @@ class _BillingState:
 
     def _reset(self) -> None:
         self._payer: Event | None = None  # the last event charged up to
-        self._job: int | None = None
+        self._jobs: dict[int, Event] = {}  # the start of each that runs
         self._leaks_at = inf
         self._repairing = False
         self._removed = False  # a stop or delete was sent, and may yet turn out to have failed
@@ -293,7 +305,7 @@ class _BillingState:
             or event.failure in (Failure.PREEMPTED, Failure.LOST)
         ):
             self._end(event)
-        elif kind in _ASKS or (kind in _COMING and self._job is None):
+        elif kind in _ASKS or (kind in _COMING and not self._jobs):
             self._close_tpu()
             self._booting = True
         elif kind is EventKind.REQUESTED:
@@ -303,7 +315,7 @@ class _BillingState:
         elif kind in _REMOVALS or (kind is EventKind.ERROR and self._removed):
             self._charge(event)
             # What is deleted under a job is a second TPU of the same name.
-            self._removed = self._job is None
+            self._removed = not self._jobs
         elif kind in _UP or (kind in _SIGNS_OF_LIFE and not self._removed):
             self._charge(event)
             self._update_activity(event)
@@ -329,12 +341,14 @@ class _BillingState:
         if kind in (EventKind.REGISTERED, EventKind.JOB_STARTED):
             self._booting, self._leaks_at = False, inf
         if kind is EventKind.JOB_STARTED:
-            self._job = event.job
-        elif kind is EventKind.JOB_ENDED and self._job in (None, event.job):
-            self._job, self._booting = None, False
+            beside = {job: start for job, start in self._jobs.items() if job in event.beside}
+            self._jobs = beside | {event.job: event}
+        elif kind is EventKind.JOB_ENDED and not self._is_late(event):
+            self._jobs.pop(event.job, None)
+            self._booting = False
             self._leaks_at = max(self._leaks_at, event.time + RELEASE_ALLOWANCE)
         elif kind is EventKind.ORPHANED:
-            self._job, self._leaks_at = None, min(self._leaks_at, event.time)
+            self._jobs, self._leaks_at = {}, min(self._leaks_at, event.time)
         elif kind in (EventKind.RELEASING, EventKind.FAILED):
             self._leaks_at = min(self._leaks_at, event.time + RELEASE_ALLOWANCE)
         elif kind is EventKind.KEPT:
@@ -372,10 +386,14 @@ class _BillingState:
 
     def _charge(self, event: Event) -> None:
         self._charge_until(event.time)
-        # The end of one job may be written after the start of the next.
-        late = event.event is EventKind.JOB_ENDED and self._job not in (None, event.job)
-        if not late:
+        if not self._is_late(event):
             self._payer = event
+
+    def _is_late(self, event: Event) -> bool:
+        """Returns whether this is the end of one job, written after the start of the next."""
+        return (
+            event.event is EventKind.JOB_ENDED and bool(self._jobs) and event.job not in self._jobs
+        )
 
     def _charge_until(self, end: float) -> None:
         tpu, payer = self._tpu, self._payer
@@ -384,13 +402,28 @@ class _BillingState:
         if self._repairing:
             return
         start = max(payer.time, tpu.spans[-1].end if tpu.spans else -inf)
-        if self._job is not None:
+        if self._jobs:
             parts = [(start, end, Activity.RUNNING)]
         else:
             turn = min(max(self._leaks_at, start), end)
             waiting = Activity.BOOTING if self._booting else Activity.IDLE
             parts = [(start, turn, waiting), (turn, end, Activity.LEAKED)]
-        tpu.spans += [BilledSpan(*part, payer) for part in parts if part[1] > part[0]]
+        spans = [BilledSpan(*p, payer, avoidable=payer.earlier_free) for p in parts if p[1] > p[0]]
+        is_shared = len(self._jobs) > 1 or any(job.one_chip for job in self._jobs.values())
+        tpu.spans += _shares(spans[0], self._jobs.values()) if spans and is_shared else spans
+
+
+def _shares(span: BilledSpan, starts: Collection[Event]) -> Iterator[BilledSpan]:
+    """Yields the span in equal shares for the jobs on a shared host.
+
+    A job's own chip is running time. The rest of its share is for chips that had no job.
+    """
+    share = 1 / len(starts)
+    for job in starts:
+        own = min(share, 1 / chips_of(job.type, job.hosts)) if job.one_chip else share
+        yield structs.replace(span, payer=job, share=own)
+        if own < share:
+            yield structs.replace(span, payer=job, share=share - own, activity=Activity.IDLE)
 
 
 def _warm_periods(events: Iterable[Event]) -> Iterator[tuple[float, float]]:

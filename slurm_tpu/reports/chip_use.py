@@ -1,6 +1,6 @@
 """What reports say of chips: a job's use of them over all its runs, and the jobs that use none."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from math import ceil
 
 from msgspec import Struct, structs
@@ -11,7 +11,7 @@ from slurm_tpu.core.model.chips import (
     CURRENT_FOR,
     MOST_POINTS,
     ChipUse,
-    Reading,
+    Readings,
     Series,
     highest,
     mean,
@@ -59,13 +59,11 @@ class IdleJob(Struct, frozen=True):
         return f"job {self.job_name} of {self.user} {unused}{cost}{fate}"
 
 
-def running_summaries(
-    readings: Mapping[str, Reading], cached: CacheState, now: float
-) -> Iterator[Event]:
+def running_summaries(readings: Readings, cached: CacheState, now: float) -> Iterator[Event]:
     """Yields, for each job that runs, the CHIP_USE event that it would get if it ended now."""
-    for name, reading in readings.items():
-        job = cached.records[name].last_job if name in cached.records else None
-        if job and job.running and job.id == reading.job:
+    runs = ((name, run) for name, record in cached.records.items() for run in record.runs)
+    for name, job in runs:
+        if reading := readings.get(name, {}).get(job.id):
             use, chips = reading.use, sum(reading.now.counts.values())
             if now >= reading.at + CURRENT_FOR:
                 use = until_end(use, now - reading.started_at, chips, NOT_ASKED)

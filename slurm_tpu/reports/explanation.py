@@ -11,7 +11,14 @@ from msgspec import Struct, structs
 
 from slurm_tpu.core.jobs.stalls import Stall
 from slurm_tpu.core.model.events import Event, EventKind, HostLogs
-from slurm_tpu.core.model.jobs import Job, PendingJob, QueuedJob, share_a_task, tasks_before
+from slurm_tpu.core.model.jobs import (
+    NO_TIME_LIMIT,
+    Job,
+    PendingJob,
+    QueuedJob,
+    share_a_task,
+    tasks_before,
+)
 from slurm_tpu.core.model.slices import SliceState, WaitingOn
 from slurm_tpu.core.model.view import SliceView
 from slurm_tpu.core.slice.failing import launch_failure
@@ -47,7 +54,6 @@ _OUTLOOKS = {
 _WAKES = 20  # the usual wake is the median of this many
 _BLOCKS = 16  # how many of the event log's newest blocks are searched for them
 _NAMED = 5  # jobs in one sentence
-_NO_LIMIT = 300 * 86400  # Slurm ends a job with no time limit after a year
 
 
 class SliceOutlook(Struct, frozen=True):
@@ -281,7 +287,8 @@ def _story_of_jobs(
     events = [*events, *(each for each in running if each.job in ids)]
     histories = history.by_slice(events)
     entries = _merged(
-        history.entries_of_jobs(history.timeline(s, now), ids) for s in histories.values()
+        history.entries_of_jobs(history.timeline(history.as_seen_by(ids, each), now), ids)
+        for each in histories.values()
     )
     own = [event for each in histories.values() for event in each if event.job in ids]
     charged = [each for each in _charges(histories, observed) if each.span.payer.job in ids]
@@ -294,7 +301,9 @@ def _story_of_jobs(
         cost=job_cost(ids, charged),
         ends=_ends(own),
         chip_use=chip_use.of_job(own, sum(each.chip_hours for each in unsummed) * HOUR),
-        hourly_cost=status.total_hourly_cost([view for view in views if view.running_job]),
+        hourly_cost=status.jobs_hourly_cost(
+            [view for view in views for job in view.running_jobs if job.id in ids]
+        ),
     )
     if awaited:
         candidates = (v for v in observed.views if v.slice and v.nodeset.name in awaited)
@@ -419,7 +428,7 @@ def _usual_wakes(
 
 
 def _holder(job: Job, now: float) -> JobAhead:
-    limited = job.running and 0 < job.ended_at - now < _NO_LIMIT
+    limited = job.running and 0 < job.ended_at - now < NO_TIME_LIMIT
     left = round(job.ended_at - now) if limited else None
     return JobAhead(job.squeue_id, job.state, job.user, left)
 

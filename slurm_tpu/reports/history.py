@@ -14,8 +14,6 @@ from slurm_tpu.core.model.events import Event, EventKind
 from slurm_tpu.core.model.slices import WaitingOn
 from slurm_tpu.words import printable
 
-# After one of these, what came before no longer affects a slice's bill.
-_FRESH_STARTS = (EventKind.JOB_STARTED, EventKind.RELEASED)
 # Seconds by which the order written may differ from that of the events' times.
 _DISORDER = 2 * 3600
 _NODE = re.compile(r"(.+)-([0-9]{1,9})")
@@ -89,6 +87,8 @@ _WORDS = {
     EventKind.REGISTERED: "every host has registered",
     EventKind.JOB_STARTED: "job {job} of {user} started",
     EventKind.JOB_ENDED: "job {job} ended{outcome}",
+    EventKind.EARLIER_FREE: "an earlier capacity entry has room",
+    EventKind.EARLIER_FULL: "no earlier capacity entry has room",
     EventKind.CHIP_ERROR: "libtpu reported an error",
     EventKind.IDLE_JOB: "job {job}",
     EventKind.FAILED: "failed ({failure})",
@@ -236,6 +236,19 @@ def last_wake(entries: Sequence[Entry]) -> list[Entry]:
     return list(entries[start:])
 
 
+def as_seen_by(jobs: Collection[int], events: Iterable[Event]) -> list[Event]:
+    """Returns a slice's events as if these jobs had had its shared host to themselves."""
+    seen = []
+    for event in events:
+        own = next((job for job in (event.job, *event.beside) if job in jobs), None)
+        is_of_one_job = event.one_chip or event.event is EventKind.IDLE_JOB
+        if own == event.job or (own is None and not event.one_chip):
+            seen.append(event)
+        elif own and not is_of_one_job:
+            seen.append(structs.replace(event, job=own, job_name=""))
+    return seen
+
+
 def entries_of_jobs(entries: Sequence[Entry], jobs: Collection[int]) -> list[Entry]:
     """Returns these jobs' entries, up to each release, WARM or trouble that came after the job.
 
@@ -290,13 +303,27 @@ def has_host(slice_name: str, hosts: int, node: str) -> bool:
 
 
 def _until_fresh_starts(slices: set[str], segments: Iterable[Segment]) -> Iterator[list[Event]]:
-    """Yields each segment's events, leaving out a slice once it has had one of _FRESH_STARTS."""
+    """Yields each segment's events, leaving out a slice once it has had a fresh start."""
     for segment in segments:
         if not slices:
             return
         events = segment.events(slices)
-        slices = slices - {event.slice for event in events if event.event in _FRESH_STARTS}
+        slices = slices - {event.slice for event in events if _is_fresh_start(event)}
         yield events
+
+
+def _is_fresh_start(event: Event) -> bool:
+    """Returns whether what came before the event no longer affects its slice's bill."""
+    return event.event is EventKind.RELEASED or (
+        event.event is EventKind.JOB_STARTED and not event.beside
+    )
+
+
+def _ends_step(step: Event, later: Event) -> bool:
+    """Returns whether an event ends a step that lasts. Jobs on a shared host end only their own."""
+    is_neighbours = step.one_chip and later.one_chip and later.job != step.job
+    goes_on = is_neighbours and (later.event is EventKind.JOB_ENDED or step.job in later.beside)
+    return later.event in _ENDED_BY[step.event] and not goes_on
 
 
 def _may_have_ended(job: Entry, trouble: Entry) -> bool:
@@ -312,7 +339,7 @@ def _started_afresh(events: list[Event]) -> set[str]:
     return {
         event.slice
         for event in events
-        if event.event in _FRESH_STARTS or (event.event is EventKind.REGISTERED and event.job)
+        if _is_fresh_start(event) or (event.event is EventKind.REGISTERED and event.job)
     }
 
 
@@ -347,9 +374,9 @@ def _entry(events: Sequence[Event], at: int, now: float) -> Entry:
     event, seconds, ongoing = events[at], None, False
     if event.event in _REMOVALS and event.cause == _last_failure(events, at):
         event = structs.replace(event, cause="")
-    if enders := _ENDED_BY.get(event.event):
+    if event.event in _ENDED_BY:
         later = (events[index] for index in range(at + 1, len(events)))
-        end = next((other.time for other in later if other.event in enders), None)
+        end = next((other.time for other in later if _ends_step(event, other)), None)
         seconds, ongoing = round((now if end is None else end) - event.time, 3), end is None
     return Entry(
         time=event.time,

@@ -14,7 +14,7 @@ from slurm_tpu.worker.questions import LOG_NAMES
 
 _OF_THE_SLICE = (
     *("slice", "nodeset", "hosts", "state", "slurm", "cache", "cloud", "type", "zone", "tier"),
-    *("age", "hourly_cost", "leaked_tpus", "api"),
+    *("age", "hourly_cost", "leaked_tpus", "api", "earlier_free_for"),
 )
 
 
@@ -74,7 +74,8 @@ def _row_for(row: StatusRow, viewer: Viewer) -> StatusRow:
     if viewer.owns(row.user):
         return row
     if not viewer.hides_jobs:
-        return structs.replace(row, chips=None, why_unknown="")
+        sharing = tuple(structs.replace(job, chips=None) for job in row.sharing)
+        return structs.replace(row, chips=None, why_unknown="", sharing=sharing)
     fields = {name: getattr(row, name) for name in _OF_THE_SLICE}
     return StatusRow(**fields, job=None, user="", detail="", disagreements=())
 

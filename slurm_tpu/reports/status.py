@@ -18,11 +18,12 @@ from slurm_tpu.core.model.chips import CURRENT_FOR, ChipsNow
 from slurm_tpu.core.model.cloud import TpuState
 from slurm_tpu.core.model.hosts import RENDER_AGAIN, Host
 from slurm_tpu.core.model.inventory import unmanaged_warning
+from slurm_tpu.core.model.jobs import Job
 from slurm_tpu.core.model.slices import Failure, SliceState, WaitingOn, nodeset_name
 from slurm_tpu.core.model.view import SliceView, serves
 from slurm_tpu.core.slice.states import deadline, recorded_state_of, state_of
 from slurm_tpu.errors import UsageError
-from slurm_tpu.reports.billed_time import chips_of
+from slurm_tpu.reports.billed_time import HOUR, chips_of
 from slurm_tpu.reports.chip_use import NOT_ASKED, IdleJob
 from slurm_tpu.reports.partial_snapshot import CACHE, CLOUD, SLURM, PartialSnapshot
 from slurm_tpu.worker.protocol import PREFIX
@@ -32,6 +33,15 @@ UNKNOWN = "unknown"
 # The cache follows Slurm and the cloud by up to a reconcile pass, which is no disagreement.
 _LAG = 60
 _NAMED = 6  # holders in one sentence
+
+
+class SharingJob(Struct, frozen=True):
+    """A job that has one chip of a shared host."""
+
+    job: int
+    job_name: str  # as squeue shows it
+    chips: ChipsNow | None
+    hourly_cost: float | None  # its share of the host's, while it runs
 
 
 class StatusRow(Struct, frozen=True):
@@ -60,6 +70,8 @@ class StatusRow(Struct, frozen=True):
     job_name: str = ""  # its job's id as squeue shows it: 17, 17+1 or 17_3
     chips: ChipsNow | None = None  # while a job runs, if its hosts have been asked lately
     why_unknown: str = ""  # why some of that job's chips are
+    sharing: tuple[SharingJob, ...] = ()  # each job, where they share the host
+    earlier_free_for: float | None = None  # seconds for which an earlier entry has had room for it
 
 
 class SliceFigures(Struct, frozen=True):
@@ -129,7 +141,7 @@ def idle_jobs(observed: PartialSnapshot) -> Iterator[IdleJob]:
     warnings, now = observed.snapshot.cache_state.idle_warnings, observed.snapshot.now
     for each in idle.allocations(observed.views, observed.fleet):
         if each.is_idle:
-            job, cost = each.job, total_hourly_cost(each.views)
+            job, cost = each.job, jobs_hourly_cost(each.views)
             due = each.cancel_at(warnings.get(job.group, now)) if each.cancel_after else None
             nodeset = _nodeset_of(each.views[0])
             yield IdleJob(job.id, job.squeue_id, job.user, nodeset, each.unused_for, cost, due)
@@ -184,6 +196,7 @@ def row(view: SliceView, observed: PartialSnapshot) -> StatusRow:
     ref = cloud_slice.ref if cloud_slice else record.tpu.ref
     nodeset = view.slice.nodeset if view.slice else None
     wanted_type = nodeset.accelerator.name if nodeset else ""
+    since = record.tpu.earlier_free_since
     return StatusRow(
         slice=view.name,
         nodeset=_nodeset_of(view),
@@ -208,8 +221,10 @@ def row(view: SliceView, observed: PartialSnapshot) -> StatusRow:
         failure=record.failed_by,
         api=ref.api if ref else None,
         job_name=next((each.name for each in view.active_jobs), "") or str(job or ""),
-        chips=view.chips_now,
-        why_unknown=_why_unknown(view),
+        chips=next(map(view.chips_now, view.running_jobs), None),
+        why_unknown=next(filter(None, (_why_unknown(view, j) for j in view.running_jobs)), ""),
+        sharing=tuple(_sharing(view, j) for j in view.active_jobs if view.has_one_chip(j)),
+        earlier_free_for=round(view.now - since, 1) if since and view.live else None,
     )
 
 
@@ -222,6 +237,22 @@ def pools_of(nodesets: Collection[str], observed: PartialSnapshot) -> list[PoolR
     chosen = (each for each in observed.snapshot.config.nodesets if each.name in nodesets)
     names = dict.fromkeys(pool for each in chosen for pool in each.pool_order if pool)
     return [_pool_row(name, observed) for name in names]
+
+
+def avoidable_summary(shown: list[StatusRow]) -> str:
+    """Returns a sentence on the slices that an earlier capacity entry has room for, if any."""
+    later = [each for each in shown if each.earlier_free_for is not None]
+    if not later:
+        return ""
+    tiers = " and ".join(dict.fromkeys(each.tier for each in later))
+    text = (
+        f"{words.count(len(later), 'slice')} on {tiers}, though an earlier capacity entry has room"
+    )
+    if any(each.hourly_cost is None for each in later):
+        return text
+    hourly = sum(each.hourly_cost or 0 for each in later)
+    spent = sum((each.hourly_cost or 0) * (each.earlier_free_for or 0) / HOUR for each in later)
+    return f"{text}: {words.dollars(hourly)} an hour, and {words.dollars(spent)} so far"
 
 
 def pool_summary(pool: PoolRow) -> str:
@@ -286,7 +317,7 @@ def _job(view: SliceView, observed: PartialSnapshot) -> tuple[int | None, str]:
     if (
         SLURM in observed.missing
         and record.last_job.id
-        and (record.last_job.running or record.phase is Phase.WAKING)
+        and (record.runs or record.phase is Phase.WAKING)
     ):
         return record.last_job.id, record.last_job.user
     return next(((job.id, job.user) for job in view.active_jobs), (None, ""))
@@ -338,12 +369,15 @@ def _age(view: SliceView) -> float | None:
     return round(max(0, view.now - since), 1) if since else None
 
 
-def _why_unknown(view: SliceView) -> str:
-    if view.reading and view.chips_now:
-        return view.reading.use.why_unknown if view.chips_now.unknown else ""
-    job = view.running_job
-    is_overdue = job and view.now > job.started_at + CURRENT_FOR
-    return NOT_ASKED if is_overdue else ""
+def _why_unknown(view: SliceView, job: Job) -> str:
+    if (reading := view.reading(job)) and view.chips_now(job):
+        return reading.use.why_unknown if reading.now.unknown else ""
+    return NOT_ASKED if view.now > job.started_at + CURRENT_FOR else ""
+
+
+def _sharing(view: SliceView, job: Job) -> SharingJob:
+    cost = jobs_hourly_cost([view]) if job.running else 0
+    return SharingJob(job.id, job.squeue_id, view.chips_now(job), cost)
 
 
 def _recorded_cost(view: SliceView) -> float | None:
@@ -356,10 +390,11 @@ def _recorded_cost(view: SliceView) -> float | None:
     return hourly_price(config, accelerator.name, tier, tpu.ref.zone, accelerator.chips)
 
 
-def total_hourly_cost(views: list[SliceView]) -> float | None:
-    """Returns the slices' cost together, or None if there is none or one's cost is unknown."""
-    costs = list(map(hourly_cost, views))
-    return sum(filter(None, costs)) if costs and None not in costs else None
+def jobs_hourly_cost(views: list[SliceView]) -> float | None:
+    """Returns what one running job on each of the slices pays, or None if none does or is known."""
+    shares = [(hourly_cost(view), len(view.running_jobs)) for view in views]
+    known = [cost / jobs for cost, jobs in shares if cost is not None]
+    return sum(known) if len(known) == len(shares) > 0 else None
 
 
 def hourly_cost(view: SliceView) -> float | None:

@@ -183,10 +183,10 @@ def _pool_usage(
     in_jobs = held.copy()
     for bill in bills:
         holdings = list(_holdings(bill, window.until))
-        for holding, start, end, is_job in _periods(holdings, bill):
+        for holding, start, end, job_share in _periods(holdings, bill):
             if period := periods.get(holding.pool):
-                chips = chips_of(holding.first.type, holding.first.hosts)
-                (in_jobs if is_job else held)[holding.pool] += chips * period.hours(start, end)
+                chips = chips_of(holding.first.type, holding.first.hosts) * (job_share or 1)
+                (in_jobs if job_share else held)[holding.pool] += chips * period.hours(start, end)
     return [
         _shares(name, pool.chips, periods[name], held[name], in_jobs[name])
         for name, pool in config.pools.items()
@@ -223,13 +223,13 @@ def _holdings(bill: SliceBill, until: float) -> Iterator[_Holding]:
 
 def _periods(
     holdings: Sequence[_Holding], bill: SliceBill
-) -> Iterator[tuple[_Holding, float, float, bool]]:
-    """Yields the start and end of each holding, then of each job, with whether it is a job's."""
-    yield from ((holding, holding.first.time, holding.end, False) for holding in holdings)
+) -> Iterator[tuple[_Holding, float, float, float]]:
+    """Yields the start and end of each holding, then of each job, with the job's share or 0."""
+    yield from ((holding, holding.first.time, holding.end, 0) for holding in holdings)
     starts = [holding.first.time for holding in holdings]
     for span in (span for tpu in bill.tpus for span in tpu.spans):
         if span.activity is Activity.RUNNING and (at := bisect_right(starts, span.start)):
-            yield holdings[at - 1], span.start, min(span.end, holdings[at - 1].end), True
+            yield holdings[at - 1], span.start, min(span.end, holdings[at - 1].end), span.share
 
 
 def _shares(name: str, chips: int, period: Window, held: float, in_jobs: float) -> PoolUsage:
@@ -274,7 +274,7 @@ def _with_shared_strings(event: Event) -> Event:
 
 
 def _hours(tpu: BilledTpu, window: Window) -> float:
-    return sum(window.hours(span.start, span.end) for span in tpu.spans)
+    return sum(span.share * window.hours(span.start, span.end) for span in tpu.spans)
 
 
 def _zones(

@@ -23,21 +23,23 @@ HBM_BYTES = 32 << 30
 PLAY_TPU = f"""\
 #!/bin/bash
 # usage: play-tpu busy|idle|silent|error [SECONDS [DUTY_PERCENT [HBM_GIB]]]
-# Holds this host's chips as JAX would. `silent` serves no metrics, and `error` sets an error gauge.
+# Holds the job's chips as JAX would. `silent` serves no metrics, and `error` sets an error gauge.
 set -eu
 case ${{1-}} in
     busy) duty=${{3:-85}} ;;
     idle | silent | error) duty=0 ;;
     *) sed -n 's/^# //p' "$0" >&2 && exit 2 ;;
 esac
-chips=0
-for device in /dev/accel[0-9]* /dev/vfio/[0-9]*; do
-    [ ! -e "$device" ] || {{ exec {{held}}<"$device" && chips=$((chips + 1)); }}
-done
-echo "$(date) playing $1 on $chips chips" >>"/tmp/tpu_logs/tpu_driver.$$.INFO"
+shopt -s nullglob
+devices=(/dev/accel[0-9]* /dev/vfio/[0-9] /dev/vfio/[0-9][0-9])
+[ -z "${{TPU_VISIBLE_CHIPS-}}" ] || devices=("${{devices[TPU_VISIBLE_CHIPS]}}")
+for device in "${{devices[@]}}"; do exec {{held}}<"$device"; done
+chips=${{#devices[@]}} port={libtpu.DEFAULT_PORT}
+[[ ! ${{LIBTPU_INIT_ARGS-}} =~ runtime_metric_service_port=([0-9]+) ]] || port=${{BASH_REMATCH[1]}}
+echo "$(date) playing $1 on $chips chips" >>"${{TPU_LOG_DIR:-/tmp/tpu_logs}}/tpu_driver.$$.INFO"
 if [ "$1" != silent ]; then
     exec {{service}}<>/dev/tcp/{namespace.CONTROLLER_ADDRESS}/{PORT}
-    echo "$1 $chips $duty ${{4:-20}}" >&$service
+    echo "$1 $chips $duty ${{4:-20}} $port" >&$service
     read -r _ <&$service
 fi
 exec sleep "${{2:-infinity}}"
@@ -100,10 +102,10 @@ def answer_jobs(pid_at: Callable[[str], int | None]) -> None:
 def _play(call: socket.socket) -> None:
     call.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)  # its host may be powered off
     call.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, 5)
-    mode, chips, duty, gibibytes = call.makefile().readline().split()
+    mode, chips, duty, gibibytes, port = call.makefile().readline().split()
     error = "a link between chips is down" if mode == "error" else ""
     used = int(float(gibibytes) * (1 << 30))
-    server, _ = start(f"127.0.0.1:{libtpu.DEFAULT_PORT}", [float(duty)] * int(chips), used, error)
+    server, _ = start(f"127.0.0.1:{port}", [float(duty)] * int(chips), used, error)
     try:
         call.sendall(b"ready\n")
         call.recv(1)

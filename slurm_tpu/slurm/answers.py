@@ -16,7 +16,7 @@ from slurm_tpu.core.model.scheduling import Partition, Qos, SlurmReservation
 from slurm_tpu.errors import Error
 from slurm_tpu.slurm import hostlist
 from slurm_tpu.slurm.version import SHOWS_EXCLUDED_NODES, Version
-from slurm_tpu.worker.protocol import ZONE_OPENING, split_licenses
+from slurm_tpu.worker.protocol import ONE_CHIP, ZONE_OPENING, split_licenses
 
 Row = Sequence[str]
 
@@ -24,7 +24,7 @@ HOST_FIELDS = ("NodeList", "StateComplete", "NodeAddr", "Reason", "Extra")
 BATCH_FIELDS = ("JobID", "BatchFlag", "BatchHost", "StartTime")
 # The fields of any job. The first prints its id and its name, such as 18=17_1.
 _SHARED = ("JobID:=,JobArrayID", "State", "HetJobID", "BatchFlag", "Requeue", "admin_comment")
-_REQUEST = ("Partition", "QOS", "Licenses")
+_REQUEST = ("Partition", "QOS", "Licenses", "tres-per-node")
 _WITH_NODES = (
     *("NodeList", "UserName", "Account", "StartTime", "EndTime", "HetJobIDSet", "exit_code"),
     *("BatchHost", "WorkDir", "StdOut", "StdErr", "StdIn"),
@@ -34,7 +34,7 @@ _WHILE_PENDING = (
     *("Reservation", "SubmitTime", "NumNodes", "TimeLimit"),
 )
 JOB_FIELDS = (*_SHARED, *_REQUEST, *_WITH_NODES)
-_STATE, _NODES = JOB_FIELDS.index("State"), JOB_FIELDS.index("NodeList")
+_STATE, _NODES, _USER = map(JOB_FIELDS.index, ("State", "NodeList", "UserName"))
 
 _RESERVATION = re.compile(
     r"^ReservationName=(.*?) StartTime=([0-9]+) EndTime=([0-9]+) .*? Nodes=(\S*) .*? Flags=(\S*)",
@@ -235,7 +235,7 @@ def parse_startup(settings: dict[str, list[str]]) -> Startup:
 
 def _job(row: Row) -> Job:
     number, state, leader, batch, requeue, comment, *rest = row[: len(JOB_FIELDS)]
-    partition, qos, licenses, *rest = rest
+    partition, qos, licenses, gres, *rest = rest
     nodes, user, account, start, end, parts, exit_code, batch_host, *files = rest
     id_, name = _id_and_name(number)
     het_leader, codes = _number(leader), exit_code.split("/")
@@ -257,6 +257,7 @@ def _job(row: Row) -> Job:
         licenses=_licenses(licenses),
         batch_host=_text(batch_host) if batch != "0" and state == "RUNNING" else "",
         exit="" if state == "RUNNING" else _exit(codes[-1]),
+        one_chip=_is_one_chip(gres),
     )
     if state == "FAILED" and codes[0] in _IO_ERROR:
         return structs.replace(job, unopened=_launch_files(job, *map(_text, files)))
@@ -264,7 +265,7 @@ def _job(row: Row) -> Job:
 
 
 def _pending_job(row: Row) -> PendingJob:
-    number, state, leader, batch, requeue, comment, partitions, qos, licenses, *_ = row
+    number, state, leader, batch, requeue, comment, partitions, qos, licenses, gres, *_ = row
     priority, eligible, reason, required, *rest = row[len(JOB_FIELDS) :]
     reservation, submit, size, limit, *excluded = rest
     id_, name = _id_and_name(number)
@@ -287,6 +288,8 @@ def _pending_job(row: Row) -> PendingJob:
         size=parse_node_count(size),
         time_limit=_time_limit(limit),
         qos=_text(qos),
+        user=row[_USER],
+        one_chip=_is_one_chip(gres),
     )
 
 
@@ -300,6 +303,11 @@ def _exit(cell: str) -> str:
         return _text(cell)
     status, signal = int(cell) >> 8 & 0xFF, int(cell) & 0x7F
     return "" if int(cell) >= _NO_VALUE else f"{0 if signal else status}:{signal}"
+
+
+@lru_cache
+def _is_one_chip(gres: str) -> bool:
+    return re.search(ONE_CHIP, gres) is not None
 
 
 @lru_cache

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import msgspec
 from msgspec import Struct
 
-from slurm_tpu.core.model.chips import Reading
+from slurm_tpu.core.model.chips import Reading, Readings
 from slurm_tpu.core.model.events import Event
 from slurm_tpu.state.folder import Folder
 
@@ -27,7 +27,7 @@ class EndedRun(Struct, frozen=True):
 
 
 class Collected(Struct, frozen=True):
-    readings: dict[str, Reading] = {}  # by slice
+    readings: Readings = {}
     ended: tuple[EndedRun, ...] = ()
 
 

@@ -116,7 +116,7 @@ class Segment:
     def events_of_jobs(self, ids: Collection[int]) -> list[Event]:
         if self.index and self.index.jobs.isdisjoint(ids):
             return []
-        return [e for e in _search(self.read(), [str(id_) for id_ in ids]) if e.job in ids]
+        return [e for e in _search(self.read(), [str(id_) for id_ in ids]) if e.is_about(ids)]
 
     def parts_of(self, leader: int) -> dict[int, str]:
         """Returns the name of each task or component of that job, such as 17_3, by its own id."""
@@ -294,10 +294,10 @@ def decode_lines(lines: Iterable[bytes]) -> Iterator[Event]:
 
 def _index_of(content: bytes) -> _Index:
     slices: dict[str, int] = {}
-    jobs, pools, leaders = set(), set(), set()
+    jobs, pools, leaders = set[int](), set[str](), set[int]()
     for event in decode_lines(content.split(b"\n")):
         slices[event.slice] = max(event.hosts, slices.get(event.slice, 0))
-        jobs.add(event.job)
+        jobs.update((event.job, *event.beside))
         pools.add(event.pool)
         leaders.add(_leader(event))
     return _Index(len(content), slices, frozenset(jobs), frozenset(pools), frozenset(leaders))

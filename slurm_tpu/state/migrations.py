@@ -45,7 +45,6 @@ _PARTS = {
         "job": "id",
         "user": "user",
         "account": "account",
-        "job_running": "running",
         "jobs_until": "logged_until",
     },
 }
@@ -68,6 +67,10 @@ def _nested(flat: _Json) -> _Json:
     record = _renamed(flat, _RENAMED_IN_RECORD)
     for part, names in _PARTS.items():
         record[part] = {new: record.pop(old) for old, new in names.items() if old in record}
+    if record.pop("job_running", False):
+        last = record["last_job"]
+        record["runs"] = [{key: last[key] for key in ("user", "account") if key in last}]
+        record["runs"][0]["id"] = last.get("id", 0)
     failure = record.pop("failure")
     if failure.get("cause"):
         # The first releases stored a failure's words, and not its kind.

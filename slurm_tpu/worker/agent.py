@@ -27,6 +27,7 @@ from slurm_tpu.worker import (
     preemption,
     protocol,
     readiness,
+    sharing,
     storage,
     system,
 )
@@ -103,7 +104,7 @@ def _open_link(needed: bool) -> None:
 
 def _serve_controller(settings: Settings) -> None:
     assert settings.link
-    monitor = Monitor(settings.tpu.chips)
+    monitor = Monitor(settings.tpu.chips, partial(sharing.claims, PRIVATE_DIR))
     listener = link.Listener(settings.link, _delivery_file(), monitor.answer)
     Thread(target=monitor.sample_for_ever, daemon=True).start()
     listener.serve(socket.socket(fileno=sys.stdin.fileno()))

@@ -6,14 +6,16 @@ It holds running totals, so summing up a week takes no more additions than summi
 from __future__ import annotations
 
 from bisect import bisect_left, bisect_right
-from typing import NamedTuple
+from dataclasses import replace
+from typing import Mapping, NamedTuple
 
-from slurm_tpu.worker.questions import Point, Sample, Summary
+from slurm_tpu.worker.questions import Period, Point, Sample, Summary
 
 _LONGEST_GAP = 5  # seconds that one sample speaks for, as libtpu's duty cycle covers no more
 # Entries that are older than the newest _KEPT_IN_FULL are merged into one for each _MERGED seconds.
 _KEPT_IN_FULL, _MERGED = 3600, 60
 _MOST_ENTRIES = 100_000  # two months
+_JOBS_KEPT = 86_400  # seconds after its end, for the record of a job that had one chip
 _MOST_ERRORS, _ERRORS_A_PERIOD = 100, 5
 
 
@@ -36,13 +38,16 @@ class ChipHistory:
         self._hbm_total = 0
         self._merged = 1  # entries; the first must stay, as it says when the record began
         self._errors: list[tuple[float, str]] = []
-        self._present_errors: list[str] = []
         self._unused_since = now
+        self._last = Sample()
 
     @property
-    def unused_for(self) -> float:
-        """The seconds before the last sample in which no chip was busy or unknown."""
-        return self._times[-1] - self._unused_since
+    def start(self) -> float:
+        return self._times[0]
+
+    @property
+    def end(self) -> float:
+        return self._times[-1]
 
     def add(self, now: float, sample: Sample) -> None:
         if now - self._times[-1] > _LONGEST_GAP:
@@ -55,6 +60,7 @@ class ChipHistory:
         self._append(now, _Totals(*totals), sample.hbm_used)
         self._hbm_total = sample.hbm_total or self._hbm_total
         self._note_errors(now, sample.errors)
+        self._last = sample
         if len(self._times) > self._merged + 2 * _KEPT_IN_FULL:
             self._merge_old_entries()
 
@@ -73,6 +79,8 @@ class ChipHistory:
             duty_series=duty,
             hbm_series=[None if known is None else share for known, share in zip(duty, shares)],
             errors=list(dict.fromkeys(errors))[:_ERRORS_A_PERIOD],
+            sample=self._last,
+            unused_for=self._times[-1] - self._unused_since,
         )
 
     def _append(self, at: float, totals: _Totals, hbm: int) -> None:
@@ -82,9 +90,8 @@ class ChipHistory:
 
     def _note_errors(self, now: float, present: list[str]) -> None:
         """Notes when each error began. A gauge stays set, and would crowd the others out."""
-        new = [(now, text) for text in present if text not in self._present_errors]
+        new = [(now, text) for text in present if text not in self._last.errors]
         self._errors = [*self._errors, *new][-_MOST_ERRORS:]
-        self._present_errors = present
 
     def _totals_at(self, at: float) -> _Totals:
         after = bisect_left(self._times, at)
@@ -109,6 +116,37 @@ class ChipHistory:
         for column in (self._times, self._totals, self._hbm):
             del column[:-_MOST_ENTRIES]
         self._merged = len(self._times) - _KEPT_IN_FULL
+
+
+class HostHistory:
+    """Holds the record of the whole host, under the job 0, and of each job that has one chip."""
+
+    def __init__(self, now: float) -> None:
+        self._by_job = {0: ChipHistory(now)}
+        self._now = now
+
+    def add(self, now: float, samples: Mapping[int, Sample]) -> None:
+        for job, sample in samples.items():
+            self._by_job.setdefault(job, ChipHistory(self._now)).add(now, sample)
+        self._now = now
+        kept = self._by_job.items()
+        self._by_job = {job: each for job, each in kept if not job or each.end > now - _JOBS_KEPT}
+
+    def summary(self, period: Period, offset: float) -> Summary:
+        """Returns the sums for a period, whose times `offset` turns into the record's.
+
+        A job's record begins with its first step here. Until then, it has opened no chip.
+        """
+        start, end = period.start + offset, period.end + offset
+        history = self._by_job.get(period.job) or ChipHistory(end)
+        found = history.summary(start, end, period.points)
+        if not period.job or end < self._now - _JOBS_KEPT:
+            return found
+        before = max(0, min(history.start, end) - start)
+        found = replace(found, unopened=round(found.unopened + before, 3))
+        if period.job in self._by_job:
+            return found
+        return replace(found, sample=Sample(unopened=1), unused_for=before)
 
 
 def _difference(earlier: _Totals, later: _Totals) -> _Totals:

@@ -12,8 +12,9 @@ import re
 from collections import defaultdict
 from math import ceil
 from pathlib import Path
+from typing import Mapping
 
-from slurm_tpu.worker import libtpu
+from slurm_tpu.worker import libtpu, sharing
 from slurm_tpu.worker.libtpu import Metrics
 from slurm_tpu.worker.questions import Sample
 from slurm_tpu.worker.system import TransientError, retry
@@ -24,6 +25,7 @@ DEV, PROC = Path("/dev"), Path("/proc")
 _DEVICE = re.compile(r"/dev/((?:accel|vfio/)[0-9]+)$")
 _PORT_FLAG = re.compile(rb"--runtime_metric_service_port=([0-9]{1,5})\b")
 _PORT_LIST = re.compile(rb"(?:^|\0)TPU_RUNTIME_METRICS_PORTS=([0-9]{1,5})\b")
+_JOB = re.compile(rb"(?:^|\0)SLURM_JOB_ID=([0-9]{1,10})\0")
 _KERNEL_THREAD = 0x00200000  # among the flags in /proc/PID/stat
 
 
@@ -67,13 +69,34 @@ class Sampler:
             return Sample(unknown=chips)
         by_port: dict[int, set[str]] = defaultdict(set)
         for pid, devices in holders.items():
-            by_port[_port_of(pid)] |= devices
+            by_port[_port_in(_environment(pid))] |= devices
         if by_port:
             asked = [(len(by_port[port]), libtpu.read(port)) for port in sorted(by_port)]
             return judge(chips, per_chip, len(set().union(*by_port.values())), asked)
         # A runtime that answers has chips, even if it holds them in a way that we do not know.
         metrics = libtpu.read(libtpu.DEFAULT_PORT)
         return judge(chips, per_chip, len(files) if metrics else 0, [(len(files), metrics)])
+
+    def sample_jobs(self, claims: Mapping[int, int]) -> dict[int, Sample]:
+        """Returns a sample of one chip for each job that shares the host. `claims` has their chips.
+
+        It goes by whose processes hold a device, as a job can take another chip than its own.
+        """
+        files, unknown = device_files(), dict.fromkeys(claims, Sample(unknown=1))
+        try:
+            holders = self._holders(len(files))
+        except OSError:
+            return unknown
+        if not (per_chip := _files_per_chip(len(files), self._chips)):
+            return unknown
+        by_job: dict[int, dict[int, set[str]]] = defaultdict(lambda: defaultdict(set))
+        for pid, devices in holders.items():
+            job, environment = _job_of(pid)
+            by_job[job][_port_in(environment)] |= devices
+        return {
+            job: _sample_job(by_job.get(job, {}), chip, per_chip, has_stranger=0 in by_job)
+            for job, chip in claims.items()
+        }
 
     def _holders(self, files: int) -> dict[str, set[str]]:
         """Returns the devices of each process that has any. While all stay held, none is sought."""
@@ -117,6 +140,20 @@ def judge(chips: int, per_chip: int, held: int, asked: list[tuple[int, Metrics |
     )
 
 
+def _sample_job(
+    by_port: Mapping[int, set[str]], chip: int, per_chip: int, has_stranger: bool
+) -> Sample:
+    """Returns the state of one job's chip. A holder whose job we cannot tell may be this job's."""
+    if by_port:
+        asked = [(len(by_port[port]), libtpu.read(port, own_only=True)) for port in sorted(by_port)]
+        # If it has taken several chips, the busiest counts, and any that is unknown comes next.
+        samples = (judge(1, per_chip, files, [(files, metrics)]) for files, metrics in asked)
+        return max(samples, key=lambda sample: (sample.duty, sample.unknown))
+    if metrics := libtpu.read(sharing.metrics_port(chip), own_only=True):
+        return judge(1, per_chip, per_chip, [(per_chip, metrics)])
+    return Sample(unknown=1) if has_stranger else Sample(unopened=1)
+
+
 def _per_chip(metrics: Metrics, per_chip: int) -> list[float]:
     """Returns each chip's duty cycle, which on TPU7x is the mean of its two devices'."""
     values = metrics.duty_cycles
@@ -150,19 +187,39 @@ def _device_at(folder: int, descriptor: str) -> str:
     return device[1] if device else ""
 
 
+def _status(pid: str) -> list[bytes]:
+    """Returns the fields of /proc/PID/stat that follow the name, or none if it has ended."""
+    try:
+        return Path(PROC, pid, "stat").read_bytes().rpartition(b")")[2].split()
+    except OSError:
+        return []
+
+
 def _is_kernel_thread(pid: str) -> bool:
-    try:
-        after_name = Path(PROC, pid, "stat").read_bytes().rpartition(b")")[2]
-    except OSError:
-        return False
-    return bool(int(after_name.split()[6]) & _KERNEL_THREAD)
+    fields = _status(pid)
+    return bool(fields and int(fields[6]) & _KERNEL_THREAD)
 
 
-def _port_of(pid: str) -> int:
-    """Returns the port on which the process serves libtpu's metrics, by its first environment."""
+def _environment(pid: str) -> bytes:
     try:
-        environment = Path(PROC, pid, "environ").read_bytes()
+        return Path(PROC, pid, "environ").read_bytes()
     except OSError:
-        environment = b""
+        return b""
+
+
+def _job_of(pid: str) -> tuple[int, bytes]:
+    """Returns a process's job, or 0, with the environment that names it.
+
+    That may be an ancestor's, as a process that sets its title overwrites its own.
+    """
+    while int(pid) > 1:
+        if found := _JOB.search(environment := _environment(pid)):
+            return int(found[1]), environment
+        pid = (_status(pid) or [b"", b"0"])[1].decode()
+    return 0, b""
+
+
+def _port_in(environment: bytes) -> int:
+    """Returns the port on which a process with that environment serves libtpu's metrics."""
     found = _PORT_FLAG.search(environment) or _PORT_LIST.search(environment)
     return min(int(found[1]), 65_535) if found else libtpu.DEFAULT_PORT

@@ -18,7 +18,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Callable, Iterable, Mapping
 
-from slurm_tpu.worker import protocol
+from slurm_tpu.worker import protocol, sharing
 from slurm_tpu.worker.docker import Container
 from slurm_tpu.worker.metadata import ThisHost
 from slurm_tpu.worker.settings import Bind, File, Hook, Service, Settings, Slurm, Tpu
@@ -104,6 +104,11 @@ def slurmd(
             Bind(str(USERS), protocol.USERS),
             Bind(str(private / NOTICES), protocol.NOTICES),
             Bind(str(private / "hosts"), "/etc/hosts"),
+            *(
+                [Bind(str(private / sharing.CLAIMS), protocol.CLAIMS)]
+                if settings.share_hosts
+                else ()
+            ),
             *(_for_job_images(private) if settings.job_images else ()),
             *hooks,
         ),
@@ -153,6 +158,8 @@ def write_shared_files(host: ThisHost, private: Path, controllers: Mapping[str, 
     names = "".join(f"{address} {name}\n" for name, address in known.items() if address)
     write(private / "hosts", names.encode() + Path("/etc/hosts").read_bytes(), 0o644)
     write(private / "cover", b"", 0o400)
+    (private / sharing.CLAIMS).mkdir(exist_ok=True)
+    (private / sharing.CLAIMS).chmod(0o755)
     relayed = (private / NOTICES / protocol.RELAYED_NOTICE).parent
     relayed.mkdir(parents=True, exist_ok=True)
     relayed.chmod(0o1777)  # sbcast writes the notice as the job's user
@@ -228,8 +235,11 @@ def build_kit(folder: Path, settings: Settings, host: ThisHost, image_env: dict[
     _write_lines(folder / "unresolved", (name for name, known in host.peers.items() if not known))
     _write_includes(folder / "includes", settings.includes)
     _write_site_folders(folder, settings, host)
+    _write_lines(folder / "shared_folders", _shared_folders(settings))
     if settings.job_images:
         _write_lines(folder / "oci.conf", _OCI_CONF)
+    if settings.share_hosts:
+        _write_chips(folder / "chips", host, settings.tpu.chips)
 
 
 def write_defaults(
@@ -277,6 +287,21 @@ def place_hooks(
 def script(name: str) -> bytes:
     """Returns one of the scripts in inside/, with the protocol's texts filled in."""
     return protocol.fill((_SCRIPTS / name).read_text()).encode()
+
+
+def _write_chips(folder: Path, host: ThisHost, chips: int) -> None:
+    """Writes each chip's variables to a file of its index, and its device files beside that."""
+    for chip in range(chips):
+        _write_lines(folder / str(chip), map("=".join, sharing.variables(chip).items()))
+    for chip, devices in enumerate(sharing.devices_by_chip(host.devices, chips)):
+        _write_lines(folder / f"{chip}.devices", devices)
+
+
+def _shared_folders(settings: Settings) -> list[str]:
+    """Returns the folders that outlive the host and can keep a file private, as no bucket can."""
+    shares = [share.path for share in settings.shares if "gcsfuse" not in share.fs_type]
+    binds = (bind for bind in settings.binds if any(is_within(bind.source, s) for s in shares))
+    return [*shares, *(bind.target for bind in binds)]
 
 
 def _with_node_name(path: str, host: ThisHost) -> str:

@@ -12,10 +12,11 @@ import os
 import shutil
 import tempfile
 import time
+from collections import defaultdict
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
-from threading import Thread, Timer
+from threading import Lock, Thread, Timer
 from typing import Callable, Collection
 
 from slurm_tpu.worker import containers, docker, protocol
@@ -55,6 +56,7 @@ class ImageServer:
     settings: Settings
     host: ThisHost
     private: Path
+    _locks: dict[str, Lock] = field(default_factory=lambda: defaultdict(Lock))  # by image
 
     @property
     def jobs(self) -> Path:
@@ -96,10 +98,11 @@ class ImageServer:
 
     def _prepare(self, folder: Path, image: str) -> Path:
         """Writes the job's files for run_in_image.sh, and returns its image's root."""
-        root = ImageStore(containers.IMAGES, self._roots_in_use).root_of(image)
-        make_mount_point(root, "/run", is_folder=True)
         shared = _shared_paths(self.settings, self.host, self.private)
-        points = {path: make_mount_point(root, path, shared[path]) for path in shared}
+        with self._locks[image]:  # jobs that share the host mostly share their image too
+            root = ImageStore(containers.IMAGES, self._roots_in_use).root_of(image)
+            make_mount_point(root, "/run", is_folder=True)
+            points = {path: make_mount_point(root, path, shared[path]) for path in shared}
         if folder.exists():
             mounts = "".join(f"{path}\0{point}\0" for path, point in points.items())
             write(folder / "mounts", mounts.encode(), 0o644)
@@ -107,7 +110,11 @@ class ImageServer:
         return root
 
     def _roots_in_use(self) -> list[Path]:
-        return [Path(path.read_text().strip()) for path in self.jobs.glob("*/root")]
+        roots = []
+        for path in self.jobs.glob("*/root"):
+            with suppress(FileNotFoundError):  # a job that shared the host has just ended
+                roots.append(Path(path.read_text().strip()))
+        return roots
 
 
 def make_mount_point(root: Path, path: str, is_folder: bool) -> Path:

@@ -11,6 +11,7 @@ import struct
 import time
 from collections import defaultdict
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Iterator
 
 DEFAULT_PORT = 8431
@@ -40,14 +41,18 @@ class Metrics:
     errors: list[str]
 
 
-def read(port: int) -> Metrics | None:
-    """Returns what the service on that local port says, or None if it gives no sound answer."""
+def read(port: int, own_only: bool = False) -> Metrics | None:
+    """Returns what the service on that local port says, or None if it gives no sound answer.
+
+    Without `own_only`, the answer may cover the host's other processes too.
+    """
+    get = partial(_get, own_only=own_only)
     try:
         listing, *gauges = _call(
-            port, [("ListSupportedMetrics", b""), *map(_get, (DUTY_CYCLE, HBM_USED, HBM_TOTAL))]
+            port, [("ListSupportedMetrics", b""), *map(get, (DUTY_CYCLE, HBM_USED, HBM_TOTAL))]
         )
         served = [name for name in (SLICE_ERROR, MEGASCALE_ERROR) if name.encode() in listing]
-        replies = _call(port, list(map(_get, served))) if served else []
+        replies = _call(port, list(map(get, served))) if served else []
         errors = [text for name, reply in zip(served, replies) for text in _errors(name, reply)]
         duty_cycles, used, total = map(_by_device, gauges)
     except (OSError, ValueError, TypeError, IndexError, struct.error):
@@ -55,8 +60,8 @@ def read(port: int) -> Metrics | None:
     return Metrics(duty_cycles, used, total, errors)
 
 
-def _get(name: str) -> tuple[str, bytes]:
-    return "GetRuntimeMetric", b"\x0a" + _short_string(name)
+def _get(name: str, own_only: bool) -> tuple[str, bytes]:
+    return "GetRuntimeMetric", b"\x0a" + _short_string(name) + (b"\x10\x01" if own_only else b"")
 
 
 def _by_device(reply: bytes) -> list[float]:

@@ -8,29 +8,31 @@ from __future__ import annotations
 import os
 import stat
 import time
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from datetime import datetime
-from heapq import nsmallest
+from heapq import nlargest, nsmallest
 from pathlib import Path
 from typing import Callable, Iterator
 
 from slurm_tpu.worker import docker
 from slurm_tpu.worker.containers import SLURMD
-from slurm_tpu.worker.questions import LOG_BYTES, LOG_NAMES
+from slurm_tpu.worker.questions import LOG_BYTES, LOG_NAMES, Period
 from slurm_tpu.worker.system import RUN_DIR, BootError, open_folder, run, write
 
 KERNEL_LOG, PROC = Path("/dev/kmsg"), Path("/proc")
 
 _SET_ASIDE = RUN_DIR / "libtpu-logs"  # a folder for each uid whose files have left the container
 _FILES = 4  # libtpu writes one for each process and severity
+_JOBS = 16  # of a shared host, whose logs are set aside
 _MARGIN = 2  # seconds, as Slurm gives a job's times in whole ones
 
 
-def ends(start: float, end: float, uid: int | None, size: int) -> dict[str, str]:
-    """Returns the last `size` bytes of each log between these times of the host's clock."""
-    start, end = start - _MARGIN, end + _MARGIN
+def ends(period: Period) -> dict[str, str]:
+    """Returns the end of each log for a period whose times are by the host's clock."""
+    start, end = period.start - _MARGIN, period.end + _MARGIN
+    uid, size = period.uid, period.log_bytes
     readers: list[Callable[[], bytes]] = [
-        lambda: b"" if uid is None else _libtpu(uid, start, end, size),
+        lambda: b"" if uid is None else _libtpu(uid, _folder_of(period.job), start, end, size),
         lambda: _slurmd(start, end),
         lambda: _kernel(start, end),
         lambda: _agent(start, end),
@@ -47,31 +49,50 @@ def ends(start: float, end: float, uid: int | None, size: int) -> dict[str, str]
 def set_aside(uid: int, container: int) -> None:
     """Keeps the ends of a user's libtpu logs, which the next user's job is about to remove."""
     with suppress(OSError):
-        for number, (name, written, content) in enumerate(_files_in(container, uid, time.time())):
-            copy = _SET_ASIDE / str(uid) / str(number)
-            write(copy, _titled(name, content, LOG_BYTES // _FILES), 0o600)
-            os.utime(copy, (written, written))
+        for job in ("", *_last_jobs(container, uid)):
+            files = _files_in(container, uid, job, time.time())
+            for number, (name, written, content) in enumerate(files):
+                copy = _SET_ASIDE / str(uid) / f"{job}.{number}"
+                write(copy, _titled(name, content, LOG_BYTES // _FILES), 0o600)
+                os.utime(copy, (written, written))
 
 
-def _libtpu(uid: int, start: float, end: float, size: int) -> bytes:
+def _folder_of(job: int) -> str:
+    """Returns a job's own folder among libtpu's logs, or "" if it has the whole host."""
+    return str(job or "")
+
+
+def _last_jobs(container: int, uid: int) -> list[str]:
+    """Returns the newest of the folders that the user's jobs had on a shared host."""
+    with _log_folder(container, "") as folder:
+        found = [(each.stat(follow_symlinks=False), each.name) for each in os.scandir(folder)]
+    own = ((s.st_mtime, name) for s, name in found if stat.S_ISDIR(s.st_mode) and s.st_uid == uid)
+    return [name for _, name in nlargest(_JOBS, own) if name.isdecimal()]
+
+
+@contextmanager
+def _log_folder(container: int, job: str) -> Iterator[Path]:
+    """Opens a folder of libtpu's logs. It follows no link, as the user chooses the names."""
+    with ExitStack() as stack:
+        folder = PROC / str(container) / "root"
+        for name in filter(None, ("tmp", "tpu_logs", job)):
+            folder = stack.enter_context(open_folder(folder / name))
+        yield folder
+
+
+def _libtpu(uid: int, job: str, start: float, end: float, size: int) -> bytes:
     files: list[tuple[str, float, bytes]] = []
     with suppress(BootError, FileNotFoundError):  # the container, or its folder, is not there
-        files = _files_in(docker.state(SLURMD).pid, uid, end)
+        files = _files_in(docker.state(SLURMD).pid, uid, job, end)
     if recent := [(name, content) for name, written, content in files if written >= start]:
         return b"".join(_titled(*each, size // len(recent)) for each in recent)
-    copies = sorted((_SET_ASIDE / str(uid)).glob("*"))
+    copies = sorted((_SET_ASIDE / str(uid)).glob(f"{job}.*"))
     return b"".join(path.read_bytes() for path in copies if path.stat().st_mtime >= start)
 
 
-def _files_in(container: int, uid: int, near: float) -> list[tuple[str, float, bytes]]:
-    """Returns the name, time and end of the user's libtpu logs that were last written near a time.
-
-    It follows no link, as the names are the user's to choose.
-    """
-    with ExitStack() as stack:
-        folder = PROC / str(container) / "root"
-        for name in ("tmp", "tpu_logs"):
-            folder = stack.enter_context(open_folder(folder / name))
+def _files_in(container: int, uid: int, job: str, near: float) -> list[tuple[str, float, bytes]]:
+    """Returns the name, time and end of the user's libtpu logs last written near a time."""
+    with _log_folder(container, job) as folder:
         entries = [(each.stat(follow_symlinks=False), each.name) for each in os.scandir(folder)]
         own = [(s.st_mtime, name) for s, name in entries if _is_users_file(s, uid)]
         nearest = sorted(nsmallest(_FILES, own, key=lambda each: abs(each[0] - near)))

@@ -5,17 +5,20 @@ from __future__ import annotations
 import time
 from dataclasses import replace
 from threading import Lock
+from typing import Callable, Mapping
 
 from slurm_tpu.worker import logs
-from slurm_tpu.worker.chip_history import ChipHistory
+from slurm_tpu.worker.chip_history import HostHistory
 from slurm_tpu.worker.chips import Sampler
-from slurm_tpu.worker.questions import SAMPLE_EVERY, Answer, Period, Question, Sample, Summary
+from slurm_tpu.worker.questions import SAMPLE_EVERY, Answer, Period, Question, Summary
 
 
 class Monitor:
-    def __init__(self, chips: int) -> None:
+    def __init__(self, chips: int, claims: Callable[[], Mapping[int, int]] = dict) -> None:
+        """`claims` gives the chip of each job that shares the host."""
         self._sampler = Sampler(chips)
-        self._history = ChipHistory(time.monotonic())
+        self._claims = claims
+        self._history = HostHistory(time.monotonic())
         self._lock = Lock()
 
     def sample_for_ever(self) -> None:
@@ -28,24 +31,21 @@ class Monitor:
         """Takes a sample first, so that no job is cancelled on an older one."""
         steady, wall = time.monotonic() - question.now, time.time() - question.now
         with self._lock:
-            sample, history = self._sample(), self._history
-            summaries = [
-                history.summary(steady + period.start, steady + period.end, period.points)
-                for period in question.periods
-            ]
-            unused_for = history.unused_for
-        pairs = zip(summaries, question.periods)
-        return Answer(sample, unused_for, [_with_logs(*pair, wall) for pair in pairs])
+            self._sample()
+            summaries = [self._history.summary(period, steady) for period in question.periods]
+        return Answer([_with_logs(*pair, wall) for pair in zip(summaries, question.periods)])
 
-    def _sample(self) -> Sample:
-        sample = self._sampler.sample()
-        self._history.add(time.monotonic(), sample)
-        return sample
+    def _sample(self) -> None:
+        claims = self._claims()
+        samples = self._sampler.sample_jobs(claims) if claims else {0: self._sampler.sample()}
+        self._history.add(time.monotonic(), samples)
 
 
 def _with_logs(summary: Summary, period: Period, offset: float) -> Summary:
     """Adds the logs, if they are wanted. `offset` turns the controller's times into the host's."""
     if not period.log_bytes:
         return summary
-    found = logs.ends(period.start + offset, period.end + offset, period.uid, period.log_bytes)
-    return replace(summary, logs=found)
+    return replace(
+        summary,
+        logs=logs.ends(replace(period, start=period.start + offset, end=period.end + offset)),
+    )

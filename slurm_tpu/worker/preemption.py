@@ -20,7 +20,7 @@ from pathlib import Path
 from threading import Thread
 from typing import Callable
 
-from slurm_tpu.worker import containers, deadline, metadata, protocol, system
+from slurm_tpu.worker import containers, deadline, metadata, protocol, sharing, system
 from slurm_tpu.worker.settings import Settings
 from slurm_tpu.worker.system import BootError, Process, write
 
@@ -93,26 +93,32 @@ def record_notice(private: Path, relays: bool) -> None:
 def signal_on_each_notice(private: Path, nodesets_signal: str) -> None:
     """Signals the jobs at each notice, and never returns.
 
-    A slice that only got a relayed notice stays up, and serves the job's next run.
+    A slice that only got a relayed notice stays up, and serves the job's next run. Jobs that share
+    the host each have a notice of their own. The job 0 stands for the whole host.
     """
+    followers: dict[int, Thread] = {}
     while True:
-        while not signal_is_due(private):
-            time.sleep(PAUSE)
-        _follow_notice(private, nodesets_signal)
+        followers = {job: thread for job, thread in followers.items() if thread.is_alive()}
+        for job in (sharing.claims(private) or [0]) if _has_any_notice(private) else ():
+            if not followers.keys() & {job, 0} and signal_is_due(private, job):
+                followers[job] = Thread(target=_follow_notice, args=(private, nodesets_signal, job))
+                followers[job].start()
+        time.sleep(PAUSE)
 
 
-def signal_is_due(private: Path) -> bool:
+def signal_is_due(private: Path, job: int = 0) -> bool:
     """Returns whether a relayed notice holds, or this TPU's own is RELAY_WAIT seconds old."""
     own = private / containers.NOTICES / protocol.OWN_NOTICE
     if own.exists() and own.stat().st_mtime + RELAY_WAIT < time.time():
         return True
-    relayed = read_relayed(private)
+    relayed = read_relayed(private, job)
     return relayed is not None and time.time() < relayed.expiry
 
 
-def read_relayed(private: Path) -> Relayed | None:
+def read_relayed(private: Path, job: int = 0) -> Relayed | None:
     """Returns the relayed notice, if there is one. Any job can put anything at its path."""
-    path = private / containers.NOTICES / protocol.RELAYED_NOTICE
+    name = f"{protocol.RELAYED_NOTICE}.{job}" if job else protocol.RELAYED_NOTICE
+    path = private / containers.NOTICES / name
     try:
         with open(os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK), "rb", 0) as file:
             uid, text = os.fstat(file.fileno()).st_uid, file.read(_LONGEST_NOTICE) or b""
@@ -161,17 +167,25 @@ def recipients(table: dict[int, Process], steps: dict[int, str], own: OwnSignal)
     return [pid for pid, process in table.items() if process.uid == own.uid and is_recipient(pid)]
 
 
-def _follow_notice(private: Path, nodesets_signal: str) -> None:
+def _has_any_notice(private: Path) -> bool:
+    notices = private / containers.NOTICES
+    relayed = notices.glob(f"{protocol.RELAYED_NOTICE}*")
+    return any(relayed) or (notices / protocol.OWN_NOTICE).exists()
+
+
+def _follow_notice(private: Path, nodesets_signal: str, job: int) -> None:
     """Sends the nodeset's signal and the job's own, once each, and returns when the notice ends.
 
     It signals directly, because Docker may not answer while the VM shuts down.
     """
     is_ours = partial(system.is_in_container, private)
     number, own = _signal_number(nodesets_signal), None
-    told = listeners(system.read_processes(), is_ours, number) if number else []
+    table = system.read_processes()
+    steps = {pid for pid, step in _steps(table, is_ours).items() if step.startswith(f"{job}.")}
+    told = listeners(table, steps.__contains__ if job else is_ours, number) if number else []
     _send(number, told)
-    while signal_is_due(private):  # the next job's prolog removes a relayed notice
-        if own is None and (own := (read_relayed(private) or Relayed()).own_signal):
+    while signal_is_due(private, job):  # the next job's prolog removes a relayed notice
+        if own is None and (own := (read_relayed(private, job) or Relayed()).own_signal):
             table = system.read_processes()
             pids = recipients(table, _steps(table, is_ours), own)
             _send(own.number, [pid for pid in pids if own.number != number or pid not in told])

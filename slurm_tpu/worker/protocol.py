@@ -15,7 +15,7 @@ PREEMPTING = f"{PREFIX} preempting:"
 PREEMPTION_NOTICE = f"{PREEMPTING} Google has given notice"
 # Or with this one, ahead of the TPU's maintenance or the end of its flex-start or reservation.
 DEADLINE_NOTICE = f"{PREEMPTING} maintenance or the end of its term is near"
-# The Reason ends with this if a job was running, because a requeue erases that run from Slurm.
+# The Reason ends with this for each running job, because a requeue erases the run from Slurm.
 RUN_AT_NOTICE = "(job={job} start={start} user={user} account={account})"
 # A host drains itself with this Reason while its Prolog holds a job back.
 AWAITING_ZONE = PREFIX + " job {job} waits for its slices to be in one zone"
@@ -32,6 +32,8 @@ IMAGE_WARNING = f"{IMAGE}warning:"
 
 # The name of both the GRES and the feature that every TPU node has.
 TPU = "tpu"
+# This pattern, for Python and for `grep -E`, finds a request for one chip in a job's tres-per-node.
+ONE_CHIP = f"(^|,)gres[:/]{TPU}(:[a-z][^:=,]*)?([:=]0*1)?(,|$)"
 # A node's Extra field is this, its zone and `"}`: JSON, as extra_constraints demands.
 ZONE_OPENING = '{"zone":"'
 # An allocated node that has either flag is still booting. It has the second until resume is called.
@@ -85,6 +87,7 @@ PRIVATE = "/run/slurm-tpu"  # the agent's private folder, which only root can en
 NOTICES = "/run/slurm-tpu-notices"  # preemption notices, which any user can read
 JOBS = "/run/slurm-tpu-jobs"  # a folder for each job, where jobs may have their own images
 USERS = "/run/slurm-tpu-users"  # a file for each uid whose jobs may have left files on the host
+CLAIMS = "/run/slurm-tpu-chips"  # on a shared host, which job has each chip
 PATH_FILE = "/run/slurm/path"  # holds the PATH for hooks, because Slurm gives them none
 SLURM_CONF = "/run/slurm/conf/slurm.conf"  # exists once slurmd has fetched its configuration
 
@@ -100,6 +103,7 @@ PLUGINS = "plugins"  # holds the folder of Slurm's plugins
 # Names in NOTICES
 OWN_NOTICE = "own"  # this TPU is being preempted
 # Some slice of the running job has notice. Its second line is "FIRST_HOST EXPIRY JOB [SIGNAL]".
+# A job that shares its host has a file of its own, with ".JOB" after this name.
 RELAYED_NOTICE = "relayed/job"
 NOTICE_SECONDS = "30"  # between Google's notice and the preemption
 
@@ -113,9 +117,9 @@ _RUN_AT_NOTICE_PATTERN = re.compile(
         job="(?P<job>[0-9]+)",
         start="(?P<start>[0-9]+)",
         user=r"(?P<user>\S+)",
-        account="(?P<account>.*)",
+        account="(?P<account>.*?)",
     )
-    + "$"
+    + r"(?= \(job=|$)"
 )
 
 
@@ -124,9 +128,10 @@ def split_licenses(text: str) -> "list[tuple[str, int]]":
     return [(name, int(count or 1)) for name, count in _LICENSE.findall(text)]
 
 
-def find_run_at_notice(reason: str) -> "re.Match[str] | None":
-    """Returns the fields of RUN_AT_NOTICE, by name, if the Reason ends with it."""
-    return _RUN_AT_NOTICE_PATTERN.search(reason)
+def find_runs_at_notice(reason: str) -> "list[tuple[int, int, str, str]]":
+    """Returns the job, start, user and account of each RUN_AT_NOTICE that the Reason ends with."""
+    found = _RUN_AT_NOTICE_PATTERN.findall(reason)
+    return [(int(job), int(start), user, account) for job, start, user, account in found]
 
 
 def fill(script: str) -> str:

@@ -1,6 +1,6 @@
 """What the controller may ask a host about its chips, and the host's answer.
 
-A host knows nothing of jobs, as Slurm runs no Prolog on a host that a job leaves empty. So it only
+Slurm runs no Prolog on a host that a job leaves empty, so a host cannot know all of its jobs. It
 records what its chips do, and the controller asks about each job's period.
 """
 
@@ -23,6 +23,7 @@ class Period:
     points: int  # in each series
     log_bytes: int = 0  # to send of each log
     uid: int | None = None  # the user whose libtpu logs are wanted
+    job: int = 0  # a job that has one chip of a shared host, if the question is about that chip
 
 
 @dataclass(frozen=True)
@@ -58,11 +59,11 @@ class Summary:
     duty_series: list[Point]
     hbm_series: list[Point]
     errors: list[str]
+    sample: Sample  # the newest, which is taken for this answer
+    unused_for: float  # seconds for which every sample has had only unopened and idle chips
     logs: dict[str, str] = field(default_factory=dict)  # by the names in LOG_NAMES
 
 
 @dataclass(frozen=True)
 class Answer:
-    sample: Sample  # taken for this answer
-    unused_for: float  # seconds for which every sample has had only unopened and idle chips
     summaries: list[Summary]  # one for each period

@@ -141,6 +141,7 @@ class Settings:
     includes: dict[str, File | None]  # by path; None: it comes over the link
     power_off_after: int  # seconds that a host has to register; 0 means that it never powers off
     job_images: bool  # whether jobs may have their own images
+    share_hosts: bool  # whether jobs may have a chip each
 
     @property
     def tpu_service(self) -> Service | None:

@@ -89,7 +89,7 @@ RELEASED_SPECS = [
 NOT_HASHED = {
     model.Nodeset: {
         *("zone", "capacity", "node_count_static", "node_count_dynamic_max", "preserve_tpu"),
-        *("preserve_tpu_set", "idle_jobs"),
+        *("preserve_tpu_set", "idle_jobs", "share_hosts"),
         *("node_conf", "partition_conf", "timeouts", "keep_failed", "keep_warm", "egress"),
     },
     model.Accelerator: {"chips_per_host", "cpus", "memory_mb", "by_topology"},

@@ -25,7 +25,7 @@ KEY, OTHER_KEY = bytes(range(128)), b"rotated" * 8
 TRUST = derive(KEY).trust
 PROLOG = Hook("Prolog", "/etc/prolog", b"secret", Access(0o700, 0, 7))
 HOST = "127.0.0.1"
-SUMMARY = Summary(0, 0, 0, 0, 0, 0, [], [], [])
+SUMMARY = Summary(0, 0, 0, 0, 0, 0, [], [], [], Sample(busy=4), 0)
 
 
 @pytest.fixture(autouse=True)
@@ -61,7 +61,7 @@ def listen(tmp_path):
 
 def answer_of(question):
     summaries = [replace(SUMMARY, busy=each.end - each.start) for each in question.periods]
-    return Answer(Sample(busy=4), 0, summaries)
+    return Answer(summaries)
 
 
 def ask(site, *periods):
@@ -151,7 +151,10 @@ def test_a_host_that_says_nothing_holds_up_no_other(site, listen, port, monkeypa
 def test_a_host_answers_for_each_period_and_is_served_by_the_same_call(site, listen):
     delivery = listen()
     answer = ask(site, Period(10, 17, 1), Period(20, 23, 1))
-    assert (answer.sample.busy, [each.busy for each in answer.summaries]) == (4, [7, 3])
+    assert (answer.summaries[0].sample.busy, [each.busy for each in answer.summaries]) == (
+        4,
+        [7, 3],
+    )
     assert delivery.result().key_bytes == KEY
 
 
@@ -165,9 +168,9 @@ def test_a_caller_with_another_key_learns_nothing_of_the_chips(site, listen, tmp
 @pytest.mark.parametrize(
     "answer",
     [
-        Answer(Sample(idle=4), 9, []),
-        Answer(Sample(idle=4), "long", [SUMMARY]),
-        Answer(Sample(idle=4), 9, [replace(SUMMARY, logs={"kernel": "x" * (9 << 20)})]),
+        Answer([]),
+        Answer([replace(SUMMARY, unused_for="long")]),
+        Answer([replace(SUMMARY, logs={"kernel": "x" * (9 << 20)})]),
     ],
     ids=["too few periods", "a wrong type", "too long"],
 )

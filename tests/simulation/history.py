@@ -68,9 +68,9 @@ def _configs(one, pod, spot, **top):
     return configs | {"switched off": make_config(one, pod, tpu=False, **top)}
 
 
-def _pooled(entry, *others):
+def _pooled(entry, *others, **keys):
     """Slices of 4 and 8 chips, 32 in all, share 20. With the static one, both pods just fit."""
-    one = ONE | {"node_type": "v6e-4", "node_count_dynamic_max": 3, "capacity": [entry]}
+    one = ONE | {"node_type": "v6e-4", "node_count_dynamic_max": 3, "capacity": [entry], **keys}
     pod = POD | {"capacity": [entry, *others]}
     return _configs(one, pod, SPOT, pools={"big": POOL_CHIPS})
 
@@ -85,6 +85,8 @@ CONFIGS = {
     ),
     "one pool": _pooled({"kind": "on_demand", "pool": "big"}),
     "pool first": _pooled(RESERVED | {"pool": "big"}, SPOT),
+    "shared": _configs(ONE | {"share_hosts": True}, POD, SPOT),
+    "shared pool": _pooled({"kind": "on_demand", "pool": "big"}, share_hosts=True),
 }
 FIRST_CONFIGS = ("usual", "usual", "spot only", "queued")
 POOLED_FIRST = {"spot only": "warm", "queued": "warm"}  # those two would take the pods out
@@ -163,6 +165,7 @@ class History(World):
         self.last_read = None  # the cache's bytes, and what they decode to
         self.service = None
         self.long_queue = []
+        self.shares_hosts = self.config.nodesets[0].share_hosts
 
     def lease(self, name):
         return Lease(QuickFolder(self.folder.path), name, self.clock)
@@ -305,9 +308,15 @@ class History(World):
     @move(3, partition=("one", "pod", "pod"), seconds=(1, 500), wait=(False, True))
     def submit(self, partition, seconds, wait):
         self.slurm.submit(partition, seconds)
+        self._submit_sweep(seconds)
         self.step(1)
         if wait:
             self._boot()
+
+    def _submit_sweep(self, seconds):
+        """Where hosts are shared, two users' jobs of one chip come with every other job."""
+        for user, longer in (("ada", 0), ("bob", 7), ("ada", 40)) if self.shares_hosts else ():
+            self.slurm.submit("one", seconds + longer, one_chip=True, user=user)
 
     @move(1, batch=(True, False), wait=(False, True))
     def submit_multislice(self, batch, wait):
@@ -355,6 +364,7 @@ class History(World):
         """Only a pool's nodesets have room for several slices, and only the newer Slurm blocks."""
         if "slices" not in request or (self.config.pools and self.slurm.keeps_reasons):
             self.slurm.submit(seconds=seconds, **request)
+            self._submit_sweep(seconds)
             self.step(1)
 
     @move(1, host=HOSTS, starts_in=(0, 100, 3000))
@@ -662,11 +672,11 @@ class History(World):
     def _run_jobs_to_their_end(self):
         """Each job must finish, with no help but a release of those that we held and told so.
 
-        In a pool, later small jobs keep coming meanwhile.
+        In a pool and on shared hosts, later small jobs keep coming meanwhile.
         """
-        left, passes, stream = None, 0, queue_rules.Stream(self.slurm)
+        left, passes, stream = None, 0, queue_rules.Stream(self.slurm, self.shares_hosts)
         while jobs := [job for job in rules.unfinished_jobs(self) if job not in stream.jobs]:
-            if self.config.pools:
+            if self.config.pools or self.shares_hosts:
                 stream.top_up()
             passes = passes + 1 if len(jobs) == left else 0
             left = len(jobs)
@@ -677,6 +687,25 @@ class History(World):
                     self.slurm.release(job.id)
             self._let_time_pass()
         stream.cancel()
+
+    def _keep_a_later_slice_busy(self):
+        """Short jobs keep coming for a slice on a later entry, and must end up on the first."""
+        first = self.config.nodesets[1].capacity[0].kind
+        later = self._pods_off(first)
+        hosts = all_slices(self.config)[later[0]].hosts if later else ()
+        for _ in range(rules.PASSES_TO_REST if later else 0):
+            for _ in range(2):
+                self.slurm.submit("pod", 30, required=hosts)
+            self._let_time_pass()
+            if later[0] not in self._pods_off(first):
+                break
+        back = not later or later[0] not in self._pods_off(first)
+        rules.require(back, "work goes back to an earlier capacity entry")
+
+    def _pods_off(self, tier):
+        found = ((n, tpu) for n, tpus in self.watch.holdings().items() for tpu in tpus.values())
+        pods = ((name, rules.labels_of(tpu)) for name, tpu in found if "pod" in name)
+        return [name for name, marks in pods if labels.tier_of(marks["slurm_tpu_rung"]) != tier]
 
     def _let_time_pass(self):
         self.step(70)
@@ -713,6 +742,8 @@ class History(World):
             for slice_ in all_slices(self.config).values():
                 self.slurm.submit(slice_.nodeset.name, 1).required = slice_.hosts
             self._run_jobs_to_their_end()
+            if not self.config.nodesets[0].keep_warm.slices:  # warm slices would have the room
+                self._keep_a_later_slice_busy()
         for number in self.slurm.all_jobs:
             self.slurm.cancel(number)
         if self.config.nodesets[0].keep_warm.slices:

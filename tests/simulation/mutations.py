@@ -7,7 +7,7 @@ from msgspec import structs
 
 from slurm_tpu.cloud.tpu.backend import TpuBackend
 from slurm_tpu.config.model import CapacityEntry, Tier
-from slurm_tpu.core.fleet import pools, precedence
+from slurm_tpu.core.fleet import failback, pools, precedence, sharing
 from slurm_tpu.core.fleet.capacity import Limits, Place
 from slurm_tpu.core.jobs import idle, stalls
 from slurm_tpu.core.model import calls, hosts, labels, view
@@ -184,6 +184,14 @@ def _an_old_reading_will_do():
     return [patch.object(idle, "_is_just_read", lambda _: True)]
 
 
+def _shared_hosts_stay_open():
+    return [patch.object(sharing, "closures", lambda _: {})]
+
+
+def _work_stays_where_it_is():
+    return [patch.object(failback, "choose", lambda views, *_: views)]
+
+
 MUTATIONS = {
     "touch only what has our owner label": _any_name_is_ours,
     "never release under a job": _jobs_do_not_matter,
@@ -214,6 +222,8 @@ MUTATIONS = {
     "have Slurm look past a long queue for TPUs": _slurm_looks_at_100_jobs,
     "no answer never counts as idle": _silent_hosts_are_idle,
     "ask the hosts again before a cancellation": _an_old_reading_will_do,
+    "empty a shared host for the first job in line": _shared_hosts_stay_open,
+    "move work back to an earlier entry": _work_stays_where_it_is,
 }
 
 

@@ -25,10 +25,11 @@ def the_sites_jobs_do_not_wait(world, could_start):
 
 
 class Stream:
-    """Small jobs whose ends do not coincide, so that a pool never empties by itself."""
+    """Small jobs whose ends do not coincide, so that no pool or shared host empties by itself."""
 
-    def __init__(self, slurm):
+    def __init__(self, slurm, one_chip):
         self._slurm = slurm
+        self._one_chip = one_chip
         self.jobs = []
 
     def top_up(self):
@@ -36,7 +37,8 @@ class Stream:
         if any(host.rebooting for host in self._slurm.hosts().values()):
             return
         while sum(job.state == "PENDING" for job in self.jobs) < 3:
-            self.jobs.append(self._slurm.submit("one", 100 + 83 * (len(self.jobs) % 2)))
+            seconds = 100 + 83 * (len(self.jobs) % 2)
+            self.jobs.append(self._slurm.submit("one", seconds, one_chip=self._one_chip))
 
     def cancel(self):
         for job in self.jobs:

@@ -113,8 +113,8 @@ class Watch:
                 and not self.forced
                 and world.host(name).address not in elsewhere
             ):
-                job = world.slurm.nodes[name].job
-                require(not (job and self._runs_well(job)), "no TPU is taken from under a job")
+                jobs = world.slurm.nodes[name].jobs
+                require(not any(map(self._runs_well, jobs)), "no TPU is taken from under a job")
                 # A slurmd may call, and open a powered-down host, while this process is held up.
                 raced = self.races > actor.races
                 require(raced or not world.host(name).open, "no job could land on a TPU that goes")

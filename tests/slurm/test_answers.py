@@ -147,7 +147,7 @@ def test_a_range_of_tasks_finds_those_that_it_has_become(mocker, asked, found):
     ],
 )
 def test_a_file_that_could_not_be_opened_is_named_as_on_the_host(name, stdout, path):
-    job = f"12={name}", "FAILED", "0", "1", "1", "", "pod", "", ""
+    job = f"12={name}", "FAILED", "0", "1", "1", "", "pod", "", "", "N/A"
     job += "n-0", "ada", "", "1", "2", "N/A", "0:53", "n-0"
     (failed,) = answers.parse_jobs(line(*job, "/work", stdout, "(null)", "/dev/null"), MARK)
     assert failed.unopened == (path,)

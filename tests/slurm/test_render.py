@@ -115,7 +115,10 @@ def test_node_conf_and_partition_conf_take_effect(target):
     node_conf = {"RealMemory": 1000, "MemSpecLimit": 100, "Features": "fast", "Gres": "disk:1"}
     made = target("", nodeset(node_conf=node_conf, partition_conf={"AllowGroups": "ml"}))
     node, partition = record(made, "NodeName"), record(made, "PartitionName")
-    assert (node.get("Features"), node.get("Gres")) == ("tpu,v6e,v6e-16,fast", "tpu:v6e:4,disk:1")
+    assert (node.get("Features"), node.get("Gres")) == (
+        "tpu,v6e,v6e-16,4x4,on_demand,fast",
+        "tpu:v6e:4,disk:1",
+    )
     assert (partition.get("DefMemPerNode"), partition.get("AllowGroups")) == ("900", "ml")
 
 

@@ -10,7 +10,7 @@ SITE = """
 SelectType=select/cons_tres
 SelectTypeParameters=CR_Core_Memory
 SchedulerParameters=batch_sched_delay=0
-GresTypes=gpu
+GresTypes=fpga
 NodeName=cpu[1-2] NodeAddr=10.0.0.[91-92] State=CLOUD CPUs=8 RealMemory=1000 Features=v6e-4,fast
 PartitionName=cpu Nodes=cpu[1-2] Default=YES
 PartitionName=retired Nodes=cpu[1-2] State=INACTIVE Alternate=one
@@ -79,8 +79,9 @@ def test_a_request_finds_its_hosts(site, options, nodes):
         ("-p pod -C v6e-32", "-C v6e-16"),
         ("-p pod --gres=tpu:16", "--gres=tpu:v6e:4"),
         ("-p urgent --gres=tpu:v5e:4", "--gres=tpu:v6e:4"),
-        ("-p pod --gres=gpu:1", "no GRES gpu"),
-        ("-p pod --gpus=4", "no GRES gpu"),
+        ("-p pod --gres=gpu:1", "no GPUs"),
+        ("-p pod --gpus=4", "only -p old"),
+        ("-p pod --gres=fpga:1", "no GRES fpga"),
         ("-p pod --mem=2T", "--mem=648000M"),
         ("-p pod -c181", "180 CPUs"),
         ("-p one -N2", "at most -N1"),

@@ -8,7 +8,7 @@ import msgspec
 import pytest
 from msgspec import Struct, structs
 
-from slurm_tpu.core.model.cache_state import CacheState, FailureRecord
+from slurm_tpu.core.model.cache_state import CacheState, FailureRecord, Run
 from slurm_tpu.core.model.slices import Failure
 from slurm_tpu.driver.memory import rewind
 from slurm_tpu.state.migrations import upgrade
@@ -52,11 +52,16 @@ def test_the_newest_sample_sets_every_field_and_is_written_back_as_it_is():
 def test_each_field_of_format_2_arrives_in_its_place():
     closures = {name: structs.replace(each, spared=()) for name, each in FULL.precedence.items()}
     record = FULL.records["lab-pod-0"]
-    last_job = structs.replace(record.last_job, logged_then=(), name="", started_at=0)
+    last_job = structs.replace(record.last_job, logged_then=(), name="", requeued=())
     record = structs.replace(
-        record, tpu=structs.replace(record.tpu, to_replace=False), last_job=last_job
+        record,
+        tpu=structs.replace(record.tpu, to_replace=False, earlier_free_since=0),
+        last_job=last_job,
+        runs=(Run(9, user="ada", account="research"),),
+        requeue=structs.replace(record.requeue, others=()),
     )
-    later = {"preemptors": {}, "idle_warnings": {}, "bad_hosts": {}}
+    names = "preemptors idle_warnings bad_hosts closed_slices last_refusals failbacks"
+    later = {name: {} for name in names.split()}
     in_format_2 = structs.replace(FULL, records={"lab-pod-0": record}, precedence=closures, **later)
     assert upgraded("format-2/cache-with-every-field.json") == in_format_2
 
@@ -66,6 +71,8 @@ def test_each_field_of_format_2_arrives_in_its_place():
 )
 def test_no_value_of_an_old_cache_is_lost(sample):
     stored = json.loads((HERE / sample).read_text())["memory"]
+    for name, record in stored.get("records", {}).items():
+        assert record.pop("job_running", False) == bool(upgraded(sample).records[name].runs)
     assert not Counter(leaves(stored)) - Counter(leaves(as_json(upgraded(sample))))
 
 

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from slurm_tpu.worker.chip_history import ChipHistory
+from slurm_tpu.worker.chip_history import HostHistory
 from slurm_tpu.worker.questions import LOG_NAMES, Answer, Sample
 
 GIB = 1 << 30
@@ -28,13 +28,14 @@ class ChipsModel:
         self.used_at = {}  # by node: when a chip was last busy or unknown, in truth
 
     def boot(self, node, host):
-        self._hosts[host.address] = node, host.chips, ChipHistory(self._world.clock())
+        self._hosts[host.address] = node, host.chips, HostHistory(self._world.clock())
         self._sampled_at[host.address] = self.used_at[node] = self._world.clock()
 
     def halt(self, host):
         self._hosts.pop(host.address, None)
 
     def set(self, state, *nodes):
+        """A job's id in place of a node stands for that job's one chip."""
         self.sample()
         self.states |= dict.fromkeys(nodes, state)
         self.sample()
@@ -47,21 +48,23 @@ class ChipsModel:
         node, *_ = self._hosts.get(address, [None])
         if not node or node in self._world.firewalled or self.states.get(node) == "silent":
             return "no answer; open the firewall"
-        (node, _, history), sample = self._hosts[address], self._sample(address)
+        self._sample(address)
+        node, _, history = self._hosts[address]
         offset, summaries = self._world.clock() - question.now, []
         for period in question.periods:
-            summary = history.summary(period.start + offset, period.end + offset, period.points)
+            summary = history.summary(period, offset)
             logs = {name: f"{name} of {node}\n\x1b[2J" for name in LOG_NAMES if period.log_bytes}
             summaries.append(replace(summary, logs=logs))
-        return Answer(sample, history.unused_for, summaries)
+        return Answer(summaries)
 
     def _sample(self, address):
         """Takes the samples that were due since the last one, as the clock moves in leaps."""
         node, chips, history = self._hosts[address]
-        has_job = node in self._world.slurm.nodes and self._world.slurm.nodes[node].job
-        state = self.states.get(node, "unopened") if has_job else "unopened"
-        sample, now = sample_of(state, chips), self._world.clock()
-        if has_job:  # with none, no test asks about that time
+        jobs = self._world.slurm.nodes[node].jobs if node in self._world.slurm.nodes else ()
+        state = self.states.get(node, "unopened") if jobs else "unopened"
+        sharing = {j.id: sample_of(self.states.get(j.id, state), 1) for j in jobs if j.one_chip}
+        sample, now = sharing or {0: sample_of(state, chips)}, self._world.clock()
+        if jobs:  # with none, no test asks about that time
             while (at := self._sampled_at[address] + 5) < now:
                 history.add(at, sample)
                 self._sampled_at[address] = at
@@ -69,4 +72,3 @@ class ChipsModel:
         self._sampled_at[address] = now
         if state in ("busy", "silent", "unknown"):
             self.used_at[node] = now
-        return sample

@@ -66,7 +66,7 @@ class Scheduler:
         each = [self._slurm.partitions[name].licenses for name in job.partitions]
         alike = all(one.keys() == each[0].keys() for one in each)
         ours = {name: max(e[name] for e in each) * job.slices for name in each[0] if alike}
-        return job.licenses | ours
+        return job.licenses | (dict.fromkeys(ours, 1) if job.one_chip else ours)
 
     def licenses_in_use(self):
         used = Counter()
@@ -138,12 +138,14 @@ class Scheduler:
         return len(lower)
 
     def _slices_for(self, job, partition, taken, gone):
-        """Those that are up come first."""
-        nodes = self._slurm.nodes
+        """Those that are up come first, and a waking one counts as up."""
+        nodes, chips = self._slurm.nodes, self._slurm.partitions[partition].chips
         free = [hosts for hosts in self._slurm.partitions[partition].slices if hosts not in taken]
-        free = [hosts for hosts in free if all(_is_free(nodes[h], job, gone) for h in hosts)]
+        free = [hosts for hosts in free if all(_is_free(nodes[h], job, gone, chips) for h in hosts)]
         fitting = (h for h in free if set(job.required) <= set(h) and self._allows(job, h))
-        return sorted(fitting, key=lambda hosts: "powered_down" in nodes[hosts[0]].flags)
+        return sorted(
+            fitting, key=lambda h: "powered_down" in nodes[h[0]].flags and not nodes[h[0]].jobs
+        )
 
     def _allows(self, job, hosts):
         now = self._slurm.clock()
@@ -154,8 +156,13 @@ class Scheduler:
         return not barred and set(hosts).isdisjoint(job.excluded)
 
 
-def _is_free(node, job, gone):
-    if (node.job and node.job not in gone) or node.flags & {"drain", "powering_down"}:
+def _is_free(node, job, gone, chips):
+    staying = [each for each in node.jobs if each not in gone]
+    may_share = all(each.one_chip and each.user == job.user for each in (job, *staying))
+    if (staying and not (may_share and len(staying) < chips)) or node.flags & {
+        "drain",
+        "powering_down",
+    }:
         return False
     if node.down or node.passed_over or (job.het and node.was_down):
         return False

@@ -30,6 +30,7 @@ class Partition:
     licenses: dict = field(default_factory=dict)  # that the guard gives each job
     tier: int = 1
     cloud: bool = True  # if not, its nodes are always up
+    chips: int = 0  # of a host that one user's jobs may share
 
 
 @dataclass
@@ -42,11 +43,15 @@ class Node:
     drained_for_power_down: bool = False  # by `power_down_asap`, and by nothing else
     reason: str = ""
     zone: str = ""  # from its Extra
-    job: "ModelJob | None" = None
+    jobs: list = field(default_factory=list)
     changed_at: float = 0  # when it began to power up or down, or fell idle
     silent_since: float | None = None
     was_down: bool = False  # so backfill leaves it out, even once a power-down has made it idle
     passed_over: bool = False  # by a restarted slurmctld, though it shows as idle
+
+    @property
+    def job(self):
+        return self.jobs[0] if self.jobs else None
 
 
 @dataclass(eq=False)
@@ -65,6 +70,7 @@ class ModelJob:
     ran_in: str = ""  # the partition that Slurm chose
     slices: int = 1  # by -N, under block topology
     user: str = "ada"
+    one_chip: bool = False  # as the guard admits it, to a partition of shared hosts
     state: str = "PENDING"
     launched: bool = False  # its prolog has ended
     hosts: tuple = ()
@@ -233,8 +239,8 @@ class SlurmModel:
         self._changed = True
         return self.all_jobs[ids[0]]
 
-    def submit_array(self, partition, seconds, tasks):
-        jobs = [self.submit(partition, seconds) for _ in range(tasks)]
+    def submit_array(self, partition, seconds, tasks, **request):
+        jobs = [self.submit(partition, seconds, **request) for _ in range(tasks)]
         for job in jobs:
             job.array = jobs[0].id
         return jobs
@@ -247,15 +253,15 @@ class SlurmModel:
         self._end(job, "FAILED")
 
     def jobs_tied_to(self, name):
-        """A node's own job, and the rest of each heterogeneous job whose component ended there."""
+        """A node's own jobs, and the rest of each heterogeneous job whose component ended there."""
         jobs = [
             part
             for left in self.all_jobs.values()
             if left.het and name in left.hosts and left.state in ("CANCELLED", "COMPLETED")
             for part in self._components(left)
-            if part.state in ("CONFIGURING", "RUNNING") and part is not self.nodes[name].job
+            if part.state in ("CONFIGURING", "RUNNING") and part not in self.nodes[name].jobs
         ]
-        return [*jobs, *filter(None, [self.nodes[name].job])]
+        return [*jobs, *self.nodes[name].jobs]
 
     def lacks_a_component(self, job):
         """Such a job never starts again, once it has been requeued."""
@@ -292,8 +298,9 @@ class SlurmModel:
         too_old = "powering_up" in node.flags and booted_at < node.changed_at
         if too_old or "powering_down" in node.flags:
             return False
-        if "powering_up" not in node.flags and "powered_down" not in node.flags and node.job:
-            self._fail(node.job)  # it has rebooted under the job
+        if "powering_up" not in node.flags and "powered_down" not in node.flags:
+            for job in list(node.jobs):
+                self._fail(job)  # it has rebooted under the job
         if "reboot_issued" in node.flags:
             node.flags -= {"reboot_issued", "drain"}
         node.flags -= {"powering_up", "powered_down", "power_up", "not_responding"}
@@ -510,7 +517,7 @@ class SlurmModel:
         job.state, job.hosts, job.started_at = "CONFIGURING", hosts, self.clock()
         job.ran_in = partition
         for host in hosts:
-            self.nodes[host].job = job
+            self.nodes[host].jobs.append(job)
 
     def _change_job(self, action):
         if action.change is JobChange.NOTIFY:
@@ -573,6 +580,8 @@ class SlurmModel:
             licenses=tuple(self.scheduler.licenses_of(job).items()),
             comment=job.comment,
             size=job.slices * len(self.partitions[job.partitions[0]].slices[0]),
+            user=job.user,
+            one_chip=job.one_chip,
         )
 
     def _components(self, job):
@@ -587,7 +596,7 @@ class SlurmModel:
     def _end(self, job, state):
         job.state, job.ended_at, self._changed = state, self.clock(), True
         for node in map(self.nodes.get, job.hosts):
-            node.job = None
+            node.jobs = [other for other in node.jobs if other is not job]
             if "powering_up" not in node.flags:
                 node.changed_at = self.clock()
 
@@ -614,5 +623,6 @@ def _job(job, licenses):
         partition=job.ran_in,
         qos=job.qos,
         exit=job.exit,
+        one_chip=job.one_chip,
         licenses=tuple(licenses.items()),
     )

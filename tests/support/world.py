@@ -93,6 +93,7 @@ def partitions_of(config):
             each.timeouts.resume_timeout,
             each.timeouts.suspend_timeout,
             {one.name: each.accelerator.chips for one in licenses(config) if each in one.nodesets},
+            chips=each.accelerator.chips if each.share_hosts else 0,
         )
         for each in config.nodesets
         for slices in [nodeset_slices(config.cluster_name, each)]

@@ -46,7 +46,7 @@ def test_time_with_no_samples_is_unknown():
 @pytest.mark.parametrize("interruption", [BUSY, UNKNOWN, Sample(idle=3, unknown=1), None])
 def test_use_doubt_or_a_gap_starts_the_idle_clock_again(interruption):
     history = history_of((IDLE, 1000), (interruption, 6), (UNOPENED, 20), (IDLE, 20))
-    assert 40 <= history.unused_for <= 43
+    assert 40 <= history.summary(0, 1, 1).unused_for <= 43
 
 
 def test_an_error_belongs_to_the_period_in_which_it_began():

@@ -1,12 +1,14 @@
 """The ends of a host's logs. The job's owner reads them, so they hold nothing of anyone else's."""
 
 import os
+import shutil
 import time
 from datetime import datetime
 
 import pytest
 
 from slurm_tpu.worker import logs
+from slurm_tpu.worker.questions import Period
 
 UID = os.getuid()
 
@@ -24,8 +26,8 @@ def tpu_logs(tmp_path, monkeypatch, program):
     return folder
 
 
-def ends(uid=UID, size=1000):
-    return logs.ends(time.time() - 60, time.time(), uid, size)
+def ends(uid=UID, size=1000, job=0):
+    return logs.ends(Period(time.time() - 60, time.time(), 1, size, uid, job))
 
 
 def test_each_log_has_only_the_period(tpu_logs):
@@ -40,6 +42,16 @@ def test_each_log_has_only_the_period(tpu_logs):
     found = ends()
     assert found.pop("slurmd").strip() == "slurmd says"
     assert [("this job" in x, "another" in x) for x in found.values()] == [(True, False)] * 3
+
+
+def test_a_job_that_shared_its_host_gets_only_its_own_folder_also_after_a_cleanup(tpu_logs):
+    for job in ("7", "8"):
+        (tpu_logs / job).mkdir()
+        (tpu_logs / job / "a").write_text(f"of {job}")
+    assert ends(job=7)["libtpu"] == "==> a <==\nof 7"
+    logs.set_aside(UID, 42)
+    shutil.rmtree(tpu_logs / "8")
+    assert ends(job=8)["libtpu"] == "==> a <==\nof 8"
 
 
 def test_a_long_log_gives_its_end_as_text(tpu_logs):

@@ -30,7 +30,8 @@ def signal_option(tmp_path):
                 [ "$shown_by" != scontrol ] || printf 'JobId=7\\n   SubmitLine=%s\\n' "$line"
             }
         """
-        text = containers.script("signal_option.sh").decode() + stand_ins + "signal_option 7"
+        text = b"".join(map(containers.script, ("sharing.sh", "signal_option.sh"))).decode()
+        text += stand_ins + "signal_option 7"
         het = "N/A N/A" if offset is None else f"7 {offset}"
         env = {"het": het, "line": line, "script": script}
         env |= {"shown_by": shown_by, "variable": variable, "PATH": "/usr/bin:/bin"}

@@ -134,16 +134,26 @@ def _print(report: StatusReport, wide: bool) -> None:
 
 
 def _table(rows: list[StatusRow], wide: bool) -> tuple[tuple[str, ...], list[list[output.Cell]]]:
-    return _HEADERS + (_SOURCE_HEADERS if wide else ()), [_cells(row, wide) for row in rows]
+    headers = _HEADERS + (_SOURCE_HEADERS if wide else ())
+    lines = (line for row in rows for line in (_cells(row, wide), *_sharing_lines(row)))
+    return headers, [[*line, *[""] * (len(headers) - len(line))] for line in lines]
+
+
+def _sharing_lines(row: StatusRow) -> Iterator[list[output.Cell]]:
+    """Yields a line for each job that has one chip of the row's host."""
+    for job in row.sharing:
+        use = chip_text.cells(job.chips) if row.state is SliceState.RUNNING else ()
+        yield ["  1 chip", "", job.job_name, row.user, *use]
 
 
 def _cells(row: StatusRow, wide: bool) -> list[output.Cell]:
+    has_one_job = row.job and row.state is SliceState.RUNNING and not row.sharing
     return [
         row.slice,
         Text(row.state.value + ("!" if row.disagreements else ""), _STYLES[row.state]),
-        row.job_name,
+        words.count(len(row.sharing), "job") if row.sharing else row.job_name,
         row.user,
-        *(chip_text.cells(row.chips) if row.job and row.state is SliceState.RUNNING else ("", "")),
+        *(chip_text.cells(row.chips) if has_one_job else ("", "")),
         row.zone,
         row.tier,
         "" if row.age is None else words.duration(row.age),
@@ -175,6 +185,8 @@ def _pools_and_pauses(report: StatusReport) -> Iterator[Text]:
 def _alarms(report: StatusReport) -> Iterator[Text]:
     yield from (Text(printable(f"! {stall.message}; {ADVICE}"), "red") for stall in report.stalls)
     yield from (Text(printable(job.message(report.time)), "yellow") for job in report.idle_jobs)
+    if avoidable := status.avoidable_summary(report.slices):
+        yield Text(avoidable, "yellow")
 
 
 def _remarks(rows: list[StatusRow]) -> Iterator[Text]:

@@ -135,6 +135,11 @@ def _print_lines(report: Usage) -> None:
         output.print_table(headers, rows)
     if total.chip_hours[Activity.RUNNING.value]:
         print("UNUSED is what jobs paid for chips that they left unopened or idle")
+    if total.avoidable_chip_hours:
+        spent = (
+            f"{words.dollars(total.avoidable_cost)} ({total.avoidable_chip_hours:,.2f} chip-hours)"
+        )
+        print(f"{spent} went to a later capacity entry while an earlier one had room")
     if report.still_running:
         print(f"{words.count(report.still_running, 'TPU')} still up, and counted until now")
     if total.unpriced_chip_hours:
@@ -225,7 +230,7 @@ def _write_lines(report: Usage) -> None:
         *(f"{part}_cost" for part in _PARTS),
         *("known_cost", "unpriced_chip_hours"),
         *(f"chips_{state}_chip_hours" for state in STATES),
-        "unused_cost",
+        *("unused_cost", "avoidable_chip_hours", "avoidable_cost"),
     ]
     rows = (
         (
@@ -237,6 +242,8 @@ def _write_lines(report: Usage) -> None:
             n.unpriced_chip_hours,
             *n.chip_use.values(),
             n.unused_cost,
+            n.avoidable_chip_hours,
+            n.avoidable_cost,
         )
         for n in report.lines
     )

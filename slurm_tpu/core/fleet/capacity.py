@@ -265,13 +265,15 @@ class Cooldowns:
         for nodeset in snapshot.config.nodesets:
             for place in capacity_lists.get(nodeset.name, ()):
                 self._places[place.key].append((place, nodeset))
+        # A refusal outlasts its cool-down here, so that the place's room is not taken as known.
+        self.last_refusals = {k: e for k, e in cached.last_refusals.items() if k in self._places}
 
     def of(self, place: Place) -> Refusal | None:
         return self.by_place.get(place.key)
 
     def add(self, refusal: Refusal) -> None:
         self.added |= refusal.place not in self.by_place
-        self.by_place[refusal.place] = refusal
+        self.by_place[refusal.place] = self.last_refusals[refusal.place] = refusal
 
     def count_preemption(self, key: str, seconds: int) -> Refusal | None:
         """Returns the cool-down of that many seconds, if this preemption has begun one."""
@@ -294,6 +296,7 @@ class Cooldowns:
                 alike = generation in ("", nodeset.accelerator.generation)
                 if alike and _release_ends(cooldown, released.record, place, nodeset):
                     del self.by_place[key]
+                    self.last_refusals.pop(key, None)
 
 
 def _release_ends(cooldown: Refusal, record: SliceRecord, place: Place, nodeset: Nodeset) -> bool:

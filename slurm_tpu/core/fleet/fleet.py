@@ -15,6 +15,7 @@ from slurm_tpu.core.model import calls, labels
 from slurm_tpu.core.model.actions import JobDecision
 from slurm_tpu.core.model.cache_state import (
     CacheState,
+    Failback,
     Phase,
     Precedence,
     Refusal,
@@ -37,6 +38,7 @@ from slurm_tpu.core.model.step import (
     BootFailed,
     Exhausted,
     FailedAfterBoot,
+    FailedBack,
     FellShort,
     FleetEffect,
     JobServed,
@@ -110,6 +112,13 @@ class Fleet:
         # The nodesets whose slices are closed, because the chips of their pool are for other jobs.
         self.closed_for_pool = dict(cached.precedence)
         self.preemptors = dict(cached.preemptors)
+        self.closed_slices = dict(cached.closed_slices)
+        cooldowns = {nodeset.name: nodeset.timeouts.cooldown for nodeset in config.nodesets}
+        self.failbacks = {
+            name: each
+            for name, each in cached.failbacks.items()
+            if snapshot.now < each.at + cooldowns.get(name, 0)
+        }
         self.pool_requeues: list[JobDecision] = []  # of jobs that took a preempting job's chips
 
         self._regroupings = dict(cached.regroupings)
@@ -221,9 +230,10 @@ class Fleet:
         return self.pause_notice(view.nodeset) or (closure.cause if closure and closure.job else "")
 
     def set_aside_cause(self, name: str) -> str:
-        """Returns why the slice is drained, if a job that needs another zone must not get it."""
+        """Returns why this one slice takes no new job, though its nodeset does."""
         found = self._regroupings.items()
-        return next((each.cause(group) for group, each in found if name in each.set_aside), "")
+        causes = (each.cause(group) for group, each in found if name in each.set_aside)
+        return next(causes, self.closed_slices.get(name, ""))
 
     def zone_chosen(self, job: Job) -> str:
         """Returns the zone for the job's next try, which outlasts the cool-down of the last one."""
@@ -263,6 +273,8 @@ class Fleet:
         record, request = step.record, self._requests.get(view.name)
         if _has_released(view.record, record) and not self._has_moved(view.name):
             self.cooldowns.end_for(view)
+        if record.phase is Phase.RUNNING and view.record.phase is Phase.WAKING:
+            self._note_success(view.nodeset, record)
         kept = record if view.slice or record.tpu.ref else _BLANK
         self.limits.update(view.name, kept)
         for effect in step.effects if view.slice else ():
@@ -293,6 +305,9 @@ class Fleet:
             preemptors=self.preemptors,
             regroupings=self._regroupings,
             bad_hosts=self.bad_hosts,
+            closed_slices=self.closed_slices,
+            last_refusals=self.cooldowns.last_refusals,
+            failbacks=self.failbacks,
         )
         with self.guard("the cache's old entries"):
             return self._without_old_entries(state)
@@ -330,6 +345,13 @@ class Fleet:
         has_chips = view.name in self.limits.users(self.limits.pools[closure.pool])
         return closure if has_chips or view.nodeset.only_pool else None
 
+    def _note_success(self, nodeset: Nodeset, record: SliceRecord) -> None:
+        """Forgets the last refusal of the place in which a TPU has come up, if that was earlier."""
+        tpu = record.tpu
+        place = self.place_of(nodeset, tpu.ref, tpu.entry, tpu.queued) if tpu.ref else None
+        if place and not self.cooldowns.of(place):
+            self.cooldowns.last_refusals.pop(place.key, None)
+
     def _has_moved(self, name: str) -> bool:
         """Returns whether the slice was released for a job that must not return to its zone."""
         return any(name in each.moved for each in self._regroupings.values())
@@ -364,6 +386,8 @@ class Fleet:
                 self.bad_hosts.pop(user, None)
             case BadHostJudged(user, bad_host) if bad_host:
                 self.bad_hosts[user] = bad_host
+            case FailedBack():
+                self.failbacks[nodeset.name] = Failback(self.snapshot.now)
             case Exhausted(cause):
                 self._exhausted[nodeset.name] = cause
             case PoolFull(pool):
@@ -415,6 +439,7 @@ def reset_nodesets(cached: CacheState, nodesets: list[Nodeset]) -> CacheState:
         breakers={name: kept for name, kept in cached.breakers.items() if name not in names},
         exhausted={name: kept for name, kept in cached.exhausted.items() if name not in names},
         cooldowns={key: kept for key, kept in cached.cooldowns.items() if key not in places},
+        last_refusals={k: kept for k, kept in cached.last_refusals.items() if k not in places},
     )
 
 

@@ -149,7 +149,9 @@ class Queue:
     def request(self, parts: Parts) -> tuple[object, ...]:
         """Returns what jobs have in common if either could start in the other's place."""
         job = parts[0]
-        return job.het_leader, job.qos, job.awaits_licenses, job.licenses, self._request(job)
+        sharer = job.user if job.one_chip else None
+        licenses = job.awaits_licenses, job.licenses
+        return job.het_leader, job.qos, licenses, sharer, self._request(job)
 
     @cached_property
     def with_unlicensed_jobs(self) -> set[str]:

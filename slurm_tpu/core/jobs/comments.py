@@ -77,7 +77,7 @@ def notices(queue: Queue, fleet: Fleet) -> dict[str, tuple[ChangeJob, ...]]:
 
 def _closed_cause(nodeset: Nodeset, fleet: Fleet) -> str:
     closure = fleet.closed_for_pool.get(nodeset.name) if nodeset.only_pool else None
-    return fleet.pause_notice(nodeset) or (closure.cause if closure else "")
+    return fleet.why_out_of_service(nodeset) or (closure.cause if closure else "")
 
 
 def _notice(job: PendingJob, texts: dict[str, str], queue: Queue) -> ChangeJob | None:

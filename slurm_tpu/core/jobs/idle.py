@@ -33,7 +33,7 @@ class Allocation(Struct, frozen=True):
     """A running job with all of its slices."""
 
     parts: list[Job]  # its components
-    views: list[SliceView]
+    runs: list[tuple[SliceView, Job]]  # each slice, with the component that it runs
     unused_for: float  # seconds, as last read; 0 if any slice's chips were in use or unknown
     cancel_after: int  # 0 if it is exempt, or some nodeset of it has no `idle_jobs`
 
@@ -42,14 +42,18 @@ class Allocation(Struct, frozen=True):
         return min(self.parts, key=lambda part: part.id)
 
     @property
+    def views(self) -> list[SliceView]:
+        return [view for view, _ in self.runs]
+
+    @property
     def is_idle(self) -> bool:
         """Whether it has been unused for long enough to be named."""
         long_enough = self.unused_for >= min(NAMED_AFTER, self.cancel_after / 2 or NAMED_AFTER)
-        return long_enough and all(view.chips_now for view in self.views)
+        return long_enough and all(view.chips_now(job) for view, job in self.runs)
 
     @property
     def readings(self) -> list[Reading]:
-        return list(filter(None, (view.reading for view in self.views)))
+        return list(filter(None, (view.reading(job) for view, job in self.runs)))
 
     @property
     def unused_since(self) -> float:
@@ -70,13 +74,13 @@ def allocations(views: Iterable[SliceView], fleet: Fleet) -> Iterator[Allocation
     """Yields each job that runs on those slices."""
     by_group = defaultdict(list)
     for view in views:
-        if job := view.running_job:
-            by_group[job.group].append(view)
-    for group, own in by_group.items():
-        parts = fleet.snapshot.slurm.index.components(group)
+        for job in view.running_jobs:
+            by_group[job.group].append((view, job))
+    for group, runs in by_group.items():
+        parts, own = fleet.snapshot.slurm.index.components(group), [view for view, _ in runs]
         whole = _has_every_slice(parts, own, fleet)
-        unused = min(map(_unused_for, own)) if whole else 0
-        yield Allocation(parts, own, unused, _cancel_after(parts, own) if whole else 0)
+        unused = min(_unused_for(*run) for run in runs) if whole else 0
+        yield Allocation(parts, runs, unused, _cancel_after(parts, own) if whole else 0)
 
 
 def review(views: Iterable[SliceView], fleet: Fleet) -> Review:
@@ -119,10 +123,10 @@ def _has_every_slice(parts: list[Job], views: list[SliceView], fleet: Fleet) -> 
     return all(part.state == "RUNNING" for part in parts) and all(s.name in names for s in held)
 
 
-def _unused_for(view: SliceView) -> float:
-    """Returns for how long the slice's job has left its chips unused. Hosts know of no jobs."""
-    reading, job = view.reading, view.running_job
-    return min(reading.now.unused_for, reading.at - job.started_at) if reading and job else 0
+def _unused_for(view: SliceView, job: Job) -> float:
+    """Returns for how long the job has left its chips unused. A host counts the time before too."""
+    reading = view.reading(job)
+    return min(reading.now.unused_for, reading.at - job.started_at) if reading else 0
 
 
 def _cancel_after(parts: list[Job], views: list[SliceView]) -> int:
@@ -164,7 +168,7 @@ def _tell(allocation: Allocation, text: str) -> JobDecision:
     """Puts the text on the job's terminal or in its output, in its comment and in the event log."""
     job, why = allocation.job, text.removeprefix(PREFIX).strip()
     actions = (ChangeJob(JobChange.NOTIFY, job.id, text), *_comments(allocation, text))
-    firsts = {view.record.last_job.id: view for view in reversed(allocation.views)}.values()
+    firsts = {part.id: view.charging(part) for view, part in reversed(allocation.runs)}.values()
     events = tuple(event(view, EventKind.IDLE_JOB, why) for view in firsts)
     return JobDecision(job.group, why, actions, events=events)
 

@@ -90,6 +90,7 @@ class Requeue(Stored, frozen=True):
     job: int  # the job's group
     at: float
     delay: int = 0  # seconds
+    others: tuple[int, ...] = ()  # the jobs that shared the host with it
 
 
 class Wait(Stored, frozen=True):
@@ -127,6 +128,7 @@ class TpuRecord(Stored, frozen=True):
     repairing_since: float = 0
     removing_since: float = 0
     to_replace: bool = False  # an admin has asked for a new TPU in its place
+    earlier_free_since: float = 0  # an earlier capacity entry has had room for it since then
 
 
 class Wake(Stored, frozen=True):
@@ -155,11 +157,21 @@ class LastJob(Stored, frozen=True):
     id: int = 0
     user: str = ""
     account: str = ""
-    running: bool = False
     logged_until: float = 0  # jobs that ended by then are in the event log
     logged_then: tuple[int, ...] = ()  # if given, only these of the jobs that ended just then are
     name: str = ""  # as in Job
-    started_at: float = 0  # of its run on this TPU
+    requeued: tuple[int, ...] = ()  # the jobs that have left with no end, since the last start
+
+
+class Run(Stored, frozen=True):
+    """A job whose start on the slice is in the event log, and whose end is not."""
+
+    id: int
+    name: str = ""  # as in Job
+    user: str = ""
+    account: str = ""
+    started_at: float = 0  # on this TPU
+    one_chip: bool = False  # of a shared host
 
 
 class SliceRecord(Stored, frozen=True):
@@ -172,6 +184,7 @@ class SliceRecord(Stored, frozen=True):
     wake: Wake = Wake()
     boot: Boot = Boot()
     last_job: LastJob = LastJob()
+    runs: tuple[Run, ...] = ()
     failure: FailureRecord | None = None
     requeue: Requeue | None = None
 
@@ -293,6 +306,12 @@ class BadHost(Stored, frozen=True):
     at: float
 
 
+class Failback(Stored, frozen=True):
+    """A slice of a nodeset was released, for its work to go back to an earlier capacity entry."""
+
+    at: float
+
+
 READS = "read"  # the throttle for listings; the others go by API and verb
 
 
@@ -315,6 +334,9 @@ class CacheState(Stored, frozen=True):
     regroupings: dict[int, Regrouping] = {}  # by job group
     idle_warnings: dict[int, float] = {}  # when each idle job's group was warned
     bad_hosts: dict[str, BadHost] = {}  # by user, until the new TPU has shown the old one bad
+    closed_slices: dict[str, str] = {}  # why each takes no new job, as the last pass has decided
+    last_refusals: dict[str, Refusal] = {}  # by place, until a TPU has come up there
+    failbacks: dict[str, Failback] = {}  # by nodeset, for the length of a cool-down
 
     def projects_on(self, api: Api) -> frozenset[str]:
         """Returns the projects that may hold a TPU of ours on that API."""

@@ -40,7 +40,7 @@ class ChipUse(Struct, frozen=True, omit_defaults=True):
 
 
 class ChipsNow(Struct, frozen=True):
-    """A slice's chips, counted by their state at one moment."""
+    """A job's chips on one slice, counted by their state at one moment."""
 
     unopened: int
     idle: int
@@ -57,13 +57,16 @@ class ChipsNow(Struct, frozen=True):
 
 
 class Reading(Struct, frozen=True):
-    """What a slice's hosts last said about the job that runs on it."""
+    """What a slice's hosts last said about a job that runs on it."""
 
     job: int
     started_at: float
     at: float
     use: ChipUse  # until then
     now: ChipsNow
+
+
+Readings = dict[str, dict[int, Reading]]  # by slice, and then by job
 
 
 def points_for(seconds: float) -> int:

@@ -1,5 +1,6 @@
 """The event log's entries. This is its format: add kinds and fields, and rename none."""
 
+from collections.abc import Container
 from enum import Enum
 
 from msgspec import Struct
@@ -26,6 +27,8 @@ class EventKind(str, Enum):
     RETURNED = "returned"
     JOB_STARTED = "job_started"
     JOB_ENDED = "job_ended"
+    EARLIER_FREE = "earlier_free"  # an earlier capacity entry has room for it
+    EARLIER_FULL = "earlier_full"  # and now has none
 
     # A job's chips. These change no bill.
     CHIP_USE = "chip_use"  # the summary of one run on one slice, dated at its end
@@ -80,6 +83,12 @@ class Event(Struct, frozen=True, omit_defaults=True):
     state: str = ""  # Slurm's, of a job that has ended and was not requeued
     exit: str = ""  # that job's STATUS:SIGNAL
     chips: ChipUse | None = None
+    one_chip: bool = False  # the job of a start, an end or a summary has one chip of a shared host
+    beside: tuple[int, ...] = ()  # the slice's other jobs; for a start, all that go on running
+    earlier_free: bool = False  # as the last EARLIER_FREE or EARLIER_FULL said
+
+    def is_about(self, jobs: Container[int]) -> bool:
+        return self.job in jobs or any(job in jobs for job in self.beside)
 
 
 class HostLogs(Struct, frozen=True):

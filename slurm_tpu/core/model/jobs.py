@@ -25,6 +25,7 @@ _FINISHED = frozenset(
 )
 # Slurm's own delay after a requeue is 120 s. A begin time further off is somebody's wish.
 LONGEST_REQUEUE_DELAY = 180
+NO_TIME_LIMIT = 300 * 86400  # seconds; Slurm ends a job with no time limit after a year
 _MOST_TASKS = 4_000_001  # in one array, as Slurm allows
 # squeue lists an array's tasks after the underscore, as 3, [4-9%2] or [1,4-10:2].
 _TASK_RANGE = re.compile(r"(?:^|[\[,])([0-9]{1,9})(?:-([0-9]{1,9})(?::([1-9][0-9]{0,8}))?)?")
@@ -51,6 +52,8 @@ class PendingJob(Struct, frozen=True):
     size: int = 1  # the fewest nodes that it takes
     time_limit: float = inf  # in seconds
     qos: str = ""
+    user: str = ""
+    one_chip: bool = False  # as in Job
 
     @property
     def group(self) -> int:
@@ -101,6 +104,7 @@ class Job(Struct, frozen=True):
     licenses: tuple[tuple[str, int], ...] = ()
     batch_host: str = ""  # where its script runs, if it is a batch job that is RUNNING
     exit: str = ""  # STATUS:SIGNAL, once it has ended
+    one_chip: bool = False  # it has asked for one, which is all that it gets of a shared host
 
     @property
     def group(self) -> int:

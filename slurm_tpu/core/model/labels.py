@@ -41,6 +41,7 @@ _NO_EFFECT_ON = {Api.TPU: ("boot_image", "boot_disk_gb"), Api.COMPUTE: ("runtime
 _NODESET_BLANKS = {"zone": "", "capacity": (), "timeouts": {}}
 _ACCELERATOR_BLANKS = {"chips_per_host": 0, "cpus": 0, "memory_mb": 0}
 
+_SHARED = "-shared"  # ends the hash of the spec
 _NODE_NAME = re.compile(r".+-\d+")
 _HOST_COUNT = re.compile(r"[1-9]\d{0,3}")
 
@@ -122,7 +123,13 @@ def spec_hash(config: Config, nodeset: Nodeset, api: Api = Api.TPU) -> str:
     if nodeset.job_images:
         built["job_images"] = True  # only the submit guard has the list
     built = {field: value for field, value in built.items() if field not in _NO_EFFECT_ON[api]}
-    return _digest((built, _spec_values(Auth, config.auth), config.slurm.controller))
+    digest = _digest((built, _spec_values(Auth, config.auth), config.slurm.controller))
+    return digest + _SHARED if nodeset.share_hosts else digest
+
+
+def can_be_shared(labels: dict[str, str]) -> bool:
+    """Returns whether the TPU's host was built to give each job a chip of its own."""
+    return labels.get(SPEC, "").endswith(_SHARED)
 
 
 def key_hash(site: Site) -> str:

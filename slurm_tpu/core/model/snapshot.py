@@ -6,7 +6,7 @@ from msgspec import Struct
 
 from slurm_tpu.config.model import Config
 from slurm_tpu.core.model.cache_state import CacheState
-from slurm_tpu.core.model.chips import Reading
+from slurm_tpu.core.model.chips import Readings
 from slurm_tpu.core.model.cloud import BootReport, CloudSlice, Fault, Location, Operation, Ref
 from slurm_tpu.core.model.hosts import Host
 from slurm_tpu.core.model.jobs import Job, JobIndex, PendingJob
@@ -85,4 +85,4 @@ class Snapshot(Struct, frozen=True):
     cloud: CloudSnapshot
     cache_state: CacheState
     policy: Policy = Policy()
-    readings: dict[str, Reading] = {}  # of the running jobs' chips, by slice
+    readings: Readings = {}

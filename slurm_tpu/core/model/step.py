@@ -111,6 +111,10 @@ class BadHostJudged(Struct, frozen=True):
     bad_host: BadHost | None
 
 
+class FailedBack(Struct, frozen=True):
+    """Keeps a slice that comes up on a later entry after this from being moved at once."""
+
+
 class RolloutAdvanced(Struct, frozen=True):
     proven: bool  # True: a TPU of today's config has come up. False: an old one is being released
 
@@ -130,6 +134,7 @@ FleetEffect = (
     | Regrouped
     | RolloutAdvanced
     | BadHostJudged
+    | FailedBack
 )
 
 
@@ -270,4 +275,6 @@ def event(
         waiting_on=record.wait.on if kind is EventKind.STAGE else None,
         pool=pool_of(view.snapshot.config, nodeset, record.tpu.entry, zone),
         price=chip_price(view.snapshot.config, type_, tier, zone) if zone else None,
+        beside=tuple(each for each in view.sharing_jobs if each != record.last_job.id),
+        earlier_free=bool(record.tpu.earlier_free_since),
     )

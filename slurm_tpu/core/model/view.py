@@ -8,7 +8,7 @@ from msgspec import Struct, structs
 
 from slurm_tpu.config.model import Nodeset, Timeouts
 from slurm_tpu.core.model import labels
-from slurm_tpu.core.model.cache_state import Phase, Request, SliceRecord, Wait
+from slurm_tpu.core.model.cache_state import Phase, Request, Run, SliceRecord, Wait
 from slurm_tpu.core.model.chips import CURRENT_FOR, ChipsNow, Reading
 from slurm_tpu.core.model.cloud import CloudSlice, Deletion, Fault, Ref, TpuState
 from slurm_tpu.core.model.hosts import Host
@@ -24,7 +24,7 @@ from slurm_tpu.core.model.jobs import Job
 from slurm_tpu.core.model.problems import Guard
 from slurm_tpu.core.model.slices import Slice, WaitingOn
 from slurm_tpu.core.model.snapshot import Snapshot
-from slurm_tpu.worker.protocol import find_run_at_notice
+from slurm_tpu.worker.protocol import find_runs_at_notice
 
 _BLANK = SliceRecord()
 
@@ -70,6 +70,8 @@ class SliceView(Struct, frozen=True):
     rollout: str = ""  # where its nodeset's rollout stands, if its TPU is due to be replaced
     may_replace: bool = False  # the rollout allows its TPU to be replaced now
     warm: bool | None = None  # whether it is to be held awake; None: this plan has not decided
+    earlier_free: bool | None = None  # whether an earlier capacity entry is known to have room
+    fails_back: str = ""  # why it is released once it is idle, for its work to go to that entry
 
     @property
     def now(self) -> float:
@@ -124,16 +126,31 @@ class SliceView(Struct, frozen=True):
         return next((job for job in self.jobs if job.running), None)
 
     @property
-    def reading(self) -> Reading | None:
-        """What the hosts last said of the running job's chips, if they have spoken of this run."""
-        found, job = self.snapshot.readings.get(self.name), self.running_job
-        return (
-            found if found and job and found.job == job.id and found.at >= job.started_at else None
-        )
+    def running_jobs(self) -> list[Job]:
+        return [job for job in self.jobs if job.running]
 
     @property
-    def chips_now(self) -> ChipsNow | None:
-        found = self.reading
+    def is_shared(self) -> bool:
+        return self.slice is not None and self.slice.nodeset.share_hosts
+
+    @property
+    def sharing_jobs(self) -> list[int]:
+        """The jobs that a shared host runs, boots for, or has just lost to a requeue."""
+        if not self.is_shared:
+            return []
+        runs, requeued = (run.id for run in self.record.runs), self.record.last_job.requeued
+        return sorted({*runs, *requeued, *(job.id for job in self.active_jobs)})
+
+    def has_one_chip(self, job: Job) -> bool:
+        return job.one_chip and self.is_shared
+
+    def reading(self, job: Job) -> Reading | None:
+        """Returns what the hosts last said of the job's chips, if they have spoken of this run."""
+        found = self.snapshot.readings.get(self.name, {}).get(job.id)
+        return found if found and found.at >= job.started_at else None
+
+    def chips_now(self, job: Job) -> ChipsNow | None:
+        found = self.reading(job)
         return found.now if found and abs(self.now - found.at) < CURRENT_FOR else None
 
     @property
@@ -153,12 +170,14 @@ class SliceView(Struct, frozen=True):
         return any(host.has_preemption_notice for host in self.hosts)
 
     @property
-    def job_at_notice(self) -> Job | None:
-        """The job that was running when Google gave notice, as the slice's Reason names it."""
-        found = (find_run_at_notice(h.reason) for h in self.hosts if h.has_preemption_notice)
-        if not (run := next(filter(None, found), None)):
-            return None
-        return Job(int(run["job"]), "RUNNING", run["user"], run["account"], (), int(run["start"]))
+    def jobs_at_notice(self) -> list[Job]:
+        """The jobs that were running when Google gave notice, as the slice's Reason names them."""
+        found = (find_runs_at_notice(h.reason) for h in self.hosts if h.has_preemption_notice)
+        runs = next(filter(None, found), ())
+        return [
+            Job(job, "RUNNING", user, account, (), start, one_chip=len(runs) > 1)
+            for job, start, user, account in runs
+        ]
 
     @property
     def kept_until(self) -> float:
@@ -222,7 +241,7 @@ class SliceView(Struct, frozen=True):
     def with_last_job(self, **changes: Any) -> "SliceView":
         return self.with_record(last_job=structs.replace(self.record.last_job, **changes))
 
-    def charging(self, job: Job) -> "SliceView":
+    def charging(self, job: Job | Run) -> "SliceView":
         """Returns the view with that job as the one that its events name."""
         return self.with_last_job(id=job.id, name=job.name, user=job.user, account=job.account)
 

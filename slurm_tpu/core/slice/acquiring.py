@@ -309,6 +309,7 @@ def _send(view: SliceView, fleet: Fleet, verb: Verb, place: Place) -> Step:
         call=calls.next_call(verb, last, view.now),
         may_appear_until=calls.may_appear_until(view),
         removing_since=0,
+        earlier_free_since=0,
     )
     if verb is Verb.START:
         view, action = coming_up(view, TpuState.STARTING), CallCloud(verb, ref)

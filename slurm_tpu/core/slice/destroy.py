@@ -16,9 +16,9 @@ from slurm_tpu.core.model.inventory import Inventory
 from slurm_tpu.core.model.jobs import News, news_for
 from slurm_tpu.core.model.slices import WaitingOn, nodeset_name
 from slurm_tpu.core.model.snapshot import Adopt, Snapshot
-from slurm_tpu.core.model.step import Step, after, event, needs_recheck, wait
+from slurm_tpu.core.model.step import Step, StepBuilder, after, event, needs_recheck, wait
 from slurm_tpu.core.model.view import SliceView, view_of_foreign
-from slurm_tpu.core.slice import node_changes, releasing, whole_job
+from slurm_tpu.core.slice import node_changes, releasing, runs, whole_job
 
 # This Reason lacks our prefix, so the planner leaves the drain as an admin's, on static nodes too.
 REASON = "removed by slurm-tpu destroy"
@@ -119,8 +119,10 @@ def delete_unadoptable(view: SliceView) -> Step:
 
 
 def _begin_release(view: SliceView) -> Step:
-    if view.record.phase is Phase.RELEASING and not view.record.last_job.running:
+    if view.record.phase is Phase.RELEASING and not view.record.runs:
         return Step(view.record)
-    cut_off = (event(view, EventKind.JOB_ENDED, REASON),) if view.record.last_job.running else ()
-    view = view.entering(Phase.RELEASING).with_last_job(running=False).with_record(requeue=None)
-    return Step(view.record, events=(*cut_off, event(view, EventKind.RELEASING, REASON)))
+    steps = StepBuilder(view)
+    for run in view.record.runs:
+        steps.add(runs.ended(steps.view, run, None, REASON))
+    view = steps.view.entering(Phase.RELEASING).with_record(requeue=None)
+    return steps.add(Step(view.record, events=(event(view, EventKind.RELEASING, REASON),)))

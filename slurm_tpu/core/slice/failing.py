@@ -74,9 +74,10 @@ def fail(
         hosts = [h for h in view.hosts if h.broken or not (h.asleep and h.marked_by_admin)]
         news = news_for(view.active_jobs, News.FAILED, cause)
         actions, ends_job = whole_job.take_down(view, hosts, reason), True
+    others = tuple(job for job in view.sharing_jobs if job != group)
     view = view.entering(Phase.RELEASING).with_record(
         failure=FailureRecord(failure, cause, retry),
-        requeue=Requeue(group, view.now) if retry and group else None,
+        requeue=Requeue(group, view.now, others=others) if retry and group else None,
     )
     events = (failed_event(view, cause, failure),)
     return Step(view.record, cause, actions, events, job_news=news, ends_job=ends_job)

@@ -8,10 +8,9 @@ from msgspec import structs
 from slurm_tpu.core.fleet.fleet import Fleet
 from slurm_tpu.core.model import calls
 from slurm_tpu.core.model.actions import ChangeNodes, NodeChange
-from slurm_tpu.core.model.cache_state import Call, Phase, SliceRecord, TpuRecord
+from slurm_tpu.core.model.cache_state import Call, Phase, TpuRecord
 from slurm_tpu.core.model.cloud import TpuState
 from slurm_tpu.core.model.events import EventKind
-from slurm_tpu.core.model.jobs import Job
 from slurm_tpu.core.model.snapshot import Adopt, Destroy
 from slurm_tpu.core.model.step import Step, StepBuilder, act, after, event, needs_recheck
 from slurm_tpu.core.model.view import SliceView
@@ -25,13 +24,13 @@ from slurm_tpu.core.slice import (
     releasing,
     requeues,
     running,
+    runs,
     states,
     unconfigured,
     waking,
     warm,
     whole_job,
 )
-from slurm_tpu.core.slice.failing import launch_failure
 
 
 def decide(view: SliceView, fleet: Fleet) -> Step:
@@ -45,7 +44,7 @@ def decide(view: SliceView, fleet: Fleet) -> Step:
         return limited
     steps = StepBuilder(view)
     steps.add(_follow_tpu(view))
-    steps.add(_follow_jobs(steps.view))
+    steps.add(runs.follow(steps.view))
     if view.request and (view.slice or view.name not in view.snapshot.slices):
         steps.add(Step(steps.view.with_record(last_request_at=view.request.at).record))
     if view.duplicates:
@@ -136,76 +135,3 @@ def _call_after_change(tpu: TpuRecord) -> Call | None:
     if tpu.call and tpu.call.verb.deletes and was_coming_up:
         return structs.replace(tpu.call, tries=1)
     return tpu.call
-
-
-def _follow_jobs(view: SliceView) -> Step:
-    """Returns the step that writes jobs' starts and ends to the event log.
-
-    Slurm lists a job for minutes after its end, so even a short job between two passes is seen.
-    """
-    record, current = view.record, view.running_job
-    never_up = record.failure and not record.wake.registered
-    if never_up or record.phase not in (Phase.RUNNING, Phase.RELEASING):
-        return Step(record)
-    steps, last = StepBuilder(view), record.last_job
-    if last.running and (current is None or current.id != last.id):
-        steps.add(
-            _ended(view, next((j for j in view.jobs if j.id == last.id and j.finished), None))
-        )
-    for job in sorted(view.jobs, key=lambda job: (job.ended_at, job.started_at)):
-        if job.finished and not _is_logged(job, steps.view.record):
-            steps.add(_started(steps.view, job))
-            steps.add(_ended(steps.view, job))
-    if missed := _missed_run(steps.view):
-        steps.add(_started(steps.view, missed))
-        steps.add(_ended(steps.view, None))
-    if current and not steps.view.record.last_job.running:
-        steps.add(_started(steps.view, current))
-    return steps.step
-
-
-def _is_logged(job: Job, record: SliceRecord) -> bool:
-    """Returns whether a finished job is in the event log, or is from before this TPU was up.
-
-    Slurm gives times in whole seconds, and several jobs can end in one.
-    """
-    last = record.last_job
-    if job.ended_at == last.logged_until and last.logged_then:
-        return job.id in last.logged_then
-    return job.ended_at <= max(last.logged_until, record.boot.ready_at)
-
-
-def _missed_run(view: SliceView) -> Job | None:
-    """Returns a job that started and was requeued on a preemption notice between two passes.
-
-    Slurm keeps no trace of that run, so the host names the job in its node's Reason.
-    """
-    job, last = view.job_at_notice, view.record.last_job
-    if job is None or last.running or any(each.id == job.id for each in view.jobs):
-        return None
-    if job.id == last.id:
-        return job if job.started_at > last.logged_until else None
-    return job if job.started_at >= int(last.logged_until) else None
-
-
-def _started(view: SliceView, job: Job) -> Step:
-    started_at = max(job.started_at, view.record.boot.ready_at)
-    view = view.charging(job).with_last_job(running=True, started_at=started_at)
-    at = max(started_at, view.record.last_job.logged_until)
-    return Step(view.record, events=(event(view, EventKind.JOB_STARTED, at=at),))
-
-
-def _ended(view: SliceView, job: Job | None) -> Step:
-    """Returns the step that logs a job's end. `job` is None if Slurm no longer lists it here."""
-    at = job.ended_at if job else view.now
-    cause = launch_failure(job, view.nodeset) if job and view.slice else ""
-    last = view.record.last_job
-    before = last.logged_then if at == last.logged_until else ()
-    view = view.with_last_job(running=False, logged_until=at, logged_then=(*before, last.id))
-    ended = structs.replace(
-        event(view, EventKind.JOB_ENDED, cause, at=at),
-        started_at=last.started_at or view.record.since,
-        state=job.state if job else "",
-        exit=job.exit if job else "",
-    )
-    return Step(view.record, events=(ended,))

@@ -90,11 +90,11 @@ def _wait(view: SliceView, fleet: Fleet, pool: str, answer: PoolAnswer) -> Step:
 
 
 def _can_wait_in_slurm(view: SliceView) -> bool:
-    """Returns whether the slice's job took no licenses, and so may have other partitions to try."""
+    """Returns whether the slice's job lacks licenses for its chips, and so may run elsewhere."""
     job = view.waiting_job
     if job is None or job.het_leader or not job.requeueable or not view.nodeset.only_pool:
         return False
-    return not of_pools(job.licenses)
+    return view.has_one_chip(job) or not of_pools(job.licenses)
 
 
 def _give_up(view: SliceView, fleet: Fleet, cause: str) -> Step:

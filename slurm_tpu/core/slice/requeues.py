@@ -17,7 +17,7 @@ _LONGEST_DELAY = 3600
 
 
 def let_job_start(view: SliceView) -> Step:
-    """Reports that the job which this slice lost need not sit out Slurm's own delay.
+    """Reports that the jobs which this slice lost need not sit out Slurm's own delay.
 
     That waits until the TPU is gone, as it holds the quota that the next one needs. It also waits
     while the job is COMPLETING, at the end of which Slurm would overwrite the begin time.
@@ -29,13 +29,14 @@ def let_job_start(view: SliceView) -> Step:
     if record.phase is Phase.RELEASING and not record.wait.blocked:
         return Step(record)
     group = slurm.index.group_of(requeue.job)  # the record may name one of its components
-    parts = slurm.index.pending(group)
+    groups = group, *requeue.others
+    parts = (part for each in groups for part in slurm.index.pending(each))
     if any(job.completing for job in parts) or (record.wait.blocked and view.running_job):
         return Step(record)
     if any(job.lost_its_script for job in slurm.index.components(group)):
         return Step(record)  # it has yet to be requeued
     done = structs.replace(record, requeue=None)
-    return Step(done, job_news=(MayStart(group, requeue.delay),))
+    return Step(done, job_news=tuple(MayStart(each, requeue.delay) for each in groups))
 
 
 def fail_wake(

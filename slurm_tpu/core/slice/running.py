@@ -19,7 +19,15 @@ from slurm_tpu.core.model.slices import Failure, Slice, WaitingOn
 from slurm_tpu.core.model.snapshot import Snapshot
 from slurm_tpu.core.model.step import Booted, RolloutAdvanced, Step, act, after, event, inferred
 from slurm_tpu.core.model.view import SliceView
-from slurm_tpu.core.slice import bad_hosts, node_changes, placement, releasing, replace, waking
+from slurm_tpu.core.slice import (
+    bad_hosts,
+    failback,
+    node_changes,
+    placement,
+    releasing,
+    replace,
+    waking,
+)
 from slurm_tpu.core.slice.failing import (
     fail,
     fail_if_beyond_repair,
@@ -121,7 +129,10 @@ def _watch_ready(view: SliceView, fleet: Fleet) -> Step:
         return step
     if view.paused and _may_sleep(view):
         return step.then(releasing.decide(after(view, step), fleet, "its nodeset is paused"))
+    step = step.then(failback.follow_room(after(view, step)))
     view = _with_last_busy(after(view, step))
+    if release := failback.release_if_due(view, fleet):
+        return step.then(release)
     if view.slice and (release := release_if_idle_too_long(view, view.slice, fleet)):
         return step.then(release)
     step = step.plus(problem=failed_health_check(view)).then(bad_hosts.confirm(view, fleet))

@@ -62,7 +62,7 @@ def recorded_state_of(view: SliceView) -> SliceState:
         return SliceState.UNCONFIGURED
     if record.phase is Phase.ASLEEP and view.live:
         return SliceState.UNKNOWN
-    return _state_in(record.phase, view, record.last_job.running)
+    return _state_in(record.phase, view, bool(record.runs))
 
 
 def deadline(on: WaitingOn, view: SliceView, fleet: Fleet) -> float:

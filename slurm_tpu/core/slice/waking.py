@@ -166,6 +166,7 @@ def _begin(view: SliceView) -> Step:
         wake=Wake(asked_at=min(filter(None, times)), job=group),
         boot=Boot(for_this_wake=under_way),
         last_job=structs.replace(charged, logged_until=view.now),
+        runs=(),
         failure=None,
     )
     return Step(view.record, events=(event(view, EventKind.REQUESTED),))

@@ -5,12 +5,12 @@ from importlib import resources
 from pathlib import PurePosixPath
 
 from slurm_tpu.config.accelerators import GENERATIONS, OTHER_NAMES
-from slurm_tpu.config.model import PAUSE_PREFIX, POOL_CHIPS_FILE, Mount, Nodeset
+from slurm_tpu.config.model import PAUSE_PREFIX, POOL_CHIPS_FILE, Mount, Nodeset, Tier
 from slurm_tpu.core.model.pools import licenses
 from slurm_tpu.slurm import hostlist, version
 from slurm_tpu.slurm.render import stepmgr
-from slurm_tpu.slurm.render.nodes import default_memory_kind, node_record, tpu_gres
-from slurm_tpu.slurm.render.target import Target
+from slurm_tpu.slurm.render.nodes import default_memory_kind, node_record, share_of_a_chip, tpu_gres
+from slurm_tpu.slurm.render.target import Target, offer_features
 from slurm_tpu.slurm.site_conf import Line
 from slurm_tpu.worker import protocol
 
@@ -20,7 +20,7 @@ _Mounts = dict[PurePosixPath, bool]
 
 # The Lua files in templates/. Each uses the functions of those before it.
 _TEMPLATES = (
-    *("request", "hardware", "memory", "images", "output"),
+    *("request", "hardware", "sharing", "memory", "images", "output"),
     *("licenses", "pauses", "stepmgr", "submit"),
 )
 
@@ -147,7 +147,8 @@ def _hardware_tables(target: Target, tpu_partitions: Collection[str]) -> list[st
     site_features = _of_site_nodes(target, "features") | _of_site_nodes(target, "feature")
     ours = [each.accelerator for each in target.nodesets]
     generations = {*GENERATIONS, *OTHER_NAMES, *(each.generation for each in ours)}
-    tpu_features = {protocol.TPU, *(generations - _ALSO_OF_CPUS)}
+    offered = (feature for each in target.nodesets for feature in offer_features(each))
+    tpu_features = {protocol.TPU, *(generations - _ALSO_OF_CPUS), *offered}
     site_gres = {item.partition(":")[0] for item in _of_site_nodes(target, "gres")}
     others = {line.value for line in target.site_partitions}.difference(tpu_partitions)
     kind = default_memory_kind(target)
@@ -155,15 +156,44 @@ def _hardware_tables(target: Target, tpu_partitions: Collection[str]) -> list[st
         "-- One host of each nodeset.",
         *_lua_table("HOSTS", {each.name: _host(target, each) for each in target.nodesets}),
         *_lua_set("WITHOUT_TPUS", others),
+        "-- The partitions in which a job can have a single chip.",
+        *_lua_set("ONE_CHIP", _giving_one_chip(target)),
         "-- The partitions whose jobs Slurm may pass on to another.",
         *_lua_set("WITH_ALTERNATE", _with_alternate(target)),
         "-- The features that ask for a TPU. One that the site's own nodes have does not.",
         *_lua_set("TPU_FEATURES", tpu_features - site_features),
         *_lua_set("TPU_GENERATIONS", generations),
+        *_lua_set("TIERS", (tier.value for tier in Tier)),
         *_lua_set("SITE_FEATURES", site_features),
         f"local SITE_HAS_TPU_GRES = {_lua_boolean(protocol.TPU in site_gres)}",
+        f"local HAS_GPUS = {_lua_boolean(_has_gpus(target, site_gres))}",
         f"local SITE_COUNTS_MEMORY_BY = {lua_string(kind) if kind else 'nil'}",
     ]
+
+
+def _giving_one_chip(target: Target) -> list[str]:
+    """Returns the partitions whose hosts have one chip, or are shared as the site allows."""
+    exclusive = {
+        line.value
+        for line, values in target.site.resolved("PartitionName").items()
+        if "EXCLUSIVE" in (values.get(key, "").upper() for key in ("oversubscribe", "shared"))
+        or values.get("exclusive", "").upper() in ("NODE", "TOPO")
+    }
+    return [
+        name
+        for name, nodesets in partition_nodesets(target).items()
+        if all(
+            each.accelerator.chips == 1 or (each.share_hosts and name not in exclusive)
+            for each in nodesets
+        )
+    ]
+
+
+def _has_gpus(target: Target, site_gres: Collection[str]) -> bool:
+    """Returns whether any node has GPUs, or one that slurm.conf does not name could have."""
+    declared = any("gpu" in each.node_conf.get("Gres", "") for each in target.nodesets)
+    dynamic = target.has_dynamic_nodes and target.site.has("GresTypes", "gpu")
+    return "gpu" in site_gres or declared or dynamic
 
 
 def _with_alternate(target: Target) -> list[str]:
@@ -196,6 +226,7 @@ def _host(target: Target, nodeset: Nodeset) -> str:
         memory_for_jobs=int(node["RealMemory"]) - int(node.get("MemSpecLimit", 0)),
         gres_names=lua_string(",".join(item.partition(":")[0] for item in gres)),
         **_chips(nodeset, gres),
+        **(_share(nodeset, node) if nodeset.share_hosts else {}),
     )
 
 
@@ -209,6 +240,11 @@ def _chips(nodeset: Nodeset, gres: list[str]) -> dict[str, int | str]:
         "chips": accelerator.chips_per_host,
         "chip_type": lua_string(accelerator.generation),
     }
+
+
+def _share(nodeset: Nodeset, node: dict[str, str]) -> dict[str, int | str]:
+    cpus, megabytes = share_of_a_chip(node, nodeset.accelerator.chips)
+    return {"cpus_a_chip": cpus, "memory_a_chip": megabytes}
 
 
 def _host_mounts(nodeset: Nodeset) -> _Mounts:

@@ -66,7 +66,7 @@ def partition_record(target: Target, nodeset: Nodeset) -> dict[str, str]:
         "PartitionName": nodeset.name,
         "Nodes": node["NodeName"],
         "Default": "NO",
-        "OverSubscribe": "EXCLUSIVE",
+        **_sharing(nodeset, inherited),
         **_resets(_PARTITION_RESETS, inherited),
         **({"MinNodes": str(size)} if size > 1 else {}),
         **({"MaxNodes": str(size)} if size > 1 and not target.blocks else {}),
@@ -109,6 +109,15 @@ def topology_name(target: Target, size: int) -> str | None:
 def tpu_gres(accelerator: Accelerator) -> str:
     """Returns the GRES for a host's chips. It has a type, and also serves a request with none."""
     return f"{protocol.TPU}:{accelerator.generation}:{accelerator.chips_per_host}"
+
+
+def share_of_a_chip(node: dict[str, str], chips: int) -> tuple[int, int]:
+    """Returns the CPUs and the megabytes that go with one of a node's chips, in whole cores."""
+    threads = int(node.get("ThreadsPerCore", 1))
+    reserved = len(hostlist.expand(f"cpu[{listed}]")) if (listed := node.get("CpuSpecList")) else 0
+    cores = (int(node["CPUs"]) - reserved) // threads - int(node.get("CoreSpecCount", 0))
+    megabytes = int(node["RealMemory"]) - int(node.get("MemSpecLimit", 0))
+    return max(1, cores // chips) * threads, max(1, megabytes // chips)
 
 
 def default_memory_kind(target: Target) -> str | None:
@@ -165,6 +174,14 @@ def cloud_detection(target: Target) -> Line | None:
 
 def _resets(resets: dict[str, str], inherited: dict[str, str]) -> dict[str, str]:
     return {key: value for key, value in resets.items() if key.lower() in inherited}
+
+
+def _sharing(nodeset: Nodeset, inherited: dict[str, str]) -> dict[str, str]:
+    """Returns the partition's options that give a host to one job, or else to one user."""
+    if not nodeset.share_hosts:
+        return {"OverSubscribe": "EXCLUSIVE"}
+    reset = _resets({"Exclusive": "USER"}, inherited)
+    return {"OverSubscribe": "NO", "ExclusiveUser": "YES", **reset}
 
 
 def _cpus(nodeset: Nodeset) -> int:

@@ -230,7 +230,8 @@ def _scheduling(target: Target) -> Iterator[Setting]:
     site = target.site
     has_lua = site.has("JobSubmitPlugins", "job_submit/lua")
     yield _merged(site, "JobSubmitPlugins", [] if has_lua else ["lua"], "runs the slice guard")
-    yield _merged(site, "GresTypes", [protocol.TPU], "a host's chips")
+    why = "a host's chips; without gpu, sbatch refuses --gpus before the guard can advise"
+    yield _merged(site, "GresTypes", [protocol.TPU, "gpu"], why)
     chosen = {_name(word) for word in site.words("SchedulerParameters")}
     reasons = dict(_scheduler_parameters(target, chosen))
     if wanted := [word for word in reasons if _name(word) not in chosen]:

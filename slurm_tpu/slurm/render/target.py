@@ -196,8 +196,15 @@ class Target:
 
 def features(nodeset: Nodeset) -> list[str]:
     ours = [protocol.TPU, nodeset.accelerator.generation, nodeset.accelerator.name]
+    ours += offer_features(nodeset)
     theirs = nodeset.node_conf.get("Features", "").split(",")
     return list(dict.fromkeys(filter(None, [*ours, *theirs])))
+
+
+def offer_features(nodeset: Nodeset) -> list[str]:
+    """Returns the nodeset's topology, and its tier if a job there can get no other."""
+    tiers = {entry.kind.value for entry in nodeset.active_capacity}
+    return list(filter(None, (nodeset.accelerator.topology, *(tiers if len(tiers) == 1 else ()))))
 
 
 def hosts(line: Line, text: str) -> list[str]:

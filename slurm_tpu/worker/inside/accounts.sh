@@ -3,6 +3,7 @@
 
 # put_first FILE NAME ENTRY: replaces NAME's line with ENTRY, first so that look-ups by id find it.
 put_first() {
+    IFS= read -r line <"$1" && [ "$line" = "$3" ] && return # a job may be reading the file
     others=
     while IFS= read -r line || [ -n "$line" ]; do
         case $line in

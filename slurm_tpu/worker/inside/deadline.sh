@@ -13,6 +13,8 @@ kit=@KIT@
 . $kit/signal_option.sh
 # shellcheck source=slurm_tpu/worker/inside/steps.sh
 . $kit/steps.sh
+# shellcheck source=slurm_tpu/worker/inside/sharing.sh
+. $kit/sharing.sh
 round=2 least_lead=@NOTICE_SECONDS@ # seconds
 
 # notice_time JOB: prints when the job is due its notice. Fails if Slurm does not show it running.
@@ -30,19 +32,22 @@ notice_time() {
     echo $((deadline - (lead < half ? lead : half) - round))
 }
 
-known=''
+known=' ' # JOB:DEADLINE:DUE for each job, the newest first
 while sleep $round; do
     read -r deadline 2>/dev/null <@PRIVATE@/@DEADLINE@ || continue
-    job=$(steps_here)
-    job=${job##*:}
-    [ -n "$job" ] || continue
-    if [ "$job $deadline" != "$known" ]; then
-        due=$(notice_time "$job") || continue
-        known="$job $deadline"
-    fi
-    now=$(date +%s)
-    if [ "$due" -le "$now" ] && [ "$now" -lt "$deadline" ]; then
-        $kit/notice.sh "$deadline"
-        due=$deadline
-    fi
+    for step in $(steps_here); do
+        job=${step#*:}
+        case $known in
+            *" $job:$deadline:"*) due=${known#*" $job:$deadline:"} && due=${due%% *} ;;
+            *)
+                due=$(notice_time "$job") || continue
+                known=" $job:$deadline:$due$known"
+                ;;
+        esac
+        now=$(date +%s)
+        if [ "$due" -le "$now" ] && [ "$now" -lt "$deadline" ]; then
+            $kit/notice.sh "$deadline" "$job"
+            known=" $job:$deadline:$deadline$known"
+        fi
+    done
 done

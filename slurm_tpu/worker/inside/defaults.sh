@@ -22,6 +22,19 @@ look_up() {
     eval "_value=\${$1-} && [ \"\${$1+set}\" ]"
 }
 
+# Takes the option for the port of a job's own chip out of the value that the user may have set too.
+remove_port_option() {
+    [ -n "${_TPU_PORT_OPTION-}" ] || return 0
+    case ${LIBTPU_INIT_ARGS-} in
+        "$_TPU_PORT_OPTION") unset LIBTPU_INIT_ARGS ;;
+        *"$_TPU_PORT_OPTION"*)
+            _before=${LIBTPU_INIT_ARGS%%"$_TPU_PORT_OPTION"*}
+            LIBTPU_INIT_ARGS=${_before% }${LIBTPU_INIT_ARGS#*"$_TPU_PORT_OPTION"}
+            ;;
+    esac
+    unset _TPU_PORT_OPTION
+}
+
 # Prints the name of each variable that still has the value that we gave it.
 unchanged_defaults() (
     set -f

@@ -4,11 +4,13 @@
 # copies each file, and the script's TaskProlog writes the copy back before the script starts.
 #
 # usage: earlier_output.sh save           as root, in the Prolog
-#        earlier_output.sh restore PID    as the user, in the TaskProlog of that task
+#        earlier_output.sh restore PID JOB    as the user, in the TaskProlog of that task
+#        earlier_output.sh forget         as root, in the Epilog
 #        earlier_output.sh copy PATH SUFFIX any|own    as the user, for `save`
 set -u
 
-notes=/run/slurm/earlier-output # the copies' suffix, and the path of each stream
+# A folder for each job holds the copies' suffix, and the path of each stream.
+all_notes=/run/slurm/earlier-output
 nobody=65534
 no_task=4294967294 # what Slurm writes for %a outside an array
 read -r PATH <@PATH_FILE@
@@ -77,7 +79,7 @@ save_stream() {
     printf %s "$path" >"$notes/$1"
     as_user "$gid" "$gid" "$0" copy "$path" "$suffix" any && return
     find_folder_groups && as_user $nobody "$groups" "$0" copy "$path" "$suffix" own && return
-    # The folder takes no new file, so the copy stays on this host until the next Prolog.
+    # The folder takes no new file, so the copy stays on this host until the Epilog.
     (umask 077 && as_user "$gid" "$gid" cat -- "$path" >"$notes/$1.copy") &&
         chown "$SLURM_JOB_UID" "$notes/$1.copy" && return
     rm -f "$notes/$1.copy"
@@ -85,7 +87,7 @@ save_stream() {
 }
 
 save() {
-    rm -rf $notes
+    rm -rf "$notes"
     [ "${SLURM_JOB_RESTART_COUNT:-0}" -gt 0 ] || return 0
     [ "${SLURM_HET_JOB_ID:-$SLURM_JOB_ID}" = "$SLURM_JOB_ID" ] || return 0
     # shellcheck source=slurm_tpu/worker/inside/jobs.sh
@@ -98,8 +100,8 @@ END
     case $task in '' | *[!0-9]*) default=slurm-%j.out array=$SLURM_JOB_ID task=$no_task ;; esac
     gid=${SLURM_JOB_GID:-$SLURM_JOB_UID} suffix=.job$SLURM_JOB_ID-run$SLURM_JOB_RESTART_COUNT
     umask 022
-    mkdir $notes
-    echo "$suffix" >$notes/suffix
+    mkdir -p "$notes"
+    echo "$suffix" >"$notes/suffix"
     save_stream stdout "${SLURM_JOB_STDOUT:-$default}"
     [ -z "${SLURM_JOB_STDERR-}" ] || save_stream stderr "$SLURM_JOB_STDERR"
 }
@@ -135,11 +137,12 @@ write_back() {
 restore_stream() {
     [ -e "$notes/$1" ] || return 0
     file=$(cat "$notes/$1" && echo .) && file=${file%.} # a name may end in a newline
-    kept=$file$(cat $notes/suffix)
+    suffix=$(cat "$notes/suffix")
+    kept=$file$suffix
     if [ -f "$kept" ]; then
         chmod --reference="$kept" "$file" 2>/dev/null # which a rename would have lost
         write_back "$kept" "$file" && rm -f "$kept" && return
-        echo "print @PREFIX@ the earlier $1 is beside its file, in *$(cat $notes/suffix)"
+        echo "print @PREFIX@ the earlier $1 is beside its file, in *$suffix"
     elif [ -f "$notes/$1.copy" ]; then
         write_back "$notes/$1.copy" "$file"
     elif [ -e "$notes/$1.unsaved" ] && [ ! -s "$file" ]; then
@@ -148,14 +151,15 @@ restore_stream() {
 }
 
 restore() {
-    [ -d $notes ] && grep -qsa '\.batch\]' "/proc/$1/cmdline" || return 0
+    [ -d "$notes" ] && grep -qsa '\.batch\]' "/proc/$1/cmdline" || return 0
     restore_stream stdout
     restore_stream stderr
     [ -n "${SLURM_OPEN_MODE-}" ] || echo 'export SLURM_OPEN_MODE=a' # for the files of its steps
 }
 
 case $1 in
-    save) save ;;
-    restore) restore "$2" ;;
+    save) notes=$all_notes/$SLURM_JOB_ID && save ;;
+    restore) notes=$all_notes/$3 && restore "$2" ;;
+    forget) rm -rf "${all_notes:?}/$SLURM_JOB_ID" ;;
     copy) copy "$2" "$3" "$4" ;;
 esac

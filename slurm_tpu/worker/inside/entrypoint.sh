@@ -178,6 +178,10 @@ require slurmd
 # A site may need no cgroups, or not every controller. slurmd will say what it lacks.
 if [ -e $cgroups/cgroup.controllers ]; then prepare_cgroups; else open_v1_cgroups; fi || :
 prepare_files
+if [ -d $kit/chips ]; then
+    require flock
+    rm -f @CLAIMS@/* # no job has outlived the last container
+fi
 link_includes
 wrap_commands
 [ ! -e $kit/oci.conf ] || prepare_job_images

@@ -3,7 +3,9 @@
 # Drains the slice, and relays the notice to every host of the running job, on its other slices too.
 # Each host's agent then signals the job's processes there, once, however many slices have notice.
 #
-# usage: notice.sh [DEADLINE]    as deadline.sh runs it, for an end that is known ahead
+# usage: notice.sh [DEADLINE JOB]    as deadline.sh runs it, for an end that is known ahead
+#
+# Jobs that share a host each have a lead time of their own, so then only JOB gets the notice.
 set -u
 
 kit=@KIT@
@@ -15,6 +17,8 @@ export PATH
 . $kit/jobs.sh
 # shellcheck source=slurm_tpu/worker/inside/nodes.sh
 . $kit/nodes.sh
+# shellcheck source=slurm_tpu/worker/inside/sharing.sh
+. $kit/sharing.sh
 # shellcheck source=slurm_tpu/worker/inside/signal_option.sh
 . $kit/signal_option.sh
 
@@ -60,7 +64,7 @@ relay() {
     file=$notices/sent.${1%=*}
     printf '%s\n' "$kind" "$SLURM_TPU_NODE $expiry ${1%=*} $2" >"$file"
     setpriv --reuid="$uid" --regid="$gid" --clear-groups \
-        sbcast --force --jobid="${1#*=}" "$file" $notices/@RELAYED_NOTICE@
+        sbcast --force --jobid="${1#*=}" "$file" "$(notice_file "${1%=*}")"
 }
 
 # pass_signal_on ID=NAME: has the component's own --signal sent, by its hosts' agents, or on
@@ -98,11 +102,10 @@ tell_job() {
 # describe_run JOBS: prints the end of the Reason. A requeue erases the run from Slurm, and the
 # controller may not have seen the run before then.
 describe_run() {
-    printf '%s\n' "$1" | {
-        read -r job _ _ _ start user account
+    printf '%s\n' "$1" | while read -r id _ _ _ start user account; do
         account=${account#(null)}
-        [ -z "$job" ] || printf ' %s' "@RUN_AT_NOTICE($job, $start, $user, $account)@"
-    }
+        [ -z "$id" ] || printf ' %s' "@RUN_AT_NOTICE($id, $start, $user, $account)@"
+    done
 }
 
 # drain JOBS: leaves out hosts that are out of service or powering down, to keep their Reason.
@@ -114,11 +117,8 @@ drain() {
         reason="$reason$(describe_run "$1")"
 }
 
-jobs=$(running_jobs)
-drain "$jobs"
-# Another job may have started just before the drain.
-{ [ -n "$jobs" ] && is_running "${jobs%% *}" --nodelist="$own"; } || jobs=$(running_jobs)
-[ -z "$jobs" ] || printf '%s\n' "$jobs" | while read -r job het_job uid gid _; do
+# give_notice: tells the job that the caller has read from a line of running_jobs.
+give_notice() {
     if script_is_elsewhere "$het_job"; then kind=requeue; else kind=preempted; fi
     if tell_job && [ $kind = requeue ]; then
         # The requeue comes as late as is safe, so that the job's tasks can save their work.
@@ -128,4 +128,16 @@ drain "$jobs"
     if [ $kind = requeue ] && is_running "$job" --nodelist="$own"; then
         scontrol requeue incomplete "$het_job"
     fi
-done
+}
+
+jobs=$(running_jobs)
+drain "$jobs"
+# Another job may have started just before the drain.
+if is_shared_host || [ -z "$jobs" ] || ! is_running "${jobs%% *}" --nodelist="$own"; then
+    jobs=$(running_jobs)
+fi
+[ $# -lt 2 ] || ! has_one_chip "$2" || jobs=$(printf '%s\n' "$jobs" | grep "^$2 ")
+[ -z "$jobs" ] || printf '%s\n' "$jobs" | {
+    while read -r job het_job uid gid _; do give_notice & done
+    wait
+}

@@ -1,6 +1,6 @@
 #!/bin/sh
 # Runs as root, before a job's first task on this host. Has the last user's files removed, adds the
-# job's user, requests the job's image, and finds the job's other slices.
+# job's user, claims its chip, requests the job's image, and finds the job's other slices.
 set -u
 
 kit=@KIT@
@@ -12,6 +12,8 @@ export PATH
 . $kit/jobs.sh
 # shellcheck source=slurm_tpu/worker/inside/nodes.sh
 . $kit/nodes.sh
+# shellcheck source=slurm_tpu/worker/inside/sharing.sh
+. $kit/sharing.sh
 
 # component_fields FIELDS: prints "JOB" and those fields for each of the job's components, in order.
 component_fields() {
@@ -71,7 +73,9 @@ publish_names() {
         case $address in '' | *[!0-9.]*) continue ;; esac
         printf '%s %s # job\n' "$address" "$name"
     done)
-    printf '%s\n%s\n' "$kept" "$added" >/etc/hosts
+    # A job that shares the host may be reading the file.
+    [ "$kept
+$added" = "$(cat /etc/hosts)" ] || printf '%s\n%s\n' "$kept" "$added" >/etc/hosts
 }
 
 learn_other_slices() {
@@ -143,6 +147,7 @@ clean_up_after_others() {
 }
 
 umask 022
+lock_shared_host
 : >@PRIVATE@/@STARTED@
 trouble="the job's user cannot be recorded"
 if ! { echo >"@USERS@/$SLURM_JOB_UID" && clean_up_after_others; }; then
@@ -158,9 +163,9 @@ fi
 : >$job
 : >$slices
 rm -rf @NOTICES@/@RELAYED_NOTICE@ # it was for the last job
-$kit/site_account.sh expect
+! is_shared_host || $kit/claim.sh || requeue_job "$SLURM_JOB_ID"
+$kit/site_account.sh expect 9>&-
 
-$kit/earlier_output.sh save
 [ ! -d /run/slurm/tools ] || request_image
 
 read -r own <$kit/slice
@@ -169,3 +174,5 @@ if [ -n "${SLURM_HET_JOB_ID-}" ] || [ "${SLURM_JOB_NODELIST:-${SLURM_NODELIST-}}
     # A failure is only recorded: it would drain a healthy slice, and many jobs need no names.
     learn_other_slices || echo unknown >$job
 fi
+exec 9>&-
+$kit/earlier_output.sh save || :

@@ -18,6 +18,7 @@ starts_a_step() {
 
 # Keeps only the options for Slurm's commands that the image or `container.env` gives.
 unset_defaults() {
+    remove_port_option
     for _name in $(unchanged_defaults); do
         case $_name in
             SLURM_TPU_*) unset "$_name" ;;

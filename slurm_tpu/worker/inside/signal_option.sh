@@ -14,9 +14,9 @@ signal_option() (
     case $1 in [1-9]*) leader=$1 offset=$2 ;; *) leader=$asked offset=0 ;; esac
     found=$(last_signal "$offset" "$(submit_line "$asked")")
     if [ "$3" = 0 ]; then
-        : "${found:=$(signal_variable "$4" "$5" 'S\(LURM\|ALLOC\)_SIGNAL')}"
+        : "${found:=$(signal_variable "$4" "$5" 'S\(LURM\|ALLOC\)_SIGNAL' "$asked")}"
     else
-        : "${found:=$(signal_variable "$4" "$5" SBATCH_SIGNAL)}"
+        : "${found:=$(signal_variable "$4" "$5" SBATCH_SIGNAL "$asked")}"
         : "${found:=$(last_signal "$offset" "$(directives "$leader")")}"
     fi
     case $found in *[!A-Za-z0-9:@]*) ;; *) printf '%s' "$found" ;; esac
@@ -34,10 +34,15 @@ submit_line() {
     printf '%s' "${shown#* }"
 }
 
-# signal_variable UID GID NAME: prints the variable's value in the user's processes on this host.
+# signal_variable UID GID NAME JOB: prints the variable's value in the user's processes on this
+# host, or only in the job's own if others share the host. The caller has read sharing.sh.
 signal_variable() (
     set +f
-    setpriv --reuid="$1" --regid="$2" --clear-groups grep -hsz "^$3=" /proc/[0-9]*/environ |
+    as_user="setpriv --reuid=$1 --regid=$2 --clear-groups" files='/proc/[0-9]*/environ'
+    # shellcheck disable=SC2086 # a word for each file
+    ! has_one_chip "$4" || files=$($as_user grep -lszx "SLURM_JOB_ID=$4" $files)
+    # shellcheck disable=SC2086
+    $as_user grep -hsz "^$3=" $files /dev/null |
         tr '\0' '\n' | { IFS='=' read -r _ value && printf '%s' "$value"; }
 )
 

@@ -21,6 +21,8 @@ read -r PATH <@PATH_FILE@
 export PATH
 # shellcheck source=slurm_tpu/worker/inside/accounts.sh
 . $kit/accounts.sh
+# shellcheck source=slurm_tpu/worker/inside/sharing.sh
+. $kit/sharing.sh
 
 # Sets $gecos and $home to what this host last knew of the user.
 recall() {
@@ -45,6 +47,7 @@ expect() {
     # Slurm kills the Prolog's process group, and waits for whatever holds its output.
     # shellcheck disable=SC2016 # for that shell to expand
     if setsid sh -c '"$0" learn &' "$0" 3<>"$waiting/$SLURM_JOB_ID" >/dev/null 2>&1; then
+        others_have_chips "$SLURM_JOB_ID" && return # whose user is the same
         recall
         write_account $kit/login.sh
     else
@@ -94,13 +97,14 @@ write_groups() {
             case $line in *:\*:*:"$SLURM_JOB_USER") ;; *) printf '%s\n' "$line" ;; esac
         done </etc/group
     )
-    printf '%s\n' "$groups" >/etc/group
+    [ "$groups" = "$(cat /etc/group)" ] || printf '%s\n' "$groups" >/etc/group
 }
 
 learn() {
     read -r task <&3
     [ "$task" != ended ] || exit 0
     lines=$(scontrol getent "$SLURMD_NODENAME") shell=''
+    lock_shared_host
     recall
     take_account "$lines"
     write_groups "$lines" "$(groups_of "$task")"

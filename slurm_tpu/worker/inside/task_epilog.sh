@@ -4,8 +4,8 @@
 #
 # usage: task_epilog.sh PID    of its slurmstepd, whose title is "slurmstepd: [JOB.STEP]"
 
-relayed=@NOTICES@/@RELAYED_NOTICE@
-[ -e @NOTICES@/@OWN_NOTICE@ ] || [ -e $relayed ] || exit 0
+for relayed in @NOTICES@/@RELAYED_NOTICE@*; do :; done
+[ -e @NOTICES@/@OWN_NOTICE@ ] || [ -e "$relayed" ] || exit 0
 
 read -r PATH <@PATH_FILE@
 export PATH
@@ -13,12 +13,16 @@ export PATH
 [ "${2-}" = clean ] || exec env -i "$0" "$1" clean
 # shellcheck source=slurm_tpu/worker/inside/jobs.sh
 . @KIT@/jobs.sh
+# shellcheck source=slurm_tpu/worker/inside/sharing.sh
+. @KIT@/sharing.sh
 
 read -r title <"/proc/$1/cmdline"
 title=${title#*[}
 job=${title%%.*}
+relayed=$(notice_file "$job")
+[ -e @NOTICES@/@OWN_NOTICE@ ] || [ -e "$relayed" ] || exit 0
 
-{ read -r kind && read -r noticed expiry _; } 2>/dev/null <$relayed
+{ read -r kind && read -r noticed expiry _; } 2>/dev/null <"$relayed"
 
 # Succeeds until the notice expires. A host of an earlier release gives no expiry.
 is_current() {

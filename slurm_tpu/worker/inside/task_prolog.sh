@@ -8,8 +8,10 @@
 
 # shellcheck source=slurm_tpu/worker/inside/defaults.sh
 . @KIT@/defaults.sh
+# shellcheck source=slurm_tpu/worker/inside/sharing.sh
+. @KIT@/sharing.sh
 
-_task=$1 _sites_script=$2 _image_path='' _status=0
+_task=$1 _sites_script=$2 _image_path='' _port_option='' _status=0
 _decided=' ' # the variables that the login or the site has exported or unset
 _users_path=${PATH-}
 read -r _our_path <@PATH_FILE@
@@ -54,6 +56,11 @@ END
 
 # Unsets the values that we gave to the job or the step that has started this one.
 unset_inherited() {
+    if [ -n "${_TPU_PORT_OPTION-}" ]; then
+        remove_port_option
+        printf 'unset %s\n' _TPU_PORT_OPTION LIBTPU_INIT_ARGS
+        ! look_up LIBTPU_INIT_ARGS || printf 'export LIBTPU_INIT_ARGS=%s\n' "${_value%%"$_newline"*}"
+    fi
     for _name in $(unchanged_defaults); do
         echo "unset $_name"
         unset "$_name"
@@ -70,8 +77,48 @@ unset_inherited() {
 default() {
     look_up "$1" && return
     case $_decided in *" $1 "*) return ;; esac
+    give "$1" "$2"
+}
+
+# give NAME VALUE: exports the variable, which no later default then replaces.
+give() {
     printf 'export %s=%s\n' "$1" "$2"
     record "$1" "$2"
+    _decided="$_decided$1 "
+    [ "$1" != LIBTPU_INIT_ARGS ] || LIBTPU_INIT_ARGS=$2
+}
+
+# Gives a job that shares the host its own chip. These are no defaults, because a value from where
+# the job was submitted would take another job's chip.
+export_own_chip() {
+    while IFS='=' read -r _name _text; do
+        give "$_name" "$_text"
+        [ "$_name" != TPU_RUNTIME_METRICS_PORTS ] || _port_option=--runtime_metric_service_port=$_text
+    done <"@KIT@/chips/$_chip"
+    _logs=/tmp/tpu_logs/$_job_id
+    [ -d "$_logs" ] || mkdir -p "$_logs"
+    default TPU_LOG_DIR "$_logs"
+}
+
+export_port_option() {
+    _options=$(printf %s "${LIBTPU_INIT_ARGS-}" | tr '\n' ' ')
+    printf 'export %s\n' "LIBTPU_INIT_ARGS=${_options:+$_options }$_port_option" \
+        "_TPU_PORT_OPTION=$_port_option"
+}
+
+# JAX runs the code that it finds in its cache, so the folder must be the user's alone.
+jax_cache_default() {
+    while IFS=: read -r _name _ _ _ _ _home _ && [ "$_name" != "${SLURM_JOB_USER-}" ]; do
+        _home=''
+    done </etc/passwd
+    while read -r _shared; do
+        case $_home/ in "$_shared"/*) ;; *) continue ;; esac
+        _cache=$_home/.cache/slurm-tpu/jax
+        # shellcheck disable=SC3067 # every sh has -O
+        [ -O "$_home" ] && { [ -d "$_cache" ] || (umask 077 && mkdir -p "$_cache" 2>/dev/null); } &&
+            [ -O "$_cache" ] && [ -w "$_cache" ] && default JAX_COMPILATION_CACHE_DIR "$_cache"
+        return 0
+    done <@KIT@/shared_folders
 }
 
 # joined PATH PATH: prints the first, and then the folders that only the second has.
@@ -177,12 +224,14 @@ _title=${_title#*[}
 _job_id=${_title%%.*} _step=${_title#*.}
 _step=${_step%%[!a-z0-9]*}
 
-@KIT@/earlier_output.sh restore "$_task"
+@KIT@/earlier_output.sh restore "$_task" "$_job_id"
 
 ! read -r _trouble 2>/dev/null </run/slurm/unclean || refuse "$_trouble"
 _kind=
 read -r _kind _leaders 2>/dev/null </run/slurm/job
 [ "$_kind" != refused ] || refuse "not started, as a job's slices must share a zone; submit it again"
+! is_shared_host || find_claim "$_job_id" ||
+    refuse "not started, as this host could not give the job a chip; submit it again"
 @KIT@/site_account.sh await "$_job_id"
 _job=$(@KIT@/task_image.sh "$_job_id" "$_step" "$_task") || refuse "$_job"
 
@@ -197,7 +246,10 @@ if [ -f "$_sites_script" ]; then
     _lines=$(PATH=$_users_path "$_sites_script") || _status=$?
     apply "$_lines"
 fi
+! has_one_chip "$_job_id" || export_own_chip
 export_host_defaults
 export_job_defaults
+jax_cache_default
+[ -z "$_port_option" ] || export_port_option
 printf 'export %s\n' "SLURM_TPU_DEFAULTS=$_slurm_record" "_TPU_DEFAULTS=$_other_record"
 exit $_status

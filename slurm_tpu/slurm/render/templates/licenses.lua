@@ -141,7 +141,7 @@ end
 
 local function take_licenses(job, partition, uid)
   local entry = pooled(partition)
-  local chips = entry and fit_hosts(job, entry) * entry.chips
+  local chips = entry and (shares_a_host(job, partition) and 1 or fit_hosts(job, entry) * entry.chips)
   for name, total in pairs(chips_so_far(job, uid, entry, chips)) do
     if total > LICENSES[name].count then return refuse_oversize(total, LICENSES[name]) end
   end
@@ -180,6 +180,9 @@ local function hosts_after_update(job, record, entry)
 end
 
 local function keep_pending_licenses(job, record, entry)
+  if shares_a_host(record, record.partition) then
+    return set_licenses(job, job.licenses or record.licenses, entry.licenses, 1)
+  end
   local hosts = hosts_after_update(job, record, entry)
   if not hosts then
     return refuse("This job takes chips of a pool, so give NumNodes along with that change.")

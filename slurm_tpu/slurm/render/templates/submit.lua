@@ -54,7 +54,8 @@ local function host_objection(job, size, hosts, partition)
   elseif most and most < hosts and hosts > size then
     return string.format("Use -N%d or -N%d.", hosts - size, hosts)
   elseif least == 0 or (most and most < hosts) then
-    return string.format("Leave out -N, or use -N%d with at least %d tasks.", size, size)
+    return string.format(
+      "Ask for %d nodes: use -N%d, or nodes=%d in submitit, with a task on each.", size, size, size)
   end
 end
 
@@ -162,6 +163,7 @@ local function guard_submit(job, partitions, uid)
   if result == slurm.SUCCESS then partition = skip_full_pools(job, partition) end
   if result == slurm.SUCCESS then result = check_image(job.container, partition, job.user_id) end
   if result == slurm.SUCCESS then result = check_output(job, partition) end
+  if result == slurm.SUCCESS then result = share_hosts(job, partition) end
   if result == slurm.SUCCESS then result = take_licenses(job, partition, uid) end
   if result ~= slurm.SUCCESS then return result end
   match_scripts_memory(job, partition, partitions)
@@ -175,6 +177,7 @@ local function guard_modify(job, record, partitions)
   local partition = job.partition or record.partition
   if partition == "" then partition = reserved_partition(job) or default_partition(partitions) end
   local result = keep_slice_whole_on_update(job, record, partition)
+  if result == slurm.SUCCESS then result = keep_share_on_update(job, record, partition) end
   if result == slurm.SUCCESS and job.partition then
     result = check_image(record.container, partition, record.user_id)
   end

@@ -1,0 +1,42 @@
+#!/bin/sh
+# Runs as root, in the Prolog of a shared host, which holds the lock. Claims one chip for the job,
+# or the whole host. task_prolog.sh refuses the tasks of a job that has no claim.
+set -u
+
+# shellcheck source=slurm_tpu/worker/inside/jobs.sh
+. @KIT@/jobs.sh
+# shellcheck source=slurm_tpu/worker/inside/sharing.sh
+. @KIT@/sharing.sh
+
+claim() {
+    echo "$SLURM_JOB_ID" >@CLAIMS@/.new && mv @CLAIMS@/.new "@CLAIMS@/$1"
+}
+
+claim_a_free_chip() {
+    for chip in @KIT@/chips/[0-9]; do
+        [ -e "@CLAIMS@/${chip##*/}" ] || { claim "${chip##*/}" && return; }
+    done
+    return 1
+}
+
+# A claim outlives its job only if Slurm never ran the job's Epilog here.
+drop_stale_claims() {
+    here=$(squeue --all --noheader --nodelist="$SLURMD_NODENAME" --format=%A) || return
+    for file in @CLAIMS@/[0-9]*; do
+        printf '%s\n' "$here" | grep -qxF -f "$file" || rm -f "$file"
+    done
+}
+
+find_claim "$SLURM_JOB_ID" && exit 0
+patience=5
+until request=$(job_fields "$SLURM_JOB_ID" tres-per-node:) && [ -n "$request" ]; do
+    [ $((patience -= 1)) -gt 0 ] || exit 1
+    sleep 1
+done
+if printf '%s\n' "$request" | grep -qE '@ONE_CHIP@'; then
+    rm -f @CLAIMS@/all
+    claim_a_free_chip || { drop_stale_claims && claim_a_free_chip; }
+else
+    rm -f @CLAIMS@/[0-9]*
+    claim all
+fi

@@ -26,6 +26,8 @@ class Scale:
     edits: int = 120
     pool_seconds: float = 480
     pool_job: float = 80  # seconds, on average
+    sweep_jobs: int = 64
+    sweep_job: int = 75  # seconds
     cpu_window: float = 75  # seconds, which is five passes and one call to each host
 
 
@@ -46,6 +48,8 @@ QUICK = Scale(
     edits=10,
     pool_seconds=60,
     pool_job=15,
+    sweep_jobs=8,
+    sweep_job=5,
     cpu_window=15,
 )
 

@@ -13,6 +13,7 @@ from bench.rows import (
     reconciler,
     reports,
     reuse,
+    spend,
     waking,
     worker,
 )
@@ -30,6 +31,8 @@ ROWS = (
     jobs.OTHER_JOBS,
     reuse.REUSE,
     pool.POOL,
+    spend.SWEEP,
+    spend.FAILBACK,
     worker.AGENT,
     daemons.DAEMON_START,
     latency.RELEASE,

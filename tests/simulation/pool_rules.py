@@ -39,7 +39,8 @@ def only_idle_slices_make_way(world, action, actor):
         return
     static = {host for s in all_slices(world.config).values() if s.static for host in s.hosts}
     for host in world.slurm.hosts(action.hosts).values():
-        needed = host.allocated or host.name in static or host.kept_until > world.clock()
+        kept = host.kept_until > world.clock() and host.name in world.serving
+        needed = host.allocated or host.name in static or kept
         require(not needed, "no busy, static or kept slice makes way")
 
 

@@ -29,11 +29,12 @@ _BOTH_APIS = [
     {"kind": "spot", "zones": ZONES},
 ]
 _POOLED = [{"kind": "on_demand", "pool": "shared"}]
+_TWO_TIERS = [{"kind": "spot", "max_slices": 1}, "on_demand"]
 _GOOD = scenes.config(
     scenes.nodeset(SPOT, "v5p-16", 3, capacity=_BOTH_APIS),
-    scenes.nodeset(PRESERVED, slices=2, preserve_tpu=True),
+    scenes.nodeset(PRESERVED, slices=2, preserve_tpu=True, capacity=_TWO_TIERS),
     scenes.nodeset(STATIC, slices=0, node_count_static=3, preserve_tpu=False, api="compute"),
-    scenes.nodeset(SMALL, "v6e-4", 3, capacity=_POOLED, keep_warm=1),
+    scenes.nodeset(SMALL, "v6e-4", 3, capacity=_POOLED, keep_warm=1, share_hosts=True),
     scenes.nodeset(LARGE, "v5p-16", 2, capacity=_POOLED),
     pools={"shared": POOL_CHIPS},
     timeouts={

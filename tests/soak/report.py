@@ -2,6 +2,9 @@
 
 from collections import Counter
 
+from slurm_tpu.core.model.events import EventKind
+from slurm_tpu.state.event_log import EventLog
+from slurm_tpu.state.folder import Folder
 from tests.soak import logs
 
 _QUEUE = "JobArrayID:10,Name:14,State:12,Reason:32 ,NodeList:16,Admin_Comment:"
@@ -13,12 +16,16 @@ def summary(cluster, seed, jobs, faults):
     kinds = Counter(name.partition("-")[0] for name in jobs.submissions)
     cancelled = sum(None in each.cancelled for each in jobs.submissions.values())
     runs = jobs.runs()
+    events = list(EventLog(Folder(cluster.spool / "slurm-tpu")).read())
+    shared = sum(e.event is EventKind.JOB_STARTED and bool(e.beside) for e in events)
+    moved = sum(e.event is EventKind.RELEASING and "spot is tried again" in e.cause for e in events)
     return (
         f"Slurm {year}.{month:02}, seed {seed}\n"
         f"  {kinds.total()} jobs ({_counts(kinds)}); {cancelled} cancelled, "
         f"{len(jobs.released)} released from a hold\n"
         f"  {len(runs)} runs, of which {sum(not run.finished for run in runs)} were cut short\n"
-        f"  {faults.total()} faults ({_counts(faults)})"
+        f"  {faults.total()} faults ({_counts(faults)})\n"
+        f"  {shared} runs beside another on their host; {moved} slices released for an earlier tier"
     )
 
 

@@ -29,9 +29,12 @@ PreemptMode=REQUEUE
 
 
 def queue_others(cluster, count):
-    """Small jobs for the pool, whose ends do not coincide."""
-    submit = f"sbatch -J{OTHERS} -p{config.SMALL} -o/dev/null --wrap 'sleep $((9 + $$ % 13))'"
-    cluster.slurm("sh", "-c", f"for _ in $(seq {count}); do {submit}; done", user=USER)
+    """Small jobs for the pool, of one chip or one host, whose ends do not coincide."""
+    size = "--gres=tpu:$((RANDOM % 2 * 3 + 1))"
+    submit = (
+        f"sbatch -J{OTHERS} -p{config.SMALL} {size} -o/dev/null --wrap 'sleep $((9 + $$ % 13))'"
+    )
+    cluster.slurm("bash", "-c", f"for _ in $(seq {count}); do {submit}; done", user=USER)
 
 
 def keep_others_waiting(cluster):

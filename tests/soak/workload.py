@@ -24,6 +24,16 @@ def array(jobs, rng):
     jobs.sbatch("array", [*_partition(rng), "--array=0-2"], rng.randint(3, 12))
 
 
+def sweep(jobs, rng):
+    options = ["-p", config.SMALL, "--gres=tpu:1", "--array=0-5", *rng.choice([[], ["--time=10"]])]
+    jobs.sbatch("sweep", options, rng.randint(3, 20), ["srun"])
+
+
+def long_array(jobs, rng):
+    """It keeps a slice on the later of two tiers busy, whose work must then go back."""
+    jobs.sbatch("tiers", ["-p", config.PRESERVED, "--array=0-4"], rng.randint(5, 25))
+
+
 def heterogeneous(jobs, rng):
     jobs.sbatch("het", _TWO_SLICES, rng.randint(10, 30), ["srun", "--het-group=0,1"])
 
@@ -85,6 +95,8 @@ MOVES = {
     batch: 5,
     no_requeue: 1,
     array: 2,
+    sweep: 3,
+    long_array: 2,
     heterogeneous: 1,
     two_slices: 2,
     heterogeneous_on_leader: 2,

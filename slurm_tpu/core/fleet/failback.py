@@ -134,7 +134,8 @@ def _chips_of_pool(pool: str, later: list[SliceView], queue: Queue, spare: dict[
 
 
 def _is_unused(view: SliceView) -> bool:
-    return view.now >= max(view.record.since, view.record.last_job.logged_until) + _UNUSED_AFTER
+    """Returns whether an idle slice has started no job lately, so none is likely to follow."""
+    return view.now >= max((view.record.since, *(j.started_at for j in view.jobs))) + _UNUSED_AFTER
 
 
 def _is_serving(view: SliceView) -> bool:

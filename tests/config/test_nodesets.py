@@ -5,6 +5,7 @@ from slurm_tpu.config.model import Mount, Probe, ServiceAccount
 from tests.config.builders import POD, nodeset_with, refusal
 
 HOST_SUBNET = "projects/host/regions/us-east5/subnetworks/tpus"
+SHARED = {"node_type": "v6e-8", "share_hosts": True}
 SERVE = {"name": "serve", "image": "vllm"}
 
 
@@ -210,6 +211,11 @@ def test_containers():
         ({"partition_conf": {"SuspendTime": 60}}, "set timeouts.suspend_time"),
         ({"partition_conf": {"MaxTime": "2h"}}, "is not a Slurm time limit"),
         ({"timeouts": {"resume_timeout": "1d"}}, "out of range"),
+        ({"share_hosts": True}, "one host and several chips, and v6e-16 is not"),
+        (SHARED | {"node_type": "v6e-1"}, "one host and several chips, and v6e-1 is not"),
+        (SHARED | {"services": [SERVE | {"tpu": True}]}, "the service serve has them all"),
+        (SHARED | {"node_conf": {"Gres": "tpu:8"}}, "node_conf.Gres counts them too"),
+        (SHARED | {"partition_conf": {"OverSubscribe": "EXCLUSIVE"}}, "sets OverSubscribe itself"),
         ({"preemption_signal": "KILL"}, "is not one of USR1"),
         ({"container": {"env": {"A": "a\nB=b"}}}, "holds a line break"),
         ({"services": [SERVE | {"command": ["ls", None]}]}, "put it in quotes"),

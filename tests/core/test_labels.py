@@ -130,6 +130,10 @@ def test_spec_hashes_stay_as_released(released, change):
     assert spec(**change) == released
 
 
+def test_a_tpu_that_was_not_built_for_sharing_does_not_fit_a_nodeset_that_shares():
+    assert spec(**ONE_VM, share_hosts=True) != spec(**ONE_VM)
+
+
 def test_each_key_that_counts_gives_a_spec_of_its_own():
     assert len({released for released, _ in RELEASED_SPECS}) == len(RELEASED_SPECS)
 

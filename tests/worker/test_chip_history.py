@@ -2,8 +2,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from slurm_tpu.worker.chip_history import ChipHistory
-from slurm_tpu.worker.questions import Sample
+from slurm_tpu.worker.chip_history import ChipHistory, HostHistory
+from slurm_tpu.worker.questions import Period, Sample
 
 UNOPENED, UNKNOWN = Sample(unopened=4), Sample(unknown=4)
 IDLE = Sample(idle=4, hbm_used=8, hbm_total=32)
@@ -71,3 +71,20 @@ def test_two_periods_add_up_to_the_whole(stretches, cut):
     assert first.busy + second.busy == pytest.approx(whole.busy, abs=0.01)
     assert first.idle + second.idle == pytest.approx(whole.idle, abs=0.01)
     assert whole.idle + whole.busy <= 400
+
+
+def test_a_job_on_a_shared_host_has_opened_no_chip_until_its_first_step():
+    history = HostHistory(0)
+    for now in range(2, 102, 2):
+        history.add(now, {0: BUSY} | ({7: Sample(busy=1, duty=1)} if now > 40 else {}))
+    late, waiting = (history.summary(Period(10, 100, 1, job=job), 0) for job in (7, 8))
+    assert (late.unopened, late.busy, late.unused_for) == (30, 60, 0)
+    assert (waiting.unopened, waiting.busy, waiting.unused_for) == (90, 0, 90)
+
+
+def test_a_job_whose_record_has_been_dropped_is_unknown():
+    history = HostHistory(0)
+    history.add(2, {0: BUSY, 7: Sample(busy=1, duty=1)})
+    history.add(200_000, {0: BUSY})
+    found = history.summary(Period(0, 2, 1, job=7), 0)
+    assert (found.unopened, found.idle, found.busy) == (0, 0, 0)

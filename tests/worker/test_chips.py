@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 
-from slurm_tpu.worker import chips, libtpu
+from slurm_tpu.worker import chips, libtpu, sharing
 from slurm_tpu.worker.chips import Sampler
 from slurm_tpu.worker.libtpu import DEFAULT_PORT, Metrics
 
@@ -14,9 +14,9 @@ class Host:
     def __init__(self, proc):
         self.proc, self.services = proc, {}
 
-    def run(self, pid, *devices, environment=b"", root=""):
+    def run(self, pid, *devices, environment=b"", root="", parent=1):
         (folder := self.proc / str(pid) / "fd").mkdir(parents=True)
-        (folder.parent / "stat").write_text(f"{pid} (a) b) S 1 1 1 0 -1 4194304")
+        (folder.parent / "stat").write_text(f"{pid} (a) b) S {parent} 1 1 0 -1 4194304")
         (folder.parent / "environ").write_bytes(b"HOME=/\0" + environment)
         for number, name in enumerate(("null", "vfio/vfio", *(f"vfio/{n}" for n in devices))):
             (folder / str(number)).symlink_to(f"{root}/dev/{name}")
@@ -33,7 +33,7 @@ class Host:
 def host(tmp_path, monkeypatch):
     made = Host(tmp_path)
     monkeypatch.setattr(chips, "PROC", tmp_path)
-    monkeypatch.setattr(libtpu, "read", made.services.get)
+    monkeypatch.setattr(libtpu, "read", lambda port, **_: made.services.get(port))
     made.run(1)
     return made
 
@@ -122,3 +122,43 @@ def test_one_sampler_follows_chips_from_process_to_process(host):
     assert states(sampler) == {"unopened": 3, "unknown": 1}
     host.end(8)
     assert states(sampler) == {"unopened": 4}
+
+
+def of_job(job, port):
+    return f"SLURM_JOB_ID={job}\0TPU_RUNTIME_METRICS_PORTS={port}\0".encode()
+
+
+def states_of_jobs(claims):
+    names = ("unopened", "idle", "busy", "unknown")
+    samples = Sampler(4).sample_jobs(claims).values()
+    return [name for sample in samples for name in names if getattr(sample, name)]
+
+
+def test_a_job_on_a_shared_host_is_judged_by_the_chip_that_it_holds_and_not_by_its_claim(host):
+    host.run(7, 3, environment=of_job(11, 9000))
+    host.run(8, 0, environment=of_job(12, 9001))
+    host.serve(80, port=9000)
+    host.serve(0, port=9001)
+    assert states_of_jobs({11: 0, 12: 1, 13: 3}) == ["busy", "idle", "unopened"]
+
+
+def test_a_process_that_has_lost_its_environment_belongs_to_its_parents_job(host):
+    host.run(7, environment=of_job(11, 9000))
+    host.run(8, 0, parent=7)
+    host.serve(80, port=9000)
+    assert states_of_jobs({11: 0, 12: 1}) == ["busy", "unopened"]
+
+
+def test_no_job_is_called_unopened_beside_a_holder_whose_job_is_not_known(host):
+    host.run(8, 0)
+    host.serve(80, port=sharing.metrics_port(1))
+    assert states_of_jobs({11: 0, 12: 1}) == ["unknown", "busy"]
+
+
+def test_a_chips_device_files_go_by_number_and_by_pci_address(tmp_path, monkeypatch):
+    monkeypatch.setattr(sharing, "IOMMU_GROUPS", tmp_path)
+    for group, function in {9: "04.0", 10: "05.0", 11: "04.1", 12: "05.1"}.items():
+        (tmp_path / f"{group}/devices/0000:00:{function}").mkdir(parents=True)
+    files = [f"/dev/vfio/{name}" for name in (10, 11, 12, 9, "vfio")]
+    assert sharing.devices_by_chip(files, 4) == [[files[n]] for n in (3, 0, 1, 2)]
+    assert sharing.devices_by_chip(files, 2) == [[files[3], files[1]], [files[0], files[2]]]

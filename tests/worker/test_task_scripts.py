@@ -8,6 +8,7 @@ import pytest
 
 from slurm_tpu.worker import containers
 
+IN_CONTAINER = "/opt/slurm-tpu|/run/slurm(-tpu-chips)?|/etc(?=/)|/tmp(?=/tpu_logs)"
 TOOLS = "_env=/usr/bin/env _grep=/bin/grep _tr=/usr/bin/tr _program='/usr/bin/env -0 -u PWD'"
 
 
@@ -20,8 +21,7 @@ def make_kit(make_settings, host, tmp_path):
         containers.build_kit(folder, make_settings(**keys), host, image or {})
         (folder / "path").write_text(f"{os.environ['PATH']}\n")
         for script in folder.glob("*.sh"):
-            text = re.sub("/opt/slurm-tpu|/run/slurm|/etc(?=/)", str(folder), script.read_text())
-            script.write_text(text)
+            script.write_text(re.sub(IN_CONTAINER, str(folder), script.read_text()))
         return folder
 
     return build
@@ -31,17 +31,20 @@ def make_kit(make_settings, host, tmp_path):
 def task(make_kit, tmp_path):
     """The environment that a task ends up with."""
 
-    def start(env, job="", slices=(), unclean="", site="", **keys):
+    def start(env, job="", slices=(), unclean="", site="", claim="", **keys):
         folder = make_kit(**keys)
         if unclean:
             (folder / "unclean").write_text(f"{unclean}\n")
+        if claim:
+            (folder / claim).write_text("7\n")
         (folder / "job").write_text(job + "\n")
         (folder / "slices").write_text("".join(f"{line}\n" for line in slices))
         (folder / "site").write_text(f"#!/bin/sh\n{site}")
         (folder / "site").chmod(0o755)
         result = {"PATH": "/usr/bin:/bin", "SLURM_JOB_ID": "7"} | env
-        command = [folder / "task_prolog.sh", "self", folder / "site"]
-        lines = subprocess.check_output(command, env=result, cwd=tmp_path, text=True)
+        with subprocess.Popen(["slurmstepd: [7.0]"], executable="cat", stdin=subprocess.PIPE) as step:
+            command = [folder / "task_prolog.sh", str(step.pid), folder / "site"]
+            lines = subprocess.check_output(command, env=result, cwd=tmp_path, text=True)
         for verb, _, rest in (line.partition(" ") for line in lines.splitlines()):
             name, _, value = rest.partition("=")
             if verb == "unset":
@@ -281,3 +284,26 @@ def test_a_uid_that_is_also_a_gid_hides_no_group(learn):
 
 def test_an_account_is_usable_even_if_slurm_does_not_describe_it(learn):
     assert learn("") == [["bob:*:5001:5001::/home/bob:/bin/bash"], ["root:x:0:"]]
+
+
+SHARED = {"node_type": "v6e-8", "share_hosts": True}
+
+
+def test_a_job_that_a_one_chip_job_has_submitted_does_not_take_its_chip(task):
+    first = task({"LIBTPU_INIT_ARGS": "--mine"}, claim="3", **SHARED)
+    second, whole = task(first, claim="5", **SHARED), task(first, claim="all", **SHARED)
+    assert (first["TPU_VISIBLE_CHIPS"], second["TPU_VISIBLE_CHIPS"]) == ("3", "5")
+    assert second["LIBTPU_INIT_ARGS"] == "--mine --runtime_metric_service_port=8437"
+    plain = task({"LIBTPU_INIT_ARGS": "--mine"}, claim="all", **SHARED)
+    assert whole == plain
+
+
+def test_slurms_commands_pass_on_nothing_of_a_jobs_own_chip(task, passed_on):
+    env = passed_on("sbatch", task({"LIBTPU_INIT_ARGS": "--mine"}, claim="3", **SHARED))
+    assert {name: env[name] for name in env if "TPU" in name} == {"LIBTPU_INIT_ARGS": "--mine"}
+
+
+def test_no_task_starts_on_a_shared_host_without_a_claim(task):
+    with pytest.raises(subprocess.CalledProcessError) as refusal:
+        task({}, **SHARED)
+    assert "could not give the job a chip" in refusal.value.stdout

@@ -42,7 +42,7 @@ JOB_NAME = re.compile(
 _OUTLOOKS = {
     SliceState.ASLEEP: "the next job that needs it creates a TPU",
     SliceState.STOPPED: "the next job that needs it starts its stopped TPU",
-    SliceState.RUNNING: "it stays up until its job ends",
+    SliceState.RUNNING: "it stays up while it has a job",
     SliceState.WARM: "keep_warm holds it awake, until a job takes it or needs its chips",
     SliceState.KEPT: "it stays up, and billed, until that time or `slurm-tpu keep --release`",
     SliceState.REPAIRING: "it returns by itself, or is replaced once repair_limit has passed",

@@ -34,7 +34,7 @@ def test_each_attempt_with_its_duration(new_admin):
     assert steps(admin, "lab-pod-3") == told
     assert admin("explain", "1").out.endswith(
         "30s+  job 1 of ada started\n\n"
-        "now:  lab-pod-0 is running\nnext: it stays up until its job ends\n"
+        "now:  lab-pod-0 is running\nnext: it stays up while it has a job\n"
     )
 
 

@@ -4,7 +4,7 @@ import pytest
 
 from slurm_tpu.reports.billed_time import Window
 from slurm_tpu.reports.usage import usage
-from tests.support.world import PROJECT, ZONE, make_config, nodeset
+from tests.support.world import OTHER_ZONE, PROJECT, ZONE, make_config, nodeset
 
 RESERVED = {"kind": "reservation", "reservation": "big", "pool": "big"}
 
@@ -114,3 +114,51 @@ def test_every_job_behind_a_stockout_is_told_until_it_starts(new_world):
     world.control.set_capacity(ZONE, None)
     world.until(lambda: all(job.state == "COMPLETED" for job in jobs))
     assert not any("next try" in job.comment for job in jobs)
+
+
+def test_a_static_slice_tries_spot_too(new_world):
+    one = nodeset("one", "v6e-8", 0, node_count_static=1, capacity=["spot", "on_demand"])
+    world = new_world(one)
+    world.reconciles = True
+    world.control.set_capacity(ZONE, 0, "spot")
+    world.until(lambda: tiers(world) == ["on_demand"])
+    world.control.set_capacity(ZONE, None, "spot")
+    world.until(lambda: tiers(world) == ["spot"], limit=500)
+
+
+def test_room_that_no_job_can_use_is_tried_ever_more_rarely(new_world):
+    capacity = [RESERVED | {"zone": OTHER_ZONE}, "on_demand"]
+    one = nodeset("one", "v6e-8", 2, capacity=capacity, preserve_tpu=False)
+    world = new_world(one, pools={"big": 8})
+    world.control.add_reservation(PROJECT, OTHER_ZONE, "big", 8, [])
+    world.reconciles = True
+    jobs = [world.slurm.submit("one", 120, slices=2) for _ in range(9)]
+    world.until(lambda: all(job.state == "COMPLETED" for job in jobs), limit=2000)
+    assert len(world.calls("DeleteNode")) <= 4
+
+
+def sweep(world, seconds, count):
+    return [world.slurm.submit("one", seconds, one_chip=True) for _ in range(count)]
+
+
+def test_a_sweep_moves_back_one_host_for_each_that_fits(lab):
+    world, blocker = lab(share_hosts=True, node_count_dynamic_max=3)
+    sweep(world, 50, 300)
+    world.advance(70)
+    world.slurm.cancel(blocker.id)
+    world.until(lambda: world.host("lab-one-0").drained)
+    assert sum(world.host(f"lab-one-{n}").drained for n in range(3)) == 2
+    world.until(lambda: tiers(world) == ["on_demand", "reservation", "reservation"], limit=200)
+
+
+def test_a_shared_host_with_a_long_job_serves_the_queue_until_that_ends(lab):
+    world, blocker = lab(share_hosts=True, node_count_dynamic_max=1)
+    (long,), short = sweep(world, 9999, 1), sweep(world, 30, 70)
+    world.advance(20)
+    world.slurm.cancel(blocker.id)
+    world.until(lambda: all(job.state == "COMPLETED" for job in short), limit=450)
+    waiting = sweep(world, 30, 40)
+    world.advance(10)
+    world.slurm.cancel(long.id)
+    world.until(lambda: "goes back to reservation" in waiting[-1].comment, limit=60)
+    world.until(lambda: tiers(world) == ["reservation"], limit=100)

@@ -105,6 +105,18 @@ def test_a_stream_of_one_chip_jobs_starves_no_job_that_needs_an_empty_host(
     assert not any(job.restarts for job in (first, *stream))
 
 
+def test_one_waiting_job_closes_one_host_however_long_their_jobs_run(shared):
+    world = shared(3)
+    first = [world.slurm.submit("sweep", 40 if n % 8 else 9999, **ONE) for n in range(24)]
+    world.until(running(*first))
+    other = world.slurm.submit("sweep", 30, user="bob", **ONE)
+    stream = [world.slurm.submit("sweep", 20, **ONE) for _ in range(30)]
+    world.until(lambda: all(job.state == "COMPLETED" for job in stream), limit=200)
+    assert sum(host.drained for host in world.slurm.hosts().values()) == 1
+    world.slurm.cancel(next(job.id for job in first[::8] if world.host(job.hosts[0]).open))
+    world.until(running(other), limit=30)
+
+
 def test_a_tpu_from_before_share_hosts_takes_no_new_job(new_world):
     world = new_world(nodeset("sweep", "v6e-8", 0, node_count_static=2))
     world.reconciles = True

@@ -76,3 +76,12 @@ def test_each_job_has_its_own_chip_use_notice_and_next_run(sandbox):
     scenes.await_job(sandbox, whole)
     unset, cache = job_output(sandbox, whole).splitlines()
     assert (unset, cache.split()[0], cache.split()[2]) == ("|||", "drwx------", USER)
+
+
+def test_a_job_from_a_partition_that_the_guard_lacks_takes_no_other_jobs_chip(sandbox):
+    sandbox.run("scontrol", "create", "PartitionName=late", "Nodes=lab-sweep-0")
+    job = sbatch(sandbox, "echo up; until [ -e go ]; do sleep 0.1; done; srun true", ONE)
+    await_line(sandbox, job, "up")
+    assert "could not give" in srun(sandbox, "-plate", "--mem=1G", "true", check=False).stdout
+    (sandbox.home / USER / "go").touch()
+    scenes.await_job(sandbox, job)

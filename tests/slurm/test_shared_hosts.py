@@ -100,6 +100,10 @@ def test_a_part_of_a_host_that_is_not_shared_is_told_what_it_pays_for(held):
     assert "-p sweep --gres=tpu:1" in held("-p solo --gres=tpu:1")[0]
 
 
+def test_a_job_is_told_if_a_shared_host_makes_it_exclusive_on_the_sites_nodes(held):
+    assert "whole nodes in cpu" in held("-p cpu,sweep")[0]
+
+
 def test_a_job_with_one_chip_keeps_the_amounts_that_it_asks_for(held):
     assert held("--gres=tpu:1 -c4 --mem=2G", "NumCPUs", "MinMemory")[:2] == ("4", "2G")
 
@@ -110,6 +114,11 @@ def test_a_job_with_one_chip_keeps_the_amounts_that_it_asks_for(held):
         ("-p sweep --gres=tpu:2", "--gres=tpu:1 or --gres=tpu:8"),
         ("-p urgent --gres=tpu:v6e:4", "--gres=tpu:1 or --gres=tpu:8"),
         ("-p sweep --gres=tpu:1 -N2", "Use -N1"),
+        ("-p sweep --gres=tpu:1 -c23", "22 CPUs and"),
+        ("-p sweep --gres=tpu:1 -n12 -c2", "22 CPUs and"),
+        ("-p sweep --gres=tpu:1 --mem=0", "--gres=tpu:8 for the whole"),
+        ("-p sweep --gres=tpu:1 --mem-per-cpu=10G", "--gres=tpu:8 for the whole"),
+        ("--gres=tpu:1 --mem=9000G", "--mem"),
         ("--gpus=1", "-p sweep --gres=tpu:1"),
         ("--gres=gpu:a100:4", "-p solo"),
         ("-p sweep --gpus-per-node=4 -N4", "only -p pod"),
@@ -131,8 +140,9 @@ def test_any_other_request_is_told_what_to_type(site, options, advice):
         (ONE, "gres=tpu:2", False),
         (ONE, "oversubscribe=yes", False),
         (ONE, "numnodes=2", False),
+        (ONE, "minmemorynode=900000", False),
         (ONE, "partition=alone", False),
-        (ONE, "partition=urgent", True),
+        (ONE, "timelimit=5", True),
         (ONE, "licenses=tpu-pool-big:8", True),
         (("-psweep",), "gres=tpu:1", False),
     ],

@@ -55,7 +55,7 @@ def test_each_field_of_format_2_arrives_in_its_place():
     last_job = structs.replace(record.last_job, logged_then=(), name="", requeued=())
     record = structs.replace(
         record,
-        tpu=structs.replace(record.tpu, to_replace=False, earlier_free_since=0),
+        tpu=structs.replace(record.tpu, to_replace=False, earlier_free_since=0, usual_run=0),
         last_job=last_job,
         runs=(Run(9, user="ada", account="research"),),
         requeue=structs.replace(record.requeue, others=()),

@@ -42,7 +42,9 @@ def task(make_kit, tmp_path):
         (folder / "site").write_text(f"#!/bin/sh\n{site}")
         (folder / "site").chmod(0o755)
         result = {"PATH": "/usr/bin:/bin", "SLURM_JOB_ID": "7"} | env
-        with subprocess.Popen(["slurmstepd: [7.0]"], executable="cat", stdin=subprocess.PIPE) as step:
+        with subprocess.Popen(
+            ["slurmstepd: [7.0]"], executable="cat", stdin=subprocess.PIPE
+        ) as step:
             command = [folder / "task_prolog.sh", str(step.pid), folder / "site"]
             lines = subprocess.check_output(command, env=result, cwd=tmp_path, text=True)
         for verb, _, rest in (line.partition(" ") for line in lines.splitlines()):

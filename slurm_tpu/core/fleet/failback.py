@@ -12,7 +12,7 @@ from slurm_tpu.core.fleet.fleet import Fleet
 from slurm_tpu.core.fleet.pools import Use, holders
 from slurm_tpu.core.fleet.queue import Queue
 from slurm_tpu.core.model import labels
-from slurm_tpu.core.model.cache_state import Phase
+from slurm_tpu.core.model.cache_state import Failback, Phase
 from slurm_tpu.core.model.cloud import TpuState
 from slurm_tpu.core.model.view import SliceView
 
@@ -20,6 +20,7 @@ from slurm_tpu.core.model.view import SliceView
 _UNUSED_AFTER = 60
 # A place that has refused is tried again this many times its cool-down after that has ended.
 _COOLDOWNS_BETWEEN_TRIES = 2
+_MOST_DOUBLINGS = 5  # of the wait after moves that have come to nothing
 # On these, a TPU is Google's to give, whatever our own limits leave.
 _NEVER_KNOWN = (Tier.SPOT, Tier.PREEMPTIBLE, Tier.FLEX_START)
 
@@ -56,12 +57,16 @@ def choose(views: list[SliceView], queue: Queue, spare: dict[str, int]) -> list[
 def _decide(move: _Move, fleet: Fleet) -> dict[str, tuple[bool, str]]:
     """Closes the move's slices, and returns `earlier_free` and `fails_back` for each that goes.
 
-    All are closed, though fewer may fit, because nobody knows whose job will end first.
+    All are closed, though fewer may fit, because nobody knows whose job will end first. A closed
+    shared host has idle chips, so only as many of those are closed as fit.
     """
     tier = move.entry.kind.value
     cause = f"its work goes back to {tier}" if move.is_known else f"{tier} is tried again"
-    movable = [view.name for view in move.views if not _has_just_fallen_back(view, fleet)]
-    fleet.closed_slices |= dict.fromkeys(movable, cause)
+    nodeset = move.views[0].nodeset
+    candidates = () if _must_wait(nodeset, fleet) else move.views
+    movable = [view.name for view in candidates if not view.has_long_job]
+    closed = movable[: move.room] if nodeset.share_hosts else movable
+    fleet.closed_slices |= dict.fromkeys(closed, cause)
     return {
         view.name: (
             move.is_known and view in move.views[: move.room],
@@ -76,7 +81,7 @@ def _moves(nodeset: Nodeset, queue: Queue, spare: dict[str, int]) -> list[_Move]
     fleet, members = queue.fleet, queue.members[nodeset.name]
     if len(nodeset.capacity) < 2 or fleet.why_not_create(nodeset):
         return []
-    left = sorted(filter(_is_serving, members), key=lambda view: (view.wanted, view.name))
+    left = sorted(filter(_is_serving, members), key=_place_in_turn)
     coming, moves = sum(_is_between_tpus(view, fleet) for view in members), []
     places = fleet.open_places(nodeset)
     for entry, slices in fleet.room_by_entry(places).items():
@@ -88,6 +93,7 @@ def _moves(nodeset: Nodeset, queue: Queue, spare: dict[str, int]) -> list[_Move]
         )
         room, coming = max(0, room - coming), max(0, coming - room)
         own = [place for place in places if place.entry == entry]
+        _note_miss(own, later, fleet)
         if room and (move := _move(entry, own, later, room, queue)):
             moves.append(move)
             left = [view for view in left if view.name not in {each.name for each in move.views}]
@@ -111,12 +117,17 @@ def _move(
         view.record.phase is Phase.WAKING or _is_between_tpus(view, fleet)
         for view in queue.members[nodeset.name]
     )
-    dynamic = [view for view in later if not view.static]
-    if not is_due or is_trying or not dynamic:
+    if not is_due or is_trying:
         return None
-    # The slices take turns, so that one long job does not put every try off.
-    turn = int(now // max(pause, _UNUSED_AFTER)) % len(dynamic) if dynamic[0].wanted else 0
-    return _Move(entry, [dynamic[turn]], 1, is_known=False)
+    # Slices with one job each take turns, so that one long job does not put every try off.
+    takes_turns = later[0].wanted and not nodeset.share_hosts
+    turn = int(now // max(pause, _UNUSED_AFTER)) % len(later) if takes_turns else 0
+    return _Move(entry, [later[turn]], 1, is_known=False)
+
+
+def _place_in_turn(view: SliceView) -> tuple[bool, bool, int, str]:
+    """Returns a key that puts the slice first that should be idle soonest, and keeps it there."""
+    return view.wanted, view.has_long_job, len(view.active_jobs), view.name
 
 
 def _chips_of_pool(pool: str, later: list[SliceView], queue: Queue, spare: dict[str, int]) -> int:
@@ -126,11 +137,12 @@ def _chips_of_pool(pool: str, later: list[SliceView], queue: Queue, spare: dict[
     """
     if pool not in spare:
         return 0
-    if any(view.static or view.record.warm for view in later):
-        return spare[pool]
     found = holders(pool, queue.views.values(), queue.fleet)
+    free = spare[pool] + sum(each.chips for each in found if each.use is Use.LEAVING)
+    if any(view.static or view.record.warm for view in later):
+        return free
     idle = (each for each in found if each.use is Use.IDLE and not each.view.record.warm)
-    return spare[pool] + sum(each.chips for each in idle if _is_unused(each.view))
+    return free + sum(each.chips for each in idle if _is_unused(each.view))
 
 
 def _is_unused(view: SliceView) -> bool:
@@ -162,10 +174,26 @@ def _is_between_tpus(view: SliceView, fleet: Fleet) -> bool:
     return record.phase is Phase.RELEASING and not record.wait.blocked
 
 
-def _has_just_fallen_back(view: SliceView, fleet: Fleet) -> bool:
-    """Returns whether the slice came up on its later entry right after a move, and so must wait.
+def _note_miss(places: list[Place], later: list[SliceView], fleet: Fleet) -> None:
+    """Notes that the last move has ended on a later entry again, though no place has refused.
 
-    The room did not last or was of no use to its job. Without a wait, each job could cost a boot.
+    The room did not last, or was of no use to the job. Without a wait, each job could cost a boot.
     """
-    last = fleet.failbacks.get(view.nodeset.name)
-    return last is not None and last.at < view.record.wake.asked_at
+    nodeset = later[0].nodeset
+    last = fleet.failbacks.get(nodeset.name)
+    if last is None or last.missed_at:
+        return
+    refusals = (fleet.cooldowns.last_refusals.get(place.key) for place in places)
+    soon = last.at + nodeset.timeouts.cooldown
+    is_back = any(last.at < view.record.wake.asked_at < soon for view in later)
+    if is_back and not any(each and each.until > last.at for each in refusals):
+        fleet.failbacks[nodeset.name] = Failback(last.at, fleet.snapshot.now, last.misses + 1)
+
+
+def _must_wait(nodeset: Nodeset, fleet: Fleet) -> bool:
+    """Returns whether the wait after a miss still lasts. Each miss in a row doubles it."""
+    last = fleet.failbacks.get(nodeset.name)
+    if last is None or not last.missed_at:
+        return False
+    wait = nodeset.timeouts.cooldown << min(last.misses - 1, _MOST_DOUBLINGS)
+    return fleet.snapshot.now < last.missed_at + wait

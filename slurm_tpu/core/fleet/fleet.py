@@ -51,7 +51,7 @@ from slurm_tpu.core.model.step import (
 )
 from slurm_tpu.core.model.view import Placement, SliceView
 
-_SHORTFALL_LIFE = _BAD_HOST_LIFE = 24 * 3600
+_SHORTFALL_LIFE = _BAD_HOST_LIFE = _FAILBACK_LIFE = 24 * 3600
 _LAST_PLACE_COOLDOWN = 60  # with nowhere else to go, a longer one would only keep the job waiting
 _BLANK = SliceRecord()
 
@@ -113,11 +113,10 @@ class Fleet:
         self.closed_for_pool = dict(cached.precedence)
         self.preemptors = dict(cached.preemptors)
         self.closed_slices = dict(cached.closed_slices)
-        cooldowns = {nodeset.name: nodeset.timeouts.cooldown for nodeset in config.nodesets}
         self.failbacks = {
             name: each
             for name, each in cached.failbacks.items()
-            if snapshot.now < each.at + cooldowns.get(name, 0)
+            if snapshot.now < each.at + _FAILBACK_LIFE
         }
         self.pool_requeues: list[JobDecision] = []  # of jobs that took a preempting job's chips
 
@@ -387,11 +386,17 @@ class Fleet:
             case BadHostJudged(user, bad_host) if bad_host:
                 self.bad_hosts[user] = bad_host
             case FailedBack():
-                self.failbacks[nodeset.name] = Failback(self.snapshot.now)
+                self._note_failback(nodeset)
             case Exhausted(cause):
                 self._exhausted[nodeset.name] = cause
             case PoolFull(pool):
                 self._close_sleeping_slices(nodeset, pool)
+
+    def _note_failback(self, nodeset: Nodeset) -> None:
+        """Notes the time of a move. The count of misses ends with a move that has worked."""
+        now, last = self.snapshot.now, self.failbacks.get(nodeset.name, Failback(0))
+        has_worked = not last.missed_at and now >= last.at + nodeset.timeouts.cooldown
+        self.failbacks[nodeset.name] = Failback(now, misses=0 if has_worked else last.misses)
 
     def _close_sleeping_slices(self, nodeset: Nodeset, pool: str) -> None:
         last = self.closed_for_pool.get(nodeset.name)

@@ -35,7 +35,7 @@ def _for_first_in_line(queue: Queue, nodeset: str, up: list[SliceView]) -> dict[
 
 
 def _to_empty(job: PendingJob, needed: int, allowed: list[SliceView]) -> list[SliceView]:
-    """Returns the hosts that will be empty soonest, or all of them if no time limit tells which.
+    """Returns the hosts that will be empty soonest.
 
     The job's owner's hosts stay open if it needs only one chip.
     """
@@ -44,8 +44,7 @@ def _to_empty(job: PendingJob, needed: int, allowed: list[SliceView]) -> list[Sl
     has_chip = any(len(view.active_jobs) < view.nodeset.accelerator.chips for view in own)
     if has_chip or not others or sum(not view.wanted for view in others) >= needed:
         return []
-    latest = max(sorted(map(_empty_by, others))[:needed])
-    soonest = (view for view in others if _empty_by(view) <= latest)
+    soonest = sorted(others, key=lambda view: (_empty_by(view), len(view.active_jobs)))[:needed]
     return [view for view in soonest if needed > 1 or any(j.one_chip for j in view.active_jobs)]
 
 
@@ -59,5 +58,10 @@ def _is_shared_by(user: str, view: SliceView) -> bool:
 
 
 def _empty_by(view: SliceView) -> float:
-    ends = (job.ended_at or inf for job in view.active_jobs)
+    """Returns when the host should be empty, by its jobs' time limits and their usual length."""
+    usual = inf if view.has_long_job else view.record.tpu.usual_run
+    ends = (
+        min(job.ended_at or inf, job.started_at + usual if job.one_chip else inf)
+        for job in view.active_jobs
+    )
     return end if (end := max(ends, default=0)) < view.now + NO_TIME_LIMIT else inf

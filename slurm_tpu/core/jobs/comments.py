@@ -65,7 +65,7 @@ def notices(queue: Queue, fleet: Fleet) -> dict[str, tuple[ChangeJob, ...]]:
     texts = {
         nodeset.name: our_reason(f"{CLOSED.removeprefix(PREFIX).strip()} {cause}")
         for nodeset in fleet.snapshot.config.nodesets
-        if (cause := _closed_cause(nodeset, fleet))
+        if (cause := _closed_cause(nodeset, queue))
     }
     changes = defaultdict(list)
     for job in queue.pending if texts else (j for j in queue.pending if j.comment):
@@ -75,9 +75,14 @@ def notices(queue: Queue, fleet: Fleet) -> dict[str, tuple[ChangeJob, ...]]:
     return {text: tuple(found) for text, found in changes.items()}
 
 
-def _closed_cause(nodeset: Nodeset, fleet: Fleet) -> str:
+def _closed_cause(nodeset: Nodeset, queue: Queue) -> str:
+    """Returns why no slice of the nodeset takes a new job, if none does."""
+    fleet = queue.fleet
     closure = fleet.closed_for_pool.get(nodeset.name) if nodeset.only_pool else None
-    return fleet.why_out_of_service(nodeset) or (closure.cause if closure else "")
+    if cause := fleet.why_out_of_service(nodeset) or (closure.cause if closure else ""):
+        return cause
+    causes = (fleet.closed_slices.get(view.name, "") for view in queue.members[nodeset.name])
+    return min(causes, default="")
 
 
 def _notice(job: PendingJob, texts: dict[str, str], queue: Queue) -> ChangeJob | None:

@@ -129,6 +129,7 @@ class TpuRecord(Stored, frozen=True):
     removing_since: float = 0
     to_replace: bool = False  # an admin has asked for a new TPU in its place
     earlier_free_since: float = 0  # an earlier capacity entry has had room for it since then
+    usual_run: int = 0  # the seconds that its one-chip jobs have lately taken
 
 
 class Wake(Stored, frozen=True):
@@ -310,6 +311,8 @@ class Failback(Stored, frozen=True):
     """A slice of a nodeset was released, for its work to go back to an earlier capacity entry."""
 
     at: float
+    missed_at: float = 0  # a slice was then seen to have come up on a later entry again
+    misses: int = 0  # in a row
 
 
 READS = "read"  # the throttle for listings; the others go by API and verb
@@ -336,7 +339,7 @@ class CacheState(Stored, frozen=True):
     bad_hosts: dict[str, BadHost] = {}  # by user, until the new TPU has shown the old one bad
     closed_slices: dict[str, str] = {}  # why each takes no new job, as the last pass has decided
     last_refusals: dict[str, Refusal] = {}  # by place, until a TPU has come up there
-    failbacks: dict[str, Failback] = {}  # by nodeset, for the length of a cool-down
+    failbacks: dict[str, Failback] = {}  # the last of each nodeset
 
     def projects_on(self, api: Api) -> frozenset[str]:
         """Returns the projects that may hold a TPU of ours on that API."""

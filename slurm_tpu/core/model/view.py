@@ -141,6 +141,15 @@ class SliceView(Struct, frozen=True):
         runs, requeued = (run.id for run in self.record.runs), self.record.last_job.requeued
         return sorted({*runs, *requeued, *(job.id for job in self.active_jobs)})
 
+    @property
+    def has_long_job(self) -> bool:
+        """Whether a job with one chip has run three times as long as is usual on this host.
+
+        A drain would then leave the other chips idle for longer than anyone can tell.
+        """
+        since = self.now - 3 * self.record.tpu.usual_run
+        return any(self.has_one_chip(job) and job.started_at < since for job in self.active_jobs)
+
     def has_one_chip(self, job: Job) -> bool:
         return job.one_chip and self.is_shared
 

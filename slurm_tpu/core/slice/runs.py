@@ -3,7 +3,7 @@
 Slurm lists a job for minutes after its end, so even a short job between two passes is seen.
 """
 
-from math import inf
+from math import ceil, inf
 
 from msgspec import structs
 
@@ -49,6 +49,10 @@ def ended(view: SliceView, run: Run, job: Job | None, cause: str = "") -> Step:
         view = view.with_last_job(logged_until=at, logged_then=(*before, run.id))
     if job is None:
         view = view.with_last_job(requeued=(*last.requeued, run.id))
+    elif run.one_chip:
+        view = view.with_tpu(
+            usual_run=_moved_toward(at - run.started_at, view.record.tpu.usual_run)
+        )
     view = view.charging(run)
     found = structs.replace(
         event(view, EventKind.JOB_ENDED, cause, at=max(at, run.started_at)),
@@ -58,6 +62,11 @@ def ended(view: SliceView, run: Run, job: Job | None, cause: str = "") -> Step:
         one_chip=run.one_chip,
     )
     return Step(view.record, events=(found,))
+
+
+def _moved_toward(length: float, usual: int) -> int:
+    """Returns the usual length of a run after one more. A single odd run moves it only so far."""
+    return min(max(ceil(length), usual // 2), 3 * usual + 60)
 
 
 def _started(view: SliceView, job: Job) -> Step:

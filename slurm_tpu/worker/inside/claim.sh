@@ -19,10 +19,20 @@ claim_a_free_chip() {
     return 1
 }
 
+# No claim takes the place of another, as a job can come from a partition that the guard lacks.
+claim_what_it_asked_for() {
+    [ ! -e @CLAIMS@/all ] || return
+    if printf '%s\n' "$request" | grep -qE '@ONE_CHIP@'; then
+        claim_a_free_chip
+    else
+        ! others_have_chips "$SLURM_JOB_ID" && claim all
+    fi
+}
+
 # A claim outlives its job only if Slurm never ran the job's Epilog here.
 drop_stale_claims() {
     here=$(squeue --all --noheader --nodelist="$SLURMD_NODENAME" --format=%A) || return
-    for file in @CLAIMS@/[0-9]*; do
+    for file in @CLAIMS@/*; do
         printf '%s\n' "$here" | grep -qxF -f "$file" || rm -f "$file"
     done
 }
@@ -33,10 +43,4 @@ until request=$(job_fields "$SLURM_JOB_ID" tres-per-node:) && [ -n "$request" ];
     [ $((patience -= 1)) -gt 0 ] || exit 1
     sleep 1
 done
-if printf '%s\n' "$request" | grep -qE '@ONE_CHIP@'; then
-    rm -f @CLAIMS@/all
-    claim_a_free_chip || { drop_stale_claims && claim_a_free_chip; }
-else
-    rm -f @CLAIMS@/[0-9]*
-    claim all
-fi
+claim_what_it_asked_for || { drop_stale_claims && claim_what_it_asked_for; }

@@ -200,7 +200,8 @@ local function alternatives(job, fitting, unserved)
   if #fitting > 0 and asks_for_tpu(job) then
     return string.format(" Your request fits %s.", choices(fitting))
   end
-  local by_count = (unserved or #fitting == 0) and instead_of_count(job)
+  local with_gres = own_partitions(function(name) return not gres_misfit(job, HOSTS[name], name) end)
+  local by_count = #with_gres == 0 and instead_of_count(job)
   if by_count or not unserved then return by_count or "" end
   local all = all_partitions()
   if #all == 1 then return " " .. misfit(job, all[1]) end

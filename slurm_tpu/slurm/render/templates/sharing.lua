@@ -38,20 +38,44 @@ local function keep_chip_request(job, keeps)
   job.tres_per_node = table.concat(kept, ",")
 end
 
--- Gives a job one chip's part of the CPUs and the memory, unless it has asked for an amount.
+-- Returns the CPUs and the memory that go with one chip on any of the hosts.
+local function share_of_a_chip(hosts)
+  local cpus, memory = math.huge, math.huge
+  for _, host in ipairs(hosts) do
+    cpus, memory = math.min(cpus, host.cpus_a_chip), math.min(memory, host.memory_a_chip)
+  end
+  return cpus, memory
+end
+
+local function tasks_on_one_host(job)
+  local in_all, per_host = task_count(job)
+  return math.max(1, in_all or per_host or 1)
+end
+
+-- Refuses more than a chip's share. Such a job would keep chips idle that it does not pay for, and
+-- smaller jobs would overtake it for ever.
+local function keep_to_share(job, hosts)
+  local cpus, memory = share_of_a_chip(hosts)
+  local per_task = given(job.cpus_per_task, slurm.NO_VAL16) or 1
+  local asked = math.max(per_task * tasks_on_one_host(job), given(job.pn_min_cpus, slurm.NO_VAL16) or 1)
+  local per_cpu = given(job.min_mem_per_cpu, slurm.NO_VAL64)
+  local megabytes = given(job.min_mem_per_node, slurm.NO_VAL64) or (per_cpu or 1) * asked
+  if asked <= cpus and megabytes > 0 and megabytes <= memory then return slurm.SUCCESS end
+  return refuse(string.format(
+    "A job with one chip gets %d CPUs and %dM of memory at most. Leave out -c and --mem to get "
+      .. "that, or use --gres=@TPU@:%d for the whole host.", cpus, memory, hosts[1].chips))
+end
+
+-- Gives a job one chip's part of the CPUs and the memory, unless it has asked for less.
 local function give_one_chip(job, hosts)
   if given(job.het_job_offset, slurm.NO_VAL) or (host_count(job) or 1) > 1
     or hosts_named(job.req_nodes) > 1 then
     return refuse("A job with one chip has one host and one component. Use -N1, or leave out "
       .. "--gres to get whole hosts.")
   end
-  local cpus, memory = math.huge, math.huge
-  for _, host in ipairs(hosts) do
-    cpus, memory = math.min(cpus, host.cpus_a_chip), math.min(memory, host.memory_a_chip)
-  end
+  local cpus, memory = share_of_a_chip(hosts)
   if not given(job.cpus_per_task, slurm.NO_VAL16) then
-    local in_all, per_host = task_count(job)
-    local tasks = math.max(1, in_all or per_host or 1)
+    local tasks = tasks_on_one_host(job)
     cpus = math.max(cpus, given(job.pn_min_cpus, slurm.NO_VAL16) or 1)
     job.cpus_per_task = math.max(1, math.floor(cpus / tasks))
     job.pn_min_cpus, job.min_cpus = job.cpus_per_task * tasks, job.cpus_per_task * tasks
@@ -62,11 +86,16 @@ local function give_one_chip(job, hosts)
   end
   job.min_nodes, job.max_nodes, job.shared = 1, 1, ONE_USERS_HOST
   keep_chip_request(job, function(item) return has_one_chip({ tres_per_node = item }) end)
-  return slurm.SUCCESS
+  return keep_to_share(job, hosts)
 end
 
 -- Slurm gives an exclusive job all of a host's GRES, so it needs no request.
-local function give_whole_hosts(job)
+local function give_whole_hosts(job, list)
+  for _, name in ipairs(job.shared ~= WHOLE_HOST and words(list) or {}) do
+    if WITHOUT_TPUS[name] then
+      tell(string.format("This job may run on a whole TPU host, so it gets whole nodes in %s too.", name))
+    end
+  end
   job.shared = WHOLE_HOST
   keep_chip_request(job, function(item) return not has_one_chip({ tres_per_node = item }) end)
 end
@@ -94,7 +123,7 @@ local function share_hosts(job, list)
     return give_one_chip(job, hosts)
   end
   tell_of_unasked_chips(job, list)
-  if #hosts > 0 then give_whole_hosts(job) end
+  if #hosts > 0 then give_whole_hosts(job, list) end
   return slurm.SUCCESS
 end
 
@@ -108,5 +137,5 @@ local function keep_share_on_update(job, record, list)
     or (has_one_chip(record) and (spreads_out or not all_give_one_chip(list))) then
     return refuse("A job's share of a TPU host cannot change. Cancel it and submit it again.")
   end
-  return slurm.SUCCESS
+  return after and has_one_chip(record) and keep_to_share(job, shared_hosts(list)) or slurm.SUCCESS
 end

@@ -118,7 +118,7 @@ def _failback_lines(scale: Scale, moved: Result, unmoved: Result) -> Iterator[Li
 SWEEP = Row(
     "sweep",
     (
-        Trial("sweep", Pace.IN_TURN, partial(_measure_sweep, shared=True)),
+        Trial("sweep", Pace.ALONE, partial(_measure_sweep, shared=True)),
         Trial("sweep, whole hosts", Pace.IN_TURN, partial(_measure_sweep, shared=False)),
     ),
     _sweep_lines,

@@ -73,7 +73,9 @@ def next_pass_due(state: CacheState, config: Config, last_pass: float) -> float:
     times = [cooldown.until for cooldown in state.cooldowns.values()] if state.exhausted else []
     times += (record.kept_until for record in state.records.values() if record.kept_until)
     times += (each.seen_at + _POOLS_EVERY for each in state.precedence.values())
-    times += [last_pass + _POOLS_EVERY] if _needs_watching(state, config) else []
+    times += (
+        [last_pass + _POOLS_EVERY] if state.closed_slices or _needs_watching(state, config) else []
+    )
     times += (each.set_aside_until for each in state.regroupings.values() if each.set_aside)
     times += (due for _, due in _warm_slices(state, config))
     return min(times, default=0)

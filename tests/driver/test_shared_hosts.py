@@ -105,6 +105,15 @@ def test_a_stream_of_one_chip_jobs_starves_no_job_that_needs_an_empty_host(
     assert not any(job.restarts for job in (first, *stream))
 
 
+def test_a_host_that_was_emptied_for_a_job_of_two_is_kept_for_it_while_it_sleeps(shared):
+    world = shared(2)
+    world.until(running(*(world.slurm.submit("sweep", s, **ONE) for s in [20] * 8 + [300] * 8)))
+    first = world.slurm.submit("sweep", 30, slices=2)
+    stream = [world.slurm.submit("sweep", 250, **ONE) for _ in range(40)]
+    assert world.until(running(first)) < 350
+    world.until(running(*stream[:16]))
+
+
 def test_one_waiting_job_closes_one_host_however_long_their_jobs_run(shared):
     world = shared(3)
     first = [world.slurm.submit("sweep", 40 if n % 8 else 9999, **ONE) for n in range(24)]

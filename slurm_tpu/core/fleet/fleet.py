@@ -221,7 +221,8 @@ class Fleet:
     def bench_cause(self, view: SliceView) -> str:
         """Returns why the slice is drained while it sleeps, and so shown as `benched`."""
         closure = self._closure_of(view)
-        return self.why_out_of_service(view.nodeset) or (closure.cause if closure else "")
+        held = self.closed_slices.get(view.name, "") if view.is_shared else ""
+        return self.why_out_of_service(view.nodeset) or (closure.cause if closure else held)
 
     def closed_cause(self, view: SliceView) -> str:
         """Returns why the slice may get no new job, even while it is up."""
@@ -283,6 +284,8 @@ class Fleet:
             self._projects[record.tpu.ref.api].add(record.tpu.ref.project)
         if request and request.at <= record.last_request_at:
             del self._requests[view.name]
+        if FailedBack() in step.effects:
+            self.closed_slices.pop(view.name, None)
         self._records[view.name] = kept
 
     def cache_state(self) -> CacheState:

@@ -25,7 +25,10 @@ def closures(queue: Queue) -> dict[str, str]:
 
 
 def _for_first_in_line(queue: Queue, nodeset: str, up: list[SliceView]) -> dict[str, str]:
-    usable = list({view.name: view for view in (*up, *queue.free(nodeset))}.values())
+    """Returns the closures for the first job. A closed host that has gone to sleep stays closed."""
+    closed = queue.snapshot.cache_state.closed_slices
+    held = (v for v in queue.in_service(nodeset) if v.name in closed and not _is_up(v))
+    usable = list({view.name: view for view in (*up, *queue.free(nodeset), *held)}.values())
     for parts in queue.unlike([nodeset]):
         if allowed := queue.slices_for(parts, nodeset, usable):
             needed = sum(job.size for job in parts if queue.asks_for(job, nodeset))
@@ -42,15 +45,20 @@ def _to_empty(job: PendingJob, needed: int, allowed: list[SliceView]) -> list[Sl
     own = [view for view in allowed if job.one_chip and _is_shared_by(job.user, view)]
     others = [view for view in allowed if view.name not in {each.name for each in own}]
     has_chip = any(len(view.active_jobs) < view.nodeset.accelerator.chips for view in own)
-    if has_chip or not others or sum(not view.wanted for view in others) >= needed:
+    empty = sum(not view.wanted and view.record.phase is not Phase.RELEASING for view in others)
+    if has_chip or not others or empty >= needed:
         return []
     soonest = sorted(others, key=lambda view: (_empty_by(view), len(view.active_jobs)))[:needed]
     return [view for view in soonest if needed > 1 or any(j.one_chip for j in view.active_jobs)]
 
 
+def _is_up(view: SliceView) -> bool:
+    return view.record.phase is Phase.RUNNING
+
+
 def _is_serving(view: SliceView) -> bool:
     taken_out = view.kept or any(host.marked_by_admin or host.closing for host in view.hosts)
-    return view.record.phase is Phase.RUNNING and view.live and not taken_out
+    return _is_up(view) and view.live and not taken_out
 
 
 def _is_shared_by(user: str, view: SliceView) -> bool:

@@ -1,5 +1,6 @@
 """Runs the JAX examples in the sandbox. Start it with scripts/prove-jax."""
 
+import json
 import re
 import shutil
 import subprocess
@@ -93,10 +94,9 @@ def profiles_in_tensorboard(sandbox: Sandbox) -> int:
     server = (*python, "-m", "tensorboard.main", f"--logdir=/home/{USER}/profiles", "--port=6006")
     log = sandbox.log / "tensorboard.log"
     process = sandbox.controller.spawn(*server, user=USER, log=log)
-    ask = f"import urllib.request; print(urllib.request.urlopen('{PROFILES}').read())"
     try:
         wait_for(lambda: sandbox.listens(6006), "TensorBoard to listen", 120)
-        return sandbox.run(*python, "-c", ask).stdout.count('"') // 2
+        return len(json.loads(sandbox.run("curl", "-sS", "--compressed", PROFILES).stdout))
     finally:
         sandbox.run("pkill", "--uid", USER, "--full", "tensorboard.main", check=False)
         process.wait()

@@ -68,8 +68,8 @@ def test_the_first_seeded_histories_keep_every_rule():
 
 
 @pytest.mark.long
-def test_further_histories_on_compute_engine_and_in_pools_keep_every_rule():
-    seeds = (seed for seed in range(100, 800) if 0 < seed % seeded.CYCLE < 5)
+def test_further_histories_of_the_rarer_families_keep_every_rule():
+    seeds = (seed for seed in range(100, 800) if 0 < seed % seeded.CYCLE < len(seeded.FAMILIES))
     assert seeded.failures(seeds) == {}
 
 

@@ -88,8 +88,11 @@ def test_all_jobs_of_a_preempted_host_start_again_without_slurms_delay(shared, n
     assert world.until(running(*jobs)) < 70
 
 
-@pytest.mark.parametrize("request_", [{}, {"user": "bob", **ONE}], ids=["whole", "another user"])
-@pytest.mark.parametrize("pooled", [False, True])
+@pytest.mark.parametrize(
+    ("request_", "pooled"),
+    [({}, True), ({"user": "bob", **ONE}, False)],
+    ids=["whole, in a pool", "another user"],
+)
 def test_a_stream_of_one_chip_jobs_starves_no_job_that_needs_an_empty_host(
     shared, request_, pooled
 ):

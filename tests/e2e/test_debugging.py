@@ -55,6 +55,7 @@ def test_a_kept_slice_outlasts_slurms_power_down_and_then_takes_jobs(sandbox, en
     assert len(srun(sandbox, "-ppair", "hostname").stdout.split()) == 2
 
 
+@pytest.mark.long
 def test_a_failed_boot_stays_up_for_keep_failed(sandbox):
     assert srun(sandbox, "-ptypo", "true", check=False).returncode != 0
     until(lambda: state(sandbox, "lab-typo-0") == "kept", "the keep")

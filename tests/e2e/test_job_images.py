@@ -172,6 +172,7 @@ def test_another_runtime_runs_no_task_outside_the_image(sandbox):
     assert "ran\n" not in job_output(sandbox, job)
 
 
+@pytest.mark.long
 def test_each_component_gets_its_own_image_or_the_job_fails(sandbox):
     second = (":", "-psolo", f"--container={OTHER}")
     job = sbatch(sandbox, "srun --het-group=0,1 sed", "-ppod", IN_OWN, *second)

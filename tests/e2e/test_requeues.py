@@ -59,7 +59,7 @@ def every_slice_runs_a_job(sandbox):
     scenes.await_programs(sandbox)
 
 
-@pytest.mark.one_suite
+@pytest.mark.long
 def test_a_job_is_preempted_twice_and_leaves_no_chip_in_use(sandbox):
     """The second time it has been requeued already, as by its own handler of the notice."""
     job = sbatch(sandbox, SAYS_ITS_RUN, "-p", "pod", "-w", SLICES[0])

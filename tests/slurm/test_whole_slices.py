@@ -153,7 +153,8 @@ def test_slurms_commands_find_nothing_to_complain_of(site):
 
 def test_our_nodes_take_nothing_from_the_sites_default_line(site):
     shown = site.cluster.run("scontrol", "show", "node", "lab-pod-0").stdout.split()
-    assert {"CPUTot=180", "Gres=tpu:v6e:4", "AvailableFeatures=tpu,v6e,v6e-16"} <= set(shown)
+    features = "AvailableFeatures=tpu,v6e,v6e-16,4x4,on_demand"
+    assert {"CPUTot=180", "Gres=tpu:v6e:4", features} <= set(shown)
     assert not any(word.startswith("MemSpecLimit") for word in shown)
 
 

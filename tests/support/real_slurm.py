@@ -15,7 +15,7 @@ SCRIPTS = CHECKOUT / "scripts"
 LONGEST = (
     *("test_blocks", "test_contract", "test_in_sandbox", "test_job_images", "test_notices"),
     *("test_node_settings", "test_parity", "test_requeues", "test_restart", "test_sharing"),
-    "test_worker",
+    *("test_check_controller", "test_command", "test_shared_hosts", "test_worker"),
 )
 
 
@@ -85,7 +85,12 @@ def pytest_collection_modifyitems(config, items):
         if "slurm_suite" in item.fixturenames and "cluster" not in item.fixturenames:
             suite = item.callspec.params["slurm_suite"]
             item.add_marker(pytest.mark.xdist_group(f"{item.path.stem}-{suite}"))
-    items.sort(key=lambda i: (i.path.stem not in LONGEST, not i.get_closest_marker("xdist_group")))
+    items.sort(key=_longest_first)
+
+
+def _longest_first(item):
+    has_no_hosts = item.path.parent.name == "slurm"
+    return item.path.stem not in LONGEST, has_no_hosts, not item.get_closest_marker("xdist_group")
 
 
 def _is_chosen(item, options):

@@ -15,7 +15,8 @@ SCRIPTS = CHECKOUT / "scripts"
 LONGEST = (
     *("test_blocks", "test_contract", "test_in_sandbox", "test_job_images", "test_notices"),
     *("test_node_settings", "test_parity", "test_requeues", "test_restart", "test_sharing"),
-    *("test_check_controller", "test_command", "test_shared_hosts", "test_worker"),
+    *("test_check_controller", "test_command", "test_multislice", "test_shared_hosts"),
+    "test_worker",
 )
 
 
@@ -73,7 +74,7 @@ def pytest_generate_tests(metafunc):
         metafunc.parametrize("slurm_suite", suites, indirect=True, scope="session")
 
 
-@pytest.hookimpl(tryfirst=True)
+@pytest.hookimpl(wrapper=True)
 def pytest_collection_modifyitems(config, items):
     """Under `--dist loadgroup`, tests that may share a cluster run in one process.
 
@@ -85,6 +86,7 @@ def pytest_collection_modifyitems(config, items):
         if "slurm_suite" in item.fixturenames and "cluster" not in item.fixturenames:
             suite = item.callspec.params["slurm_suite"]
             item.add_marker(pytest.mark.xdist_group(f"{item.path.stem}-{suite}"))
+    yield  # to pytest, which sorts the tests by their Slurm
     items.sort(key=_longest_first)
 
 

@@ -14,6 +14,7 @@ COMMANDS = {
     "import": "convert a Cluster Toolkit or slurm-gcp config",
     "check": "find every problem before money is spent",
     "render": "write the Slurm side of the configuration",
+    "print": "print the Dockerfile, the service's unit, the alerts or the dashboard",
     "nodesets": "show the resolved nodesets",
     "offers": "list the TPU types on offer, with prices",
     "status": "show each slice as Slurm, the cache and the cloud see it",

@@ -9,7 +9,7 @@ import pytest
 import yaml
 from prometheus_client.parser import text_string_to_metric_families
 
-ALERTS = Path(__file__).parents[2] / "etc/slurm-tpu-alerts.yaml"
+ALERTS = Path(__file__).parents[2] / "slurm_tpu/share/slurm-tpu-alerts.yaml"
 MINUTES = 120
 POD = {"nodeset": "pod"}
 ADA = POD | {"user": "ada"}

@@ -15,7 +15,7 @@ from slurm_tpu.state.event_log import EventLog
 from slurm_tpu.state.lease import DRIVER
 from tests.support.world import PROJECT, SITE, ZONE, nodeset
 
-ALERTS = Path(__file__).parents[2] / "etc/slurm-tpu-alerts.yaml"
+ALERTS = Path(__file__).parents[2] / "slurm_tpu/share/slurm-tpu-alerts.yaml"
 FAILURE = Event(0, "lab-pod-0", EventKind.FAILED, failure="boot", nodeset="pod")
 
 

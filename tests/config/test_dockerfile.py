@@ -1,4 +1,4 @@
-"""The step of etc/Dockerfile that fetches Slurm's source, against a server on loopback."""
+"""The step of our Dockerfile that fetches Slurm's source, against a server on loopback."""
 
 import io
 import os
@@ -18,7 +18,7 @@ TAG = "/tags/slurm-24-11-5-1.tar.gz"
 
 
 def fetch_step():
-    text = (ROOT / "etc/Dockerfile").read_text().replace("\\\n", "")
+    text = (ROOT / "slurm_tpu/share/Dockerfile").read_text().replace("\\\n", "")
     (step,) = re.findall(r"^RUN (.*\bcurl -.*)$", text, re.MULTILINE)
     assert "://" not in step, "every address must come from an ARG, which this test sets"
     return step

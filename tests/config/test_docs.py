@@ -130,7 +130,7 @@ def test_the_command_reference_has_every_flag_of_a_command(command, capsys):
     assert "--config" in actual
     assert section(command)
     assert actual - {"-h", "--help", "--config", "--json"} <= flags(section(command))
-    assert ("--json" in actual) == (command not in ("init", "sandbox"))
+    assert ("--json" in actual) == (command not in ("init", "print", "sandbox"))
 
 
 def test_the_command_reference_has_every_flag_of_the_power_programs():
@@ -145,7 +145,7 @@ def test_the_command_reference_has_every_value_that_status_prints(field):
 
 
 def test_the_command_reference_has_every_alert():
-    alerts = re.findall(r"alert: (\w+)", (ROOT / "etc/slurm-tpu-alerts.yaml").read_text())
+    alerts = re.findall(r"alert: (\w+)", (ROOT / "slurm_tpu/share/slurm-tpu-alerts.yaml").read_text())
     assert set(alerts) == set(re.findall(r"`(SlurmTpu\w+)`", section("Metrics")))
 
 

@@ -8,11 +8,13 @@ from pathlib import Path
 
 import pytest
 
+from slurm_tpu import share
 from tests.support.real_slurm import CHECKOUT
 
 pytestmark = pytest.mark.one_suite
 
 OFFLINE = ("--quiet", "--no-index", "--no-deps", "--no-build-isolation")
+SHIPPED = {"dockerfile": share.DOCKERFILE, "alerts": share.ALERTS, "dashboard": share.DASHBOARD}
 
 
 def run(*command, cwd="/"):
@@ -57,6 +59,8 @@ def test_the_installed_programs_run_a_job_in_the_installed_sandbox(tmp_path, pac
     shutil.rmtree(source)
     imported = run(programs / "python", "-c", "import slurm_tpu; print(slurm_tpu.__file__)")
     assert Path(imported).is_relative_to(tmp_path)
+    for name, file in SHIPPED.items():
+        assert run(programs / "slurm-tpu", "print", name) == file.read_text()
 
     script = "srun -p solo hostname && scontrol show config | grep ^ResumeProgram"
     said = run(programs / "slurm-tpu", "sandbox", "--", "sh", "-c", script)

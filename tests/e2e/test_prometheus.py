@@ -19,8 +19,8 @@ from tests.support.scenes import nodeset, sbatch, until
 
 pytestmark = pytest.mark.one_suite
 
-ALERTS = (CHECKOUT / "etc/slurm-tpu-alerts.yaml").read_text()
-DASHBOARD = json.loads((CHECKOUT / "etc/slurm-tpu-dashboard.json").read_text())
+ALERTS = (CHECKOUT / "slurm_tpu/share/slurm-tpu-alerts.yaml").read_text()
+DASHBOARD = json.loads((CHECKOUT / "slurm_tpu/share/slurm-tpu-dashboard.json").read_text())
 VARIABLES = [each for each in DASHBOARD["templating"]["list"] if each["type"] == "query"]
 ALL = {each["name"]: each["allValue"] for each in VARIABLES if each.get("includeAll")}
 PORT, FILE_PORT = 9090, 9100

@@ -1,7 +1,7 @@
 # A worker image: yours, plus munge and Slurm. The base must be Debian 12, Ubuntu 22.04 or newer.
 #
-#   docker build -t us-docker.pkg.dev/PROJECT/slurm/worker:1 \
-#       --build-arg BASE_IMAGE=my-training-image --build-arg SLURM_VERSION=24.11.5 - <etc/Dockerfile
+#   slurm-tpu print dockerfile | docker build -t us-docker.pkg.dev/PROJECT/slurm/worker:1 \
+#       --build-arg BASE_IMAGE=my-training-image --build-arg SLURM_VERSION=24.11.5 -
 #
 # Use the controller's version (`slurmctld -V`): slurmd must never be the newer of the two.
 # The source is SchedMD's release or, as old releases are withdrawn, the same version's tag on GitHub.

@@ -9,9 +9,6 @@ project_id: my-project
 # The opt-in: nothing is created, and nothing billed, until this is true.
 tpu: false
 
-slurm:
-  controller: ctl.internal:6817 # where workers reach slurmctld
-
 timeouts:
   suspend_time: 5m # how long a slice idles, on the bill, before it is released
   resume_timeout: 20m

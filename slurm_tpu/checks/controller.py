@@ -1,6 +1,7 @@
 """Checks the controller: Slurm's configuration, our folders, the key and the reconciler."""
 
 import fcntl
+import ipaddress
 import os
 import pwd
 import re
@@ -22,6 +23,7 @@ from slurm_tpu.core.model.site import Hook, Site
 from slurm_tpu.errors import Error
 from slurm_tpu.hosts import link
 from slurm_tpu.slurm.client import Live, SlurmClient, read_live
+from slurm_tpu.slurm.identity import Controllers
 from slurm_tpu.slurm.site_conf import SiteConf, find_slurm_conf
 from slurm_tpu.state import cache, event_log, logs
 from slurm_tpu.state.files import Heartbeat
@@ -71,8 +73,9 @@ def check_controller(
     user = (settings.get("SlurmUser") or "root").partition("(")[0] if settings else "slurm"
     yield from check_folders(config, config_path, user, open_folder)
     if site:
+        yield from check_addresses(site)
         yield from check_key(config, site)
-    controllers = settings.get_all("SlurmctldHost") if settings else []
+    controllers = Controllers(settings).names if settings else []
     if len(controllers) > 1 or len(config.slurm.controller) > 1:
         saved_in = settings.get("StateSaveLocation") if settings else None
         yield check_sharing(config.state_dir, saved_in, _MOUNTS.read_text(errors="replace"))
@@ -91,6 +94,16 @@ def check_reconciler(config: Config, now: float) -> Finding:
         f"{when}; without it, static nodes stay down, and lost or leaked TPUs go unnoticed",
         "run `slurm-tpu reconcile --watch` as a service, as in docs/setup.md",
     )
+
+
+def check_addresses(site: Site) -> Iterator[Finding]:
+    """Checks that slurm.conf names each controller in a way that another machine can use."""
+    fix = "write SlurmctldHost=NAME(ADDRESS), with an address that TPU hosts can reach"
+    for each in site.controllers:
+        if _is_loopback(each.name):
+            yield error(
+                "slurm", f"hosts would look for slurmctld on themselves, at {each.name}", fix
+            )
 
 
 def check_folders(
@@ -197,9 +210,14 @@ def _ports(config: Config, settings: SiteConf) -> Iterator[Finding]:
     for controller in config.slurm.controller:
         if not int(first) <= int(controller.rpartition(":")[2]) <= int(last or first):
             message = f"workers will dial {controller}, but SlurmctldPort is {listening}"
-            yield warning(
-                "slurm", message, "correct slurm.controller, unless the port is forwarded"
-            )
+            yield warning("slurm", message, "remove slurm.controller, unless the port is forwarded")
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host.lower().partition(".")[0] == "localhost"
 
 
 @contextmanager

@@ -18,11 +18,11 @@ from slurm_tpu.driver.ports import Ports, RealRuntime
 from slurm_tpu.driver.processes import Client, ProgramDriver, Waiter
 from slurm_tpu.driver.read_only import KnownCloud, ReadOnlyObserver
 from slurm_tpu.driver.standby import Priority
-from slurm_tpu.errors import UsageError
 from slurm_tpu.hosts.link import TlsLink, with_trust
 from slurm_tpu.slurm.answers import SlurmError
 from slurm_tpu.slurm.client import SlurmClient
-from slurm_tpu.slurm.site_conf import find_slurm_conf, read_site_conf
+from slurm_tpu.slurm.identity import Controllers
+from slurm_tpu.slurm.site_conf import find_slurm_conf
 from slurm_tpu.state.cache import Cache, PassTask
 from slurm_tpu.state.chip_use import ChipUseFile
 from slurm_tpu.state.event_log import EventLog
@@ -119,7 +119,7 @@ def turn_away(
     program: Program, names: list[str], settings: Settings | None, broken: str, bin_dir: str
 ) -> list[str]:
     """Tells Slurm that no slice has these nodes, and has a pass release any TPU behind them."""
-    slurm = settings().config.slurm if settings else SlurmSettings(controller=(), bin_dir=bin_dir)
+    slurm = settings().config.slurm if settings else SlurmSettings(bin_dir=bin_dir)
     failures = processes.turn_away(
         SlurmClient(slurm.bin_dir), program, names, slurm, settings is not None, broken
     )
@@ -152,9 +152,6 @@ def _following_site(slurm: SlurmClient) -> Callable[[Config], Site]:
 
 def _site_from_slurm_conf() -> Site:
     """Returns enough of the site to recognise our TPUs. Without slurm.conf, none is ours."""
-    try:
-        conf = read_site_conf(find_slurm_conf())
-    except UsageError:
-        return Site("", "", "", 0, (0, 0))
-    controllers = conf.get_all("SlurmctldHost") or [conf.get("ControlMachine") or ""]
-    return Site(conf.get("ClusterName") or "", controllers[0].partition("(")[0], "", 0, (0, 0))
+    controllers = Controllers.read(find_slurm_conf())
+    primary = next(iter(controllers.names), "")
+    return Site(controllers.conf.get("ClusterName") or "", primary, "", 0, (0, 0))

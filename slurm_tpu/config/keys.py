@@ -336,8 +336,7 @@ _SLURM = KeyedMapping(
     {
         "controller": Key(
             ListOf(resources.CONTROLLER, commas, may_be_empty=False),
-            "The HOST[:PORT] at which workers reach slurmctld, then any backups",
-            required=True,
+            "The HOST[:PORT] at which workers reach slurmctld, if not as slurm.conf says",
         ),
         "bin_dir": Key(PATH, "Where sinfo and scontrol are"),
         "placeholder_address": Key(resources.ADDRESS, "An unanswered address for booting nodes"),
@@ -392,7 +391,7 @@ CONFIG = KeyedMapping(
         "report_port": Key(
             count(0, 65_535), "The TCP port on which the reconciler answers login nodes; 0 for none"
         ),
-        "slurm": Key(_SLURM, "A mapping with controller: HOST", required=True),
+        "slurm": Key(_SLURM, "What slurm.conf does not say about Slurm"),
         "auth": Key(_AUTH, "Where workers fetch Slurm's key, if not from the controller"),
         "endpoints": Key(_ENDPOINTS, "Where the APIs are; Google's by default"),
         "timeouts": Key(_TIMEOUTS, "Timeouts for every nodeset"),

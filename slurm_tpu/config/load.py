@@ -8,6 +8,7 @@ from msgspec.structs import replace
 from slurm_tpu.config import keys, resources, storage
 from slurm_tpu.config.document import ProblemList, did_you_mean, parse_document, read_file
 from slurm_tpu.config.model import (
+    THE_CONTROLLER,
     Api,
     Auth,
     Config,
@@ -78,10 +79,9 @@ def _read(text: str | bytes, source: str) -> tuple[Section, Config]:
 
 
 def _config(top: Section) -> Config:
-    written = top.section("slurm")
-    slurm = written.build(SlurmSettings, controller=written.get("controller", ()))
+    slurm = top.section("slurm").build(SlurmSettings)
     timeouts = top.section("timeouts").build(Timeouts)
-    controller = "".join(slurm.controller[:1]).rpartition(":")[0]
+    controller = slurm.controller[0].rpartition(":")[0] if slurm.controller else THE_CONTROLLER
     shares = storage.shares(top, controller)
     storage.refuse_collisions(shares, {})
     project = top.get("project_id", "") if top.written("project_id") else None

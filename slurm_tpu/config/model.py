@@ -118,8 +118,11 @@ class DataDisk(Value, frozen=True, kw_only=True):
     )
 
 
+THE_CONTROLLER = "$controller"
+
+
 class NetworkStorage(Value, frozen=True, kw_only=True):
-    server_ip: str = ""
+    server_ip: str = ""  # may be THE_CONTROLLER, if only slurm.conf names the controller
     remote_mount: str
     local_mount: str
     fs_type: str
@@ -260,7 +263,7 @@ class Topology(str, Enum):
 
 
 class SlurmSettings(Value, frozen=True, kw_only=True):
-    controller: tuple[str, ...]  # HOST:PORT, the primary first
+    controller: tuple[str, ...] = ()  # HOST:PORT, the primary first; empty: as in slurm.conf
     bin_dir: str = "/usr/bin"
     placeholder_address: str = "192.0.2.1"
     billing: bool = False  # render chips and prices into Slurm's accounting

@@ -2,7 +2,6 @@
 
 import json
 import re
-import socket
 from collections.abc import Iterator
 
 from msgspec import Struct
@@ -22,11 +21,7 @@ project_id: {project}
 
 # The opt-in: nothing is created, and nothing billed, until this is true.
 tpu: {enable}
-
-slurm:
-  # Where workers reach slurmctld, as HOST or HOST:PORT.
-  controller: {controller}
-{auth}
+{slurm}{auth}
 network_storage:
   # What jobs share with the rest of the cluster. A batch job's output must go to one of these.
 {shares}{pools}
@@ -34,6 +29,14 @@ nodesets:
   # Each nodeset is a partition of the same name. Its hosts, and so its jobs, act as the service
   # account {account}, which must exist.
 {nodesets}"""
+_CONTROLLER = """\
+  # Where workers reach slurmctld, in place of the address in slurm.conf.
+  controller: {}
+"""
+_BIN_DIR = """\
+  # Where sinfo and scontrol are.
+  bin_dir: {}
+"""
 _AUTH = """
 auth:
   # Without this, the controller hands Slurm's key to each booting host.
@@ -89,7 +92,7 @@ _FLAG_OF_KEY = {
 
 
 class Flags(Struct, frozen=True, kw_only=True):
-    """The flags of `init`. None means that a flag was not given."""
+    """The flags of `init`, and what it read in their place. None means that neither says."""
 
     project: str
     zone: str
@@ -105,6 +108,7 @@ class Flags(Struct, frozen=True, kw_only=True):
     max_run_duration: str | None
     nodeset: list[str] | None
     controller: str | None
+    bin_dir: str | None
     share: list[str] | None
     munge_key_file: str | None
     munge_key_secret: str | None
@@ -193,7 +197,7 @@ def _config_text(flags: Flags, types: list[Accelerator], pool: _NewPool | None) 
     return _TEMPLATE.format(
         cluster_name=_scalar(flags.cluster_name),
         project=_scalar(flags.project),
-        controller=_scalar(flags.controller or socket.gethostname()),
+        slurm=_slurm_text(flags),
         enable=json.dumps(flags.enable),
         auth=_AUTH.format(key=auth_key, value=_scalar(getattr(flags, auth_key)))
         if auth_key
@@ -203,6 +207,12 @@ def _config_text(flags: Flags, types: list[Accelerator], pool: _NewPool | None) 
         pools=_POOLS.format(name=pool.name, chips=pool.chips, check=check) if pool else "",
         nodesets="\n".join(_nodeset_text(flags, name, each, pool) for name, each in named),
     )
+
+
+def _slurm_text(flags: Flags) -> str:
+    values = {_CONTROLLER: flags.controller, _BIN_DIR: flags.bin_dir}
+    keys = "".join(text.format(_scalar(value)) for text, value in values.items() if value)
+    return keys and f"\nslurm:\n{keys}"
 
 
 def _share_text(written: str) -> str:

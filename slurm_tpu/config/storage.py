@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from slurm_tpu.config import resources
 from slurm_tpu.config.document import Invalid, quoted
-from slurm_tpu.config.model import DataDisk, NetworkStorage, Nodeset
+from slurm_tpu.config.model import THE_CONTROLLER, DataDisk, NetworkStorage, Nodeset
 from slurm_tpu.config.shapes import Section
 
 _DISKS_DIR = "/mnt/disks"
@@ -118,7 +118,7 @@ def _share(section: Section, controller: str) -> NetworkStorage:
     is_bucket = section.get("remote_mount", "").startswith("gs://")
     fs_type = section.get("fs_type", "gcsfuse" if is_bucket else "nfs")
     fs_type = "nfs" if fs_type == "filestore" else fs_type
-    server = section.get("server_ip", "").replace("$controller", controller)
+    server = section.get("server_ip", "").replace(THE_CONTROLLER, controller)
     if section.written("fs_type") and not section.get("fs_type"):
         remote = None  # fs_type was refused, so the right form of remote_mount is unknown
     elif fs_type == "gcsfuse":

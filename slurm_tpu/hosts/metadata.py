@@ -22,6 +22,7 @@ from slurm_tpu.config.model import (
     Nodeset,
     Service,
 )
+from slurm_tpu.core.model import controllers
 from slurm_tpu.core.model.site import Hook, Include, Site
 from slurm_tpu.core.model.slices import Slice
 from slurm_tpu.errors import Error
@@ -98,11 +99,12 @@ def startup_script() -> str:
 def _worker_settings(
     config: Config, slice_: Slice, zone: str, entry: CapacityEntry, site: Site
 ) -> wire.Settings:
-    nodeset, secret = slice_.nodeset, config.auth.key_secret
+    endpoints, secret = controllers.for_hosts(config, site), config.auth.key_secret
+    _, nodeset = controllers.as_if_written(config, slice_.nodeset, endpoints)
     return wire.Settings(
         tpu=_tpu(slice_, zone, entry),
         slurm=wire.Slurm(
-            controllers=list(config.slurm.controller),
+            controllers=list(endpoints),
             user=site.slurm_user,
             uid=site.slurm_uid,
             spool_dir=site.spool_dir,

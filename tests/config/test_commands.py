@@ -6,6 +6,7 @@ import pytest
 
 from slurm_tpu.config.load import load_config, parse_config
 from slurm_tpu.config.model import Auth, Tier
+from slurm_tpu.slurm.site_conf import notes
 from tests.config.builders import HOME, ONE_VM, text_of
 
 INIT = ("init", "--project", "p", "--zone", "us-east5-b", "--type", "V5E-16", "--image", "w:1")
@@ -17,6 +18,39 @@ def test_init_writes_a_valid_config_that_is_not_yet_opted_in(cli):
     assert not config.tpu
     assert (nodeset.accelerator.name, nodeset.node_count) == ("v5litepod-16", 12)
     assert [entry.kind for entry in nodeset.capacity] == [Tier.SPOT, Tier.ON_DEMAND]
+
+
+@pytest.mark.parametrize(
+    ("conf", "nodes", "name"),
+    [
+        ("ClusterName=Big_Lab", "", "big-lab"),
+        ("Include name.conf", "", "included"),
+        ("ClusterName=lab", "lab-pod-[0-3]", "lab"),
+        ("ClusterName=lab", "tpu-pod-[0-3]", "tpu"),
+        ("ClusterName=9lives", "", "tpu"),
+        (f"ClusterName={'x' * 40}", "", "tpu"),
+        ("Include gone.conf", "", "tpu"),
+    ],
+)
+def test_init_names_nodes_after_the_cluster_where_it_can(
+    cli, saved, monkeypatch, conf, nodes, name
+):
+    monkeypatch.setenv("SLURM_CONF", str(saved(conf, "slurm.conf")))
+    saved("ClusterName=included", "name.conf")
+    if nodes:
+        others = dict.fromkeys(("state_dir", "log_dir", "bin_dir", "placeholder_address"), "x")
+        saved("\n".join(notes({"nodes": nodes, **others})), "slurm-tpu.conf")
+    config = parse_config(cli(*INIT).out)
+    assert (config.cluster_name, config.slurm.controller) == (name, ())
+    assert parse_config(cli(*INIT, "--cluster-name=mine").out).cluster_name == "mine"
+
+
+def test_init_finds_slurms_commands(cli, saved, monkeypatch):
+    scontrol = saved("", "my bin/scontrol")
+    monkeypatch.setenv("PATH", str(scontrol.parent))
+    assert parse_config(cli(*INIT).out).slurm.bin_dir == "/usr/bin"
+    scontrol.chmod(0o755)
+    assert parse_config(cli(*INIT).out).slurm.bin_dir == str(scontrol.parent)
 
 
 def test_init_keeps_a_users_text_as_text(cli):

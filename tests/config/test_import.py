@@ -151,13 +151,11 @@ def test_tfvars_hand_the_clusters_subnetwork_to_each_nodeset(imported, line, nam
     assert {each.subnetwork.rpartition("/")[2] for each in config.nodesets} == {name}
 
 
-@pytest.mark.parametrize(
-    ("on", "dialled"), [("true", "head:6817"), ("false", "lab-controller:6820")]
-)
+@pytest.mark.parametrize(("on", "dialled"), [("true", ("head:6817",)), ("false", ())])
 def test_tfvars_of_a_hybrid_cluster_name_its_controller(imported, on, dialled):
     hybrid = '{ slurm_control_host = "head", slurm_control_host_port = "6817" }'
     text = f"{TFVARS}enable_hybrid = {on}\ncontroller_hybrid_config = {hybrid}\n"
-    assert imported(text, "c.tfvars")[0].slurm.controller == (dialled,)
+    assert imported(text, "c.tfvars")[0].slurm.controller == dialled
 
 
 def test_a_generated_config(imported):

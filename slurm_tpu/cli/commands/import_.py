@@ -30,7 +30,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--cluster-name", metavar="NAME", help="the cluster, in place of the file's"
     )
-    parser.add_argument("--controller", metavar="HOST[:PORT]", help="where workers reach slurmctld")
+    parser.add_argument(
+        "--controller", metavar="HOST[:PORT]", help="default: as the file or slurm.conf says"
+    )
     parser.add_argument("--image", help="the Docker image for nodesets that have a machine_type")
     parser.add_argument(
         "--var",

@@ -1,6 +1,7 @@
 """Write a short, commented, valid config, with a nodeset for each TPU type.
 
-Several types on one reservation get a pool, through which they share its chips.
+What slurm.conf says is not asked for. Several types on one reservation get a pool, through which
+they share its chips.
 
 examples:
   slurm-tpu init --project my-project --zone us-east5-b --type v6e-16 \\
@@ -14,15 +15,23 @@ examples:
 """
 
 import argparse
+import os
+import shutil
 
 import msgspec
 
 from slurm_tpu.cli import output
 from slurm_tpu.cli.new_config import add_output_options, write_config, write_text
+from slurm_tpu.config import resources
+from slurm_tpu.config.document import Invalid
 from slurm_tpu.config.keys import schema_text
-from slurm_tpu.config.model import Api
+from slurm_tpu.config.model import Api, SlurmSettings
 from slurm_tpu.config.starter import Flags, repeat_warning, starter_config
 from slurm_tpu.errors import UsageError
+from slurm_tpu.slurm.site_conf import find_slurm_conf, read_rendered, read_site_conf
+
+_PLAIN_NAME = "tpu"
+_LONGEST_NAME = 20  # of the 58 characters in a node's name, which also has the nodeset's
 
 
 class _StoreLast(argparse.Action):
@@ -55,14 +64,14 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--reservation", metavar="NAME", help="the one that --capacity reservation draws on")
     add("--chips", type=int, metavar="N", help="the size of the pool that the types share")
     add("--max-run-duration", metavar="TIME", help="how long a flex_start slice lives, such as 12h")
-    add("--cluster-name", default="tpu", metavar="NAME", help="begins node names (default: tpu)")
+    add("--cluster-name", metavar="NAME", help="begins node names (default: ClusterName, or tpu)")
     add(
         "--nodeset",
         action="append",
         metavar="NAME",
         help="also the partition's name (default: the type); one for each type, or one prefix",
     )
-    add("--controller", metavar="HOST[:PORT]", help="default: this machine")
+    add("--controller", metavar="HOST[:PORT]", help="default: as slurm.conf says")
     add(
         "--share",
         action="append",
@@ -88,8 +97,36 @@ def run(args: argparse.Namespace) -> int:
     missing = [f"--{name}" for name in ("project", "zone", "type", "image") if not vars(args)[name]]
     if missing:
         raise UsageError(f"init needs {', '.join(missing)}; see slurm-tpu init --help")
-    text, warnings = starter_config(msgspec.convert(vars(args), Flags))
+    name = _cluster_name() if args.cluster_name is None else args.cluster_name
+    flags = vars(args) | {"cluster_name": name, "bin_dir": _bin_dir()}
+    text, warnings = starter_config(msgspec.convert(flags, Flags))
     write_config(text, args)
     for warning in warnings:
         output.warn(warning)
     return 0
+
+
+def _cluster_name() -> str:
+    """Returns ClusterName if node names can begin with it, and would not be changed by it.
+
+    The name is written into the config, since TPUs are known by it. It must outlast an edit of
+    ClusterName, and be known when slurm.conf cannot be read.
+    """
+    slurm_conf = find_slurm_conf()
+    try:
+        written = read_site_conf(slurm_conf).get("ClusterName") or ""
+        name: str = resources.CLUSTER.parse(written.lower().replace("_", "-"))
+    except (UsageError, Invalid):
+        return _PLAIN_NAME
+    rendered = read_rendered(slurm_conf)
+    renames = rendered and not all(node.startswith(f"{name}-") for node in rendered.nodes)
+    return _PLAIN_NAME if renames or len(name) > _LONGEST_NAME else name
+
+
+def _bin_dir() -> str | None:
+    """Returns the folder of the scontrol on PATH, unless that is the default folder."""
+    scontrol = shutil.which("scontrol")
+    if scontrol is None:
+        return None
+    folder = os.path.dirname(os.path.abspath(scontrol))
+    return None if os.path.realpath(folder) == os.path.realpath(SlurmSettings().bin_dir) else folder

@@ -24,7 +24,6 @@ from slurm_tpu.config.model import Accelerator, Api, Tier, Timeouts
 from slurm_tpu.config.shapes import FLAG
 
 _COUNTS_HOSTS = "the toolkit counts -N in slices, and slurm-tpu in hosts"
-_TOOLKIT_PORT = 6820
 _TOOLKIT_BIN_DIR = "/usr/local/bin"
 _TOOLKIT_TIMEOUTS = {"resume_timeout": "600", "suspend_timeout": "240"}
 _TOOLKIT_MOUNTS = ("/home", "/opt/apps")
@@ -56,9 +55,6 @@ class _Translator:
 
     def translation(self, source: str) -> Translation:
         cluster = self._cluster
-        controller = cluster.controller or f"{cluster.name}-controller:{_TOOLKIT_PORT}"
-        if not cluster.controller:
-            self._changed.append(f"slurm.controller is taken to be {controller}: check it")
         nodesets = [self._nodeset(nodeset) for nodeset in cluster.nodesets]
         nodesets += [self._machine_nodeset(nodeset) for nodeset in cluster.machine_nodesets]
         self._keep_one_default(nodesets)
@@ -71,7 +67,10 @@ class _Translator:
             "cluster_name": cluster.name,
             "project_id": project,
             "tpu": "false",
-            "slurm": {"controller": controller, "bin_dir": cluster.bin_dir or _TOOLKIT_BIN_DIR},
+            "slurm": {
+                "controller": cluster.controller,
+                "bin_dir": cluster.bin_dir or _TOOLKIT_BIN_DIR,
+            },
             "network_storage": self._shares([*self._default_shares(), *cluster.shares]),
             "nodesets": nodesets,
         }

@@ -7,6 +7,7 @@ from itertools import product
 import msgspec
 
 from slurm_tpu.config.model import Accelerator, Api, Auth, CapacityEntry, Config, Nodeset, Value
+from slurm_tpu.core.model import controllers
 from slurm_tpu.core.model.cloud import ENTRY_LABEL
 from slurm_tpu.core.model.site import Controller, Site
 from slurm_tpu.worker.protocol import OTHER_HOOKS
@@ -127,6 +128,25 @@ def spec_hash(config: Config, nodeset: Nodeset, api: Api = Api.TPU) -> str:
     return digest + _SHARED if nodeset.share_hosts else digest
 
 
+def spec_label(config: Config, nodeset: Nodeset, api: Api, site: Site) -> str:
+    """Returns a new TPU's spec, in which slurm.conf stands in for an unset `slurm.controller`."""
+    endpoints = controllers.in_slurm_conf(site)
+    return spec_hash(*controllers.as_if_written(config, nodeset, endpoints), api)
+
+
+def has_other_spec(
+    labels: dict[str, str], config: Config, nodeset: Nodeset, api: Api, site: Site
+) -> bool:
+    """Returns whether the TPU is known to differ from one that the nodeset would create now.
+
+    Removing a `slurm.controller` that only repeats slurm.conf makes no difference.
+    """
+    if not (config.slurm.controller or site.controllers):
+        return False  # slurmctld did not answer
+    written = (controllers.as_if_written(config, nodeset, e) for e in controllers.spellings(site))
+    return all(labels.get(SPEC) != spec_hash(*each, api) for each in ((config, nodeset), *written))
+
+
 def can_be_shared(labels: dict[str, str]) -> bool:
     """Returns whether the TPU's host was built to give each job a chip of its own."""
     return labels.get(SPEC, "").endswith(_SHARED)
@@ -157,7 +177,7 @@ def fits_site(labels: dict[str, str], site: Site) -> bool:
         return True
     # Any look-up may have failed at its creation.
     known = product(*((each, Controller(each.name, "")) for each in site.controllers))
-    conf_hashes = (None, *(_conf_hash(site, controllers) for controllers in known))
+    conf_hashes = (None, *(_conf_hash(site, each) for each in known))
     return labels.get(SITE) == _site_hash(site) and labels.get(CONF) in conf_hashes
 
 
@@ -185,10 +205,10 @@ def _site_hash(site: Site) -> str:
     return _digest((site.slurm_user, site.slurm_uid, hooks, site.spool_dir, site.munge_socket))
 
 
-def _conf_hash(site: Site, controllers: tuple[Controller, ...]) -> str:
+def _conf_hash(site: Site, addresses: tuple[Controller, ...]) -> str:
     """Returns a digest of the included files and controllers' addresses, which a TPU keeps too."""
     includes = [{"path": i.path, "content": i.content} for i in site.includes if not i.spare]
-    return _digest((includes, controllers))
+    return _digest((includes, addresses))
 
 
 def fingerprint(config: Config, nodeset: Nodeset) -> str:

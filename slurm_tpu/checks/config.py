@@ -151,7 +151,7 @@ def _software(nodeset: Nodeset) -> Iterator[Finding]:
             nodeset.name,
             "the default image is old: its Slurm may not talk to your controller, "
             "and it has no JAX or PyTorch",
-            "build one from etc/Dockerfile and set docker_image",
+            "build one from `slurm-tpu print dockerfile` and set docker_image",
         )
     on_tpu_api = Api.TPU in nodeset.apis and nodeset.accelerator.generation == "v6e"
     if on_tpu_api and not nodeset.runtime_version.startswith("v2-"):

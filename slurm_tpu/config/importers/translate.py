@@ -151,7 +151,7 @@ class _Translator:
         if "schedmd-slurm-public" in str(nodeset.get("docker_image", "schedmd-slurm-public")):
             self._changed.append(
                 f"{name}: SchedMD's image now starts without systemd or its own set-up; "
-                "one built from etc/Dockerfile is the safer choice"
+                "one built from `slurm-tpu print dockerfile` is the safer choice"
             )
 
     def _partition(self, partition: Partition) -> Settings:
@@ -324,7 +324,8 @@ class _MachineTranslator:
         fill_in = "" if self._cluster.docker_image else ", which you must set, or pass --image"
         self.changed += [
             f"slurmd and jobs now run in a container, from docker_image{fill_in}. "
-            "Build it from etc/Dockerfile, with the software that jobs found on the VM",
+            "Build it from `slurm-tpu print dockerfile`, "
+            "with the software that jobs found on the VM",
             "hosts boot Google's TPU image and install Docker, so they need NAT (egress: nat), "
             "a public IP, or a boot_image that has Docker",
         ]

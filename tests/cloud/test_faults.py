@@ -78,3 +78,8 @@ def test_a_message_is_one_short_printable_line():
     message = sort_fault(13, CALL, "a\nb\x1b[31m" + "x" * 10**6).message
     assert message.isprintable()
     assert len(message) <= 600
+
+
+def test_a_full_subnetwork_fails_over_under_any_code():
+    text = "IP space of 'projects/p/regions/us-east5/subnetworks/s' is exhausted."
+    assert sort_fault(9, FaultOrigin.OPERATION, text).kind is FaultKind.QUOTA

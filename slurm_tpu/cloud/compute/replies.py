@@ -33,6 +33,7 @@ _BY_TEXT = tuple(
 )
 
 # The reasons of calls and the codes of operations. If an error has several, the first here wins.
+# Any code may also come with the suffix _WITH_DETAILS.
 _BY_CODE = {
     FaultKind.RATE_LIMIT: """rateLimitExceeded userRateLimitExceeded RATE_LIMIT_EXCEEDED
         CONCURRENT_OPERATIONS_QUOTA_EXCEEDED RESOURCE_OPERATION_RATE_EXCEEDED""",
@@ -40,8 +41,9 @@ _BY_CODE = {
     FaultKind.INVALID: "CONDITION_NOT_MET UNSUPPORTED_OPERATION INVALID_FIELD_VALUE INVALID_USAGE",
     FaultKind.NOT_FOUND: "RESOURCE_NOT_FOUND EXTERNAL_RESOURCE_NOT_FOUND",
     FaultKind.QUOTA: "QUOTA_EXCEEDED quotaExceeded IP_SPACE_EXHAUSTED",
-    FaultKind.STOCKOUT: """ZONE_RESOURCE_POOL_EXHAUSTED ZONE_RESOURCE_POOL_EXHAUSTED_WITH_DETAILS
-        RESOURCE_POOL_EXHAUSTED INSUFFICIENT_CAPACITY VM_MIN_COUNT_NOT_REACHED""",
+    FaultKind.STOCKOUT: """ZONE_RESOURCE_POOL_EXHAUSTED REGION_RESOURCE_POOL_EXHAUSTED
+        RESOURCE_POOL_EXHAUSTED POOL_CAPACITY_INSUFFICIENT INSUFFICIENT_CAPACITY
+        VM_MIN_COUNT_NOT_REACHED""",
     FaultKind.CONFLICT: """resourceNotReady RESOURCE_NOT_READY RESOURCE_ALREADY_EXISTS
         resourceInUseByAnotherResource RESOURCE_IN_USE_BY_ANOTHER_RESOURCE""",
 }
@@ -276,7 +278,8 @@ def problems_fault(problems: Problems) -> Fault | None:
 
 
 def _sort(codes: Iterable[str], text: str, otherwise: FaultKind) -> Fault:
-    message, found = printable(text, MAX_MESSAGE), set(codes)
+    message = printable(text, MAX_MESSAGE)
+    found = {code.removesuffix("_WITH_DETAILS") for code in codes}
     by_text = (kind for pattern, kind in _BY_TEXT if pattern.search(message))
     by_code = (kind for kind, known in _BY_CODE.items() if not found.isdisjoint(known.split()))
     return Fault(next(by_text, None) or next(by_code, otherwise), message)

@@ -25,6 +25,7 @@ _BY_TEXT = tuple(
     for pattern, kind in (
         (r"per minute|PerMinutePer|rate limit", FaultKind.RATE_LIMIT),
         (r"quota (limit '|'|exceeded)|you have reached \S+ limit", FaultKind.QUOTA),
+        (r"IP space of \S+ is exhausted", FaultKind.QUOTA),
         (r"insufficient reserved capacity", FaultKind.RESERVATION),
         (r"no more capacity|insufficient capacity|not have enough resources", FaultKind.STOCKOUT),
         (r"reservation not found|target reservation must", FaultKind.INVALID),

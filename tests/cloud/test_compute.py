@@ -1,11 +1,12 @@
 """What is particular to Compute Engine. The discovery document checks every call and reply."""
 
 import jsonschema
+import msgspec
 import pytest
 from msgspec import structs
 
 from slurm_tpu.cloud.backend import Call, CloudError
-from slurm_tpu.cloud.compute import api, orders, replies
+from slurm_tpu.cloud.compute import api, orders, replies, slices
 from slurm_tpu.cloud.compute.replies import Problem, Problems
 from slurm_tpu.config.model import Api
 from slurm_tpu.core.model.cloud import EVERY_ZONE, FaultKind, TpuState
@@ -128,6 +129,38 @@ def test_a_group_can_fail_with_every_vm_running(backend, control):
 def test_one_vm_that_powers_off_fails_its_group(backend, control):
     control.power_off(min(made(backend, order()).vms.values()))
     assert backend.get_slice(order().ref).dead
+
+
+@pytest.mark.parametrize(
+    ("topology", "waits", "model", "statuses", "state"),
+    [
+        ("INCOMPLETE", False, "SPOT", "TERMINATED TERMINATED", TpuState.PREEMPTED),
+        ("INCOMPLETE", False, "STANDARD", "TERMINATED STOPPED", TpuState.BROKEN),
+        ("INCOMPLETE", False, "STANDARD", "TERMINATED RUNNING", TpuState.BROKEN),
+        ("ACTIVATING", False, "SPOT", "TERMINATED TERMINATED", TpuState.PREEMPTED),
+        ("INCOMPLETE", True, "STANDARD", "TERMINATED TERMINATED", TpuState.PENDING),
+        ("INCOMPLETE", False, "SPOT", "TERMINATED STOPPING", TpuState.READY),  # it saves its work
+        ("INCOMPLETE", False, "STANDARD", "TERMINATED STAGING", TpuState.PENDING),
+        ("INCOMPLETE", False, "STANDARD", "RUNNING STAGING", TpuState.CREATING),
+        ("INCOMPLETE", False, "STANDARD", "RUNNING RUNNING", TpuState.CREATING),
+        ("INCOMPLETE", False, "STANDARD", "", TpuState.PENDING),
+        ("ACTIVATING", False, "STANDARD", "TERMINATED RUNNING", TpuState.CREATING),
+        ("ACTIVATING", False, "STANDARD", "TERMINATED", TpuState.PENDING),
+        ("REACTIVATING", False, "STANDARD", "TERMINATED TERMINATED", TpuState.REPAIRING),
+    ],
+)
+def test_a_group_is_lost_once_its_stopped_vms_keep_it_inactive(
+    topology, waits, model, statuses, state
+):
+    common = {"name": "lab-pod-0", "creationTimestamp": "2027-01-01T00:00:00Z"}
+    status = {
+        "appliedAcceleratorTopologies": [{"state": topology}],
+        "bulkInstanceOperation": {"inProgress": waits},
+    }
+    group = msgspec.convert(common | {"targetSize": 2, "status": status}, replies.Group)
+    vm = common | {"scheduling": {"provisioningModel": model}}
+    vms = [msgspec.convert(vm | {"status": each}, replies.Instance) for each in statuses.split()]
+    assert slices.of_group(order().ref, group, vms).state is state
 
 
 def test_flex_start_leaves_an_empty_group_that_is_ours(backend, direct_cloud):

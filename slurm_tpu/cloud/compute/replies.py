@@ -159,6 +159,7 @@ class ProgressCheck(Struct, frozen=True):
 
 
 class BulkOperation(Reply, frozen=True):
+    in_progress: bool = False
     last_progress_check: ProgressCheck = ProgressCheck()
 
 

@@ -18,6 +18,7 @@ _REPORTS_AT_ONCE = 4
 MEMBER_SUFFIX = "-[a-z0-9]{4}"
 
 _SHUTTING_DOWN = ("PENDING_STOP", "STOPPING", "DEPROVISIONING", "SUSPENDING")
+_STOPPED = ("STOPPED", "SUSPENDED", "TERMINATED")
 _VM_STATES = {
     "PENDING": TpuState.PENDING,
     "PROVISIONING": TpuState.CREATING,
@@ -25,7 +26,7 @@ _VM_STATES = {
     "RUNNING": TpuState.READY,
     "REPAIRING": TpuState.REPAIRING,
     **dict.fromkeys(_SHUTTING_DOWN, TpuState.DELETING),
-    **dict.fromkeys(("STOPPED", "SUSPENDED", "TERMINATED"), TpuState.TERMINATED),
+    **dict.fromkeys(_STOPPED, TpuState.TERMINATED),
 }
 _GROUP_STATES = {
     "ACTIVE": TpuState.READY,
@@ -146,7 +147,7 @@ def _has_notice(vm: Instance) -> bool:
 
 
 def _group_state(group: Group, topology: Topology, vms: list[Instance]) -> TpuState:
-    if topology.state == "FAILED":
+    if topology.state == "FAILED" or _cannot_activate(group, topology, vms):
         if any(map(_has_notice, vms)):
             return TpuState.READY
         preempted = vms and all(_vm_state(vm) is TpuState.PREEMPTED for vm in vms)
@@ -156,9 +157,25 @@ def _group_state(group: Group, topology: Topology, vms: list[Instance]) -> TpuSt
     if not group.target_size:
         return TpuState.PARTIAL
     # A VM or two may be tried while the group as a whole still waits.
-    starting = [vm.status for vm in vms if vm.status != "PENDING"]
+    starting = [vm.status for vm in vms if vm.status not in ("PENDING", *_STOPPED)]
     granted = len(starting) >= group.target_size or "RUNNING" in starting
     return TpuState.CREATING if granted else TpuState.PENDING
+
+
+def _cannot_activate(group: Group, topology: Topology, vms: list[Instance]) -> bool:
+    """Returns whether an inactive group has a stopped VM, and no VM that may yet come up.
+
+    Our groups never restart a stopped VM. While Google still shows a group as activating, all of
+    its VMs must have stopped.
+    """
+    if topology.state not in _NOT_YET_ACTIVE or group.status.bulk_instance_operation.in_progress:
+        return False
+    others = [vm.status for vm in vms if vm.status not in _STOPPED]
+    if not group.target_size or len(others) == len(vms):
+        return False
+    if topology.state == "INCOMPLETE":
+        return all(status in ("RUNNING", *_SHUTTING_DOWN) for status in others)
+    return not others and len(vms) >= group.target_size
 
 
 def _in_name_order(vms: Sequence[Instance]) -> list[Instance]:

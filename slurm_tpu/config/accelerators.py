@@ -17,6 +17,7 @@ class HostShape(Struct, frozen=True):
     cpus: int
     memory_mb: int
     machine_type: str = ""  # on Compute Engine
+    threads_per_core: int = 2
 
 
 class Generation(Struct, frozen=True):
@@ -26,6 +27,7 @@ class Generation(Struct, frozen=True):
     topologies: tuple[str, ...]
     max_chips: int = 0  # of slices built from whole 4x4x4 cubes
     image_family: str = ""  # on Compute Engine; empty if that does not serve it
+    disk_type: str = "hyperdisk-balanced"  # of a boot disk on Compute Engine
 
 
 _UBUNTU = "tpu-ubuntu2204-base"
@@ -36,12 +38,16 @@ _3D = (
     *("2x2x1", "2x2x2", "2x2x4", "2x4x4", "4x4x4", "4x4x8", "4x4x12", "4x8x8", "8x8x8"),
     *("8x8x12", "8x8x16", "8x16x16", "16x16x16"),
 )
-_V5E_HOSTS = (HostShape(4, 112, 172_800), HostShape(1, 24, 43_200), HostShape(8, 224, 345_600))
-# Sources give a v6e-8 either 180 or 360 CPUs. Only the lower is safe to declare.
+_V5E_HOSTS = (
+    HostShape(4, 112, 172_800, "ct5lp-hightpu-4t"),
+    HostShape(1, 24, 43_200, "ct5lp-hightpu-1t"),
+    HostShape(8, 224, 345_600, "ct5lp-hightpu-8t"),
+)
+# A v6e-8 has 180 cores, and sources give it 180 or 360 CPUs. Only the lower is safe to declare.
 _V6E_HOSTS = (
     HostShape(4, 180, 648_000, "ct6e-standard-4t"),
     HostShape(1, 44, 158_400, "ct6e-standard-1t"),
-    HostShape(8, 180, 1_296_000, "ct6e-standard-8t"),
+    HostShape(8, 180, 1_296_000, "ct6e-standard-8t", threads_per_core=1),
 )
 _V5P_HOSTS = (HostShape(4, 208, 403_200, "ct5p-hightpu-4t"),)
 _TPU7X_HOSTS = (HostShape(4, 224, 864_000, "tpu7x-standard-4t"),)
@@ -53,8 +59,12 @@ GENERATIONS = {
     "v2": Generation(_UBUNTU, 2, (HostShape(4, 96, 307_200),), _V2),
     "v3": Generation(_UBUNTU, 2, (HostShape(4, 96, 307_200),), _V3),
     "v4": Generation(_UBUNTU, 2, (HostShape(4, 240, 400_000),), _3D, 4096),
-    "v5litepod": Generation("v2-alpha-tpuv5-lite", 1, _V5E_HOSTS, _2D),
-    "v5p": Generation("v2-alpha-tpuv5", 2, _V5P_HOSTS, (*_3D, "16x16x24"), 6144, _UBUNTU_2204),
+    "v5litepod": Generation(
+        "v2-alpha-tpuv5-lite", 1, _V5E_HOSTS, _2D, 0, _UBUNTU_2204, "pd-balanced"
+    ),
+    "v5p": Generation(
+        "v2-alpha-tpuv5", 2, _V5P_HOSTS, (*_3D, "16x16x24"), 6144, _UBUNTU_2204, "pd-balanced"
+    ),
     "v6e": Generation("v2-alpha-tpuv6e", 1, _V6E_HOSTS, _2D, image_family=_UBUNTU_2204),
     "tpu7x": Generation("", 2, _TPU7X_HOSTS, _3D, 9216, _UBUNTU_2404),
 }
@@ -108,10 +118,15 @@ def apis_serving(accelerator: Accelerator) -> tuple[Api, ...]:
     return tuple(api for api in Api if serves[api])
 
 
+def host_shape(accelerator: Accelerator) -> HostShape:
+    """Returns the shape of its hosts. Its generation must be known."""
+    hosts = GENERATIONS[accelerator.generation].hosts
+    return next(host for host in hosts if host.chips == accelerator.chips_per_host)
+
+
 def machine_type(accelerator: Accelerator) -> str:
     """Returns the Compute Engine machine type of its hosts. Compute Engine must serve the type."""
-    hosts = GENERATIONS[accelerator.generation].hosts
-    return next(host.machine_type for host in hosts if host.chips == accelerator.chips_per_host)
+    return host_shape(accelerator).machine_type
 
 
 def from_machine_type(name: str, topology: str = "") -> Accelerator | None:
@@ -129,7 +144,7 @@ def from_machine_type(name: str, topology: str = "") -> Accelerator | None:
 
 
 def on_pod_hosts(accelerator: Accelerator) -> Accelerator:
-    """Returns the same chips on a pod's hosts, as Compute Engine offers a v6e-8 on two hosts."""
+    """Returns the same chips on a pod's hosts, as Compute Engine offers a 2x4 on two hosts."""
     host = GENERATIONS[accelerator.generation].hosts[0]
     if accelerator.chips <= host.chips:
         return accelerator

@@ -269,7 +269,7 @@ NODESET = KeyedMapping(
         ),
         "accelerator_config": Key(_ACCELERATOR_CONFIG, "The TPU by generation and topology"),
         "hosts_per_slice": Key(
-            count(1, 4096), "The hosts of a type that is not known yet, or 2 for a two-host v6e-8"
+            count(1, 4096), "The hosts of a type that is not known yet, or 2 for a two-host 2x4"
         ),
         "api": Key(_API, "Which API to ask: tpu, where it serves the type, or compute"),
         "boot_image": Key(TEXT, "On Compute Engine, the hosts' image; by default, Google's"),

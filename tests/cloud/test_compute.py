@@ -53,6 +53,11 @@ def made(backend, wanted):
     [
         ("tpu7x-8", {}, 1),
         ("tpu7x-128", {}, 16),
+        ("v5litepod-1", {}, 1),
+        ("v5litepod-4", {}, 1),
+        ("v5litepod-8", {}, 1),
+        ("v5litepod-8", {"hosts_per_slice": 2}, 2),
+        ("v5litepod-32", {}, 8),
         ("v5p-8", {}, 1),
         ("v5p-16", {}, 2),
         ("v6e-1", {}, 1),

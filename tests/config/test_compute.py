@@ -144,7 +144,7 @@ def test_a_mixed_capacity_list_takes_the_keys_of_both_apis():
         (TPU7X | {"api": "tpu"}, "api"),
         (TPU7X | {"capacity": [{"kind": "spot", "api": "tpu"}]}, "capacity[0].api"),
         (COMPUTE | {"node_type": "v4-32"}, "api"),
-        (COMPUTE | {"node_type": "v5e-16"}, "api"),
+        (COMPUTE | {"node_type": "v3-32"}, "api"),
         ({"api": "gce", "boot_disk_gb": 200}, "api"),
         ({"boot_image": "baked"}, "boot_image"),
         ({"boot_disk_gb": 200}, "boot_disk_gb"),

@@ -93,6 +93,16 @@ def test_a_blueprint_keeps_its_names_and_settings(imported):
     assert pod.partition_conf == {"Default": "YES"}
 
 
+@pytest.mark.parametrize(
+    ("topology", "name", "hosts"),
+    [("", "v5litepod-4", 1), ("2x4", "v5litepod-8", 2), ("4x4", "v5litepod-16", 4)],
+)
+def test_v5e_machines_stay_on_compute_engine(imported, topology, name, hosts):
+    chosen = f'$("{topology}" != "" ? "{topology}" : (1 == 2 ? "2x2x1" : "2x2"))'
+    pod = imported(blueprint_with(machine_type="ct5lp-hightpu-4t", accelerator_topology=chosen)).pod
+    assert (pod.accelerator.name, pod.accelerator.hosts, pod.apis) == (name, hosts, {Api.COMPUTE})
+
+
 def test_what_is_not_carried_is_named(imported):
     result = imported(BLUEPRINT)
     for thing in ("bandwidth_tier", "disk_type", "projects/images/global/images/family/with-slurm"):

@@ -136,14 +136,14 @@ def _properties(order: Order, in_template: bool) -> Json:
         "tags": {"items": list(nodeset.tags)},
         "metadata": {"items": [{"key": k, "value": v} for k, v in sorted(order.metadata.items())]},
     }
-    if nodeset.accelerator.chips_per_host == 8:  # other machine types refuse this
+    if accelerators.host_shape(nodeset.accelerator).threads_per_core == 1:  # others refuse this
         properties["advancedMachineFeatures"] = {"threadsPerCore": 1}
     return properties
 
 
 def _boot_disk(order: Order, zone: str) -> Json:
     nodeset = order.nodeset
-    kind = "pd-balanced" if nodeset.accelerator.generation == "v5p" else "hyperdisk-balanced"
+    kind = accelerators.GENERATIONS[nodeset.accelerator.generation].disk_type
     return {
         "boot": True,
         "autoDelete": True,

@@ -68,6 +68,9 @@ class Machine(NamedTuple):
 
 
 MACHINES = {
+    "ct5lp-hightpu-1t": Machine("v5litepod", "V5LITE_POD", 1, 1, "pd-balanced"),
+    "ct5lp-hightpu-4t": Machine("v5litepod", "V5LITE_POD", 4, 1, "pd-balanced"),
+    "ct5lp-hightpu-8t": Machine("v5litepod", "V5LITE_POD", 8, 1, "pd-balanced"),
     "ct5p-hightpu-4t": Machine("v5p", "V5P", 4, 2, "pd-balanced"),
     "ct6e-standard-1t": Machine("v6e", "V6E", 1, 1, "hyperdisk-balanced"),
     "ct6e-standard-4t": Machine("v6e", "V6E", 4, 1, "hyperdisk-balanced"),
@@ -214,7 +217,7 @@ def check(properties: Properties, in_template: bool) -> None:
     machine = MACHINES.get(properties.machine_name)
     if machine is None or ("/" in properties.machine_type) == in_template:
         raise invalid("resource.machineType", f"'{properties.machine_type}' does not exist in zone")
-    if properties.advanced_machine_features and machine.chips != 8:
+    if properties.advanced_machine_features and properties.machine_name != "ct6e-standard-8t":
         raise invalid("resource.advancedMachineFeatures", "not supported by this machine type")
     disk_type = properties.disks[0].initialize_params.disk_type
     if disk_type and disk_type.rpartition("/")[2] != machine.disk_type:

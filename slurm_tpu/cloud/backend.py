@@ -3,7 +3,6 @@
 The driver deals only in slices. Which resources make up a slice is each backend's business.
 """
 
-import re
 from collections.abc import Mapping, Sequence
 from typing import Annotated, Protocol, TypeVar
 
@@ -28,17 +27,6 @@ from slurm_tpu.words import printable
 from slurm_tpu.worker.protocol import REPORT_ERROR_LIMIT
 
 T = TypeVar("T")
-
-# Google's messages quote the names of TPUs, so each phrase here is one that no name can contain.
-_NAMES_AN_ACCOUNT = re.compile(
-    r"service[ _]account|'serviceAccount'|iam\.serviceAccount", re.IGNORECASE
-)
-_FIXES = (
-    "create the account and give the controller roles/iam.serviceAccountUser on it, "
-    "or set service_account.email to another account or to default"
-)
-# Google's text is cut to this length, to leave room for both fixes in a node's Reason.
-_MAX_CAUSE = 170
 
 MAX_MESSAGE = 600  # characters of an error from Google that a fault keeps
 _MAX_REPORT = 16 * 1024
@@ -136,18 +124,6 @@ def decode_reply(body: bytes | Raw, kind: type[T], service: str) -> T:
     except msgspec.DecodeError as error:
         fault = Fault(FaultKind.TRANSIENT, f"cannot read {service}'s reply: {error}")
         raise CloudError(fault) from error
-
-
-def account_fault(text: str) -> Fault | None:
-    """Returns a permission fault with its fixes if Google's text blames a service account.
-
-    Such errors come with various codes. Some of those would count as transient, and so would move
-    the slice on to a dearer tier.
-    """
-    if not _NAMES_AN_ACCOUNT.search(text):
-        return None
-    cause = printable(text.removesuffix("."), _MAX_CAUSE)
-    return Fault(FaultKind.PERMISSION, f"{cause}; {_FIXES}")
 
 
 class _Report(Struct):

@@ -276,6 +276,8 @@ NODESET = KeyedMapping(
         "boot_disk_gb": Key(
             count(10, 65_536), "On Compute Engine, each boot disk's GB; 100 if unset"
         ),
+        "boot_disk_key": Key(TEXT, "The Cloud KMS key that encrypts each boot disk, as a path"),
+        "secure_boot": Key(FLAG, "Make each host a Shielded VM with Secure Boot"),
         "runtime_version": Key(resources.VERSION, "The TPU VM image; by default, the generation's"),
         "tf_version": Key(resources.VERSION, "Picks a TensorFlow runtime and SchedMD's image"),
         "docker_image": Key(resources.IMAGE, "The image that slurmd and jobs run in"),

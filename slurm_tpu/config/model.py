@@ -203,6 +203,8 @@ class Nodeset(Value, frozen=True, kw_only=True):
     job_images: tuple[str, ...] = ()  # what --container may name: images, or folders of them
     idle_jobs: IdleJobs = IdleJobs()
     share_hosts: bool = False  # one user's jobs may have a chip each of one host
+    secure_boot: bool = False
+    boot_disk_key: str = ""  # projects/P/locations/L/keyRings/R/cryptoKeys/K; empty: Google's own
 
     @property
     def node_count(self) -> int:

@@ -64,6 +64,7 @@ def resolve_nodeset(section: Section, top: Inherited) -> tuple[Nodeset, dict[Sec
     )
     capacity_list = capacity.capacity_list(section, context)
     runs = [entry.max_run_duration for entry in capacity_list if entry.max_slices != 0]
+    zones = [zone for entry in capacity_list for zone in entry.zones]
     services = _services(section)
     nodeset = section.build(
         Nodeset,
@@ -88,6 +89,7 @@ def resolve_nodeset(section: Section, top: Inherited) -> tuple[Nodeset, dict[Sec
         idle_jobs=section.section("idle_jobs").build(IdleJobs),
         preserve_tpu_set=section.written("preserve_tpu"),
         boot_image=section.resolve("boot_image", resources.image, project) or "",
+        boot_disk_key=section.resolve("boot_disk_key", resources.kms_key, zones) or "",
         tags=tuple(dict.fromkeys(section.get("tags", ()))),
         **_software(section, accelerator, context.api),
         **_networking(section, project, zone),

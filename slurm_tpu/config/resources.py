@@ -123,6 +123,24 @@ def image(text: str, project: str) -> str:
     return f"projects/{parts['project'] or project}/global/images/{parts['name']}"
 
 
+def kms_key(text: str, zones: list[str]) -> str:
+    """Returns a Cloud KMS key's path. A key in one region serves only the zones of that region."""
+    parts = _parts(
+        text,
+        rf"(?P<path>projects/{_PROJECT}/locations/(?:(?P<region>{_REGION})|[a-z0-9-]+)"
+        r"/keyRings/[\w-]{1,63}/cryptoKeys/[\w-]{1,63})",
+        "Cloud KMS key",
+        "projects/PROJECT/locations/REGION/keyRings/RING/cryptoKeys/KEY",
+        echo=False,  # it may be a key itself, pasted by mistake
+        bare=False,
+    )
+    for zone in zones:
+        if parts["region"] not in (None, region_of(zone)):
+            cause = f"the key is in {parts['region']}, so it cannot encrypt a disk in {zone}"
+            raise Invalid(cause, "give each region a nodeset and a key of its own")
+    return parts["path"]
+
+
 def secret(text: str, project: str) -> str:
     parts = _parts(
         text,
@@ -177,11 +195,14 @@ def env_key(text: str) -> str:
     return text
 
 
-def _parts(text: str, pattern: str, what: str, path: str, *, echo: bool = True) -> re.Match[str]:
+def _parts(
+    text: str, pattern: str, what: str, path: str, *, echo: bool = True, bare: bool = True
+) -> re.Match[str]:
     match = re.fullmatch(pattern, re.sub(_LINK, "", text).removesuffix("/"), re.ASCII)
     if not match:
         shown = quoted(text) if echo else "this"
-        raise Invalid(f"{shown} does not name a {what}", f"write NAME, {path} or a self link")
+        forms = f"NAME, {path}" if bare else path
+        raise Invalid(f"{shown} does not name a {what}", f"write {forms} or a self link")
     return match
 
 

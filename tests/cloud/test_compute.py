@@ -26,6 +26,8 @@ EVERY_KEY = {
     "data_disks": ["corpus"],
     "boot_image": "family/ours",
     "boot_disk_gb": 200,
+    "boot_disk_key": "projects/keys/locations/us-east5/keyRings/ring/cryptoKeys/disks",
+    "secure_boot": True,
 }
 
 

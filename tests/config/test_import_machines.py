@@ -103,6 +103,26 @@ def test_v5e_machines_stay_on_compute_engine(imported, topology, name, hosts):
     assert (pod.accelerator.name, pod.accelerator.hosts, pod.apis) == (name, hosts, {Api.COMPUTE})
 
 
+@pytest.mark.parametrize(
+    ("shielded", "options", "secure_boot"),
+    [
+        (True, {}, True),
+        (True, {"enable_secure_boot": True, "enable_vtpm": False}, True),
+        (True, {"enable_secure_boot": False}, False),
+        (False, {"enable_secure_boot": True}, False),
+    ],
+)
+def test_a_shielded_vm_keeps_its_secure_boot(imported, shielded, options, secure_boot):
+    result = imported(blueprint_with(enable_shielded_vm=shielded, shielded_instance_config=options))
+    assert result.pod.secure_boot is secure_boot
+    assert ("shielded" in result.left) == ("enable_vtpm" in options)
+
+
+def test_the_boot_disks_key_is_carried(imported):
+    key = "projects/keys/locations/us-central1/keyRings/ring/cryptoKeys/disks"
+    assert imported(blueprint_with(disk_encryption_key=key)).pod.boot_disk_key == key
+
+
 def test_what_is_not_carried_is_named(imported):
     result = imported(BLUEPRINT)
     for thing in ("bandwidth_tier", "disk_type", "projects/images/global/images/family/with-slurm"):

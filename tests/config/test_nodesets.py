@@ -273,3 +273,13 @@ def test_refused_at_the_top(written, message):
 )
 def test_hosts_get_the_projects_default_account_only_when_it_is_asked_for(written, email):
     assert nodeset_with(**written).service_account.email == email
+
+
+def test_a_boot_disks_key_must_serve_every_zone():
+    key = "projects/keys/locations/{}/keyRings/ring/cryptoKeys/disks".format
+    elsewhere = [{"kind": "spot", "zones": ["us-east5-b", "europe-west4-a"]}]
+    link = f"//cloudkms.googleapis.com/{key('us-east5')}"
+    assert nodeset_with(boot_disk_key=link).boot_disk_key == key("us-east5")
+    assert nodeset_with(boot_disk_key=key("global"), capacity=elsewhere).boot_disk_key
+    assert "europe-west4-a" in refusal(boot_disk_key=key("us-east5"), capacity=elsewhere)
+    assert "c2VjcmV0" not in refusal(boot_disk_key="c2VjcmV0")

@@ -162,6 +162,7 @@ def test_a_key_from_a_later_release_replaces_no_tpu():
         {"node_count_static": 4},
         {"zone": OTHER_ZONE},
         {"preserve_tpu": False},
+        {"secure_boot": False},
         {"keep_failed": "30m"},
         {"node_conf": {"CPUs": 8}},
         {"top": {"tpu": False, "slurm": {"controller": "ctl:6817", "bin_dir": "/opt/bin"}}},
@@ -186,6 +187,8 @@ def test_what_leaves_the_tpu_as_it_is_leaves_its_spec(change):
         {"container": {"env": {"A": "b"}}},
         {"enable_public_ip": True},
         {"service_account": None},
+        {"secure_boot": True},
+        {"boot_disk_key": "projects/p/locations/us-east5/keyRings/r/cryptoKeys/k"},
     ],
 )
 def test_what_makes_another_tpu_changes_its_spec(change):

@@ -138,11 +138,13 @@ def _properties(order: Order, in_template: bool) -> Json:
     }
     if accelerators.host_shape(nodeset.accelerator).threads_per_core == 1:  # others refuse this
         properties["advancedMachineFeatures"] = {"threadsPerCore": 1}
+    if nodeset.secure_boot:  # the vTPM and integrity monitoring are on by default
+        properties["shieldedInstanceConfig"] = {"enableSecureBoot": True}
     return properties
 
 
 def _boot_disk(order: Order, zone: str) -> Json:
-    nodeset = order.nodeset
+    nodeset, key = order.nodeset, order.nodeset.boot_disk_key
     kind = accelerators.GENERATIONS[nodeset.accelerator.generation].disk_type
     return {
         "boot": True,
@@ -153,6 +155,7 @@ def _boot_disk(order: Order, zone: str) -> Json:
             "diskType": f"{zone}diskTypes/{kind}" if zone else kind,
             "labels": order.labels,
         },
+        **({"diskEncryptionKey": {"kmsKeyName": key}} if key else {}),
     }
 
 

@@ -12,7 +12,8 @@ from typing import Any, get_args
 import msgspec
 from msgspec import Struct, structs
 
-from slurm_tpu.cloud.backend import MAX_MESSAGE, account_fault
+from slurm_tpu.cloud.backend import MAX_MESSAGE
+from slurm_tpu.cloud.refusals import setup_fault
 from slurm_tpu.core.model.cloud import Fault, FaultKind
 from slurm_tpu.words import printable
 
@@ -261,7 +262,7 @@ def refusal_fault(status: int, body: bytes) -> Fault:
         kind = FaultKind.PERMISSION if status in (401, 403) else FaultKind.TRANSIENT
         return Fault(kind, f"HTTP {status} from the Compute Engine endpoint")
     # With any other status, the error may be about the controller's account and not the hosts'.
-    if status in (400, 403, 404) and (fault := account_fault(error.message)):
+    if status in (400, 403, 404, 412) and (fault := setup_fault(error.message)):
         return fault
     reasons = (each.reason for each in (*error.errors, *error.details))
     return _sort(reasons, error.message, _BY_STATUS.get(status, FaultKind.TRANSIENT))
@@ -272,7 +273,7 @@ def problems_fault(problems: Problems) -> Fault | None:
     if not problems.errors:
         return None
     text = "; ".join(dict.fromkeys(each.message or each.code for each in problems.errors))
-    if fault := account_fault(text):
+    if fault := setup_fault(text):
         return fault
     # An unknown error proves nothing about whether the call took effect.
     return _sort((each.code for each in problems.errors), text, FaultKind.TRANSIENT)

@@ -98,7 +98,7 @@ class TpuApi:
 
     def create(self, order: Order) -> str:
         try:
-            if order.entry.queued and orders.api_version(order) != "v2":
+            if orders.api_version(order) != "v2" or order.nodeset.boot_disk_key:
                 return self._create_over_rest(order)
             request = _create_request(order)
         except (json_format.ParseError, UnicodeError) as error:
@@ -156,10 +156,11 @@ class TpuApi:
         self._rest.close()
 
     def _create_over_rest(self, order: Order) -> str:
-        """Creates a queued resource through v2alpha1, which Google's client lacks."""
-        ref, body = order.ref, orders.queued_body(order)
-        path = f"{orders.api_version(order)}/{location(ref.project, ref.zone)}/queuedResources"
-        call = Call("POST", path, {"queuedResourceId": ref.name}, body, CALL_DEADLINE, once=True)
+        """Sends what Google's client lacks: v2alpha1's tiers, and a boot disk's key."""
+        ref, kind = order.ref, "queuedResource" if order.entry.queued else "node"
+        body = orders.queued_body(order) if order.entry.queued else orders.node_body(order)
+        path = f"{orders.api_version(order)}/{location(ref.project, ref.zone)}/{kind}s"
+        call = Call("POST", path, {f"{kind}Id": ref.name}, body, CALL_DEADLINE, once=True)
         return decode_reply(self._rest.send(call), _Operation, _SERVICE).name
 
     def _change(self, method: str, request: Any, route: tuple[str, str]) -> str:

@@ -74,7 +74,7 @@ def _queued_tier(order: Order) -> Json:
 
 def _node(order: Order) -> Json:
     nodeset = order.nodeset
-    account = nodeset.service_account
+    account, key = nodeset.service_account, nodeset.boot_disk_key
     return _without_blanks(
         **_accelerator(nodeset.accelerator),
         runtimeVersion=nodeset.runtime_version,
@@ -85,6 +85,8 @@ def _node(order: Order) -> Json:
         ),
         serviceAccount=_without_blanks(email=account.email, scope=list(account.scopes)),
         dataDisks=_disks(nodeset),
+        bootDiskConfig=key and {"customerEncryptionKey": {"kmsKeyName": key}},
+        shieldedInstanceConfig=_without_blanks(enableSecureBoot=nodeset.secure_boot),
         tags=list(nodeset.tags),
         labels=order.labels,
         metadata=order.metadata,

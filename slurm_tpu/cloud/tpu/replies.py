@@ -13,7 +13,8 @@ from google.cloud import tpu_v2
 from google.rpc import code_pb2  # type: ignore[import-untyped]
 from msgspec import Struct
 
-from slurm_tpu.cloud.backend import MAX_MESSAGE, account_fault
+from slurm_tpu.cloud.backend import MAX_MESSAGE
+from slurm_tpu.cloud.refusals import setup_fault
 from slurm_tpu.cloud.tpu.backend import Queued, QueueState, Tpu
 from slurm_tpu.core.model.cloud import Fault, FaultKind, Operation, Ref, TpuState
 from slurm_tpu.words import printable
@@ -163,7 +164,7 @@ def refusal_fault(http_status: int, body: bytes) -> Fault:
 def sort_fault(code: int, origin: FaultOrigin, text: str) -> Fault:
     """Classifies an error. The fault keeps Google's text, which may name a quota and its limit."""
     accepted = origin is not FaultOrigin.CALL
-    if (accepted or code in _MAY_BLAME_HOSTS_ACCOUNT) and (fault := account_fault(text)):
+    if (accepted or code in _MAY_BLAME_HOSTS_ACCOUNT) and (fault := setup_fault(text)):
         return fault
     message = printable(text, MAX_MESSAGE)
     kind = _kind(code, origin, message)

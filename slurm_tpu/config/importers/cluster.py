@@ -73,6 +73,9 @@ class MachineNodeset(Struct, frozen=True, kw_only=True):
     source_image_family: str = ""
     source_image_project: str = ""
     disk_size_gb: str = ""
+    disk_encryption_key: str = ""
+    enable_shielded_vm: str = ""
+    shielded_instance_config: dict[str, str] = {}
     access_config: list[dict[str, str]] = []
     enable_oslogin: str = ""
     tags: list[str] = []

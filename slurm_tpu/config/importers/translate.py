@@ -212,6 +212,8 @@ class _MachineTranslator:
             "capacity": self._capacity(zones),
             "docker_image": self._cluster.docker_image,
             "boot_disk_gb": nodeset.disk_size_gb,
+            "boot_disk_key": nodeset.disk_encryption_key,
+            "secure_boot": self._secure_boot(),
             "metadata": nodeset.metadata | self._os_login(),
             # The toolkit's firewall rules look for the cluster's tag.
             "tags": list(dict.fromkeys([self._cluster.name, *nodeset.tags])),
@@ -306,6 +308,16 @@ class _MachineTranslator:
             self.not_carried.append("the address and tier in access_config")
         return {"enable_public_ip": "true", "enable_public_ips": "true"} if addresses else {}
 
+    def _secure_boot(self) -> str:
+        """Returns "true" for a Shielded VM, whose options are all on unless they are turned off."""
+        if not is_true(self._nodeset.enable_shielded_vm):
+            return ""
+        options = dict(self._nodeset.shielded_instance_config)
+        secure_boot = options.pop("enable_secure_boot", "true")
+        turned_off = (key for key, text in options.items() if not is_true(text))
+        self.not_carried += [f"shielded_instance_config.{key}" for key in turned_off]
+        return "true" if is_true(secure_boot) else ""
+
     def _os_login(self) -> dict[str, str]:
         written = self._nodeset.enable_oslogin
         return {"enable-oslogin": "TRUE" if is_true(written) else "FALSE"} if written else {}
@@ -314,8 +326,8 @@ class _MachineTranslator:
         nodeset = self._nodeset
         if nodeset.instance_template:
             self.not_carried.append(
-                "what only its instance template holds: spot, the image, the disk's size, "
-                "labels, tags, metadata, the service account and public IPs"
+                "what only its instance template holds: spot, the image, the disk's size and key, "
+                "Secure Boot, labels, tags, metadata, the service account and public IPs"
             )
         if image := _image_path(nodeset):
             self.not_carried.append(

@@ -32,7 +32,7 @@ SPEC_FIELDS: dict[type[Value], tuple[str, ...]] = {
         *("network", "subnetwork", "enable_public_ip", "service_account"),
         *("labels", "tags", "metadata", "data_disks", "network_storage"),
         *("container", "services", "preemption_signal", "boot_image", "boot_disk_gb"),
-        "job_images",
+        *("job_images", "secure_boot", "boot_disk_key"),
     ),
     Accelerator: ("name", "generation", "topology", "hosts"),
     Auth: ("munge_key_secret", "munge_key_file", "slurm_key_secret", "slurm_key_file"),

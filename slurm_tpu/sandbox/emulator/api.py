@@ -9,6 +9,7 @@ import msgspec
 
 from slurm_tpu.sandbox.emulator import specs, status
 from slurm_tpu.sandbox.emulator.compute.model import Compute
+from slurm_tpu.sandbox.emulator.constraints import Constraints, NewVm
 from slurm_tpu.sandbox.emulator.faults import Faults, Rule
 from slurm_tpu.sandbox.emulator.machines import DEFAULT_ADDRESSES, Hosts, Machines
 from slurm_tpu.sandbox.emulator.nodes import Nodes, Queues
@@ -64,7 +65,10 @@ class Api:
         self.nodes = Nodes(self.timeline, self.capacity, self.machines)
         self.queues = Queues(self.timeline, self.capacity, self.nodes)
         self.accounts: dict[str, AccountState] = {}  # by email; usable where unset
-        self.compute = Compute(self.timeline, self.capacity, self.machines, self.accounts)
+        self.constraints = Constraints()
+        self.compute = Compute(
+            self.timeline, self.capacity, self.machines, self.accounts, self.constraints
+        )
         self.faults = Faults()
         self.offers: dict[str, tuple[str, ...]] = {}  # by zone; every type where unset
         self.secrets: dict[str, list[bytes]] = {}
@@ -261,6 +265,9 @@ class Api:
             )
         if self.accounts.get(spec.service_account.email, "usable") != "usable":
             raise status.cannot_act_as(spec.service_account.email)
+        self.constraints.check_location(key)
+        if refusal := self.constraints.refusal(key.project, _new_vm(spec)):
+            raise refusal
         return shape
 
     def _types(self, at: Key) -> dict[Key, Shape]:
@@ -294,6 +301,17 @@ class Api:
         )
         next_token = "/".join(keys[size - 1][1:]) if len(keys) > size else ""
         return Page([items[key] for key in keys[:size]], next_token, unreachable)
+
+
+def _new_vm(spec: NodeSpec) -> NewVm:
+    network = spec.network_config or next(iter(spec.network_configs), specs.Network())
+    return NewVm(
+        secure_boot=spec.shielded_instance_config.enable_secure_boot,
+        disk_key=spec.boot_disk_config.customer_encryption_key.kms_key_name,
+        external_ip=network.enable_external_ips,
+        subnetwork=network.subnetwork,
+        metadata=spec.metadata,
+    )
 
 
 def _find(items: dict[Key, T], key: Key, collection: str) -> T:

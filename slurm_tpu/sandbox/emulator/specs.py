@@ -112,6 +112,18 @@ class Account(Message, frozen=True):
     scope: tuple[str, ...] = ()
 
 
+class EncryptionKey(Message, frozen=True):
+    kms_key_name: str = ""
+
+
+class BootDisk(Message, frozen=True):
+    customer_encryption_key: EncryptionKey = EncryptionKey()
+
+
+class Shielding(Message, frozen=True):
+    enable_secure_boot: bool = False
+
+
 class NodeSpec(Message, frozen=True):
     runtime_version: str
     accelerator_type: str = ""
@@ -125,7 +137,8 @@ class NodeSpec(Message, frozen=True):
     network_configs: tuple[Network, ...] = ()
     data_disks: tuple[Disk, ...] = ()
     service_account: Account = Account()
-    shielded_instance_config: Json | None = None
+    shielded_instance_config: Shielding = Shielding()
+    boot_disk_config: BootDisk = BootDisk()
     cidr_block: str = ""
     autocheckpoint_enabled: bool = False
 

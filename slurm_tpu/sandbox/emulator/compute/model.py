@@ -30,6 +30,7 @@ from slurm_tpu.sandbox.emulator.compute.specs import (
     path_of,
     unusable_account,
 )
+from slurm_tpu.sandbox.emulator.constraints import Constraints
 from slurm_tpu.sandbox.emulator.machines import Machines
 from slurm_tpu.sandbox.emulator.resources import Capacity, Key, Timeline, project_number
 from slurm_tpu.sandbox.emulator.specs import AccountState, Json, bounds
@@ -110,9 +111,11 @@ class Compute:
         capacity: Capacity,
         machines: Machines,
         accounts: dict[str, AccountState],
+        constraints: Constraints,
     ) -> None:
         self._timeline = timeline
         self._accounts = accounts
+        self._constraints = constraints
         self.operations = Operations(timeline)
         self.slices = Slices(timeline, capacity, machines, self.operations)
         self.shared = SharedResources(timeline, self.operations, self.slices.user_of)
@@ -211,6 +214,11 @@ class Compute:
         return operation
 
     def _insert(self, new: ComputeSlice, injected: ApiError | None) -> ComputeOperation:
+        self._constraints.check_location(new.key)
+        if refusal := self._constraints.refusal(new.key.project, specs.new_vm(new.properties)):
+            if not new.group:
+                raise refusal
+            new.forbidden = ProblemError("CONDITION_NOT_MET", refusal.message)
         email = new.spec.service_account.email
         if (state := self._accounts.get(email, "usable")) != "usable":
             return self.operations.fail("insert", new.path, unusable_account(email, state))

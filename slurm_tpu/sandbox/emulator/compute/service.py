@@ -95,6 +95,7 @@ def _get_image(call: _Call) -> Json:
 
 def _get_attributes(call: _Call) -> Json:
     vm, query = call.api.compute.get_instance(call.target), call.request.query.get("queryPath", "")
+    call.api.constraints.check_guest_attributes(vm.node.key.project)
     if not (found := select_attributes(vm.guest_attributes, query)):
         raise not_found(query)
     return {"kind": "compute#guestAttributes"} | guest_attributes_json(query, found)

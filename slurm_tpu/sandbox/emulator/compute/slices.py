@@ -62,6 +62,7 @@ class ComputeSlice(Node):
     wait: int = 0  # seconds for which a lone VM may wait for capacity
     instances: list[Instance] = field(default_factory=list)  # in worker order
     charged: bool = False
+    forbidden: ApiError | None = None  # why a policy refuses each VM of a group that it let in
     error: ApiError | None = None  # why it waits, or has failed
     change: ComputeOperation | None = None  # the insert or the delete that is running
 
@@ -272,6 +273,8 @@ class Slices:
         self._timeline.then(found, _ASK_AGAIN_AFTER, partial(self._ask, found))
 
     def _acquire(self, found: ComputeSlice) -> ApiError | None:
+        if found.forbidden:
+            return found.forbidden
         try:
             self._capacity.charge(found.demand)
         except ApiError:

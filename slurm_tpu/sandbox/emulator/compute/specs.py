@@ -13,6 +13,7 @@ import msgspec
 from msgspec import Meta, Struct
 
 from slurm_tpu.sandbox.emulator import specs
+from slurm_tpu.sandbox.emulator.constraints import NewVm
 from slurm_tpu.sandbox.emulator.resources import Demand, Key
 from slurm_tpu.sandbox.emulator.specs import (
     AccountState,
@@ -100,6 +101,7 @@ class Disk(Message, frozen=True):
     source: str = ""
     mode: str = "READ_WRITE"
     initialize_params: NewDisk = msgspec.field(default_factory=NewDisk)
+    disk_encryption_key: specs.EncryptionKey = specs.EncryptionKey()
 
 
 class Scheduling(Message, frozen=True):
@@ -140,6 +142,7 @@ class Properties(Message, frozen=True):
     labels: Labels = {}
     metadata: Metadata = Metadata()
     advanced_machine_features: Json = {}
+    shielded_instance_config: Json = {}
 
     @property
     def machine_name(self) -> str:
@@ -266,6 +269,18 @@ def node_spec(properties: Properties) -> NodeSpec:
         metadata={item.key: item.value for item in properties.metadata.items},
         data_disks=tuple(specs.Disk(disk.source, disk.mode) for disk in properties.disks[1:]),
         service_account=specs.Account("" if email == "default" else email),
+    )
+
+
+def new_vm(properties: Properties) -> NewVm:
+    interface = properties.network_interfaces[0]
+    return NewVm(
+        secure_boot=bool(properties.shielded_instance_config.get("enableSecureBoot")),
+        disk_key=properties.disks[0].disk_encryption_key.kms_key_name,
+        external_ip=bool(interface.get("accessConfigs")),
+        subnetwork=path_of(interface.get("subnetwork", "")),
+        metadata={item.key: item.value for item in properties.metadata.items},
+        image=properties.image,
     )
 
 

@@ -58,7 +58,7 @@ def _built_with(key: str, pattern: str, library: str, packages: str) -> _Need:
 
 
 def _build_with(packages: str) -> str:
-    return f"build etc/Dockerfile with --build-arg PACKAGES='{packages}'"
+    return f"build `slurm-tpu print dockerfile` with --build-arg PACKAGES='{packages}'"
 
 
 def _in_image(key: str, pattern: str, thing: str) -> _Need:

@@ -60,7 +60,7 @@ def detect_version(bin_dir: str) -> Version | None:
     """
     beside = [bin_dir, os.path.join(os.path.dirname(bin_dir.rstrip("/")), "sbin")]
     path = os.get_exec_path()
-    chosen = bin_dir != SlurmSettings(controller=()).bin_dir
+    chosen = bin_dir != SlurmSettings().bin_dir
     folders = [*beside, *path] if chosen else [*path, *beside]
     program = shutil.which("slurmctld", path=os.pathsep.join(folders))
     if program is None:

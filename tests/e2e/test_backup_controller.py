@@ -4,10 +4,8 @@ import time
 from contextlib import closing, contextmanager, suppress
 
 import pytest
-import yaml
 
 from slurm_tpu.sandbox import namespace
-from slurm_tpu.sandbox.cluster import CONTROLLER
 from slurm_tpu.sandbox.namespace import CONTROLLER_NAME, Namespace
 from tests.support import scenes
 from tests.support.scenes import nodeset, sbatch, until
@@ -27,9 +25,6 @@ def sandbox(new_sandbox):
     timeouts = {"suspend_timeout": 10, "cooldown": 10}
     config = scenes.config(nodeset("spot", spot=True), timeouts=timeouts)
     with new_sandbox(config, slurm_conf=TWO_CONTROLLERS, reconciler=False) as sandbox:
-        document = yaml.safe_load((sandbox.etc / "slurm-tpu.yaml").read_text())
-        document["slurm"]["controller"] = [CONTROLLER, BACKUP_ADDRESS]
-        sandbox.write("slurm-tpu.yaml", yaml.safe_dump(document))
         sandbox.start_reconciler()
         with closing(Namespace(sandbox.controller, BACKUP_NAME)) as backup:
             start_backup(sandbox, backup)

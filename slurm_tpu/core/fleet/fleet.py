@@ -418,15 +418,17 @@ class Fleet:
             return "its zone or tier has left the config"
         if labels.has_other_key(found.labels, self.snapshot.site):
             return "the cluster's key has changed"
-        spec = labels.spec_hash(self.snapshot.config, nodeset, found.ref.api)
-        return "" if found.labels.get(labels.SPEC) == spec else "its image or spec has changed"
+        config, site = self.snapshot.config, self.snapshot.site
+        differs = labels.has_other_spec(found.labels, config, nodeset, found.ref.api, site)
+        return "its image or spec has changed" if differs else ""
 
     def _rollout_target(self, nodeset: Nodeset) -> str:
         """Returns a hash of what a rollout leads to: a TPU's spec and key, and its places."""
         if nodeset.name not in self._targets:
             config, site = self.snapshot.config, self.snapshot.site
             places = [place.key for place in self.capacity_lists[nodeset.name]]
-            specs = [labels.spec_hash(config, nodeset, api) for api in Api if api in nodeset.apis]
+            apis = [api for api in Api if api in nodeset.apis]
+            specs = [labels.spec_label(config, nodeset, api, site) for api in apis]
             key = labels.key_hash(site) if site.needs_link(config.auth) else ""
             self._targets[nodeset.name] = labels.target_hash("".join(specs) + key, places)
         return self._targets[nodeset.name]

@@ -16,7 +16,7 @@ export PATH
 
 require() {
     command -v "$1" >/dev/null && return
-    echo "error: the image has no $1: build it with slurm-tpu's etc/Dockerfile" >&2
+    echo "error: the image has no $1: build it from: slurm-tpu print dockerfile" >&2
     exit 1
 }
 

@@ -119,7 +119,7 @@ def _size(nodeset: Nodeset) -> Iterator[Finding]:
             nodeset.name,
             f"{accelerator.name} is not a known type, so a host declares only {accelerator.cpus} "
             f"CPUs, {accelerator.memory_mb} MB and {accelerator.chips_per_host} chips",
-            "set CPUs and RealMemory in node_conf",
+            "set CPUs and RealMemory in node_conf, as `slurmd -C` prints them on a host",
         )
 
 

@@ -2,6 +2,7 @@
 
 import math
 
+from slurm_tpu.config import accelerators
 from slurm_tpu.config.document import Invalid
 from slurm_tpu.config.model import Accelerator, Config, Nodeset
 from slurm_tpu.config.prices import nodeset_prices
@@ -36,6 +37,7 @@ _PARTITION_RESETS = {
     "PowerDownOnIdle": "NO",
 }
 _SOCKETS = ("Sockets", "SocketsPerBoard")
+_LAYOUT = (*_SOCKETS, "Boards", "CoresPerSocket", "ThreadsPerCore")
 
 
 def node_record(target: Target, nodeset: Nodeset) -> dict[str, str]:
@@ -48,6 +50,7 @@ def node_record(target: Target, nodeset: Nodeset) -> dict[str, str]:
         **_resets(_NODE_RESETS, inherited),
         **_resets({"SuspendTime": str(nodeset.timeouts.suspend_time)}, inherited),
         **nodeset.node_conf,
+        **_threads(nodeset),
         "Features": ",".join(features(nodeset)),
     }
     if gres := _gres(nodeset):
@@ -192,6 +195,20 @@ def _cpus(nodeset: Nodeset) -> int:
     if "Sockets" in conf:
         return int(conf["Sockets"]) * _cpus_per_socket(conf)
     return nodeset.accelerator.cpus
+
+
+def _threads(nodeset: Nodeset) -> dict[str, str]:
+    """Returns whole cores of two threads, for a bare CPUs that is more than the host's cores.
+
+    From Slurm 23.11, a bare count that is not the host's own binds jobs to one thread of each core.
+    """
+    conf, accelerator = nodeset.node_conf, nodeset.accelerator
+    cpus = int(conf.get("CPUs", accelerator.cpus))
+    known = accelerator.generation in accelerators.GENERATIONS
+    if cpus == accelerator.cpus or not known or any(key in conf for key in _LAYOUT):
+        return {}
+    cores = accelerator.cpus // accelerators.host_shape(accelerator).threads_per_core
+    return {"CPUs": str(cpus - cpus % 2), "ThreadsPerCore": "2"} if cpus > cores else {}
 
 
 def _cpus_per_socket(conf: dict[str, str]) -> int:

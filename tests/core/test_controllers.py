@@ -12,7 +12,7 @@ from slurm_tpu.core.model.slices import all_slices
 from slurm_tpu.hosts.metadata import worker_metadata
 from slurm_tpu.slurm.identity import site_from
 from slurm_tpu.worker.settings import SETTINGS_KEY
-from tests.support.world import SITE, make_config
+from tests.support.world import SITE, World, make_config, nodeset
 
 HOME = {"server_ip": "$controller", "remote_mount": "/home", "local_mount": "/home"}
 ONE = ["ctl(10.0.0.1)"]
@@ -74,7 +74,7 @@ def test_hosts_also_get_the_controllers_that_the_config_lacks(written, endpoints
 def is_outdated(before, after):
     """Each of these is a `slurm.controller` and a site."""
     old, new = config_with(before[0]), config_with(after[0])
-    made = {labels.SPEC: labels.spec_label(old, old.nodesets[0], Api.TPU, before[1])}
+    made = labels.for_tpu(old, old.nodesets[0], old.nodesets[0].capacity[0], before[1])
     return labels.has_other_spec(made, new, new.nodesets[0], Api.TPU, after[1])
 
 
@@ -95,6 +95,21 @@ def test_a_tpu_that_lacks_a_controller_or_its_port_is_replaced():
     assert is_outdated((None, site(ONE)), (None, site(TWO)))
     assert is_outdated((None, site(ONE)), (None, site(ONE, slurmctldport="7000")))
     assert is_outdated(("elsewhere", site(ONE)), (None, site(ONE)))
+
+
+def test_a_static_tpu_outlives_the_key_and_is_replaced_once_for_a_new_backup(tmp_path):
+    static = nodeset("one", "v6e-8", 0, node_count_static=1)
+    world = World(tmp_path, make_config(static))
+    world.reconciles = True
+
+    def creates_with(hosts):
+        world.site = structs.replace(world.site, controllers=site(hosts).controllers)
+        world.advance(300)
+        return len(world.calls("CreateNode"))
+
+    assert creates_with(ONE) == 1
+    world.edit(make_config(static, slurm={}))
+    assert (creates_with(ONE), creates_with(TWO), creates_with(TWO)) == (1, 2, 2)
 
 
 def test_no_tpu_is_outdated_while_the_controllers_are_unknown():

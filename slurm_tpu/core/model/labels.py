@@ -55,7 +55,7 @@ def for_tpu(config: Config, nodeset: Nodeset, entry: CapacityEntry, site: Site) 
         OWNER: site.owner,
         HOSTS: str(nodeset.accelerator.hosts),
         ENTRY_LABEL: entry_label(entry),
-        SPEC: spec_hash(config, nodeset, entry.api),
+        SPEC: spec_label(config, nodeset, entry.api, site),
         SITE: _site_hash(site),
         CONF: _conf_hash(site, site.controllers),
         SETTINGS: _settings_hash(site),
@@ -144,7 +144,7 @@ def has_other_spec(
     if not (config.slurm.controller or site.controllers):
         return False  # slurmctld did not answer
     written = (controllers.as_if_written(config, nodeset, e) for e in controllers.spellings(site))
-    return all(labels.get(SPEC) != spec_hash(*each, api) for each in ((config, nodeset), *written))
+    return all(labels.get(SPEC) != spec_hash(*each, api) for each in written)
 
 
 def can_be_shared(labels: dict[str, str]) -> bool:

@@ -89,7 +89,8 @@ def _linked_tpus(snapshot: Snapshot) -> Iterator[tuple[CloudSlice, SliceRecord]]
     cluster_name, owner = snapshot.config.cluster_name, snapshot.site.owner
     for ref, tpu in snapshot.cloud.slices.items():
         in_scope = scope is None or ref.name in scope
-        linked = in_scope and labels.KEY in tpu.labels and tpu.state in _BOOTABLE
+        dialled = labels.needs_link(tpu.labels) or labels.has_other_key(tpu.labels, snapshot.site)
+        linked = in_scope and dialled and tpu.state in _BOOTABLE
         if linked and labels.is_ours(ref.name, tpu.labels, cluster_name, owner):
             yield tpu, records.get(ref.name, SliceRecord())
 

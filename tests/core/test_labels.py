@@ -3,7 +3,7 @@ from msgspec import defstruct, structs
 
 from slurm_tpu.config import model
 from slurm_tpu.core.model import labels
-from slurm_tpu.core.model.site import Include
+from slurm_tpu.core.model.site import Include, Trust
 from tests.support.world import OTHER_ZONE, SITE, make_config, nodeset
 
 NFS = {"server_ip": "10.0.0.2", "remote_mount": "/home", "local_mount": "/home"}
@@ -108,7 +108,7 @@ def test_labels_stay_as_released():
     config = make_config(nodeset(capacity=[entry], **DEFAULT_ACCOUNT), **KEY_FILE)
     (pod,) = config.nodesets
     found = labels.for_tpu(config, pod, pod.capacity[0], SITE)
-    del found[labels.CONF], found[labels.SETTINGS]  # which a TPU may lack
+    del found[labels.CONF], found[labels.SETTINGS], found[labels.KEY]  # which a TPU may lack
     assert found == {
         "slurm_tpu_cluster": "lab",
         "slurm_tpu_nodeset": "pod",
@@ -118,6 +118,16 @@ def test_labels_stay_as_released():
         "slurm_tpu_spec": "d5a2e65b0e19cf05",
         "slurm_tpu_site": "9896e8abd02a8738",
     }
+
+
+@pytest.mark.parametrize(("auth", "suffix"), [({}, ""), (KEY_FILE, "-unneeded")])
+def test_a_new_key_outdates_a_tpu_wherever_it_got_the_old_one(auth, suffix):
+    config = make_config(**auth)
+    (pod,) = config.nodesets
+    made = labels.for_tpu(config, pod, pod.capacity[0], SITE)
+    assert (made[labels.KEY], labels.needs_link(made)) == ("1f4baa7d73eb097d" + suffix, not auth)
+    sites = (structs.replace(SITE, trust=each) for each in (SITE.trust, None, Trust("new", "")))
+    assert [labels.has_other_key(made, site) for site in sites] == [False, False, True]
 
 
 def test_a_released_tpu_fits_a_site_with_included_files():

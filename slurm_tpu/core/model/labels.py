@@ -43,11 +43,13 @@ _NODESET_BLANKS = {"zone": "", "capacity": (), "timeouts": {}}
 _ACCELERATOR_BLANKS = {"chips_per_host": 0, "cpus": 0, "memory_mb": 0}
 
 _SHARED = "-shared"  # ends the hash of the spec
+_LINK_UNNEEDED = "-unneeded"  # ends the hash of the key, if hosts boot without being dialled
 _NODE_NAME = re.compile(r".+-\d+")
 _HOST_COUNT = re.compile(r"[1-9]\d{0,3}")
 
 
 def for_tpu(config: Config, nodeset: Nodeset, entry: CapacityEntry, site: Site) -> dict[str, str]:
+    key_suffix = "" if site.needs_link(config.auth) else _LINK_UNNEEDED
     return {
         **nodeset.labels,
         CLUSTER: config.cluster_name,
@@ -60,7 +62,7 @@ def for_tpu(config: Config, nodeset: Nodeset, entry: CapacityEntry, site: Site) 
         CONF: _conf_hash(site, site.controllers),
         SETTINGS: _settings_hash(site),
         **({UNREAD: _digest(site.unread)} if site.unread else {}),
-        **({KEY: key_hash(site)} if site.needs_link(config.auth) else {}),
+        **({KEY: key_hash(site) + key_suffix} if site.trust else {}),
     }
 
 
@@ -159,7 +161,14 @@ def key_hash(site: Site) -> str:
 
 def has_other_key(labels: dict[str, str], site: Site) -> bool:
     """Returns whether the TPU's hosts trust a key that the controller is known not to have now."""
-    return site.trust is not None and labels.get(KEY) not in (None, key_hash(site))
+    if site.trust is None or KEY not in labels:
+        return False
+    return labels[KEY].removesuffix(_LINK_UNNEEDED) != key_hash(site)
+
+
+def needs_link(labels: dict[str, str]) -> bool:
+    """Returns whether the TPU's hosts wait for the controller to dial them whenever they boot."""
+    return KEY in labels and not labels[KEY].endswith(_LINK_UNNEEDED)
 
 
 def fits_site(labels: dict[str, str], site: Site) -> bool:

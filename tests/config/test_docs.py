@@ -145,7 +145,9 @@ def test_the_command_reference_has_every_value_that_status_prints(field):
 
 
 def test_the_command_reference_has_every_alert():
-    alerts = re.findall(r"alert: (\w+)", (ROOT / "slurm_tpu/share/slurm-tpu-alerts.yaml").read_text())
+    alerts = re.findall(
+        r"alert: (\w+)", (ROOT / "slurm_tpu/share/slurm-tpu-alerts.yaml").read_text()
+    )
     assert set(alerts) == set(re.findall(r"`(SlurmTpu\w+)`", section("Metrics")))
 
 

@@ -74,12 +74,19 @@ class _Change:
 
 
 def plan_render(
-    target: Target, config_path: Path, out: Path, client: SlurmClient | None, *, force: bool
+    target: Target,
+    config_path: Path,
+    out: Path,
+    client: SlurmClient | None,
+    *,
+    force: bool,
+    edits_site: bool = False,
 ) -> RenderPlan:
     """Returns the files that a render to `out` may write, with its findings or its refusal.
 
     `client` is None if there is no slurmctld to ask. A render that leaves the installed
-    slurm-tpu.conf as it is can cost no job or daemon, so it only warns of them.
+    slurm-tpu.conf as it is can cost no job or daemon, so it only warns of them. With `edits_site`,
+    the caller takes the manual steps along with the render, so none of them is due first.
     """
     target, daemon_risks = topology.choose_for_daemons(target, client)
     hazards = [*_config_errors(target.config), *file_hazards(target)]
@@ -90,7 +97,7 @@ def plan_render(
     job_risks, job_warnings = _job_risks(target, client)
     replaces = _installs(target, out) and target.files.last_render != files[site_conf.CONF_FILE]
     if replaces and not force:
-        if step := topology.step_due_first(target):
+        if not edits_site and (step := topology.step_due_first(target)):
             return _topology_only(target, files, step)
         if refusal := _refusal_for_risks(daemon_risks if target.blocks else [], job_risks):
             return RenderPlan(target, {}, refusal=refusal)
@@ -158,7 +165,7 @@ def _refusal_for_errors(refused: list[Finding], errors: list[Finding]) -> Error 
     lines = _indented(f"{each.message}; {each.fix}" for each in (*refused, *errors))
     way_out = "" if refused else ", or pass --force"
     return UsageError(
-        f"nothing was written, because of these errors:\n{lines}Fix them and render again{way_out}."
+        f"nothing was written, because of these errors:\n{lines}Fix them and try again{way_out}."
     )
 
 
@@ -222,9 +229,8 @@ def _site_warnings(target: Target, config_path: Path) -> Iterator[Finding]:
     if os.path.realpath(target.folder) != os.path.realpath(slurm_conf.parent):
         message = f"Slurm looks for included files in {slurm_conf.parent}"
         yield warning(SLURM, message, f"render with --out {slurm_conf.parent} to install them")
-    beside = slurm_conf.with_name(load.FILE_NAME)
-    found = beside if beside.exists() else load.DEFAULT_PATH
-    if os.path.realpath(found) != os.path.realpath(config_path):
+    if not install.is_found_by_programs(config_path, slurm_conf):
+        beside = slurm_conf.with_name(load.FILE_NAME)
         message = f"slurmctld's programs will not find the config at {config_path}"
         yield warning(SLURM, message, f"move it to {beside}, or link it there")
 

@@ -44,7 +44,7 @@ def guess_folders(config_path: Path, rendered: Rendered | None) -> Folders:
     return Folders(
         written_folder(config_path, "state_dir") or DEFAULT_STATE_DIR,
         written_folder(config_path, "log_dir") or DEFAULT_LOG_DIR,
-        written_folder(config_path, "slurm", "bin_dir") or SlurmSettings(controller=()).bin_dir,
+        written_folder(config_path, "slurm", "bin_dir") or SlurmSettings().bin_dir,
     )
 
 

@@ -12,6 +12,7 @@ from slurm_tpu.errors import Error
 COMMANDS = {
     "init": "write a first config",
     "import": "convert a Cluster Toolkit or slurm-gcp config",
+    "install": "set this controller up, or bring it up to date",
     "check": "find every problem before money is spent",
     "render": "write the Slurm side of the configuration",
     "print": "print the Dockerfile, the service's unit, the alerts or the dashboard",

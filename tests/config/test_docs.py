@@ -20,6 +20,7 @@ from tests.config.builders import POD, ROOT, TOP, text_of
 
 SCHEMA = json.loads(schema_text())
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
+WITHOUT_JSON = ("init", "install", "uninstall", "print", "copy-key", "sandbox")
 COMMAND_REFERENCE = (ROOT / "docs/commands.md").read_text()
 
 
@@ -130,7 +131,7 @@ def test_the_command_reference_has_every_flag_of_a_command(command, capsys):
     assert "--config" in actual
     assert section(command)
     assert actual - {"-h", "--help", "--config", "--json"} <= flags(section(command))
-    assert ("--json" in actual) == (command not in ("init", "print", "sandbox"))
+    assert ("--json" in actual) == (command not in WITHOUT_JSON)
 
 
 def test_the_command_reference_has_every_flag_of_the_power_programs():

@@ -20,7 +20,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from slurm_tpu.checks.finding import Level
-from slurm_tpu.checks.render import plan_render
+from slurm_tpu.checks.render import RenderPlan, plan_render
 from slurm_tpu.cli import output
 from slurm_tpu.cli.folders import slurm_user
 from slurm_tpu.config import load
@@ -91,7 +91,7 @@ def run(args: argparse.Namespace) -> int:
     may_run = slurm_conf.exists() and (args.slurm_version is None or target.site.our_include)
     client = SlurmClient(config.slurm.bin_dir, slurm_conf) if may_run else None
     plan = plan_render(target, config_path, out, client, force=args.force)
-    copied = _copy_munge_key(target, plan.needs_munge_key) if plan.copies_munge_key else []
+    copied = copy_key(plan)
     written = install.write_files(out, plan.files) if plan.files else []
     if plan.refusal:
         raise plan.refusal
@@ -120,19 +120,30 @@ def _absolute(path: str | Path) -> Path:
     return Path(os.path.abspath(path))
 
 
-def _copy_munge_key(target: Target, needed: bool) -> list[str]:
+def copy_key(plan: RenderPlan) -> list[str]:
     """Gives SlurmUser its copy of the key, and returns that path if the copy has changed."""
+    if not plan.copies_munge_key:
+        return []
+    target = plan.target
     source = Path(target.config.slurm.munge_key)
     try:
         changed = link.copy_munge_key(source, slurm_user(target.site.path))
     except OSError as error:
-        if not needed:
+        if not plan.needs_munge_key:
             return []  # `check` and `status` say that chip use is unknown
         raise Error(
             f"nothing was written, as {source} cannot be copied to {link.MUNGE_KEY_COPY} for hosts:"
-            f" {error.strerror}.\nRender as root, and set slurm.munge_key if the key is elsewhere."
+            f" {error.strerror}.\nUse sudo, and set slurm.munge_key if the key is elsewhere."
         ) from None
     return [str(link.MUNGE_KEY_COPY)] if changed else []
+
+
+def print_changes(changes: list[install.Change]) -> None:
+    if changes:
+        print("\nThese override your settings, or Slurm's defaults:")
+    for change in changes:
+        print(f"  {change.key}={printable(change.new)} (was {_old_value(change)})")
+        print(f"      {change.why}")
 
 
 def _old_value(change: install.Change) -> str:
@@ -146,11 +157,7 @@ def _print(report: _Report) -> None:
     for label, paths in (("wrote    ", report.written), ("unchanged", report.unchanged)):
         for path in paths:
             print(f"  {label} {path}")
-    if report.changes:
-        print("\nThese override your settings, or Slurm's defaults:")
-    for change in report.changes:
-        print(f"  {change.key}={printable(change.new)} (was {_old_value(change)})")
-        print(f"      {change.why}")
+    print_changes(report.changes)
     for step in report.steps:
         print(f"\nTo do: {step.lack}.\nIn {step.file}, {step.action}:\n  {step.line}")
     if report.steps or report.written:

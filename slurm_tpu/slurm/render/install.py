@@ -1,6 +1,7 @@
 """Installing our files beside the site's slurm.conf: their text, and the site's own steps.
 
-The site's files are only read. What they must include is returned as manual steps for the admin.
+The site's files are only read. What they must include is returned as manual steps, which either the
+admin or `install` takes.
 """
 
 import os
@@ -13,6 +14,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+from slurm_tpu.config import load
 from slurm_tpu.errors import Error, UsageError
 from slurm_tpu.slurm import hostlist, site_conf, version
 from slurm_tpu.slurm.render import guard, nodes, settings, topology
@@ -130,6 +132,13 @@ def find_programs(folder: str | None) -> Programs:
     )
 
 
+def is_found_by_programs(config_path: Path, slurm_conf: Path) -> bool:
+    """Returns whether that is the config which our programs find when slurmctld runs them."""
+    beside = slurm_conf.with_name(load.FILE_NAME)
+    found = beside if beside.exists() else load.DEFAULT_PATH
+    return os.path.realpath(found) == os.path.realpath(config_path)
+
+
 def barrier(path: Path, user: str, access: int = os.X_OK) -> Path | None:
     """Returns the first part of `path` whose mode denies `user` that access, if the user exists."""
     try:
@@ -156,7 +165,7 @@ def write_files(folder: Path, files: dict[str, str]) -> list[str]:
     staged: dict[str, str] = {}
     try:
         for name in files:
-            _refuse_a_sites_file(folder / name)
+            refuse_a_sites_file(folder / name)
         folder.mkdir(parents=True, exist_ok=True)
         for name, text in files.items():
             if not _is_current(folder / name, text):
@@ -208,6 +217,21 @@ def topology_steps(target: Target) -> Iterator[ManualStep]:
         )
 
 
+def lua_code(text: str) -> str:
+    """Returns a Lua script without its comments, and with every line in its place."""
+    return _LUA_COMMENT.sub(lambda comment: "\n" * comment[0].count("\n"), text)
+
+
+def last_return_line(script: str) -> int | None:
+    """Returns the number of the line with the `return` that ends a Lua script, if one does.
+
+    Lua allows nothing after it, and Slurm's own example ends with one.
+    """
+    code = lua_code(script)
+    last = _LUA_LAST_RETURN.search(code)
+    return code.count("\n", 0, last.start()) + 1 if last else None
+
+
 def _with_notice(lines: list[str]) -> str:
     return "\n".join([f"# {_NOTICE}", "", *lines, ""])
 
@@ -249,11 +273,10 @@ def _lines_if_any(path: Path, skip: str = "") -> tuple[Line, ...]:
     return tuple(read_lines(path, skip)) if path.exists() else ()
 
 
-def _refuse_a_sites_file(path: Path) -> None:
+def refuse_a_sites_file(path: Path) -> None:
     if os.path.lexists(path) and site_conf.SIGNATURE.encode() not in _head(path, 1024):
         raise UsageError(
-            f"{path} was not written by slurm-tpu, so nothing was written; "
-            "move it away, or choose another --out"
+            f"{path} was not written by slurm-tpu, so nothing was written; move it away"
         )
 
 
@@ -267,19 +290,19 @@ def _head(path: Path, size: int = 1 << 20) -> bytes:
 
 
 def _is_current(path: Path, text: str) -> bool:
-    mode = _mode(text)
+    mode = mode_of(text)
     return path.exists() and path.stat().st_mode & mode == mode and path.read_bytes() == _data(text)
 
 
 def _fill(descriptor: int, text: str) -> None:
     with open(descriptor, "wb") as file:
-        os.fchmod(descriptor, _mode(text))
+        os.fchmod(descriptor, mode_of(text))
         file.write(_data(text))
         file.flush()
         os.fsync(descriptor)
 
 
-def _mode(text: str) -> int:
+def mode_of(text: str) -> int:
     """Returns a file's mode, whatever the umask: every user's `srun` reads the included files."""
     return 0o755 if text.startswith("#!") else 0o644
 
@@ -333,17 +356,15 @@ def _job_submit_steps(target: Target) -> Iterator[ManualStep]:
     path = str(target.site.path.with_name("job_submit.lua"))
     line = f"dofile({lua_string(str(target.folder / site_conf.GUARD_FILE))})"
     text = target.files.job_submit
-    code = _LUA_COMMENT.sub(lambda comment: "\n" * comment[0].count("\n"), text or "")
+    code = lua_code(text or "")
     action = _how_to_add(text is not None)
-    # Lua allows nothing after a `return`, and Slurm's own example ends with one.
-    if last := _LUA_LAST_RETURN.search(code):
-        number = code.count("\n", 0, last.start()) + 1
-        action = f"add just before the `return` on line {number}"
+    if last := last_return_line(code):
+        action = f"add just before the `return` on line {last}"
     lack = "the submit guard is not loaded, so a job could split a slice"
     loaded = code.rfind(site_conf.GUARD_FILE)
     if loaded < 0:
         yield ManualStep(path, action, line, lack)
-    elif _LUA_ENTRY.search(code, loaded) or (last and last.start() < code.rfind("\n", 0, loaded)):
+    elif _LUA_ENTRY.search(code, loaded) or (last and last <= code.count("\n", 0, loaded)):
         yield ManualStep(path, f"remove the misplaced dofile, and {action}", line, lack)
 
 

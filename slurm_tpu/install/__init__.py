@@ -1,0 +1,1 @@
+"""Sets slurm-tpu up on a controller, and takes it off again."""

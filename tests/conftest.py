@@ -9,4 +9,5 @@ pytest_plugins = ["tests.support.real_slurm"]
 def munge_key_copy(monkeypatch, tmp_path_factory):
     """In every test, so that no `render` in this process writes to this machine's /etc."""
     monkeypatch.setattr(link, "MUNGE_KEY_COPY", tmp_path_factory.getbasetemp() / "munge.key")
-    link.MUNGE_KEY_COPY.unlink(missing_ok=True)
+    for key in link.MUNGE_KEY_COPY.parent.glob("*.key"):
+        key.unlink()

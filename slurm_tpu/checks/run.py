@@ -11,6 +11,7 @@ from slurm_tpu.checks.cloud import check_cloud, check_compute
 from slurm_tpu.checks.config import check_config, check_warm_start
 from slurm_tpu.checks.controller import check_controller, check_reconciler
 from slurm_tpu.checks.finding import Finding, Level, error, note, ok
+from slurm_tpu.checks.key import check_hosts
 from slurm_tpu.checks.pools import check_pools
 from slurm_tpu.checks.render import check_jobs
 from slurm_tpu.cloud.backend import Backends
@@ -25,6 +26,7 @@ from slurm_tpu.core.model.inventory import unmanaged_warning
 from slurm_tpu.core.model.site import Site
 from slurm_tpu.core.model.slices import Slice, nodeset_slices
 from slurm_tpu.errors import Error, UsageError
+from slurm_tpu.hosts.link import TlsLink, with_trust
 from slurm_tpu.reports.partial_snapshot import CACHE, SLURM, PartialSnapshot
 from slurm_tpu.slurm.client import SlurmClient
 from slurm_tpu.slurm.hostlist import fold
@@ -59,7 +61,9 @@ def check_cluster(
     yield from check_compute(config, compute, site)
     yield from check_pools(config, compute)
     if site:
-        yield from check_service(observe(site))
+        observed = observe(site := with_trust(site))
+        yield from check_service(observed)
+        yield from check_hosts(observed.views, site, TlsLink())
 
 
 def check_service(observed: PartialSnapshot) -> list[Finding]:

@@ -6,6 +6,7 @@ worker/link.py is the other end, and defines the port and the messages.
 import asyncio
 import base64
 import hmac
+import logging
 import os
 import resource
 import socket
@@ -14,6 +15,7 @@ import time
 import zlib
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
+from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import datetime, timezone
 from functools import lru_cache
@@ -29,10 +31,13 @@ from msgspec import structs
 
 from slurm_tpu.core.model.site import Hook, Include, Site, Trust
 from slurm_tpu.errors import Error
+from slurm_tpu.hosts.rotation import KeyHistory
 from slurm_tpu.state.folder import Folder, Owner
 from slurm_tpu.worker import link as wire
 from slurm_tpu.worker.questions import Answer, Period, Question
 from slurm_tpu.worker.settings import File
+
+log = logging.getLogger(__name__)
 
 # SlurmUser cannot read munged's own key. The copy is not in slurm.conf's folder, which sites share.
 MUNGE_KEY_COPY = Path("/etc/slurm-tpu/munge.key")
@@ -57,6 +62,7 @@ class Credentials:
 class _Batch:
     site: Site
     credentials: Credentials
+    previous: Credentials | None  # those from before a recent rotation
     conversations: asyncio.Semaphore
 
 
@@ -66,6 +72,14 @@ def copy_munge_key(source: Path, slurm_user: Owner | None) -> bool:
     changed = not MUNGE_KEY_COPY.exists() or MUNGE_KEY_COPY.read_bytes() != key
     Folder(MUNGE_KEY_COPY.parent, slurm_user).replace(MUNGE_KEY_COPY.name, key, 0o400)
     return changed
+
+
+def make_key_folder(slurm_user: Owner | None) -> None:
+    """Makes the folder in which SlurmUser keeps the keys that hosts have. Raises OSError."""
+    MUNGE_KEY_COPY.parent.mkdir(exist_ok=True)
+    MUNGE_KEY_COPY.parent.chmod(0o755)  # whatever root's umask
+    if slurm_user and os.geteuid() == 0:
+        os.chown(MUNGE_KEY_COPY.parent, *slurm_user)
 
 
 def with_trust(site: Site) -> Site:
@@ -88,7 +102,7 @@ def read_credentials(site: Site) -> Credentials:
         raise Error(f"cannot read the key for hosts, {path}: {error.strerror}; {fix}") from None
     if not key:
         raise Error(f"the key for hosts, {path}, is empty; {fix}")
-    return derive(key)
+    return derive(KeyHistory(MUNGE_KEY_COPY.parent).choose(key, site))
 
 
 @lru_cache(maxsize=2)
@@ -181,7 +195,8 @@ class TlsLink:
             for address in periods:
                 report(address, str(error))
             return
-        batch = _Batch(site, credentials, asyncio.Semaphore(_CONVERSATIONS))
+        previous = _record(credentials)
+        batch = _Batch(site, credentials, previous, asyncio.Semaphore(_CONVERSATIONS))
         sockets = asyncio.Semaphore(at_once)
 
         async def attempt(address: str) -> None:
@@ -195,14 +210,7 @@ class TlsLink:
     ) -> Answer | str:
         """Serves one host. Returns why that failed, or else any answer, or ""."""
         try:
-            with socket.socket() as connection:
-                connection.setblocking(False)
-                connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-                connect = asyncio.get_running_loop().sock_connect(connection, (address, self._port))
-                await asyncio.wait_for(connect, _CONNECT_DEADLINE)
-                async with batch.conversations:
-                    talk = _converse(connection, periods, batch)
-                    return await asyncio.wait_for(talk, wire.DEADLINE)
+            return await self._serve(address, periods, batch)
         except Error as error:
             return str(error)
         except ssl.SSLError:
@@ -219,12 +227,47 @@ class TlsLink:
                 f"open the firewall from the controller to TCP port {self._port}"
             )
 
+    async def _serve(
+        self, address: str, periods: list[Period] | None, batch: _Batch
+    ) -> Answer | str:
+        """Calls the host, and hands it the new key if it trusts only the previous one."""
+        try:
+            return await self._call(address, periods, batch, batch.credentials)
+        except ssl.SSLError:
+            if batch.previous is None:
+                raise
+            await self._call(address, None, batch, batch.previous)
+        outcome = await self._call(address, periods, batch, batch.credentials)
+        log.info("%s has taken the new key", address)
+        return outcome
+
+    async def _call(
+        self, address: str, periods: list[Period] | None, batch: _Batch, credentials: Credentials
+    ) -> Answer | str:
+        with socket.socket() as connection:
+            connection.setblocking(False)
+            connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            connect = asyncio.get_running_loop().sock_connect(connection, (address, self._port))
+            await asyncio.wait_for(connect, _CONNECT_DEADLINE)
+            async with batch.conversations:
+                talk = _converse(connection, periods, batch, credentials)
+                return await asyncio.wait_for(talk, wire.DEADLINE)
+
+
+def _record(credentials: Credentials) -> Credentials | None:
+    """Notes the key that hosts are about to be dialled with, and returns the one before it."""
+    history = KeyHistory(MUNGE_KEY_COPY.parent)
+    with suppress(OSError):  # `check` reports a folder that SlurmUser cannot write
+        history.record(credentials.key)
+    previous = history.previous()
+    return derive(previous) if previous else None
+
 
 async def _converse(
-    connection: socket.socket, periods: list[Period] | None, batch: _Batch
+    connection: socket.socket, periods: list[Period] | None, batch: _Batch, credentials: Credentials
 ) -> Answer | str:
     """Answers the host's greeting. Sends nothing and raises ValueError if its ticket is wrong."""
-    reader, credentials = asyncio.StreamReader(_LONGEST_LINE), batch.credentials
+    reader = asyncio.StreamReader(_LONGEST_LINE)
     transport, _ = await asyncio.get_running_loop().connect_accepted_socket(
         lambda: asyncio.StreamReaderProtocol(reader), connection, ssl=credentials.tls
     )
@@ -232,9 +275,13 @@ async def _converse(
         greeting = msgspec.json.decode(await reader.readline(), type=wire.Greeting)
         if not hmac.compare_digest(greeting.ticket.encode(), credentials.trust.ticket.encode()):
             raise ValueError("wrong ticket")
-        fields = vars(_delivery(greeting, batch.site, credentials.key))
-        question = Question(time.time(), periods) if periods else None
-        transport.write(msgspec.json.encode(fields | {"question": question}) + b"\n")
+        delivery = _delivery(greeting, batch.site, batch.credentials.key)
+        is_outdated = credentials.trust != batch.credentials.trust
+        extras = {
+            "question": Question(time.time(), periods) if periods else None,
+            "new_key": _new_key(batch.credentials) if is_outdated else None,
+        }
+        transport.write(msgspec.json.encode(vars(delivery) | extras) + b"\n")
         line = await reader.readline()  # with no question, the host hangs up once it has read all
     finally:
         transport.abort()
@@ -255,6 +302,11 @@ def _delivery(greeting: wire.Greeting, site: Site, key: bytes) -> wire.Delivery:
         key=base64.b64encode(key).decode() if greeting.key else "",
         files={each.path: file for each in wanted if (file := packed(each))},
     )
+
+
+def _new_key(credentials: Credentials) -> wire.NewKey:
+    key, trust = base64.b64encode(credentials.key).decode(), credentials.trust
+    return wire.NewKey(key, trust.certificate, trust.ticket)
 
 
 def _secret(key: bytes, purpose: str) -> bytes:

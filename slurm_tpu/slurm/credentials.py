@@ -5,6 +5,8 @@ and auth/slurm through the socket on which sackd and Slurm's daemons serve Slurm
 """
 
 import base64
+import hashlib
+import hmac
 import json
 import os
 import re
@@ -22,6 +24,9 @@ _SACK_FOLDERS = ("/run/slurm-{cluster}", "/run/slurm", "/run/slurmctld", "/run/s
 _SACK_VERSION = 40 << 8  # that of Slurm 23.11, which brought auth/slurm
 _SACK_CREATE, _SACK_VERIFY = 64001, 64002
 _ANY_READER = 0xFFFFFFFF
+# With these options, a munge credential is a header, an HMAC-SHA256 of the rest, and a plain body.
+_PLAIN_CREDENTIAL = ("--cipher=none", "--zip=none", "--mac=sha256")
+_HEADER_END, _MAC_END = 5, 37
 _UID = re.compile(rb"^UID: +.*\(([0-9]+)\)$", re.MULTILINE)
 
 
@@ -44,6 +49,14 @@ class Munge:
         if not (uid := _UID.match(metadata)):
             raise CredentialError("unmunge names no user")
         return int(uid[1]), payload.removeprefix(b"\n")
+
+    def signs_with(self, key: bytes) -> bool:
+        """Returns whether munged has this key. munge derives the key of its MAC by SHA-1."""
+        text = self._run("munge", b"", *_PLAIN_CREDENTIAL).strip()
+        signed = base64.b64decode(text.removeprefix(b"MUNGE:").removesuffix(b":"))
+        mac_key = hashlib.sha1(key + b"2", usedforsecurity=False).digest()
+        mac = hmac.digest(mac_key, signed[:_HEADER_END] + signed[_MAC_END:], "sha256")
+        return hmac.compare_digest(mac, signed[_HEADER_END:_MAC_END])
 
     def _run(self, program: str, data: bytes, *options: str) -> bytes:
         try:
@@ -79,6 +92,12 @@ class Sack:
             raise CredentialError("Slurm does not accept the token")
         claims = json.loads(base64.urlsafe_b64decode(credential.split(".")[1] + "=="))
         return int(claims["uid"]), base64.b64decode(claims.get("payload", ""))
+
+    def signs_with(self, key: bytes) -> bool:
+        """Returns whether Slurm's daemon has this key. Its tokens are JWTs, signed by HS256."""
+        signed, _, signature = self.create(b"").rpartition(".")
+        mac = hmac.digest(key, signed.encode(), "sha256")
+        return hmac.compare_digest(mac, base64.urlsafe_b64decode(signature + "=="))
 
     def _call(self, rpc: int, body: bytes) -> bytes:
         usual = (f"{each.format(cluster=self.cluster_name)}/sack.socket" for each in _SACK_FOLDERS)

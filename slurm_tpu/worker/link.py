@@ -18,6 +18,7 @@ from pathlib import Path
 from threading import Event, Lock, Thread
 from typing import Any, Callable, Iterator
 
+from slurm_tpu.worker import protocol
 from slurm_tpu.worker.questions import Answer, Period, Question
 from slurm_tpu.worker.settings import File, Link, Settings
 from slurm_tpu.worker.system import BootError, write
@@ -43,7 +44,7 @@ class Greeting:
 class Delivery:
     """Holds what the host lacked, less any file that the controller has lost.
 
-    The controller's line has these fields, and may also have a `question`.
+    The controller's line has these fields, and may also have a `question` and a `new_key`.
     """
 
     key: str  # base64
@@ -59,6 +60,15 @@ class Delivery:
         hooks = [replace(hook, file=files.get(hook.path, hook.file)) for hook in settings.hooks]
         includes = {path: files.get(path, file) for path, file in settings.includes.items()}
         return replace(settings, hooks=hooks, includes=includes)
+
+
+@dataclass(frozen=True)
+class NewKey:
+    """Holds a rotated key, with the certificate and the ticket that are derived from it."""
+
+    key: str  # base64
+    certificate: str
+    ticket: str
 
 
 @contextmanager
@@ -92,10 +102,7 @@ class Listener:
         self._saved = saved
         self._answer = answer
         self._lock = Lock()
-        self._tls = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-        self._tls.minimum_version = ssl.TLSVersion.TLSv1_3
-        self._tls.check_hostname = False  # the certificate is the controller's whole identity
-        self._tls.load_verify_locations(cadata=link.certificate)
+        self._trust = _tls_context(link.certificate), link.ticket
 
     def serve(self, port: socket.socket) -> None:
         """Answers each caller on its own thread, so that a silent caller delays no other."""
@@ -105,14 +112,17 @@ class Listener:
 
     def _converse(self, connection: socket.socket, caller: tuple[str, int]) -> None:
         link, lacking = self._link, not self._saved.exists()
-        greeting = Greeting(link.ticket, link.key and lacking, link.files if lacking else [])
+        context, ticket = self._trust
+        greeting = Greeting(ticket, link.key and lacking, link.files if lacking else [])
         try:
             connection.settimeout(DEADLINE)
             connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-            with connection, self._tls.wrap_socket(connection) as tls, tls.makefile("rb") as lines:
+            with connection, context.wrap_socket(connection) as tls, tls.makefile("rb") as lines:
                 tls.sendall(_line(greeting))
                 fields = json.loads(lines.readline())
                 self._keep(_parse(fields))
+                if new_key := fields.get("new_key"):
+                    self._change_key(NewKey(**new_key), context)
                 if asked := fields.get("question"):
                     periods = [Period(**period) for period in asked["periods"]]
                     tls.sendall(_line(self._answer(Question(asked["now"], periods))))
@@ -123,9 +133,19 @@ class Listener:
     def _keep(self, delivery: Delivery) -> None:
         with self._lock:
             if not self._saved.exists():
-                draft = self._saved.with_suffix(".draft")
-                write(draft, _line(delivery), 0o400)
-                draft.rename(self._saved)
+                _write_whole(self._saved, _line(delivery))
+
+    def _change_key(self, new: NewKey, proven_by: ssl.SSLContext) -> None:
+        """Leaves the key for entrypoint.sh, and from now on trusts only those who hold that key.
+
+        A caller that has connected before an earlier change holds a retired key, and is ignored.
+        """
+        with self._lock:
+            if proven_by is self._trust[0]:
+                trust = _tls_context(new.certificate), new.ticket
+                _write_whole(self._saved.with_name(protocol.NEW_KEY), base64.b64decode(new.key))
+                self._trust = trust
+                log.info("the cluster's key has been rotated")
 
 
 def listen() -> socket.socket:
@@ -136,6 +156,21 @@ def listen() -> socket.socket:
         return socket.create_server(("", PORT))
     except OSError as error:
         raise BootError(f"cannot listen for the controller on port {PORT}: {error}") from error
+
+
+def _tls_context(certificate: str) -> ssl.SSLContext:
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    context.minimum_version = ssl.TLSVersion.TLSv1_3
+    context.check_hostname = False  # the certificate is the controller's whole identity
+    context.load_verify_locations(cadata=certificate)
+    return context
+
+
+def _write_whole(path: Path, secret: bytes) -> None:
+    """Writes a file that only root can read, and that no reader finds half written."""
+    draft = path.with_suffix(".draft")
+    write(draft, secret, 0o400)
+    draft.rename(path)
 
 
 def _line(message: Greeting | Delivery | Answer) -> bytes:

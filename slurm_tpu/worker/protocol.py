@@ -98,6 +98,7 @@ DEADLINE = "deadline"  # on a slice's first host: when Google will take the TPU,
 CLEANUP_FIFO = "cleanup.fifo"  # the Prolog writes "UID PID" to ask for a clean-up
 CLEANUP_ANSWER = "cleanup.{pid}"  # the agent writes CLEANED, or why it has failed
 CLEANED = "done"
+NEW_KEY = "new.key"  # the agent puts a rotated key here, and entrypoint.sh puts it in force
 PLUGINS = "plugins"  # holds the folder of Slurm's plugins
 
 # Names in NOTICES

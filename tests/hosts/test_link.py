@@ -1,12 +1,13 @@
 """Both real ends of the link, over loopback."""
 
 import json
+import os
 import socket
 import ssl
 import zlib
-from base64 import b64decode
+from base64 import b64decode, b64encode
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from queue import Queue
 from threading import Thread
@@ -15,7 +16,10 @@ import pytest
 from msgspec import structs
 
 from slurm_tpu.core.model.site import Access, Hook, Include
+from slurm_tpu.hosts import link as controller
+from slurm_tpu.hosts import rotation
 from slurm_tpu.hosts.link import TlsLink, derive, with_trust
+from slurm_tpu.slurm.credentials import CredentialError, Sack
 from slurm_tpu.worker import link
 from slurm_tpu.worker.questions import Answer, Period, Sample, Summary
 from slurm_tpu.worker.settings import Link
@@ -36,6 +40,12 @@ def port(monkeypatch, tmp_path):
     monkeypatch.setattr(link, "FIRST_UNPRIVILEGED_PORT", tmp_path / "port_start")
     link.FIRST_UNPRIVILEGED_PORT.write_text("0")
     return link.PORT
+
+
+@pytest.fixture(autouse=True)
+def slurmctld_has(mocker):
+    """Says whether slurmctld has a key. It has any that is asked about, unless a test objects."""
+    return mocker.patch.object(Sack, "signs_with", return_value=True)
 
 
 @pytest.fixture
@@ -112,6 +122,89 @@ def test_a_host_takes_nothing_from_a_sender_with_another_key(site, listen, tmp_p
 
     (tmp_path / "slurm.key").write_bytes(KEY)
     assert (dial(site), delivery.result().key_bytes) == ("", KEY)
+
+
+def rotate(tmp_path, key):
+    (tmp_path / "slurm.key").write_bytes(key)
+
+
+def new_key(tmp_path):
+    """What the agent has left for the container."""
+    return (tmp_path / "new.key").read_bytes() if (tmp_path / "new.key").exists() else None
+
+
+@contextmanager
+def caller_with(key):
+    """Connects as a controller with that key would, and gives a function that sends a new key."""
+
+    def send(planted):
+        trust = derive(planted).trust
+        new = link.NewKey(b64encode(planted).decode(), trust.certificate, trust.ticket)
+        tls.sendall(json.dumps({"key": "", "files": {}, "new_key": vars(new)}).encode() + b"\n")
+        tls.makefile().read()
+
+    plain = socket.create_connection((HOST, link.PORT))
+    with derive(key).tls.wrap_socket(plain, server_side=True) as tls:
+        yield send
+
+
+@pytest.mark.parametrize("handed_over", [True, False])
+def test_a_host_follows_each_rotation_and_a_way_back(site, listen, tmp_path, handed_over):
+    listen(key=handed_over)
+    assert (dial(site), new_key(tmp_path)) == ("", None)
+    for key in (OTHER_KEY, b"third" * 9, OTHER_KEY):
+        rotate(tmp_path, key)
+        assert isinstance(ask(site, Period(0, 1, 1)), Answer)
+        assert new_key(tmp_path) == key
+    assert (tmp_path / "new.key").stat().st_mode & 0o777 == 0o400
+
+
+def test_a_host_that_boots_through_a_rotation_gets_the_new_key(site, listen, tmp_path):
+    dial(site)
+    delivery = listen()
+    rotate(tmp_path, OTHER_KEY)
+    assert (dial(site), delivery.result().key_bytes) == ("", OTHER_KEY)
+
+
+def test_a_new_key_waits_until_slurm_uses_it(site, listen, tmp_path, slurmctld_has):
+    listen()
+    dial(site)
+    rotate(tmp_path, OTHER_KEY)
+    slurmctld_has.return_value = False
+    assert (dial(site), new_key(tmp_path), with_trust(site).trust) == ("", None, TRUST)
+    slurmctld_has.return_value = True
+    assert (dial(site), new_key(tmp_path)) == ("", OTHER_KEY)
+
+
+def test_the_key_file_counts_if_slurm_cannot_be_asked(site, tmp_path, slurmctld_has):
+    dial(site)
+    rotate(tmp_path, OTHER_KEY)
+    slurmctld_has.side_effect = CredentialError("no socket")
+    assert with_trust(site).trust == derive(OTHER_KEY).trust
+
+
+def test_a_retired_key_cannot_change_the_key_again(site, listen, tmp_path):
+    listen()
+    dial(site)
+    with caller_with(KEY) as send_late:
+        rotate(tmp_path, OTHER_KEY)
+        dial(site)
+        send_late(b"planted" * 8)
+    with pytest.raises(ssl.SSLError), caller_with(KEY):
+        pass
+    assert (new_key(tmp_path), dial(site)) == (OTHER_KEY, "")
+
+
+def test_the_previous_key_is_forgotten_in_time(site, listen, tmp_path):
+    dial(site)
+    rotate(tmp_path, OTHER_KEY)
+    dial(site)
+    previous = controller.MUNGE_KEY_COPY.with_name(rotation.PREVIOUS)
+    assert (previous.read_bytes(), previous.stat().st_mode & 0o777) == (KEY, 0o400)
+    os.utime(previous, (0, previous.stat().st_mtime - rotation.HANDOVER_TIME))
+    delivery = listen()
+    assert "another key" in dial(site)
+    assert (delivery.done(), previous.exists()) == (False, False)
 
 
 @pytest.mark.parametrize(

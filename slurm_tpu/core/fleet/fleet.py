@@ -429,7 +429,7 @@ class Fleet:
             places = [place.key for place in self.capacity_lists[nodeset.name]]
             apis = [api for api in Api if api in nodeset.apis]
             specs = [labels.spec_label(config, nodeset, api, site) for api in apis]
-            key = labels.key_hash(site) if site.needs_link(config.auth) else ""
+            key = labels.key_hash(site)
             self._targets[nodeset.name] = labels.target_hash("".join(specs) + key, places)
         return self._targets[nodeset.name]
 

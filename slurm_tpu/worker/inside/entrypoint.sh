@@ -130,6 +130,21 @@ keep_munged() {
     done
 }
 
+# Succeeds if the agent has left a rotated key that was not yet the daemon's key file.
+# shellcheck disable=SC3013 # dash, bash and busybox all have -ef
+link_new_key() {
+    new=$private/@NEW_KEY@ used=$private/$SLURM_TPU_AUTH.key
+    [ -e $new ] && ! [ $new -ef "$used" ] && ln -f $new "$used"
+}
+
+# follow_key DAEMON: ends the daemon that holds the key after a rotation, as it reads the key only
+# when it starts. Its loop starts it again, and jobs go on meanwhile.
+follow_key() {
+    while sleep 2; do
+        if [ -e $private/@STARTED@ ] && link_new_key; then kill "$(cat "$private/$1.pid")" || :; fi
+    done
+}
+
 # Limits the size of the log file. Docker limits only what slurmd prints.
 cap_log() {
     while sleep 60; do
@@ -185,10 +200,14 @@ fi
 link_includes
 wrap_commands
 [ ! -e $kit/oci.conf ] || prepare_job_images
-case $SLURM_TPU_AUTH in
-    munge) start_munged ;;
-    slurm) export SLURM_SACK_KEY=$private/slurm.key ;;
-esac
+link_new_key || :
+if [ "$SLURM_TPU_AUTH" = munge ]; then
+    start_munged
+    follow_key munged &
+else
+    export SLURM_SACK_KEY=$private/slurm.key
+    follow_key slurmd &
+fi
 link_commands
 link_plugins
 make_scratch_folders
@@ -201,6 +220,7 @@ $kit/stuck_steps.sh &
 # Restarting only slurmd keeps the jobs alive. If the first start fails, the agent reports it.
 while :; do
     run_slurmd &
+    echo $! >$private/slurmd.pid
     wait $! || :
     [ -e $private/@STARTED@ ] || exit 1
     sleep 1

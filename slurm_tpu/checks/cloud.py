@@ -205,8 +205,11 @@ def _boot_image(api: ComputeApi, nodeset: Nodeset) -> Finding:
     try:
         exists = has_image(api, image)
     except CloudError as failure:
+        message = f"cannot read the image {image}: {failure}"
+        if failure.fault.kind is not FaultKind.PERMISSION:
+            return warning(nodeset.name, message, "try again")
         fix = "give the controller's account roles/compute.imageUser in the image's project"
-        return error(nodeset.name, f"cannot read the image {image}: {failure}", fix)
+        return error(nodeset.name, message, fix)
     if exists:
         return ok(nodeset.name, f"its hosts boot from {image}")
     return error(nodeset.name, f"there is no image {image}", "set boot_image to one that exists")

@@ -30,6 +30,11 @@ DETECTS_ON_CLOUD_NODES = (26, 11)  # before: slurmctld refuses AutoDetect for a 
 DETECTS_TPUS = (26, 11)  # slurmd looks for the chips that tpu.yaml describes
 REPORTS_SLURM_RC = (26, 11)  # before: Slurm's own error takes the place of a job's exit code
 
+# Before 24.05, a release came every nine months.
+_OLDEST_SLURMD = {
+    **dict.fromkeys([(22, 5), (23, 2), (23, 11)], OLDEST),
+    **dict.fromkeys([(24, 5), (24, 11)], (23, 2)),
+}
 _LOSES_TOPOLOGY = re.compile(r"25\.11\.[0-2](?![0-9])")
 
 
@@ -47,6 +52,17 @@ def parse_version(text: str) -> Version:
             "upgrade to 25.11.3 or later"
         )
     return version
+
+
+def oldest_slurmd(controller: Version) -> Version:
+    """Returns the oldest release that a slurmctld talks to: two before it, or three from 24.11."""
+    return _OLDEST_SLURMD.get(controller) or _three_releases_before(controller)
+
+
+def _three_releases_before(version: Version) -> Version:
+    """Counts back in the releases that come each May and November."""
+    year, month = version
+    return (year - 1, 5) if month == 11 else (year - 2, 11)
 
 
 def spell(version: Version) -> str:

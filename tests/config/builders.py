@@ -15,7 +15,6 @@ TOP = {
     "cluster_name": "lab",
     "project_id": "mine",
     "slurm": {"controller": "ctl"},
-    "auth": {"munge_key_file": "/keys/munge.key"},
 }
 POD = {
     "nodeset_name": "pod",

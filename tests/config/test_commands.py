@@ -297,7 +297,7 @@ PLAIN = ONE_VM | {"egress": "nat", "network_storage": [HOME]}
         ({}, {"network_storage": []}, "network_storage"),
         ({}, {"network_storage": [HOME | {"mount_options": "rw,ro,hard"}]}, "network_storage"),
         ({}, {"container": {"mounts": ["/home:ro"]}}, "network_storage"),
-        ({}, {"network_storage": [], "container": {"mounts": ["/scratch"]}}, "network_storage"),
+        ({}, {"network_storage": [], "container": {"mounts": ["/tmp/scratch"]}}, "network_storage"),
     ],
 )
 def test_an_unsafe_setting_draws_a_warning_with_its_fix(cli, saved, top, change, fix):
@@ -307,7 +307,7 @@ def test_an_unsafe_setting_draws_a_warning_with_its_fix(cli, saved, top, change,
     assert fix in found["fix"]
 
 
-@pytest.mark.parametrize("auth", [None, {}, {"munge_key_file": "/keys/munge.key"}])
+@pytest.mark.parametrize("auth", [None, {}, {"munge_key_file": "/home/munge.key"}])
 def test_a_plain_config_draws_no_remark(cli, saved, auth):
     path = saved(text_of({"tpu": True, "auth": auth}, **PLAIN))
     report = json.loads(cli("check", "--offline", "--json", "--config", path).out)
@@ -320,7 +320,7 @@ def test_a_broken_config_fails_the_check_with_every_problem(cli, saved):
     result = cli("check", "--offline", "--json", "--config", path)
     report = json.loads(result.out)
     assert (result.status, report["ok"], len(report["findings"])) == (2, False, 2)
-    assert f"{path}:9: nodesets[0].zone" in result.err
+    assert f"{path}:7: nodesets[0].zone" in result.err
 
 
 def test_offers_lists_nothing_without_the_opt_in(cli, saved):

@@ -2,7 +2,7 @@
 
 import pytest
 
-from slurm_tpu.core.model.site import Site
+from slurm_tpu.core.model.site import Site, Trust
 from slurm_tpu.core.model.slices import all_slices
 from slurm_tpu.hosts.metadata import worker_metadata
 from slurm_tpu.sandbox.emulator.server import Emulator
@@ -49,7 +49,7 @@ def test_a_bad_proxy_is_refused_without_being_quoted(written, cause):
 def test_the_proxy_changes_nothing_that_a_tpu_is_given():
     def metadata(config):
         slice_ = all_slices(config)["lab-pod-0"]
-        site = Site("lab", "ctl", "slurm", 64030, (24, 11))
+        site = Site("lab", "ctl", "slurm", 64030, (24, 11), trust=Trust("certificate", "ticket"))
         return worker_metadata(
             config, slice_, slice_.nodeset.zone, slice_.nodeset.capacity[0], site
         )

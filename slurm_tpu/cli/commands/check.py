@@ -17,13 +17,8 @@ from rich.console import Console
 from rich.text import Text
 
 from slurm_tpu.checks.finding import Finding, Level, error
-from slurm_tpu.checks.run import (
-    check_cluster,
-    check_offline,
-    run_trial,
-    trial_nodeset,
-    trial_question,
-)
+from slurm_tpu.checks.run import check_cluster, check_offline
+from slurm_tpu.checks.trial import run_trial, trial_nodeset, trial_question
 from slurm_tpu.cli import output
 from slurm_tpu.cli.folders import shared_folder
 from slurm_tpu.cli.wiring import real_backends, real_ports

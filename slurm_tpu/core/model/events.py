@@ -86,6 +86,7 @@ class Event(Struct, frozen=True, omit_defaults=True):
     one_chip: bool = False  # the job of a start, an end or a summary has one chip of a shared host
     beside: tuple[int, ...] = ()  # the slice's other jobs; for a start, all that go on running
     earlier_free: bool = False  # as the last EARLIER_FREE or EARLIER_FULL said
+    stage: str = ""  # at which a boot has failed, if a host has said
 
     def is_about(self, jobs: Container[int]) -> bool:
         return self.job in jobs or any(job in jobs for job in self.beside)

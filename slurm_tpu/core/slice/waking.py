@@ -377,7 +377,9 @@ def _booting(view: SliceView) -> Step:
     failed = next((report for report in reports if report.error), None)
     if failed and not view.running_job:
         host, at = view.host_names[failed.worker], printable(failed.stage, 20)
-        return _boot_failed(view, f"{host} failed at {at}: {printable(failed.error)}")
+        step = _boot_failed(view, f"{host} failed at {at}: {printable(failed.error)}")
+        events = tuple(structs.replace(each, stage=at) for each in step.events)
+        return structs.replace(step, events=events)
     if not reports:
         return Step(view.record)
     stages = {report.stage for report in reports}

@@ -15,6 +15,7 @@ COMMANDS = {
     "install": "set this controller up, or bring it up to date",
     "check": "find every problem before money is spent",
     "render": "write the Slurm side of the configuration",
+    "copy-key": "give SlurmUser a copy of munged's key, for the hosts",
     "print": "print the Dockerfile, the service's unit, the alerts or the dashboard",
     "nodesets": "show the resolved nodesets",
     "offers": "list the TPU types on offer, with prices",
@@ -92,9 +93,8 @@ def _parser(chosen: str | None) -> argparse.ArgumentParser:
 
 def _attach(name: str, command: argparse.ArgumentParser) -> None:
     """Imports a command and adds its options. Its module's docstring is its help text."""
-    module = importlib.import_module(
-        f"slurm_tpu.cli.commands.{'import_' if name == 'import' else name}"
-    )
+    file = "import_" if name == "import" else name.replace("-", "_")
+    module = importlib.import_module(f"slurm_tpu.cli.commands.{file}")
     description, marker, examples = (module.__doc__ or "").partition("examples:")
     command.description, command.epilog = description, marker + examples
     _add_config_option(command, default=argparse.SUPPRESS)

@@ -40,7 +40,7 @@ def findings(sandbox, *subjects):
 def start_key_unit(sandbox):
     """Does what systemd does whenever munge starts."""
     unit = configparser.ConfigParser()
-    unit.read(share.UNIT.with_name("slurm-tpu-key.service"))
+    unit.read(share.KEY_UNIT)
     assert unit["Install"]["WantedBy"] == "munge.service"
     sandbox.run("slurm-tpu", *shlex.split(unit["Service"]["ExecStart"])[1:])
 

@@ -17,7 +17,6 @@ from slurm_tpu.slurm.hostlist import fold
 from slurm_tpu.worker.link import PORT
 
 _KEY = "key"
-_USE_SLURM_KEY = "restart slurmctld, and remove any slurm.jwks, which hosts cannot use"
 _REPLACE = (
     "if it cannot be reached in time, put the old key back until its job has ended, "
     "or give up the job with `scontrol requeue`"
@@ -82,7 +81,7 @@ def _unless_in_force(key: bytes, site: Site, needed: bool) -> Finding | None:
     if site.auth == "munge":
         cause, fix = f"{link.MUNGE_KEY_COPY} is not the key that munged uses", link.COPY_THE_KEY
     else:
-        cause, fix = "slurm.key is not the key that slurmctld uses", _USE_SLURM_KEY
+        cause, fix = "slurmctld has yet to read the key beside slurm.conf", "restart slurmctld"
     if needed:
         return error(_KEY, f"{cause}, so running hosts are cut off and no new one can join", fix)
     return warning(_KEY, f"{cause}, so running hosts cannot be given that key", fix)

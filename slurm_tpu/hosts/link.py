@@ -32,6 +32,7 @@ from msgspec import structs
 from slurm_tpu.core.model.site import Hook, Include, Site, Trust
 from slurm_tpu.errors import Error
 from slurm_tpu.hosts.rotation import KeyHistory
+from slurm_tpu.slurm.credentials import CredentialError, default_key
 from slurm_tpu.state.folder import Folder, Owner
 from slurm_tpu.worker import link as wire
 from slurm_tpu.worker.questions import Answer, Period, Question
@@ -95,9 +96,13 @@ def read_credentials(site: Site) -> Credentials:
     if site.auth == "munge":
         path, fix = MUNGE_KEY_COPY, COPY_THE_KEY
     else:
-        path, fix = Path(site.conf_dir, "slurm.key"), "SlurmUser must own it"
+        jwks = Path(site.conf_dir, "slurm.jwks")  # which Slurm prefers
+        path = jwks if os.path.exists(jwks) else jwks.with_suffix(".key")
+        fix = "SlurmUser must own it"
     try:
-        key = path.read_bytes()
+        key = default_key(path.read_bytes()) if path.suffix == ".jwks" else path.read_bytes()
+    except CredentialError as error:
+        raise Error(f"cannot read the key for hosts, {path}: {error}") from None
     except OSError as error:
         raise Error(f"cannot read the key for hosts, {path}: {error.strerror}; {fix}") from None
     if not key:

@@ -15,6 +15,8 @@ import struct
 import subprocess
 from dataclasses import dataclass
 
+import msgspec
+
 from slurm_tpu.errors import Error
 from slurm_tpu.slurm.site_conf import SiteConf
 from slurm_tpu.words import printable
@@ -113,6 +115,28 @@ class Sack:
             except OSError as error:
                 cause = f"{path}: {error}"
         raise CredentialError(f"no sack socket answers ({cause})")
+
+
+class _WebKey(msgspec.Struct, frozen=True):
+    k: str  # base64, in either alphabet
+    use: str = ""
+
+
+class _KeySet(msgspec.Struct, frozen=True):
+    keys: tuple[_WebKey, ...]
+
+
+def default_key(jwks: bytes) -> bytes:
+    """Returns the key of a slurm.jwks that Slurm signs with. Raises CredentialError.
+
+    A daemon that has only this key, as its slurm.key, can talk to one that has the whole set.
+    """
+    try:
+        keys = msgspec.json.decode(jwks, type=_KeySet).keys
+        chosen = next((key for key in keys if key.use.lower() == "default"), None) or keys[0]
+        return base64.urlsafe_b64decode(chosen.k + "==")
+    except (msgspec.DecodeError, ValueError, IndexError):
+        raise CredentialError('it is no JSON with "keys", each of which has a "k"') from None
 
 
 def authority(conf: SiteConf) -> Munge | Sack:

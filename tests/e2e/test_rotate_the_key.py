@@ -1,7 +1,9 @@
 """Follows "Rotate the key" in docs/operating.md, under a running job."""
 
+import base64
 import configparser
 import json
+import os
 import secrets
 import shlex
 
@@ -10,7 +12,8 @@ import pytest
 from slurm_tpu import share
 from slurm_tpu.hosts.link import MUNGE_KEY_COPY
 from slurm_tpu.sandbox import site
-from slurm_tpu.sandbox.cluster import USER
+from slurm_tpu.sandbox.cluster import UIDS, USER
+from tests.e2e.guides import findings
 from tests.support import scenes
 from tests.support.scenes import history, nodeset, srun, until
 
@@ -31,12 +34,6 @@ OUTPUT = ["waiting for 1", *["step 1"] * 2, "waiting for 2", *["step 2"] * 2, *[
 TPU, HOSTS = "lab-pod-0", "lab-pod-[0-1]"
 
 
-def findings(sandbox, *subjects):
-    said = sandbox.run("slurm-tpu", "check", "--json", user="slurm", check=False).stdout
-    found = json.loads(said)["findings"]
-    return [f"{each['level']}: {each['message']}" for each in found if each["subject"] in subjects]
-
-
 def start_key_unit(sandbox):
     """Does what systemd does whenever munge starts."""
     unit = configparser.ConfigParser()
@@ -48,7 +45,7 @@ def start_key_unit(sandbox):
 def rotate_munge_key(sandbox):
     sandbox.munge_key.write_bytes(secrets.token_bytes(128))
     sandbox.restart_munged()
-    assert findings(sandbox, "key")[0].startswith(f"error: {MUNGE_KEY_COPY} is not the key")
+    assert f"{MUNGE_KEY_COPY} is not the key" in findings(sandbox, "key")[0]
     start_key_unit(sandbox)
     if secret := sandbox.config.auth.key_secret:
         sandbox.cloud.add_secret(secret.partition("/versions/")[0], sandbox.munge_key.read_bytes())
@@ -56,6 +53,21 @@ def rotate_munge_key(sandbox):
 
 def rotate_slurm_key(sandbox):
     (sandbox.etc / "slurm.key").write_bytes(secrets.token_bytes(128))
+    restart_slurm(sandbox)
+
+
+def move_to_a_key_set(sandbox):
+    def entry(name, key):
+        return {"alg": "HS256", "kty": "oct", "kid": name, "k": base64.b64encode(key).decode()}
+
+    old = entry("old", (sandbox.etc / "slurm.key").read_bytes())
+    new = entry("new", secrets.token_bytes(64)) | {"use": "default"}
+    path = sandbox.write("slurm.jwks", json.dumps({"keys": [old, new]}), 0o600)
+    os.chown(path, UIDS["slurm"], UIDS["slurm"])
+    restart_slurm(sandbox)
+
+
+def restart_slurm(sandbox):
     # Until slurmctld is restarted, the hosts must keep the old key.
     assert not [each for each in findings(sandbox, "key", TPU) if not each.startswith("ok")]
     assert hosts_answer(sandbox)
@@ -71,9 +83,9 @@ def hosts_answer(sandbox):
     return not any(host.run(*ask, check=False).returncode for host in hosts)
 
 
-def survive_two_rotations(sandbox, rotate):
+def survive_two_rotations(sandbox, *rotations):
     job = scenes.sbatch(sandbox, JOB, "-ppod")
-    for number in (1, 2):
+    for number, rotate in enumerate(rotations, start=1):
         until(lambda: f"waiting for {number}" in scenes.job_output(sandbox, job), "the job")  # noqa: B023
         scenes.settled_history(sandbox, TPU)
         until(lambda: sandbox.run("ls", "/etc/slurm-tpu/current.key", check=False).stdout, "a call")
@@ -96,10 +108,10 @@ def pod_config(**keys):
 @pytest.mark.parametrize("keys", [{}, {"auth": {"munge_key_secret": "k"}}], ids=["link", "secret"])
 def test_a_job_survives_new_munge_keys(new_sandbox, keys):
     with new_sandbox(pod_config(**keys)) as sandbox:
-        survive_two_rotations(sandbox, rotate_munge_key)
+        survive_two_rotations(sandbox, rotate_munge_key, rotate_munge_key)
 
 
 @pytest.mark.suites("trixie", "sid")
 def test_a_job_survives_new_slurm_keys(new_sandbox):
     with new_sandbox(pod_config(), slurm_conf=site.SLURM_AUTH) as sandbox:
-        survive_two_rotations(sandbox, rotate_slurm_key)
+        survive_two_rotations(sandbox, rotate_slurm_key, move_to_a_key_set)

@@ -5,7 +5,7 @@ import os
 import socket
 import ssl
 import zlib
-from base64 import b64decode, b64encode
+from base64 import b64decode, b64encode, urlsafe_b64encode
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
@@ -181,6 +181,23 @@ def test_the_key_file_counts_if_slurm_cannot_be_asked(site, tmp_path, slurmctld_
     rotate(tmp_path, OTHER_KEY)
     slurmctld_has.side_effect = CredentialError("no socket")
     assert with_trust(site).trust == derive(OTHER_KEY).trust
+
+
+@pytest.mark.parametrize(("uses", "expected"), [(("", "Default"), OTHER_KEY), (("", ""), KEY)])
+def test_hosts_get_the_default_key_of_a_key_set(site, listen, tmp_path, uses, expected):
+    listen()
+    dial(site)
+    texts = urlsafe_b64encode(KEY).rstrip(b"="), b64encode(OTHER_KEY)
+    keys = [{"k": text.decode(), "use": use} for text, use in zip(texts, uses, strict=True)]
+    (tmp_path / "slurm.jwks").write_text(json.dumps({"keys": keys}))
+    assert (dial(site), new_key(tmp_path) or KEY) == ("", expected)
+    assert with_trust(site).trust == derive(expected).trust
+
+
+@pytest.mark.parametrize("text", ["", '{"keys": []}', '{"keys": [{"k": "a"}]}'])
+def test_a_damaged_key_set_is_named(site, tmp_path, text):
+    (tmp_path / "slurm.jwks").write_text(text)
+    assert "slurm.jwks" in with_trust(site).key_error
 
 
 def test_a_retired_key_cannot_change_the_key_again(site, listen, tmp_path):

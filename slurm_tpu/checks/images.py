@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
 
 from slurm_tpu.checks.finding import Finding, error, note, ok, warning
 from slurm_tpu.cloud.backend import CloudError
@@ -16,8 +17,16 @@ VERSION_LABEL = "slurm-tpu.slurm-version"  # which our Dockerfile sets
 _AT_ONCE = 8
 
 
+@dataclass(frozen=True)
+class Slurmctld:
+    """What decides which Slurm the hosts may have."""
+
+    version: Version
+    has_blocks: bool = False
+
+
 def check_images(
-    config: Config, controller: Version | None, read: Callable[[str], Image]
+    config: Config, controller: Slurmctld | None, read: Callable[[str], Image]
 ) -> Iterator[Finding]:
     """Asks the registries about all images at once, and about each only once."""
     uses = [(nodeset, image) for nodeset in config.nodesets for image in _images(nodeset)]
@@ -40,7 +49,7 @@ def _is_on_the_host(image: str) -> bool:
 
 
 def _judge(
-    nodeset: Nodeset, name: str, answer: Future[Image], controller: Version | None
+    nodeset: Nodeset, name: str, answer: Future[Image], controller: Slurmctld | None
 ) -> Iterator[Finding]:
     try:
         image = answer.result()
@@ -70,19 +79,27 @@ def _unread(nodeset: Nodeset, image: str, failure: CloudError) -> Finding:
     return warning(nodeset.name, f"cannot tell whether {image} exists: {failure}", fix)
 
 
-def _slurm_version(nodeset: Nodeset, label: str, controller: Version) -> Iterator[Finding]:
-    fix = f"build an image with Slurm {version.spell(controller)}, and name it in docker_image"
+def _slurm_version(nodeset: Nodeset, label: str, controller: Slurmctld) -> Iterator[Finding]:
+    fix = f"build an image with Slurm {version.spell(controller.version)}, and set docker_image"
     try:
         slurmd = version.parse_version(label)
     except UsageError as failure:
         yield error(nodeset.name, f"its image: {failure}", fix)
         return
     has = f"its image has Slurm {version.spell(slurmd)}"
-    if slurmd > controller:
-        yield error(nodeset.name, f"{has}, which is newer than slurmctld, so no host can join", fix)
-    elif slurmd < version.oldest_slurmd(controller):
-        yield error(
-            nodeset.name, f"{has}, which is too old for slurmctld, so no host can join", fix
-        )
-    elif slurmd < controller:
+    if obstacle := _obstacle(slurmd, nodeset, controller):
+        yield error(nodeset.name, f"{has}, which is {obstacle}", fix)
+    elif slurmd < controller.version:
         yield note(nodeset.name, f"{has}, which is older than slurmctld, but still works", fix)
+
+
+def _obstacle(slurmd: Version, nodeset: Nodeset, controller: Slurmctld) -> str:
+    if slurmd > controller.version:
+        return "newer than slurmctld, so no host can join"
+    if slurmd < version.oldest_slurmd(controller.version):
+        return "too old for slurmctld, so no host can join"
+    if controller.has_blocks and slurmd < version.TOPOLOGY_PER_PARTITION:
+        return "too old for block topology, so no host can join"
+    if nodeset.job_images and slurmd < version.JOB_IMAGES:
+        return "too old for job_images, so jobs that name an image fail"
+    return ""

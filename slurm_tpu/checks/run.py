@@ -19,8 +19,10 @@ from slurm_tpu.config.model import Config
 from slurm_tpu.core.jobs.stalls import ADVICE
 from slurm_tpu.core.model.inventory import unmanaged_warning
 from slurm_tpu.core.model.site import Site
+from slurm_tpu.errors import UsageError
 from slurm_tpu.hosts.link import TlsLink, with_trust
 from slurm_tpu.reports.partial_snapshot import CACHE, SLURM, PartialSnapshot
+from slurm_tpu.slurm import site_conf
 from slurm_tpu.state.folder import Folder
 
 
@@ -70,19 +72,27 @@ def check_service(observed: PartialSnapshot) -> list[Finding]:
 
 def _check_boot_needs(config: Config, site: Site | None) -> Iterator[Finding]:
     # These load Google's libraries, which `check --offline` has no need to wait for.
-    from slurm_tpu.checks.images import check_images
+    from slurm_tpu.checks.images import Slurmctld, check_images
     from slurm_tpu.cloud.http import Authorizer, RestClient
     from slurm_tpu.cloud.registry import read_image
 
     authorizer = Authorizer(config.endpoints)
     read = partial(read_image, authorizer=authorizer)
-    yield from check_images(config, site.version if site else None, read)
+    controller = Slurmctld(site.version, _has_blocks(site)) if site else None
+    yield from check_images(config, controller, read)
     if config.endpoints.insecure:
         unasked = "secrets, networks, accounts, disks and buckets were not looked up"
         yield note("endpoints", f"{unasked}, as that needs credentials")
     else:
         lookups = Lookups(config.endpoints, partial(RestClient, authorizer))
         yield from check_resources(config, lookups)
+
+
+def _has_blocks(site: Site) -> bool:
+    try:
+        return site_conf.has_blocks(site_conf.read_text(Path(site.conf_dir, site_conf.CONF_FILE)))
+    except UsageError:  # which the check of Slurm's files has reported
+        return False
 
 
 def _service_errors(observed: PartialSnapshot) -> Iterator[Finding]:

@@ -11,7 +11,7 @@ import pytest
 from google.oauth2.credentials import Credentials
 
 from slurm_tpu.checks.boot import check_paths, check_resources
-from slurm_tpu.checks.images import VERSION_LABEL, check_images
+from slurm_tpu.checks.images import VERSION_LABEL, Slurmctld, check_images
 from slurm_tpu.cloud import lookups
 from slurm_tpu.cloud.http import Authorizer, RestClient
 from slurm_tpu.cloud.registry import Reference, read_image
@@ -79,7 +79,7 @@ def levels(findings):
     return [each.level.value for each in findings]
 
 
-def about_images(image, slurm=(24, 11), endpoints=None, **pod):
+def about_images(image, slurm=None, endpoints=None, **pod):
     top = {"endpoints": endpoints or INSECURE}
     config = parse_config(text_of(top, docker_image=image, **pod))
     read = partial(read_image, authorizer=Authorizer(config.endpoints))
@@ -186,7 +186,15 @@ def test_an_image_for_another_processor_is_an_error(server):
 )
 def test_the_images_slurm_must_suit_the_controllers(server, slurmd, controller, remarks):
     image = server.push("worker", labels={VERSION_LABEL: slurmd})
-    assert levels(about_images(image, controller)) == ["ok", *remarks]
+    assert levels(about_images(image, controller and Slurmctld(controller))) == ["ok", *remarks]
+
+
+def test_blocks_and_job_images_need_more_of_the_images_slurm(server):
+    image = server.push("worker", labels={VERSION_LABEL: "24.05.1"})
+    plain, with_blocks = Slurmctld((25, 11)), Slurmctld((25, 11), has_blocks=True)
+    assert levels(about_images(image, plain)) == ["ok", "note"]
+    assert levels(about_images(image, with_blocks)) == ["ok", "error"]
+    assert levels(about_images(image, plain, job_images=["box:5000/"])) == ["ok", "error"]
 
 
 @pytest.mark.parametrize(

@@ -209,7 +209,7 @@ def _routes(config: Config, nodeset: Nodeset) -> Iterator[Finding]:
     """Warns of each route out of the VPC that a boot needs and `egress` does not declare."""
     if nodeset.enable_public_ip:
         return
-    needs = list(dict.fromkeys(_route_needs(config, nodeset)))
+    needs = list(dict.fromkeys(route_needs(config, nodeset)))
     for route in Egress:
         purposes = [purpose for needed, purpose in needs if needed is route]
         if purposes and route not in _ROUTES_GIVEN_BY[nodeset.egress]:
@@ -222,7 +222,7 @@ def _routes(config: Config, nodeset: Nodeset) -> Iterator[Finding]:
             )
 
 
-def _route_needs(config: Config, nodeset: Nodeset) -> Iterator[_RouteNeed]:
+def route_needs(config: Config, nodeset: Nodeset) -> Iterator[_RouteNeed]:
     """Yields each thing that a boot fetches, with the route that it takes."""
     if Api.COMPUTE in nodeset.apis and not nodeset.boot_image:
         yield Egress.NAT, "install Docker with apt, unless boot_image names an image that has it"

@@ -40,6 +40,7 @@ class RenderPlan:
     refusal: Error | None = None
     copies_munge_key: bool = False
     needs_munge_key: bool = False  # for hosts to boot, and not only to ask them about their chips
+    in_place: bool = False  # the files go where slurmctld reads them
 
 
 @dataclass(frozen=True)
@@ -114,7 +115,7 @@ def plan_render(
     )
     copies_key = _installs(target, out) and "slurm" not in target.site.plugins("AuthType")
     needs_key = copies_key and _needs_munge_key(target, client)
-    return RenderPlan(target, files, findings, None, copies_key, needs_key)
+    return RenderPlan(target, files, findings, None, copies_key, needs_key, _installs(target, out))
 
 
 def check_jobs(config: Config) -> list[Finding]:

@@ -16,7 +16,7 @@ COMMANDS = {
     "check": "find every problem before money is spent",
     "render": "write the Slurm side of the configuration",
     "copy-key": "give SlurmUser a copy of munged's key, for the hosts",
-    "print": "print the Dockerfile, the service's unit, the alerts or the dashboard",
+    "print": "print the cloud script, the Dockerfile, a unit, the alerts or the dashboard",
     "nodesets": "show the resolved nodesets",
     "offers": "list the TPU types on offer, with prices",
     "status": "show each slice as Slurm, the cache and the cloud see it",
@@ -30,10 +30,12 @@ COMMANDS = {
     "reset": "close a nodeset's breaker and forget its cool-downs",
     "adopt": "take over the TPUs of a renamed controller",
     "destroy": "remove this cluster's TPUs",
+    "uninstall": "take slurm-tpu off this controller, once no TPU is left",
     "sandbox": "run a whole cluster on this machine, against an emulated cloud",
 }
 EXAMPLES = """examples:
   slurm-tpu sandbox                   rehearse without spending anything
+  sudo slurm-tpu install              set this controller up, after `slurm-tpu init`
   slurm-tpu check                     before the first job, and after each change
   slurm-tpu explain 4711              why is this job waiting?
   slurm-tpu COMMAND --help            options and examples for one command

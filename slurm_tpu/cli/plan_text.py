@@ -11,6 +11,7 @@ from slurm_tpu.cli import output
 from slurm_tpu.errors import Error, UsageError
 from slurm_tpu.install import slurm_files
 from slurm_tpu.install.edits import Edit
+from slurm_tpu.install.journal import Journal
 from slurm_tpu.install.plan import Controller
 
 _COLOURS = {"+": "green", "-": "red", "@": "cyan"}
@@ -35,6 +36,11 @@ def ask() -> None:
         raise UsageError("nothing was changed, as there is no terminal to ask on; pass --yes")
     if not output.confirm("Go ahead?"):
         raise Error("nothing was changed")
+
+
+def print_done(record: Journal) -> None:
+    kept = f" Copies of the old files are in {record.copies}." if record.copies.exists() else ""
+    print(f"\nDone.{kept}")
 
 
 def steps_on_other_machines(controller: Controller, edits: list[Edit], command: str) -> list[str]:

@@ -98,7 +98,9 @@ def plan_install(controller: Controller, *, force: bool) -> InstallPlan:
     is_stale = bool(slurm_edits) or slurmctld.needs_restart(slurm_files.read_at_start(target.files))
     if slurmctld.is_systemds and not slurmctld.answered and not force:
         _refuse_unknown_losses(target, render.files[site_conf.CONF_FILE])
-    units = Units(controller.user, controller.config_path) if systemd.is_running() else None
+    units = None
+    if systemd.is_running():
+        units = Units(controller.user, controller.config_path, render.copies_munge_key)
     unit_edits = units.to_install() if units else []
     return InstallPlan(
         render=render,

@@ -17,6 +17,8 @@ from slurm_tpu.slurm.render.nodes import TOPOLOGY_NAME
 OUR_TOPOLOGY = re.compile(rf"{TOPOLOGY_NAME}(-[0-9]+)?")
 
 _BOM = "\ufeff"
+# Slurm reads past the end of an Include that no newline follows, so our lines always have one.
+_ADDED_NEWLINE = "slurm-tpu added the newline before this comment."
 _DOFILE = re.compile(
     rf"""\s*dofile\s*\(?\s*(["']).*{re.escape(site_conf.GUARD_FILE)}\1\s*\)?\s*;?\s*(--.*)?\s*"""
 )
@@ -36,7 +38,7 @@ def without_include(text: str, name: str) -> str | None:
 def with_dofile(text: str | None, line: str) -> str:
     """Returns job_submit.lua with that line last, but before any final `return`."""
     number = last_return_line(text or "")
-    return _inserted(text, [line], None if number is None else number - 1)
+    return _inserted(text, [line], None if number is None else number - 1, comment="--")
 
 
 def without_dofile(text: str) -> str | None:
@@ -105,27 +107,28 @@ def _matching(text: str, pattern: re.Pattern[str]) -> set[int]:
     return {number for number, line in enumerate(_lines(text)) if pattern.fullmatch(line)}
 
 
-def _inserted(text: str | None, new: list[str], number: int | None = None) -> str:
-    """Inserts lines before that line, or last. A file that lacks a last newline still does."""
+def _inserted(
+    text: str | None, new: list[str], number: int | None = None, comment: str = "#"
+) -> str:
+    """Inserts lines before that line, or last, with the file's own line ends."""
     if text is None:
         return "".join(f"{line}\n" for line in new)
     lines, end = _lines(text), "\r\n" if "\r\n" in text else "\n"
     if number is None:
         number = len(lines) - 1 if text.endswith("\n") else len(lines)
     if number == len(lines):
-        return text + "".join(end + line for line in new)
+        return end.join([text, f"{comment} {_ADDED_NEWLINE}", *new, ""])
     lines[number:number] = (line + end for line in new)
     return _bom(text) + "".join(lines)
 
 
 def _without(text: str, numbers: Container[int]) -> str | None:
     lines = _lines(text)
-    kept = "".join(line for number, line in enumerate(lines) if number not in numbers)
-    if text.removeprefix(_BOM) and not kept:
-        return None
-    if len(lines) - 1 in numbers:
-        kept = kept.removesuffix("\n").removesuffix("\r")
-    return _bom(text) + kept
+    kept = [line for number, line in enumerate(lines) if line and number not in numbers]
+    if kept and _ADDED_NEWLINE in kept[-1]:
+        return _bom(text) + re.sub(r"\r?\n\Z", "", "".join(kept[:-1]))
+    rest = "".join(line for line in kept if _ADDED_NEWLINE not in line)
+    return _bom(text) + rest if rest or not any(lines) else None
 
 
 def _bom(text: str) -> str:

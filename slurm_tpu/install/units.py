@@ -15,7 +15,7 @@ from slurm_tpu.install.slurm_user import SlurmUser
 from slurm_tpu.state.files import Heartbeat
 
 RECONCILER = share.UNIT.name
-_SHIPPED = (share.UNIT,)
+_SHIPPED = (share.UNIT, share.KEY_UNIT)
 _FIRST_PASS = 30  # seconds to wait for it; `check` reports one that takes longer
 _POLL = 0.25
 _PLAIN = re.compile(r"[\w@+=:,./%-]+", re.ASCII)
@@ -27,10 +27,15 @@ _DIRECTIVE = re.compile(r"^(Environment=\"?\w+|\w+) *=(?:.*\\\n)*.*", re.MULTILI
 class Units:
     user: SlurmUser
     config_path: Path
+    uses_munge: bool
+
+    @property
+    def shipped(self) -> tuple[Path, ...]:
+        return _SHIPPED if self.uses_munge else (share.UNIT,)
 
     def to_install(self) -> list[Edit]:
         found = []
-        for shipped in _SHIPPED:
+        for shipped in self.shipped:
             path = systemd.UNIT_FOLDER / shipped.name
             found += edits.to_text(path, self.text(shipped.read_text(), edits.text_of(path) or ""))
         return found
@@ -52,7 +57,7 @@ class Units:
 
     def enable(self) -> None:
         systemd.systemctl("daemon-reload")
-        systemd.systemctl("enable", *(each.name for each in _SHIPPED))
+        systemd.systemctl("enable", *(each.name for each in self.shipped))
         if str(self.user.program) not in systemd.show(RECONCILER).command:
             raise Error(
                 f"a drop-in makes {RECONCILER} run another program than {self.user.program}; "

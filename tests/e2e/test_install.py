@@ -63,6 +63,7 @@ def test_the_installed_programs_run_a_job_in_the_installed_sandbox(tmp_path, pac
         assert run(programs / "slurm-tpu", "print", name) == file.read_text()
 
     script = "srun -p solo hostname && scontrol show config | grep ^ResumeProgram"
+    script = f"slurm-tpu install --dry-run >/dev/null && {script}"
     said = run(programs / "slurm-tpu", "sandbox", "--", "sh", "-c", script)
 
     assert said.split() == ["lab-solo-0", "ResumeProgram", "=", f"{programs}/slurm-tpu-resume"]

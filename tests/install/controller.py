@@ -14,8 +14,11 @@ def add_systemd(machine):
     """Gives a machine of the sandbox a stand-in for systemctl, and a unit for its slurmctld."""
     script = Path(__file__).with_name("systemctl.py").read_text()
     prepare = """
-        mkdir -p /run/systemd/system /etc/systemd/system
-        mount -t tmpfs -o mode=755 tmpfs /etc/systemd/system
+        for folder in /run/systemd /etc/systemd/system; do
+            mkdir -p $folder
+            mount -t tmpfs -o mode=755 tmpfs $folder
+        done
+        mkdir /run/systemd/system
         { echo '#!/usr/bin/python3 -IS'; cat; } >/run/systemd/systemctl
         chmod 755 /run/systemd/systemctl
         mount --bind /run/systemd/systemctl /usr/bin/systemctl

@@ -35,7 +35,7 @@ def daemon_reload(units):
 
 def is_alive(unit):
     try:
-        return Path(f"/proc/{unit.get('pid')}/cmdline").read_bytes() != b""
+        return ") Z " not in Path(f"/proc/{unit.get('pid')}/stat").read_text()
     except OSError:
         return False
 

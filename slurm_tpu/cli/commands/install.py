@@ -13,6 +13,7 @@ examples:
 """
 
 import argparse
+import os
 import sys
 from pathlib import Path
 
@@ -22,7 +23,8 @@ from slurm_tpu.cli.commands import render
 from slurm_tpu.cli.folders import shared_folder
 from slurm_tpu.config.load import find_config
 from slurm_tpu.errors import Error
-from slurm_tpu.install import edits, journal, units
+from slurm_tpu.install import edits, journal, pause, units
+from slurm_tpu.install.cloud_script import cloud_script, read_facts
 from slurm_tpu.install.journal import Journal
 from slurm_tpu.install.plan import (
     Controller,
@@ -48,12 +50,16 @@ def run(args: argparse.Namespace) -> int:
     config_path = find_config(args.config)
     if args.dry_run:
         controller = find_controller(config_path)
+        if os.geteuid() == 0:
+            try_as_slurm_user(controller)
         _print(controller, plan_install(controller, force=args.force))
+        _print_cloud_script(controller)
         return 0
     plan_text.require_root("install")
     with journal.locked() as record:
         controller, plan = _agreed_plan(config_path, args)
         _carry_out(controller, plan, record)
+    _print_cloud_script(controller)
     return _conclude(controller, plan)
 
 
@@ -84,9 +90,9 @@ def _carry_out(controller: Controller, plan: InstallPlan, record: Journal) -> No
             plan.units.enable()
         if plan.restarts_reconciler:
             units.restart_reconciler(Heartbeat(shared_folder(controller.config.state_dir)))
+        pause.end(controller)
     if plan.changes_anything:
-        kept = f" Copies of the old files are in {record.copies}." if record.copies.exists() else ""
-        print(f"\nDone.{kept}")
+        plan_text.print_done(record)
 
 
 def _conclude(controller: Controller, plan: InstallPlan) -> int:
@@ -99,13 +105,21 @@ def _conclude(controller: Controller, plan: InstallPlan) -> int:
         print(f"\nChecking, as {user.name}:")
         sys.stdout.flush()
         if status := int(bool(user.slurm_tpu("check", capture=False).returncode)):
-            steps.append(f"fix the errors above, and run {check}")
+            steps.append(
+                f"run the cloud script if you have not, fix any other errors, and run {check}"
+            )
     if not plan.units:
         steps.append(f"start or restart `{user.program} reconcile --watch`, as {user.name}")
     plan_text.print_steps(
         [*steps, *plan_text.steps_on_other_machines(controller, plan.slurm_edits, "install")]
     )
     return status
+
+
+def _print_cloud_script(controller: Controller) -> None:
+    print("\nThis script prepares Google Cloud. `slurm-tpu print cloud-script` prints it alone.\n")
+    config = controller.config
+    print(cloud_script(config, read_facts(config, controller.target.site)), end="")
 
 
 def _print(controller: Controller, plan: InstallPlan) -> None:

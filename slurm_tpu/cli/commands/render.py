@@ -16,6 +16,7 @@ examples:
 
 import argparse
 import os
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -122,9 +123,12 @@ def _absolute(path: str | Path) -> Path:
 
 def copy_key(plan: RenderPlan) -> list[str]:
     """Gives SlurmUser its copy of the key, and returns that path if the copy has changed."""
+    target = plan.target
+    if plan.in_place and not plan.copies_munge_key:
+        with suppress(OSError):  # only root can, and only a rotation of slurm.key needs it
+            link.make_key_folder(slurm_user(target.site.path))
     if not plan.copies_munge_key:
         return []
-    target = plan.target
     source = Path(target.config.slurm.munge_key)
     try:
         changed = link.copy_munge_key(source, slurm_user(target.site.path))

@@ -250,12 +250,12 @@ def _share(nodeset: Nodeset, node: dict[str, str]) -> dict[str, int | str]:
 def _host_mounts(nodeset: Nodeset) -> _Mounts:
     disks = {PurePosixPath(d.mount): not d.read_only for d in nodeset.data_disks if d.mount}
     return disks | {
-        PurePosixPath(share.local_mount): _is_writable(share.mount_options)
+        PurePosixPath(share.local_mount): is_writable(share.mount_options)
         for share in nodeset.network_storage
     }
 
 
-def _is_writable(mount_options: str) -> bool:
+def is_writable(mount_options: str) -> bool:
     modes = [option for option in mount_options.split(",") if option in ("ro", "rw")]
     return modes[-1:] != ["ro"]
 

@@ -23,12 +23,12 @@ class Journal:
 
     def __init__(self, folder: Path) -> None:
         self._folder = Folder(folder)
-        self._unfinished = folder / _UNFINISHED
+        self.file = folder / _UNFINISHED
         self.copies = folder / time.strftime("%Y-%m-%dT%H%M%S")
 
     @property
     def is_unfinished(self) -> bool:
-        return self._unfinished.exists()
+        return self.file.exists()
 
     def make(self, edits: Sequence[Edit]) -> None:
         """Records the edits, and then makes them."""
@@ -44,7 +44,7 @@ class Journal:
             edit.make()
 
     def finish(self) -> None:
-        self._unfinished.unlink(missing_ok=True)
+        self.file.unlink(missing_ok=True)
 
     def undo(self) -> None:
         """Undoes the edits, those of a killed run too. A file that was changed since is left."""
@@ -55,11 +55,11 @@ class Journal:
 
     def _read(self) -> list[Edit]:
         try:
-            return msgspec.json.decode(self._unfinished.read_bytes(), type=list[Edit])
+            return msgspec.json.decode(self.file.read_bytes(), type=list[Edit])
         except FileNotFoundError:
             return []
         except msgspec.DecodeError as error:
-            raise Error(f"{self._unfinished} is damaged ({error}); remove it") from None
+            raise Error(f"{self.file} is damaged ({error}); remove it") from None
 
 
 @contextmanager

@@ -49,13 +49,15 @@ class Slurmctld:
         return service.active or (not self.answered and (service.enabled or service.failed))
 
     def needs_restart(self, paths: set[Path]) -> bool:
-        """Returns whether it is down, or has yet to read an edit of those files."""
-        return not self.service.active or self.service.predates(paths)
+        """Returns whether it is down or hung, or has yet to read an edit of those files."""
+        return not self.answered or self.service.predates(paths)
 
     def change(
         self, journal: Journal, edits: Sequence[Edit], verify: Callable[[], None], restart: bool
     ) -> None:
         """Makes the edits, verifies them and restarts. A failure or an interrupt undoes them."""
+        if self.answered and not (self.is_systemds and self.service.predates([journal.file])):
+            journal.finish()  # it runs on the edits of any run that was killed, and so may jobs
         restarted = self.is_systemds and journal.is_unfinished  # perhaps, by a run that was killed
         with _handling_interrupts(signal.default_int_handler):
             try:

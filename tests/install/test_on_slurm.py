@@ -4,6 +4,7 @@ import os
 import pty
 import subprocess
 from contextlib import closing, contextmanager
+from pathlib import Path
 
 import pytest
 
@@ -175,13 +176,27 @@ def test_an_install_that_is_stopped_half_way_is_undone(new_site, signal):
             site.run("sh", "-c", f'kill -s {signal} "$(cat /run/install.pid)"')
         if signal == "KILL":
             site.run("touch", "/run/go")
-            site.stop_slurmctld()
             assert site.slurm_tpu("install", "--yes").returncode == 1
         else:
             assert installing.returncode == 130
 
         assert site.site_files() == before
         assert partitions(site) == ["cpu"]
+
+
+def test_a_failed_upgrade_does_not_undo_a_killed_install_that_had_worked(cluster):
+    site = cluster
+    left_behind = Path(__file__).with_name("unfinished.json").read_text()
+    site.write("made", "old")
+    succeeds(site, "install", "--yes")
+    site.run("tee", "/etc/slurm-tpu-install/unfinished.json", stdin=left_behind)
+    site.start_slurmctld()
+    append(site.etc / "job_submit.lua", "function slurm_job_submit( -- a typo\n")
+    before = site.site_files()
+
+    assert site.slurm_tpu("install", "--yes").returncode == 1
+
+    assert site.site_files() == before
 
 
 def test_a_set_up_by_hand_is_upgraded_and_undone(cluster):
@@ -366,3 +381,29 @@ def test_the_sites_own_uses_of_our_nodes_and_prolog_must_go_first(cluster):
     said = refusal(site, "uninstall", "--yes", "--force")
 
     assert all(part in said for part in ("reservation mine", "lab-pod-[0-1]", "PrologSlurmctld"))
+
+
+def test_force_uninstalls_with_neither_the_cloud_nor_slurmctld(cluster):
+    site, before = cluster, cluster.site_files()
+    site.cloud.inject("denied", "ListNodes", times=None)
+    assert site.slurm_tpu("install", "--yes").returncode == 1
+    site.run("systemctl", "disable", "--now", "slurmctld.service")
+    assert "--force" in refusal(site, "uninstall", "--yes")
+
+    succeeds(site, "uninstall", "--yes", "--force")
+
+    assert (site.site_files(), site.starts()) == (before, [])
+
+
+@pytest.mark.suites("sid")
+def test_a_sites_own_topology_yaml_takes_our_entries_and_gives_them_back(new_site):
+    own = "---\n  - topology: own\n    cluster_default: true\n    flat: true\n# the end"
+    with new_site(files={"topology.yaml": own}) as site:
+        before = site.site_files()
+
+        succeeds(site, "install", "--yes")
+        assert len(scenes.srun(site, "-ppod", "hostname").stdout.split()) == 2
+        succeeds(site, "destroy", "--yes")
+        succeeds(site, "uninstall", "--yes")
+
+        assert site.site_files() == before

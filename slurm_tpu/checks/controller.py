@@ -6,11 +6,10 @@ import os
 import pwd
 import re
 import shlex
-import stat
 import tempfile
 import time
 from collections.abc import Callable, Generator, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from msgspec import Struct
@@ -18,17 +17,16 @@ from msgspec import Struct
 from slurm_tpu import words
 from slurm_tpu.checks import audit
 from slurm_tpu.checks.finding import Finding, Level, error, ok, warning
+from slurm_tpu.checks.key import check_key
 from slurm_tpu.config.model import Config
-from slurm_tpu.core.model.site import Hook, Site
+from slurm_tpu.core.model.site import Site
 from slurm_tpu.errors import Error
-from slurm_tpu.hosts import link
 from slurm_tpu.slurm.client import Live, SlurmClient, read_live
 from slurm_tpu.slurm.identity import Controllers
 from slurm_tpu.slurm.site_conf import SiteConf, find_slurm_conf
 from slurm_tpu.state import cache, event_log, logs
 from slurm_tpu.state.files import Heartbeat
 from slurm_tpu.state.folder import PRIVATE, Folder, StateError
-from slurm_tpu.worker.link import PORT
 
 _WRITTEN_IN_PLACE = (
     cache.LOCK,
@@ -127,33 +125,6 @@ def check_folders(
             *_private("state_dir", open_folder(config.state_dir)),
             *_private("log_dir", open_folder(config.log_dir)),
         ]
-
-
-def check_key(config: Config, site: Site) -> Iterator[Finding]:
-    """Checks the key and the private files that the controller hands to hosts.
-
-    Only root can read munged's own key, and so tell whether SlurmUser's copy is current.
-    """
-    if not site.needs_link(config.auth):
-        if os.geteuid() in (0, site.slurm_uid) and (cause := link.with_trust(site).key_error):
-            yield warning("key", f"no host can be asked what its chips do: {cause}")
-        return
-    yield from _closed_to_jobs(site)
-    if os.geteuid() not in (0, site.slurm_uid):
-        yield warning("key", "it was not checked", f"run this as root or {site.slurm_user}")
-        return
-    try:
-        key = link.read_credentials(site).key
-    except Error as failure:
-        yield error("key", str(failure))
-        return
-    with suppress(OSError):
-        if site.auth == "munge" and Path(config.slurm.munge_key).read_bytes() != key:
-            stale = f"{link.MUNGE_KEY_COPY} differs from {config.slurm.munge_key}"
-            yield error("key", f"{stale}, so no new host can join", link.COPY_THE_KEY)
-            return
-    what = "the key" if config.auth.handed_over else "private hooks and included files"
-    yield ok("key", f"booting hosts get {what} from this controller, on their TCP port {PORT}")
 
 
 def check_sharing(state_dir: str, state_save_location: str | None, mounts: str) -> Finding:
@@ -300,19 +271,6 @@ def _flocks_exclude(path: Path) -> bool:
 
 def _nearest_existing(folder: Path) -> Path:
     return next(path for path in (folder, *folder.parents) if os.path.exists(path))
-
-
-def _closed_to_jobs(site: Site) -> Iterator[Finding]:
-    """Warns of private files that a job's user may need, as hosts keep their owner and mode."""
-    for file in site.files:
-        for_root = isinstance(file, Hook) and file.run_by_root
-        if file.private and not file.private.mode & stat.S_IROTH and not for_root:
-            yield warning(
-                "slurm",
-                f"{file.path} has mode {file.private.mode:o} on hosts too, so a job fails if it"
-                " needs that file and its user cannot read it",
-                "if jobs need it, let every user read it on the controller",
-            )
 
 
 def _mount_of(path: str, mounts: str) -> _Mount:

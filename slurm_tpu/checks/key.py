@@ -15,12 +15,10 @@ from slurm_tpu.hosts import link, rotation
 from slurm_tpu.slurm.credentials import CredentialError
 from slurm_tpu.slurm.hostlist import fold
 from slurm_tpu.worker.link import PORT
+from slurm_tpu.worker.questions import Period
 
 _KEY = "key"
-_REPLACE = (
-    "if it cannot be reached in time, put the old key back until its job has ended, "
-    "or give up the job with `scontrol requeue`"
-)
+_SAVE_THE_JOB = "unless you can mend that at once, put the old key back until its job has ended"
 
 
 def check_key(config: Config, site: Site) -> Iterator[Finding]:
@@ -56,7 +54,8 @@ def check_hosts(views: list[SliceView], site: Site, dialler: link.Link) -> Itera
         and tpu.state is TpuState.READY
         and labels.has_other_key(tpu.labels, site)
     }
-    calls = dialler.ask({address: [] for each in outdated.values() for address in each}, site)
+    no_questions = {address: list[Period]() for each in outdated.values() for address in each}
+    calls = dialler.ask(no_questions, site) if no_questions else {}
     stale = {
         name: failure
         for name, addresses in outdated.items()
@@ -66,7 +65,7 @@ def check_hosts(views: list[SliceView], site: Site, dialler: link.Link) -> Itera
         message = (
             f"its hosts may still have the old key, and Slurm will then end its job: {failure}"
         )
-        yield error(name, message, _REPLACE)
+        yield error(name, message, _SAVE_THE_JOB)
     if served := [name for name in outdated if name not in stale]:
         yield ok(_KEY, f"{fold(served)} took the new key, and will be replaced once idle")
     yield from _silent_hosts([view for view in views if view.name not in outdated])

@@ -45,6 +45,7 @@ class _Need:
     problem: str
     fix: str
     level: Level = Level.WARNING
+    packages: str = ""  # with which our Dockerfile builds a Slurm that meets the need
 
 
 def _any_except(*harmless: str) -> str:
@@ -54,7 +55,7 @@ def _any_except(*harmless: str) -> str:
 
 def _built_with(key: str, pattern: str, library: str, packages: str) -> _Need:
     problem = f"needs a Slurm built with {library} on TPU hosts, or slurmd or its steps fail there"
-    return _Need(key, pattern, problem, _build_with(packages))
+    return _Need(key, pattern, problem, _build_with(packages), packages=packages)
 
 
 def _build_with(packages: str) -> str:
@@ -153,13 +154,22 @@ def worker_needs(target: Target) -> Iterator[Finding]:
     yield from _spank_plugins(target)
 
 
+def image_packages(conf: SiteConf) -> list[str]:
+    """Returns the packages that the workers' Slurm must be built with for this slurm.conf."""
+    needs = (need for need in _SLURM_CONF if _words_with_need(conf, need))
+    return [package for need in needs for package in need.packages.split()]
+
+
 def _unmet_needs(conf: SiteConf, needs: tuple[_Need, ...]) -> Iterator[Finding]:
     for need in needs:
-        line = conf.line(need.key)
-        for word in conf.words(need.key):
-            if line and re.fullmatch(need.pattern, word, re.IGNORECASE):
+        if line := conf.line(need.key):
+            for word in _words_with_need(conf, need):
                 message = f"{line.where}: {need.key}={word} {need.problem}"
                 yield Finding(need.level, SLURM, message, need.fix)
+
+
+def _words_with_need(conf: SiteConf, need: _Need) -> list[str]:
+    return [w for w in conf.words(need.key) if re.fullmatch(need.pattern, w, re.IGNORECASE)]
 
 
 def _key_mismatch(target: Target) -> Iterator[Finding]:

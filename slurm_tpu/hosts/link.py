@@ -42,7 +42,7 @@ log = logging.getLogger(__name__)
 
 # SlurmUser cannot read munged's own key. The copy is not in slurm.conf's folder, which sites share.
 MUNGE_KEY_COPY = Path("/etc/slurm-tpu/munge.key")
-COPY_THE_KEY = "run `sudo slurm-tpu render` on this controller"
+COPY_THE_KEY = "run `sudo slurm-tpu copy-key` on this controller"
 # Seconds, enough to send a lost packet again. A VM that is not up yet does not answer at all.
 _CONNECT_DEADLINE = 3
 _CONVERSATIONS = 64  # at once in a batch, as asyncio gives each TLS connection 256 KB

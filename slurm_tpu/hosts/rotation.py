@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from slurm_tpu.core.model.site import Site
-from slurm_tpu.slurm.credentials import CredentialError, Munge, Sack
+from slurm_tpu.slurm.credentials import CredentialError, Munge, NoMungeError, Sack
 from slurm_tpu.state.folder import Folder
 
 CURRENT, PREVIOUS = "current.key", "previous.key"
@@ -29,13 +29,18 @@ class KeyHistory:
         """Returns the key that hosts should have.
 
         A new key file counts only once Slurm uses it. Hosts that changed over any sooner would be
-        cut off until the admin restarts the daemons.
+        cut off until the admin restarts the daemons. A failed question therefore changes nothing,
+        unless it can never be asked on this machine.
         """
         current = self._read(CURRENT)
-        if current and current != newest:
-            with suppress(CredentialError):
-                return newest if is_in_force(newest, site) else current
-        return newest
+        if current in (b"", newest):
+            return newest
+        try:
+            return newest if is_in_force(newest, site) else current
+        except NoMungeError:
+            return newest
+        except CredentialError:
+            return current
 
     def record(self, key: bytes) -> None:
         """Notes the key that hosts are dialled with. Raises OSError."""

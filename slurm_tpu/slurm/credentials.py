@@ -36,6 +36,10 @@ class CredentialError(Error):
     """A credential could not be made, or proves nothing."""
 
 
+class NoMungeError(CredentialError):
+    """munge's commands are not on the PATH, so asking again would not help."""
+
+
 @dataclass(frozen=True)
 class Munge:
     options: tuple[str, ...] = ()
@@ -68,6 +72,8 @@ class Munge:
                 capture_output=True,
                 timeout=_TIMEOUT,
             )
+        except FileNotFoundError as error:
+            raise NoMungeError(f"cannot run {program}: {error}") from None
         except (OSError, subprocess.TimeoutExpired) as error:
             raise CredentialError(f"cannot run {program}: {error}") from None
         if done.returncode:

@@ -176,10 +176,19 @@ def test_a_new_key_waits_until_slurm_uses_it(site, listen, tmp_path, slurmctld_h
     assert (dial(site), new_key(tmp_path)) == ("", OTHER_KEY)
 
 
-def test_the_key_file_counts_if_slurm_cannot_be_asked(site, tmp_path, slurmctld_has):
+def test_no_answer_from_slurm_changes_no_key(site, tmp_path, slurmctld_has):
     dial(site)
     rotate(tmp_path, OTHER_KEY)
-    slurmctld_has.side_effect = CredentialError("no socket")
+    slurmctld_has.side_effect = CredentialError("timed out")
+    assert with_trust(site).trust == TRUST
+
+
+def test_the_copy_counts_at_once_where_munge_has_no_command(site, tmp_path, monkeypatch):
+    site = structs.replace(site, auth="munge")
+    monkeypatch.setenv("PATH", str(tmp_path))
+    controller.MUNGE_KEY_COPY.write_bytes(KEY)
+    dial(site)
+    controller.MUNGE_KEY_COPY.write_bytes(OTHER_KEY)
     assert with_trust(site).trust == derive(OTHER_KEY).trust
 
 
@@ -325,4 +334,4 @@ def test_a_missing_key_is_named_with_its_fix(monkeypatch, tmp_path, content):
     if content is not None:
         (tmp_path / "munge.key").write_bytes(content)
     site = with_trust(structs.replace(SITE, trust=None))
-    assert (site.trust, "slurm-tpu render" in site.key_error) == (None, True)
+    assert (site.trust, "slurm-tpu copy-key" in site.key_error) == (None, True)

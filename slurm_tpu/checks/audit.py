@@ -22,7 +22,7 @@ from slurm_tpu.slurm.render.settings import PROGRAM_KEYS, Setting, cluster_setti
 from slurm_tpu.slurm.render.target import Programs, SiteFiles, Target
 from slurm_tpu.slurm.site_conf import SiteConf, parse_lines
 
-_RENDER = "run `slurm-tpu render`, then restart slurmctld"
+_RENDER = "run `sudo slurm-tpu install`"
 _RESTART = "restart slurmctld"
 _PARTITION_KEYS = (
     *("Nodes", "MinNodes", "MaxNodes", "OverSubscribe", "ExclusiveUser", "LLN"),

@@ -79,7 +79,7 @@ def check_warm_start(config: Config, reconciling: bool) -> Iterator[Finding]:
         yield note(
             "keep_warm",
             "no reconciler is running, so warm slices will not start or end on time",
-            "run `slurm-tpu reconcile --watch` as a service",
+            "run `sudo slurm-tpu install`, which starts one",
         )
 
 
@@ -91,7 +91,7 @@ def _auth(auth: Auth) -> Iterator[Finding]:
             f"any job can use its host's service account to read {key} in Secret Manager, "
             "and so become any user",
             "remove auth, and the controller hands the key to each host on TCP port 818; then run "
-            "`slurm-tpu render`, wait for the rollout, delete the secret, and rotate the key",
+            "`sudo slurm-tpu install`, await the rollout, delete the secret, and rotate the key",
         )
 
 

@@ -90,7 +90,7 @@ def check_reconciler(config: Config, now: float) -> Finding:
     return warning(
         "reconciler",
         f"{when}; without it, static nodes stay down, and lost or leaked TPUs go unnoticed",
-        "run `slurm-tpu reconcile --watch` as a service, as in docs/setup.md",
+        "run `sudo slurm-tpu install`, which starts it as a service",
     )
 
 

@@ -142,7 +142,7 @@ def test_a_tpu_that_slurm_still_uses_is_kept_until_the_render(new_world, edited)
     edited_at = world.clock()
     world.advance(300)
     assert (serving(world), world.calls("DeleteNode")) == (10, [])
-    assert any("slurm-tpu render" in error for error in world.reconcile().errors)
+    assert any("slurm-tpu install" in error for error in world.reconcile().errors)
 
     world.render()
     kept = int(edited["node_count_static"] == 1)
@@ -179,7 +179,7 @@ def test_a_static_count_raised_with_no_render_creates_nothing_and_says_so(world)
     world.advance(300)
     assert world.calls("CreateNode") == []
     (error,) = world.reconcile().errors
-    assert "slurm-tpu render" in error
+    assert "slurm-tpu install" in error
     world.render()
     world.until(lambda: serving(world) == 4)
 

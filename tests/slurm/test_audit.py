@@ -38,9 +38,9 @@ def test_a_finished_installation_has_no_findings(installed):
 @pytest.mark.parametrize(
     ("name", "text", "finding"),
     [
-        ("slurm-tpu.conf", None, "missing or damaged -> run `slurm-tpu render`"),
+        ("slurm-tpu.conf", None, "missing or damaged -> run `sudo slurm-tpu install`"),
         ("slurm-tpu.conf", "#: folder {", "missing or damaged"),
-        ("slurm-tpu-submit.lua", None, ": slurm-tpu-submit.lua -> run `slurm-tpu render`"),
+        ("slurm-tpu-submit.lua", None, ": slurm-tpu-submit.lua -> run `sudo slurm-tpu install`"),
         ("slurm-tpu-submit.lua", "-- emptied", "stale render"),
         ("slurm.conf", "", "add as the last line: Include slurm-tpu.conf"),
         ("slurm.conf", "Include /etc/slurm/slurm-tpu.conf", "replace line 1"),

@@ -22,7 +22,7 @@ RELEASING = f"{PREFIX} releasing:"
 CLOSED = f"{PREFIX} closed:"
 # What sinfo shows for no Reason. Slurm 24.11 cannot erase a Reason, but it can be set to this.
 NO_REASON = "none"
-RENDER_AGAIN = "run `slurm-tpu render` and restart slurmctld"
+RENDER_AGAIN = "run `sudo slurm-tpu install`"
 
 _REASON_LIMIT = 400
 _SEPARATOR = " : "

@@ -64,7 +64,7 @@ def why_turn_away(program: Program, has_config: bool, config_error: str) -> str:
     """Returns what to tell Slurm of nodes that no slice has, or "" if a pass will release them."""
     if has_config and program is Program.SUSPEND:
         return ""
-    return config_error or "it has left the config; run `slurm-tpu render`"
+    return config_error or "it has left the config; run `sudo slurm-tpu install`"
 
 
 def turn_away(

@@ -12,6 +12,7 @@ from importlib import resources as package
 
 from slurm_tpu import share
 from slurm_tpu.checks.config import route_needs
+from slurm_tpu.checks.worker_needs import image_packages
 from slurm_tpu.config.model import THE_CONTROLLER, Api, Config, Egress, Nodeset
 from slurm_tpu.config.resources import region_of
 from slurm_tpu.slurm.client import SlurmClient
@@ -30,7 +31,7 @@ _HEAD = """\
 #   CONTROLLERS         their addresses as TPU hosts see them, joined by commas
 #   LOGIN_NODES         the addresses or ranges of any other machines on which users run srun
 #   BASE_IMAGE          the image with your own software, to which the Dockerfile adds Slurm
-#   PACKAGES            more packages for the image, if `slurm-tpu check` asks for any
+#   PACKAGES            packages to add to the image; by default those that slurm.conf needs
 #   DOCKERFILE          a copy of `slurm-tpu print dockerfile`, if this is not the controller"""
 _CONTROLLER_ROLES = {Api.TPU: "tpu.admin", Api.COMPUTE: "compute.instanceAdmin.v1"}
 _HIGH_PORTS = "1024-65535"
@@ -119,6 +120,7 @@ def _settings(config: Config, slurm: SlurmFacts, primary: str) -> Iterator[str]:
     yield f"CONTROLLER_ACCOUNT=${{CONTROLLER_ACCOUNT:-$({lookup})}}"
     yield f"CONTROLLERS=${{CONTROLLERS:-{shlex.quote(','.join(slurm.addresses))}}}"
     yield f"DOCKERFILE=${{DOCKERFILE:-{shlex.quote(str(share.DOCKERFILE))}}}"
+    yield f"PACKAGES=${{PACKAGES:-{shlex.quote(' '.join(image_packages(slurm.conf)))}}}"
     yield ': "${CONTROLLER_ACCOUNT:?set it, as no VM has the name of the controller}"'
     yield ': "${CONTROLLERS:?set it, as the controller cannot tell their addresses}"'
 
@@ -256,7 +258,7 @@ def _images(config: Config, release: str) -> Iterator[str]:
     arguments = (
         f"--build-arg=SLURM_VERSION={release}",
         "--build-arg=BASE_IMAGE",
-        "--build-arg=PACKAGES",
+        _Shell('--build-arg=PACKAGES="$PACKAGES"'),
     )
     for image in (nodeset.docker_image for nodeset in config.nodesets):
         found = _repository(image)

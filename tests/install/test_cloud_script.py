@@ -168,6 +168,13 @@ def test_nothing_is_granted_or_opened_while_the_controller_is_unknown(run, addre
     assert (done.status, done.grants(), done.rules()) == (1, set(), set())
 
 
+def test_the_image_gets_the_packages_that_slurm_conf_needs(run):
+    done = run(script_for(SIMPLE, "MpiDefault=pmix\nAcctGatherProfileType=hdf5"))
+    (build,) = done.having("build")
+    packages = flag(build, "build-arg").partition("PACKAGES=")[2].split()
+    assert set(packages) == {"libpmix-dev", "libhdf5-dev", "hdf5-helpers"}
+
+
 def test_a_failed_step_fails_the_script_but_not_the_other_steps(run):
     done = run(script_for(SIMPLE), FAIL="add-iam-policy-binding")
     assert done.status == 1

@@ -33,6 +33,7 @@ _UPGRADE_UNITS = ("apt-daily.timer", "apt-daily-upgrade.timer", "apt-daily-upgra
 _APT_ENV = ("DEBIAN_FRONTEND=noninteractive", "NEEDRESTART_SUSPEND=1")
 # An unattended upgrade may hold the lock just after boot.
 _APT = ("env", *_APT_ENV, "apt-get", "-qy", "-oDPkg::Lock::Timeout=240")
+_APT_PAUSES = (2, 4, 8, 16, 30, 60)  # seconds
 
 HUGE_PAGES_SWITCH = Path("/sys/kernel/mm/transparent_hugepage/enabled")
 _BEFORE_V5E = ("v2", "v3", "v4")
@@ -187,12 +188,22 @@ def stop_upgrades() -> None:
 
 
 def install_package(package: str) -> None:
-    with suppress(BootError):  # one dead source fails the update, but need not fail the install
-        run(*_APT, "update")
-    try:
-        run(*_APT, "install", "--no-install-recommends", package, timeout=360)
-    except BootError as error:
-        raise BootError(f"the TPU runtime lacks {package}, and apt failed: {error}") from error
+    """Updates apt's lists and installs a package, and repeats both for a while if that fails.
+
+    An update waits for no lock, so it fails at once beside another, as is common just after boot.
+    """
+    last_start = time.monotonic() + sum(_APT_PAUSES)  # with no route, one try takes this long
+
+    def attempt() -> None:
+        with suppress(BootError):  # one dead source fails the update, but need not fail the install
+            run(*_APT, "update")
+        try:
+            run(*_APT, "install", "--no-install-recommends", package, timeout=360)
+        except BootError as error:
+            kind = TransientError if time.monotonic() < last_start else BootError
+            raise kind(f"the TPU runtime lacks {package}, and apt failed: {error}") from error
+
+    retry(attempt, _APT_PAUSES)
 
 
 def turn_on_huge_pages(accelerator_type: str) -> None:

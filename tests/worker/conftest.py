@@ -100,7 +100,9 @@ def dev(monkeypatch, tmp_path_factory):
 def pauses(mocker):
     """Retries do not wait. Their pauses are listed here."""
     taken = []
-    mocker.patch.object(system, "time", mocker.Mock(sleep=taken.append))
+    mocker.patch.object(
+        system, "time", mocker.Mock(sleep=taken.append, monotonic=lambda: sum(taken))
+    )
     return taken
 
 

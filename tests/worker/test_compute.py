@@ -94,7 +94,7 @@ def test_an_image_with_docker_needs_no_route_out(boot, program):
     assert (boot(), apt()) == ((0, "done", ""), [])
 
 
-def test_a_failed_install_says_what_to_do(boot, program):
+def test_a_failed_install_says_what_to_do(boot, program, pauses):
     program("apt-get", "sys.exit('E: Unable to fetch some archives')")
     status, stage, error = boot()
     assert (status, stage, expiry.REGISTERED.exists()) == (1, "install", False)

@@ -1,4 +1,4 @@
-"""Turning the host's upgrades off. `systemctl` and `snap` are stand-ins, and apt-config is real."""
+"""Installing packages, and turning upgrades off. Of the host's programs, apt-config is real."""
 
 import subprocess
 
@@ -39,3 +39,35 @@ def test_a_running_upgrade_is_asked_to_stop_and_not_waited_for(name, asked):
         system.UPGRADE_PID.write_text(f"{process.pid}\n")
         stop_upgrades()
         assert process.communicate("\n")[0] == f"{asked}\n"
+
+
+@pytest.fixture
+def apt_with_locked_lists(program):
+    """Another process holds the lock on the lists for so many updates. They start empty."""
+    body = """
+updates = sum("update" in call for call in calls)
+if updates <= {locked}:
+    sys.exit("E: Could not get lock" if "update" in args else "E: Unable to locate package")
+"""
+    return lambda locked: program("apt-get", body.format(locked=locked))
+
+
+def test_an_install_outlasts_another_update_of_the_lists(apt_with_locked_lists, pauses):
+    calls = apt_with_locked_lists(2)
+    system.install_package("nfs-common")
+    assert (calls()[-1][-1], len(pauses)) == ("nfs-common", 2)
+
+
+def test_an_install_that_keeps_failing_gives_apts_words(apt_with_locked_lists, pauses):
+    apt_with_locked_lists(99)
+    with pytest.raises(system.BootError, match="Unable to locate"):
+        system.install_package("nfs-common")
+    assert 60 < sum(pauses) < 180
+
+
+def test_a_try_that_took_long_is_not_repeated(apt_with_locked_lists, pauses, monkeypatch):
+    calls = apt_with_locked_lists(99)
+    monkeypatch.setattr(system.time, "monotonic", lambda: 120 * len(calls()))
+    with pytest.raises(system.BootError):
+        system.install_package("nfs-common")
+    assert pauses == []

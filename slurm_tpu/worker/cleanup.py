@@ -42,7 +42,7 @@ from slurm_tpu.worker.system import (
 log = logging.getLogger(__name__)
 
 _FIRST_BOOT = ".first-boot"  # a file in USERS; any file that is older came with the boot disk
-_DOCKER_FILES = "/var/lib/docker"
+_IMAGE_STORES = ("/var/lib/docker", "/var/lib/containerd")
 _IN_MEMORY = ("tmpfs", "mqueue")
 # Each kind of System V object: the column of its id in /proc/sysvipc, and its option of ipcrm.
 _IPC = {"shm": ("shmid", "-m"), "sem": ("semid", "-s"), "msg": ("msqid", "-q")}
@@ -237,8 +237,8 @@ def _host_folders(container: Any, settings: Settings) -> list[Path]:
     def is_local(folder: Path) -> bool:
         if any(is_within(str(folder), place) for place in storage) or not folder.is_dir():
             return False
-        if is_within(_DOCKER_FILES, str(folder)):  # its layers have files of any uid
-            return False
+        if any(is_within(store, str(folder)) for store in _IMAGE_STORES):
+            return False  # the images' layers have files of any uid
         mount = next(mounts[up] for up in (folder, *folder.parents) if up in mounts)
         return mount.point == Path("/") or mount.fs_type in _IN_MEMORY
 

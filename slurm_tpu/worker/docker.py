@@ -141,13 +141,8 @@ def last_output(name: str) -> str:
 
 def read_file(image: str, binds: list[Bind], path: str) -> bytes:
     """Returns a file's content as a container with this image and these mounts would see it."""
-    with tempfile.TemporaryDirectory() as folder:
-        mounts = map(_mount_option, binds)
-        created = run("docker", "create", f"--label={_LABEL}", *mounts, "--", image, path).strip()
-        try:
-            run("docker", "cp", "--follow-link", f"{created}:{path}", f"{folder}/file")
-        finally:
-            remove([created])
+    with tempfile.TemporaryDirectory() as folder, _unstarted(image, *binds) as created:
+        run("docker", "cp", "--follow-link", f"{created}:{path}", f"{folder}/file")
         return Path(folder, "file").read_bytes()
 
 
@@ -161,19 +156,25 @@ def image_ids() -> list[str]:
     return run("docker", "image", "ls", "--all", "--quiet", "--no-trunc").split()
 
 
-def image_id_and_size(image: str) -> tuple[str, int]:
-    id_, size = run("docker", "image", "inspect", "--format={{.Id}} {{.Size}}", "--", image).split()
-    return id_, int(size)
+def image_id(image: str) -> str:
+    return run("docker", "image", "inspect", "--format={{.Id}}", "--", image).strip()
+
+
+def unpacked_size(image: str) -> int:
+    """Returns the bytes that an image's files take, which only a container of it can tell.
+
+    In the containerd store, the image's own Size is its compressed size, or the sum of both.
+    """
+    with _unstarted(image) as container:
+        inspect = ("docker", "container", "inspect", "--size", "--format={{.SizeRootFs}}")
+        return int(run(*inspect, container, timeout=PULL_TIMEOUT))
 
 
 def export(image: str, folder: Path) -> None:
     """Unpacks an image's files into `folder`, owned by root, without running any of them."""
-    created = run("docker", "create", f"--label={_LABEL}", "--", image, "none").strip()
-    try:
+    with _unstarted(image) as created:
         unpack = 'docker export "$1" | tar --extract --no-same-owner --directory "$2"'
         run("bash", "-o", "pipefail", "-c", unpack, "-", created, str(folder), timeout=PULL_TIMEOUT)
-    finally:
-        remove([created])
 
 
 def pull(image: str, scratch: Path) -> None:
@@ -202,6 +203,8 @@ def is_installed() -> bool:
 def install() -> None:
     try:
         install_package("docker.io")
+        if not is_installed():  # Debian has packed the client apart since its release 13
+            install_package("docker-cli")
     except BootError as error:
         fix = "give hosts a route to Ubuntu's mirrors, or a boot_image that has Docker"
         raise BootError(f"{fix}: {error}") from error
@@ -217,6 +220,17 @@ def await_daemon() -> None:
             raise TransientError(f"Docker does not answer: {error}") from error
 
     retry(ask, pauses=(0.2, 0.5, 1, 1, 2, 4, 8, 15, 30))
+
+
+@contextmanager
+def _unstarted(image: str, *binds: Bind) -> Iterator[str]:
+    """Yields the id of a container that never runs, through which an image's files are read."""
+    mounts = map(_mount_option, binds)
+    created = run("docker", "create", f"--label={_LABEL}", *mounts, "--", image, "none").strip()
+    try:
+        yield created
+    finally:
+        remove([created])
 
 
 def _mount_option(bind: Bind) -> str:
@@ -252,7 +266,7 @@ def _login(registry: str, folder: Path) -> list[str]:
 
 def _is_here(image: str) -> bool:
     try:
-        run("docker", "image", "inspect", "--format={{.Id}}", "--", image)
+        image_id(image)
     except BootError:
         return False
     return True

@@ -156,13 +156,14 @@ class ImageStore:
         self._make_room(0, spared=image)
         before = docker.image_ids()
         docker.pull(image, RUN_DIR)
-        id_, size = docker.image_id_and_size(image)
+        id_ = docker.image_id(image)
         home = self.folder / id_[len(_ID_PREFIX) :]
         home.mkdir(exist_ok=True)
         home.touch()
         if id_ not in before:
             (home / "pulled").touch()
         if not (home / "root").exists():
+            size = docker.unpacked_size(id_)
             self._make_room(size, spared=id_)
             _require_room(self.folder, image, size)
             _unpack(id_, home)
@@ -170,7 +171,7 @@ class ImageStore:
 
     def _folder_of(self, image: str) -> Path | None:
         try:
-            return self.folder / docker.image_id_and_size(image)[0][len(_ID_PREFIX) :]
+            return self.folder / docker.image_id(image)[len(_ID_PREFIX) :]
         except BootError:
             return None
 

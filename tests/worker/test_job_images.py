@@ -15,7 +15,8 @@ from slurm_tpu.worker import containers, job_images
 from slurm_tpu.worker.job_images import ImageStore
 from slurm_tpu.worker.system import BootError
 
-# An image's id is its name. It takes 20 units of the disk, and Docker keeps a file for it.
+# An image's id is its name, and Docker keeps a file for it. Its files take 20 units of the disk,
+# and its Size is the compressed 7, as in the containerd store.
 DOCKER = """
 from pathlib import Path
 held, name = Path({held!r}), args[-1].removeprefix("sha256:")
@@ -26,7 +27,10 @@ if args[0] == "pull":
 elif args[:2] == ["image", "ls"]:
     print(*(f"sha256:{{each.name}}" for each in held.iterdir()))
 elif args[:2] == ["image", "inspect"]:
-    print(f"sha256:{{name}} 20") if (held / name).exists() else sys.exit("No such image")
+    said = args[2][9:].replace("{{{{.Id}}}}", f"sha256:{{name}}").replace("{{{{.Size}}}}", "7")
+    print(said) if (held / name).exists() else sys.exit("No such image")
+elif args[:3] == ["container", "inspect", "--size"]:
+    print(20)
 elif args[:2] == ["image", "rm"]:
     (held / name).unlink()
 elif args[0] == "create":

@@ -157,13 +157,14 @@ class _Boot:
             log.info("slurmd is already running: leaving it alone")
             return
         system.turn_on_huge_pages(settings.tpu.accelerator_type)
+        controllers = containers.missing_controllers(settings.slurm)
+        settings = storage.with_server_addresses(settings, controllers)
         with link.awaiting(settings.link, _delivery_file()) as delivery:
             self._prepare(settings, host, delivery)
             settings = delivery.result().added_to(settings)
             self.stage = Stage.CHIPS
             chips.await_all(settings.tpu.chips)
             host = replace(host, devices=metadata.find_devices())
-            controllers = containers.missing_controllers(settings.slurm)
             containers.write_shared_files(host, PRIVATE_DIR, controllers)
             self._start_services(settings, host)
             self._start_slurmd(

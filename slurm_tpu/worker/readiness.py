@@ -39,8 +39,8 @@ _HARMLESS = "specified more than once"  # Slurm says this of each key that our I
 _TIME_STAMP = re.compile(r"^\[[^]]*] ", re.MULTILINE)
 
 _NO_CONFIGURATION = (
-    "the controller gave no configuration: check the {auth} key, slurm.controller, the firewall "
-    "and the image's Slurm version"
+    "the controller gave no configuration: check the {auth} key, the controller's address, the "
+    "firewall and the image's Slurm version"
 )
 # Errors in slurmd's log that end the boot at once, each with advice for the admin.
 _FATAL = {
@@ -120,8 +120,8 @@ def controller_routes(slurm: Slurm, added: dict[str, str]) -> Routes:
     `added` has the addresses of the names that this host cannot resolve.
     """
     written = {
-        "slurm.controller": slurm.endpoints,
         "SlurmctldHost": [(name, slurm.port) for name in slurm.names],
+        "slurm.controller": slurm.endpoints,
     }
     return {
         setting: [(added.get(host, host), port) for host, port in places]

@@ -31,7 +31,9 @@ _VERSION_OPTION = re.compile(r"(?:vers=|nfsvers=|v)([0-9.]+)")
 _CLIENT_OPTION = re.compile(r"lock|sec=.*krb5.*|xprtsec=m?tls")
 # These options are for mount.nfs itself, and not for the kernel.
 _MOUNT_NFS_OPTION = re.compile(r"bg|fg|retry=.*")
-_REFUSED = re.compile("denied|No such file|does not exist", re.IGNORECASE)
+# Through the kernel's newer interface, mount says the same of a missing export and a wrong version.
+_PLAIN_MOUNT = ("env", "LIBMOUNT_FORCE_MOUNT2=always", "mount")
+_REFUSED = re.compile("denied|No such file|does not exist|cannot mount .* read-only", re.IGNORECASE)
 
 DISKS = Path("/dev/disk/by-id")
 # The static programs of gcsfuse, at the paths where its package puts them.
@@ -61,6 +63,20 @@ def mount_all(settings: Settings, run_dir: Path, from_image: Callable[[str], byt
         except (BootError, OSError) as error:
             raise BootError(f"cannot mount {volume.path}: {error}") from error
         write(mounted, b"", 0o600)
+
+
+def with_server_addresses(settings: Settings, addresses: dict[str, str]) -> Settings:
+    """Returns the settings with an address for each share's server whose name does not resolve."""
+
+    def at_address(share: Share) -> Share:
+        server, _, export = share.source.partition(":/")
+        if not (address := addresses.get(server)):
+            return share
+        return replace(
+            share, source=f"[{address}]:/{export}" if ":" in address else f"{address}:/{export}"
+        )
+
+    return replace(settings, shares=list(map(at_address, settings.shares)))
 
 
 def needs_client(fs_type: str, options: str) -> bool:
@@ -148,7 +164,7 @@ def _server_address(source: str) -> str:
 
 def _mount_nfs(source: str, place: str, version: str, options: list[str]) -> None:
     words = ",".join([f"vers={version}", *options])
-    run("mount", "-t", "nfs", "-o", words, "--", source, place, timeout=_NFS_TIMEOUT)
+    run(*_PLAIN_MOUNT, "-t", "nfs", "-o", words, "--", source, place, timeout=_NFS_TIMEOUT)
     log.info("the kernel mounted %s on %s with %s", source, place, words)
 
 

@@ -4,6 +4,7 @@ import pytest
 
 from slurm_tpu.core.model.site import Controller
 from slurm_tpu.worker.containers import missing_controllers
+from slurm_tpu.worker.storage import with_server_addresses
 
 DNS = {"known": "10.0.0.7", "front": "10.0.0.8", "myself": "127.0.1.1"}
 
@@ -39,3 +40,15 @@ def test_a_name_that_does_not_resolve_gets_the_best_address_known(
     site = {"controllers": tuple(Controller(*pair) for pair in on_the_controller.items())}
     settings = make_settings(top={"slurm": {"controller": configured}}, site=site)
     assert missing_controllers(settings.slurm) == added
+
+
+@pytest.mark.parametrize(
+    ("address", "server"), [("10.0.0.3", "10.0.0.3"), ("fd00::1", "[fd00::1]")]
+)
+def test_a_share_of_a_controller_whose_name_does_not_resolve(make_settings, address, server):
+    shares = [
+        {"server_ip": name, "remote_mount": "/export", "local_mount": f"/{number}"}
+        for number, name in enumerate(("$controller", "filer"))
+    ]
+    settings = with_server_addresses(make_settings(network_storage=shares), {"ctl": address})
+    assert [share.source for share in settings.shares] == [f"{server}:/export", "filer:/export"]

@@ -65,7 +65,7 @@ def test_a_failed_mount_gives_its_cause_and_is_tried_next_time(
 
 
 @pytest.fixture
-def without_client(make_settings, program, mocker, tmp_path):
+def without_client(make_settings, program, mocker, tmp_path, pauses):
     """Gives the options of the one mount that is left, and the packages that were installed."""
     mocker.patch("shutil.which", return_value=None)
     table = tmp_path / "mount-table"
@@ -116,9 +116,10 @@ def test_nfs_3_is_not_mounted_with_local_locks_for_lack_of_a_route(without_clien
     assert not (tmp_path / "mount-table").exists()
 
 
-def test_a_servers_refusal_is_not_hidden_behind_apt(without_client):
-    with pytest.raises(BootError, match=r"cannot mount .*: permission denied"):
-        without_client([], otherwise="permission denied")
+@pytest.mark.parametrize("said", ["permission denied", "cannot mount 10.0.0.9:/a read-only"])
+def test_a_servers_refusal_is_not_hidden_behind_apt(without_client, said):
+    with pytest.raises(BootError, match=f"cannot mount .*: {said}"):
+        without_client([], otherwise=said)
 
 
 def test_a_missing_gcsfuse_is_taken_from_the_image(make_settings, mounts, mocker, tmp_path):

@@ -87,6 +87,7 @@ PRIVATE = "/run/slurm-tpu"  # the agent's private folder, which only root can en
 NOTICES = "/run/slurm-tpu-notices"  # preemption notices, which any user can read
 JOBS = "/run/slurm-tpu-jobs"  # a folder for each job, where jobs may have their own images
 USERS = "/run/slurm-tpu-users"  # a file for each uid whose jobs may have left files on the host
+JOB_RECORD = f"{USERS}/.job-"  # before a job's id; holds its restart count, until its Epilog
 CLAIMS = "/run/slurm-tpu-chips"  # on a shared host, which job has each chip
 PATH_FILE = "/run/slurm/path"  # holds the PATH for hooks, because Slurm gives them none
 SLURM_CONF = "/run/slurm/conf/slurm.conf"  # exists once slurmd has fetched its configuration

@@ -1,5 +1,7 @@
 """What goes wrong on a real cluster, with real signals, while `reconcile --watch` runs."""
 
+import re
+
 import pytest
 
 from tests.support import scenes
@@ -38,6 +40,30 @@ def test_a_preempted_job_runs_again_unaided(sandbox):
         "GONE",
         *MADE_ONCE,
     ]
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(
+    ("host", "option", "end", "output"),
+    [
+        ("lab-spot-0", "--requeue", "COMPLETED", ["run 0", "run 1"]),
+        ("lab-spot-1", "--requeue", "COMPLETED", ["run 0", "run 1"]),
+        ("lab-spot-0", "--no-requeue", "CANCELLED", ["run 0"]),
+    ],
+)
+def test_a_job_that_dies_with_a_container_does_not_stay_running(sandbox, host, option, end, output):
+    script = (
+        'srun true; echo "run ${SLURM_RESTART_COUNT:=0}"; [ $SLURM_RESTART_COUNT = 1 ] || sleep 600'
+    )
+    job = sbatch(sandbox, script, "-pspot", option)
+    until(lambda: scenes.job_output(sandbox, job), "the first run")
+    before = settled_history(sandbox, "lab-spot-0")
+
+    sandbox.host(host).run("docker", "restart", "--time=0", "slurmd")
+
+    scenes.await_job(sandbox, job, end)
+    assert re.findall("run .", scenes.job_output(sandbox, job)) == output
+    assert history(sandbox, "lab-spot-0") == before
 
 
 def test_a_static_node_comes_up_stays_up_and_is_replaced(sandbox):

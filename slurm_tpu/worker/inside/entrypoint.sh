@@ -211,6 +211,7 @@ fi
 link_commands
 link_plugins
 make_scratch_folders
+$kit/lost_jobs.sh
 cap_log &
 await_notice &
 $kit/deadline.sh &

@@ -107,7 +107,7 @@ host_is_clean() {
 
 # sbcast can leave a file on a host where no task, and so no Prolog, has run.
 echo >"@USERS@/$SLURM_JOB_UID" || exit 1
-rm -rf "@JOBS@/$SLURM_JOB_ID"
+rm -rf "@JOBS@/$SLURM_JOB_ID" "@JOB_RECORD@$SLURM_JOB_ID"
 @KIT@/site_account.sh release
 @KIT@/earlier_output.sh forget
 if has_one_chip "$SLURM_JOB_ID"; then

@@ -160,6 +160,7 @@ if ! { echo >"@USERS@/$SLURM_JOB_UID" && clean_up_after_others; }; then
     exit 1
 fi
 [ ! -e /run/slurm/unclean ] || rm -f /run/slurm/unclean
+echo "${SLURM_JOB_RESTART_COUNT:-0}" >"@JOB_RECORD@$SLURM_JOB_ID"
 : >$job
 : >$slices
 rm -rf @NOTICES@/@RELAYED_NOTICE@ # it was for the last job

@@ -247,7 +247,8 @@ class Cluster:
         self.make_folder(self.home / USER, USER)
         self.write("cgroup.conf", "")
         write_file(self.munge_key, secrets.token_bytes(128), 0o400)
-        known = {namespace.CONTROLLER_NAME: namespace.CONTROLLER_ADDRESS}
+        names = (namespace.CONTROLLER_NAME, namespace.REGISTRY_NAME)
+        known = dict.fromkeys(names, namespace.CONTROLLER_ADDRESS)
         for name, content in (namespace.resolver_files(known) | account_files(UIDS)).items():
             write_file(self.folder / "system" / name, content)
         (self.folder / "system/slurm").mkdir()

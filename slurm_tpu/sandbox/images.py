@@ -13,8 +13,8 @@ from slurm_tpu.sandbox import libtpu, namespace, suites
 from slurm_tpu.sandbox.cluster import Cluster, account_files
 from slurm_tpu.sandbox.namespace import SYSTEM_PATH, await_daemon, write_file
 
-REGISTRY_HOST, _PORT = "registry.internal", 5000
-REGISTRY = f"{REGISTRY_HOST}:{_PORT}"
+_PORT = 5000
+REGISTRY = f"{namespace.REGISTRY_NAME}:{_PORT}"
 WORKER_IMAGE = f"{REGISTRY}/worker"
 IMAGE_SLURM_UID = 981  # not the controller's, as in an image that was built elsewhere
 

@@ -109,10 +109,10 @@ class Machines:
         (self._folder / "without-docker/bin/docker").symlink_to("/run/installed/docker")
 
     def boot(self, host: BootedVm) -> None:
-        disk, node = self._disk(host), _node_name(host)
+        disk, node = self._disk(host), node_name(host)
         if not disk.exists():
             self._format(disk, host)
-        known = {host.hostname: host.address, images.REGISTRY_HOST: namespace.CONTROLLER_ADDRESS}
+        known = {host.hostname: host.address, namespace.REGISTRY_NAME: namespace.CONTROLLER_ADDRESS}
         known |= dict(host.peers)
         for name, content in namespace.resolver_files(known).items():
             write_file(disk / "etc" / name, content)
@@ -134,7 +134,7 @@ class Machines:
         machine.spawn("sh", "-c", _INIT, "sh", *options, log=log)
 
     def halt(self, host: BootedVm) -> None:
-        pid_file(self._folder, _node_name(host)).unlink(missing_ok=True)
+        pid_file(self._folder, node_name(host)).unlink(missing_ok=True)
         if machine := self._running.pop(host.id, None):
             self._pids.pop(host.address, None)
             machine.close()
@@ -166,7 +166,7 @@ def pid_file(folder: Path, node: str) -> Path:
     return folder / "running" / node
 
 
-def _node_name(host: BootedVm) -> str:
+def node_name(host: BootedVm) -> str:
     prefix, _, first = host.tpu.rpartition("-")
     if not first.isdigit():
         return f"{host.tpu}-w-{host.worker}"

@@ -37,11 +37,12 @@ UNSHARE = (
 )
 
 CONTROLLER_NAME = "ctl"
+REGISTRY_NAME = "registry.internal"  # another name of the controller
 CONTROLLER_ADDRESS = "10.0.0.1"
 PLACEHOLDER_ADDRESS = "10.0.0.254"  # on the bridge's network, and never assigned
 FIRST_NODE_ADDRESS = ipaddress.IPv4Address("10.0.1.1")
 _PREFIX_LENGTH = 8
-_BRIDGE = "sandbox0"
+BRIDGE = "sandbox0"
 _CLONE_NEWNET = 0x40000000
 
 
@@ -213,9 +214,9 @@ def make_bridge(controller: CommandRunner) -> None:
     _ip(
         controller,
         "link set lo up",
-        f"link add {_BRIDGE} address {_mac(CONTROLLER_ADDRESS)} type bridge",
-        f"address add {CONTROLLER_ADDRESS}/{_PREFIX_LENGTH} dev {_BRIDGE}",
-        f"link set {_BRIDGE} up",
+        f"link add {BRIDGE} address {mac(CONTROLLER_ADDRESS)} type bridge",
+        f"address add {CONTROLLER_ADDRESS}/{_PREFIX_LENGTH} dev {BRIDGE}",
+        f"link set {BRIDGE} up",
     )
 
 
@@ -224,8 +225,8 @@ def plug_in(controller: CommandRunner, machine: Namespace, address: str) -> None
     port = f"port{secrets.token_hex(4)}"
     _ip(
         controller,
-        f"link add {port} type veth peer name eth0 address {_mac(address)} netns {machine.pid}",
-        f"link set {port} master {_BRIDGE} up",
+        f"link add {port} type veth peer name eth0 address {mac(address)} netns {machine.pid}",
+        f"link set {port} master {BRIDGE} up",
     )
     _ip(
         machine,
@@ -294,7 +295,7 @@ def expose(
         runner.bind(scratch / str(index), folder)
 
 
-def _mac(address: str) -> str:
+def mac(address: str) -> str:
     """Returns a MAC address made from the IP address, so that ARP entries survive a reboot."""
     return "42:01:" + ipaddress.IPv4Address(address).packed.hex(":")
 

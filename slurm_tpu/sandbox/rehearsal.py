@@ -12,7 +12,6 @@ from slurm_tpu.config.document import ProblemList, parse_document, read_file
 from slurm_tpu.config.load import load_config, parse_config
 from slurm_tpu.config.model import Config, Nodeset, Reservation, Tier
 from slurm_tpu.sandbox import namespace
-from slurm_tpu.sandbox.cluster import CONTROLLER
 from slurm_tpu.sandbox.images import REGISTRY, WORKER_IMAGE
 
 Document = dict[str, Any]
@@ -24,6 +23,9 @@ DEFAULT: Document = {
     "cluster_name": "lab",
     "project_id": "sandbox",
     "tpu": True,
+    "network_storage": [
+        {"server_ip": "$controller", "remote_mount": "/home", "local_mount": "/home"}
+    ],
     "timeouts": {
         "suspend_time": 30,
         "resume_timeout": 300,
@@ -56,14 +58,13 @@ DEFAULT: Document = {
 _SANDBOX_SETTINGS: Document = {
     "state_dir": "/var/spool/slurm-tpu",
     "log_dir": "/var/log/slurm-tpu",
-    "slurm": {"controller": CONTROLLER, "placeholder_address": namespace.PLACEHOLDER_ADDRESS},
+    "slurm": {"placeholder_address": namespace.PLACEHOLDER_ADDRESS},
     "endpoints": {
         "tpu_grpc": f"{namespace.CONTROLLER_ADDRESS}:{GRPC_PORT}",
         **dict.fromkeys(("tpu_rest", "compute", "secret_manager"), REST_URL),
         "insecure": True,
     },
 }
-_HOME = {"server_ip": "$controller", "remote_mount": "/home", "local_mount": "/home"}
 
 
 def read(path: Path) -> Document:
@@ -72,21 +73,24 @@ def read(path: Path) -> Document:
     return dict(parse_document(read_file(path), ProblemList(str(path))).plain())
 
 
-def adapt(original: Document) -> tuple[Document, list[str]]:
-    """Returns the config to run, and a note on each setting that the sandbox cannot try."""
+def relocate(original: Document) -> tuple[Document, list[str]]:
+    """Returns the config with the sandbox's controller and cloud, and a note on what that drops."""
     document = copy.deepcopy(original) | _SANDBOX_SETTINGS
     document.pop("metrics_file", None)
     slurm = original["slurm"] if isinstance(original.get("slurm"), dict) else {}
     if "topology" in slurm:
         document["slurm"] = document["slurm"] | {"topology": slurm["topology"]}
+    billing = slurm.get("billing")
+    return document, ["slurm.billing is left out, as no slurmdbd runs here"] if billing else []
+
+
+def adapt(original: Document) -> tuple[Document, list[str]]:
+    """Returns the config to run on hosts made of namespaces, and a note on what they cannot try."""
+    document, notes = relocate(original)
     resolved = parse_config(json.dumps(document), "the sandbox's config").nodesets
     written = document.get("nodesets") or document.get("nodeset_tpu") or []
-    billing = slurm.get("billing")
-    notes = ["slurm.billing is left out, as no slurmdbd runs here"] if billing else []
     for section, nodeset in zip(_items(written), resolved, strict=True):
         _fit_container(section)
-        if all(share.local_mount != "/home" for share in nodeset.network_storage):
-            section["network_storage"] = [*_items(section.get("network_storage")), _HOME]
         notes += [f"{nodeset.name}: {note}" for note in _leave_out(section, nodeset)]
     return document, notes
 
@@ -135,12 +139,20 @@ def _leave_out(section: Document, nodeset: Nodeset) -> Iterator[str]:
     if foreign := [each.name for each in nodeset.services if not _is_local(each.image)]:
         del section["services"]
         yield f"no service runs, as the image of {', '.join(foreign)} cannot be pulled"
-    if any(disk.mount for disk in nodeset.data_disks):
+    if mounted := [disk for disk in nodeset.data_disks if disk.mount]:
         section["data_disks"] = [
             {"name": disk.source, "read_only": disk.read_only, "mount": "none"}
             for disk in nodeset.data_disks
         ]
-        yield "data disks are attached but not mounted"
+        section["network_storage"] = _items(section.get("network_storage")) + [
+            {
+                "server_ip": "$controller",
+                "remote_mount": f"/{disk.source}",
+                "local_mount": disk.mount,
+            }
+            for disk in mounted
+        ]
+        yield "empty shares stand in for the data disks"
 
 
 def _is_local(image: str) -> bool:

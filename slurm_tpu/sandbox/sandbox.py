@@ -14,7 +14,7 @@ import yaml
 from slurm_tpu.config.load import load_config
 from slurm_tpu.config.model import Config
 from slurm_tpu.errors import UsageError
-from slurm_tpu.sandbox import machines, namespace, rehearsal, site, suites
+from slurm_tpu.sandbox import machines, namespace, rehearsal, site, storage, suites
 from slurm_tpu.sandbox.cluster import UIDS, Cluster, require_programs
 from slurm_tpu.sandbox.emulator.controls import Control
 from slurm_tpu.sandbox.images import Registry
@@ -45,6 +45,8 @@ class Sandbox(Cluster):
 
     config: Config
     notes: list[str]  # the config's settings that the sandbox cannot try
+    hosts = f"{machines.__name__}:Machines"  # what boots the emulator's VMs
+    adapt = staticmethod(rehearsal.adapt)
 
     def __init__(
         self,
@@ -77,11 +79,10 @@ class Sandbox(Cluster):
             for name, text in {**site_files, **files}.items():
                 self.write(name, text, 0o755 if text.startswith("#!") else 0o644)
             self.registry = Registry(self, uses_munge)
-            self.registry.add_image("worker")
             self._render(programs)
             await_daemon(emulator, self._emulator_is_up, self.log / "emulator.log")
             self._prepare_cloud()
-            self._prepare_hosts()
+            self.prepare_hosts()
             self.start_slurmctld()
             self.start_slurmd(site.CPU_NODE, address=site.CPU_ADDRESS)
             if reconciler:
@@ -107,6 +108,11 @@ class Sandbox(Cluster):
         self.controller.spawn("slurm-tpu", "reconcile", "--watch", user="slurm", log=log)
         wait_for((self.spool / "slurm-tpu/heartbeat").exists, "the reconciler's first pass")
 
+    def prepare_hosts(self) -> None:
+        """Provides what hosts need to boot: the worker image, and the files on their storage."""
+        self.registry.add_image("worker")
+        storage.fill(self.folder, self.config, self.munge_key.read_bytes())
+
     def _spawn_emulator(self) -> subprocess.Popen[bytes]:
         return self.controller.spawn(
             *(sys.executable, "-m", "slurm_tpu.sandbox.emulator"),
@@ -115,7 +121,7 @@ class Sandbox(Cluster):
             f"--rest-port={rehearsal.REST_PORT}",
             f"--metadata-port={machines.METADATA_PORT}",
             f"--addresses={_HOST_ADDRESSES}",
-            f"--hosts={machines.__name__}:Machines",
+            f"--hosts={self.hosts}",
             f"--hosts-arg={self.folder}",
             log=self.log / "emulator.log",
         )
@@ -131,7 +137,7 @@ class Sandbox(Cluster):
         self.render(*([f"--programs={programs}"] if programs else []))
 
     def _configure(self, config: rehearsal.Document) -> None:
-        document, self.notes = rehearsal.adapt(config)
+        document, self.notes = self.adapt(config)
         unshared = json.loads(json.dumps(document))  # or the YAML would be full of anchors
         path = self.write("slurm-tpu.yaml", yaml.safe_dump(unshared, sort_keys=False))
         self.config = load_config(path)
@@ -162,26 +168,6 @@ class Sandbox(Cluster):
             )
         for image in {nodeset.boot_image for nodeset in self.config.nodesets} - {""}:
             self.cloud.add_image(image)
-
-    def _prepare_hosts(self) -> None:
-        """Makes the key file, and the folders that containers mount."""
-        key, auth = self.munge_key.read_bytes(), self.config.auth
-        for nodeset in self.config.nodesets:
-            shares = {each.local_mount: each.remote_mount for each in nodeset.network_storage}
-            if auth.key_file:
-                write_file(self._on_hosts(auth.key_file, shares), key, 0o400)
-            for mount in nodeset.container.mounts:
-                if not (source := self._on_hosts(mount.source, shares)).exists():
-                    source.mkdir(parents=True)
-
-    def _on_hosts(self, path: str, shares: dict[str, str]) -> Path:
-        """Returns where to put a file so that hosts find it at `path`."""
-        for local in sorted(shares, reverse=True):
-            if Path(path).is_relative_to(local):
-                export = Path(shares[local].removeprefix("gs://").lstrip("/"))
-                top = self.folder if export.parts[:1] == ("home",) else self.folder / "exports"
-                return top / export / Path(path).relative_to(local)
-        return self.folder / "skeleton" / path.lstrip("/")
 
 
 class OutsideControl(Control):

@@ -4,8 +4,7 @@ import json
 
 import pytest
 
-from slurm_tpu.sandbox import namespace
-from slurm_tpu.sandbox.images import REGISTRY_HOST, WORKER_IMAGE
+from slurm_tpu.sandbox.images import WORKER_IMAGE
 from tests.support import scenes
 from tests.support.scenes import nodeset
 
@@ -21,8 +20,6 @@ def errors(sandbox, name):
 def test_each_fault_is_named_with_its_own_fix(new_sandbox):
     nodesets = nodeset("bare", docker_image=f"{WORKER_IMAGE}-bare"), nodeset("full")
     with new_sandbox(scenes.config(*nodesets, timeouts={"suspend_timeout": 10})) as sandbox:
-        name = f"{namespace.CONTROLLER_ADDRESS} {REGISTRY_HOST}\n"
-        sandbox.run("tee", "-a", "/etc/hosts", stdin=name)
         assert errors(sandbox, "bare")[0].startswith(f"there is no image {WORKER_IMAGE}-bare")
         assert sandbox.cloud.transitions() == []
 

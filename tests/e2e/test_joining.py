@@ -37,6 +37,7 @@ def sandbox(new_sandbox):
         auth={"munge_key_secret": SECRET},
     )
     with new_sandbox(config, files=FILES) as sandbox:
+        (sandbox.folder / "skeleton/etc/slurm/far").mkdir(parents=True)
         yield sandbox
 
 

@@ -5,9 +5,9 @@ import json
 import pytest
 
 from slurm_tpu.checks.images import VERSION_LABEL
-from slurm_tpu.sandbox import namespace, suites
+from slurm_tpu.sandbox import suites
 from slurm_tpu.sandbox.cluster import ACCOUNTING_CONF
-from slurm_tpu.sandbox.images import REGISTRY, REGISTRY_HOST, WORKER_IMAGE
+from slurm_tpu.sandbox.images import REGISTRY, WORKER_IMAGE
 from tests.e2e import guides
 from tests.install.controller import Uninstalled
 from tests.support import scenes
@@ -74,8 +74,6 @@ def use_new_image(document):
 def test_a_job_runs_through_the_upgrade_and_every_tpu_gets_the_new_image(slurm_suite):
     config = scenes.config(nodeset("busy"), nodeset("solo"), timeouts={"suspend_timeout": 10})
     with WithAccounting(config, slurm_suite, slurm_conf=ACCOUNTING_CONF) as sandbox:
-        name = f"{namespace.CONTROLLER_ADDRESS} {REGISTRY_HOST}\n"
-        sandbox.run("tee", "-a", "/etc/hosts", stdin=name)
         label(sandbox, "latest")
         guides.first_install(sandbox)
         job = guides.start_long_job(sandbox, "busy")

@@ -27,8 +27,23 @@ nodesets:
     docker_image: us-docker.pkg.dev/real-project/slurm/worker:1
     capacity: [{kind: reservation, reservation: projects/owner/reservations/big}]
     data_disks: [corpus]
-    container: {mounts: [/scratch]}
+    container: {mounts: ['/mnt/disks/corpus/tmp:/scratch']}
     services: [{name: serve, image: vllm/vllm-tpu}]
+"""
+
+UNSHARED_CONFIG = """\
+cluster_name: prod
+project_id: real-project
+tpu: true
+slurm: {controller: ctl.example.internal}
+auth: {munge_key_file: /keys/munge.key}
+nodesets:
+  keyless: &one
+    {zone: us-east5-b, node_type: v6e-8, node_count_dynamic_max: 1, docker_image: worker}
+  keyed: &keyed
+    <<: *one
+    network_storage: [{server_ip: filer, remote_mount: /keys, local_mount: /keys}]
+  scratch: {<<: *keyed, container: {mounts: [/scratch]}}
 """
 
 
@@ -48,6 +63,22 @@ def test_a_production_config_is_rehearsed_and_what_is_left_out_is_said(tmp_path)
     assert result.returncode == 7
     for left_out in ("slurm/worker:1", "serve", "data disks"):
         assert left_out in result.stderr
+
+
+@pytest.mark.slurm
+@pytest.mark.long
+def test_a_rehearsal_fails_where_production_would(tmp_path):
+    (tmp_path / "prod.yaml").write_text(UNSHARED_CONFIG)
+    script = """
+    sbatch -p keyed --wrap true 2>/dev/null; echo "no share for its output: $?"
+    for name in keyed keyless scratch; do srun -p $name true; echo "$name: $?"; done
+    """
+    result = in_sandbox(script, "--config", tmp_path / "prod.yaml")
+    assert result.stdout.splitlines() == [
+        *("no share for its output: 1", "keyed: 0", "keyless: 1", "scratch: 1")
+    ], result.stderr
+    assert "/keys/munge.key" in result.stderr
+    assert "/scratch" in result.stderr
 
 
 @pytest.mark.slurm

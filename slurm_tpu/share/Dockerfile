@@ -53,9 +53,12 @@ ARG PACKAGES
 # libjwt's package has another number in each release of Debian and Ubuntu.
 RUN apt-get update && DEBIAN_FRONTEND=noninteractive apt-get install -y --no-install-recommends \
     libdbus-1-3 libhwloc15 libjson-c5 '^libjwt[0-9]+$' liblua5.3-0 liblz4-1 libnuma1 libyaml-0-2 \
-    munge xauth ${PACKAGES} \
+    mount munge xauth ${PACKAGES} \
     && rm -rf /var/lib/apt/lists/* /etc/munge/munge.key
 COPY --from=build /staged/usr/local/bin /usr/local/bin
 COPY --from=build /staged/usr/local/lib /usr/local/lib
 COPY --from=build /staged/usr/local/sbin/slurmd /staged/usr/local/sbin/slurmstepd /usr/local/sbin/
 RUN ldconfig && /usr/local/sbin/slurmd -V
+# `slurm-tpu check` reads this from the registry, to compare it with the controller's version.
+ARG SLURM_VERSION
+LABEL slurm-tpu.slurm-version=${SLURM_VERSION}

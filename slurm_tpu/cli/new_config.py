@@ -15,7 +15,7 @@ def add_output_options(parser: argparse.ArgumentParser) -> None:
 def write_config(text: str, args: argparse.Namespace) -> None:
     write_text(text, args)
     if args.out:
-        output.warn(f"wrote {args.out}; next: slurm-tpu check --offline --config {args.out}")
+        output.warn(f"wrote {args.out}; read it, and then run `sudo slurm-tpu install`")
     elif args.config:
         output.warn(f"{args.config} was not written: it is --out that names the new file")
 

@@ -13,7 +13,7 @@ from slurm_tpu.config.model import Accelerator, Api
 from slurm_tpu.errors import UsageError
 
 _TEMPLATE = """\
-# After each change, run `slurm-tpu check`, then `slurm-tpu render`.
+# After each change, run `sudo slurm-tpu install`.
 
 # Nodes are named CLUSTER-NODESET-INDEX.
 cluster_name: {cluster_name}
@@ -27,7 +27,7 @@ network_storage:
 {shares}{pools}
 nodesets:
   # Each nodeset is a partition of the same name. Its hosts, and so its jobs, act as the service
-  # account {account}, which must exist.
+  # account {account}, which the script that `install` prints will make.
 {nodesets}"""
 _CONTROLLER = """\
   # Where workers reach slurmctld, in place of the address in slurm.conf.
@@ -64,6 +64,8 @@ _NODESET = """\
     node_count_dynamic_max: {node_count}
     # Any image with slurmd and munged, of a Slurm version that the controller accepts.
     docker_image: {image}
+    # Firewall rules know the hosts by this tag. Without one, they apply to the whole subnetwork.
+    tags: [slurm-tpu]
 {advice}
     capacity: [{capacity}]
 """

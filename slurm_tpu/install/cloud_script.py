@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
 from importlib import resources as package
+from pathlib import Path
 
 from slurm_tpu import share
 from slurm_tpu.checks.config import route_needs
@@ -34,7 +35,7 @@ _HEAD = """\
 #   PACKAGES            packages to add to the image; by default those that slurm.conf needs
 #   DOCKERFILE          a copy of `slurm-tpu print dockerfile`, if this is not the controller"""
 _CONTROLLER_ROLES = {Api.TPU: "tpu.admin", Api.COMPUTE: "compute.instanceAdmin.v1"}
-_HIGH_PORTS = "1024-65535"
+_LOCAL_PORTS = Path("/proc/sys/net/ipv4/ip_local_port_range")
 _NFS_PORT = "2049"
 _UNCONDITIONAL = "--condition=None"  # without it, gcloud refuses a policy that has conditions
 _PROJECT = r"(?P<project>(?:[^/]+\.[^/]+/)?[^/]+)"  # a domain-scoped one is DOMAIN/NAME here
@@ -58,6 +59,7 @@ class SlurmFacts:
     conf: SiteConf
     release: str  # such as 24.11.5
     addresses: tuple[str, ...]  # of the controllers; empty unless all are known
+    local_ports: str  # from which the kernel gives srun its ports, unless SrunPortRange is set
 
 
 @dataclass(frozen=True)
@@ -79,7 +81,8 @@ class _Machines:
 def read_facts(config: Config, conf: SiteConf) -> SlurmFacts:
     release = SlurmClient(config.slurm.bin_dir, conf.path).run("scontrol", "--version").split()[-1]
     addresses = tuple(dict.fromkeys(map(resolve, _controller_hosts(config, conf))))
-    return SlurmFacts(conf, release, addresses if all(addresses) else ())
+    local_ports = "-".join(_LOCAL_PORTS.read_text().split())
+    return SlurmFacts(conf, release, addresses if all(addresses) else (), local_ports)
 
 
 def cloud_script(config: Config, slurm: SlurmFacts) -> str:
@@ -89,7 +92,7 @@ def cloud_script(config: Config, slurm: SlurmFacts) -> str:
         "Settings": _settings(config, slurm, primary),
         "The hosts' accounts, as which every job can act": _accounts(config),
         "Roles": _roles(config),
-        "The firewall": _firewall(config, slurm.conf),
+        "The firewall": _firewall(config, slurm),
         "Routes out of the VPC": _routes(config),
         "Images": _images(config, slurm.release),
     }
@@ -193,7 +196,7 @@ def _roles_in_other_projects(nodeset: Nodeset) -> Iterator[str]:
             yield f"# {_on_project(_CONTROLLER, 'compute.viewer', entry.reservation.project)}"
 
 
-def _firewall(config: Config, conf: SiteConf) -> Iterator[str]:
+def _firewall(config: Config, slurm: SlurmFacts) -> Iterator[str]:
     """Yields the rules. Hosts are known by their tags if all have one, or else by subnetwork."""
     if not config.nodesets:
         return
@@ -202,11 +205,12 @@ def _firewall(config: Config, conf: SiteConf) -> Iterator[str]:
     tagged = all(nodeset.tags for nodeset in config.nodesets)
     tags = ",".join(dict.fromkeys(each.tags[0] for each in config.nodesets)) if tagged else ""
     hosts, controllers = _Machines("host_ranges", tags), _Machines("CONTROLLERS")
-    slurmd, srun = conf.get("SlurmdPort") or "6818", conf.get("SrunPortRange") or _HIGH_PORTS
+    conf = slurm.conf
+    slurmd, srun = conf.get("SlurmdPort") or "6818", conf.get("SrunPortRange") or slurm.local_ports
     served = [conf.get("SlurmctldPort") or "6817", srun]
     served += [_NFS_PORT] if _mounts_the_controller(config, conf) else []
-    if srun == _HIGH_PORTS:
-        yield "# srun may listen on any high port. Set SrunPortRange in slurm.conf to open fewer."
+    if not conf.get("SrunPortRange"):
+        yield "# srun may listen on any local port. Set SrunPortRange in slurm.conf to open fewer."
     allow = partial(_allow, config.cluster_name)
     yield allow("hosts-hosts", hosts, hosts, "1-65535")
     yield allow("hosts-controllers", hosts, controllers, *served)

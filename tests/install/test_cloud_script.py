@@ -51,7 +51,7 @@ EVERYTHING = {
 def script_for(top, slurm_conf="", addresses=("10.9.0.1",)):
     path = Path("slurm.conf")
     conf = SiteConf(path, tuple(parse_lines(f"SlurmctldHost=ctl\n{slurm_conf}", path)))
-    return cloud_script(config_with(**top), SlurmFacts(conf, "24.11.5", addresses))
+    return cloud_script(config_with(**top), SlurmFacts(conf, "24.11.5", addresses, "32768-60999"))
 
 
 @dataclass
@@ -155,7 +155,7 @@ def test_every_feature_gets_its_roles_and_routes_and_a_second_run_makes_nothing(
         ),
     }
     assert not first.having("--project=public")
-    assert ("tpu,big", "10.9.0.1", "tcp:6817,tcp:1024-65535,tcp:2049") in first.rules()
+    assert ("tpu,big", "10.9.0.1", "tcp:6817,tcp:32768-60999,tcp:2049") in first.rules()
     assert {flag(call, "project") for call in first.having("firewall-rules")} == {"mine", "host"}
     assert first.having("--region=europe-west4", "--enable-private-ip-google-access")
     assert first.having("--project=host", "--nat-custom-subnet-ip-ranges=tpus")

@@ -67,12 +67,10 @@ def _decide(move: _Move, fleet: Fleet) -> dict[str, tuple[bool, str]]:
     movable = [view.name for view in candidates if not view.has_long_job]
     closed = movable[: move.room] if nodeset.share_hosts else movable
     fleet.closed_slices |= dict.fromkeys(closed, cause)
+    going = set(movable[: move.room])
     return {
-        view.name: (
-            move.is_known and view in move.views[: move.room],
-            cause if view.name in movable[: move.room] else "",
-        )
-        for view in move.views
+        view.name: (move.is_known and turn < move.room, cause if view.name in going else "")
+        for turn, view in enumerate(move.views)
     }
 
 
@@ -96,7 +94,8 @@ def _moves(nodeset: Nodeset, queue: Queue, spare: dict[str, int]) -> list[_Move]
         _note_miss(own, later, fleet)
         if room and (move := _move(entry, own, later, room, queue)):
             moves.append(move)
-            left = [view for view in left if view.name not in {each.name for each in move.views}]
+            moved = {view.name for view in move.views}
+            left = [view for view in left if view.name not in moved]
             if entry.pool:
                 spare[entry.pool] -= min(move.room, len(later)) * nodeset.accelerator.chips
     return moves

@@ -279,13 +279,11 @@ class Fleet:
         self.limits.update(view.name, kept)
         for effect in step.effects if view.slice else ():
             with self.guard(view.name):
-                self._apply(view.nodeset, effect)
+                self._apply(view, effect)
         if record.tpu.ref:
             self._projects[record.tpu.ref.api].add(record.tpu.ref.project)
         if request and request.at <= record.last_request_at:
             del self._requests[view.name]
-        if FailedBack() in step.effects:
-            self.closed_slices.pop(view.name, None)
         self._records[view.name] = kept
 
     def cache_state(self) -> CacheState:
@@ -358,7 +356,8 @@ class Fleet:
         """Returns whether the slice was released for a job that must not return to its zone."""
         return any(name in each.moved for each in self._regroupings.values())
 
-    def _apply(self, nodeset: Nodeset, effect: FleetEffect) -> None:  # noqa: C901 - a flat table
+    def _apply(self, view: SliceView, effect: FleetEffect) -> None:  # noqa: C901 - a flat table
+        nodeset = view.nodeset
         match effect:
             case Refusal():
                 self.cooldowns.add(effect)
@@ -389,6 +388,7 @@ class Fleet:
             case BadHostJudged(user, bad_host) if bad_host:
                 self.bad_hosts[user] = bad_host
             case FailedBack():
+                self.closed_slices.pop(view.name, None)
                 self._note_failback(nodeset)
             case Exhausted(cause):
                 self._exhausted[nodeset.name] = cause

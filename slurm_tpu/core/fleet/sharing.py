@@ -43,7 +43,7 @@ def _to_empty(job: PendingJob, needed: int, allowed: list[SliceView]) -> list[Sl
     The job's owner's hosts stay open if it needs only one chip.
     """
     own = [view for view in allowed if job.one_chip and _is_shared_by(job.user, view)]
-    others = [view for view in allowed if view.name not in {each.name for each in own}]
+    others = [view for view in allowed if not (job.one_chip and _is_shared_by(job.user, view))]
     has_chip = any(len(view.active_jobs) < view.nodeset.accelerator.chips for view in own)
     empty = sum(not view.wanted and view.record.phase is not Phase.RELEASING for view in others)
     if has_chip or not others or empty >= needed:

@@ -112,7 +112,7 @@ class BadHostJudged(Struct, frozen=True):
 
 
 class FailedBack(Struct, frozen=True):
-    """Keeps a slice that comes up on a later entry after this from being moved at once."""
+    """The slice is released for an earlier entry. If that comes to nothing, its nodeset waits."""
 
 
 class RolloutAdvanced(Struct, frozen=True):

@@ -21,7 +21,7 @@ from tests.virtual_machines.sandbox import VirtualMachineSandbox
 
 pytestmark = pytest.mark.long
 
-PATIENCE = 900  # seconds
+PATIENCE = 600  # seconds
 SOLO, PAIR = "lab-solo-0", ("lab-pair-0", "lab-pair-1")
 OWN_IMAGE, LARGE_IMAGE = f"{REGISTRY}/team/own", f"{REGISTRY}/team/large"
 # Takes as long to save as a small model would, by which time its host is well into the shutdown.
@@ -61,7 +61,7 @@ def console(sandbox, node):
 
 def set_state(sandbox, name, state):
     nodes = sandbox.run("sinfo", "-h", f"-p{name}", "-o%N").stdout.strip()
-    sandbox.run("scontrol", "update", f"nodename={nodes}", f"state={state}", "reason=test")
+    sandbox.run("scontrol", "update", f"nodename={nodes}", f"state={state}")
 
 
 def power_down(sandbox, name):

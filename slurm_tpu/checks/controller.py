@@ -163,7 +163,7 @@ def _slurm(config: Config) -> Generator[Finding, None, tuple[SiteConf | None, Si
         live = read_live(config.slurm.bin_dir, slurm_conf)
         site = SlurmClient(config.slurm.bin_dir).site()
     except Error as failure:
-        yield error("slurm", str(failure), "start slurmctld, and check slurm.bin_dir")
+        yield error("slurm", str(failure), "fix what Slurm reports, or start slurmctld")
     findings = audit.audit(config, installation, live)
     settings = live.settings if live else installation.files.conf
     findings += _ports(config, settings)

@@ -101,7 +101,9 @@ def pool_hazards(target: Target) -> Iterator[Finding]:
     if (line := site.line("PreemptType")) and preempts(site) and not reclaims:
         message = "no job can preempt another while their pool is full"
         if target.version < version.RECLAIMS_LICENSES:
-            yield warning_at(line, message, "upgrade Slurm to 23.02 or later, and render again")
+            yield warning_at(
+                line, message, "upgrade Slurm to 23.02 or later, and run `slurm-tpu install`"
+            )
         elif site.words("Licenses"):
             fix = f"set PreemptParameters={RECLAIM_LICENSES}, which holds for your licenses too"
             yield warning_at(line, message, fix)

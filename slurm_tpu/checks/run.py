@@ -1,5 +1,6 @@
 """Runs the checks of `slurm-tpu check` in their order."""
 
+import shlex
 import time
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -9,7 +10,7 @@ from slurm_tpu.checks.boot import check_paths, check_resources
 from slurm_tpu.checks.cloud import check_cloud, check_compute
 from slurm_tpu.checks.config import check_config, check_warm_start
 from slurm_tpu.checks.controller import check_controller, check_reconciler
-from slurm_tpu.checks.finding import Finding, Level, error, note, ok
+from slurm_tpu.checks.finding import Finding, Level, error, note, ok, warning
 from slurm_tpu.checks.key import check_hosts
 from slurm_tpu.checks.pools import check_pools
 from slurm_tpu.checks.render import check_jobs
@@ -19,10 +20,12 @@ from slurm_tpu.config.model import Config
 from slurm_tpu.core.jobs.stalls import ADVICE
 from slurm_tpu.core.model.inventory import unmanaged_warning
 from slurm_tpu.core.model.site import Site
+from slurm_tpu.core.slice import destroy
 from slurm_tpu.errors import UsageError
 from slurm_tpu.hosts.link import TlsLink, with_trust
 from slurm_tpu.reports.partial_snapshot import CACHE, SLURM, PartialSnapshot
 from slurm_tpu.slurm import site_conf
+from slurm_tpu.slurm.hostlist import fold
 from slurm_tpu.state.folder import Folder
 
 
@@ -60,14 +63,23 @@ def check_cluster(
 
 
 def check_service(observed: PartialSnapshot) -> list[Finding]:
-    """Reports stalled jobs, open breakers, and TPUs that nothing will release.
+    """Reports stalled jobs, open breakers, TPUs that nothing will release, and closed nodes.
 
     The other checks report a source that could not be read.
     """
     findings = list(_service_errors(observed))
     if not (findings or SLURM in observed.missing or CACHE in observed.missing):
         findings.append(ok("service", "no job is stalled, and no breaker is open"))
+    findings += _drained_by_destroy(observed)
     return findings + [note(name, text) for name, text in observed.snapshot.policy.paused.items()]
+
+
+def _drained_by_destroy(observed: PartialSnapshot) -> Iterator[Finding]:
+    drained = (host for host in observed.snapshot.slurm.hosts.values() if host.drained)
+    if nodes := fold([host.name for host in drained if host.reason == destroy.REASON]):
+        fix = shlex.join(["scontrol", "update", f"nodename={nodes}", "state=resume"])
+        message = f"`slurm-tpu destroy` has drained {nodes}, so no job can start there"
+        yield warning("service", message, f"to use them again, run `{fix}`")
 
 
 def _check_boot_needs(config: Config, site: Site | None) -> Iterator[Finding]:

@@ -88,7 +88,7 @@ def topology_notes(target: Target) -> Iterator[Finding]:
         yield note(SLURM, message, fix)
     if target.writes_topology_yaml and not target.site_is_flat:
         message = "your topology.conf is copied into topology.yaml, which Slurm reads in its place"
-        yield note(SLURM, message, "render again after each edit")
+        yield note(SLURM, message, "run `slurm-tpu install` or `render` after each edit")
     could = target.has_multi_host and target.version >= version.SEGMENTS_FROM_LUA
     if could and not target.blocks and target.config.slurm.topology is Topology.AUTO:
         message = "slices are switches, so only a heterogeneous job can have several"
@@ -161,7 +161,7 @@ def _other_topology(target: Target) -> Iterator[Finding]:
         return
     both = (
         f"from Slurm {version.spell(version.TOPOLOGY_PER_PARTITION)} both can be used: "
-        "describe your own topology in topology.yaml, then render again"
+        "describe your own topology in topology.yaml, then run this again"
     )
     plugin = target.site.line("TopologyPlugin")
     lines = target.files.topology or ()

@@ -14,6 +14,7 @@ from slurm_tpu.install.edits import Edit
 from slurm_tpu.install.journal import Journal
 from slurm_tpu.install.plan import Controller
 
+RESTART = "restart slurmctld, which also loads any edits of your own since its last start"
 _COLOURS = {"+": "green", "-": "red", "@": "cyan"}
 
 
@@ -49,10 +50,14 @@ def steps_on_other_machines(controller: Controller, edits: list[Edit], command: 
         f"run `sudo slurm-tpu {command}` on the controller {name} too"
         for name in controller.slurmctld.others
     ]
-    names = [Path(edit.path).name for edit in edits if edit.path.endswith((".conf", ".yaml"))]
+    names = [
+        Path(edit.path).name + ("" if edit.after else " (removed)")
+        for edit in edits
+        if edit.path.endswith((".conf", ".yaml"))
+    ]
     if names and controller.target.site_nodes:
         steps.append(
-            f"if your own nodes keep copies of Slurm's files, update {', '.join(names)} there; "
+            f"if your own nodes keep copies of Slurm's files, do the same to {', '.join(names)}; "
             "in any case restart their slurmd, which ends no job"
         )
     return steps if edits else []

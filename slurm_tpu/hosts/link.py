@@ -223,8 +223,11 @@ class TlsLink:
         except (ValueError, msgspec.DecodeError):
             return f"what listens at {address} on port {self._port} is not this cluster's agent"
         except (OSError, asyncio.TimeoutError) as error:
-            if periods and isinstance(error, ConnectionRefusedError):
-                return f"no agent listens at {address}, as on a TPU of an earlier release"
+            if isinstance(error, ConnectionRefusedError):  # Google's firewall drops, not refuses
+                return (
+                    f"no agent listens at {address} on TCP port {self._port}: it has not started "
+                    "or has exited, or its TPU is of an earlier release"
+                )
             number = getattr(error, "errno", None)
             cause = os.strerror(number) if number else "no answer"
             return (

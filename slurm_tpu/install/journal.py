@@ -62,6 +62,11 @@ class Journal:
             raise Error(f"{self.file} is damaged ({error}); remove it") from None
 
 
+def has_unfinished_run() -> bool:
+    """Returns whether a run was killed half way. Only root can tell, so others get False."""
+    return os.path.exists(FOLDER / _UNFINISHED)
+
+
 @contextmanager
 def locked() -> Iterator[Journal]:
     """Yields this machine's journal. Raises Error if another install or uninstall has it."""

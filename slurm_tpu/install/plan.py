@@ -84,6 +84,8 @@ def plan_install(controller: Controller, *, force: bool) -> InstallPlan:
     """Returns the plan. Raises Error for whatever is known to keep it from working."""
     target, slurmctld = controller.target, controller.slurmctld
     _refuse_a_config_elsewhere(controller)
+    if not force:
+        slurmctld.refuse_if_silent()
     render = plan_render(
         target,
         controller.config_path,
@@ -121,9 +123,11 @@ def try_as_slurm_user(controller: Controller) -> None:
     user = controller.user
     tried = user.slurm_tpu("nodesets")
     if tried.returncode:
+        fix = shlex.join(["chmod", "a+r", str(controller.config_path)])
         raise Error(
             f"the SlurmUser {user.name} cannot use {user.program}: {printable(tried.stderr[-300:])}"
-            "\nThat user must be able to read the config, slurm-tpu and its Python."
+            "\nThat user must be able to read the config, slurm-tpu and its Python. If a strict "
+            f"umask has hidden them, run `{fix}`, and `chmod -R a+rX` on the virtual environment."
         )
     for folder in _folders(controller.config):
         if folder.exists() and not user.can_write_in(folder):

@@ -11,15 +11,17 @@ from types import FrameType
 from slurm_tpu.errors import Error
 from slurm_tpu.install import systemd
 from slurm_tpu.install.edits import Edit
-from slurm_tpu.install.journal import Journal
+from slurm_tpu.install.journal import Journal, has_unfinished_run
 from slurm_tpu.slurm.answers import SlurmError
 from slurm_tpu.slurm.client import SlurmClient
 from slurm_tpu.slurm.identity import Controllers
+from slurm_tpu.words import printable
 
 UNIT = "slurmctld.service"
 # Seconds for a slurmctld that stays alive to answer. With thousands of slices it takes minutes.
 _PATIENCE = 900
 _POLL = 0.25
+_SEE_LOGS = "`journalctl -u slurmctld` and its own log say why"
 _INTERRUPTS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 _Handler = Callable[[int, FrameType | None], object] | signal.Handlers
@@ -33,14 +35,18 @@ class Slurmctld:
     name: str | None  # among the SlurmctldHosts
     others: tuple[str, ...]
     service: systemd.Service
-    answered: bool
+    ping_error: str | None
 
     @classmethod
     def find(cls, client: SlurmClient, slurm_conf: Path) -> "Slurmctld":
         controllers = Controllers.read(slurm_conf)
         name = controllers.this_machine()
         others = tuple(each for each in controllers.names if name and each != name)
-        return cls(client, name, others, systemd.show(UNIT), _answers(client, name))
+        return cls(client, name, others, systemd.show(UNIT), _ping_error(client, name))
+
+    @property
+    def answered(self) -> bool:
+        return self.ping_error is None
 
     @property
     def is_systemds(self) -> bool:
@@ -51,6 +57,18 @@ class Slurmctld:
     def needs_restart(self, paths: set[Path]) -> bool:
         """Returns whether it is down or hung, or has yet to read an edit of those files."""
         return not self.answered or self.service.predates(paths)
+
+    def refuse_if_silent(self) -> None:
+        """Raises Error if it runs but does not answer, unless a killed run may be the cause.
+
+        A typo in slurm.conf looks like this, and a restart would then take the cluster down.
+        """
+        if self.service.active and not self.answered and not has_unfinished_run():
+            raise Error(
+                f"nothing was changed, as slurmctld runs but does not answer: {self.ping_error}\n"
+                "Fix that first, as it might not come back from a restart. If it is hung, pass "
+                "--force."
+            )
 
     def change(
         self, journal: Journal, edits: Sequence[Edit], verify: Callable[[], None], restart: bool
@@ -65,11 +83,11 @@ class Slurmctld:
                 verify()
                 if restart:
                     restarted = True
-                    self._restart()
+                    _restart()
+                    self._await_answer()
                 journal.finish()
             except BaseException as failure:
-                with _handling_interrupts(signal.SIG_IGN):
-                    outcome = self._roll_back(journal, restarted)
+                outcome = self._roll_back(journal, restarted)
                 if isinstance(failure, Error):
                     raise Error(f"{failure}\n{outcome}") from None
                 if isinstance(failure, KeyboardInterrupt):
@@ -77,31 +95,31 @@ class Slurmctld:
                 raise
 
     def _roll_back(self, journal: Journal, restarted: bool) -> str:
-        """Puts the files back, and returns a sentence that says how things now stand."""
+        """Puts the files back, and returns a sentence that says how things now stand.
+
+        Only the wait for slurmctld's answer can be interrupted, as by then all is done.
+        """
         try:
-            journal.undo()
-        except Error as failure:
-            return f"The files could not be put back: {failure}. Copies are in {journal.copies}."
-        if not restarted:
-            return "The files are as they were."
-        try:
-            self._restart()
-        except Error:
-            return "The files are as they were, but SLURMCTLD IS DOWN, as it fails on those too."
+            with _handling_interrupts(signal.SIG_IGN):
+                if failure := _undo(journal):
+                    return failure
+                if not restarted:
+                    return "The files are as they were."
+                _restart()
+            self._await_answer()
+        except Error as error:
+            return f"The files are as they were, but SLURMCTLD IS DOWN on those too: {error}."
+        except KeyboardInterrupt:
+            return "The files are as they were. slurmctld is restarting on them: `scontrol ping`."
         return "The files are as they were, and slurmctld runs on them again."
 
-    def _restart(self) -> None:
-        advice = "`journalctl -u slurmctld` and its own log say why"
-        try:
-            systemd.restart(UNIT)
-        except Error as failure:
-            raise Error(f"slurmctld did not start: {failure}; {advice}") from None
+    def _await_answer(self) -> None:
         deadline = time.monotonic() + _PATIENCE
-        while not _answers(self.client, self.name):
+        while error := _ping_error(self.client, self.name):
             if not systemd.show(UNIT).active:
-                raise Error(f"slurmctld exited as it started; {advice}")
+                raise Error(f"slurmctld exited as it started; {_SEE_LOGS}")
             if time.monotonic() > deadline:
-                raise Error(f"slurmctld has not answered in {_PATIENCE} s; {advice}")
+                raise Error(f"slurmctld has not answered in {_PATIENCE} s ({error}); {_SEE_LOGS}")
             time.sleep(_POLL)
 
 
@@ -109,12 +127,33 @@ class Interrupted(Error):
     exit_status = 130
 
 
-def _answers(client: SlurmClient, name: str | None) -> bool:
-    """Returns whether that controller is up, in control or in standby. None stands for any."""
+def _restart() -> None:
     try:
-        return (f" at {name} is UP" if name else " is UP") in client.run("scontrol", "ping")
-    except SlurmError:
-        return False
+        systemd.restart(UNIT)
+    except Error as failure:
+        raise Error(f"slurmctld did not start: {failure}; {_SEE_LOGS}") from None
+
+
+def _undo(journal: Journal) -> str | None:
+    """Undoes the edits. Returns a sentence that says why, if it cannot."""
+    try:
+        journal.undo()
+    except Error as failure:
+        return f"The files could not be put back: {failure}. Copies are in {journal.copies}."
+    return None
+
+
+def _ping_error(client: SlurmClient, name: str | None) -> str | None:
+    """Returns Slurm's words unless that controller is up, in control or in standby.
+
+    With no name, any controller will do.
+    """
+    try:
+        said = client.run("scontrol", "ping")
+    except SlurmError as error:
+        return str(error)
+    is_up = (f" at {name} is UP" if name else " is UP") in said
+    return None if is_up else f"scontrol says: {printable(said, 200)}"
 
 
 @contextmanager

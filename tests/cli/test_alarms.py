@@ -14,9 +14,13 @@ def metric(admin, name):
     return sum(float(line.split()[-1]) for line in lines if line.startswith(f"slurm_tpu_{name}{{"))
 
 
-def check_errors(world):
+def check(world, level):
     findings = check_service(ReadOnlyObserver(world.config, world.site, world.ports()).observe())
-    return [each.message for each in findings if each.level is Level.ERROR]
+    return [each for each in findings if each.level is level]
+
+
+def check_errors(world):
+    return [each.message for each in check(world, Level.ERROR)]
 
 
 def test_a_stall(admin, world):
@@ -47,6 +51,13 @@ def test_an_open_breaker(new_admin):
     admin.world.advance(60)
     (error,) = check_errors(admin.world)
     assert "manifest unknown" in error
+
+
+def test_nodes_that_destroy_has_left_drained(admin, world):
+    assert check(world, Level.WARNING) == []
+    admin("destroy", "pod", "--yes")
+    (warning,) = check(world, Level.WARNING)
+    assert "'nodename=lab-pod-[0-7]' state=resume" in warning.fix
 
 
 def test_a_tpu_that_a_mistyped_cluster_name_leaves_behind(admin, world):

@@ -302,7 +302,12 @@ def test_a_host_with_no_agent_gives_no_answer(site):
     assert "no agent listens" in ask(site, Period(0, 1, 1))
 
 
-def test_a_closed_port_names_the_firewall(site, port):
+def test_a_host_that_refuses_the_call_is_not_blamed_on_the_firewall(site):
+    assert "no agent listens" in dial(site)
+
+
+def test_a_host_that_cannot_be_reached_names_the_firewall(site, port, mocker):
+    mocker.patch.object(controller, "_CONNECT_DEADLINE", 0)
     assert f"firewall from the controller to TCP port {port}" in dial(site)
 
 

@@ -295,6 +295,25 @@ def test_a_stopped_slurmctld_is_started_unless_that_could_cost_jobs(cluster):
     assert "--force" in refusal(site, "install", "--yes")
 
 
+@pytest.mark.parametrize("command", ["install", "uninstall"])
+def test_a_slurmctld_that_would_not_return_from_a_restart_is_left_running(cluster, command):
+    site, slurm_conf = cluster, cluster.etc / "slurm.conf"
+    succeeds(site, "install", "--yes")
+    sound = slurm_conf.read_text()
+    slurm_conf.write_text(f"MaxJobCuont=5\n{sound}")
+
+    assert "MaxJobCuont" in refusal(site, command, "--yes")
+
+    slurm_conf.write_text(sound)
+    assert site.answers()
+
+
+def test_a_slurmctld_is_not_restarted_while_munge_is_down(cluster):
+    cluster.run("sh", "-c", 'kill "$(cat /run/munge/pid)"')
+    scenes.until(lambda: not cluster.answers(), "munged to exit")
+    assert "does not answer" in refusal(cluster, "install", "--yes")
+
+
 def test_a_slurmctld_that_systemd_does_not_run_is_left_to_the_admin(cluster):
     site, before = cluster, cluster.site_files()
     site.run("rm", "-r", "/run/systemd/system")

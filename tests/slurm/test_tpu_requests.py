@@ -77,6 +77,7 @@ def test_a_request_finds_its_hosts(site, options, nodes):
         ("-p everything --gres=tpu:v5p:4", "fits -p pair"),
         ("-p pod -C v5p", "fits -p pair"),
         ("-p pod -C v6e-32", "-C v6e-16"),
+        ("-p pod -C 'v6e-16&spot'", "lack the feature spot"),
         ("-p pod --gres=tpu:16", "--gres=tpu:v6e:4"),
         ("-p urgent --gres=tpu:v5e:4", "--gres=tpu:v6e:4"),
         ("-p pod --gres=gpu:1", "no GPUs"),

@@ -34,7 +34,8 @@ from slurm_tpu.install.plan import (
     try_as_slurm_user,
     verify_lines,
 )
-from slurm_tpu.slurm.render.install import setting_changes
+from slurm_tpu.slurm.render.install import Change, setting_changes
+from slurm_tpu.slurm.render.target import Target
 from slurm_tpu.state.files import Heartbeat
 from slurm_tpu.words import printable
 
@@ -53,13 +54,11 @@ def run(args: argparse.Namespace) -> int:
         if os.geteuid() == 0:
             try_as_slurm_user(controller)
         _print(controller, plan_install(controller, force=args.force))
-        _print_cloud_script(controller)
         return 0
     plan_text.require_root("install")
     with journal.locked() as record:
         controller, plan = _agreed_plan(config_path, args)
         _carry_out(controller, plan, record)
-    _print_cloud_script(controller)
     return _conclude(controller, plan)
 
 
@@ -106,7 +105,8 @@ def _conclude(controller: Controller, plan: InstallPlan) -> int:
         sys.stdout.flush()
         if status := int(bool(user.slurm_tpu("check", capture=False).returncode)):
             steps.append(
-                f"run the cloud script if you have not, fix any other errors, and run {check}"
+                f"run the script of `slurm-tpu print cloud-script` if you have not, "
+                f"fix any other errors, and run {check}"
             )
     if not plan.units:
         steps.append(f"start or restart `{user.program} reconcile --watch`, as {user.name}")
@@ -117,21 +117,31 @@ def _conclude(controller: Controller, plan: InstallPlan) -> int:
 
 
 def _print_cloud_script(controller: Controller) -> None:
-    print("\nThis script prepares Google Cloud. `slurm-tpu print cloud-script` prints it alone.\n")
+    print("This script prepares Google Cloud. `slurm-tpu print cloud-script` prints it alone.\n")
     config = controller.config
-    print(cloud_script(config, read_facts(config, controller.target.site)), end="")
+    print(cloud_script(config, read_facts(config, controller.target.site)))
+
+
+def _new_overrides(target: Target) -> list[Change]:
+    """Returns the overrides that the admin has not agreed to in an earlier install."""
+    lines = (target.files.last_render or "").splitlines() if target.site.our_include else []
+    agreed = {line.partition("=")[0] for line in lines}
+    return [change for change in setting_changes(target) if change.key not in agreed]
 
 
 def _print(controller: Controller, plan: InstallPlan) -> None:
+    """Prints the cloud script first, as it is long, and the question is about what follows it."""
+    _print_cloud_script(controller)
+    print("On this controller:\n")
     for folder in plan.folders:
         print(f"make {folder}, for {controller.user.name}")
     plan_text.print_edits(plan.edits)
     if plan.restarts_slurmctld:
-        print("restart slurmctld" if controller.slurmctld.service.active else "start slurmctld")
+        print(plan_text.RESTART if controller.slurmctld.service.active else "start slurmctld")
     if plan.restarts_reconciler:
         print(f"start or restart {units.RECONCILER}")
     if plan.slurm_edits:
-        render.print_changes(setting_changes(plan.render.target))
+        render.print_changes(_new_overrides(plan.render.target))
     if not plan.changes_anything:
         print("Everything is in place.")
     for finding in plan.render.findings if plan.slurm_edits else ():

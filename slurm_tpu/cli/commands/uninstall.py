@@ -40,6 +40,8 @@ def run(args: argparse.Namespace) -> int:
         print("slurm-tpu is not installed here.")
         return 0
     _print(plan)
+    if not args.force:
+        controller.slurmctld.refuse_if_silent()
     with output.progress("looking for TPUs and jobs"):
         removal.refuse_if_in_use(controller, force=args.force)
     if args.dry_run:
@@ -79,7 +81,7 @@ def _carry_out(controller: Controller, plan: UninstallPlan, record: Journal, *, 
 def _print(plan: UninstallPlan) -> None:
     plan_text.print_edits(plan.line_edits)
     if plan.restarts_slurmctld:
-        print("restart slurmctld")
+        print(plan_text.RESTART)
     plan_text.print_edits(plan.file_edits)
     if _KEY_FOLDER.exists():
         print(f"remove {_KEY_FOLDER}, with its copies of Slurm's key")

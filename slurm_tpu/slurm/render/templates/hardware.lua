@@ -75,12 +75,13 @@ end
 
 local function feature_misfit(job, host)
   local wanted, any = tpu_features(job)
-  local matched = 0
+  local lacking = {}
   for _, feature in ipairs(wanted) do
-    matched = matched + (has(host.features, feature) and 1 or 0)
+    if not has(host.features, feature) then lacking[#lacking + 1] = feature end
   end
-  if matched == #wanted or (any and matched > 0) then return nil end
-  return string.format("Leave out -C, or use -C %s.", host.type)
+  if #lacking == 0 or (any and #lacking < #wanted) then return nil end
+  return string.format(
+    "Its hosts lack the feature %s. Leave out -C, or use -C %s.", lacking[1], host.type)
 end
 
 local function gres_misfit(job, host, partition)

@@ -160,7 +160,8 @@ def _is_in_force(running: SiteConf, setting: Setting) -> bool:
         return not settings.excludes_cloud(running)
     if setting.key == "SuspendExcNodes":
         return running.get(setting.key) is not None
-    have = {word.lower() for value in running.get_all(setting.key) for word in value.split(",")}
+    values = (value.removesuffix(" sec") for value in running.get_all(setting.key))
+    have = {word.lower() for value in values for word in value.split(",")}
     wanted = ["cloud"] if setting.key == "PrivateData" else setting.value.lower().split(",")
     return have.issuperset(wanted)
 

@@ -12,6 +12,7 @@ Version = tuple[int, int]
 
 OLDEST = (22, 5)
 LISTS_SLEEPING_NODES = (23, 2)  # before: only with PrivateData=cloud
+SRUN_WAITS_FOR_BOOT = (23, 2)  # before: for a time that cluster-wide settings give
 HET_LEADER_HOLDS_LICENSES = (23, 2)  # before: any component of a heterogeneous job may
 RECLAIMS_LICENSES = (23, 2)  # a job can preempt another for its licenses
 LEARNS_ADDRESSES = (23, 11)  # before: only with cloud_reg_addrs

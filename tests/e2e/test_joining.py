@@ -1,5 +1,7 @@
 """How a worker joins a site that it knows little of, and what it says when it cannot."""
 
+import subprocess
+
 import pytest
 
 from slurm_tpu.errors import UsageError
@@ -45,6 +47,19 @@ def reason_for_failing(sandbox, name):
     assert srun(sandbox, f"-p{name}", "true", check=False).returncode
     (reason,) = scenes.node_field(sandbox, f"lab-{name}-0", "Reason")
     return reason
+
+
+@pytest.mark.long
+def test_srun_outlasts_a_boot_that_is_far_slower_than_the_sites_own(new_sandbox):
+    """With these timeouts, the srun of Slurm 22.05 would give up after 10 s."""
+    impatient = "ResumeTimeout=1\nSuspendTimeout=1\n"
+    with new_sandbox(scenes.config(nodeset("solo")), slurm_conf=impatient) as sandbox:
+        with scenes.stuck_creates(sandbox):
+            waiting = scenes.start_srun(sandbox, "-psolo", "hostname")
+            with pytest.raises(subprocess.TimeoutExpired):
+                waiting.wait(15)
+        assert waiting.communicate(timeout=scenes.PATIENCE)[0] == "lab-solo-0\n"
+        sandbox.run("slurm-tpu", "check", user="slurm")
 
 
 def test_auth_slurm_needs_no_munge_but_a_slurm_that_has_it(new_cluster, new_sandbox):

@@ -61,6 +61,21 @@ def test_a_sites_own_power_saving_and_security_stay(target):
 
 
 @pytest.mark.parametrize(
+    ("version", "site", "value"),
+    [
+        ((22, 5), "", "1800"),
+        ((22, 5), "ResumeTimeout=600", "1800"),
+        ((22, 5), "ResumeTimeout=1801", None),
+        ((22, 5), "ResumeTimeout=INFINITE", None),
+        ((23, 2), "", None),
+    ],
+)
+def test_srun_waits_as_long_as_the_slowest_nodeset_may_take(target, version, site, value):
+    slow = nodeset("slow", timeouts={"resume_timeout": "2h"})
+    assert our_conf(target(site, nodeset(), slow, version=version)).get("ResumeTimeout") == value
+
+
+@pytest.mark.parametrize(
     ("version", "word", "present"),
     [
         ((22, 5), "PrivateData=cloud", True),

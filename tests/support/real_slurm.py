@@ -50,7 +50,11 @@ def pytest_addoption(parser):
         metavar="SUITE[,SUITE]",
         help="whose Slurm to test: system (the default), bookworm, trixie or sid",
     )
-    parser.addoption("--clock", choices=["fake", "real"], help="real: only tests marked slurm")
+    parser.addoption(
+        "--clock",
+        choices=["fake", "real", "qemu"],
+        help="qemu: only tests marked qemu; real: only the others that are marked slurm",
+    )
     parser.addoption("--long", action="store_true", help="only the long proofs")
 
 
@@ -60,6 +64,7 @@ def pytest_configure(config):
         if signal.getsignal(ignorable) is signal.SIG_IGN:
             signal.signal(ignorable, lambda *_: None)
     config.addinivalue_line("markers", "slurm: runs a real Slurm, so needs root")
+    config.addinivalue_line("markers", "qemu: boots virtual machines, so runs alone")
     config.addinivalue_line("markers", "long: runs only under --long")
     config.addinivalue_line("markers", "suites(*names): runs on those in --slurm, or the first")
     config.addinivalue_line("markers", "one_suite([parameter]): by its value, or else by file")
@@ -97,6 +102,7 @@ def _longest_first(item):
 
 def _is_chosen(item, options):
     clock = "real" if item.get_closest_marker("slurm") else "fake"
+    clock = "qemu" if item.get_closest_marker("qemu") else clock
     return options.clock in (None, clock) and options.long == bool(item.get_closest_marker("long"))
 
 

@@ -19,9 +19,9 @@ from tests.support.scenes import job_field, job_output, sbatch, tpus
 from tests.virtual_machines import site
 from tests.virtual_machines.sandbox import VirtualMachineSandbox
 
-pytestmark = pytest.mark.long
+pytestmark = [pytest.mark.long, pytest.mark.qemu]
 
-PATIENCE = 600  # seconds
+PATIENCE = 900  # seconds
 SOLO, PAIR = "lab-solo-0", ("lab-pair-0", "lab-pair-1")
 OWN_IMAGE, LARGE_IMAGE = f"{REGISTRY}/team/own", f"{REGISTRY}/team/large"
 # Takes as long to save as a small model would, by which time its host is well into the shutdown.

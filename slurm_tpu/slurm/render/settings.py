@@ -3,6 +3,7 @@
 Slurm keeps only the last value of a repeated key, so each of ours includes the site's value.
 """
 
+import math
 import shlex
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -18,6 +19,7 @@ from slurm_tpu.slurm.version import HOOKS_ACCUMULATE
 from slurm_tpu.worker import protocol
 
 _MESSAGE_TIMEOUT = 10  # Slurm's default, in seconds
+_RESUME_TIMEOUT = "60"  # Slurm's default
 _QUESTIONS = 3  # that the script asks Slurm in one round
 _SPARE = 8  # seconds between the script's last round and the site's limit
 # Seconds. It is well over any SlurmdTimeout, after which Slurm itself sets a silent node DOWN.
@@ -113,8 +115,11 @@ def accumulates(key: str, slurm: version.Version) -> bool:
 
 def _patience(target: Target) -> int:
     """Returns the prolog's longest wait in seconds. Reaching the site's limit fails the job."""
-    longest = max((nodeset.timeouts.resume_timeout for nodeset in target.nodesets), default=0)
-    return _within_script_limit(target, "PrologTimeout", longest)
+    return _within_script_limit(target, "PrologTimeout", _longest_wake(target))
+
+
+def _longest_wake(target: Target) -> int:
+    return max((nodeset.timeouts.resume_timeout for nodeset in target.nodesets), default=0)
 
 
 def _answer_timeout(target: Target) -> int:
@@ -195,6 +200,21 @@ def _power(target: Target) -> Iterator[Setting]:
     yield _merged(site, "SlurmctldParameters", wanted, why, dropped)
     if target.version < version.LISTS_SLEEPING_NODES:
         yield _merged(site, "PrivateData", ["cloud"], "sinfo would hide sleeping nodes")
+    if target.version < version.SRUN_WAITS_FOR_BOOT:
+        yield from _srun_patience(target)
+
+
+def _srun_patience(target: Target) -> Iterator[Setting]:
+    """Yields a ResumeTimeout with which srun and salloc outlast any wake, if the site's is less.
+
+    They wait five times the cluster's own timeouts, whatever the partition's are. An srun that
+    gives up leaves its job behind, which would hold the slice with nothing to run.
+    """
+    needed = math.ceil(_longest_wake(target) / 4)
+    written = target.site.get("ResumeTimeout") or _RESUME_TIMEOUT
+    if written.isdecimal() and int(written) < needed:
+        why = "srun waits only five times this for a boot; your own nodes may now take this long"
+        yield Setting("ResumeTimeout", str(needed), why, default=_RESUME_TIMEOUT)
 
 
 def _suspending(target: Target) -> Iterator[Setting]:

@@ -17,7 +17,9 @@ from slurm_tpu.sandbox.namespace import CommandRunner
 from slurm_tpu.sandbox.rehearsal import REST_URL
 from tests.virtual_machines import images
 
-CPUS, MEMORY_MB = 2, 2048
+MEMORY_MB = 2048
+# Guests that take turns on a core spin on their own locks, so the hosts that come in pairs get one.
+CPUS, COMPUTE_CPUS = 2, 1
 _NETWORK = "[Match]\nName=eth0\n[Network]\nAddress={address}/8\nLinkLocalAddressing=no\n"
 
 
@@ -61,9 +63,10 @@ class VirtualMachines:
             Control(REST_URL).power_off(host.hostname)
 
     def _qemu(self, host, image):
+        cpus = CPUS if host.has_docker else COMPUTE_CPUS
         return [
             *("qemu-system-x86_64", "-nodefaults", "-display", "none", "-serial", "stdio"),
-            *("-accel", "tcg,thread=multi", "-smp", f"{CPUS}", "-m", f"{MEMORY_MB}"),
+            *("-accel", "tcg,thread=multi", "-smp", f"{cpus}", "-m", f"{MEMORY_MB}"),
             *("-kernel", image / "kernel", "-initrd", image / "initrd"),
             *("-append", _kernel_options(host), "-device", "virtio-rng"),
             *("-monitor", f"unix:{self._home(host)}/monitor,server,nowait"),

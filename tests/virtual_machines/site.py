@@ -5,7 +5,7 @@ from slurm_tpu.sandbox.images import REGISTRY
 from slurm_tpu.sandbox.site import CPU_ADDRESS, CPU_NODE
 from tests.support import scenes
 from tests.support.scenes import nodeset
-from tests.virtual_machines.machines import CPUS
+from tests.virtual_machines.machines import COMPUTE_CPUS, CPUS
 
 MEMORY_MB = 1500  # what a host declares
 OTHER_USER = "slurm"
@@ -32,6 +32,7 @@ FILES = {
     "prolog": "#!/bin/sh\necho $SLURM_JOB_ID >/var/log/last-job\n",
 }
 _SIZE = {"node_conf": {"CPUs": CPUS, "RealMemory": MEMORY_MB}}
+_COMPUTE = {"api": "compute", "node_conf": {"CPUs": COMPUTE_CPUS, "RealMemory": MEMORY_MB}}
 _JOB_IMAGES = {"job_images": [f"{REGISTRY}/team/"]}
 _DISK = {"name": "scratch", "mount": "/scratch", "format": True}
 _NFS_3 = {
@@ -46,8 +47,8 @@ _SPOT = {"spot": True, "preemption_signal": "USR1"}
 CONFIG = scenes.config(
     nodeset("solo", "v6e-4", data_disks=[_DISK], preserve_tpu=True, **_JOB_IMAGES, **_SIZE),
     nodeset("unprivileged", "v6e-4", container={"privileged": False}, **_JOB_IMAGES, **_SIZE),
-    nodeset("pair", "v5p-16", api="compute", network_storage=[_NFS_3], **_SPOT, **_SIZE),
+    nodeset("pair", "v5p-16", network_storage=[_NFS_3], **_SPOT, **_COMPUTE),
     nodeset("misspelt", "v6e-4", network_storage=[_MISSING_EXPORT], **_SIZE),
-    nodeset("late", "v6e-4", api="compute", timeouts={"resume_timeout": 20}, **_SIZE),
+    nodeset("late", "v6e-4", timeouts={"resume_timeout": 20}, **_COMPUTE),
     timeouts={"resume_timeout": 1200},
 )

@@ -15,7 +15,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Callable, Iterator, Sequence, TypeVar
+from typing import Callable, Iterator, Mapping, Sequence, TypeVar
 
 from slurm_tpu.worker import protocol
 
@@ -30,9 +30,9 @@ UPGRADE_PID = Path("/run/unattended-upgrades.pid")
 # Stopping the service is safe: its KillMode ends only its shell script, and never dpkg.
 _UPGRADE_UNITS = ("apt-daily.timer", "apt-daily-upgrade.timer", "apt-daily-upgrade.service")
 # After an install, needrestart would restart services that run old libraries, such as containerd.
-_APT_ENV = ("DEBIAN_FRONTEND=noninteractive", "NEEDRESTART_SUSPEND=1")
+_APT_ENV = {"DEBIAN_FRONTEND": "noninteractive", "NEEDRESTART_SUSPEND": "1"}
 # An unattended upgrade may hold the lock just after boot.
-_APT = ("env", *_APT_ENV, "apt-get", "-qy", "-oDPkg::Lock::Timeout=240")
+_APT = ("apt-get", "-qy", "-oDPkg::Lock::Timeout=240")
 _APT_PAUSES = (2, 4, 8, 16, 30, 60)  # seconds
 
 HUGE_PAGES_SWITCH = Path("/sys/kernel/mm/transparent_hugepage/enabled")
@@ -59,7 +59,12 @@ class Process:
         return self.uid == 0 and self.name.startswith("slurmstepd")
 
 
-def run(*argv: str, timeout: float = 120, with_stderr: bool = False) -> str:
+def run(
+    *argv: str,
+    timeout: float = 120,
+    with_stderr: bool = False,
+    env: Mapping[str, str] | None = None,
+) -> str:
     """Runs a program and returns its output. Raises BootError if the program fails.
 
     Standard error is left out unless it is asked for, because callers parse the output.
@@ -73,6 +78,7 @@ def run(*argv: str, timeout: float = 120, with_stderr: bool = False) -> str:
             encoding="utf-8",
             errors="replace",
             timeout=timeout,
+            env={**os.environ, **(env or {})},
         )
     except OSError as error:
         raise BootError(f"cannot run {argv[0]}: {error.strerror}") from error
@@ -196,9 +202,9 @@ def install_package(package: str) -> None:
 
     def attempt() -> None:
         with suppress(BootError):  # one dead source fails the update, but need not fail the install
-            run(*_APT, "update")
+            run(*_APT, "update", env=_APT_ENV)
         try:
-            run(*_APT, "install", "--no-install-recommends", package, timeout=360)
+            run(*_APT, "install", "--no-install-recommends", package, timeout=360, env=_APT_ENV)
         except BootError as error:
             kind = TransientError if time.monotonic() < last_start else BootError
             raise kind(f"the TPU runtime lacks {package}, and apt failed: {error}") from error

@@ -10,6 +10,7 @@ mkdir "$FOLDER/mirror"
 # A mirror may hold an older copy of the suite. Its signature is still checked.
 mmdebstrap --quiet --variant=apt --aptopt='Acquire::Check-Valid-Until false' \
     --include="apparmor apt-utils curl dbus e2fsprogs initramfs-tools iproute2 kmod mount procps" \
+    --include="adduser iptables keyutils rpcbind ucf" \
     --include="linux-image-cloud-amd64 python3 systemd-sysv udev util-linux $*" \
     --essential-hook='cp -r "$GUEST/etc/initramfs-tools" "$1/etc"' \
     --customize-hook='
@@ -25,5 +26,7 @@ mmdebstrap --quiet --variant=apt --aptopt='Acquire::Check-Valid-Until false' \
     sid "$FOLDER/root"
 root=$FOLDER/root
 rm -f "$root/etc/apt/sources.list" "$root/etc/hostname" "$root"/boot/*
+# An emulated CPU takes minutes to compile the profiles of programs that no host has.
+find "$root/etc/apparmor.d" -maxdepth 1 -type f ! -name runc -delete
 mke2fs -q -t ext4 -E lazy_itable_init=0 -d "$root" "$FOLDER/disk" 4G
 rm -rf --one-file-system "$root"

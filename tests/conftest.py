@@ -1,8 +1,13 @@
+import hypothesis
 import pytest
 
 from slurm_tpu.hosts import link
 
 pytest_plugins = ["tests.support.real_slurm"]
+
+# Every property test is seeded, and none is timed.
+hypothesis.settings.register_profile("seeded", derandomize=True, database=None, deadline=None)
+hypothesis.settings.load_profile("seeded")
 
 
 @pytest.fixture(autouse=True)

@@ -1,7 +1,7 @@
 import json
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from slurm_tpu.cloud.backend import parse_reports
@@ -53,7 +53,6 @@ def test_an_error_keeps_its_end_as_one_printable_line():
     assert len(parsed.error) == 2000
 
 
-@settings(derandomize=True, deadline=None)
 @given(st.text(), st.floats(), st.text())
 def test_whatever_is_accepted_is_safe_to_show(stage, at, error):
     for parsed in parse_reports([report(stage=stage or "pull", at=at, error=error)]):

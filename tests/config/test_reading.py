@@ -174,7 +174,7 @@ VALUES = st.recursive(
 )
 
 
-@settings(derandomize=True, max_examples=150, deadline=None, database=None)
+@settings(max_examples=150)
 @given(
     st.dictionaries(st.sampled_from(list(keys.CONFIG.keys)), VALUES, max_size=1),
     st.dictionaries(st.sampled_from(list(keys.NODESET.keys)), VALUES, max_size=3),

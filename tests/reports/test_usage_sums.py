@@ -267,13 +267,13 @@ def test_zones():
     assert (b.ready_median, b.ready_p90) == (300, 540)
 
 
-@settings(derandomize=True, deadline=None, max_examples=50)
+@settings(max_examples=50)
 @given(st.permutations(events(WHOLE) * 2))
 def test_order_and_repeats_do_not_matter(event_log):
     assert report(event_log) == report(events(WHOLE))
 
 
-@settings(derandomize=True, deadline=None, max_examples=200)
+@settings(max_examples=200)
 @given(
     st.lists(st.tuples(st.integers(0, 100), st.sampled_from(EventKind)), min_size=1),
     st.integers(0, 100),

@@ -4,7 +4,7 @@ from contextlib import suppress
 from functools import partial
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from slurm_tpu.core.model.actions import ChangeJob, JobChange
@@ -16,7 +16,6 @@ from slurm_tpu.slurm.identity import site_from
 from slurm_tpu.slurm.invocation import jobs_by_host
 
 MARK = "|5eed|"
-seeded = settings(derandomize=True, database=None, deadline=None)
 
 NEWEST = (26, 5)
 parse_queue = partial(answers.parse_queue, slurm=NEWEST)
@@ -26,7 +25,6 @@ def line(*cells):
     return "".join(cell + MARK for cell in cells) + "\n"
 
 
-@seeded
 @given(st.text())
 def test_no_reason_can_forge_or_hide_a_node(reason):
     forged = f"{reason}\nn-9|idle|n-9|none"
@@ -38,7 +36,6 @@ def test_no_reason_can_forge_or_hide_a_node(reason):
     assert (hosts["n-1"].reason, hosts["n-1"].down) == ("", True)
 
 
-@seeded
 @given(st.lists(st.just(MARK) | st.text(max_size=6) | st.sampled_from(["1", "n[", "0-3"])))
 def test_any_answer_is_read_or_refused(pieces):
     for parse in (answers.parse_hosts, answers.parse_jobs, parse_queue):

@@ -83,7 +83,7 @@ def test_a_run_past_slurms_limit_is_folded_into_several_ranges():
     assert expand(fold(many)) == many
 
 
-@settings(seeded, max_examples=400)
+@settings(max_examples=400)
 @given(st.text("an019-,[] \n\0\u0663;", max_size=14))
 def test_any_text_is_expanded_or_refused(text):
     try:
@@ -106,13 +106,13 @@ def scontrol_show(new_cluster):
         yield show
 
 
-@settings(seeded, max_examples=40)
+@settings(max_examples=40)
 @given(st.lists(items, min_size=1, max_size=5).map(",".join))
 def test_expand_agrees_with_scontrol(scontrol_show, text):
     assert expand(text) == scontrol_show("hostnames", text).split()
 
 
-@settings(seeded, max_examples=25)
+@settings(max_examples=25)
 @given(st.lists(items, min_size=1, max_size=4).map(lambda parts: expand(",".join(parts))))
 def test_each_reads_what_the_other_folds(scontrol_show, listed):
     assert scontrol_show("hostnames", fold(listed)).split() == listed

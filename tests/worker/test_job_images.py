@@ -130,7 +130,7 @@ def test_a_loop_of_links_is_refused(tmp_path):
         job_images.make_mount_point(tmp_path, "/etc/hosts", is_folder=False)
 
 
-@settings(max_examples=40, derandomize=True, deadline=None)
+@settings(max_examples=40)
 @given(st.lists(st.text("'\" \n#$\\a", max_size=6), max_size=4))
 @example(["'", "\"'\"''", "' '"])
 def test_any_words_come_back_from_slurms_misquoting(words):

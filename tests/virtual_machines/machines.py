@@ -104,6 +104,7 @@ def _kernel_options(host):
     }
     options = (
         "root=/dev/vda rw console=ttyS0 quiet mitigations=off net.ifnames=0",
+        "norandmaps",  # or QEMU translates each program anew at every start
         "nfsv4.directory_delegations=0",  # Ganesha 4 fails the listing that asks for one
         f"systemd.getty_auto=no systemd.hostname={host.hostname}",
         *(

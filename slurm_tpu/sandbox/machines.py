@@ -25,12 +25,15 @@ share=/exports/${1#*:}
 mkdir -p "$share" && exec mount --bind "$share" "$2"
 """
 
-# On Compute Engine, `poweroff` must reach the emulator, and never this machine.
-_POWER_OFF = f"""\
-#!/usr/bin/python3
+# A host has no systemd. Its power-off must reach the emulator, and never this machine.
+_SYSTEMCTL = f"""\
+#!/bin/sh
+case " $* " in *" poweroff.target "*) ;; *) echo "This host has no systemd." >&2; exit 1 ;; esac
+exec /usr/bin/python3 <<END
 import json, socket, urllib.request
 body = json.dumps({{"vm": socket.gethostname()}}).encode()
 urllib.request.urlopen("{REST_URL}/control/power_off", body)
+END
 """
 
 # Where the image has no Docker, its client is a dangling link until this stand-in installs it.
@@ -104,7 +107,7 @@ class Machines:
             (self._folder / name).mkdir(parents=True, exist_ok=True)
         for kind in ("nfs", "nfs4", "gcsfuse"):
             write_file(self._folder / f"firmware/sbin/mount.{kind}", _MOUNT_SHARE, 0o755)
-        write_file(self._folder / "firmware/sbin/poweroff", _POWER_OFF, 0o755)
+        write_file(self._folder / "firmware/bin/systemctl", _SYSTEMCTL, 0o755)
         write_file(self._folder / "without-docker/bin/apt-get", _APT_GET, 0o755)
         (self._folder / "without-docker/bin/docker").symlink_to("/run/installed/docker")
 

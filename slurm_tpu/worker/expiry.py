@@ -41,6 +41,14 @@ _OTHER_HOSTS_ASK_EVERY = 10  # rounds, which keeps slurmctld's load low
 PORT = 819  # where a host tells its slice whether it is idle; no job can listen below 1024
 _PEER_TIMEOUT = 10
 _IDLE, _IN_USE = b"idle\n", b"in use\n"
+# `poweroff` asks logind, which refuses even root while apt or anyone else inhibits a shutdown.
+_POWER_OFF = (
+    "systemctl",
+    "start",
+    "--no-block",
+    "--job-mode=replace-irreversibly",
+    "poweroff.target",
+)
 _POWERED_DOWN = re.compile(r"\bState=\S*POWERED_DOWN")
 
 
@@ -76,7 +84,7 @@ def power_off_unless_joined(seconds: int, started: Path) -> None:
         record_registration()
         return
     log.warning("slurmd has not registered in %d s: powering off", seconds)
-    run("poweroff")
+    run(*_POWER_OFF)
 
 
 @dataclass
@@ -107,7 +115,7 @@ def power_off_when_idle(host: ThisHost, idleness: Idleness) -> None:
             break
         time.sleep(_ROUND)
     log.warning("no controller and no user's process for %d s: powering off", _IDLE_LIMIT)
-    run("poweroff")
+    run(*_POWER_OFF)
 
 
 def tell_peers(listener: socket.socket, idleness: Idleness) -> None:

@@ -216,6 +216,7 @@ def test_a_missing_export_fails_the_boot_with_the_servers_answer(sandbox):
 
 
 def test_a_host_that_finds_no_controller_powers_itself_off(sandbox):
+    """Its time is up while it installs Docker, when apt inhibits a shutdown."""
     with scenes.stuck_creates(sandbox):
         set_state(sandbox, "late", "power_up")
         until(lambda: tpus(sandbox, "late"), "its create")

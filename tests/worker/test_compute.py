@@ -1,6 +1,5 @@
-"""What a host does only on Compute Engine. `apt-get` and `poweroff` are stand-ins."""
+"""What a host does only on Compute Engine. `apt-get` and `systemctl` are stand-ins."""
 
-import shutil
 from dataclasses import replace
 
 import pytest
@@ -26,10 +25,9 @@ ENDPOINTS = "127.0.0.7,127.0.0.5,127.0.0.9,127.0.0.6"
 @pytest.fixture(autouse=True)
 def power_offs(program, tmp_path, monkeypatch):
     """In every test, so that none can find this machine's own programs."""
-    calls, folder = program("poweroff"), tmp_path / "bin"
-    (folder / "env").symlink_to(shutil.which("env"))
-    monkeypatch.setenv("PATH", str(folder))
-    return calls
+    calls = program("systemctl")
+    monkeypatch.setenv("PATH", str(tmp_path / "bin"))
+    return lambda: [call for call in calls() if "poweroff.target" in call]
 
 
 @pytest.fixture

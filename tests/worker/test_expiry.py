@@ -46,7 +46,7 @@ def clock(monkeypatch):
 def commands(monkeypatch):
     """In every test, so that none can power this machine off."""
     ran = []
-    monkeypatch.setattr(expiry, "run", ran.append)
+    monkeypatch.setattr(expiry, "run", lambda *command: ran.append(command[-1]))
     return ran
 
 
@@ -74,7 +74,7 @@ def hours_up(clock, commands, monkeypatch):
         except StillUpError:
             assert commands == []
             return None
-        assert commands == ["poweroff"]
+        assert commands == ["poweroff.target"]
         return round(clock.now / HOUR, 1)
 
     return run

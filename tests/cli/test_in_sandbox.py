@@ -9,7 +9,7 @@ from slurm_tpu.sandbox.cluster import USER
 from tests.support import scenes
 from tests.support.scenes import node_field, nodeset, sbatch, until
 
-pytestmark = pytest.mark.one_suite
+pytestmark = [pytest.mark.long, pytest.mark.one_suite]
 
 NODES = "lab-fixed-0,lab-solo-0"
 

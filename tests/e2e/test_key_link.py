@@ -24,9 +24,9 @@ METADATA = f"http://{namespace.CONTROLLER_ADDRESS}:{machines.METADATA_PORT}/comp
 
 @pytest.fixture(scope="module")
 def sandbox(new_sandbox):
-    """The README's config and two more nodesets. Only SlurmUser may read the site's Prolog."""
-    readme = (CHECKOUT / "README.md").read_text()
-    config = yaml.safe_load(re.search(r"```yaml\n(.*?)```", readme, re.DOTALL)[1])
+    """The docs' short config and two more nodesets. Only SlurmUser may read the site's Prolog."""
+    page = (CHECKOUT / "docs/setup.md").read_text()
+    config = yaml.safe_load(re.search(r"```yaml\n(.*?)```", page, re.DOTALL)[1])
     config["nodesets"] += [nodeset("solo"), nodeset("iron", "v5p-16", api="compute")]
     options = {"slurm_conf": "Prolog=/etc/slurm/prolog\n", "files": {"prolog": PROLOG}}
     with new_sandbox(config, reconciler=False, **options) as sandbox:
@@ -40,7 +40,7 @@ def put_to_sleep(sandbox, nodes):
     until(lambda: scenes.asleep(sandbox, nodes), f"{nodes} to sleep")
 
 
-def test_the_readmes_config_runs_a_job_with_no_secret(sandbox):
+def test_the_docs_short_config_runs_a_job_with_no_secret(sandbox):
     assert len(set(srun(sandbox, "-p", "pod", "hostname").stdout.split())) == 4
     put_to_sleep(sandbox, "lab-pod-[0-7]")
     assert not sandbox.config.auth.key_secret

@@ -17,7 +17,7 @@ from tests.support import scenes
 from tests.support.real_slurm import CHECKOUT
 from tests.support.scenes import nodeset, sbatch, until
 
-pytestmark = pytest.mark.one_suite
+pytestmark = [pytest.mark.long, pytest.mark.one_suite]
 
 ALERTS = (CHECKOUT / "slurm_tpu/share/slurm-tpu-alerts.yaml").read_text()
 DASHBOARD = json.loads((CHECKOUT / "slurm_tpu/share/slurm-tpu-dashboard.json").read_text())

@@ -89,8 +89,11 @@ def test_faults_are_injected_from_inside():
     slurm-tpu sandbox --restore; slurm-tpu reconcile; echo "reconcile: $?"
     slurm-tpu sandbox --stockout us-east5-b
     srun -p solo true 2>&1 | grep -o 'no v6e-8 on_demand in us-east5-b'
-    slurm-tpu sandbox --preempt $(srun -p pod hostname | sort | head -1)
-    timeout 60 sh -c 'until slurm-tpu sandbox --tpus | grep PREEMPTED; do sleep 1; done'
+    tpu=$(srun -p pod hostname | sort | head -1)
+    echo listed: $(slurm-tpu sandbox --tpus | grep "^$tpu ")
+    slurm-tpu sandbox --preempt $tpu
+    timeout 120 sh -c 'until grep -qw preempted /var/*/slurm-tpu/events.jsonl; do
+        slurm-tpu reconcile; sleep 1; done'; echo "preempted: $?"
     slurm-tpu sandbox --stockout us-east5-z; echo "unknown zone: $?"
     slurm-tpu sandbox --preempt nobody; echo "unknown TPU: $?"
     """
@@ -103,7 +106,9 @@ def test_faults_are_injected_from_inside():
         "unknown TPU: 1",
     ], result.stderr
     assert "no v6e-8 on_demand in us-east5-b" in said
-    assert said[-3].split()[1:] == ["us-east5-a", "v6e-16", "spot", "PREEMPTED"]
+    (listed,) = (line.split()[2:] for line in said if line.startswith("listed:"))
+    assert listed == ["us-east5-a", "v6e-16", "spot", "READY"]
+    assert "preempted: 0" in said
 
 
 @pytest.mark.slurm

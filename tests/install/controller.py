@@ -30,6 +30,8 @@ def add_systemd(machine):
 
 
 class Uninstalled(ShowsLogs, Sandbox):
+    _starts_seen = 0
+
     def __init__(self, config, suite, **options):
         super().__init__(config, suite, reconciler=False, **options)
 
@@ -53,8 +55,9 @@ class Uninstalled(ShowsLogs, Sandbox):
 
     def starts(self):
         """Returns the services that have been started since the last call."""
-        said = self.run("sh", "-c", "cat /run/systemd/starts; : >/run/systemd/starts").stdout
-        return [name.removesuffix(".service") for name in said.split()]
+        names = self.run("cat", "/run/systemd/starts").stdout.split()
+        new, self._starts_seen = names[self._starts_seen :], len(names)
+        return [name.removesuffix(".service") for name in new]
 
     def site_files(self):
         """Returns all that is beside slurm.conf, with each file's mode and owner."""

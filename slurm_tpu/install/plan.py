@@ -142,6 +142,11 @@ def verify_lines(target: Target) -> None:
         raise Error(f"even after the edit, {step.lack}. In {step.file}, {step.action}: {step.line}")
 
 
+def installed_lines(target: Target) -> list[str]:
+    """Returns the lines of our slurm-tpu.conf, or none if slurm.conf does not include it."""
+    return (target.files.last_render or "").splitlines() if target.site.our_include else []
+
+
 def _folders(config: Config) -> list[Path]:
     return list(map(Path, dict.fromkeys((config.state_dir, config.log_dir))))
 
@@ -158,8 +163,7 @@ def _refuse_a_config_elsewhere(controller: Controller) -> None:
 
 def _refuse_unknown_losses(target: Target, rendered: str) -> None:
     """Raises Error if a stopped slurmctld would be started without something that jobs may need."""
-    installed = (target.files.last_render or "") if target.site.our_include else ""
-    lost = set(installed.splitlines()).difference(rendered.splitlines())
+    lost = set(installed_lines(target)).difference(rendered.splitlines())
     if any(line.startswith(_RECORDS) for line in lost):
         raise Error(
             "nothing was changed, as this changes nodes, partitions or licenses, and slurmctld "

@@ -30,6 +30,7 @@ from slurm_tpu.install.plan import (
     Controller,
     InstallPlan,
     find_controller,
+    installed_lines,
     plan_install,
     try_as_slurm_user,
     verify_lines,
@@ -124,8 +125,7 @@ def _print_cloud_script(controller: Controller) -> None:
 
 def _new_overrides(target: Target) -> list[Change]:
     """Returns the overrides that the admin has not agreed to in an earlier install."""
-    lines = (target.files.last_render or "").splitlines() if target.site.our_include else []
-    agreed = {line.partition("=")[0] for line in lines}
+    agreed = {line.partition("=")[0] for line in installed_lines(target)}
     return [change for change in setting_changes(target) if change.key not in agreed]
 
 

@@ -92,7 +92,7 @@ UNREACHABLE = "error: Unable to register: connect failure"
         (["error: s_p_parse_file: cannot stat file /etc/q.conf"], "file that this worker lacks"),
         ([UNREACHABLE, UNREACHABLE], "address in SlurmctldHost"),
         ([NO_CONFIGS, UNREACHABLE], "address in SlurmctldHost"),
-        ([*NO_START, *NO_START[:2]], "check the slurm key"),
+        ([*NO_START, *NO_START[:2]], "check the slurm key, the controller's address"),
         ([NO_FILES + "Protocol authentication error"], "check the slurm key"),
         (["error: Unable to register: Protocol authentication error"], "check the slurm key"),
         ([NO_FILES + "Incompatible versions of client and server code"], "image's Slurm version"),
